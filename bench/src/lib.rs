@@ -1,0 +1,1 @@
+//! Benchmarks that compare TCP and rsocket in one run.

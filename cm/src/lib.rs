@@ -1,0 +1,1 @@
+//! The connection manager for the rsocket verbs.

@@ -1,0 +1,1 @@
+//! A preloaded library that moves TCP programs onto rsockets.

@@ -1,0 +1,1 @@
+//! Byte streams over RDMA.
