@@ -1,1 +1,4 @@
 //! Byte streams over RDMA.
+
+#[doc(hidden)]
+pub mod settings;

@@ -1,0 +1,159 @@
+//! The `RSOCKET_` environment variables. One table names them and parses them.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// Start on TCP and upgrade.
+    #[default]
+    Auto,
+    Off,
+}
+
+/// When a connection starts to look for its peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Upgrade {
+    #[default]
+    Busy,
+    Eager,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    #[default]
+    Off,
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProviderKind {
+    Shm,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub mode: Mode,
+    pub upgrade: Upgrade,
+    /// In order of preference.
+    pub providers: Vec<ProviderKind>,
+    pub log_level: Level,
+    /// Standard error when `None`.
+    pub log_file: Option<PathBuf>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            upgrade: Upgrade::default(),
+            providers: vec![ProviderKind::Shm],
+            log_level: Level::default(),
+            log_file: None,
+        }
+    }
+}
+
+/// A variable whose value is not one of its choices.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name}={value:?} is not valid: {expected}")]
+pub struct SettingError {
+    name: &'static str,
+    value: String,
+    expected: String,
+}
+
+impl SettingError {
+    /// The variable's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+}
+
+/// Stores a value, or says what was expected in its place.
+type Parser = fn(&mut Settings, &str) -> Result<(), String>;
+
+const VARIABLES: [(&str, Parser); 4] = [
+    ("RSOCKET_MODE", parse_mode),
+    ("RSOCKET_UPGRADE", parse_upgrade),
+    ("RSOCKET_PROVIDERS", parse_providers),
+    ("RSOCKET_LOG", parse_log),
+];
+
+impl Settings {
+    pub fn from_env() -> Result<Self, SettingError> {
+        Self::from_lookup(|name| std::env::var_os(name))
+    }
+
+    /// An empty value means the default, as an unset one does.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, SettingError> {
+        let mut settings = Self::default();
+        for (name, parse) in VARIABLES {
+            let Some(value) = lookup(name) else { continue };
+            let parsed = match value.to_str().map(str::trim) {
+                Some("") => Ok(()),
+                Some(text) => parse(&mut settings, text),
+                None => Err("use UTF-8 text".to_owned()),
+            };
+            parsed.map_err(|expected| SettingError {
+                name,
+                value: value.to_string_lossy().into_owned(),
+                expected,
+            })?;
+        }
+        Ok(settings)
+    }
+}
+
+fn parse_mode(settings: &mut Settings, text: &str) -> Result<(), String> {
+    settings.mode = choose(text, &[("auto", Mode::Auto), ("off", Mode::Off)])?;
+    Ok(())
+}
+
+fn parse_upgrade(settings: &mut Settings, text: &str) -> Result<(), String> {
+    settings.upgrade = choose(text, &[("busy", Upgrade::Busy), ("eager", Upgrade::Eager)])?;
+    Ok(())
+}
+
+fn parse_providers(settings: &mut Settings, text: &str) -> Result<(), String> {
+    let providers: Vec<_> = text
+        .split([',', ';', ' '])
+        .filter(|word| !word.is_empty())
+        .map(|word| choose(word, &[("shm", ProviderKind::Shm)]))
+        .collect::<Result<_, _>>()?;
+    if !providers.is_empty() {
+        settings.providers = providers;
+    }
+    Ok(())
+}
+
+fn parse_log(settings: &mut Settings, text: &str) -> Result<(), String> {
+    const LEVELS: [(&str, Level); 5] = [
+        ("off", Level::Off),
+        ("error", Level::Error),
+        ("warn", Level::Warn),
+        ("info", Level::Info),
+        ("debug", Level::Debug),
+    ];
+    let (level, file) = text.split_once([':', ',', ';']).unwrap_or((text, ""));
+    settings.log_level =
+        choose(level, &LEVELS).map_err(|choices| format!("{choices}, and optionally :FILE"))?;
+    settings.log_file = Some(file.trim())
+        .filter(|file| !file.is_empty())
+        .map(PathBuf::from);
+    Ok(())
+}
+
+fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    choices
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(word.trim()))
+        .map(|&(_, value)| value)
+        .ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+            format!("choose from {}", names.join(", "))
+        })
+}
