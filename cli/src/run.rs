@@ -1,0 +1,50 @@
+//! `rsocket run`: becomes the program, so its pid, exit status and signals are its own.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use crate::library::Library;
+use crate::{complain, sys};
+
+// The statuses of `env` and the shells.
+const OWN_FAILURE: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The exit status is the program's own; or 125 if the library cannot be \
+    preloaded, 126 if the program cannot be executed, 127 if it is not found."
+)]
+pub struct Arguments {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Returns only if the program could not be started.
+pub fn run(arguments: &Arguments) -> u8 {
+    let library = match Library::find() {
+        Ok(library) => library,
+        Err(error) => {
+            complain(error);
+            return OWN_FAILURE;
+        }
+    };
+    sys::set_variable("LD_PRELOAD", library.added_to(&Library::inherited_list()));
+
+    let error = sys::exec(&arguments.command);
+    let program = Path::new(&arguments.command[0]);
+    let name = program.display();
+    if error.kind() != ErrorKind::NotFound {
+        complain(format_args!("cannot execute {name}: {error}"));
+        return NOT_EXECUTABLE;
+    }
+    if program.components().count() > 1 && program.exists() {
+        complain(format_args!("{name}: its interpreter was not found"));
+    } else {
+        complain(format_args!("{name}: command not found"));
+    }
+    NOT_FOUND
+}
