@@ -1,1 +1,34 @@
-//! Provider-neutral RDMA verbs.
+//! Provider-neutral RDMA verbs: devices, protection domains, memory regions, completion queues,
+//! completion channels and reliable connected queue pairs.
+//!
+//! The types here check arguments and states, and keep their parents alive so that everything is
+//! freed in the right order. They never move a byte themselves: a [`Provider`] does. Dispatch is
+//! static, and nothing on the data path allocates or locks.
+
+mod attributes;
+mod completion;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+pub mod descriptor;
+mod device;
+mod error;
+mod memory;
+mod path;
+mod provider;
+mod queue_pair;
+mod window;
+mod work;
+
+pub use attributes::{DeviceAttributes, Gid, LinkLayer, PortAttributes, PortState};
+pub use completion::{ChannelEvent, CompletionChannel, CompletionQueue, Sharing};
+pub use descriptor::Descriptor;
+pub use device::Device;
+pub use error::{Error, PostError, Result};
+pub use memory::{Access, DomainOptions, MemoryRegion, ProtectionDomain, RegionKeys};
+pub use path::{Endpoint, Path, Retries, Transition};
+pub use provider::Provider;
+pub use queue_pair::{Capacities, Freeze, QueuePair, State};
+pub use window::Window;
+pub use work::{
+    Completion, CompletionKind, Failure, Operation, Payload, RemoteAddress, Segment, SendRequest,
+};

@@ -1,0 +1,56 @@
+//! What a device and its ports say of themselves.
+
+/// A device's name and limits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceAttributes {
+    pub name: String,
+    pub provider: &'static str,
+    /// Ports are numbered from 1.
+    pub ports: u8,
+    /// Requests outstanding on one send or receive queue.
+    pub max_requests: u32,
+    /// Entries in one scatter list.
+    pub max_segments: u32,
+    /// Bytes that one request may take from unregistered memory.
+    pub max_inline: u32,
+    pub max_completions: u32,
+    /// Regions in one protection domain.
+    pub max_regions: u32,
+    /// A request has taken effect, or failed, by the time that its post returns.
+    pub synchronous: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortAttributes {
+    pub state: PortState,
+    pub link_layer: LinkLayer,
+    pub mtu: u32,
+    pub max_message: u32,
+    pub lid: u16,
+    /// The table by index, with `None` for its unused entries.
+    pub gids: Vec<Option<Gid>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PortState {
+    #[default]
+    Down,
+    Initializing,
+    Active,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    #[default]
+    SharedMemory,
+    InfiniBand,
+    Ethernet,
+}
+
+/// A port's global identifier, in network byte order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gid(pub [u8; 16]);

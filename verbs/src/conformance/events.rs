@@ -1,0 +1,104 @@
+//! Completion channels.
+
+use super::rig::{
+    DEPTH, PATIENCE, QUIET, SEND, Side, TAG, arrived, capacities, is_readable, join, received,
+};
+use crate::{
+    Access, ChannelEvent, Completion, CompletionChannel, CompletionKind, CompletionQueue, Device,
+    Provider, QueuePair, Sharing,
+};
+
+#[track_caller]
+fn expect_event<P: Provider>(channel: &CompletionChannel<P>, tag: u64) {
+    assert!(is_readable(channel, PATIENCE));
+    assert_eq!(
+        channel.next_event().unwrap(),
+        Some(ChannelEvent::Completions { tag })
+    );
+    assert_eq!(channel.next_event().unwrap(), None);
+}
+
+pub fn only_an_armed_queue_raises_an_event<P: Provider>(device: &Device<P>) {
+    for sharing in [Sharing::Shared, Sharing::Dedicated] {
+        let (mut a, mut b) = Side::connected(device, sharing);
+        b.pair.post_empty_receives(3).unwrap();
+        a.post(1, b.write_at(0, Some(1)), 0, 1);
+        a.expect(1, Ok(CompletionKind::Written));
+        assert!(!is_readable(&b.channel, QUIET), "the queue was never armed");
+
+        b.queue.arm().unwrap();
+        a.post(2, b.write_at(0, Some(2)), 0, 1);
+        expect_event(&b.channel, TAG);
+
+        a.post(3, b.write_at(0, Some(3)), 0, 1);
+        assert!(
+            !is_readable(&b.channel, QUIET),
+            "arming lasts for one event"
+        );
+        (1..=3).for_each(|immediate| b.expect(0, arrived(1, immediate)));
+    }
+}
+
+pub fn a_shared_channel_names_the_queue<P: Provider>(device: &Device<P>) {
+    let (mut a, mut hub) = Side::connected(device, Sharing::Shared);
+    let mut queue = CompletionQueue::with_channel(&hub.channel, DEPTH, u64::MAX).unwrap();
+    let mut pair = QueuePair::new(&hub.domain, &queue, &queue, capacities()).unwrap();
+    // Arming holds for a pair that is connected later.
+    queue.arm().unwrap();
+    hub.queue.arm().unwrap();
+    let mut b = Side::new(device, Sharing::Shared);
+    join(&mut pair, &mut b.pair, Access::all());
+    pair.post_empty_receives(1).unwrap();
+    hub.pair.post_empty_receives(1).unwrap();
+
+    b.post_list(1, SEND, &[]);
+    expect_event(&hub.channel, u64::MAX);
+    a.post_list(1, SEND, &[]);
+    expect_event(&hub.channel, TAG);
+}
+
+pub fn a_send_completion_raises_an_event<P: Provider>(device: &Device<P>) {
+    let (mut a, b) = Side::connected(device, Sharing::Shared);
+    a.queue.arm().unwrap();
+    a.post(1, b.write_at(0, None), 0, 1);
+    expect_event(&a.channel, TAG);
+    a.expect(1, Ok(CompletionKind::Written));
+}
+
+pub fn a_sleeper_misses_no_message<P: Provider>(device: &Device<P>) {
+    const ROUNDS: u64 = 5000;
+    let (mut a, mut b) = Side::connected(device, Sharing::Dedicated);
+    a.receive(0, 0, 8);
+    b.receive(0, 0, 8);
+    let play = |side: &mut Side<P>, serves: bool| {
+        for round in 0..ROUNDS {
+            if serves {
+                side.post(round, SEND, 8, 8);
+            }
+            let mut completion = sleep_for_completion(side);
+            while completion.outcome == Ok(CompletionKind::Sent) {
+                completion = sleep_for_completion(side);
+            }
+            assert_eq!((completion.id, completion.outcome), (round, received(8)));
+            side.receive(round + 1, 0, 8);
+            if !serves {
+                side.post(round, SEND, 8, 8);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| play(&mut a, true));
+        play(&mut b, false);
+    });
+}
+
+fn sleep_for_completion<P: Provider>(side: &mut Side<P>) -> Completion {
+    loop {
+        side.queue.arm().unwrap();
+        if let Some(completion) = side.queue.poll() {
+            return completion;
+        }
+        assert!(is_readable(&side.channel, PATIENCE), "a wake-up was lost");
+        side.channel.next_event().unwrap();
+    }
+}

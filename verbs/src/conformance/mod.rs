@@ -1,0 +1,65 @@
+//! The behaviour that every provider must have, written against the traits alone.
+//!
+//! A provider's test file calls [`conformance_suite!`](crate::conformance_suite) with an expression
+//! that opens its device. Each case joins two queue pairs on that device, and panics on a failure.
+
+pub mod events;
+pub mod failures;
+pub mod objects;
+mod rig;
+pub mod transfers;
+
+pub use rig::{Side, join};
+
+/// Defines one `#[test]` for each case.
+#[macro_export]
+macro_rules! conformance_suite {
+    ($device:expr) => {
+        $crate::conformance_suite!($device; objects:
+            the_device_and_its_port_describe_themselves
+            limits_are_enforced_and_named
+            regions_start_zeroed_and_bound_their_windows
+            the_state_machine_refuses_shortcuts
+            bad_requests_are_refused_at_the_post
+            handles_can_be_dropped_in_any_order
+            a_reset_pair_can_be_connected_again
+        );
+        $crate::conformance_suite!($device; transfers:
+            sends_fill_receives_in_order
+            scatter_lists_gather_and_scatter
+            a_write_lands_without_a_remote_completion
+            a_write_with_immediate_data_follows_earlier_writes
+            a_read_fetches_remote_bytes
+            inline_bytes_are_taken_at_the_post
+            unsignalled_requests_make_no_completion
+            queues_wrap_many_times
+            one_completion_queue_serves_several_pairs
+        );
+        $crate::conformance_suite!($device; failures:
+            remote_keys_ranges_and_rights_are_checked
+            the_pair_limits_remote_access
+            a_dropped_region_is_out_of_reach
+            local_keys_ranges_and_rights_are_checked
+            a_short_receive_fails_both_ends
+            a_send_with_no_receive_fails
+            a_peer_that_has_gone_fails_the_request
+            an_error_flushes_receives_and_later_posts
+            arrivals_outlive_the_pair
+            freezing_splits_requests_into_delivered_and_refused
+        );
+        $crate::conformance_suite!($device; events:
+            only_an_armed_queue_raises_an_event
+            a_shared_channel_names_the_queue
+            a_send_completion_raises_an_event
+            a_sleeper_misses_no_message
+        );
+    };
+    ($device:expr; $module:ident: $($case:ident)*) => {
+        $(
+            #[test]
+            fn $case() {
+                $crate::conformance::$module::$case(&$device);
+            }
+        )*
+    };
+}

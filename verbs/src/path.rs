@@ -1,0 +1,98 @@
+//! How one queue pair is told about another.
+
+use std::sync::Arc;
+
+use crate::{Access, Descriptor, Gid, State};
+
+/// What a peer must learn of a queue pair. A connection manager carries it across.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Endpoint {
+    pub number: u32,
+    /// The first packet sequence number.
+    pub sequence: u32,
+    pub gid: Gid,
+    pub lid: u16,
+    /// On a shared-memory link, the memory of the queue pair's protection domain.
+    pub memory: Option<Descriptor>,
+}
+
+/// The way to a peer's queue pair.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Path {
+    pub peer: Endpoint,
+    /// The port's own when `None`.
+    pub mtu: Option<u32>,
+    pub source_gid_index: u8,
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub hop_limit: u8,
+    /// On a shared-memory link, a connected stream socket on which each end wakes the other.
+    pub doorbell: Option<Arc<Descriptor>>,
+}
+
+impl Path {
+    pub fn to(peer: Endpoint) -> Self {
+        Self {
+            peer,
+            mtu: None,
+            source_gid_index: 0,
+            traffic_class: 0,
+            service_level: 0,
+            hop_limit: 64,
+            doorbell: None,
+        }
+    }
+}
+
+/// How long a sender persists, in InfiniBand's encodings. A synchronous device never retries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Retries {
+    /// Waits 4.096 µs times two to this power for an acknowledgement.
+    pub timeout: u8,
+    pub transport: u8,
+    /// While the peer has no receive posted; 7 means for ever.
+    pub receiver_not_ready: u8,
+}
+
+impl Default for Retries {
+    fn default() -> Self {
+        Self {
+            timeout: 14,
+            // Some devices take 7 to mean for ever, and would hang on a dead link.
+            transport: 6,
+            receiver_not_ready: 7,
+        }
+    }
+}
+
+/// A step of the queue pair's state machine, with what that step needs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Transition {
+    /// Drops the path and every posted request, without completions.
+    Reset,
+    /// `access` is what the peer may do through this queue pair.
+    Init {
+        port: u8,
+        access: Access,
+    },
+    ReadyToReceive(Path),
+    ReadyToSend(Retries),
+    /// Flushes every posted request. What has already arrived can still be polled.
+    Error,
+}
+
+impl Transition {
+    pub fn target(&self) -> State {
+        match self {
+            Self::Reset => State::Reset,
+            Self::Init { .. } => State::Init,
+            Self::ReadyToReceive(_) => State::ReadyToReceive,
+            Self::ReadyToSend(_) => State::ReadyToSend,
+            Self::Error => State::Error,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The one way to touch memory that a peer or a device can also write.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+/// A bounds-checked view of shared memory. It copies in and out, and never lends a `&[u8]`:
+/// the bytes may change at any moment. Every method returns `None` for a range outside the view.
+#[derive(Clone, Copy, Debug)]
+pub struct Window<'a> {
+    start: NonNull<u8>,
+    len: usize,
+    memory: PhantomData<&'a [AtomicU64]>,
+}
+
+// SAFETY: every access is an atomic or a copy of plain bytes that tolerates a concurrent writer.
+unsafe impl Send for Window<'_> {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Window<'_> {}
+
+impl<'a> Window<'a> {
+    /// # Safety
+    /// `len` bytes at `start` must stay mapped for reading and writing during `'a`, and no Rust
+    /// reference other than to an atomic may point into them.
+    #[inline]
+    pub unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            memory: PhantomData,
+        }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn slice(self, offset: usize, len: usize) -> Option<Self> {
+        if offset > self.len || len > self.len - offset {
+            return None;
+        }
+        // SAFETY: the range was just checked to lie inside this window.
+        Some(unsafe { Self::new(self.start.add(offset), len) })
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn read(self, offset: usize, into: &mut [u8]) -> Option<()> {
+        let from = self.slice(offset, into.len())?;
+        // SAFETY: both ranges are valid for this length, and no slice points into a window.
+        unsafe { ptr::copy_nonoverlapping(from.start.as_ptr(), into.as_mut_ptr(), from.len) };
+        Some(())
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn write(self, offset: usize, bytes: &[u8]) -> Option<()> {
+        let to = self.slice(offset, bytes.len())?;
+        // SAFETY: both ranges are valid for this length, and no slice points into a window.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.start.as_ptr(), to.len) };
+        Some(())
+    }
+
+    /// Copies the whole of `from` to `offset`.
+    #[inline]
+    #[must_use]
+    pub fn copy(self, offset: usize, from: Window<'_>) -> Option<()> {
+        let to = self.slice(offset, from.len)?;
+        // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
+        unsafe { ptr::copy(from.start.as_ptr(), to.start.as_ptr(), to.len) };
+        Some(())
+    }
+
+    pub fn clear(self) {
+        // SAFETY: the window is writable for its whole length.
+        unsafe { self.start.write_bytes(0, self.len) }
+    }
+
+    /// The word at `offset`, which must be aligned.
+    #[inline]
+    pub fn word(self, offset: usize) -> Option<&'a AtomicU64> {
+        let word = self
+            .slice(offset, size_of::<u64>())?
+            .start
+            .cast::<AtomicU64>();
+        if !word.is_aligned() {
+            return None;
+        }
+        // SAFETY: the word is inside the window and aligned, and every value of it is valid.
+        Some(unsafe { word.as_ref() })
+    }
+}
