@@ -1,0 +1,157 @@
+//! Dispatch to the provider that an object came from: one `match`, and no allocation.
+
+use std::sync::Arc;
+
+use rsocket_verbs::{
+    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DomainOptions,
+    Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys, Result, Segment,
+    SendRequest, Sharing, State, Transition, Window,
+};
+
+use crate::Shm;
+
+/// The provider of the devices that [`crate::ProviderKind::devices`] opens.
+pub enum Any {}
+
+/// An object of one of the providers.
+pub enum OneOf<S> {
+    Shm(S),
+}
+
+/// Runs `$call` with `$provider` naming the provider, `$wrap` its variant of [`OneOf`], and each
+/// object unwrapped. The safe types have checked that the objects share a device.
+macro_rules! dispatch {
+    (|$provider:ident, $wrap:tt, $($object:ident),+| $call:expr) => {
+        match ($($object,)+) {
+            ($(OneOf::Shm($object),)+) => {
+                type $provider = Shm;
+                #[allow(unused_imports)]
+                use OneOf::Shm as $wrap;
+                $call
+            }
+        }
+    };
+}
+
+impl Provider for Any {
+    type Device = OneOf<<Shm as Provider>::Device>;
+    type Domain = OneOf<<Shm as Provider>::Domain>;
+    type Region = OneOf<<Shm as Provider>::Region>;
+    type Channel = OneOf<<Shm as Provider>::Channel>;
+    type Queue = OneOf<<Shm as Provider>::Queue>;
+    type Poller = OneOf<<Shm as Provider>::Poller>;
+    type Pair = OneOf<<Shm as Provider>::Pair>;
+
+    fn query_device(device: &Self::Device) -> Result<DeviceAttributes> {
+        dispatch!(|P, _, device| P::query_device(device))
+    }
+
+    fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes> {
+        dispatch!(|P, _, device| P::query_port(device, port))
+    }
+
+    fn create_domain(device: &Self::Device, options: DomainOptions) -> Result<Self::Domain> {
+        dispatch!(|P, Wrap, device| P::create_domain(device, options).map(Wrap))
+    }
+
+    fn create_region(
+        domain: &Self::Domain,
+        len: usize,
+        access: Access,
+    ) -> Result<(Self::Region, RegionKeys)> {
+        dispatch!(|P, Wrap, domain| {
+            let (region, keys) = P::create_region(domain, len, access)?;
+            Ok((Wrap(region), keys))
+        })
+    }
+
+    #[inline]
+    fn region_memory(region: &Self::Region) -> Window<'_> {
+        dispatch!(|P, _, region| P::region_memory(region))
+    }
+
+    fn create_channel(device: &Self::Device, sharing: Sharing) -> Result<Self::Channel> {
+        dispatch!(|P, Wrap, device| P::create_channel(device, sharing).map(Wrap))
+    }
+
+    fn channel_descriptor(channel: &Self::Channel) -> Option<&Arc<Descriptor>> {
+        dispatch!(|P, _, channel| P::channel_descriptor(channel))
+    }
+
+    fn next_event(channel: &Self::Channel) -> Result<Option<ChannelEvent>> {
+        dispatch!(|P, _, channel| P::next_event(channel))
+    }
+
+    fn create_queue(
+        device: &Self::Device,
+        capacity: u32,
+        channel: Option<(&Self::Channel, u64)>,
+    ) -> Result<(Self::Queue, Self::Poller)> {
+        let Some((channel, tag)) = channel else {
+            return dispatch!(|P, Wrap, device| {
+                let (queue, poller) = P::create_queue(device, capacity, None)?;
+                Ok((Wrap(queue), Wrap(poller)))
+            });
+        };
+        dispatch!(|P, Wrap, device, channel| {
+            let (queue, poller) = P::create_queue(device, capacity, Some((channel, tag)))?;
+            Ok((Wrap(queue), Wrap(poller)))
+        })
+    }
+
+    #[inline]
+    fn poll(queue: &Self::Queue, poller: &mut Self::Poller) -> Option<Completion> {
+        dispatch!(|P, _, queue, poller| P::poll(queue, poller))
+    }
+
+    fn arm(queue: &Self::Queue, poller: &mut Self::Poller) -> Result<()> {
+        dispatch!(|P, _, queue, poller| P::arm(queue, poller))
+    }
+
+    fn create_pair(
+        domain: &Self::Domain,
+        sends: &Self::Queue,
+        receives: &Self::Queue,
+        wanted: Capacities,
+    ) -> Result<(Self::Pair, Capacities)> {
+        dispatch!(|P, Wrap, domain, sends, receives| {
+            let (pair, given) = P::create_pair(domain, sends, receives, wanted)?;
+            Ok((Wrap(pair), given))
+        })
+    }
+
+    fn number(pair: &Self::Pair) -> u32 {
+        dispatch!(|P, _, pair| P::number(pair))
+    }
+
+    fn endpoint(pair: &Self::Pair) -> Result<Endpoint> {
+        dispatch!(|P, _, pair| P::endpoint(pair))
+    }
+
+    #[inline]
+    fn state(pair: &Self::Pair) -> State {
+        dispatch!(|P, _, pair| P::state(pair))
+    }
+
+    fn modify(pair: &mut Self::Pair, transition: Transition) -> Result<()> {
+        dispatch!(|P, _, pair| P::modify(pair, transition))
+    }
+
+    #[inline(always)]
+    fn post_send(pair: &mut Self::Pair, request: SendRequest<'_>) -> Result<(), PostError> {
+        dispatch!(|P, _, pair| P::post_send(pair, request))
+    }
+
+    fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError> {
+        dispatch!(|P, _, pair| P::post_receive(pair, id, into))
+    }
+
+    #[inline]
+    fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
+        dispatch!(|P, _, pair| P::post_empty_receives(pair, count))
+    }
+
+    fn freeze(pair: &mut Self::Pair) -> Freeze {
+        dispatch!(|P, _, pair| P::freeze(pair))
+    }
+}

@@ -1,0 +1,175 @@
+//! A protection domain's memfd, mapped by its owner and by each peer, and the key table in it.
+//!
+//! | offset | contents |
+//! |---|---|
+//! | 0 | magic number and layout version |
+//! | 64 | for each region two words: its key and rights, then its offset and length |
+//! | [`HEADER`] | regions and inboxes |
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rsocket_verbs::{Access, Descriptor, Error, Result, Window};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+
+const MAGIC: u32 = u32::from_be_bytes(*b"rshm");
+/// Covers this layout and the inbox's. The word that holds it never moves.
+const VERSION: u32 = 1;
+
+pub const MAX_REGIONS: usize = 127;
+const TABLE: usize = 64;
+const HEADER: usize = (TABLE + MAX_REGIONS * 16).next_multiple_of(64);
+/// Also bounds what a peer can make us map.
+const MAX_SIZE: usize = 1 << 30;
+const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
+
+const _: () = assert!(MAX_REGIONS < 1 << 8 && MAX_SIZE <= u32::MAX as usize);
+
+pub struct Arena(MmapRaw);
+
+/// A range of an arena.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Extent {
+    #[inline]
+    pub fn to_word(self) -> u64 {
+        u64::from(self.offset) << 32 | u64::from(self.len)
+    }
+
+    #[inline]
+    pub fn from_word(word: u64) -> Self {
+        Self {
+            offset: (word >> 32) as u32,
+            len: word as u32,
+        }
+    }
+}
+
+/// A key's low byte is its row in the table. The rest tells it from the row's earlier keys.
+pub fn make_key(row: usize, generation: u32) -> u32 {
+    generation << 8 | row as u32
+}
+
+#[inline]
+pub fn row_of(key: u32) -> usize {
+    usize::from(key as u8)
+}
+
+impl Arena {
+    /// Returns the arena, its memfd and the part that is free to allocate.
+    pub fn create(capacity: usize) -> Result<(Self, Descriptor, Extent)> {
+        let limit = MAX_SIZE - HEADER;
+        Error::check_limit("the domain's capacity", capacity as u64, limit as u64)?;
+        let size = (HEADER + capacity).next_multiple_of(4096);
+        // Growing a file past this limit raises SIGXFSZ, which would kill the program.
+        let file_limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+        let file_limit = file_limit.unwrap_or(u64::MAX);
+        Error::check_limit("the shared memory file's size", size as u64, file_limit)?;
+
+        let memfd = fs::memfd_create(c"rsocket", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+            .map(Descriptor::transient)
+            .map_err(Error::from_call("memfd_create"))?;
+        fs::ftruncate(&memfd, size as u64).map_err(Error::from_call("ftruncate"))?;
+        fs::fcntl_add_seals(
+            &memfd,
+            SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
+        )
+        .map_err(Error::from_call("sealing a memfd"))?;
+        let arena = Self::map(&memfd, size)?;
+        let identity = u64::from(MAGIC) << 32 | u64::from(VERSION);
+        arena.word(0).store(identity, Relaxed);
+        let free = Extent {
+            offset: HEADER as u32,
+            len: (size - HEADER) as u32,
+        };
+        Ok((arena, memfd, free))
+    }
+
+    /// Maps a peer's arena, once sure that touching it can never raise SIGBUS.
+    pub fn adopt(memfd: &Descriptor) -> Result<Self> {
+        if !fs::fcntl_get_seals(memfd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return Err(Error::PeerMemory("it is not sealed against shrinking"));
+        }
+        // A memfd of huge pages faults when the pool runs dry.
+        if !fs::fstatfs(memfd).is_ok_and(|system| system.f_type == TMPFS_MAGIC) {
+            return Err(Error::PeerMemory("it is not made of ordinary pages"));
+        }
+        let size = fs::fstat(memfd).map_err(Error::from_call("fstat"))?.st_size;
+        let size = usize::try_from(size)
+            .ok()
+            .filter(|size| (HEADER..=MAX_SIZE).contains(size))
+            .ok_or(Error::PeerMemory("its size is out of range"))?;
+        let arena = Self::map(memfd, size)?;
+        let identity = arena.word(0).load(Relaxed);
+        match ((identity >> 32) as u32, identity as u32) {
+            (MAGIC, VERSION) => Ok(arena),
+            (MAGIC, theirs) => Err(Error::Version {
+                theirs,
+                ours: VERSION,
+            }),
+            _ => Err(Error::PeerMemory("it is not a protection domain")),
+        }
+    }
+
+    fn map(memfd: &Descriptor, size: usize) -> Result<Self> {
+        let mapped = MmapOptions::new().len(size).map_raw(memfd);
+        mapped.map(Self).map_err(Error::from_call("mmap"))
+    }
+
+    #[inline]
+    fn memory(&self) -> Window<'_> {
+        // SAFETY: a mapping is never null, lasts as long as `self`, is backed by a file that
+        // cannot shrink, and is reached through windows alone.
+        unsafe { Window::new(NonNull::new_unchecked(self.0.as_mut_ptr()), self.0.len()) }
+    }
+
+    #[inline]
+    pub fn window(&self, extent: Extent) -> Option<Window<'_>> {
+        self.memory()
+            .slice(extent.offset as usize, extent.len as usize)
+    }
+
+    /// The caller has checked that `offset` is aligned and inside the arena.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        self.memory().word(offset).expect("the offset was checked")
+    }
+
+    pub fn publish(&self, key: u32, access: Access, extent: Extent) {
+        let row = TABLE + row_of(key) * 16;
+        self.word(row + 8).store(extent.to_word(), Relaxed);
+        // Release: pairs with the Acquire in `resolve`.
+        self.word(row)
+            .store(u64::from(access.bits()) << 32 | u64::from(key), Release);
+    }
+
+    pub fn revoke(&self, key: u32) {
+        // Release: a sender that `resolve` refuses also sees an earlier freeze.
+        self.word(TABLE + row_of(key) * 16).store(0, Release);
+    }
+
+    /// The range at `address`, if the region that `key` names holds it and allows `needed`.
+    #[inline]
+    pub fn resolve(&self, key: u32, address: u64, len: u32, needed: Access) -> Option<Extent> {
+        if row_of(key) >= MAX_REGIONS {
+            return None;
+        }
+        let row = TABLE + row_of(key) * 16;
+        let rights = self.word(row).load(Acquire);
+        let region = Extent::from_word(self.word(row + 8).load(Relaxed));
+        let access = Access::from_bits_retain((rights >> 32) as u32);
+        let offset = u32::try_from(address).ok()?;
+        let inside = offset >= region.offset
+            && address + u64::from(len) <= u64::from(region.offset) + u64::from(region.len);
+        // A revoked row holds zero, which is never a key.
+        (key != 0 && rights as u32 == key && access.contains(needed) && inside)
+            .then_some(Extent { offset, len })
+    }
+}

@@ -1,0 +1,227 @@
+//! Carries out requests on a peer's arena: the work that a NIC would do.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use rsocket_verbs::{
+    Access, CompletionKind, Descriptor, Error, Failure, Operation, Path, Payload, RemoteAddress,
+    Result, Segment, Window,
+};
+
+use super::arena::{Arena, Extent};
+use super::channel;
+use super::inbox::{Gate, Inbox, MAX_MESSAGE, Slot};
+
+pub struct Sender {
+    peer: Arena,
+    inbox: Inbox,
+    incarnation: u32,
+    pub doorbell: Arc<Descriptor>,
+    committed: u64,
+    /// The peer's count of posted receives when last read, which spares its cache line.
+    posted: u64,
+}
+
+impl Sender {
+    pub fn new(path: Path) -> Result<Self> {
+        let (Some(memfd), Some(doorbell)) = (&path.peer.memory, path.doorbell) else {
+            return Err(Error::Invalid(
+                "a path over shared memory needs memory and a doorbell",
+            ));
+        };
+        let peer = Arena::adopt(memfd)?;
+        Ok(Self {
+            inbox: Inbox::locate(&peer, path.peer.number)?,
+            peer,
+            incarnation: path.peer.sequence,
+            doorbell,
+            committed: 0,
+            posted: 0,
+        })
+    }
+
+    #[inline]
+    fn gate(&self) -> Gate {
+        Gate(self.inbox.gate(&self.peer).load(Acquire))
+    }
+
+    /// The gate closes before anything else does, so this explains any failure that a freeze caused.
+    pub fn is_frozen(&self) -> bool {
+        self.gate() == Gate::frozen(self.incarnation)
+    }
+
+    #[inline(always)]
+    pub fn execute(
+        &mut self,
+        local: &Arena,
+        operation: Operation,
+        payload: Payload<'_>,
+    ) -> Result<CompletionKind, Failure> {
+        let source = Source { local, payload };
+        let reads = matches!(operation, Operation::Read { .. });
+        let bytes = source.check(if reads {
+            Access::LOCAL_WRITE
+        } else {
+            Access::empty()
+        })?;
+        let allowed = self
+            .gate()
+            .admits(self.incarnation)
+            .ok_or(Failure::RetryExceeded)?;
+        match operation {
+            Operation::Write { to, immediate } => {
+                if immediate.is_some() {
+                    self.reserve()?;
+                }
+                if bytes > 0 {
+                    let target = self.reach(to, bytes, Access::REMOTE_WRITE, allowed)?;
+                    source.copy(0, target).ok_or(Failure::LocalProtection)?;
+                }
+                if let Some(immediate) = immediate {
+                    self.commit(Slot::Write { bytes, immediate })?;
+                }
+                Ok(CompletionKind::Written)
+            }
+            Operation::Read { from } => {
+                if bytes > 0 {
+                    let remote = self.reach(from, bytes, Access::REMOTE_READ, allowed)?;
+                    source.fill(remote).ok_or(Failure::LocalProtection)?;
+                }
+                Ok(CompletionKind::Read)
+            }
+            Operation::Send { immediate } => {
+                self.reserve()?;
+                let scattered = self.scatter(source, bytes as usize);
+                // Committed even on a failure, which the peer then finds for itself.
+                self.commit(Slot::Send { bytes, immediate })?;
+                scattered.map(|()| CompletionKind::Sent)
+            }
+            _ => Err(Failure::RemoteInvalidRequest),
+        }
+    }
+
+    #[inline]
+    fn reach(
+        &self,
+        remote: RemoteAddress,
+        len: u32,
+        needed: Access,
+        allowed: Access,
+    ) -> Result<Window<'_>, Failure> {
+        self.peer
+            .resolve(remote.key, remote.address, len, needed)
+            .filter(|_| allowed.contains(needed))
+            .and_then(|extent| self.peer.window(extent))
+            .ok_or(Failure::RemoteAccess)
+    }
+
+    /// Makes sure that the peer has a receive posted.
+    #[inline]
+    fn reserve(&mut self) -> Result<(), Failure> {
+        if self.committed >= self.posted {
+            self.posted = self.inbox.posted(&self.peer).load(Acquire);
+            if self.committed >= self.posted {
+                return Err(Failure::ReceiverNotReady);
+            }
+        }
+        Ok(())
+    }
+
+    fn scatter(&self, source: Source<'_>, len: usize) -> Result<(), Failure> {
+        let mut done = 0;
+        for word in self.inbox.buffers(&self.peer, self.committed) {
+            let buffer = self.peer.window(Extent::from_word(word.load(Relaxed)));
+            let part = buffer.and_then(|buffer| buffer.slice(0, buffer.len().min(len - done)));
+            let part = part.ok_or(Failure::RemoteOperation)?;
+            source.copy(done, part).ok_or(Failure::LocalProtection)?;
+            done += part.len();
+        }
+        if done < len {
+            return Err(Failure::RemoteInvalidRequest);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn commit(&mut self, entry: Slot) -> Result<(), Failure> {
+        let lap = self.inbox.lap(self.committed);
+        // AcqRel: publishes the payload to `Receiver::take`, and meets `Receiver::mark_next_slot`.
+        let before = self
+            .inbox
+            .slot(&self.peer, self.committed)
+            .swap(entry.encode(lap), AcqRel);
+        self.committed += 1;
+        match Slot::decode(before, lap) {
+            Slot::Frozen => return Err(Failure::RetryExceeded),
+            Slot::Armed => channel::ring(&self.doorbell),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// A request's local bytes.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    local: &'a Arena,
+    payload: Payload<'a>,
+}
+
+impl<'a> Source<'a> {
+    /// Checks every segment before any byte moves, and returns the total length.
+    #[inline(always)]
+    fn check(self, needed: Access) -> Result<u32, Failure> {
+        let total = match self.payload {
+            Payload::Inline(bytes) => bytes.len(),
+            _ => self
+                .windows(needed)
+                .try_fold(0, |total, window| Some(total + window?.len()))
+                .ok_or(Failure::LocalProtection)?,
+        };
+        if total > MAX_MESSAGE as usize {
+            return Err(Failure::LocalLength);
+        }
+        Ok(total as u32)
+    }
+
+    fn windows(self, needed: Access) -> impl Iterator<Item = Option<Window<'a>>> {
+        let list = match self.payload {
+            Payload::Segments(list) => list,
+            _ => &[],
+        };
+        let used = list.iter().filter(|segment| segment.len > 0);
+        used.map(move |&Segment { address, len, key }| {
+            self.local
+                .window(self.local.resolve(key, address, len, needed)?)
+        })
+    }
+
+    /// Fills `to` with the bytes that follow the first `skip`.
+    #[inline(always)]
+    fn copy(self, mut skip: usize, to: Window<'_>) -> Option<()> {
+        if let Payload::Inline(bytes) = self.payload {
+            return to.write(0, bytes.get(skip..skip + to.len())?);
+        }
+        let mut done = 0;
+        for window in self.windows(Access::empty()) {
+            let window = window?;
+            let start = skip.min(window.len());
+            let len = (window.len() - start).min(to.len() - done);
+            to.copy(done, window.slice(start, len)?)?;
+            skip -= start;
+            done += len;
+        }
+        Some(())
+    }
+
+    /// Scatters `from` over the segments.
+    fn fill(self, from: Window<'_>) -> Option<()> {
+        let mut done = 0;
+        for window in self.windows(Access::LOCAL_WRITE) {
+            let window = window?;
+            window.copy(0, from.slice(done, window.len())?)?;
+            done += window.len();
+        }
+        Some(())
+    }
+}
