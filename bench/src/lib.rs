@@ -1,1 +1,30 @@
-//! Benchmarks that compare TCP and rsocket in one run.
+//! `rsocket bench`: runs the same programs on TCP and under the preloaded library, and compares.
+//!
+//! It never links the library and never takes its word: the programs use plain sockets, and the
+//! kernel says which bytes crossed TCP.
+//!
+//! **This Rust interface is internal to the `rsocket` command** and may change in any release.
+//! The command's flags and its JSON are the stable interface.
+
+mod comparison;
+mod endpoint;
+mod listener;
+mod machine;
+mod metric;
+mod options;
+mod process;
+mod report;
+mod round;
+mod sys;
+mod table;
+mod traffic;
+mod transport;
+mod workload;
+
+#[doc(hidden)]
+pub use {
+    comparison::{Findings, compare},
+    endpoint::Endpoint,
+    options::Options,
+    transport::PreloadLists,
+};

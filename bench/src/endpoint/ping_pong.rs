@@ -1,0 +1,126 @@
+//! One message out, the same message back, each round trip timed.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+use super::pattern::Pattern;
+use super::{Tally, WARM_UP_DIVISOR, bytes_on_tcp, read_message};
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub p50_ns: u64,
+    pub p99_ns: u64,
+    pub p999_ns: u64,
+}
+
+pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
+    socket.set_nodelay(true)?;
+    let mut message = vec![0; size];
+    while read_message(&mut socket, &mut message)? {
+        socket.write_all(&message).context("cannot send")?;
+    }
+    Ok(())
+}
+
+pub fn drive(socket: TcpStream, size: usize, duration: Duration) -> Result<Tally<Timing>> {
+    socket.set_nodelay(true)?;
+    let mut client = Client {
+        socket,
+        pattern: Pattern::new(size),
+        echo: vec![0; size],
+        messages: 0,
+    };
+    client.exchange_for(duration / WARM_UP_DIVISOR)?;
+    let times = client.exchange_for(duration)?;
+    Ok(Tally {
+        timing: percentiles(&times),
+        messages: client.messages,
+        payload_bytes: 2 * client.messages * size as u64,
+        tcp_bytes: bytes_on_tcp(&client.socket)?,
+    })
+}
+
+struct Client {
+    socket: TcpStream,
+    pattern: Pattern,
+    echo: Vec<u8>,
+    messages: u64,
+}
+
+impl Client {
+    fn exchange_for(&mut self, duration: Duration) -> Result<Histogram<u64>> {
+        let mut times = histogram()?;
+        let deadline = Instant::now() + duration;
+        loop {
+            let number = self.messages;
+            let message = self.pattern.message(number);
+            let sent = Instant::now();
+            self.socket.write_all(message).context("cannot send")?;
+            let echoed = self.socket.read_exact(&mut self.echo);
+            let received = Instant::now();
+            echoed.context("cannot receive")?;
+            ensure!(self.echo == message, "message {number} came back damaged");
+            times.saturating_record((received - sent).as_nanos() as u64);
+            self.messages += 1;
+            if received >= deadline {
+                return Ok(times);
+            }
+        }
+    }
+}
+
+/// Nanoseconds up to a minute, to three digits. With fixed bounds, recording never allocates.
+fn histogram() -> Result<Histogram<u64>> {
+    Ok(Histogram::new_with_max(60_000_000_000, 3)?)
+}
+
+fn percentiles(times: &Histogram<u64>) -> Timing {
+    Timing {
+        p50_ns: times.value_at_quantile(0.5),
+        p99_ns: times.value_at_quantile(0.99),
+        p999_ns: times.value_at_quantile(0.999),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+    use crate::endpoint::tests::socket_pair;
+
+    #[test]
+    fn percentiles_are_those_of_the_recorded_times() {
+        let mut times = histogram().unwrap();
+        (1..=2000).for_each(|time| times.saturating_record(time));
+        let expected = Timing {
+            p50_ns: 1000,
+            p99_ns: 1980,
+            p999_ns: 1998,
+        };
+        assert_eq!(percentiles(&times), expected);
+    }
+
+    #[test]
+    fn the_program_and_the_kernel_count_the_same_bytes() {
+        let (client, server) = socket_pair();
+        let server = thread::spawn(|| serve(server, 64));
+        let tally = drive(client, 64, Duration::from_millis(10)).unwrap();
+        server.join().unwrap().unwrap();
+        assert_eq!(tally.payload_bytes, tally.messages * 128);
+        assert_eq!(tally.tcp_bytes, tally.payload_bytes);
+    }
+
+    #[test]
+    fn a_wrong_echo_is_an_error() {
+        let (client, mut server) = socket_pair();
+        server.write_all(&[0xff; 64]).unwrap();
+        let error = drive(client, 64, Duration::from_millis(10)).err().unwrap();
+        assert_eq!(error.to_string(), "message 0 came back damaged");
+    }
+}

@@ -1,0 +1,123 @@
+//! Blocks one way as fast as they go. The clock stops when the receiver confirms the last one.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::pattern::{Pattern, has_stamps};
+use super::{Tally, WARM_UP_DIVISOR, bytes_on_tcp, read_message};
+
+/// Every block's stamps are checked, and one block in this many byte for byte: comparing them
+/// all would cost as much as receiving them. A prime, so that it falls on every part of a ring.
+const FULL_CHECK_INTERVAL: u64 = 127;
+
+#[derive(Serialize, Deserialize)]
+pub struct Timing {
+    pub bytes: u64,
+    pub seconds: f64,
+}
+
+pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
+    let mut pattern = Pattern::new(size);
+    let mut block = vec![0; size];
+    let mut blocks = 0;
+    while read_message(&mut socket, &mut block)? {
+        let intact = match blocks % FULL_CHECK_INTERVAL {
+            0 => block == pattern.message(blocks),
+            _ => has_stamps(&block, blocks),
+        };
+        ensure!(intact, "block {blocks} arrived damaged");
+        blocks += 1;
+    }
+    let receipt = blocks.to_le_bytes();
+    socket.write_all(&receipt).context("cannot send")
+}
+
+pub fn drive(mut socket: TcpStream, size: usize, duration: Duration) -> Result<Tally<Timing>> {
+    let mut pattern = Pattern::new(size);
+    let mut blocks = 0;
+    let mut send_for = |duration| -> Result<u64> {
+        let deadline = Instant::now() + duration;
+        loop {
+            let block = pattern.message(blocks);
+            socket.write_all(block).context("cannot send")?;
+            blocks += 1;
+            if Instant::now() >= deadline {
+                return Ok(blocks);
+            }
+        }
+    };
+    let untimed = send_for(duration / WARM_UP_DIVISOR)?;
+    let started = Instant::now();
+    let sent = send_for(duration)?;
+    socket.shutdown(Shutdown::Write)?;
+    let mut receipt = [0; 8];
+    let confirmed = socket.read_exact(&mut receipt);
+    let seconds = started.elapsed().as_secs_f64();
+
+    confirmed.context("the receiver did not confirm the stream")?;
+    let arrived = u64::from_le_bytes(receipt);
+    ensure!(arrived == sent, "{arrived} of {sent} blocks arrived");
+    Ok(Tally {
+        timing: Timing {
+            bytes: (sent - untimed) * size as u64,
+            seconds,
+        },
+        messages: sent,
+        payload_bytes: sent * size as u64 + receipt.len() as u64,
+        tcp_bytes: bytes_on_tcp(&socket)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io, thread};
+
+    use super::*;
+    use crate::endpoint::tests::socket_pair;
+
+    const BRIEFLY: Duration = Duration::from_millis(10);
+
+    fn complaint_about(blocks: &[Vec<u8>]) -> String {
+        let (mut client, server) = socket_pair();
+        client.write_all(&blocks.concat()).unwrap();
+        drop(client);
+        serve(server, 100).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_program_and_the_kernel_count_the_same_bytes() {
+        let (client, server) = socket_pair();
+        let server = thread::spawn(|| serve(server, 10_000));
+        let tally = drive(client, 10_000, BRIEFLY).unwrap();
+        server.join().unwrap().unwrap();
+        assert_eq!(tally.payload_bytes, tally.messages * 10_000 + 8);
+        assert!(tally.timing.bytes < tally.messages * 10_000);
+        // The server's FIN may have arrived.
+        assert!(matches!(tally.tcp_bytes - tally.payload_bytes, 0 | 1));
+    }
+
+    #[test]
+    fn a_lost_block_and_a_changed_byte_are_errors() {
+        let mut pattern = Pattern::new(100);
+        let [mut first, third] = [0, 2].map(|number| pattern.message(number).to_vec());
+        let lost = complaint_about(&[first.clone(), third]);
+        assert_eq!(lost, "block 1 arrived damaged");
+        first[99] ^= 1;
+        assert_eq!(complaint_about(&[first]), "block 0 arrived damaged");
+    }
+
+    #[test]
+    fn a_short_stream_is_an_error() {
+        let (client, mut server) = socket_pair();
+        thread::spawn(move || {
+            io::copy(&mut server, &mut io::sink())?;
+            server.write_all(&1u64.to_le_bytes())
+        });
+        let error = drive(client, 100, BRIEFLY).err().unwrap();
+        assert!(error.to_string().starts_with("1 of "), "{error}");
+    }
+}

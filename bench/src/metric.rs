@@ -1,0 +1,121 @@
+//! The figures that a round can yield, and their summary over the rounds.
+
+use serde::Serialize;
+
+/// The names are JSON keys, kept for good. The order is that of the table's rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Metric {
+    #[serde(rename = "round_trip_p50_ns")]
+    RoundTripP50,
+    #[serde(rename = "round_trip_p99_ns")]
+    RoundTripP99,
+    #[serde(rename = "round_trip_p999_ns")]
+    RoundTripP999,
+    #[serde(rename = "throughput_bits_per_second")]
+    Throughput,
+    #[serde(rename = "requests_per_second")]
+    RequestRate,
+    #[serde(rename = "cpu_ns_per_round_trip")]
+    CpuPerRoundTrip,
+    #[serde(rename = "cpu_ns_per_request")]
+    CpuPerRequest,
+    #[serde(rename = "cpu_ns_per_gib")]
+    CpuPerGib,
+}
+
+/// How the table shows a metric.
+pub struct Presentation {
+    pub label: &'static str,
+    pub unit: &'static str,
+    /// How many of the metric's own units make one `unit`.
+    pub scale: f64,
+}
+
+impl Metric {
+    pub fn presentation(self) -> Presentation {
+        let (label, unit, scale) = match self {
+            Self::RoundTripP50 => ("round trip p50", "us", 1e3),
+            Self::RoundTripP99 => ("round trip p99", "us", 1e3),
+            Self::RoundTripP999 => ("round trip p99.9", "us", 1e3),
+            Self::Throughput => ("throughput", "Gbit/s", 1e9),
+            Self::RequestRate => ("requests", "k/s", 1e3),
+            Self::CpuPerRoundTrip => ("CPU per round trip", "us", 1e3),
+            Self::CpuPerRequest => ("CPU per request", "us", 1e3),
+            Self::CpuPerGib => ("CPU per GiB", "ms", 1e6),
+        };
+        Presentation { label, unit, scale }
+    }
+
+    /// How many times better `value` is than `baseline`: above 1 is a gain for every metric.
+    pub fn gain(self, value: f64, baseline: f64) -> f64 {
+        match self {
+            Self::Throughput | Self::RequestRate => value / baseline,
+            Self::RoundTripP50
+            | Self::RoundTripP99
+            | Self::RoundTripP999
+            | Self::CpuPerRoundTrip
+            | Self::CpuPerRequest
+            | Self::CpuPerGib => baseline / value,
+        }
+    }
+}
+
+/// One metric of one transport, over all rounds.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Summary {
+    pub median: f64,
+    pub min: f64,
+    pub max: f64,
+    /// In the order that they ran.
+    pub rounds: Vec<f64>,
+    /// The ratio of the medians. TCP's own summaries have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gain_over_tcp: Option<f64>,
+}
+
+impl Summary {
+    /// `None` when there are no rounds.
+    pub fn of(rounds: Vec<f64>) -> Option<Self> {
+        let mut sorted = rounds.clone();
+        sorted.sort_by(f64::total_cmp);
+        let (&min, &max) = (sorted.first()?, sorted.last()?);
+        let count = sorted.len();
+        Some(Self {
+            median: sorted[(count - 1) / 2].midpoint(sorted[count / 2]),
+            min,
+            max,
+            rounds,
+            gain_over_tcp: None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_summary_has_the_median_the_extremes_and_the_order() {
+        let summary = Summary::of(vec![9.0, 1.0, 2.0]).unwrap();
+        assert_eq!((summary.median, summary.min, summary.max), (2.0, 1.0, 9.0));
+        assert_eq!(summary.rounds, [9.0, 1.0, 2.0]);
+    }
+
+    #[test]
+    fn the_median_of_an_even_count_lies_between_the_middle_two() {
+        assert_eq!(Summary::of(vec![8.0, 1.0, 4.0, 2.0]).unwrap().median, 3.0);
+    }
+
+    #[test]
+    fn one_round_is_its_own_median_and_none_has_no_summary() {
+        assert_eq!(Summary::of(vec![7.0]).unwrap().median, 7.0);
+        assert_eq!(Summary::of(vec![]), None);
+    }
+
+    #[test]
+    fn less_time_and_more_speed_are_both_gains() {
+        assert_eq!(Metric::RoundTripP50.gain(2.0, 20.0), 10.0);
+        assert_eq!(Metric::Throughput.gain(60.0, 20.0), 3.0);
+        assert_eq!(Metric::CpuPerGib.gain(40.0, 20.0), 0.5);
+    }
+}

@@ -1,0 +1,266 @@
+//! The results of a run, in the shape of its JSON.
+//!
+//! Saved results must open in every later release. Add fields, metrics, workloads and transports
+//! freely; never rename or remove one, or change its meaning or unit.
+
+use std::collections::BTreeMap;
+use std::env;
+
+use serde::Serialize;
+
+use crate::machine::Machine;
+use crate::metric::{Metric, Summary};
+use crate::options::Options;
+use crate::round::Sample;
+use crate::traffic::Source;
+use crate::transport::Transport;
+use crate::workload::{Parameters, Workload};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// A path that carries more than this share of the bytes is the one that they took.
+const DOMINANT_SHARE: f64 = 0.9;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub format_version: u32,
+    pub rsocket_version: &'static str,
+    pub machine: Machine,
+    /// The `RSOCKET_` variables that the preloaded side ran with.
+    pub settings: BTreeMap<String, String>,
+    pub rounds: u32,
+    pub seconds_per_round: f64,
+    pub results: Vec<Measurement>,
+}
+
+/// One workload, with one set of parameters, on one transport.
+#[derive(Serialize)]
+pub struct Measurement {
+    pub workload: &'static str,
+    #[serde(skip)]
+    pub about: &'static str,
+    pub parameters: Parameters,
+    /// What was asked for. `path` is what happened.
+    pub transport: Transport,
+    pub path: Path,
+    pub payload_bytes: u64,
+    pub tcp_bytes: u64,
+    pub tcp_bytes_source: Source,
+    pub metrics: BTreeMap<Metric, Summary>,
+}
+
+/// The way that the bytes really went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Path {
+    Tcp,
+    Rsocket,
+    Mixed,
+}
+
+impl Report {
+    pub fn new(machine: Machine, options: &Options, results: Vec<Measurement>) -> Self {
+        let settings = env::vars_os()
+            .map(|(name, value)| (name.display().to_string(), value.display().to_string()))
+            .filter(|(name, _)| name.starts_with("RSOCKET_"))
+            .collect();
+        Self {
+            format_version: FORMAT_VERSION,
+            rsocket_version: env!("CARGO_PKG_VERSION"),
+            machine,
+            settings,
+            rounds: options.rounds,
+            seconds_per_round: options.duration.as_secs_f64(),
+            results,
+        }
+    }
+
+    /// Whatever makes the figures mean less than they seem to.
+    pub fn warnings(&self) -> Vec<String> {
+        let paths = self.results.iter().filter_map(Measurement::path_warning);
+        let mut warnings: Vec<_> = paths.collect();
+        if self.machine.ends_share_a_cpu() {
+            warnings.push("only one CPU is available, so both ends shared it".to_owned());
+        }
+        warnings
+    }
+}
+
+impl Measurement {
+    pub fn new(workload: &Workload, transport: Transport, samples: &[Sample]) -> Self {
+        let mut rounds: BTreeMap<Metric, Vec<f64>> = BTreeMap::new();
+        for (&metric, &value) in samples.iter().flat_map(|sample| &sample.figures) {
+            rounds.entry(metric).or_default().push(value);
+        }
+        let sources = samples.iter().map(|sample| sample.tcp.source);
+        Self {
+            workload: workload.name,
+            about: workload.about,
+            parameters: workload.parameters,
+            transport,
+            path: Path::taken_in(samples),
+            payload_bytes: samples.iter().map(|sample| sample.payload_bytes).sum(),
+            tcp_bytes: samples.iter().map(|sample| sample.tcp.bytes).sum(),
+            tcp_bytes_source: sources.max().unwrap_or(Source::TcpInfo),
+            metrics: rounds
+                .into_iter()
+                .filter_map(|(metric, values)| Some((metric, Summary::of(values)?)))
+                .collect(),
+        }
+    }
+
+    pub fn compared_with(mut self, tcp: &Self) -> Self {
+        for (metric, summary) in &mut self.metrics {
+            let baseline = tcp.metrics.get(metric);
+            summary.gain_over_tcp = baseline.map(|tcp| metric.gain(summary.median, tcp.median));
+        }
+        self
+    }
+
+    /// The share of the bytes that crossed TCP, in words.
+    pub fn tcp_share(&self) -> String {
+        // TCP also carries a little that the programs do not count, such as their set-up.
+        let percent = 100.0 * share(self.tcp_bytes, self.payload_bytes).min(1.0);
+        match (self.tcp_bytes_source, percent) {
+            (_, ..0.01) => "under 0.01%".to_owned(),
+            (Source::TcpInfo, 99.995..) => "100%".to_owned(),
+            (Source::TcpInfo, _) => format!("{percent:.2}%"),
+            (Source::LoopbackCounter, _) => format!("at most {percent:.2}%"),
+        }
+    }
+
+    fn path_warning(&self) -> Option<String> {
+        let problem = match (self.transport, self.path) {
+            (Transport::Tcp, Path::Tcp) | (Transport::Rsocket, Path::Rsocket) => return None,
+            (Transport::Tcp, _) => "the TCP side was NOT ON TCP",
+            (Transport::Rsocket, Path::Tcp) => "the preloaded side STAYED ON TCP",
+            (Transport::Rsocket, Path::Mixed) => "the preloaded side was PARTLY ON TCP",
+        };
+        let (name, share) = (self.workload, self.tcp_share());
+        Some(format!(
+            "{name}: {problem} (TCP carried {share} of its bytes), so the gains are not rsocket's"
+        ))
+    }
+}
+
+impl Path {
+    /// Judges each round alone: a slow round moves few bytes, and would hide in the totals.
+    fn taken_in(samples: &[Sample]) -> Self {
+        let shares = || {
+            let samples = samples.iter();
+            samples.map(|sample| share(sample.tcp.bytes, sample.payload_bytes))
+        };
+        if shares().all(|on_tcp| on_tcp > DOMINANT_SHARE) {
+            Self::Tcp
+        } else if shares().all(|on_tcp| 1.0 - on_tcp > DOMINANT_SHARE) {
+            Self::Rsocket
+        } else {
+            Self::Mixed
+        }
+    }
+}
+
+fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole as f64
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::traffic::TcpCount;
+    use crate::workload::DEFAULT;
+
+    /// Rounds of (median round trip, bytes on TCP out of 10,000).
+    fn measurement(transport: Transport, rounds: &[(f64, u64)]) -> Measurement {
+        let sample = |&(nanoseconds, bytes)| Sample {
+            figures: [(Metric::RoundTripP50, nanoseconds)].into(),
+            payload_bytes: 10_000,
+            tcp: TcpCount {
+                bytes,
+                source: Source::TcpInfo,
+            },
+        };
+        let samples: Vec<_> = rounds.iter().map(sample).collect();
+        Measurement::new(DEFAULT[0], transport, &samples)
+    }
+
+    /// Two rounds, in each of which the preloaded side put `tcp_bytes` of 10,000 on TCP.
+    pub fn example(tcp_bytes: u64) -> Report {
+        let tcp = measurement(Transport::Tcp, &[(22e3, 10_000), (18e3, 10_001)]);
+        let rsocket = measurement(
+            Transport::Rsocket,
+            &[(700.0, tcp_bytes), (900.0, tcp_bytes)],
+        )
+        .compared_with(&tcp);
+        Report {
+            format_version: FORMAT_VERSION,
+            rsocket_version: "0.1.0",
+            machine: Machine {
+                kernel: "6.1.0".to_owned(),
+                cpu_model: Some("Some CPU".to_owned()),
+                server_cpu: 0,
+                client_cpu: 1,
+            },
+            settings: [("RSOCKET_UPGRADE".to_owned(), "eager".to_owned())].into(),
+            rounds: 2,
+            seconds_per_round: 0.5,
+            results: vec![tcp, rsocket],
+        }
+    }
+
+    #[test]
+    fn the_json_keeps_its_first_shape() {
+        let mut report = example(25);
+        report.results.remove(0);
+        let expected = json!({
+            "format_version": 1,
+            "rsocket_version": "0.1.0",
+            "machine": {
+                "kernel": "6.1.0", "cpu_model": "Some CPU", "server_cpu": 0, "client_cpu": 1
+            },
+            "settings": {"RSOCKET_UPGRADE": "eager"},
+            "rounds": 2,
+            "seconds_per_round": 0.5,
+            "results": [{
+                "workload": "ping-pong",
+                "parameters": {"message_bytes": 64, "connections": 1},
+                "transport": "rsocket",
+                "path": "rsocket",
+                "payload_bytes": 20_000,
+                "tcp_bytes": 50,
+                "tcp_bytes_source": "tcp_info",
+                "metrics": {"round_trip_p50_ns": {
+                    "median": 800.0, "min": 700.0, "max": 900.0, "rounds": [700.0, 900.0],
+                    "gain_over_tcp": 25.0
+                }}
+            }]
+        });
+        assert_eq!(serde_json::to_value(&report).unwrap(), expected);
+    }
+
+    #[test]
+    fn one_round_on_tcp_makes_the_path_mixed() {
+        let mut rounds = vec![(1.0, 0); 20];
+        assert_eq!(measurement(Transport::Rsocket, &rounds).path, Path::Rsocket);
+        rounds.push((1.0, 10_000));
+        assert_eq!(measurement(Transport::Rsocket, &rounds).path, Path::Mixed);
+    }
+
+    #[test]
+    fn only_the_wrong_path_draws_a_warning() {
+        assert_eq!(example(999).warnings(), [""; 0]);
+        assert!(example(1001).warnings()[0].contains("PARTLY ON TCP (TCP carried 10.01% "));
+        assert!(example(10_002).warnings()[0].contains("STAYED ON TCP (TCP carried 100% "));
+        let baseline = measurement(Transport::Tcp, &[(1.0, 0)]);
+        assert!(baseline.path_warning().unwrap().contains("NOT ON TCP"));
+    }
+
+    #[test]
+    fn an_upper_bound_is_called_one() {
+        let mut measurement = measurement(Transport::Rsocket, &[(1.0, 150)]);
+        measurement.tcp_bytes_source = Source::LoopbackCounter;
+        assert_eq!(measurement.tcp_share(), "at most 1.50%");
+    }
+}

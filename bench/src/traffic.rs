@@ -1,0 +1,261 @@
+//! The kernel's count of the bytes that crossed TCP.
+//!
+//! Our own programs ask their socket. For other programs we subscribe to `sock_diag`, which
+//! announces the final `TCP_INFO` of every socket that closes, to any user, and at no cost while
+//! the socket is open.
+
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use rustix::io::Errno;
+use rustix::net::netlink::{self, SocketAddrNetlink};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use serde::Serialize;
+
+/// The mask of `SKNLGRP_INET_TCP_DESTROY`.
+const CLOSED_TCP_SOCKETS: u32 = 1;
+/// A work queue sends the announcements, so they trail the closing.
+const ANNOUNCEMENT_DELAY: Duration = Duration::from_millis(200);
+
+/// Where a count comes from, the more exact first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    TcpInfo,
+    /// An upper bound: it has headers, and other programs' traffic, in it.
+    LoopbackCounter,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TcpCount {
+    pub bytes: u64,
+    pub source: Source,
+}
+
+/// The bytes sent and received according to a `struct tcp_info`. A FIN counts as one.
+pub fn bytes_in_tcp_info(info: &[u8]) -> Option<u64> {
+    let field = |offset| bytes_at(info, offset).map(u64::from_ne_bytes);
+    let sent = field(offset_of!(libc::tcp_info, tcpi_bytes_sent))?;
+    let resent = field(offset_of!(libc::tcp_info, tcpi_bytes_retrans))?;
+    let received = field(offset_of!(libc::tcp_info, tcpi_bytes_received))?;
+    Some(sent.saturating_sub(resent) + received)
+}
+
+/// Counts the TCP bytes of the connections to one port.
+pub struct PortWatch {
+    loopback_before: u64,
+    /// Dropping the sender stops the thread.
+    subscriber: Option<(Sender<()>, JoinHandle<Option<Connections>>)>,
+}
+
+/// Bytes by client port.
+type Connections = HashMap<u16, u64>;
+
+impl PortWatch {
+    pub fn start(port: u16) -> Result<Self> {
+        let subscriber = subscribe().ok().map(|socket| {
+            let (stop, stopped) = mpsc::channel();
+            let thread = thread::spawn(move || collect(&socket, port, &stopped));
+            (stop, thread)
+        });
+        Ok(Self {
+            loopback_before: loopback_bytes()?,
+            subscriber,
+        })
+    }
+
+    /// Call once both ends have gone. Falls back on the loopback counter unless at least
+    /// `expected` connections were announced and no announcement was lost.
+    pub fn finish(self, expected: usize) -> Result<TcpCount> {
+        let upper_bound = TcpCount {
+            bytes: loopback_bytes()?.saturating_sub(self.loopback_before),
+            source: Source::LoopbackCounter,
+        };
+        let connections = self.subscriber.and_then(|(stop, thread)| {
+            drop(stop);
+            thread.join().ok()?
+        });
+        Ok(match connections {
+            Some(connections) if connections.len() >= expected => TcpCount {
+                bytes: connections.values().sum(),
+                source: Source::TcpInfo,
+            },
+            _ => upper_bound,
+        })
+    }
+}
+
+fn subscribe() -> io::Result<OwnedFd> {
+    let socket = rustix::net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        Some(netlink::SOCK_DIAG),
+    )?;
+    sockopt::set_socket_recv_buffer_size(&socket, 4 << 20)?;
+    sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(ANNOUNCEMENT_DELAY))?;
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, CLOSED_TCP_SOCKETS))?;
+    Ok(socket)
+}
+
+/// `None` if the kernel dropped an announcement.
+fn collect(socket: &OwnedFd, port: u16, stopped: &Receiver<()>) -> Option<Connections> {
+    let mut connections = Connections::new();
+    let mut buffer = [0; 4096];
+    let mut last_running = Instant::now();
+    loop {
+        match rustix::net::recv(socket, &mut buffer, RecvFlags::empty()) {
+            Ok((length, _)) => record(&mut connections, port, &buffer[..length]),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => return None,
+        }
+        if stopped.try_recv() == Err(TryRecvError::Empty) {
+            last_running = Instant::now();
+        } else if last_running.elapsed() >= 2 * ANNOUNCEMENT_DELAY {
+            return Some(connections);
+        }
+    }
+}
+
+fn record(connections: &mut Connections, port: u16, announcement: &[u8]) {
+    let Some((ports, bytes)) = parse_announcement(announcement) else {
+        return;
+    };
+    let client_port = match ports {
+        // The listener has no peer.
+        (_, 0) => return,
+        (server, client) | (client, server) if server == port => client,
+        _ => return,
+    };
+    // Both ends report the same bytes, unless one closed before they all arrived.
+    let known = connections.entry(client_port).or_default();
+    *known = bytes.max(*known);
+}
+
+/// The local and remote port, and the byte count, in an `nlmsghdr`, an `inet_diag_msg` and the
+/// attributes that follow them.
+fn parse_announcement(message: &[u8]) -> Option<((u16, u16), u64)> {
+    const LOCAL_PORT: usize = 20;
+    const REMOTE_PORT: usize = 22;
+    const ATTRIBUTES: usize = 88;
+    const ATTRIBUTE_HEADER: usize = 4;
+    const INET_DIAG_INFO: u16 = 2;
+
+    let port = |offset| bytes_at(message, offset).map(u16::from_be_bytes);
+    let ports = (port(LOCAL_PORT)?, port(REMOTE_PORT)?);
+    let mut rest = message.get(ATTRIBUTES..)?;
+    loop {
+        let length = usize::from(u16::from_ne_bytes(bytes_at(rest, 0)?));
+        let value = rest.get(ATTRIBUTE_HEADER..length)?;
+        if u16::from_ne_bytes(bytes_at(rest, 2)?) == INET_DIAG_INFO {
+            return Some((ports, bytes_in_tcp_info(value)?));
+        }
+        rest = rest.get(length.next_multiple_of(4)..)?;
+    }
+}
+
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+fn loopback_bytes() -> Result<u64> {
+    let table = fs::read_to_string("/proc/net/dev").context("cannot read /proc/net/dev")?;
+    parse_loopback_bytes(&table).context("/proc/net/dev has no loopback interface")
+}
+
+fn parse_loopback_bytes(table: &str) -> Option<u64> {
+    let mut rows = table.lines();
+    let counters = rows.find_map(|row| row.trim_start().strip_prefix("lo:"))?;
+    counters.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    fn announcement(local: u16, remote: u16, sent: u64, resent: u64, received: u64) -> Vec<u8> {
+        let mut message = vec![0; 88];
+        message[20..22].copy_from_slice(&local.to_be_bytes());
+        message[22..24].copy_from_slice(&remote.to_be_bytes());
+        let mut info = [0; 216];
+        for (offset, value) in [(128, received), (200, sent), (208, resent)] {
+            info[offset..offset + 8].copy_from_slice(&value.to_ne_bytes());
+        }
+        for (kind, value) in [(10u16, &[6][..]), (2, &info)] {
+            message.extend((4 + value.len() as u16).to_ne_bytes());
+            message.extend(kind.to_ne_bytes());
+            message.extend(value);
+            message.resize(message.len().next_multiple_of(4), 0);
+        }
+        message
+    }
+
+    /// Moves 1,000 bytes one way and 10 back, and returns the client.
+    fn exchange(listener: &TcpListener) -> TcpStream {
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut server, _) = listener.accept().unwrap();
+        client.write_all(&[1; 1000]).unwrap();
+        server.read_exact(&mut [0; 1000]).unwrap();
+        server.write_all(&[2; 10]).unwrap();
+        drop(server);
+        assert_eq!(client.read_to_end(&mut Vec::new()).unwrap(), 10);
+        client
+    }
+
+    #[test]
+    fn a_connection_counts_once_without_retransmissions_or_strangers() {
+        let mut connections = Connections::new();
+        for message in [
+            announcement(80, 5000, 130, 30, 7),
+            announcement(5000, 80, 7, 0, 90),
+            announcement(5001, 80, 1, 0, 2),
+            announcement(80, 0, 0, 0, 0),
+            announcement(81, 5002, 999, 0, 999),
+        ] {
+            record(&mut connections, 80, &message);
+        }
+        assert_eq!(connections, [(5000, 107), (5001, 3)].into());
+    }
+
+    #[test]
+    fn a_cut_or_empty_announcement_is_ignored() {
+        let message = announcement(80, 5000, 1, 0, 1);
+        for length in 0..message.len() {
+            assert_eq!(parse_announcement(&message[..length]), None);
+        }
+        assert_eq!(parse_announcement(&[0; 200]), None);
+    }
+
+    #[test]
+    fn a_socket_reports_both_directions_and_the_fin() {
+        let client = exchange(&TcpListener::bind("127.0.0.1:0").unwrap());
+        let info = crate::sys::tcp_info(&client).unwrap();
+        assert_eq!(bytes_in_tcp_info(&info), Some(1011));
+    }
+
+    #[test]
+    fn too_few_announcements_give_the_upper_bound() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let watch = PortWatch::start(listener.local_addr().unwrap().port()).unwrap();
+        exchange(&listener);
+        let count = watch.finish(1000).unwrap();
+        assert_eq!(count.source, Source::LoopbackCounter);
+        assert!(count.bytes >= 1010, "{count:?}");
+    }
+
+    #[test]
+    fn the_loopback_row_is_found() {
+        let table = "Inter-| Receive\n face |bytes\n  wlo: 5 1 0\n    lo:53388054640 416634 0\n";
+        assert_eq!(parse_loopback_bytes(table), Some(53_388_054_640));
+    }
+}
