@@ -6,6 +6,7 @@
 // exec would inherit both, so we start from C's `main` (in `sys`).
 #![cfg_attr(not(test), no_main)]
 
+mod bench;
 mod library;
 mod library_link;
 mod run;
@@ -15,6 +16,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use clap::{Parser, Subcommand};
+use rsocket_bench::Endpoint;
 
 /// Moves unmodified TCP programs onto RDMA.
 #[derive(Parser)]
@@ -28,12 +30,25 @@ struct Arguments {
 enum Action {
     /// Run a program with its TCP connections accelerated
     Run(run::Arguments),
+    /// Compare TCP and rsocket on this machine
+    Bench(rsocket_bench::Options),
+    #[command(name = Endpoint::COMMAND, hide = true)]
+    BenchEndpoint(Endpoint),
 }
 
 /// Does what the command line asks, and returns the exit status.
 fn dispatch() -> u8 {
-    match Arguments::parse().action {
-        Action::Run(arguments) => run::run(&arguments),
+    let result = match Arguments::parse().action {
+        Action::Run(arguments) => return run::run(&arguments),
+        Action::Bench(options) => bench::run(&options),
+        Action::BenchEndpoint(endpoint) => endpoint.run(),
+    };
+    match result {
+        Ok(()) => 0,
+        Err(error) => {
+            complain(format_args!("{error:#}"));
+            1
+        }
     }
 }
 

@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::Path;
 
+use rsocket::settings::Settings;
+
 use crate::library::Library;
 use crate::{complain, sys};
 
@@ -33,6 +35,7 @@ pub fn run(arguments: &Arguments) -> u8 {
         }
     };
     sys::set_variable("LD_PRELOAD", library.added_to(&Library::inherited_list()));
+    retire_bad_settings();
 
     let error = sys::exec(&arguments.command);
     let program = Path::new(&arguments.command[0]);
@@ -47,4 +50,17 @@ pub fn run(arguments: &Arguments) -> u8 {
         complain(format_args!("{name}: command not found"));
     }
     NOT_FOUND
+}
+
+/// Reports each bad setting once, here. Left in place, every process in the tree would report it.
+fn retire_bad_settings() {
+    let mut found_one = false;
+    while let Err(error) = Settings::from_env() {
+        complain(format_args!("{error}; running on TCP"));
+        sys::remove_variable(error.name());
+        found_one = true;
+    }
+    if found_one {
+        sys::set_variable("RSOCKET_MODE", "off");
+    }
 }

@@ -20,6 +20,11 @@ pub fn set_variable(name: &str, value: impl AsRef<OsStr>) {
     unsafe { env::set_var(name, value) }
 }
 
+pub fn remove_variable(name: &str) {
+    // SAFETY: no other thread exists to read the environment.
+    unsafe { env::remove_var(name) }
+}
+
 /// Replaces this process, searching `PATH` as a shell does. Returns only on failure.
 ///
 /// `std::process::Command` would reset `SIGPIPE` on the way.
