@@ -26,7 +26,7 @@ pub fn set_keeper(keeper: &'static Keeper) -> bool {
 #[derive(Debug)]
 pub struct Descriptor {
     raw: RawFd,
-    keeper: Option<fn(RawFd)>,
+    release: Option<fn(RawFd)>,
 }
 
 impl Descriptor {
@@ -34,20 +34,19 @@ impl Descriptor {
     pub fn transient(fd: OwnedFd) -> Self {
         Self {
             raw: fd.into_raw_fd(),
-            keeper: None,
+            release: None,
         }
     }
 
-    /// Takes a descriptor for the long term, and lets the keeper place it.
-    pub fn kept(fd: OwnedFd) -> io::Result<Self> {
-        let original = Self::transient(fd);
-        let Some(keeper) = KEEPER.get() else {
-            return Ok(original);
-        };
-        Ok(Self {
-            raw: (keeper.keep)(original.as_fd())?.into_raw_fd(),
-            keeper: Some(keeper.release),
-        })
+    /// Lets the keeper place a descriptor that will stay open for the long term.
+    pub fn keep(self) -> io::Result<Self> {
+        match KEEPER.get() {
+            Some(keeper) if self.release.is_none() => Ok(Self {
+                raw: (keeper.keep)(self.as_fd())?.into_raw_fd(),
+                release: Some(keeper.release),
+            }),
+            _ => Ok(self),
+        }
     }
 }
 
@@ -66,7 +65,7 @@ impl AsRawFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if let Some(release) = self.keeper {
+        if let Some(release) = self.release {
             release(self.raw);
         }
         // SAFETY: `self` owns `raw`, and nothing uses it after this.

@@ -64,7 +64,10 @@ impl Channel {
             return Ok(Self::Dedicated(OnceBox::new()));
         }
         let keep = |call, made: rustix::io::Result<OwnedFd>| {
-            Descriptor::kept(made.map_err(Error::from_call(call))?).map_err(Error::from_call(call))
+            let made = made.map_err(Error::from_call(call))?;
+            Descriptor::transient(made)
+                .keep()
+                .map_err(Error::from_call(call))
         };
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE;
         let shared = Shared {

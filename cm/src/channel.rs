@@ -1,0 +1,140 @@
+//! One descriptor and one stream of events for many ids.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rsocket_verbs::Descriptor;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use rustix::io::Errno;
+use slab::Slab;
+
+use crate::{Error, Event, Id, Result};
+
+/// Names an id in its channel. It is never given to another id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    index: usize,
+    generation: u64,
+}
+
+/// Owns ids and merges their events. Before sleeping on its descriptor, call
+/// [`Self::next_event`] until that returns `None`.
+#[derive(Debug)]
+pub struct EventChannel {
+    epoll: Descriptor,
+    ids: Slab<(Key, Id)>,
+    generation: u64,
+    /// Ids that may have an event, or new descriptors to watch.
+    touched: VecDeque<usize>,
+}
+
+impl EventChannel {
+    pub fn new() -> Result<Self> {
+        let epoll =
+            epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::from_call("epoll_create"))?;
+        Ok(Self {
+            epoll: Descriptor::transient(epoll)
+                .keep()
+                .map_err(Error::from_call("dup"))?,
+            ids: Slab::new(),
+            generation: 0,
+            touched: VecDeque::new(),
+        })
+    }
+
+    pub fn insert(&mut self, id: Id) -> Key {
+        self.generation += 1;
+        let (index, generation) = (self.ids.vacant_key(), self.generation);
+        let key = Key { index, generation };
+        self.touched.push_back(self.ids.insert((key, id)));
+        key
+    }
+
+    pub fn get_mut(&mut self, key: Key) -> Option<&mut Id> {
+        let (_, id) = self.ids.get_mut(key.index).filter(|(own, _)| *own == key)?;
+        if self.touched.back() != Some(&key.index) {
+            self.touched.push_back(key.index);
+        }
+        Some(id)
+    }
+
+    /// Takes the id out, with the events that it has not given yet.
+    pub fn remove(&mut self, key: Key) -> Option<Id> {
+        self.ids.get(key.index).filter(|(own, _)| *own == key)?;
+        let (_, id) = self.ids.remove(key.index);
+        for (descriptor, _) in id.interests() {
+            // It fails for a descriptor that was not watched yet.
+            let _ = epoll::delete(&self.epoll, descriptor);
+        }
+        Some(id)
+    }
+
+    /// Takes one event without blocking.
+    pub fn next_event(&mut self) -> Result<Option<(Key, Event)>> {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let (ready, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
+            .map_err(Error::from_call("epoll_wait"))?;
+        self.touched
+            .extend(ready.iter().map(|event| event.data.u64() as usize));
+        while let Some(index) = self.touched.pop_front() {
+            let Some((key, id)) = self.ids.get_mut(index) else {
+                continue;
+            };
+            if let Some(event) = id.next_event() {
+                self.touched.push_back(index);
+                return Ok(Some((*key, event)));
+            }
+            watch(&self.epoll, id, index)?;
+        }
+        Ok(None)
+    }
+
+    /// Sleeps until there is an event, or returns `None` after `timeout`.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<(Key, Event)>> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        loop {
+            if let Some(event) = self.next_event()? {
+                return Ok(Some(event));
+            }
+            if !sleep(&mut [PollFd::new(&self.epoll, PollFlags::IN)], deadline)? {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+impl AsFd for EventChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+/// One-shot, because a queue pair may keep a socket open after its id has lost interest in it.
+fn watch(epoll: &Descriptor, id: &Id, index: usize) -> Result<()> {
+    let data = epoll::EventData::new_u64(index as u64);
+    for (descriptor, flags) in id.interests() {
+        let flags =
+            epoll::EventFlags::from_bits_retain(flags.bits().into()) | epoll::EventFlags::ONESHOT;
+        match epoll::modify(epoll, descriptor, data, flags) {
+            Err(Errno::NOENT) => epoll::add(epoll, descriptor, data, flags),
+            other => other,
+        }
+        .map_err(Error::from_call("epoll_ctl"))?;
+    }
+    Ok(())
+}
+
+/// Returns false, without sleeping, once `deadline` has passed.
+pub(crate) fn sleep(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    if left.is_some_and(|left| left.is_zero()) {
+        return Ok(false);
+    }
+    let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+    match poll(watched, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(true),
+        Err(errno) => Err(Error::from_call("poll")(errno)),
+    }
+}

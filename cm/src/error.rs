@@ -1,0 +1,56 @@
+//! Why a call, or a connection attempt, failed.
+
+use std::io;
+use std::net::IpAddr;
+
+use rustix::io::Errno;
+
+use crate::Address;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("cannot {action} an id that is {state}")]
+    State {
+        action: &'static str,
+        state: &'static str,
+    },
+    #[error("{0:?} is in use")]
+    AddressInUse(Address),
+    #[error("{0} is not an address of this host")]
+    AddressNotAvailable(IpAddr),
+    #[error("no device reaches {0}")]
+    NoDevice(IpAddr),
+    #[error("the private data has {bytes} bytes, and the limit is {limit}")]
+    PrivateDataTooLong { bytes: usize, limit: usize },
+    #[error("the other end belongs to user {found}, not to user {expected}")]
+    Stranger { found: u32, expected: u32 },
+    #[error("the peer's handshake has version {theirs}, and ours has {ours}")]
+    Version { theirs: u16, ours: u16 },
+    #[error("the peer broke the handshake: {0}")]
+    Handshake(&'static str),
+    #[error(transparent)]
+    Verbs(#[from] rsocket_verbs::Error),
+}
+
+impl Error {
+    pub(crate) fn from_call<E: Into<io::Error>>(call: &'static str) -> impl Fn(E) -> Self {
+        move |source| rsocket_verbs::Error::from_call(call)(source).into()
+    }
+
+    /// The `errno` that a C caller should see.
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::State { .. } | Self::PrivateDataTooLong { .. } => Errno::INVAL,
+            Self::AddressInUse(_) => Errno::ADDRINUSE,
+            Self::AddressNotAvailable(_) => Errno::ADDRNOTAVAIL,
+            Self::NoDevice(_) => Errno::NODEV,
+            Self::Stranger { .. } => Errno::ACCESS,
+            Self::Version { .. } | Self::Handshake(_) => Errno::PROTO,
+            Self::Verbs(error) => return error.errno(),
+        };
+        errno.raw_os_error()
+    }
+}

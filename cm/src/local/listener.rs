@@ -1,0 +1,90 @@
+//! A listening socket, and the callers whose requests have not arrived yet.
+
+use std::collections::VecDeque;
+
+use rsocket_verbs::Descriptor;
+use rustix::io::Errno;
+use rustix::net::{self, SocketFlags};
+
+use super::link::{Link, Received};
+use super::message::{Kind, Message};
+use super::names;
+use crate::options::Options;
+use crate::{Address, Error, Result};
+
+#[derive(Debug)]
+pub struct Listener {
+    socket: Descriptor,
+    /// Oldest first, and at most `backlog`: callers that never speak push each other out.
+    callers: VecDeque<Link>,
+    backlog: usize,
+}
+
+impl Listener {
+    pub fn new(address: Address, backlog: u32, options: Options) -> Result<Self> {
+        let socket = match names::take(&names::of_listener(address, options.ipv6_only)) {
+            Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address)),
+            other => other.map_err(Error::from_call("bind"))?,
+        };
+        let socket = socket.keep().map_err(Error::from_call("dup"))?;
+        let backlog = backlog.clamp(1, 4096);
+        net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
+        Ok(Self {
+            socket,
+            callers: VecDeque::new(),
+            backlog: backlog as usize,
+        })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
+        let callers = self.callers.iter().map(|link| &*link.0);
+        callers.chain([&self.socket])
+    }
+
+    /// An error is about one caller, which has been sent away. The work is bounded by the backlog.
+    pub fn next_request(&mut self, options: Options) -> Result<Option<(Link, Message)>> {
+        for _ in 0..self.callers.len() {
+            let Some(link) = self.callers.pop_front() else {
+                break;
+            };
+            if let Some(request) = self.hear(link)? {
+                return Ok(Some(request));
+            }
+        }
+        for _ in 0..self.backlog {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = match net::accept_with(&self.socket, flags) {
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                other => Descriptor::transient(other.map_err(Error::from_call("accept"))?),
+            };
+            if let Some(request) = self.hear(Link::vet(socket, options)?)? {
+                return Ok(Some(request));
+            }
+        }
+        Ok(None)
+    }
+
+    fn hear(&mut self, link: Link) -> Result<Option<(Link, Message)>> {
+        match link.receive() {
+            Ok(Received::Message(message)) if message.kind == Kind::Request => {
+                Ok(Some((link, message)))
+            }
+            Ok(Received::Message(_)) => Err(Error::Handshake("it did not start with a request")),
+            Ok(Received::Hangup) => Ok(None),
+            Ok(Received::Nothing) => {
+                if self.callers.len() == self.backlog {
+                    self.callers.pop_front();
+                }
+                self.callers.push_back(link);
+                Ok(None)
+            }
+            Err(error) => {
+                if matches!(error, Error::Version { .. }) {
+                    // Any message of ours tells the caller our version.
+                    link.send(&Message::new(Kind::Reject, &[])?)?;
+                }
+                Err(error)
+            }
+        }
+    }
+}

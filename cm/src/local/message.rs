@@ -1,0 +1,143 @@
+//! The handshake's one message: request, reply, reject or ready.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use rsocket_verbs::Endpoint;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use crate::{Error, Result};
+
+/// The magic number and the version keep their places in every release.
+const MAGIC: [u8; 4] = *b"rscm";
+const VERSION: u16 = 1;
+const MAX_PRIVATE_DATA: usize = 196;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Request = 1,
+    Reply = 2,
+    Reject = 3,
+    Ready = 4,
+}
+
+impl Kind {
+    /// InfiniBand's limits, so that what works here works on a device.
+    fn private_data_limit(self) -> usize {
+        match self {
+            Self::Request => 56,
+            Self::Reply => MAX_PRIVATE_DATA,
+            Self::Reject => 148,
+            Self::Ready => 0,
+        }
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct WireAddress {
+    ip: [u8; 16],
+    port: U16,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Wire {
+    magic: [u8; 4],
+    version: U16,
+    kind: u8,
+    private_len: u8,
+    number: U32,
+    sequence: U32,
+    source: WireAddress,
+    destination: WireAddress,
+    private_data: [u8; MAX_PRIVATE_DATA],
+}
+
+const _: () = assert!(size_of::<Wire>() == 248);
+
+#[derive(Debug)]
+pub struct Message {
+    pub kind: Kind,
+    /// Its memory travels beside the bytes.
+    pub endpoint: Endpoint,
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub private_data: Vec<u8>,
+}
+
+impl Message {
+    pub fn new(kind: Kind, private_data: &[u8]) -> Result<Self> {
+        let (bytes, limit) = (private_data.len(), kind.private_data_limit());
+        if bytes > limit {
+            return Err(Error::PrivateDataTooLong { bytes, limit });
+        }
+        let nowhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), 0);
+        Ok(Self {
+            kind,
+            endpoint: Endpoint::default(),
+            source: nowhere,
+            destination: nowhere,
+            private_data: private_data.to_vec(),
+        })
+    }
+
+    pub fn encode(&self) -> Wire {
+        let mut wire = Wire {
+            magic: MAGIC,
+            version: VERSION.into(),
+            kind: self.kind as u8,
+            private_len: self.private_data.len() as u8,
+            number: self.endpoint.number.into(),
+            sequence: self.endpoint.sequence.into(),
+            source: self.source.into(),
+            destination: self.destination.into(),
+            ..Wire::new_zeroed()
+        };
+        wire.private_data[..self.private_data.len()].copy_from_slice(&self.private_data);
+        wire
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let Some((&MAGIC, &[low, high, ..])) = bytes.split_first_chunk() else {
+            return Err(Error::Handshake("it is not an rsocket peer"));
+        };
+        let (theirs, ours) = (u16::from_le_bytes([low, high]), VERSION);
+        if theirs != ours {
+            return Err(Error::Version { theirs, ours });
+        }
+        let wire = Wire::ref_from_bytes(bytes).map_err(|_| Error::Handshake("a short message"))?;
+        let kind = [Kind::Request, Kind::Reply, Kind::Reject, Kind::Ready]
+            .into_iter()
+            .find(|&kind| kind as u8 == wire.kind)
+            .ok_or(Error::Handshake("an unknown kind of message"))?;
+        let private_data = wire.private_data.get(..wire.private_len.into());
+        let mut message = private_data
+            .and_then(|private_data| Self::new(kind, private_data).ok())
+            .ok_or(Error::Handshake("too much private data"))?;
+        message.endpoint.number = wire.number.get();
+        message.endpoint.sequence = wire.sequence.get();
+        message.source = (&wire.source).into();
+        message.destination = (&wire.destination).into();
+        Ok(message)
+    }
+}
+
+impl From<SocketAddr> for WireAddress {
+    fn from(address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        Self {
+            ip: ip.octets(),
+            port: address.port().into(),
+        }
+    }
+}
+
+impl From<&WireAddress> for SocketAddr {
+    fn from(wire: &WireAddress) -> Self {
+        Self::new(Ipv6Addr::from(wire.ip).to_canonical(), wire.port.get())
+    }
+}

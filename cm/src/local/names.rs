@@ -1,0 +1,95 @@
+//! The abstract socket names. They carry no version, so that different releases still meet and
+//! can say why they disagree.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use rsocket_verbs::Descriptor;
+use rustix::io::Result;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::Address;
+use crate::address::canonical;
+
+pub fn socket() -> Result<Descriptor> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+        .map(Descriptor::transient)
+}
+
+pub fn to_unix(name: &str) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+}
+
+/// A new socket that holds `name` until it is closed.
+pub fn take(name: &str) -> Result<Descriptor> {
+    let socket = socket()?;
+    rustix::net::bind(&socket, &to_unix(name)?)?;
+    Ok(socket)
+}
+
+pub fn of_listener(address: Address, ipv6_only: bool) -> String {
+    match address {
+        Address::Port(address) => {
+            let address = canonical(address);
+            let only = ipv6_only && address.ip() == Ipv6Addr::UNSPECIFIED;
+            format!(
+                "rsocket/listen/{address}{}",
+                if only { "/only" } else { "" }
+            )
+        }
+        Address::Connection { local, peer } => {
+            let ends = [canonical(local), canonical(peer)];
+            let (low, high) = (ends[0].min(ends[1]), ends[0].max(ends[1]));
+            format!("rsocket/tcp/{}/{}", compact(low), compact(high))
+        }
+    }
+}
+
+/// The listeners that would take a call to `address`, the most exact first.
+pub fn to_try(address: Address) -> Vec<String> {
+    let mut names = vec![of_listener(address, false)];
+    if let Address::Port(address) = address {
+        let wildcard =
+            |ip: IpAddr, only| of_listener(SocketAddr::new(ip, address.port()).into(), only);
+        names.push(match canonical(address) {
+            SocketAddr::V4(_) => wildcard(Ipv4Addr::UNSPECIFIED.into(), false),
+            SocketAddr::V6(_) => wildcard(Ipv6Addr::UNSPECIFIED.into(), true),
+        });
+        names.push(wildcard(Ipv6Addr::UNSPECIFIED.into(), false));
+    }
+    names
+}
+
+/// Two IPv6 addresses in their usual form would not fit a socket name.
+fn compact(address: SocketAddr) -> String {
+    match address {
+        SocketAddr::V4(address) => address.to_string(),
+        SocketAddr::V6(address) => format!("{:x}:{}", address.ip().to_bits(), address.port()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name(local: &str, peer: &str) -> String {
+        let (local, peer) = (local.parse().unwrap(), peer.parse().unwrap());
+        of_listener(Address::Connection { local, peer }, false)
+    }
+
+    #[test]
+    fn both_ends_of_a_dual_stack_connection_name_one_place() {
+        let expected = "rsocket/tcp/127.0.0.1:80/127.0.0.1:5000";
+        assert_eq!(name("127.0.0.1:5000", "127.0.0.1:80"), expected);
+        assert_eq!(
+            name("[::ffff:127.0.0.1]:80", "[::ffff:127.0.0.1]:5000"),
+            expected
+        );
+    }
+
+    #[test]
+    fn the_longest_name_fits() {
+        let end = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff%4000000000]:65535";
+        assert!(to_unix(&name(end, end)).is_ok());
+    }
+}
