@@ -1,0 +1,204 @@
+//! The calls that move data, and their flags.
+
+use crate::connection::{SOON, Steps, fresh_pair};
+use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
+use crate::pattern::{MIB, Random, pattern};
+use crate::peer::{echo, forked_client};
+use crate::sleeper::while_asleep;
+use crate::transcript::{fails, text};
+use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall, WaitCall};
+use std::thread;
+
+pub fn every_send_call_reaches_every_recv_call() {
+    before_and_after_upgrade(|client, server| {
+        for send in SendCall::ALL {
+            for recv in RecvCall::ALL {
+                let message = format!("{send:?} to {recv:?}");
+                let mut buffer = [0; 40];
+                println!("{message}");
+                expect!(client.send_by(send, message.as_bytes()), Ok(message.len()));
+                expect!(server.recv_by(recv, &mut buffer), Ok(message.len()));
+                assert!(
+                    buffer.starts_with(message.as_bytes()),
+                    "{}",
+                    buffer.escape_ascii()
+                );
+            }
+        }
+    });
+}
+
+pub fn empty_buffers_move_nothing() {
+    before_and_after_upgrade(|client, server| {
+        expect!(
+            SendCall::ALL.map(|call| client.send_by(call, b"")),
+            [Ok(0); 9]
+        );
+        expect!(server.recv_text(16, MSG_DONTWAIT), fails(EAGAIN));
+        expect!(server.recv_by(RecvCall::Read, &mut []), Ok(0));
+        client.deliver(server, "kept");
+        expect!(
+            RecvCall::ALL.map(|call| server.recv_by(call, &mut [])),
+            [Ok(0); 12]
+        );
+        expect!(server.recv_text(16, 0), text("kept"));
+    });
+}
+
+pub fn message_batches_cut_the_stream_by_their_buffers() {
+    before_and_after_upgrade(|client, server| {
+        let mut buffer = [b'.'; 16];
+        expect!(
+            client.sendmmsg(&[b"abc", b"defgh", b"ij"]),
+            Ok(vec![3, 5, 2])
+        );
+        expect!(
+            server.recv_text(10, MSG_PEEK | MSG_WAITALL),
+            text("abcdefghij")
+        );
+        expect!(
+            server.recvmmsg(&mut buffer, 4, libc::MSG_WAITFORONE),
+            Ok(vec![4, 4, 2])
+        );
+        expect!(&buffer, b"abcdefghij......");
+        expect!(server.recvmmsg(&mut buffer, 4, MSG_DONTWAIT), fails(EAGAIN));
+    });
+}
+
+pub fn peek_leaves_the_bytes_unread() {
+    before_and_after_upgrade(|client, server| {
+        client.deliver(server, "one ");
+        client.deliver(server, "two");
+        expect!(server.recv_text(2, MSG_PEEK), text("on"));
+        expect!(server.recv_text(16, MSG_PEEK), text("one two"));
+        expect!(server.recv_text(5, 0), text("one t"));
+        expect!(server.recv_text(16, MSG_PEEK), text("wo"));
+        expect!(server.recv_text(16, 0), text("wo"));
+        expect!(server.recv_text(16, MSG_PEEK | MSG_DONTWAIT), fails(EAGAIN));
+    });
+}
+
+pub fn waitall_waits_for_the_rest_or_the_end() {
+    before_and_after_upgrade(|client, server| {
+        let recv_eight = || server.recv_text(8, MSG_WAITALL);
+        client.deliver(server, "half");
+        expect!(
+            while_asleep(recv_eight, |_| client.put("fullmore")),
+            text("halffull")
+        );
+        expect!(
+            server.recv_text(8, MSG_WAITALL | MSG_DONTWAIT),
+            text("more")
+        );
+        client.deliver(server, "end");
+        let finish = |_| client.shutdown(libc::SHUT_WR).expect("shutdown");
+        expect!(while_asleep(recv_eight, finish), text("end"));
+    });
+}
+
+pub fn trunc_discards_without_copying() {
+    before_and_after_upgrade(|client, server| {
+        let mut buffer = *b"....";
+        client.deliver(server, "dropkept");
+        expect!(server.recv(&mut buffer, MSG_TRUNC), Ok(4));
+        expect!(&buffer, b"....");
+        expect!(server.recv_text(16, 0), text("kept"));
+    });
+}
+
+pub fn more_joins_the_next_send() {
+    before_and_after_upgrade(|client, server| {
+        expect!(client.send(b"head ", MSG_MORE), Ok(5));
+        client.put("body");
+        expect!(server.recv_text(9, MSG_WAITALL), text("head body"));
+    });
+}
+
+/// Programs do rely on this, and the sizes walk over the ring's end many times.
+pub fn small_writes_arrive_whole() {
+    let (server, client) = forked_client(|socket| echo(&socket));
+    Lane::Ring.prove_with_echo(&server);
+    let mut random = Random(0);
+    let (before, mut total) = (server.tcp_bytes_written(), 0);
+    while total < 4 * MIB {
+        let (message, mut buffer) = (pattern(total, 1 + random.below(1400)), [0; 2048]);
+        assert_eq!(
+            server.send_by(random.choose(&SendCall::ALL), message),
+            Ok(message.len())
+        );
+        assert_eq!(
+            server.recv(&mut buffer, 0),
+            Ok(message.len()),
+            "after {total} bytes"
+        );
+        assert!(buffer.starts_with(message), "wrong bytes after {total}");
+        total += message.len();
+    }
+    prove_share(server.tcp_bytes_written() - before, total, total / 10);
+    drop(server);
+    expect!(client.wait().code(), Some(0));
+}
+
+pub fn sendfile_moves_the_offset_or_the_file_position() {
+    before_and_after_upgrade(|client, server| {
+        let (file, mut offset) = (Fd::file_with(b"0123456789"), 6);
+        expect!(client.sendfile(&file, Some(&mut offset), 3), Ok(3));
+        expect!((offset, file.position()), (9, Ok(0)));
+        expect!(client.sendfile(&file, None, 4), Ok(4));
+        expect!(file.position(), Ok(4));
+        expect!(client.sendfile(&file, Some(&mut offset), 100), Ok(1));
+        expect!(client.sendfile(&file, Some(&mut offset), 100), Ok(0));
+        expect!(server.recv_text(8, MSG_WAITALL), text("67801239"));
+    });
+}
+
+pub fn sendfile_carries_a_file_larger_than_the_ring() {
+    let (client, server) = upgraded_pair();
+    let contents = pattern(0, 1_000_000).repeat(16);
+    let (file, before) = (Fd::file_with(&contents), client.tcp_bytes_written());
+    thread::scope(|scope| {
+        scope.spawn(|| server.take(&contents));
+        while client
+            .sendfile(&file, None, contents.len())
+            .expect("sendfile")
+            > 0
+        {}
+    });
+    expect!(file.position(), Ok(contents.len()));
+    prove_share(
+        client.tcp_bytes_written() - before,
+        contents.len(),
+        contents.len() - 1,
+    );
+}
+
+pub fn success_leaves_errno_alone() {
+    const MARK: Errno = Errno(libc::EDOM);
+    let (client, server) = fresh_pair();
+    let mut random = Random(0);
+    MARK.make_current();
+    Lane::Ring.prove_by(&client, || {
+        for (sender, receiver) in [(&client, &server), (&server, &client)] {
+            let (send, recv) = (random.choose(&SendCall::ALL), random.choose(&RecvCall::ALL));
+            let wait = random.choose(&WaitCall::ALL);
+            assert_eq!(
+                (sender.send_by(send, PING.as_bytes()), Errno::current()),
+                (Ok(4), MARK),
+                "{send:?}"
+            );
+            assert_eq!(
+                (wait.wait_for(receiver, EPOLLIN, SOON), Errno::current()),
+                (Ok(EPOLLIN), MARK),
+                "{wait:?}"
+            );
+            assert_eq!(
+                (receiver.recv_by(recv, &mut [0; 4]), Errno::current()),
+                (Ok(4), MARK),
+                "{recv:?}"
+            );
+        }
+    });
+    drop((client, server));
+    expect!(Errno::current(), MARK);
+}

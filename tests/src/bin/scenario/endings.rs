@@ -1,0 +1,126 @@
+//! Half-close, close, reset and exit.
+
+use crate::connection::{SOON, Steps};
+use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
+use crate::peer::{echo, forked_client, stop_echo};
+use crate::signals::{count_signal, signals_counted};
+use crate::sleeper::{Block, while_asleep};
+use crate::transcript::{fails, text};
+use libc::*;
+use rsocket_tests::sys::process::exit_at_once;
+use rsocket_tests::sys::{Fd, SendCall, WaitCall, signal};
+
+/// Waits for a reset without consuming its error.
+fn await_reset(socket: &Fd) {
+    expect!(
+        WaitCall::Poll.wait_for(socket, 0, SOON),
+        Ok(EPOLLERR | EPOLLHUP)
+    );
+}
+
+pub fn a_half_closed_connection_still_carries_the_reply() {
+    before_and_after_upgrade(|client, server| {
+        client.put("request");
+        expect!(client.shutdown(SHUT_WR), Ok(()));
+        expect!(client.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
+        expect!(server.recv_text(16, 0), text("request"));
+        expect!(server.recv_text(16, 0), text(""));
+        expect!(
+            while_asleep(|| client.recv_text(16, 0), |_| server.put("reply")),
+            text("reply")
+        );
+        expect!(server.shutdown(SHUT_WR), Ok(()));
+        expect!(client.recv_text(16, 0), text(""));
+    });
+}
+
+pub fn close_delivers_both_lanes_before_end_of_file() {
+    let (client, server) = upgraded_pair();
+    let unread = client.fill();
+    drop(client);
+    server.drain(unread);
+    expect!(server.recv_text(16, 0), text(""));
+}
+
+pub fn close_wakes_the_peer() {
+    for block in Block::EACH_KIND {
+        let (client, server) = upgraded_pair();
+        observe!(while_asleep(
+            || block.until_input(&server),
+            |_| drop(client)
+        ))
+        .expect("a wait");
+        expect!(server.recv_text(16, 0), text(""));
+    }
+}
+
+pub fn shutdown_wakes_a_reader_of_the_same_socket() {
+    for block in Block::EACH_KIND {
+        let (_client, server) = upgraded_pair();
+        let shut = |_| server.shutdown(SHUT_RDWR).expect("shutdown");
+        observe!(while_asleep(|| block.until_input(&server), shut)).expect("a wait");
+        expect!(server.recv_text(16, 0), text(""));
+    }
+}
+
+pub fn close_with_unread_bytes_resets() {
+    let (client, server) = upgraded_pair();
+    client.deliver(&server, "unread");
+    server.deliver(&client, "sent first");
+    drop(server);
+    await_reset(&client);
+    expect!(client.recv_text(16, 0), text("sent first"));
+    expect!(client.recv_text(16, 0), fails(ECONNRESET));
+    expect!(client.recv_text(16, 0), text(""));
+    expect!(client.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
+}
+
+pub fn close_without_lingering_resets() {
+    let (client, server) = upgraded_pair();
+    expect!(
+        server.setsockopt(
+            SOL_SOCKET,
+            SO_LINGER,
+            linger {
+                l_onoff: 1,
+                l_linger: 0
+            }
+        ),
+        Ok(())
+    );
+    drop(server);
+    await_reset(&client);
+    expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(ECONNRESET));
+    expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
+}
+
+pub fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
+    signal::sigaction(SIGPIPE, count_signal, 0);
+    let (client, server) = upgraded_pair();
+    drop(server);
+    expect!(client.send(b"x", 0), Ok(1));
+    await_reset(&client);
+    expect!(
+        (client.send(b"x", MSG_NOSIGNAL), signals_counted()),
+        (fails(EPIPE), 0)
+    );
+    for (earlier, call) in SendCall::ALL.into_iter().enumerate() {
+        expect!(
+            (client.send_by(call, b"x"), signals_counted()),
+            (fails(EPIPE), earlier + 1)
+        );
+    }
+}
+
+pub fn bytes_sent_just_before_exit_arrive() {
+    let (socket, client) = forked_client(|socket| {
+        echo(&socket);
+        socket.put("goodbye");
+        exit_at_once(7);
+    });
+    Lane::Ring.prove_with_echo(&socket);
+    stop_echo(&socket);
+    expect!(client.wait().code(), Some(7));
+    expect!(socket.recv_text(16, 0), text("goodbye"));
+    expect!(socket.recv_text(16, 0), text(""));
+}

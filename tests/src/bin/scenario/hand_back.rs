@@ -1,0 +1,138 @@
+//! What the library cannot follow sends a connection back to TCP, with its stream whole.
+
+use crate::connection::{SOON, Steps};
+use crate::epoll::{expect_event, watching};
+use crate::lane::{Lane, upgraded_pair};
+use crate::sleeper::while_asleep;
+use crate::transcript::text;
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, WaitCall};
+
+/// Runs `cause` with bytes unread both ways, which must come before those sent after it.
+fn hands_back(cause: impl FnOnce(&Fd, &Fd)) {
+    let (client, server) = upgraded_pair();
+    let directions = [(&client, &server), (&server, &client)];
+    directions
+        .iter()
+        .for_each(|(sender, receiver)| sender.deliver(receiver, "before, "));
+    cause(&client, &server);
+    for (sender, receiver) in directions {
+        sender.put("after");
+        receiver.take("before, after");
+    }
+    Lane::Tcp.prove(&client, &server);
+}
+
+pub fn urgent_data() {
+    hands_back(|client, server| {
+        expect!(client.send(b"!", MSG_OOB), Ok(1));
+        expect!(
+            WaitCall::Poll.wait_for(server, EPOLLPRI, SOON),
+            Ok(EPOLLPRI)
+        );
+        expect!(server.recv_text(1, MSG_OOB), text("!"));
+    });
+}
+
+pub fn signal_driven_input() {
+    hands_back(|_, server| server.set_status_flag(O_ASYNC, true));
+}
+
+pub fn an_unknown_option() {
+    hands_back(|client, _| expect!(client.setsockopt(SOL_SOCKET, SO_ZEROCOPY, 1), Ok(())));
+}
+
+pub fn shutting_down_reading() {
+    let (client, server) = upgraded_pair();
+    client.deliver(&server, "unread");
+    expect!(server.shutdown(SHUT_RD), Ok(()));
+    expect!(server.recv_text(16, 0), text("unread"));
+    expect!(server.recv_text(16, 0), text(""));
+    // Linux goes on delivering what arrives later.
+    client.deliver(&server, "later");
+    expect!(server.recv_text(16, 0), text("later"));
+}
+
+pub fn splice_into_a_socket() {
+    let (client, server) = upgraded_pair();
+    let (reader, writer) = Fd::pipe();
+    expect!(Fd::file_with(b"spliced").splice_to(&writer, 7), Ok(7));
+    client.put("before, ");
+    expect!(reader.splice_to(&client, 7), Ok(7));
+    server.take("before, spliced");
+    Lane::Tcp.prove(&client, &server);
+}
+
+pub fn splice_out_of_a_socket() {
+    let (client, server) = upgraded_pair();
+    let ((reader, writer), mut piped) = (Fd::pipe(), [0; 6]);
+    client.deliver(&server, "unread, kept");
+    expect!(server.splice_to(&writer, 6), Ok(6));
+    expect!(reader.recv_by(RecvCall::Read, &mut piped), Ok(6));
+    expect!(&piped, b"unread");
+    server.take(", kept");
+    Lane::Tcp.prove(&client, &server);
+}
+
+pub fn formatted_output() {
+    let (client, server) = upgraded_pair();
+    client.put("before, ");
+    expect!(client.dprintf(c"answer", 42), Ok(9));
+    client.put(", after");
+    server.take("before, answer=42, after");
+    Lane::Tcp.prove(&client, &server);
+}
+
+pub fn a_stdio_stream() {
+    let (client, server) = upgraded_pair();
+    server.put("before, ");
+    let stream = server.fdopen();
+    client.put("a line\n");
+    expect!(stream.fgets(), Some("a line\n".into()));
+    expect!(stream.put_and_flush(c"printed"), Ok(()));
+    drop(stream);
+    expect!(client.recv_text(32, MSG_WAITALL), text("before, printed"));
+}
+
+pub fn becoming_standard_input() {
+    let (client, server) = upgraded_pair();
+    Lane::Tcp.prove(&client, &server.dup2(STDIN_FILENO).expect("dup2"));
+}
+
+pub fn passing_over_a_unix_socket() {
+    let (client, server) = upgraded_pair();
+    let (left, right) = Fd::unix_pair();
+    server.put("before");
+    let passed = left.pass_descriptor(&server, &right).expect("SCM_RIGHTS");
+    drop(server);
+    client.take("before");
+    Lane::Tcp.prove(&client, &passed);
+}
+
+/// The set that holds the socket is itself watched, by `call`.
+fn watch_the_set(call: WaitCall) {
+    let (client, server) = upgraded_pair();
+    let inner = watching(&server, EPOLLIN);
+    expect!(
+        while_asleep(
+            || call.wait_for(&inner.0, EPOLLIN, SOON),
+            |_| client.put("!")
+        ),
+        Ok(EPOLLIN)
+    );
+    expect_event(&inner, EPOLLIN);
+    server.take("!");
+    Lane::Tcp.prove(&client, &server);
+}
+
+pub fn a_nested_epoll_set() {
+    watch_the_set(WaitCall::EpollWait);
+}
+
+pub fn a_polled_epoll_set() {
+    watch_the_set(WaitCall::Poll);
+}
+
+pub fn a_selected_epoll_set() {
+    watch_the_set(WaitCall::Select);
+}

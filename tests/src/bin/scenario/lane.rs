@@ -1,0 +1,108 @@
+//! Proof, from the kernel's own `TCP_INFO`, of which lane a connection's bytes take.
+
+use crate::connection::{Steps, fresh_pair};
+use rsocket_tests::sys::Fd;
+use rsocket_tests::{LANE_PROOF, LIBRARY};
+
+pub const PING: &str = "ping";
+pub const WARM_UP_ROUND_TRIPS: usize = 200;
+const PROOF_ROUND_TRIPS: usize = 50;
+
+/// Where bytes should go under the library. Without it they must always cross TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Ring,
+    Tcp,
+}
+
+pub fn preloaded() -> bool {
+    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains(LIBRARY))
+}
+
+pub fn round_trip(client: &Fd, server: &Fd) {
+    client.put(PING);
+    server.take(PING);
+    server.put(PING);
+    client.take(PING);
+}
+
+impl Lane {
+    /// Warms a connection up with `round_trip`, then counts what more of them add to TCP at `end`.
+    #[track_caller]
+    pub fn prove_by(self, end: &Fd, mut round_trip: impl FnMut()) {
+        (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
+        let before = [end.tcp_bytes_written(), end.tcp_bytes_received()];
+        (0..PROOF_ROUND_TRIPS).for_each(|_| round_trip());
+        let on_tcp = [
+            end.tcp_bytes_written() - before[0],
+            end.tcp_bytes_received() - before[1],
+        ];
+        let wanted = if self == Self::Ring && preloaded() {
+            0
+        } else {
+            PROOF_ROUND_TRIPS * PING.len()
+        };
+        assert_eq!(
+            on_tcp, [wanted; 2],
+            "bytes written to and received from TCP, expecting {self:?}"
+        );
+        println!("{LANE_PROOF} {self:?}");
+    }
+
+    /// For a connection with both ends at hand, blocking, and nothing unread.
+    #[track_caller]
+    pub fn prove(self, client: &Fd, server: &Fd) {
+        self.prove_by(client, || round_trip(client, server));
+    }
+
+    /// For a connection whose far end echoes.
+    #[track_caller]
+    pub fn prove_with_echo(self, end: &Fd) {
+        self.prove_by(end, || {
+            end.put(PING);
+            end.take(PING);
+        });
+    }
+}
+
+/// The client and server ends of a connection that is proved to be on the ring.
+#[track_caller]
+pub fn upgraded_pair() -> (Fd, Fd) {
+    let (client, server) = fresh_pair();
+    Lane::Ring.prove(&client, &server);
+    (client, server)
+}
+
+/// Runs `body` on a new connection and on an upgraded one, where it must add nothing to TCP.
+#[track_caller]
+pub fn before_and_after_upgrade(body: impl Fn(&Fd, &Fd)) {
+    let (client, server) = fresh_pair();
+    body(&client, &server);
+
+    let (client, server) = upgraded_pair();
+    let written = || client.tcp_bytes_written() + server.tcp_bytes_written();
+    let before = written();
+    body(&client, &server);
+    if preloaded() {
+        assert_eq!(written() - before, 0, "bytes left the ring for TCP");
+    }
+}
+
+/// Requires that at most `most` of `total` bytes crossed TCP under the library, and all without it.
+#[track_caller]
+pub fn prove_share(on_tcp: usize, total: usize, most: usize) {
+    let allowed = if preloaded() { 0..=most } else { total..=total };
+    assert!(
+        allowed.contains(&on_tcp),
+        "{on_tcp} of {total} bytes crossed TCP, not {allowed:?}"
+    );
+    println!("{LANE_PROOF} at most {most} of {total} bytes on TCP");
+}
+
+/// Not a scenario, since it passes only with a setting that turns the library off.
+pub const EXPECT_TCP: &str = "--expect-tcp";
+
+pub fn run_expecting_tcp() {
+    let (client, server) = fresh_pair();
+    Lane::Tcp.prove(&client, &server);
+}

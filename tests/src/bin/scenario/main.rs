@@ -1,0 +1,78 @@
+//! Named socket scenarios, written with plain libc calls, which print what they observe.
+//!
+//! A scenario fails by panicking. It expects acceleration when `LD_PRELOAD` names the library, so
+//! running one by hand needs nothing else:
+//!
+//! ```text
+//! scenario --list
+//! LD_PRELOAD=$PWD/target/release/librsocket_preload.so target/debug/scenario GROUP::NAME
+//! ```
+//!
+//! `TEST_SEEDS=N` runs the random scenarios with N seeds, and `TEST_SEED=N` with seed N alone.
+
+#[macro_use]
+mod transcript;
+
+mod connection;
+mod lane;
+mod pattern;
+mod peer;
+mod pump;
+mod sleeper;
+
+mod addresses;
+mod calls;
+mod costs;
+mod descriptors;
+mod endings;
+mod epoll;
+mod hand_back;
+mod killed_peer;
+mod modes;
+mod processes;
+mod readiness;
+mod signals;
+mod streams;
+mod threads;
+
+use std::process::ExitCode;
+
+macro_rules! table {
+    ($($group:ident { $($(#[$attribute:meta])* $turn:ident $name:ident,)* })*) => {
+        &[$($((concat!(stringify!($group), "::", stringify!($name)), $group::$name),)*)*]
+    };
+}
+
+const SCENARIOS: &[(&str, fn())] = rsocket_tests::catalog!(table);
+
+fn main() -> ExitCode {
+    exit_on_panic();
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["--list"] => SCENARIOS.iter().for_each(|(name, _)| println!("{name}")),
+        [peer::ECHO_CLIENT, address] => peer::run_echo_client(address),
+        [peer::ECHO_SERVER] => peer::run_echo_server(),
+        [costs::BURST_SENDER] => costs::run_burst_sender(),
+        [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
+        [wanted] => match SCENARIOS.iter().find(|(name, _)| *name == wanted) {
+            Some((_, scenario)) => scenario(),
+            None => return usage(),
+        },
+        _ => return usage(),
+    }
+    ExitCode::SUCCESS
+}
+
+fn usage() -> ExitCode {
+    eprintln!("usage: scenario GROUP::NAME, one of those that `scenario --list` prints");
+    ExitCode::from(2)
+}
+
+/// Unwinding would join threads that wait for the failed one, and turn a failure into a hang.
+fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        rsocket_tests::sys::process::exit_at_once(101);
+    }));
+}

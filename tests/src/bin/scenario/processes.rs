@@ -1,0 +1,140 @@
+//! Connections across `fork`, `exec` and the calls that wrap them.
+
+use crate::connection::{Listener, Steps, connect};
+use crate::lane::{Lane, upgraded_pair};
+use crate::peer::{echo, forked_client, stop_echo};
+use crate::transcript::{fails, text};
+use libc::{EAGAIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
+use rsocket_tests::sys::Fd;
+use rsocket_tests::sys::process::{fork, system};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+pub fn unread_bytes_reach_either_holder_once_after_fork() {
+    let (client, server) = upgraded_pair();
+    client.deliver(&server, "parent child parent");
+    server.take("parent ");
+    expect!(fork(|| server.take("child ")).wait().code(), Some(0));
+    client.put(" again");
+    expect!(server.recv_text(12, MSG_WAITALL), text("parent again"));
+    expect!(server.recv_text(12, MSG_DONTWAIT), fails(EAGAIN));
+}
+
+pub fn a_child_goes_on_after_its_parent_closes() {
+    let (socket, server) = forked_client(|socket| {
+        echo(&socket);
+        socket.take("fork");
+        let worker = fork(|| echo(&socket));
+        drop(socket);
+        assert!(worker.wait().success());
+    });
+    Lane::Ring.prove_with_echo(&socket);
+    stop_echo(&socket);
+    socket.put("fork, with this unread");
+    socket.take(", with this unread");
+    for message in (0..300).map(|index| format!("message {index}")) {
+        socket.put(&message);
+        socket.take(&message);
+    }
+    drop(socket);
+    expect!(server.wait().code(), Some(0));
+}
+
+pub fn a_connection_with_two_holders_is_on_tcp() {
+    let (client, server) = upgraded_pair();
+    let child = fork(|| echo(&server));
+    Lane::Tcp.prove_with_echo(&client);
+    stop_echo(&client);
+    expect!(child.wait().code(), Some(0));
+}
+
+pub fn both_holders_write_in_turn() {
+    let (client, server) = upgraded_pair();
+    client.put("before, ");
+    expect!(fork(|| client.put("child, ")).wait().code(), Some(0));
+    client.put("after");
+    drop(client);
+    expect!(
+        server.recv_text(64, MSG_WAITALL),
+        text("before, child, after")
+    );
+}
+
+pub fn an_inherited_listener_accelerates_in_child_and_parent() {
+    let _earlier = upgraded_pair();
+    let listener = Listener::open();
+    let worker = fork(|| echo(&listener.accept()));
+    Lane::Ring.prove_with_echo(&connect(listener.address));
+    expect!(worker.wait().code(), Some(0));
+    Lane::Ring.prove(&connect(listener.address), &listener.accept());
+}
+
+fn shell(script: &str) -> Command {
+    let mut command = Command::new("/bin/bash");
+    command.args(["-c", script]);
+    command
+}
+
+/// `Command` uses `posix_spawn` here.
+pub fn spawning_spares_close_on_exec_connections() {
+    let (client, server) = upgraded_pair();
+    client.deliver(&server, "unread");
+    expect!(system("exit 3").code(), Some(3));
+    expect!(shell("exit 4").status().expect("bash").code(), Some(4));
+    server.take("unread");
+    Lane::Ring.prove(&client, &server);
+}
+
+/// Lets `run` start a shell script that answers through the socket that it inherits.
+fn serve_from_another_program(run: impl FnOnce(&str) -> Option<i32>) {
+    let (client, server) = upgraded_pair();
+    expect!(server.fcntl(F_SETFD, 0), Ok(0));
+    server.put("before, ");
+    let script = format!(
+        "printf started >&{0}; head -c 5 <&{0} >&{0}",
+        server.number()
+    );
+    std::thread::scope(|scope| {
+        scope.spawn(|| answer_script(&client));
+        assert_eq!(run(&script), Some(0));
+    });
+    Lane::Tcp.prove(&client, &server);
+}
+
+fn answer_script(socket: &Fd) {
+    socket.take("before, started");
+    socket.put("hello");
+    socket.take("hello");
+}
+
+pub fn a_program_from_system_uses_an_inherited_connection() {
+    serve_from_another_program(|script| system(&format!("bash -c '{script}'")).code());
+}
+
+pub fn a_program_from_posix_spawn_uses_an_inherited_connection() {
+    serve_from_another_program(|script| {
+        shell(script)
+            .env_remove("LD_PRELOAD")
+            .status()
+            .expect("bash")
+            .code()
+    });
+}
+
+pub fn a_connection_crosses_exec() {
+    let (socket, client) = forked_client(|socket| {
+        echo(&socket);
+        socket.fcntl(F_SETFD, 0).expect("F_SETFD");
+        let script = format!(
+            "printf started >&{0}; exec cat <&{0} >&{0}",
+            socket.number()
+        );
+        panic!("exec failed: {}", shell(&script).exec());
+    });
+    Lane::Ring.prove_with_echo(&socket);
+    stop_echo(&socket);
+    socket.take("started");
+    Lane::Tcp.prove_with_echo(&socket);
+    drop(socket);
+    expect!(client.wait().code(), Some(0));
+}

@@ -1,0 +1,166 @@
+//! The one list of scenarios, from which both the `scenario` program and the tests are made.
+
+/// Passes every scenario to the macro `$make`, grouped by its module in `src/bin/scenario`.
+///
+/// The word before a name is the [`Turn`](crate::harness::Turn) that its test takes. A scenario
+/// that is missing here is dead code, which the lints reject.
+#[macro_export]
+macro_rules! catalog {
+    ($make:ident) => {
+        $make! {
+            addresses {
+                shared ipv4_upgrades,
+                shared ipv4_upgrades_between_two_loopback_addresses,
+                shared ipv6_upgrades,
+                shared an_ipv4_client_of_a_dual_stack_listener_upgrades,
+                shared a_dual_stack_client_of_an_ipv4_listener_upgrades,
+                shared bytes_sent_before_accept_come_first,
+                shared a_refused_connect_reports_its_error_once,
+                shared a_connected_socket_ignores_and_reports_no_address,
+                shared udp_passes_through,
+                shared unix_sockets_pass_through,
+            }
+            calls {
+                shared every_send_call_reaches_every_recv_call,
+                shared empty_buffers_move_nothing,
+                shared message_batches_cut_the_stream_by_their_buffers,
+                shared peek_leaves_the_bytes_unread,
+                shared waitall_waits_for_the_rest_or_the_end,
+                shared trunc_discards_without_copying,
+                shared more_joins_the_next_send,
+                shared small_writes_arrive_whole,
+                shared sendfile_moves_the_offset_or_the_file_position,
+                shared sendfile_carries_a_file_larger_than_the_ring,
+                shared success_leaves_errno_alone,
+            }
+            costs {
+                alone sending_to_a_spinning_reader_makes_no_system_call_per_message,
+                alone an_idle_connection_sleeps_in_recv,
+                alone an_idle_connection_sleeps_in_poll,
+                alone a_hundred_idle_connections_sleep_in_epoll,
+            }
+            descriptors {
+                shared every_copy_shares_the_stream_and_outlives_the_original,
+                shared dup2_over_a_socket_closes_it,
+                shared a_closed_sockets_number_reaches_its_next_owner,
+                shared closing_all_higher_numbers_spares_a_connection,
+                shared taking_the_highest_numbers_spares_a_connection,
+                shared the_program_gets_the_lowest_free_numbers,
+                shared counts_stay_flat_over_ninety_connections,
+                #[ignore = "long: tests/run --full runs it"]
+                shared counts_stay_flat_over_three_thousand_connections,
+            }
+            endings {
+                shared a_half_closed_connection_still_carries_the_reply,
+                shared close_delivers_both_lanes_before_end_of_file,
+                shared close_wakes_the_peer,
+                shared shutdown_wakes_a_reader_of_the_same_socket,
+                shared close_with_unread_bytes_resets,
+                shared close_without_lingering_resets,
+                shared writing_to_a_closed_peer_works_once_then_raises_sigpipe,
+                shared bytes_sent_just_before_exit_arrive,
+            }
+            epoll {
+                shared level_triggering_repeats_until_read,
+                shared edge_triggering_fires_once_for_each_arrival_or_modification,
+                shared an_edge_carries_all_current_events,
+                shared one_shot_stays_silent_until_rearmed,
+                shared control_errors_are_linuxs,
+                shared a_registration_from_before_connect_follows_the_upgrade,
+                shared a_copy_of_a_set_shares_its_registrations,
+                shared every_set_hears_of_the_same_input,
+                shared a_registration_lasts_until_the_last_copy_closes,
+                shared a_small_event_buffer_starves_nobody,
+                shared control_from_another_thread_wakes_a_sleeper,
+            }
+            hand_back {
+                shared urgent_data,
+                shared signal_driven_input,
+                shared an_unknown_option,
+                shared shutting_down_reading,
+                shared splice_into_a_socket,
+                shared splice_out_of_a_socket,
+                shared formatted_output,
+                shared a_stdio_stream,
+                shared becoming_standard_input,
+                shared passing_over_a_unix_socket,
+                shared a_nested_epoll_set,
+                shared a_polled_epoll_set,
+                shared a_selected_epoll_set,
+            }
+            killed_peer {
+                shared wakes_a_survivor_in_recv,
+                shared wakes_a_survivor_in_poll,
+                shared wakes_a_survivor_in_select,
+                shared wakes_a_survivor_in_epoll,
+                shared fails_a_blocked_sender,
+                shared fails_a_sender_that_never_waits,
+                shared leaves_its_last_words_to_a_reader_that_never_waits,
+            }
+            modes {
+                shared fcntl_and_ioctl_switch_blocking,
+                shared dontwait_lasts_for_one_call,
+                shared accept4_sets_the_mode_from_the_start,
+                shared fionread_counts_unread_bytes,
+                shared a_receive_timeout_ends_the_wait,
+                shared an_accepted_socket_inherits_the_listeners_timeout,
+                shared a_send_timeout_ends_the_wait,
+                shared a_low_water_mark_delays_readiness_and_recv,
+                shared everyday_options_keep_the_ring,
+                shared both_ends_write_a_mebibyte_before_either_reads,
+                shared fifty_thousand_one_byte_writes_fit_unread,
+            }
+            processes {
+                shared unread_bytes_reach_either_holder_once_after_fork,
+                shared a_child_goes_on_after_its_parent_closes,
+                shared a_connection_with_two_holders_is_on_tcp,
+                shared both_holders_write_in_turn,
+                shared an_inherited_listener_accelerates_in_child_and_parent,
+                shared spawning_spares_close_on_exec_connections,
+                shared a_program_from_system_uses_an_inherited_connection,
+                shared a_program_from_posix_spawn_uses_an_inherited_connection,
+                shared a_connection_crosses_exec,
+            }
+            readiness {
+                shared input_is_reported_until_it_is_read,
+                shared input_wakes_a_sleeper,
+                shared timeouts_run_their_full_length,
+                shared pipes_and_sockets_are_reported_together,
+                shared shutdowns_are_reported_as_hang_ups,
+                shared a_full_socket_wakes_its_reader_and_its_writer_apart,
+            }
+            signals {
+                shared a_handler_interrupts_recv,
+                shared sa_restart_resumes_recv_unless_it_has_a_timeout,
+                shared sa_restart_never_resumes_a_readiness_wait,
+                shared an_ignored_signal_interrupts_nothing,
+                shared a_handler_sends_on_the_socket_whose_recv_it_interrupted,
+                shared a_handler_sends_on_the_socket_whose_send_it_interrupted,
+                shared the_program_sees_its_own_handlers,
+            }
+            streams {
+                shared arrive_exactly_with_blocking_threads,
+                shared arrive_exactly_with_poll,
+                shared arrive_exactly_with_select,
+                shared arrive_exactly_with_level_triggered_epoll,
+                shared arrive_exactly_with_edge_triggered_epoll,
+                shared arrive_exactly_on_one_core,
+                alone under_a_tenth_of_a_gibibyte_crosses_tcp,
+                alone a_transfer_on_one_core_stays_on_the_ring,
+                #[ignore = "long: tests/run --full runs it"]
+                alone a_transfer_outlasts_32_bit_counters,
+                shared separate_programs_upgrade,
+                shared a_plain_server_gets_exactly_the_programs_bytes,
+                shared a_plain_client_gets_exactly_the_programs_bytes,
+            }
+            threads {
+                shared a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade,
+                shared writers_records_arrive_whole_and_in_order,
+                shared readers_get_each_record_once,
+                shared each_sleeping_reader_wakes_for_its_own_byte,
+                shared a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends,
+                shared churn_never_reaches_the_wrong_object,
+            }
+        }
+    };
+}

@@ -1,0 +1,97 @@
+//! Finds a fresh release build of the product, and starts programs with it or without it.
+
+use super::Job;
+use crate::LIBRARY;
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+const BUILD_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
+
+/// The ways to start a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launcher {
+    KernelTcp,
+    LdPreload,
+    RsocketRun,
+}
+
+impl Launcher {
+    /// A command that inherits none of the caller's own settings for the library.
+    pub fn command(self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = match self {
+            Self::RsocketRun => {
+                let mut command = Command::new(rsocket_command());
+                command.args(["run", "--"]).arg(program);
+                command
+            }
+            Self::KernelTcp | Self::LdPreload => Command::new(program),
+        };
+        for (name, _) in env::vars_os() {
+            if name == "LD_PRELOAD" || name.as_encoded_bytes().starts_with(b"RSOCKET_") {
+                command.env_remove(name);
+            }
+        }
+        // Cargo points this at its debug builds.
+        command.env_remove("LD_LIBRARY_PATH");
+        if self == Self::LdPreload {
+            command.env("LD_PRELOAD", library());
+        }
+        command
+    }
+
+    /// A command from a line whose words are separated by spaces.
+    pub fn command_line(self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let mut command = self.command(words.next().expect("a program"));
+        command.args(words);
+        command
+    }
+}
+
+pub fn library() -> PathBuf {
+    built(LIBRARY)
+}
+
+pub fn rsocket_command() -> PathBuf {
+    built("rsocket")
+}
+
+/// Cargo's target directory, wherever it was put: a test is `TARGET/PROFILE/deps/TEST`.
+pub(super) fn target_directory() -> PathBuf {
+    let executable = env::current_exe().expect("the test's own path");
+    executable
+        .ancestors()
+        .nth(3)
+        .expect("a test in cargo's target directory")
+        .to_owned()
+}
+
+fn built(name: &str) -> PathBuf {
+    static BUILD: OnceLock<super::Finished> = OnceLock::new();
+    let build = BUILD.get_or_init(|| {
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo.args([
+            "build",
+            "--release",
+            "-p",
+            "rsocket-preload",
+            "-p",
+            "rsocket-cli",
+        ]);
+        cargo.arg("--target-dir").arg(target_directory());
+        cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
+        Job::start(&mut cargo).finish_within(BUILD_TIME_LIMIT)
+    });
+    build.assert_success();
+    let path = target_directory().join("release").join(name);
+    assert!(
+        path.exists(),
+        "the release build left no {}",
+        path.display()
+    );
+    path
+}

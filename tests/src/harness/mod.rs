@@ -1,0 +1,13 @@
+//! Runs programs on kernel TCP and under the library, and judges what they did.
+
+mod differential;
+mod job;
+mod launcher;
+mod loopback;
+mod turn;
+
+pub use differential::{compare, compare_transcripts};
+pub use job::{Finished, Job, Scratch};
+pub use launcher::{Launcher, library, rsocket_command};
+pub use loopback::Loopback;
+pub use turn::Turn;

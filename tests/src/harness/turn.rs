@@ -1,0 +1,27 @@
+//! Lets a test that measures something have the machine to itself.
+
+use super::launcher::target_directory;
+use crate::sys::Fd;
+use std::fs::File;
+
+/// A file lock, so it holds between threads and between test processes alike.
+pub struct Turn {
+    _lock: Fd,
+}
+
+impl Turn {
+    pub fn shared() -> Self {
+        Self::take(libc::LOCK_SH)
+    }
+
+    pub fn alone() -> Self {
+        Self::take(libc::LOCK_EX)
+    }
+
+    fn take(kind: libc::c_int) -> Self {
+        let path = target_directory().join("rsocket-tests.lock");
+        let lock = Fd::from(File::create(path).expect("the lock file"));
+        lock.flock(kind).expect("flock");
+        Self { _lock: lock }
+    }
+}
