@@ -1,0 +1,63 @@
+//! The `RSOCKET_` variables, as a user meets them.
+
+use rsocket_tests::harness::{Job, Launcher, Scratch, Turn};
+
+const EXPECTING_RING: &str = "addresses::ipv4_upgrades";
+const EXPECTING_TCP: &str = "--expect-tcp";
+
+/// Requires the scenario to pass with one setting, and returns its standard error.
+fn messages(scenario: &str, name: &str, value: &str) -> String {
+    let _turn = Turn::shared();
+    let mut command = Launcher::LdPreload.command(env!("CARGO_BIN_EXE_scenario"));
+    let finished = Job::run(command.arg(scenario).env(name, value));
+    finished.assert_success();
+    finished.stderr
+}
+
+#[test]
+fn a_bad_value_gives_one_message_and_tcp() {
+    for (name, choices) in [
+        ("RSOCKET_MODE", "auto off"),
+        ("RSOCKET_UPGRADE", "busy eager"),
+        ("RSOCKET_PROVIDERS", "shm"),
+        ("RSOCKET_LOG", "off error warn info debug"),
+    ] {
+        let message = messages(EXPECTING_TCP, name, "bogus");
+        assert_eq!(message.lines().count(), 1, "{message}");
+        assert!(message.starts_with("rsocket: "), "{message}");
+        for word in choices.split(' ').chain([name, "bogus"]) {
+            assert!(message.contains(word), "{word} is missing from: {message}");
+        }
+    }
+}
+
+#[test]
+fn mode_off_stays_on_tcp_in_silence() {
+    assert_eq!(messages(EXPECTING_TCP, "RSOCKET_MODE", "off"), "");
+}
+
+#[test]
+fn naming_the_defaults_upgrades_in_silence() {
+    for (name, value) in [
+        ("RSOCKET_MODE", "auto"),
+        ("RSOCKET_UPGRADE", "busy"),
+        ("RSOCKET_PROVIDERS", "shm"),
+        ("RSOCKET_LOG", "off"),
+    ] {
+        assert_eq!(messages(EXPECTING_RING, name, value), "", "{name}");
+    }
+}
+
+#[test]
+fn the_log_tells_of_an_upgrade_on_standard_error() {
+    let log = messages(EXPECTING_RING, "RSOCKET_LOG", "info");
+    assert!(log.starts_with("rsocket"), "{log:?}");
+}
+
+#[test]
+fn the_log_goes_to_a_named_file_instead() {
+    let scratch = Scratch::create();
+    let value = format!("info:{}/log", scratch.path().display());
+    assert_eq!(messages(EXPECTING_RING, "RSOCKET_LOG", &value), "");
+    assert_ne!(scratch.read("log"), "");
+}
