@@ -3,6 +3,7 @@
 use super::{Fd, Result, count, status};
 use libc::{c_int, pid_t};
 use std::ffi::CString;
+use std::io;
 use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,6 +20,7 @@ pub fn fork(body: impl FnOnce()) -> Forked {
     let pid = unsafe { libc::fork() };
     status(pid).expect("fork");
     if pid == 0 {
+        die_with_parent().expect("prctl");
         exit_at_once(catch_unwind(AssertUnwindSafe(body)).is_err().into());
     }
     Forked(pid)
@@ -52,13 +54,16 @@ pub fn system(command: &str) -> ExitStatus {
 
 /// Makes the command lead a process group, and die with the thread that starts it.
 pub fn isolate(command: &mut Command) -> &mut Command {
+    // SAFETY: the function makes one system call, which is safe between `fork` and `exec`.
+    unsafe { command.process_group(0).pre_exec(die_with_parent) }
+}
+
+fn die_with_parent() -> io::Result<()> {
     // SAFETY: takes no pointers.
-    let follow_parent = || match unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) } {
+    match unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) } {
         0 => Ok(()),
-        _ => Err(std::io::Error::last_os_error()),
-    };
-    // SAFETY: the closure makes one system call, which is safe between `fork` and `exec`.
-    unsafe { command.process_group(0).pre_exec(follow_parent) }
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// How the child ended, if it has. It stays unreaped, so its number cannot pass to a stranger yet.
