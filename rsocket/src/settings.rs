@@ -3,6 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use rsocket_providers::ProviderKind;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// Start on TCP and upgrade.
@@ -29,11 +31,6 @@ pub enum Level {
     Debug,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ProviderKind {
-    Shm,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub mode: Mode,
@@ -50,7 +47,7 @@ impl Default for Settings {
         Self {
             mode: Mode::default(),
             upgrade: Upgrade::default(),
-            providers: vec![ProviderKind::Shm],
+            providers: ProviderKind::ALL.to_vec(),
             log_level: Level::default(),
             log_file: None,
         }
@@ -119,10 +116,14 @@ fn parse_upgrade(settings: &mut Settings, text: &str) -> Result<(), String> {
 }
 
 fn parse_providers(settings: &mut Settings, text: &str) -> Result<(), String> {
+    let choices: Vec<_> = ProviderKind::ALL
+        .iter()
+        .map(|&kind| (kind.name(), kind))
+        .collect();
     let providers: Vec<_> = text
         .split([',', ';', ' '])
         .filter(|word| !word.is_empty())
-        .map(|word| choose(word, &[("shm", ProviderKind::Shm)]))
+        .map(|word| choose(word, &choices))
         .collect::<Result<_, _>>()?;
     if !providers.is_empty() {
         settings.providers = providers;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 /// rustix's `socket_peercred` takes the process id to be non-zero, and it is zero for a peer in
-/// another PID namespace. The preload's hook passes this option through untouched.
+/// another PID namespace.
 pub fn peer_user(socket: BorrowedFd<'_>) -> io::Result<u32> {
     let mut peer = libc::ucred {
         pid: 0,

@@ -1,0 +1,256 @@
+//! The receiving half: what the peer has sent, and what it is granted next.
+
+use std::ops::Range;
+
+use rsocket_verbs::RemoteAddress;
+
+use super::ring::Ring;
+use super::wire::{GRANT_BYTES, Grant, VALUE_BITS};
+use super::{
+    Dialect, Geometry, Hello, Lanes, Message, Piece, Refused, SLOTS, Transport, Violation,
+};
+
+/// Past this many unread runs the sender gets no more credits, which bounds what we keep of them.
+const MAX_RUNS: usize = 64;
+
+#[derive(Debug)]
+pub struct Inbound {
+    ring: Ring,
+    lanes: Lanes,
+    dialect: Dialect,
+    geometry: Geometry,
+    ring_start: RemoteAddress,
+    /// The sender's table of windows.
+    table: Grant,
+    table_is_big_endian: bool,
+    next_slot: u32,
+    offering: bool,
+    /// A block may have come free since the last grant.
+    may_grant: bool,
+    crowded: bool,
+    /// Messages that took a credit: in all, and when credits were last sent. Both wrap.
+    messages: u16,
+    credited: u16,
+    mark_high: u32,
+    received: u64,
+    shut: bool,
+    ended: bool,
+}
+
+impl Inbound {
+    /// Takes the addresses of our ring and of our table of windows, and makes our greeting.
+    pub fn new(
+        dialect: Dialect,
+        geometry: Geometry,
+        ring: RemoteAddress,
+        table: RemoteAddress,
+    ) -> (Self, Hello) {
+        let mut inbound = Self {
+            ring: Ring::new(&geometry),
+            lanes: Lanes::default(),
+            dialect,
+            geometry,
+            ring_start: ring,
+            table: Grant::default(),
+            table_is_big_endian: false,
+            next_slot: 0,
+            offering: false,
+            may_grant: false,
+            crowded: false,
+            messages: 0,
+            credited: 0,
+            mark_high: 0,
+            received: 0,
+            shut: false,
+            ended: false,
+        };
+        let mut first_window = Grant::default();
+        if dialect == Dialect::Native {
+            inbound.offer(0);
+            // The first mark cannot go back.
+            let _ = inbound.lanes.set_mark(0);
+            first_window = inbound.next_window(1).unwrap_or_default();
+            inbound.next_slot = 1;
+        }
+        let table = Grant {
+            start: table,
+            len: SLOTS,
+        };
+        (
+            inbound,
+            Hello::new(dialect, geometry.credits, table, first_window),
+        )
+    }
+
+    pub(super) fn dialect(&self) -> Dialect {
+        self.dialect
+    }
+
+    pub(super) fn meet(&mut self, peer: &Hello) {
+        (self.table, self.table_is_big_endian) = (peer.table, peer.big_endian);
+    }
+
+    /// Starts to offer the ring, to a reader that has taken `tcp_read` bytes from TCP so far.
+    pub fn offer(&mut self, tcp_read: u64) {
+        if !self.offering {
+            (self.offering, self.may_grant) = (true, true);
+            self.lanes.advance(Piece::Tcp(tcp_read as usize));
+        }
+    }
+
+    #[inline]
+    pub fn is_offering(&self) -> bool {
+        self.offering
+    }
+
+    /// Whether the small blocks have proved too small.
+    #[inline]
+    pub fn wants_bulk(&self) -> bool {
+        self.crowded && !self.ring.bulk
+    }
+
+    /// Offers large blocks from now on.
+    pub fn go_bulk(&mut self) {
+        (self.ring.bulk, self.may_grant) = (true, true);
+    }
+
+    #[inline]
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
+    }
+
+    /// Bytes that have arrived on the ring.
+    #[inline]
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.ring.unread()
+    }
+
+    /// The sender has shut down its half.
+    #[inline]
+    pub fn is_shut(&self) -> bool {
+        self.shut
+    }
+
+    /// The peer has left both rings.
+    #[inline]
+    pub fn is_ended(&self) -> bool {
+        self.ended
+    }
+
+    #[inline]
+    pub(super) fn handle_data(&mut self, bytes: u32) -> Result<(), Violation> {
+        if !self.lanes.is_on_ring() || self.shut {
+            return Err(Violation::OutOfTurn(Message::Data { bytes }));
+        }
+        self.spend_credit()?;
+        self.ring.fill(bytes as usize)?;
+        self.lanes.extend(bytes as usize);
+        self.received += u64::from(bytes);
+        self.crowded |= self.ring.unread() > self.geometry.small_bytes() / 2;
+        Ok(())
+    }
+
+    pub(super) fn handle_control(&mut self, message: Message) -> Result<(), Violation> {
+        let may_mark = self.offering && !self.shut && !self.lanes.is_on_ring();
+        match message {
+            Message::MarkHigh(bits) if may_mark => {
+                self.spend_credit()?;
+                self.mark_high = bits;
+            }
+            Message::MarkLow(bits) if may_mark => {
+                self.spend_credit()?;
+                self.lanes
+                    .set_mark(u64::from(self.mark_high) << VALUE_BITS | u64::from(bits))?;
+            }
+            Message::Spill if self.lanes.is_on_ring() => {
+                self.spend_credit()?;
+                self.lanes.leave_ring();
+                self.crowded = true;
+            }
+            Message::KeepAlive => {}
+            Message::Shutdown => self.shut = true,
+            Message::Disconnect => (self.shut, self.ended) = (true, true),
+            Message::End => {
+                self.lanes.leave_ring();
+                self.ended = true;
+            }
+            _ => return Err(Violation::OutOfTurn(message)),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn spend_credit(&mut self) -> Result<(), Violation> {
+        if self.credits_spent() >= self.geometry.credits {
+            return Err(Violation::NoCredit);
+        }
+        self.messages = self.messages.wrapping_add(1);
+        Ok(())
+    }
+
+    #[inline]
+    fn credits_spent(&self) -> u16 {
+        self.messages.wrapping_sub(self.credited)
+    }
+
+    /// Offsets in the ring of unread bytes that lie together, after the first `skip`.
+    #[inline]
+    pub fn readable(&self, skip: usize) -> Range<usize> {
+        self.ring.readable(skip)
+    }
+
+    /// Records the reading of what [`Lanes::next`] gave, or of the start of it.
+    #[inline]
+    pub fn consume(&mut self, piece: Piece) {
+        self.lanes.advance(piece);
+        if let Piece::Ring(len) = piece {
+            self.may_grant |= self.ring.consume(len);
+        }
+    }
+
+    /// Sends the windows and credits that are due. The caller has posted a receive again for each
+    /// message that it has handled.
+    #[inline]
+    pub fn grant(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        if self.may_grant || self.credits_spent() >= self.geometry.credits / 4 {
+            return self.send_grants(transport);
+        }
+        Ok(())
+    }
+
+    fn send_grants(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        if !self.offering || self.shut || self.ended || self.lanes.runs() > MAX_RUNS {
+            return Ok(());
+        }
+        self.may_grant = false;
+        let limit = self.messages.wrapping_add(self.geometry.credits);
+        let credits = Some(Message::Credits { limit });
+        while let Some(window) = self.next_window(self.table.len.min(SLOTS)) {
+            let slot = self
+                .table
+                .start
+                .offset(u64::from(self.next_slot) * GRANT_BYTES as u64);
+            self.next_slot = (self.next_slot + 1) % self.table.len;
+            transport.write(slot, &window.to_slot(self.table_is_big_endian), credits)?;
+            self.credited = self.messages;
+        }
+        if self.credits_spent() >= self.geometry.credits / 4 {
+            transport.write(RemoteAddress::default(), &[], credits)?;
+            self.credited = self.messages;
+        }
+        Ok(())
+    }
+
+    fn next_window(&mut self, slots: u32) -> Option<Grant> {
+        let block = self.ring.offer(slots as usize)?;
+        Some(Grant {
+            start: self.ring_start.offset(block.start as u64),
+            len: block.len() as u32,
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! Puts the bytes of the ring and of TCP back in the order in which they were sent.
+
+use std::collections::VecDeque;
+
+use super::Violation;
+
+/// The next bytes of the stream, and where they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Piece {
+    Ring(usize),
+    Tcp(usize),
+}
+
+/// Unread ring bytes that follow the first `mark` bytes of TCP.
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    mark: u64,
+    len: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Lanes {
+    /// None is empty.
+    runs: VecDeque<Run>,
+    mark: u64,
+    tcp_read: u64,
+    /// The sender has marked, and will say so before it next uses TCP.
+    on_ring: bool,
+}
+
+impl Lanes {
+    pub(super) fn set_mark(&mut self, mark: u64) -> Result<(), Violation> {
+        if mark < self.mark {
+            return Err(Violation::MarkWentBack {
+                previous: self.mark,
+                mark,
+            });
+        }
+        (self.mark, self.on_ring) = (mark, true);
+        Ok(())
+    }
+
+    pub(super) fn leave_ring(&mut self) {
+        self.on_ring = false;
+    }
+
+    #[inline]
+    pub(super) fn is_on_ring(&self) -> bool {
+        self.on_ring
+    }
+
+    #[inline]
+    pub(super) fn runs(&self) -> usize {
+        self.runs.len()
+    }
+
+    #[inline]
+    pub(super) fn extend(&mut self, len: usize) {
+        match self.runs.back_mut() {
+            Some(run) if run.mark == self.mark => run.len += len,
+            _ if len == 0 => {}
+            _ => self.runs.push_back(Run {
+                mark: self.mark,
+                len,
+            }),
+        }
+    }
+
+    /// Bytes taken from TCP since the connection began.
+    #[inline]
+    pub fn tcp_read(&self) -> u64 {
+        self.tcp_read
+    }
+
+    /// Whether TCP may hold bytes of the stream. If not, a reader need not ask it.
+    #[inline]
+    pub fn expects_tcp(&self) -> bool {
+        !self.on_ring || self.tcp_read < self.mark
+    }
+
+    /// What to read next. `tcp_queued` must have been measured *before* the ring was last polled:
+    /// in the other order, TCP bytes could pass ring bytes that were sent before them.
+    #[inline]
+    pub fn next(&self, tcp_queued: usize) -> Option<Piece> {
+        let tcp = match self.runs.front() {
+            Some(run) if run.mark <= self.tcp_read => return Some(Piece::Ring(run.len)),
+            Some(run) => (run.mark - self.tcp_read).min(tcp_queued as u64) as usize,
+            None => tcp_queued,
+        };
+        (tcp > 0).then_some(Piece::Tcp(tcp))
+    }
+
+    /// Records the reading of what [`Self::next`] gave, or of the start of it.
+    #[inline]
+    pub fn advance(&mut self, piece: Piece) {
+        match (piece, self.runs.front_mut()) {
+            (Piece::Tcp(len), _) => self.tcp_read += len as u64,
+            (Piece::Ring(len), Some(run)) if len < run.len => run.len -= len,
+            (Piece::Ring(_), _) => drop(self.runs.pop_front()),
+        }
+    }
+
+    /// How much could be read now.
+    pub fn deliverable(&self, tcp_queued: usize) -> usize {
+        let arrived = self.tcp_read + tcp_queued as u64;
+        let runs = self.runs.iter().take_while(|run| run.mark <= arrived);
+        runs.map(|run| run.len).sum::<usize>() + tcp_queued
+    }
+}

@@ -1,0 +1,207 @@
+//! The sending half: the peer's windows and credits.
+
+use std::collections::VecDeque;
+
+use rsocket_verbs::RemoteAddress;
+
+use super::wire::{GRANT_BYTES, Grant, VALUE_BITS};
+use super::{Dialect, Gather, Hello, MAX_MESSAGE, Message, Refused, SLOTS, Transport, Violation};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// The next ring bytes need a mark.
+    OnTcp,
+    OnRing,
+    Shut,
+    Ended,
+}
+
+#[derive(Debug)]
+pub struct Outbound {
+    state: State,
+    windows: VecDeque<Grant>,
+    /// The sum of `windows`.
+    room: usize,
+    next_slot: usize,
+    /// Messages that took a credit, and the count at which credits run out. Both wrap.
+    messages: u16,
+    limit: u16,
+    max_credits: u16,
+    /// Beside TCP, the last credit is kept for the spill.
+    reserve: u16,
+    sent: u64,
+}
+
+impl Outbound {
+    pub(super) fn new(peer: &Hello) -> Self {
+        let native = peer.extension == Dialect::Native as u8;
+        let windows: VecDeque<_> = Some(peer.first_window)
+            .filter(|w| w.len > 0)
+            .into_iter()
+            .collect();
+        Self {
+            state: if native { State::OnRing } else { State::OnTcp },
+            room: peer.first_window.len as usize,
+            next_slot: windows.len(),
+            windows,
+            messages: 0,
+            limit: peer.credits,
+            max_credits: peer.credits,
+            reserve: (!native).into(),
+            sent: 0,
+        }
+    }
+
+    /// Bytes sent on the ring.
+    #[inline]
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Whether the peer has ever offered its ring.
+    #[inline]
+    pub fn is_granted(&self) -> bool {
+        self.room > 0 || self.sent > 0
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::OnRing | State::OnTcp)
+    }
+
+    /// Whether [`Self::mark`] must come before the next [`Self::send`].
+    #[inline]
+    pub fn needs_mark(&self) -> bool {
+        self.state == State::OnTcp
+    }
+
+    /// How much the next message can carry.
+    #[inline]
+    pub fn room(&self) -> usize {
+        let credits_needed = match self.state {
+            State::OnRing => 1,
+            State::OnTcp => 3,
+            State::Shut | State::Ended => return 0,
+        };
+        if self.limit.wrapping_sub(self.messages) < credits_needed + self.reserve {
+            return 0;
+        }
+        self.room.min(MAX_MESSAGE)
+    }
+
+    pub(super) fn handle_credits(&mut self, limit: u16) -> Result<(), Violation> {
+        let credits = limit.wrapping_sub(self.messages);
+        if credits > self.max_credits {
+            let limit = self.max_credits;
+            return Err(Violation::TooManyCredits { credits, limit });
+        }
+        self.limit = limit;
+        Ok(())
+    }
+
+    pub(super) fn handle_window(
+        &mut self,
+        read_slot: impl FnOnce(usize) -> [u8; GRANT_BYTES],
+    ) -> Result<(), Violation> {
+        let window = Grant::from_slot(read_slot(self.next_slot));
+        let held = self.windows.len();
+        if window.len == 0 || held >= SLOTS as usize {
+            return Err(Violation::BadWindow {
+                bytes: window.len,
+                held,
+            });
+        }
+        self.next_slot = (self.next_slot + 1) % SLOTS as usize;
+        self.room += window.len as usize;
+        self.windows.push_back(window);
+        Ok(())
+    }
+
+    /// Sends as much of `data` as one message has room for, and takes that off `data`. The peer
+    /// gets all of it at once or, on an error, none of it.
+    #[inline]
+    pub fn send(
+        &mut self,
+        data: &mut Gather<'_>,
+        transport: &mut impl Transport,
+    ) -> Result<usize, Refused> {
+        let len = data.len().min(self.room());
+        if len == 0 || self.needs_mark() {
+            return Ok(0);
+        }
+        let (mut rest, mut left) = (*data, len);
+        while let (Some(window), 1..) = (self.windows.front_mut(), left) {
+            let (to, part) = (window.start, rest.take(left.min(window.len as usize)));
+            window.start = to.offset(part.len() as u64);
+            window.len -= part.len() as u32;
+            if window.len == 0 {
+                self.windows.pop_front();
+            }
+            left -= part.len();
+            let message = (left == 0).then_some(Message::Data { bytes: len as u32 });
+            transport
+                .write(to, part, message)
+                .inspect_err(|_| self.state = State::Ended)?;
+        }
+        *data = rest;
+        self.room -= len;
+        self.sent += len as u64;
+        self.messages = self.messages.wrapping_add(1);
+        Ok(len)
+    }
+
+    /// Returns to the ring, after `tcp_bytes` in all on TCP. Does nothing without room.
+    pub fn mark(&mut self, tcp_bytes: u64, transport: &mut impl Transport) -> Result<(), Refused> {
+        if !self.needs_mark() || self.room() == 0 {
+            return Ok(());
+        }
+        self.messages = self.messages.wrapping_add(2);
+        self.announce(
+            Message::MarkHigh((tcp_bytes >> VALUE_BITS) as u32),
+            State::OnTcp,
+            transport,
+        )?;
+        self.announce(Message::MarkLow(tcp_bytes as u32), State::OnRing, transport)
+    }
+
+    /// Leaves the ring. On a device that is not synchronous, earlier writes must complete before
+    /// any byte goes to TCP, or that byte could overtake their mark.
+    pub fn spill(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        if self.state != State::OnRing || self.reserve == 0 {
+            return Ok(());
+        }
+        self.messages = self.messages.wrapping_add(1);
+        self.announce(Message::Spill, State::OnTcp, transport)
+    }
+
+    pub fn shutdown(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        if !self.is_open() {
+            return Ok(());
+        }
+        self.announce(Message::Shutdown, State::Shut, transport)
+    }
+
+    /// Says that this end has left both rings.
+    pub fn end(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        if self.state == State::Ended {
+            return Ok(());
+        }
+        let farewell = if self.reserve == 0 {
+            Message::Disconnect
+        } else {
+            Message::End
+        };
+        self.announce(farewell, State::Ended, transport)
+    }
+
+    fn announce(
+        &mut self,
+        message: Message,
+        next: State,
+        transport: &mut impl Transport,
+    ) -> Result<(), Refused> {
+        let written = transport.write(RemoteAddress::default(), &[], Some(message));
+        self.state = if written.is_ok() { next } else { State::Ended };
+        written
+    }
+}
