@@ -11,6 +11,23 @@ pub enum Piece {
     Tcp(usize),
 }
 
+impl Piece {
+    #[inline]
+    pub fn bytes(self) -> usize {
+        let (Self::Ring(len) | Self::Tcp(len)) = self;
+        len
+    }
+
+    #[inline]
+    #[must_use]
+    pub fn at_most(self, limit: usize) -> Self {
+        match self {
+            Self::Ring(len) => Self::Ring(len.min(limit)),
+            Self::Tcp(len) => Self::Tcp(len.min(limit)),
+        }
+    }
+}
+
 /// Unread ring bytes that follow the first `mark` bytes of TCP.
 #[derive(Clone, Copy, Debug)]
 struct Run {
@@ -29,6 +46,13 @@ pub struct Lanes {
 }
 
 impl Lanes {
+    /// `len` bytes that come before anything on TCP.
+    pub fn of_one_run(len: usize) -> Self {
+        let mut lanes = Self::default();
+        lanes.extend(len);
+        lanes
+    }
+
     pub(super) fn set_mark(&mut self, mark: u64) -> Result<(), Violation> {
         if mark < self.mark {
             return Err(Violation::MarkWentBack {

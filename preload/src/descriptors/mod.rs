@@ -1,0 +1,226 @@
+//! Which of the program's descriptors are TCP sockets and epoll sets.
+
+mod indexer;
+mod pages;
+pub mod private;
+pub mod tags;
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+pub use indexer::Handle;
+use indexer::Indexer;
+use rustix::io::{Errno, Result};
+
+use crate::epoll::Set;
+use crate::process;
+use crate::reason::Reason;
+use crate::runtime::lock::{Guard, Lock};
+use crate::socket::Socket;
+
+static SOCKETS: Indexer<Socket> = Indexer::new();
+static SETS: Indexer<Set> = Indexer::new();
+/// Taken for every change to the two indexers, so that `fork` can hold them still.
+pub static TABLE: Lock<()> = Lock::new(());
+
+#[inline(always)]
+pub fn socket(fd: RawFd) -> Option<Handle<Socket>> {
+    SOCKETS.get(fd).filter(|_| process::trusts_table())
+}
+
+#[inline(always)]
+pub fn set(fd: RawFd) -> Option<Handle<Set>> {
+    SETS.get(fd).filter(|_| process::trusts_table())
+}
+
+pub fn is_socket(fd: RawFd) -> bool {
+    tags::get(fd) & tags::SOCKET != 0
+}
+
+#[inline]
+pub fn is_private(fd: RawFd) -> bool {
+    tags::get(fd) & tags::PRIVATE != 0
+}
+
+#[inline]
+pub fn is_tracked(fd: RawFd) -> bool {
+    tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) != 0
+}
+
+/// The socket that `fd` names in the table, even for a `vfork` child that shares its parent's.
+pub fn socket_in_table(fd: RawFd) -> Option<Handle<Socket>> {
+    SOCKETS.get(fd).filter(|_| !process::is_forking())
+}
+
+pub fn all_sockets() -> Vec<Handle<Socket>> {
+    distinct(tags::having(tags::SOCKET).filter_map(socket_in_table))
+}
+
+pub fn all_sets() -> Vec<Handle<Set>> {
+    distinct(tags::having(tags::EPOLL_SET).filter_map(|fd| SETS.get(fd)))
+}
+
+fn distinct<T>(handles: impl Iterator<Item = Handle<T>>) -> Vec<Handle<T>> {
+    let mut handles: Vec<_> = handles.collect();
+    handles.sort_unstable_by_key(Handle::identity);
+    handles.dedup();
+    handles
+}
+
+/// Locks the table, with `fd` free in it, unless the table is another process's.
+fn vacate(fd: RawFd, is_open: bool) -> Option<Guard<'static, ()>> {
+    let may_change = if is_tracked(fd) {
+        process::owns_memory()
+    } else {
+        process::may_track()
+    };
+    if !may_change {
+        return None;
+    }
+    let table = TABLE.lock();
+    if is_tracked(fd) {
+        if let Some(socket) = SOCKETS.remove(fd) {
+            socket.lock().remove_descriptor(fd, is_open);
+        }
+        if let Some(set) = SETS.remove(fd) {
+            set.remove_descriptor(fd);
+        }
+        tags::clear(
+            fd,
+            tags::SOCKET | tags::EPOLL_SET | tags::RING | tags::POLLED,
+        );
+    }
+    Some(table)
+}
+
+/// Call this before `fd` is closed: after that, its number may be another file's.
+pub fn untrack(fd: RawFd) {
+    if is_tracked(fd) {
+        vacate(fd, true);
+    }
+}
+
+/// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.
+pub fn track_socket(fd: RawFd, reason: Reason) {
+    if let Some(_table) = vacate(fd, false)
+        && SOCKETS.insert(fd, SOCKETS.create(Socket::new(fd, reason)))
+    {
+        tags::set(fd, tags::SOCKET);
+    }
+    if private::is_crowded_by(fd) {
+        give_way();
+    }
+}
+
+/// Records that the kernel has just made `fd`, which is of no interest to us.
+pub fn note_other(fd: RawFd) {
+    if is_tracked(fd) {
+        vacate(fd, false);
+    }
+}
+
+pub fn track_set(fd: RawFd) {
+    if let Some(_table) = vacate(fd, false)
+        && SETS.insert(fd, SETS.create(Set::new(fd)))
+    {
+        tags::set(fd, tags::EPOLL_SET);
+    }
+}
+
+/// Records that the kernel has just made `copy` another number for `fd`.
+pub fn track_copy(fd: RawFd, copy: RawFd) {
+    if !is_tracked(fd) && !is_tracked(copy) {
+        return;
+    }
+    let Some(_table) = process::owns_memory()
+        .then(|| vacate(copy, false))
+        .flatten()
+    else {
+        // A `vfork` child is arranging descriptors for the program that it will start.
+        if let Some(socket) = socket_in_table(fd) {
+            socket.lock().bequeath(copy);
+        }
+        return;
+    };
+    if let Some(socket) = SOCKETS.get(fd) {
+        if SOCKETS.insert(copy, socket.clone()) {
+            tags::set(copy, tags::SOCKET);
+            socket.lock().add_descriptor(copy);
+        } else {
+            socket.lock().leave_hooks(Reason::UnseenCalls);
+        }
+    } else if let Some(set) = SETS.get(fd)
+        && SETS.insert(copy, set.clone())
+    {
+        tags::set(copy, tags::EPOLL_SET);
+        set.add_descriptor(copy);
+    }
+}
+
+/// Runs a call that makes a descriptor. If ours have left it none, they give way.
+pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
+    match call() {
+        Err(Errno::MFILE) if tags::having(tags::PRIVATE).next().is_some() => {
+            give_way();
+            call()
+        }
+        other => other,
+    }
+    .map(|fd| fd as RawFd)
+}
+
+/// Closes all our descriptors, by handing every connection back. They may upgrade again later.
+pub fn give_way() {
+    if !process::owns_memory() {
+        return;
+    }
+    private::note_vacated();
+    for socket in all_sockets() {
+        socket.lock().give_way();
+    }
+    all_sets().iter().for_each(|set| set.close_waker());
+}
+
+/// Frees one of our numbers for the program, which is about to `dup2` onto it.
+pub fn surrender(fd: RawFd) -> Result<()> {
+    for _ in 0..1000 {
+        // A `vfork` child has its own copy of the descriptor to replace.
+        if !is_private(fd) || !process::owns_memory() {
+            return Ok(());
+        }
+        give_way();
+        if is_private(fd) {
+            // A thread that slept on it has been woken, and has yet to let go.
+            let pause = Duration::from_millis(1).try_into().unwrap_or_default();
+            let _ = rustix::thread::nanosleep(&pause);
+        }
+    }
+    Err(Errno::BUSY)
+}
+
+/// Closes the program's descriptors in a range, through `close`, and skips ours.
+pub fn close_range(
+    first: u32,
+    last: u32,
+    mut close: impl FnMut(u32, u32) -> Result<usize>,
+) -> Result<usize> {
+    let inside = |fd: &RawFd| (first..=last).contains(&(*fd as u32));
+    tags::having(tags::SOCKET | tags::EPOLL_SET)
+        .filter(inside)
+        .for_each(untrack);
+    let mut next = first;
+    for private in tags::having(tags::PRIVATE)
+        .filter(inside)
+        .map(|fd| fd as u32)
+    {
+        if next < private {
+            close(next, private - 1)?;
+        }
+        next = private + 1;
+    }
+    if next <= last {
+        close(next, last)
+    } else {
+        Ok(0)
+    }
+}

@@ -1,0 +1,98 @@
+//! One word for each descriptor: what it is, and how many threads are polling it in the kernel.
+//!
+//! `poll` and `select` look here alone, so that plain sockets cost them no lock. A socket starts
+//! to be read from its ring only while no thread sleeps on it where a ring could not wake it.
+//! Everything is atomic, and so safe under signals; a forked child clears the counts.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32};
+
+use super::pages::Pages;
+
+pub const SOCKET: u32 = 1 << 31;
+pub const EPOLL_SET: u32 = 1 << 30;
+/// It is ours, and the program does not know of it.
+pub const PRIVATE: u32 = 1 << 29;
+/// The kernel alone cannot say whether it is readable.
+pub const RING: u32 = 1 << 28;
+/// It has been through our `poll` or `select`.
+pub const POLLED: u32 = 1 << 27;
+const POLLERS: u32 = POLLED - 1;
+
+static TAGS: Pages<AtomicU32> = Pages::new();
+static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);
+static HIGHEST_PRIVATE: AtomicI32 = AtomicI32::new(-1);
+
+#[inline(always)]
+pub fn get(fd: RawFd) -> u32 {
+    TAGS.get(fd).map_or(0, |word| word.load(Acquire))
+}
+
+pub fn set(fd: RawFd, tags: u32) {
+    if let Some(word) = TAGS.get_or_make(fd) {
+        let highest = if tags & PRIVATE == 0 {
+            &HIGHEST_TRACKED
+        } else {
+            &HIGHEST_PRIVATE
+        };
+        highest.fetch_max(fd, Relaxed);
+        word.fetch_or(tags, AcqRel);
+    }
+}
+
+pub fn clear(fd: RawFd, tags: u32) {
+    if let Some(word) = TAGS.get(fd) {
+        word.fetch_and(!tags, AcqRel);
+    }
+}
+
+/// The highest number that a socket or an epoll set has had.
+pub fn highest_tracked() -> RawFd {
+    HIGHEST_TRACKED.load(Relaxed)
+}
+
+/// The descriptors that have any of `tags`, in order.
+pub fn having(tags: u32) -> impl Iterator<Item = RawFd> {
+    let private = if tags & PRIVATE == 0 {
+        -1
+    } else {
+        HIGHEST_PRIVATE.load(Relaxed)
+    };
+    let words = TAGS.iter(highest_tracked().max(private));
+    words
+        .filter(move |(_, word)| word.load(Acquire) & tags != 0)
+        .map(|(fd, _)| fd)
+}
+
+/// Sets [`RING`], unless a thread is polling `fd` in the kernel.
+pub fn try_set_ring(fd: RawFd) -> bool {
+    let unpolled = |tags| (tags & POLLERS == 0).then_some(tags | RING);
+    TAGS.get(fd)
+        .is_some_and(|word| word.fetch_update(AcqRel, Acquire, unpolled).is_ok())
+}
+
+/// Counts the caller as polling `fd` in the kernel, unless it has [`RING`].
+pub fn try_enter(fd: RawFd) -> bool {
+    let plain = |tags| (tags & RING == 0).then(|| tags + 1);
+    TAGS.get(fd)
+        .is_some_and(|word| word.fetch_update(AcqRel, Acquire, plain).is_ok())
+}
+
+pub fn leave(fd: RawFd) {
+    if let Some(word) = TAGS.get(fd) {
+        // The count is zero already if a signal handler forked during the poll.
+        let _ = word.fetch_update(AcqRel, Acquire, |tags| {
+            (tags & POLLERS != 0).then(|| tags - 1)
+        });
+    }
+}
+
+/// For a forked child, which has none of the other threads.
+pub fn forget_pollers() {
+    having(POLLERS).for_each(|fd| clear(fd, POLLERS));
+}
+
+pub fn has_had_private() -> bool {
+    HIGHEST_PRIVATE.load(Relaxed) >= 0
+}

@@ -1,0 +1,20 @@
+//! epoll.
+//!
+//! The program's own kernel set stays the thing that threads sleep on. While a socket is on TCP
+//! its registration is the program's, and we only record it. Once it is read from a ring we *adopt*
+//! the registration: the kernel's entry becomes an edge-triggered one that carries a [`token`],
+//! the doorbell joins the set too, and `epoll_ctl` changes our record with no system call.
+//!
+//! An adopted socket is *hot* or *cold*. Each wait polls the rings of the hot ones. One that stays
+//! idle is armed and goes cold until the kernel reports it, so a wait costs only what is active.
+
+mod control;
+mod set;
+mod token;
+mod wait;
+mod watch;
+
+pub use control::control;
+pub use set::Set;
+pub use wait::wait;
+pub use watch::{Watch, notify_all};

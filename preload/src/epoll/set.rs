@@ -1,0 +1,244 @@
+//! One of the program's epoll sets.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use crossbeam_queue::SegQueue;
+use rsocket_verbs::Descriptor;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{Errno, Result};
+use slab::Slab;
+
+use super::token::{MAX_KEY, Token};
+use crate::descriptors::Handle;
+use crate::reason::Reason;
+use crate::runtime::clock::Nanos;
+use crate::runtime::lock::{Guard, Lock};
+use crate::socket::Socket;
+use crate::sys::borrow;
+
+pub struct Set {
+    scan: Lock<Scan>,
+    membership: Lock<Membership>,
+    /// Registrations that have become hot. It changes only under `scan` or a socket's lock, so a
+    /// fork never finds it half-changed.
+    pub(super) incoming: SegQueue<Hot>,
+    /// Threads asleep in the kernel on it.
+    pub(super) sleepers: AtomicU32,
+    /// The tick at which the kernel last told us all that it had.
+    pub asked: AtomicU64,
+    /// This process has waited on it through the hooks.
+    pub(super) is_waited_on: AtomicBool,
+    /// It is itself watched by `poll` or another set, which only the kernel's events can wake.
+    pub(super) is_nested: AtomicBool,
+    pub(super) is_closed: AtomicBool,
+    pub(super) has_members: AtomicBool,
+}
+
+/// What one wait at a time works on.
+#[derive(Default)]
+pub struct Scan {
+    pub(super) hot: VecDeque<Hot>,
+    /// When the kernel last had nothing for the program.
+    pub(super) kernel_idle_at: Nanos,
+    /// Who goes first when there is not room for every event.
+    pub(super) rings_first: bool,
+}
+
+pub(super) struct Hot {
+    pub socket: Handle<Socket>,
+    pub adoption: Adoption,
+    pub idle_since: Nanos,
+    pub idle_scans: u32,
+}
+
+/// Names one adoption of a registration. The key is reused, and the serial number is not.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Adoption {
+    pub key: usize,
+    serial: u64,
+}
+
+pub struct Membership {
+    fds: Vec<RawFd>,
+    sockets: Slab<Handle<Socket>>,
+    serial: u64,
+    /// An eventfd in the kernel's set, for waking sleepers from inside this process.
+    waker: Option<Descriptor>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Operation {
+    Add,
+    Modify,
+    Delete,
+}
+
+impl Membership {
+    fn control(&self, operation: Operation, fd: RawFd, events: u32, data: u64) -> Result<()> {
+        let set = borrow(*self.fds.first().ok_or(Errno::NOENT)?);
+        let (events, data) = (
+            EventFlags::from_bits_retain(events),
+            EventData::new_u64(data),
+        );
+        match operation {
+            Operation::Add => epoll::add(set, borrow(fd), data, events),
+            Operation::Modify => epoll::modify(set, borrow(fd), data, events),
+            Operation::Delete => epoll::delete(set, borrow(fd)),
+        }
+    }
+
+    fn waker(&mut self) -> Result<&Descriptor> {
+        let waker = match self.waker.take() {
+            Some(waker) => waker,
+            None => {
+                let made = Descriptor::transient(eventfd(
+                    0,
+                    EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
+                )?);
+                let waker = made.keep().map_err(|_| Errno::MFILE)?;
+                let events = (EventFlags::IN | EventFlags::ET).bits();
+                self.control(
+                    Operation::Add,
+                    waker.as_raw_fd(),
+                    events,
+                    Token::Waker.encode(),
+                )?;
+                waker
+            }
+        };
+        Ok(self.waker.insert(waker))
+    }
+}
+
+impl Set {
+    pub fn new(fd: RawFd) -> Self {
+        Self {
+            scan: Lock::default(),
+            membership: Lock::new(Membership {
+                fds: vec![fd],
+                sockets: Slab::new(),
+                serial: 0,
+                waker: None,
+            }),
+            incoming: SegQueue::new(),
+            sleepers: AtomicU32::new(0),
+            asked: AtomicU64::new(0),
+            is_waited_on: AtomicBool::new(false),
+            is_nested: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            has_members: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub fn lock_scan(&self) -> Guard<'_, Scan> {
+        self.scan.lock()
+    }
+
+    pub fn add_descriptor(&self, fd: RawFd) {
+        self.membership.lock().fds.push(fd);
+    }
+
+    pub fn remove_descriptor(&self, fd: RawFd) {
+        let mut scan = self.scan.lock();
+        let mut membership = self.membership.lock();
+        membership.fds.retain(|&other| other != fd);
+        if !membership.fds.is_empty() {
+            return;
+        }
+        self.is_closed.store(true, SeqCst);
+        membership.waker = None;
+        let sockets: Vec<_> = membership.sockets.drain().collect();
+        drop(membership);
+        for socket in sockets {
+            socket.lock().watches.retain(|watch| watch.is_live());
+        }
+        scan.hot.clear();
+        while self.incoming.pop().is_some() {}
+    }
+
+    /// Only one of the two processes will go on waiting, and it has yet to show itself.
+    pub fn prepare_to_fork(&self) -> Guard<'_, Membership> {
+        self.is_waited_on.store(false, Relaxed);
+        self.membership.lock()
+    }
+
+    /// Puts its sockets on TCP for good: a watcher of the set itself would not see their rings.
+    pub fn nest(&self) {
+        if self.is_nested.swap(true, SeqCst) {
+            return;
+        }
+        let sockets: Vec<_> = self
+            .membership
+            .lock()
+            .sockets
+            .iter()
+            .map(|(_, socket)| socket.clone())
+            .collect();
+        for socket in sockets {
+            socket.lock().hand_back(Reason::NESTED_EPOLL);
+        }
+    }
+
+    /// Makes a system call on the kernel's set.
+    pub(super) fn control(
+        &self,
+        operation: Operation,
+        fd: RawFd,
+        events: u32,
+        data: u64,
+    ) -> Result<()> {
+        self.membership.lock().control(operation, fd, events, data)
+    }
+
+    pub(super) fn admit(&self, socket: &Handle<Socket>) -> Result<Adoption> {
+        let mut membership = self.membership.lock();
+        if membership.sockets.vacant_key() > MAX_KEY {
+            return Err(Errno::NOSPC);
+        }
+        membership.waker()?;
+        membership.serial += 1;
+        self.has_members.store(true, SeqCst);
+        Ok(Adoption {
+            key: membership.sockets.insert(socket.clone()),
+            serial: membership.serial,
+        })
+    }
+
+    pub(super) fn dismiss(&self, adoption: Adoption) {
+        let mut membership = self.membership.lock();
+        membership.sockets.try_remove(adoption.key);
+        if membership.sockets.is_empty() {
+            membership.waker = None;
+            self.has_members.store(false, SeqCst);
+        }
+    }
+
+    pub(super) fn member(&self, key: usize) -> Option<Handle<Socket>> {
+        self.membership.lock().sockets.get(key).cloned()
+    }
+
+    /// It is made again when it is next needed.
+    pub fn close_waker(&self) {
+        self.membership.lock().waker = None;
+    }
+
+    /// Wakes a sleeper, if there is one, to look at the hot registrations.
+    #[inline]
+    pub(super) fn wake(&self) {
+        // SeqCst: a sleeper counts itself in before it looks at `incoming` for the last time.
+        let is_awaited = self.sleepers.load(SeqCst) > 0 || self.is_nested.load(Relaxed);
+        if is_awaited && self.has_members.load(SeqCst) {
+            // It is edge-triggered, so nobody needs to read it.
+            let _ = self
+                .membership
+                .lock()
+                .waker()
+                .map(|waker| rustix::io::write(waker, &1u64.to_ne_bytes()));
+        }
+    }
+}

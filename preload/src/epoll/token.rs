@@ -1,0 +1,77 @@
+//! The `data` of our own kernel registrations, which a wait must tell from the program's.
+
+use std::num::NonZeroUsize;
+
+use once_cell::race::OnceNonZeroUsize;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::runtime::clock;
+
+const KEY_BITS: u32 = 22;
+const COOKIE_SHIFT: u32 = KEY_BITS + 2;
+pub const MAX_KEY: usize = (1 << KEY_BITS) - 1;
+
+/// 40 bits that are no pointer or small number, and otherwise random. A forked child keeps it.
+static COOKIE: OnceNonZeroUsize = OnceNonZeroUsize::new();
+
+/// The keys are those of a set's members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Socket(usize),
+    Doorbell(usize),
+    Waker,
+}
+
+fn cookie() -> u64 {
+    let make = || {
+        let mut bytes = clock::now().to_le_bytes();
+        // The time serves if there is no randomness yet.
+        let _ = getrandom(&mut bytes[..], GetRandomFlags::NONBLOCK);
+        let random = u64::from_le_bytes(bytes) & ((1 << 36) - 1);
+        NonZeroUsize::MIN.saturating_add((0xb << 36 | random) as usize - 1)
+    };
+    COOKIE.get_or_init(make).get() as u64
+}
+
+impl Token {
+    pub fn encode(self) -> u64 {
+        let (kind, key) = match self {
+            Self::Socket(key) => (0, key),
+            Self::Doorbell(key) => (1, key),
+            Self::Waker => (2, 0),
+        };
+        cookie() << COOKIE_SHIFT | kind << KEY_BITS | key as u64
+    }
+
+    /// `None` for the program's own data.
+    #[inline]
+    pub fn decode(data: u64) -> Option<Self> {
+        if data >> COOKIE_SHIFT != COOKIE.get()?.get() as u64 {
+            return None;
+        }
+        let key = data as usize & MAX_KEY;
+        Some(match data >> KEY_BITS & 3 {
+            0 => Self::Socket(key),
+            1 => Self::Doorbell(key),
+            _ => Self::Waker,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_come_back_and_the_programs_data_is_not_taken_for_one() {
+        for token in [Token::Socket(0), Token::Doorbell(MAX_KEY), Token::Waker] {
+            assert_eq!(Token::decode(token.encode()), Some(token));
+        }
+        let pointer = std::ptr::from_ref(&COOKIE).addr() as u64;
+        assert!(
+            [0, 7, pointer, u64::MAX, 1 << 63]
+                .iter()
+                .all(|&data| Token::decode(data).is_none())
+        );
+    }
+}

@@ -1,0 +1,316 @@
+//! `epoll_wait`: the kernel's events and those of the hot rings, merged.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event, sigset_t};
+use rustix::io::{Errno, Result};
+
+use super::Set;
+use super::set::{Hot, Scan};
+use super::token::Token;
+use crate::descriptors::Handle;
+use crate::runtime::clock::{self, Deadline, MICROSECOND, Nanos};
+use crate::runtime::signals::Shield;
+use crate::socket::State;
+use crate::sys;
+use crate::wait::spin::Spin;
+use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
+
+/// A registration goes cold once it has been idle for both of these. By then, polling it has cost
+/// about what waking it through the kernel will.
+const IDLE_SCANS: u32 = 128;
+const IDLE_TIME: Nanos = 200 * MICROSECOND;
+
+/// The program's own wait, with another buffer and time-out. It may block and be cancelled.
+type Kernel<'a> = &'a dyn Fn(&mut [epoll_event], Option<Nanos>) -> Result<usize>;
+
+struct Wait<'a> {
+    set: &'a Handle<Set>,
+    fd: i32,
+    events: &'a mut [epoll_event],
+    found: usize,
+    /// A registration has gone back to the kernel since we asked, and may have an event there.
+    has_returned: bool,
+}
+
+pub fn wait(
+    set: &Handle<Set>,
+    fd: i32,
+    events: &mut [epoll_event],
+    mut deadline: Deadline,
+    mask: Option<&sigset_t>,
+    kernel: Kernel<'_>,
+) -> Result<usize> {
+    sys::cancellation_point();
+    set.is_waited_on.store(true, Relaxed);
+    let mut wait = Wait {
+        set,
+        fd,
+        events,
+        found: 0,
+        has_returned: false,
+    };
+    loop {
+        let asleep = if set.has_members.load(SeqCst) {
+            match wait.spin(&mut deadline, mask.is_some())? {
+                Some(asleep) => asleep,
+                None => return Ok(wait.found),
+            }
+        } else {
+            Asleep::new(set)
+        };
+        // A registration may have become hot before we counted as asleep.
+        let timeout = if set.incoming.is_empty() {
+            deadline.left()
+        } else {
+            Some(0)
+        };
+        let reported = kernel(wait.events, timeout)?;
+        drop(asleep);
+        wait.collect(reported);
+        if wait.found > 0 || !std::mem::take(&mut wait.has_returned) && deadline.left() == Some(0) {
+            return Ok(wait.found);
+        }
+    }
+}
+
+/// Counts a thread among a set's sleepers.
+struct Asleep<'a>(&'a Set);
+
+impl<'a> Asleep<'a> {
+    fn new(set: &'a Set) -> Self {
+        set.sleepers.fetch_add(1, SeqCst);
+        Self(set)
+    }
+}
+
+impl Drop for Asleep<'_> {
+    fn drop(&mut self) {
+        self.0.sleepers.fetch_sub(1, SeqCst);
+    }
+}
+
+impl<'a> Wait<'a> {
+    /// Polls until the wait is over, or until it should sleep, with every registration cold.
+    fn spin(&mut self, deadline: &mut Deadline, has_mask: bool) -> Result<Option<Asleep<'a>>> {
+        let (shield, mut spin) = (Shield::raise(), Spin::new());
+        let set: &'a Set = self.set;
+        let mut interval = ASK_WHEN_BUSY;
+        loop {
+            let (mut scan, now) = (set.lock_scan(), clock::now());
+            // With a mask, only the kernel can say whether a signal ends the wait.
+            let is_interrupted = shield.is_signalled() && !has_mask;
+            let is_last_turn = deadline.has_passed(now) || is_interrupted;
+            let has_asked = self.gather(&mut scan, now, interval)?;
+            let mut must_ask = !has_asked;
+            while self.found == 0
+                && is_last_turn
+                && (std::mem::take(&mut self.has_returned) | std::mem::take(&mut must_ask))
+            {
+                self.gather(&mut scan, now, 0)?;
+            }
+            if self.found > 0 || is_last_turn {
+                self.pass_on(&scan);
+                if self.found > 0 {
+                    spin.paid();
+                }
+                return if self.found == 0 && is_interrupted {
+                    Err(Errno::INTR)
+                } else {
+                    Ok(None)
+                };
+            }
+            let has_hot = !scan.hot.is_empty();
+            drop(scan);
+            interval = ASK_WHEN_SPINNING;
+            if has_hot && spin.again() {
+                continue;
+            }
+            let mut scan = set.lock_scan();
+            self.harvest(&mut scan, now, true);
+            if self.found > 0 {
+                self.pass_on(&scan);
+                return Ok(None);
+            }
+            if !shield.is_signalled() || has_mask {
+                return Ok(Some(Asleep::new(set)));
+            }
+        }
+    }
+
+    /// Takes what the kernel reported after a sleep.
+    fn collect(&mut self, reported: usize) {
+        let has_tokens = self.events[..reported]
+            .iter()
+            .any(|event| Token::decode(event.u64).is_some());
+        if !has_tokens && !self.set.has_members.load(SeqCst) && self.set.incoming.is_empty() {
+            self.found = reported;
+            return;
+        }
+        let (mut scan, now) = (self.set.lock_scan(), clock::now());
+        self.absorb(&mut scan, reported, now);
+        self.harvest(&mut scan, now, false);
+        self.pass_on(&scan);
+    }
+
+    /// Hot registrations ring no doorbell, so a thread that is asleep must take them over.
+    fn pass_on(&self, scan: &Scan) {
+        if !scan.hot.is_empty() || !self.set.incoming.is_empty() {
+            self.set.wake();
+        }
+    }
+
+    /// Looks at the rings, and at the kernel if it has been idle for `interval`. Returns whether it did that.
+    fn gather(&mut self, scan: &mut Scan, now: Nanos, interval: Nanos) -> Result<bool> {
+        let is_due = now.saturating_sub(scan.kernel_idle_at) >= interval;
+        if is_due && !scan.rings_first {
+            self.ask(scan, now)?;
+        }
+        self.harvest(scan, now, false);
+        if is_due && scan.rings_first && self.ask(scan, now)? && self.found == 0 {
+            self.harvest(scan, now, false);
+        }
+        if is_due {
+            scan.rings_first = !scan.rings_first && self.found == self.events.len();
+        }
+        Ok(is_due)
+    }
+
+    /// Takes the kernel's events without waiting. Returns whether there were any.
+    fn ask(&mut self, scan: &mut Scan, now: Nanos) -> Result<bool> {
+        let mut had_events = false;
+        while self.found < self.events.len() {
+            let (before, room) = (self.found, self.events.len() - self.found);
+            let reported = sys::sleep::epoll_glance(self.fd, &mut self.events[before..])?;
+            had_events |= reported > 0;
+            self.absorb(scan, reported, now);
+            // Asking again after one of the program's events could report that one twice.
+            if reported < room || self.found > before {
+                break;
+            }
+        }
+        Ok(had_events)
+    }
+
+    /// Of `reported` new events, keeps the program's and acts on ours.
+    fn absorb(&mut self, scan: &mut Scan, reported: usize, now: Nanos) {
+        let (first, is_complete) = (self.found, self.found + reported < self.events.len());
+        for index in first..first + reported {
+            let event = self.events[index];
+            match Token::decode(event.u64) {
+                None => {
+                    self.events[self.found] = event;
+                    self.found += 1;
+                }
+                Some(Token::Waker) => {}
+                Some(token) => self.heed(token, event.events),
+            }
+        }
+        // While the program's other descriptors are active, each wait asks about them.
+        scan.kernel_idle_at = if is_complete && self.found == first {
+            now
+        } else {
+            0
+        };
+        if is_complete {
+            self.set.asked.store(clock::last_tick(), Relaxed);
+        }
+    }
+
+    fn heed(&self, token: Token, events: u32) {
+        let (Token::Socket(key) | Token::Doorbell(key)) = token else {
+            return;
+        };
+        let Some(socket) = self.set.member(key) else {
+            return;
+        };
+        let mut state = socket.lock();
+        let is_doorbell = token == Token::Doorbell(key);
+        let routine = if is_doorbell {
+            EPOLLIN
+        } else {
+            EPOLLOUT | EPOLLWRNORM
+        };
+        if events & !routine as u32 != 0 {
+            state.expect_news();
+        }
+        if is_doorbell {
+            state.note_doorbell();
+        }
+        for watch in state
+            .watches
+            .iter_mut()
+            .filter(|watch| watch.is_in(self.set))
+        {
+            if !is_doorbell && watch.adoption().is_some_and(|adoption| adoption.key == key) {
+                watch.note_kernel_events(events);
+            }
+            watch.make_hot();
+        }
+    }
+
+    /// Looks at each hot registration once, while there is room. Those that were looked at go to
+    /// the back, so that all get their turn.
+    fn harvest(&mut self, scan: &mut Scan, now: Nanos, cools_all: bool) {
+        while !self.set.incoming.is_empty() {
+            scan.hot.extend(self.set.incoming.pop());
+        }
+        for _ in 0..scan.hot.len() {
+            if self.found == self.events.len() {
+                break;
+            }
+            let Some(mut hot) = scan.hot.pop_front() else {
+                break;
+            };
+            if self.examine(&mut hot, now, cools_all) {
+                scan.hot.push_back(hot);
+            }
+        }
+        if self.has_returned {
+            scan.kernel_idle_at = 0;
+        }
+    }
+
+    /// Reports the registration if it is ready. Returns whether it stays hot.
+    #[inline]
+    fn examine(&mut self, hot: &mut Hot, now: Nanos, cools_all: bool) -> bool {
+        let mut state = hot.socket.lock();
+        let adoption = hot.adoption;
+        let find = |state: &State| {
+            let mut watches = state.watches.iter();
+            watches.position(|watch| watch.adoption() == Some(adoption) && watch.is_in(self.set))
+        };
+        for is_armed in [false, true] {
+            let readiness = state.readiness();
+            let arrivals = state.ring_received();
+            let Some(index) = find(&state) else {
+                self.has_returned = true;
+                return false;
+            };
+            if let Some(event) = state.watches[index].fire(readiness.bits().into(), arrivals) {
+                self.events[self.found] = epoll_event {
+                    events: event.events,
+                    u64: event.data,
+                };
+                self.found += 1;
+                hot.idle_scans = 0;
+                return true;
+            }
+            if hot.idle_scans == 0 {
+                hot.idle_since = now;
+            }
+            hot.idle_scans += 1;
+            let is_stale =
+                hot.idle_scans > IDLE_SCANS && now.saturating_sub(hot.idle_since) > IDLE_TIME;
+            if !is_armed && !cools_all && !is_stale && state.is_quiet() {
+                return true;
+            }
+            if is_armed || !state.watches[index].wants_input() {
+                state.watches[index].cool();
+                break;
+            }
+            state.arm();
+        }
+        false
+    }
+}

@@ -1,0 +1,154 @@
+//! `close`, `dup`, `fcntl` and `ioctl`. To the program, our own descriptors are not open.
+
+use libc::{c_int, c_uint, c_ulong, c_void};
+use rustix::io::Errno;
+
+use crate::descriptors::{self, tags};
+use crate::reason::Reason;
+use crate::runtime::real;
+use crate::sys::errno::{self, from_c, to_c};
+use crate::{process, sys};
+
+fn not_open() -> c_int {
+    to_c(|| Err(Errno::BADF)) as c_int
+}
+
+pub fn close_with(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
+    if descriptors::is_private(fd) {
+        return not_open();
+    }
+    errno::kept(|| descriptors::untrack(fd));
+    kernel()
+}
+
+fn duplicate(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
+    if descriptors::is_private(fd) {
+        return not_open();
+    }
+    to_c(|| {
+        let copy = descriptors::with_room(|| from_c(kernel()))?;
+        descriptors::track_copy(fd, copy);
+        Ok(copy as usize)
+    }) as c_int
+}
+
+fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int {
+    if descriptors::is_private(fd) {
+        return not_open();
+    }
+    if fd == target || tags::get(fd) | tags::get(target) == 0 {
+        return kernel();
+    }
+    to_c(|| {
+        // The target stays open if the call fails.
+        rustix::io::fcntl_getfd(sys::borrow(fd))?;
+        descriptors::surrender(target)?;
+        descriptors::untrack(target);
+        let copy = from_c(kernel())?;
+        descriptors::track_copy(fd, target);
+        Ok(copy)
+    }) as c_int
+}
+
+#[inline(always)]
+fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_int) -> c_int {
+    if tags::get(fd) == 0 {
+        return kernel();
+    }
+    match (command, descriptors::socket(fd)) {
+        _ if descriptors::is_private(fd) => not_open(),
+        (libc::F_DUPFD | libc::F_DUPFD_CLOEXEC, _) => duplicate(fd, kernel),
+        (libc::F_SETFL, Some(socket)) => {
+            let is_async = argument as c_int & libc::O_ASYNC != 0;
+            to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int
+        }
+        _ => kernel(),
+    }
+}
+
+/// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
+fn is_harmless(request: c_ulong) -> bool {
+    let is_about_interfaces = (0x8901..=0x89ff).contains(&request);
+    let is_for_terminals = (0x5401..=0x54ff).contains(&request);
+    is_about_interfaces || is_for_terminals
+}
+
+hooks! {
+    fn close(fd: c_int) -> c_int {
+        if tags::get(fd) == 0 {
+            return real::close(fd);
+        }
+        // A cancellation that is pending leaves the descriptor open.
+        sys::cancellation_point();
+        close_with(fd, || real::close(fd))
+    }
+
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
+        let kernel = |first: c_uint, last: c_uint| {
+            from_c(real::syscall(libc::SYS_close_range, first as usize, last as usize, flags as usize, 0, 0, 0))
+        };
+        let closes = first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && !process::is_forking();
+        to_c(|| {
+            if !closes {
+                return kernel(first, last);
+            }
+            // An empty range shows whether the call can work, before we forget any socket.
+            kernel(c_uint::MAX, c_uint::MAX)?;
+            descriptors::close_range(first, last, kernel)
+        }) as c_int
+    }
+
+    fn closefrom(first: c_int) {
+        errno::kept(|| {
+            let first = first.max(0) as c_uint;
+            if close_range(first, c_uint::MAX, 0) != 0 {
+                // libc falls back on closing each one that it finds, and ours must not be among them.
+                let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
+                descriptors::give_way();
+                real::closefrom(first as c_int);
+            }
+        });
+    }
+
+    fn dup(fd: c_int) -> c_int {
+        duplicate(fd, || real::dup(fd))
+    }
+
+    fn dup2(fd: c_int, target: c_int) -> c_int {
+        duplicate_onto(fd, target, || real::dup2(fd, target))
+    }
+
+    fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int {
+        let kernel = || real::dup3(fd, target, flags);
+        if flags & !libc::O_CLOEXEC == 0 { duplicate_onto(fd, target, kernel) } else { kernel() }
+    }
+
+    /// A variadic argument arrives in the register that a fixed one would.
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control(fd, command, argument, || real::fcntl(fd, command, argument))
+    }
+
+    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control(fd, command, argument, || real::fcntl64(fd, command, argument))
+    }
+
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+        let kernel = || real::ioctl(fd, request, argument);
+        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        let value = argument.cast::<c_int>();
+        to_c(|| match c_ulong::from(request as c_uint) {
+            libc::FIONBIO => socket.set_flags(false, || from_c(kernel())),
+            libc::FIOASYNC => socket.set_flags(!value.is_null() && value.read_unaligned() != 0, || from_c(kernel())),
+            libc::FIONREAD => {
+                let mut state = socket.lock();
+                if !state.reads_ring() || value.is_null() {
+                    return from_c(kernel());
+                }
+                value.write_unaligned(state.readable_bytes() as c_int);
+                Ok(0)
+            }
+            request if is_harmless(request) => from_c(kernel()),
+            request => from_c(kernel()).inspect(|_| socket.lock().hand_back(Reason::Ioctl(request as u32))),
+        }) as c_int
+    }
+}

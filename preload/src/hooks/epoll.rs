@@ -1,0 +1,94 @@
+//! The `epoll` family.
+
+use std::{ptr, slice};
+
+use libc::{c_int, epoll_event, sigset_t, timespec};
+
+use crate::descriptors;
+use crate::epoll;
+use crate::reason::Reason;
+use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
+use crate::runtime::real;
+use crate::sys::errno::{self, from_c, to_c};
+
+fn create(kernel: impl Fn() -> c_int) -> c_int {
+    to_c(|| {
+        let fd = descriptors::with_room(|| from_c(kernel()))?;
+        descriptors::track_set(fd);
+        Ok(fd as usize)
+    }) as c_int
+}
+
+/// Rounds up, so that a wait never ends early.
+fn to_millis(timeout: Option<Nanos>) -> c_int {
+    timeout.map_or(-1, |timeout| {
+        timeout.div_ceil(MILLISECOND).min(c_int::MAX as Nanos) as c_int
+    })
+}
+
+/// `kernel` is the program's call, with another time-out. `None` if the call is not ours.
+#[inline]
+unsafe fn wait(
+    fd: c_int,
+    (events, room): (*mut epoll_event, c_int),
+    deadline: Deadline,
+    mask: *const sigset_t,
+    kernel: impl Fn(*mut epoll_event, Option<Nanos>) -> c_int,
+) -> Option<c_int> {
+    let set = descriptors::set(fd).filter(|_| !events.is_null() && room > 0)?;
+    // SAFETY: the program gave this array to be filled, and this mask if any.
+    let (events, mask) = unsafe {
+        (
+            slice::from_raw_parts_mut(events, room as usize),
+            mask.as_ref(),
+        )
+    };
+    let kernel = |events: &mut [epoll_event], timeout| from_c(kernel(events.as_mut_ptr(), timeout));
+    Some(to_c(|| epoll::wait(&set, fd, events, deadline, mask, &kernel)) as c_int)
+}
+
+hooks! {
+    fn epoll_create(size: c_int) -> c_int {
+        create(|| real::epoll_create(size))
+    }
+
+    fn epoll_create1(flags: c_int) -> c_int {
+        create(|| real::epoll_create1(flags))
+    }
+
+    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
+        let kernel = |operation| real::epoll_ctl(set, operation, fd, event);
+        let Some(socket) = descriptors::socket(fd) else {
+            descriptors::set(fd).inspect(|inner| errno::kept(|| inner.nest()));
+            return kernel(operation);
+        };
+        let event = if operation == libc::EPOLL_CTL_DEL || event.is_null() { None } else { Some(event.read_unaligned()) };
+        to_c(|| match descriptors::set(set) {
+            Some(set) => epoll::control(&set, &socket, (operation, fd), event, &|operation| from_c(kernel(operation))),
+            // The set was made where we could not see, and so its waits may be too.
+            None => from_c(kernel(operation)).inspect(|_| socket.lock().leave_hooks(Reason::UnseenCalls)),
+        }) as c_int
+    }
+
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
+        let kernel = |events, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
+        wait(set, (events, room), Deadline::from_millis(timeout), ptr::null(), kernel)
+            .unwrap_or_else(|| real::epoll_wait(set, events, room, timeout))
+    }
+
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
+        let kernel = |events, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
+        wait(set, (events, room), Deadline::from_millis(timeout), mask, kernel)
+            .unwrap_or_else(|| real::epoll_pwait(set, events, room, timeout, mask))
+    }
+
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
+        let kernel = |events, timeout: Option<Nanos>| {
+            let timeout = timeout.map(clock::to_timespec).map(|left| timespec { tv_sec: left.tv_sec, tv_nsec: left.tv_nsec });
+            real::epoll_pwait2(set, events, room, timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
+        };
+        Deadline::from_timespec(timeout.as_ref())
+            .and_then(|deadline| wait(set, (events, room), deadline, mask, kernel))
+            .unwrap_or_else(|| real::epoll_pwait2(set, events, room, timeout, mask))
+    }
+}

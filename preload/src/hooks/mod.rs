@@ -1,0 +1,44 @@
+//! The functions that replace libc's. Each converts its arguments, delegates, and sets `errno`.
+//!
+//! For a descriptor that is not ours, a hook does one lock-free look-up and calls libc. Pointers
+//! are trusted as libc's contract allows, except that a null one gives the kernel's own error.
+#![allow(unsafe_code)]
+
+/// Defines hooks under their C names, each with any other names that libc has for it. They are
+/// `C-unwind` and catch nothing, so that `pthread_cancel` and a signal handler can leave them.
+macro_rules! hooks {
+    ($(
+        $(#[$note:meta])*
+        fn $name:ident $(| $alias:ident)* ($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block
+    )*) => {$(
+        hooks!(@define $(#[$note])* $name [$($alias)*] ($($argument: $kind),*) [$($result)?] $body);
+    )*};
+    (@define $(#[$note:meta])* $name:ident [] ($($argument:ident: $kind:ty),*) [$($result:ty)?] $body:block) => {
+        $(#[$note])*
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, non_snake_case)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $kind),*) $(-> $result)? {
+            // SAFETY: the caller keeps the contract of libc's function of this name, which is all
+            // that a hook's body relies on.
+            unsafe { $body }
+        }
+    };
+    (@define $(#[$note:meta])* $name:ident [$alias:ident $($others:ident)*] ($($argument:ident: $kind:ty),*) [$($result:ty)?] $body:block) => {
+        hooks!(@define $alias [] ($($argument: $kind),*) [$($result)?] { $name($($argument),*) });
+        hooks!(@define $(#[$note])* $name [$($others)*] ($($argument: $kind),*) [$($result)?] $body);
+    };
+}
+
+mod descriptors;
+mod epoll;
+mod fortified;
+mod polling;
+mod processes;
+mod receive;
+mod send;
+mod signals;
+mod sockets;
+mod stdio;
+mod syscall;
+mod variadic;
+mod vectors;

@@ -1,0 +1,215 @@
+//! The `write` and `send` families.
+
+use std::{ptr, slice};
+
+use libc::{
+    c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t, ssize_t,
+};
+use rsocket::protocol::Gather;
+use rustix::io::{Errno, Result};
+
+use super::vectors;
+use crate::descriptors::{self, Handle};
+use crate::reason::Reason;
+use crate::runtime::real;
+use crate::socket::Socket;
+use crate::sys::errno::{self, from_c, to_c};
+
+#[inline(always)]
+unsafe fn send_buffer(
+    fd: c_int,
+    start: *const c_void,
+    len: size_t,
+    flags: c_int,
+    kernel: impl FnOnce() -> ssize_t,
+) -> ssize_t {
+    match descriptors::socket(fd) {
+        Some(socket) if len > 0 && vectors::is_plausible(start, len) => {
+            // SAFETY: the program gave these bytes to be sent.
+            let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
+            to_c(|| socket.send(Gather::new(bytes), flags, || from_c(kernel())))
+        }
+        _ => kernel(),
+    }
+}
+
+unsafe fn send_vector(
+    socket: &Handle<Socket>,
+    parts: Option<&[iovec]>,
+    flags: c_int,
+    kernel: impl FnOnce() -> ssize_t,
+) -> Result<usize> {
+    // SAFETY: the program gave these bytes to be sent.
+    match parts.map(|parts| unsafe { vectors::as_slices(parts) }) {
+        Some(parts) => socket.send(Gather::vectored(&parts), flags, || from_c(kernel())),
+        None => from_c(kernel()),
+    }
+}
+
+unsafe fn send_message(
+    socket: &Handle<Socket>,
+    fd: c_int,
+    message: *const msghdr,
+    flags: c_int,
+) -> Result<usize> {
+    // SAFETY: the program gave this header, and its buffers, to be sent.
+    unsafe {
+        if message
+            .as_ref()
+            .is_some_and(|header| header.msg_controllen > 0)
+        {
+            socket.lock().hand_back(Reason::Feature("control messages"));
+        }
+        let parts = message
+            .as_ref()
+            .and_then(|header| vectors::checked(header.msg_iov, header.msg_iovlen));
+        send_vector(socket, parts, flags, || real::sendmsg(fd, message, flags))
+    }
+}
+
+/// Hands back the sockets that a message is about to carry to another process.
+unsafe fn release_passed(message: *const msghdr) {
+    // SAFETY: the program gave this header, and each length is checked against its buffer.
+    unsafe {
+        let Some(header) = message
+            .as_ref()
+            .filter(|header| !header.msg_control.is_null())
+        else {
+            return;
+        };
+        let end = header
+            .msg_control
+            .addr()
+            .saturating_add(header.msg_controllen);
+        let mut next = libc::CMSG_FIRSTHDR(header);
+        while !next.is_null() {
+            let (control, first) = (next.read_unaligned(), libc::CMSG_DATA(next).cast::<c_int>());
+            if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let bytes = end
+                    .min(next.addr().saturating_add(control.cmsg_len))
+                    .saturating_sub(first.addr());
+                (0..bytes / size_of::<c_int>())
+                    .filter_map(|index| descriptors::socket(first.add(index).read_unaligned()))
+                    .for_each(|socket| errno::kept(|| socket.lock().pass_on()));
+            }
+            next = libc::CMSG_NXTHDR(header, next);
+        }
+    }
+}
+
+/// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.
+pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
+    let ignored = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND;
+    if offset != -1 {
+        return None;
+    }
+    if flags & !(ignored | libc::RWF_NOWAIT) != 0
+        && let Some(socket) = descriptors::socket(fd)
+    {
+        errno::kept(|| {
+            socket
+                .lock()
+                .hand_back(Reason::Feature("a special read or write flag"))
+        });
+    }
+    Some(if flags & libc::RWF_NOWAIT == 0 {
+        0
+    } else {
+        libc::MSG_DONTWAIT
+    })
+}
+
+/// Runs `transfer` on each message until it fails, and records the lengths.
+pub unsafe fn each_message(
+    messages: *mut mmsghdr,
+    count: c_uint,
+    mut transfer: impl FnMut(usize, *mut msghdr) -> Result<usize>,
+) -> c_int {
+    let count = count.min(libc::UIO_MAXIOV as c_uint) as usize;
+    to_c(|| {
+        for index in 0..count {
+            // SAFETY: the program gave `count` messages.
+            unsafe {
+                match transfer(index, &raw mut (*messages.add(index)).msg_hdr) {
+                    Ok(len) => (*messages.add(index)).msg_len = len as c_uint,
+                    Err(errno) if index == 0 => return Err(errno),
+                    Err(_) => return Ok(index),
+                }
+            }
+        }
+        Ok(count)
+    }) as c_int
+}
+
+hooks! {
+    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t {
+        send_buffer(fd, start, len, 0, || real::write(fd, start, len))
+    }
+
+    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t {
+        send_buffer(fd, start, len, flags, || real::send(fd, start, len, flags))
+    }
+
+    /// A connected socket ignores the address.
+    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t {
+        send_buffer(fd, start, len, flags, || real::sendto(fd, start, len, flags, to, to_len))
+    }
+
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+        let kernel = || real::writev(fd, parts, count);
+        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        to_c(|| send_vector(&socket, vectors::checked(parts, count), 0, kernel))
+    }
+
+    fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
+        let kernel = || real::pwritev2(fd, parts, count, offset, flags);
+        let Some((socket, flags)) = descriptors::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
+        to_c(|| send_vector(&socket, vectors::checked(parts, count), flags, kernel))
+    }
+
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
+        let Some(socket) = descriptors::socket(fd) else {
+            release_passed(message);
+            return real::sendmsg(fd, message, flags);
+        };
+        to_c(|| send_message(&socket, fd, message, flags))
+    }
+
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+        let Some(socket) = descriptors::socket(fd).filter(|_| !messages.is_null()) else {
+            let given = if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) };
+            (0..given as usize).for_each(|index| release_passed(&raw const (*messages.add(index)).msg_hdr));
+            return real::sendmmsg(fd, messages, count, flags);
+        };
+        let mut was_short = false;
+        each_message(messages, count, |_, message| {
+            // Nothing may follow a message that went only in part.
+            let len = if was_short { Err(Errno::AGAIN) } else { send_message(&socket, fd, message, flags) }?;
+            let parts = vectors::checked((*message).msg_iov, (*message).msg_iovlen).unwrap_or_default();
+            was_short = len < parts.iter().map(|part| part.iov_len).sum();
+            Ok(len)
+        })
+    }
+
+    fn sendfile | sendfile64(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t {
+        let kernel = || real::sendfile(to, from, offset, len);
+        match (descriptors::socket(to), descriptors::socket(from)) {
+            (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {
+                from_c(real::sendfile(to, from, offset.map_or(ptr::null_mut(), ptr::from_mut), len))
+            })),
+            (None, Some(socket)) if offset.is_null() => to_c(|| socket.splice_to(to, len, || from_c(kernel()))),
+            _ => kernel(),
+        }
+    }
+
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t {
+        let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
+        if let Some(socket) = descriptors::socket(to) {
+            errno::kept(|| socket.lock().hand_back(Reason::Feature("splice")));
+        }
+        match descriptors::socket(from) {
+            Some(socket) if from_offset.is_null() && to_offset.is_null() => to_c(|| socket.splice_to(to, len, || from_c(kernel()))),
+            _ => kernel(),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Making sockets, and changing them.
+
+use libc::{c_int, c_void, sockaddr, socklen_t};
+
+use crate::descriptors;
+use crate::reason::Reason;
+use crate::runtime::{config, real};
+use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::tcp;
+
+fn accept_from(listener: c_int, kernel: impl Fn() -> c_int) -> c_int {
+    to_c(|| {
+        let fd = descriptors::with_room(|| from_c(kernel()))?;
+        if !descriptors::is_socket(listener) && config::is_on() {
+            // It was inherited, or is not TCP. Either way it is asked about only once.
+            descriptors::track_socket(
+                listener,
+                if tcp::is_tcp(fd) {
+                    Reason::NotBusy
+                } else {
+                    Reason::NotTcp
+                },
+            );
+        }
+        match descriptors::socket(listener).map(|listener| listener.lock().legacy()) {
+            Some(Reason::NotTcp) | None => descriptors::note_other(fd),
+            Some(reason) => descriptors::track_socket(fd, reason),
+        }
+        Ok(fd as usize)
+    }) as c_int
+}
+
+hooks! {
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
+        let is_tcp = matches!(family, libc::AF_INET | libc::AF_INET6)
+            && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
+            && matches!(protocol, 0 | libc::IPPROTO_TCP);
+        to_c(|| {
+            let fd = descriptors::with_room(|| from_c(real::socket(family, kind, protocol)))?;
+            if is_tcp {
+                descriptors::track_socket(fd, Reason::NotBusy);
+            } else {
+                descriptors::note_other(fd);
+            }
+            Ok(fd as usize)
+        }) as c_int
+    }
+
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
+        accept_from(fd, || real::accept(fd, address, len))
+    }
+
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int {
+        accept_from(fd, || real::accept4(fd, address, len, flags))
+    }
+
+    /// With no address family, it resets the connection and drops what is unread.
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+        if let Some(socket) = descriptors::socket(fd)
+            && len as usize >= size_of::<libc::sa_family_t>()
+            && !address.is_null()
+            && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
+        {
+            errno::kept(|| socket.lock().disconnect());
+        }
+        real::connect(fd, address, len)
+    }
+
+    fn shutdown(fd: c_int, how: c_int) -> c_int {
+        let kernel = || real::shutdown(fd, how);
+        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        to_c(|| socket.shutdown(how, || from_c(kernel()))) as c_int
+    }
+
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
+        let kernel = || real::setsockopt(fd, level, name, value, len);
+        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        to_c(|| socket.set_option(level, name, || from_c(kernel()))) as c_int
+    }
+}

@@ -1,0 +1,79 @@
+//! The parts of libc that reach the kernel without a call that we could hook: stdio and `aio`.
+
+use std::ffi::CStr;
+
+use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
+
+use crate::descriptors;
+use crate::reason::Reason;
+use crate::runtime::real;
+use crate::sys::errno;
+
+fn hand_back(fd: c_int, feature: &'static str, will_read: bool) {
+    if let Some(socket) = descriptors::socket(fd) {
+        errno::kept(|| match will_read {
+            true => socket.lock().leave_hooks(Reason::Feature(feature)),
+            false => socket.lock().hand_back(Reason::Feature(feature)),
+        });
+    }
+}
+
+unsafe fn untrack(stream: *mut FILE) {
+    if !stream.is_null() {
+        // SAFETY: the program gave an open stream.
+        errno::kept(|| descriptors::untrack(unsafe { libc::fileno(stream) }));
+    }
+}
+
+unsafe fn hand_back_request(request: *const aiocb, will_read: bool) {
+    // SAFETY: the program gave this request, if any.
+    if let Some(request) = unsafe { request.as_ref() } {
+        hand_back(request.aio_fildes, "asynchronous I/O", will_read);
+    }
+}
+
+hooks! {
+    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
+        let will_read = !mode.is_null() && CStr::from_ptr(mode).to_bytes().iter().any(|letter| b"r+".contains(letter));
+        hand_back(fd, "stdio", will_read);
+        real::fdopen(fd, mode)
+    }
+
+    fn fclose(stream: *mut FILE) -> c_int {
+        untrack(stream);
+        real::fclose(stream)
+    }
+
+    fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        untrack(stream);
+        real::freopen(path, mode, stream)
+    }
+
+    /// A `va_list` is passed as a pointer on both architectures.
+    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
+        hand_back(fd, "dprintf", false);
+        real::vdprintf(fd, format, arguments)
+    }
+
+    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
+        hand_back(fd, "dprintf", false);
+        real::__vdprintf_chk(fd, flag, format, arguments)
+    }
+
+    fn aio_read | aio_read64(request: *mut aiocb) -> c_int {
+        hand_back_request(request, true);
+        real::aio_read(request)
+    }
+
+    fn aio_write | aio_write64(request: *mut aiocb) -> c_int {
+        hand_back_request(request, false);
+        real::aio_write(request)
+    }
+
+    fn lio_listio | lio_listio64(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
+        for request in (0..count.max(0) as usize).filter_map(|index| (*requests.add(index)).as_ref()) {
+            hand_back_request(request, request.aio_lio_opcode == libc::LIO_READ);
+        }
+        real::lio_listio(mode, requests, count, notice)
+    }
+}

@@ -1,0 +1,82 @@
+//! libc's `syscall`, which sends the calls that concern us to their hooks.
+
+use libc::c_long;
+
+use super::{descriptors as files, epoll, polling, processes, receive, send, sockets};
+use crate::descriptors::tags;
+use crate::process;
+use crate::runtime::real;
+
+/// Calls `$hook` with the given words cast to its parameters' types.
+macro_rules! call {
+    ($hook:expr, $($word:ident),*) => { $hook($($word as _),*) as c_long };
+}
+
+/// Calls whose first argument is a descriptor that we know.
+unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
+    // SAFETY: each hook takes the arguments of the system call of its name.
+    Some(unsafe {
+        match number {
+            libc::SYS_read => call!(receive::read, a, b, c),
+            libc::SYS_readv => call!(receive::readv, a, b, c),
+            libc::SYS_preadv2 => call!(receive::preadv2, a, b, c, d, f),
+            libc::SYS_recvfrom => call!(receive::recvfrom, a, b, c, d, e, f),
+            libc::SYS_recvmsg => call!(receive::recvmsg, a, b, c),
+            libc::SYS_recvmmsg => call!(receive::recvmmsg, a, b, c, d, e),
+            libc::SYS_write => call!(send::write, a, b, c),
+            libc::SYS_writev => call!(send::writev, a, b, c),
+            libc::SYS_pwritev2 => call!(send::pwritev2, a, b, c, d, f),
+            libc::SYS_sendto => call!(send::sendto, a, b, c, d, e, f),
+            libc::SYS_connect => call!(sockets::connect, a, b, c),
+            libc::SYS_shutdown => call!(sockets::shutdown, a, b),
+            libc::SYS_setsockopt => call!(sockets::setsockopt, a, b, c, d, e),
+            libc::SYS_dup => call!(files::dup, a),
+            libc::SYS_fcntl => call!(files::fcntl, a, b, c),
+            libc::SYS_ioctl => call!(files::ioctl, a, b, c),
+            libc::SYS_epoll_pwait => call!(epoll::epoll_pwait, a, b, c, d, e),
+            libc::SYS_epoll_pwait2 => call!(epoll::epoll_pwait2, a, b, c, d, e),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_wait => call!(epoll::epoll_wait, a, b, c, d),
+            // Programs close this way to avoid a cancellation point.
+            libc::SYS_close => {
+                files::close_with(a as _, || real::syscall(number, a, 0, 0, 0, 0, 0) as _).into()
+            }
+            _ => return None,
+        }
+    })
+}
+
+hooks! {
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
+        let kernel = || real::syscall(number, a, b, c, d, e, f);
+        match number {
+            libc::SYS_futex => kernel(),
+            libc::SYS_accept => call!(sockets::accept, a, b, c),
+            libc::SYS_accept4 => call!(sockets::accept4, a, b, c, d),
+            libc::SYS_sendmsg => call!(send::sendmsg, a, b, c),
+            libc::SYS_sendmmsg => call!(send::sendmmsg, a, b, c, d),
+            libc::SYS_sendfile => call!(send::sendfile, a, b, c, d),
+            libc::SYS_splice => call!(send::splice, a, b, c, d, e, f),
+            libc::SYS_dup3 => call!(files::dup3, a, b, c),
+            libc::SYS_close_range => call!(files::close_range, a, b, c),
+            libc::SYS_epoll_create1 => call!(epoll::epoll_create1, a),
+            libc::SYS_epoll_ctl => call!(epoll::epoll_ctl, a, b, c, d),
+            libc::SYS_ppoll => call!(polling::ppoll, a, b, c, d),
+            libc::SYS_execve | libc::SYS_execveat => {
+                process::before_exec();
+                kernel()
+            }
+            libc::SYS_clone if a as i32 & (libc::CLONE_VM | libc::CLONE_FILES) == 0 && b == 0 => processes::around_fork(kernel),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_fork => processes::around_fork(kernel),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_dup2 => call!(files::dup2, a, b),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_poll => call!(polling::poll, a, b, c),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_select => call!(polling::select, a, b, c, d, e),
+            _ if tags::get(a as i32) == 0 => kernel(),
+            _ => on_descriptor(number, [a, b, c, d, e, f]).unwrap_or_else(kernel),
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Checks the program's buffers as the kernel would. `None` leaves the call, and its error, to it.
+
+use std::borrow::Cow;
+use std::io::IoSlice;
+use std::slice;
+
+use libc::{c_void, iovec};
+
+/// # Safety
+/// `count` entries at `parts` must be readable during `'a`, unless it is null.
+pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Option<&'a [iovec]> {
+    let count = count
+        .try_into()
+        .ok()
+        .filter(|&count| count <= libc::UIO_MAXIOV as usize)?;
+    if count == 0 {
+        return Some(&[]);
+    }
+    // SAFETY: the caller vouches for the array.
+    let parts = unsafe { slice::from_raw_parts(parts.as_ref()?, count) };
+    parts
+        .iter()
+        .all(|part| is_plausible(part.iov_base, part.iov_len))
+        .then_some(parts)
+}
+
+#[inline]
+pub fn is_plausible(start: *const c_void, len: usize) -> bool {
+    len <= isize::MAX as usize && (len == 0 || !start.is_null())
+}
+
+/// # Safety
+/// The buffers must be readable during `'a`.
+pub unsafe fn as_slices<'a>(parts: &'a [iovec]) -> Cow<'a, [IoSlice<'a>]> {
+    // SAFETY: `IoSlice` has the layout of `iovec`. Only those that are not null are ever looked at.
+    let slices =
+        unsafe { slice::from_raw_parts(parts.as_ptr().cast::<IoSlice<'a>>(), parts.len()) };
+    if parts.iter().all(|part| !part.iov_base.is_null()) {
+        return Cow::Borrowed(slices);
+    }
+    let kept = parts
+        .iter()
+        .zip(slices)
+        .filter(|(part, _)| !part.iov_base.is_null());
+    kept.map(|(_, &slice)| slice).collect()
+}

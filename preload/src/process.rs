@@ -1,0 +1,203 @@
+//! Start-up, `fork` and `exec`.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use dlmalloc::Dlmalloc;
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+
+use crate::descriptors::{self, Handle, tags};
+use crate::reason::Reason;
+use crate::runtime::heap::HEAP;
+use crate::runtime::local::local;
+use crate::runtime::lock::Guard;
+use crate::runtime::{config, log, real};
+use crate::sys::{self, errno};
+
+/// What the descriptor table is to the calling thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Standing {
+    Owner = 0,
+    /// It holds every lock, so other libraries' fork handlers must go straight to libc.
+    Forking,
+    /// It was last seen as a `vfork` child, which shares our memory but not our descriptors.
+    Guest,
+}
+
+/// The process that this memory belongs to, or zero before start-up.
+static OWNER: AtomicI32 = AtomicI32::new(0);
+
+#[cfg(not(test))]
+#[unsafe(link_section = ".init_array")]
+#[used]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        start();
+    }
+    construct
+};
+
+/// Runs once, from our constructor or from a hook that an earlier constructor calls.
+fn start() {
+    if OWNER
+        .compare_exchange(0, this_process(), Relaxed, Relaxed)
+        .is_err()
+    {
+        return;
+    }
+    errno::kept(|| {
+        // Only cancellation may unwind out of a hook.
+        #[cfg(not(test))]
+        std::panic::set_hook(Box::new(|panic| {
+            log::to_standard_error(&format!("rsocket: {panic}\n"));
+            std::process::abort();
+        }));
+        real::prepare();
+        if let Some(error) = config::error() {
+            log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
+        }
+        if config::is_on() {
+            rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
+            // SAFETY: the three handlers are made to be called around `fork`.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
+        }
+    });
+}
+
+fn this_process() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
+fn is_running() -> bool {
+    if OWNER.load(Relaxed) == 0 {
+        start();
+    }
+    config::is_on()
+}
+
+/// Whether the caller may add to the table. A `vfork` child that has not shown itself by closing
+/// anything may too: its parent gets an entry for a number that it does not use, which is harmless.
+pub fn may_track() -> bool {
+    is_running() && trusts_table()
+}
+
+/// Whether the library is on and the caller may change its state. It costs a system call.
+pub fn owns_memory() -> bool {
+    if !is_running() || is_forking() {
+        return false;
+    }
+    let owns = OWNER.load(Relaxed) == this_process();
+    local().standing.set(if owns {
+        Standing::Owner
+    } else {
+        Standing::Guest
+    });
+    owns
+}
+
+/// Whether the table describes the caller's descriptors. A `vfork` child's may have changed.
+#[inline(always)]
+pub fn trusts_table() -> bool {
+    local().standing.get() == Standing::Owner || owns_memory()
+}
+
+pub fn is_forking() -> bool {
+    local().standing.get() == Standing::Forking
+}
+
+/// The guards that a fork holds: the heap's, and all the others with the handles that they borrow.
+struct Held(UnsafeCell<Option<Guards>>);
+type Guards = (Guard<'static, Dlmalloc>, Box<dyn Any>);
+
+// SAFETY: only the thread that holds the table's lock touches it.
+unsafe impl Sync for Held {}
+
+static HELD: Held = Held(UnsafeCell::new(None));
+
+/// Hands every connection back to TCP, and takes every lock so that the child finds none held.
+///
+/// # Safety
+/// The same thread must call [`after_fork`] next, in the parent and in the child.
+pub unsafe extern "C" fn before_fork() {
+    /// The handles are dropped after the guards that borrow from them.
+    fn extend<T>(handle: &Handle<T>) -> &'static T {
+        // SAFETY: see above.
+        unsafe { &*std::ptr::from_ref(&**handle) }
+    }
+    errno::kept(|| {
+        let table = descriptors::TABLE.lock();
+        let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
+        let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
+        let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
+        states.iter_mut().for_each(|state| state.prepare_to_fork());
+        let members: Vec<_> = sets
+            .iter()
+            .map(|set| extend(set).prepare_to_fork())
+            .collect();
+        let others = Box::new((members, states, scans, sockets, sets, table));
+        local().standing.set(Standing::Forking);
+        // SAFETY: this thread holds the table's lock.
+        unsafe { *HELD.0.get() = Some((HEAP.lock(), others)) };
+    });
+}
+
+/// # Safety
+/// The calling thread must have called [`before_fork`].
+pub unsafe extern "C" fn after_fork() {
+    errno::kept(|| {
+        if OWNER.swap(this_process(), Relaxed) != this_process() {
+            tags::forget_pollers();
+        }
+        local().standing.set(Standing::Owner);
+        // SAFETY: this thread holds the table's lock until what it takes is dropped.
+        drop(unsafe { (*HELD.0.get()).take() });
+    });
+}
+
+/// The descriptors of sockets that a new program would inherit.
+fn inheritable() -> impl Iterator<Item = (RawFd, Handle<crate::socket::Socket>)> {
+    tags::having(tags::SOCKET)
+        .filter(|&fd| {
+            fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+        })
+        .filter_map(|fd| Some((fd, descriptors::socket_in_table(fd)?)))
+}
+
+pub fn before_exec() {
+    errno::kept(|| {
+        for (fd, socket) in inheritable() {
+            socket.lock().bequeath(fd);
+        }
+    });
+}
+
+/// Runs a call that starts a child by itself. The child does not get a socket whose next bytes are
+/// in our memory: it would read past them, and the parent can still read them.
+pub fn while_spawning<T>(spawn: impl FnOnce() -> T) -> T {
+    // It fails only if another thread has closed the descriptor.
+    let set_flags = |fd, flags| fcntl_setfd(sys::borrow(fd), flags).unwrap_or(());
+    let withheld: Vec<_> = errno::kept(|| {
+        inheritable()
+            .filter(|(_, socket)| {
+                let mut state = socket.lock();
+                state.hand_back(Reason::Inherited);
+                state.unread() > 0
+            })
+            .inspect(|&(fd, _)| set_flags(fd, FdFlags::CLOEXEC))
+            .collect()
+    });
+    let result = spawn();
+    errno::kept(|| {
+        for (fd, socket) in withheld {
+            if descriptors::socket(fd).is_some_and(|now| now == socket) {
+                set_flags(fd, FdFlags::empty());
+            }
+        }
+    });
+    result
+}

@@ -1,0 +1,102 @@
+//! Why a connection is on TCP, in words for the user.
+
+use rustix::io::Errno;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Reason {
+    #[error("it has not been busy")]
+    NotBusy,
+    #[error("the peer has not answered; it may not have the library")]
+    NoAnswer,
+    #[error("the peer is on another host or in another network namespace")]
+    PeerElsewhere,
+    #[error("the peer went back to TCP, or closed")]
+    PeerLeft,
+    #[error("the peer died")]
+    PeerDied,
+    #[error("the peer cannot be identified, because a netlink socket failed: {0}")]
+    NoNetlink(Errno),
+    #[error("the peer's user is not mapped in this user namespace")]
+    UnmappedUser,
+    #[error("the upgrade failed: {0}")]
+    Failed(String),
+    #[error("{0}")]
+    Fault(rsocket::engine::Fault),
+    #[error("the process has used its budget of {0}")]
+    Budget(&'static str),
+    #[error("it is not a TCP socket")]
+    NotTcp,
+    #[error("the process forked while it was open")]
+    Forked,
+    #[error("another program may inherit it")]
+    Inherited,
+    #[error("it was sent over a Unix socket")]
+    Passed,
+    #[error("it is standard input, output or error")]
+    StandardStream,
+    #[error("some of its reads or writes do not go through libc's socket calls")]
+    UnseenCalls,
+    #[error("the program uses {0} on it")]
+    Feature(&'static str),
+    #[error("the program set option {name} at level {level}")]
+    Option { level: i32, name: i32 },
+    #[error("the program made ioctl {0:#x} on it")]
+    Ioctl(u32),
+    #[error("the program closed it")]
+    Closed,
+}
+
+impl Reason {
+    pub const NESTED_EPOLL: Self = Self::Feature("an epoll set inside another wait");
+
+    /// Whether trying again is pointless, or unsafe.
+    pub fn is_final(&self) -> bool {
+        !matches!(
+            self,
+            Self::NotBusy
+                | Self::NoAnswer
+                | Self::PeerElsewhere
+                | Self::PeerLeft
+                | Self::Failed(_)
+                | Self::Budget(_)
+        )
+    }
+
+    /// Whether it passes from a listener to the connections that it accepts.
+    pub fn is_inherited(&self) -> bool {
+        matches!(self, Self::NotTcp | Self::Option { .. })
+    }
+
+    pub fn from_netlink(errno: Errno) -> Self {
+        Self::from_shortage(errno).unwrap_or(Self::NoNetlink(errno))
+    }
+
+    fn from_shortage(errno: Errno) -> Option<Self> {
+        match errno {
+            Errno::MFILE | Errno::NFILE => Some(Self::Budget("descriptors")),
+            Errno::NOMEM | Errno::NOBUFS => Some(Self::Budget("memory")),
+            _ => None,
+        }
+    }
+}
+
+impl From<rsocket_cm::Error> for Reason {
+    fn from(error: rsocket_cm::Error) -> Self {
+        let is_ours = matches!(
+            error,
+            rsocket_cm::Error::Verbs(rsocket_verbs::Error::System { .. })
+        );
+        Self::from_shortage(Errno::from_raw_os_error(error.errno()))
+            .filter(|_| is_ours)
+            .unwrap_or_else(|| Self::Failed(error.to_string()))
+    }
+}
+
+impl From<rsocket::engine::Error> for Reason {
+    fn from(error: rsocket::engine::Error) -> Self {
+        match error {
+            rsocket::engine::Error::Manager(error) => error.into(),
+            other => Self::Failed(other.to_string()),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Each thread's own state.
+//!
+//! It sits in the static TLS block, where it costs one instruction to find. `thread_local!` in a
+//! shared library would call `__tls_get_addr`, which is slower and can call `malloc`. It has no
+//! destructor, so it outlives every other thread-local, and a forked child inherits it.
+#![allow(unsafe_code)]
+
+use std::arch::{asm, global_asm};
+use std::cell::Cell;
+
+use super::signals::Deferral;
+use crate::process::Standing;
+use crate::wait::{poll, spin};
+
+/// A thread starts with all of it zero, which must be a valid value of every field.
+#[repr(C)]
+pub struct Local {
+    pub signals: Deferral,
+    pub standing: Cell<Standing>,
+    pub spin: spin::History,
+    pub poll: poll::History,
+}
+
+global_asm!(
+    ".pushsection .tbss,\"awT\",%nobits",
+    ".globl rsocket_local",
+    ".hidden rsocket_local",
+    ".type rsocket_local, %object",
+    ".balign {align}",
+    "rsocket_local: .zero {size}",
+    ".popsection",
+    align = const align_of::<Local>(),
+    size = const size_of::<Local>(),
+);
+
+/// `Local` is not `Sync`, so the reference cannot leave its thread.
+#[inline(always)]
+pub fn local() -> &'static Local {
+    let address: *const Local;
+    // SAFETY: this is the initial-exec sequence of the ELF TLS ABI. The block that it finds is
+    // zeroed and aligned, and lasts as long as the thread.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov {0}, qword ptr fs:[0]",
+            "add {0}, qword ptr [rip + rsocket_local@GOTTPOFF]",
+            out(reg) address,
+            options(nostack, pure, nomem),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "mrs {0}, tpidr_el0",
+            "adrp {1}, :gottprel:rsocket_local",
+            "ldr {1}, [{1}, :gottprel_lo12:rsocket_local]",
+            "add {0}, {0}, {1}",
+            out(reg) address,
+            out(reg) _,
+            options(nostack, pure, nomem),
+        );
+        &*address
+    }
+}

@@ -1,0 +1,156 @@
+//! libc's own versions of the functions that we hook.
+//!
+//! They are `C-unwind`, so that `pthread_cancel` can unwind through a hook. Each address is cached
+//! in an atomic, which a fork or a signal cannot leave half-set.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{
+    FILE, aiocb, c_char, c_int, c_long, c_uint, c_ulong, c_void, epoll_event, fd_set, iovec,
+    mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd, posix_spawn_file_actions_t, posix_spawnattr_t,
+    sigevent, sighandler_t, sigset_t, size_t, sockaddr, socklen_t, ssize_t, timespec, timeval,
+};
+
+use crate::sys::errno;
+
+pub type Strings = *const *const c_char;
+
+#[inline(always)]
+fn address(cache: &AtomicPtr<u8>, name: &'static str) -> *mut u8 {
+    let cached = cache.load(Relaxed);
+    if cached.is_null() {
+        look_up(cache, name)
+    } else {
+        cached
+    }
+}
+
+#[cold]
+fn look_up(cache: &AtomicPtr<u8>, name: &'static str) -> *mut u8 {
+    // SAFETY: the name ends in a NUL.
+    let found = errno::kept(|| unsafe { redhook::ld_preload::dlsym_next(name) }).cast_mut();
+    cache.store(found, Relaxed);
+    found
+}
+
+/// A function followed by `as` is variadic, with that type.
+macro_rules! functions {
+    (@type $($parameter:ty),* => $result:ty) => { unsafe extern "C-unwind" fn($($parameter),*) -> $result };
+    (@type $($parameter:ty),* => $result:ty as $variadic:ty) => { $variadic };
+    ($(fn $name:ident($($argument:ident: $parameter:ty),*) -> $result:ty $(as $variadic:ty)?;)*) => {$(
+        #[allow(non_snake_case)]
+        mod $name {
+            pub static ADDRESS: super::AtomicPtr<u8> = super::AtomicPtr::new(std::ptr::null_mut());
+
+            pub fn address() -> *mut u8 {
+                super::address(&ADDRESS, concat!(stringify!($name), "\0"))
+            }
+        }
+
+        #[inline(always)]
+        #[allow(non_snake_case)]
+        pub unsafe fn $name($($argument: $parameter),*) -> $result {
+            type Function = functions!(@type $($parameter),* => $result $(as $variadic)?);
+            // SAFETY: libc's function of this name has this type, and the caller keeps its contract.
+            unsafe { std::mem::transmute::<*mut u8, Function>($name::address())($($argument),*) }
+        }
+    )*};
+}
+
+/// Looks up what a signal handler is likely to call first, since `dlsym` is not safe there.
+pub fn prepare() {
+    for address in [
+        read::address,
+        write::address,
+        send::address,
+        sendto::address,
+        close::address,
+        fcntl::address,
+        fcntl64::address,
+        sigaction::address,
+        syscall::address,
+    ] {
+        address();
+    }
+}
+
+type Fcntl = unsafe extern "C-unwind" fn(c_int, c_int, ...) -> c_int;
+type Ioctl = unsafe extern "C-unwind" fn(c_int, c_ulong, ...) -> c_int;
+type Syscall = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
+
+functions! {
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn shutdown(fd: c_int, how: c_int) -> c_int;
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
+
+    fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t;
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t;
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t;
+    fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t;
+    fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t;
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t;
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
+    fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t;
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t;
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t;
+    fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t;
+    fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t;
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t;
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t;
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t;
+
+    fn close(fd: c_int) -> c_int;
+    fn closefrom(first: c_int) -> ();
+    fn dup(fd: c_int) -> c_int;
+    fn dup2(fd: c_int, target: c_int) -> c_int;
+    fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl;
+    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl;
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int as Ioctl;
+
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
+    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn epoll_create(size: c_int) -> c_int;
+    fn epoll_create1(flags: c_int) -> c_int;
+    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+
+    fn sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
+    fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
+
+    fn _Fork() -> pid_t;
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn execv(path: *const c_char, arguments: Strings) -> c_int;
+    fn execvp(file: *const c_char, arguments: Strings) -> c_int;
+    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
+    fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
+    fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int;
+    fn system(command: *const c_char) -> c_int;
+    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
+
+    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
+    fn fclose(stream: *mut FILE) -> c_int;
+    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
+    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn aio_read(request: *mut aiocb) -> c_int;
+    fn aio_write(request: *mut aiocb) -> c_int;
+    fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int;
+
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long as Syscall;
+}

@@ -1,0 +1,95 @@
+//! A connection's rings, and what we last heard from the kernel about its socket.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rsocket::engine::Stream;
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
+
+use super::options::Cache;
+use super::patience::Patience;
+use crate::runtime::clock::Nanos;
+
+/// Rings that may use their large blocks, which bounds the memory that a process commits.
+const MAX_BULK_RINGS: u32 = 1024;
+
+/// Balanced by drops, so a fork or a signal cannot spoil it.
+static BULK_RINGS: AtomicU32 = AtomicU32::new(0);
+
+pub struct Link {
+    pub stream: Box<Stream>,
+    /// The socket's state when we last asked. It has `IN` if the kernel may have news for a reader,
+    /// and lacks `OUT` if the send buffer may have filled.
+    pub kernel: PollFlags,
+    /// The tick at which we last asked.
+    pub consulted: Nanos,
+    /// Threads asleep on the doorbell. It is not silenced under them, or they could miss it.
+    pub sleepers: u32,
+    pub has_rung: bool,
+    pub options: Cache,
+    pub patience: Patience,
+    pub has_marked: bool,
+    /// The peer stopped sending before we could offer our ring.
+    pub too_late_to_offer: bool,
+    pub upgrades: u32,
+    is_bulk: bool,
+}
+
+impl Link {
+    pub fn new(stream: Box<Stream>, upgrades: u32) -> Self {
+        Self {
+            stream,
+            kernel: PollFlags::IN,
+            consulted: 0,
+            sleepers: 0,
+            has_rung: false,
+            options: Cache::default(),
+            patience: Patience::default(),
+            has_marked: false,
+            too_late_to_offer: false,
+            upgrades,
+            is_bulk: false,
+        }
+    }
+
+    pub fn doorbell(&self) -> Option<&Arc<Descriptor>> {
+        self.stream.doorbell()
+    }
+
+    /// Whether a reader can do without the kernel.
+    #[inline]
+    pub fn is_quiet_for_reading(&self) -> bool {
+        let inbound = self.stream.inbound();
+        (self.kernel - PollFlags::OUT).is_empty()
+            && !inbound.lanes().expects_tcp()
+            && !inbound.is_shut()
+    }
+
+    /// Whether the ring alone says what `poll` should.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.is_quiet_for_reading() && self.kernel.contains(PollFlags::OUT)
+    }
+
+    /// Returns false if the budget is used up.
+    pub fn go_bulk(&mut self) -> bool {
+        let within_budget = |rings| (rings < MAX_BULK_RINGS).then_some(rings + 1);
+        if !self.is_bulk
+            && BULK_RINGS
+                .fetch_update(Relaxed, Relaxed, within_budget)
+                .is_ok()
+        {
+            self.is_bulk = true;
+            self.stream.go_bulk();
+        }
+        self.is_bulk
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        BULK_RINGS.fetch_sub(self.is_bulk.into(), Relaxed);
+    }
+}

@@ -1,0 +1,106 @@
+//! Copies a stream out of the ring and TCP, in the order that the lanes give.
+//!
+//! `queued` is always what TCP held before the ring was last polled; see [`Lanes::next`].
+
+use std::os::fd::RawFd;
+
+use rsocket::engine::Stream;
+use rsocket::protocol::{Lanes, Piece};
+use rustix::net::{RecvFlags, recv};
+
+use super::Scatter;
+use crate::sys::borrow;
+
+/// Holds the ring's side of a stream.
+pub trait Source {
+    fn lanes(&self) -> &Lanes;
+    fn peek(&self, skip: usize, into: &mut [u8]) -> usize;
+    fn consume(&mut self, piece: Piece);
+}
+
+impl Source for Stream {
+    #[inline]
+    fn lanes(&self) -> &Lanes {
+        self.inbound().lanes()
+    }
+
+    #[inline]
+    fn peek(&self, skip: usize, into: &mut [u8]) -> usize {
+        self.peek(skip, into)
+    }
+
+    #[inline]
+    fn consume(&mut self, piece: Piece) {
+        self.consume(piece);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Copied {
+    pub ring: usize,
+    pub tcp: usize,
+}
+
+impl Copied {
+    #[inline]
+    pub fn total(self) -> usize {
+        self.ring + self.tcp
+    }
+
+    #[inline]
+    fn add(&mut self, piece: Piece) {
+        match piece {
+            Piece::Ring(len) => self.ring += len,
+            Piece::Tcp(len) => self.tcp += len,
+        }
+    }
+}
+
+/// Asking for no more than is queued means that it never consumes the socket's error.
+fn from_kernel(fd: RawFd, into: &mut [u8], flags: RecvFlags) -> usize {
+    recv(borrow(fd), into, flags | RecvFlags::DONTWAIT).map_or(0, |(len, _)| len)
+}
+
+#[inline]
+pub fn read(source: &mut impl Source, fd: RawFd, queued: usize, into: &mut Scatter<'_>) -> Copied {
+    let mut copied = Copied::default();
+    while let Some(piece) = source.lanes().next(queued - copied.tcp) {
+        let len = into.fill(piece.bytes(), |buffer| match piece {
+            Piece::Ring(_) => source.peek(0, buffer),
+            Piece::Tcp(_) => from_kernel(fd, buffer, RecvFlags::empty()),
+        });
+        if len == 0 {
+            break;
+        }
+        source.consume(piece.at_most(len));
+        copied.add(piece.at_most(len));
+    }
+    copied
+}
+
+/// As [`read`], but takes nothing.
+#[cold]
+pub fn preview(source: &impl Source, fd: RawFd, queued: usize, into: &mut Scatter<'_>) -> usize {
+    let mut tcp = vec![0; queued.min(into.room())];
+    let queued = if tcp.is_empty() {
+        0
+    } else {
+        from_kernel(fd, &mut tcp, RecvFlags::PEEK)
+    };
+    let (mut lanes, mut copied) = (source.lanes().clone(), Copied::default());
+    while let Some(piece) = lanes.next(queued - copied.tcp) {
+        let len = into.fill(piece.bytes(), |buffer| match piece {
+            Piece::Ring(_) => source.peek(copied.ring, buffer),
+            Piece::Tcp(_) => {
+                buffer.copy_from_slice(&tcp[copied.tcp..][..buffer.len()]);
+                buffer.len()
+            }
+        });
+        if len == 0 {
+            break;
+        }
+        lanes.advance(piece.at_most(len));
+        copied.add(piece.at_most(len));
+    }
+    copied.total()
+}

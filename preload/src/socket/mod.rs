@@ -1,0 +1,251 @@
+//! A TCP socket, and the rings beside it.
+//!
+//! Its [`Path`] starts as TCP, becomes rings once the connection is busy and the peer is found, and
+//! goes back through draining when either end hands back. Everything done under a socket's lock is
+//! brief; waiting happens outside it.
+
+mod hand_back;
+mod leftover;
+mod link;
+mod merge;
+mod options;
+mod patience;
+mod readiness;
+mod receive;
+mod scatter;
+mod search;
+mod send;
+mod sleeper;
+mod transfer;
+mod upgrade;
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use leftover::Leftover;
+use link::Link;
+pub use scatter::Scatter;
+use search::Search;
+pub use sleeper::Sleeper;
+
+use crate::descriptors::tags;
+use crate::epoll::Watch;
+use crate::reason::Reason;
+use crate::runtime::lock::{Guard, Lock};
+use crate::runtime::log::{Level, log};
+use crate::sys::tcp;
+
+pub struct Socket {
+    state: Lock<State>,
+    /// Held by a send that has to let go of `state` midway, to keep other threads' bytes out of it.
+    turn: Lock<()>,
+}
+
+enum Path {
+    Tcp(Search),
+    Rings(Box<Link>),
+    /// The rings are gone, and some of their bytes have yet to be read.
+    Draining(Box<Leftover>),
+}
+
+/// Bytes that the program has moved.
+#[derive(Default)]
+struct Counters {
+    tcp_read: u64,
+    tcp_written: u64,
+    /// On rings that are gone; see [`State::ring_received`].
+    ring_received: u64,
+    ring_sent: u64,
+}
+
+pub struct State {
+    path: Path,
+    /// Every number that the socket has. Empty once it is closed.
+    fds: Vec<RawFd>,
+    /// Why it is on TCP, when it is.
+    reason: Reason,
+    addresses: Option<(SocketAddr, SocketAddr)>,
+    counters: Counters,
+    /// Threads in a kernel call on it, which a ring could not wake and whose bytes are not counted yet.
+    kernel_readers: u32,
+    kernel_writers: u32,
+    evidence: upgrade::Evidence,
+    write_shut: bool,
+    /// Another process may hold it too.
+    shared: bool,
+    /// What a listener passes on to the connections that it accepts.
+    legacy: Option<Reason>,
+    pub watches: Vec<Watch>,
+}
+
+impl Socket {
+    pub fn new(fd: RawFd, reason: Reason) -> Self {
+        let state = State {
+            path: Path::Tcp(Search::new(0)),
+            fds: vec![fd],
+            legacy: reason.is_inherited().then(|| reason.clone()),
+            reason,
+            addresses: None,
+            counters: Counters::default(),
+            kernel_readers: 0,
+            kernel_writers: 0,
+            evidence: upgrade::Evidence::default(),
+            write_shut: false,
+            shared: false,
+            watches: Vec::new(),
+        };
+        Self {
+            state: Lock::new(state),
+            turn: Lock::new(()),
+        }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Makes the program's own call, with no lock held, and then runs `leave` under the lock. It
+    /// does that when cancellation unwinds out of the call, too.
+    fn call_kernel<T>(
+        &self,
+        kernel: impl FnOnce() -> T,
+        leave: fn(&mut State),
+    ) -> (T, Guard<'_, State>) {
+        struct Cancelled<'a>(&'a Socket, fn(&mut State));
+        impl Drop for Cancelled<'_> {
+            fn drop(&mut self) {
+                (self.1)(&mut self.0.lock());
+            }
+        }
+        let cancelled = Cancelled(self, leave);
+        let result = kernel();
+        std::mem::forget(cancelled);
+        let mut state = self.lock();
+        leave(&mut state);
+        (result, state)
+    }
+}
+
+impl State {
+    /// A number for our own system calls. It cannot be closed while the lock is held.
+    #[inline]
+    fn fd(&self) -> RawFd {
+        self.fds.first().copied().unwrap_or(-1)
+    }
+
+    /// Another thread has closed it during our call.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.fds.is_empty()
+    }
+
+    #[inline]
+    fn link(&mut self) -> Option<&mut Link> {
+        match &mut self.path {
+            Path::Rings(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    /// Whether reads and waits are ours to do, because bytes may be where the kernel cannot see them.
+    #[inline]
+    pub fn reads_ring(&self) -> bool {
+        match &self.path {
+            Path::Tcp(_) => false,
+            Path::Rings(link) => link.stream.inbound().is_offering(),
+            Path::Draining(_) => true,
+        }
+    }
+
+    /// Grows whenever bytes arrive on a ring.
+    #[inline]
+    pub fn ring_received(&self) -> u64 {
+        match &self.path {
+            Path::Rings(link) => self.counters.ring_received + link.stream.inbound().received(),
+            _ => self.counters.ring_received,
+        }
+    }
+
+    /// The reason that a connection accepted from this socket starts with.
+    pub fn legacy(&self) -> Reason {
+        self.legacy.clone().unwrap_or(Reason::NotBusy)
+    }
+
+    pub fn add_descriptor(&mut self, fd: RawFd) {
+        self.fds.push(fd);
+        if self.reads_ring() {
+            tags::set(fd, tags::RING);
+        }
+        match fd {
+            libc::STDIN_FILENO => self.leave_hooks(Reason::StandardStream),
+            libc::STDOUT_FILENO | libc::STDERR_FILENO => self.hand_back(Reason::StandardStream),
+            _ => {}
+        }
+    }
+
+    /// `is_open` is false if the number was closed unseen, and is some other file's by now.
+    pub fn remove_descriptor(&mut self, fd: RawFd, is_open: bool) {
+        if !is_open {
+            self.fds.retain(|&other| other != fd);
+            self.watches
+                .extract_if(.., |watch| watch.fd() == fd)
+                .for_each(Watch::abandon);
+        }
+        if self.fds.iter().all(|&other| other == fd) {
+            self.close();
+        } else if self.watches.iter().any(|watch| watch.fd() == fd) {
+            // The kernel keeps that registration, and we could no longer change it.
+            self.hand_back(Reason::Feature(
+                "an epoll registration that outlives its descriptor",
+            ));
+        }
+        self.watches
+            .extract_if(.., |watch| watch.fd() == fd)
+            .for_each(|mut watch| {
+                watch.return_to_kernel();
+            });
+        self.fds.retain(|&other| other != fd);
+    }
+
+    fn close(&mut self) {
+        let was_on_rings = self.link().is_some();
+        if was_on_rings {
+            self.retire(false);
+        }
+        if self.unread() > 0 && !self.shared {
+            tcp::reset_on_close(self.fd());
+        }
+        self.path = Path::Tcp(Search::new(0));
+        let Counters {
+            tcp_read,
+            tcp_written,
+            ring_received,
+            ring_sent,
+        } = self.counters;
+        let level = if self.addresses.is_some() {
+            Level::Info
+        } else {
+            Level::Debug
+        };
+        let bytes = format_args!(
+            "sent {ring_sent} bytes on the ring and {tcp_written} on TCP, received {ring_received} and {tcp_read}"
+        );
+        if was_on_rings {
+            self.log(level, format_args!("closed: {bytes}"));
+        } else {
+            self.log(
+                level,
+                format_args!("closed on TCP, because {}: {bytes}", self.reason),
+            );
+        }
+        self.reason = Reason::Closed;
+    }
+
+    fn log(&self, level: Level, message: std::fmt::Arguments<'_>) {
+        match self.addresses {
+            Some((local, peer)) => log(level, format_args!("{local} to {peer}: {message}")),
+            None => log(level, format_args!("descriptor {}: {message}", self.fd())),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Socket options: those that the rings can live with, and those that we must obey ourselves.
+
+use std::os::fd::RawFd;
+
+use libc::c_int;
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::Result;
+use rustix::net::sockopt::{Timeout, socket_timeout};
+
+use super::{Socket, State};
+use crate::reason::Reason;
+use crate::runtime::clock::Deadline;
+use crate::sys::{borrow, tcp};
+
+/// The kernel's values, kept while the connection is on its rings and so has no other holder.
+#[derive(Default)]
+pub struct Cache {
+    nonblocking: Option<bool>,
+    receive_timeout: Option<Deadline>,
+}
+
+/// Options that do not change what a read or write does, or that we obey. Any other hands back.
+fn is_harmless(level: c_int, name: c_int) -> bool {
+    use libc::*;
+    let names: &[c_int] = match level {
+        SOL_SOCKET => &[
+            SO_BINDTODEVICE,
+            SO_BINDTOIFINDEX,
+            SO_BROADCAST,
+            SO_BUSY_POLL,
+            SO_DEBUG,
+            SO_DONTROUTE,
+            SO_INCOMING_CPU,
+            SO_KEEPALIVE,
+            SO_LINGER,
+            SO_MARK,
+            SO_OOBINLINE,
+            SO_PRIORITY,
+            SO_RCVBUF,
+            SO_RCVBUFFORCE,
+            SO_RCVTIMEO,
+            SO_REUSEADDR,
+            SO_REUSEPORT,
+            SO_SNDBUF,
+            SO_SNDBUFFORCE,
+            SO_SNDTIMEO,
+            SO_ATTACH_REUSEPORT_CBPF,
+            SO_ATTACH_REUSEPORT_EBPF,
+        ],
+        IPPROTO_TCP => &[
+            TCP_CONGESTION,
+            TCP_CORK,
+            TCP_DEFER_ACCEPT,
+            TCP_FASTOPEN,
+            TCP_KEEPCNT,
+            TCP_KEEPIDLE,
+            TCP_KEEPINTVL,
+            TCP_LINGER2,
+            TCP_MAXSEG,
+            TCP_NODELAY,
+            TCP_NOTSENT_LOWAT,
+            TCP_QUICKACK,
+            TCP_SYNCNT,
+            TCP_THIN_LINEAR_TIMEOUTS,
+            TCP_USER_TIMEOUT,
+            TCP_WINDOW_CLAMP,
+        ],
+        IPPROTO_IP => &[
+            IP_BIND_ADDRESS_NO_PORT,
+            IP_FREEBIND,
+            IP_MTU_DISCOVER,
+            IP_TOS,
+            IP_TTL,
+        ],
+        IPPROTO_IPV6 => &[
+            IPV6_FREEBIND,
+            IPV6_MTU_DISCOVER,
+            IPV6_TCLASS,
+            IPV6_UNICAST_HOPS,
+            IPV6_V6ONLY,
+        ],
+        _ => &[],
+    };
+    names.contains(&name)
+}
+
+/// What may have been set before we saw the socket, or on the listener that it came from.
+pub fn check(fd: RawFd) -> std::result::Result<(), Reason> {
+    if !tcp::is_tcp(fd) {
+        return Err(Reason::NotTcp);
+    }
+    if tcp::low_water_mark(fd) > 1 {
+        return Err(Reason::Feature("a low-water mark"));
+    }
+    if has_flag(fd, OFlags::ASYNC) {
+        return Err(Reason::Feature("signal-driven I/O"));
+    }
+    Ok(())
+}
+
+fn has_flag(fd: RawFd, flag: OFlags) -> bool {
+    fcntl_getfl(borrow(fd)).is_ok_and(|flags| flags.contains(flag))
+}
+
+fn timeout(fd: RawFd, direction: Timeout) -> Deadline {
+    Deadline::from_duration(socket_timeout(borrow(fd), direction).ok().flatten())
+}
+
+impl Socket {
+    pub fn set_option(
+        &self,
+        level: c_int,
+        name: c_int,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        // The lock keeps the rings from being used between the change and our answer to it.
+        let mut state = self.lock();
+        let done = kernel()?;
+        if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
+            if let Err(reason) = check(state.fd()) {
+                state.hand_back(reason);
+            }
+        } else if !is_harmless(level, name) {
+            state.hand_back(Reason::Option { level, name });
+        }
+        state.forget_options();
+        Ok(done)
+    }
+
+    /// Changes the file's flags.
+    pub fn set_flags(
+        &self,
+        is_async: bool,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let mut state = self.lock();
+        if is_async {
+            state.hand_back(Reason::Feature("signal-driven I/O"));
+        }
+        state.forget_options();
+        kernel()
+    }
+
+    pub fn shutdown(&self, how: c_int, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        let mut state = self.lock();
+        match how {
+            libc::SHUT_WR => {
+                // The message comes first, so that the peer does not take our FIN for a death.
+                if let Some(link) = state.link() {
+                    link.stream.shutdown();
+                }
+                state.write_shut = true;
+            }
+            libc::SHUT_RD | libc::SHUT_RDWR => {
+                state.hand_back(Reason::Feature("shutdown for reading"))
+            }
+            _ => {}
+        }
+        let done = kernel();
+        state.expect_news();
+        done
+    }
+}
+
+impl State {
+    fn forget_options(&mut self) {
+        if let Some(link) = self.link() {
+            link.options = Cache::default();
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_nonblocking(&mut self) -> bool {
+        let fd = self.fd();
+        let ask = || has_flag(fd, OFlags::NONBLOCK);
+        self.link().map_or_else(ask, |link| {
+            *link.options.nonblocking.get_or_insert_with(ask)
+        })
+    }
+
+    pub(super) fn receive_timeout(&mut self) -> Deadline {
+        let fd = self.fd();
+        let ask = || timeout(fd, Timeout::Recv);
+        self.link().map_or_else(ask, |link| {
+            *link.options.receive_timeout.get_or_insert_with(ask)
+        })
+    }
+
+    pub(super) fn send_timeout(&self) -> Deadline {
+        timeout(self.fd(), Timeout::Send)
+    }
+}

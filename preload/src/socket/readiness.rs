@@ -1,0 +1,145 @@
+//! What `poll` should say of a socket, and when the kernel must be asked.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::event::PollFlags;
+
+use super::merge::Source;
+use super::{Path, State};
+use crate::reason::Reason;
+use crate::runtime::clock;
+use crate::sys::sleep::{events_of, glance, watch};
+use crate::sys::tcp;
+
+/// After any of these, no more bytes will come by TCP.
+pub const ENDED: PollFlags = PollFlags::RDHUP.union(PollFlags::HUP).union(PollFlags::ERR);
+
+impl State {
+    pub fn doorbell(&self) -> Option<RawFd> {
+        match &self.path {
+            Path::Rings(link) => link.doorbell().map(|doorbell| doorbell.as_raw_fd()),
+            _ => None,
+        }
+    }
+
+    /// The socket's events. It makes no system call if [`Self::is_quiet`].
+    #[inline]
+    pub fn readiness(&mut self) -> PollFlags {
+        self.poll_ring();
+        let mut events = if self.is_quiet() {
+            PollFlags::OUT
+        } else {
+            self.consult()
+        };
+        let has_ring_bytes = match &mut self.path {
+            Path::Tcp(_) => false,
+            Path::Rings(link) => link.stream.lanes().next(0).is_some(),
+            Path::Draining(leftover) => leftover.with(|rest| rest.lanes().next(0).is_some()),
+        };
+        if has_ring_bytes || events.contains(PollFlags::IN) {
+            events |= PollFlags::IN | PollFlags::RDNORM;
+        }
+        if events.contains(PollFlags::OUT) {
+            events |= PollFlags::WRNORM;
+        }
+        events
+    }
+
+    /// Whether the ring alone can say what is ready, which makes spinning cheap.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        matches!(&self.path, Path::Rings(link) if link.is_quiet())
+    }
+
+    /// The kernel has signalled something on the socket or its doorbell, so ask before relying on it.
+    pub fn expect_news(&mut self) {
+        if let Some(link) = self.link() {
+            link.kernel |= PollFlags::IN;
+        }
+    }
+
+    /// A caller that stays off the kernel would miss a killed peer, so it asks once a tick. An epoll
+    /// set that has asked about all its sockets spares each of them that.
+    #[inline]
+    pub(super) fn consult_if_due(&mut self) {
+        let Path::Rings(link) = &mut self.path else {
+            return;
+        };
+        let tick = clock::last_tick();
+        if link.consulted == tick {
+            return;
+        }
+        let is_covered = self
+            .watches
+            .iter()
+            .filter_map(|watch| watch.adopter())
+            .any(|set| set.asked.load(Relaxed) == tick);
+        if is_covered && link.is_quiet_for_reading() {
+            link.consulted = tick;
+        } else {
+            self.consult();
+        }
+    }
+
+    /// Asks the kernel about the socket, then polls the ring, and deals with a peer that has gone.
+    #[inline(never)]
+    pub(super) fn consult(&mut self) -> PollFlags {
+        let interest = PollFlags::IN | PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP;
+        let mut fds = [
+            watch(self.fd(), interest),
+            watch(self.doorbell().unwrap_or(-1), PollFlags::RDHUP),
+        ];
+        // With two descriptors it needs no memory, and cannot fail.
+        let _ = glance(&mut fds);
+        let (events, has_hung_up) = (events_of(&fds[0]), fds[1].revents != 0);
+        let Some(link) = self.link() else {
+            self.finish_draining();
+            return events;
+        };
+        (link.kernel, link.consulted) = (events, clock::last_tick());
+        self.poll_ring();
+        let Some(link) = self.link() else {
+            return events;
+        };
+
+        // A peer that closes or hands back says so first, and the poll has dealt with that.
+        let fin_is_unexplained =
+            events.contains(PollFlags::RDHUP) && !link.stream.inbound().is_shut();
+        if events.intersects(PollFlags::ERR | PollFlags::NVAL) {
+            self.hand_back(Reason::PeerLeft);
+        } else if events.contains(PollFlags::PRI) {
+            self.hand_back(Reason::Feature("urgent data"));
+        } else if has_hung_up || fin_is_unexplained {
+            let sent = link.stream.outbound().sent();
+            if link
+                .stream
+                .peer_cursor()
+                .is_some_and(|cursor| cursor.ring < sent)
+            {
+                // Its kernel would have sent a reset, had it known of the unread bytes.
+                self.retire(true);
+                self.explain(Reason::PeerDied);
+                return self.consult();
+            }
+            if has_hung_up {
+                self.hand_back(Reason::PeerLeft);
+            }
+        }
+        events
+    }
+
+    /// What `FIONREAD` should say.
+    pub fn readable_bytes(&mut self) -> usize {
+        let fd = self.fd();
+        let queued = tcp::queued(fd);
+        self.poll_ring();
+        match &mut self.path {
+            Path::Tcp(_) => queued,
+            Path::Rings(link) => link.stream.lanes().deliverable(queued),
+            Path::Draining(leftover) => {
+                leftover.with(|rest| rest.lanes().deliverable(tcp::queued(fd)))
+            }
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Reading.
+
+use std::os::fd::RawFd;
+
+use libc::c_int;
+use rsocket::protocol::Lanes;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, recv, sockopt};
+
+use super::leftover::Rest;
+use super::merge::{self, Copied, Source};
+use super::readiness::ENDED;
+use super::{Path, Scatter, Socket, State};
+use crate::descriptors::Handle;
+use crate::runtime::clock::{Deadline, MILLISECOND};
+use crate::runtime::lock::Guard;
+use crate::runtime::signals::Shield;
+use crate::sys::{self, borrow, tcp};
+use crate::wait::spin::Spin;
+
+/// A longer `MSG_WAITALL` is not left to the kernel, where the upgrade could not go on.
+const LONG_READ: usize = 256 << 10;
+
+/// One read, across its attempts.
+struct Request<'a> {
+    into: Scatter<'a>,
+    peeks: bool,
+    /// It returns once it has this much.
+    enough: usize,
+    got: usize,
+}
+
+impl Handle<Socket> {
+    /// `kernel` makes the program's own call.
+    #[inline]
+    pub fn receive(
+        &self,
+        into: Scatter<'_>,
+        flags: c_int,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
+            return kernel();
+        }
+        sys::cancellation_point();
+        let peeks = flags & libc::MSG_PEEK != 0;
+        let enough = if flags & libc::MSG_WAITALL == 0 {
+            1
+        } else {
+            into.room().max(1)
+        };
+        let mut request = Request {
+            into,
+            peeks,
+            enough,
+            got: 0,
+        };
+
+        let mut state = self.lock();
+        state.evidence.has_read = true;
+        state.advance(self);
+        if !state.reads_ring() && (enough <= LONG_READ || peeks || !state.is_hopeful()) {
+            return self.receive_in_kernel(state, peeks, kernel);
+        }
+        if request.into.room() == 0 {
+            drop(state);
+            return self.receive_nothing(flags);
+        }
+        if let Some(result) = state.attempt(&mut request) {
+            return result;
+        }
+        if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() {
+            return request.partial(Errno::AGAIN);
+        }
+        let deadline = state.receive_timeout();
+        let shield = Shield::raise();
+        drop(state);
+        self.wait_to_receive(&shield, &mut request, deadline)
+    }
+
+    /// A read of no bytes still waits until there is one.
+    #[cold]
+    fn receive_nothing(&self, flags: c_int) -> Result<usize> {
+        let (fd, flags) = (borrow(self.lock().fd()), flags | libc::MSG_PEEK);
+        let kernel: &dyn Fn() -> Result<usize> =
+            &|| recv(fd, &mut [0u8], RecvFlags::from_bits_retain(flags as u32)).map(|(len, _)| len);
+        self.receive(Scatter::new(&mut [0]), flags, kernel)
+            .map(|_| 0)
+    }
+
+    fn receive_in_kernel(
+        &self,
+        mut state: Guard<'_, State>,
+        peeks: bool,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        state.kernel_readers += 1;
+        drop(state);
+        let (result, mut state) = self.call_kernel(kernel, |state| state.kernel_readers -= 1);
+        state.evidence.note_read(result == Err(Errno::AGAIN));
+        match result {
+            // A peer that died with our ring bytes unread has sent FIN where TCP would reset.
+            Ok(0) if state.link().is_some() && state.consult().contains(PollFlags::ERR) => {
+                sockopt::socket_error(borrow(state.fd()))??;
+            }
+            Ok(len @ 1..) if !peeks => state.count_tcp_read(len),
+            _ => {}
+        }
+        result
+    }
+
+    #[inline(never)]
+    fn wait_to_receive(
+        &self,
+        shield: &Shield,
+        request: &mut Request<'_>,
+        mut deadline: Deadline,
+    ) -> Result<usize> {
+        let mut spin = Spin::new();
+        loop {
+            let mut state = self.lock();
+            let before = request.got;
+            state.advance(self);
+            if let Some(result) = state.attempt(request) {
+                spin.paid();
+                return result;
+            }
+            let is_quiet = state.link().is_some_and(|link| link.is_quiet_for_reading());
+            let (arrivals, had_rings) = (state.ring_received(), state.link().is_some());
+            drop(state);
+
+            if request.got > before {
+                std::mem::replace(&mut spin, Spin::new()).paid();
+            }
+            if shield.is_signalled() {
+                if request.got > 0 || deadline != Deadline::Never || !shield.may_restart() {
+                    return request.partial(Errno::INTR);
+                }
+                shield.run_handlers();
+            }
+            let mut timeout = deadline.left();
+            if timeout == Some(0) {
+                return request.partial(Errno::AGAIN);
+            }
+            if is_quiet && spin.again() {
+                continue;
+            }
+            let mut interest = PollFlags::IN | PollFlags::RDHUP;
+            if request.peeks && request.got > 0 && !is_quiet {
+                // What we have peeked at keeps TCP readable, so it cannot tell us of more.
+                (interest, timeout) = (
+                    PollFlags::RDHUP,
+                    Some(timeout.unwrap_or(MILLISECOND).min(MILLISECOND)),
+                );
+            }
+            self.sleep(shield, interest, timeout, |state| {
+                state.poll_ring();
+                state.ring_received() != arrivals || state.link().is_some() != had_rings
+            });
+        }
+    }
+}
+
+impl Request<'_> {
+    fn partial(&self, otherwise: Errno) -> Result<usize> {
+        if self.got > 0 {
+            Ok(self.got)
+        } else {
+            Err(otherwise)
+        }
+    }
+}
+
+impl State {
+    /// Reads what there is, without waiting. Returns the call's result, if it is over.
+    #[inline]
+    fn attempt(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
+        self.pull(request);
+        if request.got >= request.enough {
+            return Some(Ok(request.got));
+        }
+        self.consult_if_due();
+        if self
+            .link()
+            .is_some_and(|link| link.is_quiet_for_reading() && link.stream.inbound().unread() == 0)
+        {
+            return None;
+        }
+        self.attempt_with_kernel(request)
+    }
+
+    #[inline(never)]
+    fn attempt_with_kernel(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
+        if self.is_closed() {
+            return Some(request.partial(Errno::BADF));
+        }
+        // Asked before the pull, so that whatever came before an ending is read before it.
+        let events = self.consult();
+        self.pull(request);
+        if request.got >= request.enough {
+            return Some(Ok(request.got));
+        }
+        // TCP counts no bytes past an urgent mark, so only its own read can go on from there.
+        let at_urgent_mark =
+            events.contains(PollFlags::IN) && !self.reads_ring() && tcp::queued(self.fd()) == 0;
+        if !events.intersects(ENDED) && !at_urgent_mark {
+            return None;
+        }
+        if request.got > 0 {
+            return Some(Ok(request.got));
+        }
+        self.kernel_verdict(request)
+    }
+
+    /// Lets the kernel give the end of file or the error.
+    fn kernel_verdict(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
+        let peek = if request.peeks {
+            RecvFlags::PEEK
+        } else {
+            RecvFlags::empty()
+        };
+        let (fd, mut verdict) = (borrow(self.fd()), Ok(0));
+        let len = request.into.fill(usize::MAX, |buffer| {
+            verdict = recv(fd, buffer, RecvFlags::DONTWAIT | peek).map(|(len, _)| len);
+            verdict.unwrap_or(0)
+        });
+        if len > 0 && !request.peeks {
+            self.count_tcp_read(len);
+        }
+        Some(verdict).filter(|&verdict| verdict != Err(Errno::AGAIN))
+    }
+
+    /// Copies what can be delivered now.
+    #[inline]
+    fn pull(&mut self, request: &mut Request<'_>) {
+        if self.link().is_some_and(|link| {
+            link.kernel.contains(PollFlags::IN) && !link.stream.lanes().expects_tcp()
+        }) {
+            self.consult();
+        }
+        self.poll_ring();
+        let fd = self.fd();
+        match self.link() {
+            Some(link) if link.is_quiet_for_reading() => {
+                copy(&mut *link.stream, fd, 0, request);
+            }
+            _ => self.pull_with_tcp(request),
+        }
+    }
+
+    #[inline(never)]
+    fn pull_with_tcp(&mut self, request: &mut Request<'_>) {
+        let fd = self.fd();
+        let queued = tcp::queued(fd);
+        self.poll_ring();
+        let copied = match &mut self.path {
+            Path::Rings(link) if link.stream.inbound().is_offering() => {
+                copy(&mut *link.stream, fd, queued, request)
+            }
+            // Another holder may have read TCP since we asked.
+            Path::Draining(leftover) => {
+                leftover.with(|rest| copy(rest, fd, tcp::queued(fd), request))
+            }
+            _ => copy(
+                &mut Rest::new(Vec::new(), Lanes::default()),
+                fd,
+                tcp::queued(fd),
+                request,
+            ),
+        };
+        if copied.tcp > 0 {
+            self.count_tcp_read(copied.tcp);
+        }
+        self.finish_draining();
+    }
+
+    fn count_tcp_read(&mut self, len: usize) {
+        self.counters.tcp_read += len as u64;
+        if let Path::Tcp(search) = &mut self.path {
+            search.note_transfer(len);
+        }
+    }
+}
+
+/// Returns what was taken, which for a peek is nothing.
+#[inline]
+fn copy(source: &mut impl Source, fd: RawFd, queued: usize, request: &mut Request<'_>) -> Copied {
+    if request.peeks {
+        request.got = merge::preview(source, fd, queued, &mut request.into.clone());
+        return Copied::default();
+    }
+    let copied = merge::read(source, fd, queued, &mut request.into);
+    request.got += copied.total();
+    copied
+}

@@ -1,0 +1,89 @@
+//! Where one read puts its bytes.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+
+use libc::iovec;
+
+/// It is `Copy` so that a peek can start again; only one copy is written through at a time.
+#[derive(Clone, Copy)]
+pub struct Scatter<'a> {
+    first: iovec,
+    rest: &'a [iovec],
+    room: usize,
+    /// `first` is a scratch buffer, used again and again.
+    discards: bool,
+    buffers: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Scatter<'a> {
+    #[inline]
+    pub fn new(buffer: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is valid for its own length and lifetime.
+        unsafe { Self::from_raw(buffer.as_mut_ptr().cast(), buffer.len()) }
+    }
+
+    /// # Safety
+    /// `len` bytes at `start` must be writable during `'a`.
+    #[inline]
+    pub unsafe fn from_raw(start: *mut libc::c_void, len: usize) -> Self {
+        Self {
+            first: iovec {
+                iov_base: start,
+                iov_len: len,
+            },
+            rest: &[],
+            room: len,
+            discards: false,
+            buffers: PhantomData,
+        }
+    }
+
+    /// # Safety
+    /// Each of the buffers must be writable during `'a`.
+    pub unsafe fn vectored(parts: &'a [iovec]) -> Self {
+        Self {
+            rest: parts,
+            room: parts
+                .iter()
+                .fold(0, |room, part| room.saturating_add(part.iov_len)),
+            ..Self::new(&mut [])
+        }
+    }
+
+    /// Room for `room` bytes that nobody wants, as for `MSG_TRUNC`.
+    pub fn discarding(scratch: &'a mut [u8], room: usize) -> Self {
+        Self {
+            room,
+            discards: true,
+            ..Self::new(scratch)
+        }
+    }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    /// Lets `fill` write to the start of the next buffer, up to `limit` bytes, and returns its count.
+    #[inline]
+    pub fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        while let (0, [next, rest @ ..]) = (self.first.iov_len, self.rest) {
+            (self.first, self.rest) = (*next, rest);
+        }
+        let len = limit.min(self.first.iov_len).min(self.room);
+        if len == 0 {
+            return 0;
+        }
+        // SAFETY: the constructor's caller vouched for this buffer, and the slice ends with `fill`.
+        let filled =
+            fill(unsafe { std::slice::from_raw_parts_mut(self.first.iov_base.cast(), len) })
+                .min(len);
+        self.room -= filled;
+        if !self.discards {
+            self.first.iov_base = self.first.iov_base.wrapping_byte_add(filled);
+            self.first.iov_len -= filled;
+        }
+        filled
+    }
+}

@@ -1,0 +1,239 @@
+//! Finds the other end of a busy connection, a step at a time, from inside the program's own calls.
+//!
+//! Both ends do the same: call the meeting place, and listen there if nobody answers. No step
+//! waits, and the steps grow further apart while nothing comes of them.
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use rsocket::engine::{self, Handshake, Step, Stream};
+use rsocket::protocol::{Dialect, Geometry};
+use rsocket::settings::Upgrade;
+use rsocket_cm::{Address, Event, Id, Rejection, Setting};
+
+use crate::reason::Reason;
+use crate::runtime::config;
+use crate::sys::diag::{self, FarEnd};
+use crate::sys::tcp;
+
+/// Work is counted in calls that moved data, and this many bytes count as one more.
+const BYTES_PER_CALL: u64 = 16 << 10;
+/// 48 round trips or 1.5 MiB, which leaves the handshake time to end within 64 or 4 MiB.
+const BUSY: u64 = 96;
+/// An end listens through this much work, in case its peer makes far fewer calls than it does.
+const LISTENING_WORK: u64 = 10_000;
+const LONGEST_PAUSE: u64 = 256;
+
+enum Stage {
+    /// Until `work` reaches `next_call`.
+    Idle,
+    Listening {
+        id: Box<Id>,
+        until: u64,
+    },
+    Shaking(Box<Handshake>),
+}
+
+pub struct Search {
+    stage: Stage,
+    calls: u64,
+    bytes: u64,
+    next_call: u64,
+    has_listened: bool,
+    /// Calls of any kind since the stage began, and the count at which to look again.
+    ticks: u64,
+    next_look: u64,
+    /// Earlier upgrades of this connection.
+    pub upgrades: u32,
+}
+
+pub enum Outcome {
+    Nothing,
+    Setback(Reason),
+    Found(Box<Stream>),
+}
+
+impl Search {
+    /// Each upgrade that did not last doubles the wait for the next.
+    pub fn new(upgrades: u32) -> Self {
+        let is_eager = config::settings().upgrade == Upgrade::Eager && upgrades == 0;
+        Self {
+            stage: Stage::Idle,
+            calls: 0,
+            bytes: 0,
+            next_call: if is_eager {
+                0
+            } else {
+                BUSY << upgrades.saturating_sub(1).min(12)
+            },
+            has_listened: false,
+            ticks: 0,
+            next_look: 0,
+            upgrades,
+        }
+    }
+
+    #[inline]
+    pub fn note_transfer(&mut self, bytes: usize) {
+        self.calls += 1;
+        self.bytes += bytes as u64;
+        self.ticks += bytes as u64 / BYTES_PER_CALL;
+    }
+
+    #[inline]
+    fn work(&self) -> u64 {
+        self.calls + self.bytes / BYTES_PER_CALL
+    }
+
+    /// Whether the calls have been large on average.
+    pub fn is_bulky(&self) -> bool {
+        self.bytes / self.calls.max(1) > Geometry::DEFAULT.small_bytes() as u64 / 2
+    }
+
+    /// Counts a call, and says whether it should take a step.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        self.ticks += 1;
+        match self.stage {
+            Stage::Idle => self.work() >= self.next_call,
+            _ => self.ticks >= self.next_look,
+        }
+    }
+
+    /// Whether it holds a descriptor.
+    pub fn is_open(&self) -> bool {
+        !matches!(self.stage, Stage::Idle)
+    }
+
+    /// It has listened in vain, and only calls now and then.
+    pub fn has_given_up(&self) -> bool {
+        self.has_listened && !self.is_open()
+    }
+
+    /// Closes whatever the search has open.
+    pub fn pause(&mut self) {
+        if self.is_open() {
+            self.has_listened = false;
+            self.enter(Stage::Idle);
+        }
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        (self.stage, self.ticks, self.next_look) = (stage, 0, 0);
+        self.next_call = self.next_call.max(self.work() + 1);
+    }
+
+    pub fn step(&mut self, fd: RawFd, addresses: &mut Option<(SocketAddr, SocketAddr)>) -> Outcome {
+        self.next_look = self.ticks + (self.ticks / 8).min(LONGEST_PAUSE);
+        let stepped = match std::mem::replace(&mut self.stage, Stage::Idle) {
+            Stage::Idle => self.begin(fd, addresses),
+            Stage::Listening { id, until } => self.listen(id, until),
+            Stage::Shaking(handshake) => self.shake(handshake),
+        };
+        if matches!(self.stage, Stage::Idle) {
+            self.next_call = 2 * self.work() + 1;
+        }
+        stepped.unwrap_or_else(Outcome::Setback)
+    }
+
+    fn begin(
+        &mut self,
+        fd: RawFd,
+        addresses: &mut Option<(SocketAddr, SocketAddr)>,
+    ) -> Result<Outcome, Reason> {
+        *addresses = tcp::addresses(fd);
+        let Some((local, peer)) = *addresses else {
+            return Ok(Outcome::Nothing);
+        };
+        super::options::check(fd)?;
+        let user = match diag::far_end(local, peer).map_err(Reason::from_netlink)? {
+            FarEnd::Elsewhere => return Err(Reason::PeerElsewhere),
+            FarEnd::Unheld => return Ok(Outcome::Nothing),
+            FarEnd::OwnedBy(user) if diag::is_overflow_user(user) => {
+                return Err(Reason::UnmappedUser);
+            }
+            FarEnd::OwnedBy(user) => user,
+        };
+        let place = Address::Connection { local, peer };
+        // The peer may start to listen between our call and our own listening.
+        for _ in 0..2 {
+            if let Some(handshake) = call(place, user)? {
+                self.enter(Stage::Shaking(handshake));
+                return Ok(Outcome::Nothing);
+            }
+            if self.has_listened {
+                break;
+            }
+            let mut id = new_id(user)?;
+            id.bind(place)?;
+            match id.listen(4) {
+                Err(rsocket_cm::Error::AddressInUse(_)) => continue,
+                listening => listening?,
+            }
+            self.has_listened = true;
+            let until = self.work() + LISTENING_WORK.max(2 * self.work());
+            self.enter(Stage::Listening {
+                id: Box::new(id),
+                until,
+            });
+            break;
+        }
+        Err(Reason::NoAnswer)
+    }
+
+    fn listen(&mut self, mut id: Box<Id>, until: u64) -> Result<Outcome, Reason> {
+        let event = id.next_event();
+        if let Some(Event::ConnectRequest { id, private_data }) = event {
+            // A caller that has given up must not cost us the chance to listen.
+            self.has_listened = false;
+            let handshake =
+                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT)?;
+            self.enter(Stage::Shaking(handshake));
+            return Ok(Outcome::Nothing);
+        }
+        if self.work() < until {
+            self.stage = Stage::Listening { id, until };
+        }
+        match event {
+            Some(Event::TurnedAway(error)) => Err(error.into()),
+            _ => Ok(Outcome::Nothing),
+        }
+    }
+
+    fn shake(&mut self, handshake: Box<Handshake>) -> Result<Outcome, Reason> {
+        match handshake.advance()? {
+            Step::Done(stream) => return Ok(Outcome::Found(stream)),
+            Step::Waiting(handshake) => self.stage = Stage::Shaking(handshake),
+        }
+        Ok(Outcome::Nothing)
+    }
+}
+
+fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
+    let mut id = Id::new();
+    id.set(Setting::PeerUser(peer_user))?;
+    Ok(id)
+}
+
+/// `None` if nobody listens.
+fn call(place: Address, peer_user: u32) -> Result<Option<Box<Handshake>>, engine::Error> {
+    let mut id = new_id(peer_user)?;
+    id.resolve_address(place)?;
+    loop {
+        match id.next_event() {
+            Some(Event::AddressResolved) => id.resolve_route()?,
+            Some(Event::RouteResolved) => {
+                if id.probe()? {
+                    return Handshake::connect(id, Dialect::BesideTcp, Geometry::DEFAULT).map(Some);
+                }
+            }
+            Some(Event::Rejected {
+                reason: Rejection::NobodyListens,
+                ..
+            }) => return Ok(None),
+            Some(Event::Rejected { reason, .. }) => return Err(engine::Error::Rejected(reason)),
+            Some(Event::Failed(error)) => return Err(error.into()),
+            _ => return Ok(None),
+        }
+    }
+}

@@ -1,0 +1,332 @@
+//! Writing: to the ring while it has room, and to TCP otherwise.
+
+use libc::c_int;
+use rsocket::protocol::{Gather, MAX_MESSAGE};
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+
+use super::patience::has_progressed;
+use super::{Path, Socket, State};
+use crate::descriptors::Handle;
+use crate::reason::Reason;
+use crate::runtime::clock::{self, Deadline};
+use crate::runtime::lock::Guard;
+use crate::runtime::signals::Shield;
+use crate::sys::{self, borrow};
+use crate::wait::spin::Spin;
+
+/// A longer write goes to TCP in pieces, so that it can move to the ring on the way.
+pub const PIECE: usize = 256 << 10;
+/// On TCP a longer write would have had to wait, and so would have been cut short by a signal.
+const TCP_HOLDS: usize = 4 << 20;
+/// The most that Linux moves in one call.
+const LONGEST_CALL: usize = 0x7fff_f000;
+
+const HARMLESS_FLAGS: c_int = libc::MSG_DONTWAIT
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_MORE
+    | libc::MSG_EOR
+    | libc::MSG_CONFIRM
+    | libc::MSG_DONTROUTE
+    | libc::MSG_WAITALL
+    | libc::MSG_CMSG_CLOEXEC;
+
+/// One write, across its attempts.
+struct Request<'a> {
+    data: Gather<'a>,
+    flags: c_int,
+    sent: usize,
+    /// Read from the socket when the write first has to wait.
+    deadline: Option<Deadline>,
+}
+
+impl Request<'_> {
+    fn partial(&self, otherwise: Errno) -> Result<usize> {
+        if self.sent > 0 {
+            Ok(self.sent)
+        } else {
+            Err(otherwise)
+        }
+    }
+
+    /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
+    fn needs(&self) -> usize {
+        if self.sent + self.data.len() <= MAX_MESSAGE {
+            self.data.len()
+        } else {
+            1
+        }
+    }
+}
+
+impl Handle<Socket> {
+    /// `kernel` makes the program's own call.
+    #[inline]
+    pub fn send(
+        &self,
+        mut data: Gather<'_>,
+        flags: c_int,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        if data.is_empty() {
+            return kernel();
+        }
+        sys::cancellation_point();
+        let mut state = self.lock();
+        if flags & !HARMLESS_FLAGS != 0 {
+            state.hand_back(Reason::Feature(if flags & libc::MSG_OOB != 0 {
+                "urgent data"
+            } else {
+                "a special send flag"
+            }));
+        }
+        state.advance(self);
+        state.consult_if_due();
+        if let Some(link) = state.link()
+            && data.len() <= link.stream.outbound().room()
+            && !self.turn.is_held()
+            && let sent @ 1.. = link.stream.send(&mut data)
+        {
+            link.patience.earn(sent);
+            return Ok(sent);
+        }
+        if !state.writes_ring() && (data.len() <= PIECE || !state.is_hopeful()) {
+            return self.send_in_kernel(state, kernel);
+        }
+        let shield = Shield::raise();
+        drop(state);
+        self.send_in_steps(&shield, data, flags, 0)
+    }
+
+    /// Lets the kernel take bytes that we do not hold, after those already on the ring.
+    pub(super) fn send_in_kernel(
+        &self,
+        mut state: Guard<'_, State>,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        state.spill();
+        state.kernel_writers += 1;
+        drop(state);
+        let (result, mut state) = self.call_kernel(kernel, |state| state.kernel_writers -= 1);
+        state.count_tcp_written(result.unwrap_or(0));
+        result
+    }
+
+    /// Goes on with a call that has `sent` bytes already, and returns its new total.
+    #[inline(never)]
+    pub(super) fn send_in_steps(
+        &self,
+        shield: &Shield,
+        data: Gather<'_>,
+        flags: c_int,
+        sent: usize,
+    ) -> Result<usize> {
+        let request = &mut Request {
+            data,
+            flags,
+            sent,
+            deadline: None,
+        };
+        loop {
+            if let Some(result) = self.take_turn(shield, request) {
+                return result;
+            }
+            let deadline = request
+                .deadline
+                .get_or_insert_with(|| self.lock().send_timeout());
+            let (timeout, restarts) = (
+                deadline.left(),
+                *deadline == Deadline::Never && shield.may_restart(),
+            );
+            if shield.is_signalled() {
+                if request.sent > 0 || !restarts {
+                    return request.partial(Errno::INTR);
+                }
+                shield.run_handlers();
+            }
+            if timeout == Some(0) {
+                return request.partial(Errno::AGAIN);
+            }
+            let events = self.sleep(shield, PollFlags::OUT, timeout, |_| false);
+            if request.sent > 0 && events.intersects(PollFlags::ERR | PollFlags::HUP) {
+                // The error is for the next call to find.
+                return Ok(request.sent);
+            }
+        }
+    }
+
+    /// Writes until the call is over, or until TCP is full and the call may block.
+    fn take_turn(&self, shield: &Shield, request: &mut Request<'_>) -> Option<Result<usize>> {
+        let _turn = self.turn.lock();
+        let mut may_wait = true;
+        loop {
+            let mut state = self.lock();
+            state.advance(self);
+            state.consult_if_due();
+            let sent = state.send_on_ring(request);
+            let limit = if shield.is_signalled() {
+                TCP_HOLDS
+            } else {
+                LONGEST_CALL - PIECE
+            };
+            if request.data.is_empty() || request.sent >= limit {
+                return Some(Ok(request.sent));
+            }
+            if sent > 0 {
+                may_wait = true;
+                continue;
+            }
+            let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
+            if may_wait && state.writes_ring() && state.kernel_writers == 0 {
+                drop(state);
+                may_wait = self.wait_for_room(shield, request.needs(), may_block);
+                continue;
+            }
+            match state.send_on_tcp(request) {
+                Ok(()) if request.data.is_empty() => return Some(Ok(request.sent)),
+                Ok(()) => may_wait = true,
+                Err(Errno::AGAIN) if may_block => return None,
+                Err(errno) => return Some(request.partial(errno)),
+            }
+        }
+    }
+
+    /// Waits briefly for the reader to free the ring. Returns whether it did.
+    fn wait_for_room(&self, shield: &Shield, needed: usize, may_block: bool) -> bool {
+        let has_room = |state: &mut State| {
+            state.poll_ring();
+            !state.writes_ring()
+                || state
+                    .link()
+                    .is_some_and(|link| link.stream.outbound().room() >= needed)
+        };
+        let (start, mut spin) = (clock::now(), Spin::new());
+        let (mut end, mut seen) = (start, None);
+        loop {
+            let (mut state, now) = (self.lock(), clock::now());
+            let is_ready = has_room(&mut state);
+            let Some(link) = state.link() else {
+                return false;
+            };
+            if is_ready {
+                link.patience.got_room(now - start, may_block);
+                spin.paid();
+                return true;
+            }
+            if now >= end || shield.is_signalled() {
+                let cursor = link.stream.peer_cursor().unwrap_or_default();
+                let goes_on = seen.is_none_or(|seen| may_block && has_progressed(seen, cursor));
+                match link.patience.allowance(cursor, may_block) {
+                    Some(allowance) if goes_on && !shield.is_signalled() => {
+                        (end, seen) = (now + allowance, Some(cursor))
+                    }
+                    None => return false,
+                    Some(_) => {
+                        link.patience.gave_up(now - start, cursor);
+                        return false;
+                    }
+                }
+            }
+            drop(state);
+            if !spin.again() {
+                let events = self.sleep(
+                    shield,
+                    PollFlags::empty(),
+                    Some(end.saturating_sub(now)),
+                    has_room,
+                );
+                let mut state = self.lock();
+                if state
+                    .link()
+                    .is_some_and(|link| link.kernel.contains(PollFlags::IN))
+                {
+                    state.consult();
+                }
+                if !events.is_empty() {
+                    return false;
+                }
+            }
+        }
+    }
+}
+
+impl State {
+    /// Whether the peer has offered its ring, and we may still use it.
+    pub(super) fn writes_ring(&mut self) -> bool {
+        self.link().is_some_and(|link| {
+            link.stream.outbound().is_granted() && link.stream.outbound().is_open()
+        })
+    }
+
+    /// Sends what there is room for, up to a piece, and returns how much that was.
+    fn send_on_ring(&mut self, request: &mut Request<'_>) -> usize {
+        self.poll_ring();
+        let before = request.sent;
+        while let Some(link) = self.link()
+            && link.stream.outbound().room() >= request.needs().max(1)
+            && !request.data.is_empty()
+            && request.sent - before < PIECE
+        {
+            if link.stream.outbound().needs_mark() {
+                self.try_mark();
+            }
+            let Some(link) = self.link() else { break };
+            let sent = link.stream.send(&mut request.data);
+            if sent == 0 {
+                self.poll_ring();
+                break;
+            }
+            link.patience.earn(sent);
+            request.sent += sent;
+        }
+        request.sent - before
+    }
+
+    /// Gives TCP a piece, without waiting.
+    fn send_on_tcp(&mut self, request: &mut Request<'_>) -> Result<()> {
+        let mut flags = SendFlags::from_bits_retain(request.flags as u32) | SendFlags::DONTWAIT;
+        if request.sent > 0 {
+            // A write that has moved bytes reports them, and leaves the error to the next call.
+            if self.consult().contains(PollFlags::ERR) {
+                return Err(Errno::PIPE);
+            }
+            flags |= SendFlags::NOSIGNAL;
+        }
+        self.spill();
+        let limit = if self.is_hopeful() {
+            PIECE
+        } else {
+            LONGEST_CALL - request.sent
+        };
+        let parts: Vec<_> = request.data.parts(limit).collect();
+        let result = sendmsg(
+            borrow(self.fd()),
+            &parts,
+            &mut SendAncillaryBuffer::default(),
+            flags,
+        );
+        self.count_tcp_written(result.unwrap_or(0));
+        request.data.skip(result?);
+        request.sent += result?;
+        Ok(())
+    }
+
+    fn spill(&mut self) {
+        if let Some(link) = self.link() {
+            link.stream.spill();
+        }
+    }
+
+    fn count_tcp_written(&mut self, len: usize) {
+        self.counters.tcp_written += len as u64;
+        match &mut self.path {
+            Path::Tcp(search) if len > 0 => search.note_transfer(len),
+            Path::Rings(link) => {
+                link.kernel -= PollFlags::OUT;
+                link.patience.earn(len);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! `sendfile` and `splice`, whose bytes the program never holds.
+
+use std::os::fd::RawFd;
+
+use rsocket::protocol::Gather;
+use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
+use rustix::io::{Errno, Result, pread, write};
+
+use super::send::PIECE;
+use super::{Scatter, Socket};
+use crate::descriptors::Handle;
+use crate::reason::Reason;
+use crate::runtime::signals::Shield;
+use crate::sys::borrow;
+
+/// Small enough to stay in cache between the file and the ring.
+const BUFFER: usize = 64 << 10;
+
+impl Handle<Socket> {
+    /// Sends `len` bytes of `file`, from `offset` or else from the file's own position, and moves
+    /// that on. `kernel` makes the program's own call with another offset and length.
+    pub fn send_file(
+        &self,
+        file: RawFd,
+        mut offset: Option<&mut i64>,
+        len: usize,
+        mut kernel: impl FnMut(Option<&mut i64>, usize) -> Result<usize>,
+    ) -> Result<usize> {
+        let mut sent = 0;
+        loop {
+            let mut state = self.lock();
+            state.advance(self);
+            let (left, on_ring) = (len - sent, state.writes_ring());
+            let (wanted, result) = if on_ring && left > 0 && is_regular(file) {
+                drop(state);
+                match self.send_file_on_ring(file, offset.as_deref_mut(), left) {
+                    Some(result) => (left, result),
+                    None => (
+                        left,
+                        self.send_in_kernel(self.lock(), || kernel(offset.as_deref_mut(), left)),
+                    ),
+                }
+            } else {
+                let wanted = if state.is_hopeful() {
+                    left.min(PIECE)
+                } else {
+                    left
+                };
+                (
+                    wanted,
+                    self.send_in_kernel(state, || kernel(offset.as_deref_mut(), wanted)),
+                )
+            };
+            match result {
+                Ok(moved) if moved == wanted && moved < left => sent += moved,
+                Ok(moved) => return Ok(sent + moved),
+                Err(_) if sent > 0 => return Ok(sent),
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+
+    /// `None` if the file cannot be read this way, so that the kernel should give its own answer.
+    fn send_file_on_ring(
+        &self,
+        file: RawFd,
+        offset: Option<&mut i64>,
+        len: usize,
+    ) -> Option<Result<usize>> {
+        let file = borrow(file);
+        let start = match &offset {
+            Some(offset) => u64::try_from(**offset).ok()?,
+            None => tell(file).ok()?,
+        };
+        let shield = Shield::raise();
+        let (mut buffer, mut sent) = (Vec::with_capacity(len.min(BUFFER)), 0);
+        while sent < len {
+            let space = &mut buffer.spare_capacity_mut()[..(len - sent).min(BUFFER)];
+            let bytes = match pread(file, space, start + sent as u64) {
+                Ok((bytes @ [_, ..], _)) => &*bytes,
+                Err(_) if sent == 0 => return None,
+                _ => break,
+            };
+            let whole = sent + bytes.len();
+            sent = match self.send_in_steps(&shield, Gather::new(bytes), 0, sent) {
+                Ok(total) => total,
+                Err(errno) => return Some(Err(errno)),
+            };
+            if sent < whole || shield.is_signalled() {
+                break;
+            }
+        }
+        let end = start + sent as u64;
+        match offset {
+            Some(offset) => *offset = end as i64,
+            // A file that has just been read can be sought.
+            None => _ = seek(file, SeekFrom::Start(end)),
+        }
+        Some(Ok(sent))
+    }
+
+    /// Moves up to `len` bytes into `pipe`. The kernel does that, once it has every byte.
+    pub fn splice_to(
+        &self,
+        pipe: RawFd,
+        len: usize,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let mut state = self.lock();
+        state.hand_back(Reason::Feature("splice"));
+        let is_pipe = || {
+            fstat(borrow(pipe))
+                .is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == FileType::Fifo)
+        };
+        if !state.reads_ring() || len == 0 || !is_pipe() {
+            drop(state);
+            return kernel();
+        }
+        drop(state);
+        // A pipe takes this much whole or not at all, so nothing is read that it then refuses.
+        let mut buffer = vec![0; len.min(libc::PIPE_BUF)];
+        let peeked = self.receive(Scatter::new(&mut buffer), libc::MSG_PEEK, || {
+            Err(Errno::AGAIN)
+        })?;
+        let written = write(borrow(pipe), &buffer[..peeked])?;
+        self.receive(
+            Scatter::new(&mut buffer[..written]),
+            libc::MSG_DONTWAIT,
+            || Ok(written),
+        )
+    }
+}
+
+fn is_regular(file: RawFd) -> bool {
+    fstat(borrow(file))
+        .is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == FileType::RegularFile)
+}

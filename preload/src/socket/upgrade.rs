@@ -1,0 +1,201 @@
+//! The steps that move each direction of a connection onto its ring: link, offer and mark.
+
+use std::os::fd::RawFd;
+
+use super::link::Link;
+use super::search::Outcome;
+use super::{Path, Socket, State};
+use crate::descriptors::{Handle, tags};
+use crate::epoll;
+use crate::reason::Reason;
+use crate::runtime::log::Level;
+use crate::sys::tcp;
+
+/// A program that finds nothing this often in a row is not sleeping between its reads.
+const SPINNING: u8 = 4;
+
+/// What shows that the program's reads and waits go through the hooks. A ring is offered only then.
+#[derive(Default)]
+pub struct Evidence {
+    pub has_read: bool,
+    empty_reads: u8,
+}
+
+impl Evidence {
+    #[inline]
+    pub fn note_read(&mut self, was_empty: bool) {
+        if self.empty_reads < SPINNING {
+            self.empty_reads = if was_empty { self.empty_reads + 1 } else { 0 };
+        }
+    }
+}
+
+impl State {
+    /// Moves the upgrade on, at the start of a read or write.
+    #[inline]
+    pub(super) fn advance(&mut self, socket: &Handle<Socket>) {
+        if let Path::Tcp(search) = &mut self.path
+            && search.is_due()
+            && !self.reason.is_final()
+        {
+            self.search();
+        }
+        if self.link().is_some() && !self.reads_ring() {
+            self.try_offer(socket, None);
+            self.poll_ring();
+        }
+    }
+
+    /// Whether a later call may find the connection on its rings.
+    pub(super) fn is_hopeful(&self) -> bool {
+        match &self.path {
+            Path::Rings(_) => true,
+            _ if self.reason.is_final() || self.reason == Reason::PeerElsewhere => false,
+            Path::Tcp(search) => !search.has_given_up(),
+            Path::Draining(_) => true,
+        }
+    }
+
+    #[cold]
+    fn search(&mut self) {
+        if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
+            return self.hand_back(Reason::StandardStream);
+        }
+        let fd = self.fd();
+        let Path::Tcp(search) = &mut self.path else {
+            return;
+        };
+        match search.step(fd, &mut self.addresses) {
+            Outcome::Nothing => {}
+            Outcome::Setback(reason) => self.explain(reason),
+            Outcome::Found(stream) => {
+                let provider = stream.provider();
+                let mut link = Box::new(Link::new(stream, search.upgrades + 1));
+                if search.is_bulky() {
+                    link.go_bulk();
+                }
+                if self.write_shut {
+                    link.stream.shutdown();
+                }
+                (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
+                self.log(Level::Info, format_args!("upgraded, on {provider}"));
+            }
+        }
+    }
+
+    /// Offers our ring to the peer, if nothing can be waiting where the ring could not wake it.
+    /// `rearmed` is a one-shot registration that the program is arming at this moment.
+    #[cold]
+    pub fn try_offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) {
+        let may_offer = self
+            .link()
+            .is_some_and(|link| !link.too_late_to_offer && !link.stream.is_over());
+        if !may_offer || self.reads_ring() || !self.evidence.has_read || self.kernel_readers > 0 {
+            return;
+        }
+        if self
+            .watches
+            .iter()
+            .any(|watch| watch.is_live() && watch.is_nested())
+        {
+            return self.hand_back(Reason::NESTED_EPOLL);
+        }
+        let mut watches = self.watches.iter().enumerate();
+        if !watches
+            .all(|(index, watch)| !watch.is_live() || watch.can_be_adopted(rearmed == Some(index)))
+            || !self.waits_are_seen()
+        {
+            return;
+        }
+        if !self.fds.iter().all(|&fd| tags::try_set_ring(fd)) {
+            return self.clear_ring_tags();
+        }
+        let tcp_read = self.counters.tcp_read;
+        match tcp::read_so_far(self.fd()) {
+            Ok(Some(bounds)) if bounds.contains(&tcp_read) => {}
+            Ok(None) => {
+                self.link()
+                    .into_iter()
+                    .for_each(|link| link.too_late_to_offer = true);
+                return self.clear_ring_tags();
+            }
+            _ => return self.hand_back(Reason::UnseenCalls),
+        }
+        let doorbell = self.doorbell();
+        self.watches.retain(|watch| watch.is_live());
+        if self
+            .watches
+            .iter_mut()
+            .try_for_each(|watch| watch.adopt(socket, doorbell))
+            .is_err()
+        {
+            return self.hand_back(Reason::Budget("epoll registrations"));
+        }
+        self.link()
+            .into_iter()
+            .for_each(|link| link.stream.offer(tcp_read));
+        epoll::notify_all(&mut self.watches);
+    }
+
+    fn waits_are_seen(&mut self) -> bool {
+        let was_polled = |&fd: &RawFd| tags::get(fd) & tags::POLLED != 0;
+        self.watches.iter().any(|watch| watch.is_registered())
+            || self.fds.iter().any(was_polled)
+            || self.evidence.empty_reads == SPINNING
+            || !self.is_nonblocking()
+    }
+
+    pub(super) fn clear_ring_tags(&self) {
+        self.fds.iter().for_each(|&fd| tags::clear(fd, tags::RING));
+    }
+
+    /// Starts a run of ring data, if the peer has room and the count of TCP bytes is certain.
+    #[cold]
+    pub(super) fn try_mark(&mut self) {
+        let (fd, counted) = (self.fd(), self.counters.tcp_written);
+        if self.kernel_writers > 0 {
+            return;
+        }
+        let Some(link) = self.link() else { return };
+        let outbound = link.stream.outbound();
+        if !outbound.needs_mark() || outbound.room() == 0 {
+            return;
+        }
+        if tcp::written(fd) != Ok(counted) {
+            return self.hand_back(Reason::UnseenCalls);
+        }
+        // The reader cannot pass the mark while the kernel holds bytes back for more to come.
+        tcp::push(fd);
+        link.has_marked = true;
+        link.stream.mark(counted);
+    }
+
+    /// Takes in what the peer has sent, and does what that calls for.
+    #[inline]
+    pub(super) fn poll_ring(&mut self) {
+        let Some(link) = self.link() else { return };
+        link.stream.poll();
+        if link.stream.is_over() || link.stream.inbound().wants_bulk() || !link.has_marked {
+            self.attend();
+        }
+    }
+
+    #[inline(never)]
+    fn attend(&mut self) {
+        let Some(link) = self.link() else { return };
+        if link.stream.is_over() {
+            return self.hand_back(Reason::PeerLeft);
+        }
+        if link.stream.inbound().wants_bulk()
+            && !link.go_bulk()
+            && link.stream.inbound().lanes().expects_tcp()
+        {
+            // The sender would wait in vain for room before each large message.
+            return self.hand_back(Reason::Budget("large rings"));
+        }
+        // Marking before there is anything to send spares the peer asking TCP about an idle direction.
+        if !link.has_marked && link.stream.outbound().room() > 0 {
+            self.try_mark();
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Asks the kernel who owns the far end of a TCP connection on this host.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use rsocket_verbs::Descriptor;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use zerocopy::big_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: u16,
+    flags: u16,
+    sequence: u32,
+    port: u32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketId {
+    ports: [U16; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Request {
+    header: Header,
+    family: u8,
+    protocol: u8,
+    _extensions: [u8; 2],
+    states: u32,
+    id: SocketId,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+struct Answer {
+    family: u8,
+    _state: [u8; 3],
+    id: SocketId,
+    _queues: [u32; 3],
+    user: u32,
+    inode: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FarEnd {
+    Elsewhere,
+    /// It is here, but no process holds it: it has not been accepted yet, or has been closed.
+    Unheld,
+    OwnedBy(u32),
+}
+
+pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
+    let ends = [peer, local].map(|end| (end.ip().to_canonical(), end.port()));
+    let request = Request {
+        header: Header {
+            len: size_of::<Request>() as u32,
+            kind: SOCK_DIAG_BY_FAMILY,
+            flags: libc::NLM_F_REQUEST as u16,
+            ..Header::default()
+        },
+        family: if ends[0].0.is_ipv4() {
+            libc::AF_INET
+        } else {
+            libc::AF_INET6
+        } as u8,
+        protocol: libc::IPPROTO_TCP as u8,
+        _extensions: [0; 2],
+        states: u32::MAX,
+        id: SocketId {
+            ports: ends.map(|(_, port)| port.into()),
+            addresses: ends.map(|(ip, _)| to_wire(ip)),
+            interface: match peer {
+                SocketAddr::V4(_) => 0,
+                SocketAddr::V6(peer) => peer.scope_id(),
+            },
+            cookie: [u32::MAX; 2],
+        },
+    };
+    let mut reply = [0u8; 512];
+    exchange(request.as_bytes(), &mut reply)?;
+    let (header, body) = Header::read_from_prefix(&reply).map_err(|_| Errno::PROTO)?;
+    if header.kind != SOCK_DIAG_BY_FAMILY {
+        return match i32::read_from_prefix(body).map(|(code, _)| code.wrapping_neg()) {
+            Ok(libc::ENOENT) => Ok(FarEnd::Elsewhere),
+            Ok(code @ 1..4096) => Err(Errno::from_raw_os_error(code)),
+            _ => Err(Errno::PROTO),
+        };
+    }
+    let (answer, _) = Answer::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
+    let found = [0, 1].map(|end| {
+        (
+            from_wire(answer.family, answer.id.addresses[end]),
+            answer.id.ports[end].get(),
+        )
+    });
+    Ok(match answer.inode {
+        // With no such connection, the kernel answers with a listener on that port.
+        _ if found != ends => FarEnd::Elsewhere,
+        0 => FarEnd::Unheld,
+        _ => FarEnd::OwnedBy(answer.user),
+    })
+}
+
+fn exchange(request: &[u8], reply: &mut [u8]) -> Result<()> {
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let socket = Descriptor::transient(net::socket_with(
+        family,
+        SocketType::RAW,
+        SocketFlags::CLOEXEC,
+        protocol,
+    )?);
+    net::send(&socket, request, SendFlags::empty())?;
+    // The kernel answers before `send` returns.
+    let (_, _, sender) = net::recvfrom(&socket, reply, RecvFlags::DONTWAIT)?;
+    match sender.map(netlink::SocketAddrNetlink::try_from) {
+        Some(Ok(sender)) if sender.pid() == 0 => Ok(()),
+        _ => Err(Errno::PROTO),
+    }
+}
+
+fn to_wire(ip: IpAddr) -> [u8; 16] {
+    match ip {
+        IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+fn from_wire(family: u8, bytes: [u8; 16]) -> IpAddr {
+    match i32::from(family) {
+        libc::AF_INET => [bytes[0], bytes[1], bytes[2], bytes[3]].into(),
+        _ => Ipv6Addr::from(bytes).to_canonical(),
+    }
+}
+
+/// Whether `user` could be anybody: in a user namespace, all who are not mapped show as one id.
+pub fn is_overflow_user(user: u32) -> bool {
+    let overflow = numbers_in(c"/proc/sys/kernel/overflowuid").first().copied();
+    user == overflow.unwrap_or(65534) && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
+}
+
+fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {
+    let mut text = [0u8; 128];
+    let len = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+        .and_then(|file| rustix::io::read(Descriptor::transient(file), &mut text));
+    let text = String::from_utf8_lossy(&text[..len.unwrap_or(0)]);
+    text.split_whitespace()
+        .filter_map(|word| word.parse().ok())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn the_far_end_is_found_once_accepted_and_a_listener_is_not_mistaken_for_it() {
+        for (bound, dialled) in [
+            ("127.0.0.1", "127.0.0.1"),
+            ("::1", "::1"),
+            ("::ffff:127.0.0.1", "127.0.0.1"),
+        ] {
+            let listener = TcpListener::bind((bound, 0)).unwrap();
+            let client =
+                TcpStream::connect((dialled, listener.local_addr().unwrap().port())).unwrap();
+            let (local, peer) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
+            assert_eq!(far_end(local, peer), Ok(FarEnd::Unheld));
+
+            let (server, _) = listener.accept().unwrap();
+            let us = Ok(FarEnd::OwnedBy(rustix::process::geteuid().as_raw()));
+            assert_eq!(far_end(local, peer), us);
+            assert_eq!(
+                far_end(server.local_addr().unwrap(), server.peer_addr().unwrap()),
+                us
+            );
+            assert_eq!(
+                far_end(SocketAddr::new(local.ip(), 1), peer),
+                Ok(FarEnd::Elsewhere)
+            );
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What we ask of, and do to, the kernel's TCP socket.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{self, Shutdown, ipproto, sockopt};
+
+use super::{borrow, errno};
+
+/// The start of the kernel's `tcp_info`, as far as we read it.
+#[repr(C)]
+struct Info {
+    state: u8,
+    _to_received: [u8; 127],
+    bytes_received: u64,
+    _segments: [u32; 2],
+    not_sent_bytes: u32,
+    _to_sent: [u8; 52],
+    bytes_sent: u64,
+    bytes_retransmitted: u64,
+}
+
+const _: () = assert!(mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
+
+fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
+    let mut value = mem::MaybeUninit::<T>::zeroed();
+    let mut len = size_of::<T>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes. `getsockopt` is not hooked.
+    errno::from_c(unsafe {
+        libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len)
+    })?;
+    if len as usize != size_of::<T>() {
+        return Err(Errno::NOPROTOOPT);
+    }
+    // SAFETY: it is filled, and the types used here are plain integers.
+    Ok(unsafe { value.assume_init() })
+}
+
+fn info(fd: RawFd) -> Result<Info> {
+    option(fd, libc::IPPROTO_TCP, libc::TCP_INFO)
+}
+
+pub fn is_tcp(fd: RawFd) -> bool {
+    sockopt::socket_protocol(borrow(fd)) == Ok(Some(ipproto::TCP))
+        && sockopt::socket_type(borrow(fd)) == Ok(net::SocketType::STREAM)
+}
+
+pub fn low_water_mark(fd: RawFd) -> i32 {
+    option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1)
+}
+
+/// This end's address, then the peer's.
+pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
+    let peer = net::getpeername(borrow(fd)).ok()??;
+    Some((
+        net::getsockname(borrow(fd)).ok()?.try_into().ok()?,
+        peer.try_into().ok()?,
+    ))
+}
+
+/// Bytes waiting to be read.
+pub fn queued(fd: RawFd) -> usize {
+    rustix::io::ioctl_fionread(borrow(fd)).map_or(0, |bytes| bytes as usize)
+}
+
+/// Bytes that the socket has ever accepted for sending.
+pub fn written(fd: RawFd) -> Result<u64> {
+    let info = info(fd)?;
+    Ok(info.bytes_sent - info.bytes_retransmitted + u64::from(info.not_sent_bytes))
+}
+
+/// Bounds on the bytes ever read from the socket, which differ if more arrived meanwhile. `None`
+/// once the peer has stopped sending.
+pub fn read_so_far(fd: RawFd) -> Result<Option<std::ops::RangeInclusive<u64>>> {
+    const ESTABLISHED: u8 = 1;
+    const FIN_WAIT: [u8; 2] = [4, 5];
+    let (before, queued, after) = (info(fd)?, queued(fd) as u64, info(fd)?);
+    let read = |info: &Info| info.bytes_received.saturating_sub(queued);
+    let receiving = after.state == ESTABLISHED || FIN_WAIT.contains(&after.state);
+    Ok(receiving.then(|| read(&before)..=read(&after)))
+}
+
+/// Sends what Nagle's algorithm or a cork is holding back.
+pub fn push(fd: RawFd) {
+    let fd = borrow(fd);
+    if let Ok(before) = sockopt::tcp_nodelay(fd)
+        && sockopt::set_tcp_nodelay(fd, true).is_ok()
+        && !before
+    {
+        let _ = sockopt::set_tcp_nodelay(fd, false);
+    }
+}
+
+/// Resets the connection, and leaves this end as a reset from the peer would: `ECONNRESET` once,
+/// then end of file and `EPIPE`. Bytes queued for reading are lost.
+pub fn reset(fd: RawFd) {
+    let _ = net::connect_unspec(borrow(fd));
+    // This reports `ENOTCONN`, and takes effect all the same.
+    let _ = net::shutdown(borrow(fd), Shutdown::Both);
+}
+
+/// Makes the coming `close` send a reset.
+pub fn reset_on_close(fd: RawFd) {
+    let _ = sockopt::set_socket_linger(borrow(fd), Some(Duration::ZERO));
+}

@@ -1,0 +1,273 @@
+//! `poll`, over any mixture of ring sockets and other descriptors.
+
+use std::cell::Cell;
+use std::os::fd::RawFd;
+
+use libc::{pollfd, sigset_t};
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+
+use super::spin::Spin;
+use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
+use crate::descriptors::{self, Handle, tags};
+use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
+use crate::runtime::local::local;
+use crate::runtime::signals::Shield;
+use crate::socket::{Sleeper, Socket};
+use crate::sys::sleep::{self, events_of, glance, watch};
+use crate::{process, sys};
+
+/// When this thread last asked the kernel and found nothing, and about which descriptors.
+#[derive(Default)]
+pub struct History {
+    asked: Cell<Nanos>,
+    fingerprint: Cell<u64>,
+}
+
+/// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
+/// them, because a thread that sleeps on those in the kernel would not hear it.
+#[derive(Default)]
+pub struct Census {
+    entered: Vec<RawFd>,
+    pub has_rings: bool,
+}
+
+impl Census {
+    #[inline]
+    pub fn add(&mut self, fd: RawFd) {
+        let found = tags::get(fd);
+        if found & (tags::SOCKET | tags::EPOLL_SET) != 0 {
+            self.add_tracked(fd, found);
+        }
+    }
+
+    #[inline]
+    fn add_tracked(&mut self, fd: RawFd, found: u32) {
+        if found & tags::POLLED == 0 {
+            tags::set(fd, tags::POLLED);
+            descriptors::set(fd).inspect(|set| set.nest());
+        }
+        if found & tags::RING != 0 {
+            self.has_rings |= process::trusts_table();
+        } else if !sys::is_single_threaded() && process::trusts_table() {
+            if tags::try_enter(fd) {
+                self.entered.push(fd);
+            } else {
+                self.has_rings = true;
+            }
+        }
+    }
+}
+
+impl Drop for Census {
+    fn drop(&mut self) {
+        self.entered.iter().copied().for_each(tags::leave);
+    }
+}
+
+/// A socket whose readiness is ours to say, and its place among the program's descriptors.
+struct Member {
+    index: usize,
+    socket: Handle<Socket>,
+}
+
+struct Poll<'a> {
+    fds: &'a mut [pollfd],
+    members: Vec<Member>,
+    /// The program's descriptors, then a doorbell for each member.
+    kernel: Vec<pollfd>,
+    has_others: bool,
+    fingerprint: u64,
+}
+
+/// `census` has seen each of `fds`.
+pub fn poll(
+    census: &Census,
+    fds: &mut [pollfd],
+    deadline: &mut Deadline,
+    mask: Option<&sigset_t>,
+) -> Result<usize> {
+    sys::cancellation_point();
+    let shield = Shield::raise();
+    let result = Poll::new(census, fds).run(&shield, deadline, mask);
+    drop(shield);
+    if let (Err(Errno::INTR), Some(mask)) = (result, mask) {
+        sleep::deliver_under(mask);
+    }
+    result
+}
+
+impl<'a> Poll<'a> {
+    fn new(census: &Census, fds: &'a mut [pollfd]) -> Self {
+        let (mut members, mut has_others, mut fingerprint) = (Vec::new(), false, 0u64);
+        let mut entered = census.entered.iter().peekable();
+        for (index, entry) in fds.iter_mut().enumerate() {
+            entry.revents = 0;
+            let word = u64::from(entry.fd as u32) << 16 | u64::from(entry.events as u16);
+            fingerprint = (fingerprint.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            // With other threads about, a socket that the census did not hold may change at any time.
+            let is_held = entered.next_if_eq(&&entry.fd).is_some();
+            let is_ours =
+                tags::get(entry.fd) & tags::RING != 0 || !is_held && !sys::is_single_threaded();
+            match is_ours.then(|| descriptors::socket(entry.fd)).flatten() {
+                Some(socket) => members.push(Member { index, socket }),
+                None => has_others |= entry.fd >= 0,
+            }
+        }
+        Self {
+            fds,
+            members,
+            kernel: Vec::new(),
+            has_others,
+            fingerprint,
+        }
+    }
+
+    fn run(
+        &mut self,
+        shield: &Shield,
+        deadline: &mut Deadline,
+        mask: Option<&sigset_t>,
+    ) -> Result<usize> {
+        let (history, mut spin) = (&local().poll, Spin::new());
+        if history.fingerprint.replace(self.fingerprint) != self.fingerprint {
+            history.asked.set(0);
+        }
+        loop {
+            let (mut ready, is_quiet) = self.scan();
+            let now = clock::now();
+            let is_last_turn = deadline.has_passed(now) || shield.is_signalled();
+            let interval = match (self.has_others, ready) {
+                (_, 0) if is_last_turn => 0,
+                (true, 0) => ASK_WHEN_SPINNING,
+                (true, _) => ASK_WHEN_BUSY,
+                // Only a killed peer needs the kernel.
+                (false, _) => MILLISECOND,
+            };
+            if now - history.asked.get() >= interval {
+                let others = self.ask()?;
+                history.asked.set(if others == 0 { now } else { 0 });
+                ready = others + self.scan().0;
+            }
+            if ready > 0 {
+                spin.paid();
+                return Ok(ready);
+            }
+            if shield.is_signalled() && mask.is_none() {
+                return Err(Errno::INTR);
+            }
+            if is_last_turn && mask.is_none() {
+                return Ok(0);
+            }
+            if is_last_turn || !is_quiet || !spin.again() {
+                let others = self.sleep(shield, deadline.left(), mask)?;
+                history
+                    .asked
+                    .set(if others == 0 { clock::now() } else { 0 });
+                let ready = others + self.scan().0;
+                if ready > 0 || deadline.left() == Some(0) {
+                    return Ok(ready);
+                }
+                if shield.is_signalled() {
+                    // The mask holds this signal off, but it cannot wait for ever behind our shield.
+                    return Err(Errno::INTR);
+                }
+            }
+        }
+    }
+
+    /// Fills in the members' events. Returns how many have some, and whether all are quiet.
+    #[inline]
+    fn scan(&mut self) -> (usize, bool) {
+        let (mut ready, mut is_quiet) = (0, true);
+        for member in &self.members {
+            let mut state = member.socket.lock();
+            let entry = &mut self.fds[member.index];
+            entry.revents = wanted_of(entry, &mut state);
+            ready += usize::from(entry.revents != 0);
+            is_quiet &= state.is_quiet();
+        }
+        (ready, is_quiet)
+    }
+
+    /// Asks the kernel without waiting. Returns how many of the other descriptors are ready.
+    fn ask(&mut self) -> Result<usize> {
+        self.kernel.clear();
+        self.kernel.extend_from_slice(self.fds);
+        for member in &self.members {
+            // Whatever the program wants, we want to hear of an ending.
+            self.kernel[member.index].events = (PollFlags::IN | PollFlags::RDHUP).bits() as i16;
+        }
+        glance(&mut self.kernel)?;
+        for member in self
+            .members
+            .iter()
+            .filter(|member| self.kernel[member.index].revents != 0)
+        {
+            member.socket.lock().expect_news();
+        }
+        Ok(self.take_others())
+    }
+
+    fn sleep(
+        &mut self,
+        shield: &Shield,
+        mut timeout: Option<Nanos>,
+        mask: Option<&sigset_t>,
+    ) -> Result<usize> {
+        self.kernel.clear();
+        self.kernel.extend_from_slice(self.fds);
+        let (mut sleepers, mut is_contended) = (Vec::with_capacity(self.members.len()), false);
+        for member in &self.members {
+            let (mut state, entry) = (member.socket.lock(), &self.fds[member.index]);
+            let sleeper = Sleeper::new(&member.socket, &mut state, true);
+            if sleeper.is_none() || wanted_of(entry, &mut state) != 0 {
+                timeout = Some(0);
+            }
+            drop(state);
+            is_contended |= sleeper.is_none();
+            self.kernel.push(
+                sleeper
+                    .as_ref()
+                    .map_or(watch(-1, PollFlags::empty()), Sleeper::doorbell),
+            );
+            sleepers.push(sleeper);
+        }
+        if is_contended {
+            rustix::thread::sched_yield();
+        }
+        sleep::sleep(shield, &mut self.kernel, timeout, mask)?;
+        let doorbells = &self.kernel[self.fds.len()..];
+        for ((member, sleeper), doorbell) in self.members.iter().zip(&mut sleepers).zip(doorbells) {
+            if let Some(sleeper) = sleeper {
+                sleeper.woke(&self.kernel[member.index], doorbell);
+            }
+        }
+        drop(sleepers);
+        Ok(self.take_others())
+    }
+
+    /// Copies the kernel's answers. The next scan corrects those of the members.
+    fn take_others(&mut self) -> usize {
+        for member in &self.members {
+            self.kernel[member.index].revents = 0;
+        }
+        for (entry, answer) in self.fds.iter_mut().zip(&self.kernel) {
+            entry.revents = answer.revents;
+        }
+        self.fds
+            .iter()
+            .filter(|entry| !events_of(entry).is_empty())
+            .count()
+    }
+}
+
+#[inline]
+fn wanted_of(entry: &pollfd, state: &mut crate::socket::State) -> i16 {
+    let events = if state.is_closed() {
+        PollFlags::NVAL
+    } else {
+        state.readiness()
+    };
+    events.bits() as i16 & (entry.events | libc::POLLERR | libc::POLLHUP | libc::POLLNVAL)
+}

@@ -1,0 +1,154 @@
+//! How long to spin before sleeping. Each thread learns from its own recent waits.
+
+use std::cell::Cell;
+
+use crate::runtime::clock::{self, MICROSECOND, Nanos};
+use crate::runtime::local::local;
+
+/// A few times the cost of sleeping and being woken.
+const LIMIT: Nanos = 60 * MICROSECOND;
+/// After this the peer may be waiting for our core, so we offer it.
+const YIELD_AFTER: Nanos = 12 * MICROSECOND;
+/// A yield that lasts this long went to some other busy task, where sleeping would not have.
+const COSTLY_YIELD: Nanos = 500 * MICROSECOND;
+/// While the peer seems to share our core, one wait in this many checks that it still does.
+const RECHECK: u8 = 64;
+const TURNS_PER_CLOCK: u32 = 4;
+
+/// Skips more and more attempts while they fail.
+#[derive(Default)]
+struct Backoff {
+    failures: Cell<u8>,
+    skips: Cell<u16>,
+}
+
+impl Backoff {
+    fn allows(&self) -> bool {
+        self.skips.replace(self.skips.get().saturating_sub(1)) == 0
+    }
+
+    fn fail(&self, most: u8) {
+        self.failures.set((self.failures.get() + 1).min(most));
+        self.skips.set((1 << self.failures.get()) / 4);
+    }
+
+    fn succeed(&self) {
+        self.failures.set(self.failures.get().saturating_sub(2));
+    }
+}
+
+#[derive(Default)]
+pub struct History {
+    spinning: Backoff,
+    yielding: Backoff,
+    /// Waits left that yield at once, because the peer ran only when we did.
+    crowded: Cell<u8>,
+}
+
+enum Phase {
+    NotStarted,
+    Spinning { start: Nanos, may_yield: bool },
+    Over,
+}
+
+/// The spinning part of one wait.
+pub struct Spin {
+    phase: Phase,
+    turns: u32,
+    yields: u32,
+    yields_at_once: bool,
+}
+
+impl Spin {
+    #[inline]
+    pub fn new() -> Self {
+        Self {
+            phase: Phase::NotStarted,
+            turns: 0,
+            yields: 0,
+            yields_at_once: false,
+        }
+    }
+
+    /// Pauses for a moment, or returns false if it is time to sleep.
+    #[inline]
+    pub fn again(&mut self) -> bool {
+        self.turns += 1;
+        if matches!(self.phase, Phase::Spinning { .. })
+            && self.yields == 0
+            && !self.turns.is_multiple_of(TURNS_PER_CLOCK)
+        {
+            std::hint::spin_loop();
+            return true;
+        }
+        self.decide(&local().spin)
+    }
+
+    fn decide(&mut self, history: &History) -> bool {
+        if let Phase::NotStarted = self.phase {
+            self.phase = Phase::Over;
+            if history.spinning.allows() {
+                self.yields_at_once = history
+                    .crowded
+                    .replace(history.crowded.get().saturating_sub(1))
+                    > 0;
+                self.phase = Phase::Spinning {
+                    start: clock::now(),
+                    may_yield: history.yielding.allows(),
+                };
+            }
+            if !self.yields_at_once {
+                return matches!(self.phase, Phase::Spinning { .. });
+            }
+        }
+        let Phase::Spinning { start, may_yield } = self.phase else {
+            return false;
+        };
+        let now = clock::now();
+        if now - start > LIMIT || self.yields_at_once && !may_yield {
+            history.spinning.fail(8);
+            self.phase = Phase::Over;
+            return false;
+        }
+        if may_yield && (self.yields_at_once || now - start > YIELD_AFTER) {
+            self.yields += 1;
+            rustix::thread::sched_yield();
+            if clock::now() - now > COSTLY_YIELD {
+                (0..3).for_each(|_| history.yielding.fail(14));
+            }
+        }
+        true
+    }
+
+    /// The wait is over. If it ended during the spin, that has paid.
+    #[inline]
+    pub fn paid(&self) {
+        if let Phase::Spinning { .. } = self.phase {
+            let history = &local().spin;
+            history.spinning.succeed();
+            match self.yields {
+                1 if !self.yields_at_once => history.crowded.set(RECHECK),
+                1 => {}
+                _ => history.crowded.set(0),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn attempts_thin_out_while_they_fail_and_come_back_when_they_pay() {
+        let backoff = Backoff::default();
+        let failing = (0..1000)
+            .filter(|_| backoff.allows())
+            .inspect(|_| backoff.fail(8));
+        assert!((15..30).contains(&failing.count()));
+        let paying = (0..1000)
+            .filter(|_| backoff.allows())
+            .inspect(|_| backoff.succeed());
+        assert!(paying.count() >= 1000 - 64);
+    }
+}
