@@ -43,6 +43,8 @@ static void connect_pair(void)
     epoll_set = epoll_create1(EPOLL_CLOEXEC);
     struct epoll_event interest = { .events = EPOLLIN };
     REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &interest) == 0);
+    /* A socket leaves TCP only once the library has seen how the program waits for it. */
+    REQUIRE(epoll_wait(epoll_set, &interest, 1, 0) == 0);
 }
 
 static void pass_byte(int from, int to, char sent)

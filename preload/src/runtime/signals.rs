@@ -127,9 +127,8 @@ fn handler_of(signal: c_int) -> Option<&'static Handler> {
 
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passed these for this signal.
-    if local().signals.shields.load(Relaxed) > 0
-        && errno::kept(|| unsafe { defer(signal, info, context) })
-    {
+    let put_off = || unsafe { defer(signal, info, context) };
+    if local().signals.shields.load(Relaxed) > 0 && errno::kept(put_off) {
         return;
     }
     type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);

@@ -59,7 +59,8 @@ pub fn accept4_sets_the_mode_from_the_start() {
     let client = connect(listener.address);
     let server = listener.socket.accept4(SOCK_NONBLOCK).expect("accept4");
     Lane::Ring.prove_by(&client, || {
-        client.deliver(&server, "ping");
+        client.put("ping");
+        assert_eq!(WaitCall::Poll.wait_for(&server, EPOLLIN, SOON), Ok(EPOLLIN));
         server.take("ping");
         server.put("pong");
         client.take("pong");
