@@ -37,7 +37,7 @@ pub fn wait(
     set: &Handle<Set>,
     fd: i32,
     events: &mut [epoll_event],
-    mut deadline: Deadline,
+    deadline: Deadline,
     mask: Option<&sigset_t>,
     kernel: Kernel<'_>,
 ) -> Result<usize> {
@@ -50,28 +50,11 @@ pub fn wait(
         found: 0,
         has_returned: false,
     };
-    loop {
-        let asleep = if set.has_members.load(SeqCst) {
-            match wait.spin(&mut deadline, mask.is_some())? {
-                Some(asleep) => asleep,
-                None => return Ok(wait.found),
-            }
-        } else {
-            Asleep::new(set)
-        };
-        // A registration may have become hot before we counted as asleep.
-        let timeout = if set.incoming.is_empty() {
-            deadline.left()
-        } else {
-            Some(0)
-        };
-        let reported = kernel(wait.events, timeout)?;
-        drop(asleep);
-        wait.collect(reported);
-        if wait.found > 0 || !std::mem::take(&mut wait.has_returned) && deadline.left() == Some(0) {
-            return Ok(wait.found);
-        }
+    if mask.is_some() && set.has_members.load(SeqCst) {
+        // A signal that comes during the spin must wait for the kernel to apply the mask.
+        return sys::sleep::shielded(mask, |_| wait.run(deadline, true, kernel));
     }
+    wait.run(deadline, mask.is_some(), kernel)
 }
 
 /// Counts a thread among a set's sleepers.
@@ -91,6 +74,34 @@ impl Drop for Asleep<'_> {
 }
 
 impl<'a> Wait<'a> {
+    fn run(&mut self, mut deadline: Deadline, has_mask: bool, kernel: Kernel<'_>) -> Result<usize> {
+        let set: &'a Set = self.set;
+        loop {
+            let asleep = if set.has_members.load(SeqCst) {
+                match self.spin(&mut deadline, has_mask)? {
+                    Some(asleep) => asleep,
+                    None => return Ok(self.found),
+                }
+            } else {
+                Asleep::new(set)
+            };
+            // A registration may have become hot before we counted as asleep.
+            let timeout = if set.incoming.is_empty() {
+                deadline.left()
+            } else {
+                Some(0)
+            };
+            let reported = kernel(self.events, timeout)?;
+            drop(asleep);
+            self.collect(reported);
+            if self.found > 0
+                || !std::mem::take(&mut self.has_returned) && deadline.left() == Some(0)
+            {
+                return Ok(self.found);
+            }
+        }
+    }
+
     /// Polls until the wait is over, or until it should sleep, with every registration cold.
     fn spin(&mut self, deadline: &mut Deadline, has_mask: bool) -> Result<Option<Asleep<'a>>> {
         let (shield, mut spin) = (Shield::raise(), Spin::new());

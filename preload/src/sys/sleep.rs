@@ -5,7 +5,7 @@ use std::ptr;
 
 use libc::{c_int, c_long, pollfd, sigset_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 
 use super::errno;
 use crate::runtime::clock::{self, Nanos};
@@ -35,7 +35,7 @@ pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
     let fds = unsafe { &mut *(ptr::from_mut(fds) as *mut [PollFd<'_>]) };
     match rustix::event::poll(fds, Some(&Timespec::default())) {
         // With no time to wait, this means that nothing was ready.
-        Err(rustix::io::Errno::INTR) => Ok(0),
+        Err(Errno::INTR) => Ok(0),
         other => other,
     }
 }
@@ -67,7 +67,8 @@ pub fn sleep(
     errno::from_c(unsafe {
         place.write_volatile(timeout.map_or(forever, clock::to_timespec));
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        if shield.is_signalled() {
+        // A mask decides for itself: the kernel delivers again whatever it lets in.
+        if shield.is_signalled() && mask.is_none() {
             place.write_volatile(Timespec::default());
         }
         cancellable_ppoll(
@@ -103,12 +104,21 @@ unsafe fn cancellable_ppoll(
     }
 }
 
-/// Runs the handlers of the pending signals that `mask` lets in.
-pub fn deliver_under(mask: &sigset_t) {
-    let no_time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: there are no descriptors, and the other two pointers are references.
-    unsafe { real::ppoll(ptr::null_mut(), 0, &no_time, mask) };
+/// Runs a wait that takes a signal mask behind a shield, and then the handlers that it was owed.
+#[inline]
+pub fn shielded(
+    mask: Option<&sigset_t>,
+    wait: impl FnOnce(&Shield) -> Result<usize>,
+) -> Result<usize> {
+    let result = wait(&Shield::raise());
+    if let (Err(Errno::INTR), Some(mask)) = (result, mask) {
+        // Some may be blocked outside the wait.
+        let no_time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: there are no descriptors, and the other two pointers are references.
+        unsafe { real::ppoll(ptr::null_mut(), 0, &no_time, mask) };
+    }
+    result
 }

@@ -88,13 +88,9 @@ pub fn poll(
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
     sys::cancellation_point();
-    let shield = Shield::raise();
-    let result = Poll::new(census, fds).run(&shield, deadline, mask);
-    drop(shield);
-    if let (Err(Errno::INTR), Some(mask)) = (result, mask) {
-        sleep::deliver_under(mask);
-    }
-    result
+    sleep::shielded(mask, |shield| {
+        Poll::new(census, fds).run(shield, deadline, mask)
+    })
 }
 
 impl<'a> Poll<'a> {
@@ -167,10 +163,6 @@ impl<'a> Poll<'a> {
                 let ready = others + self.scan().0;
                 if ready > 0 || deadline.left() == Some(0) {
                     return Ok(ready);
-                }
-                if shield.is_signalled() {
-                    // The mask holds this signal off, but it cannot wait for ever behind our shield.
-                    return Err(Errno::INTR);
                 }
             }
         }

@@ -1,0 +1,75 @@
+/* What the C scenarios share. They follow the rules of src/bin/scenario. */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <errno.h>
+#include <linux/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
+
+enum { WARM_UP_ROUND_TRIPS = 200, PROOF_ROUND_TRIPS = 50, SETTLE_MICROSECONDS = 50000 };
+
+static int client, server, epoll_set;
+
+static void fail(int line, const char *condition)
+{
+    fprintf(stderr, "line %d: %s does not hold (errno: %s)\n", line, condition, strerror(errno));
+    _exit(1);
+}
+
+static void connect_pair(void)
+{
+    struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    REQUIRE(bind(listener, &address, length) == 0 && listen(listener, 1) == 0);
+    REQUIRE(getsockname(listener, &address, &length) == 0);
+    client = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    REQUIRE(connect(client, &address, length) == 0);
+    REQUIRE((server = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0);
+    epoll_set = epoll_create1(EPOLL_CLOEXEC);
+    struct epoll_event interest = { .events = EPOLLIN };
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &interest) == 0);
+    /* A socket leaves TCP only once the library has seen how the program waits for it. */
+    REQUIRE(epoll_wait(epoll_set, &interest, 1, 0) == 0);
+}
+
+static void pass_byte(int from, int to, char sent)
+{
+    char received;
+    REQUIRE(write(from, &sent, 1) == 1 && read(to, &received, 1) == 1 && received == sent);
+}
+
+/* Returns how many bytes the client has exchanged over TCP by the end. */
+static unsigned long long round_trips(int count)
+{
+    for (int trip = 0; trip < count; trip++) {
+        pass_byte(client, server, (char)trip);
+        pass_byte(server, client, (char)~trip);
+    }
+    struct tcp_info info;
+    socklen_t length = sizeof info;
+    REQUIRE(getsockopt(client, IPPROTO_TCP, TCP_INFO, &info, &length) == 0);
+    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_bytes_received;
+}
+
+static void prove_ring(void)
+{
+    const char *libraries = getenv("LD_PRELOAD");
+    bool preloaded = libraries && strstr(libraries, "librsocket_preload.so");
+    unsigned long long before = round_trips(WARM_UP_ROUND_TRIPS);
+    REQUIRE(round_trips(PROOF_ROUND_TRIPS) - before == (preloaded ? 0 : 2 * PROOF_ROUND_TRIPS));
+    puts("lane proved: Ring");
+}

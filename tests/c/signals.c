@@ -1,0 +1,174 @@
+/* Signal masks, timers and handler flags, around waits on an upgraded socket. */
+#include "connection.h"
+
+#include <sys/select.h>
+#include <time.h>
+
+enum masked_call { IN_PPOLL, IN_PSELECT, IN_EPOLL_PWAIT, IN_EPOLL_PWAIT2, MASKED_CALLS };
+
+static volatile sig_atomic_t handled, value_seen, was_blocked;
+static timer_t timer;
+static sigset_t none, ours;
+
+static bool is_blocked(int signal)
+{
+    sigset_t mask;
+    sigprocmask(SIG_BLOCK, NULL, &mask);
+    return sigismember(&mask, signal);
+}
+
+static void record(int signal, siginfo_t *info, void *context)
+{
+    (void)context;
+    handled++;
+    value_seen = info->si_value.sival_int;
+    was_blocked = is_blocked(signal);
+}
+
+static void handle(int flags)
+{
+    struct sigaction action = { .sa_sigaction = record, .sa_flags = SA_SIGINFO | flags };
+    REQUIRE(sigaction(SIGUSR1, &action, NULL) == 0);
+}
+
+static void make_timer(void)
+{
+    struct sigevent event = { .sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1 };
+    event.sigev_value.sival_int = 42;
+    REQUIRE(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
+}
+
+static void fire_in(long microseconds, long interval)
+{
+    struct itimerspec times = { .it_value.tv_nsec = microseconds * 1000,
+                                .it_interval.tv_nsec = interval * 1000 };
+    REQUIRE(timer_settime(timer, 0, &times, NULL) == 0);
+}
+
+static int wait_under(enum masked_call call, const sigset_t *mask, int milliseconds)
+{
+    struct timespec limit = { milliseconds / 1000, milliseconds % 1000 * 1000000L };
+    struct pollfd entry = { .fd = server, .events = POLLIN };
+    struct epoll_event event;
+    fd_set readable;
+    FD_ZERO(&readable);
+    FD_SET(server, &readable);
+    switch (call) {
+    case IN_PPOLL:
+        return ppoll(&entry, 1, &limit, mask);
+    case IN_PSELECT:
+        return pselect(server + 1, &readable, NULL, NULL, &limit, mask);
+    case IN_EPOLL_PWAIT:
+        return epoll_pwait(epoll_set, &event, 1, milliseconds, mask);
+    default:
+        return epoll_pwait2(epoll_set, &event, 1, &limit, mask);
+    }
+}
+
+struct trial {
+    enum masked_call call;
+    long delay;
+    bool passed;
+};
+
+/* A new thread has no record of fruitless spins, and a registration just changed is polled. */
+static bool try_while_spinning(void *(*body)(void *), enum masked_call call, long delay)
+{
+    pthread_t thread;
+    struct trial trial = { .call = call, .delay = delay };
+    struct epoll_event interest = { .events = EPOLLIN };
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_MOD, server, &interest) == 0);
+    sigprocmask(SIG_SETMASK, &ours, NULL);
+    handled = 0;
+    REQUIRE(pthread_create(&thread, NULL, body, &trial) == 0 && pthread_join(thread, NULL) == 0);
+    return trial.passed;
+}
+
+static void *wait_with_signal_held_off(void *argument)
+{
+    struct trial *trial = argument;
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    fire_in(trial->delay, 0);
+    trial->passed = wait_under(trial->call, &ours, 5) == 0 && handled == 1 && !is_blocked(SIGUSR1);
+    return NULL;
+}
+
+static void masks(void)
+{
+    handle(SA_RESTART);
+    for (enum masked_call call = 0; call < MASKED_CALLS; call++) {
+        /* Pending before the call, then arriving during it. */
+        sigprocmask(SIG_SETMASK, &ours, NULL);
+        handled = 0;
+        raise(SIGUSR1);
+        REQUIRE(wait_under(call, &none, 20000) == -1 && errno == EINTR && handled == 1);
+        fire_in(20000, 0);
+        REQUIRE(wait_under(call, &none, 20000) == -1 && errno == EINTR && handled == 2);
+        REQUIRE(is_blocked(SIGUSR1));
+        for (long delay = 5; delay < 100; delay += 10)
+            REQUIRE(try_while_spinning(wait_with_signal_held_off, call, delay));
+    }
+}
+
+/* A signal that comes just before the call is missed on TCP too, so the timer repeats. */
+static void *wait_for_first_signal(void *argument)
+{
+    char byte;
+    struct trial *trial = argument;
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    fire_in(trial->delay, 50000);
+    int early = handled;
+    int result = trial->call == MASKED_CALLS
+        ? recv(server, &byte, 1, 0)
+        : wait_under(trial->call, trial->delay % 2 ? &none : NULL, 20000);
+    trial->passed = result == -1 && errno == EINTR && handled - early == 1;
+    fire_in(0, 0);
+    return NULL;
+}
+
+static void during_the_spin(void)
+{
+    enum { TRIALS = 40 };
+    handle(0);
+    for (enum masked_call call = 0; call <= MASKED_CALLS; call++) {
+        int prompt = 0;
+        for (int trial = 0; trial < TRIALS; trial++)
+            prompt += try_while_spinning(wait_for_first_signal, call, 40 + trial % 2);
+        REQUIRE(prompt > TRIALS * 2 / 3);
+    }
+}
+
+static void flags(void)
+{
+    int choices[] = { 0, SA_NODEFER, SA_RESETHAND, SA_RESETHAND | SA_NODEFER };
+    for (size_t index = 0; index < sizeof choices / sizeof *choices; index++) {
+        char byte;
+        struct sigaction after;
+        handled = value_seen = 0;
+        handle(choices[index]);
+        fire_in(100000, 0);
+        REQUIRE(recv(server, &byte, 1, 0) == -1 && errno == EINTR);
+        REQUIRE(sigaction(SIGUSR1, NULL, &after) == 0);
+        printf("ran %d times with value %d, blocked %d; afterwards blocked %d, default %d\n", handled,
+               value_seen, was_blocked, is_blocked(SIGUSR1), after.sa_handler == SIG_DFL);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    REQUIRE(count == 2);
+    sigaddset(&ours, SIGUSR1);
+    make_timer();
+    connect_pair();
+    prove_ring();
+    if (strcmp(arguments[1], "masks") == 0)
+        masks();
+    else if (strcmp(arguments[1], "spin") == 0)
+        during_the_spin();
+    else if (strcmp(arguments[1], "flags") == 0)
+        flags();
+    else
+        fail(__LINE__, "the scenario is masks, spin or flags");
+    prove_ring();
+    return 0;
+}
