@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
 use rsocket_verbs::Descriptor;
@@ -15,10 +15,13 @@ use slab::Slab;
 use super::token::{MAX_KEY, Token};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::runtime::clock::Nanos;
+use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
 use crate::sys::borrow;
+
+const LARGE: usize = 128;
+const LARGE_LOOP_TURN: Nanos = 100 * MILLISECOND;
 
 pub struct Set {
     scan: Lock<Scan>,
@@ -29,13 +32,14 @@ pub struct Set {
     /// Threads asleep in the kernel on it.
     pub(super) sleepers: AtomicU32,
     /// The tick at which the kernel last told us all that it had.
-    pub asked: AtomicU64,
+    pub(super) asked: AtomicU64,
     /// This process has waited on it through the hooks.
     pub(super) is_waited_on: AtomicBool,
     /// It is itself watched by `poll` or another set, which only the kernel's events can wake.
     pub(super) is_nested: AtomicBool,
     pub(super) is_closed: AtomicBool,
-    pub(super) has_members: AtomicBool,
+    /// Adopted registrations.
+    members: AtomicUsize,
 }
 
 /// What one wait at a time works on.
@@ -130,13 +134,30 @@ impl Set {
             is_waited_on: AtomicBool::new(false),
             is_nested: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
-            has_members: AtomicBool::new(false),
+            members: AtomicUsize::new(0),
         }
     }
 
     #[inline]
     pub fn lock_scan(&self) -> Guard<'_, Scan> {
         self.scan.lock()
+    }
+
+    #[inline]
+    pub(super) fn has_members(&self) -> bool {
+        self.members.load(SeqCst) > 0
+    }
+
+    /// Whether its waits have heard from the kernel lately enough to notice a killed peer. One turn of
+    /// a large event loop lasts many ticks, and a call for each socket would make it last many more.
+    #[inline]
+    pub fn is_watching(&self, tick: Nanos) -> bool {
+        let slack = if self.members.load(Relaxed) > LARGE {
+            LARGE_LOOP_TURN
+        } else {
+            0
+        };
+        tick <= self.asked.load(Relaxed) + slack
     }
 
     pub fn add_descriptor(&self, fd: RawFd) {
@@ -202,7 +223,7 @@ impl Set {
         }
         membership.waker()?;
         membership.serial += 1;
-        self.has_members.store(true, SeqCst);
+        self.members.fetch_add(1, SeqCst);
         Ok(Adoption {
             key: membership.sockets.insert(socket.clone()),
             serial: membership.serial,
@@ -212,9 +233,9 @@ impl Set {
     pub(super) fn dismiss(&self, adoption: Adoption) {
         let mut membership = self.membership.lock();
         membership.sockets.try_remove(adoption.key);
+        self.members.store(membership.sockets.len(), SeqCst);
         if membership.sockets.is_empty() {
             membership.waker = None;
-            self.has_members.store(false, SeqCst);
         }
     }
 
@@ -232,7 +253,7 @@ impl Set {
     pub(super) fn wake(&self) {
         // SeqCst: a sleeper counts itself in before it looks at `incoming` for the last time.
         let is_awaited = self.sleepers.load(SeqCst) > 0 || self.is_nested.load(Relaxed);
-        if is_awaited && self.has_members.load(SeqCst) {
+        if is_awaited && self.has_members() {
             // It is edge-triggered, so nobody needs to read it.
             let _ = self
                 .membership

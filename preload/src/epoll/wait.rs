@@ -50,7 +50,7 @@ pub fn wait(
         found: 0,
         has_returned: false,
     };
-    if mask.is_some() && set.has_members.load(SeqCst) {
+    if mask.is_some() && set.has_members() {
         // A signal that comes during the spin must wait for the kernel to apply the mask.
         return sys::sleep::shielded(mask, |_| wait.run(deadline, true, kernel));
     }
@@ -77,7 +77,7 @@ impl<'a> Wait<'a> {
     fn run(&mut self, mut deadline: Deadline, has_mask: bool, kernel: Kernel<'_>) -> Result<usize> {
         let set: &'a Set = self.set;
         loop {
-            let asleep = if set.has_members.load(SeqCst) {
+            let asleep = if set.has_members() {
                 match self.spin(&mut deadline, has_mask)? {
                     Some(asleep) => asleep,
                     None => return Ok(self.found),
@@ -131,10 +131,10 @@ impl<'a> Wait<'a> {
                     Ok(None)
                 };
             }
-            let has_hot = !scan.hot.is_empty();
+            let hot = scan.hot.len();
             drop(scan);
             interval = ASK_WHEN_SPINNING;
-            if has_hot && spin.again() {
+            if hot > 0 && spin.again_over(hot) {
                 continue;
             }
             let mut scan = set.lock_scan();
@@ -154,7 +154,7 @@ impl<'a> Wait<'a> {
         let has_tokens = self.events[..reported]
             .iter()
             .any(|event| Token::decode(event.u64).is_some());
-        if !has_tokens && !self.set.has_members.load(SeqCst) && self.set.incoming.is_empty() {
+        if !has_tokens && !self.set.has_members() && self.set.incoming.is_empty() {
             self.found = reported;
             return;
         }

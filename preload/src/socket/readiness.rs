@@ -1,7 +1,6 @@
 //! What `poll` should say of a socket, and when the kernel must be asked.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::PollFlags;
 
@@ -74,7 +73,7 @@ impl State {
             .watches
             .iter()
             .filter_map(|watch| watch.adopter())
-            .any(|set| set.asked.load(Relaxed) == tick);
+            .any(|set| set.is_watching(tick));
         if is_covered && link.is_quiet_for_reading() {
             link.consulted = tick;
         } else {

@@ -155,7 +155,7 @@ impl<'a> Poll<'a> {
             if is_last_turn && mask.is_none() {
                 return Ok(0);
             }
-            if is_last_turn || !is_quiet || !spin.again() {
+            if is_last_turn || !is_quiet || !spin.again_over(self.members.len()) {
                 let others = self.sleep(shield, deadline.left(), mask)?;
                 history
                     .asked

@@ -7,6 +7,9 @@ use crate::runtime::local::local;
 
 /// A few times the cost of sleeping and being woken.
 const LIMIT: Nanos = 60 * MICROSECOND;
+/// Sleeping arms every ring, and each may then cost both ends a system call.
+const LIMIT_PER_RING: Nanos = 2 * MICROSECOND;
+const LONGEST: Nanos = 4000 * MICROSECOND;
 /// After this the peer may be waiting for our core, so we offer it.
 const YIELD_AFTER: Nanos = 12 * MICROSECOND;
 /// A yield that lasts this long went to some other busy task, where sleeping would not have.
@@ -73,6 +76,12 @@ impl Spin {
     /// Pauses for a moment, or returns false if it is time to sleep.
     #[inline]
     pub fn again(&mut self) -> bool {
+        self.again_over(1)
+    }
+
+    /// As [`Self::again`], for a wait that polls several rings.
+    #[inline]
+    pub fn again_over(&mut self, rings: usize) -> bool {
         self.turns += 1;
         if matches!(self.phase, Phase::Spinning { .. })
             && self.yields == 0
@@ -81,10 +90,13 @@ impl Spin {
             std::hint::spin_loop();
             return true;
         }
-        self.decide(&local().spin)
+        self.decide(
+            &local().spin,
+            (LIMIT + rings as Nanos * LIMIT_PER_RING).min(LONGEST),
+        )
     }
 
-    fn decide(&mut self, history: &History) -> bool {
+    fn decide(&mut self, history: &History, limit: Nanos) -> bool {
         if let Phase::NotStarted = self.phase {
             self.phase = Phase::Over;
             if history.spinning.allows() {
@@ -105,7 +117,7 @@ impl Spin {
             return false;
         };
         let now = clock::now();
-        if now - start > LIMIT || self.yields_at_once && !may_yield {
+        if now - start > limit || self.yields_at_once && !may_yield {
             history.spinning.fail(8);
             self.phase = Phase::Over;
             return false;
