@@ -1,4 +1,4 @@
-//! Start-up, `fork` and `exec`.
+//! Start-up, `fork`, `exec` and exit.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -15,6 +15,7 @@ use crate::reason::Reason;
 use crate::runtime::heap::HEAP;
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
+use crate::runtime::signals::Shield;
 use crate::runtime::{config, log, real};
 use crate::sys::{self, errno};
 
@@ -42,8 +43,18 @@ static CONSTRUCTOR: extern "C" fn() = {
     construct
 };
 
+#[cfg(not(test))]
+#[unsafe(link_section = ".fini_array")]
+#[used]
+static DESTRUCTOR: extern "C" fn() = {
+    extern "C" fn destruct() {
+        before_exit();
+    }
+    destruct
+};
+
 /// Runs once, from our constructor or from a hook that an earlier constructor calls.
-fn start() {
+pub fn start() {
     if OWNER
         .compare_exchange(0, this_process(), Relaxed, Relaxed)
         .is_err()
@@ -157,6 +168,16 @@ pub unsafe extern "C" fn after_fork() {
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
         drop(unsafe { (*HELD.0.get()).take() });
     });
+}
+
+/// Leaves the rings as `close` would, so that peers need not find out that we have gone.
+pub fn before_exit() {
+    // The handler of a fault in one of our own hooks may be calling, with a lock held.
+    if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
+        descriptors::all_sockets()
+            .iter()
+            .for_each(|socket| socket.lock().prepare_to_exit());
+    }
 }
 
 /// The descriptors of sockets that a new program would inherit.

@@ -100,3 +100,20 @@ impl From<rsocket::engine::Error> for Reason {
         }
     }
 }
+
+/// Why an upgraded connection's input is still on TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Hindrance {
+    #[error("the program has not read it through libc")]
+    NeverRead,
+    #[error("a thread is waiting for it in the kernel")]
+    KernelWaiter,
+    #[error("the program has not been seen to wait for it")]
+    UnseenWaits,
+    #[error(
+        "it is in an epoll set that has not been waited on, or has a one-shot registration that may have fired"
+    )]
+    Registration,
+    #[error("the peer had stopped sending before the upgrade")]
+    TooLate,
+}

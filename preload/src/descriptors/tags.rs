@@ -16,7 +16,7 @@ pub const EPOLL_SET: u32 = 1 << 30;
 pub const PRIVATE: u32 = 1 << 29;
 /// The kernel alone cannot say whether it is readable.
 pub const RING: u32 = 1 << 28;
-/// It has been through our `poll` or `select`.
+/// It has been in one of our waits.
 pub const POLLED: u32 = 1 << 27;
 const POLLERS: u32 = POLLED - 1;
 

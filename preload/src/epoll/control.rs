@@ -1,14 +1,14 @@
 //! `epoll_ctl` on a socket.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLEXCLUSIVE, c_int, epoll_event};
 use rustix::io::{Errno, Result};
 
 use super::watch::Interest;
 use super::{Set, Watch};
-use crate::descriptors::Handle;
+use crate::descriptors::{Handle, tags};
 use crate::reason::Reason;
 use crate::socket::{Socket, State};
 
@@ -28,6 +28,7 @@ pub fn control(
     });
     let is_exclusive =
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
+    set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
     match (operation, interest) {
         (EPOLL_CTL_ADD, Some(interest)) => {
@@ -149,6 +150,9 @@ fn delete(state: &mut State, set: &Handle<Set>, fd: RawFd, kernel: Kernel<'_>) -
     if watch.adoption().is_some() {
         watch.change(None);
         return Ok(0);
+    }
+    if set.is_waited_on.load(Relaxed) {
+        tags::set(fd, tags::POLLED);
     }
     let is_in_kernel = state.watches.swap_remove(index).is_the_programs();
     if is_in_kernel {

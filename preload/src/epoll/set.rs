@@ -35,6 +35,8 @@ pub struct Set {
     pub(super) asked: AtomicU64,
     /// This process has waited on it through the hooks.
     pub(super) is_waited_on: AtomicBool,
+    /// The process has forked and not used it since, so it may be the other process's to change.
+    pub(super) is_inherited: AtomicBool,
     /// It is itself watched by `poll` or another set, which only the kernel's events can wake.
     pub(super) is_nested: AtomicBool,
     pub(super) is_closed: AtomicBool,
@@ -132,6 +134,7 @@ impl Set {
             sleepers: AtomicU32::new(0),
             asked: AtomicU64::new(0),
             is_waited_on: AtomicBool::new(false),
+            is_inherited: AtomicBool::new(false),
             is_nested: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             members: AtomicUsize::new(0),
@@ -185,6 +188,7 @@ impl Set {
     /// Only one of the two processes will go on waiting, and it has yet to show itself.
     pub fn prepare_to_fork(&self) -> Guard<'_, Membership> {
         self.is_waited_on.store(false, Relaxed);
+        self.is_inherited.store(true, Relaxed);
         self.membership.lock()
     }
 

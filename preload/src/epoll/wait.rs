@@ -43,6 +43,7 @@ pub fn wait(
 ) -> Result<usize> {
     sys::cancellation_point();
     set.is_waited_on.store(true, Relaxed);
+    set.is_inherited.store(false, Relaxed);
     let mut wait = Wait {
         set,
         fd,

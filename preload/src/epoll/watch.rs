@@ -183,6 +183,11 @@ impl Watch {
 
     /// Gives the program its own registration back. Returns false if there is none left to record.
     pub fn return_to_kernel(&mut self) -> bool {
+        if self.adoption().is_some() && self.set.is_inherited.load(Relaxed) {
+            // Our record may be stale. If the set is ours after all, its next wait comes back here.
+            self.heat();
+            return true;
+        }
         if let Entry::Ours(Adopted {
             adoption,
             has_fired,
@@ -206,7 +211,13 @@ impl Watch {
         self.is_registered()
     }
 
-    /// Its descriptor is some other file's by now, so the kernel's set must not be touched.
+    /// Its descriptor is about to be closed. The kernel keeps the entry while the socket has others.
+    pub fn close(mut self) {
+        self.return_to_kernel();
+        self.abandon();
+    }
+
+    /// Forgets it without touching the kernel's set.
     pub fn abandon(self) {
         self.adoption()
             .inspect(|&adoption| self.set.dismiss(adoption));

@@ -52,12 +52,15 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 
 #[inline(always)]
 fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_int) -> c_int {
+    if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) {
+        return duplicate(fd, kernel);
+    }
     if tags::get(fd) == 0 {
         return kernel();
     }
     match (command, descriptors::socket(fd)) {
         _ if descriptors::is_private(fd) => not_open(),
-        (libc::F_DUPFD | libc::F_DUPFD_CLOEXEC, _) => duplicate(fd, kernel),
+
         (libc::F_SETFL, Some(socket)) => {
             let is_async = argument as c_int & libc::O_ASYNC != 0;
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int

@@ -84,7 +84,7 @@ hooks! {
 
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
         let kernel = |events, timeout: Option<Nanos>| {
-            let timeout = timeout.map(clock::to_timespec).map(|left| timespec { tv_sec: left.tv_sec, tv_nsec: left.tv_nsec });
+            let timeout = timeout.map(clock::to_c_timespec);
             real::epoll_pwait2(set, events, room, timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
         };
         Deadline::from_timespec(timeout.as_ref())

@@ -32,7 +32,10 @@ unsafe fn poll_with(
         )
     };
     let mut census = Census::default();
-    errno::kept(|| fds.iter().for_each(|entry| census.add(entry.fd)));
+    errno::kept(|| {
+        fds.iter()
+            .for_each(|entry| census.add(entry.fd, poll::wants_input(entry)))
+    });
     if !census.has_rings {
         return kernel();
     }

@@ -1,11 +1,11 @@
 //! Starting processes and programs. `fork` itself runs our `pthread_atfork` handlers.
 
-use libc::{FILE, c_char, c_int, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use crate::descriptors;
 use crate::process::{self, before_exec, while_spawning};
 use crate::reason::Reason;
-use crate::runtime::real::{self, Strings};
+use crate::runtime::real::{self, CloneStart, Strings};
 use crate::sys::errno;
 
 /// For a fork that runs no handlers.
@@ -22,9 +22,45 @@ pub fn around_fork<T>(fork: impl FnOnce() -> T) -> T {
     }
 }
 
+/// Whether a child made with these flags gets its own copy of our memory and descriptors.
+pub fn is_like_fork(flags: c_int) -> bool {
+    flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
+}
+
+/// The child of `clone` starts here, and never returns to the hook.
+unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
+    // SAFETY: the hook called `before_fork`, and passed its own local, of which this is a copy.
+    unsafe {
+        let (start, argument) = *call.cast::<(CloneStart, *mut c_void)>();
+        process::after_fork();
+        start(argument)
+    }
+}
+
 hooks! {
     fn _Fork() -> pid_t {
         around_fork(|| real::_Fork())
+    }
+
+    /// Registering ours first makes them the innermost, so that no other handler runs, and waits for
+    /// a lock of its own, while we hold all of ours.
+    fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int {
+        process::start();
+        real::__register_atfork(prepare, parent, child, library)
+    }
+
+    fn clone | __clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
+        let kernel = |start, argument| real::clone(start, stack, flags, argument, parent_id, tls, child_id);
+        let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::owns_memory)) else {
+            return kernel(start, argument);
+        };
+        let mut call = (start, argument);
+        around_fork(|| kernel(Some(start_child), (&raw mut call).cast()))
+    }
+
+    fn _exit | _Exit(status: c_int) {
+        process::before_exit();
+        real::_exit(status);
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {

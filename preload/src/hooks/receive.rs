@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use super::vectors;
 use crate::descriptors::{self, Handle};
 use crate::reason::Reason;
-use crate::runtime::clock::Deadline;
+use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::socket::{Scatter, Socket};
 use crate::sys::errno::{from_c, to_c};
@@ -155,8 +155,7 @@ hooks! {
             let len = if is_late { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
             // As in the kernel, the time-out is looked at only after a message has come.
             if let (Some(timeout), Some(left)) = (timeout.as_mut(), deadline.left()) {
-                let left_over = crate::runtime::clock::to_timespec(left);
-                (timeout.tv_sec, timeout.tv_nsec, is_late) = (left_over.tv_sec, left_over.tv_nsec, left == 0);
+                (*timeout, is_late) = (clock::to_c_timespec(left), left == 0);
             }
             Ok(len)
         })

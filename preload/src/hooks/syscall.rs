@@ -5,6 +5,7 @@ use libc::c_long;
 use super::{descriptors as files, epoll, polling, processes, receive, send, sockets};
 use crate::descriptors::tags;
 use crate::process;
+use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 
 /// Calls `$hook` with the given words cast to its parameters' types.
@@ -46,6 +47,20 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
     })
 }
 
+/// The bare system calls leave the time that was left in their time-out, and libc's do not.
+unsafe fn counting_down(timeout: *mut libc::timespec, wait: impl FnOnce() -> c_long) -> c_long {
+    // SAFETY: the program gave this time-out, if any, to be read and written.
+    let mut deadline =
+        Deadline::from_timespec(unsafe { timeout.as_ref() }).unwrap_or(Deadline::Never);
+    let is_counting = deadline.left().is_some_and(|left| left > 0);
+    let ready = wait();
+    if let (true, Some(left)) = (is_counting, deadline.left()) {
+        // SAFETY: as above.
+        unsafe { timeout.write(clock::to_c_timespec(left)) };
+    }
+    ready
+}
+
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
@@ -61,12 +76,17 @@ hooks! {
             libc::SYS_close_range => call!(files::close_range, a, b, c),
             libc::SYS_epoll_create1 => call!(epoll::epoll_create1, a),
             libc::SYS_epoll_ctl => call!(epoll::epoll_ctl, a, b, c, d),
-            libc::SYS_ppoll => call!(polling::ppoll, a, b, c, d),
+            libc::SYS_ppoll => counting_down(c as _, || call!(polling::ppoll, a, b, c, d)),
+            libc::SYS_pselect6 => {
+                // The last word points to the mask's address and size.
+                let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
+                counting_down(e as _, || call!(polling::pselect, a, b, c, d, e, mask))
+            }
             libc::SYS_execve | libc::SYS_execveat => {
                 process::before_exec();
                 kernel()
             }
-            libc::SYS_clone if a as i32 & (libc::CLONE_VM | libc::CLONE_FILES) == 0 && b == 0 => processes::around_fork(kernel),
+            libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]

@@ -35,6 +35,11 @@ pub fn to_timespec(span: Nanos) -> Timespec {
     }
 }
 
+pub fn to_c_timespec(span: Nanos) -> libc::timespec {
+    let Timespec { tv_sec, tv_nsec } = to_timespec(span);
+    libc::timespec { tv_sec, tv_nsec }
+}
+
 /// When a wait ends. The clock is not read until the call has to wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Deadline {

@@ -55,6 +55,11 @@ impl<T> Lock<T> {
         self.word.load(Relaxed) != FREE
     }
 
+    /// Whether a thread may be waiting for it.
+    pub fn is_contended(&self) -> bool {
+        self.word.load(Relaxed) == CONTENDED
+    }
+
     #[inline]
     fn try_take(&self) -> bool {
         // Acquire: pairs with the Release in `Guard::drop`.

@@ -71,11 +71,15 @@ pub fn prepare() {
         fcntl64::address,
         sigaction::address,
         syscall::address,
+        _exit::address,
     ] {
         address();
     }
 }
 
+pub type CloneStart = unsafe extern "C" fn(*mut c_void) -> c_int;
+type Clone =
+    unsafe extern "C-unwind" fn(Option<CloneStart>, *mut c_void, c_int, *mut c_void, ...) -> c_int;
 type Fcntl = unsafe extern "C-unwind" fn(c_int, c_int, ...) -> c_int;
 type Ioctl = unsafe extern "C-unwind" fn(c_int, c_ulong, ...) -> c_int;
 type Syscall = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
@@ -131,6 +135,9 @@ functions! {
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
 
     fn _Fork() -> pid_t;
+    fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int as Clone;
+    fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int;
+    fn _exit(status: c_int) -> ();
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn execv(path: *const c_char, arguments: Strings) -> c_int;
     fn execvp(file: *const c_char, arguments: Strings) -> c_int;

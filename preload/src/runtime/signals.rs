@@ -44,6 +44,10 @@ impl Shield {
         Self(PhantomData)
     }
 
+    pub fn is_raised() -> bool {
+        local().signals.shields.load(Relaxed) > 0
+    }
+
     /// Whether a handler is waiting to run.
     #[inline]
     pub fn is_signalled(&self) -> bool {
@@ -128,7 +132,7 @@ fn handler_of(signal: c_int) -> Option<&'static Handler> {
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passed these for this signal.
     let put_off = || unsafe { defer(signal, info, context) };
-    if local().signals.shields.load(Relaxed) > 0 && errno::kept(put_off) {
+    if Shield::is_raised() && errno::kept(put_off) {
         return;
     }
     type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);

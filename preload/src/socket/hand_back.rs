@@ -106,6 +106,8 @@ impl State {
         {
             self.path = Path::Tcp(Search::new(leftover.upgrades));
             self.clear_ring_tags();
+        }
+        if !self.reads_ring() {
             self.watches.retain_mut(|watch| watch.return_to_kernel());
         }
     }
@@ -126,6 +128,22 @@ impl State {
             && leftover.share().is_err()
         {
             self.abandon("the process has no memory left to share them with its child");
+        }
+    }
+
+    /// Other threads may go on reading for a moment, so nothing is dropped.
+    pub fn prepare_to_exit(&mut self) {
+        if let Some(link) = self.link() {
+            let _ = link.stream.stop();
+            self.log_ending("open at exit");
+        }
+        self.reset_on_close_if_unread();
+    }
+
+    /// As Linux does at the last close.
+    pub(super) fn reset_on_close_if_unread(&mut self) {
+        if self.unread() > 0 && !self.shared {
+            tcp::reset_on_close(self.fd());
         }
     }
 

@@ -10,6 +10,7 @@ use rustix::event::PollFlags;
 
 use super::options::Cache;
 use super::patience::Patience;
+use crate::reason::Hindrance;
 use crate::runtime::clock::Nanos;
 
 /// Rings that may use their large blocks, which bounds the memory that a process commits.
@@ -31,8 +32,9 @@ pub struct Link {
     pub options: Cache,
     pub patience: Patience,
     pub has_marked: bool,
-    /// The peer stopped sending before we could offer our ring.
-    pub too_late_to_offer: bool,
+    /// Why we have not offered our ring, and how often that has happened.
+    pub hindrance: Option<Hindrance>,
+    pub hindered: u32,
     pub upgrades: u32,
     is_bulk: bool,
 }
@@ -48,7 +50,8 @@ impl Link {
             options: Cache::default(),
             patience: Patience::default(),
             has_marked: false,
-            too_late_to_offer: false,
+            hindrance: Some(Hindrance::NeverRead),
+            hindered: 0,
             upgrades,
             is_bulk: false,
         }

@@ -19,6 +19,7 @@ mod sleeper;
 mod transfer;
 mod upgrade;
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
@@ -33,7 +34,6 @@ use crate::epoll::Watch;
 use crate::reason::Reason;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
-use crate::sys::tcp;
 
 pub struct Socket {
     state: Lock<State>,
@@ -202,44 +202,49 @@ impl State {
         }
         self.watches
             .extract_if(.., |watch| watch.fd() == fd)
-            .for_each(|mut watch| {
-                watch.return_to_kernel();
-            });
+            .for_each(Watch::close);
         self.fds.retain(|&other| other != fd);
     }
 
     fn close(&mut self) {
-        let was_on_rings = self.link().is_some();
-        if was_on_rings {
-            self.retire(false);
-        }
-        if self.unread() > 0 && !self.shared {
-            tcp::reset_on_close(self.fd());
-        }
-        self.path = Path::Tcp(Search::new(0));
-        let Counters {
-            tcp_read,
-            tcp_written,
-            ring_received,
-            ring_sent,
-        } = self.counters;
+        self.log_ending("closed");
+        self.retire(false);
+        self.reset_on_close_if_unread();
+        (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
+    }
+
+    fn log_ending(&self, ending: &str) {
         let level = if self.addresses.is_some() {
             Level::Info
         } else {
             Level::Debug
         };
+        let Counters {
+            tcp_read,
+            tcp_written,
+            mut ring_sent,
+            ..
+        } = self.counters;
+        let because = match &self.path {
+            Path::Rings(link) => {
+                ring_sent += link.stream.outbound().sent();
+                link.hindrance
+                    .as_ref()
+                    .map(|hindrance| ("with its input on TCP", hindrance as &dyn Display))
+            }
+            _ => Some(("on TCP", &self.reason as &dyn Display)),
+        };
+        let ring_received = self.ring_received();
         let bytes = format_args!(
             "sent {ring_sent} bytes on the ring and {tcp_written} on TCP, received {ring_received} and {tcp_read}"
         );
-        if was_on_rings {
-            self.log(level, format_args!("closed: {bytes}"));
-        } else {
-            self.log(
+        match because {
+            Some((how, why)) => self.log(
                 level,
-                format_args!("closed on TCP, because {}: {bytes}", self.reason),
-            );
+                format_args!("{ending} {how}, because {why}: {bytes}"),
+            ),
+            None => self.log(level, format_args!("{ending}: {bytes}")),
         }
-        self.reason = Reason::Closed;
     }
 
     fn log(&self, level: Level, message: std::fmt::Arguments<'_>) {

@@ -16,12 +16,21 @@ const EARNED_PER_CALL: Nanos = MICROSECOND;
 const EARNED_PER_BYTE: Nanos = 1;
 /// A reader that takes less than this during a wait is too slow to wait for.
 const PROGRESS: u64 = 16 << 10;
+/// After this many stalls the reader is taken to read only once the whole write is over. It is then
+/// tried briefly, and after twice as many chances each time.
+const HABIT: u32 = 3;
+const MOST_STALLS: u32 = 7;
 
 #[derive(Default)]
 pub struct Patience {
     savings: Nanos,
-    /// Where the reader stood when a wait last failed.
+    /// A call that must not block has waited for longer than its savings.
+    is_overdrawn: bool,
+    /// Where the reader stood when we last chose not to wait for it any more.
     gave_up_at: Option<Cursor>,
+    /// Recent waits in which the reader stood still, and the chances to pass up because of them.
+    stalls: u32,
+    skips: u32,
 }
 
 pub fn has_progressed(from: Cursor, to: Cursor) -> bool {
@@ -38,27 +47,52 @@ impl Patience {
             (self.savings + EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE).min(MOST);
     }
 
-    /// How long to wait for a reader at `cursor`. A call that must not block spends only savings
-    /// once they have run out before, so that one slow client cannot hold up an event loop.
-    pub fn allowance(&self, cursor: Cursor, may_block: bool) -> Option<Nanos> {
-        match self.gave_up_at {
-            Some(stalled) if !has_progressed(stalled, cursor) => None,
-            Some(_) if !may_block => Some(self.savings),
-            _ => Some(BASE + self.savings),
+    /// How long to wait for a reader at `cursor`, if at all.
+    pub fn allowance(&mut self, cursor: Cursor, may_block: bool) -> Option<Nanos> {
+        if self
+            .gave_up_at
+            .is_some_and(|stalled| !has_progressed(stalled, cursor))
+        {
+            return None;
         }
+        if self.skips > 0 {
+            (self.skips, self.gave_up_at) = (self.skips - 1, Some(cursor));
+            return None;
+        }
+        Some(match self.stalls {
+            HABIT.. => BASE,
+            // One slow client must not hold up an event loop.
+            _ if self.is_overdrawn && !may_block => self.savings,
+            _ => self.extension(),
+        })
+    }
+
+    /// How much longer a call that may block waits for a reader that is moving.
+    pub fn extension(&self) -> Nanos {
+        BASE + self.savings
     }
 
     pub fn got_room(&mut self, waited: Nanos, may_block: bool) {
-        let is_overdrawn = !may_block && waited > self.savings;
         if !may_block {
-            self.savings = self.savings.saturating_sub(waited);
+            self.spend(waited);
         }
-        self.gave_up_at = is_overdrawn.then(|| self.gave_up_at.unwrap_or_default());
+        (self.gave_up_at, self.stalls) = (None, self.stalls.saturating_sub(1));
     }
 
-    pub fn gave_up(&mut self, waited: Nanos, cursor: Cursor) {
-        self.savings = self.savings.saturating_sub(waited);
+    pub fn gave_up(&mut self, waited: Nanos, cursor: Cursor, has_moved: bool) {
+        self.spend(waited);
         self.gave_up_at = Some(cursor);
+        self.stalls = if has_moved {
+            0
+        } else {
+            (self.stalls + 1).min(MOST_STALLS)
+        };
+        self.skips = (1 << self.stalls) / 2 - u32::from(self.stalls > 0);
+    }
+
+    fn spend(&mut self, waited: Nanos) {
+        self.is_overdrawn = waited > self.savings;
+        self.savings = self.savings.saturating_sub(waited);
     }
 }
 
@@ -74,7 +108,7 @@ mod tests {
     fn a_reader_that_has_stopped_is_waited_for_once() {
         let mut patience = Patience::default();
         assert_eq!(patience.allowance(at(0), true), Some(BASE));
-        patience.gave_up(BASE, at(5));
+        patience.gave_up(BASE, at(5), false);
         patience.earn(1 << 20);
         assert_eq!(patience.allowance(at(6), true), None);
         assert!(
@@ -86,6 +120,20 @@ mod tests {
                 true
             ) > Some(BASE)
         );
+    }
+
+    #[test]
+    fn a_reader_that_always_waits_for_the_whole_write_costs_little() {
+        let (mut patience, mut lost) = (Patience::default(), 0);
+        for round in 0..1000 {
+            let cursor = at(round << 20);
+            patience.earn(1 << 20);
+            if let Some(allowance) = patience.allowance(cursor, true) {
+                lost += allowance;
+                patience.gave_up(allowance, cursor, false);
+            }
+        }
+        assert!((1..15 * MICROSECOND).contains(&(lost / 1000)), "{lost}");
     }
 
     #[test]

@@ -10,7 +10,7 @@ use super::patience::has_progressed;
 use super::{Path, Socket, State};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::runtime::clock::{self, Deadline};
+use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::{self, borrow};
@@ -18,8 +18,10 @@ use crate::wait::spin::Spin;
 
 /// A longer write goes to TCP in pieces, so that it can move to the ring on the way.
 pub const PIECE: usize = 256 << 10;
-/// On TCP a longer write would have had to wait, and so would have been cut short by a signal.
+/// On TCP a longer write would have had to wait, which lets signals and other writers in.
 const TCP_HOLDS: usize = 4 << 20;
+/// How long a write may wait for the ring while another thread waits for it.
+const LONGEST_TURN: Nanos = MILLISECOND;
 /// The most that Linux moves in one call.
 const LONGEST_CALL: usize = 0x7fff_f000;
 
@@ -158,26 +160,30 @@ impl Handle<Socket> {
 
     /// Writes until the call is over, or until TCP is full and the call may block.
     fn take_turn(&self, shield: &Shield, request: &mut Request<'_>) -> Option<Result<usize>> {
-        let _turn = self.turn.lock();
+        let (mut turn, start) = (Some(self.turn.lock()), clock::now());
         let mut may_wait = true;
         loop {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
             let sent = state.send_on_ring(request);
-            let limit = if shield.is_signalled() {
-                TCP_HOLDS
-            } else {
-                LONGEST_CALL - PIECE
-            };
-            if request.data.is_empty() || request.sent >= limit {
+            if request.data.is_empty() || request.sent >= LONGEST_CALL - PIECE {
                 return Some(Ok(request.sent));
+            }
+            let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
+            if request.sent >= TCP_HOLDS {
+                turn.take();
+                if may_block && shield.is_signalled() {
+                    return Some(Ok(request.sent));
+                }
             }
             if sent > 0 {
                 may_wait = true;
                 continue;
             }
-            let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
+            // TCP would have buffered these bytes, and let the other threads go on.
+            may_wait &=
+                turn.is_none() || !self.turn.is_contended() || clock::now() - start < LONGEST_TURN;
             if may_wait && state.writes_ring() && state.kernel_writers == 0 {
                 drop(state);
                 may_wait = self.wait_for_room(shield, request.needs(), may_block);
@@ -216,17 +222,22 @@ impl Handle<Socket> {
             }
             if now >= end || shield.is_signalled() {
                 let cursor = link.stream.peer_cursor().unwrap_or_default();
-                let goes_on = seen.is_none_or(|seen| may_block && has_progressed(seen, cursor));
-                match link.patience.allowance(cursor, may_block) {
-                    Some(allowance) if goes_on && !shield.is_signalled() => {
-                        (end, seen) = (now + allowance, Some(cursor))
+                let has_moved = seen.map(|seen| has_progressed(seen, cursor));
+                let allowance = match has_moved {
+                    _ if shield.is_signalled() => None,
+                    None => link.patience.allowance(cursor, may_block),
+                    Some(true) if may_block && !self.turn.is_contended() => {
+                        Some(link.patience.extension())
                     }
-                    None => return false,
-                    Some(_) => {
-                        link.patience.gave_up(now - start, cursor);
-                        return false;
+                    Some(has_moved) => {
+                        link.patience.gave_up(now - start, cursor, has_moved);
+                        None
                     }
-                }
+                };
+                let Some(allowance) = allowance else {
+                    return false;
+                };
+                (end, seen) = (now + allowance, Some(cursor));
             }
             drop(state);
             if !spin.again() {

@@ -86,7 +86,7 @@ impl Handle<Socket> {
                 Ok(total) => total,
                 Err(errno) => return Some(Err(errno)),
             };
-            if sent < whole || shield.is_signalled() {
+            if sent < whole {
                 break;
             }
         }

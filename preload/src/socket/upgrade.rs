@@ -7,12 +7,14 @@ use super::search::Outcome;
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
 use crate::epoll;
-use crate::reason::Reason;
+use crate::reason::{Hindrance, Reason};
 use crate::runtime::log::Level;
 use crate::sys::tcp;
 
 /// A program that finds nothing this often in a row is not sleeping between its reads.
 const SPINNING: u8 = 4;
+/// Most hindrances pass within a few calls. One that lasts this many is worth a message.
+const LASTING: u32 = 256;
 
 /// What shows that the program's reads and waits go through the hooks. A ring is offered only then.
 #[derive(Default)]
@@ -87,54 +89,73 @@ impl State {
     /// `rearmed` is a one-shot registration that the program is arming at this moment.
     #[cold]
     pub fn try_offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) {
-        let may_offer = self
-            .link()
-            .is_some_and(|link| !link.too_late_to_offer && !link.stream.is_over());
-        if !may_offer || self.reads_ring() || !self.evidence.has_read || self.kernel_readers > 0 {
+        let is_pending = |link: &mut Link| {
+            link.hindrance
+                .is_some_and(|hindrance| hindrance != Hindrance::TooLate)
+        };
+        if !self.evidence.has_read || !self.link().is_some_and(is_pending) {
             return;
         }
-        if self
-            .watches
-            .iter()
-            .any(|watch| watch.is_live() && watch.is_nested())
-        {
-            return self.hand_back(Reason::NESTED_EPOLL);
+        let hindrance = self.offer(socket, rearmed).err();
+        let Some(link) = self.link() else { return };
+        (link.hindrance, link.hindered) = (hindrance, link.hindered.saturating_add(1));
+        if let (Some(hindrance), LASTING) = (hindrance, link.hindered) {
+            self.log(
+                Level::Info,
+                format_args!("input is still on TCP, because {hindrance}"),
+            );
         }
-        let mut watches = self.watches.iter().enumerate();
-        if !watches
-            .all(|(index, watch)| !watch.is_live() || watch.can_be_adopted(rearmed == Some(index)))
-            || !self.waits_are_seen()
-        {
-            return;
+    }
+
+    /// If the ring can never be offered, the connection is handed back instead.
+    fn offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) -> Result<(), Hindrance> {
+        if self.kernel_readers > 0 {
+            return Err(Hindrance::KernelWaiter);
+        }
+        let live = || {
+            self.watches
+                .iter()
+                .enumerate()
+                .filter(|(_, watch)| watch.is_live())
+        };
+        if live().any(|(_, watch)| watch.is_nested()) {
+            self.hand_back(Reason::NESTED_EPOLL);
+            return Ok(());
+        }
+        if !live().all(|(index, watch)| watch.can_be_adopted(rearmed == Some(index))) {
+            return Err(Hindrance::Registration);
+        }
+        if !self.waits_are_seen() {
+            return Err(Hindrance::UnseenWaits);
         }
         if !self.fds.iter().all(|&fd| tags::try_set_ring(fd)) {
-            return self.clear_ring_tags();
+            self.clear_ring_tags();
+            return Err(Hindrance::KernelWaiter);
         }
-        let tcp_read = self.counters.tcp_read;
-        match tcp::read_so_far(self.fd()) {
-            Ok(Some(bounds)) if bounds.contains(&tcp_read) => {}
-            Ok(None) => {
-                self.link()
-                    .into_iter()
-                    .for_each(|link| link.too_late_to_offer = true);
-                return self.clear_ring_tags();
-            }
-            _ => return self.hand_back(Reason::UnseenCalls),
-        }
-        let doorbell = self.doorbell();
+        let (tcp_read, doorbell) = (self.counters.tcp_read, self.doorbell());
         self.watches.retain(|watch| watch.is_live());
-        if self
-            .watches
-            .iter_mut()
-            .try_for_each(|watch| watch.adopt(socket, doorbell))
-            .is_err()
-        {
-            return self.hand_back(Reason::Budget("epoll registrations"));
+        match tcp::read_so_far(self.fd()) {
+            Ok(None) => {
+                self.clear_ring_tags();
+                return Err(Hindrance::TooLate);
+            }
+            Ok(Some(bounds)) if bounds.contains(&tcp_read) => {
+                match self
+                    .watches
+                    .iter_mut()
+                    .try_for_each(|watch| watch.adopt(socket, doorbell))
+                {
+                    Ok(()) => self
+                        .link()
+                        .into_iter()
+                        .for_each(|link| link.stream.offer(tcp_read)),
+                    Err(_) => self.hand_back(Reason::Budget("epoll registrations")),
+                }
+            }
+            _ => self.hand_back(Reason::UnseenCalls),
         }
-        self.link()
-            .into_iter()
-            .for_each(|link| link.stream.offer(tcp_read));
         epoll::notify_all(&mut self.watches);
+        Ok(())
     }
 
     fn waits_are_seen(&mut self) -> bool {

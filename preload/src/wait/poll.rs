@@ -14,7 +14,7 @@ use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
 use crate::socket::{Sleeper, Socket};
-use crate::sys::sleep::{self, events_of, glance, watch};
+use crate::sys::sleep::{self, glance};
 use crate::{process, sys};
 
 /// When this thread last asked the kernel and found nothing, and about which descriptors.
@@ -34,22 +34,22 @@ pub struct Census {
 
 impl Census {
     #[inline]
-    pub fn add(&mut self, fd: RawFd) {
+    pub fn add(&mut self, fd: RawFd, for_input: bool) {
         let found = tags::get(fd);
         if found & (tags::SOCKET | tags::EPOLL_SET) != 0 {
-            self.add_tracked(fd, found);
+            self.add_tracked(fd, found, for_input);
         }
     }
 
     #[inline]
-    fn add_tracked(&mut self, fd: RawFd, found: u32) {
+    fn add_tracked(&mut self, fd: RawFd, found: u32, for_input: bool) {
         if found & tags::POLLED == 0 {
             tags::set(fd, tags::POLLED);
             descriptors::set(fd).inspect(|set| set.nest());
         }
         if found & tags::RING != 0 {
             self.has_rings |= process::trusts_table();
-        } else if !sys::is_single_threaded() && process::trusts_table() {
+        } else if for_input && !sys::is_single_threaded() && process::trusts_table() {
             if tags::try_enter(fd) {
                 self.entered.push(fd);
             } else {
@@ -74,9 +74,11 @@ struct Member {
 struct Poll<'a> {
     fds: &'a mut [pollfd],
     members: Vec<Member>,
-    /// The program's descriptors, then a doorbell for each member.
+    /// The places of the other descriptors.
+    others: Vec<usize>,
+    /// The members, the others, and then the members' doorbells. Unused entries are left out, or the
+    /// doorbells could take it past the kernel's limit.
     kernel: Vec<pollfd>,
-    has_others: bool,
     fingerprint: u64,
 }
 
@@ -95,26 +97,27 @@ pub fn poll(
 
 impl<'a> Poll<'a> {
     fn new(census: &Census, fds: &'a mut [pollfd]) -> Self {
-        let (mut members, mut has_others, mut fingerprint) = (Vec::new(), false, 0u64);
+        let (mut members, mut others, mut fingerprint) = (Vec::new(), Vec::new(), 0u64);
         let mut entered = census.entered.iter().peekable();
         for (index, entry) in fds.iter_mut().enumerate() {
             entry.revents = 0;
             let word = u64::from(entry.fd as u32) << 16 | u64::from(entry.events as u16);
             fingerprint = (fingerprint.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             // With other threads about, a socket that the census did not hold may change at any time.
-            let is_held = entered.next_if_eq(&&entry.fd).is_some();
+            let is_held = !wants_input(entry) || entered.next_if_eq(&&entry.fd).is_some();
             let is_ours =
                 tags::get(entry.fd) & tags::RING != 0 || !is_held && !sys::is_single_threaded();
             match is_ours.then(|| descriptors::socket(entry.fd)).flatten() {
                 Some(socket) => members.push(Member { index, socket }),
-                None => has_others |= entry.fd >= 0,
+                None if entry.fd >= 0 => others.push(index),
+                None => {}
             }
         }
         Self {
             fds,
             members,
+            others,
             kernel: Vec::new(),
-            has_others,
             fingerprint,
         }
     }
@@ -133,7 +136,7 @@ impl<'a> Poll<'a> {
             let (mut ready, is_quiet) = self.scan();
             let now = clock::now();
             let is_last_turn = deadline.has_passed(now) || shield.is_signalled();
-            let interval = match (self.has_others, ready) {
+            let interval = match (!self.others.is_empty(), ready) {
                 (_, 0) if is_last_turn => 0,
                 (true, 0) => ASK_WHEN_SPINNING,
                 (true, _) => ASK_WHEN_BUSY,
@@ -155,7 +158,7 @@ impl<'a> Poll<'a> {
             if is_last_turn && mask.is_none() {
                 return Ok(0);
             }
-            if is_last_turn || !is_quiet || !spin.again_over(self.members.len()) {
+            if is_last_turn || !is_quiet || !spin.again() {
                 let others = self.sleep(shield, deadline.left(), mask)?;
                 history
                     .asked
@@ -184,17 +187,17 @@ impl<'a> Poll<'a> {
 
     /// Asks the kernel without waiting. Returns how many of the other descriptors are ready.
     fn ask(&mut self) -> Result<usize> {
-        self.kernel.clear();
-        self.kernel.extend_from_slice(self.fds);
-        for member in &self.members {
+        self.list_for_kernel();
+        for entry in &mut self.kernel[..self.members.len()] {
             // Whatever the program wants, we want to hear of an ending.
-            self.kernel[member.index].events = (PollFlags::IN | PollFlags::RDHUP).bits() as i16;
+            entry.events = libc::POLLIN | libc::POLLRDHUP;
         }
         glance(&mut self.kernel)?;
-        for member in self
+        for (member, _) in self
             .members
             .iter()
-            .filter(|member| self.kernel[member.index].revents != 0)
+            .zip(&self.kernel)
+            .filter(|(_, entry)| entry.revents != 0)
         {
             member.socket.lock().expect_news();
         }
@@ -207,51 +210,55 @@ impl<'a> Poll<'a> {
         mut timeout: Option<Nanos>,
         mask: Option<&sigset_t>,
     ) -> Result<usize> {
-        self.kernel.clear();
-        self.kernel.extend_from_slice(self.fds);
-        let (mut sleepers, mut is_contended) = (Vec::with_capacity(self.members.len()), false);
-        for member in &self.members {
+        self.list_for_kernel();
+        let first_doorbell = self.kernel.len();
+        let mut sleepers = Vec::with_capacity(self.members.len());
+        for (place, member) in self.members.iter().enumerate() {
             let (mut state, entry) = (member.socket.lock(), &self.fds[member.index]);
-            let sleeper = Sleeper::new(&member.socket, &mut state, true);
+            let sleeper = Sleeper::new(&member.socket, &mut state, wants_input(entry));
             if sleeper.is_none() || wanted_of(entry, &mut state) != 0 {
                 timeout = Some(0);
             }
             drop(state);
-            is_contended |= sleeper.is_none();
-            self.kernel.push(
-                sleeper
-                    .as_ref()
-                    .map_or(watch(-1, PollFlags::empty()), Sleeper::doorbell),
-            );
-            sleepers.push(sleeper);
+            sleepers.extend(sleeper.map(|sleeper| (place, sleeper)));
         }
-        if is_contended {
+        if sleepers.len() < self.members.len() {
             rustix::thread::sched_yield();
         }
+        self.kernel
+            .extend(sleepers.iter().map(|(_, sleeper)| sleeper.doorbell()));
         sleep::sleep(shield, &mut self.kernel, timeout, mask)?;
-        let doorbells = &self.kernel[self.fds.len()..];
-        for ((member, sleeper), doorbell) in self.members.iter().zip(&mut sleepers).zip(doorbells) {
-            if let Some(sleeper) = sleeper {
-                sleeper.woke(&self.kernel[member.index], doorbell);
-            }
+        for ((place, mut sleeper), doorbell) in
+            sleepers.into_iter().zip(&self.kernel[first_doorbell..])
+        {
+            sleeper.woke(&self.kernel[place], doorbell);
         }
-        drop(sleepers);
         Ok(self.take_others())
     }
 
-    /// Copies the kernel's answers. The next scan corrects those of the members.
-    fn take_others(&mut self) -> usize {
-        for member in &self.members {
-            self.kernel[member.index].revents = 0;
-        }
-        for (entry, answer) in self.fds.iter_mut().zip(&self.kernel) {
-            entry.revents = answer.revents;
-        }
-        self.fds
+    fn list_for_kernel(&mut self) {
+        let places = self
+            .members
             .iter()
-            .filter(|entry| !events_of(entry).is_empty())
-            .count()
+            .map(|member| member.index)
+            .chain(self.others.iter().copied());
+        self.kernel.clear();
+        self.kernel.extend(places.map(|index| self.fds[index]));
     }
+
+    /// Copies the kernel's answers about the other descriptors, and counts those that are ready.
+    fn take_others(&mut self) -> usize {
+        let mut ready = 0;
+        for (&index, answer) in self.others.iter().zip(&self.kernel[self.members.len()..]) {
+            self.fds[index].revents = answer.revents;
+            ready += usize::from(answer.revents != 0);
+        }
+        ready
+    }
+}
+
+pub fn wants_input(entry: &pollfd) -> bool {
+    entry.events & (libc::POLLIN | libc::POLLRDNORM) != 0
 }
 
 #[inline]

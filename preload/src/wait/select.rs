@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, c_ulong, pollfd, sigset_t};
 use rustix::io::{Errno, Result};
 
-use super::poll::{Census, poll};
+use super::poll::{Census, poll, wants_input};
 use crate::descriptors::tags;
 use crate::runtime::clock::Deadline;
 
@@ -50,7 +50,7 @@ impl Sets<'_> {
     pub fn census(&self) -> Census {
         let mut census = Census::default();
         self.members(self.count.min(tags::highest_tracked() + 1))
-            .for_each(|fd| census.add(fd));
+            .for_each(|fd| census.add(fd, wants_input(&self.entry(fd))));
         census
     }
 
