@@ -39,6 +39,9 @@ static OWNER: AtomicI32 = AtomicI32::new(0);
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
         start();
+        if let Some(error) = errno::kept(config::error) {
+            log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
+        }
     }
     construct
 };
@@ -69,14 +72,9 @@ pub fn start() {
             std::process::abort();
         }));
         real::prepare();
-        if let Some(error) = config::error() {
-            log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
-        }
-        if config::is_on() {
-            rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
-            // SAFETY: the three handlers are made to be called around `fork`.
-            unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
-        }
+        rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
+        // SAFETY: the three handlers are made to be called around `fork`.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
     });
 }
 

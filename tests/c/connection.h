@@ -19,6 +19,8 @@
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
+/* A connection upgrades within this many. */
+enum { PROMISED_ROUND_TRIPS = 64 };
 enum { WARM_UP_ROUND_TRIPS = 200, PROOF_ROUND_TRIPS = 50, SETTLE_MICROSECONDS = 50000 };
 
 static int client, server, epoll_set;
@@ -29,15 +31,28 @@ static void fail(int line, const char *condition)
     _exit(1);
 }
 
+static int open_listener(struct sockaddr_in *address)
+{
+    socklen_t length = sizeof *address;
+    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    *address = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+    REQUIRE(bind(listener, address, length) == 0 && listen(listener, 1) == 0);
+    REQUIRE(getsockname(listener, address, &length) == 0);
+    return listener;
+}
+
+static int dial(const struct sockaddr_in *address)
+{
+    int dialled = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    REQUIRE(connect(dialled, address, sizeof *address) == 0);
+    return dialled;
+}
+
 static void connect_pair(void)
 {
-    struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
-    socklen_t length = sizeof address;
-    int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    REQUIRE(bind(listener, &address, length) == 0 && listen(listener, 1) == 0);
-    REQUIRE(getsockname(listener, &address, &length) == 0);
-    client = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    REQUIRE(connect(client, &address, length) == 0);
+    struct sockaddr_in address;
+    int listener = open_listener(&address);
+    client = dial(&address);
     REQUIRE((server = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0);
     epoll_set = epoll_create1(EPOLL_CLOEXEC);
     struct epoll_event interest = { .events = EPOLLIN };
@@ -52,6 +67,14 @@ static void pass_byte(int from, int to, char sent)
     REQUIRE(write(from, &sent, 1) == 1 && read(to, &received, 1) == 1 && received == sent);
 }
 
+static unsigned long long tcp_bytes(int socket)
+{
+    struct tcp_info info;
+    socklen_t length = sizeof info;
+    REQUIRE(getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length) == 0);
+    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_bytes_received;
+}
+
 /* Returns how many bytes the client has exchanged over TCP by the end. */
 static unsigned long long round_trips(int count)
 {
@@ -59,17 +82,40 @@ static unsigned long long round_trips(int count)
         pass_byte(client, server, (char)trip);
         pass_byte(server, client, (char)~trip);
     }
-    struct tcp_info info;
-    socklen_t length = sizeof info;
-    REQUIRE(getsockopt(client, IPPROTO_TCP, TCP_INFO, &info, &length) == 0);
-    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_bytes_received;
+    return tcp_bytes(client);
+}
+
+static bool is_preloaded(void)
+{
+    const char *libraries = getenv("LD_PRELOAD");
+    return libraries && strstr(libraries, "librsocket_preload.so");
 }
 
 static void prove_ring(void)
 {
-    const char *libraries = getenv("LD_PRELOAD");
-    bool preloaded = libraries && strstr(libraries, "librsocket_preload.so");
-    unsigned long long before = round_trips(WARM_UP_ROUND_TRIPS);
-    REQUIRE(round_trips(PROOF_ROUND_TRIPS) - before == (preloaded ? 0 : 2 * PROOF_ROUND_TRIPS));
+    unsigned long long before = round_trips(PROMISED_ROUND_TRIPS);
+    REQUIRE(round_trips(PROOF_ROUND_TRIPS) - before == (is_preloaded() ? 0 : 2 * PROOF_ROUND_TRIPS));
     puts("lane proved: Ring");
+}
+
+struct scenario {
+    const char *name;
+    void (*run)(void);
+};
+
+/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring. */
+extern const struct scenario scenarios[];
+
+int main(int count, char **arguments)
+{
+    const struct scenario *scenario = scenarios;
+    REQUIRE(count == 2);
+    while (scenario->name && strcmp(scenario->name, arguments[1]) != 0)
+        scenario++;
+    REQUIRE(scenario->name);
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    connect_pair();
+    prove_ring();
+    scenario->run();
+    return 0;
 }

@@ -31,8 +31,9 @@ static void handle(int flags)
     REQUIRE(sigaction(SIGUSR1, &action, NULL) == 0);
 }
 
-static void make_timer(void)
+static void __attribute__((constructor)) prepare(void)
 {
+    sigaddset(&ours, SIGUSR1);
     struct sigevent event = { .sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR1 };
     event.sigev_value.sival_int = 42;
     REQUIRE(timer_create(CLOCK_MONOTONIC, &event, &timer) == 0);
@@ -154,21 +155,9 @@ static void flags(void)
     }
 }
 
-int main(int count, char **arguments)
-{
-    REQUIRE(count == 2);
-    sigaddset(&ours, SIGUSR1);
-    make_timer();
-    connect_pair();
-    prove_ring();
-    if (strcmp(arguments[1], "masks") == 0)
-        masks();
-    else if (strcmp(arguments[1], "spin") == 0)
-        during_the_spin();
-    else if (strcmp(arguments[1], "flags") == 0)
-        flags();
-    else
-        fail(__LINE__, "the scenario is masks, spin or flags");
-    prove_ring();
-    return 0;
-}
+const struct scenario scenarios[] = {
+    { "masks", masks },
+    { "during_the_spin", during_the_spin },
+    { "flags", flags },
+    { 0 },
+};

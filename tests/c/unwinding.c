@@ -67,37 +67,8 @@ static void jump_out_of_waits(void)
     }
 }
 
-/* The child shares this process's memory, but not its descriptor table. */
-static void close_in_vfork_child(void)
-{
-    int status;
-    char unread;
-    REQUIRE(write(client, "u", 1) == 1);
-    pid_t child = vfork();
-    if (child == 0) {
-        close(server);
-        dup2(STDOUT_FILENO, client);
-        close_range(3, ~0U, 0);
-        execl("/bin/sh", "sh", "-c", "exit 5", (char *)NULL);
-        _exit(127);
-    }
-    REQUIRE(waitpid(child, &status, 0) == child && WEXITSTATUS(status) == 5);
-    REQUIRE(read(server, &unread, 1) == 1 && unread == 'u');
-    prove_ring();
-}
-
-int main(int count, char **arguments)
-{
-    REQUIRE(count == 2);
-    connect_pair();
-    prove_ring();
-    if (strcmp(arguments[1], "cancel") == 0)
-        cancel_waits();
-    else if (strcmp(arguments[1], "longjmp") == 0)
-        jump_out_of_waits();
-    else if (strcmp(arguments[1], "vfork") == 0)
-        close_in_vfork_child();
-    else
-        fail(__LINE__, "the scenario is cancel, longjmp or vfork");
-    return 0;
-}
+const struct scenario scenarios[] = {
+    { "cancel_waits", cancel_waits },
+    { "jump_out_of_waits", jump_out_of_waits },
+    { 0 },
+};

@@ -15,6 +15,14 @@ use crate::socket::{Socket, State};
 /// The program's `epoll_ctl`, with the operation given.
 type Kernel<'a> = &'a dyn Fn(c_int) -> Result<usize>;
 
+/// The registration that a call is about.
+struct Target<'a> {
+    set: &'a Handle<Set>,
+    socket: &'a Handle<Socket>,
+    fd: RawFd,
+    kernel: Kernel<'a>,
+}
+
 pub fn control(
     set: &Handle<Set>,
     socket: &Handle<Socket>,
@@ -30,18 +38,22 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
+    let target = Target {
+        set,
+        socket,
+        fd,
+        kernel,
+    };
     match (operation, interest) {
         (EPOLL_CTL_ADD, Some(interest)) => {
             if is_exclusive {
                 // The kernel does not let such a registration be changed.
                 state.hand_back(Reason::Feature("EPOLLEXCLUSIVE"));
             }
-            add(&mut state, set, socket, fd, interest, kernel)
+            add(&mut state, target, interest)
         }
-        (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => {
-            modify(&mut state, set, socket, fd, interest, kernel)
-        }
-        (EPOLL_CTL_DEL, _) => delete(&mut state, set, fd, kernel),
+        (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => modify(&mut state, target, interest),
+        (EPOLL_CTL_DEL, _) => delete(&mut state, target),
         // It is wrong in a way that the kernel finds before it looks at the set.
         _ => kernel(operation),
     }
@@ -55,14 +67,13 @@ fn find(state: &State, set: &Handle<Set>, fd: RawFd) -> Option<usize> {
         .position(|watch| watch.fd() == fd && watch.is_in(set))
 }
 
-fn add(
-    state: &mut State,
-    set: &Handle<Set>,
-    socket: &Handle<Socket>,
-    fd: RawFd,
-    interest: Interest,
-    kernel: Kernel<'_>,
-) -> Result<usize> {
+fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usize> {
+    let Target {
+        set,
+        socket,
+        fd,
+        kernel,
+    } = target;
     if set.is_nested.load(SeqCst) {
         state.hand_back(Reason::NESTED_EPOLL);
     }
@@ -106,14 +117,13 @@ fn add(
     Ok(0)
 }
 
-fn modify(
-    state: &mut State,
-    set: &Handle<Set>,
-    socket: &Handle<Socket>,
-    fd: RawFd,
-    interest: Interest,
-    kernel: Kernel<'_>,
-) -> Result<usize> {
+fn modify(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usize> {
+    let Target {
+        set,
+        socket,
+        fd,
+        kernel,
+    } = target;
     if let Some(index) = find(state, set, fd)
         && !state.reads_ring()
     {
@@ -139,7 +149,10 @@ fn modify(
     Ok(0)
 }
 
-fn delete(state: &mut State, set: &Handle<Set>, fd: RawFd, kernel: Kernel<'_>) -> Result<usize> {
+fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
+    let Target {
+        set, fd, kernel, ..
+    } = target;
     let Some(index) = find(state, set, fd) else {
         return kernel(EPOLL_CTL_DEL);
     };

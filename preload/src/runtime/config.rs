@@ -36,8 +36,9 @@ pub fn settings() -> &'static Settings {
     &loaded().settings
 }
 
+/// False while it is too early to tell: a program's `preinit` functions run before libc has an environment.
 pub fn is_on() -> bool {
-    settings().mode != Mode::Off
+    (LOADED.get().is_some() || sys::has_environment()) && settings().mode != Mode::Off
 }
 
 /// The mistake that has turned the library off, if there was one.

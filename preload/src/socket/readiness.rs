@@ -130,6 +130,13 @@ impl State {
 
     /// What `FIONREAD` should say.
     pub fn readable_bytes(&mut self) -> usize {
+        self.consult_if_due();
+        self.poll_ring();
+        if let Some(link) = self.link()
+            && link.is_quiet_for_reading()
+        {
+            return link.stream.inbound().unread();
+        }
         let fd = self.fd();
         let queued = tcp::queued(fd);
         self.poll_ring();

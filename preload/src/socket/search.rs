@@ -40,6 +40,8 @@ pub struct Search {
     bytes: u64,
     next_call: u64,
     has_listened: bool,
+    /// Times that the meeting place was taken, with nobody listening there yet.
+    collisions: u32,
     /// Calls of any kind since the stage began, and the count at which to look again.
     ticks: u64,
     next_look: u64,
@@ -67,6 +69,7 @@ impl Search {
                 BUSY << upgrades.saturating_sub(1).min(12)
             },
             has_listened: false,
+            collisions: 0,
             ticks: 0,
             next_look: 0,
             upgrades,
@@ -125,13 +128,20 @@ impl Search {
 
     pub fn step(&mut self, fd: RawFd, addresses: &mut Option<(SocketAddr, SocketAddr)>) -> Outcome {
         self.next_look = self.ticks + (self.ticks / 8).min(LONGEST_PAUSE);
+        let collisions = self.collisions;
         let stepped = match std::mem::replace(&mut self.stage, Stage::Idle) {
             Stage::Idle => self.begin(fd, addresses),
             Stage::Listening { id, until } => self.listen(id, until),
             Stage::Shaking(handshake) => self.shake(handshake),
         };
         if matches!(self.stage, Stage::Idle) {
-            self.next_call = 2 * self.work() + 1;
+            // Both ends become busy at once, so they often collide, and the peer is then about to listen.
+            let pause = if self.collisions > collisions {
+                1 << collisions.min(32)
+            } else {
+                self.work() + 1
+            };
+            self.next_call = self.work() + pause;
         }
         stepped.unwrap_or_else(Outcome::Setback)
     }
@@ -155,28 +165,22 @@ impl Search {
             FarEnd::OwnedBy(user) => user,
         };
         let place = Address::Connection { local, peer };
-        // The peer may start to listen between our call and our own listening.
-        for _ in 0..2 {
-            if let Some(handshake) = call(place, user)? {
-                self.enter(Stage::Shaking(handshake));
-                return Ok(Outcome::Nothing);
-            }
-            if self.has_listened {
-                break;
-            }
-            let mut id = new_id(user)?;
+        if let Some(handshake) = call(place, user)? {
+            self.enter(Stage::Shaking(handshake));
+            return Ok(Outcome::Nothing);
+        }
+        if !self.has_listened {
+            let mut id = Box::new(new_id(user)?);
             id.bind(place)?;
             match id.listen(4) {
-                Err(rsocket_cm::Error::AddressInUse(_)) => continue,
-                listening => listening?,
+                Err(rsocket_cm::Error::AddressInUse(_)) => self.collisions += 1,
+                listening => {
+                    listening?;
+                    self.has_listened = true;
+                    let until = self.work() + LISTENING_WORK.max(2 * self.work());
+                    self.enter(Stage::Listening { id, until });
+                }
             }
-            self.has_listened = true;
-            let until = self.work() + LISTENING_WORK.max(2 * self.work());
-            self.enter(Stage::Listening {
-                id: Box::new(id),
-                until,
-            });
-            break;
         }
         Err(Reason::NoAnswer)
     }

@@ -1,7 +1,9 @@
 //! Asks the kernel who owns the far end of a TCP connection on this host.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::num::NonZeroUsize;
 
+use once_cell::race::OnceNonZeroUsize;
 use rsocket_verbs::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
@@ -145,8 +147,13 @@ fn from_wire(family: u8, bytes: [u8; 16]) -> IpAddr {
 
 /// Whether `user` could be anybody: in a user namespace, all who are not mapped show as one id.
 pub fn is_overflow_user(user: u32) -> bool {
-    let overflow = numbers_in(c"/proc/sys/kernel/overflowuid").first().copied();
-    user == overflow.unwrap_or(65534) && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
+    /// One more than the id. It never blocks.
+    static OVERFLOW: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    let overflow = OVERFLOW.get_or_init(|| {
+        let id = numbers_in(c"/proc/sys/kernel/overflowuid").first().copied();
+        NonZeroUsize::MIN.saturating_add(id.unwrap_or(65534) as usize)
+    });
+    user as usize == overflow.get() - 1 && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
 }
 
 fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {

@@ -8,8 +8,8 @@ pub mod sleep;
 pub mod tcp;
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 /// One of the program's descriptors. If the program has closed it, calls on it merely fail.
 #[inline]
@@ -22,6 +22,13 @@ pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
 pub fn is_privileged() -> bool {
     // SAFETY: it has no preconditions.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+pub fn has_environment() -> bool {
+    unsafe extern "C" {
+        safe static environ: AtomicPtr<()>;
+    }
+    !environ.load(Relaxed).is_null()
 }
 
 /// False once the process has ever had a second thread.
