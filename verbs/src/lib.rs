@@ -9,6 +9,7 @@ mod attributes;
 mod completion;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod copy;
 pub mod descriptor;
 mod device;
 mod error;

@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
+use crate::copy;
+
 /// A bounds-checked view of shared memory. It copies in and out, and never lends a `&[u8]`:
 /// the bytes may change at any moment. Every method returns `None` for a range outside the view.
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +59,7 @@ impl<'a> Window<'a> {
     pub fn read(self, offset: usize, into: &mut [u8]) -> Option<()> {
         let from = self.slice(offset, into.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
-        unsafe { ptr::copy_nonoverlapping(from.start.as_ptr(), into.as_mut_ptr(), from.len) };
+        unsafe { copy::cached(from.start.as_ptr(), into.as_mut_ptr(), from.len) };
         Some(())
     }
 
@@ -66,7 +68,16 @@ impl<'a> Window<'a> {
     pub fn write(self, offset: usize, bytes: &[u8]) -> Option<()> {
         let to = self.slice(offset, bytes.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to.start.as_ptr(), to.len) };
+        unsafe { copy::cached(bytes.as_ptr(), to.start.as_ptr(), to.len) };
+        Some(())
+    }
+
+    /// As [`Self::write`], but past the cache where the processor can do that.
+    #[must_use]
+    pub fn write_uncached(self, offset: usize, bytes: &[u8]) -> Option<()> {
+        let to = self.slice(offset, bytes.len())?;
+        // SAFETY: both ranges are valid for this length, and no slice points into a window.
+        unsafe { copy::uncached(bytes.as_ptr(), to.start.as_ptr(), to.len) };
         Some(())
     }
 

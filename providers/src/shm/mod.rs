@@ -10,6 +10,7 @@
 
 mod allocator;
 mod arena;
+mod bulk;
 mod channel;
 mod domain;
 mod inbox;

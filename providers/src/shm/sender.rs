@@ -9,6 +9,7 @@ use rsocket_verbs::{
 };
 
 use super::arena::{Arena, Extent};
+use super::bulk::{self, BulkWriter};
 use super::channel;
 use super::inbox::{Gate, Inbox, MAX_MESSAGE, Slot};
 
@@ -20,6 +21,7 @@ pub struct Sender {
     committed: u64,
     /// The peer's count of posted receives when last read, which spares its cache line.
     posted: u64,
+    writer: BulkWriter,
 }
 
 impl Sender {
@@ -37,6 +39,7 @@ impl Sender {
             doorbell,
             committed: 0,
             posted: 0,
+            writer: BulkWriter::default(),
         })
     }
 
@@ -74,8 +77,14 @@ impl Sender {
                     self.reserve()?;
                 }
                 if bytes > 0 {
-                    let target = self.reach(to, bytes, Access::REMOTE_WRITE, allowed)?;
-                    source.copy(0, target).ok_or(Failure::LocalProtection)?;
+                    let target = reach(&self.peer, to, bytes, Access::REMOTE_WRITE, allowed)?;
+                    match payload {
+                        Payload::Inline(bytes) if bytes.len() >= bulk::LARGE => {
+                            self.writer.write(target, bytes)
+                        }
+                        _ => source.copy(0, target),
+                    }
+                    .ok_or(Failure::LocalProtection)?;
                 }
                 if let Some(immediate) = immediate {
                     self.commit(Slot::Write { bytes, immediate })?;
@@ -84,7 +93,7 @@ impl Sender {
             }
             Operation::Read { from } => {
                 if bytes > 0 {
-                    let remote = self.reach(from, bytes, Access::REMOTE_READ, allowed)?;
+                    let remote = reach(&self.peer, from, bytes, Access::REMOTE_READ, allowed)?;
                     source.fill(remote).ok_or(Failure::LocalProtection)?;
                 }
                 Ok(CompletionKind::Read)
@@ -98,21 +107,6 @@ impl Sender {
             }
             _ => Err(Failure::RemoteInvalidRequest),
         }
-    }
-
-    #[inline]
-    fn reach(
-        &self,
-        remote: RemoteAddress,
-        len: u32,
-        needed: Access,
-        allowed: Access,
-    ) -> Result<Window<'_>, Failure> {
-        self.peer
-            .resolve(remote.key, remote.address, len, needed)
-            .filter(|_| allowed.contains(needed))
-            .and_then(|extent| self.peer.window(extent))
-            .ok_or(Failure::RemoteAccess)
     }
 
     /// Makes sure that the peer has a receive posted.
@@ -158,6 +152,20 @@ impl Sender {
         }
         Ok(())
     }
+}
+
+#[inline]
+fn reach(
+    peer: &Arena,
+    remote: RemoteAddress,
+    len: u32,
+    needed: Access,
+    allowed: Access,
+) -> Result<Window<'_>, Failure> {
+    peer.resolve(remote.key, remote.address, len, needed)
+        .filter(|_| allowed.contains(needed))
+        .and_then(|extent| peer.window(extent))
+        .ok_or(Failure::RemoteAccess)
 }
 
 /// A request's local bytes.

@@ -1,0 +1,80 @@
+//! The copies behind a [`crate::Window`].
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+/// Above this, libc copies with a string instruction. Some processors run that several times
+/// slower unless both ends are aligned alike, which the bytes of a stream seldom are.
+const VECTOR_LIMIT: usize = 2048;
+
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[inline]
+pub unsafe fn cached(from: *const u8, to: *mut u8, len: usize) {
+    let is_aligned_alike = from.addr().wrapping_sub(to.addr()).is_multiple_of(64);
+    let step = if cfg!(target_arch = "x86_64") && !is_aligned_alike {
+        VECTOR_LIMIT
+    } else {
+        len
+    };
+    let mut done = 0;
+    while done < len {
+        let part = step.min(len - done);
+        // SAFETY: this is a part of the caller's ranges.
+        unsafe { ptr::copy_nonoverlapping(from.add(done), to.add(done), part) };
+        done += part;
+    }
+}
+
+/// Writes past the cache. The bytes are visible to other processors before any later store is.
+///
+/// # Safety
+/// As for [`ptr::copy_nonoverlapping`].
+#[cfg(target_arch = "x86_64")]
+pub unsafe fn uncached(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+    let head = to.align_offset(64).min(len);
+    let tail = head + (len - head) / 64 * 64;
+    // SAFETY: the three parts make up the caller's ranges, and the middle one is whole cache lines.
+    // Every x86-64 processor has these instructions, and the fence follows the stores.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, head);
+        for line in (head..tail).step_by(64) {
+            for offset in [0, 16, 32, 48].map(|part| line + part) {
+                _mm_stream_si128(
+                    to.add(offset).cast(),
+                    _mm_loadu_si128(from.add(offset).cast()),
+                );
+            }
+        }
+        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
+        _mm_sfence();
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub use cached as uncached;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_copy_exactly_their_range_at_every_alignment() {
+        let source: Vec<u8> = (0..9000).map(|at| (at % 251) as u8 + 1).collect();
+        for copy in [cached, uncached] {
+            for (skip, len) in
+                (0..70).flat_map(|skip| [0, 1, 63, 64, 129, 2049, 8192].map(|len| (skip, len)))
+            {
+                let mut target = vec![0; 9000];
+                // SAFETY: both vectors are longer than `skip + len`.
+                unsafe { copy(source.as_ptr(), target.as_mut_ptr().add(skip), len) };
+                assert_eq!(
+                    target,
+                    [&vec![0; skip], &source[..len], &vec![0; 9000 - skip - len]].concat()
+                );
+            }
+        }
+    }
+}
