@@ -106,6 +106,22 @@ static void close_in_child_after_parent_modifies(void)
     REQUIRE(epoll_wait(epoll_set, &event, 1, 20000) == 1 && event.data.u64 == 2);
 }
 
+static void echo_until_told(int socket)
+{
+    char byte;
+    while (read(socket, &byte, 1) == 1 && write(socket, &byte, 1) == 1 && byte == 0)
+        ;
+}
+
+static int accept_and_upgrade(int listener)
+{
+    int socket = accept(listener, NULL, NULL);
+    for (int trip = 0; trip <= WARM_UP_ROUND_TRIPS; trip++)
+        pass_byte(socket, socket, trip == WARM_UP_ROUND_TRIPS);
+    REQUIRE((tcp_bytes(socket) < 2 * WARM_UP_ROUND_TRIPS) == is_preloaded());
+    return socket;
+}
+
 /* A peer that leaves with nothing unread is no cause for a reset, however soon we write to it. */
 static void write_just_after_the_peer_exits(void)
 {
@@ -115,19 +131,52 @@ static void write_just_after_the_peer_exits(void)
         int listener = open_listener(&address);
         pid_t child = fork();
         if (child == 0) {
-            int socket = dial(&address);
-            while (read(socket, &byte, 1) == 1 && write(socket, &byte, 1) == 1 && byte == 0)
-                ;
+            echo_until_told(dial(&address));
             round % 2 ? _exit(0) : exit(0);
         }
-        int socket = accept(listener, NULL, NULL);
-        for (int trip = 0; trip <= WARM_UP_ROUND_TRIPS; trip++)
-            pass_byte(socket, socket, trip == WARM_UP_ROUND_TRIPS);
-        REQUIRE((tcp_bytes(socket) < 2 * WARM_UP_ROUND_TRIPS) == is_preloaded());
+        int socket = accept_and_upgrade(listener);
         reap(child);
         REQUIRE(write(socket, "x", 1) == 1 && read(socket, &byte, 1) == 0);
         REQUIRE(close(socket) == 0 && close(listener) == 0);
     }
+}
+
+static int exiting_socket;
+
+/* An exit handler that was registered early runs after the library's destructor. */
+static void answer_at_exit(int status, void *unused)
+{
+    static char answer[1 << 20];
+    (void)status, (void)unused;
+    if (exiting_socket && (read(exiting_socket, answer, 3) != 3
+                           || write(exiting_socket, answer, sizeof answer) != sizeof answer))
+        _exit(1);
+}
+
+static void register_exit_handler(void)
+{
+    on_exit(answer_at_exit, NULL);
+}
+
+__attribute__((section(".preinit_array"), used)) static void (*early)(void) = register_exit_handler;
+
+static void read_and_answer_during_exit(void)
+{
+    static char answer[2 << 20];
+    struct sockaddr_in address;
+    int listener = open_listener(&address);
+    pid_t child = fork();
+    if (child == 0) {
+        exiting_socket = dial(&address);
+        echo_until_told(exiting_socket);
+        REQUIRE(poll(&(struct pollfd){ .fd = exiting_socket, .events = POLLIN }, 1, 20000) == 1);
+        exit(0);
+    }
+    int socket = accept_and_upgrade(listener);
+    REQUIRE(write(socket, "bye", 3) == 3);
+    reap(child);
+    REQUIRE(recv(socket, answer, sizeof answer, MSG_WAITALL) == 1 << 20);
+    REQUIRE(read(socket, answer, 1) == 0);
 }
 
 const struct scenario scenarios[] = {
@@ -136,5 +185,6 @@ const struct scenario scenarios[] = {
     { "fork_beside_an_earlier_handler", fork_beside_an_earlier_handler },
     { "close_in_child_after_parent_modifies", close_in_child_after_parent_modifies },
     { "write_just_after_the_peer_exits", write_just_after_the_peer_exits },
+    { "read_and_answer_during_exit", read_and_answer_during_exit },
     { 0 },
 };

@@ -38,7 +38,12 @@ macro_rules! c_tests {
 }
 
 c_tests! {
+    bulk {
+        a_stream_upgrades_within_4_mib: upgrade_within_4_mib,
+        a_send_timeout_ends_a_write_to_a_reader_that_goes_on: time_out_while_the_reader_goes_on,
+    }
     processes {
+        bytes_read_during_exit_cause_no_reset: read_and_answer_during_exit,
         a_vfork_child_closes_only_its_own_descriptors: close_in_vfork_child,
         a_cloned_childs_bytes_come_before_its_parents: write_from_cloned_child,
         an_earlier_fork_handler_does_not_deadlock_with_ours: fork_beside_an_earlier_handler,

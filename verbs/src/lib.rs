@@ -3,7 +3,7 @@
 //!
 //! The types here check arguments and states, and keep their parents alive so that everything is
 //! freed in the right order. They never move a byte themselves: a [`Provider`] does. Dispatch is
-//! static, and nothing on the data path allocates or locks.
+//! static, and this layer neither allocates nor locks on the data path.
 
 mod attributes;
 mod completion;

@@ -1,6 +1,7 @@
 //! Leaving the rings, with no help from the peer.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -106,6 +107,9 @@ impl State {
         {
             self.path = Path::Tcp(Search::new(leftover.upgrades));
             self.clear_ring_tags();
+            if let Some(linger) = self.own_linger.take() {
+                tcp::swap_linger(self.fd(), linger);
+            }
         }
         if !self.reads_ring() {
             self.watches.retain_mut(|watch| watch.return_to_kernel());
@@ -131,11 +135,12 @@ impl State {
         }
     }
 
-    /// Other threads may go on reading for a moment, so nothing is dropped.
+    /// Other threads and later destructors may go on reading, so nothing is dropped.
     pub fn prepare_to_exit(&mut self) {
         if let Some(link) = self.link() {
             let _ = link.stream.stop();
             self.log_ending("open at exit");
+            self.reason = Reason::Closed;
         }
         self.reset_on_close_if_unread();
     }
@@ -143,7 +148,8 @@ impl State {
     /// As Linux does at the last close.
     pub(super) fn reset_on_close_if_unread(&mut self) {
         if self.unread() > 0 && !self.shared {
-            tcp::reset_on_close(self.fd());
+            let linger = tcp::swap_linger(self.fd(), Some(Duration::ZERO));
+            self.own_linger.get_or_insert(linger);
         }
     }
 

@@ -22,6 +22,7 @@ mod upgrade;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use leftover::Leftover;
 use link::Link;
@@ -73,6 +74,8 @@ pub struct State {
     write_shut: bool,
     /// Another process may hold it too.
     shared: bool,
+    /// The program's `SO_LINGER`, while unread bytes at exit have us set it to reset.
+    own_linger: Option<Option<Duration>>,
     /// What a listener passes on to the connections that it accepts.
     legacy: Option<Reason>,
     pub watches: Vec<Watch>,
@@ -92,6 +95,7 @@ impl Socket {
             evidence: upgrade::Evidence::default(),
             write_shut: false,
             shared: false,
+            own_linger: None,
             watches: Vec::new(),
         };
         Self {

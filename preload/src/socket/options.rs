@@ -17,6 +17,7 @@ use crate::sys::{borrow, tcp};
 pub struct Cache {
     nonblocking: Option<bool>,
     receive_timeout: Option<Deadline>,
+    send_timeout: Option<Deadline>,
 }
 
 /// Options that do not change what a read or write does, or that we obey. Any other hands back.
@@ -186,7 +187,11 @@ impl State {
         })
     }
 
-    pub(super) fn send_timeout(&self) -> Deadline {
-        timeout(self.fd(), Timeout::Send)
+    pub(super) fn send_timeout(&mut self) -> Deadline {
+        let fd = self.fd();
+        let ask = || timeout(fd, Timeout::Send);
+        self.link().map_or_else(ask, |link| {
+            *link.options.send_timeout.get_or_insert_with(ask)
+        })
     }
 }

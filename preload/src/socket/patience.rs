@@ -16,6 +16,9 @@ const EARNED_PER_CALL: Nanos = MICROSECOND;
 const EARNED_PER_BYTE: Nanos = 1;
 /// A reader that takes less than this during a wait is too slow to wait for.
 const PROGRESS: u64 = 16 << 10;
+const SLOWEST_PER_BYTE: Nanos = 10;
+/// A blocking call pays nothing for a wait this short: TCP would soon have made it wait as long.
+const FREE_WAIT: Nanos = MILLISECOND;
 /// After this many stalls the reader is taken to read only once the whole write is over. It is then
 /// tried briefly, and after twice as many chances each time.
 const HABIT: u32 = 3;
@@ -33,11 +36,15 @@ pub struct Patience {
     skips: u32,
 }
 
-pub fn has_progressed(from: Cursor, to: Cursor) -> bool {
+fn progress(from: Cursor, to: Cursor) -> u64 {
     to.ring
         .wrapping_sub(from.ring)
         .saturating_add(to.tcp.wrapping_sub(from.tcp))
-        >= PROGRESS
+}
+
+/// Whether a reader that came this far in `time` is fast enough to wait for.
+pub fn is_keeping_up(from: Cursor, to: Cursor, time: Nanos) -> bool {
+    progress(from, to) >= PROGRESS.max(time / SLOWEST_PER_BYTE)
 }
 
 impl Patience {
@@ -51,7 +58,7 @@ impl Patience {
     pub fn allowance(&mut self, cursor: Cursor, may_block: bool) -> Option<Nanos> {
         if self
             .gave_up_at
-            .is_some_and(|stalled| !has_progressed(stalled, cursor))
+            .is_some_and(|stalled| progress(stalled, cursor) < PROGRESS)
         {
             return None;
         }
@@ -73,9 +80,11 @@ impl Patience {
     }
 
     pub fn got_room(&mut self, waited: Nanos, may_block: bool) {
-        if !may_block {
-            self.spend(waited);
-        }
+        self.spend(if may_block {
+            waited.saturating_sub(FREE_WAIT)
+        } else {
+            waited
+        });
         (self.gave_up_at, self.stalls) = (None, self.stalls.saturating_sub(1));
     }
 
@@ -144,7 +153,18 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_reader_uses_up_the_savings_of_an_event_loop_but_not_of_a_blocking_sender() {
+    fn a_reader_that_trickles_uses_up_a_blocking_senders_savings_too() {
+        assert!(
+            !is_keeping_up(at(0), at(48 << 10), MOST) && is_keeping_up(at(0), at(48 << 10), BASE)
+        );
+        let mut patience = Patience::default();
+        patience.earn(1 << 30);
+        (0..2).for_each(|_| patience.got_room(6 * MILLISECOND, true));
+        assert_eq!(patience.allowance(at(0), true), Some(BASE));
+    }
+
+    #[test]
+    fn short_waits_use_up_the_savings_of_an_event_loop_but_not_of_a_blocking_sender() {
         for (may_block, expected) in [(false, 0), (true, BASE + 100 * MICROSECOND)] {
             let mut patience = Patience::default();
             patience.earn(99_000);

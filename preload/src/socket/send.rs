@@ -6,7 +6,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
-use super::patience::has_progressed;
+use super::patience::is_keeping_up;
 use super::{Path, Socket, State};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -184,7 +184,15 @@ impl Handle<Socket> {
             // TCP would have buffered these bytes, and let the other threads go on.
             may_wait &=
                 turn.is_none() || !self.turn.is_contended() || clock::now() - start < LONGEST_TURN;
-            if may_wait && state.writes_ring() && state.kernel_writers == 0 {
+            may_wait &= state.writes_ring() && state.kernel_writers == 0;
+            if may_wait && may_block {
+                may_wait = request
+                    .deadline
+                    .get_or_insert_with(|| state.send_timeout())
+                    .left()
+                    != Some(0);
+            }
+            if may_wait {
                 drop(state);
                 may_wait = self.wait_for_room(shield, request.needs(), may_block);
                 continue;
@@ -222,7 +230,7 @@ impl Handle<Socket> {
             }
             if now >= end || shield.is_signalled() {
                 let cursor = link.stream.peer_cursor().unwrap_or_default();
-                let has_moved = seen.map(|seen| has_progressed(seen, cursor));
+                let has_moved = seen.map(|(seen, allowed)| is_keeping_up(seen, cursor, allowed));
                 let allowance = match has_moved {
                     _ if shield.is_signalled() => None,
                     None => link.patience.allowance(cursor, may_block),
@@ -237,7 +245,7 @@ impl Handle<Socket> {
                 let Some(allowance) = allowance else {
                     return false;
                 };
-                (end, seen) = (now + allowance, Some(cursor));
+                (end, seen) = (now + allowance, Some((cursor, allowance)));
             }
             drop(state);
             if !spin.again() {

@@ -102,7 +102,9 @@ pub fn reset(fd: RawFd) {
     let _ = net::shutdown(borrow(fd), Shutdown::Both);
 }
 
-/// Makes the coming `close` send a reset.
-pub fn reset_on_close(fd: RawFd) {
-    let _ = sockopt::set_socket_linger(borrow(fd), Some(Duration::ZERO));
+/// Sets `SO_LINGER` and returns its old value. With zero, the last `close` sends a reset.
+pub fn swap_linger(fd: RawFd, linger: Option<Duration>) -> Option<Duration> {
+    let before = sockopt::socket_linger(borrow(fd)).ok().flatten();
+    let _ = sockopt::set_socket_linger(borrow(fd), linger);
+    before
 }

@@ -101,6 +101,9 @@ impl Pair {
         if failure != Failure::Flushed && self.sender.as_ref().is_some_and(Sender::is_frozen) {
             return Err(PostError::Frozen);
         }
+        if failure == Failure::Flushed && self.send_queue.is_full() {
+            return Err(PostError::QueueFull);
+        }
         self.send_queue
             .push(Completion::new(id, self.receiver.number, Err(failure)));
         self.fail();

@@ -74,6 +74,12 @@ pub struct Poster {
 }
 
 impl Transport for Poster {
+    /// Only a synchronous device takes whole messages inline, and its send queue never fills.
+    #[inline]
+    fn is_ready(&self) -> bool {
+        true
+    }
+
     #[inline]
     fn write(
         &mut self,

@@ -151,7 +151,8 @@ impl Inbound {
         self.ring.fill(bytes as usize)?;
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
-        self.crowded |= self.ring.unread() > self.geometry.small_bytes() / 2;
+        // A sender with few slots runs out of windows before much is unread.
+        self.crowded |= self.ring.unread() > self.geometry.small_bytes() / 2 || self.ring.is_full();
         Ok(())
     }
 
@@ -227,10 +228,11 @@ impl Inbound {
         if !self.offering || self.shut || self.ended || self.lanes.runs() > MAX_RUNS {
             return Ok(());
         }
-        self.may_grant = false;
         let limit = self.messages.wrapping_add(self.geometry.credits);
         let credits = Some(Message::Credits { limit });
-        while let Some(window) = self.next_window(self.table.len.min(SLOTS)) {
+        while transport.is_ready()
+            && let Some(window) = self.next_window(self.table.len.min(SLOTS))
+        {
             let slot = self
                 .table
                 .start
@@ -239,7 +241,8 @@ impl Inbound {
             transport.write(slot, &window.to_slot(self.table_is_big_endian), credits)?;
             self.credited = self.messages;
         }
-        if self.credits_spent() >= self.geometry.credits / 4 {
+        self.may_grant = !transport.is_ready();
+        if !self.may_grant && self.credits_spent() >= self.geometry.credits / 4 {
             transport.write(RemoteAddress::default(), &[], credits)?;
             self.credited = self.messages;
         }

@@ -126,7 +126,7 @@ impl Outbound {
         transport: &mut impl Transport,
     ) -> Result<usize, Refused> {
         let len = data.len().min(self.room());
-        if len == 0 || self.needs_mark() {
+        if len == 0 || self.needs_mark() || !transport.is_ready() {
             return Ok(0);
         }
         let (mut rest, mut left) = (*data, len);
@@ -152,7 +152,7 @@ impl Outbound {
 
     /// Returns to the ring, after `tcp_bytes` in all on TCP. Does nothing without room.
     pub fn mark(&mut self, tcp_bytes: u64, transport: &mut impl Transport) -> Result<(), Refused> {
-        if !self.needs_mark() || self.room() == 0 {
+        if !self.needs_mark() || self.room() == 0 || !transport.is_ready() {
             return Ok(());
         }
         self.messages = self.messages.wrapping_add(2);

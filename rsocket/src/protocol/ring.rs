@@ -98,6 +98,12 @@ impl Ring {
         self.unread
     }
 
+    /// Every window that was offered has been filled.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.unfilled == 0
+    }
+
     /// The next block to grant, if one is free and the sender's table of `slots` has room.
     #[inline]
     pub fn offer(&mut self, slots: usize) -> Option<Range<usize>> {

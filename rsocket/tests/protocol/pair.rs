@@ -22,7 +22,14 @@ const TABLE: RemoteAddress = RemoteAddress {
 #[derive(Default)]
 pub struct Wire(VecDeque<(RemoteAddress, Vec<u8>, Option<Message>)>);
 
+/// Writes in flight at which the model's send queue counts as full.
+const SEND_QUEUE: usize = 12;
+
 impl Transport for Wire {
+    fn is_ready(&self) -> bool {
+        self.0.len() < SEND_QUEUE
+    }
+
     fn write(
         &mut self,
         to: RemoteAddress,

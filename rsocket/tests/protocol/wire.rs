@@ -92,3 +92,20 @@ fn a_greeting_of_another_version_or_shape_is_refused() {
     assert_eq!(refusal(23, 0), "its greeting is malformed");
     assert_eq!(Hello::parse(&[1; 39]), Err(Violation::MalformedHello));
 }
+
+#[test]
+fn a_sender_with_two_slots_is_soon_given_large_windows() {
+    let (inbound, mut bytes) = greet(Dialect::Native);
+    bytes[23] = 2;
+    let mut endpoint = Endpoint::new(inbound, &Hello::parse(&bytes).unwrap()).unwrap();
+    endpoint
+        .inbound
+        .grant(&mut crate::pair::Wire::default())
+        .unwrap();
+    for wants_bulk in [false, true] {
+        endpoint
+            .handle(Message::Data { bytes: 2048 }.encode(), 2048, |_| [0; 16])
+            .unwrap();
+        assert_eq!(endpoint.inbound.wants_bulk(), wants_bulk);
+    }
+}
