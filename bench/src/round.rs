@@ -47,6 +47,10 @@ impl Conditions<'_> {
 
         let client = start("client", (workload.client)(&setup), self.machine.client_cpu)?;
         let outcome = self.outcome_of(client, workload, &setup);
+        if outcome.is_err() {
+            // A server that fails closes its socket first, and says why only afterwards.
+            server.ends_within(Duration::from_secs(2))?;
+        }
         let complaints = server.last_complaints();
         let outcome = outcome.map_err(|error| match complaints.as_str() {
             "" => error,
