@@ -67,6 +67,15 @@ fn find(state: &State, set: &Handle<Set>, fd: RawFd) -> Option<usize> {
         .position(|watch| watch.fd() == fd && watch.is_in(set))
 }
 
+/// Fails for an adopted entry that the program has deleted, which the kernel would still find.
+#[inline]
+fn find_registered(state: &State, set: &Handle<Set>, fd: RawFd) -> Result<Option<usize>> {
+    match find(state, set, fd) {
+        Some(index) if !state.watches[index].is_registered() => Err(Errno::NOENT),
+        found => Ok(found),
+    }
+}
+
 fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usize> {
     let Target {
         set,
@@ -129,13 +138,10 @@ fn modify(state: &mut State, target: Target<'_>, interest: Interest) -> Result<u
     {
         state.try_offer(socket, Some(index));
     }
-    let Some(index) = find(state, set, fd) else {
+    let Some(index) = find_registered(state, set, fd)? else {
         return kernel(EPOLL_CTL_MOD);
     };
     let watch = &mut state.watches[index];
-    if !watch.is_registered() {
-        return Err(Errno::NOENT);
-    }
     if watch.adoption().is_some() {
         watch.change(Some(interest));
     } else {
@@ -153,13 +159,10 @@ fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
     let Target {
         set, fd, kernel, ..
     } = target;
-    let Some(index) = find(state, set, fd) else {
+    let Some(index) = find_registered(state, set, fd)? else {
         return kernel(EPOLL_CTL_DEL);
     };
     let watch = &mut state.watches[index];
-    if !watch.is_registered() {
-        return Err(Errno::NOENT);
-    }
     if watch.adoption().is_some() {
         watch.change(None);
         return Ok(0);
