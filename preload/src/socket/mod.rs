@@ -4,6 +4,7 @@
 //! goes back through draining when either end hands back. Everything done under a socket's lock is
 //! brief; waiting happens outside it.
 
+mod blocking;
 mod hand_back;
 mod leftover;
 mod link;

@@ -128,6 +128,15 @@ impl State {
         events
     }
 
+    /// Asks what TCP holds and then polls the ring, in the order that the lanes need. The count is
+    /// of use only if the connection is still on its rings afterwards.
+    pub(super) fn queued_before_polling(&mut self) -> usize {
+        let fd = self.fd();
+        let queued = self.link().map_or(0, |_| tcp::queued(fd));
+        self.poll_ring();
+        queued
+    }
+
     /// What `FIONREAD` should say.
     pub fn readable_bytes(&mut self) -> usize {
         self.consult_if_due();
@@ -138,10 +147,9 @@ impl State {
             return link.stream.inbound().unread();
         }
         let fd = self.fd();
-        let queued = tcp::queued(fd);
-        self.poll_ring();
+        let queued = self.queued_before_polling();
         match &mut self.path {
-            Path::Tcp(_) => queued,
+            Path::Tcp(_) => tcp::queued(fd),
             Path::Rings(link) => link.stream.lanes().deliverable(queued),
             Path::Draining(leftover) => {
                 leftover.with(|rest| rest.lanes().deliverable(tcp::queued(fd)))

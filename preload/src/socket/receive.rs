@@ -8,6 +8,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recv, sockopt};
 
+use super::blocking::{partial, time_left};
 use super::leftover::Rest;
 use super::merge::{self, Copied, Source};
 use super::readiness::ENDED;
@@ -71,7 +72,7 @@ impl Handle<Socket> {
             return result;
         }
         if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() {
-            return request.partial(Errno::AGAIN);
+            return partial(request.got, Errno::AGAIN);
         }
         let deadline = state.receive_timeout();
         let shield = Shield::raise();
@@ -133,16 +134,10 @@ impl Handle<Socket> {
             if request.got > before {
                 std::mem::replace(&mut spin, Spin::new()).paid();
             }
-            if shield.is_signalled() {
-                if request.got > 0 || deadline != Deadline::Never || !shield.may_restart() {
-                    return request.partial(Errno::INTR);
-                }
-                shield.run_handlers();
-            }
-            let mut timeout = deadline.left();
-            if timeout == Some(0) {
-                return request.partial(Errno::AGAIN);
-            }
+            let mut timeout = match time_left(shield, &mut deadline, request.got) {
+                Ok(timeout) => timeout,
+                Err(errno) => return partial(request.got, errno),
+            };
             if is_quiet && spin.again() {
                 continue;
             }
@@ -158,16 +153,6 @@ impl Handle<Socket> {
                 state.poll_ring();
                 state.ring_received() != arrivals || state.link().is_some() != had_rings
             });
-        }
-    }
-}
-
-impl Request<'_> {
-    fn partial(&self, otherwise: Errno) -> Result<usize> {
-        if self.got > 0 {
-            Ok(self.got)
-        } else {
-            Err(otherwise)
         }
     }
 }
@@ -193,7 +178,7 @@ impl State {
     #[inline(never)]
     fn attempt_with_kernel(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
         if self.is_closed() {
-            return Some(request.partial(Errno::BADF));
+            return Some(partial(request.got, Errno::BADF));
         }
         // Asked before the pull, so that whatever came before an ending is read before it.
         let events = self.consult();
@@ -252,13 +237,12 @@ impl State {
     #[inline(never)]
     fn pull_with_tcp(&mut self, request: &mut Request<'_>) {
         let fd = self.fd();
-        let queued = tcp::queued(fd);
-        self.poll_ring();
+        let queued = self.queued_before_polling();
         let copied = match &mut self.path {
             Path::Rings(link) if link.stream.inbound().is_offering() => {
                 copy(&mut *link.stream, fd, queued, request)
             }
-            // Another holder may have read TCP since we asked.
+            // Asked under the holders' lock, since another may be reading TCP.
             Path::Draining(leftover) => {
                 leftover.with(|rest| copy(rest, fd, tcp::queued(fd), request))
             }

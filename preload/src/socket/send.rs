@@ -6,6 +6,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
+use super::blocking::{partial, time_left};
 use super::patience::is_keeping_up;
 use super::{Path, Socket, State};
 use crate::descriptors::Handle;
@@ -44,14 +45,6 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
-    fn partial(&self, otherwise: Errno) -> Result<usize> {
-        if self.sent > 0 {
-            Ok(self.sent)
-        } else {
-            Err(otherwise)
-        }
-    }
-
     /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
     fn needs(&self) -> usize {
         if self.sent + self.data.len() <= MAX_MESSAGE {
@@ -137,19 +130,10 @@ impl Handle<Socket> {
             let deadline = request
                 .deadline
                 .get_or_insert_with(|| self.lock().send_timeout());
-            let (timeout, restarts) = (
-                deadline.left(),
-                *deadline == Deadline::Never && shield.may_restart(),
-            );
-            if shield.is_signalled() {
-                if request.sent > 0 || !restarts {
-                    return request.partial(Errno::INTR);
-                }
-                shield.run_handlers();
-            }
-            if timeout == Some(0) {
-                return request.partial(Errno::AGAIN);
-            }
+            let timeout = match time_left(shield, deadline, request.sent) {
+                Ok(timeout) => timeout,
+                Err(errno) => return partial(request.sent, errno),
+            };
             let events = self.sleep(shield, PollFlags::OUT, timeout, |_| false);
             if request.sent > 0 && events.intersects(PollFlags::ERR | PollFlags::HUP) {
                 // The error is for the next call to find.
@@ -201,7 +185,7 @@ impl Handle<Socket> {
                 Ok(()) if request.data.is_empty() => return Some(Ok(request.sent)),
                 Ok(()) => may_wait = true,
                 Err(Errno::AGAIN) if may_block => return None,
-                Err(errno) => return Some(request.partial(errno)),
+                Err(errno) => return Some(partial(request.sent, errno)),
             }
         }
     }

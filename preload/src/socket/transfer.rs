@@ -31,7 +31,7 @@ impl Handle<Socket> {
             let mut state = self.lock();
             state.advance(self);
             let (left, on_ring) = (len - sent, state.writes_ring());
-            let (wanted, result) = if on_ring && left > 0 && is_regular(file) {
+            let (wanted, result) = if on_ring && left > 0 && is_a(FileType::RegularFile, file) {
                 drop(state);
                 match self.send_file_on_ring(file, offset.as_deref_mut(), left) {
                     Some(result) => (left, result),
@@ -108,11 +108,7 @@ impl Handle<Socket> {
     ) -> Result<usize> {
         let mut state = self.lock();
         state.hand_back(Reason::Feature("splice"));
-        let is_pipe = || {
-            fstat(borrow(pipe))
-                .is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == FileType::Fifo)
-        };
-        if !state.reads_ring() || len == 0 || !is_pipe() {
+        if !state.reads_ring() || len == 0 || !is_a(FileType::Fifo, pipe) {
             drop(state);
             return kernel();
         }
@@ -131,7 +127,6 @@ impl Handle<Socket> {
     }
 }
 
-fn is_regular(file: RawFd) -> bool {
-    fstat(borrow(file))
-        .is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == FileType::RegularFile)
+fn is_a(kind: FileType, fd: RawFd) -> bool {
+    fstat(borrow(fd)).is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == kind)
 }
