@@ -23,6 +23,10 @@ pub enum Error {
     AddressNotAvailable(IpAddr),
     #[error("no device reaches {0}")]
     NoDevice(IpAddr),
+    #[error(transparent)]
+    Unusable(#[from] rsocket_providers::Unusable),
+    #[error("{0} timed out")]
+    TimedOut(&'static str),
     #[error("the private data has {bytes} bytes, and the limit is {limit}")]
     PrivateDataTooLong { bytes: usize, limit: usize },
     #[error("the other end belongs to user {found}, not to user {expected}")]
@@ -46,7 +50,8 @@ impl Error {
             Self::State { .. } | Self::PrivateDataTooLong { .. } => Errno::INVAL,
             Self::AddressInUse(_) => Errno::ADDRINUSE,
             Self::AddressNotAvailable(_) => Errno::ADDRNOTAVAIL,
-            Self::NoDevice(_) => Errno::NODEV,
+            Self::NoDevice(_) | Self::Unusable(_) => Errno::NODEV,
+            Self::TimedOut(_) => Errno::TIMEDOUT,
             Self::Stranger { .. } => Errno::ACCESS,
             Self::Version { .. } | Self::Handshake(_) => Errno::PROTO,
             Self::Verbs(error) => return error.errno(),

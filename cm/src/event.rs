@@ -29,6 +29,8 @@ pub enum Event {
     Failed(Error),
     /// The peer has disconnected or died.
     Disconnected,
+    /// The device has gone. Drop the id and all that was made from the device: its removal waits.
+    DeviceRemoved,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

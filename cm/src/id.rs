@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rsocket_providers::{Any, ProviderKind};
+use rsocket_providers::{Any, ProviderKind, Selection};
 use rsocket_verbs::{Access, Descriptor, Device, Endpoint, Path, QueuePair, Retries, Transition};
 use rustix::event::{PollFd, PollFlags};
 
@@ -84,6 +84,13 @@ macro_rules! leave {
 impl Id {
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// An id that uses only the back ends and devices of these providers.
+    pub fn with_providers(providers: Selection) -> Self {
+        let mut id = Self::default();
+        id.options.providers = providers;
+        id
     }
 
     pub fn set(&mut self, setting: Setting) -> Result<()> {
@@ -319,7 +326,7 @@ impl Id {
     }
 
     /// What to poll for the next event.
-    pub(crate) fn interests(&self) -> Vec<(&Descriptor, PollFlags)> {
+    pub fn interests(&self) -> Vec<(&Descriptor, PollFlags)> {
         match &self.state {
             State::Listening(listener) => listener
                 .descriptors()

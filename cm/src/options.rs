@@ -12,6 +12,8 @@ pub enum Setting {
     Ipv6Only(bool),
     /// Exchanges nothing with a process of any other user.
     PeerUser(u32),
+    /// How long each step that waits for the network or the peer may take.
+    Timeout(std::time::Duration),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,4 +22,5 @@ pub(crate) struct Options {
     pub reuse_address: bool,
     pub ipv6_only: bool,
     pub peer_user: Option<u32>,
+    pub providers: rsocket_providers::Selection,
 }

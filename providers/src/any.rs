@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use rsocket_verbs::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DomainOptions,
-    Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys, Result, Segment,
-    SendRequest, Sharing, State, Transition, Window,
+    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
+    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys, Result,
+    Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 use crate::Shm;
@@ -48,6 +48,10 @@ impl Provider for Any {
 
     fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes> {
         dispatch!(|P, _, device| P::query_port(device, port))
+    }
+
+    fn next_device_event(device: &Self::Device) -> Result<Option<DeviceEvent>> {
+        dispatch!(|P, _, device| P::next_device_event(device))
     }
 
     fn create_domain(device: &Self::Device, options: DomainOptions) -> Result<Self::Domain> {

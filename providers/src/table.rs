@@ -10,16 +10,22 @@ use crate::{Any, Shm};
 pub enum ProviderKind {
     /// Shared memory, between processes on one host.
     Shm,
+    /// Any card, through libibverbs and its vendor's driver.
+    Ibverbs,
+    /// Soft-RoCE, through the kernel's own interface.
+    Rxe,
 }
 
 impl ProviderKind {
     /// Every provider, in the default order of preference.
-    pub const ALL: &[Self] = &[Self::Shm];
+    pub const ALL: &[Self] = &[Self::Shm, Self::Ibverbs, Self::Rxe];
 
     /// The name that settings and reports use.
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => Shm::NAME,
+            Self::Ibverbs => "ibverbs",
+            Self::Rxe => "rxe",
         }
     }
 
@@ -27,6 +33,7 @@ impl ProviderKind {
     pub fn devices(self) -> Result<Vec<Device<Any>>> {
         match self {
             Self::Shm => Ok(vec![Device::new(OneOf::Shm(()))?]),
+            Self::Ibverbs | Self::Rxe => Ok(Vec::new()),
         }
     }
 }

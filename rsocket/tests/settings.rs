@@ -37,6 +37,6 @@ fn a_wrong_value_is_named_with_its_choices_on_one_line() {
         message("RSOCKET_MODE", "fa\nst"),
         r#"RSOCKET_MODE="fa\nst" is not valid: choose from auto, off"#
     );
-    assert!(message("RSOCKET_PROVIDERS", "shm,tcp").ends_with("choose from shm"));
+    assert!(message("RSOCKET_PROVIDERS", "shm,tcp").ends_with("choose from shm, ibverbs, rxe"));
     assert!(message("RSOCKET_LOG", "loud").contains("off, error, warn, info, debug"));
 }

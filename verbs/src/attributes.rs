@@ -6,6 +6,12 @@
 pub struct DeviceAttributes {
     pub name: String,
     pub provider: &'static str,
+    /// The node's identifier, by which the kernel's connection manager names the device.
+    pub guid: u64,
+    /// The kernel does the card's work, as Soft-RoCE does, which is slower than its TCP.
+    pub is_software: bool,
+    /// False on iWARP, which therefore cannot carry a stream.
+    pub writes_with_immediate: bool,
     /// Ports are numbered from 1.
     pub ports: u8,
     /// Requests outstanding on one send or receive queue.
@@ -15,6 +21,8 @@ pub struct DeviceAttributes {
     /// Bytes that one request may take from unregistered memory.
     pub max_inline: u32,
     pub max_completions: u32,
+    /// RDMA reads outstanding on one queue pair, in either direction.
+    pub max_reads: u8,
     /// Regions in one protection domain.
     pub max_regions: u32,
     /// A request has taken effect, or failed, by the time that its post returns.

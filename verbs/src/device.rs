@@ -2,8 +2,24 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{DeviceAttributes, Error, PortAttributes, Provider, Result};
+
+/// Something that has happened to a device outside any request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceEvent {
+    /// The port's state, addresses or tables have changed.
+    PortChanged { port: u8 },
+    /// The queue pair is now in [`crate::State::Error`], and flushes its requests.
+    PairFailed { number: u32 },
+    /// A completion queue has overflowed or broken.
+    QueueFailed,
+    /// The device has failed or been removed. Drop everything made from it: its removal may wait.
+    Lost,
+}
 
 /// An open device. Clones share it, and so does everything made from it.
 pub struct Device<P: Provider>(Arc<Opened<P>>);
@@ -11,13 +27,19 @@ pub struct Device<P: Provider>(Arc<Opened<P>>);
 struct Opened<P: Provider> {
     raw: P::Device,
     attributes: DeviceAttributes,
+    is_lost: AtomicBool,
 }
 
 impl<P: Provider> Device<P> {
     /// Wraps a device that its provider has opened.
     pub fn new(raw: P::Device) -> Result<Self> {
         let attributes = P::query_device(&raw)?;
-        Ok(Self(Arc::new(Opened { raw, attributes })))
+        let is_lost = AtomicBool::new(false);
+        Ok(Self(Arc::new(Opened {
+            raw,
+            attributes,
+            is_lost,
+        })))
     }
 
     pub fn attributes(&self) -> &DeviceAttributes {
@@ -27,6 +49,25 @@ impl<P: Provider> Device<P> {
     pub fn query_port(&self, port: u8) -> Result<PortAttributes> {
         self.check_port(port)?;
         P::query_port(self.raw(), port)
+    }
+
+    /// Takes one event without blocking. They queue up in the kernel until somebody does.
+    pub fn next_event(&self) -> Result<Option<DeviceEvent>> {
+        let event = P::next_device_event(self.raw())?;
+        if event == Some(DeviceEvent::Lost) {
+            self.mark_lost();
+        }
+        Ok(event)
+    }
+
+    /// Whether any holder has learnt that the device has failed or been removed.
+    pub fn is_lost(&self) -> bool {
+        self.0.is_lost.load(Relaxed)
+    }
+
+    /// For a connection manager, which hears of removals that some drivers do not report.
+    pub fn mark_lost(&self) {
+        self.0.is_lost.store(true, Relaxed);
     }
 
     pub(crate) fn check_port(&self, port: u8) -> Result<()> {

@@ -28,6 +28,17 @@ pub struct Path {
     pub traffic_class: u8,
     pub service_level: u8,
     pub hop_limit: u8,
+    pub flow_label: u32,
+    /// Whether packets carry a routing header. With `None` they do on Ethernet, or if the peer has no LID.
+    pub is_global: Option<bool>,
+    pub source_path_bits: u8,
+    pub static_rate: u8,
+    pub partition_index: u16,
+    /// Our first packet sequence number, if not that of our own [`Endpoint`].
+    pub sequence: Option<u32>,
+    /// RDMA reads that the peer may have outstanding here, and that we may have there.
+    pub reads_in: u8,
+    pub reads_out: u8,
     /// On a shared-memory link, a connected stream socket on which each end wakes the other.
     pub doorbell: Option<Arc<Descriptor>>,
 }
@@ -41,6 +52,14 @@ impl Path {
             traffic_class: 0,
             service_level: 0,
             hop_limit: 64,
+            flow_label: 0,
+            is_global: None,
+            source_path_bits: 0,
+            static_rate: 0,
+            partition_index: 0,
+            sequence: None,
+            reads_in: 1,
+            reads_out: 1,
             doorbell: None,
         }
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DomainOptions,
-    Endpoint, Freeze, PortAttributes, PostError, RegionKeys, Result, Segment, SendRequest, Sharing,
-    State, Transition, Window,
+    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
+    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, RegionKeys, Result, Segment,
+    SendRequest, Sharing, State, Transition, Window,
 };
 
 /// One implementation of the verbs. Programs use the safe types instead, which document each
@@ -23,6 +23,8 @@ pub trait Provider: Sized + 'static {
 
     fn query_device(device: &Self::Device) -> Result<DeviceAttributes>;
     fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes>;
+    /// Never blocks, and acknowledges the event if the device needs that.
+    fn next_device_event(device: &Self::Device) -> Result<Option<DeviceEvent>>;
 
     fn create_domain(device: &Self::Device, options: DomainOptions) -> Result<Self::Domain>;
     /// The memory is zeroed, and mapped shared so that a forked child sees the same pages.

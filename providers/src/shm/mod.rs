@@ -23,8 +23,9 @@ use std::sync::Arc;
 
 use rsocket_verbs::{
     Access, Capacities, ChannelEvent, Completion, Descriptor, Device, DeviceAttributes,
-    DomainOptions, Endpoint, Freeze, Gid, LinkLayer, PortAttributes, PortState, PostError,
-    Provider, RegionKeys, Result, Segment, SendRequest, Sharing, State, Transition, Window,
+    DeviceEvent, DomainOptions, Endpoint, Freeze, Gid, LinkLayer, PortAttributes, PortState,
+    PostError, Provider, RegionKeys, Result, Segment, SendRequest, Sharing, State, Transition,
+    Window,
 };
 
 const MAX_REQUESTS: u32 = (1 << 16) - 1;
@@ -61,6 +62,8 @@ impl Provider for Shm {
         device.max_inline = inbox::MAX_MESSAGE;
         device.max_completions = 1 << 22;
         device.max_regions = arena::MAX_REGIONS as u32;
+        device.max_reads = u8::MAX;
+        device.writes_with_immediate = true;
         device.synchronous = true;
         Ok(device)
     }
@@ -73,6 +76,10 @@ impl Provider for Shm {
         port.max_message = inbox::MAX_MESSAGE;
         port.gids = vec![Some(Gid(std::net::Ipv6Addr::LOCALHOST.octets()))];
         Ok(port)
+    }
+
+    fn next_device_event((): &()) -> Result<Option<DeviceEvent>> {
+        Ok(None)
     }
 
     fn create_domain((): &(), options: DomainOptions) -> Result<Self::Domain> {
