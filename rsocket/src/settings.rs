@@ -1,15 +1,19 @@
 //! The `RSOCKET_` environment variables. One table names them and parses them.
 
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
-use rsocket_providers::ProviderKind;
+use ipnet::IpNet;
+use rsocket_providers::{ProviderKind, Selection};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// Start on TCP and upgrade.
     #[default]
     Auto,
+    /// RDMA alone, as librdmacm does.
+    Native,
     Off,
 }
 
@@ -31,27 +35,16 @@ pub enum Level {
     Debug,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub mode: Mode,
     pub upgrade: Upgrade,
-    /// In order of preference.
-    pub providers: Vec<ProviderKind>,
+    pub providers: Selection,
+    /// Where peers are trusted to be who their addresses say.
+    pub networks: Vec<IpNet>,
     pub log_level: Level,
     /// Standard error when `None`.
     pub log_file: Option<PathBuf>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            mode: Mode::default(),
-            upgrade: Upgrade::default(),
-            providers: ProviderKind::ALL.to_vec(),
-            log_level: Level::default(),
-            log_file: None,
-        }
-    }
 }
 
 /// A variable whose value is not one of its choices.
@@ -73,10 +66,11 @@ impl SettingError {
 /// Stores a value, or says what was expected in its place.
 type Parser = fn(&mut Settings, &str) -> Result<(), String>;
 
-const VARIABLES: [(&str, Parser); 4] = [
+const VARIABLES: [(&str, Parser); 5] = [
     ("RSOCKET_MODE", parse_mode),
     ("RSOCKET_UPGRADE", parse_upgrade),
     ("RSOCKET_PROVIDERS", parse_providers),
+    ("RSOCKET_NETWORKS", parse_networks),
     ("RSOCKET_LOG", parse_log),
 ];
 
@@ -103,10 +97,21 @@ impl Settings {
         }
         Ok(settings)
     }
+
+    /// Whether a connection to `peer` may upgrade through an RDMA device.
+    pub fn trusts(&self, peer: IpAddr) -> bool {
+        let peer = peer.to_canonical();
+        self.networks.iter().any(|network| network.contains(&peer))
+    }
 }
 
 fn parse_mode(settings: &mut Settings, text: &str) -> Result<(), String> {
-    settings.mode = choose(text, &[("auto", Mode::Auto), ("off", Mode::Off)])?;
+    let modes = [
+        ("auto", Mode::Auto),
+        ("native", Mode::Native),
+        ("off", Mode::Off),
+    ];
+    settings.mode = choose(text, &modes)?;
     Ok(())
 }
 
@@ -120,14 +125,22 @@ fn parse_providers(settings: &mut Settings, text: &str) -> Result<(), String> {
         .iter()
         .map(|&kind| (kind.name(), kind))
         .collect();
-    let providers: Vec<_> = text
-        .split([',', ';', ' '])
-        .filter(|word| !word.is_empty())
+    let providers: Vec<_> = words(text)
         .map(|word| choose(word, &choices))
         .collect::<Result<_, _>>()?;
     if !providers.is_empty() {
-        settings.providers = providers;
+        settings.providers = Selection::named(providers);
     }
+    Ok(())
+}
+
+fn parse_networks(settings: &mut Settings, text: &str) -> Result<(), String> {
+    let parse = |word: &str| {
+        word.parse()
+            .or_else(|_| word.parse::<IpAddr>().map(IpNet::from))
+            .map_err(|_| format!("{word:?} is not an address or a network such as 192.0.2.0/24"))
+    };
+    settings.networks = words(text).map(parse).collect::<Result<_, _>>()?;
     Ok(())
 }
 
@@ -146,6 +159,11 @@ fn parse_log(settings: &mut Settings, text: &str) -> Result<(), String> {
         .filter(|file| !file.is_empty())
         .map(PathBuf::from);
     Ok(())
+}
+
+fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|letter: char| letter.is_whitespace() || [',', ';'].contains(&letter))
+        .filter(|word| !word.is_empty())
 }
 
 fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {

@@ -1,6 +1,7 @@
 //! The settings, as people type them.
 
 use rsocket::settings::{Level, Mode, SettingError, Settings, Upgrade};
+use rsocket_providers::{ProviderKind, Selection};
 
 fn with(name: &str, value: &str) -> Result<Settings, SettingError> {
     Settings::from_lookup(|asked| (asked == name).then(|| value.into()))
@@ -16,10 +17,42 @@ fn case_and_spaces_do_not_matter_and_empty_is_the_default() {
     for (name, value) in [
         ("RSOCKET_MODE", ""),
         ("RSOCKET_LOG", " "),
-        ("RSOCKET_PROVIDERS", " SHM; "),
+        ("RSOCKET_PROVIDERS", " ; "),
     ] {
         assert_eq!(with(name, value), Ok(Settings::default()));
     }
+}
+
+#[test]
+fn providers_keep_their_order_and_naming_the_default_ones_allows_software_devices() {
+    let providers = |list| with("RSOCKET_PROVIDERS", list).unwrap().providers;
+    let expected = Selection::named([ProviderKind::Rxe, ProviderKind::Shm]);
+    assert_eq!(providers(" RXE; shm,rxe"), expected);
+    assert!(
+        providers("shm,ibverbs")
+            .kinds()
+            .eq(Selection::default().kinds())
+    );
+    assert_ne!(providers("shm,ibverbs"), Selection::default());
+}
+
+#[test]
+fn only_the_named_networks_are_trusted() {
+    let list = "192.0.2.77/25, 2001:DB8::/64;\t198.51.100.7\r\n";
+    let settings = with("RSOCKET_NETWORKS", list).unwrap();
+    let trusts = |peer: &str| settings.trusts(peer.parse().unwrap());
+    let inside = [
+        "192.0.2.1",
+        "::ffff:192.0.2.1",
+        "2001:db8::9",
+        "198.51.100.7",
+    ];
+    assert_eq!(inside.map(trusts), [true; 4]);
+    let outside = ["192.0.2.128", "2001:db8:0:1::9", "198.51.100.8"];
+    assert_eq!(outside.map(trusts), [false; 3]);
+    assert!(!Settings::default().trusts([192, 0, 2, 1].into()));
+    let error = with("RSOCKET_NETWORKS", "10.0.0.0/8,10.1/33").unwrap_err();
+    assert!(error.to_string().contains(r#""10.1/33" is not an address"#));
 }
 
 #[test]
@@ -35,7 +68,7 @@ fn a_wrong_value_is_named_with_its_choices_on_one_line() {
     let message = |name, value| with(name, value).unwrap_err().to_string();
     assert_eq!(
         message("RSOCKET_MODE", "fa\nst"),
-        r#"RSOCKET_MODE="fa\nst" is not valid: choose from auto, off"#
+        r#"RSOCKET_MODE="fa\nst" is not valid: choose from auto, native, off"#
     );
     assert!(message("RSOCKET_PROVIDERS", "shm,tcp").ends_with("choose from shm, ibverbs, rxe"));
     assert!(message("RSOCKET_LOG", "loud").contains("off, error, warn, info, debug"));
