@@ -71,6 +71,20 @@ pub(super) fn target_directory() -> PathBuf {
 }
 
 fn built(name: &str) -> PathBuf {
+    // The lab's hosts cannot run cargo, so `tests/run` builds beforehand.
+    if env::var_os("TEST_PREBUILT").is_none() {
+        build();
+    }
+    let path = target_directory().join("release").join(name);
+    assert!(
+        path.exists(),
+        "the release build left no {}",
+        path.display()
+    );
+    path
+}
+
+fn build() {
     static BUILD: OnceLock<super::Finished> = OnceLock::new();
     let build = BUILD.get_or_init(|| {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -87,11 +101,4 @@ fn built(name: &str) -> PathBuf {
         Job::start(&mut cargo).finish_within(BUILD_TIME_LIMIT)
     });
     build.assert_success();
-    let path = target_directory().join("release").join(name);
-    assert!(
-        path.exists(),
-        "the release build left no {}",
-        path.display()
-    );
-    path
 }
