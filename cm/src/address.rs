@@ -1,6 +1,6 @@
 //! Where two ids meet.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -20,4 +20,23 @@ impl From<SocketAddr> for Address {
 /// One spelling for each address: an IPv4-mapped one becomes IPv4, and flow and scope are dropped.
 pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+/// Like [`canonical`], but a link-local address keeps its scope, without which it has no route.
+pub(crate) fn scoped(address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => {
+            SocketAddrV6::new(*v6.ip(), v6.port(), 0, v6.scope_id()).into()
+        }
+        other => canonical(other),
+    }
+}
+
+/// As on TCP, a call to the wildcard address goes to the loopback one.
+pub(crate) fn destination(address: SocketAddr) -> SocketAddr {
+    match scoped(address) {
+        SocketAddr::V4(v4) if v4.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, v4.port()).into(),
+        SocketAddr::V6(v6) if v6.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, v6.port()).into(),
+        real => real,
+    }
 }

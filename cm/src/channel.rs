@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 use rustix::io::Errno;
 use slab::Slab;
 
+use crate::alarm::Alarm;
 use crate::{Error, Event, Id, Result};
 
 /// Names an id in its channel. It is never given to another id.
@@ -20,7 +21,7 @@ pub struct Key {
 }
 
 /// Owns ids and merges their events. Before sleeping on its descriptor, call
-/// [`Self::next_event`] until that returns `None`.
+/// [`Self::next_event`] until that returns `None`. The descriptor wakes for time-outs too.
 #[derive(Debug)]
 pub struct EventChannel {
     epoll: Descriptor,
@@ -28,6 +29,7 @@ pub struct EventChannel {
     generation: u64,
     /// Ids that may have an event, or new descriptors to watch.
     touched: VecDeque<usize>,
+    alarm: Alarm,
 }
 
 impl EventChannel {
@@ -41,6 +43,7 @@ impl EventChannel {
             ids: Slab::new(),
             generation: 0,
             touched: VecDeque::new(),
+            alarm: Alarm::default(),
         })
     }
 
@@ -64,6 +67,7 @@ impl EventChannel {
     pub fn remove(&mut self, key: Key) -> Option<Id> {
         self.ids.get(key.index).filter(|(own, _)| *own == key)?;
         let (_, id) = self.ids.remove(key.index);
+        self.alarm.set(key.index, None);
         for (descriptor, _) in id.interests() {
             // It fails for a descriptor that was not watched yet.
             let _ = epoll::delete(&self.epoll, descriptor);
@@ -78,6 +82,7 @@ impl EventChannel {
             .map_err(Error::from_call("epoll_wait"))?;
         self.touched
             .extend(ready.iter().map(|event| event.data.u64() as usize));
+        self.touched.extend(self.alarm.due());
         while let Some(index) = self.touched.pop_front() {
             let Some((key, id)) = self.ids.get_mut(index) else {
                 continue;
@@ -87,7 +92,9 @@ impl EventChannel {
                 return Ok(Some((*key, event)));
             }
             watch(&self.epoll, id, index)?;
+            self.alarm.set(index, id.deadline());
         }
+        self.alarm.wind(&self.epoll)?;
         Ok(None)
     }
 

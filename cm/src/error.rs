@@ -31,6 +31,12 @@ pub enum Error {
     PrivateDataTooLong { bytes: usize, limit: usize },
     #[error("the other end belongs to user {found}, not to user {expected}")]
     Stranger { found: u32, expected: u32 },
+    #[error("the peer must belong to a given user, and a device cannot tell whose it is")]
+    UnknownUser,
+    #[error("the kernel refuses an id after a fork or a change of credentials")]
+    Disowned,
+    #[error("the peer gave up before the connection was established")]
+    Withdrawn,
     #[error("the peer's handshake has version {theirs}, and ours has {ours}")]
     Version { theirs: u16, ours: u16 },
     #[error("the peer broke the handshake: {0}")]
@@ -52,7 +58,8 @@ impl Error {
             Self::AddressNotAvailable(_) => Errno::ADDRNOTAVAIL,
             Self::NoDevice(_) | Self::Unusable(_) => Errno::NODEV,
             Self::TimedOut(_) => Errno::TIMEDOUT,
-            Self::Stranger { .. } => Errno::ACCESS,
+            Self::Stranger { .. } | Self::UnknownUser | Self::Disowned => Errno::ACCESS,
+            Self::Withdrawn => Errno::CONNRESET,
             Self::Version { .. } | Self::Handshake(_) => Errno::PROTO,
             Self::Verbs(error) => return error.errno(),
         };

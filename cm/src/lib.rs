@@ -11,14 +11,29 @@
 //! | [`Event::ConnectResponse`] or [`Event::Rejected`] | [`Id::prepare`], [`Id::accept`]; or [`Id::reject`] |
 //! | [`Id::establish`] | [`Event::Established`] |
 //! | [`Id::disconnect`] | [`Event::Disconnected`] |
+//!
+//! There are two back ends. The local one joins processes on one host through shared memory. The
+//! kernel's reaches other hosts, and other RDMA programs, through a device. A listener takes calls
+//! from both, and [`Id::resolve_address`] chooses between them. On a device:
+//!
+//! - Private data arrives padded with zeros to its limit. A rejection's is empty if it is all zeros.
+//! - A lost message is sent again after about 4 s, which a [`Setting::Timeout`] should allow for.
+//! - The kernel serves an id only under the credentials that made it. In a forked child, or after
+//!   a change of user, the id gives [`Error::Disowned`] once and is closed.
 
 mod address;
+mod alarm;
 mod channel;
+mod connection;
 mod error;
 mod event;
+mod host;
 mod id;
+mod kernel;
 mod local;
+mod maker;
 mod options;
+mod path;
 
 pub use address::Address;
 pub use channel::{EventChannel, Key};
@@ -26,3 +41,4 @@ pub use error::{Error, Result};
 pub use event::{Event, Rejection};
 pub use id::Id;
 pub use options::Setting;
+pub use path::PathRecord;

@@ -16,11 +16,15 @@ use zerocopy::IntoBytes;
 
 use super::message::{Message, Wire};
 use super::names;
+use crate::maker::Maker;
 use crate::options::Options;
 use crate::{Address, Error, Rejection, Result};
 
 #[derive(Debug)]
-pub struct Link(pub Arc<Descriptor>);
+pub struct Link {
+    pub socket: Arc<Descriptor>,
+    maker: Maker,
+}
 
 pub enum Received {
     Nothing,
@@ -58,9 +62,10 @@ impl Link {
                 return Err(Error::Stranger { found, expected });
             }
         }
-        Ok(Self(Arc::new(
-            socket.keep().map_err(Error::from_call("dup"))?,
-        )))
+        Ok(Self {
+            socket: Arc::new(socket.keep().map_err(Error::from_call("dup"))?),
+            maker: Maker::this_process(),
+        })
     }
 
     /// A peer that has gone is no error here: the next `receive` reports it.
@@ -78,7 +83,7 @@ impl Link {
         let wire = message.encode();
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         match net::sendmsg(
-            &self.0,
+            &self.socket,
             &[IoSlice::new(wire.as_bytes())],
             &mut control,
             flags,
@@ -95,7 +100,7 @@ impl Link {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let received = net::recvmsg(
-            &self.0,
+            &self.socket,
             &mut [IoSliceMut::new(&mut bytes)],
             &mut control,
             flags,
@@ -128,13 +133,22 @@ impl Link {
 
     /// Does not read, because the socket's bytes belong to the completion channel by now.
     pub fn has_hung_up(&self) -> bool {
-        let mut watched = [PollFd::new(&self.0, PollFlags::RDHUP)];
+        let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Wakes whoever sleeps on either end.
     pub fn hang_up(&self) {
         // It fails only if the peer has hung up first.
-        let _ = net::shutdown(&self.0, Shutdown::Both);
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
+        if self.maker.is_this_process() {
+            self.hang_up();
+        }
     }
 }

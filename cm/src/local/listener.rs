@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 
 use rsocket_verbs::Descriptor;
 use rustix::io::Errno;
-use rustix::net::{self, SocketFlags};
+use rustix::net::{self, Shutdown, SocketFlags};
 
+use super::Connection;
 use super::link::{Link, Received};
 use super::message::{Kind, Message};
 use super::names;
+use crate::maker::Maker;
 use crate::options::Options;
-use crate::{Address, Error, Result};
+use crate::{Address, Error, Event, Result};
 
 #[derive(Debug)]
 pub struct Listener {
@@ -18,6 +20,7 @@ pub struct Listener {
     /// Oldest first, and at most `backlog`: callers that never speak push each other out.
     callers: VecDeque<Link>,
     backlog: usize,
+    maker: Maker,
 }
 
 impl Listener {
@@ -33,16 +36,24 @@ impl Listener {
             socket,
             callers: VecDeque::new(),
             backlog: backlog as usize,
+            maker: Maker::this_process(),
         })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
-        let callers = self.callers.iter().map(|link| &*link.0);
+        let callers = self.callers.iter().map(|link| &*link.socket);
         callers.chain([&self.socket])
     }
 
+    pub fn next_event(&mut self, options: Options) -> Option<Event> {
+        let request = self.next_request(options).transpose()?;
+        let event =
+            request.and_then(|(link, request)| Connection::announce(link, request, options));
+        Some(event.unwrap_or_else(Event::TurnedAway))
+    }
+
     /// An error is about one caller, which has been sent away. The work is bounded by the backlog.
-    pub fn next_request(&mut self, options: Options) -> Result<Option<(Link, Message)>> {
+    fn next_request(&mut self, options: Options) -> Result<Option<(Link, Message)>> {
         for _ in 0..self.callers.len() {
             let Some(link) = self.callers.pop_front() else {
                 break;
@@ -84,6 +95,17 @@ impl Listener {
                     link.send(&Message::new(Kind::Reject, &[])?)?;
                 }
                 Err(error)
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
+        if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
+            while let Ok(caller) = net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
+                drop(Descriptor::transient(caller));
             }
         }
     }

@@ -6,12 +6,12 @@ use rsocket_verbs::Endpoint;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use crate::connection::{REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data};
 use crate::{Error, Result};
 
 /// The magic number and the version keep their places in every release.
 const MAGIC: [u8; 4] = *b"rscm";
 const VERSION: u16 = 1;
-const MAX_PRIVATE_DATA: usize = 196;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -22,12 +22,11 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// InfiniBand's limits, so that what works here works on a device.
     fn private_data_limit(self) -> usize {
         match self {
-            Self::Request => 56,
-            Self::Reply => MAX_PRIVATE_DATA,
-            Self::Reject => 148,
+            Self::Request => REQUEST_DATA,
+            Self::Reply => REPLY_DATA,
+            Self::Reject => REJECTION_DATA,
             Self::Ready => 0,
         }
     }
@@ -51,7 +50,7 @@ pub struct Wire {
     sequence: U32,
     source: WireAddress,
     destination: WireAddress,
-    private_data: [u8; MAX_PRIVATE_DATA],
+    private_data: [u8; REPLY_DATA],
 }
 
 const _: () = assert!(size_of::<Wire>() == 248);
@@ -68,10 +67,7 @@ pub struct Message {
 
 impl Message {
     pub fn new(kind: Kind, private_data: &[u8]) -> Result<Self> {
-        let (bytes, limit) = (private_data.len(), kind.private_data_limit());
-        if bytes > limit {
-            return Err(Error::PrivateDataTooLong { bytes, limit });
-        }
+        check_private_data(private_data, kind.private_data_limit())?;
         let nowhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), 0);
         Ok(Self {
             kind,

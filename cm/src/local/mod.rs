@@ -1,9 +1,13 @@
 //! The local back end: ids on one host meet on abstract Unix sockets, and pass their protection
 //! domains as descriptors. The socket then serves the queue pairs as their doorbell.
 
-pub(crate) mod link;
-pub(crate) mod listener;
-pub(crate) mod message;
-pub(crate) mod names;
+mod connection;
+mod link;
+mod listener;
+mod message;
+mod names;
 pub(crate) mod ports;
 mod sys;
+
+pub(crate) use connection::Connection;
+pub(crate) use listener::Listener;

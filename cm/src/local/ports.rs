@@ -5,14 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use rsocket_verbs::Descriptor;
-use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::names;
 use crate::options::Options;
-use crate::{Error, Result};
+use crate::{Error, Result, host};
 
 const EPHEMERAL: Range<u32> = 32768..61000;
 const ATTEMPTS: usize = 64;
@@ -66,25 +64,17 @@ fn prefix(port: u16) -> String {
 }
 
 impl Port {
-    /// Port 0 picks a free one.
-    pub fn bind(address: SocketAddr, options: Options) -> Result<Self> {
-        if !is_local(address.ip())? {
-            return Err(Error::AddressNotAvailable(address.ip()));
-        }
-        let checked = |address| {
-            let port = Self::take(address, options)?;
-            port.check(address.port() != 0 && options.reuse_address)
-                .map(|()| port)
-        };
-        match address.port() {
-            0 => retry(|| checked(address)),
-            _ => checked(address),
-        }
+    /// Port 0 tries one at random.
+    pub fn bind(address: SocketAddr, options: Options, may_share: bool) -> Result<Self> {
+        let port = Self::take(address, options)?;
+        port.check(may_share).map(|()| port)
     }
 
-    /// A source port that nobody chose. It only has to differ from the others like it.
-    pub fn ephemeral(ip: IpAddr, options: Options) -> Result<Self> {
-        retry(|| Self::take(SocketAddr::new(ip, 0), options))
+    /// A source port that nobody chose, on the address of a peer on this host. It only has to
+    /// differ from the others like it.
+    pub fn ephemeral(mut peer: SocketAddr, options: Options) -> Result<Self> {
+        peer.set_port(0);
+        retry(|| Self::take(peer, options))
     }
 
     fn take(mut address: SocketAddr, options: Options) -> Result<Self> {
@@ -119,7 +109,8 @@ impl Port {
             "@{}",
             names::of_listener(self.address.into(), ours.ipv6_only)
         );
-        let table = read_socket_table();
+        // Without `/proc`, only equal names conflict.
+        let table = host::read_table(c"/proc/thread-self/net/unix");
         let conflict = table.lines().any(|line| {
             // The fourth column says whether the socket listens.
             let listens = line.split_whitespace().nth(3) == Some("00010000");
@@ -139,7 +130,8 @@ impl Port {
     }
 }
 
-fn retry(attempt: impl Fn() -> Result<Port>) -> Result<Port> {
+/// Tries again while the port that `attempt` picks is in use.
+pub fn retry<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     (1..ATTEMPTS)
         .map(|_| attempt())
         .find(|result| !matches!(result, Err(Error::AddressInUse(_))))
@@ -150,32 +142,4 @@ fn random() -> Result<u32> {
     let mut bytes = [0u8; 4];
     getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::from_call("getrandom"))?;
     Ok(u32::from_ne_bytes(bytes))
-}
-
-/// Empty without `/proc`, which leaves only equal names in conflict.
-fn read_socket_table() -> String {
-    let mut table = Vec::new();
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    if let Ok(file) = rustix::fs::open(c"/proc/thread-self/net/unix", flags, Mode::empty()) {
-        let (file, mut chunk) = (Descriptor::transient(file), [0u8; 4096]);
-        while let Ok(len @ 1..) = rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut chunk))
-        {
-            table.extend_from_slice(&chunk[..len]);
-        }
-    }
-    String::from_utf8_lossy(&table).into_owned()
-}
-
-/// Asks the kernel, which lets a socket bind only to an address of this host. Nothing is sent.
-pub fn is_local(ip: IpAddr) -> Result<bool> {
-    let ip = ip.to_canonical();
-    let family = if ip.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
-    };
-    let probe = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
-        .map(Descriptor::transient)
-        .map_err(Error::from_call("socket"))?;
-    Ok(!ip.is_multicast() && rustix::net::bind(&probe, &SocketAddr::new(ip, 0)).is_ok())
 }

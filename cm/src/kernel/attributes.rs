@@ -1,0 +1,159 @@
+//! What the two queue pairs agree on: what we offer, and what we take from the kernel.
+
+use rsocket_verbs::{Endpoint, Gid, Path, Retries};
+use rustix::io::Result;
+use zerocopy::FromZeros;
+
+use super::abi::{self, PairAttributes, state};
+use super::handle::Handle;
+use super::records::mtu_bytes;
+use crate::Error;
+
+/// Queue pair and sequence numbers have 24 bits.
+const NUMBER: u32 = (1 << 24) - 1;
+
+/// RDMA reads that may be outstanding, seen from this end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reads {
+    pub incoming: u8,
+    pub outgoing: u8,
+}
+
+impl Reads {
+    /// One each way. A peer may take a request for more than its device allows as an error.
+    pub fn asked(max_reads: u8) -> Self {
+        let reads = max_reads.min(1);
+        Self {
+            incoming: reads,
+            outgoing: reads,
+        }
+    }
+}
+
+/// `data` is within the limit for its message.
+pub fn parameters(pair: u32, reads: Reads, data: &[u8]) -> abi::Parameters {
+    let retries = Retries::default();
+    let mut parameters = abi::Parameters {
+        qp_num: pair,
+        private_data_len: data.len() as u8,
+        responder_resources: reads.incoming,
+        initiator_depth: reads.outgoing,
+        flow_control: 1,
+        retry_count: retries.transport,
+        rnr_retry_count: retries.receiver_not_ready,
+        valid: 1,
+        ..FromZeros::new_zeroed()
+    };
+    parameters.private_data[..data.len()].copy_from_slice(data);
+    parameters
+}
+
+/// The kernel's attributes for each step, which it has once the peer's message has come.
+pub struct Agreement {
+    init: PairAttributes,
+    receiving: PairAttributes,
+    sending: PairAttributes,
+}
+
+impl Agreement {
+    pub fn of(handle: &Handle) -> Result<Self> {
+        Ok(Self {
+            init: handle.pair_attributes(state::INIT)?,
+            receiving: handle.pair_attributes(state::READY_TO_RECEIVE)?,
+            sending: handle.pair_attributes(state::READY_TO_SEND)?,
+        })
+    }
+
+    /// No more than the peer offers, nor than the device allows.
+    pub fn reads(&self, max_reads: u8) -> Reads {
+        Reads {
+            incoming: self.receiving.max_dest_rd_atomic.min(max_reads),
+            outgoing: self.sending.max_rd_atomic.min(max_reads),
+        }
+    }
+
+    pub fn path(&self, reads: Reads) -> crate::Result<Path> {
+        let (receiving, vector) = (&self.receiving, &self.receiving.ah_attr);
+        let mut peer = Endpoint::default();
+        peer.number = receiving.dest_qp_num & NUMBER;
+        peer.sequence = receiving.rq_psn & NUMBER;
+        peer.gid = Gid(vector.grh.dgid);
+        peer.lid = vector.dlid;
+
+        let mut path = Path::to(peer);
+        path.mtu = Some(mtu_bytes(receiving.path_mtu).ok_or(Error::Handshake("an unknown MTU"))?);
+        path.source_gid_index = vector.grh.sgid_index;
+        path.traffic_class = vector.grh.traffic_class;
+        path.hop_limit = vector.grh.hop_limit;
+        path.flow_label = vector.grh.flow_label;
+        path.is_global = Some(vector.is_global != 0);
+        path.service_level = vector.sl;
+        path.source_path_bits = vector.src_path_bits;
+        path.static_rate = vector.static_rate;
+        path.partition_index = self.init.pkey_index;
+        path.sequence = Some(self.sending.sq_psn & NUMBER);
+        (path.reads_in, path.reads_out) = (reads.incoming, reads.outgoing);
+        Ok(path)
+    }
+
+    /// The counts are ours whatever the peer asked: librdmacm's 7 would never give up on a dead link.
+    pub fn retries(&self) -> Retries {
+        let mut retries = Retries::default();
+        retries.timeout = self.sending.timeout;
+        retries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn agreement() -> Agreement {
+        let [init, mut receiving, sending] = [PairAttributes::new_zeroed(); 3];
+        receiving.path_mtu = 2;
+        Agreement {
+            init,
+            receiving,
+            sending,
+        }
+    }
+
+    #[test]
+    fn the_path_has_what_the_kernel_chose() {
+        let mut agreement = agreement();
+        let vector = &mut agreement.receiving.ah_attr;
+        (vector.dlid, vector.sl, vector.src_path_bits) = (11, 12, 13);
+        (vector.grh.traffic_class, vector.grh.sgid_index) = (96, 3);
+        (agreement.receiving.rq_psn, agreement.sending.sq_psn) = (0xff00_0001, 2);
+        agreement.init.pkey_index = 4;
+
+        let path = agreement.path(Reads::asked(16)).unwrap();
+        assert_eq!((path.mtu, path.traffic_class), (Some(512), 96));
+        assert_eq!((path.peer.sequence, path.sequence), (1, Some(2)));
+        assert_eq!((path.source_gid_index, path.partition_index), (3, 4));
+        assert_eq!((path.peer.lid, path.service_level), (11, 12));
+        assert_eq!((path.source_path_bits, path.is_global), (13, Some(false)));
+
+        agreement.receiving.path_mtu = 15;
+        let error = agreement.path(Reads::asked(16)).unwrap_err();
+        assert!(matches!(error, Error::Handshake("an unknown MTU")));
+    }
+
+    #[test]
+    fn a_peer_cannot_make_us_retry_for_ever() {
+        let mut agreement = agreement();
+        (agreement.sending.retry_cnt, agreement.sending.timeout) = (7, 17);
+        let retries = agreement.retries();
+        assert_eq!((retries.transport, retries.receiver_not_ready), (6, 7));
+        assert_eq!(retries.timeout, 17);
+    }
+
+    #[test]
+    fn reads_stay_within_the_offer_and_the_device() {
+        let mut agreement = agreement();
+        agreement.receiving.max_dest_rd_atomic = 200;
+        let Reads { incoming, outgoing } = agreement.reads(16);
+        assert_eq!((incoming, outgoing), (16, 0));
+        assert_eq!([0, 16].map(|max| Reads::asked(max).outgoing), [0, 1]);
+    }
+}

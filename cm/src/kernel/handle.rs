@@ -1,0 +1,226 @@
+//! One of the kernel's ids, on a descriptor of its own, and its commands one by one.
+
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use rsocket_verbs::Descriptor;
+use rustix::io::{Errno, Result};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
+
+use super::{abi, records, sys};
+use crate::maker::Maker;
+use crate::{Error, PathRecord};
+
+/// The kernel reports nothing of an id whose tag is zero, as a request's is until it is accepted.
+const TAG: u64 = 1;
+
+#[derive(Debug)]
+pub struct Handle {
+    pub file: Descriptor,
+    id: u32,
+    maker: Maker,
+}
+
+/// For `map_err` on the result of a command.
+pub fn failure(command: &'static str) -> impl Fn(Errno) -> Error {
+    move |errno| match errno {
+        Errno::ACCESS => Error::Disowned,
+        Errno::TIMEDOUT => Error::TimedOut(command),
+        errno => Error::from_call(command)(errno),
+    }
+}
+
+impl Handle {
+    /// `None` if the host has no connection manager, or none that this process may open.
+    pub fn create() -> crate::Result<Option<Self>> {
+        let file = match sys::open() {
+            Err(Errno::NOENT | Errno::NODEV | Errno::NXIO | Errno::ACCESS | Errno::PERM) => {
+                return Ok(None);
+            }
+            opened => keep(opened)?,
+        };
+        let abi::Created { id } = sys::ask(&file, abi::CREATE_ID, |response| abi::CreateId {
+            uid: TAG,
+            response,
+            ps: abi::PORT_SPACE,
+            ..FromZeros::new_zeroed()
+        })
+        .map_err(failure("creating an id"))?;
+        let maker = Maker::this_process();
+        Ok(Some(Self { file, id, maker }))
+    }
+
+    /// Moves a request off this listener's descriptor, or else destroys it, which rejects it.
+    pub fn take_request(&self, id: u32) -> crate::Result<Self> {
+        let fd = self.file.as_raw_fd() as u32;
+        let moved = keep(sys::open()).and_then(|file| {
+            let command = |response| abi::MigrateId { response, id, fd };
+            sys::ask::<_, abi::Migrated>(&file, abi::MIGRATE_ID, command)
+                .map_err(failure("taking a request"))?;
+            let maker = self.maker;
+            Ok(Self { file, id, maker })
+        });
+        moved.inspect_err(|_| destroy(&self.file, id))
+    }
+
+    pub fn set_type_of_service(&self, value: u8) -> Result<()> {
+        self.set(abi::LEVEL_ID, abi::TOS, &value)
+    }
+
+    pub fn set_flag(&self, name: u32, on: bool) -> Result<()> {
+        self.set(abi::LEVEL_ID, name, &i32::from(on))
+    }
+
+    pub fn set_path(&self, path: &PathRecord) -> Result<()> {
+        let data = abi::PathData {
+            flags: abi::PRIMARY_PATH,
+            reserved: 0,
+            path_rec: records::pack_path(path),
+        };
+        self.set(abi::LEVEL_IB, abi::IB_PATH, &data)
+    }
+
+    fn set<V: IntoBytes + Immutable>(&self, level: u32, optname: u32, value: &V) -> Result<()> {
+        let command = abi::SetOption {
+            optval: value.as_bytes().as_ptr().expose_provenance() as u64,
+            id: self.id,
+            level,
+            optname,
+            optlen: size_of::<V>() as u32,
+        };
+        sys::tell(&self.file, abi::SET_OPTION, command)
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let (addr, addr_size) = records::pack_address(address);
+        let command = abi::Bind {
+            id: self.id,
+            addr_size,
+            reserved: 0,
+            addr,
+        };
+        sys::tell(&self.file, abi::BIND, command)
+    }
+
+    pub fn listen(&self, backlog: u32) -> Result<()> {
+        let id = self.id;
+        sys::tell(&self.file, abi::LISTEN, abi::Listen { id, backlog })
+    }
+
+    pub fn resolve_address(&self, to: SocketAddr, timeout: Duration) -> Result<()> {
+        let (dst_addr, dst_size) = records::pack_address(to);
+        let command = abi::ResolveAddress {
+            id: self.id,
+            timeout_ms: milliseconds(timeout),
+            dst_size,
+            dst_addr,
+            ..FromZeros::new_zeroed()
+        };
+        sys::tell(&self.file, abi::RESOLVE_ADDR, command)
+    }
+
+    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        let (id, timeout_ms) = (self.id, milliseconds(timeout));
+        let command = abi::ResolveRoute { id, timeout_ms };
+        sys::tell(&self.file, abi::RESOLVE_ROUTE, command)
+    }
+
+    pub fn addresses(&self) -> Result<abi::Addresses> {
+        sys::ask(&self.file, abi::QUERY, self.query(abi::QUERY_ADDR))
+    }
+
+    pub fn path(&self) -> Result<Option<PathRecord>> {
+        let paths: abi::Paths = sys::ask(&self.file, abi::QUERY, self.query(abi::QUERY_PATH))?;
+        Ok((paths.count.num_paths > 0).then(|| records::unpack_path(paths.primary.path_rec)))
+    }
+
+    fn query(&self, option: u32) -> impl FnOnce(u64) -> abi::Query {
+        let id = self.id;
+        move |response| abi::Query {
+            response,
+            id,
+            option,
+        }
+    }
+
+    /// What a queue pair needs to enter `qp_state`.
+    pub fn pair_attributes(&self, qp_state: u32) -> Result<abi::PairAttributes> {
+        sys::ask(&self.file, abi::INIT_QP_ATTR, |response| abi::InitPair {
+            response,
+            id: self.id,
+            qp_state,
+        })
+    }
+
+    pub fn connect(&self, conn_param: abi::Parameters) -> Result<()> {
+        let command = abi::Connect {
+            conn_param,
+            id: self.id,
+            ..FromZeros::new_zeroed()
+        };
+        sys::tell(&self.file, abi::CONNECT, command)
+    }
+
+    /// Answers a request, or with no parameters a reply.
+    pub fn accept(&self, parameters: Option<abi::Parameters>) -> Result<()> {
+        let command = abi::Accept {
+            uid: TAG,
+            conn_param: parameters.unwrap_or_else(FromZeros::new_zeroed),
+            id: self.id,
+            ..FromZeros::new_zeroed()
+        };
+        sys::tell(&self.file, abi::ACCEPT, command)
+    }
+
+    pub fn reject(&self, data: &[u8]) -> Result<()> {
+        let mut command = abi::Reject {
+            id: self.id,
+            private_data_len: data.len() as u8,
+            ..FromZeros::new_zeroed()
+        };
+        command.private_data[..data.len()].copy_from_slice(data);
+        sys::tell(&self.file, abi::REJECT, command)
+    }
+
+    /// Asks to disconnect, or answers a peer that has.
+    pub fn disconnect(&self) -> Result<()> {
+        sys::tell(&self.file, abi::DISCONNECT, abi::Disconnect { id: self.id })
+    }
+
+    pub fn next_event(&self) -> crate::Result<Option<abi::Event>> {
+        let command = |response| abi::GetEvent { response };
+        match sys::ask(&self.file, abi::GET_EVENT, command) {
+            Err(Errno::AGAIN) => Ok(None),
+            event => event.map(Some).map_err(failure("taking an event")),
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // Closing would do, but for a forked child that holds the same file.
+        if self.maker.is_this_process() {
+            destroy(&self.file, self.id);
+        }
+    }
+}
+
+fn destroy(file: &Descriptor, id: u32) {
+    // It is refused after a change of credentials. The id then goes with the file.
+    let _ = sys::ask::<_, abi::Destroyed>(file, abi::DESTROY_ID, |response| abi::DestroyId {
+        response,
+        id,
+        reserved: 0,
+    });
+}
+
+fn keep(opened: Result<Descriptor>) -> crate::Result<Descriptor> {
+    let file = opened.map_err(Error::from_call("opening /dev/infiniband/rdma_cm"))?;
+    file.keep().map_err(Error::from_call("dup"))
+}
+
+/// Rounds up, and stays within what the kernel takes to be positive.
+fn milliseconds(timeout: Duration) -> u32 {
+    (timeout.as_millis() + 1).min(i32::MAX as u128) as u32
+}
