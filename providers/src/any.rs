@@ -9,38 +9,60 @@ use rsocket_verbs::{
 };
 
 use crate::Shm;
+use crate::ibverbs::Ibverbs;
+use crate::rxe::Rxe;
 
-/// The provider of the devices that [`crate::ProviderKind::devices`] opens.
+/// The provider of the devices that [`crate::ProviderKind`] and [`crate::Selection`] open.
 pub enum Any {}
 
 /// An object of one of the providers.
-pub enum OneOf<S> {
+pub enum OneOf<S, I, R> {
     Shm(S),
+    Ibverbs(I),
+    Rxe(R),
+}
+
+macro_rules! one_of {
+    ($object:ident) => {
+        OneOf<
+            <Shm as Provider>::$object,
+            <Ibverbs as Provider>::$object,
+            <Rxe as Provider>::$object,
+        >
+    };
 }
 
 /// Runs `$call` with `$provider` naming the provider, `$wrap` its variant of [`OneOf`], and each
-/// object unwrapped. The safe types have checked that the objects share a device.
+/// object unwrapped.
 macro_rules! dispatch {
     (|$provider:ident, $wrap:tt, $($object:ident),+| $call:expr) => {
-        match ($($object,)+) {
-            ($(OneOf::Shm($object),)+) => {
-                type $provider = Shm;
+        dispatch!([Shm Ibverbs Rxe] $provider, $wrap, ($($object,)+), $call)
+    };
+    ([$($variant:ident)+] $provider:ident, $wrap:tt, $objects:tt, $call:expr) => {
+        match $objects {
+            $(dispatch!(@pattern $variant $objects) => {
+                type $provider = $variant;
                 #[allow(unused_imports)]
-                use OneOf::Shm as $wrap;
+                use OneOf::$variant as $wrap;
                 $call
-            }
+            })+
+            #[allow(unreachable_patterns)]
+            _ => unreachable!("the safe types have checked that the objects share a device"),
         }
+    };
+    (@pattern $variant:ident ($($object:ident,)+)) => {
+        ($(OneOf::$variant($object),)+)
     };
 }
 
 impl Provider for Any {
-    type Device = OneOf<<Shm as Provider>::Device>;
-    type Domain = OneOf<<Shm as Provider>::Domain>;
-    type Region = OneOf<<Shm as Provider>::Region>;
-    type Channel = OneOf<<Shm as Provider>::Channel>;
-    type Queue = OneOf<<Shm as Provider>::Queue>;
-    type Poller = OneOf<<Shm as Provider>::Poller>;
-    type Pair = OneOf<<Shm as Provider>::Pair>;
+    type Device = one_of!(Device);
+    type Domain = one_of!(Domain);
+    type Region = one_of!(Region);
+    type Channel = one_of!(Channel);
+    type Queue = one_of!(Queue);
+    type Poller = one_of!(Poller);
+    type Pair = one_of!(Pair);
 
     fn query_device(device: &Self::Device) -> Result<DeviceAttributes> {
         dispatch!(|P, _, device| P::query_device(device))

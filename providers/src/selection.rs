@@ -1,8 +1,9 @@
 //! Which providers a process may use, and the device that one of them has for a route.
 
-use rsocket_verbs::Device;
+use rsocket_verbs::{Device, DeviceAttributes};
 
-use crate::{Any, ProviderKind};
+use crate::kernel::sysfs;
+use crate::{Any, ProviderKind, cache};
 
 /// Providers in order of preference. The default is `shm` and `ibverbs`, without software devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,21 +76,44 @@ impl Selection {
         Self { kinds, ..self }
     }
 
-    /// Opens the kernel's device `guid` with the first provider that drives it.
+    /// The kernel's device `guid`, from the first provider that can open it.
+    ///
+    /// Callers share one open device, which closes when the last of them drops it. It is opened
+    /// afresh after a fork, after a change of credentials, and once it is lost.
     pub fn device(self, guid: u64) -> Result<Device<Any>, Unusable> {
-        for kind in self.without_shm().kinds() {
-            let mut devices = kind.devices()?.into_iter();
-            if let Some(device) = devices.find(|device| device.attributes().guid == guid) {
-                let attributes = device.attributes();
-                if !attributes.writes_with_immediate {
-                    return Err(Unusable::NoImmediateData(attributes.name.clone()));
+        let kinds = self.without_shm();
+        let mut cache = cache::lock()?;
+        if let Some(device) = kinds.kinds().find_map(|kind| cache.find(kind, guid)) {
+            self.check(device.attributes())?;
+            return Ok(device);
+        }
+
+        let mut listings = sysfs::list()?.into_iter();
+        let listing = listings.find(|listing| listing.guid == guid);
+        let listing = listing.ok_or(Unusable::NoProvider(guid))?;
+        // Before opening it, so that a device which will not be used loads no library.
+        self.check(&listing.attributes())?;
+        let mut first_error = None;
+        for kind in kinds.kinds().filter(|kind| kind.drives(&listing)) {
+            match kind.open_listed(&listing) {
+                Ok(device) => {
+                    cache.insert(kind, &device);
+                    return Ok(device);
                 }
-                if attributes.is_software && !self.allows_software {
-                    return Err(Unusable::Software(attributes.name.clone()));
-                }
-                return Ok(device);
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        Err(Unusable::NoProvider(guid))
+        Err(first_error.map_or(Unusable::NoProvider(guid), Unusable::Verbs))
+    }
+
+    /// Whether a stream may use such a device, given that its provider is chosen.
+    pub fn check(self, device: &DeviceAttributes) -> Result<(), Unusable> {
+        if !device.writes_with_immediate {
+            return Err(Unusable::NoImmediateData(device.name.clone()));
+        }
+        if device.is_software && !self.allows_software {
+            return Err(Unusable::Software(device.name.clone()));
+        }
+        Ok(())
     }
 }

@@ -1,8 +1,11 @@
 //! The provider table.
 
-use rsocket_verbs::{Device, Result};
+use rsocket_verbs::{Device, Error, Result};
 
 use crate::any::OneOf;
+use crate::ibverbs::Ibverbs;
+use crate::kernel::sysfs::{self, Listing};
+use crate::rxe::Rxe;
 use crate::{Any, Shm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,16 +27,56 @@ impl ProviderKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => Shm::NAME,
-            Self::Ibverbs => "ibverbs",
-            Self::Rxe => "rxe",
+            Self::Ibverbs => Ibverbs::NAME,
+            Self::Rxe => Rxe::NAME,
+        }
+    }
+
+    /// The devices that this provider would drive. Nothing is opened or loaded to find them.
+    pub fn device_names(self) -> Result<Vec<String>> {
+        if self == Self::Shm {
+            return Ok(vec![Shm::DEVICE.to_owned()]);
+        }
+        let listings = sysfs::list()?.into_iter();
+        let driven = listings.filter(|listing| self.drives(listing));
+        Ok(driven.map(|listing| listing.name).collect())
+    }
+
+    /// Opens a device for the caller alone, whereas [`crate::Selection::device`] shares it.
+    pub fn open(self, name: &str) -> Result<Device<Any>> {
+        if self == Self::Shm && name == Shm::DEVICE {
+            return Device::new(OneOf::Shm(()));
+        }
+        let mut listings = sysfs::list()?.into_iter();
+        match listings.find(|listing| listing.name == name && self.drives(listing)) {
+            Some(listing) => self.open_listed(&listing),
+            None => Err(self.has_no(name)),
         }
     }
 
     /// Opens each device that this provider finds.
     pub fn devices(self) -> Result<Vec<Device<Any>>> {
+        let names = self.device_names()?;
+        names.iter().map(|name| self.open(name)).collect()
+    }
+
+    pub(crate) fn drives(self, listing: &Listing) -> bool {
         match self {
-            Self::Shm => Ok(vec![Device::new(OneOf::Shm(()))?]),
-            Self::Ibverbs | Self::Rxe => Ok(Vec::new()),
+            Self::Shm => false,
+            Self::Ibverbs => true,
+            Self::Rxe => listing.is_rxe,
         }
+    }
+
+    pub(crate) fn open_listed(self, listing: &Listing) -> Result<Device<Any>> {
+        Device::new(match self {
+            Self::Shm => return Err(self.has_no(&listing.name)),
+            Self::Ibverbs => OneOf::Ibverbs(Ibverbs::open(listing)?),
+            Self::Rxe => OneOf::Rxe(Rxe::open(listing)?),
+        })
+    }
+
+    fn has_no(self, name: &str) -> Error {
+        Error::Driver(format!("{} has no device named {name}", self.name()))
     }
 }

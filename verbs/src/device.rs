@@ -1,9 +1,9 @@
 //! An open device.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use crate::{DeviceAttributes, Error, PortAttributes, Provider, Result};
 
@@ -23,6 +23,15 @@ pub enum DeviceEvent {
 
 /// An open device. Clones share it, and so does everything made from it.
 pub struct Device<P: Provider>(Arc<Opened<P>>);
+
+/// Finds a device again without keeping it open.
+pub struct WeakDevice<P: Provider>(Weak<Opened<P>>);
+
+impl<P: Provider> WeakDevice<P> {
+    pub fn upgrade(&self) -> Option<Device<P>> {
+        self.0.upgrade().map(Device)
+    }
+}
 
 struct Opened<P: Provider> {
     raw: P::Device,
@@ -70,6 +79,10 @@ impl<P: Provider> Device<P> {
         self.0.is_lost.store(true, Relaxed);
     }
 
+    pub fn downgrade(&self) -> WeakDevice<P> {
+        WeakDevice(Arc::downgrade(&self.0))
+    }
+
     pub(crate) fn check_port(&self, port: u8) -> Result<()> {
         let ports = self.attributes().ports;
         if !(1..=ports).contains(&port) {
@@ -85,7 +98,9 @@ impl<P: Provider> Device<P> {
         Ok(())
     }
 
-    pub(crate) fn raw(&self) -> &P::Device {
+    /// For the device's provider.
+    #[doc(hidden)]
+    pub fn raw(&self) -> &P::Device {
         &self.0.raw
     }
 }

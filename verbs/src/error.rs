@@ -27,6 +27,13 @@ pub enum Error {
     Version { theirs: u32, ours: u32 },
     #[error("the peer's memory cannot be used: {0}")]
     PeerMemory(&'static str),
+    #[error("locking {bytes} more bytes of memory would exceed RLIMIT_MEMLOCK (ulimit -l)")]
+    LockedMemory { bytes: usize },
+    /// The provider's library, or its driver for the device, is missing or cannot be used.
+    #[error("{0}")]
+    Driver(String),
+    #[error("the device was opened before a fork, and belongs to the parent")]
+    Inherited,
     #[error("{call} failed: {source}")]
     System {
         call: &'static str,
@@ -58,7 +65,9 @@ impl Error {
     /// The `errno` that a C caller should see.
     pub fn errno(&self) -> i32 {
         let errno = match self {
-            Self::Limit { .. } => Errno::NOMEM,
+            Self::Limit { .. } | Self::LockedMemory { .. } => Errno::NOMEM,
+            Self::Driver(_) => Errno::NODEV,
+            Self::Inherited => Errno::ACCESS,
             Self::NoSuchPort { .. } | Self::Transition { .. } | Self::Invalid(_) => Errno::INVAL,
             Self::Version { .. } | Self::PeerMemory(_) => Errno::PROTO,
             Self::System { source, .. } => Errno::from_io_error(source).unwrap_or(Errno::IO),
@@ -73,6 +82,7 @@ impl Error {
 pub enum PostError {
     #[error("the queue pair is in state {0:?}")]
     State(State),
+    /// A card frees a request's place only when its completion, or a later one, has been polled.
     #[error("the queue is full")]
     QueueFull,
     #[error("the scatter list has {count} entries, and the limit is {limit}")]
@@ -85,4 +95,8 @@ pub enum PostError {
     /// though the bytes of a write may have reached the memory that it had offered.
     #[error("the peer has frozen its queue pair")]
     Frozen,
+    /// The driver or the kernel said no, as it does in a forked child. Unlike the others, this may
+    /// leave the request in the queue, so give the queue pair up.
+    #[error("the device refused the request: {}", io::Error::from_raw_os_error(*errno))]
+    Device { errno: i32 },
 }

@@ -23,7 +23,7 @@ mod work;
 pub use attributes::{DeviceAttributes, Gid, LinkLayer, PortAttributes, PortState};
 pub use completion::{ChannelEvent, CompletionChannel, CompletionQueue, Sharing};
 pub use descriptor::Descriptor;
-pub use device::{Device, DeviceEvent};
+pub use device::{Device, DeviceEvent, WeakDevice};
 pub use error::{Error, PostError, Result};
 pub use memory::{Access, DomainOptions, MemoryRegion, ProtectionDomain, RegionKeys};
 pub use path::{Endpoint, Path, Retries, Transition};

@@ -91,7 +91,8 @@ impl Default for Retries {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Transition {
-    /// Drops the path and every posted request, without completions.
+    /// Drops the path and every posted request, without completions. Poll earlier failures first:
+    /// one that is polled later counts against the next connection.
     Reset,
     /// `access` is what the peer may do through this queue pair.
     Init {

@@ -167,6 +167,7 @@ impl<P: Provider> QueuePair<P> {
     }
 
     /// Posts receives with no buffer and id 0, which is all that a write with immediate data needs.
+    /// If they do not all fit, a card may have taken some of them.
     #[inline]
     pub fn post_empty_receives(&mut self, count: u32) -> Result<(), PostError> {
         self.check_can_receive()?;

@@ -1,7 +1,8 @@
 //! Work requests and their completions.
 
 /// A range of a local memory region; see [`crate::MemoryRegion::segment`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::Immutable, zerocopy::IntoBytes)]
+#[repr(C)] // As drivers take it, so that a list needs no copy.
 pub struct Segment {
     pub address: u64,
     pub len: u32,
@@ -148,4 +149,6 @@ pub enum Failure {
     BadResponse,
     #[error("the queue pair had already failed")]
     Flushed,
+    #[error("the device reported completion status {status}")]
+    Device { status: u8 },
 }

@@ -36,6 +36,7 @@ pub enum Shm {}
 
 impl Shm {
     pub(crate) const NAME: &str = "shm";
+    pub(crate) const DEVICE: &str = "shm0";
 
     /// Opens the one device, which needs no hardware or privilege.
     pub fn device() -> Result<Device<Self>> {
@@ -54,7 +55,7 @@ impl Provider for Shm {
 
     fn query_device((): &()) -> Result<DeviceAttributes> {
         let mut device = DeviceAttributes::default();
-        device.name = "shm0".to_owned();
+        device.name = Self::DEVICE.to_owned();
         device.provider = Self::NAME;
         device.ports = 1;
         device.max_requests = MAX_REQUESTS;

@@ -11,11 +11,11 @@ pub mod transfers;
 
 pub use rig::{Side, join};
 
-/// Defines one `#[test]` for each case.
+/// Defines one `#[test]` for each case. An attribute before the expression goes on each.
 #[macro_export]
 macro_rules! conformance_suite {
-    ($device:expr) => {
-        $crate::conformance_suite!($device; objects:
+    (#[$attribute:meta] $device:expr) => {
+        $crate::conformance_suite!(#[$attribute] $device; objects:
             the_device_and_its_port_describe_themselves
             limits_are_enforced_and_named
             regions_start_zeroed_and_bound_their_windows
@@ -24,7 +24,7 @@ macro_rules! conformance_suite {
             handles_can_be_dropped_in_any_order
             a_reset_pair_can_be_connected_again
         );
-        $crate::conformance_suite!($device; transfers:
+        $crate::conformance_suite!(#[$attribute] $device; transfers:
             sends_fill_receives_in_order
             scatter_lists_gather_and_scatter
             a_write_lands_without_a_remote_completion
@@ -35,7 +35,7 @@ macro_rules! conformance_suite {
             queues_wrap_many_times
             one_completion_queue_serves_several_pairs
         );
-        $crate::conformance_suite!($device; failures:
+        $crate::conformance_suite!(#[$attribute] $device; failures:
             remote_keys_ranges_and_rights_are_checked
             the_pair_limits_remote_access
             a_dropped_region_is_out_of_reach
@@ -47,19 +47,23 @@ macro_rules! conformance_suite {
             arrivals_outlive_the_pair
             freezing_splits_requests_into_delivered_and_refused
         );
-        $crate::conformance_suite!($device; events:
+        $crate::conformance_suite!(#[$attribute] $device; events:
             only_an_armed_queue_raises_an_event
             a_shared_channel_names_the_queue
             a_send_completion_raises_an_event
             a_sleeper_misses_no_message
         );
     };
-    ($device:expr; $module:ident: $($case:ident)*) => {
+    (#[$attribute:meta] $device:expr; $module:ident: $($case:ident)*) => {
         $(
             #[test]
+            #[$attribute]
             fn $case() {
                 $crate::conformance::$module::$case(&$device);
             }
         )*
+    };
+    ($device:expr) => {
+        $crate::conformance_suite!(#[cfg(test)] $device);
     };
 }

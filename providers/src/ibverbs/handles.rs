@@ -1,0 +1,95 @@
+//! Ownership of the library's objects.
+//!
+//! The library's descriptors become ours: each is moved out of the program's way, its new number is
+//! written back, and the library is shown -1 when it would close it. In a forked child only the
+//! descriptors are released, since the library would destroy the parent's objects.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::os::fd::AsRawFd;
+
+use rsocket_verbs::{Descriptor, Result};
+
+use super::abi::{CompChannel, Context, Cq, Mr, Pd, Qp};
+use super::library::{Call, Library};
+use crate::kernel::{Process, adopt};
+
+pub trait Destroy {
+    /// A failure means that the device has gone, and leaves nothing more to try.
+    ///
+    /// # Safety
+    /// `raw` must be live, and is not afterwards.
+    unsafe fn destroy(library: &Library, raw: *mut Self);
+}
+
+macro_rules! destroy {
+    ($($object:ty: $function:ident $(, disowning $($field:ident)+)?;)*) => {$(
+        impl Destroy for $object {
+            unsafe fn destroy(library: &Library, raw: *mut Self) {
+                // SAFETY: the caller gives up a live object.
+                unsafe {
+                    $($((*raw).$field = -1;)+)?
+                    (library.$function)(raw);
+                }
+            }
+        }
+    )*};
+}
+
+destroy! {
+    Context: ibv_close_device, disowning cmd_fd async_fd;
+    CompChannel: ibv_destroy_comp_channel, disowning fd;
+    Pd: ibv_dealloc_pd;
+    Mr: ibv_dereg_mr;
+    Cq: ibv_destroy_cq;
+    Qp: ibv_destroy_qp;
+}
+
+pub struct Handle<T: Destroy> {
+    raw: *mut T,
+    pub library: &'static Library,
+    pub process: Process,
+}
+
+// SAFETY: libibverbs lets any thread use any object.
+unsafe impl<T: Destroy> Send for Handle<T> {}
+// SAFETY: it also does its own locking.
+unsafe impl<T: Destroy> Sync for Handle<T> {}
+
+impl<T: Destroy> Handle<T> {
+    /// # Safety
+    /// `raw` must be a live object of the library's, which nothing else destroys.
+    pub unsafe fn new(raw: *mut T, library: &'static Library, process: Process) -> Self {
+        Self {
+            raw,
+            library,
+            process,
+        }
+    }
+
+    #[inline]
+    pub fn raw(&self) -> *mut T {
+        self.raw
+    }
+}
+
+impl<T: Destroy> Drop for Handle<T> {
+    fn drop(&mut self) {
+        if self.process.is_current() {
+            let _call = Call::begin();
+            // SAFETY: we own it.
+            unsafe { T::destroy(self.library, self.raw) }
+        }
+    }
+}
+
+/// # Safety
+/// `field` must hold an open descriptor, in an object that a [`Handle`] owns and nobody is using.
+pub unsafe fn take_over(field: *mut c_int) -> Result<Descriptor> {
+    // SAFETY: the field is ours to change, and its handle keeps the library from closing it.
+    unsafe {
+        let descriptor = adopt(field.replace(-1))?;
+        field.write(descriptor.as_raw_fd());
+        Ok(descriptor)
+    }
+}

@@ -1,0 +1,215 @@
+//! What the providers of the kernel's devices share: discovery, registered memory, the state of
+//! queue pairs, the translation of attributes and completions, and care across `fork`.
+//!
+//! A [`Driver`] only carries commands to a device and requests to its queues.
+
+pub mod abi;
+mod change;
+mod device;
+mod driver;
+pub mod layout;
+mod pair;
+mod sys;
+pub mod sysfs;
+mod work;
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use rsocket_verbs::{
+    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
+    DomainOptions, Endpoint, Error, Freeze, PortAttributes, PostError, Provider, RegionKeys,
+    Result, Segment, SendRequest, Sharing, State, Transition, Window,
+};
+
+pub use self::change::Change;
+use self::device::Device;
+pub use self::device::is_pair_failure;
+pub use self::driver::{AsyncEvent, Driver, Limits, Port};
+use self::pair::Pair;
+pub use self::sys::{Mapping, Process, adopt};
+use self::sysfs::Listing;
+pub use self::work::{Data, Work};
+
+/// The provider that a driver makes.
+pub struct Kernel<D>(PhantomData<D>);
+
+/// A driver's object, with the device that it was made on.
+pub struct Object<D: Driver, T> {
+    raw: T,
+    device: Arc<Device<D>>,
+}
+
+impl<D: Driver, T> Object<D, T> {
+    fn new(device: &Arc<Device<D>>, raw: T) -> Self {
+        let device = Arc::clone(device);
+        Self { raw, device }
+    }
+}
+
+pub struct Region<D: Driver> {
+    // Dropped first, so that the keys never outlive the memory.
+    _registration: D::Region,
+    memory: Mapping,
+}
+
+impl<D: Driver> Kernel<D> {
+    pub const NAME: &str = D::NAME;
+
+    pub fn open(listing: &Listing) -> Result<Arc<Device<D>>> {
+        Device::open(listing).map(Arc::new)
+    }
+}
+
+impl<D: Driver> Provider for Kernel<D> {
+    type Device = Arc<Device<D>>;
+    type Domain = Object<D, D::Domain>;
+    type Region = Region<D>;
+    type Channel = Object<D, (D::Channel, Arc<Descriptor>)>;
+    type Queue = Object<D, D::Queue>;
+    /// Whether the queue is broken.
+    type Poller = bool;
+    type Pair = Box<Pair<D>>;
+
+    fn query_device(device: &Self::Device) -> Result<DeviceAttributes> {
+        Ok(device.attributes.clone())
+    }
+
+    fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes> {
+        device.query_port(port)
+    }
+
+    fn next_device_event(device: &Self::Device) -> Result<Option<DeviceEvent>> {
+        device.next_event()
+    }
+
+    fn create_domain(device: &Self::Device, _: DomainOptions) -> Result<Self::Domain> {
+        Ok(Object::new(device, device.driver()?.create_domain()?))
+    }
+
+    fn create_region(
+        domain: &Self::Domain,
+        len: usize,
+        access: Access,
+    ) -> Result<(Self::Region, RegionKeys)> {
+        let driver = domain.device.driver()?;
+        let memory = Mapping::shared(len)?;
+        let registered = driver.register(&domain.raw, &memory, access);
+        let (registration, keys) = registered.map_err(|error| device::blame_limit(error, len))?;
+        let region = Region {
+            _registration: registration,
+            memory,
+        };
+        Ok((region, keys))
+    }
+
+    #[inline]
+    fn region_memory(region: &Self::Region) -> Window<'_> {
+        region.memory.window()
+    }
+
+    fn create_channel(device: &Self::Device, _: Sharing) -> Result<Self::Channel> {
+        Ok(Object::new(device, device.driver()?.create_channel()?))
+    }
+
+    fn channel_descriptor(channel: &Self::Channel) -> Option<&Arc<Descriptor>> {
+        Some(&channel.raw.1)
+    }
+
+    fn next_event(channel: &Self::Channel) -> Result<Option<ChannelEvent>> {
+        let tag = channel.device.driver()?.next_tag(&channel.raw.0)?;
+        Ok(tag.map(|tag| ChannelEvent::Completions { tag }))
+    }
+
+    fn create_queue(
+        device: &Self::Device,
+        capacity: u32,
+        channel: Option<(&Self::Channel, u64)>,
+    ) -> Result<(Self::Queue, bool)> {
+        let channel = channel.map(|(channel, tag)| (&channel.raw.0, tag));
+        let queue = device.driver()?.create_queue(capacity, channel);
+        let queue =
+            queue.map_err(|error| device::blame_queue(&device.attributes, error, capacity))?;
+        Ok((Object::new(device, queue), false))
+    }
+
+    fn poll(queue: &Self::Queue, is_broken: &mut bool) -> Option<Completion> {
+        let device = &queue.device;
+        let Ok(entry) = device.own_driver()?.poll(&queue.raw) else {
+            if !std::mem::replace(is_broken, true) {
+                device.note_broken_queue();
+            }
+            return None;
+        };
+        let completion = work::completion(&entry?);
+        // The driver has ordered the device's writes before the entry. This keeps our reads of
+        // them after it.
+        fence(Ordering::Acquire);
+        if completion.outcome.is_err() {
+            device.fail_pair(completion.queue_pair);
+        }
+        Some(completion)
+    }
+
+    fn arm(queue: &Self::Queue, _: &mut bool) -> Result<()> {
+        queue.device.driver()?.arm(&queue.raw)?;
+        // A card is armed by a store, which the caller's last poll must not overtake.
+        fence(Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn create_pair(
+        domain: &Self::Domain,
+        sends: &Self::Queue,
+        receives: &Self::Queue,
+        wanted: Capacities,
+    ) -> Result<(Self::Pair, Capacities)> {
+        let queues = [&sends.raw, &receives.raw];
+        let (pair, given) = Pair::new(&domain.device, &domain.raw, queues, wanted)?;
+        Ok((Box::new(pair), given))
+    }
+
+    fn number(pair: &Self::Pair) -> u32 {
+        pair.number
+    }
+
+    fn endpoint(pair: &Self::Pair) -> Result<Endpoint> {
+        pair.endpoint()
+    }
+
+    #[inline]
+    fn state(pair: &Self::Pair) -> State {
+        pair.state()
+    }
+
+    fn modify(pair: &mut Self::Pair, transition: Transition) -> Result<()> {
+        pair.modify(&transition)
+    }
+
+    #[inline(never)]
+    fn post_send(pair: &mut Self::Pair, request: SendRequest<'_>) -> Result<(), PostError> {
+        pair.post_send(&request)
+    }
+
+    fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError> {
+        pair.post_receives(id, into, 1)
+    }
+
+    fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
+        pair.post_receives(0, &[], count)
+    }
+
+    fn freeze(_: &mut Self::Pair) -> Freeze {
+        Freeze::Pending
+    }
+}
+
+/// Turns "no event yet" into `None`.
+pub fn unless_empty<T>(call: &'static str, read: rustix::io::Result<T>) -> Result<Option<T>> {
+    match read {
+        Ok(event) => Ok(Some(event)),
+        Err(rustix::io::Errno::AGAIN) => Ok(None),
+        Err(errno) => Err(Error::from_call(call)(errno)),
+    }
+}

@@ -1,0 +1,200 @@
+//! A queue pair, whose state is kept here so that no post has to ask the kernel.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rsocket_verbs::{
+    Access, Capacities, Endpoint, Error, PostError, Result, Segment, SendRequest, State, Transition,
+};
+use rustix::io::Errno;
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::change::NUMBER_MASK;
+use super::device::{self, Device};
+use super::work::{self, MAX_SEGMENTS};
+use super::{Change, Driver, abi};
+
+/// How whoever polls a failure, or takes an event, tells the pair.
+pub struct Health {
+    pub cookie: u64,
+    has_failed: AtomicBool,
+}
+
+impl Health {
+    pub fn fail(&self) {
+        self.has_failed.store(true, Relaxed);
+    }
+}
+
+pub struct Pair<D: Driver> {
+    raw: D::Pair,
+    pub number: u32,
+    /// The last that we asked for.
+    state: State,
+    health: Arc<Health>,
+    port: u8,
+    sequence: u32,
+    reads_out: u8,
+    device: Arc<Device<D>>,
+}
+
+impl<D: Driver> Pair<D> {
+    pub fn new(
+        device: &Arc<Device<D>>,
+        domain: &D::Domain,
+        queues: [&D::Queue; 2],
+        mut capacities: Capacities,
+    ) -> Result<(Self, Capacities)> {
+        // Drivers refuse a size of zero, or take it to mean that there is no such queue.
+        for size in [
+            &mut capacities.send_requests,
+            &mut capacities.receive_requests,
+            &mut capacities.send_segments,
+            &mut capacities.receive_segments,
+        ] {
+            *size = (*size).max(1);
+        }
+        let entries = capacities.send_requests + capacities.receive_requests;
+        let cookie = device.next_cookie();
+        let (raw, number) = device
+            .driver()?
+            .create_pair(domain, queues, &mut capacities, cookie)
+            .map_err(|error| device::blame_queue(&device.attributes, error, entries))?;
+        capacities.send_segments = capacities.send_segments.min(MAX_SEGMENTS);
+        capacities.receive_segments = capacities.receive_segments.min(MAX_SEGMENTS);
+
+        let has_failed = AtomicBool::new(false);
+        let health = Arc::new(Health { cookie, has_failed });
+        device.pairs().insert(number, Arc::clone(&health));
+        let pair = Self {
+            raw,
+            number,
+            state: State::Reset,
+            health,
+            port: 1,
+            sequence: 0,
+            reads_out: 0,
+            device: Arc::clone(device),
+        };
+        Ok((pair, capacities))
+    }
+
+    #[inline]
+    pub fn state(&self) -> State {
+        if self.health.has_failed.load(Relaxed) {
+            State::Error
+        } else {
+            self.state
+        }
+    }
+
+    /// Its GID is the port's first, which is what a path starts from unless told otherwise.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let driver = self.device.driver()?;
+        let mut endpoint = Endpoint::default();
+        endpoint.number = self.number;
+        endpoint.sequence = self.sequence;
+        endpoint.lid = driver.port(self.port)?.lid;
+        endpoint.gid = self.device.gids(driver, self.port, 1)[0].unwrap_or_default();
+        Ok(endpoint)
+    }
+
+    pub fn modify(&mut self, transition: &Transition) -> Result<()> {
+        let driver = self.device.driver()?;
+        let mut apply = |change: Change| driver.modify(&mut self.raw, &change);
+        match *transition {
+            Transition::Reset => {
+                apply(Change::to(abi::QPS_RESET))?;
+                self.health.has_failed.store(false, Relaxed);
+            }
+            Transition::Init { port, access } => {
+                self.sequence = random_sequence()?;
+                apply(Change::init(port, access))?;
+                self.port = port;
+            }
+            Transition::ReadyToReceive(ref path) => {
+                let max_reads = self.device.attributes.max_reads;
+                let mut change =
+                    Change::ready_to_receive(self.port, path, || driver.port(self.port))?;
+                change.reads_in = change.reads_in.min(max_reads);
+                apply(change)?;
+                self.sequence = path.sequence.unwrap_or(self.sequence);
+                self.reads_out = path.reads_out.min(max_reads);
+            }
+            Transition::ReadyToSend(retries) => {
+                apply(Change::ready_to_send(
+                    self.sequence,
+                    self.reads_out,
+                    retries,
+                ))?;
+            }
+            Transition::Error => {
+                // Even if the device is past taking commands.
+                self.health.fail();
+                // The kernel has no step from reset to error.
+                if self.state == State::Reset {
+                    apply(Change::init(self.port, Access::empty()))?;
+                }
+                apply(Change::to(abi::QPS_ERR))?;
+            }
+            _ => return Err(Error::Invalid("the device has no such transition")),
+        }
+        self.state = transition.target();
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
+        let driver = self.device.own_driver().ok_or(refusal(Errno::ACCESS))?;
+        let posted = work::translate(request, |work| driver.post_send(&mut self.raw, work));
+        posted.unwrap_or(Err(Errno::OPNOTSUPP)).map_err(refusal)
+    }
+
+    pub fn post_receives(
+        &mut self,
+        id: u64,
+        into: &[Segment],
+        count: u32,
+    ) -> Result<(), PostError> {
+        let driver = self.device.own_driver().ok_or(refusal(Errno::ACCESS))?;
+        work::without_empty(into, |into| {
+            driver.post_receives(&mut self.raw, id, into, count)
+        })
+        .map_err(refusal)?;
+        // Receives ring no doorbell on a software device, so it flushes them only when told again.
+        if self.state() == State::Error && self.device.attributes.is_software {
+            let told = driver.modify(&mut self.raw, &Change::to(abi::QPS_ERR));
+            told.map_err(|error| PostError::Device {
+                errno: error.errno(),
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl<D: Driver> Drop for Pair<D> {
+    fn drop(&mut self) {
+        if self.device.own_driver().is_some() {
+            self.device.pairs().remove(&self.number);
+        }
+    }
+}
+
+#[inline]
+fn refusal(errno: Errno) -> PostError {
+    match errno {
+        Errno::NOMEM => PostError::QueueFull,
+        _ => PostError::Device {
+            errno: errno.raw_os_error(),
+        },
+    }
+}
+
+/// So that late packets of an earlier pair with this number are out of sequence.
+fn random_sequence() -> Result<u32> {
+    let mut bytes = [0; 4];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(Error::from_call("getrandom"))?;
+    Ok(u32::from_ne_bytes(bytes) & NUMBER_MASK)
+}

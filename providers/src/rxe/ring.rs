@@ -1,0 +1,94 @@
+//! A queue in memory that is shared with the kernel, with one producer and one consumer.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rsocket_verbs::{Error, Result, Window};
+use rustix::io::Errno;
+
+use super::abi::{MapInfo, QueueHeader};
+use crate::kernel::Mapping;
+use crate::uverbs::File;
+
+const PRODUCER: usize = offset_of!(QueueHeader, producer_index);
+const CONSUMER: usize = offset_of!(QueueHeader, consumer_index);
+const ENTRIES: usize = size_of::<QueueHeader>();
+
+/// One place always stays free, so that equal indices mean an empty ring.
+pub struct Ring {
+    memory: Mapping,
+    entry_bytes: usize,
+    mask: u32,
+}
+
+impl Ring {
+    /// Its entries must have room for `least` bytes.
+    pub fn map(file: &File, place: &MapInfo, least: usize) -> Result<Self> {
+        let unfit =
+            || Error::Driver("Soft-RoCE laid out a queue in a way that we do not know".to_owned());
+        let room = (place.size as usize)
+            .checked_sub(ENTRIES)
+            .ok_or_else(unfit)?;
+        let memory = file.map(place.offset, place.size)?;
+        let shift = memory
+            .index(offset_of!(QueueHeader, log2_elem_size))
+            .load(Relaxed);
+        let mask = memory
+            .index(offset_of!(QueueHeader, index_mask))
+            .load(Relaxed);
+        let entry_bytes = 1usize.checked_shl(shift).ok_or_else(unfit)?;
+        if entry_bytes < least || room / entry_bytes <= mask as usize {
+            return Err(unfit());
+        }
+        Ok(Self {
+            memory,
+            entry_bytes,
+            mask,
+        })
+    }
+
+    #[inline]
+    fn entry(&self, index: u32) -> Option<Window<'_>> {
+        let offset = ENTRIES + (index & self.mask) as usize * self.entry_bytes;
+        self.memory.window().slice(offset, self.entry_bytes)
+    }
+
+    /// Takes the oldest entry.
+    #[inline]
+    pub fn pop(&self, into: &mut [u8]) -> Option<()> {
+        let consumer = self.memory.index(CONSUMER);
+        let next = consumer.load(Relaxed);
+        // Pairs with the kernel's release of the entry, and of the bytes that it announces.
+        if self.memory.index(PRODUCER).load(Acquire) == next {
+            return None;
+        }
+        self.entry(next)?.read(0, into)?;
+        // Pairs with the kernel's acquire before it fills this place again.
+        consumer.store(next.wrapping_add(1) & self.mask, Release);
+        Some(())
+    }
+
+    /// Adds `count` entries, or none.
+    #[inline]
+    pub fn push(
+        &mut self,
+        count: u32,
+        fill: impl Fn(Window<'_>) -> Option<()>,
+    ) -> Result<(), Errno> {
+        let producer = self.memory.index(PRODUCER);
+        let first = producer.load(Relaxed);
+        // Pairs with the kernel's release when it has finished with an entry.
+        let used = first.wrapping_sub(self.memory.index(CONSUMER).load(Acquire)) & self.mask;
+        if count > self.mask - used {
+            return Err(Errno::NOMEM);
+        }
+        for index in 0..count {
+            self.entry(first.wrapping_add(index))
+                .and_then(&fill)
+                .ok_or(Errno::INVAL)?;
+        }
+        // Pairs with the kernel's acquire before it reads the entries.
+        producer.store(first.wrapping_add(count) & self.mask, Release);
+        Ok(())
+    }
+}
