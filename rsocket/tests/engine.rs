@@ -16,18 +16,16 @@ fn start(calling: Dialect, answering: Dialect) -> (Started, Started) {
         .bind(SocketAddr::from(([127, 0, 0, 1], 0)))
         .unwrap();
     listener.listen(1).unwrap();
-    let mut caller = Id::new();
-    caller
-        .resolve_address(listener.local_address().unwrap())
-        .unwrap();
-    caller.resolve_route().unwrap();
-    while caller.next_event().is_some() {}
-    let call = Handshake::connect(caller, calling, Geometry::DEFAULT);
+    let to = listener.local_address().unwrap().into();
+    let call = Handshake::call(Id::new(), to, &[], calling, Geometry::DEFAULT).unwrap();
+    let Step::Waiting(call) = call.advance().unwrap() else {
+        panic!("nobody has accepted yet");
+    };
     let Some(Event::ConnectRequest { id, private_data }) = listener.next_event() else {
         panic!("no request came");
     };
     (
-        call,
+        Ok(call),
         Handshake::accept(*id, &private_data, answering, Geometry::DEFAULT),
     )
 }
@@ -86,7 +84,7 @@ fn two_threads_stream_both_ways_and_half_close() {
                 break;
             }
             if inbound.wants_bulk() {
-                stream.go_bulk();
+                stream.go_bulk().unwrap();
             }
             assert_eq!(stream.fault(), None);
             assert!(

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rsocket_verbs::{Access, Descriptor, DomainOptions, Error, RegionKeys, Result, Window};
+use rustix::process::{Pid, getpid};
 use slab::Slab;
 
 use super::allocator::Allocator;
@@ -12,6 +13,7 @@ use super::arena::{Arena, Extent, MAX_REGIONS, make_key, row_of};
 pub struct Domain {
     pub arena: Arena,
     single_peer: bool,
+    owner: Pid,
     /// Taken on set-up paths only.
     books: Mutex<Books>,
 }
@@ -43,8 +45,14 @@ impl Domain {
         Ok(Self {
             arena,
             single_peer: options.single_peer,
+            owner: getpid(),
             books,
         })
+    }
+
+    /// A forked child shares the arena, and must leave it as it is when it drops its handles.
+    pub fn is_inherited(&self) -> bool {
+        self.owner != getpid()
     }
 
     /// A descriptor of the arena, for a peer.
@@ -141,7 +149,9 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let domain = &self.block.domain;
-        domain.arena.revoke(self.key);
+        if !domain.is_inherited() {
+            domain.arena.revoke(self.key);
+        }
         domain.books.lock().rows.remove(row_of(self.key));
     }
 }

@@ -118,7 +118,9 @@ impl Pair {
 
 impl Drop for Pair {
     fn drop(&mut self) {
-        self.receiver.fail();
+        if !self.receiver.domain().is_inherited() {
+            self.receiver.fail();
+        }
         self.receiver.abandoned.store(true, Relaxed);
         self.receive_queue.note_change();
     }

@@ -1,6 +1,6 @@
 //! From a connection manager's id to a stream.
 
-use rsocket_cm::{Event, Id, Rejection};
+use rsocket_cm::{Address, Event, Id, Rejection};
 
 use super::resources::Resources;
 use super::{Error, Fault, Stream};
@@ -9,13 +9,13 @@ use crate::protocol::{Dialect, Endpoint, Geometry, Hello, Inbound};
 /// A stream whose peer has not answered yet.
 pub struct Handshake {
     id: Id,
-    resources: Resources,
     stage: Stage,
 }
 
 enum Stage {
-    Connecting(Inbound),
-    Accepting(Endpoint, Hello),
+    Resolving(Dialect, Geometry, Vec<u8>),
+    Connecting(Box<Resources>, Box<Inbound>),
+    Accepting(Box<Resources>, Box<Endpoint>, Hello),
 }
 
 pub enum Step {
@@ -24,19 +24,20 @@ pub enum Step {
 }
 
 impl Handshake {
-    /// `id` has its route.
-    pub fn connect(mut id: Id, dialect: Dialect, geometry: Geometry) -> Result<Box<Self>, Error> {
-        let (resources, inbound, hello) = prepare(&id, dialect, geometry)?;
-        id.connect(&resources.poster.pair, &hello.encode())?;
-        let stage = Stage::Connecting(inbound);
-        Ok(Box::new(Self {
-            id,
-            resources,
-            stage,
-        }))
+    /// Starts a call. The request's private data is `introduction`, then our greeting.
+    pub fn call(
+        mut id: Id,
+        to: Address,
+        introduction: &[u8],
+        dialect: Dialect,
+        geometry: Geometry,
+    ) -> Result<Box<Self>, Error> {
+        id.resolve_address(to)?;
+        let stage = Stage::Resolving(dialect, geometry, introduction.to_vec());
+        Ok(Box::new(Self { id, stage }))
     }
 
-    /// `id` came with a request, and `greeting` is its private data.
+    /// `id` came with a request, and `greeting` is its private data after any introduction.
     pub fn accept(
         mut id: Id,
         greeting: &[u8],
@@ -49,65 +50,91 @@ impl Handshake {
             let _ = id.reject(&hello.encode());
         })?;
         id.accept(&mut resources.poster.pair, &hello.encode())?;
-        let stage = Stage::Accepting(endpoint, peer);
-        Ok(Box::new(Self {
-            id,
-            resources,
-            stage,
-        }))
+        let stage = Stage::Accepting(resources, Box::new(endpoint), peer);
+        Ok(Box::new(Self { id, stage }))
     }
 
-    pub fn advance(mut self: Box<Self>) -> Result<Step, Error> {
-        let Some(event) = self.id.next_event() else {
-            return Ok(Step::Waiting(self));
-        };
-        let Self {
-            mut id,
-            mut resources,
-            stage,
-        } = *self;
-        let (endpoint, peer) = match (stage, event) {
-            (Stage::Connecting(inbound), Event::ConnectResponse { private_data }) => {
-                let met = meet(inbound, &private_data)?;
-                id.establish(&mut resources.poster.pair)?;
-                met
-            }
-            (Stage::Accepting(endpoint, peer), Event::Established) => (endpoint, peer),
-            (
-                stage,
-                Event::Rejected {
-                    reason,
-                    private_data,
-                },
-            ) => {
-                if let (Stage::Connecting(inbound), false) = (stage, private_data.is_empty()) {
-                    meet(inbound, &private_data)?;
+    /// It says what to wait for, and until when, before the next step.
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// Takes every step that needs no waiting.
+    pub fn advance(self: Box<Self>) -> Result<Step, Error> {
+        let Self { mut id, mut stage } = *self;
+        while let Some(event) = id.next_event() {
+            stage = match (stage, event) {
+                (stage @ Stage::Resolving(..), Event::AddressResolved) => {
+                    id.resolve_route()?;
+                    stage
                 }
-                return Err(Error::Rejected(reason));
+                (Stage::Resolving(dialect, geometry, mut request), Event::RouteResolved) => {
+                    if id.probe()? {
+                        let (resources, inbound, hello) = prepare(&id, dialect, geometry)?;
+                        request.extend(hello.encode());
+                        id.connect(&resources.poster.pair, &request)?;
+                        Stage::Connecting(resources, Box::new(inbound))
+                    } else {
+                        Stage::Resolving(dialect, geometry, request)
+                    }
+                }
+                (
+                    Stage::Connecting(mut resources, inbound),
+                    Event::ConnectResponse { private_data },
+                ) => {
+                    let (endpoint, peer) = meet(*inbound, &private_data)?;
+                    id.establish(&mut resources.poster.pair)?;
+                    return Ok(Step::Done(Stream::new(id, *resources, endpoint, &peer)));
+                }
+                (Stage::Accepting(resources, endpoint, peer), Event::Established) => {
+                    return Ok(Step::Done(Stream::new(id, *resources, *endpoint, &peer)));
+                }
+                // The caller's last message was lost, and it has since sent its data and gone.
+                (Stage::Accepting(resources, endpoint, peer), Event::Disconnected) => {
+                    let mut stream = Stream::new(id, *resources, *endpoint, &peer);
+                    stream.note_hang_up();
+                    return Ok(Step::Done(stream));
+                }
+                (stage, event) => return Err(explain(stage, event)),
+            };
+        }
+        Ok(Step::Waiting(Box::new(Self { id, stage })))
+    }
+}
+
+fn explain(stage: Stage, event: Event) -> Error {
+    match (stage, event) {
+        (
+            stage,
+            Event::Rejected {
+                reason,
+                private_data,
+            },
+        ) => {
+            // A card pads private data with zeros, even when there is none.
+            if let Stage::Connecting(_, inbound) = stage
+                && reason == Rejection::ByPeer
+                && private_data.iter().any(|&byte| byte != 0)
+                && let Err(fault) = meet(*inbound, &private_data)
+            {
+                return fault.into();
             }
-            (_, Event::Failed(error)) => return Err(error.into()),
-            _ => return Err(Error::Rejected(Rejection::ByPeer)),
-        };
-        Ok(Step::Done(Box::new(Stream::new(
-            id,
-            resources,
-            endpoint,
-            peer.cursor(),
-        ))))
+            Error::Rejected(reason)
+        }
+        (_, Event::Failed(error)) => error.into(),
+        (_, Event::DeviceRemoved) => Fault::DeviceLost.into(),
+        _ => Error::Rejected(Rejection::ByPeer),
     }
 }
 
 fn prepare(
     id: &Id,
     dialect: Dialect,
-    geometry: Geometry,
-) -> Result<(Resources, Inbound, Hello), Error> {
-    let resources = Resources::new(id, &geometry)?;
-    let (ring, table) = (
-        resources.ring.remote_address(),
-        resources.control.remote_address(),
-    );
-    let (inbound, hello) = Inbound::new(dialect, geometry, ring, table);
+    mut geometry: Geometry,
+) -> Result<(Box<Resources>, Inbound, Hello), Error> {
+    let resources = Box::new(Resources::new(id, dialect, &mut geometry)?);
+    let ring = resources.small_blocks.remote_address();
+    let (inbound, hello) = Inbound::new(dialect, geometry, ring, resources.poster.control.table());
     Ok((resources, inbound, hello))
 }
 

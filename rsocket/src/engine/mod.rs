@@ -1,13 +1,18 @@
 //! Runs the protocol on a queue pair. No call here blocks or locks: waiting is the caller's job.
 
+mod control;
 mod handshake;
+mod outbox;
+mod poster;
 mod resources;
 mod stream;
 
+pub use control::Cursor;
 pub use handshake::{Handshake, Step};
 use rsocket_cm::Rejection;
 use rsocket_verbs::{Failure, PostError};
-pub use stream::{Cursor, Stream};
+use rustix::io::Errno;
+pub use stream::Stream;
 
 use crate::protocol::Violation;
 
@@ -28,6 +33,19 @@ impl From<rsocket_verbs::Error> for Error {
     }
 }
 
+impl Error {
+    /// The `errno` that `connect` should give.
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
+            Self::Manager(error) => return error.errno(),
+            Self::Rejected(_) => Errno::CONNREFUSED,
+            Self::Fault(Fault::Violation(_)) => Errno::PROTO,
+            Self::Fault(_) => Errno::CONNRESET,
+        };
+        errno.raw_os_error()
+    }
+}
+
 /// Why a stream can no longer be trusted to be whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
@@ -37,4 +55,8 @@ pub enum Fault {
     Request(#[from] Failure),
     #[error("a request could not be posted: {0}")]
     Post(#[from] PostError),
+    #[error("the RDMA device has failed or been removed")]
+    DeviceLost,
+    #[error("the kernel no longer reports on the connection, as after a change of credentials")]
+    ManagerLost,
 }

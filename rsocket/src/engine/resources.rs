@@ -3,105 +3,110 @@
 use rsocket_cm::Id;
 use rsocket_providers::Any;
 use rsocket_verbs::{
-    Access, Capacities, CompletionChannel, CompletionQueue, DomainOptions, MemoryRegion, Operation,
-    Payload, PostError, ProtectionDomain, QueuePair, RemoteAddress, SendRequest, Sharing, State,
+    Access, Capacities, CompletionChannel, CompletionQueue, DomainOptions, MemoryRegion,
+    ProtectionDomain, QueuePair, RemoteAddress, Sharing, Window,
 };
 
+use super::control::{self, Control};
+use super::outbox::{LARGE_BUFFER, Outbox, SMALL_BUFFER};
+use super::poster::{Card, Poster};
 use super::{Error, Fault};
-use crate::protocol::{
-    CONTROL_RECEIVES, GRANT_BYTES, Geometry, MAX_MESSAGE, Message, Refused, SLOTS, Transport,
-};
+use crate::protocol::{CONTROL_RECEIVES, Dialect, Geometry, MAX_MESSAGE};
 
-/// The control region holds the table of windows, then our cursor, then a copy of the peer's.
-/// Each has cache lines of its own.
-pub const CURSOR: usize = SLOTS as usize * GRANT_BYTES;
-pub const PEER_CURSOR: usize = CURSOR + 64;
-const CONTROL_BYTES: usize = PEER_CURSOR + 64;
-const SEND_REQUESTS: u32 = 16;
+const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
+/// A synchronous device's send queue never fills.
+const SYNCHRONOUS_REQUESTS: u32 = 16;
+const CARD_REQUESTS: u32 = 256;
+/// A card that allows fewer requests on a queue than this refuses the queue pair.
+const FEWEST_REQUESTS: u32 = 64;
+/// More would make every entry of a card's send queue larger.
+const CARD_INLINE: u32 = 128;
 
 pub struct Resources {
     pub poster: Poster,
     pub queue: CompletionQueue<Any>,
     pub channel: CompletionChannel<Any>,
-    pub control: MemoryRegion<Any>,
-    pub ring: MemoryRegion<Any>,
+    pub small_blocks: MemoryRegion<Any>,
+    /// Registered only for bulk traffic, since a card locks every page.
+    large_blocks: Option<MemoryRegion<Any>>,
+    pub domain: ProtectionDomain<Any>,
 }
 
 impl Resources {
-    pub fn new(id: &Id, geometry: &Geometry) -> Result<Self, Error> {
+    /// Lowers the geometry's credits if the device's queues are too short for them.
+    pub fn new(id: &Id, dialect: Dialect, geometry: &mut Geometry) -> Result<Self, Error> {
         let device = id
             .device()
             .ok_or(rsocket_verbs::Error::Invalid("the id has no device"))?;
-        let receives = u32::from(geometry.credits) + CONTROL_RECEIVES;
+        let limits = device.attributes();
+        let longest = limits
+            .max_requests
+            .min(limits.max_completions / 2)
+            .max(FEWEST_REQUESTS);
+        let receives = (u32::from(geometry.credits) + CONTROL_RECEIVES).min(longest);
+        geometry.credits = (receives - CONTROL_RECEIVES) as u16;
+
+        let mut capacities = Capacities::default();
+        (capacities.receive_requests, capacities.receive_segments) = (receives, 0);
+        (capacities.send_requests, capacities.inline_bytes) = if limits.synchronous {
+            (SYNCHRONOUS_REQUESTS, MAX_MESSAGE as u32)
+        } else {
+            (
+                CARD_REQUESTS.min(longest),
+                CARD_INLINE.min(limits.max_inline),
+            )
+        };
+        let depth = capacities.send_requests;
 
         let mut options = DomainOptions::default();
         let queue_bytes = 1024 + 16 * receives as usize;
-        options.capacity = queue_bytes + CONTROL_BYTES + geometry.bytes();
+        options.capacity = queue_bytes + control::BYTES + geometry.bytes();
         options.single_peer = true;
         let domain = ProtectionDomain::new(device, options)?;
         let channel = CompletionChannel::new(device, Sharing::Dedicated)?;
-        let queue = CompletionQueue::with_channel(&channel, receives + SEND_REQUESTS, 0)?;
-
-        // Every write goes straight from the caller's buffer, unsignalled.
-        let mut capacities = Capacities::default();
-        capacities.send_requests = SEND_REQUESTS;
-        capacities.receive_requests = receives;
-        capacities.receive_segments = 0;
-        capacities.inline_bytes = MAX_MESSAGE as u32;
+        let queue = CompletionQueue::with_channel(&channel, receives + depth, 0)?;
         let mut pair = QueuePair::new(&domain, &queue, &queue, capacities)?;
         id.prepare(&mut pair)?;
         pair.post_empty_receives(receives).map_err(Fault::from)?;
 
-        let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let card = if limits.synchronous {
+            None
+        } else {
+            let (size, promised) = match dialect {
+                Dialect::Native => (LARGE_BUFFER, None),
+                Dialect::BesideTcp => (SMALL_BUFFER, Some(0)),
+            };
+            Some(Box::new(Card {
+                outbox: Outbox::new(&domain, &pair, depth, size)?,
+                promised,
+                unconfirmed: None,
+            }))
+        };
         Ok(Self {
-            control: MemoryRegion::allocate(&domain, CONTROL_BYTES, Access::all())?,
-            ring: MemoryRegion::allocate(&domain, geometry.bytes(), writable)?,
-            poster: Poster {
-                pair,
-                refusal: None,
-            },
+            poster: Poster::new(pair, card, Control::new(&domain)?),
             queue,
             channel,
+            small_blocks: MemoryRegion::allocate(&domain, geometry.small_bytes(), WRITABLE)?,
+            large_blocks: None,
+            domain,
         })
     }
-}
 
-/// Turns the protocol's writes into work requests.
-pub struct Poster {
-    pub pair: QueuePair<Any>,
-    /// Why a post was refused. A failed request leaves its cause in the completion queue instead.
-    pub refusal: Option<PostError>,
-}
-
-impl Transport for Poster {
-    /// Only a synchronous device takes whole messages inline, and its send queue never fills.
-    #[inline]
-    fn is_ready(&self) -> bool {
-        true
+    pub fn add_large_blocks(&mut self, bytes: usize) -> rsocket_verbs::Result<RemoteAddress> {
+        let blocks = match self.large_blocks.take() {
+            Some(blocks) => blocks,
+            None => MemoryRegion::allocate(&self.domain, bytes, WRITABLE)?,
+        };
+        Ok(self.large_blocks.insert(blocks).remote_address())
     }
 
+    /// The memory that holds an offset of the ring, and the offset in that.
     #[inline]
-    fn write(
-        &mut self,
-        to: RemoteAddress,
-        bytes: &[u8],
-        message: Option<Message>,
-    ) -> Result<(), Refused> {
-        let immediate = message.map(Message::encode);
-        let request = SendRequest::new(Operation::Write { to, immediate }, Payload::Inline(bytes));
-        match self.pair.post_send(request) {
-            Ok(()) if self.pair.state() == State::ReadyToSend => Ok(()),
-            posted => {
-                self.refusal = self.refusal.or(posted.err());
-                Err(Refused)
-            }
+    pub fn ring_at(&self, offset: usize) -> (Window<'_>, usize) {
+        let small = self.small_blocks.memory();
+        match (&self.large_blocks, offset.checked_sub(small.len())) {
+            (Some(large), Some(offset)) => (large.memory(), offset),
+            _ => (small, offset),
         }
-    }
-}
-
-impl Drop for Poster {
-    fn drop(&mut self) {
-        // The peer then hears that its writes were not delivered, where it would see them fail.
-        let _ = self.pair.freeze();
     }
 }

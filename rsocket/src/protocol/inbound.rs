@@ -19,7 +19,9 @@ pub struct Inbound {
     lanes: Lanes,
     dialect: Dialect,
     geometry: Geometry,
-    ring_start: RemoteAddress,
+    /// Where the small blocks and the large ones start.
+    small_start: RemoteAddress,
+    large_start: RemoteAddress,
     /// The sender's table of windows.
     table: Grant,
     table_is_big_endian: bool,
@@ -35,10 +37,11 @@ pub struct Inbound {
     received: u64,
     shut: bool,
     ended: bool,
+    settled: bool,
 }
 
 impl Inbound {
-    /// Takes the addresses of our ring and of our table of windows, and makes our greeting.
+    /// Takes the addresses of our small blocks and of our table of windows, and makes our greeting.
     pub fn new(
         dialect: Dialect,
         geometry: Geometry,
@@ -50,7 +53,8 @@ impl Inbound {
             lanes: Lanes::default(),
             dialect,
             geometry,
-            ring_start: ring,
+            small_start: ring,
+            large_start: RemoteAddress::default(),
             table: Grant::default(),
             table_is_big_endian: false,
             next_slot: 0,
@@ -63,6 +67,7 @@ impl Inbound {
             received: 0,
             shut: false,
             ended: false,
+            settled: false,
         };
         let mut first_window = Grant::default();
         if dialect == Dialect::Native {
@@ -82,7 +87,7 @@ impl Inbound {
         )
     }
 
-    pub(super) fn dialect(&self) -> Dialect {
+    pub fn dialect(&self) -> Dialect {
         self.dialect
     }
 
@@ -106,12 +111,16 @@ impl Inbound {
     /// Whether the small blocks have proved too small.
     #[inline]
     pub fn wants_bulk(&self) -> bool {
-        self.crowded && !self.ring.bulk
+        self.crowded && !self.ring.bulk && self.geometry.large_blocks > 0
     }
 
-    /// Offers large blocks from now on.
-    pub fn go_bulk(&mut self) {
-        (self.ring.bulk, self.may_grant) = (true, true);
+    /// Offers the large blocks, which start at `start`, from now on.
+    pub fn go_bulk(&mut self, start: RemoteAddress) {
+        (self.ring.bulk, self.may_grant, self.large_start) = (true, true, start);
+    }
+
+    pub fn geometry(&self) -> &Geometry {
+        &self.geometry
     }
 
     #[inline]
@@ -142,6 +151,11 @@ impl Inbound {
         self.ended
     }
 
+    /// The peer has left, and has all that we sent.
+    pub fn is_settled(&self) -> bool {
+        self.settled
+    }
+
     #[inline]
     pub(super) fn handle_data(&mut self, bytes: u32) -> Result<(), Violation> {
         if !self.lanes.is_on_ring() || self.shut {
@@ -151,8 +165,9 @@ impl Inbound {
         self.ring.fill(bytes as usize)?;
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
-        // A sender with few slots runs out of windows before much is unread.
         self.crowded |= self.ring.unread() > self.geometry.small_bytes() / 2 || self.ring.is_full();
+        // A sender with few slots, as librdmacm is, may just have freed one.
+        self.may_grant |= self.table.len < SLOTS;
         Ok(())
     }
 
@@ -180,6 +195,7 @@ impl Inbound {
                 self.lanes.leave_ring();
                 self.ended = true;
             }
+            Message::Settled if self.ended => self.settled = true,
             _ => return Err(Violation::OutOfTurn(message)),
         }
         Ok(())
@@ -251,8 +267,12 @@ impl Inbound {
 
     fn next_window(&mut self, slots: u32) -> Option<Grant> {
         let block = self.ring.offer(slots as usize)?;
+        let start = match block.start.checked_sub(self.geometry.small_bytes()) {
+            Some(offset) => self.large_start.offset(offset as u64),
+            None => self.small_start.offset(block.start as u64),
+        };
         Some(Grant {
-            start: self.ring_start.offset(block.start as u64),
+            start,
             len: block.len() as u32,
         })
     }

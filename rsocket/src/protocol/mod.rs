@@ -31,8 +31,11 @@ pub const MAX_MESSAGE: usize = 32 << 10;
 /// Where the protocol's RDMA writes go.
 pub trait Transport {
     /// Whether it can take a message, a mark or a grant now. Data, marks and grants wait for that. A
-    /// spill and the closing messages never do, so a send queue keeps three requests for them.
+    /// spill and the closing messages never do, so a send queue keeps a few requests for them.
     fn is_ready(&self) -> bool;
+
+    /// How many bytes of data it can take now. Zero unless it is ready.
+    fn room(&self) -> usize;
 
     /// An error means that neither this write nor any later one is delivered.
     fn write(

@@ -27,8 +27,10 @@ pub struct Outbound {
     messages: u16,
     limit: u16,
     max_credits: u16,
-    /// Beside TCP, the last credit is kept for the spill.
+    /// Credits that data leaves unused. Beside TCP, one is kept for the spill. librdmacm posts no
+    /// receives beyond its credits, so some are kept for the messages that take none.
     reserve: u16,
+    is_native: bool,
     sent: u64,
 }
 
@@ -47,7 +49,8 @@ impl Outbound {
             messages: 0,
             limit: peer.credits,
             max_credits: peer.credits,
-            reserve: (!native).into(),
+            reserve: if native { (peer.credits / 2).min(8) } else { 1 },
+            is_native: native,
             sent: 0,
         }
     }
@@ -125,8 +128,8 @@ impl Outbound {
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
     ) -> Result<usize, Refused> {
-        let len = data.len().min(self.room());
-        if len == 0 || self.needs_mark() || !transport.is_ready() {
+        let len = data.len().min(self.room()).min(transport.room());
+        if len == 0 || self.needs_mark() {
             return Ok(0);
         }
         let (mut rest, mut left) = (*data, len);
@@ -167,7 +170,7 @@ impl Outbound {
     /// Leaves the ring. On a device that is not synchronous, earlier writes must complete before
     /// any byte goes to TCP, or that byte could overtake their mark.
     pub fn spill(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.state != State::OnRing || self.reserve == 0 {
+        if self.state != State::OnRing || self.is_native {
             return Ok(());
         }
         self.messages = self.messages.wrapping_add(1);
@@ -186,12 +189,17 @@ impl Outbound {
         if self.state == State::Ended {
             return Ok(());
         }
-        let farewell = if self.reserve == 0 {
+        let farewell = if self.is_native {
             Message::Disconnect
         } else {
             Message::End
         };
         self.announce(farewell, State::Ended, transport)
+    }
+
+    /// Sends nothing more. The caller says the farewell.
+    pub fn close(&mut self) {
+        self.state = State::Ended;
     }
 
     fn announce(

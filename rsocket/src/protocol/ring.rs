@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::Violation;
 
-/// The sizes of a ring. No size or count is zero.
+/// The sizes of a ring. Only the count of large blocks may be zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub small_block: usize,
@@ -28,12 +28,24 @@ impl Geometry {
         credits: 480,
     };
 
+    /// With no TCP to spill to, a sender needs a large window from the start.
+    pub const NATIVE: Self = Self {
+        small_block: 128 << 10,
+        small_blocks: 4,
+        large_blocks: 0,
+        ..Self::DEFAULT
+    };
+
     pub const fn small_bytes(&self) -> usize {
         self.small_block * self.small_blocks
     }
 
+    pub const fn large_bytes(&self) -> usize {
+        self.large_block * self.large_blocks
+    }
+
     pub const fn bytes(&self) -> usize {
-        self.small_bytes() + self.large_block * self.large_blocks
+        self.small_bytes() + self.large_bytes()
     }
 }
 
@@ -107,7 +119,7 @@ impl Ring {
     /// The next block to grant, if one is free and the sender's table of `slots` has room.
     #[inline]
     pub fn offer(&mut self, slots: usize) -> Option<Range<usize>> {
-        if self.offered.len() >= slots {
+        if self.offered.len() >= slots && self.windows_held() >= slots {
             return None;
         }
         let block = if self.bulk {
@@ -119,6 +131,17 @@ impl Ring {
         self.unfilled += block.len();
         self.offered.push_back(block.clone());
         Some(block)
+    }
+
+    /// The blocks that the sender has yet to fill, each of which takes one of its slots.
+    fn windows_held(&self) -> usize {
+        let mut left = self.unfilled;
+        let has_room = |block: &&Range<usize>| {
+            let before = left;
+            left = left.saturating_sub(block.len());
+            before > 0
+        };
+        self.offered.iter().rev().take_while(has_room).count()
     }
 
     #[inline]

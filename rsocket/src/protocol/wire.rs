@@ -41,6 +41,8 @@ pub enum Message {
     Spill,
     /// The sender has left the rings for good, and asks its peer to do the same.
     End,
+    /// Follows [`Self::End`] on a card: the sender has received all that its peer has sent.
+    Settled,
 }
 
 pub const VALUE_BITS: u32 = 29;
@@ -59,6 +61,7 @@ impl Message {
             Self::Shutdown => (7, 2),
             Self::Spill => (7, 16),
             Self::End => (7, 17),
+            Self::Settled => (7, 18),
         };
         operation << VALUE_BITS | value & VALUE_MASK
     }
@@ -79,6 +82,7 @@ impl Message {
             (5, bits) if extended => Self::MarkLow(bits),
             (7, 16) if extended => Self::Spill,
             (7, 17) if extended => Self::End,
+            (7, 18) if extended => Self::Settled,
             _ => return Err(Violation::UnknownMessage { immediate }),
         })
     }
@@ -221,8 +225,8 @@ impl Hello {
         Ok(())
     }
 
-    /// Beside TCP, the reader keeps its position just after its table.
-    pub fn cursor(&self) -> RemoteAddress {
+    /// Beside TCP, the words that an end shares with its peer lie just after its table.
+    pub fn words(&self) -> RemoteAddress {
         self.table
             .start
             .offset(u64::from(self.table.len) * GRANT_BYTES as u64)

@@ -58,7 +58,7 @@ fn apply(pair: &mut Pair, index: usize, action: Action) {
         Action::DeliverTcp(count) => pair.deliver_tcp(index, count),
         Action::Poll => side.poll(),
         Action::Offer => side.offer(),
-        Action::GoBulk => side.endpoint.inbound.go_bulk(),
+        Action::GoBulk => side.go_bulk(),
         Action::Shutdown => {
             side.endpoint.outbound.shutdown(&mut side.wire).unwrap();
             side.shut = true;
@@ -139,7 +139,7 @@ fn a_spill_asks_for_large_windows_and_they_take_the_next_burst() {
     pair.settle();
     assert_eq!(pair.sides[0].endpoint.outbound.sent(), 8192);
     assert!(pair.sides[1].endpoint.inbound.wants_bulk());
-    pair.sides[1].endpoint.inbound.go_bulk();
+    pair.sides[1].go_bulk();
     pair.settle();
     pair.write(0, 100_000, 0);
     assert_eq!(pair.sides[0].endpoint.outbound.sent(), 108_192);
@@ -152,6 +152,10 @@ fn each_lie_is_named() {
     let cases = [
         (vec![data(1)], Violation::OutOfTurn(data(1))),
         (vec![Message::Spill], Violation::OutOfTurn(Message::Spill)),
+        (
+            vec![Message::Settled],
+            Violation::OutOfTurn(Message::Settled),
+        ),
         (
             [&mark(0)[..], &[data(8193)]].concat(),
             Violation::Overflow {

@@ -24,10 +24,15 @@ pub struct Wire(VecDeque<(RemoteAddress, Vec<u8>, Option<Message>)>);
 
 /// Writes in flight at which the model's send queue counts as full.
 const SEND_QUEUE: usize = 12;
+const SEND_BUFFER: usize = 20_000;
 
 impl Transport for Wire {
     fn is_ready(&self) -> bool {
         self.0.len() < SEND_QUEUE
+    }
+
+    fn room(&self) -> usize {
+        if self.is_ready() { SEND_BUFFER } else { 0 }
     }
 
     fn write(
@@ -191,6 +196,11 @@ impl Side {
             self.endpoint.outbound.end(&mut self.wire).unwrap();
         }
         self.endpoint.inbound.grant(&mut self.wire).unwrap();
+    }
+
+    pub fn go_bulk(&mut self) {
+        let inbound = &mut self.endpoint.inbound;
+        inbound.go_bulk(RING.offset(inbound.geometry().small_bytes() as u64));
     }
 
     pub fn offer(&mut self) {

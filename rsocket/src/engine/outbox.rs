@@ -1,0 +1,234 @@
+//! The send queue of a card, which reads each write from registered memory some time after its post.
+//!
+//! Writes are copied into a circular buffer, and neighbours become one request. Only one request in
+//! many is signalled, and its completion frees all before it. Whenever room is short, a signalled
+//! request is on its way, so a caller that waits for room is woken.
+
+use rsocket_providers::Any;
+use rsocket_verbs::{
+    Access, MemoryRegion, Operation, Payload, PostError, ProtectionDomain, QueuePair,
+    RemoteAddress, Result, SendRequest,
+};
+
+use crate::protocol::{GRANT_BYTES, Message, SLOTS};
+
+/// The buffer starts small, because registered memory is locked and many connections stay small.
+pub const SMALL_BUFFER: usize = 16 << 10;
+pub const LARGE_BUFFER: usize = 256 << 10;
+/// A message may span every window and the buffer's end. The rest are for the requests that never
+/// wait: a spill, a read of the peer's report, and the farewells.
+const SPARE_REQUESTS: u32 = SLOTS + 12;
+/// Data leaves room for grants and a farewell, on a card that takes nothing inline.
+const SPARE_BYTES: usize = 4 * GRANT_BYTES;
+
+/// How many requests have been posted and bytes buffered. Both wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    requests: u32,
+    bytes: u32,
+}
+
+impl Position {
+    fn to_id(self) -> u64 {
+        u64::from(self.requests) << 32 | u64::from(self.bytes)
+    }
+
+    fn from_id(id: u64) -> Self {
+        Self {
+            requests: (id >> 32) as u32,
+            bytes: id as u32,
+        }
+    }
+}
+
+pub struct Outbox {
+    buffer: MemoryRegion<Any>,
+    /// A power of two.
+    size: usize,
+    /// The card may still be reading it.
+    _outgrown: Option<MemoryRegion<Any>>,
+    depth: u32,
+    inline: usize,
+    posted: Position,
+    signalled: Position,
+    completed: Position,
+    /// The newest bytes in the buffer, which no request has taken yet, and where they are going.
+    held: usize,
+    held_for: RemoteAddress,
+}
+
+impl Outbox {
+    pub fn new(
+        domain: &ProtectionDomain<Any>,
+        pair: &QueuePair<Any>,
+        depth: u32,
+        size: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            buffer: MemoryRegion::allocate(domain, size, Access::empty())?,
+            size,
+            _outgrown: None,
+            depth,
+            inline: pair.capacities().inline_bytes as usize,
+            posted: Position::default(),
+            signalled: Position::default(),
+            completed: Position::default(),
+            held: 0,
+            held_for: RemoteAddress::default(),
+        })
+    }
+
+    /// Whether a message of this size could wait for ever for its room.
+    #[inline]
+    pub fn is_too_small_for(&self, message: usize) -> bool {
+        message > self.size / 2
+    }
+
+    pub fn grow(&mut self, domain: &ProtectionDomain<Any>) -> Result<()> {
+        let larger = MemoryRegion::allocate(domain, LARGE_BUFFER, Access::empty())?;
+        self._outgrown = Some(std::mem::replace(&mut self.buffer, larger));
+        self.size = LARGE_BUFFER;
+        Ok(())
+    }
+
+    #[inline]
+    fn free_bytes(&self) -> usize {
+        self.size - self.posted.bytes.wrapping_sub(self.completed.bytes) as usize
+    }
+
+    #[inline]
+    fn outstanding(&self) -> u32 {
+        self.posted.requests.wrapping_sub(self.completed.requests)
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.outstanding() + SPARE_REQUESTS <= self.depth && self.free_bytes() >= SPARE_BYTES / 2
+    }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        if self.is_ready() {
+            self.free_bytes().saturating_sub(SPARE_BYTES)
+        } else {
+            0
+        }
+    }
+
+    pub fn posted(&self) -> Position {
+        self.posted
+    }
+
+    /// Whether the peer's card has acknowledged everything up to `position`, which is a recent one.
+    pub fn has_completed(&self, position: Position) -> bool {
+        self.posted.requests.wrapping_sub(position.requests) >= self.outstanding()
+    }
+
+    /// Whether a completion, or a failure, is sure to come.
+    pub fn expects_completion(&self) -> bool {
+        self.signalled != self.completed
+    }
+
+    #[inline]
+    pub fn complete(&mut self, id: u64) {
+        self.completed = Position::from_id(id);
+    }
+
+    /// Takes one of the protocol's writes. Those with no message may wait for the next.
+    #[inline]
+    pub fn write(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        mut to: RemoteAddress,
+        mut bytes: &[u8],
+        message: Option<Message>,
+    ) -> Result<(), PostError> {
+        if self.held > 0 && to != self.held_for.offset(self.held as u64) {
+            self.post_held(pair, None)?;
+        }
+        if self.held == 0 && message.is_some() && bytes.len() <= self.inline {
+            return self.post_write(pair, to, Payload::Inline(bytes), message);
+        }
+        while !bytes.is_empty() {
+            let offset = self.offset();
+            if offset == 0 && self.held > 0 {
+                self.post_held(pair, None)?;
+            }
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(self.size - offset));
+            if part.len() > self.free_bytes() || self.buffer.memory().write(offset, part).is_none()
+            {
+                return Err(PostError::QueueFull);
+            }
+            if self.held == 0 {
+                self.held_for = to;
+            }
+            self.held += part.len();
+            self.posted.bytes = self.posted.bytes.wrapping_add(part.len() as u32);
+            to = to.offset(part.len() as u64);
+        }
+        match message {
+            Some(_) => self.post_held(pair, message),
+            None => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn offset(&self) -> usize {
+        self.posted.bytes as usize & (self.size - 1)
+    }
+
+    fn post_held(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        message: Option<Message>,
+    ) -> Result<(), PostError> {
+        let len = std::mem::take(&mut self.held);
+        let start = self.offset().wrapping_sub(len) & (self.size - 1);
+        let list = [self.buffer.segment(start, len as u32)];
+        self.post_write(pair, self.held_for, Payload::Segments(&list), message)
+    }
+
+    #[inline]
+    fn post_write(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        to: RemoteAddress,
+        payload: Payload<'_>,
+        message: Option<Message>,
+    ) -> Result<(), PostError> {
+        use Message::{Credits, Data, MarkHigh, MarkLow};
+        // Somebody waits for each of the rarer messages to land.
+        let is_routine = matches!(
+            message,
+            None | Some(Data { .. } | Credits { .. } | MarkHigh(_) | MarkLow(_))
+        );
+        let is_due = self.posted.requests.wrapping_sub(self.signalled.requests) >= self.depth / 4
+            || self.posted.bytes.wrapping_sub(self.signalled.bytes) as usize >= self.size / 4;
+        let immediate = message.map(Message::encode);
+        let request = SendRequest::new(Operation::Write { to, immediate }, payload);
+        self.post(pair, request, is_due || !is_routine)
+    }
+
+    /// Asks for a completion with a write of nothing, which the peer's program never sees.
+    pub fn ping(&mut self, pair: &mut QueuePair<Any>) -> Result<(), PostError> {
+        let (to, immediate) = (RemoteAddress::default(), None);
+        let nothing = SendRequest::new(Operation::Write { to, immediate }, Payload::Inline(&[]));
+        self.post(pair, nothing, true)
+    }
+
+    #[inline]
+    pub fn post(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        request: SendRequest<'_>,
+        is_signalled: bool,
+    ) -> Result<(), PostError> {
+        self.posted.requests = self.posted.requests.wrapping_add(1);
+        if !is_signalled {
+            return pair.post_send(request);
+        }
+        self.signalled = self.posted;
+        pair.post_send(request.signalled(self.posted.to_id()))
+    }
+}

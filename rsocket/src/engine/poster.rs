@@ -1,0 +1,129 @@
+//! Turns the protocol's writes into work requests.
+
+use rsocket_providers::Any;
+use rsocket_verbs::{Operation, Payload, PostError, QueuePair, RemoteAddress, SendRequest, State};
+use rustix::process::{Pid, getpid};
+
+use super::control::Control;
+use super::outbox::{Outbox, Position};
+use crate::protocol::{MAX_MESSAGE, Message, Refused, Transport};
+
+pub struct Poster {
+    pub pair: QueuePair<Any>,
+    /// `None` on a synchronous device, where each write goes straight from the caller's buffer.
+    pub card: Option<Box<Card>>,
+    pub control: Control,
+    /// Why a post was refused. A failed request leaves its cause in the completion queue instead.
+    pub refusal: Option<PostError>,
+    owner: Pid,
+}
+
+/// What a device needs that works in its own time.
+pub struct Card {
+    pub outbox: Outbox,
+    /// Ring bytes posted, if the peer may freeze.
+    pub promised: Option<u64>,
+    /// The last data that is not known to have landed.
+    pub unconfirmed: Option<Position>,
+}
+
+impl Card {
+    #[inline]
+    pub fn complete(&mut self, id: u64) {
+        self.outbox.complete(id);
+        self.unconfirmed
+            .take_if(|&mut last| self.outbox.has_completed(last));
+    }
+}
+
+impl Poster {
+    pub fn new(pair: QueuePair<Any>, card: Option<Box<Card>>, control: Control) -> Self {
+        Self {
+            pair,
+            card,
+            control,
+            refusal: None,
+            owner: getpid(),
+        }
+    }
+
+    /// On a card the report is there once the read has completed, and otherwise at once.
+    pub fn read_report(&mut self, from: RemoteAddress) -> Result<(), PostError> {
+        let into = [self.control.room_for_report()];
+        let request = SendRequest::new(Operation::Read { from }, Payload::Segments(&into));
+        match &mut self.card {
+            Some(card) => card.outbox.post(&mut self.pair, request, true),
+            None => self.pair.post_send(request),
+        }
+    }
+
+    #[inline(never)]
+    fn write_on_card(
+        &mut self,
+        to: RemoteAddress,
+        bytes: &[u8],
+        message: Option<Message>,
+    ) -> Result<(), PostError> {
+        let Some(card) = &mut self.card else {
+            return Ok(());
+        };
+        let Some(Message::Data { bytes: total }) = message else {
+            return card.outbox.write(&mut self.pair, to, bytes, message);
+        };
+        if let Some(promised) = &mut card.promised {
+            *promised += u64::from(total);
+            if !self.control.promise(*promised) {
+                return Err(PostError::Frozen);
+            }
+        }
+        let written = card.outbox.write(&mut self.pair, to, bytes, message);
+        card.unconfirmed = Some(card.outbox.posted());
+        written
+    }
+}
+
+impl Transport for Poster {
+    #[inline]
+    fn is_ready(&self) -> bool {
+        self.card.as_ref().is_none_or(|card| card.outbox.is_ready())
+    }
+
+    #[inline]
+    fn room(&self) -> usize {
+        self.card
+            .as_ref()
+            .map_or(MAX_MESSAGE, |card| card.outbox.room())
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        to: RemoteAddress,
+        bytes: &[u8],
+        message: Option<Message>,
+    ) -> Result<(), Refused> {
+        let posted = if self.card.is_some() {
+            self.write_on_card(to, bytes, message)
+        } else {
+            let immediate = message.map(Message::encode);
+            let write = Operation::Write { to, immediate };
+            self.pair
+                .post_send(SendRequest::new(write, Payload::Inline(bytes)))
+        };
+        if posted.is_ok() && self.pair.state() == State::ReadyToSend {
+            return Ok(());
+        }
+        self.refusal = self.refusal.or(posted.err());
+        Err(Refused)
+    }
+}
+
+impl Drop for Poster {
+    fn drop(&mut self) {
+        // The peer then hears that its writes were not delivered, where it would see them fail. A
+        // forked child leaves its parent's connection alone.
+        if self.owner == getpid() {
+            let _ = self.pair.freeze();
+        }
+    }
+}

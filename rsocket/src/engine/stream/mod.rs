@@ -1,0 +1,316 @@
+//! A connected stream.
+
+mod ending;
+mod watching;
+
+use rsocket_cm::Id;
+use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddress};
+
+use super::control::{Cursor, Report};
+use super::poster::Poster;
+use super::resources::Resources;
+use super::{Error, Fault};
+use crate::protocol::{
+    Dialect, Endpoint, Gather, Hello, Inbound, Message, Outbound, Piece, Refused, Transport,
+};
+
+/// After any call, [`Self::is_over`] says whether the rings can still be used. What had arrived
+/// stays readable in every case.
+pub struct Stream {
+    endpoint: Endpoint,
+    resources: Resources,
+    id: Id,
+    peer_words: RemoteAddress,
+    over: bool,
+    fault: Option<Fault>,
+    /// Why the send buffer could not grow, which ended the stream.
+    shortage: Option<Box<Error>>,
+    /// The peer is known to have had a message of ours, so it will notice if data goes missing.
+    is_heard: bool,
+    /// A message of the peer's has come. Until then, it has sent no data.
+    has_heard: bool,
+    /// Reads of the peer's report that have not completed, and what the last one brought.
+    reads: u32,
+    report: Option<Report>,
+    ending: ending::Ending,
+    alarm: watching::Alarm,
+}
+
+impl Stream {
+    pub(super) fn new(id: Id, resources: Resources, endpoint: Endpoint, peer: &Hello) -> Box<Self> {
+        let is_native = endpoint.inbound.dialect() == Dialect::Native;
+        let mut stream = Box::new(Self {
+            is_heard: is_native || resources.poster.card.is_none(),
+            endpoint,
+            resources,
+            id,
+            peer_words: peer.words(),
+            over: false,
+            fault: None,
+            shortage: None,
+            has_heard: false,
+            reads: 0,
+            report: None,
+            ending: ending::Ending::default(),
+            alarm: watching::Alarm::default(),
+        });
+        stream.grant();
+        stream
+    }
+
+    /// Beside TCP, this comes first. Until then the stream can be dropped with no harm to the peer.
+    pub fn greet(&mut self, is_shut: bool) {
+        if is_shut {
+            self.shutdown();
+        } else if self.is_on_card() {
+            let greeting = Some(Message::KeepAlive);
+            self.write(|_, poster| poster.write(RemoteAddress::default(), &[], greeting));
+        }
+    }
+
+    #[inline]
+    pub fn inbound(&self) -> &Inbound {
+        &self.endpoint.inbound
+    }
+
+    #[inline]
+    pub fn outbound(&self) -> &Outbound {
+        &self.endpoint.outbound
+    }
+
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    pub fn provider(&self) -> &'static str {
+        self.resources.domain.device().attributes().provider
+    }
+
+    /// Whether its device works in its own time, so that a write lands after its post has returned.
+    #[inline]
+    pub fn is_on_card(&self) -> bool {
+        self.resources.poster.card.is_some()
+    }
+
+    /// One of the ends has left the rings, or there was a fault.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.over
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    pub fn take_shortage(&mut self) -> Option<Error> {
+        self.shortage.take().map(|error| *error)
+    }
+
+    /// Whether the peer has offered its ring, and we may still use it.
+    #[inline]
+    pub fn may_send(&self) -> bool {
+        self.is_heard && self.outbound().is_granted() && self.outbound().is_open()
+    }
+
+    /// How much the next message can carry.
+    #[inline]
+    pub fn room(&self) -> usize {
+        if !self.is_heard {
+            return 0;
+        }
+        self.outbound().room().min(self.resources.poster.room())
+    }
+
+    /// Takes in what the peer has sent, and grants what is due. The work is bounded, because
+    /// receives are posted again only at the end.
+    #[inline]
+    pub fn poll(&mut self) {
+        let (mut is_idle, mut receives) = (true, 0);
+        while self.fault.is_none()
+            && !self.ending.is_stopped
+            && let Some(completion) = self.resources.queue.poll()
+        {
+            is_idle = false;
+            match self.handle(completion) {
+                Ok(used) => receives += used,
+                Err(fault) => self.fail(fault),
+            }
+        }
+        if is_idle {
+            return;
+        }
+        self.alarm.note_completion();
+        self.over |= self.endpoint.inbound.is_ended();
+        if receives > 0 {
+            self.has_heard = true;
+            if !self.over {
+                self.make_room(receives);
+            }
+        }
+        self.grant();
+    }
+
+    /// Returns how many receives the completion has used.
+    #[inline]
+    fn handle(&mut self, completion: Completion) -> Result<u32, Fault> {
+        let Poster { card, control, .. } = &mut self.resources.poster;
+        match (completion.outcome?, card) {
+            (CompletionKind::WriteArrived { bytes, immediate }, _) => {
+                self.endpoint
+                    .handle(immediate, bytes, |index| control.slot(index))?;
+                Ok(1)
+            }
+            (kind @ (CompletionKind::Written | CompletionKind::Read), Some(card)) => {
+                card.complete(completion.id);
+                self.is_heard = true;
+                if kind == CompletionKind::Read {
+                    self.reads = self.reads.saturating_sub(1);
+                    self.report = (self.reads == 0).then(|| control.peer_report());
+                }
+                Ok(0)
+            }
+            _ => Err(Failure::BadResponse.into()),
+        }
+    }
+
+    /// Replaces the receives that were used, and keeps the send buffer up with the peer's windows.
+    #[inline]
+    fn make_room(&mut self, receives: u32) {
+        let Resources { poster, domain, .. } = &mut self.resources;
+        if let Some(card) = &mut poster.card
+            && card.outbox.is_too_small_for(self.endpoint.outbound.room())
+            && let Err(error) = card.outbox.grow(domain)
+        {
+            (self.over, self.shortage) = (true, Some(Box::new(error.into())));
+        }
+        if let Err(error) = poster.pair.post_empty_receives(receives) {
+            self.fail(error.into());
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: Fault) {
+        self.over = true;
+        self.fault.get_or_insert(fault);
+    }
+
+    /// Runs a step of the protocol that writes, unless the stream is over.
+    #[inline]
+    fn write<T: Default>(
+        &mut self,
+        step: impl FnOnce(&mut Endpoint, &mut Poster) -> Result<T, Refused>,
+    ) -> T {
+        if self.over {
+            return T::default();
+        }
+        step(&mut self.endpoint, &mut self.resources.poster).unwrap_or_else(|Refused| {
+            self.explain_refusal();
+            T::default()
+        })
+    }
+
+    #[cold]
+    fn explain_refusal(&mut self) {
+        self.over = true;
+        self.poll();
+        match self.resources.poster.refusal {
+            Some(PostError::Frozen) | None => {}
+            Some(error) => self.fail(error.into()),
+        }
+    }
+
+    #[inline]
+    fn grant(&mut self) {
+        self.write(|endpoint, poster| endpoint.inbound.grant(poster));
+    }
+
+    /// See [`Inbound::offer`].
+    pub fn offer(&mut self, tcp_read: u64) {
+        self.endpoint.inbound.offer(tcp_read);
+        self.grant();
+    }
+
+    /// See [`Inbound::go_bulk`].
+    pub fn go_bulk(&mut self) -> Result<(), Error> {
+        let bytes = self.inbound().geometry().large_bytes();
+        let start = self.resources.add_large_blocks(bytes)?;
+        self.endpoint.inbound.go_bulk(start);
+        self.grant();
+        Ok(())
+    }
+
+    /// See [`Outbound::send`]. Returns zero if there is no room or the stream is over.
+    #[inline]
+    pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
+        self.write(|endpoint, poster| endpoint.outbound.send(data, poster))
+    }
+
+    /// See [`Outbound::mark`]. It needs [`Self::room`].
+    pub fn mark(&mut self, tcp_bytes: u64) {
+        if self.is_heard {
+            self.write(|endpoint, poster| endpoint.outbound.mark(tcp_bytes, poster));
+        }
+    }
+
+    /// See [`Outbound::spill`]. No byte may go to TCP until [`Self::has_landed`].
+    pub fn spill(&mut self) {
+        self.announce(Outbound::spill);
+    }
+
+    /// FIN may not go until [`Self::has_landed`].
+    pub fn shutdown(&mut self) {
+        self.announce(Outbound::shutdown);
+    }
+
+    /// Copies unread ring bytes, after the first `skip`, and returns how many there were.
+    #[inline]
+    pub fn peek(&self, skip: usize, into: &mut [u8]) -> usize {
+        let mut done = 0;
+        while done < into.len() {
+            let range = self.endpoint.inbound.readable(skip + done);
+            let end = into.len().min(done + range.len());
+            let (memory, offset) = self.resources.ring_at(range.start);
+            if end == done || memory.read(offset, &mut into[done..end]).is_none() {
+                break;
+            }
+            done = end;
+        }
+        done
+    }
+
+    /// See [`Inbound::consume`].
+    #[inline]
+    pub fn consume(&mut self, piece: Piece) {
+        let (inbound, control) = (&mut self.endpoint.inbound, &self.resources.poster.control);
+        inbound.consume(piece);
+        match piece {
+            Piece::Ring(_) => control.set_ring_read(inbound.received() - inbound.unread() as u64),
+            Piece::Tcp(_) => control.set_tcp_read(inbound.lanes().tcp_read()),
+        }
+        self.grant();
+    }
+
+    /// How far the peer has read, by an RDMA read, which on shared memory works even after its death.
+    /// `None` once either end has left. On a card one call asks, and a call after a later poll answers.
+    pub fn peer_cursor(&mut self) -> Option<Cursor> {
+        if self.over {
+            return None;
+        }
+        if self.report.is_none() && self.reads == 0 {
+            self.ask_for_report();
+        }
+        self.report.take().map(|report| report.cursor)
+    }
+
+    fn ask_for_report(&mut self) {
+        self.report = None;
+        let poster = &mut self.resources.poster;
+        match (poster.read_report(self.peer_words), poster.card.is_some()) {
+            (Ok(()), true) => self.reads += 1,
+            (Ok(()), false) => self.report = Some(poster.control.peer_report()),
+            (Err(error), true) => self.fail(error.into()),
+            // The peer has frozen.
+            (Err(_), false) => {}
+        }
+    }
+}
