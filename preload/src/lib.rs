@@ -1,11 +1,11 @@
 //! `librsocket_preload.so`: moves a program's busy TCP connections onto rsockets.
 //!
 //! Every descriptor stays a real kernel socket, and the rings are a shortcut beside it. The library
-//! never starts a thread, writes to standard output, uses the program's allocator, or changes
-//! `errno` on success.
+//! never writes to standard output or changes `errno` on success. Unless it is told to use a card or
+//! native mode, it starts no thread and never enters the program's allocator.
 //!
-//! Locks are taken in this order: the descriptor table, an epoll set's scan, a socket's turn to
-//! send, a socket's state, an epoll set's membership, the heap.
+//! Locks are taken in this order: the service's tasks, the descriptor table, an epoll set's scan, a
+//! socket's turn to send, a socket's state, an epoll set's membership, the service's desk, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
@@ -17,6 +17,7 @@ mod hooks;
 mod process;
 mod reason;
 mod runtime;
+mod service;
 mod socket;
 mod sys;
 mod wait;

@@ -17,6 +17,8 @@ use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::runtime::{config, log, real};
+use crate::service;
+use crate::socket::{Native, State};
 use crate::sys::{self, errno};
 
 /// What the descriptor table is to the calling thread.
@@ -139,16 +141,26 @@ pub unsafe extern "C" fn before_fork() {
         unsafe { &*std::ptr::from_ref(&**handle) }
     }
     errno::kept(|| {
-        let table = descriptors::TABLE.lock();
+        let (tasks, table) = (service::lock_tasks(), descriptors::TABLE.lock());
         let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
         let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
+        states.iter_mut().for_each(|state| state.start_leaving());
         states.iter_mut().for_each(|state| state.prepare_to_fork());
         let members: Vec<_> = sets
             .iter()
             .map(|set| extend(set).prepare_to_fork())
             .collect();
-        let others = Box::new((members, states, scans, sockets, sets, table));
+        let others = Box::new((
+            service::lock_desk(),
+            members,
+            states,
+            scans,
+            sockets,
+            sets,
+            table,
+            tasks,
+        ));
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
         unsafe { *HELD.0.get() = Some((HEAP.lock(), others)) };
@@ -159,23 +171,55 @@ pub unsafe extern "C" fn before_fork() {
 /// The calling thread must have called [`before_fork`].
 pub unsafe extern "C" fn after_fork() {
     errno::kept(|| {
-        if OWNER.swap(this_process(), Relaxed) != this_process() {
+        let _shield = Shield::raise();
+        let is_child = OWNER.swap(this_process(), Relaxed) != this_process();
+        if is_child {
             tags::forget_pollers();
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
         drop(unsafe { (*HELD.0.get()).take() });
+        if is_child && may_use_service() {
+            service::forget_parents();
+            each_socket(State::leave_parent);
+        }
     });
+}
+
+/// Whether the settings allow anything that the service thread takes part in.
+fn may_use_service() -> bool {
+    tags::has_had_private() && (config::is_native() || !config::settings().networks.is_empty())
+}
+
+fn each_socket(work: impl Fn(&mut State)) {
+    for socket in descriptors::all_sockets() {
+        work(&mut socket.lock());
+    }
 }
 
 /// Leaves the rings as `close` would, so that peers need not find out that we have gone.
 pub fn before_exit() {
     // The handler of a fault in one of our own hooks may be calling, with a lock held.
     if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
-        descriptors::all_sockets()
-            .iter()
-            .for_each(|socket| socket.lock().prepare_to_exit());
+        each_socket(State::start_leaving);
+        each_socket(State::prepare_to_exit);
     }
+}
+
+/// Runs a call after which the kernel refuses commands for the cards that are open.
+pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
+    if !errno::kept(|| may_use_service() && owns_memory()) {
+        return change();
+    }
+    errno::kept(|| {
+        each_socket(|state| state.leave_card(Reason::Interrupted("changed its credentials")))
+    });
+    let result = change();
+    errno::kept(|| {
+        service::replace_thread();
+        each_socket(|state| _ = state.with_native(Native::renew_ids));
+    });
+    result
 }
 
 /// The descriptors of sockets that a new program would inherit.
@@ -190,7 +234,13 @@ fn inheritable() -> impl Iterator<Item = (RawFd, Handle<crate::socket::Socket>)>
 pub fn before_exec() {
     errno::kept(|| {
         for (fd, socket) in inheritable() {
-            socket.lock().bequeath(fd);
+            socket.lock_off_card().bequeath(fd);
+        }
+        if may_use_service() && owns_memory() {
+            // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
+            each_socket(|state| {
+                state.leave_card(Reason::Interrupted("tried to start another program"))
+            });
         }
     });
 }

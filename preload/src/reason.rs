@@ -8,12 +8,20 @@ pub enum Reason {
     NotBusy,
     #[error("the peer has not answered; it may not have the library")]
     NoAnswer,
-    #[error("the peer is on another host or in another network namespace")]
+    #[error(
+        "the peer is on another host or in another network namespace, and not in RSOCKET_NETWORKS"
+    )]
     PeerElsewhere,
+    #[error("RSOCKET_PROVIDERS has no provider that reaches the peer")]
+    NoProvider,
     #[error("the peer went back to TCP, or closed")]
     PeerLeft,
     #[error("the peer died")]
     PeerDied,
+    #[error("the peer left its RDMA connection with no farewell, or did not answer ours")]
+    Cut,
+    #[error("the process {0}")]
+    Interrupted(&'static str),
     #[error("the peer cannot be identified, because a netlink socket failed: {0}")]
     NoNetlink(Errno),
     #[error("the peer's user is not mapped in this user namespace")]
@@ -56,6 +64,8 @@ impl Reason {
             Self::NotBusy
                 | Self::NoAnswer
                 | Self::PeerElsewhere
+                | Self::NoProvider
+                | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Failed(_)
                 | Self::Budget(_)
@@ -69,6 +79,11 @@ impl Reason {
 
     pub fn from_netlink(errno: Errno) -> Self {
         Self::from_shortage(errno).unwrap_or(Self::NoNetlink(errno))
+    }
+
+    pub fn from_service(errno: Errno) -> Self {
+        Self::from_shortage(errno)
+            .unwrap_or_else(|| Self::Failed(format!("no thread can be started: {errno}")))
     }
 
     fn from_shortage(errno: Errno) -> Option<Self> {

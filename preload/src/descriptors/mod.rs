@@ -16,7 +16,7 @@ use crate::epoll::Set;
 use crate::process;
 use crate::reason::Reason;
 use crate::runtime::lock::{Guard, Lock};
-use crate::socket::Socket;
+use crate::socket::{Native, Socket};
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
 static SETS: Indexer<Set> = Indexer::new();
@@ -26,6 +26,11 @@ pub static TABLE: Lock<()> = Lock::new(());
 #[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Handle<Socket>> {
     SOCKETS.get(fd).filter(|_| process::trusts_table())
+}
+
+#[inline]
+pub fn native_socket(fd: RawFd) -> Option<Handle<Socket>> {
+    (tags::get(fd) & tags::NATIVE != 0).then(|| socket(fd))?
 }
 
 #[inline(always)]
@@ -87,7 +92,7 @@ fn vacate(fd: RawFd, is_open: bool) -> Option<Guard<'static, ()>> {
         }
         tags::clear(
             fd,
-            tags::SOCKET | tags::EPOLL_SET | tags::RING | tags::POLLED,
+            tags::SOCKET | tags::EPOLL_SET | tags::RING | tags::POLLED | tags::NATIVE,
         );
     }
     Some(table)
@@ -102,10 +107,25 @@ pub fn untrack(fd: RawFd) {
 
 /// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.
 pub fn track_socket(fd: RawFd, reason: Reason) {
+    track(fd, Socket::new(fd, reason), tags::SOCKET);
+}
+
+/// As [`track_socket`], for a descriptor that stands for a native socket.
+pub fn track_native(fd: RawFd, native: Box<Native>) {
+    track(
+        fd,
+        Socket::native(fd, native),
+        tags::SOCKET | tags::RING | tags::NATIVE,
+    );
+    // A connection that has just been accepted has news for its new socket.
+    socket(fd).inspect(|socket| _ = socket.lock().with_native(|_| ()));
+}
+
+fn track(fd: RawFd, socket: Socket, tagged: u32) {
     if let Some(_table) = vacate(fd, false)
-        && SOCKETS.insert(fd, SOCKETS.create(Socket::new(fd, reason)))
+        && SOCKETS.insert(fd, SOCKETS.create(socket))
     {
-        tags::set(fd, tags::SOCKET);
+        tags::set(fd, tagged);
     }
     if private::is_crowded_by(fd) {
         give_way();
@@ -138,13 +158,13 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     else {
         // A `vfork` child is arranging descriptors for the program that it will start.
         if let Some(socket) = socket_in_table(fd) {
-            socket.lock().bequeath(copy);
+            socket.lock_off_card().bequeath(copy);
         }
         return;
     };
     if let Some(socket) = SOCKETS.get(fd) {
         if SOCKETS.insert(copy, socket.clone()) {
-            tags::set(copy, tags::SOCKET);
+            tags::set(copy, tags::SOCKET | tags::get(fd) & tags::NATIVE);
             socket.lock().add_descriptor(copy);
         } else {
             socket.lock().leave_hooks(Reason::UnseenCalls);

@@ -18,7 +18,9 @@ pub const PRIVATE: u32 = 1 << 29;
 pub const RING: u32 = 1 << 28;
 /// It has been in one of our waits.
 pub const POLLED: u32 = 1 << 27;
-const POLLERS: u32 = POLLED - 1;
+/// It is a socket in native mode, of which the kernel knows nothing.
+pub const NATIVE: u32 = 1 << 26;
+const POLLERS: u32 = NATIVE - 1;
 
 static TAGS: Pages<AtomicU32> = Pages::new();
 static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);

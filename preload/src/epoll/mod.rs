@@ -17,4 +17,4 @@ mod watch;
 pub use control::control;
 pub use set::Set;
 pub use wait::wait;
-pub use watch::{Watch, notify_all};
+pub use watch::{Watch, note_events, notify_all};

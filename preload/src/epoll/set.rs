@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
-use rsocket_verbs::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
@@ -18,6 +16,7 @@ use crate::reason::Reason;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
+use crate::sys::bell::Bell;
 use crate::sys::borrow;
 
 const LARGE: usize = 128;
@@ -73,7 +72,7 @@ pub struct Membership {
     sockets: Slab<Handle<Socket>>,
     serial: u64,
     /// An eventfd in the kernel's set, for waking sleepers from inside this process.
-    waker: Option<Descriptor>,
+    waker: Option<Bell>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,19 +96,15 @@ impl Membership {
         }
     }
 
-    fn waker(&mut self) -> Result<&Descriptor> {
+    fn waker(&mut self) -> Result<&Bell> {
         let waker = match self.waker.take() {
             Some(waker) => waker,
             None => {
-                let made = Descriptor::transient(eventfd(
-                    0,
-                    EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
-                )?);
-                let waker = made.keep().map_err(|_| Errno::MFILE)?;
+                let waker = Bell::new()?;
                 let events = (EventFlags::IN | EventFlags::ET).bits();
                 self.control(
                     Operation::Add,
-                    waker.as_raw_fd(),
+                    waker.descriptor().as_raw_fd(),
                     events,
                     Token::Waker.encode(),
                 )?;
@@ -259,11 +254,7 @@ impl Set {
         let is_awaited = self.sleepers.load(SeqCst) > 0 || self.is_nested.load(Relaxed);
         if is_awaited && self.has_members() {
             // It is edge-triggered, so nobody needs to read it.
-            let _ = self
-                .membership
-                .lock()
-                .waker()
-                .map(|waker| rustix::io::write(waker, &1u64.to_ne_bytes()));
+            let _ = self.membership.lock().waker().map(Bell::ring);
         }
     }
 }

@@ -317,7 +317,9 @@ impl<'a> Wait<'a> {
             if !is_armed && !cools_all && !is_stale && state.is_quiet() {
                 return true;
             }
-            if is_armed || !state.watches[index].wants_input() {
+            // The kernel tells of everything else, unless the socket is native.
+            let needs_doorbell = hot.socket.is_native || state.watches[index].wants_input();
+            if is_armed || !needs_doorbell {
                 state.watches[index].cool();
                 break;
             }

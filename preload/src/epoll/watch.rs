@@ -7,6 +7,7 @@ use libc::{
     EPOLLERR, EPOLLET, EPOLLHUP, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLPRI, EPOLLRDHUP,
     EPOLLRDNORM, EPOLLWRNORM,
 };
+use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
 use super::Set;
@@ -56,6 +57,20 @@ pub struct Watch {
 /// Has every set that has adopted the socket look at it again.
 pub fn notify_all(watches: &mut [Watch]) {
     watches.iter_mut().for_each(Watch::heat);
+}
+
+/// Tells every set of events that no kernel socket reports, as it would have.
+pub fn note_events(watches: &mut [Watch], events: PollFlags) {
+    let mut events = u32::from(events.bits());
+    for (event, twin) in [(EPOLLIN, EPOLLRDNORM), (EPOLLOUT, EPOLLWRNORM)] {
+        if events & event as u32 != 0 {
+            events |= twin as u32;
+        }
+    }
+    for watch in watches.iter_mut().filter(|_| events != 0) {
+        watch.note_kernel_events(events);
+        watch.heat();
+    }
 }
 
 impl Watch {
@@ -139,20 +154,7 @@ impl Watch {
             Entry::Ours(_) => return Ok(()),
         };
         let adoption = self.set.admit(socket)?;
-        let add_doorbell = |doorbell| {
-            match self.set.control(
-                Operation::Add,
-                doorbell,
-                DOORBELL_EVENTS,
-                Token::Doorbell(adoption.key).encode(),
-            ) {
-                // Another number of this socket is in the set, and the doorbell heats them all.
-                Err(Errno::EXIST) => Ok(()),
-                added => added,
-            }
-        };
-        doorbell
-            .map_or(Ok(()), add_doorbell)
+        self.control_doorbell(doorbell, adoption)
             .and_then(|()| {
                 self.set.control(
                     operation,
@@ -172,6 +174,27 @@ impl Watch {
             has_fired,
         });
         Ok(())
+    }
+
+    fn control_doorbell(&self, doorbell: Option<RawFd>, adoption: Adoption) -> Result<()> {
+        let Some(doorbell) = doorbell else {
+            return Ok(());
+        };
+        let token = Token::Doorbell(adoption.key).encode();
+        match self
+            .set
+            .control(Operation::Add, doorbell, DOORBELL_EVENTS, token)
+        {
+            // Another number of this socket is in the set, and the doorbell heats them all.
+            Err(Errno::EXIST) => Ok(()),
+            added => added,
+        }
+    }
+
+    /// For a socket that was adopted before it had a doorbell.
+    pub fn add_doorbell(&self, doorbell: Option<RawFd>) -> Result<()> {
+        let adoption = self.adoption().filter(|_| self.is_live());
+        adoption.map_or(Ok(()), |adoption| self.control_doorbell(doorbell, adoption))
     }
 
     pub fn forget_doorbell(&self, doorbell: Option<RawFd>) {

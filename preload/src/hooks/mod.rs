@@ -29,6 +29,8 @@ macro_rules! hooks {
     };
 }
 
+mod addresses;
+mod credentials;
 mod descriptors;
 mod epoll;
 mod fortified;

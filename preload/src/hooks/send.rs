@@ -29,6 +29,10 @@ unsafe fn send_buffer(
             let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
             to_c(|| socket.send(Gather::new(bytes), flags, || from_c(kernel())))
         }
+        Some(socket) if len == 0 && socket.is_native => {
+            to_c(|| socket.send(Gather::new(&[]), flags, || Ok(0)))
+        }
+        Some(socket) if socket.is_native => to_c(|| Err(Errno::FAULT)),
         _ => kernel(),
     }
 }
@@ -206,6 +210,9 @@ hooks! {
         let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
         if let Some(socket) = descriptors::socket(to) {
             errno::kept(|| socket.lock().hand_back(Reason::Feature("splice")));
+            if socket.is_native {
+                return to_c(|| Err(Errno::INVAL));
+            }
         }
         match descriptors::socket(from) {
             Some(socket) if from_offset.is_null() && to_offset.is_null() => to_c(|| socket.splice_to(to, len, || from_c(kernel()))),

@@ -2,14 +2,34 @@
 
 use libc::{c_int, c_void, sockaddr, socklen_t};
 
+use rustix::io::Errno;
+
+use super::addresses::{read_address, write_address};
 use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
+use crate::socket::Native;
 use crate::sys::errno::{self, from_c, to_c};
 use crate::sys::tcp;
 
-fn accept_from(listener: c_int, kernel: impl Fn() -> c_int) -> c_int {
+unsafe fn accept_from(
+    listener: c_int,
+    (address, len): (*mut sockaddr, *mut socklen_t),
+    flags: c_int,
+    kernel: impl Fn() -> c_int,
+) -> c_int {
     to_c(|| {
+        if let Some(listener) = descriptors::native_socket(listener) {
+            if !address.is_null() && len.is_null() {
+                return Err(Errno::FAULT);
+            }
+            let (fd, peer) = listener.accept(flags)?;
+            if !address.is_null() {
+                // SAFETY: the program gave this buffer. With a length that cannot be right, it stays empty.
+                let _ = unsafe { write_address(peer, address, len) };
+            }
+            return Ok(fd as usize);
+        }
         let fd = descriptors::with_room(|| from_c(kernel()))?;
         if !descriptors::is_socket(listener) && config::is_on() {
             // It was inherited, or is not TCP. Either way it is asked about only once.
@@ -24,7 +44,10 @@ fn accept_from(listener: c_int, kernel: impl Fn() -> c_int) -> c_int {
         }
         match descriptors::socket(listener).map(|listener| listener.lock().legacy()) {
             Some(Reason::NotTcp) | None => descriptors::note_other(fd),
-            Some(reason) => descriptors::track_socket(fd, reason),
+            Some(reason) => {
+                descriptors::track_socket(fd, reason);
+                descriptors::socket(fd).inspect(|socket| socket.lock().was_accepted = true);
+            }
         }
         Ok(fd as usize)
     }) as c_int
@@ -37,7 +60,9 @@ hooks! {
             && matches!(protocol, 0 | libc::IPPROTO_TCP);
         to_c(|| {
             let fd = descriptors::with_room(|| from_c(real::socket(family, kind, protocol)))?;
-            if is_tcp {
+            if is_tcp && config::is_native() {
+                descriptors::track_native(fd, Native::new(family == libc::AF_INET6));
+            } else if is_tcp {
                 descriptors::track_socket(fd, Reason::NotBusy);
             } else {
                 descriptors::note_other(fd);
@@ -47,15 +72,21 @@ hooks! {
     }
 
     fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        accept_from(fd, || real::accept(fd, address, len))
+        accept_from(fd, (address, len), 0, || real::accept(fd, address, len))
     }
 
     fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int {
-        accept_from(fd, || real::accept4(fd, address, len, flags))
+        accept_from(fd, (address, len), flags, || real::accept4(fd, address, len, flags))
     }
 
     /// With no address family, it resets the connection and drops what is unread.
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+        if let Some(socket) = descriptors::native_socket(fd) {
+            return to_c(|| match read_address(address, len)? {
+                Some(address) => socket.connect(address).map(|()| 0),
+                None => socket.lock().disconnect_native().map(|()| 0),
+            }) as c_int;
+        }
         if let Some(socket) = descriptors::socket(fd)
             && len as usize >= size_of::<libc::sa_family_t>()
             && !address.is_null()

@@ -2,7 +2,7 @@
 
 use libc::c_long;
 
-use super::{descriptors as files, epoll, polling, processes, receive, send, sockets};
+use super::{addresses, descriptors as files, epoll, polling, processes, receive, send, sockets};
 use crate::descriptors::tags;
 use crate::process;
 use crate::runtime::clock::{self, Deadline};
@@ -29,6 +29,11 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_pwritev2 => call!(send::pwritev2, a, b, c, d, f),
             libc::SYS_sendto => call!(send::sendto, a, b, c, d, e, f),
             libc::SYS_connect => call!(sockets::connect, a, b, c),
+            libc::SYS_bind => call!(addresses::bind, a, b, c),
+            libc::SYS_listen => call!(addresses::listen, a, b),
+            libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
+            libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
+            libc::SYS_getsockopt => call!(addresses::getsockopt, a, b, c, d, e),
             libc::SYS_shutdown => call!(sockets::shutdown, a, b),
             libc::SYS_setsockopt => call!(sockets::setsockopt, a, b, c, d, e),
             libc::SYS_dup => call!(files::dup, a),

@@ -41,6 +41,10 @@ pub fn is_on() -> bool {
     (LOADED.get().is_some() || sys::has_environment()) && settings().mode != Mode::Off
 }
 
+pub fn is_native() -> bool {
+    is_on() && settings().mode == Mode::Native
+}
+
 /// The mistake that has turned the library off, if there was one.
 pub fn error() -> Option<&'static SettingError> {
     loaded().error.as_ref()

@@ -3,14 +3,17 @@
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use rsocket_verbs::{Descriptor, Freeze};
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::leftover::Leftover;
+use super::link::Link;
 use super::search::Search;
-use super::{Path, State};
+use super::{Native, Path, State};
 use crate::reason::Reason;
 use crate::runtime::log::Level;
+use crate::sys::sleep::glance_at;
 use crate::sys::{self, tcp};
 use crate::{epoll, process};
 
@@ -24,7 +27,7 @@ impl State {
             return;
         }
         let level = match reason {
-            Reason::Fault(_) => Level::Error,
+            Reason::Fault(_) | Reason::Cut => Level::Error,
             Reason::Failed(_) | Reason::Budget(_) | Reason::NoNetlink(_) | Reason::UnmappedUser => {
                 Level::Warn
             }
@@ -40,13 +43,24 @@ impl State {
     /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first.
     #[cold]
     pub fn hand_back(&mut self, reason: Reason) {
+        if let Path::Native(_) = self.path {
+            return self.log(
+                Level::Warn,
+                format_args!("native mode has no TCP to go back to, though {reason}"),
+            );
+        }
         let is_open =
             matches!(&self.path, Path::Tcp(search) if search.is_open()) || self.link().is_some();
         if is_open && !process::owns_memory() {
             // A `vfork` child must not close its parent's descriptors. Stopping wakes the parent,
             // which does the rest.
-            if let Some(link) = self.link() {
-                let _ = link.stream.stop();
+            match self.link() {
+                Some(link) if link.stream.is_on_card() => {
+                    link.is_evicted = true;
+                    self.nudge_service();
+                }
+                Some(link) => _ = link.stop(),
+                None => {}
             }
             return self.explain(reason);
         }
@@ -62,7 +76,7 @@ impl State {
         match &mut self.path {
             Path::Tcp(search) => search.pause(),
             Path::Rings(_) => self.hand_back(Reason::Budget("descriptors")),
-            Path::Draining(_) => {}
+            Path::Draining(_) | Path::Native(_) => {}
         }
     }
 
@@ -71,33 +85,44 @@ impl State {
     pub(super) fn retire(&mut self, reset: bool) {
         let fd = self.fd();
         let Some(link) = self.link() else { return };
-        let stream = &mut link.stream;
-        let is_whole = stream.stop() == Freeze::Done && stream.fault().is_none();
-        let (fault, received, sent) = (
-            stream.fault(),
-            stream.inbound().received(),
-            stream.outbound().sent(),
-        );
-        let mut leftover = Leftover::new(stream, link.upgrades);
-        if reset || !is_whole && received + sent > 0 {
+        let is_whole = link.stop();
+        let mut leftover = Box::new(Leftover::new(&link.stream, link.upgrades));
+        let fault = link.stream.fault().map(Reason::Fault);
+        if reset || !is_whole {
             // A reader that is in the kernel has no way to what we would take from there.
-            if stream.inbound().is_offering() {
+            if link.stream.inbound().is_offering() {
                 leftover.absorb(fd);
             }
+            let lacks_input = link.stream.is_on_card() && link.stream.may_lack_input();
             tcp::reset(fd);
+            self.owes_reset = lacks_input && !glance_at(fd).contains(PollFlags::ERR);
         }
-        let doorbell = self.doorbell();
-        self.watches
-            .iter()
-            .for_each(|watch| watch.forget_doorbell(doorbell));
-        self.counters.ring_received += received;
-        self.counters.ring_sent += sent;
-        self.path = Path::Draining(Box::new(leftover));
-        if let Some(fault) = fault {
-            self.explain(Reason::Fault(fault));
+        if let Path::Rings(mut link) = std::mem::replace(&mut self.path, Path::Draining(leftover)) {
+            link.stream.disconnect();
+            self.counters.ring_received += link.stream.inbound().received();
+            self.counters.ring_sent += link.stream.outbound().sent();
+            if link.stream.is_on_card() {
+                self.nudge_service();
+            }
+            self.bury(link);
+        }
+        if let Some(reason) = fault.or((!is_whole).then_some(Reason::Cut)) {
+            self.explain(reason);
         }
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
+    }
+
+    /// Drops rings that have stopped. A card takes back the event that wakes their sleepers when
+    /// its queue is destroyed, so the last of those does it.
+    pub(super) fn bury(&mut self, link: Box<Link>) {
+        let doorbell = link.doorbell().map(|doorbell| doorbell.as_raw_fd());
+        self.watches
+            .iter()
+            .for_each(|watch| watch.forget_doorbell(doorbell));
+        if link.sleepers > 0 && link.stream.is_on_card() {
+            self.buried.push(link);
+        }
     }
 
     /// Returns wholly to the kernel once nothing is left over.
@@ -116,16 +141,32 @@ impl State {
         }
     }
 
-    /// Bytes that only we can deliver.
+    /// Bytes that only we can deliver, of a connection that the kernel could go on with.
     pub fn unread(&mut self) -> usize {
         match &mut self.path {
-            Path::Tcp(_) => 0,
+            Path::Tcp(_) | Path::Native(_) => 0,
             Path::Rings(link) => link.stream.inbound().unread(),
             Path::Draining(leftover) => leftover.unread(),
         }
     }
 
+    /// Says the farewell of a hand-back that is about to follow, so that many can wait together.
+    pub fn start_leaving(&mut self) {
+        if let Some(link) = self.link().filter(|link| link.stream.is_on_card()) {
+            let _ = link.stream.stop();
+        }
+    }
+
+    /// In a forked child, lets go of what only the parent can use.
+    pub fn leave_parent(&mut self) {
+        self.buried.clear();
+        self.with_native(Native::leave_parent);
+    }
+
     pub fn prepare_to_fork(&mut self) {
+        if self.with_native(Native::prepare_to_fork).is_some() {
+            return;
+        }
         self.hand_back(Reason::Forked);
         self.shared = true;
         if let Path::Draining(leftover) = &mut self.path
@@ -137,10 +178,17 @@ impl State {
 
     /// Other threads and later destructors may go on reading, so nothing is dropped.
     pub fn prepare_to_exit(&mut self) {
-        if let Some(link) = self.link() {
-            let _ = link.stream.stop();
+        if self.any_link().is_some() {
             self.log_ending("open at exit");
-            self.reason = Reason::Closed;
+        }
+        self.close_native();
+        if self.link().is_some_and(|link| !link.stop()) {
+            self.retire(true);
+        }
+        match &mut self.path {
+            Path::Rings(_) => self.reason = Reason::Closed,
+            Path::Tcp(search) if search.is_away() => search.pause(),
+            _ => {}
         }
         self.reset_on_close_if_unread();
     }

@@ -59,6 +59,13 @@ impl Rest {
         }
     }
 
+    /// A copy of what is unread.
+    pub fn of(stream: &Stream) -> Self {
+        let mut bytes = vec![0; stream.inbound().unread()];
+        stream.peek(0, &mut bytes);
+        Self::new(bytes, stream.inbound().lanes().clone())
+    }
+
     fn skip_to(&mut self, position: usize) {
         while let Some(piece) = self.lanes.next(position.saturating_sub(self.position))
             && self.position < position
@@ -70,10 +77,8 @@ impl Rest {
 
 impl Leftover {
     pub fn new(stream: &Stream, upgrades: u32) -> Self {
-        let mut bytes = vec![0; stream.inbound().unread()];
-        stream.peek(0, &mut bytes);
         Self {
-            rest: Rest::new(bytes, stream.inbound().lanes().clone()),
+            rest: Rest::of(stream),
             shared: None,
             upgrades,
         }

@@ -5,13 +5,14 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::engine::Stream;
-use rsocket_verbs::Descriptor;
+use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
 use super::options::Cache;
 use super::patience::Patience;
-use crate::reason::Hindrance;
+use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::Nanos;
+use crate::wait::settle::settle;
 
 /// Rings that may use their large blocks, which bounds the memory that a process commits.
 const MAX_BULK_RINGS: u32 = 1024;
@@ -36,6 +37,8 @@ pub struct Link {
     pub hindrance: Option<Hindrance>,
     pub hindered: u32,
     pub upgrades: u32,
+    /// A `vfork` child has asked the service thread to hand it back.
+    pub is_evicted: bool,
     is_bulk: bool,
 }
 
@@ -53,6 +56,7 @@ impl Link {
             hindrance: Some(Hindrance::NeverRead),
             hindered: 0,
             upgrades,
+            is_evicted: false,
             is_bulk: false,
         }
     }
@@ -76,18 +80,41 @@ impl Link {
         self.is_quiet_for_reading() && self.kernel.contains(PollFlags::OUT)
     }
 
-    /// Returns false if the budget is used up.
-    pub fn go_bulk(&mut self) -> bool {
-        let within_budget = |rings| (rings < MAX_BULK_RINGS).then_some(rings + 1);
-        if !self.is_bulk
-            && BULK_RINGS
-                .fetch_update(Relaxed, Relaxed, within_budget)
-                .is_ok()
-        {
-            self.is_bulk = true;
-            self.stream.go_bulk();
+    /// Fails if the budget, or the memory that the process may lock, is used up.
+    pub fn go_bulk(&mut self) -> Result<(), Reason> {
+        if self.is_bulk {
+            return Ok(());
         }
-        self.is_bulk
+        let within_budget = |rings| (rings < MAX_BULK_RINGS).then_some(rings + 1);
+        BULK_RINGS
+            .fetch_update(Relaxed, Relaxed, within_budget)
+            .map_err(|_| Reason::Budget("large rings"))?;
+        let gone = self.stream.go_bulk();
+        self.is_bulk = gone.is_ok();
+        BULK_RINGS.fetch_sub(gone.is_err().into(), Relaxed);
+        Ok(gone?)
+    }
+
+    /// Waits until a spill or a shutdown has landed, or the stream is over.
+    #[inline]
+    pub fn let_land(&mut self) {
+        let stream = &mut self.stream;
+        let has_landed = stream.has_landed()
+            || settle(|| {
+                stream.attend();
+                stream.has_landed() || stream.is_over()
+            });
+        if !has_landed {
+            stream.abort();
+        }
+    }
+
+    /// Leaves the rings, and returns whether no byte was lost.
+    pub fn stop(&mut self) -> bool {
+        if !settle(|| self.stream.stop() == Freeze::Done) {
+            self.stream.abort();
+        }
+        self.stream.is_whole()
     }
 }
 

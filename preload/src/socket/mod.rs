@@ -2,21 +2,25 @@
 //!
 //! Its [`Path`] starts as TCP, becomes rings once the connection is busy and the peer is found, and
 //! goes back through draining when either end hands back. Everything done under a socket's lock is
-//! brief; waiting happens outside it.
+//! brief, or a card's round trip; waiting for the peer's program happens outside it.
 
 mod blocking;
 mod hand_back;
 mod leftover;
 mod link;
 mod merge;
+mod native;
 mod options;
 mod patience;
+mod quest;
 mod readiness;
 mod receive;
+mod room;
 mod scatter;
 mod search;
 mod send;
 mod sleeper;
+mod tending;
 mod transfer;
 mod upgrade;
 
@@ -27,6 +31,7 @@ use std::time::Duration;
 
 use leftover::Leftover;
 use link::Link;
+pub use native::Native;
 pub use scatter::Scatter;
 use search::Search;
 pub use sleeper::Sleeper;
@@ -36,11 +41,13 @@ use crate::epoll::Watch;
 use crate::reason::Reason;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
+use crate::sys::tcp;
 
 pub struct Socket {
     state: Lock<State>,
     /// Held by a send that has to let go of `state` midway, to keep other threads' bytes out of it.
     turn: Lock<()>,
+    pub is_native: bool,
 }
 
 enum Path {
@@ -48,6 +55,8 @@ enum Path {
     Rings(Box<Link>),
     /// The rings are gone, and some of their bytes have yet to be read.
     Draining(Box<Leftover>),
+    /// For the whole life of a socket that was made in native mode.
+    Native(Box<Native>),
 }
 
 /// Bytes that the program has moved.
@@ -73,6 +82,13 @@ pub struct State {
     kernel_writers: u32,
     evidence: upgrade::Evidence,
     write_shut: bool,
+    /// It came from `accept`, and so is the end that calls the other through a card.
+    pub was_accepted: bool,
+    /// Ring bytes were lost, and the kernel's socket was past being reset. End of file must not show.
+    owes_reset: bool,
+    /// Rings on a card that have stopped, kept until those who sleep on their doorbells have woken.
+    #[allow(clippy::vec_box)]
+    buried: Vec<Box<Link>>,
     /// Another process may hold it too.
     shared: bool,
     /// The program's `SO_LINGER`, while unread bytes at exit have us set it to reset.
@@ -95,6 +111,9 @@ impl Socket {
             kernel_writers: 0,
             evidence: upgrade::Evidence::default(),
             write_shut: false,
+            was_accepted: false,
+            owes_reset: false,
+            buried: Vec::new(),
             shared: false,
             own_linger: None,
             watches: Vec::new(),
@@ -102,7 +121,17 @@ impl Socket {
         Self {
             state: Lock::new(state),
             turn: Lock::new(()),
+            is_native: false,
         }
+    }
+
+    pub fn native(fd: RawFd, native: Box<Native>) -> Self {
+        let socket = Self {
+            is_native: true,
+            ..Self::new(fd, Reason::NotBusy)
+        };
+        socket.lock().path = Path::Native(native);
+        socket
     }
 
     #[inline]
@@ -153,13 +182,23 @@ impl State {
         }
     }
 
+    /// The rings beside TCP, or those of a native connection.
+    #[inline]
+    fn any_link(&mut self) -> Option<&mut Link> {
+        match &mut self.path {
+            Path::Rings(link) => Some(link),
+            Path::Native(native) => native.link(),
+            _ => None,
+        }
+    }
+
     /// Whether reads and waits are ours to do, because bytes may be where the kernel cannot see them.
     #[inline]
     pub fn reads_ring(&self) -> bool {
         match &self.path {
             Path::Tcp(_) => false,
             Path::Rings(link) => link.stream.inbound().is_offering(),
-            Path::Draining(_) => true,
+            Path::Draining(_) | Path::Native(_) => true,
         }
     }
 
@@ -168,6 +207,7 @@ impl State {
     pub fn ring_received(&self) -> u64 {
         match &self.path {
             Path::Rings(link) => self.counters.ring_received + link.stream.inbound().received(),
+            Path::Native(native) => native.totals().1,
             _ => self.counters.ring_received,
         }
     }
@@ -213,9 +253,20 @@ impl State {
 
     fn close(&mut self) {
         self.log_ending("closed");
+        self.close_native();
         self.retire(false);
         self.reset_on_close_if_unread();
         (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
+    }
+
+    fn close_native(&mut self) {
+        let fd = self.fd();
+        if self
+            .with_native(|native| native.close(tcp::resets_on_close(fd)))
+            .is_some()
+        {
+            self.nudge_service();
+        }
     }
 
     fn log_ending(&self, ending: &str) {
@@ -236,6 +287,10 @@ impl State {
                 link.hindrance
                     .as_ref()
                     .map(|hindrance| ("with its input on TCP", hindrance as &dyn Display))
+            }
+            Path::Native(native) => {
+                ring_sent = native.totals().0;
+                None
             }
             _ => Some(("on TCP", &self.reason as &dyn Display)),
         };

@@ -144,12 +144,17 @@ impl Socket {
 
     pub fn shutdown(&self, how: c_int, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
         let mut state = self.lock();
+        if self.is_native {
+            return state.shut_native_down(how).map(|()| 0);
+        }
         match how {
             libc::SHUT_WR => {
                 // The message comes first, so that the peer does not take our FIN for a death.
                 if let Some(link) = state.link() {
                     link.stream.shutdown();
+                    link.let_land();
                 }
+                state.poll_ring();
                 state.write_shut = true;
             }
             libc::SHUT_RD | libc::SHUT_RDWR => {
@@ -165,7 +170,7 @@ impl Socket {
 
 impl State {
     fn forget_options(&mut self) {
-        if let Some(link) = self.link() {
+        if let Some(link) = self.any_link() {
             link.options = Cache::default();
         }
     }
@@ -174,7 +179,7 @@ impl State {
     pub(super) fn is_nonblocking(&mut self) -> bool {
         let fd = self.fd();
         let ask = || has_flag(fd, OFlags::NONBLOCK);
-        self.link().map_or_else(ask, |link| {
+        self.any_link().map_or_else(ask, |link| {
             *link.options.nonblocking.get_or_insert_with(ask)
         })
     }
@@ -182,7 +187,7 @@ impl State {
     pub(super) fn receive_timeout(&mut self) -> Deadline {
         let fd = self.fd();
         let ask = || timeout(fd, Timeout::Recv);
-        self.link().map_or_else(ask, |link| {
+        self.any_link().map_or_else(ask, |link| {
             *link.options.receive_timeout.get_or_insert_with(ask)
         })
     }
@@ -190,7 +195,7 @@ impl State {
     pub(super) fn send_timeout(&mut self) -> Deadline {
         let fd = self.fd();
         let ask = || timeout(fd, Timeout::Send);
-        self.link().map_or_else(ask, |link| {
+        self.any_link().map_or_else(ask, |link| {
             *link.options.send_timeout.get_or_insert_with(ask)
         })
     }

@@ -3,6 +3,8 @@
 //! Waiting too little leaves a fast sender on TCP. Waiting too long stalls a program that TCP would
 //! have served from its buffers. So a connection may lose to waiting about as much time as TCP
 //! would have cost it: each byte sent earns a little, and each fruitless wait is paid for.
+//!
+//! The times here suit a link that answers within microseconds. On a slower one they are stretched.
 
 use rsocket::engine::Cursor;
 
@@ -23,6 +25,8 @@ const FREE_WAIT: Nanos = MILLISECOND;
 /// tried briefly, and after twice as many chances each time.
 const HABIT: u32 = 3;
 const MOST_STALLS: u32 = 7;
+const QUICK_ROUND_TRIP: Nanos = 20 * MICROSECOND;
+const MOST_STRETCH: u64 = 128;
 
 #[derive(Default)]
 pub struct Patience {
@@ -34,6 +38,9 @@ pub struct Patience {
     /// Recent waits in which the reader stood still, and the chances to pass up because of them.
     stalls: u32,
     skips: u32,
+    /// When a card was asked to read the cursor, and the shortest that it has taken over that.
+    asked: Option<Nanos>,
+    round_trip: Option<Nanos>,
 }
 
 fn progress(from: Cursor, to: Cursor) -> u64 {
@@ -42,12 +49,35 @@ fn progress(from: Cursor, to: Cursor) -> u64 {
         .saturating_add(to.tcp.wrapping_sub(from.tcp))
 }
 
-/// Whether a reader that came this far in `time` is fast enough to wait for.
-pub fn is_keeping_up(from: Cursor, to: Cursor, time: Nanos) -> bool {
-    progress(from, to) >= PROGRESS.max(time / SLOWEST_PER_BYTE)
-}
-
 impl Patience {
+    pub fn note_question(&mut self, now: Nanos) {
+        self.asked.get_or_insert(now);
+    }
+
+    pub fn note_answer(&mut self, now: Nanos) {
+        if let Some(asked) = self.asked.take() {
+            self.note_round_trip(now - asked);
+        }
+    }
+
+    fn note_round_trip(&mut self, time: Nanos) {
+        self.round_trip = Some(self.round_trip.map_or(time, |shortest| shortest.min(time)));
+    }
+
+    fn stretch(&self) -> u64 {
+        (self.round_trip.unwrap_or(0) / QUICK_ROUND_TRIP).clamp(1, MOST_STRETCH)
+    }
+
+    /// Whether a reader that came this far in `time` is fast enough to wait for.
+    pub fn is_keeping_up(&self, from: Cursor, to: Cursor, time: Nanos) -> bool {
+        progress(from, to) >= PROGRESS.max(time / self.stretch() / SLOWEST_PER_BYTE)
+    }
+
+    /// The reader had stopped when it was last waited for.
+    pub fn has_given_up(&self) -> bool {
+        self.gave_up_at.is_some()
+    }
+
     #[inline]
     pub fn earn(&mut self, bytes: usize) {
         self.savings =
@@ -67,19 +97,20 @@ impl Patience {
             return None;
         }
         Some(match self.stalls {
-            HABIT.. => BASE,
+            HABIT.. => BASE * self.stretch(),
             // One slow client must not hold up an event loop.
-            _ if self.is_overdrawn && !may_block => self.savings,
+            _ if self.is_overdrawn && !may_block => self.savings * self.stretch(),
             _ => self.extension(),
         })
     }
 
     /// How much longer a call that may block waits for a reader that is moving.
     pub fn extension(&self) -> Nanos {
-        BASE + self.savings
+        (BASE + self.savings) * self.stretch()
     }
 
     pub fn got_room(&mut self, waited: Nanos, may_block: bool) {
+        let waited = waited / self.stretch();
         self.spend(if may_block {
             waited.saturating_sub(FREE_WAIT)
         } else {
@@ -89,7 +120,7 @@ impl Patience {
     }
 
     pub fn gave_up(&mut self, waited: Nanos, cursor: Cursor, has_moved: bool) {
-        self.spend(waited);
+        self.spend(waited / self.stretch());
         self.gave_up_at = Some(cursor);
         self.stalls = if has_moved {
             0
@@ -146,6 +177,18 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_link_stretches_the_waits_by_its_quickest_round_trip() {
+        let mut patience = Patience::default();
+        patience.note_round_trip(50 * MILLISECOND);
+        assert_eq!(patience.allowance(at(0), true), Some(BASE * MOST_STRETCH));
+        patience.note_round_trip(10 * QUICK_ROUND_TRIP);
+        patience.note_round_trip(MILLISECOND);
+        assert_eq!(patience.allowance(at(0), true), Some(BASE * 10));
+        patience.note_round_trip(MICROSECOND);
+        assert_eq!(patience.allowance(at(0), true), Some(BASE));
+    }
+
+    #[test]
     fn a_long_stream_earns_a_bounded_wait() {
         let mut patience = Patience::default();
         patience.earn(1 << 30);
@@ -154,10 +197,9 @@ mod tests {
 
     #[test]
     fn a_reader_that_trickles_uses_up_a_blocking_senders_savings_too() {
-        assert!(
-            !is_keeping_up(at(0), at(48 << 10), MOST) && is_keeping_up(at(0), at(48 << 10), BASE)
-        );
         let mut patience = Patience::default();
+        let keeps_up = |time| patience.is_keeping_up(at(0), at(48 << 10), time);
+        assert!(!keeps_up(MOST) && keeps_up(BASE));
         patience.earn(1 << 30);
         (0..2).for_each(|_| patience.got_room(6 * MILLISECOND, true));
         assert_eq!(patience.allowance(at(0), true), Some(BASE));

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use rustix::event::PollFlags;
 
 use super::merge::Source;
-use super::{Path, State};
+use super::{Native, Path, State};
 use crate::reason::Reason;
 use crate::runtime::clock;
 use crate::sys::sleep::{events_of, glance, watch};
@@ -18,6 +18,10 @@ impl State {
     pub fn doorbell(&self) -> Option<RawFd> {
         match &self.path {
             Path::Rings(link) => link.doorbell().map(|doorbell| doorbell.as_raw_fd()),
+            Path::Native(native) => native
+                .stream()?
+                .doorbell()
+                .map(|doorbell| doorbell.as_raw_fd()),
             _ => None,
         }
     }
@@ -25,19 +29,11 @@ impl State {
     /// The socket's events. It makes no system call if [`Self::is_quiet`].
     #[inline]
     pub fn readiness(&mut self) -> PollFlags {
-        self.poll_ring();
-        let mut events = if self.is_quiet() {
-            PollFlags::OUT
-        } else {
-            self.consult()
-        };
-        let has_ring_bytes = match &mut self.path {
-            Path::Tcp(_) => false,
-            Path::Rings(link) => link.stream.lanes().next(0).is_some(),
-            Path::Draining(leftover) => leftover.with(|rest| rest.lanes().next(0).is_some()),
-        };
-        if has_ring_bytes || events.contains(PollFlags::IN) {
-            events |= PollFlags::IN | PollFlags::RDNORM;
+        let mut events = self
+            .with_native(Native::readiness)
+            .unwrap_or_else(|| self.readiness_beside_tcp());
+        if events.contains(PollFlags::IN) {
+            events |= PollFlags::RDNORM;
         }
         if events.contains(PollFlags::OUT) {
             events |= PollFlags::WRNORM;
@@ -45,10 +41,34 @@ impl State {
         events
     }
 
+    #[inline]
+    fn readiness_beside_tcp(&mut self) -> PollFlags {
+        self.poll_ring();
+        let events = if self.is_quiet() {
+            PollFlags::OUT
+        } else {
+            self.consult()
+        };
+        let has_ring_bytes = match &mut self.path {
+            Path::Tcp(_) | Path::Native(_) => false,
+            Path::Rings(link) => link.stream.lanes().next(0).is_some(),
+            Path::Draining(leftover) => leftover.with(|rest| rest.lanes().next(0).is_some()),
+        };
+        if has_ring_bytes {
+            events | PollFlags::IN
+        } else {
+            events
+        }
+    }
+
     /// Whether the ring alone can say what is ready, which makes spinning cheap.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        matches!(&self.path, Path::Rings(link) if link.is_quiet())
+        match &self.path {
+            Path::Rings(link) => link.is_quiet(),
+            Path::Native(native) => native.stream().is_some(),
+            _ => false,
+        }
     }
 
     /// The kernel has signalled something on the socket or its doorbell, so ask before relying on it.
@@ -109,6 +129,13 @@ impl State {
             self.hand_back(Reason::PeerLeft);
         } else if events.contains(PollFlags::PRI) {
             self.hand_back(Reason::Feature("urgent data"));
+        } else if link.stream.is_on_card() {
+            if fin_is_unexplained && link.stream.may_lack_input() {
+                // It was killed, and its last writes may have gone with it.
+                link.stream.abort();
+                self.retire(true);
+                return self.consult();
+            }
         } else if has_hung_up || fin_is_unexplained {
             let sent = link.stream.outbound().sent();
             if link
@@ -139,6 +166,7 @@ impl State {
 
     /// What `FIONREAD` should say.
     pub fn readable_bytes(&mut self) -> usize {
+        self.with_native(Native::readiness);
         self.consult_if_due();
         self.poll_ring();
         if let Some(link) = self.link()
@@ -150,6 +178,7 @@ impl State {
         let queued = self.queued_before_polling();
         match &mut self.path {
             Path::Tcp(_) => tcp::queued(fd),
+            Path::Native(native) => native.unread(),
             Path::Rings(link) => link.stream.lanes().deliverable(queued),
             Path::Draining(leftover) => {
                 leftover.with(|rest| rest.lanes().deliverable(tcp::queued(fd)))

@@ -24,12 +24,12 @@ use crate::wait::spin::Spin;
 const LONG_READ: usize = 256 << 10;
 
 /// One read, across its attempts.
-struct Request<'a> {
+pub struct Request<'a> {
     into: Scatter<'a>,
     peeks: bool,
     /// It returns once it has this much.
-    enough: usize,
-    got: usize,
+    pub enough: usize,
+    pub got: usize,
 }
 
 impl Handle<Socket> {
@@ -57,6 +57,13 @@ impl Handle<Socket> {
             enough,
             got: 0,
         };
+
+        if self.is_native {
+            return match request.into.room() {
+                0 => self.receive_nothing(flags),
+                _ => self.receive_native(&mut request, flags),
+            };
+        }
 
         let mut state = self.lock();
         state.evidence.has_read = true;
@@ -105,6 +112,7 @@ impl Handle<Socket> {
             Ok(0) if state.link().is_some() && state.consult().contains(PollFlags::ERR) => {
                 sockopt::socket_error(borrow(state.fd()))??;
             }
+            Ok(0) if std::mem::take(&mut state.owes_reset) => return Err(Errno::CONNRESET),
             Ok(len @ 1..) if !peeks => state.count_tcp_read(len),
             _ => {}
         }
@@ -213,6 +221,9 @@ impl State {
         if len > 0 && !request.peeks {
             self.count_tcp_read(len);
         }
+        if verdict == Ok(0) && std::mem::take(&mut self.owes_reset) {
+            return Some(Err(Errno::CONNRESET));
+        }
         Some(verdict).filter(|&verdict| verdict != Err(Errno::AGAIN))
     }
 
@@ -269,7 +280,12 @@ impl State {
 
 /// Returns what was taken, which for a peek is nothing.
 #[inline]
-fn copy(source: &mut impl Source, fd: RawFd, queued: usize, request: &mut Request<'_>) -> Copied {
+pub fn copy(
+    source: &mut impl Source,
+    fd: RawFd,
+    queued: usize,
+    request: &mut Request<'_>,
+) -> Copied {
     if request.peeks {
         request.got = merge::preview(source, fd, queued, &mut request.into.clone());
         return Copied::default();

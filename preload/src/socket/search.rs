@@ -1,7 +1,8 @@
 //! Finds the other end of a busy connection, a step at a time, from inside the program's own calls.
 //!
-//! Both ends do the same: call the meeting place, and listen there if nobody answers. No step
-//! waits, and the steps grow further apart while nothing comes of them.
+//! On one host both ends do the same: call the meeting place, and listen there if nobody answers.
+//! No step waits, and the steps grow further apart while nothing comes of them. A search through a
+//! card is an errand for the service thread.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -11,8 +12,12 @@ use rsocket::protocol::{Dialect, Geometry};
 use rsocket::settings::Upgrade;
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 
+use super::Socket;
+use super::quest::{Ends, Errand};
+use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::runtime::config;
+use crate::service::Key;
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::tcp;
 
@@ -32,6 +37,7 @@ enum Stage {
         until: u64,
     },
     Shaking(Box<Handshake>),
+    Away(Errand),
 }
 
 pub struct Search {
@@ -47,6 +53,14 @@ pub struct Search {
     next_look: u64,
     /// Earlier upgrades of this connection.
     pub upgrades: u32,
+}
+
+/// The connection that a step is for.
+pub struct Subject<'a> {
+    pub socket: &'a Handle<Socket>,
+    pub fd: RawFd,
+    pub was_accepted: bool,
+    pub addresses: &'a mut Option<(SocketAddr, SocketAddr)>,
 }
 
 pub enum Outcome {
@@ -99,6 +113,7 @@ impl Search {
         self.ticks += 1;
         match self.stage {
             Stage::Idle => self.work() >= self.next_call,
+            Stage::Away(_) => false,
             _ => self.ticks >= self.next_look,
         }
     }
@@ -106,6 +121,20 @@ impl Search {
     /// Whether it holds a descriptor.
     pub fn is_open(&self) -> bool {
         !matches!(self.stage, Stage::Idle)
+    }
+
+    pub fn is_away(&self) -> bool {
+        matches!(self.stage, Stage::Away(_))
+    }
+
+    /// Takes back the errand with this key. Returns false if it had been called off.
+    pub fn end_errand(&mut self, key: Key) -> bool {
+        let is_current = matches!(&self.stage, Stage::Away(errand) if errand.key() == key);
+        if is_current {
+            (self.stage, self.has_listened, self.next_call) =
+                (Stage::Idle, true, 2 * self.work() + BUSY);
+        }
+        is_current
     }
 
     /// It has listened in vain, and only calls now and then.
@@ -126,11 +155,11 @@ impl Search {
         self.next_call = self.next_call.max(self.work() + 1);
     }
 
-    pub fn step(&mut self, fd: RawFd, addresses: &mut Option<(SocketAddr, SocketAddr)>) -> Outcome {
+    pub fn step(&mut self, subject: Subject<'_>) -> Outcome {
         self.next_look = self.ticks + (self.ticks / 8).min(LONGEST_PAUSE);
         let collisions = self.collisions;
         let stepped = match std::mem::replace(&mut self.stage, Stage::Idle) {
-            Stage::Idle => self.begin(fd, addresses),
+            Stage::Idle | Stage::Away(_) => self.begin(subject),
             Stage::Listening { id, until } => self.listen(id, until),
             Stage::Shaking(handshake) => self.shake(handshake),
         };
@@ -146,28 +175,37 @@ impl Search {
         stepped.unwrap_or_else(Outcome::Setback)
     }
 
-    fn begin(
-        &mut self,
-        fd: RawFd,
-        addresses: &mut Option<(SocketAddr, SocketAddr)>,
-    ) -> Result<Outcome, Reason> {
-        *addresses = tcp::addresses(fd);
-        let Some((local, peer)) = *addresses else {
+    fn begin(&mut self, subject: Subject<'_>) -> Result<Outcome, Reason> {
+        *subject.addresses = tcp::addresses(subject.fd);
+        let Some((local, peer)) = *subject.addresses else {
             return Ok(Outcome::Nothing);
         };
-        super::options::check(fd)?;
-        let user = match diag::far_end(local, peer).map_err(Reason::from_netlink)? {
-            FarEnd::Elsewhere => return Err(Reason::PeerElsewhere),
-            FarEnd::Unheld => return Ok(Outcome::Nothing),
-            FarEnd::OwnedBy(user) if diag::is_overflow_user(user) => {
-                return Err(Reason::UnmappedUser);
+        super::options::check(subject.fd)?;
+        match route(local, peer)? {
+            Route::Later => Ok(Outcome::Nothing),
+            Route::SharedMemory { user } => self.meet(local, peer, user),
+            Route::Card => {
+                let ends = Ends {
+                    local,
+                    peer,
+                    was_accepted: subject.was_accepted,
+                    type_of_service: tcp::type_of_service(subject.fd),
+                };
+                self.enter(Stage::Away(Errand::start(subject.socket, ends)?));
+                Err(Reason::NoAnswer)
             }
-            FarEnd::OwnedBy(user) => user,
-        };
+        }
+    }
+
+    fn meet(&mut self, local: SocketAddr, peer: SocketAddr, user: u32) -> Result<Outcome, Reason> {
         let place = Address::Connection { local, peer };
-        if let Some(handshake) = call(place, user)? {
-            self.enter(Stage::Shaking(handshake));
-            return Ok(Outcome::Nothing);
+        match call(place, user)? {
+            Some(Step::Done(stream)) => return Ok(Outcome::Found(stream)),
+            Some(Step::Waiting(handshake)) => {
+                self.enter(Stage::Shaking(handshake));
+                return Ok(Outcome::Nothing);
+            }
+            None => {}
         }
         if !self.has_listened {
             let mut id = Box::new(new_id(user)?);
@@ -213,6 +251,34 @@ impl Search {
     }
 }
 
+enum Route {
+    /// No process holds the far socket yet.
+    Later,
+    SharedMemory {
+        user: u32,
+    },
+    Card,
+}
+
+fn route(local: SocketAddr, peer: SocketAddr) -> Result<Route, Reason> {
+    let (settings, host) = (config::settings(), peer.ip().to_canonical());
+    let providers = settings.providers;
+    let may_use_card = providers.has_devices() && settings.trusts(host) && !host.is_loopback();
+    if may_use_card && !providers.prefers_shm() {
+        return Ok(Route::Card);
+    }
+    match diag::far_end(local, peer) {
+        Ok(FarEnd::Elsewhere) | Err(_) if may_use_card => Ok(Route::Card),
+        Ok(FarEnd::Elsewhere) if settings.trusts(host) => Err(Reason::NoProvider),
+        Ok(FarEnd::Elsewhere) => Err(Reason::PeerElsewhere),
+        _ if !providers.has_shm() => Err(Reason::NoProvider),
+        Err(errno) => Err(Reason::from_netlink(errno)),
+        Ok(FarEnd::Unheld) => Ok(Route::Later),
+        Ok(FarEnd::OwnedBy(user)) if diag::is_overflow_user(user) => Err(Reason::UnmappedUser),
+        Ok(FarEnd::OwnedBy(user)) => Ok(Route::SharedMemory { user }),
+    }
+}
+
 fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
     let mut id = Id::new();
     id.set(Setting::PeerUser(peer_user))?;
@@ -220,24 +286,10 @@ fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
 }
 
 /// `None` if nobody listens.
-fn call(place: Address, peer_user: u32) -> Result<Option<Box<Handshake>>, engine::Error> {
-    let mut id = new_id(peer_user)?;
-    id.resolve_address(place)?;
-    loop {
-        match id.next_event() {
-            Some(Event::AddressResolved) => id.resolve_route()?,
-            Some(Event::RouteResolved) => {
-                if id.probe()? {
-                    return Handshake::connect(id, Dialect::BesideTcp, Geometry::DEFAULT).map(Some);
-                }
-            }
-            Some(Event::Rejected {
-                reason: Rejection::NobodyListens,
-                ..
-            }) => return Ok(None),
-            Some(Event::Rejected { reason, .. }) => return Err(engine::Error::Rejected(reason)),
-            Some(Event::Failed(error)) => return Err(error.into()),
-            _ => return Ok(None),
-        }
+fn call(place: Address, peer_user: u32) -> Result<Option<Step>, engine::Error> {
+    let id = new_id(peer_user)?;
+    match Handshake::call(id, place, &[], Dialect::BesideTcp, Geometry::DEFAULT)?.advance() {
+        Err(engine::Error::Rejected(Rejection::NobodyListens)) => Ok(None),
+        step => step.map(Some),
     }
 }

@@ -7,7 +7,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
-use super::patience::is_keeping_up;
+
 use super::{Path, Socket, State};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -15,7 +15,6 @@ use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::{self, borrow};
-use crate::wait::spin::Spin;
 
 /// A longer write goes to TCP in pieces, so that it can move to the ring on the way.
 pub const PIECE: usize = 256 << 10;
@@ -24,9 +23,9 @@ const TCP_HOLDS: usize = 4 << 20;
 /// How long a write may wait for the ring while another thread waits for it.
 const LONGEST_TURN: Nanos = MILLISECOND;
 /// The most that Linux moves in one call.
-const LONGEST_CALL: usize = 0x7fff_f000;
+pub const LONGEST_CALL: usize = 0x7fff_f000;
 
-const HARMLESS_FLAGS: c_int = libc::MSG_DONTWAIT
+pub const HARMLESS_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_NOSIGNAL
     | libc::MSG_MORE
     | libc::MSG_EOR
@@ -64,10 +63,13 @@ impl Handle<Socket> {
         flags: c_int,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        if data.is_empty() {
+        if data.is_empty() && !self.is_native {
             return kernel();
         }
         sys::cancellation_point();
+        if self.is_native {
+            return self.send_native(&Shield::raise(), data, flags, 0);
+        }
         let mut state = self.lock();
         if flags & !HARMLESS_FLAGS != 0 {
             state.hand_back(Reason::Feature(if flags & libc::MSG_OOB != 0 {
@@ -79,7 +81,7 @@ impl Handle<Socket> {
         state.advance(self);
         state.consult_if_due();
         if let Some(link) = state.link()
-            && data.len() <= link.stream.outbound().room()
+            && data.len() <= link.stream.room()
             && !self.turn.is_held()
             && let sent @ 1.. = link.stream.send(&mut data)
         {
@@ -117,6 +119,9 @@ impl Handle<Socket> {
         flags: c_int,
         sent: usize,
     ) -> Result<usize> {
+        if self.is_native {
+            return self.send_native(shield, data, flags, sent);
+        }
         let request = &mut Request {
             data,
             flags,
@@ -189,77 +194,12 @@ impl Handle<Socket> {
             }
         }
     }
-
-    /// Waits briefly for the reader to free the ring. Returns whether it did.
-    fn wait_for_room(&self, shield: &Shield, needed: usize, may_block: bool) -> bool {
-        let has_room = |state: &mut State| {
-            state.poll_ring();
-            !state.writes_ring()
-                || state
-                    .link()
-                    .is_some_and(|link| link.stream.outbound().room() >= needed)
-        };
-        let (start, mut spin) = (clock::now(), Spin::new());
-        let (mut end, mut seen) = (start, None);
-        loop {
-            let (mut state, now) = (self.lock(), clock::now());
-            let is_ready = has_room(&mut state);
-            let Some(link) = state.link() else {
-                return false;
-            };
-            if is_ready {
-                link.patience.got_room(now - start, may_block);
-                spin.paid();
-                return true;
-            }
-            if now >= end || shield.is_signalled() {
-                let cursor = link.stream.peer_cursor().unwrap_or_default();
-                let has_moved = seen.map(|(seen, allowed)| is_keeping_up(seen, cursor, allowed));
-                let allowance = match has_moved {
-                    _ if shield.is_signalled() => None,
-                    None => link.patience.allowance(cursor, may_block),
-                    Some(true) if may_block && !self.turn.is_contended() => {
-                        Some(link.patience.extension())
-                    }
-                    Some(has_moved) => {
-                        link.patience.gave_up(now - start, cursor, has_moved);
-                        None
-                    }
-                };
-                let Some(allowance) = allowance else {
-                    return false;
-                };
-                (end, seen) = (now + allowance, Some((cursor, allowance)));
-            }
-            drop(state);
-            if !spin.again() {
-                let events = self.sleep(
-                    shield,
-                    PollFlags::empty(),
-                    Some(end.saturating_sub(now)),
-                    has_room,
-                );
-                let mut state = self.lock();
-                if state
-                    .link()
-                    .is_some_and(|link| link.kernel.contains(PollFlags::IN))
-                {
-                    state.consult();
-                }
-                if !events.is_empty() {
-                    return false;
-                }
-            }
-        }
-    }
 }
 
 impl State {
     /// Whether the peer has offered its ring, and we may still use it.
     pub(super) fn writes_ring(&mut self) -> bool {
-        self.link().is_some_and(|link| {
-            link.stream.outbound().is_granted() && link.stream.outbound().is_open()
-        })
+        self.link().is_some_and(|link| link.stream.may_send())
     }
 
     /// Sends what there is room for, up to a piece, and returns how much that was.
@@ -267,7 +207,7 @@ impl State {
         self.poll_ring();
         let before = request.sent;
         while let Some(link) = self.link()
-            && link.stream.outbound().room() >= request.needs().max(1)
+            && link.stream.room() >= request.needs().max(1)
             && !request.data.is_empty()
             && request.sent - before < PIECE
         {
@@ -315,9 +255,14 @@ impl State {
         Ok(())
     }
 
+    /// No byte may go to TCP until those on the ring have landed, or it could overtake them.
     fn spill(&mut self) {
         if let Some(link) = self.link() {
             link.stream.spill();
+            link.let_land();
+            if link.stream.is_over() {
+                self.poll_ring();
+            }
         }
     }
 

@@ -10,7 +10,8 @@ use libc::pollfd;
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 
-use super::{Socket, State};
+use super::link::Link;
+use super::{Path, Socket, State};
 use crate::epoll;
 use crate::runtime::clock::Nanos;
 use crate::runtime::signals::Shield;
@@ -30,12 +31,18 @@ impl State {
     /// Has the peer ring the doorbell with its next message. Look at the ring again afterwards.
     /// Returns false if the doorbell is still ringing for other threads.
     pub fn arm(&mut self) -> bool {
-        let Some(link) = self.link() else { return true };
+        let is_native = matches!(self.path, Path::Native(_));
+        let Some(link) = self.any_link() else {
+            return true;
+        };
         let silences = link.has_rung && link.sleepers == 0;
         if silences {
             link.has_rung = false;
             if !link.stream.answer_doorbell() {
                 link.kernel |= PollFlags::IN;
+                if is_native || link.stream.is_on_card() {
+                    link.stream.attend();
+                }
             }
         }
         link.stream.arm();
@@ -47,7 +54,7 @@ impl State {
     }
 
     pub fn note_doorbell(&mut self) {
-        if let Some(link) = self.link() {
+        if let Some(link) = self.any_link() {
             link.has_rung = true;
         }
     }
@@ -61,11 +68,12 @@ impl<'a> Sleeper<'a> {
         }
         let reads_kernel = for_input && !state.reads_ring();
         state.kernel_readers += u32::from(reads_kernel);
-        let doorbell = state.link().and_then(|link| {
+        let doorbell = state.any_link().and_then(|link| {
             let doorbell = link.doorbell().cloned()?;
             link.sleepers += 1;
             Some(doorbell)
         });
+        let doorbell = doorbell.or_else(|| state.with_native(|native| native.bell(for_input))?);
         Some(Self {
             socket,
             doorbell,
@@ -98,14 +106,21 @@ impl Drop for Sleeper<'_> {
         if self.has_news {
             state.expect_news();
         }
-        if let (Some(link), Some(doorbell)) = (state.link(), &self.doorbell)
-            && link
+        let Some(doorbell) = &self.doorbell else {
+            return;
+        };
+        let withdraw = |link: &mut Link| {
+            if link
                 .doorbell()
-                .is_some_and(|current| Arc::ptr_eq(current, doorbell))
-        {
-            link.sleepers -= 1;
-            link.has_rung |= self.has_rung;
-        }
+                .is_some_and(|own| Arc::ptr_eq(own, doorbell))
+            {
+                link.sleepers -= 1;
+                link.has_rung |= self.has_rung;
+            }
+            link.sleepers > 0
+        };
+        state.any_link().map(withdraw);
+        state.buried.retain_mut(|link| withdraw(link));
     }
 }
 
@@ -127,7 +142,10 @@ impl Socket {
             rustix::thread::sched_yield();
             return PollFlags::empty();
         };
-        let mut fds = [watch(fd, interest), sleeper.doorbell()];
+        let mut fds = [
+            watch(if self.is_native { -1 } else { fd }, interest),
+            sleeper.doorbell(),
+        ];
         if !is_ready && fd >= 0 {
             // The caller looks at the shield and the socket again, whatever ended the sleep.
             let _ = sleep(shield, &mut fds, timeout, None);

@@ -26,6 +26,11 @@ impl Handle<Socket> {
         len: usize,
         mut kernel: impl FnMut(Option<&mut i64>, usize) -> Result<usize>,
     ) -> Result<usize> {
+        if self.is_native {
+            let is_readable = is_a(FileType::RegularFile, file);
+            let sent = is_readable.then(|| self.send_file_on_ring(file, offset, len));
+            return sent.flatten().unwrap_or(Err(Errno::INVAL));
+        }
         let mut sent = 0;
         loop {
             let mut state = self.lock();

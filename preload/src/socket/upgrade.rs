@@ -3,12 +3,13 @@
 use std::os::fd::RawFd;
 
 use super::link::Link;
-use super::search::Outcome;
+use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
 use crate::epoll;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::log::Level;
+use crate::service::Key;
 use crate::sys::tcp;
 
 /// A program that finds nothing this often in a row is not sleeping between its reads.
@@ -40,7 +41,7 @@ impl State {
             && search.is_due()
             && !self.reason.is_final()
         {
-            self.search();
+            self.search(socket);
         }
         if self.link().is_some() && !self.reads_ring() {
             self.try_offer(socket, None);
@@ -52,14 +53,15 @@ impl State {
     pub(super) fn is_hopeful(&self) -> bool {
         match &self.path {
             Path::Rings(_) => true,
-            _ if self.reason.is_final() || self.reason == Reason::PeerElsewhere => false,
+            _ if self.reason.is_final() => false,
+            _ if matches!(self.reason, Reason::PeerElsewhere | Reason::NoProvider) => false,
             Path::Tcp(search) => !search.has_given_up(),
-            Path::Draining(_) => true,
+            Path::Draining(_) | Path::Native(_) => true,
         }
     }
 
     #[cold]
-    fn search(&mut self) {
+    fn search(&mut self, socket: &Handle<Socket>) {
         if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
             return self.hand_back(Reason::StandardStream);
         }
@@ -67,22 +69,44 @@ impl State {
         let Path::Tcp(search) = &mut self.path else {
             return;
         };
-        match search.step(fd, &mut self.addresses) {
-            Outcome::Nothing => {}
-            Outcome::Setback(reason) => self.explain(reason),
-            Outcome::Found(stream) => {
-                let provider = stream.provider();
-                let mut link = Box::new(Link::new(stream, search.upgrades + 1));
-                if search.is_bulky() {
-                    link.go_bulk();
-                }
-                if self.write_shut {
-                    link.stream.shutdown();
-                }
-                (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
-                self.log(Level::Info, format_args!("upgraded, on {provider}"));
-            }
+        let outcome = search.step(Subject {
+            socket,
+            fd,
+            was_accepted: self.was_accepted,
+            addresses: &mut self.addresses,
+        });
+        self.take_outcome(outcome);
+    }
+
+    /// Takes what the service thread has found, unless the errand has been called off.
+    pub(super) fn end_errand(&mut self, key: Key, outcome: Outcome) {
+        if let Path::Tcp(search) = &mut self.path
+            && search.end_errand(key)
+        {
+            self.take_outcome(outcome);
         }
+    }
+
+    fn take_outcome(&mut self, outcome: Outcome) {
+        let (stream, search) = match (outcome, &self.path) {
+            (Outcome::Found(stream), Path::Tcp(search)) => (stream, search),
+            (Outcome::Setback(reason), _) => return self.explain(reason),
+            _ => return,
+        };
+        if stream.is_on_card()
+            && let Err(errno) = self.call_service()
+        {
+            return self.explain(Reason::from_service(errno));
+        }
+        let provider = stream.provider();
+        let mut link = Box::new(Link::new(stream, search.upgrades + 1));
+        if search.is_bulky() {
+            // If the small ring proves too small, that is tried again and reported.
+            let _ = link.go_bulk();
+        }
+        link.stream.greet(self.write_shut);
+        (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
+        self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }
 
     /// Offers our ring to the peer, if nothing can be waiting where the ring could not wake it.
@@ -178,8 +202,7 @@ impl State {
             return;
         }
         let Some(link) = self.link() else { return };
-        let outbound = link.stream.outbound();
-        if !outbound.needs_mark() || outbound.room() == 0 {
+        if !link.stream.outbound().needs_mark() || link.stream.room() == 0 {
             return;
         }
         if tcp::written(fd) != Ok(counted) {
@@ -205,17 +228,18 @@ impl State {
     fn attend(&mut self) {
         let Some(link) = self.link() else { return };
         if link.stream.is_over() {
-            return self.hand_back(Reason::PeerLeft);
+            let shortage = link.stream.take_shortage();
+            return self.hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));
         }
         if link.stream.inbound().wants_bulk()
-            && !link.go_bulk()
-            && link.stream.inbound().lanes().expects_tcp()
+            && let Err(reason) = link.go_bulk()
+            && (link.stream.inbound().lanes().expects_tcp() || link.stream.is_on_card())
         {
             // The sender would wait in vain for room before each large message.
-            return self.hand_back(Reason::Budget("large rings"));
+            return self.hand_back(reason);
         }
         // Marking before there is anything to send spares the peer asking TCP about an idle direction.
-        if !link.has_marked && link.stream.outbound().room() > 0 {
+        if !link.has_marked && link.stream.room() > 0 {
             self.try_mark();
         }
     }

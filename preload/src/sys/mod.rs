@@ -1,15 +1,25 @@
 //! Our own system calls. None goes through a hook.
 #![allow(unsafe_code)]
 
+pub mod bell;
 pub mod diag;
 pub mod errno;
 pub mod shared;
 pub mod sleep;
 pub mod tcp;
+pub mod thread;
 
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
+
+use rsocket_verbs::Descriptor;
+use rustix::io::{Errno, Result};
+
+/// Moves a new descriptor of ours out of the program's way.
+pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
+    Descriptor::transient(fd).keep().map_err(|_| Errno::MFILE)
+}
 
 /// One of the program's descriptors. If the program has closed it, calls on it merely fail.
 #[inline]

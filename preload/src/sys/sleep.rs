@@ -40,6 +40,14 @@ pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
     }
 }
 
+/// The events that a descriptor reports unasked.
+pub fn glance_at(fd: RawFd) -> PollFlags {
+    let mut fds = [watch(fd, PollFlags::empty())];
+    // With one descriptor it needs no memory, and cannot fail.
+    let _ = glance(&mut fds);
+    events_of(&fds[0])
+}
+
 /// Takes an epoll set's events without waiting. It is no cancellation point either.
 pub fn epoll_glance(set: RawFd, events: &mut [libc::epoll_event]) -> Result<usize> {
     let (set, start, room) = (set as usize, events.as_mut_ptr() as usize, events.len());

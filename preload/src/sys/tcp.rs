@@ -9,6 +9,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown, ipproto, sockopt};
 
 use super::{borrow, errno};
+use crate::runtime::real;
 
 /// The start of the kernel's `tcp_info`, as far as we read it.
 #[repr(C)]
@@ -28,9 +29,9 @@ const _: () = assert!(mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info
 fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();
     let mut len = size_of::<T>() as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes. `getsockopt` is not hooked.
+    // SAFETY: the kernel writes at most `len` bytes.
     errno::from_c(unsafe {
-        libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len)
+        real::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len)
     })?;
     if len as usize != size_of::<T>() {
         return Err(Errno::NOPROTOOPT);
@@ -50,6 +51,55 @@ pub fn is_tcp(fd: RawFd) -> bool {
 
 pub fn low_water_mark(fd: RawFd) -> i32 {
     option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1)
+}
+
+/// `IP_TOS`, or IPv6's traffic class if that is set instead.
+pub fn type_of_service(fd: RawFd) -> u8 {
+    let class = option::<i32>(fd, libc::IPPROTO_IPV6, libc::IPV6_TCLASS)
+        .ok()
+        .filter(|&class| class > 0);
+    class
+        .or_else(|| option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok())
+        .unwrap_or(0) as u8
+}
+
+/// A new TCP socket for the program, with the flags of `accept4`.
+pub fn new_socket(is_ipv6: bool, flags: i32) -> Result<usize> {
+    let family = if is_ipv6 {
+        libc::AF_INET6
+    } else {
+        libc::AF_INET
+    };
+    // SAFETY: it takes no pointers.
+    errno::from_c(unsafe { real::socket(family, libc::SOCK_STREAM | flags, 0) })
+}
+
+/// Copies the options that programs expect a connection to get from its listener.
+pub fn inherit_options(listener: RawFd, fd: RawFd) {
+    use libc::*;
+    for (level, name) in [
+        (SOL_SOCKET, SO_RCVTIMEO),
+        (SOL_SOCKET, SO_SNDTIMEO),
+        (SOL_SOCKET, SO_LINGER),
+        (SOL_SOCKET, SO_KEEPALIVE),
+        (SOL_SOCKET, SO_REUSEADDR),
+        (IPPROTO_TCP, TCP_NODELAY),
+        (IPPROTO_IP, IP_TOS),
+    ] {
+        let mut value = [0u64; 2];
+        let (place, mut len) = (value.as_mut_ptr().cast(), size_of_val(&value) as socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes, and then reads as many as it wrote.
+        unsafe {
+            if real::getsockopt(listener, level, name, place, &mut len) == 0 && value != [0; 2] {
+                real::setsockopt(fd, level, name, place, len);
+            }
+        }
+    }
+}
+
+/// Whether `SO_LINGER` asks for a reset at the last `close`.
+pub fn resets_on_close(fd: RawFd) -> bool {
+    sockopt::socket_linger(borrow(fd)) == Ok(Some(Duration::ZERO))
 }
 
 /// This end's address, then the peer's.

@@ -2,6 +2,7 @@
 
 pub mod poll;
 pub mod select;
+pub mod settle;
 pub mod spin;
 
 use crate::runtime::clock::{MICROSECOND, Nanos};

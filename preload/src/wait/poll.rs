@@ -244,6 +244,11 @@ impl<'a> Poll<'a> {
             .chain(self.others.iter().copied());
         self.kernel.clear();
         self.kernel.extend(places.map(|index| self.fds[index]));
+        for (member, entry) in self.members.iter().zip(&mut self.kernel) {
+            if member.socket.is_native {
+                entry.fd = -1;
+            }
+        }
     }
 
     /// Copies the kernel's answers about the other descriptors, and counts those that are ready.

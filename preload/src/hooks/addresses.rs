@@ -1,0 +1,106 @@
+//! Calls about a socket's addresses and state, which are ours to answer in native mode.
+
+use std::net::SocketAddr;
+use std::ptr;
+
+use libc::{c_int, c_void, sockaddr, socklen_t};
+use rustix::io::{Errno, Result};
+use rustix::net::SocketAddrAny;
+
+use crate::descriptors;
+use crate::runtime::real;
+use crate::socket::State;
+use crate::sys::errno::{from_c, to_c};
+
+/// `None` for an address with no family.
+pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
+    let len = len as usize;
+    if !(size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>()).contains(&len) {
+        return Err(Errno::INVAL);
+    }
+    if address.is_null() {
+        return Err(Errno::FAULT);
+    }
+    // SAFETY: the program gave `len` bytes, which an address can hold. The rest of it stays zero.
+    let address = unsafe {
+        let mut copy: libc::sockaddr_storage = std::mem::zeroed();
+        ptr::copy_nonoverlapping(address.cast::<u8>(), (&raw mut copy).cast(), len);
+        // The kernel takes an IPv6 address without its scope, as the oldest programs give it.
+        let least = match c_int::from(copy.ss_family) {
+            libc::AF_UNSPEC => return Ok(None),
+            libc::AF_INET => size_of::<libc::sockaddr_in>(),
+            libc::AF_INET6 => size_of::<libc::sockaddr_in6>() - size_of::<u32>(),
+            _ => return Err(Errno::AFNOSUPPORT),
+        };
+        if len < least {
+            return Err(Errno::INVAL);
+        }
+        SocketAddrAny::read((&raw const copy).cast(), size_of_val(&copy) as socklen_t)
+    };
+    address.try_into().map(Some)
+}
+
+/// Cuts the address to the program's buffer, and gives its whole length.
+pub unsafe fn write_address(
+    address: SocketAddr,
+    into: *mut sockaddr,
+    len: *mut socklen_t,
+) -> Result<usize> {
+    let address = SocketAddrAny::from(address);
+    // SAFETY: the program gave this length, and a buffer that long.
+    unsafe {
+        let len = len.as_mut().ok_or(Errno::FAULT)?;
+        let room = usize::try_from(*len as c_int).map_err(|_| Errno::INVAL)?;
+        if room > 0 && into.is_null() {
+            return Err(Errno::FAULT);
+        } else if room > 0 {
+            let part = room.min(address.addr_len() as usize);
+            ptr::copy_nonoverlapping(address.as_ptr().cast::<u8>(), into.cast(), part);
+        }
+        *len = address.addr_len();
+    }
+    Ok(0)
+}
+
+/// `None` unless the socket is native.
+#[inline]
+fn on_native(fd: c_int, work: impl FnOnce(&mut State) -> Result<usize>) -> Option<c_int> {
+    let socket = descriptors::native_socket(fd)?;
+    Some(to_c(|| work(&mut socket.lock())) as c_int)
+}
+
+hooks! {
+    fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+        on_native(fd, |state| state.bind(read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
+            .unwrap_or_else(|| real::bind(fd, address, len))
+    }
+
+    fn listen(fd: c_int, backlog: c_int) -> c_int {
+        on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
+    }
+
+    fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
+        on_native(fd, |state| write_address(state.local_address()?, address, len))
+            .unwrap_or_else(|| real::getsockname(fd, address, len))
+    }
+
+    fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
+        on_native(fd, |state| write_address(state.peer_address()?, address, len))
+            .unwrap_or_else(|| real::getpeername(fd, address, len))
+    }
+
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
+        let kernel = || real::getsockopt(fd, level, name, value, len);
+        if level != libc::SOL_SOCKET {
+            return kernel();
+        }
+        on_native(fd, |state| {
+            // The kernel checks the arguments, and sets the length.
+            from_c(kernel())?;
+            if let Some(own) = state.native_option(name).filter(|_| *len > 0) {
+                ptr::copy_nonoverlapping(own.to_ne_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
+            }
+            Ok(0)
+        }).unwrap_or_else(kernel)
+    }
+}

@@ -1,0 +1,209 @@
+//! The library's one thread, which exists only while an RDMA card or native mode is in use.
+//!
+//! It does what cannot wait for the program's next call, or would hold that call up: handshakes
+//! between hosts, native listening and connecting, and watching for a dead link, peer or device.
+//! It blocks every signal. A fork waits for its current step, and the child starts with no tasks.
+
+use std::collections::BTreeMap;
+use std::mem::{self, MaybeUninit};
+use std::sync::Arc;
+
+use rsocket_cm::Id;
+use rsocket_verbs::Descriptor;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::{Errno, Result};
+
+use crate::runtime::clock::{self, Nanos, SECOND};
+use crate::runtime::lock::{Guard, Lock};
+use crate::sys::{self, bell::Bell};
+
+/// Every task takes a step at least this often.
+const TICK: Nanos = SECOND;
+const WAKER: Key = 0;
+
+/// Names a task: the address of something that the task keeps allocated.
+pub type Key = usize;
+
+pub trait Task: Send {
+    /// Does what it can without waiting. Returns false once it has nothing more to do.
+    fn step(&mut self, agenda: &mut Agenda<'_>) -> bool;
+}
+
+/// What a task wants to be woken by.
+pub struct Agenda<'a> {
+    epoll: &'a Descriptor,
+    key: Key,
+    due: Nanos,
+}
+
+impl Agenda<'_> {
+    pub fn watch(&mut self, id: &Id) {
+        let data = EventData::new_u64(self.key as u64);
+        for (descriptor, interest) in id.interests() {
+            let flags = EventFlags::from_bits_retain(interest.bits().into()) | EventFlags::ONESHOT;
+            if epoll::modify(self.epoll, descriptor, data, flags).is_err() {
+                // If this fails too, the next tick serves.
+                let _ = epoll::add(self.epoll, descriptor, data, flags);
+            }
+        }
+    }
+
+    pub fn wake_at(&mut self, time: Nanos) {
+        self.due = self.due.min(time);
+    }
+}
+
+/// The descriptors of one thread.
+struct Station {
+    epoll: Descriptor,
+    waker: Bell,
+}
+
+/// What other threads leave for the service. Its lock comes after the sockets'.
+pub struct Desk {
+    /// A thread that finds another's station here, or none, ends.
+    station: Option<Arc<Station>>,
+    orders: Vec<(Key, Option<Box<dyn Task>>)>,
+}
+
+/// Each task, and when its next step is due. Its lock comes before every other.
+pub struct Tasks(BTreeMap<Key, (Box<dyn Task>, Nanos)>);
+
+static TASKS: Lock<Tasks> = Lock::new(Tasks(BTreeMap::new()));
+static DESK: Lock<Desk> = Lock::new(Desk {
+    station: None,
+    orders: Vec::new(),
+});
+
+impl Desk {
+    fn start_thread(&mut self) -> Result<()> {
+        let station = Arc::new(Station {
+            epoll: sys::keep(epoll::create(epoll::CreateFlags::CLOEXEC)?)?,
+            waker: Bell::new()?,
+        });
+        let (data, flags) = (
+            EventData::new_u64(WAKER as u64),
+            EventFlags::IN | EventFlags::ET,
+        );
+        epoll::add(&station.epoll, station.waker.descriptor(), data, flags)?;
+        let own = Arc::clone(&station);
+        sys::thread::spawn(Box::new(move || serve(&own)))?;
+        self.station
+            .replace(station)
+            .inspect(|old| old.waker.ring());
+        Ok(())
+    }
+
+    fn order(&mut self, key: Key, task: Option<Box<dyn Task>>) {
+        if let Some(station) = &self.station {
+            self.orders.push((key, task));
+            station.waker.ring();
+        }
+    }
+}
+
+/// Has `task` take its first step soon, in place of any other with that key.
+pub fn submit(key: Key, task: Box<dyn Task>) -> Result<()> {
+    let mut desk = DESK.lock();
+    if desk.station.is_none() {
+        desk.start_thread()?;
+    }
+    desk.order(key, Some(task));
+    Ok(())
+}
+
+/// Has the task take a step soon, if it exists.
+pub fn nudge(key: Key) {
+    DESK.lock().order(key, None);
+}
+
+/// Hands the tasks to a new thread, which shares the caller's credentials as the kernel requires.
+pub fn replace_thread() {
+    let mut desk = DESK.lock();
+    if desk.station.is_some() {
+        // The old thread goes on if there can be no new one.
+        let _ = desk.start_thread();
+    }
+}
+
+pub fn lock_tasks() -> Guard<'static, Tasks> {
+    TASKS.lock()
+}
+
+pub fn lock_desk() -> Guard<'static, Desk> {
+    DESK.lock()
+}
+
+/// For a forked child, which has the thread's work but not the thread.
+pub fn forget_parents() {
+    let tasks = mem::take(&mut TASKS.lock().0);
+    let mut desk = DESK.lock();
+    let (station, orders) = (desk.station.take(), mem::take(&mut desk.orders));
+    drop(desk);
+    // The thread's own count of its station is never given up here, so its descriptors are closed by hand.
+    if let Some(station) = station {
+        sys::thread::close_orphan(&station.epoll);
+        sys::thread::close_orphan(station.waker.descriptor());
+        mem::forget(station);
+    }
+    drop((tasks, orders));
+}
+
+fn serve(station: &Arc<Station>) {
+    // The tasks may have been another thread's, and have yet to watch through this one.
+    let mut woken: Vec<Key> = TASKS.lock().0.keys().copied().collect();
+    while let Some(due) = take_steps(station, &mut woken) {
+        let mut space = [MaybeUninit::uninit(); 64];
+        let timeout = clock::to_timespec(due.saturating_sub(clock::now()));
+        match epoll::wait(&station.epoll, &mut space, Some(&timeout)) {
+            Ok((ready, _)) => woken.extend(ready.iter().map(|event| event.data.u64() as Key)),
+            Err(Errno::INTR) => {}
+            // The program has closed the descriptor by a call that no hook saw.
+            Err(_) => _ = rustix::thread::nanosleep(&timeout),
+        }
+    }
+}
+
+/// Returns when the next step is due, or `None` if the thread should end.
+fn take_steps(station: &Arc<Station>, woken: &mut Vec<Key>) -> Option<Nanos> {
+    let is_ours = |desk: &Desk| {
+        desk.station
+            .as_ref()
+            .is_some_and(|own| Arc::ptr_eq(own, station))
+    };
+    let (mut tasks, now) = (TASKS.lock(), clock::now());
+    let mut desk = Some(DESK.lock()).filter(|desk| is_ours(desk))?;
+    let orders = mem::take(&mut desk.orders);
+    drop(desk);
+    for (key, task) in orders {
+        tasks.0.extend(task.map(|task| (key, (task, now))));
+        woken.push(key);
+    }
+    for key in woken.drain(..) {
+        tasks.0.entry(key).and_modify(|(_, due)| *due = now);
+    }
+    // Ticks fall together, so that many idle connections cost one waking.
+    let tick = (now / TICK + 1) * TICK;
+    tasks.0.retain(|&key, (task, due)| {
+        if *due > now {
+            return true;
+        }
+        let epoll = &station.epoll;
+        let mut agenda = Agenda {
+            epoll,
+            key,
+            due: tick,
+        };
+        let goes_on = task.step(&mut agenda);
+        *due = agenda.due;
+        goes_on
+    });
+    if let Some(due) = tasks.0.values().map(|&(_, due)| due).min() {
+        return Some(due);
+    }
+    let mut desk = DESK.lock();
+    if is_ours(&desk) && desk.orders.is_empty() {
+        desk.station = None;
+    }
+    is_ours(&desk).then_some(now)
+}

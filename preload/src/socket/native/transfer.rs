@@ -1,0 +1,188 @@
+//! Reading and writing a native socket. With no TCP to spill to, a full ring waits for credits.
+
+use libc::c_int;
+use rsocket::protocol::Gather;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{SendFlags, send};
+
+use super::{Native, Stage};
+use crate::descriptors::Handle;
+use crate::runtime::clock::{Deadline, Nanos};
+use crate::runtime::log::Level;
+use crate::runtime::signals::Shield;
+use crate::socket::blocking::{partial, time_left};
+use crate::socket::receive::{Request, copy};
+use crate::socket::send::{HARMLESS_FLAGS, LONGEST_CALL, PIECE};
+use crate::socket::{Socket, State};
+use crate::sys::borrow;
+use crate::wait::spin::Spin;
+
+/// What one attempt at a read or write came to.
+enum Attempt {
+    Done(Result<usize>),
+    /// It has moved bytes, and could move more at once.
+    Again,
+    Blocked,
+}
+
+impl Native {
+    /// The error that ends a call which has `moved` bytes. One that has some leaves it for the next.
+    fn take_error(&mut self, moved: usize) -> Option<Errno> {
+        if matches!(self.stage, Stage::Orphaned) {
+            let message = "a native connection cannot be used in a forked child";
+            self.news.say(Level::Error, message.into());
+            return Some(Errno::CONNABORTED);
+        }
+        self.error.take_if(|_| moved == 0)
+    }
+
+    #[inline]
+    fn try_receive(&mut self, request: &mut Request<'_>) -> Attempt {
+        self.poll();
+        let before = request.got;
+        let is_ended = match &mut self.stage {
+            Stage::Open(link) => {
+                copy(&mut *link.stream, -1, 0, request);
+                self.read_shut || link.stream.inbound().is_shut()
+            }
+            Stage::Over(rest) => {
+                copy(rest, -1, 0, request);
+                true
+            }
+            Stage::Connecting(_) => false,
+            Stage::Orphaned => true,
+            _ => return Attempt::Done(Err(Errno::NOTCONN)),
+        };
+        if request.got >= request.enough {
+            Attempt::Done(Ok(request.got))
+        } else if is_ended {
+            Attempt::Done(self.take_error(request.got).map_or(Ok(request.got), Err))
+        } else if request.got > before {
+            Attempt::Again
+        } else {
+            Attempt::Blocked
+        }
+    }
+
+    #[inline]
+    fn try_send(&mut self, data: &mut Gather<'_>, sent: &mut usize) -> Attempt {
+        self.poll();
+        let link = match &mut self.stage {
+            Stage::Open(link) if !self.write_shut => link,
+            Stage::Connecting(_) => return Attempt::Blocked,
+            stage => {
+                self.write_shut |= matches!(stage, Stage::Over(_));
+                return Attempt::Done(partial(
+                    *sent,
+                    self.take_error(*sent).unwrap_or(Errno::PIPE),
+                ));
+            }
+        };
+        let before = *sent;
+        while *sent - before < PIECE
+            && let len @ 1.. = link.stream.send(data)
+        {
+            *sent += len;
+        }
+        if data.is_empty() || *sent >= LONGEST_CALL - 2 * PIECE {
+            return Attempt::Done(Ok(*sent));
+        }
+        if *sent > before || link.stream.is_over() {
+            return Attempt::Again;
+        }
+        self.was_full = true;
+        Attempt::Blocked
+    }
+}
+
+impl Handle<Socket> {
+    pub(in crate::socket) fn receive_native(
+        &self,
+        request: &mut Request<'_>,
+        flags: c_int,
+    ) -> Result<usize> {
+        let shield = Shield::raise();
+        let (mut spin, mut deadline) = (Spin::new(), None::<Deadline>);
+        loop {
+            let mut state = self.lock();
+            match state.on_native(|native| Ok(native.try_receive(request)))? {
+                Attempt::Done(result) => {
+                    spin.paid();
+                    return result;
+                }
+                Attempt::Again => std::mem::replace(&mut spin, Spin::new()).paid(),
+                Attempt::Blocked if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() => {
+                    return partial(request.got, Errno::AGAIN);
+                }
+                Attempt::Blocked => {
+                    let deadline = deadline.get_or_insert_with(|| state.receive_timeout());
+                    let arrivals = state.ring_received();
+                    drop(state);
+                    match time_left(&shield, deadline, request.got) {
+                        Err(errno) => return partial(request.got, errno),
+                        Ok(_) if spin.again() => {}
+                        // What a peek has seen keeps the socket readable, so it waits for more to come.
+                        Ok(timeout) => {
+                            self.sleep(&shield, PollFlags::IN, timeout, |state| {
+                                has_any(state, PollFlags::RDHUP)
+                                    || state.ring_received() != arrivals
+                            });
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Goes on with a call that has `sent` bytes already, and returns its new total.
+    pub(in crate::socket) fn send_native(
+        &self,
+        shield: &Shield,
+        mut data: Gather<'_>,
+        flags: c_int,
+        mut sent: usize,
+    ) -> Result<usize> {
+        if flags & !HARMLESS_FLAGS != 0 {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let (mut spin, mut deadline) = (Spin::new(), None::<Deadline>);
+        loop {
+            let mut state = self.lock();
+            match state.on_native(|native| Ok(native.try_send(&mut data, &mut sent)))? {
+                Attempt::Done(Err(Errno::PIPE)) if flags & libc::MSG_NOSIGNAL == 0 => {
+                    // The kernel's socket is not connected, so it raises the signal for us.
+                    return send(borrow(state.fd()), &[], SendFlags::empty());
+                }
+                Attempt::Done(result) => {
+                    spin.paid();
+                    return result;
+                }
+                Attempt::Again => std::mem::replace(&mut spin, Spin::new()).paid(),
+                Attempt::Blocked if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() => {
+                    return partial(sent, Errno::AGAIN);
+                }
+                Attempt::Blocked => {
+                    let deadline = deadline.get_or_insert_with(|| state.send_timeout());
+                    drop(state);
+                    match time_left(shield, deadline, sent) {
+                        Err(errno) => return partial(sent, errno),
+                        Ok(_) if spin.again() => {}
+                        Ok(timeout) => self.sleep_until(shield, PollFlags::OUT, timeout),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sleeps unless the socket has `interest` already. It may wake for no reason.
+    pub(super) fn sleep_until(&self, shield: &Shield, interest: PollFlags, timeout: Option<Nanos>) {
+        self.sleep(shield, interest, timeout, |state| has_any(state, interest));
+    }
+}
+
+fn has_any(state: &mut State, interest: PollFlags) -> bool {
+    state
+        .readiness()
+        .intersects(interest | PollFlags::HUP | PollFlags::ERR)
+}

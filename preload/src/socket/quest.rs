@@ -1,0 +1,223 @@
+//! Finds the other end of a busy connection through an RDMA card, on the service thread.
+//!
+//! The end that connected listens on its own address and port in the RDMA port space, and the end
+//! that accepted calls it there. So the caller is the very worker that holds the connection.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use rsocket::engine::{self, Fault, Handshake, Step, Stream};
+use rsocket::protocol::{Dialect, Geometry};
+use rsocket_cm::{Event, Id, Rejection, Setting};
+
+use super::Socket;
+use super::search::Outcome;
+use crate::descriptors::Handle;
+use crate::reason::Reason;
+use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
+use crate::runtime::config;
+use crate::service::{self, Agenda, Key, Task};
+
+/// The two ends become busy at about the same time, and the caller tries for half of this.
+const LISTENING: Nanos = 60 * SECOND;
+const FIRST_PAUSE: Nanos = 4 * MILLISECOND;
+const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// Starts a request, and is no version of librdmacm's greeting, so that other listeners refuse it.
+const MAGIC: [u8; 4] = *b"rsk1";
+
+/// The connection whose far end is sought.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub was_accepted: bool,
+    pub type_of_service: u8,
+}
+
+impl Ends {
+    /// Names the connection. The manager vouches for the two addresses.
+    fn introduction(self) -> Vec<u8> {
+        let (local, peer) = (self.local.port(), self.peer.port());
+        let ports = if self.was_accepted {
+            [local, peer]
+        } else {
+            [peer, local]
+        };
+        MAGIC
+            .into_iter()
+            .chain(ports.into_iter().flat_map(u16::to_be_bytes))
+            .collect()
+    }
+
+    fn id(self, port: u16) -> rsocket_cm::Result<Id> {
+        let mut id = Id::with_providers(config::settings().providers.without_shm());
+        id.set(Setting::Timeout(STEP_TIMEOUT))?;
+        id.set(Setting::TypeOfService(self.type_of_service))?;
+        let mut address = self.local;
+        address.set_port(port);
+        id.bind(address)?;
+        Ok(id)
+    }
+}
+
+/// The socket's hold on its quest. Dropping it calls the quest off.
+pub struct Errand(Arc<()>);
+
+impl Errand {
+    pub fn start(socket: &Handle<Socket>, ends: Ends) -> Result<Self, Reason> {
+        let errand = Self(Arc::new(()));
+        let quest = Quest {
+            socket: socket.clone(),
+            errand: Arc::downgrade(&errand.0),
+            ends,
+            stage: Some(Stage::Resting(0)),
+            pause: FIRST_PAUSE,
+            ends_at: clock::now() + LISTENING,
+        };
+        service::submit(errand.key(), Box::new(quest)).map_err(Reason::from_service)?;
+        Ok(errand)
+    }
+
+    pub fn key(&self) -> Key {
+        Arc::as_ptr(&self.0).addr()
+    }
+}
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        let key = self.key();
+        self.0 = Arc::new(());
+        service::nudge(key);
+    }
+}
+
+enum Stage {
+    Resting(Nanos),
+    /// Before it listens, an end learns whether its route leads through a usable device.
+    Routing(Box<Id>),
+    /// The id that found the route keeps the device open.
+    Listening(Box<Id>, Box<Id>),
+    Shaking(Box<Handshake>),
+}
+
+enum Progress {
+    Waiting(Stage),
+    Found(Box<Stream>),
+}
+
+struct Quest {
+    socket: Handle<Socket>,
+    errand: Weak<()>,
+    ends: Ends,
+    stage: Option<Stage>,
+    pause: Nanos,
+    ends_at: Nanos,
+}
+
+impl Task for Quest {
+    fn step(&mut self, agenda: &mut Agenda<'_>) -> bool {
+        let Some(stage) = self.stage.take().filter(|_| self.errand.strong_count() > 0) else {
+            return false;
+        };
+        let outcome = match self.advance(stage) {
+            Ok(Progress::Waiting(stage)) => {
+                match self.stage.insert(stage) {
+                    Stage::Resting(until) => agenda.wake_at(*until),
+                    Stage::Routing(id) | Stage::Listening(id, _) => agenda.watch(id),
+                    Stage::Shaking(handshake) => agenda.watch(handshake.id()),
+                }
+                return true;
+            }
+            Ok(Progress::Found(stream)) => Outcome::Found(stream),
+            Err(reason) => Outcome::Setback(reason),
+        };
+        let key = self.errand.as_ptr().addr();
+        self.socket.lock().end_errand(key, outcome);
+        false
+    }
+}
+
+impl Quest {
+    fn advance(&mut self, stage: Stage) -> Result<Progress, Reason> {
+        let ends = self.ends;
+        let next = match stage {
+            Stage::Resting(until) if clock::now() < until => return Ok(Progress::Waiting(stage)),
+            Stage::Resting(_) if ends.was_accepted => Stage::Shaking(Handshake::call(
+                ends.id(0)?,
+                ends.peer.into(),
+                &ends.introduction(),
+                Dialect::BesideTcp,
+                Geometry::DEFAULT,
+            )?),
+            Stage::Resting(_) => {
+                let mut id = Box::new(ends.id(0)?);
+                id.resolve_address(ends.peer)?;
+                Stage::Routing(id)
+            }
+            Stage::Routing(mut route) => match route.next_event() {
+                None => return Ok(Progress::Waiting(Stage::Routing(route))),
+                Some(Event::AddressResolved) => {
+                    let mut listener = Box::new(ends.id(ends.local.port())?);
+                    listener.listen(4)?;
+                    Stage::Listening(listener, route)
+                }
+                Some(event) => return Err(setback(event)),
+            },
+            Stage::Listening(mut listener, route) => match self.hear(&mut listener)? {
+                Some(handshake) => Stage::Shaking(handshake),
+                None => return Ok(Progress::Waiting(Stage::Listening(listener, route))),
+            },
+            Stage::Shaking(handshake) => return self.shake(handshake),
+        };
+        self.advance(next)
+    }
+
+    /// Takes a request that is about our connection, and refuses any other.
+    fn hear(&self, listener: &mut Id) -> Result<Option<Box<Handshake>>, Reason> {
+        let host = |address: SocketAddr| address.ip().to_canonical();
+        // A stranger's flood is taken a little at a time.
+        for event in std::iter::from_fn(|| listener.next_event()).take(16) {
+            let Event::ConnectRequest { id, private_data } = event else {
+                return Err(setback(event));
+            };
+            if id.peer_address().map(host) == Some(host(self.ends.peer))
+                && let Some(greeting) = private_data.strip_prefix(&self.ends.introduction()[..])
+            {
+                let accepted =
+                    Handshake::accept(*id, greeting, Dialect::BesideTcp, Geometry::DEFAULT);
+                return Ok(Some(accepted?));
+            }
+        }
+        if clock::now() > self.ends_at {
+            return Err(Reason::NoAnswer);
+        }
+        Ok(None)
+    }
+
+    fn shake(&mut self, handshake: Box<Handshake>) -> Result<Progress, Reason> {
+        match handshake.advance() {
+            Ok(Step::Done(stream)) => Ok(Progress::Found(stream)),
+            Ok(Step::Waiting(handshake)) => Ok(Progress::Waiting(Stage::Shaking(handshake))),
+            Err(engine::Error::Rejected(Rejection::NobodyListens))
+                if self.pause < LISTENING / 2 =>
+            {
+                let until = clock::now() + self.pause;
+                self.pause *= 4;
+                Ok(Progress::Waiting(Stage::Resting(until)))
+            }
+            Err(
+                engine::Error::Rejected(Rejection::NobodyListens)
+                | engine::Error::Manager(rsocket_cm::Error::TimedOut(_)),
+            ) => Err(Reason::NoAnswer),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn setback(event: Event) -> Reason {
+    match event {
+        Event::Failed(error) | Event::TurnedAway(error) => error.into(),
+        _ => engine::Error::from(Fault::DeviceLost).into(),
+    }
+}

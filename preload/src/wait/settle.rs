@@ -1,0 +1,34 @@
+//! Waiting, with a lock held, for a card to finish a round trip.
+
+use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
+
+/// A round trip on a card is over by then.
+const SPIN: Nanos = 30 * MICROSECOND;
+/// A card gives up on a dead link within about this time. Only a stopped peer takes longer.
+const LIMIT: Nanos = 10 * SECOND;
+
+/// Returns false if `is_done` never held. It leaves the doorbell to the threads that sleep on it.
+#[inline]
+pub fn settle(mut is_done: impl FnMut() -> bool) -> bool {
+    is_done() || keep_asking(&mut is_done)
+}
+
+#[cold]
+fn keep_asking(is_done: &mut dyn FnMut() -> bool) -> bool {
+    let start = clock::now();
+    loop {
+        // Read first, so that a process that was stopped meanwhile still looks once more.
+        let waited = clock::now() - start;
+        if is_done() {
+            return true;
+        }
+        match waited {
+            ..SPIN => std::hint::spin_loop(),
+            SPIN..LIMIT => {
+                let pause = clock::to_timespec((waited / 4).min(5 * MILLISECOND));
+                let _ = rustix::thread::nanosleep(&pause);
+            }
+            LIMIT.. => return false,
+        }
+    }
+}
