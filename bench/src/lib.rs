@@ -1,7 +1,8 @@
 //! `rsocket bench`: runs the same programs on TCP and under the preloaded library, and compares.
 //!
-//! It never links the library and never takes its word: the programs use plain sockets, and the
-//! kernel says which bytes crossed TCP.
+//! It never links that library and never takes its word: the programs use plain sockets, and the
+//! kernel says which bytes crossed TCP. The servers run on this host, or under the server half on
+//! another.
 //!
 //! **This Rust interface is internal to the `rsocket` command** and may change in any release.
 //! The command's flags and its JSON are the stable interface.
@@ -13,8 +14,10 @@ mod machine;
 mod metric;
 mod options;
 mod process;
+mod remote;
 mod report;
 mod round;
+mod server;
 mod sys;
 mod table;
 mod traffic;
@@ -26,5 +29,6 @@ pub use {
     comparison::{Findings, compare},
     endpoint::Endpoint,
     options::Options,
+    remote::serve,
     transport::PreloadLists,
 };

@@ -10,10 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::process::Process;
+use crate::process::{LOOK_INTERVAL, Process};
 
-const START_LIMIT: Duration = Duration::from_secs(20);
-const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+pub const START_LIMIT: Duration = Duration::from_secs(20);
 
 /// A port that is free now, for servers that cannot choose their own.
 pub fn free_port() -> Result<u16> {

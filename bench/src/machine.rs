@@ -4,9 +4,9 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Machine {
     pub kernel: String,
     /// Not every architecture names its processor.
@@ -27,10 +27,6 @@ impl Machine {
             server_cpu,
             client_cpu: cpus.next().unwrap_or(server_cpu),
         })
-    }
-
-    pub fn ends_share_a_cpu(&self) -> bool {
-        self.server_cpu == self.client_cpu
     }
 }
 

@@ -71,6 +71,9 @@ pub struct Summary {
     /// The ratio of the medians. TCP's own summaries have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gain_over_tcp: Option<f64>,
+    /// Only where both sides kept off TCP.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gain_over_librdmacm: Option<f64>,
 }
 
 impl Summary {
@@ -86,6 +89,7 @@ impl Summary {
             max,
             rounds,
             gain_over_tcp: None,
+            gain_over_librdmacm: None,
         })
     }
 }

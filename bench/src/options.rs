@@ -1,12 +1,28 @@
 //! The flags of `rsocket bench`. Each is kept for good.
 
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
+use crate::transport::Transport;
 use crate::workload::{self, Workload};
 
+/// What the client half decides.
+const CLIENT_FLAGS: [&str; 8] = [
+    "workloads",
+    "all",
+    "transports",
+    "rounds",
+    "duration",
+    "upgrade_wait",
+    "json",
+    "client",
+];
+
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("half").args(["server", "client"]))]
 pub struct Options {
     /// What to measure [default: ping-pong stream]
     #[arg(value_name = "WORKLOAD", value_parser = workload_parser())]
@@ -15,6 +31,10 @@ pub struct Options {
     /// Run every workload whose programs are installed
     #[arg(long, conflicts_with = "workloads")]
     pub(crate) all: bool,
+
+    /// What to compare [default: tcp,rsocket; with --client, all that work]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub(crate) transports: Vec<Transport>,
 
     /// Rounds of each workload on each transport
     #[arg(long, value_name = "N", default_value_t = 5)]
@@ -29,14 +49,48 @@ pub struct Options {
     /// Print JSON in place of the table
     #[arg(long)]
     pub(crate) json: bool,
+
+    /// Be the server half: wait for clients on other hosts, one at a time
+    #[arg(long, conflicts_with_all = CLIENT_FLAGS)]
+    pub(crate) server: bool,
+
+    /// End the server half after one client
+    #[arg(long, requires = "half", conflicts_with = "client")]
+    pub(crate) once: bool,
+
+    /// Be the client half: measure against the server half on HOST
+    #[arg(long, value_name = "HOST")]
+    pub(crate) client: Option<String>,
+
+    /// The server half's TCP port; with 0 it picks a free one
+    #[arg(long, default_value_t = 18530, requires = "half")]
+    pub(crate) port: u16,
+
+    /// The address to listen on [default: 127.0.0.1; with --server, all]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "client")]
+    pub(crate) bind: Option<IpAddr>,
+
+    /// With --client or --bind, how long a round of rsocket may take to leave TCP
+    #[arg(long, value_name = "SECONDS", default_value = "10")]
+    #[arg(value_parser = parse_seconds, allow_negative_numbers = true)]
+    pub(crate) upgrade_wait: Duration,
+
+    /// librdmacm's librspreload.so, if it is not in a usual place
+    #[arg(long, value_name = "FILE")]
+    pub(crate) librdmacm: Option<PathBuf>,
+}
+
+impl Options {
+    /// Whether to call [`crate::serve`] in place of [`crate::compare`].
+    pub fn is_server(&self) -> bool {
+        self.server
+    }
 }
 
 fn workload_parser() -> impl TypedValueParser<Value = &'static Workload> {
     let choices = workload::ALL.map(|known| PossibleValue::new(known.name).help(known.about));
-    PossibleValuesParser::new(choices).try_map(|name| {
-        let found = workload::ALL.into_iter().find(|known| known.name == name);
-        found.ok_or("no such workload")
-    })
+    PossibleValuesParser::new(choices)
+        .try_map(|name| Workload::named(&name).ok_or("no such workload"))
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::os::unix::fs::FileExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,6 +16,7 @@ use crate::sys;
 
 /// How much of a failed child's output an error quotes.
 const QUOTED_LINES: usize = 8;
+pub const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Process {
     role: &'static str,
@@ -22,6 +24,9 @@ pub struct Process {
     // Files, not pipes: nobody has to wake up to drain them while a round is timed.
     stdout: File,
     stderr: File,
+    /// Known once the child is reaped.
+    cpu_time: Duration,
+    uncounted_cpu_time: Duration,
 }
 
 impl Process {
@@ -30,7 +35,7 @@ impl Process {
         let stderr = File::from(memfd_create("stderr", MemfdFlags::CLOEXEC)?);
         sys::confine(&mut command, cpu);
         let child = command
-            .stdin(Stdio::null())
+            .stdin(Stdio::piped())
             .stdout(stdout.try_clone()?)
             .stderr(stderr.try_clone()?)
             .spawn()
@@ -40,6 +45,8 @@ impl Process {
             child,
             stdout,
             stderr,
+            cpu_time: Duration::ZERO,
+            uncounted_cpu_time: Duration::ZERO,
         })
     }
 
@@ -56,12 +63,43 @@ impl Process {
         Ok(ready? > 0)
     }
 
-    /// Waits for the child to succeed, and returns its standard output.
-    pub fn finish(mut self, limit: Duration) -> Result<String> {
+    /// Waits for a line of output that starts with `word`, and returns the rest of that line.
+    pub fn await_word(&mut self, word: &str, limit: Duration) -> Result<String> {
+        let started = Instant::now();
+        while started.elapsed() < limit {
+            let has_ended = self.ends_within(LOOK_INTERVAL)?;
+            let mut start = [0; 4096];
+            let length = self.stdout.read_at(&mut start, 0)?;
+            let output = String::from_utf8_lossy(&start[..length]);
+            let mut lines = output.split_inclusive('\n');
+            if let Some(rest) = lines.find_map(|line| line.strip_prefix(word)?.strip_suffix('\n')) {
+                return Ok(rest.trim().to_owned());
+            }
+            if has_ended {
+                return Err(self.failure(&format!("ended before it {word}")));
+            }
+        }
+        Err(self.failure(&format!("had not {word} after {limit:.0?}")))
+    }
+
+    /// Leaves what the child has used so far out of [`Self::cpu_time`].
+    pub fn restart_cpu_time(&mut self) -> Result<()> {
+        self.uncounted_cpu_time = sys::cpu_time_of(self.id()).context("cannot read a CPU clock")?;
+        Ok(())
+    }
+
+    /// User and system time, once the child has been ended.
+    pub fn cpu_time(&self) -> Duration {
+        self.cpu_time.saturating_sub(self.uncounted_cpu_time)
+    }
+
+    /// Ends the child's input, waits for it to succeed, and returns its standard output.
+    pub fn finish(&mut self, limit: Duration) -> Result<String> {
+        self.child.stdin = None;
         if !self.ends_within(limit)? {
             return Err(self.failure(&format!("did not finish in {limit:.0?}")));
         }
-        let status = self.child.wait()?;
+        let status = self.reap()?;
         if !status.success() {
             return Err(self.failure(&format!("failed ({status})")));
         }
@@ -76,7 +114,7 @@ impl Process {
     }
 
     /// What the child wrote to standard error, quoted, once it has been ended.
-    pub fn last_complaints(mut self) -> String {
+    pub fn last_complaints(&mut self) -> String {
         self.stop();
         quote_end(&contents(&self.stderr))
     }
@@ -84,7 +122,14 @@ impl Process {
     fn stop(&mut self) {
         // Both calls know when the child has already been reaped.
         let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.reap();
+    }
+
+    fn reap(&mut self) -> Result<ExitStatus> {
+        let before = sys::reaped_cpu_time();
+        let status = self.child.wait()?;
+        self.cpu_time += sys::reaped_cpu_time()? - before?;
+        Ok(status)
     }
 }
 
@@ -142,8 +187,16 @@ mod tests {
     }
 
     #[test]
+    fn only_a_whole_line_is_an_announcement() {
+        let mut child = shell("echo noise; echo listened 80; printf 'connected 1'");
+        assert_eq!(child.await_word("listened", PATIENCE).unwrap(), "80");
+        let error = child.await_word("connected", PATIENCE).unwrap_err();
+        assert!(error.to_string().contains("ended before it connected"));
+    }
+
+    #[test]
     fn a_child_that_overstays_is_killed_and_reaped() {
-        let child = shell("exec sleep 600");
+        let mut child = shell("exec sleep 600");
         let entry = format!("/proc/{}", child.id());
         let error = child.finish(Duration::from_millis(20)).unwrap_err();
         assert_eq!(error.to_string(), "the client did not finish in 20ms");

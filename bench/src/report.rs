@@ -5,12 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::env;
+use std::net::IpAddr;
 
 use serde::Serialize;
 
 use crate::machine::Machine;
 use crate::metric::{Metric, Summary};
 use crate::options::Options;
+use crate::remote::Host;
 use crate::round::Sample;
 use crate::traffic::Source;
 use crate::transport::Transport;
@@ -25,12 +27,35 @@ const DOMINANT_SHARE: f64 = 0.9;
 pub struct Report {
     pub format_version: u32,
     pub rsocket_version: &'static str,
+    /// Between two halves it is the client's, but for `server_cpu`.
     pub machine: Machine,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<ServerHalf>,
     /// The `RSOCKET_` variables that the preloaded side ran with.
     pub settings: BTreeMap<String, String>,
     pub rounds: u32,
     pub seconds_per_round: f64,
     pub results: Vec<Measurement>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<Skipped>,
+}
+
+#[derive(Serialize)]
+pub struct ServerHalf {
+    pub address: IpAddr,
+    pub same_host: bool,
+    pub rsocket_version: String,
+    pub kernel: String,
+    pub cpu_model: Option<String>,
+    pub settings: BTreeMap<String, String>,
+}
+
+/// A transport that nobody asked for by name, and that could not run.
+#[derive(Serialize)]
+pub struct Skipped {
+    pub workload: &'static str,
+    pub transport: Transport,
+    pub reason: String,
 }
 
 /// One workload, with one set of parameters, on one transport.
@@ -43,6 +68,8 @@ pub struct Measurement {
     /// What was asked for. `path` is what happened.
     pub transport: Transport,
     pub path: Path,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     pub payload_bytes: u64,
     pub tcp_bytes: u64,
     pub tcp_bytes_source: Source,
@@ -56,30 +83,58 @@ pub enum Path {
     Tcp,
     Rsocket,
     Mixed,
+    Verbs,
+}
+
+/// This process's `RSOCKET_` variables.
+pub fn settings() -> BTreeMap<String, String> {
+    env::vars_os()
+        .map(|(name, value)| (name.display().to_string(), value.display().to_string()))
+        .filter(|(name, _)| name.starts_with("RSOCKET_"))
+        .collect()
 }
 
 impl Report {
-    pub fn new(machine: Machine, options: &Options, results: Vec<Measurement>) -> Self {
-        let settings = env::vars_os()
-            .map(|(name, value)| (name.display().to_string(), value.display().to_string()))
-            .filter(|(name, _)| name.starts_with("RSOCKET_"))
-            .collect();
+    pub fn new(machine: Machine, options: &Options) -> Self {
         Self {
             format_version: FORMAT_VERSION,
             rsocket_version: env!("CARGO_PKG_VERSION"),
             machine,
-            settings,
+            server: None,
+            settings: settings(),
             rounds: options.rounds,
             seconds_per_round: options.duration.as_secs_f64(),
-            results,
+            results: Vec::new(),
+            skipped: Vec::new(),
         }
+    }
+
+    pub fn describe_server(&mut self, host: &Host, address: IpAddr, same_host: bool) {
+        self.machine.server_cpu = host.machine.server_cpu;
+        self.server = Some(ServerHalf {
+            address,
+            same_host,
+            rsocket_version: host.rsocket_version.clone(),
+            kernel: host.machine.kernel.clone(),
+            cpu_model: host.machine.cpu_model.clone(),
+            settings: host.settings.clone(),
+        });
+    }
+
+    pub fn ends_share_a_cpu(&self) -> bool {
+        self.server.as_ref().is_none_or(|server| server.same_host)
+            && self.machine.server_cpu == self.machine.client_cpu
     }
 
     /// Whatever makes the figures mean less than they seem to.
     pub fn warnings(&self) -> Vec<String> {
+        let skipped = self.skipped.iter().map(|skipped| {
+            let (name, way) = (skipped.workload, skipped.transport.name());
+            format!("skipped {name} on {way}: {}", skipped.reason)
+        });
         let paths = self.results.iter().filter_map(Measurement::path_warning);
-        let mut warnings: Vec<_> = paths.collect();
-        if self.machine.ends_share_a_cpu() {
+        let mut warnings: Vec<_> = skipped.chain(paths).collect();
+        if self.ends_share_a_cpu() {
             warnings.push("only one CPU is available, so both ends shared it".to_owned());
         }
         warnings
@@ -98,7 +153,11 @@ impl Measurement {
             about: workload.about,
             parameters: workload.parameters,
             transport,
-            path: Path::taken_in(samples),
+            path: match Path::taken_in(samples) {
+                Path::Rsocket if transport == Transport::Verbs => Path::Verbs,
+                path => path,
+            },
+            device: samples.first().and_then(|sample| sample.device.clone()),
             payload_bytes: samples.iter().map(|sample| sample.payload_bytes).sum(),
             tcp_bytes: samples.iter().map(|sample| sample.tcp.bytes).sum(),
             tcp_bytes_source: sources.max().unwrap_or(Source::TcpInfo),
@@ -109,12 +168,32 @@ impl Measurement {
         }
     }
 
-    pub fn compared_with(mut self, tcp: &Self) -> Self {
-        for (metric, summary) in &mut self.metrics {
-            let baseline = tcp.metrics.get(metric);
-            summary.gain_over_tcp = baseline.map(|tcp| metric.gain(summary.median, tcp.median));
+    /// Works out the gains among the sides of one workload.
+    pub fn compare(sides: &mut [Self]) {
+        let medians = |transport, path: Option<Path>| -> BTreeMap<Metric, f64> {
+            let found = sides.iter().filter(|side| {
+                side.transport == transport && path.is_none_or(|path| side.path == path)
+            });
+            let metrics = found.flat_map(|side| &side.metrics);
+            metrics
+                .map(|(&metric, summary)| (metric, summary.median))
+                .collect()
+        };
+        let tcp = medians(Transport::Tcp, None);
+        // Where TCP is the faster, a fall-back on one side would decide this ratio.
+        let librdmacm = medians(Transport::Librdmacm, Some(Path::Rsocket));
+        for side in sides
+            .iter_mut()
+            .filter(|side| side.transport != Transport::Tcp)
+        {
+            let is_rival = side.transport != Transport::Librdmacm && side.path == Path::Rsocket;
+            for (metric, summary) in &mut side.metrics {
+                let median = summary.median;
+                let gain = |baseline: &f64| metric.gain(median, *baseline);
+                summary.gain_over_tcp = tcp.get(metric).map(gain);
+                summary.gain_over_librdmacm = librdmacm.get(metric).filter(|_| is_rival).map(gain);
+            }
         }
-        self
     }
 
     /// The share of the bytes that crossed TCP, in words.
@@ -129,16 +208,29 @@ impl Measurement {
         }
     }
 
+    /// What to shout if the bytes did not go the way that was asked for.
+    pub fn alarm(&self) -> Option<&'static str> {
+        match (self.transport, self.path) {
+            (Transport::Tcp, Path::Tcp) => None,
+            (Transport::Tcp, _) => Some("NOT ON TCP"),
+            (_, Path::Rsocket | Path::Verbs) => None,
+            (Transport::Librdmacm, Path::Tcp) => Some("FELL BACK TO TCP"),
+            (_, Path::Tcp) => Some("STAYED ON TCP"),
+            (_, Path::Mixed) => Some("PARTLY ON TCP"),
+        }
+    }
+
     fn path_warning(&self) -> Option<String> {
-        let problem = match (self.transport, self.path) {
-            (Transport::Tcp, Path::Tcp) | (Transport::Rsocket, Path::Rsocket) => return None,
-            (Transport::Tcp, _) => "the TCP side was NOT ON TCP",
-            (Transport::Rsocket, Path::Tcp) => "the preloaded side STAYED ON TCP",
-            (Transport::Rsocket, Path::Mixed) => "the preloaded side was PARTLY ON TCP",
+        let (side, owner) = match self.transport {
+            Transport::Rsocket => ("preloaded", "rsocket"),
+            Transport::Librdmacm => ("librdmacm", "librdmacm"),
+            other => (other.name(), "rsocket"),
         };
-        let (name, share) = (self.workload, self.tcp_share());
+        let (name, alarm, share) = (self.workload, self.alarm()?, self.tcp_share());
+        let verb = if self.path == Path::Tcp { "" } else { "was " };
         Some(format!(
-            "{name}: {problem} (TCP carried {share} of its bytes), so the gains are not rsocket's"
+            "{name}: the {side} side {verb}{alarm} (TCP carried {share} of its bytes), \
+             so the gains are not {owner}'s"
         ))
     }
 }
@@ -173,10 +265,11 @@ pub mod tests {
     use crate::workload::DEFAULT;
 
     /// Rounds of (median round trip, bytes on TCP out of 10,000).
-    fn measurement(transport: Transport, rounds: &[(f64, u64)]) -> Measurement {
+    pub fn measurement(transport: Transport, rounds: &[(f64, u64)]) -> Measurement {
         let sample = |&(nanoseconds, bytes)| Sample {
             figures: [(Metric::RoundTripP50, nanoseconds)].into(),
             payload_bytes: 10_000,
+            device: None,
             tcp: TcpCount {
                 bytes,
                 source: Source::TcpInfo,
@@ -192,8 +285,9 @@ pub mod tests {
         let rsocket = measurement(
             Transport::Rsocket,
             &[(700.0, tcp_bytes), (900.0, tcp_bytes)],
-        )
-        .compared_with(&tcp);
+        );
+        let mut results = vec![tcp, rsocket];
+        Measurement::compare(&mut results);
         Report {
             format_version: FORMAT_VERSION,
             rsocket_version: "0.1.0",
@@ -206,7 +300,9 @@ pub mod tests {
             settings: [("RSOCKET_UPGRADE".to_owned(), "eager".to_owned())].into(),
             rounds: 2,
             seconds_per_round: 0.5,
-            results: vec![tcp, rsocket],
+            results,
+            server: None,
+            skipped: Vec::new(),
         }
     }
 
@@ -255,6 +351,20 @@ pub mod tests {
         assert!(example(10_002).warnings()[0].contains("STAYED ON TCP (TCP carried 100% "));
         let baseline = measurement(Transport::Tcp, &[(1.0, 0)]);
         assert!(baseline.path_warning().unwrap().contains("NOT ON TCP"));
+    }
+
+    #[test]
+    fn a_fall_back_on_either_side_leaves_no_ratio_to_librdmacm() {
+        let gain = |ours_on_tcp, theirs_on_tcp| {
+            let mut sides = [
+                measurement(Transport::Native, &[(100.0, ours_on_tcp)]),
+                measurement(Transport::Librdmacm, &[(150.0, theirs_on_tcp)]),
+            ];
+            Measurement::compare(&mut sides);
+            sides[0].metrics[&Metric::RoundTripP50].gain_over_librdmacm
+        };
+        assert_eq!(gain(0, 0), Some(1.5));
+        assert_eq!([gain(0, 10_000), gain(10_000, 0), gain(2000, 0)], [None; 3]);
     }
 
     #[test]

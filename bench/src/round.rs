@@ -1,18 +1,21 @@
 //! One round: a fresh server and a fresh client of one workload, on one transport.
 
 use std::collections::BTreeMap;
-use std::process::Command;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::machine::Machine;
+use crate::endpoint::{CONNECTED, SETTLED};
 use crate::metric::Metric;
 use crate::process::{self, Process};
+use crate::server::Servers;
 use crate::traffic::{PortWatch, Source, TcpCount};
-use crate::transport::{PreloadLists, Transport};
-use crate::workload::{Outcome, Setup, Workload};
-use crate::{listener, sys};
+use crate::transport::{Environment, Transport};
+use crate::workload::{Kind, Outcome, Setup, Workload};
+
+/// What any step may take beyond its planned length. librdmacm waits for ever for a dead peer.
+pub const SLACK: Duration = Duration::from_secs(30);
 
 /// What one round measured.
 pub struct Sample {
@@ -20,50 +23,83 @@ pub struct Sample {
     /// The bytes that the programs moved, both ways.
     pub payload_bytes: u64,
     pub tcp: TcpCount,
+    pub device: Option<String>,
+}
+
+pub struct Failure {
+    pub error: anyhow::Error,
+    /// If not, the transport may simply not reach the server.
+    pub had_connected: bool,
 }
 
 /// What all rounds have in common.
-pub struct Conditions<'a> {
-    pub machine: &'a Machine,
-    pub preload: &'a PreloadLists,
+pub struct Conditions {
+    pub servers: Box<dyn Servers>,
+    /// The servers' host. The port means nothing.
+    pub address: SocketAddr,
+    pub environment: Environment,
+    pub client_cpu: usize,
     pub duration: Duration,
+    /// How long to wait for an upgrade that runs in the background, where there may be one.
+    pub upgrade_wait: Option<Duration>,
 }
 
-impl Conditions<'_> {
-    pub fn run_round(&self, workload: &Workload, transport: Transport) -> Result<Sample> {
-        let start = |role, mut command: Command, cpu| {
-            transport.apply(&mut command, self.preload);
-            Process::spawn(role, command, cpu)
-        };
-        let cpu_before = sys::reaped_cpu_time()?;
+/// How long the timed part of a built-in workload may take, with its warm-up.
+pub fn time_limit(duration: Duration) -> Duration {
+    SLACK + 2 * duration
+}
+
+impl Conditions {
+    pub fn run_round(
+        &mut self,
+        workload: &Workload,
+        transport: Transport,
+    ) -> Result<Sample, Failure> {
+        let mut had_connected = false;
+        let sample = self.sample(workload, transport, &mut had_connected);
+        sample.map_err(|error| Failure {
+            error,
+            had_connected,
+        })
+    }
+
+    fn sample(
+        &mut self,
+        workload: &Workload,
+        transport: Transport,
+        had_connected: &mut bool,
+    ) -> Result<Sample> {
         let mut setup = Setup {
-            port: listener::free_port()?,
+            address: self.address,
+            transport,
             duration: self.duration,
+            settle: self.upgrade_wait.map(|wait| match transport {
+                Transport::Rsocket => wait,
+                _ => Duration::ZERO,
+            }),
         };
-        let command = (workload.server)(&setup);
-        let mut server = start("server", command, self.machine.server_cpu)?;
-        setup.port = listener::await_port(&mut server)?;
-        let watch = PortWatch::start(setup.port)?;
+        let port = self.servers.start(workload, &setup)?;
+        setup.address.set_port(port);
+        let is_external = workload.kind == Kind::External;
+        let watch = is_external.then(|| PortWatch::start(port)).transpose()?;
 
-        let client = start("client", (workload.client)(&setup), self.machine.client_cpu)?;
-        let outcome = self.outcome_of(client, workload, &setup);
-        if outcome.is_err() {
-            // A server that fails closes its socket first, and says why only afterwards.
-            server.ends_within(Duration::from_secs(2))?;
-        }
-        let complaints = server.last_complaints();
-        let outcome = outcome.map_err(|error| match complaints.as_str() {
-            "" => error,
-            _ => anyhow!("{error:#}\nthe server said:{complaints}"),
+        let result = self.run_client(workload, &setup, had_connected);
+        let server = self.servers.stop(result.is_err());
+        let (outcome, client_time) = result.map_err(|error| match &server {
+            Ok(server) if server.complaints.is_empty() => error,
+            Ok(server) => anyhow!("{error:#}\nthe server said:{}", server.complaints),
+            Err(lost) => anyhow!("{error:#}\n{lost:#}"),
         })?;
+        let cpu_time = client_time + Duration::from_nanos(server?.cpu_ns);
 
-        let cpu_time = sys::reaped_cpu_time()? - cpu_before;
-        let tcp = match outcome.tcp_bytes {
-            Some(bytes) => TcpCount {
-                bytes,
+        let tcp = match watch {
+            Some(watch) => watch.finish(workload.parameters.connections)?,
+            None => TcpCount {
+                bytes: outcome
+                    .tcp_bytes
+                    .context("the client did not count TCP's bytes")?,
                 source: Source::TcpInfo,
             },
-            None => watch.finish(workload.parameters.connections)?,
         };
         let mut figures = BTreeMap::from_iter(outcome.figures);
         let (cpu_metric, units) = outcome.work.cpu_metric();
@@ -72,15 +108,38 @@ impl Conditions<'_> {
             figures,
             payload_bytes: outcome.payload_bytes,
             tcp,
+            device: outcome.device,
         })
     }
 
-    fn outcome_of(&self, client: Process, workload: &Workload, setup: &Setup) -> Result<Outcome> {
-        // Wide, because a client that counts requests runs long on a slow machine.
-        let output = client.finish(Duration::from_secs(30) + 30 * self.duration)?;
-        (workload.read_outcome)(&output, setup)
+    /// Returns what the client measured, and its processor time.
+    fn run_client(
+        &mut self,
+        workload: &Workload,
+        setup: &Setup,
+        had_connected: &mut bool,
+    ) -> Result<(Outcome, Duration)> {
+        let mut command = (workload.client)(setup);
+        self.environment.apply(setup.transport, &mut command)?;
+        let mut client = Process::spawn("client", command, self.client_cpu)?;
+        let limit = if workload.kind == Kind::External {
+            // Wide, because a client that counts requests runs long on a slow machine.
+            SLACK + 30 * self.duration
+        } else {
+            client.await_word(CONNECTED, SLACK)?;
+            *had_connected = true;
+            time_limit(self.duration)
+        };
+        if let Some(settle) = setup.settle {
+            client.await_word(SETTLED, settle + SLACK)?;
+            client.restart_cpu_time()?;
+            self.servers.restart_cpu_time()?;
+        }
+        let output = client.finish(limit)?;
+        let outcome = (workload.read_outcome)(&output, setup)
             .and_then(check)
-            .map_err(|error| anyhow!("{error:#}{}", process::quote_end(&output)))
+            .map_err(|error| anyhow!("{error:#}{}", process::quote_end(&output)))?;
+        Ok((outcome, client.cpu_time()))
     }
 }
 

@@ -2,14 +2,16 @@
 
 #![allow(unsafe_code)]
 
-use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::ffi::{c_int, c_void};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 use rustix::io::Errno;
+use rustix::net::SocketAddrAny;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
@@ -42,32 +44,104 @@ pub fn reaped_cpu_time() -> io::Result<Duration> {
     // SAFETY: `rusage` holds only integers, for which zero is valid.
     let mut usage: libc::rusage = unsafe { mem::zeroed() };
     // SAFETY: `usage` is valid for writes.
-    if unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
+    check(unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage) })?;
     let duration = |time: libc::timeval| {
         Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
     };
     Ok(duration(usage.ru_utime) + duration(usage.ru_stime))
 }
 
-/// The bytes of the socket's `struct tcp_info`, as many as this kernel fills.
-pub fn tcp_info(socket: &TcpStream) -> io::Result<Vec<u8>> {
+/// The processor time so far of a child that has not been reaped.
+pub fn cpu_time_of(pid: u32) -> io::Result<Duration> {
+    let mut clock = 0;
+    // SAFETY: `clock` is valid for writes.
+    match unsafe { libc::clock_getcpuclockid(pid as libc::pid_t, &mut clock) } {
+        0 => {}
+        errno => return Err(io::Error::from_raw_os_error(errno)),
+    }
+    // SAFETY: `timespec` holds only integers, for which zero is valid.
+    let mut time: libc::timespec = unsafe { mem::zeroed() };
+    // SAFETY: `time` is valid for writes.
+    check(unsafe { libc::clock_gettime(clock, &mut time) })?;
+    Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+// std asks for `SOCK_CLOEXEC`, with which librspreload silently makes a TCP socket, and calls
+// `accept4`, which it does not always hook. So the endpoints' sockets are made here.
+
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let (socket, raw) = (new_socket(address)?, SocketAddrAny::from(address));
+    // SAFETY: `raw` is valid for reads of its length.
+    check(unsafe { libc::bind(socket.as_raw_fd(), raw.as_ptr().cast(), raw.addr_len()) })?;
+    // SAFETY: it takes no pointer.
+    check(unsafe { libc::listen(socket.as_raw_fd(), 1) })?;
+    Ok(socket.into())
+}
+
+pub fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    let (no_address, no_length) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: null pointers ask for no address.
+    let socket = check(unsafe { libc::accept(listener.as_raw_fd(), no_address, no_length) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { TcpStream::from_raw_fd(socket) })
+}
+
+pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let (socket, raw) = (new_socket(address)?, SocketAddrAny::from(address));
+    // SAFETY: `raw` is valid for reads of its length.
+    check(unsafe { libc::connect(socket.as_raw_fd(), raw.as_ptr().cast(), raw.addr_len()) })?;
+    Ok(socket.into())
+}
+
+fn new_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = match address {
+        SocketAddr::V4(_) => libc::AF_INET,
+        SocketAddr::V6(_) => libc::AF_INET6,
+    };
+    // SAFETY: it takes no pointer.
+    let socket = check(unsafe { libc::socket(family, libc::SOCK_STREAM, 0) })?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(socket) })
+}
+
+/// The kernel's own answer, whatever is preloaded. `None` for all but connected IP sockets.
+pub fn kernel_peer(descriptor: RawFd) -> Option<SocketAddr> {
+    // SAFETY: the borrow lasts for one call that changes nothing, and fails on a closed number.
+    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    rustix::net::getpeername(borrowed).ok()??.try_into().ok()
+}
+
+/// The bytes of the socket's `struct tcp_info`, as many as this kernel fills. It calls libc's own
+/// `getsockopt`, so that no preloaded library can answer in the kernel's place.
+pub fn tcp_info(socket: RawFd) -> io::Result<Vec<u8>> {
+    type GetOption =
+        unsafe extern "C" fn(c_int, c_int, c_int, *mut c_void, *mut libc::socklen_t) -> c_int;
+    // SAFETY: the name is a C string, and nothing is loaded.
+    let library =
+        unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    if library.is_null() {
+        return Err(io::Error::other("libc.so.6 is not loaded"));
+    }
+    // SAFETY: the handle is open, the function has this signature, and null becomes `None`.
+    let get_option = unsafe {
+        mem::transmute::<*mut c_void, Option<GetOption>>(libc::dlsym(
+            library,
+            c"getsockopt".as_ptr(),
+        ))
+    };
+    let get_option = get_option.ok_or_else(|| io::Error::other("libc has no getsockopt"))?;
     let mut info = vec![0; size_of::<libc::tcp_info>()];
     let mut length = info.len() as libc::socklen_t;
+    let into = info.as_mut_ptr().cast();
     // SAFETY: `info` is valid for writes of `length` bytes.
-    let result = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            info.as_mut_ptr().cast(),
-            &mut length,
-        )
-    };
-    if result != 0 {
-        return Err(io::Error::last_os_error());
-    }
+    check(unsafe { get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut length) })?;
     info.truncate(length as usize);
     Ok(info)
+}
+
+fn check(result: c_int) -> io::Result<c_int> {
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(result),
+    }
 }

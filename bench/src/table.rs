@@ -1,11 +1,14 @@
-//! The report as a table: a block of rows for each workload, a column for each transport.
+//! The report as a table: a block of rows for each workload.
 
 use crate::metric::{Metric, Summary};
-use crate::report::{Measurement, Path, Report};
+use crate::report::{Measurement, Report};
 use crate::transport::Transport;
 
 /// Rows of cells. A row of one cell is a heading, which may be of any width.
 type Rows = Vec<Vec<String>>;
+
+const UNNAMED: &str = "unnamed processor";
+const ON_TCP: &str = "  bytes on TCP";
 
 pub fn render(report: &Report) -> String {
     let blocks = report
@@ -17,10 +20,10 @@ pub fn render(report: &Report) -> String {
 
 fn preamble(report: &Report) -> String {
     let machine = &report.machine;
-    let model = machine.cpu_model.as_deref().unwrap_or("unnamed processor");
+    let model = machine.cpu_model.as_deref().unwrap_or(UNNAMED);
     let (version, kernel) = (report.rsocket_version, &machine.kernel);
     let (server, client) = (machine.server_cpu, machine.client_cpu);
-    let cpus = if machine.ends_share_a_cpu() {
+    let cpus = if report.ends_share_a_cpu() {
         format!("Both ends on CPU {server}")
     } else {
         format!("Server on CPU {server}, client on CPU {client}")
@@ -29,61 +32,90 @@ fn preamble(report: &Report) -> String {
         1 => "One round on each transport".to_owned(),
         rounds => format!("Medians (lowest-highest) of {rounds} alternating rounds"),
     };
-    let mut text = format!(
-        "rsocket {version}, Linux {kernel}, {model}\n\
-         {cpus}; CPU time is that of both together.\n{rounds}.\n"
-    );
+    let mut text = format!("rsocket {version}, Linux {kernel}, {model}\n");
+    if let Some(server) = &report.server {
+        let model = server.cpu_model.as_deref().unwrap_or(UNNAMED);
+        let (address, version, kernel) = (server.address, &server.rsocket_version, &server.kernel);
+        text += &format!("Server at {address}: rsocket {version}, Linux {kernel}, {model}\n");
+    }
+    text += &format!("{cpus}; CPU time is that of both together.\n{rounds}.\n");
     for (name, value) in &report.settings {
         text += &format!("With {name}={}\n", value.escape_debug());
+    }
+    for (name, value) in report.server.iter().flat_map(|server| &server.settings) {
+        text += &format!("With {name}={} on the server\n", value.escape_debug());
     }
     text
 }
 
 fn block(sides: &[Measurement]) -> Rows {
-    let first = &sides[0];
-    let mut rows = vec![
-        vec![String::new()],
-        vec![format!("{}: {}", first.workload, first.about)],
-        row(sides, "", |side| {
-            (side.transport.name().to_owned(), "gain".to_owned())
-        }),
-    ];
-    for &metric in first.metrics.keys() {
-        rows.push(row(sides, metric.presentation().label, |side| {
-            let summary = side.metrics.get(&metric);
-            let gain = summary.and_then(|summary| summary.gain_over_tcp);
-            (
-                summary.map_or_else(String::new, |summary| figure(metric, summary)),
-                gain.map_or_else(String::new, |gain| format!("{}x", three_digits(gain))),
-            )
-        }));
+    let mut heading = format!("{}: {}", sides[0].workload, sides[0].about);
+    if let Some(device) = sides.iter().find_map(|side| side.device.as_ref()) {
+        heading += &format!(", on {device}");
     }
-    rows.push(row(sides, "bytes on TCP", |side| {
-        let alarm = match (side.transport, side.path) {
-            (Transport::Rsocket, Path::Tcp) => "  STAYED ON TCP",
-            (Transport::Rsocket, Path::Mixed) => "  PARTLY ON TCP",
-            _ => "",
-        };
-        (side.tcp_share() + alarm, String::new())
-    }));
+    let mut rows = vec![vec![String::new()], vec![heading]];
+    rows.extend(match sides {
+        [tcp, other] if tcp.transport == Transport::Tcp => side_by_side(tcp, other),
+        _ => one_below_another(sides),
+    });
     rows
 }
 
-/// `cells` gives a side's value and its gain. TCP has no column for the gain.
-fn row(
-    sides: &[Measurement],
-    label: &str,
-    cells: impl Fn(&Measurement) -> (String, String),
-) -> Vec<String> {
-    let mut row = vec![format!("  {label}")];
-    for side in sides {
-        let (value, gain) = cells(side);
-        row.push(value);
-        if side.transport != Transport::Tcp {
-            row.push(gain);
-        }
+fn side_by_side(tcp: &Measurement, other: &Measurement) -> Rows {
+    let titles = ["", tcp.transport.name(), other.transport.name(), "gain"];
+    let mut rows = vec![titles.map(str::to_owned).to_vec()];
+    for ((&metric, baseline), summary) in tcp.metrics.iter().zip(other.metrics.values()) {
+        rows.push(vec![
+            format!("  {}", metric.presentation().label),
+            figure(metric, baseline),
+            figure(metric, summary),
+            ratio(summary.gain_over_tcp),
+        ]);
     }
-    row
+    rows.push(vec![ON_TCP.to_owned(), on_tcp(tcp), on_tcp(other)]);
+    rows
+}
+
+/// A column for each of four transports and their ratios would not fit a terminal.
+fn one_below_another(sides: &[Measurement]) -> Rows {
+    let name = |side: &Measurement| format!("    {}", side.transport.name());
+    let title = |baseline: Transport| match sides.iter().any(|side| side.transport == baseline) {
+        true => format!("over {}", baseline.name()),
+        false => String::new(),
+    };
+    let mut rows = Rows::new();
+    for &metric in sides[0].metrics.keys() {
+        let label = format!("  {}", metric.presentation().label);
+        rows.push(vec![
+            label,
+            String::new(),
+            title(Transport::Tcp),
+            title(Transport::Librdmacm),
+        ]);
+        rows.extend(sides.iter().filter_map(|side| {
+            let summary = side.metrics.get(&metric)?;
+            Some(vec![
+                name(side),
+                figure(metric, summary),
+                ratio(summary.gain_over_tcp),
+                ratio(summary.gain_over_librdmacm),
+            ])
+        }));
+    }
+    rows.push(vec![ON_TCP.to_owned()]);
+    rows.extend(sides.iter().map(|side| vec![name(side), on_tcp(side)]));
+    rows
+}
+
+fn on_tcp(side: &Measurement) -> String {
+    match side.alarm() {
+        Some(alarm) => format!("{}  {alarm}", side.tcp_share()),
+        None => side.tcp_share(),
+    }
+}
+
+fn ratio(gain: Option<f64>) -> String {
+    gain.map_or_else(String::new, |gain| format!("{}x", three_digits(gain)))
 }
 
 fn figure(metric: Metric, summary: &Summary) -> String {
@@ -100,7 +132,8 @@ fn three_digits(value: f64) -> String {
     let decimals = match value {
         99.95.. => 0,
         9.995.. => 1,
-        _ => 2,
+        0.0995.. => 2,
+        _ => 4,
     };
     format!("{value:.decimals$}")
 }
@@ -125,7 +158,7 @@ fn align(rows: &Rows) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::tests::example;
+    use crate::report::tests::{example, measurement};
 
     #[test]
     fn the_table_has_medians_spreads_gains_and_the_path() {
@@ -144,13 +177,39 @@ ping-pong: 64-byte messages, one at a time
     }
 
     #[test]
+    fn more_transports_get_a_row_each_and_both_ratios() {
+        let mut report = example(0);
+        report.results = vec![
+            measurement(Transport::Tcp, &[(1e3, 10_000)]),
+            measurement(Transport::Rsocket, &[(1e3, 10_000)]),
+            measurement(Transport::Native, &[(2e3, 0)]),
+            measurement(Transport::Librdmacm, &[(4e3, 0)]),
+        ];
+        Measurement::compare(&mut report.results);
+        let expected = "
+  round trip p50                       over TCP  over librdmacm
+    TCP           1.00 us
+    rsocket       1.00 us              1.00x
+    native        2.00 us              0.50x     2.00x
+    librdmacm     4.00 us              0.25x
+  bytes on TCP
+    TCP           100%
+    rsocket       100%  STAYED ON TCP
+    native        under 0.01%
+    librdmacm     under 0.01%
+";
+        let table = render(&report);
+        assert!(table.ends_with(expected), "{table}");
+    }
+
+    #[test]
     fn staying_on_tcp_shows_in_the_table_itself() {
         assert!(render(&example(10_000)).ends_with("100%  STAYED ON TCP\n"));
     }
 
     #[test]
     fn rounding_never_adds_a_digit() {
-        let shown = [0.678, 9.994, 9.996, 99.96, 1234.5678].map(three_digits);
-        assert_eq!(shown, ["0.68", "9.99", "10.0", "100", "1235"]);
+        let shown = [0.0812, 0.678, 9.994, 9.996, 99.96, 1234.5678].map(three_digits);
+        assert_eq!(shown, ["0.0812", "0.68", "9.99", "10.0", "100", "1235"]);
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::mem::offset_of;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -18,6 +18,8 @@ use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use serde::Serialize;
+
+use crate::sys;
 
 /// The mask of `SKNLGRP_INET_TCP_DESTROY`.
 const CLOSED_TCP_SOCKETS: u32 = 1;
@@ -40,12 +42,38 @@ pub struct TcpCount {
 }
 
 /// The bytes sent and received according to a `struct tcp_info`. A FIN counts as one.
-pub fn bytes_in_tcp_info(info: &[u8]) -> Option<u64> {
+fn bytes_in_tcp_info(info: &[u8]) -> Option<u64> {
     let field = |offset| bytes_at(info, offset).map(u64::from_ne_bytes);
     let sent = field(offset_of!(libc::tcp_info, tcpi_bytes_sent))?;
     let resent = field(offset_of!(libc::tcp_info, tcpi_bytes_retrans))?;
     let received = field(offset_of!(libc::tcp_info, tcpi_bytes_received))?;
     Some(sent.saturating_sub(resent) + received)
+}
+
+/// The kernel TCP socket, if there is one, that is behind a connection of this process.
+pub struct TcpLane(Option<RawFd>);
+
+impl TcpLane {
+    /// Searches every descriptor: when librspreload falls back, its TCP socket is not the one
+    /// that the program holds.
+    pub fn to_port(port: u16) -> Result<Self> {
+        let entries = fs::read_dir("/proc/self/fd").context("cannot list /proc/self/fd")?;
+        let mut numbers =
+            entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let leads_there =
+            |&number: &RawFd| sys::kernel_peer(number).is_some_and(|peer| peer.port() == port);
+        Ok(Self(numbers.find(leads_there)))
+    }
+
+    /// The bytes that it has received or been given to send.
+    pub fn bytes(&self) -> Result<u64> {
+        let Some(socket) = self.0 else { return Ok(0) };
+        let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
+        let waiting = bytes_at(&info, offset_of!(libc::tcp_info, tcpi_notsent_bytes));
+        let (moved, waiting) = (bytes_in_tcp_info(&info).zip(waiting))
+            .context("this kernel's TCP_INFO has no byte counts")?;
+        Ok(moved + u64::from(u32::from_ne_bytes(waiting)))
+    }
 }
 
 /// Counts the TCP bytes of the connections to one port.
@@ -239,8 +267,8 @@ mod tests {
     #[test]
     fn a_socket_reports_both_directions_and_the_fin() {
         let client = exchange(&TcpListener::bind("127.0.0.1:0").unwrap());
-        let info = crate::sys::tcp_info(&client).unwrap();
-        assert_eq!(bytes_in_tcp_info(&info), Some(1011));
+        let lane = TcpLane::to_port(client.peer_addr().unwrap().port()).unwrap();
+        assert_eq!(lane.bytes().unwrap(), 1011);
     }
 
     #[test]

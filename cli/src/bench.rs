@@ -18,6 +18,9 @@ pub fn run(options: &Options) -> Result<()> {
         with_library: library.added_to(&inherited),
         without_library: library.removed_from(&inherited),
     };
+    if options.is_server() {
+        return rsocket_bench::serve(options, &preload, &|line| complain(line));
+    }
     let findings = rsocket_bench::compare(options, &preload)?;
 
     let mut stdout = io::stdout();

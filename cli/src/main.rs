@@ -30,7 +30,7 @@ struct Arguments {
 enum Action {
     /// Run a program with its TCP connections accelerated
     Run(run::Arguments),
-    /// Compare TCP and rsocket on this machine
+    /// Compare TCP and rsocket, on this machine or between two
     Bench(rsocket_bench::Options),
     #[command(name = Endpoint::COMMAND, hide = true)]
     BenchEndpoint(Endpoint),

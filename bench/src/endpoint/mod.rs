@@ -1,18 +1,30 @@
-//! The ordinary sockets program that the built-in workloads run. It knows nothing of rsocket.
+//! The program that the built-in workloads run. On sockets, it knows nothing of rsocket.
 
 mod pattern;
 pub mod ping_pong;
+mod settle;
 pub mod stream;
+mod verbs;
 
+use std::fmt::Display;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use self::settle::Plan;
 use crate::options::parse_seconds;
-use crate::{sys, traffic};
+use crate::sys;
+use crate::traffic::TcpLane;
+
+/// The server's first line, with its port. Listeners on RDMA are in no table of `/proc`.
+pub const LISTENED: &str = "listened";
+/// The client's first line.
+pub const CONNECTED: &str = "connected";
+/// The client's second line, if it was told to settle.
+pub const SETTLED: &str = "settled";
 
 /// An untimed warm-up of a tenth of the round's length comes first.
 const WARM_UP_DIVISOR: u32 = 10;
@@ -31,25 +43,30 @@ pub struct Endpoint {
 enum Exchange {
     PingPong,
     Stream,
+    Verbs,
 }
 
 #[derive(clap::Subcommand)]
 enum Role {
-    Server,
+    Server {
+        address: SocketAddr,
+    },
     Client {
         server: SocketAddr,
         #[arg(value_parser = parse_seconds)]
         duration: Duration,
+        settle_milliseconds: Option<u64>,
     },
 }
 
-/// What a client prints. The counts include the warm-up; the timing does not.
+/// What a client prints. The counts include the warm-up but not the settling; the timing has neither.
 #[derive(Serialize, Deserialize)]
 pub struct Tally<Timing> {
     pub timing: Timing,
     pub messages: u64,
     pub payload_bytes: u64,
     pub tcp_bytes: u64,
+    pub device: Option<String>,
 }
 
 impl Endpoint {
@@ -57,34 +74,91 @@ impl Endpoint {
     pub const COMMAND: &str = "bench-endpoint";
 
     pub fn run(&self) -> Result<()> {
-        let size = self.message_bytes as usize;
         match self.role {
-            Role::Server => {
-                let (socket, _) = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.accept()?;
-                match self.exchange {
-                    Exchange::PingPong => ping_pong::serve(socket, size),
-                    Exchange::Stream => stream::serve(socket, size),
-                }
+            Role::Server { address } => self.serve(address),
+            Role::Client {
+                server,
+                duration,
+                settle_milliseconds,
+            } => self.drive(
+                server,
+                duration,
+                settle_milliseconds.map(Duration::from_millis),
+            ),
+        }
+    }
+
+    fn serve(&self, address: SocketAddr) -> Result<()> {
+        let size = self.message_bytes as usize;
+        match self.exchange {
+            Exchange::PingPong => ping_pong::serve(without_delay(accept(address)?)?, size),
+            Exchange::Stream => stream::serve(accept(address)?, size),
+            Exchange::Verbs => {
+                let (listener, port) =
+                    verbs::listen(address).with_context(|| cannot_listen(address))?;
+                say(format_args!("{LISTENED} {port}"))?;
+                ping_pong::serve(verbs::accept(listener, self.message_bytes)?, size)
             }
-            Role::Client { server, duration } => {
-                let socket = TcpStream::connect(server)
-                    .with_context(|| format!("cannot connect to {server}"))?;
-                match self.exchange {
-                    Exchange::PingPong => print(&ping_pong::drive(socket, size, duration)?),
-                    Exchange::Stream => print(&stream::drive(socket, size, duration)?),
-                }
+        }
+    }
+
+    fn drive(
+        &self,
+        server: SocketAddr,
+        duration: Duration,
+        settle: Option<Duration>,
+    ) -> Result<()> {
+        let size = self.message_bytes as usize;
+        let cannot_connect = || format!("cannot connect to {server}");
+        let connected = || -> Result<Plan> {
+            let lane = TcpLane::to_port(server.port())?;
+            say(CONNECTED)?;
+            Ok(Plan {
+                duration,
+                settle,
+                lane,
+            })
+        };
+        let connect = || sys::connect(server).with_context(cannot_connect);
+        match self.exchange {
+            Exchange::PingPong => print(&ping_pong::drive(
+                without_delay(connect()?)?,
+                size,
+                &connected()?,
+            )?),
+            Exchange::Stream => print(&stream::drive(connect()?, size, &connected()?)?),
+            Exchange::Verbs => {
+                let link =
+                    verbs::connect(server, self.message_bytes).with_context(cannot_connect)?;
+                let device = Some(link.device_name());
+                let tally = ping_pong::drive(link, size, &connected()?)?;
+                print(&Tally { device, ..tally })
             }
         }
     }
 }
 
-fn print(tally: &impl Serialize) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(tally)?)?)
+fn accept(address: SocketAddr) -> Result<TcpStream> {
+    let listener = sys::listen(address).with_context(|| cannot_listen(address))?;
+    say(format_args!("{LISTENED} {}", listener.local_addr()?.port()))?;
+    sys::accept(&listener).context("cannot accept")
 }
 
-fn bytes_on_tcp(socket: &TcpStream) -> Result<u64> {
-    let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
-    traffic::bytes_in_tcp_info(&info).context("this kernel's TCP_INFO has no byte counts")
+fn cannot_listen(address: SocketAddr) -> String {
+    format!("cannot listen on {}", address.ip())
+}
+
+fn without_delay(socket: TcpStream) -> Result<TcpStream> {
+    socket.set_nodelay(true).context("cannot set TCP_NODELAY")?;
+    Ok(socket)
+}
+
+fn say(line: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+fn print(tally: &impl Serialize) -> Result<()> {
+    say(serde_json::to_string(tally)?)
 }
 
 /// Fills `message`, or returns false if the stream ends where it would begin.
@@ -99,7 +173,17 @@ fn read_message(socket: &mut impl Read, message: &mut [u8]) -> Result<bool> {
 
 #[cfg(test)]
 mod tests {
+    use std::net::TcpListener;
+
     use super::*;
+
+    pub fn brief_plan(client: &TcpStream) -> Plan {
+        Plan {
+            duration: Duration::from_millis(10),
+            settle: None,
+            lane: TcpLane::to_port(client.peer_addr().unwrap().port()).unwrap(),
+        }
+    }
 
     /// A connected client and server, whose reads cannot hang a test.
     pub fn socket_pair() -> (TcpStream, TcpStream) {

@@ -1,7 +1,6 @@
 //! One message out, the same message back, each round trip timed.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +8,7 @@ use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
 use super::pattern::Pattern;
-use super::{Tally, WARM_UP_DIVISOR, bytes_on_tcp, read_message};
+use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
@@ -18,8 +17,7 @@ pub struct Timing {
     pub p999_ns: u64,
 }
 
-pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
-    socket.set_nodelay(true)?;
+pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
     let mut message = vec![0; size];
     while read_message(&mut socket, &mut message)? {
         socket.write_all(&message).context("cannot send")?;
@@ -27,32 +25,36 @@ pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn drive(socket: TcpStream, size: usize, duration: Duration) -> Result<Tally<Timing>> {
-    socket.set_nodelay(true)?;
+pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
     let mut client = Client {
         socket,
         pattern: Pattern::new(size),
         echo: vec![0; size],
         messages: 0,
     };
-    client.exchange_for(duration / WARM_UP_DIVISOR)?;
-    let times = client.exchange_for(duration)?;
+    let bytes_in = |messages: u64| 2 * messages * size as u64;
+    let tcp_before = plan.settle(|slice| Ok(bytes_in(client.exchange_for(slice)?.len())))?;
+    let uncounted = client.messages;
+    client.exchange_for(plan.duration / WARM_UP_DIVISOR)?;
+    let times = client.exchange_for(plan.duration)?;
+    let messages = client.messages - uncounted;
     Ok(Tally {
         timing: percentiles(&times),
-        messages: client.messages,
-        payload_bytes: 2 * client.messages * size as u64,
-        tcp_bytes: bytes_on_tcp(&client.socket)?,
+        messages,
+        payload_bytes: bytes_in(messages),
+        tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
+        device: None,
     })
 }
 
-struct Client {
-    socket: TcpStream,
+struct Client<Socket> {
+    socket: Socket,
     pattern: Pattern,
     echo: Vec<u8>,
     messages: u64,
 }
 
-impl Client {
+impl<Socket: Read + Write> Client<Socket> {
     fn exchange_for(&mut self, duration: Duration) -> Result<Histogram<u64>> {
         let mut times = histogram()?;
         let deadline = Instant::now() + duration;
@@ -92,7 +94,7 @@ mod tests {
     use std::thread;
 
     use super::*;
-    use crate::endpoint::tests::socket_pair;
+    use crate::endpoint::tests::{brief_plan, socket_pair};
 
     #[test]
     fn percentiles_are_those_of_the_recorded_times() {
@@ -110,7 +112,8 @@ mod tests {
     fn the_program_and_the_kernel_count_the_same_bytes() {
         let (client, server) = socket_pair();
         let server = thread::spawn(|| serve(server, 64));
-        let tally = drive(client, 64, Duration::from_millis(10)).unwrap();
+        let plan = brief_plan(&client);
+        let tally = drive(client, 64, &plan).unwrap();
         server.join().unwrap().unwrap();
         assert_eq!(tally.payload_bytes, tally.messages * 128);
         assert_eq!(tally.tcp_bytes, tally.payload_bytes);
@@ -120,7 +123,7 @@ mod tests {
     fn a_wrong_echo_is_an_error() {
         let (client, mut server) = socket_pair();
         server.write_all(&[0xff; 64]).unwrap();
-        let error = drive(client, 64, Duration::from_millis(10)).err().unwrap();
+        let error = drive(&client, 64, &brief_plan(&client)).err().unwrap();
         assert_eq!(error.to_string(), "message 0 came back damaged");
     }
 }

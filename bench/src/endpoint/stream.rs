@@ -2,13 +2,13 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::pattern::{Pattern, has_stamps};
-use super::{Tally, WARM_UP_DIVISOR, bytes_on_tcp, read_message};
+use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
 
 /// Every block's stamps are checked, and one block in this many byte for byte: comparing them
 /// all would cost as much as receiving them. A prime, so that it falls on every part of a ring.
@@ -36,23 +36,25 @@ pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
     socket.write_all(&receipt).context("cannot send")
 }
 
-pub fn drive(mut socket: TcpStream, size: usize, duration: Duration) -> Result<Tally<Timing>> {
+pub fn drive(mut socket: TcpStream, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
     let mut pattern = Pattern::new(size);
     let mut blocks = 0;
     let mut send_for = |duration| -> Result<u64> {
         let deadline = Instant::now() + duration;
+        let first = blocks;
         loop {
             let block = pattern.message(blocks);
             socket.write_all(block).context("cannot send")?;
             blocks += 1;
             if Instant::now() >= deadline {
-                return Ok(blocks);
+                return Ok(blocks - first);
             }
         }
     };
-    let untimed = send_for(duration / WARM_UP_DIVISOR)?;
+    let tcp_before = plan.settle(|slice| Ok(send_for(slice)? * size as u64))?;
+    let untimed = send_for(plan.duration / WARM_UP_DIVISOR)?;
     let started = Instant::now();
-    let sent = send_for(duration)?;
+    let timed = send_for(plan.duration)?;
     socket.shutdown(Shutdown::Write)?;
     let mut receipt = [0; 8];
     let confirmed = socket.read_exact(&mut receipt);
@@ -60,15 +62,16 @@ pub fn drive(mut socket: TcpStream, size: usize, duration: Duration) -> Result<T
 
     confirmed.context("the receiver did not confirm the stream")?;
     let arrived = u64::from_le_bytes(receipt);
-    ensure!(arrived == sent, "{arrived} of {sent} blocks arrived");
+    ensure!(arrived == blocks, "{arrived} of {blocks} blocks arrived");
     Ok(Tally {
         timing: Timing {
-            bytes: (sent - untimed) * size as u64,
+            bytes: timed * size as u64,
             seconds,
         },
-        messages: sent,
-        payload_bytes: sent * size as u64 + receipt.len() as u64,
-        tcp_bytes: bytes_on_tcp(&socket)?,
+        messages: untimed + timed,
+        payload_bytes: (untimed + timed) * size as u64 + receipt.len() as u64,
+        tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
+        device: None,
     })
 }
 
@@ -77,9 +80,7 @@ mod tests {
     use std::{io, thread};
 
     use super::*;
-    use crate::endpoint::tests::socket_pair;
-
-    const BRIEFLY: Duration = Duration::from_millis(10);
+    use crate::endpoint::tests::{brief_plan, socket_pair};
 
     fn complaint_about(blocks: &[Vec<u8>]) -> String {
         let (mut client, server) = socket_pair();
@@ -92,7 +93,8 @@ mod tests {
     fn the_program_and_the_kernel_count_the_same_bytes() {
         let (client, server) = socket_pair();
         let server = thread::spawn(|| serve(server, 10_000));
-        let tally = drive(client, 10_000, BRIEFLY).unwrap();
+        let plan = brief_plan(&client);
+        let tally = drive(client, 10_000, &plan).unwrap();
         server.join().unwrap().unwrap();
         assert_eq!(tally.payload_bytes, tally.messages * 10_000 + 8);
         assert!(tally.timing.bytes < tally.messages * 10_000);
@@ -117,7 +119,8 @@ mod tests {
             io::copy(&mut server, &mut io::sink())?;
             server.write_all(&1u64.to_le_bytes())
         });
-        let error = drive(client, 100, BRIEFLY).err().unwrap();
+        let plan = brief_plan(&client);
+        let error = drive(client, 100, &plan).err().unwrap();
         assert!(error.to_string().starts_with("1 of "), "{error}");
     }
 }

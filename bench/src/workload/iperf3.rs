@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::{Outcome, Parameters, Program, Work, Workload};
+use super::{Kind, Outcome, Parameters, Program, Work, Workload};
 use crate::metric::Metric;
 
 const IPERF3: Program = Program {
@@ -19,10 +19,11 @@ pub static WORKLOAD: Workload = Workload {
         message_bytes: Some(128 << 10),
         connections: 1,
     },
+    kind: Kind::External,
     needs: &[IPERF3],
-    server: |setup| IPERF3.command(&format!("-s -1 -B 127.0.0.1 -p {}", setup.port)),
+    server: |setup| IPERF3.command(&format!("-s -1 -B 127.0.0.1 -p {}", setup.address.port())),
     client: |setup| {
-        let (port, seconds) = (setup.port, setup.whole_seconds());
+        let (port, seconds) = (setup.address.port(), setup.whole_seconds());
         IPERF3.command(&format!("-c 127.0.0.1 -p {port} -t {seconds} --json"))
     },
     read_outcome: |output, _| read_outcome(output),
@@ -43,6 +44,7 @@ fn read_outcome(output: &str) -> Result<Outcome> {
         work: Work::Bytes(bytes),
         payload_bytes: bytes,
         tcp_bytes: None,
+        device: None,
     })
 }
 
@@ -60,6 +62,7 @@ mod tests {
             work: Work::Bytes(1000),
             payload_bytes: 1000,
             tcp_bytes: None,
+            device: None,
         };
         assert_eq!(read_outcome(output).unwrap(), expected);
     }

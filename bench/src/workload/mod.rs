@@ -6,6 +6,7 @@ mod redis;
 mod sockperf;
 
 use std::env;
+use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
@@ -14,12 +15,14 @@ use rustix::fs::{Access, access};
 use serde::Serialize;
 
 use crate::metric::Metric;
+use crate::transport::Transport;
 
 pub static DEFAULT: [&Workload; 2] = [&built_in::PING_PONG, &built_in::STREAM];
 
-pub static ALL: [&Workload; 5] = [
+pub static ALL: [&Workload; 6] = [
     &built_in::PING_PONG,
     &built_in::STREAM,
+    &built_in::VERBS,
     &sockperf::WORKLOAD,
     &iperf3::WORKLOAD,
     &redis::WORKLOAD,
@@ -29,11 +32,22 @@ pub struct Workload {
     pub name: &'static str,
     pub about: &'static str,
     pub parameters: Parameters,
+    pub kind: Kind,
     pub needs: &'static [Program],
     pub server: fn(&Setup) -> Command,
     pub client: fn(&Setup) -> Command,
     /// Given the client's output, before the server is stopped.
     pub read_outcome: fn(&str, &Setup) -> Result<Outcome>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Our own sockets program, which runs on any address and under any library.
+    Sockets,
+    /// Our own program, on verbs, and on TCP for comparison.
+    Verbs,
+    /// Somebody else's programs, which run on 127.0.0.1 and must listen on TCP.
+    External,
 }
 
 /// What tells two runs of one workload apart.
@@ -50,9 +64,12 @@ pub struct Program {
 }
 
 pub struct Setup {
-    /// For the server, a free port that it may take. For the client, the one that it took.
-    pub port: u16,
+    /// For the server, with a port that it may take. For the client, with the one that it took.
+    pub address: SocketAddr,
+    pub transport: Transport,
     pub duration: Duration,
+    /// With this, the client first waits up to so long to leave TCP, and then for its input to end.
+    pub settle: Option<Duration>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -62,6 +79,8 @@ pub struct Outcome {
     pub payload_bytes: u64,
     /// If the client asked its own socket.
     pub tcp_bytes: Option<u64>,
+    /// If the client chose a device itself.
+    pub device: Option<String>,
 }
 
 /// All that the two processes did, warm-up included: what their processor time is divided by.
@@ -84,6 +103,18 @@ impl Work {
 }
 
 impl Workload {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        ALL.into_iter().find(|known| known.name == name)
+    }
+
+    pub fn runs_on(&self, transport: Transport) -> bool {
+        match self.kind {
+            Kind::Sockets => transport != Transport::Verbs,
+            Kind::Verbs => matches!(transport, Transport::Tcp | Transport::Verbs),
+            Kind::External => matches!(transport, Transport::Tcp | Transport::Rsocket),
+        }
+    }
+
     pub fn check_installed(&self) -> Result<()> {
         self.needs.iter().try_for_each(Program::check_installed)
     }
@@ -127,8 +158,13 @@ mod tests {
     #[test]
     fn part_of_a_second_is_rounded_up() {
         let seconds = [10, 1000, 1001].map(|milliseconds| {
-            let duration = Duration::from_millis(milliseconds);
-            Setup { port: 1, duration }.whole_seconds()
+            let setup = Setup {
+                address: ([127, 0, 0, 1], 1).into(),
+                transport: Transport::Tcp,
+                duration: Duration::from_millis(milliseconds),
+                settle: None,
+            };
+            setup.whole_seconds()
         });
         assert_eq!(seconds, [1, 1, 2]);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Outcome, Parameters, Program, Setup, Work, Workload};
+use super::{Kind, Outcome, Parameters, Program, Setup, Work, Workload};
 use crate::metric::Metric;
 
 const SERVER: Program = Program {
@@ -31,10 +31,11 @@ pub static WORKLOAD: Workload = Workload {
         message_bytes: None,
         connections: CLIENTS,
     },
+    kind: Kind::External,
     needs: &[SERVER, CLIENT],
     server,
     client: |setup| {
-        let (port, requests) = (setup.port, requests(setup));
+        let (port, requests) = (setup.address.port(), requests(setup));
         CLIENT.command(&format!(
             "-h 127.0.0.1 -p {port} -t get -c {CLIENTS} -n {requests} --csv"
         ))
@@ -43,7 +44,7 @@ pub static WORKLOAD: Workload = Workload {
 };
 
 fn server(setup: &Setup) -> Command {
-    let port = setup.port;
+    let port = setup.address.port();
     let mut command = SERVER.command(&format!("--bind 127.0.0.1 --port {port} --appendonly no"));
     // Nothing is saved, and no dump in the caller's folder is loaded.
     command.args(["--save", ""]).current_dir("/");
@@ -56,12 +57,14 @@ fn requests(setup: &Setup) -> u64 {
 
 fn read_outcome(output: &str, setup: &Setup) -> Result<Outcome> {
     let rate = request_rate(output).context("redis-benchmark printed no rate for GET")?;
-    let statistics = statistics(setup.port).context("cannot ask redis-server for its counts")?;
+    let statistics =
+        statistics(setup.address.port()).context("cannot ask redis-server for its counts")?;
     Ok(Outcome {
         figures: vec![(Metric::RequestRate, rate)],
         work: Work::Requests(requests(setup)),
         payload_bytes: bytes_moved(&statistics).context("redis-server gave no byte counts")?,
         tcp_bytes: None,
+        device: None,
     })
 }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Outcome, Parameters, Program, Setup, Work, Workload};
+use super::{Kind, Outcome, Parameters, Program, Setup, Work, Workload};
 use crate::metric::Metric;
 
 const SOCKPERF: Program = Program {
@@ -26,14 +26,23 @@ pub static WORKLOAD: Workload = Workload {
         message_bytes: Some(MESSAGE_BYTES),
         connections: 1,
     },
+    kind: Kind::External,
     needs: &[SOCKPERF],
-    server: |setup| SOCKPERF.command(&format!("sr --tcp -i 127.0.0.1 -p {}", setup.port)),
+    server: |setup| {
+        SOCKPERF.command(&format!(
+            "sr --tcp -i 127.0.0.1 -p {}",
+            setup.address.port()
+        ))
+    },
     client,
     read_outcome: |output, _| read_outcome(output),
 };
 
 fn client(setup: &Setup) -> Command {
-    let (port, seconds) = (setup.port, setup.whole_seconds().min(LONGEST_SECONDS));
+    let (port, seconds) = (
+        setup.address.port(),
+        setup.whole_seconds().min(LONGEST_SECONDS),
+    );
     SOCKPERF.command(&format!(
         "pp --tcp -i 127.0.0.1 -p {port} -m {MESSAGE_BYTES} -t {seconds} \
          --full-rtt --mps {RATE_CEILING}"
@@ -57,6 +66,7 @@ fn read_outcome(output: &str) -> Result<Outcome> {
         work: Work::RoundTrips(received),
         payload_bytes: (sent + received) * MESSAGE_BYTES as u64,
         tcp_bytes: None,
+        device: None,
     })
 }
 
@@ -91,6 +101,7 @@ sockperf: ---> percentile 50.000 =   28.212
             work: Work::RoundTrips(33_089),
             payload_bytes: 4_235_456,
             tcp_bytes: None,
+            device: None,
         };
         assert_eq!(read_outcome(OUTPUT).unwrap(), expected);
     }

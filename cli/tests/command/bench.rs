@@ -20,7 +20,7 @@ fn brief_bench(install: &Install, arguments: &[&str]) -> Command {
     command
 }
 
-fn report(ended: &Ended) -> Value {
+pub fn report(ended: &Ended) -> Value {
     serde_json::from_str(ended.output()).unwrap()
 }
 
@@ -159,7 +159,7 @@ fn a_missing_program_is_named_with_its_package() {
     finish(named.env("PATH", &only_the_server)).assert_failed(1, "package redis-tools");
 
     let ended = finish(brief_bench(&install, &["--all", "--json"]).env("PATH", &only_the_server));
-    assert_eq!(report(&ended)["results"].as_array().unwrap().len(), 4);
+    assert_eq!(report(&ended)["results"].as_array().unwrap().len(), 6);
     assert_eq!(ended.stderr.matches("skipped").count(), 3);
 }
 
@@ -179,11 +179,35 @@ fn bad_flags_and_settings_are_refused() {
         (["--seconds", "-1"], "from 0.01 to 3600"),
         (["stream", "pong"], "ping-pong, stream"),
         (["stream", "--all"], "--all"),
+        (
+            ["--transports", "tcp,verbs"],
+            "tcp, rsocket, native, librdmacm",
+        ),
+        (["--server", "--client=a"], "cannot be used with"),
+        (["--server", "--rounds=2"], "cannot be used with"),
+        (["--client=a", "--once"], "cannot be used with"),
+        (["--client=a", "--bind=::1"], "cannot be used with"),
+        (["--port", "1"], "--server"),
+        (["--server", "--bind=here"], "invalid IP address"),
     ] {
         finish(install.rsocket(&["bench"]).args(arguments)).assert_failed(2, words);
     }
     let mut command = brief_bench(&install, &[]);
     finish(command.env("RSOCKET_MODE", "fast")).assert_failed(1, "RSOCKET_MODE");
+    finish(command.env("RSOCKET_MODE", "native")).assert_failed(1, "--transports native");
+    for (arguments, words) in [
+        (
+            ["redis", "--client=127.0.0.1"],
+            "only the built-in workloads",
+        ),
+        (
+            ["iperf3", "--transports=native"],
+            "only the built-in workloads",
+        ),
+        (["--librdmacm", "/missing.so"], "/missing.so is not a file"),
+    ] {
+        finish(&mut brief_bench(&install, &arguments)).assert_failed(1, words);
+    }
 }
 
 #[test]
@@ -225,7 +249,7 @@ fn its_children_die_with_it() {
     }
 }
 
-fn children_of(parent: u32) -> Vec<Pid> {
+pub fn children_of(parent: u32) -> Vec<Pid> {
     let mark = format!("\nPPid:\t{parent}\n");
     let as_child = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;

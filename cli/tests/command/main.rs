@@ -1,6 +1,7 @@
 //! Tests of the `rsocket` command beside a library that does nothing.
 
 mod bench;
+mod bench_halves;
 mod finding;
 mod install;
 mod run;
