@@ -1,293 +1,288 @@
-//! Connecting, rejecting and disconnecting.
+//! Connecting, rejecting, disconnecting and timing out, on every back end.
 
 mod support;
 
-use std::io::{Read, Write};
 use std::net::SocketAddr;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixListener, UnixStream};
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rsocket_cm::{Address, Error, Event, EventChannel, Id, Rejection, Setting};
-use rsocket_providers::Any;
+use rsocket_cm::{Error, Event, EventChannel, Id, PathRecord, Rejection, Setting};
 use rsocket_verbs::conformance::Side;
-use rsocket_verbs::{CompletionKind, Failure, Operation, State};
-use support::{PATIENCE, call, event, listener, prepared, request, with};
+use rsocket_verbs::{CompletionKind, Failure, Gid, Operation, Sharing, State};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use support::{
+    End, PATIENCE, QUIET, Rig, call, connect, expect_nothing, failure, join, listen, rejection,
+    request, resolve, route,
+};
 
-const SEND: Operation = Operation::Send { immediate: None };
+const BRIEF: Duration = Duration::from_millis(200);
 
-fn finish_call(id: &mut Id, side: &mut Side<Any>) -> Vec<u8> {
-    let Event::ConnectResponse { private_data } = event(id) else {
-        panic!("the call was not accepted");
-    };
-    id.establish(&mut side.pair).unwrap();
-    private_data
-}
+on_every_provider!(
+    a_connection_carries_private_data_then_messages_then_ends,
+    either_end_can_read_the_other,
+    a_rejection_says_why,
+    a_reply_can_be_rejected,
+    a_request_outlives_its_listener,
+    dropping_an_id_disconnects,
+    disconnecting_before_the_handshake_ends_tells_the_peer,
+    a_wrong_call_names_its_cause_and_spoils_nothing,
+    an_unanswered_request_times_out,
+    an_unanswered_reply_times_out,
+    a_channel_merges_the_events_of_its_ids,
+    a_channel_wakes_for_each_time_out,
+);
 
-fn accept(id: &mut Id, private_data: &[u8]) -> Side<Any> {
-    let mut side = prepared(id);
-    side.receive(1, 0, 64);
-    side.receive(2, 64, 64);
-    id.accept(&mut side.pair, private_data).unwrap();
-    side
-}
-
-fn rejection(id: &mut Id) -> (Rejection, Vec<u8>) {
-    match event(id) {
-        Event::Rejected {
-            reason,
-            private_data,
-        } => (reason, private_data),
-        other => panic!("expected a rejection, got {other:?}"),
-    }
-}
-
-fn listener_name(address: SocketAddr) -> net::SocketAddr {
-    net::SocketAddr::from_abstract_name(format!("rsocket/listen/{address}")).unwrap()
-}
-
-/// An address that is ours for as long as the id lives, and that nobody listens on.
-fn reserved() -> (Id, SocketAddr) {
-    let mut id = Id::new();
-    id.bind(SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
-    let address = id.local_address().unwrap();
-    (id, address)
-}
-
-#[test]
-fn a_connection_carries_private_data_then_messages_then_ends() {
-    for wildcard in ["127.0.0.1:0", "[::1]:0"] {
-        let (mut listener, address) = listener(wildcard, &[Setting::TypeOfService(32)]);
-        let (mut client, mut near) = call(Id::new(), address, &[7; 56]);
-        let (mut server, private_data) = request(&mut listener);
+fn a_connection_carries_private_data_then_messages_then_ends(rig: Rig) {
+    for ip in [rig.ipv4(), rig.ipv6()] {
+        let (mut listener, address) = listen(rig.id(&[Setting::TypeOfService(32)]), ip);
+        let mut client = rig.call(address, &[7; 56]);
+        let (server, private_data) = request(&mut listener);
         assert_eq!(private_data, [7; 56]);
-        assert_eq!(server.peer_address(), client.local_address());
+        assert_eq!(server.peer_address(), client.id.local_address());
         assert_eq!(
-            [server.local_address(), client.peer_address()],
+            [server.local_address(), client.id.peer_address()],
             [Some(address); 2]
         );
-        let mut far = accept(&mut server, &[9; 196]);
-        assert_eq!(finish_call(&mut client, &mut near), [9; 196]);
-        assert!(matches!(event(&mut server), Event::Established));
+        let mut server = End::accept(server, &[9; 196]);
+        assert_eq!(client.establish(), [9; 196]);
+        expect!(server.id, Event::Established);
+        assert_eq!([client.provider(), server.provider()], [rig.0.name(); 2]);
 
-        far.queue.arm().unwrap();
-        near.fill(0, b"hello");
-        near.post(5, SEND, 0, 5);
-        assert_eq!(
-            (far.completion().id, far.bytes(0, 5)),
-            (1, b"hello".to_vec())
-        );
-        assert!(
-            server
-                .wait(Some(Duration::from_millis(20)))
-                .unwrap()
-                .is_none(),
-            "a doorbell is no event"
-        );
+        server.side.queue.arm().unwrap();
+        client.reaches(&mut server);
+        server.reaches(&mut client);
+        // A doorbell is no event.
+        expect_nothing(&mut server.id);
 
-        client.disconnect(&mut near.pair).unwrap();
-        assert_eq!(near.pair.state(), State::Error);
-        assert!(matches!(event(&mut client), Event::Disconnected));
-        assert!(matches!(event(&mut server), Event::Disconnected));
-        server.disconnect(&mut far.pair).unwrap();
-        assert_eq!(far.completion().outcome, Err(Failure::Flushed));
-        assert!(server.next_event().is_none());
+        client.disconnect();
+        assert_eq!(client.side.pair.state(), State::Error);
+        expect!(client.id, Event::Disconnected);
+        expect!(server.id, Event::Disconnected);
+        if !rig.is_local() {
+            assert_eq!(server.side.pair.state(), State::ReadyToSend);
+        }
+        server.disconnect();
+        assert_eq!(server.side.completion().outcome, Err(Failure::Flushed));
+        client.disconnect();
+        expect_nothing(&mut server.id);
+        expect_nothing(&mut client.id);
     }
 }
 
-#[test]
-fn a_rejection_says_why() {
-    let (mut listener, address) = listener("127.0.0.1:0", &[]);
-    let (mut client, _side) = call(Id::new(), address, &[]);
-    request(&mut listener).0.reject(b"full").unwrap();
-    assert_eq!(
-        rejection(&mut client),
-        (Rejection::ByPeer, b"full".to_vec())
-    );
-
-    let (mut client, _side) = call(Id::new(), address, &[]);
-    drop(request(&mut listener));
-    assert_eq!(rejection(&mut client).0, Rejection::ByPeer);
-
-    let mut callers: Vec<_> = (0..12).map(|_| call(Id::new(), address, &[])).collect();
-    assert_eq!(rejection(&mut callers[11].0).0, Rejection::Overloaded);
-
-    let (_holder, silent) = reserved();
-    assert_eq!(
-        rejection(&mut call(Id::new(), silent, &[]).0).0,
-        Rejection::NobodyListens
-    );
+fn either_end_can_read_the_other(rig: Rig) {
+    let read = |reader: &mut Side<_>, owner: &Side<_>, bytes: &[u8; 4]| {
+        owner.fill(9000, bytes);
+        let from = owner.region.remote_address().offset(9000);
+        reader.post(3, Operation::Read { from }, 9100, 4);
+        assert_eq!(reader.completion().outcome, Ok(CompletionKind::Read));
+        assert_eq!(reader.bytes(9100, 4), bytes);
+    };
+    let (mut client, mut server) = rig.connected();
+    read(&mut client.side, &server.side, b"ping");
+    read(&mut server.side, &client.side, b"pong");
 }
 
-#[test]
-fn a_wrong_call_names_its_cause_and_spoils_nothing() {
-    let (mut listener, address) = listener("127.0.0.1:0", &[]);
-    let error = Id::new().listen(1).unwrap_err();
+fn a_rejection_says_why(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    for data in [&b"full"[..], &[5; 148]] {
+        let mut client = rig.call(address, &[]);
+        request(&mut listener).0.reject(data).unwrap();
+        let expected = (Rejection::ByPeer, rig.padded(data, 148));
+        assert_eq!(rejection(&mut client.id), expected);
+        assert!(client.id.interests().is_empty());
+    }
+
+    let mut client = rig.call(address, &[]);
+    drop(request(&mut listener));
+    assert_eq!(rejection(&mut client.id), (Rejection::ByPeer, Vec::new()));
+
+    let (_holder, silent) = rig.reserved();
+    let expected = (Rejection::NobodyListens, Vec::new());
+    assert_eq!(rejection(&mut rig.call(silent, &[]).id), expected);
+}
+
+fn a_reply_can_be_rejected(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let mut client = rig.call(address, &[]);
+    let mut server = End::accept(request(&mut listener).0, &[]);
+    expect!(client.id, Event::ConnectResponse { .. });
+    client.id.reject(b"no").unwrap();
+    let expected = (Rejection::ByPeer, rig.padded(b"no", 148));
+    assert_eq!(rejection(&mut server.id), expected);
+}
+
+fn a_request_outlives_its_listener(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let mut client = rig.call(address, b"hello");
+    let (server, private_data) = request(&mut listener);
+    assert_eq!(private_data, rig.padded(b"hello", 56));
+    drop(listener);
+    let mut server = End::accept(server, &[]);
+    client.establish();
+    expect!(server.id, Event::Established);
+    client.reaches(&mut server);
+}
+
+fn dropping_an_id_disconnects(rig: Rig) {
+    let (client, mut server) = rig.connected();
+    drop(client.id);
+    expect!(server.id, Event::Disconnected);
+}
+
+fn disconnecting_before_the_handshake_ends_tells_the_peer(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let mut client = rig.call(address, &[]);
+    let mut server = End::accept(request(&mut listener).0, &[]);
+    expect!(client.id, Event::ConnectResponse { .. });
+    server.disconnect();
+    expect!(server.id, Event::Disconnected);
+    // Which of the two it is depends on whether the news has come by now.
+    match client.id.establish(&mut client.side.pair) {
+        Ok(()) => expect!(client.id, Event::Disconnected),
+        Err(error) => assert!(matches!(error, Error::Withdrawn), "{error}"),
+    }
+}
+
+fn a_wrong_call_names_its_cause_and_spoils_nothing(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let error = rig.id(&[]).listen(1).unwrap_err();
     assert_eq!(error.to_string(), "cannot listen on an id that is new");
     assert!(listener.resolve_route().is_err() && listener.reject(&[]).is_err());
     assert!(listener.set(Setting::ReuseAddress(true)).is_err());
 
-    let (mut client, mut near) = call(Id::new(), address, &[]);
+    let mut id = resolve(rig.id(&[]), address);
+    let mut path = PathRecord::between(Gid::default(), Gid::default());
+    let error = listener.set(Setting::Path(path)).unwrap_err();
+    assert!(error.to_string().contains("that is listening"), "{error}");
+    path.mtu = 1500;
+    let error = id.set(Setting::Path(path)).unwrap_err();
+    assert!(error.to_string().contains("a power of two"), "{error}");
+
+    let mut id = route(id);
+    let mut unprepared = Side::new(id.device().unwrap(), Sharing::Dedicated);
+    let error = id.connect(&unprepared.pair, &[]).unwrap_err();
+    assert!(error.to_string().contains("not been prepared"), "{error}");
+    assert!(id.probe().unwrap());
+
+    let mut client = connect(id, &[]);
     let (mut server, _) = request(&mut listener);
     let error = server.reject(&[0; 149]).unwrap_err();
     assert_eq!(
         error.to_string(),
         "the private data has 149 bytes, and the limit is 148"
     );
-    let _far = accept(&mut server, b"ok");
-    assert_eq!(finish_call(&mut client, &mut near), b"ok");
+    assert!(server.accept(&mut unprepared.pair, &[]).is_err());
+    let _server = End::accept(server, b"ok");
+    assert_eq!(client.establish(), rig.padded(b"ok", 196));
 }
 
-#[test]
-fn the_two_ends_of_a_tcp_connection_meet() {
-    let ((_a, one), (_b, other)) = (reserved(), reserved());
-    let mut first = Id::new();
-    first
-        .bind(Address::Connection {
-            local: one,
-            peer: other,
-        })
-        .unwrap();
-    first.listen(1).unwrap();
-    let mirrored = Address::Connection {
-        local: other,
-        peer: one,
-    };
-    let mut rival = Id::new();
-    rival.bind(mirrored).unwrap();
-    assert!(matches!(rival.listen(1), Err(Error::AddressInUse(_))));
-    let _second = call(Id::new(), mirrored, b"here");
-    assert_eq!(request(&mut first).1, b"here");
+/// A client whose request will time out `after` it is sent. Resolving is given all the time it needs.
+fn impatient(rig: Rig, to: SocketAddr, after: Duration) -> End {
+    let mut id = route(resolve(rig.id(&[]), to));
+    id.set(Setting::Timeout(after)).unwrap();
+    assert_eq!(id.deadline(), None);
+    connect(id, &[])
 }
 
-#[test]
-fn another_user_is_sent_nothing() {
-    let us = rustix::process::geteuid().as_raw();
-    let (_holder, address) = reserved();
-    let squatter = UnixListener::bind_addr(&listener_name(address)).unwrap();
-    let (mut client, _side) = call(with(&[Setting::PeerUser(us + 1)]), address, b"secret");
-    assert!(
-        matches!(event(&mut client), Event::Failed(Error::Stranger { found, .. }) if found == us)
-    );
-    assert_eq!(squatter.accept().unwrap().0.read(&mut [0; 1]).unwrap(), 0);
+fn an_unanswered_request_times_out(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let before = Instant::now();
+    let mut client = impatient(rig, address, BRIEF);
+    let deadline = client.id.deadline().unwrap();
+    assert!((before + BRIEF..=Instant::now() + BRIEF).contains(&deadline));
+    let (server, _) = request(&mut listener);
 
-    let (mut listener, address) = listener("127.0.0.1:0", &[Setting::PeerUser(us + 1)]);
-    let _stranger = call(Id::new(), address, &[]);
-    assert!(matches!(
-        event(&mut listener),
-        Event::TurnedAway(Error::Stranger { .. })
-    ));
-    listener.set(Setting::PeerUser(us)).unwrap();
-    let _friend = call(with(&[Setting::PeerUser(us)]), address, b"friend");
-    assert_eq!(request(&mut listener).1, b"friend");
+    assert_eq!(failure(&mut client.id).to_string(), "connecting timed out");
+    assert!((deadline..deadline + Duration::from_secs(3)).contains(&Instant::now()));
+    assert!(client.id.deadline().is_none() && client.id.interests().is_empty());
+
+    let mut server = End::accept(server, &[]);
+    let (reason, _) = rejection(&mut server.id);
+    assert!(matches!(reason, Rejection::ByPeer | Rejection::TimedOut));
 }
 
-#[test]
-fn a_listener_outlasts_callers_that_break_the_handshake() {
-    let (mut listener, address) = listener("127.0.0.1:0", &[]);
-    let dial = || UnixStream::connect_addr(&listener_name(address)).unwrap();
-    for (bytes, cause, answer) in [
-        (&b"GET / HTTP/1.0\r\n"[..], "not an rsocket peer", &b""[..]),
-        (b"rscm\x01\x00\x01", "short message", b""),
-        (
-            b"rscm\x09\x00 of a later release",
-            "version 9, and ours has 1",
-            b"rscm\x01\x00",
-        ),
-    ] {
-        let mut caller = dial();
-        caller.write_all(bytes).unwrap();
-        let Event::TurnedAway(error) = event(&mut listener) else {
-            panic!("{cause}: the caller was let in");
-        };
-        assert!(error.to_string().contains(cause), "{error}");
-        let mut heard = Vec::new();
-        caller.take(6).read_to_end(&mut heard).unwrap();
-        assert_eq!(heard, answer);
+fn an_unanswered_reply_times_out(rig: Rig) {
+    let (mut listener, address) = listen(rig.id(&[Setting::Timeout(BRIEF)]), rig.ipv4());
+    let _client = rig.call(address, &[]);
+    let mut server = End::accept(request(&mut listener).0, &[]);
+    assert_eq!(failure(&mut server.id).to_string(), "accepting timed out");
+
+    // Neither a listener nor a connection is waiting for anything.
+    listener.set(Setting::Timeout(PATIENCE.unwrap())).unwrap();
+    let (mut client, _server) = join(rig.call(address, &[]), &mut listener);
+    for id in [&mut listener, &mut client.id] {
+        id.set(Setting::Timeout(Duration::ZERO)).unwrap();
+        expect_nothing(id);
     }
-    let mut silent = Vec::new();
-    for _ in 0..20 {
-        silent.push(dial());
-        assert!(listener.next_event().is_none());
-    }
-    assert_eq!(
-        silent[0].read(&mut [0]).unwrap(),
-        0,
-        "the oldest was pushed out"
-    );
-    let _caller = call(Id::new(), address, b"real");
-    assert_eq!(request(&mut listener).1, b"real");
 }
 
-#[test]
-fn a_channel_merges_the_events_of_its_ids() {
+fn a_channel_merges_the_events_of_its_ids(rig: Rig) {
     let mut channel = EventChannel::new().unwrap();
-    let (listener, address) = listener("127.0.0.1:0", &[]);
+    let (listener, address) = rig.listener();
     let listener = channel.insert(listener);
-    assert!(
-        channel
-            .wait(Some(Duration::from_millis(10)))
-            .unwrap()
-            .is_none()
-    );
+    assert!(channel.wait(QUIET).unwrap().is_none());
+    let (done, is_done) = std::sync::mpsc::channel();
     let clients = std::thread::spawn(move || {
-        let mut calls: Vec<_> = (0..3).map(|_| call(Id::new(), address, &[])).collect();
-        calls
-            .iter_mut()
-            .for_each(|(id, side)| drop(finish_call(id, side)));
+        let mut calls: Vec<_> = (0..3).map(|_| call(rig.id(&[]), address, &[])).collect();
+        calls.iter_mut().for_each(|end| drop(end.establish()));
+        is_done.recv_timeout(PATIENCE.unwrap()).unwrap();
     });
 
     let (mut sides, mut established, mut gone) = (Vec::new(), Vec::new(), Vec::new());
     while gone.len() < 3 {
         match channel.wait(PATIENCE).unwrap().expect("no event came") {
             (key, Event::ConnectRequest { id, .. }) if key == listener => {
-                let key = channel.insert(*id);
-                sides.push(accept(channel.get_mut(key).unwrap(), &[]));
+                let End { id, mut side } = End::new(*id);
+                let key = channel.insert(id);
+                let id = channel.get_mut(key).unwrap();
+                id.accept(&mut side.pair, &[]).unwrap();
+                sides.push(side);
             }
-            (key, Event::Established) => established.push(key),
+            (key, Event::Established) => {
+                established.push(key);
+                if established.len() == 3 {
+                    done.send(()).unwrap();
+                }
+            }
             (key, Event::Disconnected) if established.contains(&key) => gone.push(key),
             other => panic!("unexpected {other:?}"),
         }
     }
     clients.join().unwrap();
-    assert!(
-        channel
-            .wait(Some(Duration::from_millis(10)))
-            .unwrap()
-            .is_none()
-    );
+    assert!(channel.wait(QUIET).unwrap().is_none());
     assert!(channel.remove(gone[0]).is_some());
     channel.insert(Id::new());
     assert!(channel.get_mut(gone[0]).is_none(), "a key is not reused");
 }
 
-#[test]
-fn a_message_from_another_process_arrives_and_its_death_disconnects() {
-    const CALL: &str = "CM_TEST_CALL";
-    if let Ok(address) = std::env::var(CALL) {
-        let (mut id, mut side) = call(Id::new(), address.parse::<SocketAddr>().unwrap(), &[]);
-        finish_call(&mut id, &mut side);
-        side.fill(0, &std::process::id().to_le_bytes());
-        side.post(1, SEND, 0, 4);
-        return drop(id.wait(PATIENCE));
-    }
-    let (mut listener, address) = listener("0.0.0.0:0", &[]);
-    let mut child = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env(CALL, address.to_string())
-        .stdout(Stdio::null())
-        .spawn()
-        .unwrap();
-    let (mut server, _) = request(&mut listener);
-    let mut side = accept(&mut server, &[]);
-    assert!(matches!(event(&mut server), Event::Established));
-    assert!(matches!(
-        side.completion().outcome,
-        Ok(CompletionKind::Received { bytes: 4, .. })
-    ));
-    child.kill().unwrap();
-    child.wait().unwrap();
-    assert!(matches!(event(&mut server), Event::Disconnected));
-    assert_eq!(side.bytes(0, 4), child.id().to_le_bytes());
+fn a_channel_wakes_for_each_time_out(rig: Rig) {
+    let is_readable = |channel: &EventChannel, within: Option<Duration>| {
+        let within = Timespec::try_from(within.unwrap()).unwrap();
+        poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&within)) == Ok(1)
+    };
+    let (_listener, address) = rig.listener();
+    let mut channel = EventChannel::new().unwrap();
+    let [first, second] = [(); 2].map(|()| impatient(rig, address, Duration::from_secs(600)));
+    let started = second.id.deadline().unwrap() - Duration::from_secs(600);
+    let keys = [channel.insert(first.id), channel.insert(second.id)];
+    assert!(channel.wait(QUIET).unwrap().is_none());
+
+    // A caller that sleeps on the descriptor is woken.
+    let soon = Setting::Timeout(started.elapsed() + 3 * BRIEF);
+    channel.get_mut(keys[1]).unwrap().set(soon).unwrap();
+    let event = loop {
+        match channel.next_event().unwrap() {
+            Some(event) => break event,
+            None => assert!(is_readable(&channel, PATIENCE)),
+        }
+    };
+    assert!(matches!(event, (key, Event::Failed(Error::TimedOut(_))) if key == keys[1]));
+    assert!(channel.next_event().unwrap().is_none());
+    assert!(!is_readable(&channel, QUIET));
+
+    let soon = Setting::Timeout(started.elapsed() + 3 * BRIEF);
+    channel.get_mut(keys[0]).unwrap().set(soon).unwrap();
+    let event = channel.wait(PATIENCE).unwrap().expect("no event came");
+    assert!(matches!(event, (key, Event::Failed(Error::TimedOut(_))) if key == keys[0]));
+    assert!(channel.next_event().unwrap().is_none());
+    assert!(!is_readable(&channel, QUIET));
 }

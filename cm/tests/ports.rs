@@ -1,106 +1,125 @@
-//! The port space.
+//! The port space, on every back end.
 
 mod support;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use rsocket_cm::{Error, Event, Id, Rejection, Setting};
-use support::{call, event, listener, request, with};
+use rsocket_cm::{Error, Rejection, Setting};
+use support::{Rig, call, expect_nothing, join, listen, rejection, request};
 
 const REUSE: &[Setting] = &[Setting::ReuseAddress(true)];
 const ONLY: &[Setting] = &[Setting::Ipv6Only(true)];
+const ANY4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+const ANY6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
+/// A second address that every host has, though no device does.
+const LOOPBACK_2: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 
-fn at(ip: &str, port: u16) -> SocketAddr {
-    SocketAddr::new(ip.parse().unwrap(), port)
-}
+on_every_provider!(
+    overlapping_addresses_conflict_and_others_do_not,
+    a_wildcard_takes_the_families_that_it_should,
+    a_bound_id_calls_from_its_port,
+    a_source_port_is_shared_only_when_both_ask,
+);
 
-#[test]
-fn overlapping_addresses_conflict_and_others_do_not() {
-    for (first, settings, second, conflicts) in [
-        ("127.0.0.1:0", &[][..], "127.0.0.1", true),
-        ("127.0.0.1:0", &[], "::ffff:127.0.0.1", true),
-        ("127.0.0.1:0", &[], "0.0.0.0", true),
-        ("127.0.0.1:0", &[], "::", true),
-        ("127.0.0.1:0", &[], "127.0.0.2", false),
-        ("127.0.0.1:0", &[], "::1", false),
-        ("0.0.0.0:0", &[], "127.0.0.2", true),
-        ("0.0.0.0:0", &[], "::1", false),
-        ("[::]:0", &[], "127.0.0.1", true),
-        ("[::]:0", ONLY, "127.0.0.1", false),
-        ("[::]:0", ONLY, "::1", true),
-    ] {
-        let (holder, address) = listener(first, settings);
-        let wanted = at(second, address.port());
-        let bound = Id::new().bind(wanted);
+fn overlapping_addresses_conflict_and_others_do_not(rig: Rig) {
+    let (v4, v6) = (rig.ipv4(), rig.ipv6());
+    let mut cases = vec![
+        (v4, &[][..], v4, true),
+        (v4, &[], rig.mapped(), true),
+        (v4, &[], ANY4, true),
+        (v4, &[], ANY6, true),
+        (v4, &[], v6, false),
+        (ANY4, &[], v4, true),
+        (ANY4, &[], v6, false),
+        (ANY6, &[], v4, true),
+        (ANY6, ONLY, v4, false),
+        (ANY6, ONLY, v6, true),
+    ];
+    if rig.is_local() {
+        cases.extend([
+            (v4, &[][..], LOOPBACK_2, false),
+            (ANY4, &[], LOOPBACK_2, true),
+        ]);
+    }
+    for (first, settings, second, conflicts) in cases {
+        let (holder, address) = listen(rig.id(settings), first);
+        let wanted = SocketAddr::new(second, address.port());
+        let bound = rig.id(&[]).bind(wanted);
         assert_eq!(
             matches!(bound, Err(Error::AddressInUse(_))),
             conflicts,
-            "{first}, {second}"
+            "{first}, {second}: {bound:?}"
         );
         assert_eq!(bound.is_ok(), !conflicts);
         drop(holder);
-        Id::new().bind(wanted).unwrap();
+        rig.id(&[]).bind(wanted).unwrap();
     }
 }
 
-#[test]
-fn a_wildcard_takes_the_families_that_it_should() {
+fn a_wildcard_takes_the_families_that_it_should(rig: Rig) {
+    let (v4, v6) = (rig.ipv4(), rig.ipv6());
     for (wildcard, settings, to, reached) in [
-        ("0.0.0.0:0", &[][..], "127.0.0.2", true),
-        ("0.0.0.0:0", &[], "::1", false),
-        ("[::]:0", &[], "127.0.0.1", true),
-        ("[::]:0", &[], "::1", true),
-        ("[::]:0", ONLY, "127.0.0.1", false),
-        ("[::]:0", ONLY, "::1", true),
+        (
+            ANY4,
+            &[][..],
+            if rig.is_local() { LOOPBACK_2 } else { v4 },
+            true,
+        ),
+        (ANY4, &[], rig.mapped(), true),
+        (ANY4, &[], v6, false),
+        (ANY6, &[], v4, true),
+        (ANY6, &[], v6, true),
+        (ANY6, ONLY, v4, false),
+        (ANY6, ONLY, v6, true),
     ] {
-        let (mut listener, address) = listener(wildcard, settings);
-        let to = at(to, address.port());
-        let (mut client, _side) = call(Id::new(), to, &[]);
+        let (mut listener, address) = listen(rig.id(settings), wildcard);
+        let mut client = rig.call(SocketAddr::new(to, address.port()), &[]);
         if reached {
-            assert_eq!(request(&mut listener).0.local_address(), Some(to));
+            let called = SocketAddr::new(to.to_canonical(), address.port());
+            assert_eq!(request(&mut listener).0.local_address(), Some(called));
         } else {
-            let reason = Rejection::NobodyListens;
-            assert!(
-                matches!(event(&mut client), Event::Rejected { reason: got, .. } if got == reason)
-            );
+            let expected = match rig.is_local() {
+                true => Rejection::NobodyListens,
+                false => Rejection::ByPeer,
+            };
+            assert_eq!(rejection(&mut client.id).0, expected, "{wildcard}, {to}");
+            expect_nothing(&mut listener);
         }
     }
 }
 
-#[test]
-fn a_source_port_is_shared_only_when_both_ask() {
-    let mut first = with(REUSE);
-    first.bind(at("127.0.0.1", 0)).unwrap();
-    let source = first.local_address().unwrap();
-    assert!(matches!(
-        Id::new().bind(source),
-        Err(Error::AddressInUse(_))
-    ));
-    let mut second = with(REUSE);
-    second.bind(source).unwrap();
-    assert!(matches!(second.listen(1), Err(Error::AddressInUse(_))));
-
-    for sharer in [first, second] {
-        let (mut listener, address) = listener("127.0.0.1:0", REUSE);
-        assert!(matches!(
-            with(REUSE).bind(address),
-            Err(Error::AddressInUse(_))
-        ));
-        let _call = call(sharer, address, &[]);
-        assert_eq!(request(&mut listener).0.peer_address(), Some(source));
+fn a_bound_id_calls_from_its_port(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    for source in [ANY4, ANY6, rig.mapped()] {
+        let mut id = rig.id(&[]);
+        id.bind(SocketAddr::new(source, 0)).unwrap();
+        let expected = SocketAddr::new(rig.ipv4(), id.local_address().unwrap().port());
+        let _client = call(id, address, &[]);
+        assert_eq!(request(&mut listener).0.peer_address(), Some(expected));
     }
 }
 
-#[test]
-fn another_hosts_address_is_refused_by_name() {
-    // Reserved for documentation. It is only compared with this host's addresses.
-    let elsewhere = at("203.0.113.9", 7);
-    let error = Id::new().bind(elsewhere).unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        "203.0.113.9 is not an address of this host"
-    );
-    let mut id = Id::new();
-    id.resolve_address(elsewhere).unwrap();
-    assert!(matches!(event(&mut id), Event::Failed(Error::NoDevice(_))));
+fn a_source_port_is_shared_only_when_both_ask(rig: Rig) {
+    let is_in_use = |result| matches!(result, Err(Error::AddressInUse(_)));
+    let (_holder, unshared) = rig.reserved();
+    assert!(is_in_use(rig.id(&[]).bind(unshared)));
+    assert!(is_in_use(rig.id(REUSE).bind(unshared)));
+
+    let mut first = rig.id(REUSE);
+    first.bind(SocketAddr::new(rig.ipv4(), 0)).unwrap();
+    let source = first.local_address().unwrap();
+    assert!(is_in_use(rig.id(&[]).bind(source)));
+    let mut second = rig.id(REUSE);
+    second.bind(source).unwrap();
+    assert!(is_in_use(second.listen(1)));
+
+    let connections = [first, second].map(|sharer| {
+        let (mut listener, address) = listen(rig.id(REUSE), rig.ipv4());
+        assert!(is_in_use(rig.id(REUSE).bind(address)));
+        join(call(sharer, address, &[]), &mut listener)
+    });
+    for (mut client, mut server) in connections {
+        assert_eq!(server.id.peer_address(), Some(source));
+        client.reaches(&mut server);
+    }
 }

@@ -170,8 +170,8 @@ impl Id {
     pub fn accept(&mut self, pair: &mut QueuePair<Any>, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data, REPLY_DATA)?;
         let (connection, details) = self.connection("accept", &[Phase::Requested])?;
-        let sent =
-            check_prepared(pair).and_then(|()| connection.accept(pair, private_data, details));
+        check_prepared(pair)?;
+        let sent = connection.accept(pair, private_data, details);
         self.conclude(Phase::Accepted, sent)
     }
 

@@ -33,7 +33,9 @@ impl Connection {
                 };
                 let mut local = port.insert(held).address;
                 if local.ip().is_unspecified() {
-                    local.set_ip(peer.ip());
+                    let number = local.port();
+                    local = peer;
+                    local.set_port(number);
                 }
                 (local, peer)
             }

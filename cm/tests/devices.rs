@@ -1,0 +1,287 @@
+//! What only the kernel back end does, and the choice between the two.
+
+mod support;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use rsocket_cm::{Error, Event, Id, Rejection, Setting};
+use rsocket_providers::ProviderKind::{Rxe, Shm};
+use rsocket_providers::{ProviderKind, Selection};
+use support::{
+    End, PATIENCE, Rig, SHM, call, connect, expect_nothing, failure, join, listen, rejection,
+    request, resolve, route, variable,
+};
+
+const ANY: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+
+on_every_device_provider!(
+    the_type_of_service_is_the_paths_traffic_class,
+    a_given_path_replaces_the_route,
+    a_link_local_address_keeps_its_scope,
+    an_address_that_nobody_has_times_out,
+    one_listener_takes_callers_of_both_back_ends,
+    a_port_in_use_on_either_back_end_is_refused,
+    an_id_bound_on_both_keeps_the_port_that_it_needs,
+    loopback_never_reaches_a_device,
+    a_request_on_an_unusable_device_is_turned_away,
+    a_user_cannot_be_required_of_a_peer_on_a_device,
+    new_credentials_fail_an_id_once,
+    disruptive_removing_the_device_ends_all_but_a_wildcard,
+);
+
+fn using(kinds: [ProviderKind; 2]) -> Id {
+    Id::with_providers(Selection::named(kinds))
+}
+
+fn the_type_of_service_is_the_paths_traffic_class(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let before = resolve(rig.id(&[Setting::TypeOfService(96)]), address);
+    let mut after = resolve(rig.id(&[]), address);
+    after.set(Setting::TypeOfService(32)).unwrap();
+    for (id, class) in [(before, 96), (after, 32)] {
+        assert_eq!(id.path().unwrap(), None);
+        let (mut client, mut server) = join(connect(route(id), &[]), &mut listener);
+        for end in [&client, &server] {
+            assert_eq!(end.id.path().unwrap().unwrap().traffic_class, class);
+        }
+        client.reaches(&mut server);
+    }
+}
+
+fn a_given_path_replaces_the_route(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let resolved = route(resolve(rig.id(&[]), address));
+    assert_eq!(
+        resolved.device().unwrap().attributes().name,
+        variable("TEST_DEVICE")
+    );
+    let mut path = resolved.path().unwrap().unwrap();
+    assert!(path.mtu > 512 && path.traffic_class != 64, "{path:?}");
+    (path.mtu, path.traffic_class, path.flow_label) = (512, 64, 0xabcde);
+
+    let mut id = resolve(rig.id(&[]), address);
+    id.set(Setting::Path(path)).unwrap();
+    expect!(id, Event::RouteResolved);
+    assert_eq!(id.path().unwrap(), Some(path));
+    let (mut client, mut server) = join(connect(id, &[]), &mut listener);
+    let theirs = server.id.path().unwrap().unwrap();
+    assert_eq!(
+        (theirs.mtu, theirs.traffic_class, theirs.flow_label),
+        (512, 64, 0xabcde)
+    );
+    client.reaches(&mut server);
+    server.reaches(&mut client);
+}
+
+/// The link-local address of the interface that has the test's IPv6 address.
+fn link_local(rig: Rig) -> SocketAddrV6 {
+    let table = std::fs::read_to_string("/proc/net/if_inet6").unwrap();
+    let mut rows = table.lines().map(|line| {
+        let mut numbers = line.split(' ').map(|word| u128::from_str_radix(word, 16));
+        let mut next = || numbers.next().unwrap().unwrap();
+        (Ipv6Addr::from_bits(next()), next() as u32)
+    });
+    let (_, interface) = rows.clone().find(|row| rig.ipv6() == row.0).unwrap();
+    let found = rows.find(|row| row.1 == interface && row.0.is_unicast_link_local());
+    SocketAddrV6::new(found.unwrap().0, 0, 0, interface)
+}
+
+fn a_link_local_address_keeps_its_scope(rig: Rig) {
+    let mut to = link_local(rig);
+    for rig in [rig, SHM] {
+        let mut listener = rig.id(&[]);
+        to.set_port(0);
+        listener.bind(SocketAddr::V6(to)).unwrap();
+        listener.listen(1).unwrap();
+        to.set_port(listener.local_address().unwrap().port());
+        let (mut client, mut server) = join(rig.call(SocketAddr::V6(to), &[]), &mut listener);
+        assert_eq!(server.id.local_address(), Some(to.into()));
+        assert_eq!(client.id.peer_address(), Some(to.into()));
+        assert_eq!(server.id.peer_address(), client.id.local_address());
+        client.reaches(&mut server);
+    }
+
+    to.set_scope_id(0);
+    let mut id = rig.id(&[]);
+    id.resolve_address(SocketAddr::V6(to)).unwrap();
+    assert!(failure(&mut id).to_string().contains("needs a scope"));
+}
+
+/// On a network reserved for documentation, as the lab's is, one can be assumed. Elsewhere it
+/// could be somebody's, and has to be named.
+fn vacant_address(rig: Rig) -> IpAddr {
+    match rig.ipv4() {
+        IpAddr::V4(ours) if ours.is_documentation() => {
+            Ipv4Addr::from_bits(ours.to_bits() ^ 0x80).into()
+        }
+        _ => variable("TEST_VACANT_ADDRESS").parse().unwrap(),
+    }
+}
+
+fn an_address_that_nobody_has_times_out(rig: Rig) {
+    let timeout = Duration::from_millis(300);
+    let (mut id, start) = (rig.id(&[Setting::Timeout(timeout)]), Instant::now());
+    id.resolve_address(SocketAddr::new(vacant_address(rig), 7))
+        .unwrap();
+    let error = failure(&mut id);
+    assert_eq!(error.to_string(), "resolving the address timed out");
+    // The kernel's own timer runs on a coarser clock.
+    assert!((timeout / 2..Duration::from_secs(3)).contains(&start.elapsed()));
+}
+
+fn one_listener_takes_callers_of_both_back_ends(rig: Rig) {
+    for ip in [ANY, rig.ipv4()] {
+        let (mut listener, mut address) = listen(using([Shm, rig.0]), ip);
+        address.set_ip(rig.ipv4());
+        for kinds in [[Shm, rig.0], [rig.0, Shm]] {
+            let (mut client, mut server) = join(call(using(kinds), address, &[]), &mut listener);
+            assert_eq!([client.provider(), server.provider()], [kinds[0].name(); 2]);
+            client.reaches(&mut server);
+        }
+    }
+}
+
+fn a_port_in_use_on_either_back_end_is_refused(rig: Rig) {
+    for (holder, other) in [(rig, SHM), (SHM, rig)] {
+        let (_holder, address) = listen(holder.id(&[]), rig.ipv4());
+        let mut id = using([Shm, rig.0]);
+        assert!(matches!(id.bind(address), Err(Error::AddressInUse(_))));
+        // The failure has left nothing held.
+        other.id(&[]).bind(address).unwrap();
+    }
+}
+
+fn an_id_bound_on_both_keeps_the_port_that_it_needs(rig: Rig) {
+    let (mut listener, address) = listen(using([Shm, rig.0]), rig.ipv4());
+    for (needed, spare) in [(rig, SHM), (SHM, rig)] {
+        let mut id = using([needed.0, spare.0]);
+        id.bind(SocketAddr::new(rig.ipv4(), 0)).unwrap();
+        let source = id.local_address().unwrap();
+        assert!(spare.id(&[]).bind(source).is_err());
+        let (_client, server) = join(call(id, address, &[]), &mut listener);
+        assert_eq!(server.id.peer_address(), Some(source));
+        assert!(needed.id(&[]).bind(source).is_err());
+        spare.id(&[]).bind(source).unwrap();
+    }
+}
+
+fn loopback_never_reaches_a_device(rig: Rig) {
+    for ip in [SHM.ipv4(), SHM.ipv6()] {
+        let (mut listener, address) = listen(using([rig.0, Shm]), ip);
+        let (client, _server) = join(call(using([rig.0, Shm]), address, &[]), &mut listener);
+        assert_eq!(client.provider(), "shm");
+        let mut outsider = rig.call(SocketAddr::new(rig.ipv4(), address.port()), &[]);
+        assert_eq!(rejection(&mut outsider.id).0, Rejection::NobodyListens);
+
+        let mut id = rig.id(&[]);
+        assert!(matches!(id.bind(address), Err(Error::NoDevice(_))));
+        id.resolve_address(address).unwrap();
+        expect!(id, Event::Failed(Error::NoDevice(_)));
+    }
+}
+
+fn a_request_on_an_unusable_device_is_turned_away(rig: Rig) {
+    let resolved = resolve(rig.id(&[]), SocketAddr::new(rig.ipv4(), 7));
+    let unfit = match resolved.device().unwrap().attributes().is_software {
+        true => Selection::default(),
+        false => Selection::named([Shm, Rxe]),
+    };
+    let (mut listener, address) = listen(Id::with_providers(unfit), rig.ipv4());
+    let mut client = rig.call(address, &[]);
+    expect!(listener, Event::TurnedAway(Error::Unusable(_)));
+    assert_eq!(rejection(&mut client.id).0, Rejection::ByPeer);
+    join(SHM.call(address, &[]), &mut listener);
+
+    let mut id = Id::with_providers(unfit.without_shm());
+    id.resolve_address(address).unwrap();
+    expect!(id, Event::Failed(Error::Unusable(_)));
+}
+
+fn a_user_cannot_be_required_of_a_peer_on_a_device(rig: Rig) {
+    let us = [Setting::PeerUser(rustix::process::geteuid().as_raw())];
+    let (mut listener, address) = listen(rig.id(&us), rig.ipv4());
+    let mut client = call(rig.id(&us), address, b"secret");
+    expect!(client.id, Event::Failed(Error::UnknownUser));
+    expect_nothing(&mut listener);
+    let _stranger = rig.call(address, &[]);
+    expect!(listener, Event::TurnedAway(Error::UnknownUser));
+}
+
+fn new_credentials_fail_an_id_once(rig: Rig) {
+    let (mut listener, address) = rig.listener();
+    let mut client = rig.call(address, &[]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            // It needs no privilege, and gives this thread alone new credentials.
+            rustix::thread::set_keep_capabilities(true).unwrap();
+            expect!(listener, Event::Failed(Error::Disowned));
+        });
+    });
+    assert!(listener.next_event().is_none() && listener.interests().is_empty());
+    expect!(client.id, Event::Rejected { .. });
+}
+
+/// Deletes the test's device, and adds it again when dropped.
+struct Removal(Child);
+
+impl Removal {
+    fn begin() -> Self {
+        variable("TEST_NETDEV");
+        let delete = ["link", "delete", &variable("TEST_DEVICE")];
+        Self(Command::new("rdma").args(delete).spawn().unwrap())
+    }
+}
+
+impl Drop for Removal {
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while self.0.try_wait().unwrap().is_none() {
+            assert!(Some(start.elapsed()) < PATIENCE, "the device is still held");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let (device, netdev) = (variable("TEST_DEVICE"), variable("TEST_NETDEV"));
+        let add = ["link", "add", &device, "type", "rxe", "netdev", &netdev];
+        assert!(Command::new("rdma").args(add).status().unwrap().success());
+    }
+}
+
+fn disruptive_removing_the_device_ends_all_but_a_wildcard(rig: Rig) {
+    // Declared first, so that after a panic it is dropped after all that holds the device.
+    let removal;
+    let (mut wildcard, mut anywhere) = listen(using([rig.0, Shm]), ANY);
+    anywhere.set_ip(rig.ipv4());
+    let (mut listener, address) = rig.listener();
+    let (mut bound, _) = rig.reserved();
+    let (client, server) = join(rig.call(anywhere, &[]), &mut wildcard);
+    let (mut leaver, mut left) = rig.connected();
+    leaver.disconnect();
+    expect!(leaver.id, Event::Disconnected);
+    expect!(left.id, Event::Disconnected);
+    let routed = End::new(route(resolve(rig.id(&[]), address)));
+
+    removal = Removal::begin();
+    for mut end in [client, server, leaver, left, routed] {
+        // A peer that the kernel closes first may still get its last message out.
+        while !matches!(support::event(&mut end.id), Event::DeviceRemoved) {}
+        assert!(end.id.device().unwrap().is_lost());
+        assert!(end.id.next_event().is_none() && end.id.interests().is_empty());
+    }
+    expect!(listener, Event::DeviceRemoved);
+    expect!(bound, Event::DeviceRemoved);
+    expect_nothing(&mut wildcard);
+
+    // The address now has no device, which leaves shared memory.
+    assert!(matches!(rig.id(&[]).bind(address), Err(Error::NoDevice(_))));
+    listen(using([rig.0, Shm]), rig.ipv4());
+    let (client, _) = join(call(using([rig.0, Shm]), anywhere, &[]), &mut wildcard);
+    assert_eq!(client.provider(), "shm");
+
+    drop(removal);
+    let mut client = rig.call(anywhere, &[]);
+    let mut server = End::accept(request(&mut wildcard).0, &[]);
+    client.establish();
+    expect!(server.id, Event::Established);
+    client.reaches(&mut server);
+}
