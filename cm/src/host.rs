@@ -5,24 +5,46 @@ use std::net::SocketAddr;
 
 use rsocket_verbs::Descriptor;
 use rustix::fs::{Mode, OFlags};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::address::scoped;
 use crate::{Error, Result};
 
-/// Asks the kernel, which lets a socket bind only to an address of this host.
+/// Whether a socket could bind to `address`.
 pub fn has_address(address: SocketAddr) -> Result<bool> {
     let mut address = scoped(address);
     address.set_port(0);
+    Ok(!address.ip().is_multicast() && net::bind(&probe(address)?, &address).is_ok())
+}
+
+/// Whether a call to `peer` stays on this host. Binding alone cannot tell, since `ip_nonlocal_bind`
+/// allows it for any address. Connecting a datagram socket only looks up the route.
+pub fn is_this_host(mut peer: SocketAddr) -> Result<bool> {
+    if peer.ip().is_loopback() || peer.ip().is_multicast() {
+        return has_address(peer);
+    }
+    peer.set_port(0);
+    let probe = probe(peer)?;
+    Ok(if peer.is_ipv4() {
+        // There is no route from an address that is not ours.
+        net::bind(&probe, &peer).is_ok() && net::connect(&probe, &peer).is_ok()
+    } else {
+        // The best source for an address of ours is that address.
+        let source = net::connect(&probe, &peer).and_then(|()| net::getsockname(&probe));
+        let source = source.ok().and_then(|any| SocketAddr::try_from(any).ok());
+        source.is_some_and(|source| source.ip() == peer.ip())
+    })
+}
+
+fn probe(address: SocketAddr) -> Result<Descriptor> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
     } else {
         AddressFamily::INET6
     };
-    let probe = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+    net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         .map(Descriptor::transient)
-        .map_err(Error::from_call("socket"))?;
-    Ok(!address.ip().is_multicast() && rustix::net::bind(&probe, &address).is_ok())
+        .map_err(Error::from_call("socket"))
 }
 
 /// A request names no interface. Gives its link-local ends that of our own address, unless

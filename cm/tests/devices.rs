@@ -28,6 +28,7 @@ on_every_device_provider!(
     a_request_on_an_unusable_device_is_turned_away,
     a_user_cannot_be_required_of_a_peer_on_a_device,
     new_credentials_fail_an_id_once,
+    disruptive_another_host_stays_foreign_where_any_address_can_be_bound,
     disruptive_removing_the_device_ends_all_but_a_wildcard,
 );
 
@@ -221,6 +222,42 @@ fn new_credentials_fail_an_id_once(rig: Rig) {
     });
     assert!(listener.next_event().is_none() && listener.interests().is_empty());
     expect!(client.id, Event::Rejected { .. });
+}
+
+/// Turns on a kernel setting until it is dropped.
+struct Switch(String, String);
+
+impl Switch {
+    fn on(name: &str) -> Self {
+        variable("TEST_NETDEV");
+        let path = format!("/proc/sys/net/{name}");
+        let before = std::fs::read_to_string(&path).unwrap();
+        std::fs::write(&path, "1").unwrap();
+        Self(path, before)
+    }
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        std::fs::write(&self.0, &self.1).unwrap();
+    }
+}
+
+fn disruptive_another_host_stays_foreign_where_any_address_can_be_bound(rig: Rig) {
+    let _switches = ["ipv4/ip_nonlocal_bind", "ipv6/ip_nonlocal_bind"].map(Switch::on);
+    let IpAddr::V6(ours) = rig.ipv6() else {
+        panic!("TEST_ADDRESS6 is not IPv6");
+    };
+    // Shared memory sends nothing to these: it only compares them with this host's addresses.
+    let neighbour = Ipv6Addr::from_bits(ours.to_bits() ^ 0x8000_0000);
+    for foreign in [vacant_address(rig), neighbour.into()] {
+        let mut id = SHM.id(&[]);
+        id.resolve_address(SocketAddr::new(foreign, 7)).unwrap();
+        expect!(id, Event::Failed(Error::NoDevice(_)));
+    }
+    for own in [rig.ipv4(), rig.ipv6()] {
+        resolve(SHM.id(&[]), SocketAddr::new(own, 7));
+    }
 }
 
 /// Deletes the test's device, and adds it again when dropped.

@@ -45,7 +45,7 @@ impl Id {
     ) -> Result<Option<Event>> {
         let options = self.details.options;
         let (providers, is_loopback) = (options.providers, peer.ip().is_loopback());
-        if providers.has_shm() && host::has_address(peer)? {
+        if providers.has_shm() && host::is_this_host(peer)? {
             if providers.prefers_shm() || is_loopback {
                 return self.resolve_locally(peer.into(), port).map(Some);
             }
