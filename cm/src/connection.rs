@@ -100,7 +100,7 @@ pub trait Connection: Debug + Send + Sync {
         details: &Details,
     ) -> Result<Option<Event>>;
     fn reject(&mut self, data: &[u8]) -> Result<()>;
-    fn disconnect(&mut self, phase: Phase) -> Result<()>;
+    fn disconnect(&mut self) -> Result<()>;
 
     fn next_event(&mut self, phase: Phase, details: &mut Details) -> Option<Event>;
     fn interest(&self, phase: Phase) -> Option<(&Descriptor, PollFlags)>;

@@ -133,6 +133,7 @@ fn disconnecting_before_the_handshake_ends_tells_the_peer(rig: Rig) {
     let mut client = rig.call(address, &[]);
     let mut server = End::accept(request(&mut listener).0, &[]);
     expect!(client.id, Event::ConnectResponse { .. });
+    let start = Instant::now();
     server.disconnect();
     expect!(server.id, Event::Disconnected);
     // Which of the two it is depends on whether the news has come by now.
@@ -140,6 +141,8 @@ fn disconnecting_before_the_handshake_ends_tells_the_peer(rig: Rig) {
         Ok(()) => expect!(client.id, Event::Disconnected),
         Err(error) => assert!(matches!(error, Error::Withdrawn), "{error}"),
     }
+    drop((client, server));
+    assert!(Some(start.elapsed()) < PATIENCE, "a call has blocked");
 }
 
 fn a_wrong_call_names_its_cause_and_spoils_nothing(rig: Rig) {

@@ -5,7 +5,7 @@
 
 mod support;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -33,7 +33,7 @@ impl Rping {
         command.args(["-a", &address.ip().to_string()]);
         command.args(["-p", &address.port().to_string()]);
         command.args(["-S", &SIZE.to_string(), "-C", &ROUNDS.to_string()]);
-        command.stdout(Stdio::piped());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
         Self(command.spawn().expect("this test needs rping"))
     }
 
@@ -44,7 +44,8 @@ impl Rping {
             assert!(Some(start.elapsed()) < PATIENCE, "rping did not end");
             std::thread::sleep(Duration::from_millis(10));
         }
-        assert!(self.0.wait().unwrap().success());
+        let complaints = std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap();
+        assert!(self.0.wait().unwrap().success(), "{complaints}");
         let output = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
         let printed = output.lines().filter_map(|line| line.strip_prefix(label));
         let printed: Vec<_> = printed.map(|text| format!("{text}\0")).collect();
@@ -160,13 +161,10 @@ fn reach(rig: Rig, address: SocketAddr) -> End {
     }
 }
 
-fn free_port(rig: Rig, ip: IpAddr) -> SocketAddr {
-    listen(rig.id(&[]), ip).1
-}
-
 fn rping_serves_us(rig: Rig) {
     for ip in [rig.ipv4(), rig.ipv6()] {
-        let address = free_port(rig, ip);
+        // Dropping the listener leaves a port that is free.
+        let address = listen(rig.id(&[]), ip).1;
         let rping = Rping::start(&["-s"], address);
         let end = reach(rig, address);
         let mut client = Player { end, unread: None };

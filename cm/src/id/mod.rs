@@ -192,7 +192,12 @@ impl Id {
         if phase != Phase::Closed {
             let (connection, _) =
                 self.connection("disconnect", &[Phase::Accepted, Phase::Connected])?;
-            let sent = connection.disconnect(phase);
+            let sent = connection.disconnect();
+            // The kernel disconnects only what is established. Destroying its id tells the peer
+            // too, whereas after a rejection that would block for a minute on the unanswered reply.
+            if phase == Phase::Accepted {
+                self.close();
+            }
             self.conclude(Phase::Closed, sent.map(|()| Some(Event::Disconnected)))?;
         }
         Ok(pair.modify(Transition::Error)?)

@@ -243,12 +243,7 @@ impl connection::Connection for Connection {
         }
     }
 
-    fn disconnect(&mut self, phase: Phase) -> Result<()> {
-        // The kernel disconnects only what is established, and rejects only what is not. In this
-        // order one of them takes effect, whenever the peer's last message comes.
-        if phase == Phase::Accepted {
-            self.reject(&[])?;
-        }
+    fn disconnect(&mut self) -> Result<()> {
         match self.handle.disconnect() {
             Err(REMOVED) => Ok(()),
             sent => sent.map_err(failure("disconnecting")),

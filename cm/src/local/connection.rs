@@ -135,7 +135,7 @@ impl connection::Connection for Connection {
         self.send(&Message::new(Kind::Reject, data)?)
     }
 
-    fn disconnect(&mut self, _: Phase) -> Result<()> {
+    fn disconnect(&mut self) -> Result<()> {
         if let Self::Linked(link, _) = self {
             link.hang_up();
         }
