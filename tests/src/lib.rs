@@ -4,6 +4,7 @@
 
 mod catalog;
 pub mod harness;
+pub mod supervision;
 pub mod sys;
 
 use std::time::{Duration, Instant};

@@ -68,11 +68,20 @@ fn die_with_parent() -> io::Result<()> {
 
 /// How the child ended, if it has. It stays unreaped, so its number cannot pass to a stranger yet.
 pub fn exit_status(child: u32) -> Option<ExitStatus> {
-    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    peek_at_exit(child, libc::WNOHANG).expect("waitid")
+}
+
+/// Waits for [`exit_status`]. There is none if another thread reaps the child first.
+pub fn await_exit(child: u32) -> Option<ExitStatus> {
+    peek_at_exit(child, 0).ok().flatten()
+}
+
+fn peek_at_exit(child: u32, options: c_int) -> Result<Option<ExitStatus>> {
+    let options = options | libc::WEXITED | libc::WNOWAIT;
     // SAFETY: zero is a valid `siginfo_t`, and `waitid` leaves or sets the fields that are read.
     let (pid, cause, code) = unsafe {
         let mut info: libc::siginfo_t = zeroed();
-        status(libc::waitid(libc::P_PID, child, &mut info, options)).expect("waitid");
+        status(libc::waitid(libc::P_PID, child, &mut info, options))?;
         (info.si_pid(), info.si_code, info.si_status())
     };
     let raw = if cause == libc::CLD_EXITED {
@@ -80,12 +89,16 @@ pub fn exit_status(child: u32) -> Option<ExitStatus> {
     } else {
         code
     };
-    (pid != 0).then(|| ExitStatus::from_raw(raw))
+    Ok((pid != 0).then(|| ExitStatus::from_raw(raw)))
 }
 
 pub fn kill_group(leader: u32) {
+    signal_group(leader, libc::SIGKILL);
+}
+
+pub fn signal_group(leader: u32, signal: c_int) {
     // SAFETY: takes no pointers. The only failure is that nobody is left.
-    unsafe { libc::killpg(leader as pid_t, libc::SIGKILL) };
+    unsafe { libc::killpg(leader as pid_t, signal) };
 }
 
 pub fn thread_id() -> pid_t {

@@ -1,0 +1,134 @@
+/* Steps that change the process that holds the connection. */
+#include "peer.h"
+#include <inttypes.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+enum { NOBODY = 65534, MOST_ARGUMENTS = 64, REPORTED_DESCRIPTORS = 16 };
+
+static int exit_code_of(pid_t child)
+{
+    int status;
+    checked(waitpid(child, &status, 0));
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+static _Noreturn void leave_connection_to(pid_t child)
+{
+    close(connection);
+    _exit(exit_code_of(child));
+}
+
+static void fork_to_child_step(void)
+{
+    pid_t child = checked(fork());
+    if (child)
+        leave_connection_to(child);
+}
+
+static void fork_and_stay_step(void)
+{
+    pid_t child = checked(fork());
+    if (!child)
+        exit(close(connection) != 0);
+    if (exit_code_of(child) != 0)
+        fail("child-failed");
+}
+
+/* The arguments with which a new program takes over the connection and the rest of the list. */
+static char **successor(void)
+{
+    static char numbers[3][24];
+    static char *arguments[MOST_ARGUMENTS] = { NULL, "adopt", numbers[0], numbers[1], numbers[2] };
+    arguments[0] = program_invocation_name;
+    sprintf(numbers[0], "%d", connection);
+    sprintf(numbers[1], "%" PRIu64, sent);
+    sprintf(numbers[2], "%" PRIu64, received);
+    for (int index = 5; *words; index++) {
+        if (index == MOST_ARGUMENTS - 1)
+            fail("too-many-steps");
+        arguments[index] = *words++;
+    }
+    return arguments;
+}
+
+static void adopt_step(void)
+{
+    connection = next_number();
+    sent = next_number();
+    received = next_number();
+}
+
+static void exec_step(void)
+{
+    checked(execv(program_invocation_name, successor()));
+}
+
+static void vfork_exec_step(void)
+{
+    char **arguments = successor();
+    pid_t child = vfork();
+    if (child == 0) {
+        execv(arguments[0], arguments);
+        _exit(127);
+    }
+    leave_connection_to(checked(child));
+}
+
+/* Only root can. */
+static void setuid_step(void)
+{
+    checked(setgid(NOBODY));
+    checked(setuid(NOBODY));
+}
+
+/* BYTES. The limit does not bind root, so root becomes another user. */
+static void memlock_step(void)
+{
+    rlim_t bytes = next_number();
+    checked(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ bytes, bytes }));
+    if (geteuid() == 0)
+        setuid_step();
+}
+
+/* Reports the connection's number, and those that the next descriptors get. */
+static void descriptors_step(void)
+{
+    int opened[REPORTED_DESCRIPTORS];
+    report(connection);
+    for (int index = 0; index < REPORTED_DESCRIPTORS; index++)
+        report(opened[index] = checked(open("/dev/null", O_RDONLY)));
+    for (int index = 0; index < REPORTED_DESCRIPTORS; index++)
+        close(opened[index]);
+}
+
+/* Shows that the steps before it are done, when the list as a whole will not end. */
+static void say_step(void)
+{
+    puts(next_word());
+}
+
+static void exit_step(void)
+{
+    exit(0);
+}
+
+static void exit_at_once_step(void)
+{
+    _exit(0);
+}
+
+const struct step process_steps[] = {
+    { "fork-to-child", fork_to_child_step },
+    { "fork-and-stay", fork_and_stay_step },
+    { "exec", exec_step },
+    { "vfork-exec", vfork_exec_step },
+    { "adopt", adopt_step },
+    { "setuid", setuid_step },
+    { "memlock", memlock_step },
+    { "descriptors", descriptors_step },
+    { "say", say_step },
+    { "exit", exit_step },
+    { "_exit", exit_at_once_step },
+    { 0 },
+};
