@@ -1,16 +1,19 @@
-//! Compiles the peer program beforehand, since the lab's hosts are too slow to.
+//! Compiles the C scenarios that also run in the lab, whose hosts are too slow to do that.
 
-use std::path::PathBuf;
-use std::process::Command;
+use std::env;
+use std::path::Path;
 
 fn main() {
-    println!("cargo::rerun-if-changed=c/peer");
-    let folder = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let status = Command::new("cc")
-        .args(["-O2", "-Wall", "-Wextra", "-o"])
-        .arg(folder.join("peer"))
-        .args(["main", "connect", "transfer", "process"].map(|name| format!("c/peer/{name}.c")))
-        .status()
-        .expect("a C compiler named cc");
-    assert!(status.success(), "c/peer does not compile");
+    const SOURCE: &str = "c/native.c";
+    let program = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join("native");
+    let mut compiler = cc::Build::new()
+        .opt_level(2)
+        .warnings(true)
+        .get_compiler()
+        .to_command();
+    compiler.args(["-D_FORTIFY_SOURCE=2", "-pthread", SOURCE, "-o"]);
+    let status = compiler.arg(&program).status().expect("a C compiler");
+    assert!(status.success(), "{SOURCE} does not compile");
+    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rustc-env=NATIVE_SCENARIOS={}", program.display());
 }

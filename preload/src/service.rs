@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::mem::{self, MaybeUninit};
 use std::sync::Arc;
+use std::time::Instant;
 
 use rsocket_cm::Id;
 use rsocket_verbs::Descriptor;
@@ -38,6 +39,10 @@ pub struct Agenda<'a> {
 
 impl Agenda<'_> {
     pub fn watch(&mut self, id: &Id) {
+        if let Some(deadline) = id.deadline() {
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.wake_at(clock::now() + left.as_nanos().min(TICK.into()) as Nanos);
+        }
         let data = EventData::new_u64(self.key as u64);
         for (descriptor, interest) in id.interests() {
             let flags = EventFlags::from_bits_retain(interest.bits().into()) | EventFlags::ONESHOT;

@@ -1,0 +1,80 @@
+//! A program sees in native mode what it sees on kernel TCP, on shared memory and on a device.
+
+use rsocket_tests::LANE_PROOF;
+use rsocket_tests::harness::{Finished, Job, Launcher, Turn, compare_transcripts};
+
+fn run(launcher: Launcher, scenario: &str, address: &str, settings: &[(&str, &str)]) -> Finished {
+    let _turn = Turn::shared();
+    let mut command = launcher.command(env!("NATIVE_SCENARIOS"));
+    Job::run(
+        command
+            .args([scenario, address])
+            .envs(settings.iter().copied()),
+    )
+}
+
+fn compare(scenario: &str, address: &str, provider: &str) {
+    let oracle = run(Launcher::KernelTcp, scenario, address, &[]).output();
+    assert!(oracle.contains(LANE_PROOF));
+    let settings = [
+        ("RSOCKET_MODE", "native"),
+        ("RSOCKET_PROVIDERS", provider),
+        ("RSOCKET_LOG", "info"),
+    ];
+    let native = run(Launcher::LdPreload, scenario, address, &settings);
+    let connected = format!("connected, on {provider}");
+    assert!(native.stderr.contains(&connected), "{}", native.stderr);
+    compare_transcripts(&oracle, &native.output());
+}
+
+fn own_address() -> String {
+    std::env::var("TEST_ADDRESS").expect("TEST_ADDRESS names this host on its device")
+}
+
+macro_rules! scenarios {
+    ($($name:ident: $scenario:ident,)*) => {
+        mod shm {$(
+            #[test]
+            fn $name() {
+                super::compare(stringify!($scenario), "127.0.0.1", "shm");
+            }
+        )*}
+        scenarios!(on_device_rxe, "rxe", $($name: $scenario,)*);
+        scenarios!(on_device_ibverbs_full_run, "ibverbs", $($name: $scenario,)*);
+    };
+    ($module:ident, $provider:literal, $($name:ident: $scenario:ident,)*) => {
+        mod $module {$(
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn $name() {
+                super::compare(stringify!($scenario), &super::own_address(), $provider);
+            }
+        )*}
+    };
+}
+
+scenarios! {
+    addresses_descriptors_and_mistakes: addresses,
+    a_dual_stack_listener_takes_an_ipv4_caller: dual_stack,
+    a_connect_that_does_not_block_is_accepted_or_refused: connect_without_blocking,
+    a_stream_wraps_the_ring_and_half_closes: stream_and_half_close,
+    a_full_socket_gives_an_edge_when_it_drains: fill_and_drain,
+    unread_bytes_reset_and_an_exit_ends_cleanly: endings,
+    signals_shutdowns_and_time_outs_end_waits: interruptions,
+    a_child_disturbs_no_connection_and_can_take_a_listener: forks,
+    a_killed_peer_never_looks_like_an_end_of_file: killed_peer,
+}
+
+#[test]
+fn an_address_that_no_chosen_provider_reaches_is_a_clear_error() {
+    let settings = [
+        ("RSOCKET_MODE", "native"),
+        ("RSOCKET_PROVIDERS", "ibverbs"),
+        ("RSOCKET_LOG", "warn"),
+    ];
+    let failed = run(Launcher::LdPreload, "addresses", "127.0.0.1", &settings);
+    assert_eq!(failed.status.code(), Some(1));
+    for words in ["bind failed: no device reaches 127.0.0.1", "No such device"] {
+        assert!(failed.stderr.contains(words), "{}", failed.stderr);
+    }
+}
