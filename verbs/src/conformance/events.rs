@@ -2,10 +2,11 @@
 
 use super::rig::{
     DEPTH, PATIENCE, QUIET, SEND, Side, TAG, arrived, capacities, is_readable, join, received,
+    rounds,
 };
 use crate::{
     Access, ChannelEvent, Completion, CompletionChannel, CompletionKind, CompletionQueue, Device,
-    Provider, QueuePair, Sharing,
+    Failure, Provider, QueuePair, Sharing, Transition,
 };
 
 #[track_caller]
@@ -65,13 +66,42 @@ pub fn a_send_completion_raises_an_event<P: Provider>(device: &Device<P>) {
     a.expect(1, Ok(CompletionKind::Written));
 }
 
+pub fn a_flush_raises_an_event<P: Provider>(device: &Device<P>) {
+    let (mut a, _b) = Side::connected(device, Sharing::Shared);
+    a.pair.post_empty_receives(1).unwrap();
+    a.queue.arm().unwrap();
+    a.pair.modify(Transition::Error).unwrap();
+    expect_event(&a.channel, TAG);
+    a.expect(0, Err(Failure::Flushed));
+}
+
+pub fn a_queue_can_be_dropped_with_its_event_taken_or_not<P: Provider>(device: &Device<P>) {
+    for is_taken in [true, false] {
+        let (mut a, b) = Side::connected(device, Sharing::Shared);
+        a.queue.arm().unwrap();
+        a.post(1, b.write_at(0, None), 0, 1);
+        assert!(is_readable(&a.channel, PATIENCE));
+        if is_taken {
+            expect_event(&a.channel, TAG);
+        }
+        let (done, dropped) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            drop(a);
+            done.send(())
+        });
+        dropped
+            .recv_timeout(PATIENCE)
+            .expect("dropping the queue hangs");
+    }
+}
+
 pub fn a_sleeper_misses_no_message<P: Provider>(device: &Device<P>) {
-    const ROUNDS: u64 = 5000;
+    let rounds = u64::from(rounds(device, 5000));
     let (mut a, mut b) = Side::connected(device, Sharing::Dedicated);
     a.receive(0, 0, 8);
     b.receive(0, 0, 8);
     let play = |side: &mut Side<P>, serves: bool| {
-        for round in 0..ROUNDS {
+        for round in 0..rounds {
             if serves {
                 side.post(round, SEND, 8, 8);
             }

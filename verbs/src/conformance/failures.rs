@@ -1,9 +1,9 @@
 //! Requests that fail, and what happens to a queue pair afterwards.
 
-use super::rig::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern};
+use super::rig::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern, rounds};
 use crate::{
-    Access, CompletionKind, Device, Failure, Freeze, MemoryRegion, Operation, Payload, PostError,
-    Provider, RemoteAddress, Segment, SendRequest, Sharing, State, Transition,
+    Access, Completion, CompletionKind, Device, Failure, Freeze, MemoryRegion, Operation, Payload,
+    PostError, Provider, RemoteAddress, Segment, SendRequest, Sharing, State, Transition,
 };
 
 fn write(to: RemoteAddress) -> Operation {
@@ -14,6 +14,20 @@ fn write(to: RemoteAddress) -> Operation {
 #[track_caller]
 fn expect_failure<P: Provider>(side: &mut Side<P>, id: u64, failure: Failure) {
     side.expect(id, Err(failure));
+    assert_eq!(side.pair.state(), State::Error);
+}
+
+/// For a failure that Soft-RoCE reports as `instead`.
+#[track_caller]
+fn expect_failure_or<P: Provider>(side: &mut Side<P>, id: u64, failure: Failure, instead: Failure) {
+    let completion = side.completion();
+    let is_excused =
+        side.domain.device().attributes().is_software && completion.outcome == Err(instead);
+    let failure = if is_excused { instead } else { failure };
+    assert_eq!(
+        completion,
+        Completion::new(id, side.pair.number(), Err(failure))
+    );
     assert_eq!(side.pair.state(), State::Error);
 }
 
@@ -94,7 +108,8 @@ pub fn local_keys_ranges_and_rights_are_checked<P: Provider>(device: &Device<P>)
         let list = [spoil(a.region.segment(REGION - 8, 8))];
         let request = SendRequest::new(b.write_at(0, None), Payload::Segments(&list));
         a.pair.post_send(request).unwrap();
-        expect_failure(&mut a, 0, Failure::LocalProtection);
+        // Soft-RoCE fails the pair first, and then flushes the culprit with the rest.
+        expect_failure_or(&mut a, 0, Failure::LocalProtection, Failure::Flushed);
     }
 
     let (mut a, b) = Side::connected(device, Sharing::Shared);
@@ -116,7 +131,13 @@ pub fn a_short_receive_fails_both_ends<P: Provider>(device: &Device<P>) {
         a.completion().outcome,
         Err(Failure::RemoteInvalidRequest | Failure::RemoteOperation)
     ));
-    expect_failure(&mut b, 1, Failure::LocalLength);
+    // Soft-RoCE calls the receive malformed: a "local queue pair operation error".
+    expect_failure_or(
+        &mut b,
+        1,
+        Failure::LocalLength,
+        Failure::Device { status: 2 },
+    );
     b.expect(2, Err(Failure::Flushed));
     assert_eq!(b.bytes(8, 1), [0]);
 }
@@ -164,7 +185,7 @@ pub fn arrivals_outlive_the_pair<P: Provider>(device: &Device<P>) {
 }
 
 pub fn freezing_splits_requests_into_delivered_and_refused<P: Provider>(device: &Device<P>) {
-    for round in 0..200 {
+    for round in 0..rounds(device, 200) {
         let (mut a, mut b) = Side::connected(device, Sharing::Shared);
         b.pair.post_empty_receives(DEPTH).unwrap();
         let to = b.region.remote_address();

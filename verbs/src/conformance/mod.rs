@@ -34,6 +34,9 @@ macro_rules! conformance_suite {
             unsignalled_requests_make_no_completion
             queues_wrap_many_times
             one_completion_queue_serves_several_pairs
+            empty_writes_need_no_inline_room_key_or_buffer
+            empty_segments_carry_nothing
+            a_full_send_queue_refuses_and_loses_nothing
         );
         $crate::conformance_suite!(#[$attribute] $device; failures:
             remote_keys_ranges_and_rights_are_checked
@@ -51,6 +54,8 @@ macro_rules! conformance_suite {
             only_an_armed_queue_raises_an_event
             a_shared_channel_names_the_queue
             a_send_completion_raises_an_event
+            a_flush_raises_an_event
+            a_queue_can_be_dropped_with_its_event_taken_or_not
             a_sleeper_misses_no_message
         );
     };

@@ -1,6 +1,8 @@
 //! Making, querying and freeing objects.
 
-use super::rig::{DEPTH, REGION, SEND, Side, capacities, contents, join, pattern, received};
+use super::rig::{
+    DEPTH, REGION, SEND, Side, capacities, contents, join, pattern, received, rounds,
+};
 use crate::{
     Access, Capacities, CompletionKind, CompletionQueue, Device, Endpoint, Error, MemoryRegion,
     Operation, Path, Payload, PortState, PostError, Provider, QueuePair, Retries, SendRequest,
@@ -45,7 +47,7 @@ pub fn regions_start_zeroed_and_bound_their_windows<P: Provider>(device: &Device
     const LEN: usize = 4 << 20;
     let side = Side::new(device, Sharing::Shared);
     // Enough rounds that a provider which reuses memory hands some out again.
-    for _ in 0..100 {
+    for _ in 0..rounds(device, 100) {
         let region = MemoryRegion::allocate(&side.domain, LEN, Access::all()).unwrap();
         let memory = region.memory();
         assert_eq!(memory.len(), LEN);
@@ -94,6 +96,12 @@ pub fn the_state_machine_refuses_shortcuts<P: Provider>(device: &Device<P>) {
     pair.modify(Transition::Error).unwrap();
     assert!(pair.modify(init(1)).is_err());
     assert_eq!(pair.state(), State::Error);
+
+    for transition in [Transition::Reset, Transition::Error, Transition::Error] {
+        let target = transition.target();
+        pair.modify(transition).unwrap();
+        assert_eq!(pair.state(), target);
+    }
 }
 
 pub fn bad_requests_are_refused_at_the_post<P: Provider>(device: &Device<P>) {

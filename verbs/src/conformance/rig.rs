@@ -39,6 +39,15 @@ pub(super) fn capacities() -> Capacities {
     }
 }
 
+/// How often to repeat a case. A software device is slow, and all the more on an emulated host.
+pub(super) fn rounds<P: Provider>(device: &Device<P>, full: u32) -> u32 {
+    if device.attributes().is_software {
+        full / 20
+    } else {
+        full
+    }
+}
+
 impl<P: Provider> Side<P> {
     /// Its queue pair is still in the reset state.
     pub fn new(device: &Device<P>, sharing: Sharing) -> Self {
@@ -158,23 +167,37 @@ pub(super) fn is_readable<P: Provider>(channel: &CompletionChannel<P>, within: D
 
 /// Takes two queue pairs from reset to ready, as a connection manager would.
 pub fn join<P: Provider>(a: &mut QueuePair<P>, b: &mut QueuePair<P>, access: Access) {
+    let retries = Retries {
+        receiver_not_ready: 0,
+        ..Retries::default()
+    };
+    join_with(a, b, access, retries);
+}
+
+pub(super) fn join_with<P: Provider>(
+    a: &mut QueuePair<P>,
+    b: &mut QueuePair<P>,
+    access: Access,
+    retries: Retries,
+) {
     for pair in [&mut *a, &mut *b] {
         pair.modify(Transition::Init { port: 1, access }).unwrap();
     }
     let (of_a, of_b) = (a.endpoint().unwrap(), b.endpoint().unwrap());
     let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
     let (bell_a, bell_b) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
-    make_ready(a, of_b, Descriptor::transient(bell_a));
-    make_ready(b, of_a, Descriptor::transient(bell_b));
+    make_ready(a, of_b, Descriptor::transient(bell_a), retries);
+    make_ready(b, of_a, Descriptor::transient(bell_b), retries);
 }
 
-fn make_ready<P: Provider>(pair: &mut QueuePair<P>, peer: Endpoint, doorbell: Descriptor) {
+fn make_ready<P: Provider>(
+    pair: &mut QueuePair<P>,
+    peer: Endpoint,
+    doorbell: Descriptor,
+    retries: Retries,
+) {
     let mut path = Path::to(peer);
     path.doorbell = Some(Arc::new(doorbell));
     pair.modify(Transition::ReadyToReceive(path)).unwrap();
-    let retries = Retries {
-        receiver_not_ready: 0,
-        ..Retries::default()
-    };
     pair.modify(Transition::ReadyToSend(retries)).unwrap();
 }

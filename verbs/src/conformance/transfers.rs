@@ -1,12 +1,12 @@
 //! Requests that succeed.
 
 use super::rig::{
-    DEPTH, INLINE, PATIENCE, QUIET, REGION, SEND, Side, arrived, capacities, join, pattern,
-    poll_for, received,
+    DEPTH, INLINE, PATIENCE, QUIET, REGION, SEND, Side, arrived, capacities, join, join_with,
+    pattern, poll_for, received, rounds,
 };
 use crate::{
-    Access, Completion, CompletionKind, CompletionQueue, Device, Operation, Payload, Provider,
-    QueuePair, SendRequest, Sharing,
+    Access, Capacities, Completion, CompletionKind, CompletionQueue, Device, Operation, Payload,
+    PostError, Provider, QueuePair, RemoteAddress, Retries, SendRequest, Sharing,
 };
 
 pub fn sends_fill_receives_in_order<P: Provider>(device: &Device<P>) {
@@ -136,7 +136,7 @@ pub fn unsignalled_requests_make_no_completion<P: Provider>(device: &Device<P>) 
 pub fn queues_wrap_many_times<P: Provider>(device: &Device<P>) {
     let (mut a, mut b) = Side::connected(device, Sharing::Shared);
     let mut next = 0u64;
-    for round in 0..200 {
+    for round in 0..rounds(device, 200).max(2 * DEPTH) {
         let batch = next..next + u64::from(round % DEPTH) + 1;
         let place = |id: u64| (id % u64::from(DEPTH)) as usize * 8;
         for id in batch.clone() {
@@ -184,4 +184,72 @@ pub fn one_completion_queue_serves_several_pairs<P: Provider>(device: &Device<P>
     );
     let mut sends = hub.queue;
     assert_eq!(poll_for(&mut sends, PATIENCE).map(|done| done.id), Some(7));
+}
+
+pub fn empty_writes_need_no_inline_room_key_or_buffer<P: Provider>(device: &Device<P>) {
+    const RECEIVES: u32 = 100;
+    let bare = Capacities {
+        receive_requests: RECEIVES,
+        receive_segments: 0,
+        inline_bytes: 0,
+        ..Capacities::default()
+    };
+    let [mut a, mut b] = [(); 2].map(|()| {
+        let mut side = Side::new(device, Sharing::Shared);
+        side.pair = QueuePair::new(&side.domain, &side.queue, &side.queue, bare).unwrap();
+        side
+    });
+    join(&mut a.pair, &mut b.pair, Access::all());
+    b.pair.post_empty_receives(RECEIVES).unwrap();
+
+    let to = RemoteAddress::default();
+    let immediates = [None].into_iter().chain((0..RECEIVES).map(Some));
+    for immediate in immediates {
+        let request = SendRequest::new(Operation::Write { to, immediate }, Payload::Inline(&[]));
+        a.pair.post_send(request.signalled(1)).unwrap();
+        a.expect(1, Ok(CompletionKind::Written));
+    }
+    (0..RECEIVES).for_each(|immediate| b.expect(0, arrived(0, immediate)));
+    b.expect_nothing();
+}
+
+pub fn empty_segments_carry_nothing<P: Provider>(device: &Device<P>) {
+    let (mut a, mut b) = Side::connected(device, Sharing::Shared);
+    a.fill(0, b"abcdef");
+    let scatter = [(50, 0), (0, 8)].map(|(at, len)| b.region.segment(at, len));
+    b.pair.post_receive(1, &scatter).unwrap();
+    let gather = [(0, 2), (2, 0), (4, 2)].map(|(at, len)| a.region.segment(at, len));
+    a.post_list(1, SEND, &gather);
+    b.expect(1, received(4));
+    assert_eq!(b.bytes(0, 5), b"abef\0");
+}
+
+pub fn a_full_send_queue_refuses_and_loses_nothing<P: Provider>(device: &Device<P>) {
+    let [mut a, mut b] = [(); 2].map(|()| Side::new(device, Sharing::Shared));
+    let mut sends = CompletionQueue::new(device, 1024).unwrap();
+    a.pair = QueuePair::new(&a.domain, &sends, &a.queue, capacities()).unwrap();
+    join_with(&mut a.pair, &mut b.pair, Access::all(), Retries::default());
+    // A card holds everything behind a request that finds no receive. A synchronous device
+    // fills up with completions instead.
+    let is_held = !device.attributes().synchronous;
+    let (blocker, write) = (b.write_at(0, Some(0)), b.write_at(0, None));
+    let mut post = |id: u64| {
+        let operation = if is_held && id == 0 { blocker } else { write };
+        let request = SendRequest::new(operation, Payload::Inline(b"x"));
+        a.pair.post_send(request.signalled(id))
+    };
+
+    let (taken, refusal) = (0..=1024)
+        .find_map(|id| Some((id, post(id).err()?)))
+        .unwrap();
+    assert_eq!(refusal, PostError::QueueFull);
+    assert!(taken >= DEPTH.into());
+    b.pair.post_empty_receives(1).unwrap();
+    let mut expect = |id| {
+        let done = poll_for(&mut sends, PATIENCE).unwrap();
+        assert_eq!((done.id, done.outcome), (id, Ok(CompletionKind::Written)));
+    };
+    (0..taken).for_each(&mut expect);
+    post(u64::MAX).unwrap();
+    expect(u64::MAX);
 }
