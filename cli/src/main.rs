@@ -7,6 +7,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod bench;
+mod devices;
 mod library;
 mod library_link;
 mod run;
@@ -30,6 +31,8 @@ struct Arguments {
 enum Action {
     /// Run a program with its TCP connections accelerated
     Run(run::Arguments),
+    /// List the providers and their devices, and say which would be used
+    Devices(devices::Arguments),
     /// Compare TCP and rsocket, on this machine or between two
     Bench(rsocket_bench::Options),
     #[command(name = Endpoint::COMMAND, hide = true)]
@@ -40,6 +43,7 @@ enum Action {
 fn dispatch() -> u8 {
     let result = match Arguments::parse().action {
         Action::Run(arguments) => return run::run(&arguments),
+        Action::Devices(arguments) => devices::run(&arguments),
         Action::Bench(options) => bench::run(&options),
         Action::BenchEndpoint(endpoint) => endpoint.run(),
     };

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_halves;
+mod devices;
 mod finding;
 mod install;
 mod run;
