@@ -7,6 +7,8 @@ pub mod abi;
 mod change;
 mod device;
 mod driver;
+#[cfg(test)]
+mod fake_card;
 pub mod layout;
 mod pair;
 mod sys;
