@@ -19,6 +19,7 @@ const ANY: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 on_every_device_provider!(
     the_type_of_service_is_the_paths_traffic_class,
     a_given_path_replaces_the_route,
+    a_peers_disconnection_is_answered_when_it_is_heard,
     a_link_local_address_keeps_its_scope,
     an_address_that_nobody_has_times_out,
     one_listener_takes_callers_of_both_back_ends,
@@ -74,6 +75,29 @@ fn a_given_path_replaces_the_route(rig: Rig) {
     );
     client.reaches(&mut server);
     server.reaches(&mut client);
+}
+
+/// How many answers to a disconnection the device's ports have received.
+fn answers_received() -> u64 {
+    let ports = format!("/sys/class/infiniband/{}/ports", variable("TEST_DEVICE"));
+    let counts = std::fs::read_dir(ports).unwrap().map(|port| {
+        let count = std::fs::read_to_string(port.unwrap().path().join("cm_rx_msgs/drep"));
+        count.unwrap().trim().parse::<u64>().unwrap()
+    });
+    counts.sum()
+}
+
+fn a_peers_disconnection_is_answered_when_it_is_heard(rig: Rig) {
+    let (mut client, mut server) = rig.connected();
+    let (before, start) = (answers_received(), Instant::now());
+    client.disconnect();
+    expect!(client.id, Event::Disconnected);
+    expect!(server.id, Event::Disconnected);
+    while answers_received() == before {
+        assert!(Some(start.elapsed()) < PATIENCE, "no answer came");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    expect_nothing(&mut client.id);
 }
 
 /// The link-local address of the interface that has the test's IPv6 address.

@@ -5,11 +5,12 @@
 
 mod support;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rsocket_cm::{Event, Rejection};
+use rsocket_providers::ProviderKind;
 use rsocket_verbs::{CompletionKind, Operation, RemoteAddress};
 use support::{End, PATIENCE, Rig, SEND, event, listen, request};
 
@@ -117,29 +118,35 @@ impl Player {
     }
 }
 
-fn we_serve_rping(rig: Rig) {
-    for ip in [rig.ipv4(), rig.ipv6()] {
-        let (mut listener, address) = listen(rig.id(&[]), ip);
-        let rping = Rping::start(&["-c"], address);
-        let mut end = End::accept(request(&mut listener).0, &[]);
-        expect!(end.id, Event::Established);
-        let mut server = Player { end, unread: None };
-        for round in 0..ROUNDS {
-            let from = server.hear();
-            server.run(Operation::Read { from }, SINK, SIZE);
-            assert!(server.end.side.bytes(SINK, SIZE) == ping(round).as_bytes());
-            server.run(SEND, MESSAGE, 16);
-            let (to, immediate) = (server.hear(), None);
-            server.run(Operation::Write { to, immediate }, SINK, SIZE);
-            // After the last one `rping` may leave before its device has acknowledged it.
-            match round + 1 {
-                ROUNDS => server.end.side.post(9, SEND, MESSAGE, 16),
-                _ => server.run(SEND, MESSAGE, 16),
-            }
-        }
-        expect!(server.end.id, Event::Disconnected);
-        rping.finish("ping data: ");
+/// `rping` is slow to start, so the providers share the two families between them.
+fn ip(rig: Rig) -> IpAddr {
+    match rig.0 {
+        ProviderKind::Rxe => rig.ipv6(),
+        _ => rig.ipv4(),
     }
+}
+
+fn we_serve_rping(rig: Rig) {
+    let (mut listener, address) = listen(rig.id(&[]), ip(rig));
+    let rping = Rping::start(&["-c"], address);
+    let mut end = End::accept(request(&mut listener).0, &[]);
+    expect!(end.id, Event::Established);
+    let mut server = Player { end, unread: None };
+    for round in 0..ROUNDS {
+        let from = server.hear();
+        server.run(Operation::Read { from }, SINK, SIZE);
+        assert!(server.end.side.bytes(SINK, SIZE) == ping(round).as_bytes());
+        server.run(SEND, MESSAGE, 16);
+        let (to, immediate) = (server.hear(), None);
+        server.run(Operation::Write { to, immediate }, SINK, SIZE);
+        // After the last one `rping` may leave before its device has acknowledged it.
+        match round + 1 {
+            ROUNDS => server.end.side.post(9, SEND, MESSAGE, 16),
+            _ => server.run(SEND, MESSAGE, 16),
+        }
+    }
+    expect!(server.end.id, Event::Disconnected);
+    rping.finish("ping data: ");
 }
 
 /// Calls until `rping` listens.
@@ -162,21 +169,19 @@ fn reach(rig: Rig, address: SocketAddr) -> End {
 }
 
 fn rping_serves_us(rig: Rig) {
-    for ip in [rig.ipv4(), rig.ipv6()] {
-        // Dropping the listener leaves a port that is free.
-        let address = listen(rig.id(&[]), ip).1;
-        let rping = Rping::start(&["-s"], address);
-        let end = reach(rig, address);
-        let mut client = Player { end, unread: None };
-        for round in 0..ROUNDS {
-            client.end.side.fill(SOURCE, ping(round).as_bytes());
-            for buffer in [SOURCE, SINK] {
-                client.name_buffer(buffer);
-                client.hear();
-            }
-            assert!(client.end.side.bytes(SINK, SIZE) == ping(round).as_bytes());
+    // Dropping the listener leaves a port that is free.
+    let address = listen(rig.id(&[]), ip(rig)).1;
+    let rping = Rping::start(&["-s"], address);
+    let end = reach(rig, address);
+    let mut client = Player { end, unread: None };
+    for round in 0..ROUNDS {
+        client.end.side.fill(SOURCE, ping(round).as_bytes());
+        for buffer in [SOURCE, SINK] {
+            client.name_buffer(buffer);
+            client.hear();
         }
-        client.end.disconnect();
-        rping.finish("server ping data: ");
+        assert!(client.end.side.bytes(SINK, SIZE) == ping(round).as_bytes());
     }
+    client.end.disconnect();
+    rping.finish("server ping data: ");
 }
