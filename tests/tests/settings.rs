@@ -17,9 +17,9 @@ fn messages(scenario: &str, name: &str, value: &str) -> String {
 #[test]
 fn a_bad_value_gives_one_message_and_tcp() {
     for (name, choices) in [
-        ("RSOCKET_MODE", "auto off"),
+        ("RSOCKET_MODE", "auto native off"),
         ("RSOCKET_UPGRADE", "busy eager"),
-        ("RSOCKET_PROVIDERS", "shm"),
+        ("RSOCKET_PROVIDERS", "shm ibverbs rxe"),
         ("RSOCKET_LOG", "off error warn info debug"),
     ] {
         let message = messages(EXPECTING_TCP, name, "bogus");

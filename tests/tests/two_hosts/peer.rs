@@ -16,7 +16,7 @@ pub struct Peer {
 
 impl Peer {
     pub fn start(host: Host, settings: &Settings) -> Self {
-        let program = host.start_words(settings, &[concat!(env!("OUT_DIR"), "/peer")]);
+        let program = host.start_words(settings, &[env!("PEER_PROGRAM")]);
         Self { program }
     }
 

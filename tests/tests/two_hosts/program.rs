@@ -103,7 +103,7 @@ impl Program {
             }
             assert!(
                 self.take_line(deadline),
-                "{} did not print {text:?} within {limit:?}",
+                "{} did not print {text:?} (the limit was {limit:?})",
                 self.name
             );
         }
