@@ -71,7 +71,7 @@ pub struct Options {
     pub(crate) bind: Option<IpAddr>,
 
     /// With --client or --bind, how long a round of rsocket may take to leave TCP
-    #[arg(long, value_name = "SECONDS", default_value = "10")]
+    #[arg(long, value_name = "SECONDS", default_value = "20")]
     #[arg(value_parser = parse_seconds, allow_negative_numbers = true)]
     pub(crate) upgrade_wait: Duration,
 

@@ -1,7 +1,8 @@
-//! Tests of the `rsocket` command beside a library that does nothing.
+//! Tests of the `rsocket` command beside a library that does nothing, but for `bench_rdma`.
 
 mod bench;
 mod bench_halves;
+mod bench_rdma;
 mod devices;
 mod finding;
 mod install;
