@@ -5,15 +5,18 @@ use crate::program::Program;
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 
-/// A change to one host, and the command that undoes it.
+/// The queue is long enough never to overflow.
+const NETEM: &str = "netem limit 100000";
+
+/// A change to one host, and the commands that undo it.
 struct Change {
     host: Host,
-    undo: String,
+    undo: Vec<String>,
 }
 
 impl Change {
     #[track_caller]
-    fn make(host: Host, command: &str, undo: String) -> Self {
+    fn make(host: Host, command: &str, undo: Vec<String>) -> Self {
         host.run(command);
         Self { host, undo }
     }
@@ -21,14 +24,27 @@ impl Change {
 
 impl Drop for Change {
     fn drop(&mut self) {
-        // A second panic would abort the process before the first is reported.
-        let undone = std::thread::scope(|scope| scope.spawn(|| self.host.run(&self.undo)).join());
+        let undo = || {
+            for command in &self.undo {
+                self.host.run(command);
+            }
+            let show = format!("rdma link show {}/1", variable("TEST_DEVICE"));
+            eventually("the port is active", || {
+                self.host.run(&show).contains("ACTIVE")
+            });
+        };
+        // A second panic on this thread would abort the process before the first is reported.
+        let undone = std::thread::scope(|scope| scope.spawn(undo).join());
         assert!(
             undone.is_ok() || std::thread::panicking(),
-            "`{}` failed",
-            self.undo
+            "the link is not restored"
         );
     }
+}
+
+fn add_device() -> String {
+    let (name, netdev) = (variable("TEST_DEVICE"), variable("TEST_NETDEV"));
+    format!("rdma link add {name} type rxe netdev {netdev}")
 }
 
 #[track_caller]
@@ -41,13 +57,31 @@ fn number_after(label: &str, text: &str) -> u64 {
 }
 
 /// Random loss of every kind of packet, in both directions.
+///
+/// Make this before the programs. While a queueing discipline is put in or taken out, sending
+/// fails, and Soft-RoCE then gives the queue pair up: even the connection manager's own.
 pub struct Loss([Change; 2]);
 
 impl Loss {
-    pub fn of_percent(percent: u32) -> Self {
-        let place = format!("dev {} root", variable("TEST_NETDEV"));
-        let add = format!("tc qdisc add {place} netem limit 100000 loss {percent}%");
-        Self(BOTH_HOSTS.map(|host| Change::make(host, &add, format!("tc qdisc del {place}"))))
+    pub fn none_yet() -> Self {
+        let (name, netdev) = (variable("TEST_DEVICE"), variable("TEST_NETDEV"));
+        let add = format!("tc qdisc add dev {netdev} root {NETEM}");
+        // The connection manager may still be retrying at the end, so the device is made anew.
+        let undo = vec![
+            format!("rdma link delete {name}"),
+            format!("tc qdisc del dev {netdev} root"),
+            add_device(),
+        ];
+        Self(BOTH_HOSTS.map(|host| Change::make(host, &add, undo.clone())))
+    }
+
+    pub fn set_percent(&self, percent: u32) {
+        let netdev = variable("TEST_NETDEV");
+        for host in BOTH_HOSTS {
+            host.run(&format!(
+                "tc qdisc change dev {netdev} root {NETEM} loss {percent}%"
+            ));
+        }
     }
 
     pub fn packets_lost(&self) -> u64 {
@@ -77,7 +111,7 @@ impl Filter {
 
     fn add(host: Host, rule: &str) -> Self {
         let place = format!("dev {} ingress", variable("TEST_NETDEV"));
-        let undo = format!("tc qdisc del {place}");
+        let undo = vec![format!("tc qdisc del {place}")];
         let change = Change::make(host, &format!("tc qdisc add {place}"), undo);
         host.run(&format!("tc filter add {place} {ROCE} {rule}"));
         Self(change)
@@ -101,10 +135,7 @@ impl Device {
 
     pub fn start_deleting(&mut self) {
         let (host, name) = (self.host, variable("TEST_DEVICE"));
-        let undo = format!(
-            "rdma link add {name} type rxe netdev {}",
-            variable("TEST_NETDEV")
-        );
+        let undo = vec![add_device()];
         let deletion = host.start(&[], &format!("rdma link delete {name}"));
         self.deletion = Some((deletion, Change { host, undo }));
     }
@@ -112,16 +143,5 @@ impl Device {
     #[track_caller]
     pub fn finish_deleting(&mut self) {
         self.deletion.as_mut().expect("a deletion").0.succeeds();
-    }
-}
-
-impl Drop for Device {
-    fn drop(&mut self) {
-        if self.deletion.take().is_some() && !std::thread::panicking() {
-            let show = format!("rdma link show {}/1", variable("TEST_DEVICE"));
-            eventually("the device is back", || {
-                self.host.run(&show).contains("ACTIVE")
-            });
-        }
     }
 }

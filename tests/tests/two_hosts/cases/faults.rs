@@ -21,8 +21,9 @@ mod disruptive_on_soft_roce {
     use super::*;
 
     cases! {
-        loss_when_upgraded [ibverbs, rxe_full_run] upgraded_under_loss;
-        loss_when_native [ibverbs_full_run, rxe] |provider| under_loss(&mut Pair::native(provider), |_| ());
+        // The writer may spill while the device waits to retransmit, but must come back.
+        loss_when_upgraded [ibverbs, rxe_full_run] |provider| under_loss(provider, Pair::upgraded, Pair::upgrade);
+        loss_when_native [ibverbs_full_run, rxe] |provider| under_loss(provider, Pair::native, |_, _| ());
         a_cut_link_when_upgraded [ibverbs_full_run, rxe] |provider| cut_link(provider, Pair::upgraded);
         a_cut_link_when_native [ibverbs, rxe_full_run] |provider| cut_link(provider, Pair::native);
         a_deleted_device_when_upgraded [ibverbs, rxe_full_run] |provider| deleted_device(provider, Pair::upgraded);
@@ -31,22 +32,18 @@ mod disruptive_on_soft_roce {
 }
 
 /// Goes on until enough packets have been lost to mean something.
-fn under_loss(pair: &mut Pair, mut after_each_round: impl FnMut(&mut Pair)) {
-    let loss = Loss::of_percent(1);
+fn under_loss(provider: Provider, connect: Connect, after_each_round: fn(&mut Pair, Provider)) {
+    let loss = Loss::none_yet();
+    let mut pair = connect(provider);
+    loss.set_percent(1);
     let enough = (0..20).any(|_| {
         pair.chat();
         pair.exchange(MIB);
-        after_each_round(pair);
+        after_each_round(&mut pair, provider);
         loss.packets_lost() >= 15
     });
     assert!(enough, "too few packets were lost");
-    drop(loss);
     pair.close();
-}
-
-/// The writer may spill while the device waits to retransmit, but must not just leave it.
-fn upgraded_under_loss(provider: Provider) {
-    under_loss(&mut Pair::upgraded(provider), |pair| pair.upgrade(provider));
 }
 
 /// Connections with each end in one of the states in which a fault can find it.
@@ -197,8 +194,9 @@ fn killed_peer(provider: Provider, connect: Connect) {
 }
 
 fn cut_link(provider: Provider, connect: Connect) {
+    let loss = Loss::none_yet();
     let mut scene = Scene::set(provider, connect);
-    let _cut = Loss::of_percent(100);
+    loss.set_percent(100);
     let fault = Instant::now();
     scene.assert_clients_fail(fault);
     scene.assert_servers_fail(fault);
