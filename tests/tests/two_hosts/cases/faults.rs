@@ -14,7 +14,7 @@ type Connect = fn(Provider) -> Pair;
 
 cases! {
     a_killed_peer_when_upgraded [ibverbs, rxe_full_run] |provider| killed_peer(provider, Pair::upgraded);
-    a_killed_peer_when_native [ibverbs_full_run, rxe] |provider| killed_peer(provider, Pair::native);
+    a_killed_peer_when_native [ibverbs_full_run, rxe_full_run] |provider| killed_peer(provider, Pair::native);
 }
 
 mod disruptive_on_soft_roce {
@@ -23,10 +23,10 @@ mod disruptive_on_soft_roce {
     cases! {
         // The writer may spill while the device waits to retransmit, but must come back.
         loss_when_upgraded [ibverbs, rxe_full_run] |provider| under_loss(provider, Pair::upgraded, Pair::upgrade);
-        loss_when_native [ibverbs_full_run, rxe] |provider| under_loss(provider, Pair::native, |_, _| ());
+        loss_when_native [ibverbs_full_run, rxe_full_run] |provider| under_loss(provider, Pair::native, |_, _| ());
         a_cut_link_when_upgraded [ibverbs_full_run, rxe] |provider| cut_link(provider, Pair::upgraded);
-        a_cut_link_when_native [ibverbs, rxe_full_run] |provider| cut_link(provider, Pair::native);
-        a_deleted_device_when_upgraded [ibverbs, rxe_full_run] |provider| deleted_device(provider, Pair::upgraded);
+        a_cut_link_when_native [ibverbs_full_run, rxe_full_run] |provider| cut_link(provider, Pair::native);
+        a_deleted_device_when_upgraded [ibverbs_full_run, rxe_full_run] |provider| deleted_device(provider, Pair::upgraded);
         a_deleted_device_when_native [ibverbs_full_run, rxe] |provider| deleted_device(provider, Pair::native);
     }
 }
@@ -209,6 +209,7 @@ fn deleted_device(provider: Provider, connect: Connect) {
     let fault = Instant::now();
     device.start_deleting();
     device.finish_deleting();
+    println!("the deletion took {:.1?}", fault.elapsed());
     assert!(
         fault.elapsed() < BOUND,
         "the deletion took {:?}",

@@ -34,17 +34,20 @@ changes! {
         reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Busy;
         reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
         reading_from_a_stopped_peer [ibverbs_full_run, rxe_full_run] reader Stopped;
-        writing [ibverbs_full_run, rxe] writer Busy;
+        writing [ibverbs_full_run, rxe_full_run] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
         writing_to_a_stopped_peer [ibverbs_full_run, rxe_full_run] writer Stopped;
     }
     a_new_program_goes_on "exec" {
+        with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
+        with_nothing_unread_from_a_stopped_peer [ibverbs_full_run, rxe_full_run] between_messages Stopped;
         reading [kernel_tcp_full_run, ibverbs, rxe_full_run] reader Busy;
         reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
         writing [ibverbs_full_run, rxe_full_run] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
     }
     a_vfork_childs_program_goes_on "vfork-exec" {
+        with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
         reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Busy;
         reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
         writing [ibverbs_full_run, rxe] writer Busy;
@@ -88,6 +91,17 @@ fn writer(provider: Provider, step: &str, other: Other) {
         pair.server.program.signal(libc::SIGCONT);
         pair.server.run("receive 30000");
     }
+    goes_on(pair);
+}
+
+/// The server takes `step` when it has read all that was sent.
+fn between_messages(provider: Provider, step: &str, other: Other) {
+    let mut pair = Pair::upgraded(provider);
+    if other == Stopped {
+        pair.client.program.signal(libc::SIGSTOP);
+    }
+    pair.server.run(step);
+    pair.client.program.signal(libc::SIGCONT);
     goes_on(pair);
 }
 

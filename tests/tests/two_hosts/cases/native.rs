@@ -37,12 +37,12 @@ cases! {
 
     with_itself [ibverbs_full_run, rxe_full_run] |provider| converse(&provider.native(), &provider.native(), V4, "");
     with_itself_by_poll [ibverbs_full_run, rxe_full_run] |provider| converse(&provider.native(), &provider.native(), V4, "use-poll");
-    with_itself_by_epoll_on_ipv6 [ibverbs, rxe_full_run] |provider| converse(&provider.native(), &provider.native(), V6, "use-epoll");
+    with_itself_by_epoll_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| converse(&provider.native(), &provider.native(), V6, "use-epoll");
     close_after_a_large_write [ibverbs_full_run, rxe_full_run] |provider| write_and_end(&provider.native(), &provider.native(), "close exit");
     exit_after_a_large_write [ibverbs_full_run, rxe_full_run] |provider| write_and_end(&provider.native(), &provider.native(), "exit");
 
     reuseaddr_shares_a_source_port [ibverbs, rxe_full_run] shared_port;
-    a_source_port_is_not_shared_otherwise [ibverbs_full_run, rxe] unshared_port;
+    a_source_port_is_not_shared_otherwise [ibverbs_full_run, rxe_full_run] unshared_port;
     nobody_listening_refuses [ibverbs, rxe] nobody_listening;
 }
 
@@ -50,7 +50,7 @@ mod disruptive_on_soft_roce {
     use super::*;
 
     cases! {
-        ip_tos_reaches_the_packets [ibverbs_full_run, rxe] type_of_service;
+        ip_tos_reaches_the_packets [ibverbs_full_run, rxe_full_run] type_of_service;
     }
 }
 

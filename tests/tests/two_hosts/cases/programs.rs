@@ -10,9 +10,9 @@ use std::hash::{BuildHasher, RandomState};
 cases! {
     iperf3_sends [ibverbs, rxe_full_run] |provider| iperf3(provider, V4, false);
     iperf3_receives [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V4, true);
-    iperf3_receives_on_ipv6 [ibverbs_full_run, rxe] |provider| iperf3(provider, V6, true);
+    iperf3_receives_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V6, true);
     redis_serves [ibverbs_full_run, rxe] |provider| redis(provider, V4);
-    redis_serves_on_ipv6 [ibverbs, rxe_full_run] |provider| redis(provider, V6);
+    redis_serves_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| redis(provider, V6);
 }
 
 /// The sum of every `NAME:NUMBER` in the text.
