@@ -12,6 +12,7 @@
 
 mod descriptors;
 mod epoll;
+mod fork;
 #[cfg(not(test))]
 mod hooks;
 mod process;

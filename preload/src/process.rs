@@ -80,7 +80,7 @@ pub fn start() {
     });
 }
 
-fn this_process() -> i32 {
+pub fn this_process() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
@@ -141,11 +141,11 @@ pub unsafe extern "C" fn before_fork() {
         unsafe { &*std::ptr::from_ref(&**handle) }
     }
     errno::kept(|| {
-        let (tasks, table) = (service::lock_tasks(), descriptors::TABLE.lock());
+        let table = descriptors::TABLE.lock();
         let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
         let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
-        states.iter_mut().for_each(|state| state.start_leaving());
+
         states.iter_mut().for_each(|state| state.prepare_to_fork());
         let members: Vec<_> = sets
             .iter()
@@ -159,7 +159,6 @@ pub unsafe extern "C" fn before_fork() {
             sockets,
             sets,
             table,
-            tasks,
         ));
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
@@ -171,27 +170,16 @@ pub unsafe extern "C" fn before_fork() {
 /// The calling thread must have called [`before_fork`].
 pub unsafe extern "C" fn after_fork() {
     errno::kept(|| {
-        let _shield = Shield::raise();
-        let is_child = OWNER.swap(this_process(), Relaxed) != this_process();
-        if is_child {
+        if OWNER.swap(this_process(), Relaxed) != this_process() {
             tags::forget_pollers();
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
         drop(unsafe { (*HELD.0.get()).take() });
-        if is_child && may_use_service() {
-            service::forget_parents();
-            each_socket(State::leave_parent);
-        }
     });
 }
 
-/// Whether the settings allow anything that the service thread takes part in.
-fn may_use_service() -> bool {
-    tags::has_had_private() && (config::is_native() || !config::settings().networks.is_empty())
-}
-
-fn each_socket(work: impl Fn(&mut State)) {
+pub fn each_socket(work: impl Fn(&mut State)) {
     for socket in descriptors::all_sockets() {
         work(&mut socket.lock());
     }
@@ -208,7 +196,7 @@ pub fn before_exit() {
 
 /// Runs a call after which the kernel refuses commands for the cards that are open.
 pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
-    if !errno::kept(|| may_use_service() && owns_memory()) {
+    if !errno::kept(|| config::may_use_service() && owns_memory()) {
         return change();
     }
     errno::kept(|| {
@@ -236,10 +224,11 @@ pub fn before_exec() {
         for (fd, socket) in inheritable() {
             socket.lock_off_card().bequeath(fd);
         }
-        if may_use_service() && owns_memory() {
+        if config::may_use_service() && owns_memory() {
             // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
             each_socket(|state| {
-                state.leave_card(Reason::Interrupted("tried to start another program"))
+                state.leave_card(Reason::Interrupted("tried to start another program"));
+                state.with_native(Native::flush);
             });
         }
     });

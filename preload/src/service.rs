@@ -14,7 +14,10 @@ use rsocket_verbs::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 
+use crate::process;
 use crate::runtime::clock::{self, Nanos, SECOND};
+use crate::runtime::config;
+use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::sys::{self, bell::Bell};
 
@@ -69,15 +72,18 @@ pub struct Desk {
     /// A thread that finds another's station here, or none, ends.
     station: Option<Arc<Station>>,
     orders: Vec<(Key, Option<Box<dyn Task>>)>,
+    /// During a fork, what has been disposed of. No thread is started then either.
+    put_off: Option<Vec<Box<dyn Send>>>,
 }
 
 /// Each task, and when its next step is due. Its lock comes before every other.
-pub struct Tasks(BTreeMap<Key, (Box<dyn Task>, Nanos)>);
+struct Tasks(BTreeMap<Key, (Box<dyn Task>, Nanos)>);
 
 static TASKS: Lock<Tasks> = Lock::new(Tasks(BTreeMap::new()));
 static DESK: Lock<Desk> = Lock::new(Desk {
     station: None,
     orders: Vec::new(),
+    put_off: None,
 });
 
 impl Desk {
@@ -100,17 +106,17 @@ impl Desk {
     }
 
     fn order(&mut self, key: Key, task: Option<Box<dyn Task>>) {
-        if let Some(station) = &self.station {
+        if self.station.is_some() || task.is_some() {
             self.orders.push((key, task));
-            station.waker.ring();
         }
+        self.station.iter().for_each(|station| station.waker.ring());
     }
 }
 
 /// Has `task` take its first step soon, in place of any other with that key.
 pub fn submit(key: Key, task: Box<dyn Task>) -> Result<()> {
     let mut desk = DESK.lock();
-    if desk.station.is_none() {
+    if desk.station.is_none() && desk.put_off.is_none() {
         desk.start_thread()?;
     }
     desk.order(key, Some(task));
@@ -125,36 +131,74 @@ pub fn nudge(key: Key) {
 /// Hands the tasks to a new thread, which shares the caller's credentials as the kernel requires.
 pub fn replace_thread() {
     let mut desk = DESK.lock();
-    if desk.station.is_some() {
+    if desk.station.is_some() && desk.put_off.is_none() {
         // The old thread goes on if there can be no new one.
         let _ = desk.start_thread();
     }
-}
-
-pub fn lock_tasks() -> Guard<'static, Tasks> {
-    TASKS.lock()
 }
 
 pub fn lock_desk() -> Guard<'static, Desk> {
     DESK.lock()
 }
 
-/// For a forked child, which has the thread's work but not the thread.
-pub fn forget_parents() {
-    let tasks = mem::take(&mut TASKS.lock().0);
-    let mut desk = DESK.lock();
-    let (station, orders) = (desk.station.take(), mem::take(&mut desk.orders));
-    drop(desk);
-    // The thread's own count of its station is never given up here, so its descriptors are closed by hand.
-    if let Some(station) = station {
-        sys::thread::close_orphan(&station.epoll);
-        sys::thread::close_orphan(station.waker.descriptor());
-        mem::forget(station);
+/// Drops something that holds a card's objects, which enters the program's allocator.
+pub fn dispose(thing: impl Send + 'static) {
+    if let Some(put_off) = &mut DESK.lock().put_off {
+        put_off.push(Box::new(thing));
     }
-    drop((tasks, orders));
+}
+
+/// Keeps the thread between two steps, where it holds no lock and no descriptor of the program's range.
+pub struct Stillness(Guard<'static, Tasks>);
+
+/// `None` if there can be no thread, or it is the caller's already, or the caller is a `vfork` child.
+pub fn hold_still() -> Option<Stillness> {
+    if !config::may_use_service() || local().holds_service.get() || !process::owns_memory() {
+        return None;
+    }
+    let stillness = Stillness(TASKS.lock());
+    local().holds_service.set(true);
+    Some(stillness)
+}
+
+impl Stillness {
+    /// Until this is dropped, [`dispose`] and [`submit`] put off what would enter the program's allocator.
+    pub fn shun_allocator(&mut self) {
+        DESK.lock().put_off = Some(Vec::new());
+    }
+
+    /// For a forked child, which has the thread's work but not the thread.
+    pub fn forget_parents(&mut self) {
+        let mut desk = DESK.lock();
+        let (station, orders) = (desk.station.take(), mem::take(&mut desk.orders));
+        drop(desk);
+        // The thread's count of its station is never given up here, so its descriptors are closed by hand.
+        if let Some(station) = station {
+            sys::thread::close_orphan(&station.epoll);
+            sys::thread::close_orphan(station.waker.descriptor());
+            mem::forget(station);
+        }
+        drop(orders);
+        self.0.0.clear();
+    }
+}
+
+impl Drop for Stillness {
+    fn drop(&mut self) {
+        let mut desk = DESK.lock();
+        let put_off = desk.put_off.take();
+        if desk.station.is_none() && !desk.orders.is_empty() {
+            // If this fails, the next task that is submitted tries again.
+            let _ = desk.start_thread();
+        }
+        drop(desk);
+        drop(put_off);
+        local().holds_service.set(false);
+    }
 }
 
 fn serve(station: &Arc<Station>) {
+    local().holds_service.set(true);
     // The tasks may have been another thread's, and have yet to watch through this one.
     let mut woken: Vec<Key> = TASKS.lock().0.keys().copied().collect();
     while let Some(due) = take_steps(station, &mut woken) {

@@ -322,6 +322,101 @@ static void killed_peer(void)
     REQUIRE(is_native ? read(server, received, 1) == -1 && errno == ECONNRESET : read(server, received, 1) == 0);
 }
 
+/* The child cannot serve it in native mode, so the client must not be told that it has had everything. */
+static void child_serves(void)
+{
+    for (int parent_waits = 0; parent_waits < 2; parent_waits++) {
+        pid_t child = fork();
+        if (child == 0)
+            _exit((write(server, sent, 9) == 9) == is_native);
+        if (parent_waits)
+            reap(child);
+        REQUIRE(close(server) == 0);
+        int length = recv(client, received, 10, MSG_WAITALL);
+        REQUIRE(is_native ? length == -1 && errno == ECONNRESET : length == 9);
+        connect_pair();
+    }
+    pid_t child = fork();
+    if (child == 0)
+        _exit(0);
+    reap(child);
+    REQUIRE(close(server) == 0);
+    SHOW(read(client, received, 1));
+}
+
+/* The kernel keeps the registration, since the socket has another descriptor. */
+static void close_while_registered(void)
+{
+    int set = set_of(server, EPOLLIN), copy = dup(server);
+    REQUIRE(close(server) == 0);
+    SHOW(next_event(set, QUIET));
+    pass(client, copy, 100);
+}
+
+static void callers_beyond_the_backlog(void)
+{
+    int callers[16];
+    REQUIRE(listen(listener, 0) == 0);
+    for (int index = 0; index < 16; index++) {
+        callers[index] = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+        REQUIRE(connect(callers[index], &address, sizeof address) == -1 && errno == EINPROGRESS);
+    }
+    usleep(4 * QUIET * 1000);
+    REQUIRE(listen(listener, 16) == 0);
+    for (int index = 0; index < 16; index++)
+        REQUIRE(events(callers[index], POLLOUT) == POLLOUT);
+}
+
+static void *write_for_ever(void *unused)
+{
+    for (;;)
+        REQUIRE(write(client, sent, 64) == 64);
+    return unused;
+}
+
+static void *accept_for_ever(void *unused)
+{
+    for (;;)
+        REQUIRE(accept(listener, NULL, NULL) >= 0);
+    return unused;
+}
+
+static void exit_beside_busy_threads(void)
+{
+    for (int round = 0; round < 8; round++) {
+        pthread_t thread;
+        pid_t child = fork();
+        if (child == 0) {
+            client = dial();
+            open_listener();
+            REQUIRE(pthread_create(&thread, NULL, write_for_ever, NULL) == 0);
+            REQUIRE(pthread_create(&thread, NULL, accept_for_ever, NULL) == 0);
+            usleep(QUIET * 1000);
+            exit(0);
+        }
+        REQUIRE((server = accept(listener, NULL, NULL)) >= 0);
+        while (read(server, received, LARGE) > 0) {}
+        reap(child);
+        REQUIRE(close(server) == 0);
+    }
+}
+
+/* The library's thread opens descriptors for each caller, at the lowest free number. */
+static void take_free_numbers_while_callers_come(void)
+{
+    REQUIRE(listen(listener, 100) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        for (int call = 0; call < 20; call++)
+            dial();
+        _exit(0);
+    }
+    int status, number = server + 1;
+    while (waitpid(child, &status, WNOHANG) == 0)
+        REQUIRE(dup2(1, number) == number && fcntl(number, F_GETFD) == 0 && close(number) == 0);
+    REQUIRE(status == 0);
+}
+
 int main(int count, char **arguments)
 {
 #define SCENARIO(name) { #name, name }
@@ -330,7 +425,9 @@ int main(int count, char **arguments)
         void (*run)(void);
     } scenarios[] = { SCENARIO(addresses), SCENARIO(dual_stack), SCENARIO(connect_without_blocking),
         SCENARIO(stream_and_half_close), SCENARIO(fill_and_drain), SCENARIO(endings),
-        SCENARIO(interruptions), SCENARIO(forks), SCENARIO(killed_peer) };
+        SCENARIO(interruptions), SCENARIO(forks), SCENARIO(killed_peer), SCENARIO(child_serves),
+        SCENARIO(close_while_registered), SCENARIO(callers_beyond_the_backlog),
+        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_numbers_while_callers_come) };
     address.sin_family = AF_INET;
     REQUIRE(count == 3 && inet_pton(AF_INET, arguments[2], &address.sin_addr) == 1);
     is_native = getenv("RSOCKET_MODE") != NULL;

@@ -63,6 +63,11 @@ scenarios! {
     signals_shutdowns_and_time_outs_end_waits: interruptions,
     a_child_disturbs_no_connection_and_can_take_a_listener: forks,
     a_killed_peer_never_looks_like_an_end_of_file: killed_peer,
+    a_connection_left_to_a_child_never_ends_cleanly: child_serves,
+    a_registration_that_outlives_its_number_reports_no_hang_up: close_while_registered,
+    callers_beyond_the_backlog_wait: callers_beyond_the_backlog,
+    an_exit_does_not_fail_other_threads: exit_beside_busy_threads,
+    dup2_onto_a_free_number_is_safe_from_the_service_thread: take_free_numbers_while_callers_come,
 }
 
 #[test]

@@ -15,6 +15,7 @@ use rustix::io::{Errno, Result};
 use crate::epoll::Set;
 use crate::process;
 use crate::reason::Reason;
+use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::{Native, Socket};
 
@@ -191,7 +192,8 @@ pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
 
 /// Closes all our descriptors, by handing every connection back. They may upgrade again later.
 pub fn give_way() {
-    if !process::owns_memory() {
+    // The service thread gets here through libibverbs, and may hold a socket's lock.
+    if !process::owns_memory() || local().holds_service.get() {
         return;
     }
     private::note_vacated();

@@ -214,9 +214,12 @@ impl Watch {
         if let Entry::Ours(Adopted {
             adoption,
             has_fired,
+            ref socket,
             ..
         }) = self.entry
         {
+            // The kernel's socket behind a native one would report a hang-up for ever.
+            let has_fired = has_fired || socket.is_native;
             // These fail only if the set or the registration has gone.
             let _ = match self.interest {
                 Some(Interest { events, data }) if !has_fired => {

@@ -7,10 +7,19 @@ use crate::descriptors::{self, tags};
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno::{self, from_c, to_c};
-use crate::{process, sys};
+use crate::{process, service, sys};
 
 fn not_open() -> c_int {
     to_c(|| Err(Errno::BADF)) as c_int
+}
+
+/// For a call that closes numbers which the program takes to be free. The service thread may have
+/// just been given one, and would go on to use or close the program's file.
+fn unopposed<T>(kernel: impl FnOnce() -> T) -> T {
+    let stillness = errno::kept(service::hold_still);
+    let result = kernel();
+    errno::kept(|| drop(stillness));
+    result
 }
 
 pub fn close_with(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
@@ -36,6 +45,16 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
     if descriptors::is_private(fd) {
         return not_open();
     }
+    let kernel = || {
+        unopposed(|| {
+            // It may have moved a descriptor there while we waited.
+            if descriptors::is_private(target) && process::owns_memory() {
+                to_c(|| Err(Errno::BUSY)) as c_int
+            } else {
+                kernel()
+            }
+        })
+    };
     if fd == target || tags::get(fd) | tags::get(target) == 0 {
         return kernel();
     }
@@ -97,7 +116,7 @@ hooks! {
             }
             // An empty range shows whether the call can work, before we forget any socket.
             kernel(c_uint::MAX, c_uint::MAX)?;
-            descriptors::close_range(first, last, kernel)
+            unopposed(|| descriptors::close_range(first, last, kernel))
         }) as c_int
     }
 

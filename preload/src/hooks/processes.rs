@@ -1,8 +1,9 @@
-//! Starting processes and programs. `fork` itself runs our `pthread_atfork` handlers.
+//! Starting processes and programs. `fork` also runs our `pthread_atfork` handlers.
 
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
 use crate::descriptors;
+use crate::fork::{self, Preparation};
 use crate::process::{self, before_exec, while_spawning};
 use crate::reason::Reason;
 use crate::runtime::real::{self, CloneStart, Strings};
@@ -13,6 +14,10 @@ pub fn around_fork<T>(fork: impl FnOnce() -> T) -> T {
     if !errno::kept(process::owns_memory) {
         return fork();
     }
+    fork::around(|| with_locks(fork))
+}
+
+fn with_locks<T>(fork: impl FnOnce() -> T) -> T {
     // SAFETY: both processes go on from one call to the other.
     unsafe {
         process::before_fork();
@@ -27,17 +32,32 @@ pub fn is_like_fork(flags: c_int) -> bool {
     flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
 }
 
+type Call = (CloneStart, *mut c_void, Option<Preparation>);
+
 /// The child of `clone` starts here, and never returns to the hook.
 unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
     // SAFETY: the hook called `before_fork`, and passed its own local, of which this is a copy.
     unsafe {
-        let (start, argument) = *call.cast::<(CloneStart, *mut c_void)>();
+        let (start, argument, preparation) = call.cast::<Call>().read();
         process::after_fork();
+        preparation.into_iter().for_each(Preparation::end);
         start(argument)
     }
 }
 
 hooks! {
+    fn fork | __fork() -> pid_t {
+        fork::around(|| real::fork())
+    }
+
+    fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int {
+        fork::around(|| real::daemon(keeps_folder, keeps_streams))
+    }
+
+    fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t {
+        fork::around(|| real::forkpty(master, name, modes, size))
+    }
+
     fn _Fork() -> pid_t {
         around_fork(|| real::_Fork())
     }
@@ -54,8 +74,10 @@ hooks! {
         let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::owns_memory)) else {
             return kernel(start, argument);
         };
-        let mut call = (start, argument);
-        around_fork(|| kernel(Some(start_child), (&raw mut call).cast()))
+        let mut call: Call = (start, argument, Preparation::begin());
+        let child = with_locks(|| kernel(Some(start_child), (&raw mut call).cast()));
+        call.2.into_iter().for_each(Preparation::end);
+        child
     }
 
     fn _exit | _Exit(status: c_int) {

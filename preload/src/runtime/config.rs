@@ -41,6 +41,11 @@ pub fn is_on() -> bool {
     (LOADED.get().is_some() || sys::has_environment()) && settings().mode != Mode::Off
 }
 
+/// Whether the settings allow anything that the service thread takes part in.
+pub fn may_use_service() -> bool {
+    is_native() || is_on() && !settings().networks.is_empty()
+}
+
 pub fn is_native() -> bool {
     is_on() && settings().mode == Mode::Native
 }

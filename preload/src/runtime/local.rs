@@ -17,6 +17,8 @@ use crate::wait::{poll, spin};
 pub struct Local {
     pub signals: Deferral,
     pub standing: Cell<Standing>,
+    /// It is the service thread, or is holding that thread still.
+    pub holds_service: Cell<bool>,
     pub spin: spin::History,
     pub poll: poll::History,
 }

@@ -71,6 +71,7 @@ pub fn prepare() {
         fcntl::address,
         fcntl64::address,
         getsockopt::address,
+        fork::address,
         sigaction::address,
         syscall::address,
         _exit::address,
@@ -141,6 +142,9 @@ functions! {
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
 
+    fn fork() -> pid_t;
+    fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int;
+    fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t;
     fn _Fork() -> pid_t;
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int as Clone;
     fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int;

@@ -1,6 +1,7 @@
 //! Leaving the rings, with no help from the peer.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rsocket_verbs::Descriptor;
@@ -10,12 +11,12 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use super::leftover::Leftover;
 use super::link::Link;
 use super::search::Search;
-use super::{Native, Path, State};
+use super::{Fork, Path, State};
 use crate::reason::Reason;
 use crate::runtime::log::Level;
 use crate::sys::sleep::glance_at;
 use crate::sys::{self, tcp};
-use crate::{epoll, process};
+use crate::{epoll, process, service};
 
 impl State {
     /// Records why the connection is on TCP. A final reason is never replaced.
@@ -43,7 +44,11 @@ impl State {
     /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first.
     #[cold]
     pub fn hand_back(&mut self, reason: Reason) {
-        if let Path::Native(_) = self.path {
+        let fd = self.fd();
+        if let Path::Native(native) = &self.path {
+            if reason == Reason::StandardStream {
+                native.note_use(fd);
+            }
             return self.log(
                 Level::Warn,
                 format_args!("native mode has no TCP to go back to, though {reason}"),
@@ -120,8 +125,10 @@ impl State {
         self.watches
             .iter()
             .for_each(|watch| watch.forget_doorbell(doorbell));
-        if link.sleepers > 0 && link.stream.is_on_card() {
-            self.buried.push(link);
+        match (link.stream.is_on_card(), link.sleepers) {
+            (false, _) => {}
+            (true, 0) => service::dispose(link),
+            (true, _) => self.buried.push(link),
         }
     }
 
@@ -160,11 +167,16 @@ impl State {
     /// In a forked child, lets go of what only the parent can use.
     pub fn leave_parent(&mut self) {
         self.buried.clear();
-        self.with_native(Native::leave_parent);
+        let fd = self.fd();
+        self.with_native(|native| native.leave_parent(fd));
+    }
+
+    pub fn expect_child(&mut self, fork: &Arc<Fork>) {
+        self.with_native(|native| native.expect_child(fork));
     }
 
     pub fn prepare_to_fork(&mut self) {
-        if self.with_native(Native::prepare_to_fork).is_some() {
+        if let Path::Native(_) = self.path {
             return;
         }
         self.hand_back(Reason::Forked);
@@ -181,7 +193,8 @@ impl State {
         if self.any_link().is_some() {
             self.log_ending("open at exit");
         }
-        self.close_native();
+        let fd = self.fd();
+        self.with_native(|native| native.exit(fd));
         if self.link().is_some_and(|link| !link.stop()) {
             self.retire(true);
         }

@@ -31,7 +31,7 @@ use std::time::Duration;
 
 use leftover::Leftover;
 use link::Link;
-pub use native::Native;
+pub use native::{Fork, Native};
 pub use scatter::Scatter;
 use search::Search;
 pub use sleeper::Sleeper;
@@ -41,7 +41,6 @@ use crate::epoll::Watch;
 use crate::reason::Reason;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
-use crate::sys::tcp;
 
 pub struct Socket {
     state: Lock<State>,
@@ -262,7 +261,7 @@ impl State {
     fn close_native(&mut self) {
         let fd = self.fd();
         if self
-            .with_native(|native| native.close(tcp::resets_on_close(fd)))
+            .with_native(|native| native.close_descriptor(fd))
             .is_some()
         {
             self.nudge_service();

@@ -12,10 +12,10 @@ use rustix::event::PollFlags;
 
 use super::link::Link;
 use super::{Path, Socket, State};
-use crate::epoll;
 use crate::runtime::clock::Nanos;
 use crate::runtime::signals::Shield;
 use crate::sys::sleep::{events_of, sleep, watch};
+use crate::{epoll, service};
 
 /// A thread's claim to be woken by a socket. Dropping it, as cancellation does, withdraws that.
 pub struct Sleeper<'a> {
@@ -120,7 +120,10 @@ impl Drop for Sleeper<'_> {
             link.sleepers > 0
         };
         state.any_link().map(withdraw);
-        state.buried.retain_mut(|link| withdraw(link));
+        state
+            .buried
+            .extract_if(.., |link| !withdraw(link))
+            .for_each(service::dispose);
     }
 }
 

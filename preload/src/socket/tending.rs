@@ -39,7 +39,14 @@ impl State {
 
     /// Has the service thread look at the socket now, and for as long as it needs that.
     pub(super) fn call_service(&self) -> rustix::io::Result<()> {
-        let socket = descriptors::socket_in_table(self.fd()).ok_or(rustix::io::Errno::BADF)?;
+        // A number that is being closed has left the table already.
+        let Some(socket) = self
+            .fds
+            .iter()
+            .find_map(|&fd| descriptors::socket_in_table(fd))
+        else {
+            return Ok(());
+        };
         service::submit(self.key(), Box::new(Tending(socket)))
     }
 

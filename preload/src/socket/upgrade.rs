@@ -82,6 +82,8 @@ impl State {
     pub(super) fn end_errand(&mut self, key: Key, outcome: Outcome) {
         if let Path::Tcp(search) = &mut self.path
             && search.end_errand(key)
+// A `vfork` child can give a reason, but cannot call the errand off.
+&& !self.reason.is_final()
         {
             self.take_outcome(outcome);
         }

@@ -15,6 +15,8 @@ pub struct SharedCounter(NonNull<Page>);
 
 // SAFETY: the page is reached only under its own lock.
 unsafe impl Send for SharedCounter {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for SharedCounter {}
 
 impl SharedCounter {
     pub fn new(value: usize) -> Result<Self> {

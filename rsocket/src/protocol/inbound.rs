@@ -134,6 +134,11 @@ impl Inbound {
         self.received
     }
 
+    /// How many credits the sender has spent. It wraps.
+    pub fn messages(&self) -> u16 {
+        self.messages
+    }
+
     #[inline]
     pub fn unread(&self) -> usize {
         self.ring.unread()

@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
 use super::dial::Options;
-use super::listener::Listener;
+use super::listener::{Listener, WAITING_CALLERS};
 use super::{Native, Stage};
 use crate::descriptors::{self, Handle};
 use crate::runtime::signals::Shield;
@@ -57,19 +57,22 @@ impl Native {
     }
 
     fn listen(&mut self, backlog: u32, options: Options) -> Result<()> {
-        match self.stage {
-            Stage::Listening(_) => return Ok(()),
-            Stage::New if self.local.is_none() => self.bind(self.wildcard(), options)?,
-            Stage::New | Stage::Bound(_) => {}
-            _ => return Err(Errno::INVAL),
+        if matches!(self.stage, Stage::New) && self.local.is_none() {
+            self.bind(self.wildcard(), options)?;
         }
-        let listening = self.take_id(options).and_then(|mut id| {
-            id.listen(backlog.max(1))?;
-            Ok(id)
-        });
-        let id = listening.map_err(|error| self.refuse("listen", error))?;
-        let address = self.local.unwrap_or(self.wildcard());
-        self.stage = Stage::Listening(Listener::new(id, address, options, backlog)?);
+        if let Stage::New | Stage::Bound(_) = self.stage {
+            let listening = self.take_id(options).and_then(|mut id| {
+                id.listen(WAITING_CALLERS)?;
+                Ok(id)
+            });
+            let id = listening.map_err(|error| self.refuse("listen", error))?;
+            let address = self.local.unwrap_or(self.wildcard());
+            self.stage = Stage::Listening(Listener::new(id, address, options)?);
+        }
+        let Stage::Listening(listener) = &mut self.stage else {
+            return Err(Errno::INVAL);
+        };
+        listener.set_backlog(backlog);
         self.news.needs_service = true;
         Ok(())
     }
@@ -137,7 +140,7 @@ impl State {
 
     pub fn listen(&mut self, backlog: c_int) -> Result<()> {
         let options = Options::of(self.fd());
-        self.on_native(|native| native.listen((backlog as u32).min(4096), options))
+        self.on_native(|native| native.listen(backlog as u32, options))
     }
 
     pub(in crate::socket) fn shut_native_down(&mut self, how: c_int) -> Result<()> {

@@ -62,6 +62,7 @@ pub struct Dial {
     /// A listener on this host that is librdmacm's can be reached only through a device.
     second_try: Option<Options>,
     is_second_try: bool,
+    options: Options,
     pub bell: Bell,
 }
 
@@ -89,6 +90,7 @@ impl Native {
                 ..options
             }),
             is_second_try: false,
+            options,
             bell,
         }));
         self.news.needs_service = true;
@@ -103,12 +105,17 @@ impl Native {
         let Some(mut step) = dial.handshake.take().map(Handshake::advance) else {
             return;
         };
+        let (local, to) = (self.local, dial.to);
+        let again = |options: Options| call(options.id(local)?, to)?.advance();
+        if let Err(engine::Error::Manager(rsocket_cm::Error::Disowned)) = step {
+            // Threads that were running at a change of credentials each have their own.
+            step = again(dial.options);
+        }
         if let Err(engine::Error::Rejected(Rejection::NobodyListens)) = step
             && let Some(options) = dial.second_try.take()
         {
             dial.is_second_try = true;
-            step = (options.id(self.local).map_err(Into::into))
-                .and_then(|id| call(id, dial.to)?.advance());
+            step = again(options);
         }
         match step {
             Ok(Step::Waiting(handshake)) => agenda.watch(dial.handshake.insert(handshake).id()),

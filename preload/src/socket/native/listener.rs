@@ -19,7 +19,7 @@ use super::dial::Options;
 use super::publish::News;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::Level;
-use crate::service::Agenda;
+use crate::service::{self, Agenda};
 use crate::sys::bell::Bell;
 use crate::sys::shared::SharedCounter;
 
@@ -29,6 +29,8 @@ const HANDOVER: Nanos = 20 * MILLISECOND;
 const EAGER_TRIES: u32 = 100;
 /// Each connection in the backlog holds its rings already.
 const LONGEST_BACKLOG: usize = 128;
+/// Callers beyond the backlog wait in the connection manager's, where they cost little.
+pub const WAITING_CALLERS: u32 = 4096;
 
 pub struct Listener {
     id: Option<Id>,
@@ -48,12 +50,12 @@ pub struct Listener {
 
 impl Listener {
     /// `id` is listening on `address`.
-    pub fn new(id: Id, address: SocketAddr, options: Options, backlog: u32) -> Result<Box<Self>> {
+    pub fn new(id: Id, address: SocketAddr, options: Options) -> Result<Box<Self>> {
         Ok(Box::new(Self {
             id: Some(id),
             address,
             options,
-            backlog: (backlog as usize + 1).min(LONGEST_BACKLOG),
+            backlog: 0,
             shaking: VecDeque::new(),
             ready: VecDeque::new(),
             bell: Some(Bell::new()?),
@@ -61,6 +63,10 @@ impl Listener {
             claims: None,
             failed_tries: 0,
         }))
+    }
+
+    pub fn set_backlog(&mut self, backlog: u32) {
+        self.backlog = (backlog as usize + 1).min(LONGEST_BACKLOG);
     }
 
     pub fn is_ready(&self) -> bool {
@@ -124,10 +130,13 @@ impl Listener {
 
     fn release(&mut self) {
         self.id = None;
-        self.shaking.clear();
         self.ready
-            .drain(..)
-            .for_each(|mut connection| connection.close(true));
+            .iter_mut()
+            .for_each(|connection| connection.close(true));
+        service::dispose((
+            std::mem::take(&mut self.shaking),
+            std::mem::take(&mut self.ready),
+        ));
     }
 
     pub fn renew(&mut self, news: &mut News) {
@@ -139,7 +148,7 @@ impl Listener {
 
     fn listen_again(&mut self, news: &mut News) {
         let listening = self.options.id(Some(self.address)).and_then(|mut id| {
-            id.listen(LONGEST_BACKLOG as u32)?;
+            id.listen(WAITING_CALLERS)?;
             Ok(id)
         });
         self.failed_tries = match listening {

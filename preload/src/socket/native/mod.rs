@@ -6,14 +6,17 @@
 
 mod calls;
 mod dial;
+mod holders;
 mod listener;
 mod publish;
 mod transfer;
 
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use dial::{Dial, Options};
+pub use holders::Fork;
 use listener::Listener;
 use rsocket::engine::Stream;
 use rsocket_cm::Id;
@@ -24,11 +27,17 @@ use rustix::io::Errno;
 use super::leftover::Rest;
 use super::link::Link;
 use super::merge::Source;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::Level;
-use crate::service::Agenda;
+use crate::service::{self, Agenda};
+use crate::sys::tcp;
 use crate::wait::settle::settle;
+use rustix::thread::{Pid, gettid};
 
 const ENDED: PollFlags = PollFlags::IN.union(PollFlags::RDHUP);
+
+/// A poll by the service thread that finds this many messages has a sender waiting for credits.
+const BACKLOG: u16 = 100;
 
 enum Stage {
     New,
@@ -40,6 +49,8 @@ enum Stage {
     Over(Rest),
     /// A forked child's copy of a connection, which only its parent can use.
     Orphaned,
+    /// This thread has closed it on the way out. To the others it must look idle until the process ends.
+    Exited(Pid),
 }
 
 pub struct Native {
@@ -59,6 +70,10 @@ pub struct Native {
     has_seen_end: bool,
     /// Of a stream that has gone.
     totals: (u64, u64),
+    /// The last fork since the connection was made.
+    fork: Option<Arc<Fork>>,
+    /// How soon the service thread comes back to grant credits that the program is not granting.
+    credit_pause: Nanos,
     news: publish::News,
 }
 
@@ -76,6 +91,8 @@ impl Native {
             was_full: false,
             has_seen_end: false,
             totals: (0, 0),
+            fork: None,
+            credit_pause: Nanos::MAX,
             news: publish::News::default(),
         })
     }
@@ -125,7 +142,10 @@ impl Native {
     fn enter(&mut self, stage: Stage) {
         match std::mem::replace(&mut self.stage, stage) {
             Stage::Listening(listener) => listener.close(),
-            Stage::Connecting(dial) => dial.bell.ring(),
+            Stage::Connecting(dial) => {
+                dial.bell.ring();
+                service::dispose(dial);
+            }
             Stage::Open(link) => self.news.retired = Some(link),
             _ => {}
         }
@@ -187,8 +207,39 @@ impl Native {
         self.enter(Stage::Over(rest));
     }
 
-    /// As the last `close` does. Linux resets a connection that has unread bytes.
-    pub fn close(&mut self, resets: bool) {
+    /// Waits until what has been sent is safe from this process's end.
+    pub fn flush(&mut self) {
+        if let Some(Link { stream, .. }) = self.link() {
+            settle(|| stream.flush());
+        }
+    }
+
+    /// As the last `close` of `fd` does.
+    pub fn close_descriptor(&mut self, fd: RawFd) {
+        let fork = self
+            .fork
+            .take()
+            .filter(|_| self.stream().is_some() && !self.write_shut);
+        let is_claimed = fork.is_some_and(|fork| fork.has_claim_on(fd));
+        if is_claimed {
+            self.news.say(
+                Level::Error,
+                "reset, because a forked child has it, and cannot use it".into(),
+            );
+        }
+        self.close(is_claimed || tcp::resets_on_close(fd));
+    }
+
+    /// The kernel closes a listener soon enough.
+    pub fn exit(&mut self, fd: RawFd) {
+        if self.stream().is_some() {
+            self.close_descriptor(fd);
+            self.stage = Stage::Exited(gettid());
+        }
+    }
+
+    /// Linux resets a connection that has unread bytes.
+    fn close(&mut self, resets: bool) {
         self.poll();
         self.end(!resets && self.unread() == 0);
         if !matches!(self.stage, Stage::Over(_)) {
@@ -214,7 +265,7 @@ impl Native {
         let (is_ended, has_room) = match &self.stage {
             Stage::New | Stage::Bound(_) => return PollFlags::OUT | PollFlags::HUP,
             Stage::Listening(listener) => return flag(PollFlags::IN, listener.is_ready()),
-            Stage::Connecting(_) => return PollFlags::empty(),
+            Stage::Connecting(_) | Stage::Exited(_) => return PollFlags::empty(),
             Stage::Open(link) => (
                 self.read_shut || link.stream.inbound().is_shut(),
                 link.stream.room() > 0,
@@ -238,8 +289,14 @@ impl Native {
             }
             Stage::Connecting(_) => return true,
             Stage::Open(link) => {
+                let before = link.stream.inbound().messages();
                 link.stream.attend();
                 link.stream.probe();
+                self.credit_pause = match link.stream.inbound().messages().wrapping_sub(before) {
+                    BACKLOG.. => MILLISECOND,
+                    _ => self.credit_pause.saturating_mul(2),
+                };
+                agenda.wake_at(clock::now().saturating_add(self.credit_pause));
             }
             _ => {}
         }
@@ -249,7 +306,10 @@ impl Native {
             .is_some()
     }
 
-    pub fn prepare_to_fork(&mut self) {
+    pub fn expect_child(&mut self, fork: &Arc<Fork>) {
+        if let Stage::Connecting(_) | Stage::Open(_) = self.stage {
+            self.fork = Some(Arc::clone(fork));
+        }
         if let Stage::Listening(listener) = &mut self.stage {
             listener.share();
             self.news.needs_service = true;
@@ -257,15 +317,25 @@ impl Native {
     }
 
     /// In a forked child, lets go of what belongs to the parent, and disturbs none of it.
-    pub fn leave_parent(&mut self) {
+    pub fn leave_parent(&mut self, fd: RawFd) {
         match &mut self.stage {
             Stage::Listening(listener) => listener.leave_parent(),
             Stage::Bound(_) => self.stage = Stage::New,
-            Stage::Connecting(_) | Stage::Open(_) | Stage::Over(_) => self.stage = Stage::Orphaned,
-            Stage::New | Stage::Orphaned => {}
+            Stage::New => {}
+            _ => {
+                self.stage = Stage::Orphaned;
+                holders::hold(fd);
+            }
         }
         // An inherited epoll set must look at it again, even if nothing is ready.
         self.news.events |= self.events() | PollFlags::IN;
+    }
+
+    /// In a forked child, lets the parent know that its connection is wanted here.
+    pub fn note_use(&self, fd: RawFd) {
+        if let Stage::Orphaned = self.stage {
+            holders::note_use(fd);
+        }
     }
 
     /// The kernel takes no more commands for an id that was made under other credentials.

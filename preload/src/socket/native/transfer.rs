@@ -5,6 +5,7 @@ use rsocket::protocol::Gather;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendFlags, send};
+use rustix::thread::gettid;
 
 use super::{Native, Stage};
 use crate::descriptors::Handle;
@@ -34,7 +35,10 @@ impl Native {
             self.news.say(Level::Error, message.into());
             return Some(Errno::CONNABORTED);
         }
-        self.error.take_if(|_| moved == 0)
+        match self.stage {
+            Stage::Exited(_) => Some(Errno::CONNABORTED),
+            _ => self.error.take_if(|_| moved == 0),
+        }
     }
 
     #[inline]
@@ -51,6 +55,7 @@ impl Native {
                 true
             }
             Stage::Connecting(_) => false,
+            Stage::Exited(thread) => *thread == gettid(),
             Stage::Orphaned => true,
             _ => return Attempt::Done(Err(Errno::NOTCONN)),
         };
@@ -70,6 +75,7 @@ impl Native {
         self.poll();
         let link = match &mut self.stage {
             Stage::Open(link) if !self.write_shut => link,
+            Stage::Exited(thread) if *thread != gettid() => return Attempt::Blocked,
             Stage::Connecting(_) => return Attempt::Blocked,
             stage => {
                 self.write_shut |= matches!(stage, Stage::Over(_));
@@ -107,6 +113,7 @@ impl Handle<Socket> {
         loop {
             let mut state = self.lock();
             match state.on_native(|native| Ok(native.try_receive(request)))? {
+                Attempt::Done(Err(Errno::CONNABORTED)) => return Err(state.refuse_orphan()),
                 Attempt::Done(result) => {
                     spin.paid();
                     return result;
@@ -154,6 +161,7 @@ impl Handle<Socket> {
                     // The kernel's socket is not connected, so it raises the signal for us.
                     return send(borrow(state.fd()), &[], SendFlags::empty());
                 }
+                Attempt::Done(Err(Errno::CONNABORTED)) => return Err(state.refuse_orphan()),
                 Attempt::Done(result) => {
                     spin.paid();
                     return result;
@@ -185,4 +193,13 @@ fn has_any(state: &mut State, interest: PollFlags) -> bool {
     state
         .readiness()
         .intersects(interest | PollFlags::HUP | PollFlags::ERR)
+}
+
+impl State {
+    #[cold]
+    fn refuse_orphan(&mut self) -> Errno {
+        let fd = self.fd();
+        self.with_native(|native| native.note_use(fd));
+        Errno::CONNABORTED
+    }
 }

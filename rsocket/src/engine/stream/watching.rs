@@ -5,6 +5,8 @@ use std::sync::Arc;
 use rsocket_cm::Event;
 use rsocket_verbs::{ChannelEvent, Descriptor, Failure};
 
+use rustix::event::{PollFd, Timespec, poll};
+
 use super::Stream;
 use crate::engine::Fault;
 
@@ -67,7 +69,10 @@ impl Stream {
         let device = self.resources.domain.device().clone();
         // A queue pair that fails also flushes its requests, so only the device's loss is news.
         while !device.is_lost() && matches!(device.next_event(), Ok(Some(_))) {}
-        let event = self.id.next_event();
+        let event = self
+            .has_manager_news()
+            .then(|| self.id.next_event())
+            .flatten();
         if device.is_lost() || matches!(event, Some(Event::DeviceRemoved)) {
             self.fail(Fault::DeviceLost);
         } else if matches!(event, Some(Event::Failed(_))) {
@@ -75,6 +80,17 @@ impl Stream {
         } else if event.is_some() {
             self.note_hang_up();
         }
+    }
+
+    /// The kernel refuses a thread with other credentials even when it has nothing to tell, and
+    /// that would end the id.
+    fn has_manager_news(&self) -> bool {
+        let interests = self.id.interests().into_iter();
+        let mut watched: Vec<_> = interests
+            .map(|(fd, flags)| PollFd::new(fd, flags))
+            .collect();
+        self.id.deadline().is_some()
+            || poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// A card learns of a dead link only by sending. This sends nothing of substance, if nothing has

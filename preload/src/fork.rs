@@ -1,0 +1,62 @@
+//! What a fork asks of the cards and the service thread.
+//!
+//! This runs around libc's `fork`, and so outside every `pthread_atfork` handler. libibverbs and
+//! `pthread_create` use the program's allocator, whose own handler may hold its locks by the time
+//! that ours runs.
+
+use std::sync::Arc;
+
+use crate::descriptors;
+use crate::process::{self, each_socket, this_process};
+use crate::reason::Reason;
+use crate::runtime::config;
+use crate::service::{self, Stillness};
+use crate::socket::{Fork, State};
+use crate::sys::errno;
+
+/// While it lasts, nothing that holds a lock of ours enters the program's allocator.
+pub struct Preparation {
+    parent: i32,
+    fork: Option<Arc<Fork>>,
+    stillness: Stillness,
+}
+
+impl Preparation {
+    /// `None` if there is nothing to prepare.
+    pub fn begin() -> Option<Self> {
+        errno::kept(|| {
+            let mut stillness = service::hold_still()?;
+            each_socket(State::start_leaving);
+            each_socket(|state| state.leave_card(Reason::Forked));
+            stillness.shun_allocator();
+            // Passing every lock also waits for the threads that were in the allocator already.
+            drop(descriptors::TABLE.lock());
+            let fork = config::is_native().then(Fork::new);
+            each_socket(|state| fork.iter().for_each(|fork| state.expect_child(fork)));
+            Some(Self {
+                parent: this_process(),
+                fork,
+                stillness,
+            })
+        })
+    }
+
+    /// Call this in both processes.
+    pub fn end(mut self) {
+        errno::kept(|| {
+            if self.parent != this_process() && process::owns_memory() {
+                self.stillness.forget_parents();
+                each_socket(State::leave_parent);
+                self.fork.iter().for_each(|fork| fork.note_start());
+            }
+            drop(self);
+        });
+    }
+}
+
+pub fn around<T>(fork: impl FnOnce() -> T) -> T {
+    let preparation = Preparation::begin();
+    let result = fork();
+    preparation.into_iter().for_each(Preparation::end);
+    result
+}
