@@ -19,8 +19,13 @@ impl Turn {
     }
 
     fn take(kind: libc::c_int) -> Self {
-        let path = target_directory().join("rsocket-tests.lock");
-        let lock = Fd::from(File::create(path).expect("the lock file"));
+        // The lab's hosts cannot write in the target directory.
+        let folder = match std::env::var_os("TEST_PREBUILT") {
+            Some(_) => std::env::temp_dir(),
+            None => target_directory(),
+        };
+        let lock = File::create(folder.join("rsocket-tests.lock"));
+        let lock = Fd::from(lock.expect("the lock file"));
         lock.flock(kind).expect("flock");
         Self { _lock: lock }
     }

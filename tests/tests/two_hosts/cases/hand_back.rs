@@ -54,7 +54,7 @@ changes! {
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
     }
     another_user_goes_on "setuid" {
-        reading [kernel_tcp_full_run, ibverbs, rxe_full_run] reader Busy;
+        reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Busy;
         writing [ibverbs_full_run, rxe_full_run] writer Busy;
     }
 }

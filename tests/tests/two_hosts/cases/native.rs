@@ -21,7 +21,7 @@ const SMALL: Load = (150, 20, 201);
 const LARGE: Load = (2, 2, 1_000_003);
 
 cases! {
-    client_of_rstream_small [ibverbs, rxe_full_run] |provider| rstream(provider, Client, SMALL);
+    client_of_rstream_small [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Client, SMALL);
     client_of_rstream_large [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Client, LARGE);
     server_of_rstream_small [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Server, SMALL);
     server_of_rstream_large [ibverbs_full_run, rxe] |provider| rstream(provider, Server, LARGE);

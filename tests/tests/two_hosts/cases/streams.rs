@@ -21,7 +21,7 @@ cases! {
     both_ends_write_much_before_reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] write_much_first;
     both_ends_write_often_before_reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] write_often_first;
 
-    descriptor_numbers_are_unchanged [ibverbs, rxe_full_run] same_descriptors;
+    descriptor_numbers_are_unchanged [ibverbs_full_run, rxe_full_run] same_descriptors;
     descriptor_numbers_are_unchanged_while_upgrading [ibverbs_full_run, rxe_full_run] same_descriptors_throughout;
 }
 
