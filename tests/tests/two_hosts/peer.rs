@@ -134,6 +134,15 @@ impl Pair {
     pub fn run(&mut self, client: &str, server: &str) -> [Vec<u64>; 2] {
         self.client.begin(client);
         self.server.begin(server);
+        // The client might wait in vain for a server whose steps have failed.
+        let (start, glance) = (Instant::now(), Duration::from_millis(500));
+        while !self.client.program.has_next_line("> ", glance) {
+            if self.server.program.has_next_line("> ", Duration::ZERO) {
+                let server = self.server.finish();
+                return [self.client.finish(), server];
+            }
+            assert!(start.elapsed() < TIME_LIMIT, "neither end has finished");
+        }
         [self.client.finish(), self.server.finish()]
     }
 

@@ -87,6 +87,20 @@ impl Program {
         self.seen = self.output().len();
     }
 
+    /// Whether [`Self::next_line`] would return or fail at once, after waiting up to `limit`.
+    pub fn has_next_line(&mut self, text: &str, limit: Duration) -> bool {
+        let deadline = Instant::now() + limit;
+        loop {
+            let mut unseen = self.output[self.seen..].iter();
+            if unseen.any(|line| line.contains(text)) || self.status.is_some() {
+                return true;
+            }
+            if !self.take_line(deadline) {
+                return false;
+            }
+        }
+    }
+
     /// Waits for a line with `text` after the one that this last returned.
     #[track_caller]
     pub fn next_line(&mut self, text: &str, limit: Duration) -> String {

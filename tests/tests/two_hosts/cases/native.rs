@@ -100,9 +100,10 @@ fn rstream(provider: Provider, role: Role, (iterations, messages, size): Load) {
 /// With `-T sockets` it makes libc's calls, among them a non-blocking `connect` and `accept`.
 fn rstream_twice(provider: Provider, role: Role) {
     let port = fresh_port();
-    let options = "-T async -I 5 -C 4 -S 70001";
-    let ours = (provider.native(), format!("-T sockets {options}"));
-    let theirs = (Settings::new(), options.to_owned());
+    let load = "-I 5 -C 4 -S 70001";
+    let ours = (provider.native(), format!("-T sockets -T async {load}"));
+    // librdmacm's poll reports a hang-up while bytes are unread, at which `-T async` gives up.
+    let theirs = (Settings::new(), format!("-T blocking {load}"));
     let (client, server) = match role {
         Client => (ours, theirs),
         Server => (theirs, ours),
