@@ -126,13 +126,13 @@ mod on_device {
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn every_transport_leaves_tcp_with_ibverbs() {
+    fn every_transport_leaves_tcp_with_ibverbs_full_run() {
         assert_every_transport_leaves_tcp("ibverbs", &variable("TEST_ADDRESS"));
     }
 
     #[test]
     #[ignore = "needs an RDMA device"]
-    fn every_transport_leaves_tcp_with_rxe_over_ipv6() {
+    fn every_transport_leaves_tcp_with_rxe_over_ipv6_full_run() {
         assert_every_transport_leaves_tcp("rxe", &variable("TEST_ADDRESS6"));
     }
 

@@ -12,7 +12,7 @@ use rustix::event::PollFlags;
 
 use super::link::Link;
 use super::{Path, Socket, State};
-use crate::runtime::clock::Nanos;
+use crate::runtime::clock::{self, Nanos};
 use crate::runtime::signals::Shield;
 use crate::sys::sleep::{events_of, sleep, watch};
 use crate::{epoll, service};
@@ -25,6 +25,8 @@ pub struct Sleeper<'a> {
     reads_kernel: bool,
     has_rung: bool,
     has_news: bool,
+    /// The kernel has just had nothing to say of the socket's input or its ending.
+    has_consulted: bool,
 }
 
 impl State {
@@ -35,7 +37,7 @@ impl State {
         let Some(link) = self.any_link() else {
             return true;
         };
-        let silences = link.has_rung && link.sleepers == 0;
+        let silences = (link.has_rung || link.stream.may_have_rung()) && link.sleepers == 0;
         if silences {
             link.has_rung = false;
             if !link.stream.answer_doorbell() {
@@ -80,6 +82,7 @@ impl<'a> Sleeper<'a> {
             reads_kernel,
             has_rung: false,
             has_news: false,
+            has_consulted: false,
         })
     }
 
@@ -96,6 +99,7 @@ impl<'a> Sleeper<'a> {
     pub fn woke(&mut self, socket: &pollfd, doorbell: &pollfd) {
         self.has_rung = doorbell.revents != 0;
         self.has_news = socket.revents != 0 || !(events_of(doorbell) - PollFlags::IN).is_empty();
+        self.has_consulted = !self.has_news && socket.events & libc::POLLIN != 0;
     }
 }
 
@@ -116,6 +120,9 @@ impl Drop for Sleeper<'_> {
             {
                 link.sleepers -= 1;
                 link.has_rung |= self.has_rung;
+                if self.has_consulted && link.stream.is_on_card() {
+                    link.consulted = clock::last_tick();
+                }
             }
             link.sleepers > 0
         };

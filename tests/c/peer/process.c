@@ -1,6 +1,8 @@
 /* Steps that change the process that holds the connection. */
 #include "peer.h"
 #include <inttypes.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 
@@ -64,7 +66,7 @@ static void exec_step(void)
     checked(execv(program_invocation_name, successor()));
 }
 
-static void vfork_exec_step(void)
+static pid_t vfork_successor(void)
 {
     char **arguments = successor();
     pid_t child = vfork();
@@ -72,7 +74,41 @@ static void vfork_exec_step(void)
         execv(arguments[0], arguments);
         _exit(127);
     }
-    leave_connection_to(checked(child));
+    return checked(child);
+}
+
+static void vfork_exec_step(void)
+{
+    leave_connection_to(vfork_successor());
+}
+
+static void vfork_exec_and_hold_step(void)
+{
+    _exit(exit_code_of(vfork_successor()));
+}
+
+static pthread_t parked_thread;
+static sem_t unparked;
+
+static void *shut_down_when_told(void *unused)
+{
+    while (sem_wait(&unparked) != 0) {}
+    return shutdown(connection, SHUT_WR) == 0 ? unused : &unparked;
+}
+
+static void park_thread_step(void)
+{
+    checked(sem_init(&unparked, 0, 0));
+    if (pthread_create(&parked_thread, NULL, shut_down_when_told, NULL) != 0)
+        fail("no-thread");
+}
+
+static void shutdown_by_thread_step(void)
+{
+    void *failure;
+    checked(sem_post(&unparked));
+    if (pthread_join(parked_thread, &failure) != 0 || failure)
+        fail("shutdown-failed");
 }
 
 /* Only root can. */
@@ -123,6 +159,9 @@ const struct step process_steps[] = {
     { "fork-and-stay", fork_and_stay_step },
     { "exec", exec_step },
     { "vfork-exec", vfork_exec_step },
+    { "vfork-exec-and-hold", vfork_exec_and_hold_step },
+    { "park-thread", park_thread_step },
+    { "shutdown-by-thread", shutdown_by_thread_step },
     { "adopt", adopt_step },
     { "setuid", setuid_step },
     { "memlock", memlock_step },

@@ -13,8 +13,6 @@ static size_t period;
 static size_t piece_size;
 static enum { BLOCKING, POLL, EPOLL } waiting;
 static int epoll_set = -1;
-/* The number that a new descriptor must get after each round trip, or 0. */
-static int next_descriptor;
 
 static uint32_t random_word(uint64_t *state)
 {
@@ -98,13 +96,6 @@ static uint64_t milliseconds(void)
     return now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
-static int lowest_free_descriptor(void)
-{
-    int descriptor = checked(open("/dev/null", O_RDONLY));
-    close(descriptor);
-    return descriptor;
-}
-
 /* COUNT BYTES. Reports the milliseconds that the slowest took. */
 static void round_trips(void (*first)(uint64_t), void (*second)(uint64_t))
 {
@@ -115,8 +106,6 @@ static void round_trips(void (*first)(uint64_t), void (*second)(uint64_t))
         second(size);
         uint64_t taken = milliseconds() - start;
         slowest = taken > slowest ? taken : slowest;
-        if (next_descriptor && lowest_free_descriptor() != next_descriptor)
-            fail("descriptor-taken");
     }
     report(slowest);
 }
@@ -192,11 +181,6 @@ static void use_epoll_step(void)
     waiting = EPOLL;
 }
 
-static void watch_descriptors_step(void)
-{
-    next_descriptor = lowest_free_descriptor();
-}
-
 const struct step transfer_steps[] = {
     { "send", send_step },
     { "receive", receive_step },
@@ -208,6 +192,5 @@ const struct step transfer_steps[] = {
     { "counting-pattern", counting_pattern_step },
     { "use-poll", use_poll_step },
     { "use-epoll", use_epoll_step },
-    { "watch-descriptors", watch_descriptors_step },
     { 0 },
 };

@@ -49,6 +49,12 @@ impl Stream {
         self.resources.channel.descriptor()
     }
 
+    /// Whether a completion has come since the queue was armed, with nobody there to hear the doorbell.
+    #[inline]
+    pub fn may_have_rung(&self) -> bool {
+        self.alarm.unanswered > 0 && !self.alarm.is_armed
+    }
+
     /// Silences the doorbell. Returns false if the peer or the device has gone.
     pub fn answer_doorbell(&mut self) -> bool {
         self.alarm.is_armed = false;

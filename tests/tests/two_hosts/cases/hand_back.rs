@@ -1,8 +1,10 @@
 //! A stream stays exact when its socket passes to a process that cannot use the device's queues.
 
 use self::Other::{Busy, Idle, Stopped};
+use crate::host::Family::V4;
 use crate::library::Provider;
 use crate::peer::{MIB, Pair};
+use std::time::{Duration, Instant};
 
 /// What the other end is doing at that moment.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,15 +43,11 @@ changes! {
     a_new_program_goes_on "exec" {
         with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
         with_nothing_unread_from_a_stopped_peer [ibverbs_full_run, rxe_full_run] between_messages Stopped;
-        reading [kernel_tcp_full_run, ibverbs, rxe_full_run] reader Busy;
-        reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
-        writing [ibverbs_full_run, rxe_full_run] writer Busy;
+        writing [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
     }
     a_vfork_childs_program_goes_on "vfork-exec" {
         with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
-        reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Busy;
-        reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
         writing [ibverbs_full_run, rxe] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
     }
@@ -57,6 +55,52 @@ changes! {
         reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Busy;
         writing [ibverbs_full_run, rxe_full_run] writer Busy;
     }
+}
+
+cases! {
+    exec_with_unread_ring_bytes_resets [ibverbs_full_run, rxe] |provider| out_of_reach(provider, "exec", "ECONNRESET");
+    vfork_withholds_a_socket_with_unread_ring_bytes [ibverbs_full_run, rxe_full_run] |provider| out_of_reach(provider, "vfork-exec", "ENOTCONN");
+    vfork_during_the_search_keeps_the_connection_on_tcp [ibverbs_full_run] vfork_while_searching;
+    a_thread_from_before_a_setuid_can_shut_down [rxe_full_run] older_thread;
+}
+
+/// Kernel TCP would give the new program these bytes. It cannot have them, and must be told so.
+fn out_of_reach(provider: Provider, step: &str, error: &str) {
+    let mut pair = Pair::upgraded(provider);
+    assert_eq!(
+        pair.on_tcp_during(|pair| _ = pair.client.run("send 3000")),
+        0
+    );
+    let steps = format!("receive 1000 {step} receive 2000");
+    pair.server.assert_fails(&steps, error);
+}
+
+/// The parent goes on holding the socket, and its search began just before.
+fn vfork_while_searching(provider: Provider) {
+    let mut settings = provider.auto(V4);
+    settings.push("RSOCKET_UPGRADE=eager".into());
+    let mut pair = Pair::start(&settings, &settings).connect(V4);
+    pair.run("ping 1 1", "pong 1 1 vfork-exec-and-hold");
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(6) {
+        assert_eq!(pair.on_tcp_during(|pair| _ = pair.chat()), Pair::CHAT_BYTES);
+    }
+    let log = pair.server.program.output();
+    let mut log = log
+        .iter()
+        .skip_while(|line| !line.contains("may inherit it"));
+    assert!(log.next().is_some() && !log.any(|line| line.contains("upgraded")));
+}
+
+/// The kernel takes no command for the connection from that thread.
+fn older_thread(provider: Provider) {
+    let settings = provider.auto(V4);
+    let mut pair = Pair::start(&settings, &settings);
+    pair.client.run("park-thread setuid");
+    let mut pair = pair.connect(V4);
+    pair.upgrade(provider);
+    pair.run("send 3000 shutdown-by-thread", "receive 3000 eof");
+    pair.run("receive 3000 eof close", "send 3000 close");
 }
 
 /// The server takes `step` with bytes unread.

@@ -8,10 +8,10 @@ use crate::program::{Program, TIME_LIMIT};
 use std::hash::{BuildHasher, RandomState};
 
 cases! {
-    iperf3_sends [ibverbs, rxe_full_run] |provider| iperf3(provider, V4, false);
+    iperf3_sends [ibverbs_full_run, rxe] |provider| iperf3(provider, V4, false);
     iperf3_receives [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V4, true);
     iperf3_receives_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V6, true);
-    redis_serves [ibverbs_full_run, rxe] |provider| redis(provider, V4);
+    redis_serves [ibverbs, rxe_full_run] |provider| redis(provider, V4);
     redis_serves_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| redis(provider, V6);
 }
 
@@ -111,7 +111,9 @@ fn redis(provider: Provider, family: Family) {
     let address = Host::Far.address(family);
     // Others may be able to reach a real host.
     let password = RandomState::new().hash_one(port);
-    let options = format!("--bind {address} --port {port} --requirepass {password} --save");
+    let options = format!(
+        "--bind {address} --port {port} --requirepass {password} --dir /tmp --dbfilename rsocket-test-{port}.rdb --save"
+    );
     let words: Vec<_> = ["redis-server"]
         .into_iter()
         .chain(options.split(' '))
@@ -149,6 +151,19 @@ fn redis(provider: Provider, family: Family) {
         });
         payload
     });
+
+    // Its allocator holds every lock of its own during a fork, and libibverbs allocates.
+    assert!(
+        Host::Near
+            .run(&format!("{cli} BGSAVE"))
+            .contains("saving started")
+    );
+    let replies_before = witness.count(&value);
+    eventually("it goes on serving", || {
+        witness.count(&value) > replies_before + 20
+    });
+    server.next_line("Background saving terminated", TIME_LIMIT);
+    Host::Far.run(&format!("rm /tmp/rsocket-test-{port}.rdb"));
     load.assert_running();
     let replies = witness
         .output()

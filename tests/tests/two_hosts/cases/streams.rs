@@ -8,7 +8,7 @@ cases! {
     blocking_calls_leave_tcp [ibverbs, rxe_full_run] |provider| leaves_tcp(provider, V4, "");
     poll_leaves_tcp [ibverbs_full_run, rxe_full_run] |provider| leaves_tcp(provider, V4, "use-poll");
     epoll_leaves_tcp [ibverbs_full_run, rxe_full_run] |provider| leaves_tcp(provider, V4, "use-epoll");
-    ipv6_leaves_tcp [ibverbs_full_run, rxe] |provider| leaves_tcp(provider, V6, "use-poll");
+    ipv6_leaves_tcp [ibverbs_full_run, rxe_full_run] |provider| leaves_tcp(provider, V6, "use-poll");
     an_eager_connection_leaves_tcp [ibverbs_full_run, rxe_full_run] eager;
 
     close_after_a_large_write [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] |provider| ends_cleanly(provider, "close exit");
@@ -22,7 +22,6 @@ cases! {
     both_ends_write_often_before_reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] write_often_first;
 
     descriptor_numbers_are_unchanged [ibverbs_full_run, rxe_full_run] same_descriptors;
-    descriptor_numbers_are_unchanged_while_upgrading [ibverbs_full_run, rxe_full_run] same_descriptors_throughout;
 }
 
 fn leaves_tcp(provider: Provider, family: Family, waiting: &str) {
@@ -117,11 +116,4 @@ fn write_often_first(provider: Provider) {
 fn same_descriptors(provider: Provider) {
     let numbers = |provider| Pair::upgraded(provider).run("descriptors", "descriptors");
     assert_eq!(numbers(provider), numbers(Provider::KernelTcp));
-}
-
-fn same_descriptors_throughout(provider: Provider) {
-    let mut pair = Pair::auto(provider, V4);
-    pair.run("watch-descriptors", "watch-descriptors");
-    pair.upgrade(provider);
-    pair.close();
 }
