@@ -46,7 +46,7 @@ impl Preparation {
         errno::kept(|| {
             if self.parent != this_process() && process::owns_memory() {
                 self.stillness.forget_parents();
-                each_socket(State::leave_parent);
+
                 self.fork.iter().for_each(|fork| fork.note_start());
             }
             drop(self);

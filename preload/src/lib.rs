@@ -4,8 +4,9 @@
 //! never writes to standard output or changes `errno` on success. Unless it is told to use a card or
 //! native mode, it starts no thread and never enters the program's allocator.
 //!
-//! Locks are taken in this order: the service's tasks, the descriptor table, an epoll set's scan, a
-//! socket's turn to send, a socket's state, an epoll set's membership, the service's desk, the heap.
+//! Locks are taken in this order: the service's tasks and its step, the descriptor table, an epoll
+//! set's scan, a socket's turn to send, a socket's state, an epoll set's membership, the service's
+//! desk, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]

@@ -141,7 +141,7 @@ pub unsafe extern "C" fn before_fork() {
         unsafe { &*std::ptr::from_ref(&**handle) }
     }
     errno::kept(|| {
-        let table = descriptors::TABLE.lock();
+        let (step, table) = (service::STEP.lock(), descriptors::TABLE.lock());
         let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
         let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
@@ -159,6 +159,7 @@ pub unsafe extern "C" fn before_fork() {
             sockets,
             sets,
             table,
+            step,
         ));
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
@@ -170,12 +171,18 @@ pub unsafe extern "C" fn before_fork() {
 /// The calling thread must have called [`before_fork`].
 pub unsafe extern "C" fn after_fork() {
     errno::kept(|| {
-        if OWNER.swap(this_process(), Relaxed) != this_process() {
+        let is_child = OWNER.swap(this_process(), Relaxed) != this_process();
+        let _shield = Shield::raise();
+        if is_child {
             tags::forget_pollers();
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
         drop(unsafe { (*HELD.0.get()).take() });
+        // Before any other handler can close a socket, which would end the parent's connection.
+        if is_child && config::may_use_service() {
+            each_socket(State::leave_parent);
+        }
     });
 }
 

@@ -80,6 +80,9 @@ pub struct Desk {
 struct Tasks(BTreeMap<Key, (Box<dyn Task>, Nanos)>);
 
 static TASKS: Lock<Tasks> = Lock::new(Tasks(BTreeMap::new()));
+/// Held for each step, inside `TASKS`. Unlike that, a fork takes it only after every other handler,
+/// so a thread may wait for it while it holds a lock of the program's.
+pub static STEP: Lock<()> = Lock::new(());
 static DESK: Lock<Desk> = Lock::new(Desk {
     station: None,
     orders: Vec::new(),
@@ -148,12 +151,21 @@ pub fn dispose(thing: impl Send + 'static) {
     }
 }
 
-/// Keeps the thread between two steps, where it holds no lock and no descriptor of the program's range.
+/// False if there can be no thread, or it is the caller's already, or the caller is a `vfork` child.
+fn may_interfere() -> bool {
+    config::may_use_service() && !local().holds_service.get() && process::owns_memory()
+}
+
+/// Keeps the thread between two steps, where it holds no descriptor of the program's range.
+pub fn between_steps() -> Option<Guard<'static, ()>> {
+    may_interfere().then(|| STEP.lock())
+}
+
+/// Keeps the thread, for the whole of a fork, where it holds no lock.
 pub struct Stillness(Guard<'static, Tasks>);
 
-/// `None` if there can be no thread, or it is the caller's already, or the caller is a `vfork` child.
 pub fn hold_still() -> Option<Stillness> {
-    if !config::may_use_service() || local().holds_service.get() || !process::owns_memory() {
+    if !may_interfere() {
         return None;
     }
     let stillness = Stillness(TASKS.lock());
@@ -237,7 +249,7 @@ fn take_steps(station: &Arc<Station>, woken: &mut Vec<Key>) -> Option<Nanos> {
         if *due > now {
             return true;
         }
-        let epoll = &station.epoll;
+        let (_step, epoll) = (STEP.lock(), &station.epoll);
         let mut agenda = Agenda {
             epoll,
             key,

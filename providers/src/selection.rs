@@ -22,6 +22,8 @@ pub enum Unusable {
     Software(String),
     #[error("no chosen provider drives the device {0:016x}")]
     NoProvider(u64),
+    #[error("{0} and {1} have the same node GUID, so the route does not tell them apart")]
+    SameGuid(String, String),
     #[error(transparent)]
     Verbs(#[from] rsocket_verbs::Error),
 }
@@ -88,9 +90,16 @@ impl Selection {
             return Ok(device);
         }
 
-        let mut listings = sysfs::list()?.into_iter();
-        let listing = listings.find(|listing| listing.guid == guid);
-        let listing = listing.ok_or(Unusable::NoProvider(guid))?;
+        let mut listings = sysfs::list()?
+            .into_iter()
+            .filter(|listing| listing.guid == guid);
+        let listing = listings.next().ok_or(Unusable::NoProvider(guid))?;
+        if let Some(twin) = listings.next() {
+            return Err(Unusable::SameGuid(
+                listing.attributes().name,
+                twin.attributes().name,
+            ));
+        }
         // Before opening it, so that a device which will not be used loads no library.
         self.check(&listing.attributes())?;
         let mut first_error = None;

@@ -6,6 +6,7 @@
 #include <linux/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -417,6 +418,46 @@ static void take_free_numbers_while_callers_come(void)
     REQUIRE(status == 0);
 }
 
+static sem_t program_lock;
+
+static void take_lock(void)
+{
+    sem_wait(&program_lock);
+}
+
+static void drop_lock(void)
+{
+    sem_post(&program_lock);
+}
+
+static void close_in_child(void)
+{
+    close(client);
+    close(listener);
+}
+
+static void *duplicate_under_lock(void *unused)
+{
+    usleep(2 * QUIET * 1000);
+    REQUIRE(dup2(1, 100) == 100);
+    drop_lock();
+    return unused;
+}
+
+/* The fork waits for a thread that calls dup2, and the child's handler closes what it inherited. */
+static void fork_handlers(void)
+{
+    pthread_t thread;
+    REQUIRE(pthread_atfork(take_lock, drop_lock, close_in_child) == 0);
+    REQUIRE(sem_init(&program_lock, 0, 0) == 0 && pthread_create(&thread, NULL, duplicate_under_lock, NULL) == 0);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(0);
+    reap(child);
+    pass(client, server, 5000);
+    pass(server, client, 5000);
+}
+
 int main(int count, char **arguments)
 {
 #define SCENARIO(name) { #name, name }
@@ -427,7 +468,8 @@ int main(int count, char **arguments)
         SCENARIO(stream_and_half_close), SCENARIO(fill_and_drain), SCENARIO(endings),
         SCENARIO(interruptions), SCENARIO(forks), SCENARIO(killed_peer), SCENARIO(child_serves),
         SCENARIO(close_while_registered), SCENARIO(callers_beyond_the_backlog),
-        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_numbers_while_callers_come) };
+        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_numbers_while_callers_come),
+        SCENARIO(fork_handlers) };
     address.sin_family = AF_INET;
     REQUIRE(count == 3 && inet_pton(AF_INET, arguments[2], &address.sin_addr) == 1);
     is_native = getenv("RSOCKET_MODE") != NULL;

@@ -68,6 +68,7 @@ scenarios! {
     callers_beyond_the_backlog_wait: callers_beyond_the_backlog,
     an_exit_does_not_fail_other_threads: exit_beside_busy_threads,
     dup2_onto_a_free_number_is_safe_from_the_service_thread: take_free_numbers_while_callers_come,
+    the_programs_fork_handlers_neither_hang_nor_end_its_connections: fork_handlers,
 }
 
 #[test]

@@ -16,9 +16,9 @@ fn not_open() -> c_int {
 /// For a call that closes numbers which the program takes to be free. The service thread may have
 /// just been given one, and would go on to use or close the program's file.
 fn unopposed<T>(kernel: impl FnOnce() -> T) -> T {
-    let stillness = errno::kept(service::hold_still);
+    let pause = errno::kept(service::between_steps);
     let result = kernel();
-    errno::kept(|| drop(stillness));
+    errno::kept(|| drop(pause));
     result
 }
 

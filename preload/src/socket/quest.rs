@@ -32,7 +32,7 @@ pub struct Ends {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub was_accepted: bool,
-    pub type_of_service: u8,
+    pub type_of_service: Option<u8>,
 }
 
 impl Ends {
@@ -53,7 +53,9 @@ impl Ends {
     fn id(self, port: u16) -> rsocket_cm::Result<Id> {
         let mut id = Id::with_providers(config::settings().providers.without_shm());
         id.set(Setting::Timeout(STEP_TIMEOUT))?;
-        id.set(Setting::TypeOfService(self.type_of_service))?;
+        if let Some(class) = self.type_of_service {
+            id.set(Setting::TypeOfService(class))?;
+        }
         let mut address = self.local;
         address.set_port(port);
         id.bind(address)?;

@@ -126,7 +126,15 @@ impl Drop for Sleeper<'_> {
             }
             link.sleepers > 0
         };
-        state.any_link().map(withdraw);
+        let is_left_ringing = state.any_link().is_some_and(|link| {
+            !withdraw(link)
+                && link.stream.is_on_card()
+                && (link.has_rung || link.stream.may_have_rung())
+        });
+        if is_left_ringing {
+            // Some cards ignore an arming until the last event has been read, and a set may have armed under us.
+            epoll::notify_all(&mut state.watches);
+        }
         state
             .buried
             .extract_if(.., |link| !withdraw(link))

@@ -53,14 +53,16 @@ pub fn low_water_mark(fd: RawFd) -> i32 {
     option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1)
 }
 
-/// `IP_TOS`, or IPv6's traffic class if that is set instead.
-pub fn type_of_service(fd: RawFd) -> u8 {
+/// `IP_TOS`, or IPv6's traffic class if that is set instead. With neither, a path must keep the
+/// class that the fabric's administrator chose, which may be its only lossless one.
+pub fn type_of_service(fd: RawFd) -> Option<u8> {
     let class = option::<i32>(fd, libc::IPPROTO_IPV6, libc::IPV6_TCLASS)
         .ok()
         .filter(|&class| class > 0);
     class
         .or_else(|| option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok())
-        .unwrap_or(0) as u8
+        .map(|class| class as u8)
+        .filter(|&class| class > 0)
 }
 
 /// A new TCP socket for the program, with the flags of `accept4`.

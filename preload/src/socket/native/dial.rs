@@ -27,7 +27,7 @@ pub struct Options {
     providers: Selection,
     reuses_address: bool,
     is_ipv6_only: bool,
-    type_of_service: u8,
+    type_of_service: Option<u8>,
 }
 
 impl Options {
@@ -52,7 +52,8 @@ impl Options {
 
     /// Sets what may still change once an id is bound.
     pub fn update(self, id: &mut Id) -> rsocket_cm::Result<()> {
-        id.set(Setting::TypeOfService(self.type_of_service))
+        self.type_of_service
+            .map_or(Ok(()), |class| id.set(Setting::TypeOfService(class)))
     }
 }
 
