@@ -17,6 +17,7 @@ macro_rules! tests {
 }
 
 rsocket_tests::catalog!(tests);
+rsocket_tests::waiting_catalog!(tests);
 
 fn compare_in_c(source: &str, scenario: &str) {
     let (_turn, scratch) = (Turn::shared(), Scratch::create());

@@ -1,10 +1,10 @@
 //! What the library cannot follow sends a connection back to TCP, with its stream whole.
 
 use crate::connection::{SOON, Steps};
-use crate::epoll::{expect_event, watching};
 use crate::lane::{Lane, upgraded_pair};
 use crate::sleeper::while_asleep;
 use crate::transcript::text;
+use crate::waiting::epoll::{expect_event, watching};
 use libc::*;
 use rsocket_tests::sys::{Fd, RecvCall, WaitCall};
 

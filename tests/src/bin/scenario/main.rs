@@ -13,6 +13,12 @@
 #[macro_use]
 mod transcript;
 
+macro_rules! table {
+    ($($group:ident { $($(#[$attribute:meta])* $turn:ident $name:ident,)* })*) => {
+        &[$($((concat!(stringify!($group), "::", stringify!($name)), $group::$name),)*)*]
+    };
+}
+
 mod connection;
 mod lane;
 mod pattern;
@@ -25,36 +31,30 @@ mod calls;
 mod costs;
 mod descriptors;
 mod endings;
-mod epoll;
 mod hand_back;
 mod killed_peer;
 mod modes;
 mod processes;
-mod readiness;
 mod signals;
 mod streams;
 mod threads;
+mod waiting;
 
 use std::process::ExitCode;
-
-macro_rules! table {
-    ($($group:ident { $($(#[$attribute:meta])* $turn:ident $name:ident,)* })*) => {
-        &[$($((concat!(stringify!($group), "::", stringify!($name)), $group::$name),)*)*]
-    };
-}
 
 const SCENARIOS: &[(&str, fn())] = rsocket_tests::catalog!(table);
 
 fn main() -> ExitCode {
     exit_on_panic();
+    let mut scenarios = SCENARIOS.iter().chain(waiting::SCENARIOS);
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--list"] => SCENARIOS.iter().for_each(|(name, _)| println!("{name}")),
+        ["--list"] => scenarios.for_each(|(name, _)| println!("{name}")),
         [peer::ECHO_CLIENT, address] => peer::run_echo_client(address),
         [peer::ECHO_SERVER] => peer::run_echo_server(),
         [costs::BURST_SENDER] => costs::run_burst_sender(),
         [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
-        [wanted] => match SCENARIOS.iter().find(|(name, _)| *name == wanted) {
+        [wanted] => match scenarios.find(|(name, _)| *name == wanted) {
             Some((_, scenario)) => scenario(),
             None => return usage(),
         },

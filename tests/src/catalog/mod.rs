@@ -1,4 +1,6 @@
-//! The one list of scenarios, from which both the `scenario` program and the tests are made.
+//! The lists of scenarios, from which both the `scenario` program and the tests are made.
+
+mod waiting;
 
 /// Passes every scenario to the macro `$make`, grouped by its module in `src/bin/scenario`.
 ///
@@ -60,19 +62,6 @@ macro_rules! catalog {
                 shared writing_to_a_closed_peer_works_once_then_raises_sigpipe,
                 shared bytes_sent_just_before_exit_arrive,
             }
-            epoll {
-                shared level_triggering_repeats_until_read,
-                shared edge_triggering_fires_once_for_each_arrival_or_modification,
-                shared an_edge_carries_all_current_events,
-                shared one_shot_stays_silent_until_rearmed,
-                shared control_errors_are_linuxs,
-                shared a_registration_from_before_connect_follows_the_upgrade,
-                shared a_copy_of_a_set_shares_its_registrations,
-                shared every_set_hears_of_the_same_input,
-                shared a_registration_lasts_until_the_last_copy_closes,
-                shared a_small_event_buffer_starves_nobody,
-                shared control_from_another_thread_wakes_a_sleeper,
-            }
             hand_back {
                 shared urgent_data,
                 shared signal_driven_input,
@@ -120,14 +109,6 @@ macro_rules! catalog {
                 shared a_program_from_system_uses_an_inherited_connection,
                 shared a_program_from_posix_spawn_uses_an_inherited_connection,
                 shared a_connection_crosses_exec,
-            }
-            readiness {
-                shared input_is_reported_until_it_is_read,
-                shared input_wakes_a_sleeper,
-                shared timeouts_run_their_full_length,
-                shared pipes_and_sockets_are_reported_together,
-                shared shutdowns_are_reported_as_hang_ups,
-                shared a_full_socket_wakes_its_reader_and_its_writer_apart,
             }
             signals {
                 shared a_handler_interrupts_recv,
