@@ -1,5 +1,6 @@
 //! The lists of scenarios, from which both the `scenario` program and the tests are made.
 
+mod in_c;
 mod waiting;
 
 /// Passes every scenario to the macro `$make`, grouped by its module in `src/bin/scenario`.
