@@ -15,13 +15,15 @@
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
-/* A connection upgrades within this many. */
+/* On one host, a new connection upgrades within this many. */
 enum { PROMISED_ROUND_TRIPS = 64 };
 enum { WARM_UP_ROUND_TRIPS = 200, PROOF_ROUND_TRIPS = 50, SETTLE_MICROSECONDS = 50000 };
+enum { PATIENCE_SECONDS = 20 };
 
 static int client, server, epoll_set;
 
@@ -31,11 +33,18 @@ static void fail(int line, const char *condition)
     _exit(1);
 }
 
+/* The address of the RDMA card that connections are made on, or null for loopback. */
+static const char *card_address(void)
+{
+    return getenv("SCENARIO_ADDRESS");
+}
+
 static int open_listener(struct sockaddr_in *address)
 {
     socklen_t length = sizeof *address;
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     *address = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+    REQUIRE(!card_address() || inet_pton(AF_INET, card_address(), &address->sin_addr) == 1);
     REQUIRE(bind(listener, address, length) == 0 && listen(listener, 1) == 0);
     REQUIRE(getsockname(listener, address, &length) == 0);
     return listener;
@@ -76,7 +85,7 @@ static unsigned long long tcp_bytes(int socket)
 }
 
 /* Returns how many bytes the client has exchanged over TCP by the end. */
-static unsigned long long round_trips(int count)
+static inline unsigned long long round_trips(int count)
 {
     for (int trip = 0; trip < count; trip++) {
         pass_byte(client, server, (char)trip);
@@ -91,11 +100,50 @@ static bool is_preloaded(void)
     return libraries && strstr(libraries, "librsocket_preload.so");
 }
 
-static void prove_ring(void)
+static unsigned long long added_to_tcp(int socket, void (*round_trip)(void), int count)
 {
-    unsigned long long before = round_trips(PROMISED_ROUND_TRIPS);
-    REQUIRE(round_trips(PROOF_ROUND_TRIPS) - before == (is_preloaded() ? 0 : 2 * PROOF_ROUND_TRIPS));
+    unsigned long long before = tcp_bytes(socket);
+    while (count-- > 0)
+        round_trip();
+    return tcp_bytes(socket) - before;
+}
+
+static void prove_ring_within(int seconds, int socket, void (*round_trip)(void))
+{
+    time_t deadline = time(NULL) + seconds;
+    unsigned long long added;
+    added_to_tcp(socket, round_trip, PROMISED_ROUND_TRIPS);
+    while ((added = added_to_tcp(socket, round_trip, PROOF_ROUND_TRIPS)) && is_preloaded() && time(NULL) < deadline)
+        usleep(1000);
+    REQUIRE(added == (is_preloaded() ? 0 : 2 * PROOF_ROUND_TRIPS));
     puts("lane proved: Ring");
+}
+
+/*
+ * Each round trip passes one byte each way through `socket`. An upgrade through a card, or after a
+ * fork, takes time as well as calls, so their number varies: the far end must not count them.
+ */
+static inline void prove_ring_by(int socket, void (*round_trip)(void))
+{
+    prove_ring_within(PATIENCE_SECONDS, socket, round_trip);
+}
+
+static void one_round_trip(void)
+{
+    static char trip;
+    pass_byte(client, server, ++trip);
+    pass_byte(server, client, (char)~trip);
+}
+
+static inline void prove_ring(void)
+{
+    prove_ring_by(client, one_round_trip);
+}
+
+/* For a new pair, which on one host must upgrade within the promised round trips. */
+static void prove_prompt_upgrade(void)
+{
+    prove_ring_within(card_address() ? PATIENCE_SECONDS : 0, client, one_round_trip);
 }
 
 struct scenario {
@@ -115,7 +163,7 @@ int main(int count, char **arguments)
     REQUIRE(scenario->name);
     setvbuf(stdout, NULL, _IOLBF, 0);
     connect_pair();
-    prove_ring();
+    prove_prompt_upgrade();
     scenario->run();
     return 0;
 }

@@ -15,6 +15,10 @@ pub const LANE_PROOF: &str = "lane proved:";
 /// The file name of the preloaded library.
 pub const LIBRARY: &str = "librsocket_preload.so";
 
+/// Variables that make scenarios connect on an RDMA card's addresses instead of loopback.
+pub const CARD_ADDRESS: &str = "SCENARIO_ADDRESS";
+pub const CARD_ADDRESS6: &str = "SCENARIO_ADDRESS6";
+
 /// Long enough for anything that happens at once on an idle machine to happen on a loaded one.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 

@@ -1,9 +1,9 @@
-//! Making loopback connections, and the small steps that scenarios take on them.
+//! Making connections on this host, and the small steps that scenarios take on them.
 
 use libc::{EAGAIN, MSG_DONTWAIT, MSG_NOSIGNAL, c_int};
 use rsocket_tests::sys::{Errno, Fd, Result};
-use rsocket_tests::{PATIENCE, wait_until};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use rsocket_tests::{CARD_ADDRESS, CARD_ADDRESS6, PATIENCE, wait_until};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
 
 pub const ANY_PORT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
@@ -16,6 +16,28 @@ pub const BRIEFLY: c_int = 20;
 
 pub const FOREVER: c_int = -1;
 
+/// Whether connections are made on an RDMA card's address, and not on loopback.
+pub fn through_card() -> bool {
+    std::env::var_os(CARD_ADDRESS).is_some()
+}
+
+/// Puts the card's address, if there is one, in the place of `localhost`.
+pub fn routed(address: SocketAddr) -> SocketAddr {
+    let setting = match address.ip().to_canonical() {
+        IpAddr::V4(Ipv4Addr::LOCALHOST) => CARD_ADDRESS,
+        IpAddr::V6(Ipv6Addr::LOCALHOST) => CARD_ADDRESS6,
+        _ => return address,
+    };
+    let Ok(card) = std::env::var(setting) else {
+        return address;
+    };
+    let card = match card.parse().expect("the card's address") {
+        IpAddr::V4(card) if address.is_ipv6() => card.to_ipv6_mapped().into(),
+        card => card,
+    };
+    SocketAddr::new(card, address.port())
+}
+
 pub struct Listener {
     pub socket: Fd,
     pub address: SocketAddr,
@@ -27,7 +49,7 @@ impl Listener {
     }
 
     pub fn bind(socket: Fd, address: SocketAddr) -> Self {
-        socket.bind(address).expect("bind");
+        socket.bind(routed(address)).expect("bind");
         socket.listen().expect("listen");
         let address = socket.getsockname().expect("getsockname");
         Self { socket, address }
@@ -40,7 +62,7 @@ impl Listener {
 
 pub fn connect(address: SocketAddr) -> Fd {
     let socket = Fd::socket_for(address, libc::SOCK_STREAM);
-    socket.connect(address).expect("connect");
+    socket.connect(routed(address)).expect("connect");
     without_delay(socket)
 }
 

@@ -1,8 +1,9 @@
 //! Proof, from the kernel's own `TCP_INFO`, of which lane a connection's bytes take.
 
-use crate::connection::{Steps, fresh_pair};
+use crate::connection::{Steps, fresh_pair, through_card};
 use rsocket_tests::sys::Fd;
-use rsocket_tests::{LANE_PROOF, LIBRARY};
+use rsocket_tests::{LANE_PROOF, LIBRARY, PATIENCE};
+use std::time::{Duration, Instant};
 
 pub const PING: &str = "ping";
 pub const WARM_UP_ROUND_TRIPS: usize = 200;
@@ -26,18 +27,37 @@ pub fn round_trip(client: &Fd, server: &Fd) {
     client.take(PING);
 }
 
+/// What some more round trips add to the bytes that `end` has written to TCP and received from it.
+fn added_to_tcp(end: &Fd, round_trip: &mut impl FnMut()) -> [usize; 2] {
+    let before = [end.tcp_bytes_written(), end.tcp_bytes_received()];
+    (0..PROOF_ROUND_TRIPS).for_each(|_| round_trip());
+    [
+        end.tcp_bytes_written() - before[0],
+        end.tcp_bytes_received() - before[1],
+    ]
+}
+
 impl Lane {
     /// Warms a connection up with `round_trip`, then counts what more of them add to TCP at `end`.
+    ///
+    /// An upgrade through a card, or after a fork, takes time as well as calls. So the number of
+    /// round trips varies: they must print nothing, and the far end must not count them.
     #[track_caller]
-    pub fn prove_by(self, end: &Fd, mut round_trip: impl FnMut()) {
+    pub fn prove_by(self, end: &Fd, round_trip: impl FnMut()) {
+        self.prove_within(PATIENCE, end, round_trip);
+    }
+
+    #[track_caller]
+    fn prove_within(self, patience: Duration, end: &Fd, mut round_trip: impl FnMut()) {
+        let accelerated = self == Self::Ring && preloaded();
         (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
-        let before = [end.tcp_bytes_written(), end.tcp_bytes_received()];
-        (0..PROOF_ROUND_TRIPS).for_each(|_| round_trip());
-        let on_tcp = [
-            end.tcp_bytes_written() - before[0],
-            end.tcp_bytes_received() - before[1],
-        ];
-        let wanted = if self == Self::Ring && preloaded() {
+        let start = Instant::now();
+        let mut on_tcp = added_to_tcp(end, &mut round_trip);
+        while accelerated && on_tcp != [0; 2] && start.elapsed() < patience {
+            std::thread::sleep(Duration::from_millis(1));
+            on_tcp = added_to_tcp(end, &mut round_trip);
+        }
+        let wanted = if accelerated {
             0
         } else {
             PROOF_ROUND_TRIPS * PING.len()
@@ -69,7 +89,13 @@ impl Lane {
 #[track_caller]
 pub fn upgraded_pair() -> (Fd, Fd) {
     let (client, server) = fresh_pair();
-    Lane::Ring.prove(&client, &server);
+    // On one host, calls alone must upgrade a new connection.
+    let patience = if through_card() {
+        PATIENCE
+    } else {
+        Duration::ZERO
+    };
+    Lane::Ring.prove_within(patience, &client, || round_trip(&client, &server));
     (client, server)
 }
 
