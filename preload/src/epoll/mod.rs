@@ -9,12 +9,16 @@
 //! idle is armed and goes cold until the kernel reports it, so a wait costs only what is active.
 
 mod control;
+mod listing;
 mod set;
+mod sharing;
 mod token;
 mod wait;
 mod watch;
 
 pub use control::control;
 pub use set::Set;
+#[allow(unused_imports)]
+pub use sharing::reconcile_after_fork;
 pub use wait::wait;
 pub use watch::{Watch, note_events, notify_all};

@@ -3,15 +3,19 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
+use rustix::process::{Pid, test_kill_process};
 use slab::Slab;
 
+use super::listing;
 use super::token::{MAX_KEY, Token};
+use super::watch::Interest;
 use crate::descriptors::Handle;
+use crate::process::this_process;
 use crate::reason::Reason;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
@@ -36,6 +40,9 @@ pub struct Set {
     pub(super) is_waited_on: AtomicBool,
     /// The process has forked and not used it since, so it may be the other process's to change.
     pub(super) is_inherited: AtomicBool,
+    pub(super) has_crossed_fork: AtomicBool,
+    /// The process that used it last before a fork.
+    last_user: AtomicI32,
     /// It is itself watched by `poll` or another set, which only the kernel's events can wake.
     pub(super) is_nested: AtomicBool,
     pub(super) is_closed: AtomicBool,
@@ -130,6 +137,8 @@ impl Set {
             asked: AtomicU64::new(0),
             is_waited_on: AtomicBool::new(false),
             is_inherited: AtomicBool::new(false),
+            has_crossed_fork: AtomicBool::new(false),
+            last_user: AtomicI32::new(0),
             is_nested: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             members: AtomicUsize::new(0),
@@ -183,8 +192,33 @@ impl Set {
     /// Only one of the two processes will go on waiting, and it has yet to show itself.
     pub fn prepare_to_fork(&self) -> Guard<'_, Membership> {
         self.is_waited_on.store(false, Relaxed);
-        self.is_inherited.store(true, Relaxed);
+        self.has_crossed_fork.store(true, Relaxed);
+        if !self.is_inherited.swap(true, Relaxed) {
+            self.last_user.store(this_process(), Relaxed);
+        }
         self.membership.lock()
+    }
+
+    /// For a change that cannot wait to see who uses the set next: whether it is an ancestor's.
+    pub(super) fn is_foreign(&self) -> bool {
+        let user = self.last_user.load(Relaxed);
+        self.is_inherited.load(Relaxed)
+            && user != this_process()
+            && Pid::from_raw(user).is_some_and(|user| test_kill_process(user) != Err(Errno::SRCH))
+    }
+
+    /// The kernel's own entry for `fd`.
+    pub(super) fn look_up(&self, fd: RawFd) -> Result<Option<Interest>> {
+        let membership = self.membership.lock();
+        // Finding that there is none is cheap. A wait that meets the probe ignores it.
+        let (once, ignored) = (EventFlags::ONESHOT.bits(), Token::Waker.encode());
+        match membership.control(Operation::Add, fd, once, ignored) {
+            Ok(()) => membership
+                .control(Operation::Delete, fd, 0, 0)
+                .map(|()| None),
+            Err(Errno::EXIST) => listing::look_up(membership.fds[0], fd),
+            Err(errno) => Err(errno),
+        }
     }
 
     /// Puts its sockets on TCP for good: a watcher of the set itself would not see their rings.

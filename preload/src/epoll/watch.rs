@@ -34,6 +34,8 @@ enum Entry {
     Ours(Adopted),
     /// Nothing: it is a one-shot that has fired, which the kernel has no way to be told.
     Parked,
+    /// Nothing, while its descriptor is given to another file.
+    Withdrawn,
 }
 
 struct Adopted {
@@ -151,6 +153,7 @@ impl Watch {
         let (operation, has_fired) = match self.entry {
             Entry::Programs => (Operation::Modify, false),
             Entry::Parked => (Operation::Add, true),
+            Entry::Withdrawn => (Operation::Add, false),
             Entry::Ours(_) => return Ok(()),
         };
         let adoption = self.set.admit(socket)?;
@@ -211,6 +214,11 @@ impl Watch {
             self.heat();
             return true;
         }
+        self.give_back();
+        self.is_registered()
+    }
+
+    fn give_back(&mut self) {
         if let Entry::Ours(Adopted {
             adoption,
             has_fired,
@@ -234,7 +242,49 @@ impl Watch {
             };
             self.set.dismiss(adoption);
         }
+    }
+
+    /// Takes it out of the kernel's set, before its number is given to another file. An ancestor's
+    /// set is left alone: the entry there is for the ancestor's descriptor, which does not change.
+    #[allow(dead_code)]
+    pub fn withdraw(&mut self) {
+        if self.set.is_foreign() {
+            self.adoption()
+                .inspect(|&adoption| self.set.dismiss(adoption));
+            self.entry = Entry::Parked;
+            return;
+        }
+        self.give_back();
+        if !self.is_the_programs() {
+            return;
+        }
+        let has_fired = self.has(EPOLLONESHOT) && self.has_kernel_fired() == Some(true);
+        let was_there = self.set.control(Operation::Delete, self.fd, 0, 0).is_ok();
+        self.interest = self.interest.filter(|_| was_there);
+        self.entry = if has_fired || !was_there {
+            Entry::Parked
+        } else {
+            Entry::Withdrawn
+        };
+    }
+
+    /// Registers the file that has the number now. Returns false if there is nothing left to record.
+    #[allow(dead_code)]
+    pub fn restore(&mut self) -> bool {
+        if let (Entry::Withdrawn, Some(Interest { events, data })) = (&self.entry, self.interest) {
+            self.entry = match self.set.control(Operation::Add, self.fd, events, data) {
+                Ok(()) => Entry::Programs,
+                // The program's next change tries again, and gets the error.
+                Err(_) => Entry::Parked,
+            };
+        }
         self.is_registered()
+    }
+
+    /// Of a one-shot that is the program's. The kernel clears its events as it fires.
+    fn has_kernel_fired(&self) -> Option<bool> {
+        let entry = self.set.look_up(self.fd).ok()??;
+        Some(entry.events & EPOLLERR as u32 == 0)
     }
 
     /// Its descriptor is about to be closed. The kernel keeps the entry while the socket has others.
