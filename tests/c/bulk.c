@@ -36,6 +36,7 @@ static void time_out_while_the_reader_goes_on(void)
         pthread_t reader;
         struct timeval limit = { .tv_usec = 30000 };
         connect_pair();
+        prove_ring();
         pass_blocks(32 * MIB);
         REQUIRE(setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) == 0);
         REQUIRE(pthread_create(&reader, NULL, read_steadily, &pauses[index]) == 0);

@@ -113,13 +113,19 @@ static void echo_until_told(int socket)
         ;
 }
 
+static int accepted;
+
+static void hear_an_echo(void)
+{
+    pass_byte(accepted, accepted, 0);
+}
+
 static int accept_and_upgrade(int listener)
 {
-    int socket = accept(listener, NULL, NULL);
-    for (int trip = 0; trip <= WARM_UP_ROUND_TRIPS; trip++)
-        pass_byte(socket, socket, trip == WARM_UP_ROUND_TRIPS);
-    REQUIRE((tcp_bytes(socket) < 2 * WARM_UP_ROUND_TRIPS) == is_preloaded());
-    return socket;
+    accepted = accept(listener, NULL, NULL);
+    prove_ring_by(accepted, hear_an_echo);
+    pass_byte(accepted, accepted, 1);
+    return accepted;
 }
 
 /* A peer that leaves with nothing unread is no cause for a reset, however soon we write to it. */

@@ -31,23 +31,22 @@ static void wait_through_syscall(void)
     REQUIRE(syscall(SYS_pselect6, server + 1, &readable, NULL, NULL, &limit, NULL) == 1);
 }
 
+static void round_trip_and_register_again(void)
+{
+    char byte;
+    struct epoll_event event = { .events = EPOLLIN };
+    REQUIRE(write(client, "x", 1) == 1 && epoll_wait(epoll_set, &event, 1, 20000) == 1);
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_DEL, server, NULL) == 0);
+    REQUIRE(read(server, &byte, 1) == 1);
+    pass_byte(server, client, byte);
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &event) == 0);
+}
+
 static void register_only_while_waiting(void)
 {
-    struct epoll_event event = { .events = EPOLLIN };
-    unsigned long long before = 0;
     connect_pair();
     REQUIRE(fcntl(server, F_SETFL, O_NONBLOCK) == 0);
-    for (int trip = 0; trip < WARM_UP_ROUND_TRIPS + PROOF_ROUND_TRIPS; trip++) {
-        char byte;
-        if (trip == WARM_UP_ROUND_TRIPS)
-            before = tcp_bytes(client);
-        REQUIRE(write(client, "x", 1) == 1 && epoll_wait(epoll_set, &event, 1, 20000) == 1);
-        REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_DEL, server, NULL) == 0);
-        REQUIRE(read(server, &byte, 1) == 1);
-        pass_byte(server, client, byte);
-        REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &event) == 0);
-    }
-    REQUIRE((tcp_bytes(client) == before) == is_preloaded());
+    prove_ring_by(client, round_trip_and_register_again);
 }
 
 static void *watch_for_hang_up(void *unused)

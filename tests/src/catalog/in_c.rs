@@ -28,6 +28,13 @@ macro_rules! c_catalog {
                 cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits,
                 jumping_out_of_a_wait_leaves_its_socket_usable: jump_out_of_waits,
             }
+            vfork {
+                unread_bytes_reach_a_vfork_childs_program: inherit_in_place,
+                unread_bytes_reach_a_vfork_childs_program_through_a_copy: inherit_a_copy,
+                unread_bytes_reach_a_vfork_childs_standard_input: inherit_as_input,
+                an_uninterested_program_from_vfork_spares_the_parent: ignore_the_socket,
+                a_program_from_vfork_ends_before_its_own_child: leave_a_grandchild,
+            }
             waits {
                 poll_takes_as_many_entries_as_the_limit_allows: poll_as_many_entries_as_the_limit_allows,
                 waits_through_libcs_syscall_see_the_ring: wait_through_syscall,

@@ -78,6 +78,28 @@ macro_rules! catalog {
                 shared a_polled_epoll_set,
                 shared a_selected_epoll_set,
             }
+            holders {
+                shared a_child_closes,
+                shared a_child_closes_a_range,
+                shared a_child_puts_another_file_in_its_place,
+                shared a_child_exits_with_or_without_its_handlers,
+                shared a_child_is_killed_and_not_yet_reaped,
+                shared a_child_execs_and_the_socket_closes_on_exec,
+                shared a_child_execs_and_keeps_the_socket,
+                shared a_child_closes_one_of_two_copies_first,
+                shared a_child_closes_every_other_descriptor_and_keeps_the_socket,
+                shared a_grandchild_outlives_the_child,
+                shared three_holders_become_two_then_one,
+                shared a_child_only_reads_or_only_writes,
+                shared both_ends_are_in_the_process_that_forks_again_and_again,
+                shared the_parent_closes_and_the_child_is_left,
+                shared the_parent_exits_and_the_child_is_left,
+                shared the_parent_is_killed_and_the_child_is_left,
+                shared the_holder_becomes_a_daemon,
+                shared a_program_from_system_ends_before_its_own_child,
+                shared a_program_from_popen_ends_before_its_own_child,
+                shared a_plain_program_from_posix_spawn_ends_before_its_own_child,
+            }
             killed_peer {
                 shared wakes_a_survivor_in_recv,
                 shared wakes_a_survivor_in_poll,
@@ -86,6 +108,16 @@ macro_rules! catalog {
                 shared fails_a_blocked_sender,
                 shared fails_a_sender_that_never_waits,
                 shared leaves_its_last_words_to_a_reader_that_never_waits,
+            }
+            listeners {
+                shared one_crosses_exec,
+                shared one_becomes_a_programs_standard_input,
+                shared one_crosses_a_unix_socket,
+                shared a_child_closes_its_copy_and_exits,
+                shared workers_are_replaced_under_load_and_lose_no_request,
+                shared a_worker_without_privileges_accelerates_its_masters_listener,
+                shared a_connection_outlasts_its_holders_privileges,
+                shared a_child_without_privileges_takes_over_a_connection,
             }
             modes {
                 shared fcntl_and_ioctl_switch_blocking,
@@ -99,6 +131,35 @@ macro_rules! catalog {
                 shared everyday_options_keep_the_ring,
                 shared both_ends_write_a_mebibyte_before_either_reads,
                 shared fifty_thousand_one_byte_writes_fit_unread,
+            }
+            next_reader {
+                shared by_fork,
+                shared by_fork_and_exec,
+                shared by_exec_in_the_only_holder,
+                shared by_posix_spawn,
+                shared by_posix_spawn_with_a_dup2_action,
+                shared by_system,
+                shared by_popen,
+                shared by_a_unix_socket,
+                shared by_standard_input,
+                shared by_fdopen,
+                shared by_aio_read,
+                #[ignore = "long: tests/run --full runs it"]
+                shared by_every_route_in_every_state,
+                shared endings_follow_them_across_exec,
+                shared endings_follow_them_across_a_unix_socket,
+                #[ignore = "long: tests/run --full runs it"]
+                shared endings_follow_them_by_every_route,
+                shared the_old_holder_goes_on_after_the_reader_took_none,
+                shared the_old_holder_goes_on_after_the_reader_took_some,
+                shared the_old_holder_goes_on_after_the_reader_took_all,
+                shared readers_take_turns,
+                shared an_uninterested_program_from_system_spares_the_parent,
+                shared an_uninterested_program_from_popen_spares_the_parent,
+                shared an_uninterested_program_from_posix_spawn_spares_the_parent,
+                shared an_uninterested_program_from_fork_and_exec_spares_the_parent,
+                shared a_failed_exec_spares_the_holder,
+                shared other_descriptors_still_close,
             }
             processes {
                 shared unread_bytes_reach_either_holder_once_after_fork,

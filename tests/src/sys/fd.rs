@@ -4,7 +4,8 @@ use super::{Result, count, status};
 use libc::{c_char, c_int};
 use std::ffi::CStr;
 use std::fs::File;
-use std::os::fd::IntoRawFd;
+use std::os::fd::{FromRawFd, IntoRawFd};
+use std::process::Stdio;
 
 unsafe extern "C" {
     fn dprintf(fd: c_int, format: *const c_char, ...) -> c_int;
@@ -17,6 +18,11 @@ pub struct Fd(pub(super) c_int);
 impl Fd {
     pub(super) fn adopt(returned: c_int) -> Result<Self> {
         status(returned).map(|()| Self(returned))
+    }
+
+    /// Takes over a number that came through `exec`, or whose `Fd` this process will never drop.
+    pub fn inherited(number: c_int) -> Self {
+        Self(number)
     }
 
     pub fn number(&self) -> c_int {
@@ -87,6 +93,10 @@ impl Fd {
         status(returned).map(|()| returned)
     }
 
+    pub fn keep_across_exec(&self) {
+        self.fcntl(libc::F_SETFD, 0).expect("F_SETFD");
+    }
+
     pub fn set_status_flag(&self, flag: c_int, on: bool) {
         let others = self.fcntl(libc::F_GETFL, 0).expect("F_GETFL") & !flag;
         let flags = if on { others | flag } else { others };
@@ -116,18 +126,18 @@ impl Fd {
         // SAFETY: the arguments match the format.
         count(unsafe { dprintf(self.0, c"%s=%d".as_ptr(), label.as_ptr(), value) })
     }
-
-    pub fn fdopen(self) -> Stream {
-        // SAFETY: the mode is a C string, and the stream takes over the descriptor.
-        let stream = unsafe { libc::fdopen(self.leak(), c"r+".as_ptr()) };
-        assert!(!stream.is_null(), "fdopen failed");
-        Stream(stream)
-    }
 }
 
 impl From<File> for Fd {
     fn from(file: File) -> Self {
         Self(file.into_raw_fd())
+    }
+}
+
+impl From<Fd> for Stdio {
+    fn from(fd: Fd) -> Self {
+        // SAFETY: the descriptor is open, and its only owner gives it up.
+        unsafe { Self::from_raw_fd(fd.leak()) }
     }
 }
 
@@ -139,32 +149,5 @@ impl Drop for Fd {
             closed.is_ok() || std::thread::panicking(),
             "close: {closed:?}"
         );
-    }
-}
-
-/// A stdio stream, whose system calls libc makes without passing any hook.
-pub struct Stream(*mut libc::FILE);
-
-impl Stream {
-    pub fn put_and_flush(&self, text: &CStr) -> Result<()> {
-        // SAFETY: the stream is open and the text is a C string.
-        status(unsafe { libc::fputs(text.as_ptr(), self.0) })?;
-        // SAFETY: the stream is open.
-        status(unsafe { libc::fflush(self.0) })
-    }
-
-    pub fn fgets(&self) -> Option<String> {
-        let mut line = [0; 256];
-        // SAFETY: the stream is open, and the length is the buffer's.
-        let filled = unsafe { libc::fgets(line.as_mut_ptr(), line.len() as c_int, self.0) };
-        // SAFETY: on success `fgets` leaves a C string in the buffer.
-        (!filled.is_null()).then(|| unsafe { CStr::from_ptr(filled) }.to_string_lossy().into())
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        // SAFETY: the stream is open, and never used again.
-        unsafe { libc::fclose(self.0) };
     }
 }

@@ -3,14 +3,17 @@
 //! They never retry and never bypass libc, so a preloaded library sees what a C program would call.
 #![allow(unsafe_code)]
 
+pub mod family;
 mod fd;
 pub mod process;
 pub mod signal;
 mod socket;
+mod stream;
 mod transfer;
 mod wait;
 
-pub use fd::{Fd, Stream};
+pub use fd::Fd;
+pub use stream::Stream;
 pub use transfer::{RecvCall, SendCall};
 pub use wait::{Epoll, WaitCall};
 

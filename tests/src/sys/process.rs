@@ -16,17 +16,43 @@ pub struct Forked(pid_t);
 
 /// Runs `body` in a child, which then calls `_exit`. The caller must have no other threads.
 pub fn fork(body: impl FnOnce()) -> Forked {
+    fork_to_outlive(|| {
+        die_with_parent().expect("prctl");
+        body();
+    })
+}
+
+/// As [`fork`], for a child that goes on when its parent has ended.
+pub fn fork_to_outlive(body: impl FnOnce()) -> Forked {
     // SAFETY: with one thread, the child inherits no lock that another holds.
     let pid = unsafe { libc::fork() };
     status(pid).expect("fork");
     if pid == 0 {
-        die_with_parent().expect("prctl");
         exit_at_once(catch_unwind(AssertUnwindSafe(body)).is_err().into());
     }
     Forked(pid)
 }
 
 impl Forked {
+    pub fn id(&self) -> u32 {
+        self.0 as u32
+    }
+
+    /// Returns once the child has stopped.
+    pub fn stop(&self) {
+        super::signal::send_to_process(self.id(), libc::SIGSTOP);
+        let mut raw = 0;
+        // SAFETY: the status is a local.
+        status(unsafe { libc::waitpid(self.0, &mut raw, libc::WUNTRACED) }).expect("waitpid");
+        assert!(libc::WIFSTOPPED(raw), "the child ended instead");
+    }
+
+    #[track_caller]
+    pub fn join(self) {
+        let ended = self.wait();
+        assert!(ended.success(), "the child ended with {ended}");
+    }
+
     pub fn kill(&self) {
         // SAFETY: takes no pointers.
         status(unsafe { libc::kill(self.0, libc::SIGKILL) }).expect("kill");

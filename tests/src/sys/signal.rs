@@ -1,4 +1,4 @@
-//! Signal handlers, and signals to this process's own threads.
+//! Signal handlers, and signals to a test's own threads and processes.
 
 use super::status;
 use libc::{c_int, pid_t, sighandler_t};
@@ -42,4 +42,9 @@ pub fn send_to_thread(thread: pid_t, signal: c_int) {
     // SAFETY: takes no pointers.
     let sent = unsafe { libc::syscall(libc::SYS_tgkill, process, thread, signal) };
     status(sent as c_int).expect("tgkill");
+}
+
+pub fn send_to_process(process: u32, signal: c_int) {
+    // SAFETY: takes no pointers.
+    status(unsafe { libc::kill(process as pid_t, signal) }).expect("kill");
 }

@@ -1,6 +1,6 @@
 //! Every libc call that moves bytes through a socket.
 
-use super::{Fd, Result, count};
+use super::{Errno, Fd, Result, count};
 use libc::{c_int, c_void, iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 use std::ptr::{self, null_mut};
 
@@ -239,27 +239,63 @@ impl Fd {
         count(unsafe { libc::splice(self.0, null_mut(), sink.0, null_mut(), length, 0) })
     }
 
-    /// Passes `descriptor` by `SCM_RIGHTS` from this Unix socket to its peer, `receiver`.
-    pub fn pass_descriptor(&self, descriptor: &Fd, receiver: &Fd) -> Result<Fd> {
-        let header = libc::cmsghdr {
-            cmsg_len: size_of::<libc::cmsghdr>() + size_of::<c_int>(),
-            cmsg_level: libc::SOL_SOCKET,
-            cmsg_type: libc::SCM_RIGHTS,
-        };
-        let mut rights = Rights {
-            header,
-            descriptor: descriptor.0,
-        };
-        let mut byte = 0;
-        let mut parts = [part(&raw mut byte, 1)];
-        let mut carrier = message(&mut parts).msg_hdr;
-        carrier.msg_control = (&raw mut rights).cast();
-        carrier.msg_controllen = size_of::<Rights>();
-        // SAFETY: the message describes only locals above.
-        count(unsafe { libc::sendmsg(self.0, &carrier, 0) })?;
-        // SAFETY: as above; the kernel overwrites `rights` with the new descriptor.
-        count(unsafe { libc::recvmsg(receiver.0, &mut carrier, libc::MSG_CMSG_CLOEXEC) })?;
-        assert_ne!(rights.descriptor, descriptor.0, "no descriptor arrived");
-        Ok(Fd(rights.descriptor))
+    /// Reads in one of libc's own threads, and waits for the result.
+    pub fn aio_read(&self, buffer: &mut [u8]) -> Result<usize> {
+        // SAFETY: integers and null pointers are all valid as zero.
+        let mut request: libc::aiocb = unsafe { std::mem::zeroed() };
+        (request.aio_buf, request.aio_nbytes) = (buffer.as_mut_ptr().cast(), buffer.len());
+        request.aio_fildes = self.0;
+        request.aio_sigevent.sigev_notify = libc::SIGEV_NONE;
+        let request = &raw mut request;
+        // SAFETY: the request and its buffer outlive the read, which has ended when the loop does.
+        unsafe {
+            count(libc::aio_read(request))?;
+            while libc::aio_error(request) == libc::EINPROGRESS {
+                libc::aio_suspend(&request.cast_const(), 1, ptr::null());
+            }
+            Errno(libc::aio_error(request)).make_current();
+            count(libc::aio_return(request))
+        }
     }
+
+    /// Sends `descriptor` through this Unix socket, by `SCM_RIGHTS`.
+    pub fn send_descriptor(&self, descriptor: &Fd) -> Result<()> {
+        // SAFETY: `carry` describes only its own locals.
+        carry(descriptor.0, |carrier| unsafe {
+            libc::sendmsg(self.0, carrier, 0)
+        })
+        .map(drop)
+    }
+
+    pub fn recv_descriptor(&self) -> Result<Fd> {
+        // SAFETY: `carry` describes only its own locals.
+        let number = carry(-1, |carrier| unsafe {
+            libc::recvmsg(self.0, carrier, libc::MSG_CMSG_CLOEXEC)
+        })?;
+        assert_ne!(number, -1, "no descriptor arrived");
+        Ok(Fd(number))
+    }
+
+    /// Passes `descriptor` from this Unix socket to its peer, `receiver`.
+    pub fn pass_descriptor(&self, descriptor: &Fd, receiver: &Fd) -> Result<Fd> {
+        self.send_descriptor(descriptor)?;
+        receiver.recv_descriptor()
+    }
+}
+
+/// Gives `call` a message of one byte and `descriptor`, and returns the descriptor left in it.
+fn carry(descriptor: c_int, call: impl FnOnce(&mut msghdr) -> isize) -> Result<c_int> {
+    let header = libc::cmsghdr {
+        cmsg_len: size_of::<libc::cmsghdr>() + size_of::<c_int>(),
+        cmsg_level: libc::SOL_SOCKET,
+        cmsg_type: libc::SCM_RIGHTS,
+    };
+    let mut rights = Rights { header, descriptor };
+    let mut byte = 0;
+    let mut parts = [part(&raw mut byte, 1)];
+    let mut carrier = message(&mut parts).msg_hdr;
+    carrier.msg_control = (&raw mut rights).cast();
+    carrier.msg_controllen = size_of::<Rights>();
+    count(call(&mut carrier))?;
+    Ok(rights.descriptor)
 }

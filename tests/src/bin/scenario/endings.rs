@@ -1,22 +1,15 @@
 //! Half-close, close, reset and exit.
 
-use crate::connection::{SOON, Steps};
+use crate::connection::Steps;
 use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::signals::{count_signal, signals_counted};
 use crate::sleeper::{Block, while_asleep};
+use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 use libc::*;
 use rsocket_tests::sys::process::exit_at_once;
-use rsocket_tests::sys::{Fd, SendCall, WaitCall, signal};
-
-/// Waits for a reset without consuming its error.
-fn await_reset(socket: &Fd) {
-    expect!(
-        WaitCall::Poll.wait_for(socket, 0, SOON),
-        Ok(EPOLLERR | EPOLLHUP)
-    );
-}
+use rsocket_tests::sys::{SendCall, signal};
 
 pub fn a_half_closed_connection_still_carries_the_reply() {
     before_and_after_upgrade(|client, server| {
@@ -68,7 +61,7 @@ pub fn close_with_unread_bytes_resets() {
     client.deliver(&server, "unread");
     server.deliver(&client, "sent first");
     drop(server);
-    await_reset(&client);
+    client.await_reset();
     expect!(client.recv_text(16, 0), text("sent first"));
     expect!(client.recv_text(16, 0), fails(ECONNRESET));
     expect!(client.recv_text(16, 0), text(""));
@@ -77,19 +70,9 @@ pub fn close_with_unread_bytes_resets() {
 
 pub fn close_without_lingering_resets() {
     let (client, server) = upgraded_pair();
-    expect!(
-        server.setsockopt(
-            SOL_SOCKET,
-            SO_LINGER,
-            linger {
-                l_onoff: 1,
-                l_linger: 0
-            }
-        ),
-        Ok(())
-    );
+    server.set_linger(0);
     drop(server);
-    await_reset(&client);
+    client.await_reset();
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(ECONNRESET));
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
 }
@@ -99,7 +82,7 @@ pub fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
     let (client, server) = upgraded_pair();
     drop(server);
     expect!(client.send(b"x", 0), Ok(1));
-    await_reset(&client);
+    client.await_reset();
     expect!(
         (client.send(b"x", MSG_NOSIGNAL), signals_counted()),
         (fails(EPIPE), 0)

@@ -21,10 +21,12 @@ macro_rules! table {
 
 mod connection;
 mod lane;
+mod partner;
 mod pattern;
 mod peer;
 mod pump;
 mod sleeper;
+mod steps;
 
 mod addresses;
 mod calls;
@@ -32,8 +34,11 @@ mod costs;
 mod descriptors;
 mod endings;
 mod hand_back;
+mod holders;
 mod killed_peer;
+mod listeners;
 mod modes;
+mod next_reader;
 mod processes;
 mod signals;
 mod streams;
@@ -54,6 +59,8 @@ fn main() -> ExitCode {
         [peer::ECHO_SERVER] => peer::run_echo_server(),
         [costs::BURST_SENDER] => costs::run_burst_sender(),
         [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
+        [listeners::ACCEPTOR, listener] => listeners::run_acceptor(listener),
+        [next_reader::NEXT_READER, ref task @ ..] => next_reader::run_next_reader(task),
         [wanted] => match scenarios.find(|(name, _)| *name == wanted) {
             Some((_, scenario)) => scenario(),
             None => return usage(),

@@ -1,0 +1,167 @@
+//! Listeners that change hands, and servers that change their user.
+
+use crate::connection::{Listener, SOON, Steps, connect};
+use crate::lane::{Lane, upgraded_pair};
+use crate::partner::{Partner, close_inherited, with_echoing_peer};
+use crate::pattern::pattern;
+use crate::peer::{echo, this_program};
+use libc::{EAGAIN, EPOLLIN, O_NONBLOCK, STDIN_FILENO};
+use rsocket_tests::sys::family::drop_privileges;
+use rsocket_tests::sys::process::fork;
+use rsocket_tests::sys::{Errno, Fd, WaitCall};
+use std::collections::VecDeque;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// Accepts one client on the descriptor named next, and echoes.
+pub const ACCEPTOR: &str = "--acceptor";
+
+/// In place of a number: the listener will come through the Unix socket that is standard input.
+const PASSED: &str = "passed";
+
+pub fn run_acceptor(listener: &str) {
+    let listener = match listener {
+        PASSED => Fd::inherited(STDIN_FILENO).recv_descriptor(),
+        number => Ok(Fd::inherited(number.parse().expect("a number"))),
+    };
+    echo(&listener.expect("SCM_RIGHTS").accept().expect("accept"));
+}
+
+/// Only a program with the library can upgrade.
+fn acceptor(listener: &str, lane: Lane) -> Command {
+    let mut program = this_program();
+    program.args([ACCEPTOR, listener]);
+    if lane == Lane::Tcp {
+        program.env_remove("LD_PRELOAD");
+    }
+    program
+}
+
+/// `start` gives the listener away, and returns the way to wait for its new holder.
+fn serves_elsewhere<Wait: FnOnce() -> Option<i32>>(start: impl Fn(&Fd, Lane) -> Wait) {
+    let listener = Listener::open();
+    for lane in [Lane::Ring, Lane::Tcp] {
+        let wait = start(&listener.socket, lane);
+        lane.prove_with_echo(&connect(listener.address));
+        expect!(wait(), Some(0));
+        Lane::Ring.prove(&connect(listener.address), &listener.accept());
+    }
+}
+
+pub fn one_crosses_exec() {
+    serves_elsewhere(|listener, lane| {
+        let child = fork(|| {
+            listener.keep_across_exec();
+            let error = acceptor(&listener.number().to_string(), lane).exec();
+            panic!("exec failed: {error}");
+        });
+        || child.wait().code()
+    });
+}
+
+pub fn one_becomes_a_programs_standard_input() {
+    serves_elsewhere(|listener, lane| {
+        let copy = listener.dup().expect("dup");
+        let mut child = acceptor("0", lane).stdin(copy).spawn().expect("spawn");
+        move || child.wait().expect("wait").code()
+    });
+}
+
+pub fn one_crosses_a_unix_socket() {
+    serves_elsewhere(|listener, lane| {
+        let (ours, theirs) = Fd::unix_pair();
+        let mut child = acceptor(PASSED, lane).stdin(theirs).spawn().expect("spawn");
+        ours.send_descriptor(listener).expect("SCM_RIGHTS");
+        move || child.wait().expect("wait").code()
+    });
+}
+
+pub fn a_child_closes_its_copy_and_exits() {
+    let listener = Listener::open();
+    for _ in 0..2 {
+        Lane::Ring.prove(&connect(listener.address), &listener.accept());
+        fork(|| close_inherited(&listener.socket)).join();
+    }
+    Lane::Ring.prove(&connect(listener.address), &listener.accept());
+}
+
+/// Serves one client after another until it is dismissed.
+fn worker(listener: &Fd) -> Partner {
+    Partner::fork(|baton| {
+        let interests = [(&baton.0, EPOLLIN), (listener, EPOLLIN)];
+        while WaitCall::Poll.wait(&interests, SOON).expect("poll")[0] == 0 {
+            match listener.accept() {
+                Err(Errno(EAGAIN)) => (),
+                socket => echo(&socket.expect("accept")),
+            }
+        }
+    })
+}
+
+pub fn workers_are_replaced_under_load_and_lose_no_request() {
+    const CLIENTS: usize = 3;
+    const GENERATIONS: usize = 12;
+    let listener = Listener::open();
+    listener.socket.set_status_flag(O_NONBLOCK, true);
+    let mut workers: VecDeque<_> = (0..CLIENTS).map(|_| worker(&listener.socket)).collect();
+    let client = |number| {
+        Partner::fork(|baton| {
+            // Each turn allows two connections, so the load lasts as long as the replacing does.
+            for generation in 0..GENERATIONS {
+                baton.receive();
+                let busy = connect(listener.address);
+                Lane::Ring.prove_with_echo(&busy);
+                drop(busy);
+                baton.pass();
+                let request = pattern(number * GENERATIONS + generation, 100);
+                let short = connect(listener.address);
+                short.put(request);
+                short.take(request);
+            }
+        })
+    };
+    let clients: Vec<_> = (0..CLIENTS).map(client).collect();
+    for _ in 0..GENERATIONS {
+        clients.iter().for_each(|client| client.baton.pass());
+        workers.push_back(worker(&listener.socket));
+        workers.pop_front().expect("a worker").dismiss();
+        clients.iter().for_each(|client| client.baton.receive());
+    }
+    clients.into_iter().for_each(|client| client.child.join());
+    workers.into_iter().for_each(Partner::dismiss);
+}
+
+pub fn a_worker_without_privileges_accelerates_its_masters_listener() {
+    let _earlier = upgraded_pair();
+    let listener = Listener::open();
+    let worker = fork(|| {
+        drop_privileges();
+        echo(&listener.accept());
+    });
+    Lane::Ring.prove_with_echo(&connect(listener.address));
+    worker.join();
+}
+
+pub fn a_connection_outlasts_its_holders_privileges() {
+    with_echoing_peer(|socket| {
+        socket.deliver(&socket, "unread");
+        drop_privileges();
+        socket.take("unread");
+        Lane::Ring.prove_with_echo(&socket);
+        upgraded_pair();
+    });
+}
+
+pub fn a_child_without_privileges_takes_over_a_connection() {
+    with_echoing_peer(|socket| {
+        socket.deliver(&socket, "unread");
+        let session = Partner::fork(|baton| {
+            drop_privileges();
+            baton.receive();
+            socket.take("unread");
+            Lane::Ring.prove_with_echo(&socket);
+        });
+        drop(socket);
+        session.dismiss();
+    });
+}
