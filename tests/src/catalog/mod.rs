@@ -32,9 +32,18 @@ macro_rules! catalog {
                 shared trunc_discards_without_copying,
                 shared more_joins_the_next_send,
                 shared small_writes_arrive_whole,
-                shared sendfile_moves_the_offset_or_the_file_position,
-                shared sendfile_carries_a_file_larger_than_the_ring,
                 shared success_leaves_errno_alone,
+                shared formatted_output_joins_the_stream,
+            }
+            closing {
+                shared a_blocked_recv_keeps_the_connection_open,
+                shared a_blocked_recv_keeps_what_it_has_and_waits_for_all,
+                shared a_blocked_recv_sees_the_peer_close,
+                shared a_blocked_recv_never_reads_its_numbers_next_owner,
+                shared a_blocked_recv_outlasts_dup2_onto_its_number,
+                shared a_blocked_send_finishes_before_end_of_file,
+                shared shutdown_ends_a_blocked_send,
+                shared eight_threads_close_as_their_server_does,
             }
             costs {
                 alone sending_to_a_spinning_reader_makes_no_system_call_per_message,
@@ -59,6 +68,8 @@ macro_rules! catalog {
                 shared close_wakes_the_peer,
                 shared shutdown_wakes_a_reader_of_the_same_socket,
                 shared close_with_unread_bytes_resets,
+                shared close_with_nothing_unread_gives_the_last_bytes_and_end_of_file,
+                shared a_reset_fails_the_next_send_once,
                 shared close_without_lingering_resets,
                 shared writing_to_a_closed_peer_works_once_then_raises_sigpipe,
                 shared bytes_sent_just_before_exit_arrive,
@@ -68,9 +79,6 @@ macro_rules! catalog {
                 shared signal_driven_input,
                 shared an_unknown_option,
                 shared shutting_down_reading,
-                shared splice_into_a_socket,
-                shared splice_out_of_a_socket,
-                shared formatted_output,
                 shared a_stdio_stream,
                 shared becoming_standard_input,
                 shared passing_over_a_unix_socket,
@@ -128,9 +136,9 @@ macro_rules! catalog {
                 shared an_accepted_socket_inherits_the_listeners_timeout,
                 shared a_send_timeout_ends_the_wait,
                 shared a_low_water_mark_delays_readiness_and_recv,
-                shared everyday_options_keep_the_ring,
                 shared both_ends_write_a_mebibyte_before_either_reads,
                 shared fifty_thousand_one_byte_writes_fit_unread,
+                shared ten_thousand_requests_wait_for_a_server_that_is_not_reading,
             }
             next_reader {
                 shared by_fork,
@@ -161,6 +169,24 @@ macro_rules! catalog {
                 shared a_failed_exec_spares_the_holder,
                 shared other_descriptors_still_close,
             }
+            options {
+                shared everyday_ones_keep_the_ring,
+                shared a_refused_one_changes_nothing,
+                shared the_socket_describes_itself_as_tcp,
+                shared tcp_info_follows_the_connections_state,
+                shared corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves,
+                shared corked_bytes_stay_in_order_across_the_upgrade,
+                shared the_output_queue_empties_when_the_peer_has_the_bytes,
+                shared fionread_counts_neither_end_of_file_nor_a_reset,
+                shared a_low_water_mark_keeps_tcp_until_it_is_lifted,
+                shared a_low_water_mark_counts_bytes_from_before_it_was_set,
+                shared a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set,
+                shared lowering_a_low_water_mark_wakes_a_registration,
+                shared a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file,
+                shared a_lingering_close_delivers_everything,
+                shared a_lingering_close_waits_for_a_slow_reader,
+                shared so_error_takes_a_reset_once_and_leaves_the_bytes,
+            }
             processes {
                 shared unread_bytes_reach_either_holder_once_after_fork,
                 shared a_child_goes_on_after_its_parent_closes,
@@ -172,6 +198,14 @@ macro_rules! catalog {
                 shared a_program_from_posix_spawn_uses_an_inherited_connection,
                 shared a_connection_crosses_exec,
             }
+            sendfile {
+                shared moves_the_offset_or_the_file_position,
+                shared carries_a_file_larger_than_the_ring,
+                shared a_full_socket_moves_the_position_only_by_what_it_took,
+                shared wrong_arguments_move_nothing,
+                shared a_shut_socket_raises_sigpipe_and_keeps_the_position,
+                shared reads_a_socket_into_a_pipe,
+            }
             signals {
                 shared a_handler_interrupts_recv,
                 shared sa_restart_resumes_recv_unless_it_has_a_timeout,
@@ -180,6 +214,20 @@ macro_rules! catalog {
                 shared a_handler_sends_on_the_socket_whose_recv_it_interrupted,
                 shared a_handler_sends_on_the_socket_whose_send_it_interrupted,
                 shared the_program_sees_its_own_handlers,
+            }
+            splicing {
+                shared into_a_socket_takes_what_is_asked_or_what_is_there,
+                shared out_of_a_socket_takes_what_is_asked_or_what_is_there,
+                shared an_empty_pipe_blocks_unless_told_not_to,
+                shared an_empty_socket_blocks_by_its_own_mode,
+                shared a_full_pipe_leaves_the_bytes_in_the_socket,
+                shared a_small_pipe_takes_the_bytes_in_parts,
+                shared a_full_socket_leaves_the_bytes_in_the_pipe,
+                shared a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing,
+                shared end_of_file_comes_after_the_bytes,
+                shared a_reset_comes_after_the_bytes,
+                shared wrong_arguments_move_nothing,
+                shared a_proxy_upgrades_both_of_its_connections,
             }
             streams {
                 shared arrive_exactly_with_blocking_threads,
@@ -203,6 +251,17 @@ macro_rules! catalog {
                 shared each_sleeping_reader_wakes_for_its_own_byte,
                 shared a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends,
                 shared churn_never_reaches_the_wrong_object,
+            }
+            urgent {
+                shared asking_for_none_fails_and_keeps_the_ring,
+                shared the_mark_follows_the_unread_bytes,
+                shared only_the_last_byte_of_a_send_is_urgent,
+                shared inline_it_stays_in_the_stream,
+                shared a_second_urgent_byte_makes_the_first_ordinary,
+                shared it_follows_bytes_that_spilled,
+                shared it_wakes_a_sleeper_and_raises_sigurg,
+                shared a_blocked_reader_skips_it,
+                shared it_comes_before_end_of_file,
             }
         }
     };

@@ -9,6 +9,7 @@ use std::process::Stdio;
 
 unsafe extern "C" {
     fn dprintf(fd: c_int, format: *const c_char, ...) -> c_int;
+    safe fn sockatmark(fd: c_int) -> c_int;
 }
 
 /// An owned descriptor, closed with `close`.
@@ -108,11 +109,28 @@ impl Fd {
         status(unsafe { libc::ioctl(self.0, libc::FIONBIO, &c_int::from(on)) })
     }
 
-    pub fn fionread(&self) -> Result<usize> {
-        let mut unread: c_int = 0;
+    /// For a request that writes one `int`.
+    fn ask(&self, request: libc::Ioctl) -> Result<usize> {
+        let mut answer: c_int = 0;
         // SAFETY: the request writes one `int`.
-        status(unsafe { libc::ioctl(self.0, libc::FIONREAD, &mut unread) })?;
-        count(unread)
+        status(unsafe { libc::ioctl(self.0, request, &mut answer) })?;
+        count(answer)
+    }
+
+    pub fn fionread(&self) -> Result<usize> {
+        self.ask(libc::FIONREAD)
+    }
+
+    pub fn siocoutq(&self) -> Result<usize> {
+        self.ask(libc::TIOCOUTQ)
+    }
+
+    /// Asks by `SIOCATMARK` and by `sockatmark`, which must agree.
+    pub fn is_at_mark(&self) -> Result<bool> {
+        const SIOCATMARK: libc::Ioctl = 0x8905;
+        let answer = self.ask(SIOCATMARK);
+        assert_eq!(count(sockatmark(self.0)), answer, "sockatmark");
+        answer.map(|answer| answer != 0)
     }
 
     /// Takes the lock, `LOCK_SH` or `LOCK_EX`, until the descriptor closes.

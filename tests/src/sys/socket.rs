@@ -151,7 +151,8 @@ impl Fd {
         status(unsafe { libc::setsockopt(self.0, level, name, (&raw const value).cast(), length) })
     }
 
-    fn option_bytes<const N: usize>(&self, level: c_int, name: c_int) -> Result<[u8; N]> {
+    /// The first `N` bytes of an option.
+    pub fn option_bytes<const N: usize>(&self, level: c_int, name: c_int) -> Result<[u8; N]> {
         let (mut value, mut length) = ([0; N], N as socklen_t);
         // SAFETY: the length is that of `value`.
         status(unsafe {

@@ -1,7 +1,7 @@
 //! Every libc call that moves bytes through a socket.
 
 use super::{Errno, Fd, Result, count};
-use libc::{c_int, c_void, iovec, mmsghdr, msghdr, sockaddr, socklen_t};
+use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 use std::ptr::{self, null_mut};
 
 // What `_FORTIFY_SOURCE` compiles the plain calls to.
@@ -234,9 +234,23 @@ impl Fd {
         count(unsafe { libc::sendfile(self.0, file.0, offset, length) })
     }
 
-    pub fn splice_to(&self, sink: &Fd, length: usize) -> Result<usize> {
-        // SAFETY: null offsets mean the descriptors' own positions.
-        count(unsafe { libc::splice(self.0, null_mut(), sink.0, null_mut(), length, 0) })
+    pub fn splice_to(&self, sink: &Fd, length: usize, flags: c_uint) -> Result<usize> {
+        self.splice_at(sink, [None, None], length, flags)
+    }
+
+    /// The offsets are the source's, then the sink's.
+    pub fn splice_at(
+        &self,
+        sink: &Fd,
+        mut offsets: [Option<i64>; 2],
+        length: usize,
+        flags: c_uint,
+    ) -> Result<usize> {
+        let [from, to] = offsets
+            .each_mut()
+            .map(|offset| offset.as_mut().map_or(null_mut(), ptr::from_mut));
+        // SAFETY: each offset is null or a local.
+        count(unsafe { libc::splice(self.0, from, sink.0, to, length, flags) })
     }
 
     /// Reads in one of libc's own threads, and waits for the result.

@@ -1,14 +1,14 @@
 //! The calls that move data, and their flags.
 
 use crate::connection::{SOON, Steps, fresh_pair};
-use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
+use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share};
 use crate::pattern::{MIB, Random, pattern};
 use crate::peer::{echo, forked_client};
 use crate::sleeper::while_asleep;
+use crate::stages::at_every_stage;
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
-use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall, WaitCall};
-use std::thread;
+use rsocket_tests::sys::{Errno, RecvCall, SendCall, WaitCall};
 
 pub fn every_send_call_reaches_every_recv_call() {
     before_and_after_upgrade(|client, server| {
@@ -30,7 +30,7 @@ pub fn every_send_call_reaches_every_recv_call() {
 }
 
 pub fn empty_buffers_move_nothing() {
-    before_and_after_upgrade(|client, server| {
+    at_every_stage(|client, server| {
         expect!(
             SendCall::ALL.map(|call| client.send_by(call, b"")),
             [Ok(0); 9]
@@ -47,7 +47,7 @@ pub fn empty_buffers_move_nothing() {
 }
 
 pub fn message_batches_cut_the_stream_by_their_buffers() {
-    before_and_after_upgrade(|client, server| {
+    at_every_stage(|client, server| {
         let mut buffer = [b'.'; 16];
         expect!(
             client.sendmmsg(&[b"abc", b"defgh", b"ij"]),
@@ -67,7 +67,7 @@ pub fn message_batches_cut_the_stream_by_their_buffers() {
 }
 
 pub fn peek_leaves_the_bytes_unread() {
-    before_and_after_upgrade(|client, server| {
+    at_every_stage(|client, server| {
         client.deliver(server, "one ");
         client.deliver(server, "two");
         expect!(server.recv_text(2, MSG_PEEK), text("on"));
@@ -98,7 +98,7 @@ pub fn waitall_waits_for_the_rest_or_the_end() {
 }
 
 pub fn trunc_discards_without_copying() {
-    before_and_after_upgrade(|client, server| {
+    at_every_stage(|client, server| {
         let mut buffer = *b"....";
         client.deliver(server, "dropkept");
         expect!(server.recv(&mut buffer, MSG_TRUNC), Ok(4));
@@ -108,7 +108,7 @@ pub fn trunc_discards_without_copying() {
 }
 
 pub fn more_joins_the_next_send() {
-    before_and_after_upgrade(|client, server| {
+    at_every_stage(|client, server| {
         expect!(client.send(b"head ", MSG_MORE), Ok(5));
         client.put("body");
         expect!(server.recv_text(9, MSG_WAITALL), text("head body"));
@@ -140,39 +140,6 @@ pub fn small_writes_arrive_whole() {
     expect!(client.wait().code(), Some(0));
 }
 
-pub fn sendfile_moves_the_offset_or_the_file_position() {
-    before_and_after_upgrade(|client, server| {
-        let (file, mut offset) = (Fd::file_with(b"0123456789"), 6);
-        expect!(client.sendfile(&file, Some(&mut offset), 3), Ok(3));
-        expect!((offset, file.position()), (9, Ok(0)));
-        expect!(client.sendfile(&file, None, 4), Ok(4));
-        expect!(file.position(), Ok(4));
-        expect!(client.sendfile(&file, Some(&mut offset), 100), Ok(1));
-        expect!(client.sendfile(&file, Some(&mut offset), 100), Ok(0));
-        expect!(server.recv_text(8, MSG_WAITALL), text("67801239"));
-    });
-}
-
-pub fn sendfile_carries_a_file_larger_than_the_ring() {
-    let (client, server) = upgraded_pair();
-    let contents = pattern(0, 1_000_000).repeat(16);
-    let (file, before) = (Fd::file_with(&contents), client.tcp_bytes_written());
-    thread::scope(|scope| {
-        scope.spawn(|| server.take(&contents));
-        while client
-            .sendfile(&file, None, contents.len())
-            .expect("sendfile")
-            > 0
-        {}
-    });
-    expect!(file.position(), Ok(contents.len()));
-    prove_share(
-        client.tcp_bytes_written() - before,
-        contents.len(),
-        contents.len() - 1,
-    );
-}
-
 pub fn success_leaves_errno_alone() {
     const MARK: Errno = Errno(libc::EDOM);
     let (client, server) = fresh_pair();
@@ -201,4 +168,13 @@ pub fn success_leaves_errno_alone() {
     });
     drop((client, server));
     expect!(Errno::current(), MARK);
+}
+
+pub fn formatted_output_joins_the_stream() {
+    at_every_stage(|client, server| {
+        client.put("before, ");
+        expect!(client.dprintf(c"answer", 42), Ok(9));
+        client.put(", after");
+        server.take("before, answer=42, after");
+    });
 }

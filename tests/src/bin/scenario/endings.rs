@@ -5,6 +5,7 @@ use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::signals::{count_signal, signals_counted};
 use crate::sleeper::{Block, while_asleep};
+use crate::stages::ending_at_every_stage;
 use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 use libc::*;
@@ -57,15 +58,36 @@ pub fn shutdown_wakes_a_reader_of_the_same_socket() {
 }
 
 pub fn close_with_unread_bytes_resets() {
-    let (client, server) = upgraded_pair();
-    client.deliver(&server, "unread");
-    server.deliver(&client, "sent first");
-    drop(server);
-    client.await_reset();
-    expect!(client.recv_text(16, 0), text("sent first"));
-    expect!(client.recv_text(16, 0), fails(ECONNRESET));
-    expect!(client.recv_text(16, 0), text(""));
-    expect!(client.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
+    ending_at_every_stage(|client, server| {
+        client.deliver(&server, "unread");
+        server.deliver(&client, "sent first");
+        drop(server);
+        client.await_reset();
+        expect!(client.recv_text(16, 0), text("sent first"));
+        expect!(client.recv_text(16, 0), fails(ECONNRESET));
+        expect!(client.recv_text(16, 0), text(""));
+        expect!(client.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
+    });
+}
+
+pub fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
+    ending_at_every_stage(|client, server| {
+        client.put("last");
+        drop(client);
+        expect!(server.recv_text(16, MSG_WAITALL), text("last"));
+        expect!(server.recv_text(16, 0), text(""));
+        expect!(server.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
+    });
+}
+
+pub fn a_reset_fails_the_next_send_once() {
+    ending_at_every_stage(|client, server| {
+        client.deliver(&server, "unread");
+        drop(server);
+        client.await_reset();
+        expect!(client.send(b"x", MSG_NOSIGNAL), fails(ECONNRESET));
+        expect!(client.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
+    });
 }
 
 pub fn close_without_lingering_resets() {

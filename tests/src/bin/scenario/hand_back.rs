@@ -6,7 +6,7 @@ use crate::sleeper::while_asleep;
 use crate::transcript::text;
 use crate::waiting::epoll::{expect_event, watching};
 use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, WaitCall};
+use rsocket_tests::sys::{Fd, WaitCall};
 
 /// Runs `cause` with bytes unread both ways, which must come before those sent after it.
 fn hands_back(cause: impl FnOnce(&Fd, &Fd)) {
@@ -51,36 +51,6 @@ pub fn shutting_down_reading() {
     // Linux goes on delivering what arrives later.
     client.deliver(&server, "later");
     expect!(server.recv_text(16, 0), text("later"));
-}
-
-pub fn splice_into_a_socket() {
-    let (client, server) = upgraded_pair();
-    let (reader, writer) = Fd::pipe();
-    expect!(Fd::file_with(b"spliced").splice_to(&writer, 7), Ok(7));
-    client.put("before, ");
-    expect!(reader.splice_to(&client, 7), Ok(7));
-    server.take("before, spliced");
-    Lane::Tcp.prove(&client, &server);
-}
-
-pub fn splice_out_of_a_socket() {
-    let (client, server) = upgraded_pair();
-    let ((reader, writer), mut piped) = (Fd::pipe(), [0; 6]);
-    client.deliver(&server, "unread, kept");
-    expect!(server.splice_to(&writer, 6), Ok(6));
-    expect!(reader.recv_by(RecvCall::Read, &mut piped), Ok(6));
-    expect!(&piped, b"unread");
-    server.take(", kept");
-    Lane::Tcp.prove(&client, &server);
-}
-
-pub fn formatted_output() {
-    let (client, server) = upgraded_pair();
-    client.put("before, ");
-    expect!(client.dprintf(c"answer", 42), Ok(9));
-    client.put(", after");
-    server.take("before, answer=42, after");
-    Lane::Tcp.prove(&client, &server);
 }
 
 pub fn a_stdio_stream() {

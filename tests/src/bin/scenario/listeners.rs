@@ -10,6 +10,7 @@ use rsocket_tests::sys::family::drop_privileges;
 use rsocket_tests::sys::process::fork;
 use rsocket_tests::sys::{Errno, Fd, WaitCall};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -20,8 +21,10 @@ pub const ACCEPTOR: &str = "--acceptor";
 const PASSED: &str = "passed";
 
 pub fn run_acceptor(listener: &str) {
+    // A connection that took the number of standard input would stay on TCP.
+    let input = ManuallyDrop::new(Fd::inherited(STDIN_FILENO));
     let listener = match listener {
-        PASSED => Fd::inherited(STDIN_FILENO).recv_descriptor(),
+        PASSED => input.recv_descriptor(),
         number => Ok(Fd::inherited(number.parse().expect("a number"))),
     };
     echo(&listener.expect("SCM_RIGHTS").accept().expect("accept"));

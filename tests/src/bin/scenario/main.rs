@@ -26,10 +26,12 @@ mod pattern;
 mod peer;
 mod pump;
 mod sleeper;
+mod stages;
 mod steps;
 
 mod addresses;
 mod calls;
+mod closing;
 mod costs;
 mod descriptors;
 mod endings;
@@ -39,10 +41,14 @@ mod killed_peer;
 mod listeners;
 mod modes;
 mod next_reader;
+mod options;
 mod processes;
+mod sendfile;
 mod signals;
+mod splicing;
 mod streams;
 mod threads;
+mod urgent;
 mod waiting;
 
 use std::process::ExitCode;

@@ -1,6 +1,6 @@
 //! Blocking modes, options, and how much a socket holds.
 
-use crate::connection::{BRIEFLY, Listener, SOON, Steps, connect};
+use crate::connection::{BRIEFLY, Listener, SOON, Steps, connect, fresh_pair};
 use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::pattern::{KIB, pattern};
 use crate::sleeper::while_asleep;
@@ -131,24 +131,6 @@ pub fn a_low_water_mark_delays_readiness_and_recv() {
     expect!(server.recv_text(16, MSG_DONTWAIT), text("t"));
 }
 
-pub fn everyday_options_keep_the_ring() {
-    before_and_after_upgrade(|client, server| {
-        for (level, name, value) in [
-            (SOL_SOCKET, SO_KEEPALIVE, 1),
-            (SOL_SOCKET, SO_SNDBUF, 65536),
-            (SOL_SOCKET, SO_RCVBUF, 65536),
-            (IPPROTO_TCP, TCP_KEEPIDLE, 300),
-            (IPPROTO_TCP, TCP_CORK, 1),
-            (IPPROTO_TCP, TCP_CORK, 0),
-            (IPPROTO_IP, IP_TOS, 0x10),
-        ] {
-            expect!(client.setsockopt(level, name, value), Ok(()));
-            observe!(client.getsockopt(level, name)).expect("getsockopt");
-        }
-        Lane::Ring.prove(client, server);
-    });
-}
-
 pub fn both_ends_write_a_mebibyte_before_either_reads() {
     let (client, server) = upgraded_pair();
     let ends = [&client, &server];
@@ -172,4 +154,19 @@ pub fn fifty_thousand_one_byte_writes_fit_unread() {
     assert!(peeked == bytes, "MSG_PEEK gave wrong bytes");
     server.take(bytes);
     Lane::Ring.prove(&client, &server);
+}
+
+pub fn ten_thousand_requests_wait_for_a_server_that_is_not_reading() {
+    const SIZE: usize = 24;
+    for make in [fresh_pair, upgraded_pair] {
+        let (client, server) = make();
+        let requests = || pattern(0, 10_000 * SIZE).chunks(SIZE);
+        requests().for_each(|request| client.put(request));
+        for request in requests() {
+            server.take(request);
+            server.put(request);
+        }
+        requests().for_each(|reply| client.take(reply));
+        Lane::Ring.prove(&client, &server);
+    }
 }

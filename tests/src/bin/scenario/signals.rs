@@ -37,7 +37,7 @@ extern "C" fn send_from_handler(signal: c_int) {
 }
 
 /// Returns once the handler has run.
-fn interrupt(thread: pid_t) {
+pub fn interrupt(thread: pid_t) {
     let before = signals_counted();
     send_to_thread(thread, SIGUSR1);
     wait_until("the handler runs", || signals_counted() > before);
