@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use crate::descriptors;
+use crate::holders::family;
 use crate::process::{self, each_socket, this_process};
 use crate::reason::Reason;
 use crate::runtime::config;
@@ -46,7 +47,6 @@ impl Preparation {
         errno::kept(|| {
             if self.parent != this_process() && process::owns_memory() {
                 self.stillness.forget_parents();
-
                 self.fork.iter().for_each(|fork| fork.note_start());
             }
             drop(self);
@@ -54,9 +54,11 @@ impl Preparation {
     }
 }
 
-pub fn around<T>(fork: impl FnOnce() -> T) -> T {
+/// `fork` returns as libc's does.
+pub fn around<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     let preparation = Preparation::begin();
     let result = fork();
+    family::note_child(result.into());
     preparation.into_iter().for_each(Preparation::end);
     result
 }

@@ -14,10 +14,13 @@
 mod descriptors;
 mod epoll;
 mod fork;
+mod holders;
 #[cfg(not(test))]
 mod hooks;
+mod inherited;
 mod process;
 mod reason;
+mod relay;
 mod runtime;
 mod service;
 mod socket;

@@ -8,9 +8,10 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dlmalloc::Dlmalloc;
-use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_getfd};
 
 use crate::descriptors::{self, Handle, tags};
+use crate::holders::{self, Spawn, family};
 use crate::reason::Reason;
 use crate::runtime::heap::HEAP;
 use crate::runtime::local::local;
@@ -18,7 +19,7 @@ use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::runtime::{config, log, real};
 use crate::service;
-use crate::socket::{Native, State};
+use crate::socket::{self, Heir, Native, Socket, State};
 use crate::sys::{self, errno};
 
 /// What the descriptor table is to the calling thread.
@@ -44,6 +45,7 @@ static CONSTRUCTOR: extern "C" fn() = {
         if let Some(error) = errno::kept(config::error) {
             log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
         }
+        crate::inherited::note_all();
     }
     construct
 };
@@ -82,6 +84,16 @@ pub fn start() {
 
 pub fn this_process() -> i32 {
     rustix::process::getpid().as_raw_pid()
+}
+
+/// The process whose memory this is: the caller, or its `vfork` parent.
+pub fn owner() -> i32 {
+    OWNER.load(Relaxed)
+}
+
+/// Whether the caller is a `vfork` child. It costs a system call.
+pub fn is_guest() -> bool {
+    owner() != this_process()
 }
 
 fn is_running() -> bool {
@@ -146,7 +158,11 @@ pub unsafe extern "C" fn before_fork() {
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
         let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
 
-        states.iter_mut().for_each(|state| state.prepare_to_fork());
+        if states.iter_mut().fold(false, |is_shared, state| {
+            state.prepare_to_fork() | is_shared
+        }) {
+            family::expect_child();
+        }
         let members: Vec<_> = sets
             .iter()
             .map(|set| extend(set).prepare_to_fork())
@@ -175,13 +191,18 @@ pub unsafe extern "C" fn after_fork() {
         let _shield = Shield::raise();
         if is_child {
             tags::forget_pollers();
+            holders::forget_spawns();
+            tags::having(tags::PRIVATE)
+                .filter(|&fd| tags::get(fd) & tags::GHOST != 0)
+                .for_each(sys::thread::close_orphan);
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
         drop(unsafe { (*HELD.0.get()).take() });
         // Before any other handler can close a socket, which would end the parent's connection.
-        if is_child && config::may_use_service() {
+        if is_child {
             each_socket(State::leave_parent);
+            family::note_start();
         }
     });
 }
@@ -217,20 +238,20 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The descriptors of sockets that a new program would inherit.
-fn inheritable() -> impl Iterator<Item = (RawFd, Handle<crate::socket::Socket>)> {
+/// The descriptors of sockets that a new program would get.
+fn inheritable(heir: Heir) -> Vec<(RawFd, Handle<Socket>)> {
+    let stays_open =
+        |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     tags::having(tags::SOCKET)
-        .filter(|&fd| {
-            fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
-        })
         .filter_map(|fd| Some((fd, descriptors::socket_in_table(fd)?)))
+        // The lock also takes any stand-in, which a relay would otherwise keep for us in vain.
+        .filter(|(fd, socket)| socket.lock().is_promised && heir == Heir::Child || stays_open(*fd))
+        .collect()
 }
 
 pub fn before_exec() {
     errno::kept(|| {
-        for (fd, socket) in inheritable() {
-            socket.lock_off_card().bequeath(fd);
-        }
+        socket::bequeath(inheritable(Heir::Exec), Heir::Exec);
         if config::may_use_service() && owns_memory() {
             // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
             each_socket(|state| {
@@ -241,28 +262,9 @@ pub fn before_exec() {
     });
 }
 
-/// Runs a call that starts a child by itself. The child does not get a socket whose next bytes are
-/// in our memory: it would read past them, and the parent can still read them.
+/// Runs a call that starts a child by itself.
 pub fn while_spawning<T>(spawn: impl FnOnce() -> T) -> T {
-    // It fails only if another thread has closed the descriptor.
-    let set_flags = |fd, flags| fcntl_setfd(sys::borrow(fd), flags).unwrap_or(());
-    let withheld: Vec<_> = errno::kept(|| {
-        inheritable()
-            .filter(|(_, socket)| {
-                let mut state = socket.lock();
-                state.hand_back(Reason::Inherited);
-                state.unread() > 0
-            })
-            .inspect(|&(fd, _)| set_flags(fd, FdFlags::CLOEXEC))
-            .collect()
-    });
-    let result = spawn();
-    errno::kept(|| {
-        for (fd, socket) in withheld {
-            if descriptors::socket(fd).is_some_and(|now| now == socket) {
-                set_flags(fd, FdFlags::empty());
-            }
-        }
-    });
-    result
+    let _spawn = Spawn::begin();
+    errno::kept(|| socket::bequeath(inheritable(Heir::Child), Heir::Child));
+    spawn()
 }

@@ -34,10 +34,24 @@ pub enum Reason {
     Budget(&'static str),
     #[error("it is not a TCP socket")]
     NotTcp,
-    #[error("the process forked while it was open")]
+    #[error("another process holds it too, since a fork")]
     Forked,
-    #[error("another program may inherit it")]
+    #[error("a program that inherited it may still hold it")]
     Inherited,
+    #[error("the process tried to start another program with it")]
+    Exec,
+    #[error("it came from another program")]
+    Received,
+    #[error("another holder passed it on, or set it up in a way that the rings cannot follow")]
+    Barred,
+    #[error("its other holders cannot be counted: {0}")]
+    NoLocks(Errno),
+    #[error("it passes through a relay, since a reader beyond the library needed its unread bytes")]
+    StandIn,
+    #[error("it has a low-water mark")]
+    LowWaterMark,
+    #[error("the program shut it down for reading")]
+    ShutForReading,
     #[error("it was sent over a Unix socket")]
     Passed,
     #[error("it is standard input, output or error")]
@@ -67,8 +81,20 @@ impl Reason {
                 | Self::NoProvider
                 | Self::Interrupted(_)
                 | Self::PeerLeft
+                | Self::Forked
+                | Self::Inherited
+                | Self::StandIn
+                | Self::LowWaterMark
                 | Self::Failed(_)
                 | Self::Budget(_)
+        )
+    }
+
+    /// Whether it is about the socket, and so still holds once the process that had it has gone.
+    pub fn outlasts_holder(&self) -> bool {
+        matches!(
+            self,
+            Self::Option { .. } | Self::Ioctl(_) | Self::Passed | Self::ShutForReading
         )
     }
 
@@ -111,6 +137,7 @@ impl From<rsocket::engine::Error> for Reason {
     fn from(error: rsocket::engine::Error) -> Self {
         match error {
             rsocket::engine::Error::Manager(error) => error.into(),
+
             other => Self::Failed(other.to_string()),
         }
     }
@@ -129,6 +156,8 @@ pub enum Hindrance {
         "it is in an epoll set that has not been waited on, or has a one-shot registration that may have fired"
     )]
     Registration,
+    #[error("its count of bytes read keeps changing")]
+    Uncounted,
     #[error("the peer had stopped sending before the upgrade")]
     TooLate,
 }

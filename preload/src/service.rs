@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::mem::{self, MaybeUninit};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -186,8 +187,8 @@ impl Stillness {
         drop(desk);
         // The thread's count of its station is never given up here, so its descriptors are closed by hand.
         if let Some(station) = station {
-            sys::thread::close_orphan(&station.epoll);
-            sys::thread::close_orphan(station.waker.descriptor());
+            sys::thread::close_orphan(station.epoll.as_raw_fd());
+            sys::thread::close_orphan(station.waker.descriptor().as_raw_fd());
             mem::forget(station);
         }
         drop(orders);

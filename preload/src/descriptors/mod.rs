@@ -17,7 +17,7 @@ use crate::process;
 use crate::reason::Reason;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
-use crate::socket::{Native, Socket};
+use crate::socket::{self, Closing, Heir, Native, Socket};
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
 static SETS: Indexer<Set> = Indexer::new();
@@ -74,7 +74,14 @@ fn distinct<T>(handles: impl Iterator<Item = Handle<T>>) -> Vec<Handle<T>> {
 }
 
 /// Locks the table, with `fd` free in it, unless the table is another process's.
-fn vacate(fd: RawFd, is_open: bool) -> Option<Guard<'static, ()>> {
+fn vacate(fd: RawFd) -> Option<Guard<'static, ()>> {
+    remove(fd, false).map(|(table, closing)| {
+        drop(closing);
+        table
+    })
+}
+
+fn remove(fd: RawFd, is_open: bool) -> Option<(Guard<'static, ()>, Option<Closing>)> {
     let may_change = if is_tracked(fd) {
         process::owns_memory()
     } else {
@@ -83,10 +90,12 @@ fn vacate(fd: RawFd, is_open: bool) -> Option<Guard<'static, ()>> {
     if !may_change {
         return None;
     }
-    let table = TABLE.lock();
+    let (table, mut closing) = (TABLE.lock(), None);
     if is_tracked(fd) {
         if let Some(socket) = SOCKETS.remove(fd) {
-            socket.lock().remove_descriptor(fd, is_open);
+            let mut state = socket.lock();
+            state.remove_descriptor(fd, is_open);
+            closing = Closing::new(&socket, &state);
         }
         if let Some(set) = SETS.remove(fd) {
             set.remove_descriptor(fd);
@@ -96,14 +105,14 @@ fn vacate(fd: RawFd, is_open: bool) -> Option<Guard<'static, ()>> {
             tags::SOCKET | tags::EPOLL_SET | tags::RING | tags::POLLED | tags::NATIVE,
         );
     }
-    Some(table)
+    Some((table, closing))
 }
 
-/// Call this before `fd` is closed: after that, its number may be another file's.
-pub fn untrack(fd: RawFd) {
-    if is_tracked(fd) {
-        vacate(fd, true);
-    }
+/// Call this before `fd` is closed: after that, its number may be another file's. Keep the result
+/// until it has been closed.
+#[must_use]
+pub fn untrack(fd: RawFd) -> Option<Closing> {
+    is_tracked(fd).then(|| remove(fd, true))??.1
 }
 
 /// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.
@@ -123,7 +132,7 @@ pub fn track_native(fd: RawFd, native: Box<Native>) {
 }
 
 fn track(fd: RawFd, socket: Socket, tagged: u32) {
-    if let Some(_table) = vacate(fd, false)
+    if let Some(_table) = vacate(fd)
         && SOCKETS.insert(fd, SOCKETS.create(socket))
     {
         tags::set(fd, tagged);
@@ -136,12 +145,12 @@ fn track(fd: RawFd, socket: Socket, tagged: u32) {
 /// Records that the kernel has just made `fd`, which is of no interest to us.
 pub fn note_other(fd: RawFd) {
     if is_tracked(fd) {
-        vacate(fd, false);
+        vacate(fd);
     }
 }
 
 pub fn track_set(fd: RawFd) {
-    if let Some(_table) = vacate(fd, false)
+    if let Some(_table) = vacate(fd)
         && SETS.insert(fd, SETS.create(Set::new(fd)))
     {
         tags::set(fd, tags::EPOLL_SET);
@@ -153,13 +162,10 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     if !is_tracked(fd) && !is_tracked(copy) {
         return;
     }
-    let Some(_table) = process::owns_memory()
-        .then(|| vacate(copy, false))
-        .flatten()
-    else {
+    let Some(_table) = process::owns_memory().then(|| vacate(copy)).flatten() else {
         // A `vfork` child is arranging descriptors for the program that it will start.
         if let Some(socket) = socket_in_table(fd) {
-            socket.lock_off_card().bequeath(copy);
+            socket::bequeath(vec![(copy, socket)], Heir::Child);
         }
         return;
     };
@@ -227,9 +233,10 @@ pub fn close_range(
     mut close: impl FnMut(u32, u32) -> Result<usize>,
 ) -> Result<usize> {
     let inside = |fd: &RawFd| (first..=last).contains(&(*fd as u32));
-    tags::having(tags::SOCKET | tags::EPOLL_SET)
+    let _closing: Vec<_> = tags::having(tags::SOCKET | tags::EPOLL_SET)
         .filter(inside)
-        .for_each(untrack);
+        .filter_map(untrack)
+        .collect();
     let mut next = first;
     for private in tags::having(tags::PRIVATE)
         .filter(inside)

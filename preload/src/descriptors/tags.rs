@@ -20,7 +20,9 @@ pub const RING: u32 = 1 << 28;
 pub const POLLED: u32 = 1 << 27;
 /// It is a socket in native mode, of which the kernel knows nothing.
 pub const NATIVE: u32 = 1 << 26;
-const POLLERS: u32 = NATIVE - 1;
+/// It is ours, and keeps a closed socket open for the calls that are waiting on it.
+pub const GHOST: u32 = 1 << 25;
+const POLLERS: u32 = GHOST - 1;
 
 static TAGS: Pages<AtomicU32> = Pages::new();
 static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);

@@ -38,6 +38,9 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
+    if set.has_crossed_fork.load(Relaxed) {
+        state.note_shared_registration();
+    }
     let target = Target {
         set,
         socket,

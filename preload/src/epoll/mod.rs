@@ -18,7 +18,6 @@ mod watch;
 
 pub use control::control;
 pub use set::Set;
-#[allow(unused_imports)]
 pub use sharing::reconcile_after_fork;
 pub use wait::wait;
 pub use watch::{Watch, note_events, notify_all};

@@ -9,7 +9,6 @@ use crate::descriptors::{self, Handle};
 
 /// Makes a socket's records true again, after another process has changed its registrations.
 /// Returns false if they cannot be known.
-#[allow(dead_code)]
 pub fn reconcile_after_fork(watches: &mut Vec<Watch>, fds: &[RawFd]) -> bool {
     let mut sets = descriptors::all_sets();
     sets.retain(|set| set.has_crossed_fork.load(Relaxed));

@@ -246,7 +246,6 @@ impl Watch {
 
     /// Takes it out of the kernel's set, before its number is given to another file. An ancestor's
     /// set is left alone: the entry there is for the ancestor's descriptor, which does not change.
-    #[allow(dead_code)]
     pub fn withdraw(&mut self) {
         if self.set.is_foreign() {
             self.adoption()
@@ -269,7 +268,6 @@ impl Watch {
     }
 
     /// Registers the file that has the number now. Returns false if there is nothing left to record.
-    #[allow(dead_code)]
     pub fn restore(&mut self) -> bool {
         if let (Entry::Withdrawn, Some(Interest { events, data })) = (&self.entry, self.interest) {
             self.entry = match self.set.control(Operation::Add, self.fd, events, data) {

@@ -7,6 +7,7 @@ use crate::descriptors::{self, tags};
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::tcp;
 use crate::{process, service, sys};
 
 fn not_open() -> c_int {
@@ -26,7 +27,7 @@ pub fn close_with(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
     if descriptors::is_private(fd) {
         return not_open();
     }
-    errno::kept(|| descriptors::untrack(fd));
+    let _closing = errno::kept(|| descriptors::untrack(fd));
     kernel()
 }
 
@@ -62,7 +63,7 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
         // The target stays open if the call fails.
         rustix::io::fcntl_getfd(sys::borrow(fd))?;
         descriptors::surrender(target)?;
-        descriptors::untrack(target);
+        let _closing = descriptors::untrack(target);
         let copy = from_c(kernel())?;
         descriptors::track_copy(fd, target);
         Ok(copy)
@@ -154,6 +155,11 @@ hooks! {
         control(fd, command, argument, || real::fcntl64(fd, command, argument))
     }
 
+    fn sockatmark(fd: c_int) -> c_int {
+        let mut is_at_mark: c_int = 0;
+        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
+    }
+
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
         let kernel = || real::ioctl(fd, request, argument);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
@@ -169,6 +175,12 @@ hooks! {
                 value.write_unaligned(state.readable_bytes() as c_int);
                 Ok(0)
             }
+            tcp::SIOCATMARK => from_c(kernel()).inspect(|_| {
+                // Every ring byte comes before the mark.
+                if socket.lock().has_ring_bytes() {
+                    value.write_unaligned(0);
+                }
+            }),
             request if is_harmless(request) => from_c(kernel()),
             request => from_c(kernel()).inspect(|_| socket.lock().hand_back(Reason::Ioctl(request as u32))),
         }) as c_int

@@ -4,13 +4,13 @@ use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix
 
 use crate::descriptors;
 use crate::fork::{self, Preparation};
+use crate::holders::family;
 use crate::process::{self, before_exec, while_spawning};
-use crate::reason::Reason;
 use crate::runtime::real::{self, CloneStart, Strings};
 use crate::sys::errno;
 
 /// For a fork that runs no handlers.
-pub fn around_fork<T>(fork: impl FnOnce() -> T) -> T {
+pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     if !errno::kept(process::owns_memory) {
         return fork();
     }
@@ -51,6 +51,7 @@ hooks! {
     }
 
     fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int {
+        // It returns only in the child, or if it has failed.
         fork::around(|| real::daemon(keeps_folder, keeps_streams))
     }
 
@@ -76,6 +77,7 @@ hooks! {
         };
         let mut call: Call = (start, argument, Preparation::begin());
         let child = with_locks(|| kernel(Some(start_child), (&raw mut call).cast()));
+        family::note_child(child.into());
         call.2.into_iter().for_each(Preparation::end);
         child
     }
@@ -124,12 +126,7 @@ hooks! {
     }
 
     fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int {
-        if let Some(socket) = descriptors::socket(fd) {
-            errno::kept(|| match target {
-                libc::STDOUT_FILENO | libc::STDERR_FILENO => socket.lock().hand_back(Reason::Inherited),
-                _ => socket.lock().leave_hooks(Reason::Inherited),
-            });
-        }
+        descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.lock().is_promised = true));
         real::posix_spawn_file_actions_adddup2(actions, fd, target)
     }
 

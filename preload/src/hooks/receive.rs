@@ -8,6 +8,7 @@ use rustix::io::{Errno, Result};
 
 use super::vectors;
 use crate::descriptors::{self, Handle};
+use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
@@ -138,7 +139,13 @@ hooks! {
     }
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
-        let Some(socket) = descriptors::socket(fd) else { return real::recvmsg(fd, message, flags) };
+        let Some(socket) = descriptors::socket(fd) else {
+            let received = real::recvmsg(fd, message, flags);
+            if received >= 0 {
+                vectors::each_passed(message, inherited::note);
+            }
+            return received;
+        };
         to_c(|| receive_message(&socket, fd, message, flags))
     }
 

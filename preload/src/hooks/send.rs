@@ -15,6 +15,9 @@ use crate::runtime::real;
 use crate::socket::Socket;
 use crate::sys::errno::{self, from_c, to_c};
 
+const SPLICE_FLAGS: c_uint =
+    libc::SPLICE_F_MOVE | libc::SPLICE_F_NONBLOCK | libc::SPLICE_F_MORE | libc::SPLICE_F_GIFT;
+
 #[inline(always)]
 unsafe fn send_buffer(
     fd: c_int,
@@ -73,32 +76,12 @@ unsafe fn send_message(
 
 /// Hands back the sockets that a message is about to carry to another process.
 unsafe fn release_passed(message: *const msghdr) {
-    // SAFETY: the program gave this header, and each length is checked against its buffer.
-    unsafe {
-        let Some(header) = message
-            .as_ref()
-            .filter(|header| !header.msg_control.is_null())
-        else {
-            return;
-        };
-        let end = header
-            .msg_control
-            .addr()
-            .saturating_add(header.msg_controllen);
-        let mut next = libc::CMSG_FIRSTHDR(header);
-        while !next.is_null() {
-            let (control, first) = (next.read_unaligned(), libc::CMSG_DATA(next).cast::<c_int>());
-            if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let bytes = end
-                    .min(next.addr().saturating_add(control.cmsg_len))
-                    .saturating_sub(first.addr());
-                (0..bytes / size_of::<c_int>())
-                    .filter_map(|index| descriptors::socket(first.add(index).read_unaligned()))
-                    .for_each(|socket| errno::kept(|| socket.lock().pass_on()));
-            }
-            next = libc::CMSG_NXTHDR(header, next);
-        }
-    }
+    let release = |fd| {
+        descriptors::socket(fd)
+            .inspect(|socket| errno::kept(|| socket.lock().leave_hooks(Reason::Passed)));
+    };
+    // SAFETY: the program gave this header.
+    unsafe { vectors::each_passed(message, release) }
 }
 
 /// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.
@@ -201,21 +184,17 @@ hooks! {
             (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {
                 from_c(real::sendfile(to, from, offset.map_or(ptr::null_mut(), ptr::from_mut), len))
             })),
-            (None, Some(socket)) if offset.is_null() => to_c(|| socket.splice_to(to, len, || from_c(kernel()))),
+            (None, Some(socket)) if offset.is_null() => to_c(|| socket.splice_to(to, len, 0, || from_c(kernel()))),
             _ => kernel(),
         }
     }
 
     fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t {
         let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
-        if let Some(socket) = descriptors::socket(to) {
-            errno::kept(|| socket.lock().hand_back(Reason::Feature("splice")));
-            if socket.is_native {
-                return to_c(|| Err(Errno::INVAL));
-            }
-        }
-        match descriptors::socket(from) {
-            Some(socket) if from_offset.is_null() && to_offset.is_null() => to_c(|| socket.splice_to(to, len, || from_c(kernel()))),
+        let is_plain = from_offset.is_null() && to_offset.is_null() && len > 0 && flags & !SPLICE_FLAGS == 0;
+        match (descriptors::socket(from), descriptors::socket(to)) {
+            (Some(socket), None) if is_plain => to_c(|| socket.splice_to(to, len, flags, || from_c(kernel()))),
+            (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, || from_c(kernel()))),
             _ => kernel(),
         }
     }

@@ -46,7 +46,7 @@ unsafe fn accept_from(
             Some(Reason::NotTcp) | None => descriptors::note_other(fd),
             Some(reason) => {
                 descriptors::track_socket(fd, reason);
-                descriptors::socket(fd).inspect(|socket| socket.lock().was_accepted = true);
+                if let Some(socket) = descriptors::socket(fd) { let mut state = socket.lock(); state.was_accepted = true; state.hurry(&socket); }
             }
         }
         Ok(fd as usize)

@@ -7,6 +7,7 @@ use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::real;
+use crate::socket::Closing;
 use crate::sys::errno;
 
 fn hand_back(fd: c_int, feature: &'static str, will_read: bool) {
@@ -18,11 +19,40 @@ fn hand_back(fd: c_int, feature: &'static str, will_read: bool) {
     }
 }
 
-unsafe fn untrack(stream: *mut FILE) {
-    if !stream.is_null() {
-        // SAFETY: the program gave an open stream.
-        errno::kept(|| descriptors::untrack(unsafe { libc::fileno(stream) }));
+unsafe fn untrack(stream: *mut FILE) -> Option<Closing> {
+    // SAFETY: the program gave an open stream, if any.
+    errno::kept(|| descriptors::untrack(unsafe { libc::fileno(stream.as_mut()?) }))
+}
+
+/// libc's `dprintf` would write past the hooks, so the text is made first.
+unsafe fn print(fd: c_int, format: impl FnOnce(*mut *mut c_char) -> c_int) -> c_int {
+    let mut text = std::ptr::null_mut();
+    let len = format(&mut text);
+    let Ok(whole) = usize::try_from(len) else {
+        return len;
+    };
+    let mut done = 0;
+    // SAFETY: libc has made `whole` bytes of text, which are ours to free.
+    unsafe {
+        while done < whole
+            && let Ok(written) =
+                usize::try_from(super::send::write(fd, text.add(done).cast(), whole - done))
+        {
+            done += written;
+        }
+        errno::kept(|| libc::free(text.cast()));
     }
+    if done == whole { len } else { -1 }
+}
+
+unsafe extern "C" {
+    fn vasprintf(text: *mut *mut c_char, format: *const c_char, arguments: *mut c_void) -> c_int;
+    fn __vasprintf_chk(
+        text: *mut *mut c_char,
+        flag: c_int,
+        format: *const c_char,
+        arguments: *mut c_void,
+    ) -> c_int;
 }
 
 unsafe fn hand_back_request(request: *const aiocb, will_read: bool) {
@@ -40,24 +70,28 @@ hooks! {
     }
 
     fn fclose(stream: *mut FILE) -> c_int {
-        untrack(stream);
+        let _closing = untrack(stream);
         real::fclose(stream)
     }
 
     fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
-        untrack(stream);
+        let _closing = untrack(stream);
         real::freopen(path, mode, stream)
     }
 
     /// A `va_list` is passed as a pointer on both architectures.
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        hand_back(fd, "dprintf", false);
-        real::vdprintf(fd, format, arguments)
+        match descriptors::is_socket(fd) {
+            true => print(fd, |text| vasprintf(text, format, arguments)),
+            false => real::vdprintf(fd, format, arguments),
+        }
     }
 
     fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        hand_back(fd, "dprintf", false);
-        real::__vdprintf_chk(fd, flag, format, arguments)
+        match descriptors::is_socket(fd) {
+            true => print(fd, |text| __vasprintf_chk(text, flag, format, arguments)),
+            false => real::__vdprintf_chk(fd, flag, format, arguments),
+        }
     }
 
     fn aio_read | aio_read64(request: *mut aiocb) -> c_int {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::IoSlice;
 use std::slice;
 
-use libc::{c_void, iovec};
+use libc::{c_int, c_void, iovec, msghdr};
 
 /// # Safety
 /// `count` entries at `parts` must be readable during `'a`, unless it is null.
@@ -43,4 +43,36 @@ pub unsafe fn as_slices<'a>(parts: &'a [iovec]) -> Cow<'a, [IoSlice<'a>]> {
         .zip(slices)
         .filter(|(part, _)| !part.iov_base.is_null());
     kept.map(|(_, &slice)| slice).collect()
+}
+
+/// Visits each descriptor in a message's `SCM_RIGHTS`.
+///
+/// # Safety
+/// The header and its control buffer must be readable, unless they are null.
+pub unsafe fn each_passed(message: *const msghdr, mut visit: impl FnMut(c_int)) {
+    // SAFETY: the caller vouches for the header, and each length is checked against its buffer.
+    unsafe {
+        let Some(header) = message
+            .as_ref()
+            .filter(|header| !header.msg_control.is_null())
+        else {
+            return;
+        };
+        let end = header
+            .msg_control
+            .addr()
+            .saturating_add(header.msg_controllen);
+        let mut next = libc::CMSG_FIRSTHDR(header);
+        while !next.is_null() {
+            let (control, first) = (next.read_unaligned(), libc::CMSG_DATA(next).cast::<c_int>());
+            if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let bytes = end
+                    .min(next.addr().saturating_add(control.cmsg_len))
+                    .saturating_sub(first.addr());
+                (0..bytes / size_of::<c_int>())
+                    .for_each(|index| visit(first.add(index).read_unaligned()));
+            }
+            next = libc::CMSG_NXTHDR(header, next);
+        }
+    }
 }

@@ -9,6 +9,7 @@ use std::arch::{asm, global_asm};
 use std::cell::Cell;
 
 use super::signals::Deferral;
+use crate::holders::family::Birth;
 use crate::process::Standing;
 use crate::wait::{poll, spin};
 
@@ -19,6 +20,7 @@ pub struct Local {
     pub standing: Cell<Standing>,
     /// It is the service thread, or is holding that thread still.
     pub holds_service: Cell<bool>,
+    pub birth: Birth,
     pub spin: spin::History,
     pub poll: poll::History,
 }

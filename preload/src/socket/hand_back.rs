@@ -1,21 +1,18 @@
 //! Leaving the rings, with no help from the peer.
 
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::leftover::Leftover;
 use super::link::Link;
 use super::search::Search;
-use super::{Fork, Path, State};
+use super::{Path, State};
 use crate::reason::Reason;
 use crate::runtime::log::Level;
 use crate::sys::sleep::glance_at;
-use crate::sys::{self, tcp};
+use crate::sys::tcp;
 use crate::{epoll, process, service};
 
 impl State {
@@ -29,9 +26,11 @@ impl State {
         }
         let level = match reason {
             Reason::Fault(_) | Reason::Cut => Level::Error,
-            Reason::Failed(_) | Reason::Budget(_) | Reason::NoNetlink(_) | Reason::UnmappedUser => {
-                Level::Warn
-            }
+            Reason::Failed(_)
+            | Reason::Budget(_)
+            | Reason::NoNetlink(_)
+            | Reason::UnmappedUser
+            | Reason::NoLocks(_) => Level::Warn,
             // It is said at each upgrade's first step, and again at the close if it stays true.
             Reason::NoAnswer => Level::Debug,
             _ if self.addresses.is_some() => Level::Info,
@@ -73,6 +72,7 @@ impl State {
             search.pause();
         }
         self.retire(false);
+        self.warn_holders(&reason);
         self.explain(reason);
     }
 
@@ -91,7 +91,7 @@ impl State {
         let fd = self.fd();
         let Some(link) = self.link() else { return };
         let is_whole = link.stop();
-        let mut leftover = Box::new(Leftover::new(&link.stream, link.upgrades));
+        let mut leftover = Box::new(Leftover::new(&link.stream, link.short_upgrades()));
         let fault = link.stream.fault().map(Reason::Fault);
         if reset || !is_whole {
             // A reader that is in the kernel has no way to what we would take from there.
@@ -100,7 +100,8 @@ impl State {
             }
             let lacks_input = link.stream.is_on_card() && link.stream.may_lack_input();
             tcp::reset(fd);
-            self.owes_reset = lacks_input && !glance_at(fd).contains(PollFlags::ERR);
+            self.owes_reset =
+                lacks_input && !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR);
         }
         if let Path::Rings(mut link) = std::mem::replace(&mut self.path, Path::Draining(leftover)) {
             link.stream.disconnect();
@@ -135,7 +136,7 @@ impl State {
     /// Returns wholly to the kernel once nothing is left over.
     pub(super) fn finish_draining(&mut self) {
         if let Path::Draining(leftover) = &mut self.path
-            && leftover.unread() == 0
+            && leftover.is_spent()
         {
             self.path = Path::Tcp(Search::new(leftover.upgrades));
             self.clear_ring_tags();
@@ -164,30 +165,6 @@ impl State {
         }
     }
 
-    /// In a forked child, lets go of what only the parent can use.
-    pub fn leave_parent(&mut self) {
-        self.buried.clear();
-        let fd = self.fd();
-        self.with_native(|native| native.leave_parent(fd));
-    }
-
-    pub fn expect_child(&mut self, fork: &Arc<Fork>) {
-        self.with_native(|native| native.expect_child(fork));
-    }
-
-    pub fn prepare_to_fork(&mut self) {
-        if let Path::Native(_) = self.path {
-            return;
-        }
-        self.hand_back(Reason::Forked);
-        self.shared = true;
-        if let Path::Draining(leftover) = &mut self.path
-            && leftover.share().is_err()
-        {
-            self.abandon("the process has no memory left to share them with its child");
-        }
-    }
-
     /// Other threads and later destructors may go on reading, so nothing is dropped.
     pub fn prepare_to_exit(&mut self) {
         if self.any_link().is_some() {
@@ -208,43 +185,10 @@ impl State {
 
     /// As Linux does at the last close.
     pub(super) fn reset_on_close_if_unread(&mut self) {
-        if self.unread() > 0 && !self.shared {
+        if self.unread() > 0 && self.is_last_holder() {
             let linger = tcp::swap_linger(self.fd(), Some(Duration::ZERO));
             self.own_linger.get_or_insert(linger);
         }
-    }
-
-    /// Hands back a socket that is going to a reader that the hooks cannot follow. That reader
-    /// must not miss unread bytes in silence, so the connection is reset if there are any.
-    pub fn leave_hooks(&mut self, reason: Reason) {
-        self.hand_back(reason);
-        if self.unread() > 0 {
-            self.abandon("its next reader is out of the library's reach");
-        }
-    }
-
-    /// Hands back a socket that a new program will inherit as `fd`. If bytes are unread and another
-    /// process can still read them, the program gets an unconnected socket in its place.
-    pub fn bequeath(&mut self, fd: RawFd) {
-        self.hand_back(Reason::Inherited);
-        let (family, kind) = (AddressFamily::INET, SocketType::STREAM);
-        if self.unread() > 0
-            && (self.shared || !process::owns_memory())
-            && let Ok(unconnected) = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)
-        {
-            self.log(
-                Level::Warn,
-                format_args!("withheld from a new program, which would miss unread bytes"),
-            );
-            return sys::replace(fd, Descriptor::transient(unconnected).as_raw_fd());
-        }
-        self.leave_hooks(Reason::Inherited);
-    }
-
-    /// The socket is about to be sent to another process.
-    pub fn pass_on(&mut self) {
-        self.leave_hooks(Reason::Passed);
-        self.shared = true;
     }
 
     /// The program is about to reset the connection, which drops what is unread.
@@ -260,7 +204,7 @@ impl State {
         self.finish_draining();
     }
 
-    fn abandon(&mut self, cause: &str) {
+    pub(super) fn abandon(&mut self, cause: &str) {
         let unread = self.unread();
         self.log(
             Level::Error,

@@ -8,14 +8,23 @@ use rustix::io::Result;
 
 use super::Scatter;
 use super::merge::{self, Source};
-use crate::sys::shared::SharedCounter;
+use crate::relay::{Backlog, Ticket};
+use crate::sys::shared::Shared;
 use crate::sys::tcp;
 
 pub struct Leftover {
     rest: Rest,
-    /// After a fork, how far all the holders together have read.
-    shared: Option<SharedCounter>,
+    successor: Option<Ticket>,
+    /// After a fork, what all the holders together have done.
+    shared: Option<Shared<Progress>>,
     pub upgrades: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Progress {
+    position: usize,
+    /// The relay that has taken the rest.
+    successor: Option<Ticket>,
 }
 
 /// One process's view. The bytes never change, so its position alone says where it stands.
@@ -66,6 +75,21 @@ impl Rest {
         Self::new(bytes, stream.inbound().lanes().clone())
     }
 
+    /// Takes everything up to the last ring byte.
+    pub fn take_backlog(&mut self) -> Backlog {
+        let mut backlog = Backlog {
+            ring_bytes: self.bytes[self.taken..].to_vec(),
+            pieces: Vec::new(),
+        };
+        while self.taken < self.bytes.len()
+            && let Some(piece) = self.lanes.next(usize::MAX)
+        {
+            self.consume(piece);
+            backlog.pieces.push(piece);
+        }
+        backlog
+    }
+
     fn skip_to(&mut self, position: usize) {
         while let Some(piece) = self.lanes.next(position.saturating_sub(self.position))
             && self.position < position
@@ -79,20 +103,38 @@ impl Leftover {
     pub fn new(stream: &Stream, upgrades: u32) -> Self {
         Self {
             rest: Rest::of(stream),
+            successor: None,
             shared: None,
             upgrades,
         }
     }
 
-    /// Runs `work` with no other holder reading.
-    pub fn with<T>(&mut self, work: impl FnOnce(&mut Rest) -> T) -> T {
-        let Some(shared) = &self.shared else {
-            return work(&mut self.rest);
+    /// Runs `work` with no other holder reading, unless a relay has taken over.
+    pub fn with<T: Default>(&mut self, work: impl FnOnce(&mut Rest) -> T) -> T {
+        self.with_successor(|rest, _| work(rest))
+    }
+
+    fn with_successor<T: Default>(
+        &mut self,
+        work: impl FnOnce(&mut Rest, &mut Option<Ticket>) -> T,
+    ) -> T {
+        let Self {
+            rest,
+            successor,
+            shared,
+            ..
+        } = self;
+        let run = |rest: &mut Rest, successor: &mut Option<Ticket>| match successor {
+            Some(_) => T::default(),
+            None => work(rest, successor),
         };
-        shared.update(|position| {
-            self.rest.skip_to(*position);
-            let result = work(&mut self.rest);
-            *position = self.rest.position;
+        let Some(shared) = shared else {
+            return run(rest, successor);
+        };
+        shared.update(|progress| {
+            rest.skip_to(progress.position);
+            let result = run(rest, &mut progress.successor);
+            (progress.position, *successor) = (rest.position, progress.successor);
             result
         })
     }
@@ -101,9 +143,31 @@ impl Leftover {
         self.with(|rest| rest.bytes.len() - rest.taken)
     }
 
+    /// Whether the kernel has the whole of the rest of the stream.
+    pub fn is_spent(&mut self) -> bool {
+        self.with(|rest| rest.taken == rest.bytes.len())
+    }
+
+    pub fn successor(&mut self) -> Option<Ticket> {
+        self.with(|_| ());
+        self.successor
+    }
+
+    /// Leaves what is unread, if anything is, to the relay with this ticket.
+    pub fn surrender(&mut self, ticket: Ticket) -> Option<Backlog> {
+        self.with_successor(|rest, successor| {
+            let backlog = Some(rest.take_backlog()).filter(|backlog| !backlog.pieces.is_empty());
+            *successor = backlog.is_some().then_some(ticket);
+            backlog
+        })
+    }
+
     pub fn share(&mut self) -> Result<()> {
         if self.shared.is_none() {
-            self.shared = Some(SharedCounter::new(self.rest.position)?);
+            self.shared = Some(Shared::new(Progress {
+                position: self.rest.position,
+                successor: self.successor,
+            })?);
         }
         Ok(())
     }
@@ -119,12 +183,6 @@ impl Leftover {
     }
 
     pub fn discard(&mut self) {
-        self.with(|rest| {
-            while rest.taken < rest.bytes.len()
-                && let Some(piece) = rest.lanes.next(usize::MAX)
-            {
-                rest.consume(piece);
-            }
-        });
+        self.with(Rest::take_backlog);
     }
 }

@@ -11,11 +11,16 @@ use rustix::event::PollFlags;
 use super::options::Cache;
 use super::patience::Patience;
 use crate::reason::{Hindrance, Reason};
-use crate::runtime::clock::Nanos;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::wait::settle::settle;
 
 /// Rings that may use their large blocks, which bounds the memory that a process commits.
 const MAX_BULK_RINGS: u32 = 1024;
+
+/// Rings that have reached any of these were worth making.
+const PAYING_MESSAGES: u16 = 48;
+const PAYING_BYTES: u64 = 1 << 20;
+const PAYING_TIME: Nanos = 100 * MILLISECOND;
 
 /// Balanced by drops, so a fork or a signal cannot spoil it.
 static BULK_RINGS: AtomicU32 = AtomicU32::new(0);
@@ -36,7 +41,8 @@ pub struct Link {
     /// Why we have not offered our ring, and how often that has happened.
     pub hindrance: Option<Hindrance>,
     pub hindered: u32,
-    pub upgrades: u32,
+    upgrades: u32,
+    made: Nanos,
     /// A `vfork` child has asked the service thread to hand it back.
     pub is_evicted: bool,
     is_bulk: bool,
@@ -56,9 +62,19 @@ impl Link {
             hindrance: Some(Hindrance::NeverRead),
             hindered: 0,
             upgrades,
+            made: clock::now(),
             is_evicted: false,
             is_bulk: false,
         }
+    }
+
+    /// How many upgrades in a row, counting this one, have not paid for themselves. It is at least one.
+    pub fn short_upgrades(&self) -> u32 {
+        let bytes = self.stream.inbound().received() + self.stream.outbound().sent();
+        let has_paid = self.stream.inbound().messages() >= PAYING_MESSAGES
+            || bytes >= PAYING_BYTES
+            || bytes > 0 && clock::now() - self.made >= PAYING_TIME;
+        if has_paid { 1 } else { self.upgrades }
     }
 
     pub fn doorbell(&self) -> Option<&Arc<Descriptor>> {

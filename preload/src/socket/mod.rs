@@ -6,6 +6,7 @@
 
 mod blocking;
 mod hand_back;
+mod hold;
 mod leftover;
 mod link;
 mod merge;
@@ -19,7 +20,10 @@ mod room;
 mod scatter;
 mod search;
 mod send;
+mod sharing;
 mod sleeper;
+mod splice;
+mod stand_in;
 mod tending;
 mod transfer;
 mod upgrade;
@@ -29,16 +33,23 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+pub use hold::Hold;
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};
 pub use scatter::Scatter;
 use search::Search;
+pub use sharing::Closing;
 pub use sleeper::Sleeper;
+pub use stand_in::{Heir, bequeath};
+
+use rsocket_verbs::Descriptor;
 
 use crate::descriptors::tags;
 use crate::epoll::Watch;
+use crate::holders::Sharing;
 use crate::reason::Reason;
+use crate::relay::Ticket;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 
@@ -63,6 +74,9 @@ enum Path {
 struct Counters {
     tcp_read: u64,
     tcp_written: u64,
+    /// Another holder may have moved some, so the kernel's counts must be taken first.
+    lacks_reads: bool,
+    lacks_writes: bool,
     /// On rings that are gone; see [`State::ring_received`].
     ring_received: u64,
     ring_sent: u64,
@@ -88,8 +102,20 @@ pub struct State {
     /// Rings on a card that have stopped, kept until those who sleep on their doorbells have woken.
     #[allow(clippy::vec_box)]
     buried: Vec<Box<Link>>,
-    /// Another process may hold it too.
-    shared: bool,
+    /// Set while another process may hold it too.
+    shared: Option<Sharing>,
+    /// Of the real socket, once it has been upgraded.
+    inode: Option<u64>,
+    /// A relay may have taken over, with a stand-in that this process has yet to take.
+    may_move: bool,
+    ticket: Option<Ticket>,
+    /// Set while its numbers are a stand-in's.
+    stand_in: Option<Box<Ticket>>,
+    /// A spawn's `dup2` action names it, so a child may get it even if it is close-on-exec.
+    pub is_promised: bool,
+    /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
+    holds: u32,
+    ghost: Option<Descriptor>,
     /// The program's `SO_LINGER`, while unread bytes at exit have us set it to reset.
     own_linger: Option<Option<Duration>>,
     /// What a listener passes on to the connections that it accepts.
@@ -113,7 +139,14 @@ impl Socket {
             was_accepted: false,
             owes_reset: false,
             buried: Vec::new(),
-            shared: false,
+            shared: None,
+            inode: None,
+            may_move: false,
+            ticket: None,
+            stand_in: None,
+            is_promised: false,
+            holds: 0,
+            ghost: None,
             own_linger: None,
             watches: Vec::new(),
         };
@@ -135,7 +168,11 @@ impl Socket {
 
     #[inline]
     pub fn lock(&self) -> Guard<'_, State> {
-        self.state.lock()
+        let mut state = self.state.lock();
+        if state.may_move {
+            state.follow();
+        }
+        state
     }
 
     /// Makes the program's own call, with no lock held, and then runs `leave` under the lock. It
@@ -170,7 +207,7 @@ impl State {
     /// Another thread has closed it during our call.
     #[inline]
     pub fn is_closed(&self) -> bool {
-        self.fds.is_empty()
+        self.fds.is_empty() || self.ghost.is_some()
     }
 
     #[inline]
@@ -237,7 +274,9 @@ impl State {
                 .for_each(Watch::abandon);
         }
         if self.fds.iter().all(|&other| other == fd) {
-            self.close();
+            if !(is_open && self.keep_open()) {
+                self.close();
+            }
         } else if self.watches.iter().any(|watch| watch.fd() == fd) {
             // The kernel keeps that registration, and we could no longer change it.
             self.hand_back(Reason::Feature(

@@ -3,14 +3,14 @@
 use std::os::fd::RawFd;
 
 use libc::c_int;
-use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::fs::OFlags;
 use rustix::io::Result;
 use rustix::net::sockopt::{Timeout, socket_timeout};
 
 use super::{Socket, State};
 use crate::reason::Reason;
 use crate::runtime::clock::Deadline;
-use crate::sys::{borrow, tcp};
+use crate::sys::{self, borrow, has_flag, tcp};
 
 /// The kernel's values, kept while the connection is on its rings and so has no other holder.
 #[derive(Default)]
@@ -91,16 +91,12 @@ pub fn check(fd: RawFd) -> std::result::Result<(), Reason> {
         return Err(Reason::NotTcp);
     }
     if tcp::low_water_mark(fd) > 1 {
-        return Err(Reason::Feature("a low-water mark"));
+        return Err(Reason::LowWaterMark);
     }
     if has_flag(fd, OFlags::ASYNC) {
         return Err(Reason::Feature("signal-driven I/O"));
     }
     Ok(())
-}
-
-fn has_flag(fd: RawFd, flag: OFlags) -> bool {
-    fcntl_getfl(borrow(fd)).is_ok_and(|flags| flags.contains(flag))
 }
 
 fn timeout(fd: RawFd, direction: Timeout) -> Deadline {
@@ -118,8 +114,10 @@ impl Socket {
         let mut state = self.lock();
         let done = kernel()?;
         if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
-            if let Err(reason) = check(state.fd()) {
-                state.hand_back(reason);
+            match check(state.fd()) {
+                Err(reason) => state.hand_back(reason),
+                Ok(()) if state.reason == Reason::LowWaterMark => state.search_again(),
+                Ok(()) => {}
             }
         } else if !is_harmless(level, name) {
             state.hand_back(Reason::Option { level, name });
@@ -157,9 +155,7 @@ impl Socket {
                 state.poll_ring();
                 state.write_shut = true;
             }
-            libc::SHUT_RD | libc::SHUT_RDWR => {
-                state.hand_back(Reason::Feature("shutdown for reading"))
-            }
+            libc::SHUT_RD | libc::SHUT_RDWR => state.hand_back(Reason::ShutForReading),
             _ => {}
         }
         let done = kernel();
@@ -178,7 +174,7 @@ impl State {
     #[inline]
     pub(super) fn is_nonblocking(&mut self) -> bool {
         let fd = self.fd();
-        let ask = || has_flag(fd, OFlags::NONBLOCK);
+        let ask = || sys::is_nonblocking(fd);
         self.any_link().map_or_else(ask, |link| {
             *link.options.nonblocking.get_or_insert_with(ask)
         })

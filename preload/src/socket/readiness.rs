@@ -164,6 +164,11 @@ impl State {
         queued
     }
 
+    pub fn has_ring_bytes(&mut self) -> bool {
+        self.poll_ring();
+        self.unread() > 0
+    }
+
     /// What `FIONREAD` should say.
     pub fn readable_bytes(&mut self) -> usize {
         self.with_native(Native::readiness);

@@ -32,6 +32,23 @@ pub struct Request<'a> {
     pub got: usize,
 }
 
+impl<'a> Request<'a> {
+    #[inline]
+    pub fn new(into: Scatter<'a>, flags: c_int) -> Self {
+        let enough = if flags & libc::MSG_WAITALL == 0 {
+            1
+        } else {
+            into.room().max(1)
+        };
+        Self {
+            into,
+            peeks: flags & libc::MSG_PEEK != 0,
+            enough,
+            got: 0,
+        }
+    }
+}
+
 impl Handle<Socket> {
     /// `kernel` makes the program's own call.
     #[inline]
@@ -45,19 +62,8 @@ impl Handle<Socket> {
             return kernel();
         }
         sys::cancellation_point();
-        let peeks = flags & libc::MSG_PEEK != 0;
-        let enough = if flags & libc::MSG_WAITALL == 0 {
-            1
-        } else {
-            into.room().max(1)
-        };
-        let mut request = Request {
-            into,
-            peeks,
-            enough,
-            got: 0,
-        };
-
+        let mut request = Request::new(into, flags);
+        let Request { peeks, enough, .. } = request;
         if self.is_native {
             return match request.into.room() {
                 0 => self.receive_nothing(flags),
@@ -90,14 +96,18 @@ impl Handle<Socket> {
     /// A read of no bytes still waits until there is one.
     #[cold]
     fn receive_nothing(&self, flags: c_int) -> Result<usize> {
+        self.peek_at_next(flags).map(|_| 0)
+    }
+
+    /// Waits for input as a read would, and takes none. Returns zero at the end of file.
+    pub(super) fn peek_at_next(&self, flags: c_int) -> Result<usize> {
         let (fd, flags) = (borrow(self.lock().fd()), flags | libc::MSG_PEEK);
         let kernel: &dyn Fn() -> Result<usize> =
             &|| recv(fd, &mut [0u8], RecvFlags::from_bits_retain(flags as u32)).map(|(len, _)| len);
         self.receive(Scatter::new(&mut [0]), flags, kernel)
-            .map(|_| 0)
     }
 
-    fn receive_in_kernel(
+    pub(super) fn receive_in_kernel(
         &self,
         mut state: Guard<'_, State>,
         peeks: bool,
@@ -105,7 +115,9 @@ impl Handle<Socket> {
     ) -> Result<usize> {
         state.kernel_readers += 1;
         drop(state);
-        let (result, mut state) = self.call_kernel(kernel, |state| state.kernel_readers -= 1);
+        let (result, mut state) = self.call_kernel(kernel, |state| {
+            state.kernel_readers = state.kernel_readers.saturating_sub(1)
+        });
         state.evidence.note_read(result == Err(Errno::AGAIN));
         match result {
             // A peer that died with our ring bytes unread has sent FIN where TCP would reset.
@@ -113,7 +125,7 @@ impl Handle<Socket> {
                 sockopt::socket_error(borrow(state.fd()))??;
             }
             Ok(0) if std::mem::take(&mut state.owes_reset) => return Err(Errno::CONNRESET),
-            Ok(len @ 1..) if !peeks => state.count_tcp_read(len),
+            Ok(len @ 1..) if !peeks => { state.count_tcp_read(len); state.hurry(self); }
             _ => {}
         }
         result
@@ -126,7 +138,7 @@ impl Handle<Socket> {
         request: &mut Request<'_>,
         mut deadline: Deadline,
     ) -> Result<usize> {
-        let mut spin = Spin::new();
+        let (mut spin, mut hold) = (Spin::new(), None);
         loop {
             let mut state = self.lock();
             let before = request.got;
@@ -142,13 +154,14 @@ impl Handle<Socket> {
             if request.got > before {
                 std::mem::replace(&mut spin, Spin::new()).paid();
             }
-            let mut timeout = match time_left(shield, &mut deadline, request.got) {
+            let mut timeout = match time_left(shield, &mut deadline, request.got, &mut hold) {
                 Ok(timeout) => timeout,
                 Err(errno) => return partial(request.got, errno),
             };
             if is_quiet && spin.again() {
                 continue;
             }
+            hold = hold.or_else(|| self.hold_open());
             let mut interest = PollFlags::IN | PollFlags::RDHUP;
             if request.peeks && request.got > 0 && !is_quiet {
                 // What we have peeked at keeps TCP readable, so it cannot tell us of more.
@@ -185,7 +198,7 @@ impl State {
 
     #[inline(never)]
     fn attempt_with_kernel(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
-        if self.is_closed() {
+        if self.fds.is_empty() {
             return Some(partial(request.got, Errno::BADF));
         }
         // Asked before the pull, so that whatever came before an ending is read before it.
@@ -229,7 +242,7 @@ impl State {
 
     /// Copies what can be delivered now.
     #[inline]
-    fn pull(&mut self, request: &mut Request<'_>) {
+    pub(super) fn pull(&mut self, request: &mut Request<'_>) {
         if self.link().is_some_and(|link| {
             link.kernel.contains(PollFlags::IN) && !link.stream.lanes().expects_tcp()
         }) {

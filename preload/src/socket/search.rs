@@ -28,6 +28,10 @@ const BUSY: u64 = 96;
 /// An end listens through this much work, in case its peer makes far fewer calls than it does.
 const LISTENING_WORK: u64 = 10_000;
 const LONGEST_PAUSE: u64 = 256;
+/// The most work between two calls, since a peer that has forked may be free again at any time.
+const LONGEST_SILENCE: u64 = 8192;
+/// The work between two looks at a socket's other holders.
+const SHARED_PAUSE: u64 = 32;
 
 enum Stage {
     /// Until `work` reaches `next_call`.
@@ -131,8 +135,14 @@ impl Search {
     pub fn end_errand(&mut self, key: Key) -> bool {
         let is_current = matches!(&self.stage, Stage::Away(errand) if errand.key() == key);
         if is_current {
+            // A peer that has been found before is worth looking for again soon.
+            let pause = if self.upgrades > 0 {
+                BUSY
+            } else {
+                self.work() + BUSY
+            };
             (self.stage, self.has_listened, self.next_call) =
-                (Stage::Idle, true, 2 * self.work() + BUSY);
+                (Stage::Idle, true, self.work() + pause);
         }
         is_current
     }
@@ -148,6 +158,17 @@ impl Search {
             self.has_listened = false;
             self.enter(Stage::Idle);
         }
+    }
+
+    /// Waits a little for the socket's other holders to go.
+    pub fn put_off(&mut self) {
+        self.pause();
+        self.next_call = self.work() + SHARED_PAUSE;
+    }
+
+    /// Starts again, with the next call.
+    pub fn resume(&mut self) {
+        (self.has_listened, self.next_call) = (false, self.next_call.min(self.work().max(BUSY)));
     }
 
     fn enter(&mut self, stage: Stage) {
@@ -168,7 +189,7 @@ impl Search {
             let pause = if self.collisions > collisions {
                 1 << collisions.min(32)
             } else {
-                self.work() + 1
+                LONGEST_SILENCE.min(self.work() + 1)
             };
             self.next_call = self.work() + pause;
         }
@@ -199,7 +220,7 @@ impl Search {
 
     fn meet(&mut self, local: SocketAddr, peer: SocketAddr, user: u32) -> Result<Outcome, Reason> {
         let place = Address::Connection { local, peer };
-        match call(place, user)? {
+        match call(place, user).map_err(setback)? {
             Some(Step::Done(stream)) => return Ok(Outcome::Found(stream)),
             Some(Step::Waiting(handshake)) => {
                 self.enter(Stage::Shaking(handshake));
@@ -229,11 +250,12 @@ impl Search {
             // A caller that has given up must not cost us the chance to listen.
             self.has_listened = false;
             let handshake =
-                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT)?;
-            self.enter(Stage::Shaking(handshake));
-            return Ok(Outcome::Nothing);
+                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT).map_err(setback)?;
+(self.ticks, self.next_look) = (0, 0);
+return self.shake(handshake);
         }
-        if self.work() < until {
+        // A peer that has been found before has the library, and may be waiting for a child to go.
+        if self.work() < until || self.upgrades > 0 {
             self.stage = Stage::Listening { id, until };
         }
         match event {
@@ -243,7 +265,7 @@ impl Search {
     }
 
     fn shake(&mut self, handshake: Box<Handshake>) -> Result<Outcome, Reason> {
-        match handshake.advance()? {
+        match handshake.advance().map_err(setback)? {
             Step::Done(stream) => return Ok(Outcome::Found(stream)),
             Step::Waiting(handshake) => self.stage = Stage::Shaking(handshake),
         }
@@ -276,6 +298,14 @@ fn route(local: SocketAddr, peer: SocketAddr) -> Result<Route, Reason> {
         Ok(FarEnd::Unheld) => Ok(Route::Later),
         Ok(FarEnd::OwnedBy(user)) if diag::is_overflow_user(user) => Err(Reason::UnmappedUser),
         Ok(FarEnd::OwnedBy(user)) => Ok(Route::SharedMemory { user }),
+    }
+}
+
+/// On one host, only a peer that closes or hands back refuses a call.
+fn setback(error: engine::Error) -> Reason {
+    match error {
+        engine::Error::Rejected(Rejection::ByPeer) => Reason::PeerLeft,
+        other => other.into(),
     }
 }
 

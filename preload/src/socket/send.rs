@@ -105,9 +105,12 @@ impl Handle<Socket> {
         state.spill();
         state.kernel_writers += 1;
         drop(state);
-        let (result, mut state) = self.call_kernel(kernel, |state| state.kernel_writers -= 1);
+        let (result, mut state) = self.call_kernel(kernel, |state| {
+            state.kernel_writers = state.kernel_writers.saturating_sub(1)
+        });
         state.count_tcp_written(result.unwrap_or(0));
-        result
+if result.is_ok() { state.hurry(self); }
+result
     }
 
     /// Goes on with a call that has `sent` bytes already, and returns its new total.
@@ -128,6 +131,7 @@ impl Handle<Socket> {
             sent,
             deadline: None,
         };
+        let mut hold = None;
         loop {
             if let Some(result) = self.take_turn(shield, request) {
                 return result;
@@ -135,10 +139,11 @@ impl Handle<Socket> {
             let deadline = request
                 .deadline
                 .get_or_insert_with(|| self.lock().send_timeout());
-            let timeout = match time_left(shield, deadline, request.sent) {
+            let timeout = match time_left(shield, deadline, request.sent, &mut hold) {
                 Ok(timeout) => timeout,
                 Err(errno) => return partial(request.sent, errno),
             };
+            hold = hold.or_else(|| self.hold_open());
             let events = self.sleep(shield, PollFlags::OUT, timeout, |_| false);
             if request.sent > 0 && events.intersects(PollFlags::ERR | PollFlags::HUP) {
                 // The error is for the next call to find.

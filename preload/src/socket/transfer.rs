@@ -1,20 +1,20 @@
-//! `sendfile` and `splice`, whose bytes the program never holds.
+//! `sendfile`, whose bytes the program never holds.
 
 use std::os::fd::RawFd;
 
 use rsocket::protocol::Gather;
 use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
-use rustix::io::{Errno, Result, pread, write};
+use rustix::io::{Errno, Result, pread};
 
+use super::Socket;
 use super::send::PIECE;
-use super::{Scatter, Socket};
 use crate::descriptors::Handle;
-use crate::reason::Reason;
+
 use crate::runtime::signals::Shield;
 use crate::sys::borrow;
 
 /// Small enough to stay in cache between the file and the ring.
-const BUFFER: usize = 64 << 10;
+pub const BUFFER: usize = 64 << 10;
 
 impl Handle<Socket> {
     /// Sends `len` bytes of `file`, from `offset` or else from the file's own position, and moves
@@ -103,35 +103,8 @@ impl Handle<Socket> {
         }
         Some(Ok(sent))
     }
-
-    /// Moves up to `len` bytes into `pipe`. The kernel does that, once it has every byte.
-    pub fn splice_to(
-        &self,
-        pipe: RawFd,
-        len: usize,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
-        let mut state = self.lock();
-        state.hand_back(Reason::Feature("splice"));
-        if !state.reads_ring() || len == 0 || !is_a(FileType::Fifo, pipe) {
-            drop(state);
-            return kernel();
-        }
-        drop(state);
-        // A pipe takes this much whole or not at all, so nothing is read that it then refuses.
-        let mut buffer = vec![0; len.min(libc::PIPE_BUF)];
-        let peeked = self.receive(Scatter::new(&mut buffer), libc::MSG_PEEK, || {
-            Err(Errno::AGAIN)
-        })?;
-        let written = write(borrow(pipe), &buffer[..peeked])?;
-        self.receive(
-            Scatter::new(&mut buffer[..written]),
-            libc::MSG_DONTWAIT,
-            || Ok(written),
-        )
-    }
 }
 
-fn is_a(kind: FileType, fd: RawFd) -> bool {
+pub fn is_a(kind: FileType, fd: RawFd) -> bool {
     fstat(borrow(fd)).is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == kind)
 }

@@ -2,6 +2,9 @@
 
 use std::os::fd::RawFd;
 
+use rsocket::settings::Upgrade;
+
+use crate::runtime::config;
 use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
@@ -10,7 +13,7 @@ use crate::epoll;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::log::Level;
 use crate::service::Key;
-use crate::sys::tcp;
+use crate::sys::{self, tcp};
 
 /// A program that finds nothing this often in a row is not sleeping between its reads.
 const SPINNING: u8 = 4;
@@ -49,6 +52,14 @@ impl State {
         }
     }
 
+    /// With `RSOCKET_UPGRADE=eager`, also moves it on as a call ends.
+    #[inline]
+    pub fn hurry(&mut self, socket: &Handle<Socket>) {
+        if config::settings().upgrade == Upgrade::Eager && !self.is_closed() {
+            self.advance(socket);
+        }
+    }
+
     /// Whether a later call may find the connection on its rings.
     pub(super) fn is_hopeful(&self) -> bool {
         match &self.path {
@@ -65,6 +76,17 @@ impl State {
         if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
             return self.hand_back(Reason::StandardStream);
         }
+        if self.is_shared() {
+            match self.regain() {
+                Ok(()) => self.search_again(),
+                Err(reason) => {
+                    if let Path::Tcp(search) = &mut self.path {
+                        search.put_off();
+                    }
+                    return self.explain(reason);
+                }
+            }
+        }
         let fd = self.fd();
         let Path::Tcp(search) = &mut self.path else {
             return;
@@ -78,12 +100,20 @@ impl State {
         self.take_outcome(outcome);
     }
 
+    /// What kept the connection on TCP has passed.
+    pub(super) fn search_again(&mut self) {
+        if let Path::Tcp(search) = &mut self.path {
+            search.resume();
+        }
+        self.reason = Reason::NotBusy;
+    }
+
     /// Takes what the service thread has found, unless the errand has been called off.
     pub(super) fn end_errand(&mut self, key: Key, outcome: Outcome) {
         if let Path::Tcp(search) = &mut self.path
             && search.end_errand(key)
 // A `vfork` child can give a reason, but cannot call the errand off.
-&& !self.reason.is_final()
+&& !self.reason.is_final() && !self.is_shared()
         {
             self.take_outcome(outcome);
         }
@@ -107,6 +137,7 @@ impl State {
             let _ = link.go_bulk();
         }
         link.stream.greet(self.write_shut);
+        self.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
         self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }
@@ -158,9 +189,17 @@ impl State {
             self.clear_ring_tags();
             return Err(Hindrance::KernelWaiter);
         }
+        let bounds = tcp::read_so_far(self.fd());
+        if let (true, Ok(Some(bounds))) = (self.counters.lacks_reads, &bounds) {
+            if bounds.start() != bounds.end() {
+                self.clear_ring_tags();
+                return Err(Hindrance::Uncounted);
+            }
+            (self.counters.tcp_read, self.counters.lacks_reads) = (*bounds.start(), false);
+        }
         let (tcp_read, doorbell) = (self.counters.tcp_read, self.doorbell());
         self.watches.retain(|watch| watch.is_live());
-        match tcp::read_so_far(self.fd()) {
+        match bounds {
             Ok(None) => {
                 self.clear_ring_tags();
                 return Err(Hindrance::TooLate);
@@ -199,17 +238,23 @@ impl State {
     /// Starts a run of ring data, if the peer has room and the count of TCP bytes is certain.
     #[cold]
     pub(super) fn try_mark(&mut self) {
-        let (fd, counted) = (self.fd(), self.counters.tcp_written);
-        if self.kernel_writers > 0 {
+        let is_due =
+            |link: &mut Link| link.stream.outbound().needs_mark() && link.stream.room() > 0;
+        if self.kernel_writers > 0 || !self.link().is_some_and(is_due) {
             return;
         }
+        let (fd, counters) = (self.fd(), &mut self.counters);
+        match tcp::written(fd) {
+            Ok(written)
+                if std::mem::take(&mut counters.lacks_writes)
+                    || written == counters.tcp_written =>
+            {
+                counters.tcp_written = written
+            }
+            _ => return self.hand_back(Reason::UnseenCalls),
+        }
+        let counted = counters.tcp_written;
         let Some(link) = self.link() else { return };
-        if !link.stream.outbound().needs_mark() || link.stream.room() == 0 {
-            return;
-        }
-        if tcp::written(fd) != Ok(counted) {
-            return self.hand_back(Reason::UnseenCalls);
-        }
         // The reader cannot pass the mark while the kernel holds bytes back for more to come.
         tcp::push(fd);
         link.has_marked = true;

@@ -4,17 +4,22 @@
 pub mod bell;
 pub mod diag;
 pub mod errno;
+pub mod pair;
+pub mod pipe;
+pub mod proc;
+pub mod records;
 pub mod shared;
 pub mod sleep;
 pub mod tcp;
 pub mod thread;
 
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
 
 use rsocket_verbs::Descriptor;
-use rustix::io::{Errno, Result};
+use rustix::fs::{FileType, OFlags};
+use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
 
 /// Moves a new descriptor of ours out of the program's way.
 pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
@@ -59,8 +64,28 @@ pub fn cancellation_point() {
     pthread_testcancel();
 }
 
-/// Makes `target` another number for `fd`'s file, open across `exec`.
-pub fn replace(target: RawFd, fd: RawFd) {
+pub fn is_nonblocking(fd: RawFd) -> bool {
+    has_flag(fd, OFlags::NONBLOCK)
+}
+
+pub fn has_flag(fd: RawFd, flag: OFlags) -> bool {
+    rustix::fs::fcntl_getfl(borrow(fd)).is_ok_and(|flags| flags.contains(flag))
+}
+
+/// Tells open sockets apart.
+pub fn inode(fd: RawFd) -> Option<u64> {
+    let file = rustix::fs::fstat(borrow(fd)).ok()?;
+    (FileType::from_raw_mode(file.st_mode) == FileType::Socket).then_some(file.st_ino)
+}
+
+pub fn duplicate(fd: RawFd) -> Result<Descriptor> {
+    rustix::io::fcntl_dupfd_cloexec(borrow(fd), 0).map(Descriptor::transient)
+}
+
+/// Makes `target` another number for `file`, and leaves its close-on-exec flag as it is.
+pub fn replace(target: RawFd, file: &Descriptor) {
+    let closes = fcntl_getfd(borrow(target)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
+    let flags = if closes { libc::O_CLOEXEC } else { 0 };
     // SAFETY: `target` is the program's, and stays open.
-    errno::kept(|| unsafe { crate::runtime::real::dup2(fd, target) });
+    errno::kept(|| unsafe { crate::runtime::real::dup3(file.as_raw_fd(), target, flags) });
 }

@@ -1,42 +1,51 @@
-//! A counter that forked processes share, under a lock that survives its holder's death.
+//! Memory that forked processes share.
 
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use once_cell::race::OnceRef;
 
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 #[repr(C)]
-struct Page {
+struct Page<T> {
     lock: libc::pthread_mutex_t,
-    value: usize,
+    value: T,
 }
 
-pub struct SharedCounter(NonNull<Page>);
+/// A value under a lock that survives its holder's death. It must hold no pointers.
+pub struct Shared<T>(NonNull<Page<T>>);
+pub type SharedCounter = Shared<usize>;
 
 // SAFETY: the page is reached only under its own lock.
-unsafe impl Send for SharedCounter {}
+unsafe impl<T: Send> Send for Shared<T> {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for SharedCounter {}
+unsafe impl<T: Send> Sync for Shared<T> {}
 
-impl SharedCounter {
-    pub fn new(value: usize) -> Result<Self> {
+impl<T: Copy> Shared<T> {
+    pub fn new(value: T) -> Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the mapping is new and large enough, and the attributes are set up before use.
         unsafe {
-            let page =
-                mm::mmap_anonymous(ptr::null_mut(), size_of::<Page>(), access, MapFlags::SHARED)?;
-            let page = page.cast::<Page>();
+            let page = mm::mmap_anonymous(
+                ptr::null_mut(),
+                size_of::<Page<T>>(),
+                access,
+                MapFlags::SHARED,
+            )?;
+            let page = page.cast::<Page<T>>();
             let mut attributes = std::mem::zeroed();
             libc::pthread_mutexattr_init(&mut attributes);
             libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
             libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
             libc::pthread_mutex_init(&raw mut (*page).lock, &attributes);
-            (*page).value = value;
+            (&raw mut (*page).value).write(value);
             Ok(Self(NonNull::new_unchecked(page)))
         }
     }
 
-    pub fn update<T>(&self, work: impl FnOnce(&mut usize) -> T) -> T {
+    pub fn update<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         let page = self.0.as_ptr();
         // SAFETY: the page lasts as long as `self`, and the lock makes the reference exclusive.
         unsafe {
@@ -51,9 +60,38 @@ impl SharedCounter {
     }
 }
 
-impl Drop for SharedCounter {
+impl<T> Drop for Shared<T> {
     fn drop(&mut self) {
         // SAFETY: this process's view of the page ends with `self`.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<Page>()) };
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<Page<T>>()) };
+    }
+}
+
+type Words = [AtomicU64; 512];
+
+/// A page of atomics, which is made once and kept for good.
+pub struct SharedWords(OnceRef<'static, Words>);
+
+impl SharedWords {
+    pub const fn new() -> Self {
+        Self(OnceRef::new())
+    }
+
+    pub fn get(&self) -> Option<&'static Words> {
+        self.0.get()
+    }
+
+    pub fn get_or_make(&self) -> Result<&'static Words> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the mapping is new, zeroed and large enough, and is never unmapped.
+        self.0.get_or_try_init(|| unsafe {
+            let page = mm::mmap_anonymous(
+                ptr::null_mut(),
+                size_of::<Words>(),
+                access,
+                MapFlags::SHARED,
+            )?;
+            Ok(&*page.cast())
+        })
     }
 }

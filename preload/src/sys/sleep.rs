@@ -31,18 +31,27 @@ pub fn events_of(watched: &pollfd) -> PollFlags {
 
 /// Polls without waiting. It is no cancellation point, so a lock may be held.
 pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
-    // SAFETY: rustix's `PollFd` is the kernel's `pollfd`, and here goes only to the kernel.
-    let fds = unsafe { &mut *(ptr::from_mut(fds) as *mut [PollFd<'_>]) };
-    match rustix::event::poll(fds, Some(&Timespec::default())) {
+    match rustix::event::poll(for_rustix(fds), Some(&Timespec::default())) {
         // With no time to wait, this means that nothing was ready.
         Err(Errno::INTR) => Ok(0),
         other => other,
     }
 }
 
-/// The events that a descriptor reports unasked.
-pub fn glance_at(fd: RawFd) -> PollFlags {
-    let mut fds = [watch(fd, PollFlags::empty())];
+/// As [`glance`], but waits. It is for a process that runs none of the program's code.
+pub fn doze(fds: &mut [pollfd], timeout: Option<Nanos>) {
+    // The caller looks at everything again, whatever ended the wait.
+    let _ = rustix::event::poll(for_rustix(fds), timeout.map(clock::to_timespec).as_ref());
+}
+
+fn for_rustix(fds: &mut [pollfd]) -> &mut [PollFd<'static>] {
+    // SAFETY: rustix's `PollFd` is the kernel's `pollfd`, and here goes only to the kernel.
+    unsafe { &mut *(ptr::from_mut(fds) as *mut [PollFd<'_>]) }
+}
+
+/// Those of `interest` that a descriptor has, with the events that it reports unasked.
+pub fn glance_at(fd: RawFd, interest: PollFlags) -> PollFlags {
+    let mut fds = [watch(fd, interest)];
     // With one descriptor it needs no memory, and cannot fail.
     let _ = glance(&mut fds);
     events_of(&fds[0])

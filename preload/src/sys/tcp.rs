@@ -11,6 +11,13 @@ use rustix::net::{self, Shutdown, ipproto, sockopt};
 use super::{borrow, errno};
 use crate::runtime::real;
 
+pub const SIOCATMARK: libc::c_ulong = 0x8905;
+
+const ESTABLISHED: u8 = 1;
+const FIN_WAIT: [u8; 2] = [4, 5];
+const LAST_ACK: u8 = 9;
+const CLOSING: u8 = 11;
+
 /// The start of the kernel's `tcp_info`, as far as we read it.
 #[repr(C)]
 struct Info {
@@ -76,6 +83,37 @@ pub fn new_socket(is_ipv6: bool, flags: i32) -> Result<usize> {
     errno::from_c(unsafe { real::socket(family, libc::SOCK_STREAM | flags, 0) })
 }
 
+/// Makes `to` behave as `from` does, for a socket that takes another's place.
+pub fn copy_settings(from: RawFd, to: RawFd) {
+    inherit_options(from, to);
+    for (get, set) in [
+        (libc::F_GETOWN, libc::F_SETOWN),
+        (libc::F_GETFL, libc::F_SETFL),
+    ] {
+        // SAFETY: these commands take and give plain numbers.
+        unsafe { real::fcntl(to, set, real::fcntl(from, get, 0) as usize) };
+    }
+}
+
+/// Undoes the options that would hold back a relay's bytes.
+pub fn pass_bytes_promptly(fd: RawFd) {
+    let one: i32 = 1;
+    // SAFETY: the kernel reads one integer.
+    unsafe {
+        real::setsockopt(
+            fd,
+            libc::SOL_SOCKET,
+            libc::SO_RCVLOWAT,
+            (&raw const one).cast(),
+            size_of_val(&one) as _,
+        )
+    };
+    let _ = (
+        sockopt::set_tcp_cork(borrow(fd), false),
+        sockopt::set_tcp_nodelay(borrow(fd), true),
+    );
+}
+
 /// Copies the options that programs expect a connection to get from its listener.
 pub fn inherit_options(listener: RawFd, fd: RawFd) {
     use libc::*;
@@ -85,14 +123,17 @@ pub fn inherit_options(listener: RawFd, fd: RawFd) {
         (SOL_SOCKET, SO_LINGER),
         (SOL_SOCKET, SO_KEEPALIVE),
         (SOL_SOCKET, SO_REUSEADDR),
+        (SOL_SOCKET, SO_OOBINLINE),
+        (SOL_SOCKET, SO_RCVLOWAT),
         (IPPROTO_TCP, TCP_NODELAY),
+        (IPPROTO_TCP, TCP_CORK),
         (IPPROTO_IP, IP_TOS),
     ] {
         let mut value = [0u64; 2];
         let (place, mut len) = (value.as_mut_ptr().cast(), size_of_val(&value) as socklen_t);
         // SAFETY: the kernel writes at most `len` bytes, and then reads as many as it wrote.
         unsafe {
-            if real::getsockopt(listener, level, name, place, &mut len) == 0 && value != [0; 2] {
+            if real::getsockopt(listener, level, name, place, &mut len) == 0 {
                 real::setsockopt(fd, level, name, place, len);
             }
         }
@@ -118,6 +159,27 @@ pub fn queued(fd: RawFd) -> usize {
     rustix::io::ioctl_fionread(borrow(fd)).map_or(0, |bytes| bytes as usize)
 }
 
+fn count(fd: RawFd, request: libc::c_ulong) -> usize {
+    let mut count: i32 = 0;
+    // SAFETY: each of our requests writes one integer.
+    unsafe { real::ioctl(fd, request, (&raw mut count).cast()) };
+    count as usize
+}
+
+pub fn unacknowledged(fd: RawFd) -> usize {
+    count(fd, libc::TIOCOUTQ)
+}
+
+pub fn is_at_urgent_mark(fd: RawFd) -> bool {
+    count(fd, SIOCATMARK) != 0
+}
+
+pub fn has_shut_writing(fd: RawFd) -> bool {
+    info(fd).is_ok_and(|info| {
+        FIN_WAIT.contains(&info.state) || [LAST_ACK, CLOSING].contains(&info.state)
+    })
+}
+
 /// Bytes that the socket has ever accepted for sending.
 pub fn written(fd: RawFd) -> Result<u64> {
     let info = info(fd)?;
@@ -127,8 +189,6 @@ pub fn written(fd: RawFd) -> Result<u64> {
 /// Bounds on the bytes ever read from the socket, which differ if more arrived meanwhile. `None`
 /// once the peer has stopped sending.
 pub fn read_so_far(fd: RawFd) -> Result<Option<std::ops::RangeInclusive<u64>>> {
-    const ESTABLISHED: u8 = 1;
-    const FIN_WAIT: [u8; 2] = [4, 5];
     let (before, queued, after) = (info(fd)?, queued(fd) as u64, info(fd)?);
     let read = |info: &Info| info.bytes_received.saturating_sub(queued);
     let receiving = after.state == ESTABLISHED || FIN_WAIT.contains(&after.state);

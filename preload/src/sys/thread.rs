@@ -1,10 +1,9 @@
 //! Starts a thread that the program's signals never reach.
 
 use std::ffi::c_void;
-use std::os::fd::AsRawFd;
+use std::os::fd::RawFd;
 use std::{mem, ptr};
 
-use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, Result};
 
 use crate::descriptors::tags;
@@ -38,8 +37,8 @@ pub fn spawn(work: Work) -> Result<()> {
 }
 
 /// In a forked child, closes a descriptor whose owner was another thread, and is never dropped.
-pub fn close_orphan(descriptor: &Descriptor) {
-    tags::clear(descriptor.as_raw_fd(), tags::PRIVATE);
+pub fn close_orphan(fd: RawFd) {
+    tags::clear(fd, tags::PRIVATE | tags::GHOST);
     // SAFETY: nothing uses or closes it again.
-    unsafe { rustix::io::close(descriptor.as_raw_fd()) }
+    unsafe { rustix::io::close(fd) }
 }

@@ -221,7 +221,7 @@ impl Handle<Socket> {
             {
                 return result;
             }
-            let timeout = match time_left(&shield, &mut deadline, 0) {
+            let timeout = match time_left(&shield, &mut deadline, 0, &mut None) {
                 _ if is_nonblocking => return Err(under_way),
                 Err(Errno::AGAIN) => return Err(under_way),
                 other => other?,
@@ -274,7 +274,11 @@ impl Handle<Socket> {
             }
             let deadline = deadline.get_or_insert_with(|| state.receive_timeout());
             drop(state);
-            self.sleep_until(shield, PollFlags::IN, time_left(shield, deadline, 0)?);
+            self.sleep_until(
+                shield,
+                PollFlags::IN,
+                time_left(shield, deadline, 0, &mut None)?,
+            );
         }
     }
 }

@@ -15,7 +15,7 @@ use rustix::process::{Flock, FlockType, fcntl_getlk};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::sys::borrow;
 use crate::sys::shared::SharedCounter;
-use crate::sys::sleep::{events_of, glance, watch};
+use crate::sys::sleep::glance_at;
 use crate::wait::settle::settle;
 
 /// A child that is going to close the socket, or to `exec`, has this long after the fork to do so.
@@ -76,6 +76,5 @@ fn is_held(fd: RawFd) -> bool {
 }
 
 fn was_used(fd: RawFd) -> bool {
-    let mut fds = [watch(fd, PollFlags::RDHUP)];
-    glance(&mut fds).is_ok() && events_of(&fds[0]).contains(PollFlags::RDHUP)
+    glance_at(fd, PollFlags::RDHUP).contains(PollFlags::RDHUP)
 }

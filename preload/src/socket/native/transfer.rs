@@ -41,19 +41,22 @@ impl Native {
         }
     }
 
+    pub(in crate::socket) fn pull(&mut self, request: &mut Request<'_>) {
+        self.poll();
+        match &mut self.stage {
+            Stage::Open(link) => _ = copy(&mut *link.stream, -1, 0, request),
+            Stage::Over(rest) => _ = copy(rest, -1, 0, request),
+            _ => {}
+        }
+    }
+
     #[inline]
     fn try_receive(&mut self, request: &mut Request<'_>) -> Attempt {
-        self.poll();
         let before = request.got;
-        let is_ended = match &mut self.stage {
-            Stage::Open(link) => {
-                copy(&mut *link.stream, -1, 0, request);
-                self.read_shut || link.stream.inbound().is_shut()
-            }
-            Stage::Over(rest) => {
-                copy(rest, -1, 0, request);
-                true
-            }
+        self.pull(request);
+        let is_ended = match &self.stage {
+            Stage::Open(link) => self.read_shut || link.stream.inbound().is_shut(),
+            Stage::Over(_) => true,
             Stage::Connecting(_) => false,
             Stage::Exited(thread) => *thread == gettid(),
             Stage::Orphaned => true,
@@ -126,7 +129,7 @@ impl Handle<Socket> {
                     let deadline = deadline.get_or_insert_with(|| state.receive_timeout());
                     let arrivals = state.ring_received();
                     drop(state);
-                    match time_left(&shield, deadline, request.got) {
+                    match time_left(&shield, deadline, request.got, &mut None) {
                         Err(errno) => return partial(request.got, errno),
                         Ok(_) if spin.again() => {}
                         // What a peek has seen keeps the socket readable, so it waits for more to come.
@@ -173,7 +176,7 @@ impl Handle<Socket> {
                 Attempt::Blocked => {
                     let deadline = deadline.get_or_insert_with(|| state.send_timeout());
                     drop(state);
-                    match time_left(shield, deadline, sent) {
+                    match time_left(shield, deadline, sent, &mut None) {
                         Err(errno) => return partial(sent, errno),
                         Ok(_) if spin.again() => {}
                         Ok(timeout) => self.sleep_until(shield, PollFlags::OUT, timeout),

@@ -1,0 +1,64 @@
+//! Record locks on a socket, at offsets that no program uses.
+//!
+//! A holder's lock is its process's own. A mark belongs to the open file, and so outlasts its maker.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+use libc::{F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK};
+use rustix::io::Result;
+
+use crate::sys::records::{is_locked, set_lock};
+
+const HELD: i64 = 1 << 62;
+/// Marks that touched would be merged, which is harmless.
+const BARRED: i64 = HELD + 1;
+const BEQUEATHED: i64 = HELD + 2;
+/// One for each process id.
+const REGISTERED: Range<i64> = HELD + 3..HELD + (1 << 32);
+
+#[derive(Clone, Copy)]
+pub enum Mark {
+    Barred,
+    Bequeathed,
+    RegisteredBy(i32),
+}
+
+impl Mark {
+    fn place(self) -> Range<i64> {
+        let start = match self {
+            Self::Barred => BARRED,
+            Self::Bequeathed => BEQUEATHED,
+            Self::RegisteredBy(process) => REGISTERED.start + i64::from(process),
+        };
+        start..start + 1
+    }
+}
+
+pub fn hold(fd: RawFd) -> Result<()> {
+    set_lock(fd, F_SETLK, F_RDLCK, HELD..HELD + 1)
+}
+
+/// Whether another process shows itself as a holder.
+pub fn is_held(fd: RawFd) -> bool {
+    is_locked(fd, HELD..HELD + 1)
+}
+
+pub fn mark(fd: RawFd, mark: Mark) {
+    // Where locks do not work, every question about them is answered with yes.
+    let _ = set_lock(fd, F_OFD_SETLK, F_RDLCK, mark.place());
+}
+
+pub fn has(fd: RawFd, mark: Mark) -> bool {
+    is_locked(fd, mark.place())
+}
+
+pub fn has_others_registration(fd: RawFd, process: i32) -> bool {
+    let own = Mark::RegisteredBy(process).place();
+    is_locked(fd, REGISTERED.start..own.start) || is_locked(fd, own.end..REGISTERED.end)
+}
+
+pub fn clear_marks(fd: RawFd) {
+    // A mark that stays costs only a needless check.
+    let _ = set_lock(fd, F_OFD_SETLK, F_UNLCK, BARRED..REGISTERED.end);
+}

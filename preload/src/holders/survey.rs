@@ -1,0 +1,137 @@
+//! Looks through `/proc` for the sockets that recently started programs hold.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::io::{Errno, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::family;
+use crate::process::this_process;
+use crate::runtime::clock::{self, Nanos};
+use crate::runtime::lock::Lock;
+use crate::sys::{inode, proc};
+
+/// The unit of a process's start time.
+const TICKS_PER_SECOND: u64 = 100;
+/// A `vfork` child started some time before its `exec` shows it to us.
+const SLACK: u64 = 10 * TICKS_PER_SECOND;
+/// The pause after a survey, as a multiple of what it took. It doubles while nothing changes.
+const SHORTEST_PAUSE: Nanos = 16;
+const LONGEST_PAUSE: Nanos = 256;
+
+/// A time since boot.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Start(u64);
+
+impl Start {
+    pub fn lately() -> Self {
+        let seconds = clock_gettime(ClockId::Boottime).tv_sec as u64;
+        Self((seconds * TICKS_PER_SECOND).saturating_sub(SLACK))
+    }
+}
+
+/// Calls that are starting a child, which a survey might not find yet. A forked child has none.
+static SPAWNS: AtomicU32 = AtomicU32::new(0);
+
+/// Lasts for a call that starts a child.
+pub struct Spawn(());
+
+impl Spawn {
+    pub fn begin() -> Self {
+        SPAWNS.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for Spawn {
+    fn drop(&mut self) {
+        family::note_change();
+        let _ = SPAWNS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+}
+
+pub fn forget_spawns() {
+    SPAWNS.store(0, SeqCst);
+}
+
+/// One serves all of a process's connections.
+struct Survey {
+    since: Start,
+    surveyor: i32,
+    changes: u64,
+    /// Sorted. `None` if a process that may be a descendant could not be looked into.
+    inodes: Option<Vec<u64>>,
+    pause: Nanos,
+    next: Nanos,
+}
+
+/// Taken only under a socket's lock, so a fork finds it free.
+static LAST: Lock<Option<Survey>> = Lock::new(None);
+
+impl Survey {
+    fn take(since: Start, last: Option<&Self>) -> Self {
+        let (start, changes) = (clock::now(), family::changes());
+        let inodes = held_sockets(since).ok();
+        let pause = last
+            .filter(|last| last.changes == changes)
+            .map_or(SHORTEST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+        let end = clock::now();
+        Self {
+            since,
+            surveyor: this_process(),
+            changes,
+            inodes,
+            pause,
+            next: end + (end - start) * pause,
+        }
+    }
+
+    fn rules_out(&self, socket: u64, since: Start) -> bool {
+        let lacks = |inodes: &Vec<u64>| inodes.binary_search(&socket).is_err();
+        (self.surveyor, self.changes) == (this_process(), family::changes())
+            && self.since <= since
+            && self.inodes.as_ref().is_some_and(lacks)
+    }
+}
+
+/// False only if no other process that started after `since` holds the socket.
+pub fn may_be_held(fd: RawFd, since: Start) -> bool {
+    let Some(socket) = inode(fd).filter(|_| SPAWNS.load(SeqCst) == 0) else {
+        return true;
+    };
+    let mut last = LAST.lock();
+    let is_due = |last: &Survey| !last.rules_out(socket, since) && clock::now() >= last.next;
+    if last.as_ref().is_none_or(is_due) {
+        *last = Some(Survey::take(since, last.as_ref()));
+    }
+    !last
+        .as_ref()
+        .is_some_and(|last| last.rules_out(socket, since))
+}
+
+fn held_sockets(since: Start) -> Result<Vec<u64>> {
+    let own = proc::status("self")?;
+    if own.id != this_process() {
+        // This `/proc` is another namespace's.
+        return Err(Errno::SRCH);
+    }
+    let mut inodes = Vec::new();
+    proc::each_process(|name| {
+        let Some(status) = proc::status(name)
+            .ok()
+            .filter(|status| status.id != own.id && status.start >= since.0 && !status.has_ended)
+        else {
+            return Ok(());
+        };
+        match proc::each_socket_of(name, |_, inode| inodes.push(inode)) {
+            // It is another user's, as a set-user-ID descendant would be.
+            Err(Errno::ACCESS | Errno::PERM) if status.session != own.session => Ok(()),
+            Err(Errno::NOENT | Errno::SRCH) => Ok(()),
+            listed => listed,
+        }
+    })?;
+    inodes.sort_unstable();
+    Ok(inodes)
+}

@@ -1,0 +1,283 @@
+//! One relayed connection: the real socket, the stand-in's far end, and the holders' requests.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
+
+use crate::process;
+use libc::pollfd;
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{Shutdown, shutdown, sockopt};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::flow::{Backlog, End, Flow, Stage};
+use super::ticket::{Desk, Ticket, Wish};
+use crate::holders::{self, family};
+use crate::runtime::clock::{self, Nanos, SECOND};
+use crate::sys::sleep::{events_of, glance, watch};
+use crate::sys::{self, pair, tcp};
+
+/// After a reset, a writer that is not reading learns of it within this time.
+const RESET_DELAY: Nanos = SECOND;
+
+/// Everything that is closed when the connection ends.
+struct Ends {
+    real: End,
+    inner: End,
+    desk: Desk,
+    /// Kept for the holders of the real socket that have yet to take it.
+    stand_in: Option<Descriptor>,
+    /// The process that started the relay, which is such a holder with no lock to show it.
+    awaited: Option<(i32, Descriptor)>,
+}
+
+pub struct Conduit {
+    ends: Option<Ends>,
+    inbound: Flow,
+    outbound: Flow,
+    last_progress: Nanos,
+}
+
+impl Conduit {
+    /// Returns the stand-in too. Nothing happens to the socket until [`Self::prime`].
+    pub fn new(
+        fd: RawFd,
+        addresses: (SocketAddr, SocketAddr),
+    ) -> Result<(Self, Ticket, Descriptor)> {
+        let (stand_in, inner) = pair::connect(addresses)?;
+        tcp::copy_settings(fd, stand_in.as_raw_fd());
+        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
+        if tcp::has_shut_writing(fd) {
+            shutdown(&stand_in, Shutdown::Write)?;
+        }
+        let maker = process::owner();
+        let maker_ending = pidfd_open(
+            Pid::from_raw(maker).ok_or(Errno::SRCH)?,
+            PidfdFlags::empty(),
+        )?;
+        let maker_ending = Descriptor::transient(maker_ending);
+        let end = |socket| End {
+            socket,
+            error: None,
+        };
+        let ends = Ends {
+            real: end(sys::duplicate(fd)?),
+            inner: end(inner),
+            desk,
+            stand_in: Some(sys::duplicate(stand_in.as_raw_fd())?),
+            awaited: Some((maker, maker_ending)),
+        };
+        let conduit = Self {
+            ends: Some(ends),
+            inbound: Flow::default(),
+            outbound: Flow::default(),
+            last_progress: clock::now(),
+        };
+        Ok((conduit, ticket, stand_in))
+    }
+
+    /// Readies both sockets for the relay, and moves all that can be moved at once.
+    pub(super) fn prime(&mut self, backlog: Backlog, buffer: &mut [u8]) {
+        self.inbound = Flow::after(backlog);
+        let Some(Ends { real, inner, .. }) = &self.ends else {
+            return;
+        };
+        for end in [real, inner] {
+            tcp::pass_bytes_promptly(end.socket.as_raw_fd());
+        }
+        // A relay that is killed must not look like the end of the stream.
+        tcp::swap_linger(inner.socket.as_raw_fd(), Some(Duration::ZERO));
+        // A closed stand-in looks half-closed until something is sent to it.
+        let _ = sockopt::set_tcp_keepidle(&inner.socket, Duration::from_secs(70));
+        let _ = sockopt::set_socket_keepalive(&inner.socket, true);
+        for _ in 0..16 {
+            if !self.pump(buffer) {
+                break;
+            }
+        }
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.ends.iter().flat_map(|ends| {
+            [
+                &ends.real.socket,
+                &ends.inner.socket,
+                ends.desk.descriptor(),
+            ]
+            .into_iter()
+            .chain(&ends.stand_in)
+            .chain(ends.awaited.iter().map(|(_, process)| process))
+            .map(AsRawFd::as_raw_fd)
+        })
+    }
+
+    pub(super) fn memory(&self) -> [Range<usize>; 2] {
+        self.inbound.memory()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.ends.is_none()
+    }
+
+    /// Whether it waits for something that no descriptor reports.
+    pub(super) fn needs_time(&self) -> bool {
+        self.ends.as_ref().is_some_and(|ends| {
+            ends.stand_in.is_some() || ends.real.error.or(ends.inner.error).is_some()
+        })
+    }
+
+    pub(super) fn reset(&self) {
+        for end in self.ends.iter().flat_map(|ends| [&ends.real, &ends.inner]) {
+            tcp::reset(end.socket.as_raw_fd());
+        }
+    }
+
+    /// Acts on the events in `watched`, and leaves there what to wait for next.
+    pub(super) fn step(&mut self, watched: &mut [pollfd; 3], is_due: bool, buffer: &mut [u8]) {
+        if !is_due && watched.iter().all(|entry| entry.revents == 0) {
+            return;
+        }
+        self.pump(buffer);
+        if watched[2].revents != 0 {
+            self.answer();
+        }
+        if is_due {
+            self.ends.iter_mut().for_each(Ends::release_stand_in);
+        }
+        self.finish();
+        *watched = match &self.ends {
+            Some(ends) => [
+                interest(&ends.real, &self.inbound, &self.outbound),
+                interest(&ends.inner, &self.outbound, &self.inbound),
+                watch(ends.desk.descriptor().as_raw_fd(), PollFlags::IN),
+            ],
+            None => [watch(-1, PollFlags::empty()); 3],
+        };
+    }
+
+    /// Returns whether any byte moved.
+    fn pump(&mut self, buffer: &mut [u8]) -> bool {
+        let Some(Ends { real, inner, .. }) = &mut self.ends else {
+            return false;
+        };
+        let mut fds = [&*real, &*inner].map(|end| watch(end.socket.as_raw_fd(), PollFlags::PRI));
+        // With two descriptors it needs no memory, and cannot fail.
+        let _ = glance(&mut fds);
+        let [real_events, inner_events] = fds.each_ref().map(events_of);
+        real.note_events(real_events);
+        inner.note_events(inner_events);
+        let before = self.inbound.moved + self.outbound.moved;
+        self.inbound.step(real, inner, real_events, buffer);
+        self.outbound.step(inner, real, inner_events, buffer);
+        let has_moved = self.inbound.moved + self.outbound.moved > before;
+        if has_moved {
+            self.last_progress = clock::now();
+        }
+        has_moved
+    }
+
+    fn answer(&mut self) {
+        let Some(ends) = &mut self.ends else { return };
+        let Some((wish, reply)) = ends.desk.take_request() else {
+            return;
+        };
+        match wish {
+            Wish::StandIn { process } => {
+                if ends
+                    .stand_in
+                    .as_ref()
+                    .is_some_and(|stand_in| reply.give(stand_in))
+                {
+                    ends.awaited.take_if(|(awaited, _)| *awaited == process);
+                }
+            }
+            Wish::RealSocket { read, written } => {
+                ends.release_stand_in();
+                let is_empty = |flow: &Flow, count| {
+                    flow.stage == Stage::Reading && !flow.has_backlog() && flow.moved == count
+                };
+                if ends.stand_in.is_none()
+                    && is_empty(&self.inbound, read)
+                    && is_empty(&self.outbound, written)
+                    && reply.give(&ends.real.socket)
+                {
+                    self.ends = None;
+                }
+            }
+        }
+    }
+
+    /// Closes both sockets once they have nothing more for each other, passing any reset on.
+    fn finish(&mut self) {
+        let Some(ends) = &self.ends else { return };
+        let is_drained = [self.inbound.stage, self.outbound.stage] == [Stage::Over; 2];
+        let survivor = match (ends.real.error, ends.inner.error) {
+            (None, None) if is_drained && ends.stand_in.is_none() => {
+                tcp::swap_linger(ends.inner.socket.as_raw_fd(), None);
+                return self.ends = None;
+            }
+            (None, None) => return,
+            (Some(_), None) => Some(ends.inner.socket.as_raw_fd()),
+            (None, Some(_)) => Some(ends.real.socket.as_raw_fd()),
+            (Some(_), Some(_)) => None,
+        };
+        // A reset would overtake the bytes that are still on their way.
+        let may_reset = survivor.is_none_or(|fd| {
+            is_drained && tcp::unacknowledged(fd) == 0
+                || tcp::queued(fd) > 0 && clock::now() - self.last_progress > RESET_DELAY
+        });
+        if may_reset {
+            self.reset();
+            self.ends.take_if(|ends| ends.stand_in.is_none());
+        }
+    }
+}
+
+impl End {
+    fn note_events(&mut self, events: PollFlags) {
+        if events.contains(PollFlags::ERR)
+            && let Ok(Err(errno)) = sockopt::socket_error(&self.socket)
+        {
+            self.error.get_or_insert(errno);
+        }
+    }
+}
+
+impl Ends {
+    fn release_stand_in(&mut self) {
+        self.awaited.take_if(|(_, process)| {
+            sys::sleep::glance_at(process.as_raw_fd(), PollFlags::IN).contains(PollFlags::IN)
+        });
+        let is_unclaimed = || !holders::is_held(self.real.socket.as_raw_fd());
+        if self.stand_in.is_some()
+            && self.awaited.is_none()
+            && family::while_settled(is_unclaimed) == Some(true)
+        {
+            self.stand_in = None;
+        }
+    }
+}
+
+/// What to wait for on the end that `reading` takes from and `writing` gives to.
+fn interest(end: &End, reading: &Flow, writing: &Flow) -> pollfd {
+    let mut events = PollFlags::empty();
+    if reading.stage == Stage::Reading {
+        events |= PollFlags::IN | PollFlags::PRI;
+    }
+    if writing.stage == Stage::Writing {
+        events |= PollFlags::OUT;
+    }
+    // A hang-up is reported unasked, and for ever.
+    let is_watched = !events.is_empty() || writing.stage != Stage::Over;
+    watch(
+        if is_watched {
+            end.socket.as_raw_fd()
+        } else {
+            -1
+        },
+        events,
+    )
+}

@@ -1,0 +1,167 @@
+//! Starts a process that the program does not notice, and that keeps nothing of the program's.
+//!
+//! It runs no `exec`, since there may be nothing to run. A first child, which raises no `SIGCHLD`
+//! and which `wait` does not see, forks it and ends.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::{mem, ptr};
+
+use libc::c_int;
+use rustix::io::{Errno, Result};
+use rustix::mm::{Advice, madvise, munmap};
+use rustix::process::{Resource, getrlimit};
+
+use super::span;
+use crate::runtime::local::local;
+use crate::runtime::real;
+use crate::sys::{errno, proc};
+
+const STACK: usize = 256 << 10;
+/// Reaches over libc's thread block from our own, and over any library's zeroed statics.
+const MARGIN: usize = 1 << 20;
+
+/// What the new process goes on using.
+pub struct Kept {
+    pub descriptors: Vec<RawFd>,
+    pub memory: Vec<Range<usize>>,
+    pub shared_page: usize,
+}
+
+struct Launch<'a> {
+    kept: Kept,
+    work: &'a mut dyn FnMut(),
+    result: Result<()>,
+}
+
+/// `work` runs with every signal blocked. It must not allocate, or take any lock.
+pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
+    let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
+    let stack = stack.spare_capacity_mut();
+    let (thread, frame) = (ptr::from_ref(local()).addr(), (&raw const kept).addr());
+    kept.memory.reserve(4);
+    kept.memory
+        .extend([thread, frame].map(|address| address.saturating_sub(MARGIN)..address + MARGIN));
+    kept.memory.push(span(stack));
+    kept.memory
+        .push(span(&kept.memory).start..span(&kept.memory).end + size_of::<Range<usize>>());
+    kept.memory.sort_unstable_by_key(|range| range.start);
+    kept.descriptors.sort_unstable();
+    let mut launch = Launch {
+        kept,
+        work,
+        result: Err(Errno::CHILD),
+    };
+    let (top, flags) = (
+        stack.as_mut_ptr_range().end.cast(),
+        libc::CLONE_VM | libc::CLONE_VFORK,
+    );
+    // SAFETY: this thread is suspended while the child uses its memory, and the stack is the child's own.
+    unsafe {
+        let (mut all, mut before, null) = (mem::zeroed(), mem::zeroed(), ptr::null_mut());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let argument = (&raw mut launch).cast();
+        let child = errno::from_c(real::clone(
+            Some(start),
+            top,
+            flags,
+            argument,
+            null,
+            null.cast(),
+            null,
+        ));
+        if let Ok(child) = child {
+            real::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE as usize, 0, 0, 0);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        child.and(launch.result)
+    }
+}
+
+unsafe extern "C" fn start(launch: *mut c_void) -> c_int {
+    // SAFETY: `run` passed its own local, and waits.
+    let launch = unsafe { &mut *launch.cast::<Launch<'_>>() };
+    close_all_but(&launch.kept.descriptors);
+    // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
+    let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
+    let _ = rustix::thread::set_name(c"rsocket-relay");
+    // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
+    match errno::from_c(unsafe {
+        real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0)
+    }) {
+        Ok(0) => {
+            shed_memory(&launch.kept);
+            (launch.work)();
+        }
+        forked => launch.result = forked.map(drop),
+    }
+    0
+}
+
+fn close_all_but(kept: &[RawFd]) {
+    let mut first = 0;
+    for end in kept.iter().copied().chain([RawFd::MAX]) {
+        // SAFETY: this process has its own table, and nothing in it uses these numbers again.
+        unsafe {
+            if first < end
+                && real::syscall(
+                    libc::SYS_close_range,
+                    first as usize,
+                    end as usize - 1,
+                    0,
+                    0,
+                    0,
+                    0,
+                ) != 0
+            {
+                let limit = getrlimit(Resource::Nofile)
+                    .maximum
+                    .unwrap_or(u64::MAX)
+                    .min(1 << 20);
+                for fd in first..end.min(limit as RawFd) {
+                    real::syscall(libc::SYS_close, fd as usize, 0, 0, 0, 0, 0);
+                }
+            }
+        }
+        first = end.saturating_add(1);
+    }
+}
+
+/// A copy of a large server's heap would otherwise last as long as the connection.
+fn shed_memory(kept: &Kept) {
+    let page = rustix::param::page_size();
+    let discard = |start: usize, end: usize| {
+        let (start, end) = (start.next_multiple_of(page), end / page * page);
+        if start < end {
+            // SAFETY: nothing that this process still uses is there.
+            let _ = unsafe { madvise(start as *mut c_void, end - start, Advice::LinuxDontNeed) };
+        }
+    };
+    let mut end_of_file = 0;
+    // With no `/proc`, the copy stays.
+    let _ = proc::each_mapping(
+        |proc::Mapping {
+             mut start,
+             end,
+             is_shared,
+             is_anonymous,
+         }| {
+            if is_shared && start != kept.shared_page {
+                // SAFETY: as above.
+                let _ = unsafe { munmap(start as *mut c_void, end - start) };
+            } else if !is_anonymous {
+                end_of_file = end;
+            } else if !is_shared {
+                start += if start == end_of_file { MARGIN } else { 0 };
+                for spared in kept.memory.iter().filter(|spared| spared.start < end) {
+                    discard(start, spared.start);
+                    start = start.max(spared.end);
+                }
+                discard(start, end);
+            }
+        },
+    );
+}

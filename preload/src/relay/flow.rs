@@ -1,0 +1,173 @@
+//! One direction of a relayed connection.
+//!
+//! Bytes are peeked at, and taken only once they have been sent, so the relay never holds any.
+
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use rsocket::protocol::Piece;
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
+
+use super::span;
+use crate::sys::tcp;
+
+/// What comes before the rest of a socket's TCP stream.
+#[derive(Default)]
+pub struct Backlog {
+    pub ring_bytes: Vec<u8>,
+    /// In order. The last is on the ring.
+    pub pieces: Vec<Piece>,
+}
+
+pub struct End {
+    pub socket: Descriptor,
+    /// Why it takes no more bytes.
+    pub error: Option<Errno>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Stage {
+    #[default]
+    Reading,
+    /// The far end is full.
+    Writing,
+    Over,
+}
+
+#[derive(Default)]
+pub struct Flow {
+    backlog: Backlog,
+    /// How far into the backlog's pieces, and into its bytes, it has come.
+    piece: usize,
+    taken: usize,
+    pub moved: u64,
+    pub stage: Stage,
+}
+
+impl Flow {
+    pub fn after(backlog: Backlog) -> Self {
+        Self {
+            backlog,
+            ..Self::default()
+        }
+    }
+
+    pub fn memory(&self) -> [Range<usize>; 2] {
+        [span(&self.backlog.ring_bytes), span(&self.backlog.pieces)]
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        self.piece < self.backlog.pieces.len()
+    }
+
+    /// Moves what it can without waiting. `events` are those of `from`.
+    pub fn step(&mut self, from: &mut End, to: &mut End, events: PollFlags, buffer: &mut [u8]) {
+        if to.error.is_some() {
+            self.stage = Stage::Over;
+        }
+        while self.stage != Stage::Over {
+            self.stage = Stage::Reading;
+            let piece = self.backlog.pieces.get(self.piece).copied();
+            let moved = match piece.unwrap_or(Piece::Tcp(usize::MAX)) {
+                Piece::Ring(len) => {
+                    let sent = put(
+                        to,
+                        &self.backlog.ring_bytes[self.taken..][..len],
+                        SendFlags::empty(),
+                    );
+                    sent.inspect(|sent| self.taken += sent)
+                }
+                Piece::Tcp(len) => {
+                    let len = len.min(buffer.len());
+                    self.forward(
+                        from,
+                        to,
+                        events.contains(PollFlags::PRI),
+                        &mut buffer[..len],
+                    )
+                }
+            };
+            match moved {
+                Ok(0) => return,
+                Ok(len) => self.advance(len),
+                Err(Errno::AGAIN) => return self.stage = Stage::Writing,
+                Err(_) => self.stage = Stage::Over,
+            }
+            // The next read could pass an urgent byte that `events` does not know of.
+            if piece.is_none() {
+                return;
+            }
+        }
+    }
+
+    fn advance(&mut self, len: usize) {
+        self.moved += len as u64;
+        if let Some(Piece::Ring(left) | Piece::Tcp(left)) = self.backlog.pieces.get_mut(self.piece)
+        {
+            *left -= len;
+            self.piece += usize::from(*left == 0);
+        }
+    }
+
+    /// Returns how much it moved, or why `to` took nothing.
+    fn forward(
+        &mut self,
+        from: &mut End,
+        to: &mut End,
+        has_urgent: bool,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
+        let peek = RecvFlags::DONTWAIT | RecvFlags::PEEK;
+        if has_urgent
+            && tcp::is_at_urgent_mark(from.socket.as_raw_fd())
+            && let Ok((1, _)) = recv(&from.socket, &mut buffer[..1], peek | RecvFlags::OOB)
+        {
+            put(to, &buffer[..1], SendFlags::OOB)?;
+            let _ = recv(
+                &from.socket,
+                &mut buffer[..1],
+                RecvFlags::DONTWAIT | RecvFlags::OOB,
+            );
+            return Ok(1);
+        }
+        match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
+            Ok(len @ 1..) => {
+                let sent = put(to, &buffer[..len], SendFlags::empty())?;
+                // It drops the bytes that were peeked at, which are still there.
+                let _ = recv(
+                    &from.socket,
+                    &mut buffer[..sent],
+                    RecvFlags::DONTWAIT | RecvFlags::TRUNC,
+                );
+                return Ok(sent);
+            }
+            Err(Errno::AGAIN) => return Ok(0),
+            Err(errno) => from.error = Some(errno),
+            // Ring bytes that follow missing TCP bytes can never be delivered.
+            Ok(0) if self.has_backlog() => from.error = Some(Errno::CONNRESET),
+            // `EPIPE` is what a reset gives once the end of file has come.
+            Ok(0) if from.error.is_none_or(|errno| errno == Errno::PIPE) => {
+                _ = shutdown(&to.socket, Shutdown::Write);
+            }
+            Ok(0) => {}
+        }
+        self.stage = Stage::Over;
+        Ok(0)
+    }
+}
+
+fn put(to: &mut End, bytes: &[u8], flags: SendFlags) -> Result<usize> {
+    send(
+        &to.socket,
+        bytes,
+        flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+    )
+    .inspect_err(|&errno| {
+        if errno != Errno::AGAIN {
+            to.error = Some(errno);
+        }
+    })
+}

@@ -1,0 +1,102 @@
+//! Delivers unread ring bytes to a reader that the hooks cannot follow.
+//!
+//! That reader gets a *stand-in*, one end of a new local connection. A detached process writes the
+//! unread bytes to the other end, and then passes both directions on. It needs nothing of the peer.
+
+mod conduit;
+mod detach;
+mod flow;
+mod ticket;
+
+pub use conduit::Conduit;
+pub use flow::Backlog;
+use libc::pollfd;
+use rustix::event::PollFlags;
+pub use ticket::Ticket;
+
+use crate::holders::family;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::runtime::log::{Level, log};
+use crate::sys::sleep::{doze, watch};
+
+/// Each connection costs its maker several descriptors until the relay starts.
+const MOST_CONDUITS: usize = 32;
+const BUFFER: usize = 256 << 10;
+/// A conduit that waits for something that no descriptor reports looks again within this time.
+const LONGEST_PAUSE: Nanos = 32 * MILLISECOND;
+
+/// The connections that one process will relay. It starts when this is dropped.
+///
+/// No thread may fork meanwhile, or the child would keep their descriptors open.
+#[derive(Default)]
+pub struct Relay {
+    conduits: Vec<Conduit>,
+    buffer: Vec<u8>,
+}
+
+impl Relay {
+    /// What fits in the stand-in is there to be read as soon as this returns.
+    pub fn add(&mut self, mut conduit: Conduit, backlog: Backlog) {
+        if self.conduits.len() == MOST_CONDUITS {
+            *self = Self::default();
+        }
+        self.buffer.resize(BUFFER, 0);
+        conduit.prime(backlog, &mut self.buffer);
+        self.conduits.push(conduit);
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        let Self { conduits, buffer } = self;
+        if conduits.is_empty() {
+            return;
+        }
+        let mut watched = vec![[watch(-1, PollFlags::empty()); 3]; conduits.len()];
+        let kept = detach::Kept {
+            descriptors: conduits.iter().flat_map(Conduit::descriptors).collect(),
+            memory: (conduits.iter().flat_map(Conduit::memory))
+                .chain([span(conduits), span(buffer), span(&watched)])
+                .collect(),
+            shared_page: family::address(),
+        };
+        if let Err(errno) = detach::run(kept, &mut || serve(conduits, buffer, &mut watched)) {
+            let count = conduits.len();
+            log(
+                Level::Error,
+                format_args!(
+                    "{count} connections with unread bytes were reset, because no relay can be started: {errno}"
+                ),
+            );
+            conduits.iter().for_each(Conduit::reset);
+        }
+    }
+}
+
+fn span<T>(items: &[T]) -> std::ops::Range<usize> {
+    let range = items.as_ptr_range();
+    range.start.addr()..range.end.addr()
+}
+
+/// The relay's whole life. It has no heap.
+fn serve(conduits: &mut [Conduit], buffer: &mut [u8], watched: &mut [[pollfd; 3]]) {
+    let (mut pause, mut due) = (MILLISECOND, 0);
+    loop {
+        let is_due = clock::now() >= due;
+        if is_due {
+            due = clock::now() + pause;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+        for (conduit, watched) in conduits.iter_mut().zip(&mut *watched) {
+            conduit.step(watched, is_due, buffer);
+        }
+        if conduits.iter().all(Conduit::is_over) {
+            return;
+        }
+        let needs_time = conduits.iter().any(Conduit::needs_time);
+        doze(
+            watched.as_flattened_mut(),
+            needs_time.then(|| due.saturating_sub(clock::now())),
+        );
+    }
+}

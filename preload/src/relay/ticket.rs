@@ -1,0 +1,210 @@
+//! How a holder of a relayed connection asks the relay for a socket.
+//!
+//! A request is one datagram, with a secret and a socket to answer on, so that a stranger can
+//! neither get the connection nor make the relay wait.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::rand::{GetRandomFlags, getrandom};
+use zerocopy::IntoBytes;
+
+use crate::sys::inode;
+use crate::sys::sleep::glance_at;
+use crate::wait::settle::settle;
+
+/// Only a process that shares the maker's memory, or inherited it, has one. So it needs no version.
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    name: u64,
+    secret: [u64; 2],
+    /// The inodes of the two sockets. Anybody can take the name of a relay that has gone.
+    real: u64,
+    stand_in: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Wish {
+    StandIn {
+        process: i32,
+    },
+    /// Granted only if no byte is between the two sockets, which the stand-in's counts show.
+    RealSocket {
+        read: u64,
+        written: u64,
+    },
+}
+
+/// The secret, the kind of wish, and its numbers.
+type Request = [u64; 5];
+
+/// Where the relay takes requests.
+pub struct Desk {
+    socket: Descriptor,
+    secret: [u64; 2],
+}
+
+pub struct Reply(Descriptor);
+
+fn datagram_socket() -> Result<Descriptor> {
+    net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::DGRAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )
+    .map(Descriptor::transient)
+}
+
+impl Desk {
+    pub fn open(real: RawFd, stand_in: RawFd) -> Result<(Self, Ticket)> {
+        let mut random = [0u64; 3];
+        getrandom(random.as_mut_bytes(), GetRandomFlags::empty())?;
+        let [name, secret @ ..] = random;
+        let (real, stand_in) = inode(real).zip(inode(stand_in)).ok_or(Errno::BADF)?;
+        let ticket = Ticket {
+            name,
+            secret,
+            real,
+            stand_in,
+        };
+        let socket = datagram_socket()?;
+        net::bind(&socket, &ticket.address()?)?;
+        Ok((Self { socket, secret }, ticket))
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.socket
+    }
+
+    pub fn take_request(&self) -> Option<(Wish, Reply)> {
+        let mut request = Request::default();
+        let reply = Reply(take(&self.socket, request.as_mut_bytes()).ok()??);
+        let [first, second, kind, read, written] = request;
+        let wish = match kind {
+            0 => Wish::StandIn {
+                process: read as i32,
+            },
+            _ => Wish::RealSocket { read, written },
+        };
+        ((first ^ self.secret[0]) | (second ^ self.secret[1]) == 0).then_some((wish, reply))
+    }
+}
+
+impl Reply {
+    /// Dropping the reply instead refuses the wish.
+    pub fn give(&self, socket: &Descriptor) -> bool {
+        pass(&self.0, &[0], socket).is_ok()
+    }
+}
+
+impl Ticket {
+    fn address(&self) -> Result<SocketAddrUnix> {
+        SocketAddrUnix::new_abstract_name(format!("rsocket-relay-{:016x}", self.name).as_bytes())
+    }
+
+    pub fn fetch_stand_in(&self) -> Result<Descriptor> {
+        let process = crate::process::this_process() as u64;
+        self.ask([0, process, 0], self.stand_in)?
+            .ok_or(Errno::CONNREFUSED)
+    }
+
+    /// Ends the relaying, if all its bytes have been `read` from the stand-in and `written` passed on.
+    pub fn fetch_real_socket(&self, read: u64, written: u64) -> Result<Option<Descriptor>> {
+        self.ask([1, read, written], self.real)
+    }
+
+    fn ask(&self, wish: [u64; 3], expected: u64) -> Result<Option<Descriptor>> {
+        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+        let (ours, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
+        let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
+        let request: Request = [self.secret[0], self.secret[1], wish[0], wish[1], wish[2]];
+        let desk = datagram_socket()?;
+        net::connect(&desk, &self.address()?)?;
+        let mut passed = Err(Errno::AGAIN);
+        settle(|| {
+            passed = pass(&desk, request.as_bytes(), &theirs);
+            passed != Err(Errno::AGAIN)
+        });
+        passed?;
+        // That also leaves a number free for the answer.
+        drop((desk, theirs));
+        settle(|| !glance_at(ours.as_raw_fd(), PollFlags::IN).is_empty());
+        // From here on a late answer fails, and the relay keeps what it has.
+        net::shutdown(&ours, Shutdown::Both)?;
+        Ok(take(&ours, &mut [0])?.filter(|socket| inode(socket.as_raw_fd()) == Some(expected)))
+    }
+}
+
+fn pass(through: &Descriptor, bytes: &[u8], passed: &Descriptor) -> Result<()> {
+    let (mut space, passed) = (
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        [passed.as_fd()],
+    );
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&passed));
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    net::sendmsg(through, &[IoSlice::new(bytes)], &mut control, flags).map(drop)
+}
+
+/// The first descriptor that comes with the next message.
+fn take(through: &Descriptor, bytes: &mut [u8]) -> Result<Option<Descriptor>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    net::recvmsg(through, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let mut first = None;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(passed) = message {
+            passed
+                .map(Descriptor::transient)
+                .for_each(|fd| _ = first.get_or_insert(fd));
+        }
+    }
+    Ok(first)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_secret_gets_an_answer_and_only_the_right_socket_is_taken() {
+        let [real, stand_in] = [(); 2].map(|()| datagram_socket().unwrap());
+        let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd()).unwrap();
+        let fetch = |ticket: Ticket, answer: &Descriptor| {
+            std::thread::scope(|scope| {
+                let asker = scope.spawn(move || ticket.fetch_stand_in());
+                assert!(settle(|| !glance_at(
+                    desk.socket.as_raw_fd(),
+                    PollFlags::IN
+                )
+                .is_empty()));
+                let was_answered = desk
+                    .take_request()
+                    .is_some_and(|(_, reply)| reply.give(answer));
+                (was_answered, asker.join().unwrap().is_ok())
+            })
+        };
+        assert_eq!(fetch(ticket, &stand_in), (true, true));
+        assert_eq!(fetch(ticket, &real), (true, false));
+        assert_eq!(
+            fetch(
+                Ticket {
+                    secret: [1, 2],
+                    ..ticket
+                },
+                &stand_in
+            ),
+            (false, false)
+        );
+    }
+}

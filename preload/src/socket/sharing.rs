@@ -1,0 +1,135 @@
+//! A socket that other processes may hold: it is on TCP until this one is the last.
+
+use std::sync::Arc;
+
+use super::{Fork, Path, Socket, State};
+use crate::descriptors::Handle;
+use crate::holders::family::{self, Gap};
+use crate::holders::{self, Sharing};
+use crate::reason::Reason;
+use crate::sys::{errno, tcp};
+use crate::{epoll, process};
+
+/// Lasts while one of a shared socket's several numbers is closed, which drops the process's lock.
+pub struct Closing(Handle<Socket>, Gap);
+
+impl Closing {
+    pub fn new(socket: &Handle<Socket>, state: &State) -> Option<Self> {
+        (state.shared.is_some() && !state.fds.is_empty()).then(|| Self(socket.clone(), Gap::open()))
+    }
+}
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        errno::kept(|| self.0.lock().show_again());
+        self.1.close();
+    }
+}
+
+impl State {
+    /// Call this before another process can get the socket.
+    pub(super) fn share(&mut self) {
+        // Every holder inherits a final reason, so none will ask about the others.
+        if self.shared.is_none() && self.reason.is_final() && self.unread() == 0 {
+            return;
+        }
+        // Whoever is left in the end has yet to be seen reading.
+        self.evidence.has_read = false;
+        let fd = self.fd();
+        let sharing = self.shared.get_or_insert_with(Sharing::new);
+        let shown = family::found().map_err(Reason::NoLocks).and_then(|()| {
+            // A `vfork` child's lock would be its own.
+            if process::is_guest() {
+                Ok(())
+            } else {
+                sharing.show(fd)
+            }
+        });
+        shown.unwrap_or_else(|reason| self.explain(reason));
+    }
+
+    pub(super) fn show_again(&mut self) {
+        let fd = self.fd();
+        if let Some(Err(reason)) = self.shared.as_mut().map(|sharing| sharing.show_again(fd)) {
+            self.explain(reason);
+        }
+    }
+
+    /// Tells the other holders of a reason that they could not learn otherwise.
+    pub(super) fn warn_holders(&self, reason: &Reason) {
+        if self.shared.is_some() && reason.outlasts_holder() && process::owns_memory() {
+            holders::bar(self.fd());
+        }
+    }
+
+    /// The program is changing the socket's registration in a set that another process may have.
+    pub fn note_shared_registration(&mut self) {
+        if self.shared.is_some() {
+            holders::note_registration(self.fd());
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared.is_some() || self.stand_in.is_some()
+    }
+
+    pub(super) fn is_last_holder(&self) -> bool {
+        let fd = self.fd();
+        self.shared
+            .as_ref()
+            .is_none_or(|sharing| sharing.check_alone(fd).is_ok())
+    }
+
+    /// Fails, with the reason, until this process alone has the real socket.
+    pub(super) fn regain(&mut self) -> Result<(), Reason> {
+        let fd = self.fd();
+        if let Some(sharing) = &self.shared {
+            sharing.check_alone(fd)?;
+        }
+        if self.stand_in.is_some() {
+            self.leave_stand_in()?;
+            return self.regain();
+        }
+        let Some(sharing) = self.shared.take() else {
+            return Ok(());
+        };
+        if sharing.end(fd) && !epoll::reconcile_after_fork(&mut self.watches, &self.fds) {
+            return Err(Reason::Feature(
+                "an epoll registration that another process has changed",
+            ));
+        }
+        (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
+        self.write_shut |= tcp::has_shut_writing(fd);
+        Ok(())
+    }
+
+    /// Returns whether the child must show itself as a holder.
+    pub fn prepare_to_fork(&mut self) -> bool {
+        if let Path::Native(_) = self.path {
+            return false;
+        }
+        self.hand_back(Reason::Forked);
+        self.share();
+        if let Path::Draining(leftover) = &mut self.path {
+            self.may_move = true;
+            if leftover.share().is_err() {
+                self.abandon("the process has no memory left to share them with its child");
+            }
+        }
+        self.shared.is_some()
+    }
+
+    pub fn expect_child(&mut self, fork: &Arc<Fork>) {
+        self.with_native(|native| native.expect_child(fork));
+    }
+
+    /// In a forked child, lets go of what only the parent and its threads can use.
+    pub fn leave_parent(&mut self) {
+        (self.kernel_readers, self.kernel_writers, self.holds) = (0, 0, 0);
+        self.buried.clear();
+        self.show_again();
+        let fd = self.fd();
+        self.with_native(|native| native.leave_parent(fd));
+    }
+}

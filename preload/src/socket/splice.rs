@@ -1,0 +1,163 @@
+//! `splice` between a socket and a pipe. A byte leaves one only when the other will take it.
+
+use std::os::fd::RawFd;
+
+use libc::{SPLICE_F_NONBLOCK, c_uint};
+use rsocket::protocol::Gather;
+use rustix::event::PollFlags;
+use rustix::fs::FileType;
+use rustix::io::{Errno, Result};
+
+use super::blocking::{partial, time_left};
+use super::receive::Request;
+use super::transfer::{BUFFER, is_a};
+use super::{Scatter, Socket, State};
+use crate::descriptors::Handle;
+use crate::runtime::clock::Deadline;
+use crate::runtime::signals::Shield;
+use crate::sys::sleep::{glance_at, sleep, watch};
+use crate::sys::{self, pipe};
+
+impl Handle<Socket> {
+    /// Moves up to `len` bytes into `pipe`. `kernel` makes the program's own call.
+    pub fn splice_to(
+        &self,
+        pipe: RawFd,
+        len: usize,
+        flags: c_uint,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        loop {
+            let mut state = self.lock();
+            state.evidence.has_read = true;
+            state.advance(self);
+            if !state.reads_ring() {
+                return self.receive_in_kernel(state, false, kernel);
+            }
+            if len == 0 || !is_a(FileType::Fifo, pipe) {
+                drop(state);
+                return kernel();
+            }
+            let (mut buffer, mut moved) = (vec![0; len.min(BUFFER)], 0);
+            while moved < len {
+                let space = &mut buffer[..BUFFER.min(len - moved)];
+                let mut peek = Request::new(Scatter::new(space), libc::MSG_PEEK);
+                state.read_now(&mut peek);
+                let (found, wanted) = (peek.got, space.len());
+                let written = match pipe::write_now(pipe, &space[..found]) {
+                    Err(Errno::AGAIN) => break,
+                    Err(errno) => return partial(moved, errno),
+                    Ok(written) => written,
+                };
+                state.read_now(&mut Request::new(Scatter::new(&mut space[..written]), 0));
+                moved += written;
+                if written < wanted {
+                    break;
+                }
+            }
+            if moved > 0 {
+                return Ok(moved);
+            }
+            drop(state);
+            // As in the kernel, the pipe is waited for first, and only it obeys the flag.
+            let events = glance_at(pipe, PollFlags::OUT);
+            if events.contains(PollFlags::ERR)
+                || !events.contains(PollFlags::OUT) && !pipe::is_writer(pipe)
+            {
+                return kernel();
+            } else if events.is_empty() {
+                wait_for_pipe(pipe, PollFlags::OUT, flags)?;
+            } else if self.peek_at_next(0)? == 0 {
+                return Ok(0);
+            }
+        }
+    }
+
+    /// Moves up to `len` bytes out of `pipe`. `kernel` makes the program's own call.
+    pub fn splice_from(
+        &self,
+        pipe: RawFd,
+        len: usize,
+        flags: c_uint,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        if self.is_native {
+            return Err(Errno::INVAL);
+        }
+        let (mut buffer, mut sent) = (Vec::new(), 0);
+        loop {
+            let mut state = self.lock();
+            state.advance(self);
+            state.consult_if_due();
+            // Bytes cannot be put back in a pipe, so TCP must have room for what the ring may refuse.
+            let trouble = PollFlags::ERR | PollFlags::HUP;
+            if !state.writes_ring()
+                || state.readiness() & (PollFlags::OUT | trouble) != PollFlags::OUT
+            {
+                return if sent > 0 {
+                    Ok(sent)
+                } else {
+                    self.send_in_kernel(state, kernel)
+                };
+            }
+            buffer.resize(BUFFER.min(len - sent), 0);
+            let taken = pipe::read_now(pipe, &mut buffer);
+            let shield = Shield::raise();
+            match taken {
+                Ok(taken @ 1..) => {
+                    drop(state);
+                    let whole = sent + taken;
+                    sent = self.send_whole(&shield, &buffer[..taken], sent)?;
+                    if sent < whole || sent == len || taken < buffer.len() {
+                        return Ok(sent);
+                    }
+                }
+                Ok(0) => return Ok(sent),
+                Err(_) if sent > 0 => return Ok(sent),
+                Err(Errno::AGAIN) => {
+                    drop((state, shield));
+                    wait_for_pipe(pipe, PollFlags::IN, flags)?;
+                }
+                Err(_) => {
+                    drop(shield);
+                    return self.send_in_kernel(state, kernel);
+                }
+            }
+        }
+    }
+
+    /// As [`Self::send_in_steps`], but only a broken connection makes it stop short.
+    fn send_whole(&self, shield: &Shield, mut bytes: &[u8], mut sent: usize) -> Result<usize> {
+        loop {
+            match self.send_in_steps(shield, Gather::new(bytes), libc::MSG_DONTWAIT, sent) {
+                Ok(total) => (bytes, sent) = (&bytes[total - sent..], total),
+                Err(Errno::AGAIN) => {}
+                Err(errno) => return Err(errno),
+            }
+            let trouble = PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL;
+            if bytes.is_empty() || self.lock().consult().intersects(trouble) {
+                return partial(sent, Errno::PIPE);
+            }
+            self.sleep(shield, PollFlags::OUT, None, |_| false);
+        }
+    }
+}
+
+impl State {
+    /// Copies what there is, and leaves any ending or error to the next read.
+    fn read_now(&mut self, request: &mut Request<'_>) {
+        if self.with_native(|native| native.pull(request)).is_none() {
+            self.pull(request);
+        }
+    }
+}
+
+fn wait_for_pipe(pipe: RawFd, interest: PollFlags, flags: c_uint) -> Result<()> {
+    if flags & SPLICE_F_NONBLOCK != 0 || sys::is_nonblocking(pipe) {
+        return Err(Errno::AGAIN);
+    }
+    let shield = Shield::raise();
+    // The shield shows a signal, and the caller looks at the pipe again.
+    let _ = sleep(&shield, &mut [watch(pipe, interest)], None, None);
+    time_left(&shield, &mut Deadline::Never, 0, &mut None).map(drop)
+}

@@ -1,0 +1,257 @@
+//! Giving a socket to a reader that the hooks cannot follow.
+//!
+//! With ring bytes unread, that reader gets a [stand-in](crate::relay). So must every other holder,
+//! which takes it at its next call. The last one left asks for the real socket back.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
+
+use rsocket_verbs::Descriptor;
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+use super::leftover::Rest;
+use super::search::Search;
+use super::{Path, Socket, State};
+use crate::descriptors::{self, Handle, tags};
+use crate::epoll::Watch;
+use crate::holders::family::Gap;
+use crate::process;
+use crate::reason::Reason;
+use crate::relay::{Conduit, Relay, Ticket};
+use crate::runtime::log::Level;
+use crate::sys::{self, tcp};
+
+/// How a new program comes by the socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Heir {
+    /// The caller is about to become it.
+    Exec,
+    Child,
+}
+
+/// Hands back sockets that a new program will inherit under these numbers.
+pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
+    if sockets.is_empty() {
+        return;
+    }
+    // A socket that was locked again before its relay had started would wait for that in vain.
+    sockets.sort_unstable_by_key(|(_, socket)| socket.identity());
+    sockets.dedup_by(|(_, one), (_, other)| one == other);
+    let is_exec = heir == Heir::Exec && !process::is_guest();
+    let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
+    for (fd, socket) in &sockets {
+        socket.lock_off_card().bequeath(*fd, is_exec, &mut relay);
+    }
+    drop((relay, no_forks));
+    for (fd, socket) in &sockets {
+        // Taking the lock has put any stand-in in place.
+        socket
+            .lock()
+            .shared
+            .iter()
+            .for_each(|sharing| sharing.bequeath(*fd, is_exec));
+    }
+}
+
+impl State {
+    /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
+    pub fn leave_hooks(&mut self, reason: Reason) {
+        self.hand_back(reason.clone());
+        let handed = self.hand_over(self.fd(), &mut Relay::default());
+        if let Err(errno) = handed {
+            self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
+        }
+        self.follow();
+        self.warn_holders(&reason);
+    }
+
+    fn bequeath(&mut self, fd: RawFd, is_exec: bool, relay: &mut Relay) {
+        self.hand_back(if is_exec {
+            Reason::Exec
+        } else {
+            Reason::Inherited
+        });
+        if !is_exec && !matches!(self.path, Path::Native(_)) {
+            self.share();
+        }
+        match self.hand_over(fd, relay) {
+            Ok(()) => {}
+            Err(errno) if process::is_guest() || is_exec && self.shared.is_some() => {
+                self.withhold(fd, errno)
+            }
+            Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
+        }
+    }
+
+    /// Gives the new program an unconnected socket, and leaves the bytes to the other holders.
+    fn withhold(&self, fd: RawFd, cause: Errno) {
+        self.log(
+            Level::Error,
+            format_args!("withheld from a new program, which cannot have a stand-in: {cause}"),
+        );
+        match net::socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        ) {
+            Ok(unconnected) => sys::replace(fd, &Descriptor::transient(unconnected)),
+            Err(_) => _ = rustix::io::fcntl_setfd(sys::borrow(fd), rustix::io::FdFlags::CLOEXEC),
+        }
+    }
+
+    /// The caller's numbers for the real socket. A `vfork` child's may differ from the table's.
+    fn real_numbers(&self, also: RawFd) -> Vec<RawFd> {
+        let numbers = self.fds.iter().copied().chain([also]);
+        numbers.filter(|&fd| sys::inode(fd) == self.inode).collect()
+    }
+
+    /// The ticket of a relay that has taken over, with a stand-in that this process has yet to take.
+    fn successor(&mut self) -> Option<Ticket> {
+        match &mut self.path {
+            Path::Draining(leftover) => self.ticket.or(leftover.successor()),
+            _ => self.ticket,
+        }
+    }
+
+    /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
+    /// takes it once the relay has started.
+    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
+        if self.unread() == 0 && self.successor().is_none() {
+            return Ok(());
+        }
+        let numbers = self.real_numbers(fd);
+        let (Some(&real), Some(addresses)) = (numbers.first(), self.addresses) else {
+            return Ok(());
+        };
+        let stand_in = match self.successor() {
+            Some(ticket) if process::is_guest() => ticket.fetch_stand_in()?,
+            Some(_) => return Ok(()),
+            None => {
+                // Closing our copy of the socket drops this process's lock on it.
+                let gap = Gap::open();
+                let started = self.start_relaying(real, addresses, relay);
+                if !process::is_guest() {
+                    self.show_again();
+                }
+                gap.close();
+                match started? {
+                    Some(stand_in) => stand_in,
+                    None => return self.hand_over(fd, relay),
+                }
+            }
+        };
+        if process::is_guest() {
+            numbers
+                .into_iter()
+                .for_each(|fd| sys::replace(fd, &stand_in));
+        }
+        Ok(())
+    }
+
+    /// `None` if another holder has read the bytes, or handed them over, since we looked.
+    fn start_relaying(
+        &mut self,
+        real: RawFd,
+        addresses: (SocketAddr, SocketAddr),
+        relay: &mut Relay,
+    ) -> Result<Option<Descriptor>> {
+        let (conduit, ticket, stand_in) = Conduit::new(real, addresses)?;
+        let backlog = match &mut self.path {
+            Path::Rings(link) => Some(Rest::of(&link.stream).take_backlog()),
+            Path::Draining(leftover) => leftover.surrender(ticket),
+            Path::Tcp(_) | Path::Native(_) => None,
+        };
+        Ok(backlog.map(|backlog| {
+            (self.ticket, self.may_move) = (Some(ticket), true);
+            relay.add(conduit, backlog);
+            stand_in
+        }))
+    }
+
+    /// Takes the stand-in, if another holder has started a relay.
+    #[cold]
+    pub(super) fn follow(&mut self) {
+        let Some(ticket) = self.successor() else {
+            self.may_move &= matches!(self.path, Path::Draining(_));
+            return;
+        };
+        if !process::owns_memory() {
+            return;
+        }
+        match ticket.fetch_stand_in() {
+            Ok(stand_in) => self.take_stand_in(ticket, stand_in),
+            Err(errno) => {
+                self.log(
+                    Level::Error,
+                    format_args!("reset, because its relay cannot be reached: {errno}"),
+                );
+                self.forget_rings();
+                self.real_numbers(-1)
+                    .into_iter()
+                    .take(1)
+                    .for_each(tcp::reset);
+            }
+        }
+    }
+
+    fn forget_rings(&mut self) {
+        self.retire(false);
+        (self.path, self.ticket, self.may_move) = (Path::Tcp(Search::new(1)), None, false);
+        self.clear_ring_tags();
+        self.finish_draining();
+    }
+
+    fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
+        self.forget_rings();
+        self.replace_file(self.real_numbers(-1), stand_in);
+        self.stand_in = Some(Box::new(ticket));
+        self.log(
+            Level::Info,
+            format_args!("a relay delivers its unread bytes, through a stand-in"),
+        );
+    }
+
+    /// For the stand-in's only holder. Fails unless the real socket is back in its place.
+    pub(super) fn leave_stand_in(&mut self) -> std::result::Result<(), Reason> {
+        let fd = self.fd();
+        // A thread that is waiting for the stand-in would never hear of the real socket.
+        let is_unwatched = self.kernel_readers + self.kernel_writers == 0
+            && self.fds.iter().all(|&fd| tags::try_set_ring(fd));
+        let real = self
+            .stand_in
+            .as_ref()
+            .filter(|_| is_unwatched)
+            .and_then(|ticket| {
+                let read = tcp::read_so_far(fd).ok()??;
+                let written = tcp::written(fd)
+                    .ok()
+                    .filter(|_| !tcp::has_shut_writing(fd))?;
+                ticket.fetch_real_socket(*read.start(), written).ok()?
+            });
+        let has_returned = real.map(|real| {
+            tcp::copy_settings(fd, real.as_raw_fd());
+            self.replace_file(self.fds.clone(), real);
+            self.stand_in = None;
+            (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
+        });
+        self.clear_ring_tags();
+        has_returned.ok_or(Reason::StandIn)
+    }
+
+    fn replace_file(&mut self, numbers: Vec<RawFd>, file: Descriptor) {
+        let gap = Gap::open();
+        self.watches.iter_mut().for_each(Watch::withdraw);
+        numbers.into_iter().for_each(|fd| sys::replace(fd, &file));
+        drop(file);
+        self.show_again();
+        self.watches.retain_mut(Watch::restore);
+        gap.close();
+    }
+
+    /// The addresses to show the program in place of a stand-in's: its own, then its peer's.
+    pub fn real_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.addresses.filter(|_| self.stand_in.is_some())
+    }
+}

@@ -1,0 +1,157 @@
+//! Reads `/proc`.
+
+use std::mem::MaybeUninit;
+
+use rsocket_verbs::Descriptor;
+use rustix::fs::{Mode, OFlags, RawDir, open, readlinkat_raw};
+use rustix::io::{Errno, Result, read};
+
+pub struct Status {
+    pub id: i32,
+    pub session: i32,
+    /// In hundredths of a second since boot.
+    pub start: u64,
+    pub has_ended: bool,
+}
+
+fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
+    open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(Descriptor::transient)
+}
+
+pub fn status(process: &str) -> Result<Status> {
+    let mut text = [0u8; 512];
+    let len = read(open_to_read(format!("/proc/{process}/stat"))?, &mut text)?;
+    parse_status(&String::from_utf8_lossy(&text[..len])).ok_or(Errno::PROTO)
+}
+
+fn parse_status(text: &str) -> Option<Status> {
+    // The name between the brackets may hold anything.
+    let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
+    Some(Status {
+        id: text.split_once(' ')?.0.parse().ok()?,
+        session: fields.get(3)?.parse().ok()?,
+        start: fields.get(19)?.parse().ok()?,
+        has_ended: fields[0] == "Z" && fields[17] == "1",
+    })
+}
+
+fn each_number(folder: &Descriptor, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    let mut space = vec![MaybeUninit::uninit(); 4096];
+    let mut entries = RawDir::new(folder, &mut space);
+    while let Some(entry) = entries.next() {
+        if let Ok(name) = entry?.file_name().to_str()
+            && name.bytes().all(|letter| letter.is_ascii_digit())
+        {
+            visit(name)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+    each_number(&open_to_read(c"/proc")?, visit)
+}
+
+/// Passes `visit` the number and the inode of each socket that the process has open.
+pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
+    let folder = open_to_read(format!("/proc/{process}/fd"))?;
+    each_number(&folder, |name| {
+        let mut link = [0u8; 32];
+        let len = match readlinkat_raw(&folder, name, &mut link) {
+            Err(Errno::NOENT) => 0,
+            other => other?,
+        };
+        let inode = str::from_utf8(&link[..len]).ok().and_then(|link| {
+            link.strip_prefix("socket:[")?
+                .strip_suffix(']')?
+                .parse()
+                .ok()
+        });
+        name.parse()
+            .ok()
+            .zip(inode)
+            .inspect(|&(fd, inode)| visit(fd, inode));
+        Ok(())
+    })
+}
+
+/// One line of `/proc/self/maps`.
+pub struct Mapping {
+    pub start: usize,
+    pub end: usize,
+    pub is_shared: bool,
+    pub is_anonymous: bool,
+}
+
+/// It allocates nothing, and `visit` may change the mappings that it has been shown.
+pub fn each_mapping(mut visit: impl FnMut(Mapping)) -> Result<()> {
+    let file = open_to_read(c"/proc/self/maps")?;
+    // The start of a line says all that is needed.
+    let (mut chunk, mut line, mut len) = ([0u8; 4096], [0u8; 128], 0);
+    while let filled @ 1.. = read(&file, &mut chunk)? {
+        for &byte in &chunk[..filled] {
+            if byte == b'\n' {
+                let text = line[..std::mem::take(&mut len)].utf8_chunks().next();
+                text.and_then(|text| parse_mapping(text.valid()))
+                    .map(&mut visit);
+            } else if len < line.len() {
+                line[len] = byte;
+                len += 1;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn parse_mapping(line: &str) -> Option<Mapping> {
+    let mut fields = line.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    Some(Mapping {
+        start: usize::from_str_radix(start, 16).ok()?,
+        end: usize::from_str_radix(end, 16).ok()?,
+        is_shared: fields.next()?.ends_with('s'),
+        is_anonymous: fields
+            .nth(3)
+            .is_none_or(|name| name == "[heap]" || name.starts_with("[anon:")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_process_name_cannot_pose_as_other_fields() {
+        let status =
+            parse_status("7 (a) Z 1) S 1 2 33 0 0 0 0 0 0 0 0 0 0 0 0 0 1 0 555 9").unwrap();
+        assert_eq!(
+            (status.id, status.session, status.start, status.has_ended),
+            (7, 33, 555, false)
+        );
+    }
+
+    #[test]
+    fn our_own_socket_and_memory_are_found() {
+        let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let wanted = (
+            socket.as_raw_fd(),
+            crate::sys::inode(socket.as_raw_fd()).unwrap(),
+        );
+        let mut sockets = Vec::new();
+        each_socket_of("self", |fd, inode| sockets.push((fd, inode))).unwrap();
+        assert!(sockets.contains(&wanted));
+
+        let mut kinds = Vec::new();
+        for address in [sockets.as_ptr().addr(), parse_mapping as *const () as usize] {
+            each_mapping(|mapping| {
+                if (mapping.start..mapping.end).contains(&address) {
+                    kinds.push((mapping.is_anonymous, mapping.is_shared));
+                }
+            })
+            .unwrap();
+        }
+        assert_eq!(kinds, [(true, false), (false, false)]);
+    }
+}
