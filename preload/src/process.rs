@@ -249,7 +249,10 @@ fn inheritable(heir: Heir) -> Vec<(RawFd, Handle<Socket>)> {
         .collect()
 }
 
-pub fn before_exec() {
+/// Runs a call that replaces the program, and returns only if it fails.
+pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
+    // A `vfork` child that succeeds would leave this in its parent's memory.
+    let _spawn = (!is_guest()).then(Spawn::begin);
     errno::kept(|| {
         socket::bequeath(inheritable(Heir::Exec), Heir::Exec);
         if config::may_use_service() && owns_memory() {
@@ -260,6 +263,7 @@ pub fn before_exec() {
             });
         }
     });
+    exec()
 }
 
 /// Runs a call that starts a child by itself.

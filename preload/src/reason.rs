@@ -38,8 +38,7 @@ pub enum Reason {
     Forked,
     #[error("a program that inherited it may still hold it")]
     Inherited,
-    #[error("the process tried to start another program with it")]
-    Exec,
+
     #[error("it came from another program")]
     Received,
     #[error("another holder passed it on, or set it up in a way that the rings cannot follow")]

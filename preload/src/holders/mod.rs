@@ -48,13 +48,8 @@ impl Sharing {
         self.show(fd).inspect_err(|_| bar(fd))
     }
 
-    /// Notes that a program which keeps no lock may get the socket. With `is_exec`, the caller is
-    /// about to become that program.
-    pub fn bequeath(&self, fd: RawFd, is_exec: bool) {
-        if is_exec && self.first_holder == process::this_process() {
-            // It is older than the processes that a survey looks at.
-            bar(fd);
-        }
+    /// Notes that a program which keeps no lock may get the socket.
+    pub fn bequeath(&self, fd: RawFd) {
         locks::mark(fd, Mark::Bequeathed);
         family::note_change();
     }
@@ -66,7 +61,9 @@ impl Sharing {
                 Err(Reason::Barred)
             } else if is_held(fd) {
                 Err(Reason::Forked)
-            } else if locks::has(fd, Mark::Bequeathed) && survey::may_be_held(fd, self.since) {
+            } else if locks::has(fd, Mark::Bequeathed)
+                && survey::may_be_held(fd, self.since, self.first_holder)
+            {
                 Err(Reason::Inherited)
             } else {
                 Ok(())

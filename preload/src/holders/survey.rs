@@ -32,10 +32,10 @@ impl Start {
     }
 }
 
-/// Calls that are starting a child, which a survey might not find yet. A forked child has none.
+/// Calls that are starting a program, which a survey might not find yet. A forked child has none.
 static SPAWNS: AtomicU32 = AtomicU32::new(0);
 
-/// Lasts for a call that starts a child.
+/// Lasts for a call that starts a program.
 pub struct Spawn(());
 
 impl Spawn {
@@ -96,8 +96,8 @@ impl Survey {
     }
 }
 
-/// False only if no other process that started after `since` holds the socket.
-pub fn may_be_held(fd: RawFd, since: Start) -> bool {
+/// False only if the socket is held by no other process that started after `since`, nor by `elder`.
+pub fn may_be_held(fd: RawFd, since: Start, elder: i32) -> bool {
     let Some(socket) = inode(fd).filter(|_| SPAWNS.load(SeqCst) == 0) else {
         return true;
     };
@@ -109,6 +109,15 @@ pub fn may_be_held(fd: RawFd, since: Start) -> bool {
     !last
         .as_ref()
         .is_some_and(|last| last.rules_out(socket, since))
+        || may_hold(elder, socket)
+}
+
+fn may_hold(process: i32, socket: u64) -> bool {
+    let (name, mut is_found) = (process.to_string(), false);
+    process != this_process()
+        && proc::status(&name).is_ok_and(|status| !status.has_ended)
+        && (proc::each_socket_of(&name, |_, inode| is_found |= inode == socket).is_err()
+            || is_found)
 }
 
 fn held_sockets(since: Start) -> Result<Vec<u64>> {

@@ -5,7 +5,7 @@ use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix
 use crate::descriptors;
 use crate::fork::{self, Preparation};
 use crate::holders::family;
-use crate::process::{self, before_exec, while_spawning};
+use crate::process::{self, while_executing, while_spawning};
 use crate::runtime::real::{self, CloneStart, Strings};
 use crate::sys::errno;
 
@@ -88,33 +88,27 @@ hooks! {
     }
 
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        before_exec();
-        real::execve(path, arguments, environment)
+        while_executing(|| real::execve(path, arguments, environment))
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        before_exec();
-        real::execv(path, arguments)
+        while_executing(|| real::execv(path, arguments))
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        before_exec();
-        real::execvp(file, arguments)
+        while_executing(|| real::execvp(file, arguments))
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        before_exec();
-        real::execvpe(file, arguments, environment)
+        while_executing(|| real::execvpe(file, arguments, environment))
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        before_exec();
-        real::fexecve(fd, arguments, environment)
+        while_executing(|| real::fexecve(fd, arguments, environment))
     }
 
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        before_exec();
-        real::execveat(folder, path, arguments, environment, flags)
+        while_executing(|| real::execveat(folder, path, arguments, environment, flags))
     }
 
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {

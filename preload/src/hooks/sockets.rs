@@ -46,7 +46,11 @@ unsafe fn accept_from(
             Some(Reason::NotTcp) | None => descriptors::note_other(fd),
             Some(reason) => {
                 descriptors::track_socket(fd, reason);
-                if let Some(socket) = descriptors::socket(fd) { let mut state = socket.lock(); state.was_accepted = true; state.hurry(&socket); }
+                if let Some(socket) = descriptors::socket(fd) {
+                    let mut state = socket.lock();
+                    state.was_accepted = true;
+                    state.hurry(&socket);
+                }
             }
         }
         Ok(fd as usize)

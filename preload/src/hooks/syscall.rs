@@ -87,10 +87,7 @@ hooks! {
                 let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
                 counting_down(e as _, || call!(polling::pselect, a, b, c, d, e, mask))
             }
-            libc::SYS_execve | libc::SYS_execveat => {
-                process::before_exec();
-                kernel()
-            }
+            libc::SYS_execve | libc::SYS_execveat => process::while_executing(kernel),
             libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => processes::around_fork(kernel),

@@ -125,7 +125,10 @@ impl Handle<Socket> {
                 sockopt::socket_error(borrow(state.fd()))??;
             }
             Ok(0) if std::mem::take(&mut state.owes_reset) => return Err(Errno::CONNRESET),
-            Ok(len @ 1..) if !peeks => { state.count_tcp_read(len); state.hurry(self); }
+            Ok(len @ 1..) if !peeks => {
+                state.count_tcp_read(len);
+                state.hurry(self);
+            }
             _ => {}
         }
         result

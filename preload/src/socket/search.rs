@@ -250,9 +250,10 @@ impl Search {
             // A caller that has given up must not cost us the chance to listen.
             self.has_listened = false;
             let handshake =
-                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT).map_err(setback)?;
-(self.ticks, self.next_look) = (0, 0);
-return self.shake(handshake);
+                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT)
+                    .map_err(setback)?;
+            (self.ticks, self.next_look) = (0, 0);
+            return self.shake(handshake);
         }
         // A peer that has been found before has the library, and may be waiting for a child to go.
         if self.work() < until || self.upgrades > 0 {

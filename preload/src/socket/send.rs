@@ -109,8 +109,10 @@ impl Handle<Socket> {
             state.kernel_writers = state.kernel_writers.saturating_sub(1)
         });
         state.count_tcp_written(result.unwrap_or(0));
-if result.is_ok() { state.hurry(self); }
-result
+        if result.is_ok() {
+            state.hurry(self);
+        }
+        result
     }
 
     /// Goes on with a call that has `sent` bytes already, and returns its new total.

@@ -38,10 +38,10 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     // A socket that was locked again before its relay had started would wait for that in vain.
     sockets.sort_unstable_by_key(|(_, socket)| socket.identity());
     sockets.dedup_by(|(_, one), (_, other)| one == other);
-    let is_exec = heir == Heir::Exec && !process::is_guest();
+
     let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
     for (fd, socket) in &sockets {
-        socket.lock_off_card().bequeath(*fd, is_exec, &mut relay);
+        socket.lock_off_card().bequeath(*fd, heir, &mut relay);
     }
     drop((relay, no_forks));
     for (fd, socket) in &sockets {
@@ -50,7 +50,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
             .lock()
             .shared
             .iter()
-            .for_each(|sharing| sharing.bequeath(*fd, is_exec));
+            .for_each(|sharing| sharing.bequeath(*fd));
     }
 }
 
@@ -66,20 +66,16 @@ impl State {
         self.warn_holders(&reason);
     }
 
-    fn bequeath(&mut self, fd: RawFd, is_exec: bool, relay: &mut Relay) {
-        self.hand_back(if is_exec {
-            Reason::Exec
-        } else {
-            Reason::Inherited
-        });
-        if !is_exec && !matches!(self.path, Path::Native(_)) {
-            self.share();
+    fn bequeath(&mut self, fd: RawFd, heir: Heir, relay: &mut Relay) {
+        self.hand_back(Reason::Inherited);
+        if matches!(self.path, Path::Native(_)) {
+            return;
         }
+        let leaves_others = process::is_guest() || heir == Heir::Exec && self.shared.is_some();
+        self.share();
         match self.hand_over(fd, relay) {
             Ok(()) => {}
-            Err(errno) if process::is_guest() || is_exec && self.shared.is_some() => {
-                self.withhold(fd, errno)
-            }
+            Err(errno) if leaves_others => self.withhold(fd, errno),
             Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
         }
     }

@@ -4,13 +4,13 @@ use std::os::fd::RawFd;
 
 use rsocket::settings::Upgrade;
 
-use crate::runtime::config;
 use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
 use crate::epoll;
 use crate::reason::{Hindrance, Reason};
+use crate::runtime::config;
 use crate::runtime::log::Level;
 use crate::service::Key;
 use crate::sys::{self, tcp};
