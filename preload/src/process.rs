@@ -217,7 +217,9 @@ pub fn each_socket(work: impl Fn(&mut State)) {
 pub fn before_exit() {
     // The handler of a fault in one of our own hooks may be calling, with a lock held.
     if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
-        each_socket(State::start_leaving);
+        if config::may_use_service() {
+            each_socket(State::start_leaving);
+        }
         each_socket(State::prepare_to_exit);
     }
 }

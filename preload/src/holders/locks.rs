@@ -5,10 +5,11 @@
 use std::ops::Range;
 use std::os::fd::RawFd;
 
-use libc::{F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK};
-use rustix::io::Result;
+use libc::{F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK, c_int};
+use rustix::io::{Errno, Result};
 
-use crate::sys::records::{is_locked, set_lock};
+use crate::sys::inode;
+use crate::sys::records::{self, is_locked};
 
 const HELD: i64 = 1 << 62;
 /// Marks that touched would be merged, which is harmless.
@@ -33,6 +34,12 @@ impl Mark {
         };
         start..start + 1
     }
+}
+
+/// A number that was closed unseen may be a real file's by now, whose own locks must not be disturbed.
+fn set_lock(fd: RawFd, command: c_int, kind: c_int, bytes: Range<i64>) -> Result<()> {
+    inode(fd).ok_or(Errno::NOTSOCK)?;
+    records::set_lock(fd, command, kind, bytes)
 }
 
 pub fn hold(fd: RawFd) -> Result<()> {

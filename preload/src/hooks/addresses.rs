@@ -111,6 +111,9 @@ hooks! {
         if level != libc::SOL_SOCKET {
             return kernel();
         }
+        if name == libc::SO_ERROR {
+            descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.update_error()));
+        }
         on_native(fd, |state| {
             // The kernel checks the arguments, and sets the length.
             from_c(kernel())?;

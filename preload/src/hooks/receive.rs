@@ -152,7 +152,11 @@ hooks! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
         let socket = descriptors::socket(fd).filter(|_| !messages.is_null());
         let Some((socket, mut deadline)) = socket.zip(Deadline::from_timespec(timeout.as_ref())) else {
-            return real::recvmmsg(fd, messages, count, flags, timeout);
+            let received = real::recvmmsg(fd, messages, count, flags, timeout);
+            for index in 0..received.max(0) as usize {
+                vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, inherited::note);
+            }
+            return received;
         };
         deadline.left();
         let mut is_late = false;

@@ -87,9 +87,9 @@ impl Conduit {
         };
         for end in [real, inner] {
             tcp::pass_bytes_promptly(end.socket.as_raw_fd());
+            // A relay that is killed must not look like the end of the stream.
+            tcp::swap_linger(end.socket.as_raw_fd(), Some(Duration::ZERO));
         }
-        // A relay that is killed must not look like the end of the stream.
-        tcp::swap_linger(inner.socket.as_raw_fd(), Some(Duration::ZERO));
         // A closed stand-in looks half-closed until something is sent to it.
         let _ = sockopt::set_tcp_keepidle(&inner.socket, Duration::from_secs(70));
         let _ = sockopt::set_socket_keepalive(&inner.socket, true);
@@ -216,7 +216,9 @@ impl Conduit {
         let is_drained = [self.inbound.stage, self.outbound.stage] == [Stage::Over; 2];
         let survivor = match (ends.real.error, ends.inner.error) {
             (None, None) if is_drained && ends.stand_in.is_none() => {
-                tcp::swap_linger(ends.inner.socket.as_raw_fd(), None);
+                for end in [&ends.real, &ends.inner] {
+                    tcp::swap_linger(end.socket.as_raw_fd(), None);
+                }
                 return self.ends = None;
             }
             (None, None) => return,

@@ -111,6 +111,8 @@ pub struct State {
     ticket: Option<Ticket>,
     /// Set while its numbers are a stand-in's.
     stand_in: Option<Box<Ticket>>,
+    /// Times that a low-water mark has been set on a stand-in, or has called for one.
+    relayed_marks: u8,
     /// A spawn's `dup2` action names it, so a child may get it even if it is close-on-exec.
     pub is_promised: bool,
     /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
@@ -144,6 +146,7 @@ impl Socket {
             may_move: false,
             ticket: None,
             stand_in: None,
+            relayed_marks: 0,
             is_promised: false,
             holds: 0,
             ghost: None,

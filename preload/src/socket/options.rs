@@ -115,7 +115,13 @@ impl Socket {
         let done = kernel()?;
         if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
             match check(state.fd()) {
-                Err(reason) => state.hand_back(reason),
+                // Only the kernel can hold a reader to the mark, so it must have every unread byte.
+                Err(reason) => {
+                    state.leave_hooks(reason);
+                    state.relayed_marks = state
+                        .relayed_marks
+                        .saturating_add(state.stand_in.is_some().into());
+                }
                 Ok(()) if state.reason == Reason::LowWaterMark => state.search_again(),
                 Ok(()) => {}
             }
@@ -138,6 +144,14 @@ impl Socket {
         }
         state.forget_options();
         kernel()
+    }
+
+    /// Before `SO_ERROR` is read: a peer that died with ring bytes unread has yet to cause its reset.
+    pub fn update_error(&self) {
+        let mut state = self.lock();
+        if state.link().is_some() {
+            state.consult();
+        }
     }
 
     pub fn shutdown(&self, how: c_int, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {

@@ -101,6 +101,21 @@ impl<'a> Sleeper<'a> {
         self.has_news = socket.revents != 0 || !(events_of(doorbell) - PollFlags::IN).is_empty();
         self.has_consulted = !self.has_news && socket.events & libc::POLLIN != 0;
     }
+
+    /// Leaves the link, if `doorbell` is its own. Returns whether any thread still sleeps on it.
+    fn withdraw(&self, doorbell: &Arc<Descriptor>, link: &mut Link) -> bool {
+        if link
+            .doorbell()
+            .is_some_and(|own| Arc::ptr_eq(own, doorbell))
+        {
+            link.sleepers -= 1;
+            link.has_rung |= self.has_rung;
+            if self.has_consulted && link.stream.is_on_card() {
+                link.consulted = clock::last_tick();
+            }
+        }
+        link.sleepers > 0
+    }
 }
 
 impl Drop for Sleeper<'_> {
@@ -113,21 +128,8 @@ impl Drop for Sleeper<'_> {
         let Some(doorbell) = &self.doorbell else {
             return;
         };
-        let withdraw = |link: &mut Link| {
-            if link
-                .doorbell()
-                .is_some_and(|own| Arc::ptr_eq(own, doorbell))
-            {
-                link.sleepers -= 1;
-                link.has_rung |= self.has_rung;
-                if self.has_consulted && link.stream.is_on_card() {
-                    link.consulted = clock::last_tick();
-                }
-            }
-            link.sleepers > 0
-        };
         let is_left_ringing = state.any_link().is_some_and(|link| {
-            !withdraw(link)
+            !self.withdraw(doorbell, link)
                 && link.stream.is_on_card()
                 && (link.has_rung || link.stream.may_have_rung())
         });
@@ -137,7 +139,7 @@ impl Drop for Sleeper<'_> {
         }
         state
             .buried
-            .extract_if(.., |link| !withdraw(link))
+            .extract_if(.., |link| !self.withdraw(doorbell, link))
             .for_each(service::dispose);
     }
 }

@@ -19,6 +19,8 @@ use crate::sys::{self, tcp};
 const SPINNING: u8 = 4;
 /// Most hindrances pass within a few calls. One that lasts this many is worth a message.
 const LASTING: u32 = 256;
+/// Each may have cost a new process, which is more than the rings would save.
+const MOST_RELAYED_MARKS: u8 = 4;
 
 /// What shows that the program's reads and waits go through the hooks. A ring is offered only then.
 #[derive(Default)]
@@ -86,6 +88,9 @@ impl State {
                     return self.explain(reason);
                 }
             }
+        }
+        if self.relayed_marks >= MOST_RELAYED_MARKS {
+            return self.hand_back(Reason::Feature("ever-changing low-water marks"));
         }
         let fd = self.fd();
         let Path::Tcp(search) = &mut self.path else {

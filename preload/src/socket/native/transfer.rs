@@ -111,38 +111,8 @@ impl Handle<Socket> {
         request: &mut Request<'_>,
         flags: c_int,
     ) -> Result<usize> {
-        let shield = Shield::raise();
-        let (mut spin, mut deadline) = (Spin::new(), None::<Deadline>);
-        loop {
-            let mut state = self.lock();
-            match state.on_native(|native| Ok(native.try_receive(request)))? {
-                Attempt::Done(Err(Errno::CONNABORTED)) => return Err(state.refuse_orphan()),
-                Attempt::Done(result) => {
-                    spin.paid();
-                    return result;
-                }
-                Attempt::Again => std::mem::replace(&mut spin, Spin::new()).paid(),
-                Attempt::Blocked if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() => {
-                    return partial(request.got, Errno::AGAIN);
-                }
-                Attempt::Blocked => {
-                    let deadline = deadline.get_or_insert_with(|| state.receive_timeout());
-                    let arrivals = state.ring_received();
-                    drop(state);
-                    match time_left(&shield, deadline, request.got, &mut None) {
-                        Err(errno) => return partial(request.got, errno),
-                        Ok(_) if spin.again() => {}
-                        // What a peek has seen keeps the socket readable, so it waits for more to come.
-                        Ok(timeout) => {
-                            self.sleep(&shield, PollFlags::IN, timeout, |state| {
-                                has_any(state, PollFlags::RDHUP)
-                                    || state.ring_received() != arrivals
-                            });
-                        }
-                    }
-                }
-            }
-        }
+        let attempt = |native: &mut Native| (native.try_receive(request), request.got);
+        self.persist(&Shield::raise(), PollFlags::IN, flags, attempt)
     }
 
     /// Goes on with a call that has `sent` bytes already, and returns its new total.
@@ -156,14 +126,31 @@ impl Handle<Socket> {
         if flags & !HARMLESS_FLAGS != 0 {
             return Err(Errno::OPNOTSUPP);
         }
+        let attempt = |native: &mut Native| (native.try_send(&mut data, &mut sent), sent);
+        match self.persist(shield, PollFlags::OUT, flags, attempt) {
+            // The kernel's socket is not connected, so it raises the signal for us.
+            Err(Errno::PIPE) if flags & libc::MSG_NOSIGNAL == 0 => {
+                send(borrow(self.lock().fd()), &[], SendFlags::empty())
+            }
+            result => result,
+        }
+    }
+
+    /// Repeats a read (`IN`) or a write (`OUT`) until it is over. `attempt` also gives the bytes moved so far.
+    #[inline]
+    fn persist(
+        &self,
+        shield: &Shield,
+        direction: PollFlags,
+        flags: c_int,
+        mut attempt: impl FnMut(&mut Native) -> (Attempt, usize),
+    ) -> Result<usize> {
+        let is_read = direction == PollFlags::IN;
         let (mut spin, mut deadline) = (Spin::new(), None::<Deadline>);
         loop {
             let mut state = self.lock();
-            match state.on_native(|native| Ok(native.try_send(&mut data, &mut sent)))? {
-                Attempt::Done(Err(Errno::PIPE)) if flags & libc::MSG_NOSIGNAL == 0 => {
-                    // The kernel's socket is not connected, so it raises the signal for us.
-                    return send(borrow(state.fd()), &[], SendFlags::empty());
-                }
+            let (outcome, moved) = state.on_native(|native| Ok(attempt(native)))?;
+            match outcome {
                 Attempt::Done(Err(Errno::CONNABORTED)) => return Err(state.refuse_orphan()),
                 Attempt::Done(result) => {
                     spin.paid();
@@ -171,15 +158,29 @@ impl Handle<Socket> {
                 }
                 Attempt::Again => std::mem::replace(&mut spin, Spin::new()).paid(),
                 Attempt::Blocked if flags & libc::MSG_DONTWAIT != 0 || state.is_nonblocking() => {
-                    return partial(sent, Errno::AGAIN);
+                    return partial(moved, Errno::AGAIN);
                 }
                 Attempt::Blocked => {
-                    let deadline = deadline.get_or_insert_with(|| state.send_timeout());
+                    let deadline = deadline.get_or_insert_with(|| {
+                        if is_read {
+                            state.receive_timeout()
+                        } else {
+                            state.send_timeout()
+                        }
+                    });
+                    let arrivals = state.ring_received();
                     drop(state);
-                    match time_left(shield, deadline, sent, &mut None) {
-                        Err(errno) => return partial(sent, errno),
+                    match time_left(shield, deadline, moved, &mut None) {
+                        Err(errno) => return partial(moved, errno),
                         Ok(_) if spin.again() => {}
-                        Ok(timeout) => self.sleep_until(shield, PollFlags::OUT, timeout),
+                        // What a peek has seen keeps the socket readable, so it waits for more to come.
+                        Ok(timeout) if is_read => {
+                            self.sleep(shield, direction, timeout, |state| {
+                                has_any(state, PollFlags::RDHUP)
+                                    || state.ring_received() != arrivals
+                            });
+                        }
+                        Ok(timeout) => self.sleep_until(shield, direction, timeout),
                     }
                 }
             }
