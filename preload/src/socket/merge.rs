@@ -10,6 +10,7 @@ use rustix::net::{RecvFlags, recv};
 
 use super::Scatter;
 use crate::sys::borrow;
+use crate::sys::tcp::is_at_urgent_mark;
 
 /// Holds the ring's side of a stream.
 pub trait Source {
@@ -67,6 +68,8 @@ pub fn read(source: &mut impl Source, fd: RawFd, queued: usize, into: &mut Scatt
     while let Some(piece) = source.lanes().next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {
             Piece::Ring(_) => source.peek(0, buffer),
+            // A read stops at the urgent mark, and the kernel takes this one to be starting there.
+            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => 0,
             Piece::Tcp(_) => from_kernel(fd, buffer, RecvFlags::empty()),
         });
         if len == 0 {
@@ -91,6 +94,7 @@ pub fn preview(source: &impl Source, fd: RawFd, queued: usize, into: &mut Scatte
     while let Some(piece) = lanes.next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {
             Piece::Ring(_) => source.peek(copied.ring, buffer),
+            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => 0,
             Piece::Tcp(_) => {
                 buffer.copy_from_slice(&tcp[copied.tcp..][..buffer.len()]);
                 buffer.len()

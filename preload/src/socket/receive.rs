@@ -206,6 +206,13 @@ impl State {
         }
         // Asked before the pull, so that whatever came before an ending is read before it.
         let events = self.consult();
+        if request.got > 0
+            && events.contains(PollFlags::PRI)
+            && self.unread() == 0
+            && tcp::is_at_urgent_mark(self.fd())
+        {
+            return Some(Ok(request.got));
+        }
         self.pull(request);
         if request.got >= request.enough {
             return Some(Ok(request.got));
