@@ -21,7 +21,7 @@ pub struct Sharing {
     /// Every holder but the first started after this.
     since: survey::Start,
     first_holder: i32,
-    is_locked: bool,
+    is_shown: bool,
 }
 
 impl Sharing {
@@ -29,23 +29,20 @@ impl Sharing {
         Self {
             since: survey::Start::lately(),
             first_holder: process::owner(),
-            is_locked: false,
+            is_shown: false,
         }
     }
 
-    /// Shows this process as a holder, unless it is shown already.
+    pub fn is_shown(&self) -> bool {
+        self.is_shown
+    }
+
+    /// Shows this process as a holder. A child inherits no lock, and closing any copy of a
+    /// descriptor drops the process's own, so both call for this again.
     pub fn show(&mut self, fd: RawFd) -> Result<(), Reason> {
-        if !self.is_locked {
-            locks::hold(fd).map_err(Reason::NoLocks)?;
-            self.is_locked = true;
-        }
-        Ok(())
-    }
-
-    /// A child inherits no lock, and closing any copy of a descriptor drops the process's own.
-    pub fn show_again(&mut self, fd: RawFd) -> Result<(), Reason> {
-        self.is_locked = false;
-        self.show(fd).inspect_err(|_| bar(fd))
+        let shown = locks::hold(fd).inspect_err(|_| bar(fd));
+        self.is_shown = shown.is_ok();
+        shown.map_err(Reason::NoLocks)
     }
 
     /// Notes that a program which keeps no lock may get the socket.

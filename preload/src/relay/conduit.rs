@@ -196,14 +196,14 @@ impl Conduit {
             }
             Wish::RealSocket { read, written } => {
                 ends.release_stand_in();
-                let is_empty = |flow: &Flow, count| {
-                    flow.stage == Stage::Reading && !flow.has_backlog() && flow.moved == count
-                };
                 if ends.stand_in.is_none()
-                    && is_empty(&self.inbound, read)
-                    && is_empty(&self.outbound, written)
+                    && self.inbound.may_stop()
+                    && self.outbound.may_stop()
+                    && read.is_none_or(|read| read == self.inbound.moved)
+                    && written == self.outbound.moved
                     && reply.give(&ends.real.socket)
                 {
+                    tcp::swap_linger(ends.inner.socket.as_raw_fd(), None);
                     self.ends = None;
                 }
             }

@@ -43,6 +43,7 @@ pub struct Flow {
     /// How far into the backlog's pieces, and into its bytes, it has come.
     piece: usize,
     taken: usize,
+    has_carried_urgent: bool,
     pub moved: u64,
     pub stage: Stage,
 }
@@ -59,7 +60,12 @@ impl Flow {
         [span(&self.backlog.ring_bytes), span(&self.backlog.pieces)]
     }
 
-    pub fn has_backlog(&self) -> bool {
+    /// Whether the sockets themselves could go on from here.
+    pub fn may_stop(&self) -> bool {
+        self.stage != Stage::Over && !self.has_backlog() && !self.has_carried_urgent
+    }
+
+    fn has_backlog(&self) -> bool {
         self.piece < self.backlog.pieces.len()
     }
 
@@ -126,6 +132,7 @@ impl Flow {
             && let Ok((1, _)) = recv(&from.socket, &mut buffer[..1], peek | RecvFlags::OOB)
         {
             put(to, &buffer[..1], SendFlags::OOB)?;
+            self.has_carried_urgent = true;
             let _ = recv(
                 &from.socket,
                 &mut buffer[..1],

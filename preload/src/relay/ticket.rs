@@ -36,9 +36,10 @@ pub enum Wish {
     StandIn {
         process: i32,
     },
-    /// Granted only if no byte is between the two sockets, which the stand-in's counts show.
+    /// Granted only if the relay has passed on all that was `written` to the stand-in and, unless
+    /// the holder will take the rest itself, has given it no more than was `read`.
     RealSocket {
-        read: u64,
+        read: Option<u64>,
         written: u64,
     },
 }
@@ -93,7 +94,10 @@ impl Desk {
             0 => Wish::StandIn {
                 process: read as i32,
             },
-            _ => Wish::RealSocket { read, written },
+            _ => Wish::RealSocket {
+                read: (kind == 1).then_some(read),
+                written,
+            },
         };
         ((first ^ self.secret[0]) | (second ^ self.secret[1]) == 0).then_some((wish, reply))
     }
@@ -117,9 +121,12 @@ impl Ticket {
             .ok_or(Errno::CONNREFUSED)
     }
 
-    /// Ends the relaying, if all its bytes have been `read` from the stand-in and `written` passed on.
-    pub fn fetch_real_socket(&self, read: u64, written: u64) -> Result<Option<Descriptor>> {
-        self.ask([1, read, written], self.real)
+    /// Ends the relaying, on the terms of [`Wish::RealSocket`].
+    pub fn fetch_real_socket(&self, read: Option<u64>, written: u64) -> Result<Option<Descriptor>> {
+        self.ask(
+            read.map_or([2, 0, written], |read| [1, read, written]),
+            self.real,
+        )
     }
 
     fn ask(&self, wish: [u64; 3], expected: u64) -> Result<Option<Descriptor>> {

@@ -109,6 +109,17 @@ impl Leftover {
         }
     }
 
+    /// Bytes that come before anything on TCP.
+    pub fn of_bytes(bytes: Vec<u8>) -> Self {
+        let lanes = Lanes::of_one_run(bytes.len());
+        Self {
+            rest: Rest::new(bytes, lanes),
+            successor: None,
+            shared: None,
+            upgrades: 1,
+        }
+    }
+
     /// Runs `work` with no other holder reading, unless a relay has taken over.
     pub fn with<T: Default>(&mut self, work: impl FnOnce(&mut Rest) -> T) -> T {
         self.with_successor(|rest, _| work(rest))

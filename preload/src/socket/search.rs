@@ -30,8 +30,9 @@ const LISTENING_WORK: u64 = 10_000;
 const LONGEST_PAUSE: u64 = 256;
 /// The most work between two calls, since a peer that has forked may be free again at any time.
 const LONGEST_SILENCE: u64 = 8192;
-/// The work between two looks at a socket's other holders.
-const SHARED_PAUSE: u64 = 32;
+/// The work between two looks at a socket's other holders. It is prime, so that they fall on each
+/// of a program's calls in turn.
+const SHARED_PAUSE: u64 = 31;
 
 enum Stage {
     /// Until `work` reaches `next_call`.

@@ -39,7 +39,7 @@ impl State {
         let sharing = self.shared.get_or_insert_with(Sharing::new);
         let shown = family::found().map_err(Reason::NoLocks).and_then(|()| {
             // A `vfork` child's lock would be its own.
-            if process::is_guest() {
+            if sharing.is_shown() || process::is_guest() {
                 Ok(())
             } else {
                 sharing.show(fd)
@@ -50,7 +50,7 @@ impl State {
 
     pub(super) fn show_again(&mut self) {
         let fd = self.fd();
-        if let Some(Err(reason)) = self.shared.as_mut().map(|sharing| sharing.show_again(fd)) {
+        if let Some(Err(reason)) = self.shared.as_mut().map(|sharing| sharing.show(fd)) {
             self.explain(reason);
         }
     }
@@ -82,14 +82,14 @@ impl State {
     }
 
     /// Fails, with the reason, until this process alone has the real socket.
-    pub(super) fn regain(&mut self) -> Result<(), Reason> {
+    pub(super) fn regain(&mut self, socket: &Handle<Socket>) -> Result<(), Reason> {
         let fd = self.fd();
         if let Some(sharing) = &self.shared {
             sharing.check_alone(fd)?;
         }
         if self.stand_in.is_some() {
-            self.leave_stand_in()?;
-            return self.regain();
+            self.leave_stand_in(socket)?;
+            return self.regain(socket);
         }
         let Some(sharing) = self.shared.take() else {
             return Ok(());

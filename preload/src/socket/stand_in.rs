@@ -10,11 +10,11 @@ use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::leftover::Rest;
+use super::leftover::{Leftover, Rest};
 use super::search::Search;
 use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle, tags};
-use crate::epoll::Watch;
+use crate::epoll::{self, Watch};
 use crate::holders::family::Gap;
 use crate::process;
 use crate::reason::Reason;
@@ -210,30 +210,56 @@ impl State {
     }
 
     /// For the stand-in's only holder. Fails unless the real socket is back in its place.
-    pub(super) fn leave_stand_in(&mut self) -> std::result::Result<(), Reason> {
+    pub(super) fn leave_stand_in(
+        &mut self,
+        socket: &Handle<Socket>,
+    ) -> std::result::Result<(), Reason> {
         let fd = self.fd();
-        // A thread that is waiting for the stand-in would never hear of the real socket.
-        let is_unwatched = self.kernel_readers + self.kernel_writers == 0
-            && self.fds.iter().all(|&fd| tags::try_set_ring(fd));
-        let real = self
-            .stand_in
-            .as_ref()
-            .filter(|_| is_unwatched)
-            .and_then(|ticket| {
-                let read = tcp::read_so_far(fd).ok()??;
-                let written = tcp::written(fd)
-                    .ok()
-                    .filter(|_| !tcp::has_shut_writing(fd))?;
-                ticket.fetch_real_socket(*read.start(), written).ok()?
-            });
-        let has_returned = real.map(|real| {
-            tcp::copy_settings(fd, real.as_raw_fd());
-            self.replace_file(self.fds.clone(), real);
-            self.stand_in = None;
-            (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
+        let Some(real) = self.recall_real_socket() else {
+            self.clear_ring_tags();
+            return Err(Reason::StandIn);
+        };
+        // The relay has closed its end, after the last bytes that it took.
+        let unread = tcp::read_to_end(fd);
+        tcp::copy_settings(fd, real.as_raw_fd());
+        self.replace_file(self.fds.clone(), real);
+        self.stand_in = None;
+        (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
+        let kept = unread.and_then(|bytes| {
+            let is_empty = bytes.is_empty();
+            self.path = Path::Draining(Box::new(Leftover::of_bytes(bytes)));
+            self.watches
+                .iter_mut()
+                .filter(|_| !is_empty)
+                .try_for_each(|watch| watch.adopt(socket, None))
         });
-        self.clear_ring_tags();
-        has_returned.ok_or(Reason::StandIn)
+        if let Err(errno) = kept {
+            self.abandon(&format!("its stand-in's bytes cannot be kept: {errno}"));
+        }
+        self.finish_draining();
+        epoll::notify_all(&mut self.watches);
+        Ok(())
+    }
+
+    fn recall_real_socket(&mut self) -> Option<Descriptor> {
+        let (fd, ticket) = (self.fd(), **self.stand_in.as_ref()?);
+        if self.kernel_readers + self.kernel_writers > 0 || tcp::has_shut_writing(fd) {
+            return None;
+        }
+        let can_keep_bytes = self.evidence.has_read
+            && tcp::low_water_mark(fd) == 1
+            && self.claim_input(None).is_ok();
+        // A thread that is waiting for the stand-in would never hear of the real socket.
+        let read = match can_keep_bytes {
+            true => None,
+            false if self.fds.iter().all(|&fd| tags::try_set_ring(fd)) => {
+                Some(*tcp::read_so_far(fd).ok()??.start())
+            }
+            false => return None,
+        };
+        ticket
+            .fetch_real_socket(read, tcp::written(fd).ok()?)
+            .ok()?
     }
 
     fn replace_file(&mut self, numbers: Vec<RawFd>, file: Descriptor) {

@@ -79,7 +79,7 @@ impl State {
             return self.hand_back(Reason::StandardStream);
         }
         if self.is_shared() {
-            match self.regain() {
+            match self.regain(socket) {
                 Ok(()) => self.search_again(),
                 Err(reason) => {
                     if let Path::Tcp(search) = &mut self.path {
@@ -169,8 +169,8 @@ impl State {
         }
     }
 
-    /// If the ring can never be offered, the connection is handed back instead.
-    fn offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) -> Result<(), Hindrance> {
+    /// Makes the socket's reads and waits ours, if nothing can be waiting where only the kernel wakes it.
+    pub(super) fn claim_input(&mut self, rearmed: Option<usize>) -> Result<(), Hindrance> {
         if self.kernel_readers > 0 {
             return Err(Hindrance::KernelWaiter);
         }
@@ -180,10 +180,6 @@ impl State {
                 .enumerate()
                 .filter(|(_, watch)| watch.is_live())
         };
-        if live().any(|(_, watch)| watch.is_nested()) {
-            self.hand_back(Reason::NESTED_EPOLL);
-            return Ok(());
-        }
         if !live().all(|(index, watch)| watch.can_be_adopted(rearmed == Some(index))) {
             return Err(Hindrance::Registration);
         }
@@ -194,6 +190,21 @@ impl State {
             self.clear_ring_tags();
             return Err(Hindrance::KernelWaiter);
         }
+        self.watches.retain(|watch| watch.is_live());
+        Ok(())
+    }
+
+    /// If the ring can never be offered, the connection is handed back instead.
+    fn offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) -> Result<(), Hindrance> {
+        if self
+            .watches
+            .iter()
+            .any(|watch| watch.is_live() && watch.is_nested())
+        {
+            self.hand_back(Reason::NESTED_EPOLL);
+            return Ok(());
+        }
+        self.claim_input(rearmed)?;
         let bounds = tcp::read_so_far(self.fd());
         if let (true, Ok(Some(bounds))) = (self.counters.lacks_reads, &bounds) {
             if bounds.start() != bounds.end() {
@@ -203,7 +214,6 @@ impl State {
             (self.counters.tcp_read, self.counters.lacks_reads) = (*bounds.start(), false);
         }
         let (tcp_read, doorbell) = (self.counters.tcp_read, self.doorbell());
-        self.watches.retain(|watch| watch.is_live());
         match bounds {
             Ok(None) => {
                 self.clear_ring_tags();

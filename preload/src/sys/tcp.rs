@@ -10,6 +10,7 @@ use rustix::net::{self, Shutdown, ipproto, sockopt};
 
 use super::{borrow, errno};
 use crate::runtime::real;
+use crate::wait::settle::settle;
 
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
 
@@ -164,6 +165,22 @@ fn count(fd: RawFd, request: libc::c_ulong) -> usize {
     // SAFETY: each of our requests writes one integer.
     unsafe { real::ioctl(fd, request, (&raw mut count).cast()) };
     count as usize
+}
+
+/// For a socket whose peer is on this host, and has closed or is about to.
+pub fn read_to_end(fd: RawFd) -> Result<Vec<u8>> {
+    let (mut bytes, mut last) = (Vec::new(), Err(Errno::AGAIN));
+    settle(|| {
+        loop {
+            let mut piece = vec![0; queued(fd).max(1)];
+            last = net::recv(borrow(fd), &mut piece, net::RecvFlags::DONTWAIT).map(|(len, _)| len);
+            match last {
+                Ok(len @ 1..) => bytes.extend(&piece[..len]),
+                _ => return last != Err(Errno::AGAIN),
+            }
+        }
+    });
+    last.map(|_| bytes)
 }
 
 pub fn unacknowledged(fd: RawFd) -> usize {
