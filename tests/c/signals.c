@@ -155,9 +155,42 @@ static void flags(void)
     }
 }
 
+enum { BURSTS = 100, BURST = 8 };
+
+static volatile sig_atomic_t misplaced;
+
+static void expect_the_next_value(int signal, siginfo_t *info, void *context)
+{
+    (void)signal, (void)context;
+    misplaced += info->si_value.sival_int != handled++;
+}
+
+static void *queue_bursts(void *target)
+{
+    for (int value = 0; value < BURSTS * BURST; value++) {
+        while (value % BURST == 0 && handled < value)
+            usleep(50);
+        REQUIRE(pthread_sigqueue(*(pthread_t *)target, SIGRTMIN, (union sigval){ value }) == 0);
+    }
+    return NULL;
+}
+
+static void real_time_order(void)
+{
+    pthread_t self = pthread_self(), sender;
+    struct sigaction action = { .sa_sigaction = expect_the_next_value, .sa_flags = SA_SIGINFO | SA_RESTART };
+    REQUIRE(sigaction(SIGRTMIN, &action, NULL) == 0);
+    REQUIRE(pthread_create(&sender, NULL, queue_bursts, &self) == 0);
+    while (handled < BURSTS * BURST)
+        one_round_trip();
+    REQUIRE(pthread_join(sender, NULL) == 0 && misplaced == 0);
+    prove_ring();
+}
+
 const struct scenario scenarios[] = {
     { "masks", masks },
     { "during_the_spin", during_the_spin },
     { "flags", flags },
+    { "real_time_order", real_time_order },
     { 0 },
 };

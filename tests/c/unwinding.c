@@ -1,5 +1,9 @@
 /* Leaving a call in ways that Rust cannot express soundly. */
 #include "connection.h"
+#include "transcript.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
 
 enum wait_call { IN_RECV, IN_POLL, IN_EPOLL, WAIT_CALLS };
 
@@ -67,8 +71,133 @@ static void jump_out_of_waits(void)
     }
 }
 
+/* The call that is left was the kernel's own, and the library never sees it return. */
+static void jump_out_before_the_upgrade(void)
+{
+    struct itimerval timer = { .it_value = { .tv_usec = SETTLE_MICROSECONDS } };
+    signal(SIGALRM, jump_out);
+    for (volatile enum wait_call call = 0; call < WAIT_CALLS; call++) {
+        connect_pair();
+        if (sigsetjmp(escape, true) == 0) {
+            REQUIRE(setitimer(ITIMER_REAL, &timer, NULL) == 0);
+            wait_for_input(call);
+        }
+        prove_ring();
+    }
+}
+
+static void cancel_and_join(pthread_t thread)
+{
+    void *result;
+    usleep(SETTLE_MICROSECONDS);
+    REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+}
+
+static void cancel_before_the_upgrade(void)
+{
+    for (enum wait_call call = 0; call < WAIT_CALLS; call++) {
+        pthread_t thread;
+        connect_pair();
+        REQUIRE(pthread_create(&thread, NULL, cancellable_wait, &call) == 0);
+        cancel_and_join(thread);
+        prove_ring();
+    }
+}
+
+static void *send_for_ever(void *unused)
+{
+    static char zeroes[1 << 16];
+    while (send(client, zeroes, sizeof zeroes, 0) > 0)
+        ;
+    return unused;
+}
+
+static void cancel_a_blocked_send(void)
+{
+    static char received[1 << 16];
+    pthread_t thread;
+    ssize_t length;
+    REQUIRE(pthread_create(&thread, NULL, send_for_ever, NULL) == 0);
+    cancel_and_join(thread);
+    /* The last byte can be sent only when there is room, and must come after all the others. */
+    bool is_sent = false;
+    do {
+        is_sent = is_sent || send(client, "!", 1, MSG_DONTWAIT) == 1;
+        REQUIRE((length = read(server, received, sizeof received)) > 0);
+    } while (received[length - 1] != '!');
+    prove_ring();
+}
+
+enum { CANCELLATION_POINTS = 5 };
+
+/* None of these needs to wait, and each must still notice the request before it has any effect. */
+static void *call_with_a_request_pending(void *point)
+{
+    static const int on = 1;
+    int unread;
+    char byte;
+    struct epoll_event event = { .events = EPOLLIN };
+    REQUIRE(pthread_cancel(pthread_self()) == 0);
+    REQUIRE(ioctl(server, FIONREAD, &unread) == 0 && fcntl(server, F_SETFL, 0) == 0);
+    REQUIRE(setsockopt(server, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0 && dup(server) >= 0);
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_MOD, server, &event) == 0);
+    int chosen = (*(int *)point)++;
+    if (chosen == 0)
+        recv(server, &byte, 1, 0);
+    else if (chosen == 1)
+        send(server, "x", 1, 0);
+    else if (chosen == 2)
+        poll(&(struct pollfd){ .fd = server, .events = POLLIN }, 1, 0);
+    else if (chosen == 3)
+        epoll_wait(epoll_set, &event, 1, 0);
+    else
+        close(server);
+    return NULL;
+}
+
+static void cancel_at_each_point(void)
+{
+    deliver("kept");
+    for (int point = 0, expected = 1; point < CANCELLATION_POINTS; expected++) {
+        pthread_t thread;
+        void *result;
+        REQUIRE(pthread_create(&thread, NULL, call_with_a_request_pending, &point) == 0);
+        REQUIRE(pthread_join(thread, &result) == 0);
+        printf("point %d\n", point);
+        REQUIRE(result == PTHREAD_CANCELED && point == expected);
+    }
+    take_text(server, "kept");
+}
+
+static void cancel_calls_that_need_not_wait(void)
+{
+    after_and_before_upgrade(cancel_at_each_point);
+}
+
+static void *upgrade_with_cancellation_disabled(void *unused)
+{
+    int state;
+    REQUIRE(pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL) == 0 && pthread_cancel(pthread_self()) == 0);
+    connect_pair();
+    prove_ring();
+    REQUIRE(poll(&(struct pollfd){ .fd = server, .events = POLLIN }, 1, 5) == 0 && close(server) == 0);
+    REQUIRE(pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state) == 0 && state == PTHREAD_CANCEL_DISABLE);
+    puts("not cancelled");
+    return unused;
+}
+
+static void leave_cancellation_disabled(void)
+{
+    run_in_thread(upgrade_with_cancellation_disabled, NULL);
+}
+
 const struct scenario scenarios[] = {
     { "cancel_waits", cancel_waits },
     { "jump_out_of_waits", jump_out_of_waits },
+    { "jump_out_before_the_upgrade", jump_out_before_the_upgrade },
+    { "cancel_before_the_upgrade", cancel_before_the_upgrade },
+    { "cancel_a_blocked_send", cancel_a_blocked_send },
+    { "cancel_calls_that_need_not_wait", cancel_calls_that_need_not_wait },
+    { "leave_cancellation_disabled", leave_cancellation_disabled },
     { 0 },
 };

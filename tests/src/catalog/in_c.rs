@@ -11,6 +11,34 @@ macro_rules! c_catalog {
                 a_stream_upgrades_within_4_mib: upgrade_within_4_mib,
                 a_send_timeout_ends_a_write_to_a_reader_that_goes_on: time_out_while_the_reader_goes_on,
             }
+            exhaustion {
+                without_a_spare_descriptor_a_connection_stays_on_tcp: no_descriptor_for_an_upgrade,
+                the_program_can_have_every_descriptor: the_program_wants_every_descriptor,
+                without_a_spare_descriptor_a_fork_shares_unread_bytes: no_descriptor_for_a_fork,
+                without_spare_memory_a_connection_stays_on_tcp: no_memory_for_an_upgrade,
+                without_spare_memory_new_connections_work: no_memory_for_new_connections,
+                without_spare_memory_a_ring_stays_small: no_memory_for_a_larger_ring,
+            }
+            forms {
+                the_64_forms_reach_the_ring: large_file_forms,
+                each_form_of_dprintf_reaches_the_ring: formatted_forms,
+                the_fortified_forms_still_catch_an_overflow: fortified_forms,
+                a_connection_made_and_used_through_libcs_syscall_upgrades: a_whole_life_through_syscall,
+                wrong_arguments_fail_as_on_linux: wrong_arguments,
+                a_null_buffer_gives_efault: null_buffers,
+                message_headers_come_back_as_on_linux: message_headers,
+                fcntl_and_ioctl_pass_each_kind_of_argument: control_calls,
+                waits_with_no_descriptors_sleep: sleep_with_no_descriptors,
+            }
+            lifetimes {
+                a_connection_from_an_earlier_constructor_upgrades: use_an_early_connection,
+                jemalloc_starts_when_loaded_first: jemalloc_first,
+                jemalloc_starts_when_loaded_last: jemalloc_last,
+                any_call_can_be_a_threads_first_act: a_threads_first_act,
+                sockets_work_after_thread_locals_are_gone: after_thread_locals_are_gone,
+                sockets_work_in_the_programs_destructor: in_a_destructor,
+                sockets_work_on_a_small_stack: on_a_small_stack,
+            }
             processes {
                 bytes_read_during_exit_cause_no_reset: read_and_answer_during_exit,
                 a_vfork_child_closes_only_its_own_descriptors: close_in_vfork_child,
@@ -23,10 +51,35 @@ macro_rules! c_catalog {
                 a_waits_mask_decides_which_signals_interrupt_it: masks,
                 a_signal_interrupts_a_wait_during_its_spin: during_the_spin,
                 a_put_off_signal_keeps_its_information_and_flags: flags,
+                real_time_signals_arrive_in_order: real_time_order,
+            }
+            starting {
+                unread_bytes_cross_each_form_of_exec: exec_forms,
+                unread_bytes_cross_each_form_of_fork: fork_forms,
+                unread_bytes_follow_a_chain_of_spawn_actions: spawn_with_several_actions,
+                a_failed_spawn_spares_the_holder: spawn_a_missing_program,
+                close_range_marks_and_closefrom_closes: mark_a_range_then_close_it,
+            }
+            unhooked {
+                two_stdio_streams_share_a_socket: a_stream_each_way,
+                a_wide_stream_gets_unread_bytes: a_wide_stream,
+                a_writing_stream_leaves_input_to_read: a_writing_stream_leaves_input_to_read,
+                freopen_closes_a_socket: reopen_a_stream,
+                printf_reaches_a_socket_in_order: print_to_standard_output,
+                aio_write_reaches_a_socket_in_order: write_asynchronously,
+                lio_listio_reads_and_writes_in_order: read_and_write_in_one_list,
+                a_raw_client_works_on_tcp: raw_client,
+                a_raw_server_works_on_tcp: raw_server,
+                raw_transfers_keep_a_socket_from_libc_on_tcp: raw_transfers_on_a_socket_from_libc,
             }
             unwinding {
                 cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits,
                 jumping_out_of_a_wait_leaves_its_socket_usable: jump_out_of_waits,
+                a_socket_upgrades_after_a_jump_out_of_its_wait: jump_out_before_the_upgrade,
+                a_socket_upgrades_after_its_waiter_is_cancelled: cancel_before_the_upgrade,
+                cancelling_a_blocked_send_leaves_its_socket_usable: cancel_a_blocked_send,
+                only_cancellation_points_cancel_and_they_have_no_effect: cancel_calls_that_need_not_wait,
+                disabled_cancellation_stays_disabled: leave_cancellation_disabled,
             }
             vfork {
                 unread_bytes_reach_a_vfork_childs_program: inherit_in_place,

@@ -16,6 +16,7 @@ macro_rules! catalog {
                 shared ipv4_upgrades_between_two_loopback_addresses,
                 shared ipv6_upgrades,
                 shared an_ipv4_client_of_a_dual_stack_listener_upgrades,
+                shared an_ipv4_client_of_a_wildcard_listener_upgrades,
                 shared a_dual_stack_client_of_an_ipv4_listener_upgrades,
                 shared bytes_sent_before_accept_come_first,
                 shared a_refused_connect_reports_its_error_once,
@@ -46,6 +47,7 @@ macro_rules! catalog {
                 shared eight_threads_close_as_their_server_does,
             }
             costs {
+                shared short_connections_and_pipes_add_at_most_one_system_call_for_each_close,
                 alone sending_to_a_spinning_reader_makes_no_system_call_per_message,
                 alone an_idle_connection_sleeps_in_recv,
                 alone an_idle_connection_sleeps_in_poll,
@@ -58,9 +60,6 @@ macro_rules! catalog {
                 shared closing_all_higher_numbers_spares_a_connection,
                 shared taking_the_highest_numbers_spares_a_connection,
                 shared the_program_gets_the_lowest_free_numbers,
-                shared counts_stay_flat_over_ninety_connections,
-                #[ignore = "long: tests/run --full runs it"]
-                shared counts_stay_flat_over_three_thousand_connections,
             }
             endings {
                 shared a_half_closed_connection_still_carries_the_reply,
@@ -116,6 +115,15 @@ macro_rules! catalog {
                 shared fails_a_blocked_sender,
                 shared fails_a_sender_that_never_waits,
                 shared leaves_its_last_words_to_a_reader_that_never_waits,
+            }
+            leaks {
+                shared none_after_ninety_upgraded_connections,
+                #[ignore = "long: tests/run --full runs it"]
+                shared none_after_three_thousand_upgraded_connections,
+                shared none_after_ten_thousand_sets_and_sockets,
+                #[ignore = "long: tests/run --full runs it"]
+                shared none_after_two_hundred_thousand_connections,
+                shared none_after_forks_and_programs_that_inherit_unread_bytes,
             }
             listeners {
                 shared one_crosses_exec,
@@ -191,6 +199,8 @@ macro_rules! catalog {
                 shared unread_bytes_reach_either_holder_once_after_fork,
                 shared a_child_goes_on_after_its_parent_closes,
                 shared a_connection_with_two_holders_is_on_tcp,
+                shared the_parent_writes_and_the_child_reads,
+                shared a_busy_server_forks_a_child_that_touches_nothing,
                 shared both_holders_write_in_turn,
                 shared an_inherited_listener_accelerates_in_child_and_parent,
                 shared spawning_spares_close_on_exec_connections,

@@ -1,6 +1,6 @@
 //! Address families and ways to connect; sockets that are not TCP pass through.
 
-use crate::connection::{ANY_PORT, Listener, SOON, Steps, connect};
+use crate::connection::{ANY_PORT, Listener, SOON, Steps, connect, through_card};
 use crate::lane::{
     Lane, PING, WARM_UP_ROUND_TRIPS, before_and_after_upgrade, round_trip, upgraded_pair,
 };
@@ -16,6 +16,12 @@ fn upgrades(listen_on: impl Into<IpAddr>, connect_to: impl Into<IpAddr>) {
         socket
             .setsockopt(IPPROTO_IPV6, IPV6_V6ONLY, 0)
             .expect("IPV6_V6ONLY");
+    }
+    if address.ip().is_unspecified() && !through_card() {
+        // Keeps the wildcard from listening beyond loopback.
+        socket
+            .setsockopt(SOL_SOCKET, SO_BINDTODEVICE, *b"lo\0")
+            .expect("SO_BINDTODEVICE");
     }
     let listener = Listener::bind(socket, address);
     let client = connect(SocketAddr::new(connect_to.into(), listener.address.port()));
@@ -39,9 +45,12 @@ pub fn ipv6_upgrades() {
     upgrades(Ipv6Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
 }
 
-/// A mapped address gives the same sockets as a wildcard would, without listening beyond loopback.
 pub fn an_ipv4_client_of_a_dual_stack_listener_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), Ipv4Addr::LOCALHOST);
+}
+
+pub fn an_ipv4_client_of_a_wildcard_listener_upgrades() {
+    upgrades(Ipv6Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
 }
 
 pub fn a_dual_stack_client_of_an_ipv4_listener_upgrades() {

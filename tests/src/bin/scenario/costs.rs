@@ -1,13 +1,13 @@
 //! What a connection costs in system calls, wake-ups and processor time.
 
-use crate::connection::{FOREVER, Steps};
-use crate::lane::{PING, preloaded, upgraded_pair};
+use crate::connection::{FOREVER, Listener, Steps, connect};
+use crate::lane::{PING, preloaded, round_trip, upgraded_pair};
 use crate::peer::this_program;
 use crate::sleeper::{Block, while_asleep};
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT};
 use rsocket_tests::harness::Scratch;
 use rsocket_tests::sys::process::usage;
-use rsocket_tests::sys::{Epoll, Errno, Fd, WaitCall};
+use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, SendCall, WaitCall};
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +15,7 @@ use std::thread;
 use std::time::Duration;
 
 pub const BURST_SENDER: &str = "--burst-sender";
+pub const SHORT_CONNECTIONS: &str = "--short-connections";
 
 const BURST: usize = 64;
 const MESSAGES: usize = 100 * BURST;
@@ -48,18 +49,55 @@ pub fn run_burst_sender() {
     });
 }
 
-pub fn sending_to_a_spinning_reader_makes_no_system_call_per_message() {
+/// The system calls that the main thread of this program makes between its marks, as `role`.
+fn traced(role: &str, adjust: impl FnOnce(&mut Command) -> &mut Command) -> Vec<String> {
     let scratch = Scratch::create();
-    // Without -f only the main thread, which is the sender, is traced.
     let mut strace = Command::new("strace");
     strace.arg("-o").arg(scratch.path().join("trace"));
-    strace.arg(this_program().get_program()).arg(BURST_SENDER);
-    expect!(strace.status().expect("strace is needed").code(), Some(0));
+    strace.arg(this_program().get_program()).arg(role);
+    let ended = adjust(&mut strace).status().expect("strace is needed");
+    expect!(ended.code(), Some(0));
 
     let trace = scratch.read("trace");
     let sections: Vec<_> = trace.split(TRACE_MARK).collect();
     assert_eq!(sections.len(), 3, "the trace lacks its two marks");
-    let calls: Vec<_> = sections[1].lines().collect();
+    sections[1].lines().map(String::from).collect()
+}
+
+/// Serves one request on each of many connections, and uses a pipe, beside an upgraded pair.
+pub fn run_short_connections() {
+    let (_bystanders, listener) = (upgraded_pair(), Listener::open());
+    let (reader, writer) = Fd::pipe();
+    assert!(!Path::new(TRACE_MARK).exists());
+    for clients in [1, 10, 100] {
+        let clients: Vec<_> = (0..clients).map(|_| connect(listener.address)).collect();
+        for client in clients {
+            round_trip(&client, &listener.accept());
+            assert_eq!(writer.send_by(SendCall::Write, b"!"), Ok(1));
+            assert_eq!(WaitCall::Poll.wait_for(&reader, EPOLLIN, 0), Ok(EPOLLIN));
+            assert_eq!(reader.recv_by(RecvCall::Read, &mut [0]), Ok(1));
+        }
+    }
+    assert!(!Path::new(TRACE_MARK).exists());
+}
+
+pub fn short_connections_and_pipes_add_at_most_one_system_call_for_each_close() {
+    let alone = traced(SHORT_CONNECTIONS, |strace| strace.env_remove("LD_PRELOAD"));
+    let calls = traced(SHORT_CONNECTIONS, |strace| {
+        strace.env_remove("RSOCKET_UPGRADE")
+    });
+    let closes = alone.iter().filter(|call| call.starts_with("close("));
+    assert!(
+        calls.len() <= alone.len() + closes.count() + 1,
+        "{} calls, against {} alone:\n{}",
+        calls.len(),
+        alone.len(),
+        calls[..40].join("\n")
+    );
+}
+
+pub fn sending_to_a_spinning_reader_makes_no_system_call_per_message() {
+    let calls = traced(BURST_SENDER, |strace| strace);
     let allowed = if preloaded() {
         0..MESSAGES / 10
     } else {

@@ -2,12 +2,12 @@
 
 use crate::connection::{BRIEFLY, Steps, fresh_pair};
 use crate::lane::{Lane, upgraded_pair};
+use crate::leaks::open_descriptors;
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, EPOLLIN, F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, MSG_DONTWAIT, O_CLOEXEC};
 use rsocket_tests::sys::process::descriptor_limit;
 use rsocket_tests::sys::{Epoll, Fd, RecvCall, Result, SendCall};
-use std::fs;
 
 pub fn every_copy_shares_the_stream_and_outlives_the_original() {
     let copiers: [fn(&Fd) -> Result<Fd>; 5] = [
@@ -110,43 +110,4 @@ pub fn the_program_gets_the_lowest_free_numbers() {
     observe!(&kept);
     kept.remove(4);
     observe!((Fd::pipe(), fresh_pair()));
-}
-
-fn open_descriptors() -> Vec<i32> {
-    let entries = fs::read_dir("/proc/self/fd").expect("the descriptor table");
-    let names = entries.map(|entry| entry.expect("an entry").file_name());
-    names
-        .map(|name| name.to_string_lossy().parse().expect("a number"))
-        .collect()
-}
-
-fn leave_nothing_behind(connections: usize) {
-    let churn = |times| {
-        for round in 0..times {
-            let ((client, server), set) = (upgraded_pair(), Epoll::create());
-            set.add(&server, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
-            client.put("unread");
-            set.wait(1, BRIEFLY).expect("epoll_wait");
-            let mut all = [client, server, set.0];
-            all.rotate_left(round % 3);
-        }
-        let mappings = fs::read_to_string("/proc/self/maps").expect("the mappings");
-        (open_descriptors().len(), mappings.lines().count())
-    };
-    let (descriptors_before, mappings_before) = churn(9);
-    let (descriptors, mappings) = churn(connections);
-    assert_eq!(descriptors, descriptors_before, "descriptors leak");
-    // The allocator may add a few of its own.
-    assert!(
-        mappings <= mappings_before + 4,
-        "{mappings_before} mappings became {mappings}"
-    );
-}
-
-pub fn counts_stay_flat_over_ninety_connections() {
-    leave_nothing_behind(90);
-}
-
-pub fn counts_stay_flat_over_three_thousand_connections() {
-    leave_nothing_behind(3000);
 }

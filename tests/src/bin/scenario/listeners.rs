@@ -1,12 +1,13 @@
 //! Listeners that change hands, and servers that change their user.
 
-use crate::connection::{Listener, SOON, Steps, connect};
+use crate::connection::{Listener, SOON, Steps, connect, through_card};
+use crate::holders::prove_it_stays_on_tcp;
 use crate::lane::{Lane, upgraded_pair};
 use crate::partner::{Partner, close_inherited, with_echoing_peer};
 use crate::pattern::pattern;
 use crate::peer::{echo, this_program};
 use libc::{EAGAIN, EPOLLIN, O_NONBLOCK, STDIN_FILENO};
-use rsocket_tests::sys::family::drop_privileges;
+use rsocket_tests::sys::family::{drop_privileges, is_root};
 use rsocket_tests::sys::process::fork;
 use rsocket_tests::sys::{Errno, Fd, WaitCall};
 use std::collections::VecDeque;
@@ -159,10 +160,16 @@ pub fn a_child_without_privileges_takes_over_a_connection() {
     with_echoing_peer(|socket| {
         socket.deliver(&socket, "unread");
         let session = Partner::fork(|baton| {
+            // On one host, a socket upgrades only for the user that made or accepted it.
+            let stays_on_tcp = is_root() && !through_card();
             drop_privileges();
             baton.receive();
             socket.take("unread");
-            Lane::Ring.prove_with_echo(&socket);
+            if stays_on_tcp {
+                prove_it_stays_on_tcp(&socket);
+            } else {
+                Lane::Ring.prove_with_echo(&socket);
+            }
         });
         drop(socket);
         session.dismiss();

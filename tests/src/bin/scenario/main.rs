@@ -38,6 +38,7 @@ mod endings;
 mod hand_back;
 mod holders;
 mod killed_peer;
+mod leaks;
 mod listeners;
 mod modes;
 mod next_reader;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         [peer::ECHO_CLIENT, address] => peer::run_echo_client(address),
         [peer::ECHO_SERVER] => peer::run_echo_server(),
         [costs::BURST_SENDER] => costs::run_burst_sender(),
+        [costs::SHORT_CONNECTIONS] => costs::run_short_connections(),
         [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
         [listeners::ACCEPTOR, listener] => listeners::run_acceptor(listener),
         [next_reader::NEXT_READER, ref task @ ..] => next_reader::run_next_reader(task),

@@ -1,12 +1,14 @@
 //! Connections across `fork`, `exec` and the calls that wrap them.
 
-use crate::connection::{Listener, Steps, connect};
-use crate::lane::{Lane, upgraded_pair};
+use crate::connection::{Listener, SOON, Steps, connect, fresh_pair};
+use crate::lane::{Lane, PING, upgraded_pair};
+use crate::partner::Partner;
+use crate::pattern::pattern;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
-use rsocket_tests::sys::Fd;
+use libc::{EAGAIN, EPOLLIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
 use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::sys::{Epoll, Fd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -46,6 +48,49 @@ pub fn a_connection_with_two_holders_is_on_tcp() {
     Lane::Tcp.prove_with_echo(&client);
     stop_echo(&client);
     expect!(child.wait().code(), Some(0));
+}
+
+pub fn the_parent_writes_and_the_child_reads() {
+    for make in [fresh_pair, upgraded_pair] {
+        let (client, server) = make();
+        let requests = || pattern(0, 4000).chunks(8);
+        let reader = fork(|| requests().for_each(|request| client.take(request)));
+        for request in requests() {
+            client.put(request);
+            server.take(request);
+            server.put(request);
+        }
+        reader.join();
+        Lane::Ring.prove(&client, &server);
+    }
+}
+
+pub fn a_busy_server_forks_a_child_that_touches_nothing() {
+    let pairs: Vec<_> = (0..20).map(|_| upgraded_pair()).collect();
+    let set = Epoll::create();
+    for (token, (client, server)) in (0..).zip(&pairs) {
+        set.add(server, EPOLLIN, token).expect("EPOLL_CTL_ADD");
+        client.deliver(server, PING);
+    }
+    let serve = |token: usize| {
+        let (client, server) = &pairs[token];
+        assert_eq!(set.wait(20, SOON), Ok(vec![(token as u64, EPOLLIN)]));
+        server.take(PING);
+        server.put(PING);
+        client.take(PING);
+    };
+    let snapshot = Partner::idle();
+    expect!(set.wait(20, SOON).map(|events| events.len()), Ok(20));
+    pairs.iter().for_each(|(_, server)| server.take(PING));
+    let prove = |lane: Lane, token: usize| {
+        lane.prove_by(&pairs[token].0, || {
+            pairs[token].0.put(PING);
+            serve(token);
+        });
+    };
+    prove(Lane::Tcp, 0);
+    snapshot.dismiss();
+    (0..20).for_each(|token| prove(Lane::Ring, token));
 }
 
 pub fn both_holders_write_in_turn() {
@@ -98,7 +143,7 @@ fn serve_from_another_program(run: impl FnOnce(&str) -> Option<i32>) {
         scope.spawn(|| answer_script(&client));
         assert_eq!(run(&script), Some(0));
     });
-    Lane::Tcp.prove(&client, &server);
+    Lane::Ring.prove(&client, &server);
 }
 
 fn answer_script(socket: &Fd) {

@@ -75,8 +75,9 @@ pub fn inline_it_stays_in_the_stream() {
 
 pub fn a_second_urgent_byte_makes_the_first_ordinary() {
     let (client, server) = upgraded_pair();
-    client.deliver(&server, "before");
-    send_urgently(&client, &server, "1");
+    client.deliver(&server, "be");
+    // With only ring bytes unread before it the first would be dropped, as docs/limits.md says.
+    send_urgently(&client, &server, "fore1");
     client.put("between");
     expect!(client.send(b"2", MSG_OOB), Ok(1));
     wait_until("the second arrives", || {

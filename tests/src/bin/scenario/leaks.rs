@@ -1,0 +1,119 @@
+//! What sockets, sets and forks leave behind.
+
+use crate::connection::{ANY_PORT, BRIEFLY, Listener, Steps, connect, through_card};
+use crate::lane::{Lane, round_trip, upgraded_pair};
+use crate::steps::MoreSteps;
+use libc::{EPOLLIN, SOCK_STREAM};
+use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::sys::{Epoll, Fd};
+use rsocket_tests::wait_until;
+use std::fs;
+
+pub fn open_descriptors() -> Vec<i32> {
+    let entries = fs::read_dir("/proc/self/fd").expect("the descriptor table");
+    let names = entries.map(|entry| entry.expect("an entry").file_name());
+    names
+        .map(|name| name.to_string_lossy().parse().expect("a number"))
+        .collect()
+}
+
+#[derive(Debug)]
+struct Footprint {
+    descriptors: usize,
+    mappings: usize,
+    private_kib: usize,
+}
+
+impl Footprint {
+    fn now() -> Self {
+        let read = |name| fs::read_to_string(format!("/proc/self/{name}")).expect(name);
+        let status = read("status");
+        let private = status.lines().find_map(|line| line.strip_prefix("VmData:"));
+        let private = private.expect("VmData").trim_end_matches("kB").trim();
+        Self {
+            descriptors: open_descriptors().len(),
+            mappings: read("maps").lines().count(),
+            private_kib: private.parse().expect("a number"),
+        }
+    }
+
+    /// The allocators may add a few mappings and pages of their own.
+    fn is_within(&self, earlier: &Self) -> bool {
+        self.descriptors <= earlier.descriptors
+            && self.mappings <= earlier.mappings + 4
+            && self.private_kib <= earlier.private_kib + 512
+    }
+}
+
+fn leaves_nothing_behind(rounds: usize, round: impl Fn(usize)) {
+    (0..9).for_each(&round);
+    let before = Footprint::now();
+    (0..rounds).for_each(&round);
+    // A card's resources are released in the background.
+    wait_until(
+        &format!("{:?} is back to {before:?}", Footprint::now()),
+        || Footprint::now().is_within(&before),
+    );
+}
+
+fn upgrade_and_close_in_some_order(round: usize) {
+    let ((client, server), set) = (upgraded_pair(), Epoll::create());
+    set.add(&server, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
+    client.put("unread");
+    set.wait(1, BRIEFLY).expect("epoll_wait");
+    let mut all = [client, server, set.0];
+    all.rotate_left(round % 3);
+}
+
+pub fn none_after_ninety_upgraded_connections() {
+    leaves_nothing_behind(90, upgrade_and_close_in_some_order);
+}
+
+pub fn none_after_three_thousand_upgraded_connections() {
+    leaves_nothing_behind(3000, upgrade_and_close_in_some_order);
+}
+
+pub fn none_after_ten_thousand_sets_and_sockets() {
+    let (client, server) = upgraded_pair();
+    let lowest = Fd::pipe().0.number();
+    leaves_nothing_behind(10_000, |round| {
+        let (set, socket) = (Epoll::create(), Fd::socket_for(ANY_PORT, SOCK_STREAM));
+        assert_eq!(set.0.number(), lowest);
+        set.add(&socket, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
+        set.add(&server, EPOLLIN, 1).expect("EPOLL_CTL_ADD");
+        set.wait(2, 0).expect("epoll_wait");
+        let mut both = [set.0, socket];
+        both.rotate_left(round % 2);
+    });
+    Lane::Ring.prove(&client, &server);
+}
+
+pub fn none_after_two_hundred_thousand_connections() {
+    // The lab's hosts are emulated, and would need an hour for them all.
+    let connections = if through_card() { 2000 } else { 200_000 };
+    let listener = Listener::open();
+    leaves_nothing_behind(connections, |round| {
+        let (client, server) = (connect(listener.address), listener.accept());
+        if round % 500 == 0 {
+            Lane::Ring.prove(&client, &server);
+        }
+        round_trip(&client, &server);
+        // Ports in TIME_WAIT would run out.
+        server.set_linger(0);
+        drop(server);
+    });
+}
+
+pub fn none_after_forks_and_programs_that_inherit_unread_bytes() {
+    let (client, server) = upgraded_pair();
+    server.keep_across_exec();
+    leaves_nothing_behind(20, |round| {
+        client.deliver(&server, "unread");
+        match round % 2 {
+            0 => fork(|| ()).join(),
+            _ => assert!(system("true").success()),
+        }
+        server.take("unread");
+        Lane::Ring.prove(&client, &server);
+    });
+}
