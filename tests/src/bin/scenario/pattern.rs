@@ -12,11 +12,18 @@ pub const LARGEST_PIECE: usize = 128 * KIB;
 /// Prime, so that a slip by any number of ring lengths changes the bytes.
 const PERIOD: usize = 1_048_573;
 
+const RUN: usize = 251;
+
+/// Random runs from a small pool, since every process makes this and the tests are not optimised.
 static TABLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut random = Random(0);
-    let mut table = Vec::new();
+    let mut pool = Vec::new();
+    while pool.len() < 32 * KIB {
+        pool.extend_from_slice(&random.word().to_le_bytes());
+    }
+    let mut table = Vec::with_capacity(2 * PERIOD);
     while table.len() < PERIOD {
-        table.extend_from_slice(&random.word().to_le_bytes());
+        table.extend_from_slice(&pool[random.below(pool.len() - RUN)..][..RUN]);
     }
     table.truncate(PERIOD);
     table.extend_from_within(..);
