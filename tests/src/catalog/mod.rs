@@ -239,6 +239,27 @@ macro_rules! catalog {
                 shared wrong_arguments_move_nothing,
                 shared a_proxy_upgrades_both_of_its_connections,
             }
+            stand_ins {
+                shared options_set_before_are_kept,
+                shared options_set_meanwhile_are_kept,
+                shared a_close_afterwards_gives_end_of_file,
+                shared the_peer_hears_of_a_close_only_from_the_last_holder,
+                shared bytes_that_nobody_reads_reset_the_peer,
+                shared a_close_delivers_all_that_a_slow_peer_has_not_read,
+                shared a_shutdown_from_before_still_holds,
+                shared urgent_data_crosses_both_ways,
+                shared every_copy_goes_on_in_order,
+                shared a_holder_from_an_earlier_fork_goes_on_in_order,
+                shared edges_and_one_shots_keep_their_state,
+                shared a_thread_that_waits_for_a_hang_up_still_hears_it,
+                shared a_blocked_sender_goes_on_in_order,
+                shared ipv6_keeps_its_addresses,
+                shared forty_connections_are_inherited_at_once,
+                shared a_passed_socket_outlives_its_sender_and_is_passed_again,
+                shared blocking_threads_stream_while_programs_come_and_go,
+                shared poll_streams_while_programs_come_and_go,
+                shared edge_triggered_epoll_streams_while_programs_come_and_go,
+            }
             streams {
                 shared arrive_exactly_with_blocking_threads,
                 shared arrive_exactly_with_poll,
