@@ -1,31 +1,52 @@
 //! Compiles the C programs that run in the lab, whose hosts are too slow to do that.
 
-use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
-/// Tests find the program through `variable`.
-fn compile(name: &str, sources: &[&str], variable: &str) {
-    let program = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join(name);
+fn compile(program: &Path, arguments: &[&str]) {
     let mut compiler = cc::Build::new()
         .opt_level(2)
+        .debug(false)
         .warnings(true)
         .get_compiler()
         .to_command();
     compiler.args(["-D_FORTIFY_SOURCE=2", "-pthread"]);
-    compiler.args(sources).arg("-o").arg(&program);
+    compiler.args(arguments).arg("-o").arg(program);
     let status = compiler.status().expect("a C compiler");
-    assert!(status.success(), "{sources:?} do not compile");
-    println!("cargo::rustc-env={variable}={}", program.display());
+    assert!(status.success(), "{arguments:?} do not compile");
+}
+
+/// Tests find the path through `variable`.
+fn output(name: &str, variable: &str) -> PathBuf {
+    let path = Path::new(&env::var_os("OUT_DIR").expect("cargo sets it")).join(name);
+    println!("cargo::rustc-env={variable}={}", path.display());
+    path
+}
+
+/// Each file in `c/` that includes `connection.h` becomes a program of the same name.
+fn compile_scenarios(folder: &Path) {
+    fs::create_dir_all(folder).expect("a folder for the programs");
+    for entry in fs::read_dir("c").expect("the C sources") {
+        let source = entry.expect("a source").path();
+        let text = fs::read_to_string(&source).unwrap_or_default();
+        if source.extension() == Some("c".as_ref()) && text.contains("#include \"connection.h\"") {
+            let program = folder.join(source.file_stem().expect("a name"));
+            compile(&program, &[source.to_str().expect("a plain name")]);
+        }
+    }
 }
 
 fn main() {
     println!("cargo::rerun-if-changed=c");
-    compile("native", &["c/native.c"], "NATIVE_SCENARIOS");
+    compile(&output("native", "NATIVE_SCENARIOS"), &["c/native.c"]);
     let peer = [
         "c/peer/main.c",
         "c/peer/connect.c",
         "c/peer/transfer.c",
         "c/peer/process.c",
     ];
-    compile("peer", &peer, "PEER_PROGRAM");
+    compile(&output("peer", "PEER_PROGRAM"), &peer);
+    let planted = ["-shared", "c/planted/short_peek.c"];
+    compile(&output("short_peek.so", "PLANTED_FAULT"), &planted);
+    compile_scenarios(&output("scenarios", "C_PROGRAMS"));
 }

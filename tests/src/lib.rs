@@ -19,6 +19,13 @@ pub const LIBRARY: &str = "librsocket_preload.so";
 pub const CARD_ADDRESS: &str = "SCENARIO_ADDRESS";
 pub const CARD_ADDRESS6: &str = "SCENARIO_ADDRESS6";
 
+/// A variable that gives a sequence so many seconds for a step, instead of [`PATIENCE`].
+pub const SEQUENCE_PATIENCE: &str = "SEQUENCE_PATIENCE";
+
+/// Starts each line of a sequence's transcript that lists edge-triggered events. The number of
+/// hand-backs so far comes next, and then the events.
+pub const EDGES: &str = "  edges";
+
 /// Long enough for anything that happens at once on an idle machine to happen on a loaded one.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -30,4 +37,18 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// Whether this process runs under the library.
+pub fn preloaded() -> bool {
+    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains(LIBRARY))
+}
+
+/// Unwinding would join threads that wait for the failed one, and turn a failure into a hang.
+pub fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        sys::process::exit_at_once(101);
+    }));
 }

@@ -1,29 +1,32 @@
 //! Runs one scenario on kernel TCP and under the library, and requires the same transcript.
 
-use super::{Job, Launcher};
+use super::{Job, Launcher, Setting};
 use crate::LANE_PROOF;
 use std::path::Path;
 
-/// `RSOCKET_UPGRADE=eager` moves the upgrade into the calls that a scenario makes first.
-const SETTINGS: [&[(&str, &str)]; 2] = [&[], &[("RSOCKET_UPGRADE", "eager")]];
-
 pub fn compare(program: impl AsRef<Path>, scenario: &str) {
-    let run = |launcher: Launcher, settings: &[(&str, &str)]| {
-        let mut command = launcher.command(program.as_ref());
-        let finished = Job::run(command.arg(scenario).envs(settings.iter().copied()));
+    compare_with(&Setting::ON_ONE_HOST, program.as_ref(), scenario);
+}
+
+/// Returns the transcript. All the settings must use the same addresses.
+pub fn compare_with(settings: &[Setting], program: &Path, scenario: &str) -> String {
+    let run = |launcher: Launcher, setting: Setting| {
+        let mut command = setting.command(launcher, program);
+        let finished = Job::run(command.arg(scenario));
         finished.assert_success();
         assert_eq!(finished.stderr, "", "{command:?} was not silent");
         finished.stdout
     };
-    let oracle = run(Launcher::KernelTcp, &[]);
+    let oracle = run(Launcher::KernelTcp, settings[0]);
     assert!(
         oracle.contains(LANE_PROOF),
         "{scenario} never proves which lane it used"
     );
-    for settings in SETTINGS {
-        println!("preloaded, with settings {settings:?}");
-        compare_transcripts(&oracle, &run(Launcher::LdPreload, settings));
+    for &setting in settings {
+        println!("preloaded, with setting {setting:?}");
+        compare_transcripts(&oracle, &run(Launcher::LdPreload, setting));
     }
+    oracle
 }
 
 /// Fails at the first line that differs, showing the lines that led to it.

@@ -7,6 +7,9 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
+/// The state, as the kernel's tables print it.
+const LISTEN: &str = "0A";
+
 pub struct Loopback {
     _turn: Turn,
 }
@@ -30,14 +33,18 @@ impl Loopback {
     /// Starts a server and waits until it listens, without costing it a connection.
     pub fn serve(&self, server: &mut Command, port: u16) -> Job {
         let server = Job::start(server);
-        let listening = format!(":{port:04X} 00000000:0000 0A ");
+        let listening = format!(":{port:04X}");
         wait_until("the server listens", || {
             assert!(
                 server.is_running(),
                 "the server ended: {}",
                 server.describe()
             );
-            network_table("tcp").contains(&listening)
+            let sockets = network_table("tcp") + &network_table("tcp6");
+            sockets.lines().any(|socket| {
+                let columns: Vec<_> = socket.split_whitespace().collect();
+                columns[1].ends_with(&listening) && columns[3] == LISTEN
+            })
         });
         server
     }
@@ -63,7 +70,7 @@ fn network_table(name: &str) -> String {
 }
 
 /// Includes headers and acknowledgements.
-fn bytes_carried() -> u64 {
+pub fn bytes_carried() -> u64 {
     let devices = network_table("dev");
     let counters = devices
         .lines()

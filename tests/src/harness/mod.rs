@@ -4,10 +4,12 @@ mod differential;
 mod job;
 mod launcher;
 mod loopback;
+mod setting;
 mod turn;
 
-pub use differential::{compare, compare_transcripts};
+pub use differential::{compare, compare_transcripts, compare_with};
 pub use job::{Finished, Job, Scratch};
 pub use launcher::{Launcher, library, rsocket_command};
-pub use loopback::Loopback;
+pub use loopback::{Loopback, bytes_carried};
+pub use setting::Setting;
 pub use turn::Turn;

@@ -2,8 +2,10 @@
 
 use crate::connection::{Steps, fresh_pair, through_card};
 use rsocket_tests::sys::Fd;
-use rsocket_tests::{LANE_PROOF, LIBRARY, PATIENCE};
+use rsocket_tests::{LANE_PROOF, PATIENCE};
 use std::time::{Duration, Instant};
+
+pub use rsocket_tests::preloaded;
 
 pub const PING: &str = "ping";
 pub const WARM_UP_ROUND_TRIPS: usize = 200;
@@ -14,10 +16,6 @@ const PROOF_ROUND_TRIPS: usize = 50;
 pub enum Lane {
     Ring,
     Tcp,
-}
-
-pub fn preloaded() -> bool {
-    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains(LIBRARY))
 }
 
 pub fn round_trip(client: &Fd, server: &Fd) {

@@ -1,0 +1,102 @@
+//! Copying, shutting down and closing.
+
+use crate::model::End;
+use crate::player::{Descriptor, Player, skip};
+use crate::settle::through_card;
+use libc::*;
+use rsocket_tests::sys::Fd;
+
+impl Player {
+    pub fn add_copy(&mut self, end: End, fd: Fd) {
+        // On a card, the library's thread may be holding the lowest number: see docs/limits.md.
+        if !through_card() {
+            println!("  descriptor {}", fd.number());
+        }
+        self.model.copies_made += 1;
+        let serial = self.model.copies_made;
+        self.copies[end as usize].push(Descriptor { fd, serial });
+    }
+
+    pub fn dup(&mut self, end: End, how: &str) {
+        let socket = self.socket(end);
+        let copy = match how {
+            "dup" => socket.dup(),
+            "dup3" => socket.dup3(Fd::file_with(b"").leak(), O_CLOEXEC),
+            _ => socket.dup_by_fcntl(F_DUPFD_CLOEXEC, 20),
+        };
+        let copy = copy.expect("a copy");
+        copy.fcntl(F_SETFD, FD_CLOEXEC).expect("F_SETFD");
+        self.add_copy(end, copy);
+    }
+
+    pub fn close_copy(&mut self, end: End, which: &str) {
+        match &mut self.copies[end as usize] {
+            copies if copies.len() == 1 => skip("it is the only one"),
+            copies if which == "oldest" => drop(copies.remove(0)),
+            copies => drop(copies.pop()),
+        }
+    }
+
+    pub fn set_linger(&mut self, end: End, seconds: usize) {
+        let linger = linger {
+            l_onoff: 1,
+            l_linger: seconds as c_int,
+        };
+        let set = self.socket(end).setsockopt(SOL_SOCKET, SO_LINGER, linger);
+        println!("  {set:?}");
+        self.model[end].linger = Some(seconds);
+    }
+
+    pub fn shutdown(&mut self, end: End, how: &str) {
+        let (how, reading, writing) = match how {
+            "read" => (SHUT_RD, true, false),
+            "write" => (SHUT_WR, false, true),
+            _ => (SHUT_RDWR, true, true),
+        };
+        // Its result depends on whether the peer's end of file has got through.
+        if reading || self.model[end].flood > 0 || self.model[end].shut_write {
+            self.drain_floods();
+        }
+        if reading {
+            self.excuse();
+        }
+        println!("  {:?}", self.socket(end).shutdown(how));
+        self.model[end].shut_read |= reading;
+        self.model[end].shut_write |= writing;
+        self.settle();
+    }
+
+    pub fn close(&mut self, end: End) {
+        if self.in_child {
+            return skip("the parent holds it too");
+        }
+        self.before_last_close(end);
+        self.copies[end as usize].clear();
+        self.after_last_close(end);
+    }
+
+    fn closing_resets(&self, end: End) -> bool {
+        self.model.unread(end) > 0 || self.model[end].linger == Some(0)
+    }
+
+    /// A reset would lose an unknown part of a flood, and a lingering close would wait for it.
+    pub fn before_last_close(&mut self, end: End) {
+        let disturbs = self.closing_resets(end) || self.model[end].linger.is_some();
+        let ends_behind_flood = self.model[end].flood > 0 && self.model[end.peer()].shut_write;
+        if ends_behind_flood || disturbs && self.model[end.peer()].flood > 0 {
+            self.drain_floods();
+        }
+    }
+
+    pub fn after_last_close(&mut self, end: End) {
+        self.model.reset |= self.closing_resets(end);
+        self.model.hand_backs += 1;
+        let socket = &mut self.model[end];
+        (socket.closed, socket.shut_write) = (true, true);
+        let was_flooded = std::mem::take(&mut socket.flood) > 0;
+        self.settle();
+        if was_flooded {
+            self.forget_edges();
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! `poll`, `select`, and three lasting epoll sets: `inner`, `other` and `outer`, which holds `inner`.
+
+use crate::model::End;
+use crate::pattern::check;
+use crate::player::{Player, named, skip};
+use crate::transfer::ONE_SEGMENT;
+use libc::*;
+use rsocket_tests::EDGES;
+use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, Result, WaitCall};
+use std::time::Duration;
+
+const EVENTS: [(&str, c_int); 6] = [
+    ("in", EPOLLIN),
+    ("out", EPOLLOUT),
+    ("pri", EPOLLPRI),
+    ("rdhup", EPOLLRDHUP),
+    ("hup", EPOLLHUP),
+    ("err", EPOLLERR),
+];
+
+/// A token has these bits, and above them the serial number of the copy that was registered.
+const SERVER: u64 = 1;
+const EDGE: u64 = 2;
+const INNER_SET: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Set {
+    Outer,
+    Inner,
+    Other,
+}
+
+impl Set {
+    const ALL: [Self; 3] = [Self::Outer, Self::Inner, Self::Other];
+
+    fn named(word: &str) -> Self {
+        named(&Self::ALL, word).expect("a set")
+    }
+}
+
+/// They are made at the start, so that every forked child shares them.
+pub struct Sets([Epoll; 3]);
+
+impl Sets {
+    pub fn create() -> Self {
+        Self(Set::ALL.map(|_| Epoll::create()))
+    }
+}
+
+fn parse_events(word: &str) -> c_int {
+    let is_named = |(name, _): &&(&str, c_int)| word.split('+').any(|part| part == *name);
+    EVENTS.iter().filter(is_named).map(|(_, bit)| bit).sum()
+}
+
+fn show(events: c_int) -> String {
+    let present = EVENTS.iter().filter(|(_, bit)| events & bit != 0);
+    let names = present.map(|(name, _)| *name).collect::<Vec<_>>().join("+");
+    assert_eq!(parse_events(&names), events, "events that nobody asked for");
+    names
+}
+
+fn parse_mode(word: &str) -> c_int {
+    match word {
+        "level" => 0,
+        "edge" => EPOLLET,
+        "one-shot" => EPOLLONESHOT,
+        "edge-one-shot" => EPOLLET | EPOLLONESHOT,
+        "exclusive" => EPOLLEXCLUSIVE,
+        _ => panic!("no such mode: {word}"),
+    }
+}
+
+fn add_or_modify(set: &Epoll, member: &Fd, interest: c_int, token: u64) -> Result<&'static str> {
+    match set.add(member, interest, token) {
+        Err(Errno(EEXIST)) => set.modify(member, interest, token).map(|()| "modified"),
+        added => added.map(|()| "added"),
+    }
+}
+
+impl Player {
+    fn set(&self, set: Set) -> &Epoll {
+        &self.sets.as_ref().expect("the sets").0[set as usize]
+    }
+
+    pub fn poll(&mut self, call: &str, events: &str, timeout: usize) {
+        self.drain_floods();
+        let call = named(&WaitCall::ALL, call).expect("a wait call");
+        let interest = |end| (self.socket(end), parse_events(events));
+        let interests: Vec<_> = self.open_ends().into_iter().map(interest).collect();
+        let ready = call.wait(&interests, timeout as c_int).expect("the wait");
+        println!("  {:?}", ready.into_iter().map(show).collect::<Vec<_>>());
+    }
+
+    pub fn watch(&mut self, end: End, set: &str, events: &str, mode: &str) {
+        let (set, mode) = (Set::named(set), parse_mode(mode));
+        // A one-shot that nobody re-arms keeps input on TCP: see docs/usage.md.
+        self.model.excused |= mode & EPOLLONESHOT != 0;
+        self.model.inner_set_has_edges |= set == Set::Inner && mode == EPOLLET;
+        let copy = self.newest(end).expect("an open end");
+        let token = (copy.serial as u64) << 3 | (EDGE * u64::from(mode == EPOLLET)) | end as u64;
+        let interest = parse_events(events) | mode;
+        let outcome = add_or_modify(self.set(set), &copy.fd, interest, token);
+        println!("  {outcome:?}");
+    }
+
+    pub fn unwatch(&self, end: End, set: &str) {
+        println!("  {:?}", self.set(Set::named(set)).delete(self.socket(end)));
+    }
+
+    pub fn nest(&self, mode: &str) {
+        let (mode, inner) = (parse_mode(mode), &self.set(Set::Inner).0);
+        let token = INNER_SET | (EDGE * u64::from(mode == EPOLLET));
+        let outcome = add_or_modify(self.set(Set::Outer), inner, EPOLLIN | mode, token);
+        println!("  {outcome:?}");
+    }
+
+    /// Returns the events that are due exactly, then those that an extra edge could have caused.
+    fn events_of(&self, set: Set) -> [Vec<String>; 2] {
+        let mut lists = [Vec::new(), Vec::new()];
+        for (token, events) in self.set(set).wait(64, 0).expect("epoll_wait") {
+            let end = End::BOTH[(token & SERVER) as usize];
+            let (member, by_edge) = match token & INNER_SET {
+                0 => (format!("{end:?}.{}", token >> 3), false),
+                _ => ("Inner".into(), self.model.inner_set_has_edges),
+            };
+            if let (EDGE, Some(copy)) = (token & (EDGE | INNER_SET), self.newest(end)) {
+                let level = WaitCall::Poll.wait_for(&copy.fd, events, 0);
+                assert_eq!(level, Ok(events), "an edge whose events are not true");
+            }
+            let list = usize::from(by_edge || token & EDGE != 0);
+            lists[list].push(format!("{set:?}/{member}={}", show(events)));
+        }
+        lists
+    }
+
+    fn report(&self, [exact, by_edge]: [Vec<String>; 2]) {
+        println!("  {exact:?}");
+        println!("{EDGES} {} {}", self.model.hand_backs, by_edge.join(" "));
+    }
+
+    /// Like a real program, it turns to the inner set when it has heard from the outer one.
+    pub fn wait(&mut self, set: &str) {
+        self.drain_floods();
+        let set = Set::named(set);
+        self.report(self.events_of(set));
+        if set == Set::Outer {
+            self.report(self.events_of(Set::Inner));
+        }
+    }
+
+    pub fn poll_set(&mut self, call: &str) {
+        self.drain_floods();
+        let call = named(&WaitCall::ALL, call).expect("a wait call");
+        let events = call.wait_for(&self.set(Set::Inner).0, EPOLLIN, 0);
+        let mut lists = [Vec::new(), Vec::new()];
+        if let events @ 1.. = events.expect("the wait") {
+            let list = usize::from(self.model.inner_set_has_edges);
+            lists[list].push(format!("{call:?}/Inner={}", show(events)));
+        }
+        self.report(lists);
+        self.report(self.events_of(Set::Inner));
+    }
+
+    pub fn wait_on_every_set(&self) {
+        for set in Set::ALL {
+            self.report(self.events_of(set));
+        }
+    }
+
+    pub fn forget_edges(&self) {
+        for set in Set::ALL {
+            println!("  {:?}", self.events_of(set)[0]);
+        }
+    }
+
+    /// A thread waits at `end` for a message that is sent a moment later.
+    pub fn sleep_in(&mut self, end: End, call: &str, length: usize) {
+        let (writer, length) = (end.peer(), length.clamp(1, ONE_SEGMENT));
+        if !self.model.streams_from(writer) || self.model[end].low_water > length {
+            return skip("nothing would wake it");
+        }
+        self.drain_floods();
+        self.drain(end);
+        let state = self.model[end];
+        let recv = named(&RecvCall::ALL, call).filter(|_| !state.nonblocking);
+        let wait = named(&WaitCall::ALL, call).unwrap_or(WaitCall::Poll);
+        let copies = std::mem::take(&mut self.copies[end as usize]);
+        let socket = &copies.last().expect("an open end").fd;
+        let sleep = || {
+            let Some(recv) = recv else {
+                return println!("  {:?}", wait.wait_for(socket, EPOLLIN, -1).map(show));
+            };
+            let mut buffer = [0; 2 * ONE_SEGMENT];
+            assert_eq!(socket.recv_by(recv, &mut buffer), Ok(length));
+            check(state.received, &buffer[..length]);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(sleep);
+            std::thread::sleep(Duration::from_micros(500));
+            self.put(writer, length);
+        });
+        self.copies[end as usize] = copies;
+        self.model[end].received += recv.map_or(0, |_| length);
+        self.settle();
+    }
+}

@@ -1,0 +1,41 @@
+//! The ways in which a differential test runs a program under the library.
+
+use super::Launcher;
+use crate::{CARD_ADDRESS, CARD_ADDRESS6};
+use std::ffi::OsStr;
+use std::process::Command;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    Default,
+    /// Moves the upgrade into the calls that a program makes first.
+    Eager,
+    /// Connects to this host's own address on `TEST_DEVICE`. No provider but `ibverbs` is allowed,
+    /// so whatever leaves TCP has crossed the device.
+    Card,
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set: see tests/run --help"))
+}
+
+impl Setting {
+    pub const ON_ONE_HOST: [Self; 2] = [Self::Default, Self::Eager];
+
+    /// The oracle gets the same variables, so that it uses the same addresses.
+    pub fn command(self, launcher: Launcher, program: impl AsRef<OsStr>) -> Command {
+        let mut command = launcher.command(program);
+        match self {
+            Self::Default => &mut command,
+            Self::Eager => command.env("RSOCKET_UPGRADE", "eager"),
+            Self::Card => {
+                let addresses = ["TEST_ADDRESS", "TEST_ADDRESS6"].map(variable);
+                command
+                    .env("RSOCKET_PROVIDERS", "ibverbs")
+                    .env("RSOCKET_NETWORKS", addresses.join(","))
+                    .envs([CARD_ADDRESS, CARD_ADDRESS6].into_iter().zip(addresses))
+            }
+        };
+        command
+    }
+}

@@ -1,0 +1,101 @@
+//! Seeded random sequences of calls give the same transcript under the library as on kernel TCP.
+//!
+//! Each of `TEST_SEEDS` stands for a batch of sequences. `TEST_SEED=N` runs one sequence alone, and
+//! `TEST_FIRST_SEED=N` starts the batches there.
+
+mod generate;
+mod judge;
+mod search;
+
+use judge::Subject;
+use rsocket_tests::harness::{Setting, Turn};
+use search::search;
+use std::ops::Range;
+
+const ON_ONE_HOST: [Subject; 3] = [
+    Subject::KernelTcp,
+    Subject::Library(Setting::Default),
+    Subject::Library(Setting::Eager),
+];
+
+/// A run stops at this many, since each takes a while to shrink.
+const MOST_FAILURES: usize = 3;
+
+fn seeds(batch: u64) -> Range<u64> {
+    let setting = |name| {
+        let value = std::env::var(name).ok()?;
+        let number = value.parse::<u64>();
+        Some(number.unwrap_or_else(|_| panic!("{name}={value} is not a number")))
+    };
+    let first = setting("TEST_FIRST_SEED").unwrap_or(0);
+    match setting("TEST_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => first..first + batch * setting("TEST_SEEDS").unwrap_or(2),
+    }
+}
+
+fn agree(subjects: &[Subject], seeds: Range<u64>) {
+    let _turn = Turn::shared();
+    let (mut total, mut on_ring, mut accelerated, mut failures) = (0, 0, 0, 0);
+    for outcome in search(subjects, seeds) {
+        total += 1;
+        match outcome {
+            Ok(agreement) => {
+                on_ring += usize::from(agreement.used_the_ring);
+                accelerated += usize::from(agreement.ended_accelerated);
+            }
+            Err(failure) => {
+                println!("{}", failure.shrink());
+                failures += 1;
+            }
+        }
+        if failures == MOST_FAILURES {
+            break;
+        }
+    }
+    println!("of {total} sequences, {on_ring} used the ring and {accelerated} ended on it");
+    assert_eq!(failures, 0, "sequences that differ from kernel TCP");
+    // A seed that is replayed alone need not be one of those.
+    if total > 1 {
+        assert!(2 * on_ring >= total, "under half used the ring");
+        assert!(5 * accelerated >= total, "under a fifth ended on the ring");
+    }
+}
+
+#[test]
+fn random_sequences_agree_with_kernel_tcp() {
+    agree(&ON_ONE_HOST, seeds(30));
+}
+
+/// The fault cuts a peek to nine bytes, so the least that shows it sends ten and peeks at ten.
+#[test]
+fn a_planted_fault_is_found_and_shrunk() {
+    let _turn = Turn::shared();
+    let failure = search(&[Subject::PlantedFault], 0..100).find_map(Result::err);
+    let failure = failure.expect("no sequence found the fault").shrink();
+    println!("{failure}");
+    assert!(failure.original.len() > 10);
+    let [send, peek] = &failure.shrunk[..] else {
+        panic!("more steps than the fault needs");
+    };
+    assert!(send.contains(" send ") && send.ends_with(" 10"));
+    assert!(peek.contains("+peek") && peek.ends_with(" 10"));
+}
+
+mod on_device {
+    use super::*;
+
+    const THROUGH_THE_CARD: [Subject; 1] = [Subject::Library(Setting::Card)];
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_few_random_sequences_agree_with_kernel_tcp() {
+        agree(&THROUGH_THE_CARD, 0..3);
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn random_sequences_agree_with_kernel_tcp_full_run() {
+        agree(&THROUGH_THE_CARD, seeds(2));
+    }
+}
