@@ -1,6 +1,6 @@
 //! Every scenario gives the same transcript under the library as on kernel TCP.
 
-use rsocket_tests::harness::{Job, Launcher, Scratch, Turn, compare};
+use rsocket_tests::harness::{Turn, compare};
 use rsocket_tests::sys::family::is_root;
 use std::io::{self, Write};
 
@@ -30,21 +30,13 @@ macro_rules! tests {
 rsocket_tests::catalog!(tests);
 rsocket_tests::waiting_catalog!(tests);
 
-fn compare_in_c(source: &str, scenario: &str) {
-    let (_turn, scratch) = (Turn::shared(), Scratch::create());
-    let program = scratch.path().join("scenario");
-    let mut compiler = Launcher::KernelTcp
-        .command_line("cc -O2 -Wall -Wextra -Werror -D_FORTIFY_SOURCE=2 -pthread");
-    compiler.arg(format!("{}/c/{source}.c", env!("CARGO_MANIFEST_DIR")));
-    Job::run(compiler.arg("-o").arg(&program)).assert_success();
-    compare(program, scenario);
-}
-
 macro_rules! c_tests {
     ($($source:ident { $($name:ident: $scenario:ident,)* })*) => {$($(
         #[test]
         fn $name() {
-            compare_in_c(stringify!($source), stringify!($scenario));
+            let _turn = Turn::shared();
+            let program = concat!(env!("C_PROGRAMS"), "/", stringify!($source));
+            compare(program, stringify!($scenario));
         }
     )*)*};
 }

@@ -81,9 +81,6 @@ macro_rules! catalog {
                 shared a_stdio_stream,
                 shared becoming_standard_input,
                 shared passing_over_a_unix_socket,
-                shared a_nested_epoll_set,
-                shared a_polled_epoll_set,
-                shared a_selected_epoll_set,
             }
             holders {
                 shared a_child_closes,

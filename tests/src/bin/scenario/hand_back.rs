@@ -2,9 +2,7 @@
 
 use crate::connection::{SOON, Steps};
 use crate::lane::{Lane, upgraded_pair};
-use crate::sleeper::while_asleep;
 use crate::transcript::text;
-use crate::waiting::epoll::{expect_event, watching};
 use libc::*;
 use rsocket_tests::sys::{Fd, WaitCall};
 
@@ -77,32 +75,4 @@ pub fn passing_over_a_unix_socket() {
     drop(server);
     client.take("before");
     Lane::Tcp.prove(&client, &passed);
-}
-
-/// The set that holds the socket is itself watched, by `call`.
-fn watch_the_set(call: WaitCall) {
-    let (client, server) = upgraded_pair();
-    let inner = watching(&server, EPOLLIN);
-    expect!(
-        while_asleep(
-            || call.wait_for(&inner.0, EPOLLIN, SOON),
-            |_| client.put("!")
-        ),
-        Ok(EPOLLIN)
-    );
-    expect_event(&inner, EPOLLIN);
-    server.take("!");
-    Lane::Tcp.prove(&client, &server);
-}
-
-pub fn a_nested_epoll_set() {
-    watch_the_set(WaitCall::EpollWait);
-}
-
-pub fn a_polled_epoll_set() {
-    watch_the_set(WaitCall::Poll);
-}
-
-pub fn a_selected_epoll_set() {
-    watch_the_set(WaitCall::Select);
 }

@@ -58,7 +58,7 @@ use std::process::ExitCode;
 const SCENARIOS: &[(&str, fn())] = rsocket_tests::catalog!(table);
 
 fn main() -> ExitCode {
-    exit_on_panic();
+    rsocket_tests::exit_on_panic();
     let mut scenarios = SCENARIOS.iter().chain(waiting::SCENARIOS);
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
@@ -82,13 +82,4 @@ fn main() -> ExitCode {
 fn usage() -> ExitCode {
     eprintln!("usage: scenario GROUP::NAME, one of those that `scenario --list` prints");
     ExitCode::from(2)
-}
-
-/// Unwinding would join threads that wait for the failed one, and turn a failure into a hang.
-fn exit_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        rsocket_tests::sys::process::exit_at_once(101);
-    }));
 }
