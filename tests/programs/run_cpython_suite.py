@@ -13,6 +13,7 @@ import sys
 import unittest
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, ClassVar
 
 # A case that hangs ends the run, with every thread's stack on standard error.
 CASE_SECONDS = 150
@@ -21,7 +22,7 @@ CASE_SECONDS = 150
 class Recorder(unittest.TextTestResult):
     """Remembers which cases began, since unittest keeps no list of those that passed."""
 
-    began: list[str] = []
+    began: ClassVar[list[str]] = []
 
     def startTest(self, test: unittest.TestCase) -> None:
         self.began.append(test.id())
@@ -61,7 +62,9 @@ def main() -> None:
     except unittest.SkipTest as why:
         Path(results).write_text(f"test.{module}\tskipped: {str(why)!r}\n")
         return
-    result = unittest.TextTestRunner(verbosity=2, resultclass=Recorder).run(suite)
+    # The type of a result's stream is private to unittest.
+    recorder: Any = Recorder
+    result = unittest.TextTestRunner(verbosity=2, resultclass=recorder).run(suite)
     Path(results).write_text("".join(lines(result)), errors="backslashreplace")
 
 

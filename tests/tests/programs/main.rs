@@ -1,0 +1,11 @@
+//! Language runtimes and everyday network tools do verified work under the library, and the kernel
+//! counts how much of it crossed TCP. The small programs are in `tests/programs`.
+
+mod mirror;
+mod rsync;
+mod runtimes;
+mod site;
+mod socat;
+mod ssh;
+mod tree;
+mod unhooked;
