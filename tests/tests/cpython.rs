@@ -13,7 +13,7 @@ const ASYNCIO_SUITE: &str = "/usr/lib/python3.11/test/test_asyncio";
 const TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
 
 /// How many of a suite's connections must upgrade. Its threads race the handshake, so each floor
-/// is well under the usual count.
+/// is at most half the usual count, where that leaves any.
 enum Upgrades {
     AtLeast(usize),
     /// It has no TCP connection that lasts a handshake, and tests only the hooks around one.
@@ -119,7 +119,7 @@ fn compare_module(module: &str, passes: usize, upgrades: Upgrades) {
     compare(&[module.into()], passes, upgrades);
 }
 
-/// The modules of `test_asyncio` that move the most bytes over TCP for the time that they take.
+/// Modules of `test_asyncio` that make many TCP connections in little time.
 const QUICK_ASYNCIO: [&str; 3] = ["test_sendfile", "test_sock_lowlevel", "test_streams"];
 
 fn asyncio_modules(is_chosen: impl Fn(&str) -> bool) -> Vec<String> {
@@ -135,17 +135,17 @@ fn asyncio_modules(is_chosen: impl Fn(&str) -> bool) -> Vec<String> {
 #[test]
 fn test_asyncio_streams_and_sendfile() {
     let modules = asyncio_modules(|module| QUICK_ASYNCIO.contains(&module));
-    compare(&modules, 150, Upgrades::AtLeast(10));
+    compare(&modules, 150, Upgrades::AtLeast(20));
 }
 
 #[test]
 #[ignore = "long: tests/run --full runs it"]
 fn test_asyncio_remainder() {
     let modules = asyncio_modules(|module| !QUICK_ASYNCIO.contains(&module));
-    compare(&modules, 1900, Upgrades::AtLeast(50));
+    compare(&modules, 1900, Upgrades::AtLeast(80));
 }
 
-/// Its connections carry one message each way, or none.
+/// Its four connections send a few bytes or none, and never read.
 #[test]
 fn test_epoll() {
     compare_module("test_epoll", 10, Upgrades::NotExpected);
@@ -176,12 +176,13 @@ fn test_socket() {
     compare_module("test_socket", 450, Upgrades::AtLeast(3));
 }
 
+/// One of its connections carries megabytes. The rest carry a line each way, or nothing.
 #[test]
 fn test_socketserver() {
-    compare_module("test_socketserver", 25, Upgrades::NotExpected);
+    compare_module("test_socketserver", 25, Upgrades::AtLeast(1));
 }
 
 #[test]
 fn test_ssl() {
-    compare_module("test_ssl", 160, Upgrades::AtLeast(30));
+    compare_module("test_ssl", 160, Upgrades::AtLeast(50));
 }

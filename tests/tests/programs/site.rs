@@ -1,8 +1,9 @@
 //! The place where one test's programs run: a network, a directory and a log of the library's.
 
-use rsocket_tests::harness::{Job, Launcher, Loopback, Scratch};
+use rsocket_tests::harness::{Job, Launcher, Loopback, Scratch, bytes_carried};
 use rsocket_tests::wait_until;
 use std::fs;
+use std::io::Read;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
@@ -62,25 +63,22 @@ impl Site {
     }
 
     pub fn serve(&self, server: &mut Command, port: u16) -> Job {
-        let server = Job::start(server);
-        let listening = format!(":{port:04X} 0");
-        wait_until("the server listens", || {
-            assert!(server.is_running(), "{}", server.describe());
-            (network_table("tcp") + &network_table("tcp6"))
-                .lines()
-                .any(|line| line.contains(&listening) && line.contains(":0000 0A "))
-        });
-        server
+        self.loopback.serve(server, port)
     }
 
-    /// Runs `work`, which returns how many bytes of payload it moved, and requires the kernel to
-    /// have carried a multiple of those that is in `expected`.
-    #[track_caller]
-    pub fn assert_carried(&self, what: &str, expected: Range<f64>, work: impl FnOnce() -> u64) {
+    /// Runs `work`, which returns how many bytes of payload it moved. Returns how many the kernel
+    /// carried for each of those.
+    pub fn carried(&self, what: &str, work: impl FnOnce() -> u64) -> f64 {
         let before = bytes_carried();
         let payload = work();
         let carried = (bytes_carried() - before) as f64 / payload as f64;
         println!("{what}: TCP carried {carried:.3} of {payload} bytes");
+        carried
+    }
+
+    #[track_caller]
+    pub fn assert_carried(&self, what: &str, expected: Range<f64>, work: impl FnOnce() -> u64) {
+        let carried = self.carried(what, work);
         assert!(
             expected.contains(&carried),
             "{what}: {carried:.3} is not in {expected:?}"
@@ -127,22 +125,7 @@ impl Drop for Site {
 /// Bytes that neither repeat nor compress.
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    let source = fs::File::open("/dev/urandom");
-    std::io::Read::read_exact(&mut source.expect("/dev/urandom"), &mut bytes).expect("noise");
+    let mut source = fs::File::open("/dev/urandom").expect("/dev/urandom");
+    source.read_exact(&mut bytes).expect("noise");
     bytes
-}
-
-fn network_table(name: &str) -> String {
-    fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default()
-}
-
-fn bytes_carried() -> u64 {
-    let devices = network_table("dev");
-    let counters = devices
-        .lines()
-        .find_map(|line| line.trim_start().strip_prefix("lo:"));
-    let bytes = counters.and_then(|counters| counters.split_whitespace().next());
-    bytes
-        .and_then(|bytes| bytes.parse().ok())
-        .expect("the loopback device's byte count")
 }
