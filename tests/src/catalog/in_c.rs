@@ -30,6 +30,16 @@ macro_rules! c_catalog {
                 fcntl_and_ioctl_pass_each_kind_of_argument: control_calls,
                 waits_with_no_descriptors_sleep: sleep_with_no_descriptors,
             }
+            inheriting {
+                a_stream_reads_the_reply_to_a_half_close: reply_then_close_after_a_half_close,
+                a_parents_stream_follows_its_childs_output: print_after_a_childs_output,
+                a_close_at_the_descriptor_limit_spares_other_holders: close_with_no_descriptor_to_spare,
+                a_program_inherits_many_connections_near_the_limit: inherit_many_with_few_descriptors_to_spare,
+                holders_can_lock_a_socket: use_a_socket_as_a_mutex,
+                a_killed_last_holders_unread_bytes_reset_the_peer: kill_the_last_holder,
+                unread_bytes_that_close_on_exec_reset_the_peer: close_on_exec_in_the_last_holder,
+                a_last_holder_that_is_killed_after_reading_gives_end_of_file: kill_the_last_holder_after_it_read,
+            }
             lifetimes {
                 a_connection_from_an_earlier_constructor_upgrades: use_an_early_connection,
                 jemalloc_starts_when_loaded_first: jemalloc_first,

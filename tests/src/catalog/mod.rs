@@ -103,6 +103,7 @@ macro_rules! catalog {
                 shared a_program_from_system_ends_before_its_own_child,
                 shared a_program_from_popen_ends_before_its_own_child,
                 shared a_plain_program_from_posix_spawn_ends_before_its_own_child,
+                shared a_program_passes_the_socket_on_and_ends,
             }
             killed_peer {
                 shared wakes_a_survivor_in_recv,
@@ -138,6 +139,7 @@ macro_rules! catalog {
                 shared accept4_sets_the_mode_from_the_start,
                 shared fionread_counts_unread_bytes,
                 shared a_receive_timeout_ends_the_wait,
+                shared a_receive_timeout_ends_an_empty_recv,
                 shared an_accepted_socket_inherits_the_listeners_timeout,
                 shared a_send_timeout_ends_the_wait,
                 shared a_low_water_mark_delays_readiness_and_recv,
@@ -230,6 +232,7 @@ macro_rules! catalog {
                 shared a_full_pipe_leaves_the_bytes_in_the_socket,
                 shared a_small_pipe_takes_the_bytes_in_parts,
                 shared a_full_socket_leaves_the_bytes_in_the_pipe,
+                shared a_socket_with_little_room_never_blocks_when_told_not_to,
                 shared a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing,
                 shared end_of_file_comes_after_the_bytes,
                 shared a_reset_comes_after_the_bytes,

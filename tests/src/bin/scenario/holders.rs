@@ -3,8 +3,8 @@
 use crate::connection::Steps;
 use crate::lane::{Lane, upgraded_pair};
 use crate::partner::{Baton, Partner, close_inherited, with_echoing_peer};
-use crate::peer::{echo, forked_client, stop_echo};
-use libc::SIGKILL;
+use crate::peer::{echo, forked_client, stop_echo, this_program};
+use libc::{SIGKILL, STDIN_FILENO};
 use rsocket_tests::sys::family::{adopt_orphans, daemon, outlive_all_children};
 use rsocket_tests::sys::process::{await_exit, fork, fork_to_outlive, system};
 use rsocket_tests::sys::{Fd, Stream};
@@ -294,5 +294,32 @@ pub fn a_plain_program_from_posix_spawn_ends_before_its_own_child() {
         let mut shell = Command::new("/bin/bash");
         shell.args(["-c", script]).env_remove("LD_PRELOAD");
         shell.status().expect("bash").code()
+    });
+}
+
+/// Sends the descriptor named next through the Unix socket that is standard input.
+pub const COURIER: &str = "--courier";
+
+pub fn run_courier(socket: &str) {
+    let socket = Fd::inherited(socket.parse().expect("a number"));
+    let sent = Fd::inherited(STDIN_FILENO).send_descriptor(&socket);
+    sent.expect("SCM_RIGHTS");
+}
+
+/// While the descriptor is on its way, no process shows that it holds the socket.
+pub fn a_program_passes_the_socket_on_and_ends() {
+    with_echoing_peer(|socket| {
+        let (ours, theirs) = Fd::unix_pair();
+        socket.keep_across_exec();
+        let mut courier = this_program();
+        courier.args([COURIER, &socket.number().to_string()]);
+        expect!(
+            courier.stdin(theirs).status().expect("spawn").code(),
+            Some(0)
+        );
+        for _ in 0..10 {
+            prove_it_stays_on_tcp(&socket);
+        }
+        speak(&ours.recv_descriptor().expect("SCM_RIGHTS"));
     });
 }

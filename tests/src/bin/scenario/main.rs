@@ -68,6 +68,7 @@ fn main() -> ExitCode {
         [costs::BURST_SENDER] => costs::run_burst_sender(),
         [costs::SHORT_CONNECTIONS] => costs::run_short_connections(),
         [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
+        [holders::COURIER, socket] => holders::run_courier(socket),
         [listeners::ACCEPTOR, listener] => listeners::run_acceptor(listener),
         [next_reader::NEXT_READER, ref task @ ..] => next_reader::run_next_reader(task),
         [wanted] => match scenarios.find(|(name, _)| *name == wanted) {

@@ -97,6 +97,14 @@ pub fn a_receive_timeout_ends_the_wait() {
     });
 }
 
+pub fn a_receive_timeout_ends_an_empty_recv() {
+    before_and_after_upgrade(|_, server| {
+        server.set_timeout(SO_RCVTIMEO, TIMEOUT);
+        observe!(server.recv(&mut [], 0)).ok();
+        expect!(server.recv(&mut [], MSG_DONTWAIT), fails(EAGAIN));
+    });
+}
+
 pub fn an_accepted_socket_inherits_the_listeners_timeout() {
     let listener = Listener::open();
     listener

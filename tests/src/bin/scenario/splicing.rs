@@ -180,6 +180,28 @@ pub fn a_full_socket_leaves_the_bytes_in_the_pipe() {
     Lane::Ring.prove(&client, &server);
 }
 
+pub fn a_socket_with_little_room_never_blocks_when_told_not_to() {
+    for (level, name) in [(IPPROTO_TCP, TCP_NOTSENT_LOWAT), (SOL_SOCKET, SO_SNDBUF)] {
+        let (client, server) = upgraded_pair();
+        let (pipe, mut sent, mut piped) = (Pipe::empty(), 0, 0);
+        expect!(client.setsockopt(level, name, 16384), Ok(()));
+        client.set_status_flag(O_NONBLOCK, true);
+        let refusal = loop {
+            if sent == piped {
+                pipe.write(&[b'.'; 64 * KIB]);
+                piped += 64 * KIB;
+            }
+            match pipe.reader.splice_to(&client, MIB, SPLICE_F_NONBLOCK) {
+                Ok(moved @ 1..) => sent += moved,
+                refused => break refused,
+            }
+        };
+        expect!(refusal, fails(EAGAIN));
+        assert_eq!(pipe.reader.fionread(), Ok(piped - sent));
+        server.drain(sent);
+    }
+}
+
 pub fn a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     before_and_after_upgrade(|client, server| {
