@@ -39,8 +39,8 @@ macro_rules! scenarios {
                 super::compare(stringify!($scenario), "127.0.0.1", "shm");
             }
         )*}
-        scenarios!(on_device_rxe, "rxe", $($name: $scenario,)*);
-        scenarios!(on_device_ibverbs_full_run, "ibverbs", $($name: $scenario,)*);
+        scenarios!(rxe_on_device_of_either_host_full_run, "rxe", $($name: $scenario,)*);
+        scenarios!(ibverbs_on_device_of_either_host_full_run, "ibverbs", $($name: $scenario,)*);
     };
     ($module:ident, $provider:literal, $($name:ident: $scenario:ident,)*) => {
         mod $module {$(
@@ -69,6 +69,14 @@ scenarios! {
     an_exit_does_not_fail_other_threads: exit_beside_busy_threads,
     dup2_onto_a_free_number_is_safe_from_the_service_thread: take_free_numbers_while_callers_come,
     the_programs_fork_handlers_neither_hang_nor_end_its_connections: fork_handlers,
+}
+
+scenarios! {
+    rxe_on_device_of_either_host, "rxe",
+    a_connect_that_does_not_block_is_accepted_or_refused: connect_without_blocking,
+    a_stream_wraps_the_ring_and_half_closes: stream_and_half_close,
+    unread_bytes_reset_and_an_exit_ends_cleanly: endings,
+    a_child_disturbs_no_connection_and_can_take_a_listener: forks,
 }
 
 #[test]

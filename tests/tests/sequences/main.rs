@@ -82,7 +82,7 @@ fn a_planted_fault_is_found_and_shrunk() {
     assert!(peek.contains("+peek") && peek.ends_with(" 10"));
 }
 
-mod on_device {
+mod on_device_of_either_host {
     use super::*;
 
     const THROUGH_THE_CARD: [Subject; 1] = [Subject::Library(Setting::Card)];

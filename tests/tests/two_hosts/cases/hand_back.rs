@@ -27,7 +27,7 @@ changes! {
     a_forked_child_goes_on "fork-to-child" {
         reading [kernel_tcp_full_run, ibverbs, rxe_full_run] reader Busy;
         reading_from_an_idle_peer [ibverbs_full_run, rxe_full_run] reader Idle;
-        reading_from_a_stopped_peer [kernel_tcp_full_run, ibverbs_full_run, rxe] reader Stopped;
+        reading_from_a_stopped_peer [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] reader Stopped;
         writing [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
         writing_to_a_stopped_peer [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] writer Stopped;
@@ -41,6 +41,8 @@ changes! {
         writing_to_a_stopped_peer [ibverbs_full_run, rxe_full_run] writer Stopped;
     }
     a_new_program_goes_on "exec" {
+        reading [ibverbs_full_run] reader Busy;
+        reading_from_a_stopped_peer [kernel_tcp_full_run, rxe_full_run] reader Stopped;
         with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
         with_nothing_unread_from_a_stopped_peer [ibverbs_full_run, rxe_full_run] between_messages Stopped;
         writing [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] writer Busy;
@@ -48,7 +50,7 @@ changes! {
     }
     a_vfork_childs_program_goes_on "vfork-exec" {
         with_nothing_unread [ibverbs_full_run, rxe_full_run] between_messages Idle;
-        writing [ibverbs_full_run, rxe] writer Busy;
+        writing [ibverbs_full_run, rxe_full_run] writer Busy;
         writing_to_an_idle_peer [ibverbs_full_run, rxe_full_run] writer Idle;
     }
     another_user_goes_on "setuid" {
@@ -58,21 +60,22 @@ changes! {
 }
 
 cases! {
-    exec_with_unread_ring_bytes_resets [ibverbs_full_run, rxe] |provider| out_of_reach(provider, "exec", "ECONNRESET");
-    vfork_withholds_a_socket_with_unread_ring_bytes [ibverbs_full_run, rxe_full_run] |provider| out_of_reach(provider, "vfork-exec", "ENOTCONN");
+    unread_ring_bytes_cross_exec [ibverbs_full_run, rxe] |provider| unread_bytes_arrive(provider, "exec");
+    unread_ring_bytes_reach_a_vfork_childs_program [ibverbs_full_run, rxe_full_run] |provider| unread_bytes_arrive(provider, "vfork-exec");
     vfork_during_the_search_keeps_the_connection_on_tcp [ibverbs_full_run] vfork_while_searching;
     a_thread_from_before_a_setuid_can_shut_down [rxe_full_run] older_thread;
 }
 
-/// Kernel TCP would give the new program these bytes. It cannot have them, and must be told so.
-fn out_of_reach(provider: Provider, step: &str, error: &str) {
+/// A new program cannot read the ring, and these bytes are proved to be on it.
+fn unread_bytes_arrive(provider: Provider, step: &str) {
     let mut pair = Pair::upgraded(provider);
     assert_eq!(
         pair.on_tcp_during(|pair| _ = pair.client.run("send 3000")),
         0
     );
-    let steps = format!("receive 1000 {step} receive 2000");
-    pair.server.assert_fails(&steps, error);
+    pair.server
+        .run(&format!("receive 1000 {step} receive 2000"));
+    goes_on(provider, step, pair);
 }
 
 /// The parent goes on holding the socket, and its search began just before.
@@ -118,7 +121,7 @@ fn reader(provider: Provider, step: &str, other: Other) {
             .run(&format!("receive 1000 {step} receive 29000"));
         pair.client.program.signal(libc::SIGCONT);
     }
-    goes_on(pair);
+    goes_on(provider, step, pair);
 }
 
 /// The client takes `step` between two writes.
@@ -135,7 +138,7 @@ fn writer(provider: Provider, step: &str, other: Other) {
         pair.server.program.signal(libc::SIGCONT);
         pair.server.run("receive 30000");
     }
-    goes_on(pair);
+    goes_on(provider, step, pair);
 }
 
 /// The server takes `step` when it has read all that was sent.
@@ -146,11 +149,15 @@ fn between_messages(provider: Provider, step: &str, other: Other) {
     }
     pair.server.run(step);
     pair.client.program.signal(libc::SIGCONT);
-    goes_on(pair);
+    goes_on(provider, step, pair);
 }
 
-fn goes_on(mut pair: Pair) {
+/// After a fork one holder is left, so the connection must upgrade again.
+fn goes_on(provider: Provider, step: &str, mut pair: Pair) {
     pair.chat();
+    if step.starts_with("fork") {
+        pair.upgrade(provider);
+    }
     pair.exchange(MIB);
     pair.close();
 }

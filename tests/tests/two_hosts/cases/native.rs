@@ -24,11 +24,11 @@ cases! {
     client_of_rstream_small [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Client, SMALL);
     client_of_rstream_large [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Client, LARGE);
     server_of_rstream_small [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Server, SMALL);
-    server_of_rstream_large [ibverbs_full_run, rxe] |provider| rstream(provider, Server, LARGE);
+    server_of_rstream_large [ibverbs_full_run, rxe_full_run] |provider| rstream(provider, Server, LARGE);
     rstream_on_our_sockets_as_client [ibverbs_full_run, rxe_full_run] |provider| rstream_twice(provider, Client);
     rstream_on_our_sockets_as_server [ibverbs_full_run, rxe_full_run] |provider| rstream_twice(provider, Server);
 
-    client_of_librspreload [ibverbs_full_run, rxe] |provider| converse(&provider.native(), &librspreload(), V4, "");
+    client_of_librspreload [ibverbs_full_run, rxe_full_run] |provider| converse(&provider.native(), &librspreload(), V4, "");
     server_of_librspreload [ibverbs, rxe_full_run] |provider| converse(&librspreload(), &provider.native(), V4, "");
     polling_client_of_librspreload_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| converse(&provider.native(), &librspreload(), V6, "use-poll");
     polling_server_of_librspreload_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| converse(&librspreload(), &provider.native(), V6, "use-poll");
@@ -41,9 +41,9 @@ cases! {
     close_after_a_large_write [ibverbs_full_run, rxe_full_run] |provider| write_and_end(&provider.native(), &provider.native(), "close exit");
     exit_after_a_large_write [ibverbs_full_run, rxe_full_run] |provider| write_and_end(&provider.native(), &provider.native(), "exit");
 
-    reuseaddr_shares_a_source_port [ibverbs, rxe_full_run] shared_port;
+    reuseaddr_shares_a_source_port [ibverbs_full_run, rxe_full_run] shared_port;
     a_source_port_is_not_shared_otherwise [ibverbs_full_run, rxe_full_run] unshared_port;
-    nobody_listening_refuses [ibverbs, rxe] nobody_listening;
+    nobody_listening_refuses [ibverbs_full_run, rxe_full_run] nobody_listening;
 }
 
 mod disruptive_on_soft_roce {

@@ -8,7 +8,7 @@ use crate::program::{Program, TIME_LIMIT};
 use std::hash::{BuildHasher, RandomState};
 
 cases! {
-    iperf3_sends [ibverbs_full_run, rxe] |provider| iperf3(provider, V4, false);
+    iperf3_sends [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V4, false);
     iperf3_receives [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V4, true);
     iperf3_receives_on_ipv6 [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V6, true);
     redis_serves [ibverbs, rxe_full_run] |provider| redis(provider, V4);

@@ -21,12 +21,12 @@ cases! {
     only_the_client_is_preloaded [ibverbs, rxe_full_run] |provider| plain_peer(provider, Near);
     only_the_server_is_preloaded [ibverbs_full_run, rxe_full_run] |provider| plain_peer(provider, Far);
     the_client_trusts_another_network [ibverbs_full_run, rxe_full_run] |provider| other_network(provider, Near);
-    the_server_trusts_another_network [ibverbs, rxe_full_run] |provider| other_network(provider, Far);
+    the_server_trusts_another_network [ibverbs_full_run, rxe_full_run] |provider| other_network(provider, Far);
     the_client_trusts_no_network [ibverbs_full_run, rxe_full_run] |provider| no_network(provider, Near);
     the_server_trusts_no_network [ibverbs_full_run, rxe_full_run] |provider| no_network(provider, Far);
     soft_roce_is_not_asked_for [ibverbs_full_run] default_providers;
     the_client_may_lock_no_memory [ibverbs_full_run, rxe_full_run] |provider| memlock(provider, Near, 0);
-    the_client_may_lock_too_little [ibverbs_full_run, rxe] |provider| memlock(provider, Near, 4096);
+    the_client_may_lock_too_little [ibverbs_full_run, rxe_full_run] |provider| memlock(provider, Near, 4096);
     the_server_may_lock_too_little [ibverbs_full_run, rxe_full_run] |provider| memlock(provider, Far, 4096);
 }
 

@@ -13,11 +13,11 @@ cases! {
 
     close_after_a_large_write [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] |provider| ends_cleanly(provider, "close exit");
     exit_after_a_large_write [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] |provider| ends_cleanly(provider, "exit");
-    exit_at_once_after_a_large_write [kernel_tcp_full_run, ibverbs_full_run, rxe] |provider| ends_cleanly(provider, "_exit");
+    exit_at_once_after_a_large_write [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] |provider| ends_cleanly(provider, "_exit");
     a_closed_peers_bytes_can_be_read_later [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] read_later;
-    half_close [kernel_tcp_full_run, ibverbs_full_run, rxe] half_closed;
+    half_close [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] half_closed;
 
-    a_stalled_reader_spills_to_tcp_and_back [kernel_tcp_full_run, ibverbs, rxe_full_run] stalled_reader;
+    a_stalled_reader_spills_to_tcp_and_back [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] stalled_reader;
     both_ends_write_much_before_reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] write_much_first;
     both_ends_write_often_before_reading [kernel_tcp_full_run, ibverbs_full_run, rxe_full_run] write_often_first;
 
