@@ -35,6 +35,7 @@ impl Player {
             copies if which == "oldest" => drop(copies.remove(0)),
             copies => drop(copies.pop()),
         }
+        self.note_closed_copies(end);
     }
 
     pub fn set_linger(&mut self, end: End, seconds: usize) {

@@ -35,6 +35,8 @@ pub struct Socket {
     pub shut_read: bool,
     pub shut_write: bool,
     pub closed: bool,
+    /// For each epoll set, a bit for each copy that is registered there, by its serial number.
+    pub registered: [u128; 3],
 }
 
 /// Forked children share it, as they share the sockets.

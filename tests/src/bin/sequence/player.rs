@@ -20,6 +20,12 @@ pub struct Descriptor {
     pub serial: usize,
 }
 
+impl Descriptor {
+    pub fn bit(&self) -> u128 {
+        1 << self.serial
+    }
+}
+
 pub struct Player {
     pub model: &'static mut Model,
     /// This process's descriptors for each end. Steps use the newest.

@@ -69,6 +69,9 @@ impl Player {
         println!("  the child has ended");
         let killed = ending == "kill" && status.signal() == Some(SIGKILL);
         assert!(status.success() || killed, "the child: {status}");
+        for end in End::BOTH {
+            self.note_closed_copies(end);
+        }
         if let Some(end) = left {
             self.after_last_close(end);
         }

@@ -2,7 +2,7 @@
 
 use crate::model::End;
 use crate::pattern::check;
-use crate::player::{Player, named, skip};
+use crate::player::{Descriptor, Player, named, skip};
 use crate::transfer::ONE_SEGMENT;
 use libc::*;
 use rsocket_tests::EDGES;
@@ -99,12 +99,32 @@ impl Player {
         let copy = self.newest(end).expect("an open end");
         let token = (copy.serial as u64) << 3 | (EDGE * u64::from(mode == EPOLLET)) | end as u64;
         let interest = parse_events(events) | mode;
-        let outcome = add_or_modify(self.set(set), &copy.fd, interest, token);
+        let (outcome, bit) = (
+            add_or_modify(self.set(set), &copy.fd, interest, token),
+            copy.bit(),
+        );
         println!("  {outcome:?}");
+        if outcome.is_ok() {
+            self.model[end].registered[set as usize] |= bit;
+        }
     }
 
-    pub fn unwatch(&self, end: End, set: &str) {
-        println!("  {:?}", self.set(Set::named(set)).delete(self.socket(end)));
+    pub fn unwatch(&mut self, end: End, set: &str) {
+        let (set, copy) = (Set::named(set), self.newest(end).expect("an open end"));
+        println!("  {:?}", self.set(set).delete(&copy.fd));
+        self.model[end].registered[set as usize] &= !copy.bit();
+    }
+
+    /// A registration that outlives its descriptor sends the socket to TCP: see docs/usage.md.
+    pub fn note_closed_copies(&mut self, end: End) {
+        let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
+        if self.model[end]
+            .registered
+            .iter()
+            .any(|copies| copies & !held != 0)
+        {
+            self.excuse();
+        }
     }
 
     pub fn nest(&self, mode: &str) {
