@@ -1,7 +1,6 @@
-//! Unmodified servers and clients do verified work, and the kernel sees their bytes leave TCP.
+//! Network benchmarks do verified work, and the kernel sees their bytes leave TCP.
 
-use rsocket_tests::harness::{Job, Launcher, Loopback, Scratch, Turn, rsocket_command};
-use rsocket_tests::wait_until;
+use rsocket_tests::harness::{Job, Launcher, Loopback, Turn, rsocket_command};
 use serde_json::Value;
 use std::process::Command;
 
@@ -31,10 +30,7 @@ macro_rules! under_every_launcher {
 
 under_every_launcher!(
     sockperf_gets_its_messages_back,
-    iperf3_streams_in_each_direction,
-    redis_serves_its_benchmark,
-    redis_returns_the_values_it_was_given,
-    redis_saves_in_the_background_under_load
+    iperf3_streams_in_each_direction
 );
 
 /// A server on its own port, and the means to start its clients in the same way.
@@ -42,22 +38,20 @@ struct Service {
     launcher: Launcher,
     port: u16,
     server: Job,
-    directory: Scratch,
     loopback: Loopback,
 }
 
 impl Service {
     /// In this and every other command line, `PORT` stands for the server's port.
     fn start(launcher: Launcher, line: &str) -> Self {
-        let (loopback, directory) = (Loopback::reserve(), Scratch::create());
+        let loopback = Loopback::reserve();
         let port = loopback.free_port();
         let mut server = launcher.command_line(&line.replace("PORT", &port.to_string()));
-        let server = loopback.serve(server.current_dir(directory.path()), port);
+        let server = loopback.serve(&mut server, port);
         Self {
             launcher,
             port,
             server,
-            directory,
             loopback,
         }
     }
@@ -127,91 +121,6 @@ fn iperf3_streams_in_each_direction(launcher: Launcher) {
             received.expect("a byte count")
         });
     }
-}
-
-const REDIS_CLI: &str = "redis-cli -h 127.0.0.1 -p PORT";
-const REDIS_BENCHMARK: &str = "redis-benchmark -h 127.0.0.1 -p PORT -c 10 -q";
-
-fn start_redis(launcher: Launcher) -> Service {
-    Service::start(launcher, "redis-server --bind 127.0.0.1 --port PORT")
-}
-
-/// Sends one command for each line, on one connection, and returns one reply for each line.
-fn ask(redis: &Service, commands: &str) -> String {
-    Job::start_with_input(&mut redis.client(REDIS_CLI), commands)
-        .finish()
-        .output()
-}
-
-fn redis_serves_its_benchmark(launcher: Launcher) {
-    const REQUESTS: u64 = 20_000;
-    const VALUE_BYTES: u64 = 512;
-    let redis = start_redis(launcher);
-    redis.assert_lane(|| {
-        redis.output_of(&format!(
-            "{REDIS_BENCHMARK} -t set,get -n {REQUESTS} -d {VALUE_BYTES}"
-        ));
-        2 * REQUESTS * VALUE_BYTES
-    });
-    let statistics = ask(&redis, "INFO commandstats");
-    for command in ["set", "get"] {
-        assert_eq!(
-            number_after(&format!("cmdstat_{command}:calls="), &statistics),
-            REQUESTS
-        );
-    }
-}
-
-fn redis_returns_the_values_it_was_given(launcher: Launcher) {
-    let redis = start_redis(launcher);
-    let (mut commands, mut replies) = (String::new(), String::new());
-    for key in 0..3000 {
-        let value = format!("{key}-").repeat(1 + key % 400);
-        commands += &format!("SET {key} {value}\nGET {key}\n");
-        replies += &format!("OK\n{value}\n");
-    }
-    redis.assert_lane(|| {
-        assert!(
-            ask(&redis, &commands) == replies,
-            "redis-cli printed other values"
-        );
-        (commands.len() + replies.len()) as u64
-    });
-}
-
-fn redis_saves_in_the_background_under_load(launcher: Launcher) {
-    let redis = start_redis(launcher);
-    let counter = || ask(&redis, "GET counter").trim().parse().unwrap_or(0);
-    let load = Job::start(&mut redis.client(&format!("{REDIS_BENCHMARK} -l INCR counter")));
-    // One client counts for itself, so a lost or repeated request shows in its replies.
-    let witness =
-        Job::start(&mut redis.client(&format!("{REDIS_CLI} -r 5000 -i 0.0002 INCR witness")));
-    for saves in 1..=3 {
-        let busy = counter() + 2000;
-        wait_until("the load is served", || counter() > busy);
-        assert_eq!(ask(&redis, "BGSAVE"), "Background saving started\n");
-        wait_until("the save ends", || {
-            ask(&redis, "INFO").contains("rdb_bgsave_in_progress:0")
-        });
-        let state = ask(&redis, "INFO persistence");
-        assert!(state.contains("rdb_last_bgsave_status:ok"), "{state}");
-        assert_eq!(number_after("rdb_saves:", &state), saves);
-    }
-    let counted: String = (1..=5000).map(|count| format!("{count}\n")).collect();
-    assert!(
-        witness.finish().output() == counted,
-        "the witness saw other counts"
-    );
-    assert!(load.is_running(), "the load failed: {}", load.describe());
-    drop(load);
-    let mut checker = Launcher::KernelTcp.command_line("redis-check-rdb dump.rdb");
-    Job::run(checker.current_dir(redis.directory.path())).assert_success();
-
-    // Connections made after a fork are accelerated as before.
-    redis.assert_lane(|| {
-        redis.output_of(&format!("{REDIS_BENCHMARK} -t set -n 20000 -d 1000"));
-        20_000 * 1000
-    });
 }
 
 #[test]

@@ -1,0 +1,125 @@
+//! PostgreSQL: one process accepts, and forks another for each connection.
+
+use crate::site::{NOBODY, Site, ask_until};
+use crate::text::{assert_same, letters, number_after};
+use rsocket_tests::harness::Job;
+use std::fs;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+cases! {
+    keeps_pgbench_accounts_balanced,
+    copies_a_table_in_and_out,
+}
+
+struct Postgres<'a> {
+    site: &'a Site,
+    port: u16,
+    _server: Job,
+}
+
+/// Debian keeps the server's programs off the path, in a folder for each version.
+fn program(name: &str) -> String {
+    let versions =
+        fs::read_dir("/usr/lib/postgresql").expect("PostgreSQL, which tests/run installs");
+    let folders = versions.flatten().map(|version| version.path().join("bin"));
+    let folder: Option<PathBuf> = folders.filter(|bin| bin.join("postgres").exists()).max();
+    let path = folder.expect("a PostgreSQL server").join(name);
+    path.display().to_string()
+}
+
+/// PostgreSQL refuses to run as root.
+fn as_owner(site: &Site, name: &str, arguments: &str) -> Command {
+    let mut command = site.command(&format!("{} -D data {arguments}", program(name)));
+    if site.is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command
+}
+
+impl<'a> Postgres<'a> {
+    fn start(site: &'a Site) -> Self {
+        fs::create_dir(site.path("data")).expect("the data folder");
+        if site.is_root() {
+            chown(site.path("data"), Some(NOBODY), Some(NOBODY)).expect("chown");
+        }
+        let options = "--no-sync --auth trust --username test";
+        Job::run(&mut as_owner(site, "initdb", options)).assert_success();
+        let port = site.port();
+        let options = format!("-h 127.0.0.1 -p {port} -k '' -F");
+        let postgres = Self {
+            site,
+            port,
+            _server: site.serve(&mut as_owner(site, "postgres", &options), port),
+        };
+        ask_until("PostgreSQL is ready", || {
+            let probe = site.start(&postgres.client("pg_isready", ""));
+            probe.finish().status.success()
+        });
+        postgres
+    }
+
+    fn client(&self, name: &str, arguments: &str) -> String {
+        let (program, port) = (program(name), self.port);
+        format!("env PGDATABASE=postgres {program} -h 127.0.0.1 -p {port} -U test {arguments}")
+    }
+
+    #[track_caller]
+    fn query(&self, statement: &str, redirection: &str) -> String {
+        let arguments = format!("--no-psqlrc -At -c '{statement}' {redirection}");
+        self.site.run(&self.client("psql", &arguments))
+    }
+}
+
+impl Drop for Postgres<'_> {
+    /// Its children leave the job's process group, and a kill would leave its shared memory behind.
+    fn drop(&mut self) {
+        let _ = as_owner(self.site, "pg_ctl", "stop --mode immediate").output();
+    }
+}
+
+fn keeps_pgbench_accounts_balanced(site: &Site) {
+    const CLIENTS: u64 = 4;
+    const TRANSACTIONS: u64 = 1500;
+    /// Seven statements and their replies, with the shortest numbers in them.
+    const TRANSACTION_BYTES: u64 = 560;
+    let postgres = Postgres::start(site);
+    site.run(&postgres.client("pgbench", "--initialize"));
+    site.assert_share("PostgreSQL for pgbench", || {
+        let options = format!("--client {CLIENTS} --jobs 2 --transactions {TRANSACTIONS}");
+        let report = site.run(&postgres.client("pgbench", &options));
+        number_after("actually processed: ", &report) * TRANSACTION_BYTES
+    });
+    let history = postgres.query("SELECT count(*) FROM pgbench_history", "");
+    assert_eq!(history, format!("{}\n", CLIENTS * TRANSACTIONS));
+    let moved = postgres.query("SELECT sum(delta) FROM pgbench_history", "");
+    for (column, table) in [("a", "accounts"), ("t", "tellers"), ("b", "branches")] {
+        let statement = format!("SELECT sum({column}balance) FROM pgbench_{table}");
+        assert_eq!(postgres.query(&statement, ""), moved, "{table}");
+    }
+}
+
+fn copies_a_table_in_and_out(site: &Site) {
+    const ROWS: usize = 100_000;
+    let postgres = Postgres::start(site);
+    let text = letters(3, 2 * ROWS);
+    let row = |number: usize| format!("{number}\t{}\n", &text[number..][..number * 7 % 1900]);
+    let rows: String = (0..ROWS).map(row).collect();
+    site.write("rows", &rows);
+    postgres.query(
+        "CREATE UNLOGGED TABLE lines (number int PRIMARY KEY, line text)",
+        "",
+    );
+    site.assert_share("PostgreSQL COPY in", || {
+        let report = postgres.query("COPY lines FROM STDIN", "< rows");
+        assert_eq!(report, format!("COPY {ROWS}\n"));
+        rows.len() as u64
+    });
+    site.assert_share("PostgreSQL COPY out", || {
+        let statement = "COPY (SELECT * FROM lines ORDER BY number) TO STDOUT";
+        assert_same("the rows", &postgres.query(statement, ""), &rows);
+        rows.len() as u64
+    });
+}
