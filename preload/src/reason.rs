@@ -68,8 +68,6 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const NESTED_EPOLL: Self = Self::Feature("an epoll set inside another wait");
-
     /// Whether trying again is pointless, or unsafe.
     pub fn is_final(&self) -> bool {
         !matches!(

@@ -1,9 +1,12 @@
 //! `epoll_ctl` on a socket.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLEXCLUSIVE, c_int, epoll_event};
+use libc::{
+    EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLHUP,
+    EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLWAKEUP, c_int, epoll_event,
+};
 use rustix::io::{Errno, Result};
 
 use super::watch::Interest;
@@ -11,6 +14,10 @@ use super::{Set, Watch};
 use crate::descriptors::{Handle, tags};
 use crate::reason::Reason;
 use crate::socket::{Socket, State};
+
+/// All that Linux allows in a registration with `EPOLLEXCLUSIVE`.
+const EXCLUSIVE_EVENTS: u32 =
+    (EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE) as u32;
 
 /// The program's `epoll_ctl`, with the operation given.
 type Kernel<'a> = &'a dyn Fn(c_int) -> Result<usize>;
@@ -38,7 +45,7 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
-    if set.has_crossed_fork.load(Relaxed) {
+    if set.sharing.has_crossed_fork() {
         state.note_shared_registration();
     }
     let target = Target {
@@ -48,11 +55,9 @@ pub fn control(
         kernel,
     };
     match (operation, interest) {
-        (EPOLL_CTL_ADD, Some(interest)) => {
-            if is_exclusive {
-                // The kernel does not let such a registration be changed.
-                state.hand_back(Reason::Feature("EPOLLEXCLUSIVE"));
-            }
+        (EPOLL_CTL_ADD, Some(interest))
+            if !is_exclusive || interest.events & !EXCLUSIVE_EVENTS == 0 =>
+        {
             add(&mut state, target, interest)
         }
         (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => modify(&mut state, target, interest),
@@ -86,9 +91,6 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         fd,
         kernel,
     } = target;
-    if set.is_nested.load(SeqCst) {
-        state.hand_back(Reason::NESTED_EPOLL);
-    }
     if let Some(index) = find(state, set, fd) {
         let watch = &mut state.watches[index];
         if watch.is_the_programs() {
@@ -101,6 +103,11 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         return Ok(0);
     }
     state.watches.retain(Watch::is_live);
+    // Bytes left over from a fork are the ancestor's too, and it would not know our entry for them.
+    let is_left_over = || state.doorbell().is_none() && !socket.is_native;
+    if state.reads_ring() && (set.is_out_of_reach() || is_left_over() && set.has_live_ancestor()) {
+        state.leave_hooks(super::SHARED_SET);
+    }
     if state.reads_ring() {
         let mut watch = Watch::parked(set.clone(), fd, interest);
         match watch.adopt(socket, state.doorbell()) {
@@ -140,11 +147,15 @@ fn modify(state: &mut State, target: Target<'_>, interest: Interest) -> Result<u
         && !state.reads_ring()
     {
         state.try_offer(socket, Some(index));
+        adopt_early(state, set, socket, fd);
     }
     let Some(index) = find_registered(state, set, fd)? else {
         return kernel(EPOLL_CTL_MOD);
     };
     let watch = &mut state.watches[index];
+    if watch.has(EPOLLEXCLUSIVE) {
+        return Err(Errno::INVAL);
+    }
     if watch.adoption().is_some() {
         watch.change(Some(interest));
     } else {
@@ -156,6 +167,20 @@ fn modify(state: &mut State, target: Target<'_>, interest: Interest) -> Result<u
         *watch = Watch::recorded(set.clone(), fd, interest);
     }
     Ok(0)
+}
+
+/// A one-shot is adopted as the program arms it. If the socket has another, the two are never armed
+/// at once, so this one goes ahead of the upgrade.
+fn adopt_early(state: &mut State, set: &Handle<Set>, socket: &Handle<Socket>, fd: RawFd) {
+    let (Some(doorbell), Some(index)) = (state.doorbell(), find(state, set, fd)) else {
+        return;
+    };
+    let uncertain = state.watches.iter().filter(|watch| watch.may_have_fired());
+    let watch = &state.watches[index];
+    if uncertain.count() > 1 && watch.has(EPOLLONESHOT) && watch.can_be_adopted(true) {
+        // It stays the program's if this fails.
+        let _ = state.watches[index].adopt(socket, Some(doorbell));
+    }
 }
 
 fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {

@@ -10,6 +10,8 @@
 
 mod control;
 mod listing;
+mod nesting;
+mod publish;
 mod set;
 mod sharing;
 mod token;
@@ -17,7 +19,10 @@ mod wait;
 mod watch;
 
 pub use control::control;
+pub use nesting::{control_inner, nest};
+pub use publish::readiness;
 pub use set::Set;
+use sharing::SHARED_SET;
 pub use sharing::reconcile_after_fork;
-pub use wait::wait;
+pub use wait::{Asleep, wait};
 pub use watch::{Watch, note_events, notify_all};

@@ -3,29 +3,35 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
-use rustix::process::{Pid, test_kill_process};
 use slab::Slab;
 
 use super::listing;
+use super::nesting::{self, Side};
+use super::sharing::Sharing;
 use super::token::{MAX_KEY, Token};
 use super::watch::Interest;
 use crate::descriptors::Handle;
-use crate::process::this_process;
 use crate::reason::Reason;
-use crate::runtime::clock::{MILLISECOND, Nanos};
+use crate::runtime::clock::{MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
 use crate::sys::bell::Bell;
-use crate::sys::borrow;
+use crate::sys::{self, borrow};
 
 const LARGE: usize = 128;
 const LARGE_LOOP_TURN: Nanos = 100 * MILLISECOND;
 
+/// A registration goes cold once it has been idle for both of these. By then, polling it has cost
+/// about what waking it through the kernel will.
+const IDLE_SCANS: u32 = 128;
+const IDLE_TIME: Nanos = 200 * MICROSECOND;
+
+#[derive(Default)]
 pub struct Set {
     scan: Lock<Scan>,
     membership: Lock<Membership>,
@@ -36,17 +42,19 @@ pub struct Set {
     pub(super) sleepers: AtomicU32,
     /// The tick at which the kernel last told us all that it had.
     pub(super) asked: AtomicU64,
+    /// The kernel has a first event for a new entry of ours, which must not pass for a later edge.
+    pub(super) has_new_entry: AtomicBool,
     /// This process has waited on it through the hooks.
     pub(super) is_waited_on: AtomicBool,
     /// The process has forked and not used it since, so it may be the other process's to change.
     pub(super) is_inherited: AtomicBool,
-    pub(super) has_crossed_fork: AtomicBool,
-    /// The process that used it last before a fork.
-    last_user: AtomicI32,
-    /// It is itself watched by `poll` or another set, which only the kernel's events can wake.
+    pub(super) sharing: Sharing,
+    /// It has itself been watched, by `poll` or another set.
     pub(super) is_nested: AtomicBool,
+    has_side: AtomicBool,
+    pub(super) has_side_news: AtomicBool,
     pub(super) is_closed: AtomicBool,
-    /// Adopted registrations.
+    /// Adopted registrations, and inner sets that have some.
     members: AtomicUsize,
 }
 
@@ -63,8 +71,30 @@ pub struct Scan {
 pub(super) struct Hot {
     pub socket: Handle<Socket>,
     pub adoption: Adoption,
-    pub idle_since: Nanos,
-    pub idle_scans: u32,
+    pub idleness: Idleness,
+}
+
+#[derive(Default)]
+pub(super) struct Idleness {
+    since: Nanos,
+    scans: u32,
+}
+
+impl Idleness {
+    #[inline]
+    pub fn end(&mut self) {
+        self.scans = 0;
+    }
+
+    /// Counts one more scan that found nothing.
+    #[inline]
+    pub fn is_long(&mut self, now: Nanos) -> bool {
+        if self.scans == 0 {
+            self.since = now;
+        }
+        self.scans += 1;
+        self.scans > IDLE_SCANS && now.saturating_sub(self.since) > IDLE_TIME
+    }
 }
 
 /// Names one adoption of a registration. The key is reused, and the serial number is not.
@@ -74,12 +104,25 @@ pub(super) struct Adoption {
     serial: u64,
 }
 
-pub struct Membership {
+#[derive(Default)]
+pub(super) struct Membership {
     fds: Vec<RawFd>,
-    sockets: Slab<Handle<Socket>>,
+    pub sockets: Slab<Handle<Socket>>,
     serial: u64,
-    /// An eventfd in the kernel's set, for waking sleepers from inside this process.
+    /// An eventfd beside our other entries, for waking sleepers from inside this process.
     waker: Option<Bell>,
+    pub side: Option<Side>,
+    /// The sets that it is in, each with the number that it has there.
+    pub outers: Vec<(Handle<Set>, RawFd)>,
+    /// The sets in it that have a side.
+    pub inners: Slab<Handle<Set>>,
+}
+
+/// Which of the kernel's sets holds an entry: the program's, or the side of a nested one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Home {
+    Main,
+    Side,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,8 +133,23 @@ pub(super) enum Operation {
 }
 
 impl Membership {
-    fn control(&self, operation: Operation, fd: RawFd, events: u32, data: u64) -> Result<()> {
-        let set = borrow(*self.fds.first().ok_or(Errno::NOENT)?);
+    pub fn descriptor(&self, home: Home) -> Result<RawFd> {
+        match home {
+            Home::Main => self.fds.first().copied(),
+            Home::Side => self.side.as_ref().map(|side| side.set.as_raw_fd()),
+        }
+        .ok_or(Errno::NOENT)
+    }
+
+    pub fn control(
+        &self,
+        home: Home,
+        operation: Operation,
+        fd: RawFd,
+        events: u32,
+        data: u64,
+    ) -> Result<()> {
+        let set = borrow(self.descriptor(home)?);
         let (events, data) = (
             EventFlags::from_bits_retain(events),
             EventData::new_u64(data),
@@ -103,18 +161,14 @@ impl Membership {
         }
     }
 
-    fn waker(&mut self) -> Result<&Bell> {
+    fn waker(&mut self, home: Home) -> Result<&Bell> {
         let waker = match self.waker.take() {
             Some(waker) => waker,
             None => {
                 let waker = Bell::new()?;
+                let fd = waker.descriptor().as_raw_fd();
                 let events = (EventFlags::IN | EventFlags::ET).bits();
-                self.control(
-                    Operation::Add,
-                    waker.descriptor().as_raw_fd(),
-                    events,
-                    Token::Waker.encode(),
-                )?;
+                self.control(home, Operation::Add, fd, events, Token::Waker.encode())?;
                 waker
             }
         };
@@ -124,25 +178,9 @@ impl Membership {
 
 impl Set {
     pub fn new(fd: RawFd) -> Self {
-        Self {
-            scan: Lock::default(),
-            membership: Lock::new(Membership {
-                fds: vec![fd],
-                sockets: Slab::new(),
-                serial: 0,
-                waker: None,
-            }),
-            incoming: SegQueue::new(),
-            sleepers: AtomicU32::new(0),
-            asked: AtomicU64::new(0),
-            is_waited_on: AtomicBool::new(false),
-            is_inherited: AtomicBool::new(false),
-            has_crossed_fork: AtomicBool::new(false),
-            last_user: AtomicI32::new(0),
-            is_nested: AtomicBool::new(false),
-            is_closed: AtomicBool::new(false),
-            members: AtomicUsize::new(0),
-        }
+        let set = Self::default();
+        set.add_descriptor(fd);
+        set
     }
 
     #[inline]
@@ -150,9 +188,30 @@ impl Set {
         self.scan.lock()
     }
 
+    pub(super) fn lock_membership(&self) -> Guard<'_, Membership> {
+        self.membership.lock()
+    }
+
+    /// Whether the kernel alone cannot say what is ready in it.
     #[inline]
-    pub(super) fn has_members(&self) -> bool {
+    pub fn has_members(&self) -> bool {
         self.members.load(SeqCst) > 0
+    }
+
+    #[inline]
+    pub(super) fn has_side(&self) -> bool {
+        self.has_side.load(SeqCst)
+    }
+
+    pub(super) fn note_members(&self, membership: &Membership) {
+        let members = membership.sockets.len() + membership.inners.len();
+        self.members.store(members, SeqCst);
+        self.has_side.store(membership.side.is_some(), SeqCst);
+    }
+
+    /// The kernel keeps a closed set for the threads that were asleep on it.
+    pub(super) fn is_live(&self) -> bool {
+        !self.is_closed.load(SeqCst) || self.sleepers.load(SeqCst) > 0
     }
 
     /// Whether its waits have heard from the kernel lately enough to notice a killed peer. One turn of
@@ -171,40 +230,10 @@ impl Set {
         self.membership.lock().fds.push(fd);
     }
 
-    pub fn remove_descriptor(&self, fd: RawFd) {
-        let mut scan = self.scan.lock();
-        let mut membership = self.membership.lock();
-        membership.fds.retain(|&other| other != fd);
-        if !membership.fds.is_empty() {
-            return;
-        }
-        self.is_closed.store(true, SeqCst);
-        membership.waker = None;
-        let sockets: Vec<_> = membership.sockets.drain().collect();
-        drop(membership);
-        for socket in sockets {
-            socket.lock().watches.retain(|watch| watch.is_live());
-        }
-        scan.hot.clear();
-        while self.incoming.pop().is_some() {}
-    }
-
-    /// Only one of the two processes will go on waiting, and it has yet to show itself.
-    pub fn prepare_to_fork(&self) -> Guard<'_, Membership> {
-        self.is_waited_on.store(false, Relaxed);
-        self.has_crossed_fork.store(true, Relaxed);
-        if !self.is_inherited.swap(true, Relaxed) {
-            self.last_user.store(this_process(), Relaxed);
-        }
-        self.membership.lock()
-    }
-
-    /// For a change that cannot wait to see who uses the set next: whether it is an ancestor's.
-    pub(super) fn is_foreign(&self) -> bool {
-        let user = self.last_user.load(Relaxed);
-        self.is_inherited.load(Relaxed)
-            && user != this_process()
-            && Pid::from_raw(user).is_some_and(|user| test_kill_process(user) != Err(Errno::SRCH))
+    /// The number under which a wait that began on `fd` can go on.
+    pub(super) fn number_for(&self, fd: RawFd) -> Option<RawFd> {
+        let fds = &self.membership.lock().fds;
+        fds.contains(&fd).then_some(fd).or(fds.first().copied())
     }
 
     /// The kernel's own entry for `fd`.
@@ -212,63 +241,34 @@ impl Set {
         let membership = self.membership.lock();
         // Finding that there is none is cheap. A wait that meets the probe ignores it.
         let (once, ignored) = (EventFlags::ONESHOT.bits(), Token::Waker.encode());
-        match membership.control(Operation::Add, fd, once, ignored) {
-            Ok(()) => membership
-                .control(Operation::Delete, fd, 0, 0)
-                .map(|()| None),
-            Err(Errno::EXIST) => listing::look_up(membership.fds[0], fd),
+        let probe = |operation| membership.control(Home::Main, operation, fd, once, ignored);
+        match probe(Operation::Add) {
+            Ok(()) => probe(Operation::Delete).map(|()| None),
+            Err(Errno::EXIST) => listing::look_up(membership.descriptor(Home::Main)?, fd),
             Err(errno) => Err(errno),
-        }
-    }
-
-    /// Puts its sockets on TCP for good: a watcher of the set itself would not see their rings.
-    pub fn nest(&self) {
-        if self.is_nested.swap(true, SeqCst) {
-            return;
-        }
-        let sockets: Vec<_> = self
-            .membership
-            .lock()
-            .sockets
-            .iter()
-            .map(|(_, socket)| socket.clone())
-            .collect();
-        for socket in sockets {
-            socket.lock().hand_back(Reason::NESTED_EPOLL);
         }
     }
 
     /// Makes a system call on the kernel's set.
     pub(super) fn control(
         &self,
+        home: Home,
         operation: Operation,
         fd: RawFd,
         events: u32,
         data: u64,
     ) -> Result<()> {
-        self.membership.lock().control(operation, fd, events, data)
+        self.membership
+            .lock()
+            .control(home, operation, fd, events, data)
     }
 
-    pub(super) fn admit(&self, socket: &Handle<Socket>) -> Result<Adoption> {
-        let mut membership = self.membership.lock();
-        if membership.sockets.vacant_key() > MAX_KEY {
-            return Err(Errno::NOSPC);
-        }
-        membership.waker()?;
-        membership.serial += 1;
-        self.members.fetch_add(1, SeqCst);
-        Ok(Adoption {
-            key: membership.sockets.insert(socket.clone()),
-            serial: membership.serial,
-        })
-    }
-
-    pub(super) fn dismiss(&self, adoption: Adoption) {
-        let mut membership = self.membership.lock();
-        membership.sockets.try_remove(adoption.key);
-        self.members.store(membership.sockets.len(), SeqCst);
-        if membership.sockets.is_empty() {
-            membership.waker = None;
+    /// Where new entries of ours go.
+    fn home(&self) -> Home {
+        if self.is_nested.load(SeqCst) && self.has_side() {
+            Home::Side
+        } else {
+            Home::Main
         }
     }
 
@@ -276,19 +276,146 @@ impl Set {
         self.membership.lock().sockets.get(key).cloned()
     }
 
+    pub(super) fn sockets(&self) -> Vec<Handle<Socket>> {
+        let membership = self.membership.lock();
+        let sockets = membership.sockets.iter();
+        sockets.map(|(_, socket)| socket.clone()).collect()
+    }
+
+    #[inline]
+    pub(super) fn take_incoming(&self, scan: &mut Scan) {
+        while !self.incoming.is_empty() {
+            scan.hot.extend(self.incoming.pop());
+        }
+    }
+
     /// It is made again when it is next needed.
     pub fn close_waker(&self) {
         self.membership.lock().waker = None;
+    }
+
+    pub(super) fn move_waker(&self) -> Result<()> {
+        let mut membership = self.membership.lock();
+        let Some(waker) = membership.waker.take() else {
+            return Ok(());
+        };
+        // Closing it is not enough while a forked child has a copy.
+        let fd = waker.descriptor().as_raw_fd();
+        let _ = membership.control(Home::Main, Operation::Delete, fd, 0, 0);
+        membership.waker(self.home()).map(drop)
     }
 
     /// Wakes a sleeper, if there is one, to look at the hot registrations.
     #[inline]
     pub(super) fn wake(&self) {
         // SeqCst: a sleeper counts itself in before it looks at `incoming` for the last time.
-        let is_awaited = self.sleepers.load(SeqCst) > 0 || self.is_nested.load(Relaxed);
-        if is_awaited && self.has_members() {
+        if self.sleepers.load(SeqCst) > 0 || self.is_nested.load(SeqCst) && self.is_awaited() {
+            self.ring_waker();
+        }
+    }
+
+    fn ring_waker(&self) {
+        let mut membership = self.membership.lock();
+        if !membership.sockets.is_empty() {
             // It is edge-triggered, so nobody needs to read it.
-            let _ = self.membership.lock().waker().map(Bell::ring);
+            let _ = membership.waker(self.home()).map(Bell::ring);
+        }
+    }
+}
+
+impl Handle<Set> {
+    pub fn remove_descriptor(&self, fd: RawFd) {
+        let is_last = self.membership.lock().fds.iter().all(|&other| other == fd);
+        if !is_last {
+            return self.membership.lock().fds.retain(|&other| other != fd);
+        }
+        self.is_closed.store(true, SeqCst);
+        if sys::is_single_threaded() {
+            self.sleepers.store(0, SeqCst);
+        }
+        if self.is_live() {
+            // Its sleepers go on waiting, where only the kernel's own events can reach them.
+            self.hand_back_all(&Reason::Interrupted(
+                "closed an epoll set during a wait on it",
+            ));
+        }
+        self.sharing.leave();
+        let (mut scan, sockets) = (self.scan.lock(), self.sockets());
+        self.membership.lock().fds.clear();
+        for socket in sockets {
+            let mut state = socket.lock();
+            state
+                .watches
+                .retain(|watch| !watch.is_in(self) || watch.adoption().is_none());
+        }
+        let mut membership = self.membership.lock();
+        membership.waker = None;
+        membership.sockets.clear();
+        membership.inners.clear();
+        self.note_members(&membership);
+        drop(membership);
+        if self.has_side() {
+            // Needing less cannot fail.
+            let _ = nesting::adjust(self);
+        }
+        self.membership.lock().outers.clear();
+        scan.hot.clear();
+        while self.incoming.pop().is_some() {}
+    }
+
+    /// Puts the sockets that it and the sets in it have adopted on TCP.
+    pub(super) fn hand_back_all(&self, reason: &Reason) {
+        for inner in self.inners() {
+            inner.hand_back_all(reason);
+        }
+        for socket in self.sockets().iter().filter(|socket| !socket.is_native) {
+            let mut state = socket.lock();
+            // Stopping the rings would otherwise wake the set's sleepers for nothing.
+            let doorbell = state.doorbell();
+            let watches = state.watches.iter().filter(|watch| watch.is_in(self));
+            watches.for_each(|watch| watch.forget_doorbell(doorbell));
+            state.hand_back(reason.clone());
+        }
+    }
+
+    pub(super) fn admit(&self, socket: &Handle<Socket>) -> Result<(Adoption, Home)> {
+        let mut membership = self.membership.lock();
+        if membership.sockets.vacant_key() > MAX_KEY {
+            return Err(Errno::NOSPC);
+        }
+        membership.serial += 1;
+        let adoption = Adoption {
+            key: membership.sockets.insert(socket.clone()),
+            serial: membership.serial,
+        };
+        self.note_members(&membership);
+        if self.is_nested.load(SeqCst) {
+            drop(membership);
+            nesting::adjust(self).inspect_err(|_| self.dismiss(adoption))?;
+            membership = self.membership.lock();
+        }
+        let home = self.home();
+        let waker = membership.waker(home).map(drop);
+        drop(membership);
+        waker.inspect_err(|_| self.dismiss(adoption))?;
+        Ok((adoption, home))
+    }
+
+    pub(super) fn dismiss(&self, adoption: Adoption) {
+        let mut membership = self.membership.lock();
+        membership.sockets.try_remove(adoption.key);
+        self.note_members(&membership);
+        if membership.sockets.is_empty() {
+            membership.waker = None;
+            drop(membership);
+            if self.has_side() {
+                // Needing less cannot fail.
+                let _ = nesting::adjust(self);
+            }
+        } else if self.has_side() {
+            drop(membership);
+            // The beacon may be lit for it.
+            self.wake();
         }
     }
 }

@@ -19,7 +19,11 @@ static COOKIE: OnceNonZeroUsize = OnceNonZeroUsize::new();
 pub enum Token {
     Socket(usize),
     Doorbell(usize),
+    /// The side of an inner set.
+    Inner(usize),
     Waker,
+    /// A beacon or a relay, which the kernel reports for as long as it is ready.
+    Level,
 }
 
 fn cookie() -> u64 {
@@ -34,11 +38,18 @@ fn cookie() -> u64 {
 }
 
 impl Token {
+    /// Both processes must know each other's tokens for what they are.
+    pub fn prepare_to_fork() {
+        cookie();
+    }
+
     pub fn encode(self) -> u64 {
         let (kind, key) = match self {
             Self::Socket(key) => (0, key),
             Self::Doorbell(key) => (1, key),
-            Self::Waker => (2, 0),
+            Self::Inner(key) => (2, key),
+            Self::Waker => (3, 0),
+            Self::Level => (3, 1),
         };
         cookie() << COOKIE_SHIFT | kind << KEY_BITS | key as u64
     }
@@ -53,7 +64,9 @@ impl Token {
         Some(match data >> KEY_BITS & 3 {
             0 => Self::Socket(key),
             1 => Self::Doorbell(key),
-            _ => Self::Waker,
+            2 => Self::Inner(key),
+            _ if key == 0 => Self::Waker,
+            _ => Self::Level,
         })
     }
 }
@@ -64,7 +77,13 @@ mod tests {
 
     #[test]
     fn tokens_come_back_and_the_programs_data_is_not_taken_for_one() {
-        for token in [Token::Socket(0), Token::Doorbell(MAX_KEY), Token::Waker] {
+        for token in [
+            Token::Socket(0),
+            Token::Doorbell(MAX_KEY),
+            Token::Inner(1),
+            Token::Waker,
+            Token::Level,
+        ] {
             assert_eq!(Token::decode(token.encode()), Some(token));
         }
         let pointer = std::ptr::from_ref(&COOKIE).addr() as u64;

@@ -5,24 +5,19 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event, sigset_t};
 use rustix::io::{Errno, Result};
 
-use super::Set;
-use super::set::{Hot, Scan};
+use super::set::{Adoption, Hot, Scan};
 use super::token::Token;
+use super::{Set, publish};
 use crate::descriptors::Handle;
-use crate::runtime::clock::{self, Deadline, MICROSECOND, Nanos};
+use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::State;
 use crate::sys;
 use crate::wait::spin::Spin;
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 
-/// A registration goes cold once it has been idle for both of these. By then, polling it has cost
-/// about what waking it through the kernel will.
-const IDLE_SCANS: u32 = 128;
-const IDLE_TIME: Nanos = 200 * MICROSECOND;
-
-/// The program's own wait, with another buffer and time-out. It may block and be cancelled.
-type Kernel<'a> = &'a dyn Fn(&mut [epoll_event], Option<Nanos>) -> Result<usize>;
+/// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.
+type Kernel<'a> = &'a dyn Fn(i32, &mut [epoll_event], Option<Nanos>) -> Result<usize>;
 
 struct Wait<'a> {
     set: &'a Handle<Set>,
@@ -31,6 +26,8 @@ struct Wait<'a> {
     found: usize,
     /// A registration has gone back to the kernel since we asked, and may have an event there.
     has_returned: bool,
+    /// How often the kernel has reported a beacon or a relay since we began to ask.
+    levels: u8,
 }
 
 pub fn wait(
@@ -42,14 +39,14 @@ pub fn wait(
     kernel: Kernel<'_>,
 ) -> Result<usize> {
     sys::cancellation_point();
-    set.is_waited_on.store(true, Relaxed);
-    set.is_inherited.store(false, Relaxed);
+    set.note_wait();
     let mut wait = Wait {
         set,
         fd,
         events,
         found: 0,
         has_returned: false,
+        levels: 0,
     };
     if mask.is_some() && set.has_members() {
         // A signal that comes during the spin must wait for the kernel to apply the mask.
@@ -59,24 +56,86 @@ pub fn wait(
 }
 
 /// Counts a thread among a set's sleepers.
-struct Asleep<'a>(&'a Set);
+pub struct Asleep<'a>(&'a Handle<Set>);
 
 impl<'a> Asleep<'a> {
-    fn new(set: &'a Set) -> Self {
-        set.sleepers.fetch_add(1, SeqCst);
+    pub fn new(set: &'a Handle<Set>) -> Self {
+        if sys::is_single_threaded() {
+            // Any earlier sleep is over, even one that a handler jumped out of.
+            set.sleepers.store(1, Relaxed);
+        } else {
+            set.sleepers.fetch_add(1, SeqCst);
+        }
         Self(set)
+    }
+
+    /// Arms the rings of nested sets. No lock may be held.
+    #[inline]
+    pub fn prepare(&self) {
+        if self.0.has_side() {
+            publish::prepare_to_sleep(self.0);
+        }
     }
 }
 
 impl Drop for Asleep<'_> {
     fn drop(&mut self) {
-        self.0.sleepers.fetch_sub(1, SeqCst);
+        // The count is zero already if a signal handler waited or forked during the sleep.
+        let _ = (self.0.sleepers).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        if self.0.has_side() {
+            // Taking it out cannot fail.
+            let _ = self.0.update_relay();
+        }
+    }
+}
+
+impl Handle<Set> {
+    /// Acts on an event of one of our entries.
+    pub(super) fn heed(&self, token: Token, events: u32) {
+        let key = match token {
+            Token::Socket(key) | Token::Doorbell(key) => key,
+            Token::Inner(key) => {
+                if let Some(inner) = self.lock_membership().inners.get(key) {
+                    inner.has_side_news.store(true, SeqCst);
+                }
+                return;
+            }
+            Token::Waker | Token::Level => return,
+        };
+        let Some(socket) = self.member(key) else {
+            return;
+        };
+        let mut state = socket.lock();
+        let is_doorbell = token == Token::Doorbell(key);
+        let routine = if is_doorbell {
+            EPOLLIN
+        } else {
+            EPOLLOUT | EPOLLWRNORM
+        };
+        if events & !routine as u32 != 0 {
+            state.expect_news();
+        }
+        if is_doorbell {
+            state.note_doorbell();
+        }
+        for watch in state.watches.iter_mut().filter(|watch| watch.is_in(self)) {
+            if !is_doorbell && watch.adoption().is_some_and(|adoption| adoption.key == key) {
+                watch.note_kernel_events(events);
+            }
+            watch.make_hot();
+        }
+    }
+
+    #[inline]
+    pub(super) fn find_adopted(&self, state: &State, adoption: Adoption) -> Option<usize> {
+        let mut watches = state.watches.iter();
+        watches.position(|watch| watch.adoption() == Some(adoption) && watch.is_in(self))
     }
 }
 
 impl<'a> Wait<'a> {
     fn run(&mut self, mut deadline: Deadline, has_mask: bool, kernel: Kernel<'_>) -> Result<usize> {
-        let set: &'a Set = self.set;
+        let set = self.set;
         loop {
             let asleep = if set.has_members() {
                 match self.spin(&mut deadline, has_mask)? {
@@ -86,13 +145,18 @@ impl<'a> Wait<'a> {
             } else {
                 Asleep::new(set)
             };
+            asleep.prepare();
+            if set.is_closed.load(SeqCst) {
+                // Its number may be another file's by now.
+                return Err(Errno::BADF);
+            }
             // A registration may have become hot before we counted as asleep.
             let timeout = if set.incoming.is_empty() {
                 deadline.left()
             } else {
                 Some(0)
             };
-            let reported = kernel(self.events, timeout)?;
+            let reported = kernel(self.fd, self.events, timeout)?;
             drop(asleep);
             self.collect(reported);
             if self.found > 0
@@ -100,15 +164,21 @@ impl<'a> Wait<'a> {
             {
                 return Ok(self.found);
             }
+            self.fd = set.number_for(self.fd).ok_or(Errno::BADF)?;
         }
     }
 
     /// Polls until the wait is over, or until it should sleep, with every registration cold.
     fn spin(&mut self, deadline: &mut Deadline, has_mask: bool) -> Result<Option<Asleep<'a>>> {
         let (shield, mut spin) = (Shield::raise(), Spin::new());
-        let set: &'a Set = self.set;
+        let set = self.set;
         let mut interval = ASK_WHEN_BUSY;
         loop {
+            let mut hot_inside = 0;
+            if set.has_side() {
+                // Only the kernel can report an inner set.
+                (hot_inside, interval) = (publish::look_inside(set), 0);
+            }
             let (mut scan, now) = (set.lock_scan(), clock::now());
             // With a mask, only the kernel can say whether a signal ends the wait.
             let is_interrupted = shield.is_signalled() && !has_mask;
@@ -132,7 +202,7 @@ impl<'a> Wait<'a> {
                     Ok(None)
                 };
             }
-            let hot = scan.hot.len();
+            let hot = scan.hot.len() + hot_inside;
             drop(scan);
             interval = ASK_WHEN_SPINNING;
             if hot > 0 && spin.again_over(hot) {
@@ -174,6 +244,10 @@ impl<'a> Wait<'a> {
 
     /// Looks at the rings, and at the kernel if it has been idle for `interval`. Returns whether it did that.
     fn gather(&mut self, scan: &mut Scan, now: Nanos, interval: Nanos) -> Result<bool> {
+        let has_new_entry = &self.set.has_new_entry;
+        if has_new_entry.load(Relaxed) && has_new_entry.swap(false, Relaxed) {
+            (scan.kernel_idle_at, scan.rings_first) = (0, false);
+        }
         let is_due = now.saturating_sub(scan.kernel_idle_at) >= interval;
         if is_due && !scan.rings_first {
             self.ask(scan, now)?;
@@ -191,13 +265,15 @@ impl<'a> Wait<'a> {
     /// Takes the kernel's events without waiting. Returns whether there were any.
     fn ask(&mut self, scan: &mut Scan, now: Nanos) -> Result<bool> {
         let mut had_events = false;
+        self.levels = 0;
         while self.found < self.events.len() {
             let (before, room) = (self.found, self.events.len() - self.found);
             let reported = sys::sleep::epoll_glance(self.fd, &mut self.events[before..])?;
             had_events |= reported > 0;
             self.absorb(scan, reported, now);
-            // Asking again after one of the program's events could report that one twice.
-            if reported < room || self.found > before {
+            // Asking again after one of the program's events could report that one twice. There is one
+            // beacon and one relay, so after more than two of those the kernel has come full circle.
+            if reported < room || self.found > before || self.levels > 2 {
                 break;
             }
         }
@@ -214,8 +290,8 @@ impl<'a> Wait<'a> {
                     self.events[self.found] = event;
                     self.found += 1;
                 }
-                Some(Token::Waker) => {}
-                Some(token) => self.heed(token, event.events),
+                Some(Token::Level) => self.levels = self.levels.saturating_add(1),
+                Some(token) => self.set.heed(token, event.events),
             }
         }
         // While the program's other descriptors are active, each wait asks about them.
@@ -229,44 +305,10 @@ impl<'a> Wait<'a> {
         }
     }
 
-    fn heed(&self, token: Token, events: u32) {
-        let (Token::Socket(key) | Token::Doorbell(key)) = token else {
-            return;
-        };
-        let Some(socket) = self.set.member(key) else {
-            return;
-        };
-        let mut state = socket.lock();
-        let is_doorbell = token == Token::Doorbell(key);
-        let routine = if is_doorbell {
-            EPOLLIN
-        } else {
-            EPOLLOUT | EPOLLWRNORM
-        };
-        if events & !routine as u32 != 0 {
-            state.expect_news();
-        }
-        if is_doorbell {
-            state.note_doorbell();
-        }
-        for watch in state
-            .watches
-            .iter_mut()
-            .filter(|watch| watch.is_in(self.set))
-        {
-            if !is_doorbell && watch.adoption().is_some_and(|adoption| adoption.key == key) {
-                watch.note_kernel_events(events);
-            }
-            watch.make_hot();
-        }
-    }
-
     /// Looks at each hot registration once, while there is room. Those that were looked at go to
     /// the back, so that all get their turn.
     fn harvest(&mut self, scan: &mut Scan, now: Nanos, cools_all: bool) {
-        while !self.set.incoming.is_empty() {
-            scan.hot.extend(self.set.incoming.pop());
-        }
+        self.set.take_incoming(scan);
         for _ in 0..scan.hot.len() {
             if self.found == self.events.len() {
                 break;
@@ -287,15 +329,10 @@ impl<'a> Wait<'a> {
     #[inline]
     fn examine(&mut self, hot: &mut Hot, now: Nanos, cools_all: bool) -> bool {
         let mut state = hot.socket.lock();
-        let adoption = hot.adoption;
-        let find = |state: &State| {
-            let mut watches = state.watches.iter();
-            watches.position(|watch| watch.adoption() == Some(adoption) && watch.is_in(self.set))
-        };
         for is_armed in [false, true] {
             let readiness = state.readiness();
             let arrivals = state.ring_received();
-            let Some(index) = find(&state) else {
+            let Some(index) = self.set.find_adopted(&state, hot.adoption) else {
                 self.has_returned = true;
                 return false;
             };
@@ -305,15 +342,10 @@ impl<'a> Wait<'a> {
                     u64: event.data,
                 };
                 self.found += 1;
-                hot.idle_scans = 0;
+                hot.idleness.end();
                 return true;
             }
-            if hot.idle_scans == 0 {
-                hot.idle_since = now;
-            }
-            hot.idle_scans += 1;
-            let is_stale =
-                hot.idle_scans > IDLE_SCANS && now.saturating_sub(hot.idle_since) > IDLE_TIME;
+            let is_stale = hot.idleness.is_long(now);
             if !is_armed && !cools_all && !is_stale && state.is_quiet() {
                 return true;
             }

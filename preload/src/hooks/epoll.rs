@@ -9,7 +9,7 @@ use crate::epoll;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::real;
-use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::errno::{from_c, to_c};
 
 fn create(kernel: impl Fn() -> c_int) -> c_int {
     to_c(|| {
@@ -26,14 +26,14 @@ fn to_millis(timeout: Option<Nanos>) -> c_int {
     })
 }
 
-/// `kernel` is the program's call, with another time-out. `None` if the call is not ours.
+/// `kernel` is the program's call, with another number and time-out. `None` if the call is not ours.
 #[inline]
 unsafe fn wait(
     fd: c_int,
     (events, room): (*mut epoll_event, c_int),
     deadline: Deadline,
     mask: *const sigset_t,
-    kernel: impl Fn(*mut epoll_event, Option<Nanos>) -> c_int,
+    kernel: impl Fn(c_int, *mut epoll_event, Option<Nanos>) -> c_int,
 ) -> Option<c_int> {
     let set = descriptors::set(fd).filter(|_| !events.is_null() && room > 0)?;
     // SAFETY: the program gave this array to be filled, and this mask if any.
@@ -43,7 +43,8 @@ unsafe fn wait(
             mask.as_ref(),
         )
     };
-    let kernel = |events: &mut [epoll_event], timeout| from_c(kernel(events.as_mut_ptr(), timeout));
+    let kernel =
+        |fd, events: &mut [epoll_event], timeout| from_c(kernel(fd, events.as_mut_ptr(), timeout));
     Some(to_c(|| epoll::wait(&set, fd, events, deadline, mask, &kernel)) as c_int)
 }
 
@@ -59,8 +60,8 @@ hooks! {
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
         let kernel = |operation| real::epoll_ctl(set, operation, fd, event);
         let Some(socket) = descriptors::socket(fd) else {
-            descriptors::set(fd).inspect(|inner| errno::kept(|| inner.nest()));
-            return kernel(operation);
+            let Some(inner) = descriptors::set(fd) else { return kernel(operation) };
+            return to_c(|| epoll::control_inner(descriptors::set(set), &inner, (operation, fd), || from_c(kernel(operation)))) as c_int;
         };
         let event = if operation == libc::EPOLL_CTL_DEL || event.is_null() { None } else { Some(event.read_unaligned()) };
         to_c(|| match descriptors::set(set) {
@@ -71,19 +72,19 @@ hooks! {
     }
 
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
-        let kernel = |events, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
+        let kernel = |set, events, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
         wait(set, (events, room), Deadline::from_millis(timeout), ptr::null(), kernel)
             .unwrap_or_else(|| real::epoll_wait(set, events, room, timeout))
     }
 
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
-        let kernel = |events, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
+        let kernel = |set, events, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
         wait(set, (events, room), Deadline::from_millis(timeout), mask, kernel)
             .unwrap_or_else(|| real::epoll_pwait(set, events, room, timeout, mask))
     }
 
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        let kernel = |events, timeout: Option<Nanos>| {
+        let kernel = |set, events, timeout: Option<Nanos>| {
             let timeout = timeout.map(clock::to_c_timespec);
             real::epoll_pwait2(set, events, room, timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
         };

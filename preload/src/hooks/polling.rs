@@ -9,7 +9,8 @@ use crate::descriptors::{private, tags};
 use crate::runtime::clock::{self, Deadline, MICROSECOND};
 use crate::runtime::real;
 use crate::sys::errno::{self, to_c};
-use crate::wait::poll::{self, Census};
+use crate::wait::census::Census;
+use crate::wait::poll;
 use crate::wait::select::{Sets, WORD_BITS};
 
 /// `deadline` is `None` if the time-out is one that the kernel will refuse.

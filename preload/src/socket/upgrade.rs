@@ -196,14 +196,6 @@ impl State {
 
     /// If the ring can never be offered, the connection is handed back instead.
     fn offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) -> Result<(), Hindrance> {
-        if self
-            .watches
-            .iter()
-            .any(|watch| watch.is_live() && watch.is_nested())
-        {
-            self.hand_back(Reason::NESTED_EPOLL);
-            return Ok(());
-        }
         self.claim_input(rearmed)?;
         let bounds = tcp::read_so_far(self.fd());
         if let (true, Ok(Some(bounds))) = (self.counters.lacks_reads, &bounds) {

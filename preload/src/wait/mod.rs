@@ -1,5 +1,6 @@
 //! Waiting: spin while that pays, then sleep.
 
+pub mod census;
 pub mod poll;
 pub mod select;
 pub mod settle;

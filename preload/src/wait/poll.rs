@@ -7,15 +7,17 @@ use libc::{pollfd, sigset_t};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
+use super::census::Census;
 use super::spin::Spin;
 use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 use crate::descriptors::{self, Handle, tags};
+use crate::epoll::{self, Asleep, Set};
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
-use crate::socket::{Sleeper, Socket};
+use crate::socket::{Sleeper, Socket, State};
+use crate::sys;
 use crate::sys::sleep::{self, glance};
-use crate::{process, sys};
 
 /// When this thread last asked the kernel and found nothing, and about which descriptors.
 #[derive(Default)]
@@ -24,62 +26,51 @@ pub struct History {
     fingerprint: Cell<u64>,
 }
 
-/// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
-/// them, because a thread that sleeps on those in the kernel would not hear it.
-#[derive(Default)]
-pub struct Census {
-    entered: Vec<RawFd>,
-    pub has_rings: bool,
-}
-
-impl Census {
-    #[inline]
-    pub fn add(&mut self, fd: RawFd, for_input: bool) {
-        let found = tags::get(fd);
-        if found & (tags::SOCKET | tags::EPOLL_SET) != 0 {
-            self.add_tracked(fd, found, for_input);
-        }
-    }
-
-    #[inline]
-    fn add_tracked(&mut self, fd: RawFd, found: u32, for_input: bool) {
-        if found & tags::POLLED == 0 {
-            tags::set(fd, tags::POLLED);
-            descriptors::set(fd).inspect(|set| set.nest());
-        }
-        if found & tags::RING != 0 {
-            self.has_rings |= process::trusts_table();
-        } else if for_input && !sys::is_single_threaded() && process::trusts_table() {
-            if tags::try_enter(fd) {
-                self.entered.push(fd);
-            } else {
-                self.has_rings = true;
-            }
-        }
-    }
-}
-
-impl Drop for Census {
-    fn drop(&mut self) {
-        self.entered.iter().copied().for_each(tags::leave);
-    }
-}
-
 /// A socket whose readiness is ours to say, and its place among the program's descriptors.
 struct Member {
     index: usize,
     socket: Handle<Socket>,
+    /// What the kernel knows it by: the program's number, until another thread closes that.
+    fd: Cell<RawFd>,
 }
 
-struct Poll<'a> {
+impl Member {
+    /// The events to report for `entry`.
+    #[inline]
+    fn wanted(&self, entry: &pollfd, state: &mut State) -> i16 {
+        self.fd.set(if state.is_closed() { -1 } else { entry.fd });
+        let events = if self.fd.get() < 0 {
+            PollFlags::NVAL
+        } else {
+            state.readiness()
+        };
+        reportable(entry, events)
+    }
+
+    fn kernel_fd(&self) -> RawFd {
+        if self.socket.is_native {
+            -1
+        } else {
+            self.fd.get()
+        }
+    }
+}
+
+struct Poll<'a, 'm> {
+    census: &'a Census,
     fds: &'a mut [pollfd],
-    members: Vec<Member>,
+    members: &'m [Member],
     /// The places of the other descriptors.
     others: Vec<usize>,
-    /// The members, the others, and then the members' doorbells. Unused entries are left out, or the
+    /// The epoll sets that are wanted for input, and their places.
+    sets: Vec<(usize, Handle<Set>)>,
+    /// The members, the others, the sets and then the doorbells. Unused entries are left out, or the
     /// doorbells could take it past the kernel's limit.
     kernel: Vec<pollfd>,
     fingerprint: u64,
+    has_slept: bool,
+    /// Another thread has closed a member's number.
+    has_lost_member: bool,
 }
 
 /// `census` has seen each of `fds`.
@@ -91,42 +82,89 @@ pub fn poll(
 ) -> Result<usize> {
     sys::cancellation_point();
     sleep::shielded(mask, |shield| {
-        Poll::new(census, fds).run(shield, deadline, mask)
+        poll_shielded(census, fds, shield, deadline, mask)
     })
 }
 
-impl<'a> Poll<'a> {
-    fn new(census: &Census, fds: &'a mut [pollfd]) -> Self {
-        let (mut members, mut others, mut fingerprint) = (Vec::new(), Vec::new(), 0u64);
+fn poll_shielded(
+    census: &Census,
+    fds: &mut [pollfd],
+    shield: &Shield,
+    deadline: &mut Deadline,
+    mask: Option<&sigset_t>,
+) -> Result<usize> {
+    let mut members = Vec::new();
+    let mut poll = Poll::new(census, fds, &mut members);
+    let mut holds = Vec::new();
+    let members = poll.members;
+    let hold = || {
+        holds.extend(
+            members
+                .iter()
+                .filter_map(|member| member.socket.hold_open()),
+        )
+    };
+    let result = poll.run(shield, deadline, mask, hold);
+    if !poll.has_lost_member {
+        return result;
+    }
+    // Linux sleeps on the files that it began with, and looks the numbers up again when it wakes.
+    let mut census = Census::default();
+    fds.iter()
+        .for_each(|entry| census.add(entry.fd, wants_input(entry)));
+    poll_shielded(&census, fds, shield, deadline, mask)
+}
+
+impl<'a, 'm> Poll<'a, 'm> {
+    fn new(census: &'a Census, fds: &'a mut [pollfd], members: &'m mut Vec<Member>) -> Self {
+        let (mut others, mut sets, mut fingerprint) = (Vec::new(), Vec::new(), 0u64);
         let mut entered = census.entered.iter().peekable();
         for (index, entry) in fds.iter_mut().enumerate() {
             entry.revents = 0;
             let word = u64::from(entry.fd as u32) << 16 | u64::from(entry.events as u16);
             fingerprint = (fingerprint.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            let found = tags::get(entry.fd);
+            if found & tags::EPOLL_SET != 0
+                && wants_input(entry)
+                && let Some(set) = descriptors::set(entry.fd)
+            {
+                sets.push((index, set));
+                continue;
+            }
             // With other threads about, a socket that the census did not hold may change at any time.
             let is_held = !wants_input(entry) || entered.next_if_eq(&&entry.fd).is_some();
-            let is_ours =
-                tags::get(entry.fd) & tags::RING != 0 || !is_held && !sys::is_single_threaded();
+            let is_ours = found & tags::RING != 0 || !is_held && !sys::is_single_threaded();
             match is_ours.then(|| descriptors::socket(entry.fd)).flatten() {
-                Some(socket) => members.push(Member { index, socket }),
+                Some(socket) => members.push(Member {
+                    index,
+                    socket,
+                    fd: Cell::new(entry.fd),
+                }),
                 None if entry.fd >= 0 => others.push(index),
                 None => {}
             }
         }
+        census.were_open.set(others.is_empty());
         Self {
+            census,
             fds,
             members,
             others,
+            sets,
             kernel: Vec::new(),
             fingerprint,
+            has_slept: false,
+            has_lost_member: false,
         }
     }
 
+    /// `hold` keeps the members open, as the kernel does the files that it sleeps on.
     fn run(
         &mut self,
         shield: &Shield,
         deadline: &mut Deadline,
         mask: Option<&sigset_t>,
+        mut hold: impl FnMut(),
     ) -> Result<usize> {
         let (history, mut spin) = (&local().poll, Spin::new());
         if history.fingerprint.replace(self.fingerprint) != self.fingerprint {
@@ -145,6 +183,9 @@ impl<'a> Poll<'a> {
             };
             if now - history.asked.get() >= interval {
                 let others = self.ask()?;
+                if others == 0 {
+                    self.census.were_open.set(true);
+                }
                 history.asked.set(if others == 0 { now } else { 0 });
                 ready = others + self.scan().0;
             }
@@ -159,6 +200,9 @@ impl<'a> Poll<'a> {
                 return Ok(0);
             }
             if is_last_turn || !is_quiet || !spin.again() {
+                if !std::mem::replace(&mut self.has_slept, true) {
+                    hold();
+                }
                 let others = self.sleep(shield, deadline.left(), mask)?;
                 history
                     .asked
@@ -175,14 +219,34 @@ impl<'a> Poll<'a> {
     #[inline]
     fn scan(&mut self) -> (usize, bool) {
         let (mut ready, mut is_quiet) = (0, true);
-        for member in &self.members {
+        for member in self.members {
             let mut state = member.socket.lock();
             let entry = &mut self.fds[member.index];
-            entry.revents = wanted_of(entry, &mut state);
+            entry.revents = member.wanted(entry, &mut state);
+            self.has_lost_member |= member.fd.get() != entry.fd;
             ready += usize::from(entry.revents != 0);
             is_quiet &= state.is_quiet();
         }
+        if !self.sets.is_empty() {
+            let (sets, hot) = self.scan_sets();
+            ready += sets;
+            is_quiet &= hot + self.members.len() > 0;
+        }
         (ready, is_quiet)
+    }
+
+    /// Fills in the sets' events. Returns how many have some, and how many of their rings are hot.
+    #[cold]
+    fn scan_sets(&mut self) -> (usize, usize) {
+        let (mut ready, mut hot) = (0, 0);
+        for (index, set) in &self.sets {
+            let entry = &mut self.fds[*index];
+            let (events, outlook) = epoll::readiness(set, entry.fd);
+            entry.revents = reportable(entry, events);
+            ready += usize::from(entry.revents != 0);
+            hot += outlook.hot;
+        }
+        (ready, hot)
     }
 
     /// Asks the kernel without waiting. Returns how many of the other descriptors are ready.
@@ -211,14 +275,19 @@ impl<'a> Poll<'a> {
         mask: Option<&sigset_t>,
     ) -> Result<usize> {
         self.list_for_kernel();
+        let asleep: Vec<_> = self.sets.iter().map(|(_, set)| Asleep::new(set)).collect();
+        asleep.iter().for_each(Asleep::prepare);
+        self.kernel
+            .extend(self.sets.iter().map(|&(index, _)| self.fds[index]));
         let first_doorbell = self.kernel.len();
         let mut sleepers = Vec::with_capacity(self.members.len());
         for (place, member) in self.members.iter().enumerate() {
             let (mut state, entry) = (member.socket.lock(), &self.fds[member.index]);
             let sleeper = Sleeper::new(&member.socket, &mut state, wants_input(entry));
-            if sleeper.is_none() || wanted_of(entry, &mut state) != 0 {
+            if member.wanted(entry, &mut state) != 0 || sleeper.is_none() {
                 timeout = Some(0);
             }
+            self.kernel[place].fd = member.kernel_fd();
             drop(state);
             sleepers.extend(sleeper.map(|sleeper| (place, sleeper)));
         }
@@ -228,6 +297,7 @@ impl<'a> Poll<'a> {
         self.kernel
             .extend(sleepers.iter().map(|(_, sleeper)| sleeper.doorbell()));
         sleep::sleep(shield, &mut self.kernel, timeout, mask)?;
+        drop(asleep);
         for ((place, mut sleeper), doorbell) in
             sleepers.into_iter().zip(&self.kernel[first_doorbell..])
         {
@@ -245,9 +315,7 @@ impl<'a> Poll<'a> {
         self.kernel.clear();
         self.kernel.extend(places.map(|index| self.fds[index]));
         for (member, entry) in self.members.iter().zip(&mut self.kernel) {
-            if member.socket.is_native {
-                entry.fd = -1;
-            }
+            entry.fd = member.kernel_fd();
         }
     }
 
@@ -267,11 +335,6 @@ pub fn wants_input(entry: &pollfd) -> bool {
 }
 
 #[inline]
-fn wanted_of(entry: &pollfd, state: &mut crate::socket::State) -> i16 {
-    let events = if state.is_closed() {
-        PollFlags::NVAL
-    } else {
-        state.readiness()
-    };
+fn reportable(entry: &pollfd, events: PollFlags) -> i16 {
     events.bits() as i16 & (entry.events | libc::POLLERR | libc::POLLHUP | libc::POLLNVAL)
 }

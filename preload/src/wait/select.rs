@@ -6,7 +6,8 @@ use std::os::fd::RawFd;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, c_ulong, pollfd, sigset_t};
 use rustix::io::{Errno, Result};
 
-use super::poll::{Census, poll, wants_input};
+use super::census::Census;
+use super::poll::{poll, wants_input};
 use crate::descriptors::tags;
 use crate::runtime::clock::Deadline;
 
@@ -62,7 +63,7 @@ impl Sets<'_> {
     ) -> Result<usize> {
         let mut fds: Vec<_> = self.members(self.count).map(|fd| self.entry(fd)).collect();
         while poll(census, &mut fds, deadline, mask)? > 0 {
-            if fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
+            if !census.were_open.get() && fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
                 return Err(Errno::BADF);
             }
             if fds
@@ -104,7 +105,8 @@ impl Sets<'_> {
     }
 }
 
+/// Linux counts a descriptor that was closed during the wait as ready for everything.
 fn is_ready(entry: &pollfd, set: usize) -> bool {
     let (interest, ready) = MEANINGS[set];
-    entry.events & interest != 0 && entry.revents & ready != 0
+    entry.events & interest != 0 && entry.revents & (ready | POLLNVAL) != 0
 }

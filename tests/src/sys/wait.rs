@@ -1,7 +1,7 @@
 //! Every libc call that waits for readiness. Events are `EPOLL*` bits, which equal `poll`'s.
 
 use super::{Fd, Result, count, status};
-use libc::{EPOLLIN, EPOLLOUT, c_int, epoll_event, nfds_t, pollfd, sigset_t, timespec};
+use libc::{EPOLLIN, EPOLLOUT, EPOLLPRI, c_int, epoll_event, nfds_t, pollfd, sigset_t, timespec};
 use std::ptr::{self, null, null_mut};
 
 unsafe extern "C" {
@@ -12,6 +12,13 @@ unsafe extern "C" {
         timeout: *const timespec,
         mask: *const sigset_t,
         room: usize,
+    ) -> c_int;
+    fn epoll_pwait2(
+        set: c_int,
+        events: *mut epoll_event,
+        room: c_int,
+        timeout: *const timespec,
+        mask: *const sigset_t,
     ) -> c_int;
 }
 
@@ -25,6 +32,7 @@ pub enum WaitCall {
     Pselect,
     EpollWait,
     EpollPwait,
+    EpollPwait2,
 }
 
 fn to_timespec(milliseconds: c_int) -> Option<timespec> {
@@ -36,10 +44,18 @@ fn to_timespec(milliseconds: c_int) -> Option<timespec> {
 }
 
 impl WaitCall {
-    pub const ALL: [Self; 8] = {
+    pub const ALL: [Self; 9] = {
         use WaitCall::*;
         [
-            Poll, PollChk, Ppoll, PpollChk, Select, Pselect, EpollWait, EpollPwait,
+            Poll,
+            PollChk,
+            Ppoll,
+            PpollChk,
+            Select,
+            Pselect,
+            EpollWait,
+            EpollPwait,
+            EpollPwait2,
         ]
     };
 
@@ -47,7 +63,9 @@ impl WaitCall {
     pub fn wait(self, interests: &[(&Fd, c_int)], timeout_ms: c_int) -> Result<Vec<c_int>> {
         let (returned, events) = match self {
             Self::Select | Self::Pselect => self.select(interests, timeout_ms)?,
-            Self::EpollWait | Self::EpollPwait => self.epoll(interests, timeout_ms)?,
+            Self::EpollWait | Self::EpollPwait | Self::EpollPwait2 => {
+                self.epoll(interests, timeout_ms)?
+            }
             _ => self.poll(interests, timeout_ms)?,
         };
         let reported: u32 = match self {
@@ -93,7 +111,7 @@ impl WaitCall {
     }
 
     fn select(self, interests: &[(&Fd, c_int)], timeout_ms: c_int) -> Result<(usize, Vec<c_int>)> {
-        let [mut readable, mut writable] = [EPOLLIN, EPOLLOUT].map(|event| {
+        let [mut readable, mut writable, mut urgent] = [EPOLLIN, EPOLLOUT, EPOLLPRI].map(|event| {
             FdSet::of(
                 interests
                     .iter()
@@ -102,7 +120,7 @@ impl WaitCall {
             )
         });
         let end = interests.iter().map(|(fd, _)| fd.0 + 1).max().unwrap_or(0);
-        let (reads, writes) = (&raw mut readable.0, &raw mut writable.0);
+        let (reads, writes, others) = (&raw mut readable.0, &raw mut writable.0, &raw mut urgent.0);
         let fine = to_timespec(timeout_ms);
         let mut coarse = fine.map(|limit| libc::timeval {
             tv_sec: limit.tv_sec,
@@ -113,11 +131,15 @@ impl WaitCall {
         // SAFETY: the sets cover every descriptor below `end`, and the limits are null or locals.
         let returned = count(unsafe {
             match self {
-                Self::Pselect => libc::pselect(end, reads, writes, null_mut(), fine, null()),
-                _ => libc::select(end, reads, writes, null_mut(), coarse),
+                Self::Pselect => libc::pselect(end, reads, writes, others, fine, null()),
+                _ => libc::select(end, reads, writes, others, coarse),
             }
         })?;
-        let events = |fd| (EPOLLIN * readable.count_of(fd)) | (EPOLLOUT * writable.count_of(fd));
+        let events = |fd| {
+            (EPOLLIN * readable.count_of(fd))
+                | (EPOLLOUT * writable.count_of(fd))
+                | (EPOLLPRI * urgent.count_of(fd))
+        };
         Ok((
             returned,
             interests.iter().map(|(fd, _)| events(fd)).collect(),
@@ -135,6 +157,32 @@ impl WaitCall {
             events[token as usize] = bits;
         }
         Ok((ready.len(), events))
+    }
+}
+
+impl Fd {
+    /// Waits for input with `select`. Returns the count, and the microseconds left in the time-out.
+    pub fn select_within(&self, tv_sec: i64, tv_usec: i64) -> (Result<usize>, i64) {
+        let (mut set, mut limit) = (
+            FdSet::of([self].into_iter()),
+            libc::timeval { tv_sec, tv_usec },
+        );
+        // SAFETY: the set covers the descriptor, and the limit is a local.
+        let ready = count(unsafe {
+            libc::select(self.0 + 1, &mut set.0, null_mut(), null_mut(), &mut limit)
+        });
+        (ready, limit.tv_sec * 1_000_000 + limit.tv_usec)
+    }
+
+    /// Waits for input with `ppoll`, whose time-out may be one that it should refuse.
+    pub fn ppoll_within(&self, tv_sec: i64, tv_nsec: i64) -> Result<usize> {
+        let mut entry = pollfd {
+            fd: self.0,
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: the entry and the limit are locals.
+        count(unsafe { libc::ppoll(&mut entry, 1, &timespec { tv_sec, tv_nsec }, null()) })
     }
 }
 
@@ -193,13 +241,21 @@ impl Epoll {
         self.wait_by(WaitCall::EpollWait, most, timeout_ms)
     }
 
-    fn wait_by(&self, call: WaitCall, most: usize, timeout_ms: c_int) -> Result<Vec<(u64, c_int)>> {
+    pub fn wait_by(
+        &self,
+        call: WaitCall,
+        most: usize,
+        timeout_ms: c_int,
+    ) -> Result<Vec<(u64, c_int)>> {
         let mut events = vec![epoll_event { events: 0, u64: 0 }; most];
         let (set, first, room) = (self.0.0, events.as_mut_ptr(), most as c_int);
-        // SAFETY: `room` is the length of `events`.
+        let limit = to_timespec(timeout_ms);
+        let limit = limit.as_ref().map_or(null(), ptr::from_ref);
+        // SAFETY: `room` is the length of `events`, and the limit is null or a local.
         let filled = count(unsafe {
             match call {
                 WaitCall::EpollPwait => libc::epoll_pwait(set, first, room, timeout_ms, null()),
+                WaitCall::EpollPwait2 => epoll_pwait2(set, first, room, limit, null()),
                 _ => libc::epoll_wait(set, first, room, timeout_ms),
             }
         })?;

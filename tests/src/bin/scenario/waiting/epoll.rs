@@ -10,7 +10,7 @@ use rsocket_tests::wait_until;
 use std::collections::BTreeSet;
 
 /// Uses all 64 bits, which a program may fill with anything.
-const TOKEN: u64 = 0xfeed_face_cafe_beef;
+pub const TOKEN: u64 = 0xfeed_face_cafe_beef;
 
 pub fn watching(fd: &Fd, interest: c_int) -> Epoll {
     let set = Epoll::create();
@@ -24,7 +24,7 @@ pub fn expect_event(set: &Epoll, events: c_int) {
 }
 
 #[track_caller]
-fn expect_silence(set: &Epoll) {
+pub fn expect_silence(set: &Epoll) {
     expect!(set.wait(8, BRIEFLY), Ok(vec![]));
 }
 

@@ -1,6 +1,11 @@
 //! Scenarios of `poll`, `select` and epoll.
 
+mod closed_waits;
 pub mod epoll;
+mod epoll_modes;
+mod nesting;
+mod random_sets;
 pub mod readiness;
+mod shared_sets;
 
 pub const SCENARIOS: &[(&str, fn())] = rsocket_tests::waiting_catalog!(table);

@@ -1,10 +1,12 @@
 //! What `poll`, `select`, epoll and their variants have in common.
 
-use crate::connection::{BRIEFLY, FOREVER, SOON, Steps};
-use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
+use super::epoll::watching;
+use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
+use crate::lane::{Lane, PING, before_and_after_upgrade, upgraded_pair};
 use crate::sleeper::while_asleep;
-use libc::{EPOLLIN, EPOLLOUT, EPOLLRDHUP, SHUT_WR};
-use rsocket_tests::sys::{Fd, RecvCall, SendCall, WaitCall};
+use crate::transcript::fails;
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, SendCall, WaitCall, signal};
 use rsocket_tests::wait_until;
 use std::time::{Duration, Instant};
 
@@ -110,4 +112,102 @@ pub fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
         client.take("!");
         Lane::Ring.prove(&client, &server);
     }
+}
+
+pub fn each_flag_is_reported_only_when_asked_for() {
+    with_every_call(|call, client, server| {
+        client.deliver(server, "!");
+        for interest in [
+            0,
+            EPOLLPRI,
+            EPOLLRDHUP,
+            EPOLLRDNORM,
+            EPOLLWRNORM,
+            EPOLLRDBAND | EPOLLWRBAND,
+            0x3c7,
+        ] {
+            observe!(call.wait_for(server, interest, 0)).expect("a wait");
+        }
+    });
+}
+
+pub fn a_reset_and_urgent_data_wake_a_sleeper() {
+    for call in WaitCall::ALL {
+        let (client, server) = upgraded_pair();
+        let send_urgent = |_| assert_eq!(client.send(b"!", MSG_OOB), Ok(1));
+        expect!(
+            while_asleep(|| call.wait_for(&server, EPOLLPRI, FOREVER), send_urgent),
+            Ok(EPOLLPRI)
+        );
+
+        let (client, server) = upgraded_pair();
+        server.deliver(&client, "unread");
+        let wait = || call.wait_for(&server, EPOLLIN | EPOLLRDHUP, FOREVER);
+        observe!(while_asleep(wait, |_| drop(client))).expect("a wait");
+    }
+}
+
+pub fn poll_answers_each_entry_for_one_socket_apart() {
+    before_and_after_upgrade(|client, server| {
+        let copy = server.dup().expect("dup");
+        let interests = [(server, EPOLLIN), (server, EPOLLPRI), (&copy, EPOLLIN)];
+        let wait = || WaitCall::Poll.wait(&interests, FOREVER);
+        // The input may come between the kernel's looks at two entries.
+        while_asleep(wait, |_| client.put("!")).expect("poll");
+        expect!(wait(), Ok(vec![EPOLLIN, 0, EPOLLIN]));
+    });
+}
+
+pub fn time_outs_are_checked_and_select_leaves_what_is_left() {
+    before_and_after_upgrade(|client, server| {
+        expect!(server.select_within(0, 1500), (Ok(0), 0));
+        expect!(server.select_within(-1, 0).0, fails(EINVAL));
+        expect!(server.ppoll_within(0, 1), Ok(0));
+        let (ready, left) = while_asleep(|| server.select_within(100, 0), |_| client.put("!"));
+        expect!((ready, (1..100_000_000).contains(&left)), (Ok(1), true));
+        expect!(server.select_within(0, 2_000_000).0, Ok(1));
+        expect!(server.ppoll_within(0, 1_000_000_000), fails(EINVAL));
+        expect!(server.ppoll_within(-1, 0), fails(EINVAL));
+        expect!(server.ppoll_within(i64::MAX, 0), Ok(1));
+    });
+}
+
+pub fn a_loop_on_any_call_follows_the_upgrade() {
+    for call in WaitCall::ALL {
+        let (client, server) = fresh_pair();
+        server.set_status_flag(O_NONBLOCK, true);
+        let set = watching(&server, EPOLLIN);
+        let is_epoll = matches!(
+            call,
+            WaitCall::EpollWait | WaitCall::EpollPwait | WaitCall::EpollPwait2
+        );
+        let set = is_epoll.then_some(set);
+        let is_readable = |timeout| match &set {
+            Some(set) => set.wait_by(call, 1, timeout).map(|ready| !ready.is_empty()),
+            None => call
+                .wait_for(&server, EPOLLIN, timeout)
+                .map(|events| events != 0),
+        };
+        Lane::Ring.prove_by(&server, || {
+            assert_eq!(is_readable(0), Ok(false));
+            client.put(PING);
+            assert_eq!(is_readable(SOON), Ok(true));
+            server.take(PING);
+            server.put(PING);
+            client.take(PING);
+        });
+    }
+}
+
+pub fn a_signal_ends_a_wait_on_a_set_inside_another_wait() {
+    extern "C" fn ignore(_: c_int) {}
+    signal::sigaction(SIGUSR1, ignore, SA_RESTART);
+    with_every_call(|call, _, server| {
+        let inner = watching(server, EPOLLIN);
+        let wait = || call.wait_for(&inner.0, EPOLLIN, FOREVER);
+        expect!(
+            while_asleep(wait, |thread| signal::send_to_thread(thread, SIGUSR1)),
+            fails(EINTR)
+        );
+    });
 }

@@ -1,0 +1,253 @@
+//! Changing what the kernel holds for a registration: adopting it, and giving it back.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{
+    EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLPRI, EPOLLRDHUP,
+    EPOLLRDNORM, EPOLLWRNORM,
+};
+use rustix::io::{Errno, Result};
+
+use super::{Adopted, Entry, Interest, Published, Watch};
+use crate::descriptors::Handle;
+use crate::epoll::set::{Adoption, Home, Operation};
+use crate::epoll::token::Token;
+use crate::socket::Socket;
+use crate::sys;
+
+const SOCKET_EVENTS: u32 =
+    (EPOLLIN | EPOLLRDNORM | EPOLLOUT | EPOLLWRNORM | EPOLLPRI | EPOLLRDHUP | EPOLLET) as u32;
+const DOORBELL_EVENTS: u32 = (EPOLLIN | EPOLLET) as u32;
+
+/// Most one-shots are armed again long before they have held an upgrade up this often.
+const FIRST_LOOK_UP: u32 = 64;
+
+fn ours(adoption: Adoption) -> Interest {
+    Interest {
+        events: SOCKET_EVENTS,
+        data: Token::Socket(adoption.key).encode(),
+    }
+}
+
+impl Watch {
+    pub fn can_be_adopted(&self, is_being_armed: bool) -> bool {
+        self.set.has_seen_waits()
+            && (is_being_armed || !self.may_have_fired() || self.learn_whether_fired())
+            && !self.set.is_out_of_reach()
+    }
+
+    /// We do not see the kernel fire a one-shot that is the program's.
+    pub(in crate::epoll) fn may_have_fired(&self) -> bool {
+        self.is_the_programs() && self.has(EPOLLONESHOT) && !self.is_spent.get()
+    }
+
+    /// Asking is slow in a large set, so it is done less and less often. Returns whether we know.
+    fn learn_whether_fired(&self) -> bool {
+        let refusals = self.refusals.get().wrapping_add(1);
+        self.refusals.set(refusals);
+        if refusals < FIRST_LOOK_UP || !refusals.is_power_of_two() {
+            return false;
+        }
+        let has_fired = self.has_kernel_fired();
+        self.is_spent.set(has_fired == Some(true));
+        // Another thread's wait could fire it at any moment.
+        has_fired.is_some_and(|has_fired| has_fired || sys::is_single_threaded())
+    }
+
+    pub fn adopt(&mut self, socket: &Handle<Socket>, doorbell: Option<RawFd>) -> Result<()> {
+        let has_fired = match self.entry {
+            Entry::Programs => self.is_spent.get(),
+            Entry::Parked => true,
+            Entry::Withdrawn => false,
+            Entry::Ours(_) => return Ok(()),
+        };
+        let (adoption, home) = self.set.admit(socket)?;
+        self.control_doorbell(home, doorbell, adoption)
+            .and_then(|()| match self.entry {
+                Entry::Programs => self.replace(Home::Main, home, ours(adoption)),
+                _ => self.add(home, ours(adoption)),
+            })
+            .inspect_err(|_| self.set.dismiss(adoption))?;
+        self.set.has_new_entry.store(true, Relaxed);
+        self.entry = Entry::Ours(Adopted {
+            socket: socket.clone(),
+            adoption,
+            is_hot: false,
+            has_edge: false,
+            arrivals: 0,
+            has_fired,
+            home,
+            published: Published::default(),
+        });
+        Ok(())
+    }
+
+    fn add(&self, home: Home, Interest { events, data }: Interest) -> Result<()> {
+        self.set
+            .control(home, Operation::Add, self.fd, events, data)
+    }
+
+    fn delete(&self, home: Home) -> Result<()> {
+        self.set.control(home, Operation::Delete, self.fd, 0, 0)
+    }
+
+    fn replace(&self, from: Home, to: Home, new: Interest) -> Result<()> {
+        if from != to {
+            self.add(to, new)?;
+            self.delete(from).inspect_err(|_| _ = self.delete(to))
+        } else if self.has(EPOLLEXCLUSIVE) {
+            // The kernel lets no entry be changed into such a one, or out of it.
+            self.delete(from)?;
+            let undo = |_: &Errno| _ = self.interest.map(|interest| self.add(from, interest));
+            self.add(to, new).inspect_err(undo)
+        } else {
+            self.set
+                .control(to, Operation::Modify, self.fd, new.events, new.data)
+        }
+    }
+
+    /// Its set has become nested.
+    pub(in crate::epoll) fn move_aside(&mut self, doorbell: Option<RawFd>) -> Result<()> {
+        let Entry::Ours(Adopted {
+            adoption,
+            home: Home::Main,
+            ..
+        }) = self.entry
+        else {
+            return Ok(());
+        };
+        self.control_doorbell(Home::Side, doorbell, adoption)?;
+        self.replace(Home::Main, Home::Side, ours(adoption))?;
+        self.forget_doorbell(doorbell);
+        if let Entry::Ours(adopted) = &mut self.entry {
+            adopted.home = Home::Side;
+        }
+        Ok(())
+    }
+
+    fn control_doorbell(
+        &self,
+        home: Home,
+        doorbell: Option<RawFd>,
+        adoption: Adoption,
+    ) -> Result<()> {
+        let Some(doorbell) = doorbell else {
+            return Ok(());
+        };
+        let token = Token::Doorbell(adoption.key).encode();
+        match self
+            .set
+            .control(home, Operation::Add, doorbell, DOORBELL_EVENTS, token)
+        {
+            // Another number of this socket is in the set, and the doorbell heats them all.
+            Err(Errno::EXIST) => Ok(()),
+            added => added,
+        }
+    }
+
+    /// For a socket that was adopted before it had a doorbell.
+    pub fn add_doorbell(&self, doorbell: Option<RawFd>) -> Result<()> {
+        match &self.entry {
+            Entry::Ours(adopted) if self.is_live() => {
+                self.control_doorbell(adopted.home, doorbell, adopted.adoption)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn forget_doorbell(&self, doorbell: Option<RawFd>) {
+        if let (Some(doorbell), Entry::Ours(adopted)) = (doorbell, &self.entry) {
+            // It has gone already if another number of the socket was in this set.
+            let _ = self
+                .set
+                .control(adopted.home, Operation::Delete, doorbell, 0, 0);
+        }
+    }
+
+    /// Gives the program its own registration back. Returns false if there is none left to record.
+    pub fn return_to_kernel(&mut self) -> bool {
+        if self.adoption().is_some() && self.set.is_inherited.load(Relaxed) {
+            // Our record may be stale. If the set is ours after all, its next wait comes back here.
+            self.heat();
+            return true;
+        }
+        self.give_back();
+        self.is_registered()
+    }
+
+    fn give_back(&mut self) {
+        let Entry::Ours(adopted) = &self.entry else {
+            return;
+        };
+        let (adoption, home) = (adopted.adoption, adopted.home);
+        // The kernel's socket behind a native one would report a hang-up for ever.
+        let has_fired = adopted.has_fired || adopted.socket.is_native;
+        // These fail only if the set or the registration has gone, or the kernel has no memory.
+        let _ = match self.interest {
+            Some(interest) if !has_fired => self.replace(home, Home::Main, interest),
+            _ => self.delete(home),
+        };
+        self.entry = if has_fired {
+            Entry::Parked
+        } else {
+            Entry::Programs
+        };
+        self.is_spent.set(false);
+        self.refusals.set(0);
+        self.set.dismiss(adoption);
+    }
+
+    /// Takes it out of the kernel's set, before its number is given to another file. An ancestor's
+    /// set is left alone: the entry there is for the ancestor's descriptor, which does not change.
+    pub fn withdraw(&mut self) {
+        if self.set.is_foreign() {
+            self.adoption()
+                .inspect(|&adoption| self.set.dismiss(adoption));
+            self.entry = Entry::Parked;
+            return;
+        }
+        self.give_back();
+        if !self.is_the_programs() {
+            return;
+        }
+        let has_fired = self.has(EPOLLONESHOT) && self.has_kernel_fired() == Some(true);
+        let was_there = self.delete(Home::Main).is_ok();
+        self.interest = self.interest.filter(|_| was_there);
+        self.entry = if has_fired || !was_there {
+            Entry::Parked
+        } else {
+            Entry::Withdrawn
+        };
+    }
+
+    /// Registers the file that has the number now. Returns false if there is nothing left to record.
+    pub fn restore(&mut self) -> bool {
+        if let (Entry::Withdrawn, Some(interest)) = (&self.entry, self.interest) {
+            self.entry = match self.add(Home::Main, interest) {
+                Ok(()) => Entry::Programs,
+                // The program's next change tries again, and gets the error.
+                Err(_) => Entry::Parked,
+            };
+        }
+        self.is_registered()
+    }
+
+    /// Of a one-shot that is the program's. The kernel clears its events as it fires.
+    fn has_kernel_fired(&self) -> Option<bool> {
+        let entry = self.set.look_up(self.fd).ok()??;
+        Some(entry.events & EPOLLERR as u32 == 0)
+    }
+
+    /// Its descriptor is about to be closed. The kernel keeps the entry while the socket has others.
+    pub fn close(mut self) {
+        self.return_to_kernel();
+        self.abandon();
+    }
+
+    /// Forgets it without touching the kernel's set.
+    pub fn abandon(self) {
+        self.adoption()
+            .inspect(|&adoption| self.set.dismiss(adoption));
+    }
+}

@@ -1,0 +1,62 @@
+//! Deciding whether a `poll` or a `select` can be left to the kernel.
+
+use std::cell::Cell;
+use std::os::fd::RawFd;
+
+use crate::descriptors::{self, tags};
+use crate::{epoll, process, sys};
+
+/// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
+/// them, because a thread that sleeps on those in the kernel would not hear it.
+#[derive(Default)]
+pub struct Census {
+    pub(super) entered: Vec<RawFd>,
+    pub has_rings: bool,
+    /// The wait has found every descriptor open, so any that is closed now was closed under it.
+    pub(super) were_open: Cell<bool>,
+}
+
+impl Census {
+    #[inline]
+    pub fn add(&mut self, fd: RawFd, for_input: bool) {
+        let found = tags::get(fd);
+        if found & (tags::SOCKET | tags::EPOLL_SET) != 0 {
+            self.add_tracked(fd, found, for_input);
+        }
+    }
+
+    #[inline]
+    fn add_tracked(&mut self, fd: RawFd, found: u32, for_input: bool) {
+        if found & tags::EPOLL_SET != 0 {
+            return self.add_set(fd, for_input);
+        }
+        if found & tags::POLLED == 0 {
+            tags::set(fd, tags::POLLED);
+        }
+        if found & tags::RING != 0 {
+            self.has_rings |= process::trusts_table();
+        } else if for_input && !sys::is_single_threaded() && process::trusts_table() {
+            if tags::try_enter(fd) {
+                self.entered.push(fd);
+            } else {
+                self.has_rings = true;
+            }
+        }
+    }
+
+    #[cold]
+    fn add_set(&mut self, fd: RawFd, for_input: bool) {
+        if let Some(set) = descriptors::set(fd).filter(|_| for_input) {
+            set.note_wait();
+            epoll::nest(&set);
+            // Another thread may upgrade one of its sockets while we sleep.
+            self.has_rings |= set.has_members() || !sys::is_single_threaded();
+        }
+    }
+}
+
+impl Drop for Census {
+    fn drop(&mut self) {
+        self.entered.iter().copied().for_each(tags::leave);
+    }
+}

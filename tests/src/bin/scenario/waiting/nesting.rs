@@ -1,0 +1,323 @@
+//! Epoll sets that are themselves watched, by `poll`, `select` or another set.
+
+use super::epoll::{TOKEN, expect_event, expect_silence, watching};
+use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
+use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
+use crate::sleeper::while_asleep;
+use crate::transcript::fails;
+use libc::*;
+use rsocket_tests::sys::process::usage;
+use rsocket_tests::sys::{Epoll, Fd, RecvCall, SendCall, WaitCall};
+use rsocket_tests::wait_until;
+use std::collections::BTreeSet;
+
+const WATCHERS: [WaitCall; 3] = [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait];
+
+/// Sets of which the first holds `socket`, and each other the one before it.
+fn tower(socket: &Fd, interest: c_int, height: usize) -> Vec<Epoll> {
+    let mut sets = vec![watching(socket, interest)];
+    for below in 0..height - 1 {
+        sets.push(watching(&sets[below].0, EPOLLIN));
+    }
+    sets
+}
+
+fn top(sets: &[Epoll]) -> &Epoll {
+    sets.last().expect("a set")
+}
+
+#[track_caller]
+fn expect_nothing_now(set: &Epoll) {
+    expect!(set.wait(8, 0), Ok(vec![]));
+}
+
+pub fn a_set_is_readable_exactly_while_it_has_an_event() {
+    for call in WaitCall::ALL {
+        println!("{call:?}");
+        before_and_after_upgrade(|client, server| {
+            let inner = watching(server, EPOLLIN);
+            let look = || call.wait_for(&inner.0, EPOLLIN | EPOLLOUT, 0);
+            expect!(look(), Ok(0));
+            client.deliver(server, "ab");
+            expect!(look(), Ok(EPOLLIN));
+            expect_event(&inner, EPOLLIN);
+            server.take("a");
+            expect!(look(), Ok(EPOLLIN));
+            server.take("b");
+            expect!(look(), Ok(0));
+            client.deliver(server, "c");
+            server.take("c");
+            expect!(look(), Ok(0));
+            expect!(inner.modify(server, EPOLLOUT, TOKEN), Ok(()));
+            expect!(look(), Ok(EPOLLIN));
+            expect!(inner.delete(server), Ok(()));
+            expect!(look(), Ok(0));
+        });
+    }
+}
+
+pub fn an_inner_edge_or_one_shot_counts_until_it_is_taken() {
+    for (call, mode) in WATCHERS
+        .into_iter()
+        .flat_map(|call| [(call, EPOLLET), (call, EPOLLONESHOT)])
+    {
+        before_and_after_upgrade(|client, server| {
+            let inner = watching(server, EPOLLIN | mode);
+            let look = || call.wait_for(&inner.0, EPOLLIN, 0);
+            client.deliver(server, "a");
+            expect!([look(), look()], [Ok(EPOLLIN); 2]);
+            expect_event(&inner, EPOLLIN);
+            expect!(look(), Ok(0));
+            client.deliver(server, "b");
+            expect!(look(), Ok(if mode == EPOLLET { EPOLLIN } else { 0 }));
+            expect!(inner.modify(server, EPOLLIN | mode, TOKEN), Ok(()));
+            expect!(look(), Ok(EPOLLIN));
+        });
+    }
+}
+
+pub fn input_wakes_a_sleeper_at_any_height() {
+    for call in WATCHERS {
+        before_and_after_upgrade(|client, server| {
+            for height in 1..=3 {
+                let sets = tower(server, EPOLLIN, height);
+                let wait = |timeout| call.wait_for(&top(&sets).0, EPOLLIN, timeout);
+                for _ in 0..2 {
+                    expect!(
+                        while_asleep(|| wait(FOREVER), |_| client.put("!")),
+                        Ok(EPOLLIN)
+                    );
+                    sets.iter().rev().for_each(|set| expect_event(set, EPOLLIN));
+                    server.take("!");
+                    expect!(wait(1), Ok(0));
+                }
+            }
+        });
+    }
+}
+
+pub fn the_highest_tower_that_linux_allows_works() {
+    let (client, server) = upgraded_pair();
+    let sets = tower(&server, EPOLLIN, 5);
+    expect!(Epoll::create().add(&top(&sets).0, EPOLLIN, 0), fails(ELOOP));
+    expect!(sets[0].add(&sets[1].0, EPOLLIN, 0), fails(ELOOP));
+    expect!(sets[0].add(&sets[0].0, EPOLLIN, 0), fails(EINVAL));
+    while_asleep(|| expect_event(top(&sets), EPOLLIN), |_| client.put("!"));
+    server.take("!");
+    expect_silence(top(&sets));
+    drop(sets);
+    Lane::Ring.prove(&client, &server);
+}
+
+pub fn an_outer_edge_fires_once_for_each_arrival() {
+    for height in [1, 2] {
+        before_and_after_upgrade(|client, server| {
+            let sets = tower(server, EPOLLIN, height);
+            let outer = watching(&top(&sets).0, EPOLLIN | EPOLLET);
+            for arrival in ["a", "b", "c"] {
+                while_asleep(|| expect_event(&outer, EPOLLIN), |_| client.put(arrival));
+                expect_nothing_now(&outer);
+                expect_event(&sets[0], EPOLLIN);
+                expect_nothing_now(&outer);
+            }
+            server.take("a");
+            expect_silence(&outer);
+            expect!(
+                outer.modify(&top(&sets).0, EPOLLIN | EPOLLET, TOKEN),
+                Ok(())
+            );
+            expect_event(&outer, EPOLLIN);
+            client.deliver(server, "d");
+            server.take("bcd");
+            expect_nothing_now(&outer);
+        });
+    }
+}
+
+pub fn an_outer_one_shot_is_spent_only_on_a_real_event() {
+    before_and_after_upgrade(|client, server| {
+        let inner = watching(server, EPOLLIN);
+        let outer = watching(&inner.0, EPOLLIN | EPOLLONESHOT);
+        expect_silence(&outer);
+        client.deliver(server, "a");
+        server.take("a");
+        expect_nothing_now(&outer);
+        client.put("b");
+        expect_event(&outer, EPOLLIN);
+        client.deliver(server, "c");
+        expect_nothing_now(&outer);
+        expect!(
+            outer.modify(&inner.0, EPOLLIN | EPOLLONESHOT, TOKEN),
+            Ok(())
+        );
+        expect_event(&outer, EPOLLIN);
+    });
+}
+
+pub fn a_loop_over_nested_sets_follows_the_upgrade() {
+    for (inner_mode, outer_mode) in [(0, 0), (EPOLLET, EPOLLET), (EPOLLONESHOT, EPOLLONESHOT)] {
+        let (client, server) = fresh_pair();
+        let inner = watching(&server, EPOLLIN | inner_mode);
+        let outer = watching(&inner.0, EPOLLIN | outer_mode);
+        Lane::Ring.prove_by(&server, || {
+            client.put(PING);
+            assert_eq!(outer.wait(1, SOON), Ok(vec![(TOKEN, EPOLLIN)]));
+            assert_eq!(inner.wait(1, 0), Ok(vec![(TOKEN, EPOLLIN)]));
+            server.take(PING);
+            if inner_mode == EPOLLONESHOT {
+                assert_eq!(inner.modify(&server, EPOLLIN | inner_mode, TOKEN), Ok(()));
+                assert_eq!(outer.modify(&inner.0, EPOLLIN | outer_mode, TOKEN), Ok(()));
+            }
+            assert_eq!(outer.wait(1, 0), Ok(vec![]));
+            server.put(PING);
+            client.take(PING);
+        });
+    }
+}
+
+pub fn a_watcher_that_slept_through_the_upgrade_hears_the_ring() {
+    for (call, height) in WATCHERS.into_iter().flat_map(|call| [(call, 1), (call, 2)]) {
+        let (client, server) = fresh_pair();
+        let sets = tower(&server, 0, height);
+        let upgrade_then_send = |_| {
+            Lane::Ring.prove(&client, &server);
+            sets[0]
+                .modify(&server, EPOLLIN, TOKEN)
+                .expect("EPOLL_CTL_MOD");
+            let before = client.tcp_bytes_written();
+            client.put("!");
+            prove_share(client.tcp_bytes_written() - before, 1, 0);
+        };
+        let wait = || call.wait_for(&top(&sets).0, EPOLLIN, FOREVER);
+        expect!(while_asleep(wait, upgrade_then_send), Ok(EPOLLIN));
+        expect!(sets[0].wait(8, 0), Ok(vec![(TOKEN, EPOLLIN)]));
+    }
+}
+
+pub fn a_watcher_sleeps_through_a_return_to_tcp() {
+    for call in WATCHERS {
+        let (client, server) = upgraded_pair();
+        let sets = tower(&server, EPOLLIN, 2);
+        let hand_back_then_send = |_| {
+            server
+                .setsockopt(SOL_SOCKET, SO_TIMESTAMP, 1)
+                .expect("SO_TIMESTAMP");
+            client.put("!");
+        };
+        let wait = || call.wait_for(&top(&sets).0, EPOLLIN, FOREVER);
+        expect!(while_asleep(wait, hand_back_then_send), Ok(EPOLLIN));
+        expect_event(&sets[0], EPOLLIN);
+        server.take("!");
+        expect!(call.wait_for(&top(&sets).0, EPOLLIN, 0), Ok(0));
+        Lane::Tcp.prove(&client, &server);
+    }
+}
+
+pub fn threads_sleep_on_the_inner_and_the_outer_set_at_once() {
+    before_and_after_upgrade(|client, server| {
+        let inner = watching(server, EPOLLIN);
+        // The set becomes nested under its first sleeper.
+        while_asleep(
+            || expect_event(&inner, EPOLLIN),
+            |_| {
+                let outer = watching(&inner.0, EPOLLIN);
+                let woken = while_asleep(|| outer.wait(1, FOREVER), |_| client.put("!"));
+                assert_eq!(woken, Ok(vec![(TOKEN, EPOLLIN)]));
+            },
+        );
+        server.take("!");
+        while_asleep(|| expect_event(&inner, EPOLLIN), |_| client.put("!"));
+    });
+}
+
+pub fn a_set_joins_and_leaves_several_outer_sets() {
+    before_and_after_upgrade(|client, server| {
+        let (inner, first) = (watching(server, EPOLLIN), Epoll::create());
+        client.deliver(server, "!");
+        let join = |_| first.add(&inner.0, EPOLLIN, TOKEN).expect("EPOLL_CTL_ADD");
+        while_asleep(|| expect_event(&first, EPOLLIN), join);
+        let second = watching(&inner.0, EPOLLIN);
+        expect!(second.add(&inner.0, EPOLLIN, 0), fails(EEXIST));
+        expect_event(&second, EPOLLIN);
+        expect!(first.delete(&inner.0), Ok(()));
+        server.take("!");
+        while_asleep(|| expect_event(&second, EPOLLIN), |_| client.put("!"));
+        expect_nothing_now(&first);
+        drop(inner);
+        expect_nothing_now(&second);
+    });
+}
+
+pub fn both_levels_mix_sockets_and_pipes_fairly() {
+    let (pairs, pipes) = (
+        [(); 2].map(|()| upgraded_pair()),
+        [(); 2].map(|()| Fd::pipe()),
+    );
+    let sets = [Epoll::create(), Epoll::create()];
+    let [inner, outer] = &sets;
+    outer.add(&inner.0, EPOLLIN, 2).expect("EPOLL_CTL_ADD");
+    for (set, ((client, server), (reader, writer))) in sets.iter().zip(pairs.iter().zip(&pipes)) {
+        set.add(server, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
+        set.add(reader, EPOLLIN, 1).expect("EPOLL_CTL_ADD");
+        client.deliver(server, "!");
+        expect!(writer.send_by(SendCall::Write, b"!"), Ok(1));
+    }
+    for (set, count) in [(outer, 3), (inner, 2)] {
+        expect!(
+            set.wait(8, 0),
+            Ok((0..count).map(|token| (token, EPOLLIN)).collect())
+        );
+        let mut heard = BTreeSet::new();
+        wait_until("every descriptor has had a turn", || {
+            let ready = set.wait(1, 0).expect("epoll_wait");
+            assert_eq!(ready.len(), 1);
+            heard.extend(ready);
+            heard.len() as u64 == count
+        });
+    }
+    pairs[0].1.take("!");
+    expect!(WaitCall::Poll.wait_for(&inner.0, EPOLLIN, 0), Ok(EPOLLIN));
+    expect!(pipes[0].0.recv_by(RecvCall::Read, &mut [0]), Ok(1));
+    expect!(WaitCall::Poll.wait_for(&inner.0, EPOLLIN, 0), Ok(0));
+}
+
+pub fn a_hang_up_and_room_to_write_reach_the_outer_set() {
+    let (client, server) = upgraded_pair();
+    let unread = client.fill();
+    let sets = tower(&client, EPOLLOUT, 2);
+    expect_nothing_now(top(&sets));
+    while_asleep(
+        || expect_event(top(&sets), EPOLLIN),
+        |_| server.drain(unread),
+    );
+    expect_event(&sets[0], EPOLLOUT);
+    expect!(sets[0].modify(&client, EPOLLRDHUP, TOKEN), Ok(()));
+    Lane::Ring.prove(&client, &server);
+    expect_nothing_now(top(&sets));
+    while_asleep(|| expect_event(top(&sets), EPOLLIN), |_| drop(server));
+    expect_event(&sets[0], EPOLLRDHUP);
+}
+
+pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
+    let count = || {
+        std::fs::read_dir("/proc/self/fd")
+            .expect("the descriptors")
+            .count()
+    };
+    let (client, server) = upgraded_pair();
+    let before = count();
+    for call in WATCHERS {
+        let sets = tower(&server, EPOLLIN, 2);
+        // An edge that has been taken leaves the inner sets readable, and its watcher asleep.
+        let outer = watching(&top(&sets).0, EPOLLIN | EPOLLET);
+        client.put("!");
+        expect_event(&outer, EPOLLIN);
+        let start = usage().processor_time;
+        expect!(call.wait_for(&outer.0, EPOLLIN, 5 * BRIEFLY), Ok(0));
+        let used = usage().processor_time - start;
+        assert!(used.as_millis() < BRIEFLY as u128, "used {used:?}");
+        server.take("!");
+    }
+    expect!(count() - before, 0);
+    Lane::Ring.prove(&client, &server);
+}
