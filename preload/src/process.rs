@@ -7,13 +7,12 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use dlmalloc::Dlmalloc;
 use rustix::io::{FdFlags, fcntl_getfd};
 
 use crate::descriptors::{self, Handle, tags};
 use crate::holders::{self, Spawn, family};
 use crate::reason::Reason;
-use crate::runtime::heap::HEAP;
+use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
@@ -135,7 +134,7 @@ pub fn is_forking() -> bool {
 
 /// The guards that a fork holds: the heap's, and all the others with the handles that they borrow.
 struct Held(UnsafeCell<Option<Guards>>);
-type Guards = (Guard<'static, Dlmalloc>, Box<dyn Any>);
+type Guards = (Guard<'static, Heap>, Box<dyn Any>);
 
 // SAFETY: only the thread that holds the table's lock touches it.
 unsafe impl Sync for Held {}

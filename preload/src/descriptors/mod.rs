@@ -15,8 +15,10 @@ use rustix::io::{Errno, Result};
 use crate::epoll::Set;
 use crate::process;
 use crate::reason::Reason;
+use crate::runtime::heap;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
+use crate::runtime::log::{Level, log};
 use crate::socket::{self, Closing, Heir, Native, Socket};
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
@@ -117,6 +119,16 @@ pub fn untrack(fd: RawFd) -> Option<Closing> {
 
 /// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.
 pub fn track_socket(fd: RawFd, reason: Reason) {
+    if process::may_track() && heap::is_short() {
+        log(
+            Level::Warn,
+            format_args!(
+                "descriptor {fd}: on TCP, because {}",
+                Reason::Budget("memory")
+            ),
+        );
+        return note_other(fd);
+    }
     track(fd, Socket::new(fd, reason), tags::SOCKET);
 }
 
@@ -137,9 +149,6 @@ fn track(fd: RawFd, socket: Socket, tagged: u32) {
     {
         tags::set(fd, tagged);
     }
-    if private::is_crowded_by(fd) {
-        give_way();
-    }
 }
 
 /// Records that the kernel has just made `fd`, which is of no interest to us.
@@ -151,6 +160,7 @@ pub fn note_other(fd: RawFd) {
 
 pub fn track_set(fd: RawFd) {
     if let Some(_table) = vacate(fd)
+        && !heap::is_short()
         && SETS.insert(fd, SETS.create(Set::new(fd)))
     {
         tags::set(fd, tags::EPOLL_SET);
@@ -184,7 +194,7 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     }
 }
 
-/// Runs a call that makes a descriptor. If ours have left it none, they give way.
+/// Runs a call that makes a descriptor. If ours have left it none, or few, they give way.
 pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
     match call() {
         Err(Errno::MFILE) if tags::having(tags::PRIVATE).next().is_some() => {
@@ -194,6 +204,11 @@ pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
         other => other,
     }
     .map(|fd| fd as RawFd)
+    .inspect(|&fd| {
+        if private::is_crowded_by(fd) {
+            give_way();
+        }
+    })
 }
 
 /// Closes all our descriptors, by handing every connection back. They may upgrade again later.

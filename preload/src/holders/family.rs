@@ -14,10 +14,13 @@ use crate::sys::shared::SharedWords;
 
 /// A process that has not closed its gap in this many milliseconds is taken to have died.
 const LONGEST_GAP: u32 = 10_000;
+const GAPS_OPENED: usize = 0;
+const BEQUESTS: usize = 1;
+const FIRST_SLOT: usize = 2;
 const PID_BITS: u32 = 22;
 const PID: u64 = (1 << PID_BITS) - 1;
 
-/// The count of changes, then the open gaps. Lock-free, so a member may die at any point.
+/// The two counts, then the open gaps. Lock-free, so a member may die at any point.
 static WORDS: SharedWords = SharedWords::new();
 
 /// While one is open, no member of the family takes itself for a socket's only holder.
@@ -45,15 +48,19 @@ pub fn address() -> usize {
     WORDS.get().map_or(0, |words| words.as_ptr().addr())
 }
 
-/// Grows whenever a socket may have gained a holder.
-pub fn changes() -> u64 {
-    WORDS.get().map_or(0, |words| words[0].load(SeqCst))
+fn count(which: usize) -> u64 {
+    WORDS.get().map_or(0, |words| words[which].load(SeqCst))
 }
 
-pub fn note_change() {
+/// Grows whenever a new program may have got a socket.
+pub fn bequests() -> u64 {
+    count(BEQUESTS)
+}
+
+pub fn note_bequest() {
     WORDS
         .get()
-        .inspect(|words| _ = words[0].fetch_add(1, SeqCst));
+        .inspect(|words| _ = words[BEQUESTS].fetch_add(1, SeqCst));
 }
 
 impl Gap {
@@ -62,21 +69,21 @@ impl Gap {
         let Some(words) = WORDS.get() else {
             return Self::NONE;
         };
-        let serial = (changes() << PID_BITS | 1 << 31) as u32;
+        let serial = (count(GAPS_OPENED) << PID_BITS | 1 << 31) as u32;
         let word = u64::from(milliseconds()) << 32 | u64::from(serial);
         let take = |&slot: &usize| {
             words[slot]
                 .compare_exchange(0, word, SeqCst, SeqCst)
                 .is_ok()
         };
-        let slot = (1..words.len()).find(take).unwrap_or_else(|| {
+        let slot = (FIRST_SLOT..words.len()).find(take).unwrap_or_else(|| {
             // The new gap stands in for the oldest, which it will very likely outlast.
-            let oldest = (1..words.len()).min_by_key(|&slot| words[slot].load(SeqCst));
+            let oldest = (FIRST_SLOT..words.len()).min_by_key(|&slot| words[slot].load(SeqCst));
             oldest
                 .inspect(|&slot| words[slot].store(word, SeqCst))
-                .unwrap_or(1)
+                .unwrap_or(FIRST_SLOT)
         });
-        note_change();
+        words[GAPS_OPENED].fetch_add(1, SeqCst);
         Self { slot, word }
     }
 
@@ -128,10 +135,11 @@ fn is_open(slot: &AtomicU64) -> bool {
 
 /// The answer of `look`, if every holder had its lock for the whole time that it took.
 pub fn while_settled<T>(look: impl FnOnce() -> T) -> Option<T> {
+    let changes = || count(GAPS_OPENED) + bequests();
     let before = changes();
     if WORDS
         .get()
-        .is_some_and(|words| words[1..].iter().any(is_open))
+        .is_some_and(|words| words[FIRST_SLOT..].iter().any(is_open))
     {
         return None;
     }

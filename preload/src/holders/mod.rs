@@ -48,7 +48,7 @@ impl Sharing {
     /// Notes that a program which keeps no lock may get the socket.
     pub fn bequeath(&self, fd: RawFd) {
         locks::mark(fd, Mark::Bequeathed);
-        family::note_change();
+        family::note_bequest();
     }
 
     /// Fails, with the reason, unless this process is the only holder.

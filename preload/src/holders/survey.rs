@@ -47,7 +47,7 @@ impl Spawn {
 
 impl Drop for Spawn {
     fn drop(&mut self) {
-        family::note_change();
+        family::note_bequest();
         let _ = SPAWNS.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
     }
 }
@@ -60,7 +60,7 @@ pub fn forget_spawns() {
 struct Survey {
     since: Start,
     surveyor: i32,
-    changes: u64,
+    bequests: u64,
     /// Sorted. `None` if a process that may be a descendant could not be looked into.
     inodes: Option<Vec<u64>>,
     pause: Nanos,
@@ -72,16 +72,16 @@ static LAST: Lock<Option<Survey>> = Lock::new(None);
 
 impl Survey {
     fn take(since: Start, last: Option<&Self>) -> Self {
-        let (start, changes) = (clock::now(), family::changes());
+        let (start, bequests) = (clock::now(), family::bequests());
         let inodes = held_sockets(since).ok();
         let pause = last
-            .filter(|last| last.changes == changes)
+            .filter(|last| last.bequests == bequests)
             .map_or(SHORTEST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
         let end = clock::now();
         Self {
             since,
             surveyor: this_process(),
-            changes,
+            bequests,
             inodes,
             pause,
             next: end + (end - start) * pause,
@@ -90,7 +90,7 @@ impl Survey {
 
     fn rules_out(&self, socket: u64, since: Start) -> bool {
         let lacks = |inodes: &Vec<u64>| inodes.binary_search(&socket).is_err();
-        (self.surveyor, self.changes) == (this_process(), family::changes())
+        (self.surveyor, self.bequests) == (this_process(), family::bequests())
             && self.since <= since
             && self.inodes.as_ref().is_some_and(lacks)
     }
@@ -131,6 +131,8 @@ fn held_sockets(since: Start) -> Result<Vec<u64>> {
         let Some(status) = proc::status(name)
             .ok()
             .filter(|status| status.id != own.id && status.start >= since.0 && !status.has_ended)
+            // A relay knows by itself whether it has other holders to serve.
+            .filter(|status| status.name.as_bytes() != crate::relay::NAME.to_bytes())
         else {
             return Ok(());
         };

@@ -90,14 +90,11 @@ pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
     if offset != -1 {
         return None;
     }
-    if flags & !(ignored | libc::RWF_NOWAIT) != 0
-        && let Some(socket) = descriptors::socket(fd)
-    {
-        errno::kept(|| {
-            socket
-                .lock()
-                .hand_back(Reason::Feature("a special read or write flag"))
-        });
+    if flags & !(ignored | libc::RWF_NOWAIT) != 0 {
+        // Only the kernel knows what such a flag means, or that it means nothing.
+        let reason = Reason::Feature("a special read or write flag");
+        descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.lock().leave_hooks(reason)));
+        return None;
     }
     Some(if flags & libc::RWF_NOWAIT == 0 {
         0

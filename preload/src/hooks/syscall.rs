@@ -71,6 +71,7 @@ hooks! {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
         match number {
             libc::SYS_futex => kernel(),
+            libc::SYS_socket => call!(sockets::socket, a, b, c),
             libc::SYS_accept => call!(sockets::accept, a, b, c),
             libc::SYS_accept4 => call!(sockets::accept4, a, b, c, d),
             libc::SYS_sendmsg => call!(send::sendmsg, a, b, c),
@@ -93,6 +94,8 @@ hooks! {
             libc::SYS_fork => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_dup2 => call!(files::dup2, a, b),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_create => call!(epoll::epoll_create, a),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_poll => call!(polling::poll, a, b, c),
             #[cfg(target_arch = "x86_64")]

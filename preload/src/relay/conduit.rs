@@ -48,7 +48,7 @@ impl Conduit {
         addresses: (SocketAddr, SocketAddr),
     ) -> Result<(Self, Ticket, Descriptor)> {
         let (stand_in, inner) = pair::connect(addresses)?;
-        tcp::copy_settings(fd, stand_in.as_raw_fd());
+        sys::settings::copy_all(fd, stand_in.as_raw_fd());
         let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
         if tcp::has_shut_writing(fd) {
             shutdown(&stand_in, Shutdown::Write)?;
@@ -86,7 +86,7 @@ impl Conduit {
             return;
         };
         for end in [real, inner] {
-            tcp::pass_bytes_promptly(end.socket.as_raw_fd());
+            sys::settings::pass_bytes_promptly(end.socket.as_raw_fd());
             // A relay that is killed must not look like the end of the stream.
             tcp::swap_linger(end.socket.as_raw_fd(), Some(Duration::ZERO));
         }

@@ -87,7 +87,7 @@ unsafe extern "C" fn start(launch: *mut c_void) -> c_int {
     close_all_but(&launch.kept.descriptors);
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
-    let _ = rustix::thread::set_name(c"rsocket-relay");
+    let _ = rustix::thread::set_name(super::NAME);
     // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
     match errno::from_c(unsafe {
         real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0)

@@ -19,6 +19,8 @@ use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::{Level, log};
 use crate::sys::sleep::{doze, watch};
 
+pub const NAME: &std::ffi::CStr = c"rsocket-relay";
+
 /// Each connection costs its maker several descriptors until the relay starts.
 const MOST_CONDUITS: usize = 32;
 const BUFFER: usize = 256 << 10;

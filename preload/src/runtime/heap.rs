@@ -3,13 +3,86 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use dlmalloc::Dlmalloc;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::lock::Lock;
 
+/// Enough for the connections that are tracked already to go on, once no more can be mapped.
+const RESERVE_BYTES: usize = 4 << 20;
+
+pub type Heap = Dlmalloc<Pages>;
+
 /// Held across `fork`, and so never half-changed in the child.
-pub static HEAP: Lock<Dlmalloc> = Lock::new(Dlmalloc::new());
+pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(Pages));
+/// Untouched pages, which change hands only under the heap's lock.
+static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+
+/// Whether memory has run out, so that nothing new should be taken on.
+pub fn is_short() -> bool {
+    if !RESERVE.load(Relaxed).is_null() {
+        return false;
+    }
+    let _heap = HEAP.lock();
+    if RESERVE.load(Relaxed).is_null() {
+        RESERVE.store(map(RESERVE_BYTES).unwrap_or_default(), Relaxed);
+    }
+    RESERVE.load(Relaxed).is_null()
+}
+
+fn map(bytes: usize) -> Option<*mut u8> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new.
+    unsafe { mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) }
+        .ok()
+        .map(<*mut _>::cast)
+}
+
+pub struct Pages;
+
+// SAFETY: each region is a mapping of zeroed pages that nothing else uses.
+unsafe impl dlmalloc::Allocator for Pages {
+    fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
+        match map(bytes) {
+            Some(pages) => (pages, bytes, 0),
+            None if bytes <= RESERVE_BYTES => {
+                (RESERVE.swap(ptr::null_mut(), Relaxed), RESERVE_BYTES, 0)
+            }
+            None => (ptr::null_mut(), 0, 0),
+        }
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        ptr::null_mut()
+    }
+
+    fn free_part(&self, start: *mut u8, bytes: usize, kept: usize) -> bool {
+        self.free(start.wrapping_add(kept), bytes - kept)
+    }
+
+    /// With no reserve, pages that were given back might not be had again.
+    #[allow(clippy::not_unsafe_ptr_arg_deref)]
+    fn free(&self, start: *mut u8, bytes: usize) -> bool {
+        // SAFETY: dlmalloc passes whole pages that it has done with.
+        !RESERVE.load(Relaxed).is_null() && unsafe { munmap(start.cast(), bytes) }.is_ok()
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        true
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+}
 
 struct Allocator;
 

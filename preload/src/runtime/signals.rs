@@ -9,7 +9,7 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::{mem, ptr};
 
 use libc::{c_int, c_void, sighandler_t, siginfo_t};
@@ -27,6 +27,12 @@ pub struct Deferral {
     pending: AtomicBool,
     /// A pending signal lacks `SA_RESTART`.
     interrupts: AtomicBool,
+    /// A wait with its own signal mask is under way, and the kernel must see every pending signal.
+    pub defers_to_mask: AtomicBool,
+    /// The process that has kept a signal in `kept`, or zero. One that carries a value is not queued
+    /// again, where it would follow later ones of its number.
+    keeper: AtomicI32,
+    kept: UnsafeCell<siginfo_t>,
     /// The kernel reads a sleep's time-out from here, and the trampoline zeroes it. A signal that
     /// lands just before the sleep therefore cannot be left waiting.
     pub timeout: UnsafeCell<Timespec>,
@@ -91,7 +97,40 @@ impl Drop for Shield {
 fn deliver(signals: &Deferral) {
     signals.pending.store(false, Relaxed);
     signals.interrupts.store(false, Relaxed);
-    change_mask(libc::SIG_UNBLOCK, signals.blocked.swap(0, Relaxed));
+    let blocked = signals.blocked.swap(0, Relaxed);
+    // SAFETY: the trampoline writes it only while `keeper` is zero, and no reference to it is ever held.
+    let mut info = unsafe { signals.kept.get().read_volatile() };
+    compiler_fence(SeqCst);
+    let keeper = signals.keeper.swap(0, Relaxed);
+    let own = if keeper == 0 {
+        0
+    } else {
+        1 << (info.si_signo - 1)
+    };
+    change_mask(libc::SIG_UNBLOCK, blocked & !own);
+    if keeper != 0 {
+        // A forked child has no pending signals.
+        if keeper == crate::process::this_process() {
+            errno::kept(|| run_kept(&mut info));
+        }
+        change_mask(libc::SIG_UNBLOCK, own);
+    }
+}
+
+/// Runs a handler as the kernel would, while its signal is still blocked.
+fn run_kept(info: &mut siginfo_t) {
+    let Some(action) =
+        query(info.si_signo).filter(|action| action.sa_sigaction == trampoline_address())
+    else {
+        return;
+    };
+    // SAFETY: zeros are a valid context, whose mask libc fills. The handler is the program's own.
+    unsafe {
+        let mut context: libc::ucontext_t = mem::zeroed();
+        libc::pthread_sigmask(libc::SIG_BLOCK, &action.sa_mask, &mut context.uc_sigmask);
+        trampoline(info.si_signo, info, (&raw mut context).cast());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &context.uc_sigmask, ptr::null_mut());
+    }
 }
 
 fn change_mask(how: c_int, signals: u64) {
@@ -160,8 +199,19 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut c_void) -> bo
     // SAFETY: `info` and `context` are the kernel's own, and valid until the trampoline returns.
     // The time-out is this thread's, and no reference to it is ever held.
     unsafe {
+        let needs_kernel = libc::SA_ONSTACK | libc::SA_RESETHAND | libc::SA_NODEFER;
         let call = libc::SYS_rt_tgsigqueueinfo;
-        if real::syscall(call, process, thread, signal as usize, info as usize, 0, 0) != 0 {
+        if signal >= libc::SIGRTMIN()
+            && (*info).si_code == libc::SI_QUEUE
+            && action.sa_flags & needs_kernel == 0
+            && !signals.defers_to_mask.load(Relaxed)
+            && signals
+                .keeper
+                .compare_exchange(0, process as i32, Relaxed, Relaxed)
+                .is_ok()
+        {
+            signals.kept.get().write_volatile(info.read());
+        } else if real::syscall(call, process, thread, signal as usize, info as usize, 0, 0) != 0 {
             return false;
         }
         if action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction == libc::SIG_DFL {

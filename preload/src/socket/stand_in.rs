@@ -221,7 +221,7 @@ impl State {
         };
         // The relay has closed its end, after the last bytes that it took.
         let unread = tcp::read_to_end(fd);
-        tcp::copy_settings(fd, real.as_raw_fd());
+        sys::settings::copy_all(fd, real.as_raw_fd());
         self.replace_file(self.fds.clone(), real);
         self.stand_in = None;
         (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);

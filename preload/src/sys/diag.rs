@@ -12,6 +12,8 @@ use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// Its index in every network namespace.
+const LOOPBACK: u32 = 1;
 
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -63,6 +65,11 @@ pub enum FarEnd {
 }
 
 pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
+    // A socket that is bound to an interface is found only through that one.
+    let interface = match peer {
+        SocketAddr::V6(peer) if peer.scope_id() != 0 => peer.scope_id(),
+        _ => LOOPBACK,
+    };
     let ends = [peer, local].map(|end| (end.ip().to_canonical(), end.port()));
     let request = Request {
         header: Header {
@@ -82,10 +89,7 @@ pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
         id: SocketId {
             ports: ends.map(|(_, port)| port.into()),
             addresses: ends.map(|(ip, _)| to_wire(ip)),
-            interface: match peer {
-                SocketAddr::V4(_) => 0,
-                SocketAddr::V6(peer) => peer.scope_id(),
-            },
+            interface,
             cookie: [u32::MAX; 2],
         },
     };

@@ -8,6 +8,7 @@ pub mod pair;
 pub mod pipe;
 pub mod proc;
 pub mod records;
+pub mod settings;
 pub mod shared;
 pub mod sleep;
 pub mod tcp;

@@ -8,6 +8,7 @@ use rustix::io::{Errno, Result, read};
 
 pub struct Status {
     pub id: i32,
+    pub name: String,
     pub session: i32,
     /// In hundredths of a second since boot.
     pub start: u64,
@@ -26,9 +27,11 @@ pub fn status(process: &str) -> Result<Status> {
 
 fn parse_status(text: &str) -> Option<Status> {
     // The name between the brackets may hold anything.
-    let fields: Vec<_> = text.rsplit_once(") ")?.1.split(' ').collect();
+    let (start, rest) = text.rsplit_once(") ")?;
+    let ((id, name), fields) = (start.split_once(" (")?, rest.split(' ').collect::<Vec<_>>());
     Some(Status {
-        id: text.split_once(' ')?.0.parse().ok()?,
+        id: id.parse().ok()?,
+        name: name.into(),
         session: fields.get(3)?.parse().ok()?,
         start: fields.get(19)?.parse().ok()?,
         has_ended: fields[0] == "Z" && fields[17] == "1",

@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{c_int, c_long, pollfd, sigset_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -127,7 +128,12 @@ pub fn shielded(
     mask: Option<&sigset_t>,
     wait: impl FnOnce(&Shield) -> Result<usize>,
 ) -> Result<usize> {
-    let result = wait(&Shield::raise());
+    let defers_to_mask = &local().signals.defers_to_mask;
+    defers_to_mask.store(mask.is_some(), Relaxed);
+    let shield = Shield::raise();
+    let result = wait(&shield);
+    defers_to_mask.store(false, Relaxed);
+    drop(shield);
     if let (Err(Errno::INTR), Some(mask)) = (result, mask) {
         // Some may be blocked outside the wait.
         let no_time = libc::timespec {

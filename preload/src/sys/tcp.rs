@@ -34,7 +34,7 @@ struct Info {
 
 const _: () = assert!(mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
 
-fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
+pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();
     let mut len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes.
@@ -82,63 +82,6 @@ pub fn new_socket(is_ipv6: bool, flags: i32) -> Result<usize> {
     };
     // SAFETY: it takes no pointers.
     errno::from_c(unsafe { real::socket(family, libc::SOCK_STREAM | flags, 0) })
-}
-
-/// Makes `to` behave as `from` does, for a socket that takes another's place.
-pub fn copy_settings(from: RawFd, to: RawFd) {
-    inherit_options(from, to);
-    for (get, set) in [
-        (libc::F_GETOWN, libc::F_SETOWN),
-        (libc::F_GETFL, libc::F_SETFL),
-    ] {
-        // SAFETY: these commands take and give plain numbers.
-        unsafe { real::fcntl(to, set, real::fcntl(from, get, 0) as usize) };
-    }
-}
-
-/// Undoes the options that would hold back a relay's bytes.
-pub fn pass_bytes_promptly(fd: RawFd) {
-    let one: i32 = 1;
-    // SAFETY: the kernel reads one integer.
-    unsafe {
-        real::setsockopt(
-            fd,
-            libc::SOL_SOCKET,
-            libc::SO_RCVLOWAT,
-            (&raw const one).cast(),
-            size_of_val(&one) as _,
-        )
-    };
-    let _ = (
-        sockopt::set_tcp_cork(borrow(fd), false),
-        sockopt::set_tcp_nodelay(borrow(fd), true),
-    );
-}
-
-/// Copies the options that programs expect a connection to get from its listener.
-pub fn inherit_options(listener: RawFd, fd: RawFd) {
-    use libc::*;
-    for (level, name) in [
-        (SOL_SOCKET, SO_RCVTIMEO),
-        (SOL_SOCKET, SO_SNDTIMEO),
-        (SOL_SOCKET, SO_LINGER),
-        (SOL_SOCKET, SO_KEEPALIVE),
-        (SOL_SOCKET, SO_REUSEADDR),
-        (SOL_SOCKET, SO_OOBINLINE),
-        (SOL_SOCKET, SO_RCVLOWAT),
-        (IPPROTO_TCP, TCP_NODELAY),
-        (IPPROTO_TCP, TCP_CORK),
-        (IPPROTO_IP, IP_TOS),
-    ] {
-        let mut value = [0u64; 2];
-        let (place, mut len) = (value.as_mut_ptr().cast(), size_of_val(&value) as socklen_t);
-        // SAFETY: the kernel writes at most `len` bytes, and then reads as many as it wrote.
-        unsafe {
-            if real::getsockopt(listener, level, name, place, &mut len) == 0 {
-                real::setsockopt(fd, level, name, place, len);
-            }
-        }
-    }
 }
 
 /// Whether `SO_LINGER` asks for a reset at the last `close`.

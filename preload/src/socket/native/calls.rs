@@ -248,7 +248,7 @@ impl Handle<Socket> {
                 return Err(errno);
             }
         };
-        tcp::inherit_options(self.lock().fd(), fd);
+        sys::settings::copy_options(self.lock().fd(), fd);
         let peer = connection.in_own_family(connection.peer.unwrap_or(connection.wildcard()));
         connection.news.needs_service = true;
         descriptors::track_native(fd, connection);
