@@ -37,9 +37,7 @@ static void use_64_forms(void)
     deliver("kept");
     OBSERVE(preadv64v2(server, &whole, 1, 0, 0));
     OBSERVE(preadv64v2(server, &whole, 1, -2, 0));
-    OBSERVE(preadv64v2(server, &whole, 1, -1, 1 << 30));
     OBSERVE(pwritev64v2(client, &word, 1, 0, 0));
-    OBSERVE(pwritev64v2(client, &word, 1, -1, 1 << 30));
     OBSERVE(pread64(server, buffer, 1, 0));
     OBSERVE(pwrite64(client, "x", 1, 0));
     OBSERVE(lseek64(server, 0, SEEK_CUR));
@@ -49,6 +47,12 @@ static void use_64_forms(void)
 static void large_file_forms(void)
 {
     after_and_before_upgrade(use_64_forms);
+    /* A flag that the library does not know is left to the kernel, and so is the connection. */
+    deliver("kept");
+    OBSERVE(preadv64v2(server, &whole, 1, -1, 1 << 30));
+    OBSERVE(pwritev64v2(client, &word, 1, -1, 1 << 30));
+    take_text(server, "kept");
+    prove_tcp_by(client, one_round_trip);
 }
 
 /* Through these the compiler cannot choose the fortified forms, as it does for a direct call. */

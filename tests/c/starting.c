@@ -3,13 +3,14 @@
 #include "transcript.h"
 
 #include <fcntl.h>
+#include <linux/sched.h>
 #include <pty.h>
 #include <spawn.h>
 #include <sys/syscall.h>
 
 #define SCRIPT "head -c 6 <&9 >&9"
 
-enum { SHARED = 9, EXEC_FORMS = 9, FORK_FORMS = 3 };
+enum { SHARED = 9, EXEC_FORMS = 9, FORK_FORMS = 4 };
 
 static char *words[] = { "sh", "-c", SCRIPT, NULL };
 
@@ -69,11 +70,18 @@ static void exec_forms(void)
 static pid_t fork_by(int form)
 {
     int terminal;
+    pid_t child;
     switch (form) {
     case 0:
         return _Fork();
     case 1:
         return forkpty(&terminal, NULL, NULL, NULL);
+    case 2:
+        child = syscall(SYS_clone3, &(struct clone_args){ .exit_signal = SIGCHLD }, sizeof(struct clone_args));
+        /* Containers often refuse it, and its users then do as libc does. */
+        if (child >= 0 || errno != ENOSYS)
+            return child;
+        /* fall through */
     default:
         return syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
     }
@@ -116,6 +124,24 @@ static void spawn_with_several_actions(void)
     }
 }
 
+static void reuse_actions_for_the_next_connection(void)
+{
+    enum { NUMBER = 30 };
+    pid_t child;
+    posix_spawn_file_actions_t actions;
+    REQUIRE(dup3(server, NUMBER, O_CLOEXEC) == NUMBER && posix_spawn_file_actions_init(&actions) == 0);
+    REQUIRE(posix_spawn_file_actions_adddup2(&actions, NUMBER, SHARED) == 0);
+    for (int round = 0; round < 2; round++) {
+        deliver("unread");
+        REQUIRE(posix_spawnp(&child, "sh", &actions, NULL, words, environ) == 0);
+        take_text(client, "unread");
+        REQUIRE(status_of(child) == 0 && close(NUMBER) == 0);
+        connect_pair();
+        REQUIRE(dup3(server, NUMBER, O_CLOEXEC) == NUMBER);
+        prove_ring();
+    }
+}
+
 static void spawn_a_missing_program(void)
 {
     pid_t child;
@@ -144,6 +170,7 @@ const struct scenario scenarios[] = {
     { "exec_forms", exec_forms },
     { "fork_forms", fork_forms },
     { "spawn_with_several_actions", spawn_with_several_actions },
+    { "reuse_actions_for_the_next_connection", reuse_actions_for_the_next_connection },
     { "spawn_a_missing_program", spawn_a_missing_program },
     { "mark_a_range_then_close_it", mark_a_range_then_close_it },
     { 0 },

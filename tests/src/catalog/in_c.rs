@@ -67,6 +67,7 @@ macro_rules! c_catalog {
                 unread_bytes_cross_each_form_of_exec: exec_forms,
                 unread_bytes_cross_each_form_of_fork: fork_forms,
                 unread_bytes_follow_a_chain_of_spawn_actions: spawn_with_several_actions,
+                spawn_actions_serve_the_next_connection: reuse_actions_for_the_next_connection,
                 a_failed_spawn_spares_the_holder: spawn_a_missing_program,
                 close_range_marks_and_closefrom_closes: mark_a_range_then_close_it,
             }
@@ -85,7 +86,7 @@ macro_rules! c_catalog {
             unwinding {
                 cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits,
                 jumping_out_of_a_wait_leaves_its_socket_usable: jump_out_of_waits,
-                a_socket_upgrades_after_a_jump_out_of_its_wait: jump_out_before_the_upgrade,
+                a_sockets_output_upgrades_after_a_jump_out_of_its_wait: jump_out_before_the_upgrade,
                 a_socket_upgrades_after_its_waiter_is_cancelled: cancel_before_the_upgrade,
                 cancelling_a_blocked_send_leaves_its_socket_usable: cancel_a_blocked_send,
                 only_cancellation_points_cancel_and_they_have_no_effect: cancel_calls_that_need_not_wait,

@@ -239,16 +239,22 @@ macro_rules! catalog {
                 shared wrong_arguments_move_nothing,
                 shared a_proxy_upgrades_both_of_its_connections,
             }
-            stand_ins {
-                shared options_set_before_are_kept,
-                shared options_set_meanwhile_are_kept,
+            stand_in_endings {
                 shared a_close_afterwards_gives_end_of_file,
                 shared the_peer_hears_of_a_close_only_from_the_last_holder,
                 shared bytes_that_nobody_reads_reset_the_peer,
                 shared a_close_delivers_all_that_a_slow_peer_has_not_read,
                 shared a_shutdown_from_before_still_holds,
+                shared an_abort_reaches_a_peer_that_is_not_reading,
+                #[ignore = "long: tests/run --full runs it"]
+                shared a_late_reader_gets_every_byte_after_writing_to_a_closed_peer,
+            }
+            stand_ins {
+                shared options_set_before_are_kept,
+                shared options_set_meanwhile_are_kept,
                 shared urgent_data_crosses_both_ways,
                 shared every_copy_goes_on_in_order,
+                shared a_copy_made_after_a_childs_program_goes_on_in_order,
                 shared a_holder_from_an_earlier_fork_goes_on_in_order,
                 shared edges_and_one_shots_keep_their_state,
                 shared a_thread_that_waits_for_a_hang_up_still_hears_it,

@@ -47,6 +47,7 @@ mod processes;
 mod sendfile;
 mod signals;
 mod splicing;
+mod stand_in_endings;
 mod stand_ins;
 mod streams;
 mod threads;

@@ -7,22 +7,22 @@ use crate::pattern::{KIB, MIB, pattern};
 use crate::pump::{Flow, Style};
 use crate::sleeper::while_asleep;
 use crate::steps::MoreSteps;
-use crate::transcript::{fails, text};
+use crate::transcript::text;
 use crate::waiting::epoll::{expect_event, watching};
 use libc::*;
 use rsocket_tests::sys::family::{adopt_orphans, outlive_all_children};
 use rsocket_tests::sys::process::{fork, system};
-use rsocket_tests::sys::{Fd, WaitCall};
+use rsocket_tests::sys::{Fd, Result, WaitCall};
 use std::net::{Ipv6Addr, SocketAddr};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
 /// A program that holds a socket, and never touches it, until this is dropped.
-struct Bystander(Child);
+pub struct Bystander(Child);
 
 impl Bystander {
-    fn inheriting(socket: &Fd) -> Self {
+    pub fn inheriting(socket: &Fd) -> Self {
         socket.keep_across_exec();
         let program = Command::new("/bin/cat").stdin(Stdio::piped()).spawn();
         Self(program.expect("cat"))
@@ -36,13 +36,13 @@ impl Drop for Bystander {
 }
 
 /// The server's end has "unread" in its ring.
-fn pair_with_unread() -> (Fd, Fd) {
+pub fn pair_with_unread() -> (Fd, Fd) {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "unread");
     (client, server)
 }
 
-fn regain(client: &Fd, server: &Fd, bystander: Bystander) {
+pub fn regain(client: &Fd, server: &Fd, bystander: Bystander) {
     drop(bystander);
     Lane::Ring.prove(client, server);
 }
@@ -94,68 +94,6 @@ pub fn options_set_meanwhile_are_kept() {
     observe_options(&server);
 }
 
-pub fn a_close_afterwards_gives_end_of_file() {
-    let (client, server) = pair_with_unread();
-    let bystander = Bystander::inheriting(&server);
-    server.take("unread");
-    regain(&client, &server, bystander);
-    drop(server);
-    expect!(client.recv_text(8, 0), text(""));
-}
-
-pub fn the_peer_hears_of_a_close_only_from_the_last_holder() {
-    adopt_orphans();
-    let (client, server) = pair_with_unread();
-    let bystander = Bystander::inheriting(&server);
-    server.take("unread");
-    server.put("last");
-    drop(server);
-    client.take("last");
-    expect!(WaitCall::Poll.wait_for(&client, EPOLLIN, BRIEFLY), Ok(0));
-    drop(bystander);
-    expect!(client.recv_text(8, 0), text(""));
-    expect!(client.send(b"x", 0), Ok(1));
-    client.await_reset();
-    drop(client);
-    outlive_all_children();
-}
-
-pub fn bytes_that_nobody_reads_reset_the_peer() {
-    let (client, server) = pair_with_unread();
-    let bystander = Bystander::inheriting(&server);
-    server.put("last");
-    client.take("last");
-    drop((server, bystander));
-    expect!(client.recv_text(8, 0), fails(ECONNRESET));
-}
-
-pub fn a_close_delivers_all_that_a_slow_peer_has_not_read() {
-    let (client, server) = pair_with_unread();
-    let bystander = Bystander::inheriting(&server);
-    server.take("unread");
-    let sent = server.fill();
-    drop((server, bystander));
-    client.drain(sent);
-    expect!(client.recv_text(8, 0), text(""));
-}
-
-pub fn a_shutdown_from_before_still_holds() {
-    let (client, server) = pair_with_unread();
-    expect!(server.shutdown(SHUT_WR), Ok(()));
-    let _bystander = Bystander::inheriting(&server);
-    expect!(server.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
-    expect!(client.recv_text(8, 0), text(""));
-    client.put(", and more");
-    server.take("unread, and more");
-
-    let (_client, server) = pair_with_unread();
-    expect!(server.shutdown(SHUT_RD), Ok(()));
-    let _bystander = Bystander::inheriting(&server);
-    server.take("unread");
-    server.set_status_flag(O_NONBLOCK, true);
-    expect!(server.recv_text(8, 0), text(""));
-}
-
 pub fn urgent_data_crosses_both_ways() {
     let (client, server) = pair_with_unread();
     let _bystander = Bystander::inheriting(&server);
@@ -184,6 +122,22 @@ pub fn every_copy_goes_on_in_order() {
     drop(server);
     regain(&client, &later, bystander);
     Lane::Ring.prove(&client, &copy);
+}
+
+pub fn a_copy_made_after_a_childs_program_goes_on_in_order() {
+    let copiers: [fn(&Fd) -> Result<Fd>; 3] = [
+        Fd::dup,
+        |fd| fd.dup2(100),
+        |fd| fd.dup_by_fcntl(F_DUPFD, 200),
+    ];
+    for copier in copiers {
+        let (client, server) = pair_with_unread();
+        fork(|| drop(Bystander::inheriting(&server))).join();
+        let copy = copier(&server).expect("a copy");
+        client.put(", later");
+        copy.take("unread, later");
+        Lane::Ring.prove(&client, &copy);
+    }
 }
 
 pub fn a_holder_from_an_earlier_fork_goes_on_in_order() {
