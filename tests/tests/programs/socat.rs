@@ -4,34 +4,66 @@ use crate::mirror::Runtime::Tokio;
 use crate::site::{ACCELERATED, ON_TCP, SOURCES, Site, noise};
 use rsocket_tests::harness::{Job, Launcher};
 use rsocket_tests::wait_until;
+use std::fs::File;
+use std::io::Write;
 
 fn listen(site: &Site, port: u16, options: &str, other_side: &str) -> Job {
     let line = format!("socat TCP-LISTEN:{port},bind=127.0.0.1,nodelay,{options} {other_side}");
     site.serve(&mut site.preloaded(&line), port)
 }
 
-/// Nothing paces this sender, so it spills to TCP whenever the receiver is kept off the processor.
-/// Every copy must be right, and one of them must have been left alone for long enough.
+/// Copies `source` to the file `received`, and calls `feed` meanwhile.
+fn copy(site: &Site, source: &str, feed: impl FnOnce()) {
+    let port = site.free_port();
+    let line = format!("socat -u TCP-LISTEN:{port},bind=127.0.0.1 CREATE:received");
+    let receiver = site.serve(&mut site.preloaded(&line), port);
+    let line = format!("socat -u OPEN:{source} TCP:127.0.0.1:{port},nodelay");
+    let sender = Job::start(&mut site.preloaded(&line));
+    feed();
+    sender.finish().assert_success();
+    receiver.finish().assert_success();
+}
+
+/// The sender spills to TCP whenever it outruns the receiver, so the share depends on the load.
 #[test]
-fn a_file_is_copied_on_the_rings() {
-    let site = Site::reserve();
-    let sent = noise(128 << 20);
+fn a_file_is_copied_at_full_speed() {
+    let (site, sent) = (Site::reserve(), noise(64 << 20));
     site.write("sent", &sent);
-    let copy = || {
-        let port = site.free_port();
-        let line = format!("socat -u TCP-LISTEN:{port},bind=127.0.0.1 CREATE:received");
-        let receiver = site.serve(&mut site.preloaded(&line), port);
-        let mut sender = site.preloaded(&format!("socat -u OPEN:sent TCP:127.0.0.1:{port}"));
-        Job::run(&mut sender).assert_success();
-        receiver.finish().assert_success();
-        site.assert_copy("received", &sent);
+    site.carried("socat copying a file", || {
+        copy(&site, "sent", || ());
         sent.len() as u64
+    });
+    site.assert_copy("received", &sent);
+    site.assert_logged(&["upgraded, on shm"]);
+}
+
+#[test]
+fn a_stream_at_its_receivers_pace_is_accelerated() {
+    const PIECE: usize = 64 << 10;
+    let (site, sent) = (Site::reserve(), noise(512 * PIECE));
+    Job::run(&mut site.command(Launcher::KernelTcp, &["mkfifo", "pipe"])).assert_success();
+    // Opened both ways, so as not to wait for socat.
+    let pipe = File::options()
+        .read(true)
+        .write(true)
+        .open(site.path("pipe"));
+    let mut pipe = pipe.expect("the pipe");
+    let received = || {
+        site.path("received")
+            .metadata()
+            .map_or(0, |file| file.len())
     };
-    let is_accelerated = |_| ACCELERATED.contains(&site.carried("socat copying a file", copy));
-    assert!(
-        (0..10).any(is_accelerated),
-        "too much of every copy crossed TCP"
-    );
+    site.assert_carried("socat copying a stream", ACCELERATED, || {
+        copy(&site, "pipe", || {
+            for (count, piece) in (1..).zip(sent.chunks(PIECE)) {
+                pipe.write_all(piece).expect("room in the pipe");
+                wait_until("the piece arrives", || received() == count * PIECE as u64);
+            }
+            drop(pipe);
+        });
+        sent.len() as u64
+    });
+    site.assert_copy("received", &sent);
 }
 
 #[test]
