@@ -9,8 +9,10 @@ use rsocket_tests::wait_until;
 use std::fs;
 
 cases! {
+    #[ignore = "long: tests/run --full runs it"]
     proxies_on_several_threads,
     splices_bodies,
+    #[ignore = "long: tests/run --full runs it"]
     reloads_seamlessly_under_load,
 }
 

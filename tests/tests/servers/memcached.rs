@@ -6,6 +6,7 @@ use rsocket_tests::harness::Job;
 
 cases! {
     serves_many_clients_on_several_threads,
+    #[ignore = "long: tests/run --full runs it"]
     answers_pipelines_of_large_values,
 }
 

@@ -10,7 +10,9 @@ use std::os::unix::fs::MetadataExt;
 
 cases! {
     sends_files_from_its_workers,
+    #[ignore = "long: tests/run --full runs it"]
     serves_over_tls,
+    #[ignore = "long: tests/run --full runs it"]
     proxies_in_both_directions,
     reloads_under_load,
     #[ignore = "long: tests/run --full runs it"]

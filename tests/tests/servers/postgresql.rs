@@ -11,6 +11,8 @@ use std::process::Command;
 
 cases! {
     keeps_pgbench_accounts_balanced,
+    copies_batches_in_and_out,
+    #[ignore = "long: tests/run --full runs it"]
     copies_a_table_in_and_out,
 }
 
@@ -101,23 +103,56 @@ fn keeps_pgbench_accounts_balanced(site: &Site) {
     }
 }
 
-fn copies_a_table_in_and_out(site: &Site) {
-    const ROWS: usize = 100_000;
-    let postgres = Postgres::start(site);
-    let text = letters(3, 2 * ROWS);
-    let row = |number: usize| format!("{number}\t{}\n", &text[number..][..number * 7 % 1900]);
-    let rows: String = (0..ROWS).map(row).collect();
-    site.write("rows", &rows);
+/// Makes the table `lines`, and returns rows for it.
+fn prepare_lines(postgres: &Postgres<'_>, count: usize) -> Vec<String> {
     postgres.query(
         "CREATE UNLOGGED TABLE lines (number int PRIMARY KEY, line text)",
         "",
     );
-    site.assert_share("PostgreSQL COPY in", || {
+    let text = letters(3, count + 1900);
+    let row = |number: usize| format!("{number}\t{}\n", &text[number..][..number * 7 % 1900]);
+    (0..count).map(row).collect()
+}
+
+/// A ring holds a whole batch, so none spills however slow its reader is.
+fn copies_batches_in_and_out(site: &Site) {
+    const BATCH: usize = 200;
+    let postgres = Postgres::start(site);
+    let rows = prepare_lines(&postgres, 400 * BATCH);
+    let (mut load, mut dump) = (String::new(), String::new());
+    for (batch, first) in rows.chunks(BATCH).zip((0..).step_by(BATCH)) {
+        load += &format!("COPY lines FROM STDIN;\n{}\\.\n", batch.concat());
+        dump += &format!(
+            "COPY (SELECT * FROM lines WHERE number >= {first} ORDER BY number LIMIT {BATCH}) \
+             TO STDOUT;\n"
+        );
+    }
+    let psql = |script: &str| {
+        site.write("script", script);
+        site.run(&postgres.client("psql", "--no-psqlrc -v ON_ERROR_STOP=1 -f script"))
+    };
+    let rows = rows.concat();
+    site.assert_share("PostgreSQL COPY in, in batches", || {
+        psql(&load);
+        rows.len() as u64
+    });
+    site.assert_share("PostgreSQL COPY out, in batches", || {
+        assert_same("the rows", &psql(&dump), &rows);
+        rows.len() as u64
+    });
+}
+
+fn copies_a_table_in_and_out(site: &Site) {
+    const ROWS: usize = 100_000;
+    let postgres = Postgres::start(site);
+    let rows = prepare_lines(&postgres, ROWS).concat();
+    site.write("rows", &rows);
+    site.assert_share_of_flood("PostgreSQL COPY in", || {
         let report = postgres.query("COPY lines FROM STDIN", "< rows");
         assert_eq!(report, format!("COPY {ROWS}\n"));
         rows.len() as u64
     });
-    site.assert_share("PostgreSQL COPY out", || {
+    site.assert_share_of_flood("PostgreSQL COPY out", || {
         let statement = "COPY (SELECT * FROM lines ORDER BY number) TO STDOUT";
         assert_same("the rows", &postgres.query(statement, ""), &rows);
         rows.len() as u64

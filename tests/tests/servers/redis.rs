@@ -7,11 +7,14 @@ use rsocket_tests::wait_until;
 use std::fs;
 
 cases! {
+    #[ignore = "long: tests/run --full runs it"]
     serves_its_benchmark,
     returns_the_values_it_was_given,
+    #[ignore = "long: tests/run --full runs it"]
     answers_deep_pipelines_in_order,
     delivers_every_message_to_every_subscriber,
     saves_in_the_background_under_load,
+    #[ignore = "long: tests/run --full runs it"]
     keeps_a_replica_equal_under_load,
 }
 

@@ -1,21 +1,24 @@
 //! One test's network and folder, in which it starts programs and measures their traffic.
 
-use rsocket_tests::harness::{Job, Launcher, Loopback, Scratch, library};
+use rsocket_tests::harness::{Job, Launcher, Loopback, Scratch, bytes_carried, library};
 use rsocket_tests::{LIBRARY, wait_until};
 use std::cell::RefCell;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
 /// The least share of a payload that must leave TCP.
 const FLOOR: f64 = 0.9;
 
 /// The same for a sender that does not wait for replies. It spills to TCP whenever its reader falls
-/// a ring behind, so its share depends on how busy the machine is.
-const FLOOD_FLOOR: f64 = 0.05;
+/// a ring behind, so its share depends on the reader's speed and on the size of TCP's buffers.
+const FLOOD_FLOOR: f64 = 0.01;
+
+/// How long a busy machine may take over a stretch of work.
+const WORK_LIMIT: Duration = Duration::from_secs(90);
 
 /// The user and group `nobody`, whom servers become when the test is root.
 pub const NOBODY: u32 = 65534;
@@ -171,24 +174,15 @@ impl Site {
     }
 }
 
-/// Waits for a condition that costs a process and a connection to check.
+/// Waits for a condition that takes work to reach, or costs a process and a connection to check.
 #[track_caller]
 pub fn ask_until(what: &str, mut condition: impl FnMut() -> bool) {
-    wait_until(what, || {
-        condition() || {
-            thread::sleep(Duration::from_millis(30));
-            false
-        }
-    });
-}
-
-fn bytes_carried() -> u64 {
-    let devices = fs::read_to_string("/proc/thread-self/net/dev").expect("the kernel's table");
-    let counters = devices
-        .lines()
-        .find_map(|line| line.trim_start().strip_prefix("lo:"));
-    let bytes = counters.and_then(|counters| counters.split_whitespace().next());
-    bytes
-        .and_then(|bytes| bytes.parse().ok())
-        .expect("the loopback device's byte count")
+    let start = Instant::now();
+    while !condition() {
+        assert!(
+            start.elapsed() < WORK_LIMIT,
+            "timed out waiting until {what}"
+        );
+        thread::sleep(Duration::from_millis(30));
+    }
 }

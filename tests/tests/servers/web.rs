@@ -1,9 +1,8 @@
 //! The files that web servers serve, and the clients that check what arrives.
 
-use crate::site::Site;
+use crate::site::{Site, ask_until};
 use crate::text::{assert_same, letters, number_after};
 use rsocket_tests::harness::Job;
-use rsocket_tests::wait_until;
 use std::fs;
 
 /// A file's name and length.
@@ -61,7 +60,7 @@ impl<'a> Wrk<'a> {
 
     /// Returns the bytes that were checked.
     pub fn finish(self) -> u64 {
-        wait_until("wrk has had enough responses", || {
+        ask_until("wrk has had enough responses", || {
             assert!(self.job.is_running(), "{}", self.job.describe());
             fs::remove_file(self.site.path("enough")).is_ok()
         });
@@ -112,7 +111,7 @@ impl<'a> Visitors<'a> {
         let bytes = (pages * Self::filling().len()) as u64;
         let goals: Vec<_> = (0..Self::COUNT).map(|n| received(n) + bytes).collect();
         for (number, goal) in goals.into_iter().enumerate() {
-            wait_until("the visitors are served", || received(number) >= goal);
+            ask_until("the visitors are served", || received(number) >= goal);
         }
     }
 
