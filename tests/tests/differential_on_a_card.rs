@@ -8,9 +8,24 @@ use std::path::Path;
 
 /// Makes the test of a scenario, unless it is one of those that cannot run through a card.
 macro_rules! unless_left_out {
-    // These are about loopback itself.
+    // It is about loopback itself.
     (addresses ipv4_upgrades_between_two_loopback_addresses $test:item) => {};
-    (addresses an_ipv4_client_of_a_wildcard_listener_upgrades $test:item) => {};
+
+    // On a card a killed peer gives a reset, not end of file. `two_hosts` tests that.
+    (killed_peer wakes_a_survivor_in_recv $test:item) => {};
+    (killed_peer wakes_a_survivor_in_poll $test:item) => {};
+    (killed_peer wakes_a_survivor_in_select $test:item) => {};
+    (killed_peer wakes_a_survivor_in_epoll $test:item) => {};
+    (killed_peer leaves_its_last_words_to_a_reader_that_never_waits $test:item) => {};
+
+    // On a card the upgrade is made in the background, so no number of bytes is promised.
+    (bulk a_stream_upgrades_within_4_mib $test:item) => {};
+
+    // On Soft-RoCE each post is a system call.
+    (costs sending_to_a_spinning_reader_makes_no_system_call_per_message $test:item) => {};
+
+    // It cannot be made smaller, and 5 GiB are too many for an emulated host.
+    (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
 
     ($group:ident $name:ident $test:item) => {
         $test
@@ -79,4 +94,39 @@ mod on_device_of_either_host_full_run {
     rsocket_tests::catalog!(tests);
     rsocket_tests::waiting_catalog!(tests);
     rsocket_tests::c_catalog!(c_tests);
+}
+
+/// What the default run takes: a short scenario from each of the main groups.
+mod on_device_of_either_host {
+    tests! {
+        addresses { shared ipv6_upgrades, }
+        calls { shared every_send_call_reaches_every_recv_call, }
+        closing { shared a_blocked_recv_sees_the_peer_close, }
+        costs { alone an_idle_connection_sleeps_in_poll, }
+        descriptors { shared dup2_over_a_socket_closes_it, }
+        endings { shared a_reset_fails_the_next_send_once, }
+        epoll { shared edge_triggering_fires_once_for_each_arrival_or_modification, }
+        hand_back { shared an_unknown_option, }
+        holders { shared the_holder_becomes_a_daemon, }
+        killed_peer { shared fails_a_sender_that_never_waits, }
+        listeners { shared a_child_closes_its_copy_and_exits, }
+        modes { shared fionread_counts_unread_bytes, }
+        nesting { shared an_outer_edge_fires_once_for_each_arrival, }
+        next_reader { shared a_failed_exec_spares_the_holder, }
+        options { shared so_error_takes_a_reset_once_and_leaves_the_bytes, }
+        processes { shared a_connection_crosses_exec, }
+        readiness { shared pipes_and_sockets_are_reported_together, }
+        sendfile { shared moves_the_offset_or_the_file_position, }
+        signals { shared a_handler_interrupts_recv, }
+        splicing { shared end_of_file_comes_after_the_bytes, }
+        stand_ins { shared a_holder_from_an_earlier_fork_goes_on_in_order, }
+        threads { shared each_sleeping_reader_wakes_for_its_own_byte, }
+        urgent { shared the_mark_follows_the_unread_bytes, }
+    }
+
+    c_tests! {
+        processes { bytes_read_during_exit_cause_no_reset: read_and_answer_during_exit, }
+        unwinding { cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits, }
+        vfork { unread_bytes_reach_a_vfork_childs_program: inherit_in_place, }
+    }
 }

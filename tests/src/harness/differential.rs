@@ -12,7 +12,7 @@ pub fn compare(program: impl AsRef<Path>, scenario: &str) {
 pub fn compare_with(settings: &[Setting], program: &Path, scenario: &str) -> String {
     let run = |launcher: Launcher, setting: Setting| {
         let mut command = setting.command(launcher, program);
-        let finished = Job::run(command.arg(scenario));
+        let finished = Job::start(command.arg(scenario)).finish_within(setting.time_limit());
         finished.assert_success();
         assert_eq!(finished.stderr, "", "{command:?} was not silent");
         finished.stdout

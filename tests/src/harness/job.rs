@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-const TIME_LIMIT: Duration = Duration::from_secs(90);
+pub(super) const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// An empty directory, removed on drop.
 pub struct Scratch(PathBuf);

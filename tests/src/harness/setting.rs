@@ -1,9 +1,11 @@
 //! The ways in which a differential test runs a program under the library.
 
 use super::Launcher;
+use super::job::TIME_LIMIT;
 use crate::{CARD_ADDRESS, CARD_ADDRESS6};
 use std::ffi::OsStr;
 use std::process::Command;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setting {
@@ -21,6 +23,14 @@ fn variable(name: &str) -> String {
 
 impl Setting {
     pub const ON_ONE_HOST: [Self; 2] = [Self::Default, Self::Eager];
+
+    /// The lab's hosts are emulated.
+    pub fn time_limit(self) -> Duration {
+        match self {
+            Self::Card => 4 * TIME_LIMIT,
+            Self::Default | Self::Eager => TIME_LIMIT,
+        }
+    }
 
     /// The oracle gets the same variables, so that it uses the same addresses.
     pub fn command(self, launcher: Launcher, program: impl AsRef<OsStr>) -> Command {
