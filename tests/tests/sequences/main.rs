@@ -5,6 +5,7 @@
 
 mod generate;
 mod judge;
+mod regressions;
 mod search;
 
 use judge::Subject;

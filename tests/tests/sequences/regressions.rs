@@ -1,0 +1,50 @@
+//! Shrunk sequences that once differed from kernel TCP.
+
+use crate::ON_ONE_HOST;
+use crate::judge::judge;
+use rsocket_tests::harness::Turn;
+
+fn agrees(list: &str) {
+    let _turn = Turn::shared();
+    let steps: Vec<_> = list.split("; ").map(String::from).collect();
+    if let Err(difference) = judge(&ON_ONE_HOST, &steps, None) {
+        let replay = difference.subject.replay(&steps);
+        panic!("{}\nreplay: {replay}", difference.report);
+    }
+}
+
+macro_rules! sequences {
+    ($($name:ident: $list:literal,)*) => {$(
+        #[test]
+        fn $name() {
+            agrees($list);
+        }
+    )*};
+}
+
+sequences! {
+    an_exclusive_registration_upgrades:
+        "client watch other in+out exclusive",
+    a_time_out_ends_an_empty_recv_without_an_error:
+        "upgrade; server recv recv 0",
+    a_killed_last_holders_unread_bytes_reset_the_peer:
+        "upgrade; client send write 1; server leave-to-child 0 kill",
+    recvmmsg_gives_a_pending_error_first:
+        "client send write 1; server close; client recv batch 0",
+    a_childs_registration_reports_only_what_was_asked_for:
+        "upgrade; client send write 1; fork 1 exit; server watch inner in+out level; wait inner",
+    a_childs_registration_hides_none_of_its_parents:
+        "upgrade; server send send 1; client watch inner in+out level; fork 1 exit; \
+         server watch inner in+out edge; wait inner",
+    an_edge_outlasts_a_move_to_a_child_and_to_a_stand_in:
+        "upgrade; server watch other in+out edge; client send write 1; move-to-child; server pass",
+    a_fork_with_a_full_socket_loses_no_event:
+        "client watch inner in+out edge; server watch inner out level; upgrade; client fill; \
+         fork 0 exec",
+    a_reset_shows_at_once_on_a_passed_socket:
+        "upgrade; client send write 100; client close; server send write 1; server pass; \
+         poll poll in 0; server send send 0",
+    a_reset_socket_that_a_program_inherited_cannot_be_shut_down:
+        "upgrade; server send write 100; client send write 1; server close; \
+         client exec spawn plain 0; client shutdown write",
+}
