@@ -150,7 +150,7 @@ pub enum Hindrance {
     #[error("the program has not been seen to wait for it")]
     UnseenWaits,
     #[error(
-        "it is in an epoll set that has not been waited on, or has a one-shot registration that may have fired"
+        "it is in an epoll set that this process has not waited on or another one does, or has a one-shot registration that may have fired"
     )]
     Registration,
     #[error("its count of bytes read keeps changing")]

@@ -205,3 +205,26 @@ fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
         Ok(0)
     }
 }
+
+/// Drops the entries that were kept for `fd` after the program deleted them. The socket is about to
+/// lose that number, and has others.
+pub fn forget_deleted(state: &mut State, fd: RawFd) {
+    let is_deleted = |watch: &Watch| watch.fd() == fd && !watch.is_registered();
+    if !state.watches.iter().any(is_deleted) {
+        return;
+    }
+    let doorbell = state.doorbell();
+    for watch in state.watches.extract_if(.., |watch| is_deleted(watch)) {
+        watch.forget_doorbell(doorbell);
+        watch.close();
+    }
+    // Another number in the same set may have relied on that entry for the doorbell.
+    if state
+        .watches
+        .iter()
+        .any(|watch| watch.add_doorbell(doorbell).is_err())
+    {
+        state.hand_back(Reason::Budget("epoll registrations"));
+    }
+    super::notify_all(&mut state.watches);
+}

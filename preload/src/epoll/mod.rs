@@ -18,7 +18,7 @@ mod token;
 mod wait;
 mod watch;
 
-pub use control::control;
+pub use control::{control, forget_deleted};
 pub use nesting::{control_inner, nest};
 pub use publish::readiness;
 pub use set::Set;

@@ -79,6 +79,7 @@ unsafe fn release_passed(message: *const msghdr) {
     let release = |fd| {
         descriptors::socket(fd)
             .inspect(|socket| errno::kept(|| socket.lock().leave_hooks(Reason::Passed)));
+        descriptors::set(fd).inspect(|set| errno::kept(|| set.leave_hooks()));
     };
     // SAFETY: the program gave this header.
     unsafe { vectors::each_passed(message, release) }

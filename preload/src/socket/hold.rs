@@ -1,6 +1,6 @@
 //! Keeps a connection open for the calls that are waiting on it when another thread closes it.
 
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use super::{Socket, State};
 use crate::descriptors::tags;
@@ -36,6 +36,16 @@ impl Drop for Hold<'_> {
 }
 
 impl State {
+    /// The number under which a call that began on `fd` can go on, or -1.
+    #[inline]
+    pub fn number_for(&self, fd: RawFd) -> RawFd {
+        if self.fds.contains(&fd) {
+            fd
+        } else {
+            self.fd()
+        }
+    }
+
     /// As its last number is closed, gives it one of ours if calls are waiting. Returns whether it did.
     pub(super) fn keep_open(&mut self) -> bool {
         if self.holds == 0 {

@@ -280,11 +280,18 @@ impl State {
             if !(is_open && self.keep_open()) {
                 self.close();
             }
-        } else if self.watches.iter().any(|watch| watch.fd() == fd) {
-            // The kernel keeps that registration, and we could no longer change it.
-            self.hand_back(Reason::Feature(
-                "an epoll registration that outlives its descriptor",
-            ));
+        } else {
+            crate::epoll::forget_deleted(self, fd);
+            if self
+                .watches
+                .iter()
+                .any(|watch| watch.fd() == fd && watch.is_live())
+            {
+                // The kernel keeps that registration, and we could no longer change it.
+                self.leave_hooks(Reason::Feature(
+                    "an epoll registration that outlives its descriptor",
+                ));
+            }
         }
         self.watches
             .extract_if(.., |watch| watch.fd() == fd)

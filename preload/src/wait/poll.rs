@@ -38,7 +38,7 @@ impl Member {
     /// The events to report for `entry`.
     #[inline]
     fn wanted(&self, entry: &pollfd, state: &mut State) -> i16 {
-        self.fd.set(if state.is_closed() { -1 } else { entry.fd });
+        self.fd.set(state.number_for(entry.fd));
         let events = if self.fd.get() < 0 {
             PollFlags::NVAL
         } else {
