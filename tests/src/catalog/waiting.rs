@@ -55,6 +55,7 @@ macro_rules! waiting_catalog {
                 shared both_levels_mix_sockets_and_pipes_fairly,
                 shared a_hang_up_and_room_to_write_reach_the_outer_set,
                 shared idle_watchers_use_no_processor_time_and_leave_no_descriptors,
+                shared no_wake_up_is_lost_among_threads_that_wait_at_different_levels,
             }
             random_sets {
                 shared flat_sets_agree_with_linux,

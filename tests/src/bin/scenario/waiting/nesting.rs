@@ -3,6 +3,7 @@
 use super::epoll::{TOKEN, expect_event, expect_silence, watching};
 use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
+use crate::pattern::Random;
 use crate::sleeper::while_asleep;
 use crate::transcript::fails;
 use libc::*;
@@ -10,6 +11,8 @@ use rsocket_tests::sys::process::usage;
 use rsocket_tests::sys::{Epoll, Fd, RecvCall, SendCall, WaitCall};
 use rsocket_tests::wait_until;
 use std::collections::BTreeSet;
+use std::thread;
+use std::time::Duration;
 
 const WATCHERS: [WaitCall; 3] = [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait];
 
@@ -320,4 +323,64 @@ pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
     }
     expect!(count() - before, 0);
     Lane::Ring.prove(&client, &server);
+}
+
+/// Echoes for one-shot registrations, until the entry with `TOKEN` is ready.
+fn serve_through(call: WaitCall, outer: &Epoll, inner: &Epoll, pairs: &[(Fd, Fd)]) {
+    loop {
+        match call {
+            WaitCall::EpollWait => outer.wait(1, FOREVER).map(drop),
+            WaitCall::EpollPwait => Ok(()),
+            _ => call.wait_for(&outer.0, EPOLLIN, FOREVER).map(drop),
+        }
+        .expect("a wait");
+        let timeout = if call == WaitCall::EpollPwait {
+            FOREVER
+        } else {
+            0
+        };
+        for (token, _) in inner.wait(1, timeout).expect("epoll_wait") {
+            let Some((_, server)) = pairs.get(token as usize) else {
+                return;
+            };
+            server.put(server.recv_text(64, MSG_DONTWAIT).expect("recv"));
+            inner
+                .modify(server, EPOLLIN | EPOLLONESHOT, token)
+                .expect("EPOLL_CTL_MOD");
+        }
+    }
+}
+
+pub fn no_wake_up_is_lost_among_threads_that_wait_at_different_levels() {
+    use WaitCall::{EpollPwait, EpollWait, Poll};
+    for calls in [
+        &[EpollWait][..],
+        &[Poll],
+        &[EpollWait, EpollWait],
+        &[EpollWait, Poll, EpollPwait],
+    ] {
+        let (pairs, (reader, writer)) = ([(); 2].map(|()| fresh_pair()), Fd::pipe());
+        let sets = tower(&reader, EPOLLIN, 3);
+        for (token, (_, server)) in (0..).zip(&pairs) {
+            sets[0]
+                .add(server, EPOLLIN | EPOLLONESHOT, token)
+                .expect("EPOLL_CTL_ADD");
+        }
+        thread::scope(|scope| {
+            let (sets, pairs) = (&sets, &pairs);
+            for &call in calls {
+                scope.spawn(move || serve_through(call, top(sets), &sets[0], pairs));
+            }
+            let mut random = Random(0);
+            for (client, _) in pairs {
+                Lane::Ring.prove_by(client, || {
+                    // Requests land before, as and after the waiters go to sleep.
+                    thread::sleep(Duration::from_micros(random.below(2) as u64 * 40));
+                    pairs.iter().for_each(|(client, _)| client.put(PING));
+                    pairs.iter().for_each(|(client, _)| client.take(PING));
+                });
+            }
+            drop(writer);
+        });
+    }
 }

@@ -5,8 +5,12 @@ use crate::lane::{Lane, upgraded_pair};
 use crate::pattern::{Random, seeds};
 use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, MSG_DONTWAIT};
 use rsocket_tests::sys::{Epoll, WaitCall};
+use std::thread;
+use std::time::Duration;
 
 const STEPS: usize = 1500;
+/// A wait that has events to report may leave out others that are newer than this; see `docs/limits.md`.
+const LATENESS: Duration = Duration::from_micros(100);
 
 fn run(seed: u64, nests: bool) {
     println!("seed {seed}");
@@ -39,7 +43,10 @@ fn run(seed: u64, nests: bool) {
             4 | 5 => observe!(client.deliver(server, "ab")),
             6 | 7 => _ = observe!(server.recv_text(random.choose(&[1, 1000]), MSG_DONTWAIT)),
             8 if nests => _ = observe!(WaitCall::Poll.wait_for(&set.0, EPOLLIN, 0)),
-            _ => _ = observe!(set.wait(16, 0)),
+            _ => {
+                thread::sleep(LATENESS);
+                _ = observe!(set.wait(16, 0));
+            }
         }
     }
     drop(sets);
