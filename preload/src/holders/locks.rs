@@ -11,8 +11,11 @@ use rustix::io::{Errno, Result};
 use crate::sys::inode;
 use crate::sys::records::{self, is_locked};
 
-const HELD: i64 = 1 << 62;
-/// Marks that touched would be merged, which is harmless.
+/// The program's own locks end here.
+pub const FIRST_OFFSET: i64 = 1 << 62;
+/// A lock that touched the program's would be merged with it.
+const HELD: i64 = FIRST_OFFSET + 1;
+
 const BARRED: i64 = HELD + 1;
 const BEQUEATHED: i64 = HELD + 2;
 /// One for each process id.

@@ -10,7 +10,7 @@ mod survey;
 use std::os::fd::RawFd;
 
 use locks::Mark;
-pub use locks::is_held;
+pub use locks::{FIRST_OFFSET, is_held};
 pub use survey::{Spawn, forget_spawns};
 
 use crate::process;
@@ -83,6 +83,13 @@ impl Sharing {
 /// Keeps every holder on TCP for good.
 pub fn bar(fd: RawFd) {
     locks::mark(fd, Mark::Barred);
+}
+
+/// A descriptor that we do not track is about to be sent to a process that a survey may not look at.
+pub fn note_passing(fd: RawFd) {
+    if crate::sys::inode(fd).is_some() && locks::has(fd, Mark::Bequeathed) {
+        bar(fd);
+    }
 }
 
 /// Warns the other holders that their records of the socket's epoll registrations may be stale.

@@ -93,7 +93,11 @@ hooks! {
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
-        on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
+        let result = on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog));
+        if let (0, Some(socket)) = (result, descriptors::socket(fd)) {
+            errno::kept(|| socket.lock().is_listener = true);
+        }
+        result
     }
 
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
@@ -113,6 +117,16 @@ hooks! {
         }
         if name == libc::SO_ERROR {
             descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.update_error()));
+        }
+        if name == libc::SO_LINGER
+            && let Some(own) = descriptors::socket(fd).and_then(|socket| errno::kept(|| socket.lock().own_linger()))
+        {
+            let own = [own.is_some().into(), own.unwrap_or_default().as_secs() as c_int];
+            let result = kernel();
+            if result == 0 && *len > 0 {
+                ptr::copy_nonoverlapping(own.as_ptr().cast::<u8>(), value.cast(), (*len as usize).min(size_of_val(&own)));
+            }
+            return result;
         }
         on_native(fd, |state| {
             // The kernel checks the arguments, and sets the length.

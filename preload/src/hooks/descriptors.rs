@@ -3,6 +3,7 @@
 use libc::{c_int, c_uint, c_ulong, c_void};
 use rustix::io::Errno;
 
+use super::records;
 use crate::descriptors::{self, tags};
 use crate::reason::Reason;
 use crate::runtime::real;
@@ -81,6 +82,10 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
     match (command, descriptors::socket(fd)) {
         _ if descriptors::is_private(fd) => not_open(),
 
+        (_, Some(_)) if records::is_lock(command) && argument != 0 => {
+            // SAFETY: each of these commands takes a pointer to a lock.
+            unsafe { records::lock(fd, command, argument as _) }
+        }
         (libc::F_SETFL, Some(socket)) => {
             let is_async = argument as c_int & libc::O_ASYNC != 0;
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int

@@ -37,6 +37,7 @@ mod fortified;
 mod polling;
 mod processes;
 mod receive;
+mod records;
 mod send;
 mod signals;
 mod sockets;

@@ -192,7 +192,9 @@ hooks! {
         let is_plain = from_offset.is_null() && to_offset.is_null() && len > 0 && flags & !SPLICE_FLAGS == 0;
         match (descriptors::socket(from), descriptors::socket(to)) {
             (Some(socket), None) if is_plain => to_c(|| socket.splice_to(to, len, flags, || from_c(kernel()))),
-            (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, || from_c(kernel()))),
+            (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, |len, flags| {
+                from_c(real::splice(from, from_offset, to, to_offset, len, flags))
+            })),
             _ => kernel(),
         }
     }

@@ -42,7 +42,7 @@ unsafe fn accept_from(
                 },
             );
         }
-        match descriptors::socket(listener).map(|listener| listener.lock().legacy()) {
+        match descriptors::socket(listener).map(|listener| listener.lock().note_accept()) {
             Some(Reason::NotTcp) | None => descriptors::note_other(fd),
             Some(reason) => {
                 descriptors::track_socket(fd, reason);

@@ -1,7 +1,5 @@
 //! The parts of libc that reach the kernel without a call that we could hook: stdio and `aio`.
 
-use std::ffi::CStr;
-
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
 use crate::descriptors;
@@ -10,12 +8,10 @@ use crate::runtime::real;
 use crate::socket::Closing;
 use crate::sys::errno;
 
-fn hand_back(fd: c_int, feature: &'static str, will_read: bool) {
+/// Even a writer must have any stand-in from the start, since it could not change to one later.
+fn hand_back(fd: c_int, feature: &'static str) {
     if let Some(socket) = descriptors::socket(fd) {
-        errno::kept(|| match will_read {
-            true => socket.lock().leave_hooks(Reason::Feature(feature)),
-            false => socket.lock().hand_back(Reason::Feature(feature)),
-        });
+        errno::kept(|| socket.lock().leave_hooks(Reason::Feature(feature)));
     }
 }
 
@@ -55,17 +51,16 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-unsafe fn hand_back_request(request: *const aiocb, will_read: bool) {
+unsafe fn hand_back_request(request: *const aiocb) {
     // SAFETY: the program gave this request, if any.
     if let Some(request) = unsafe { request.as_ref() } {
-        hand_back(request.aio_fildes, "asynchronous I/O", will_read);
+        hand_back(request.aio_fildes, "asynchronous I/O");
     }
 }
 
 hooks! {
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-        let will_read = !mode.is_null() && CStr::from_ptr(mode).to_bytes().iter().any(|letter| b"r+".contains(letter));
-        hand_back(fd, "stdio", will_read);
+        hand_back(fd, "stdio");
         real::fdopen(fd, mode)
     }
 
@@ -95,18 +90,18 @@ hooks! {
     }
 
     fn aio_read | aio_read64(request: *mut aiocb) -> c_int {
-        hand_back_request(request, true);
+        hand_back_request(request);
         real::aio_read(request)
     }
 
     fn aio_write | aio_write64(request: *mut aiocb) -> c_int {
-        hand_back_request(request, false);
+        hand_back_request(request);
         real::aio_write(request)
     }
 
     fn lio_listio | lio_listio64(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
         for request in (0..count.max(0) as usize).filter_map(|index| (*requests.add(index)).as_ref()) {
-            hand_back_request(request, request.aio_lio_opcode == libc::LIO_READ);
+            hand_back_request(request);
         }
         real::lio_listio(mode, requests, count, notice)
     }

@@ -62,6 +62,7 @@ impl Conduit {
         let end = |socket| End {
             socket,
             error: None,
+            has_hung_up: false,
         };
         let ends = Ends {
             real: end(sys::duplicate(fd)?),
@@ -240,6 +241,7 @@ impl Conduit {
 
 impl End {
     fn note_events(&mut self, events: PollFlags) {
+        self.has_hung_up |= events.contains(PollFlags::HUP);
         if events.contains(PollFlags::ERR)
             && let Ok(Err(errno)) = sockopt::socket_error(&self.socket)
         {
@@ -273,7 +275,7 @@ fn interest(end: &End, reading: &Flow, writing: &Flow) -> pollfd {
         events |= PollFlags::OUT;
     }
     // A hang-up is reported unasked, and for ever.
-    let is_watched = !events.is_empty() || writing.stage != Stage::Over;
+    let is_watched = !events.is_empty() || writing.stage != Stage::Over && !end.has_hung_up;
     watch(
         if is_watched {
             end.socket.as_raw_fd()

@@ -26,6 +26,7 @@ pub struct End {
     pub socket: Descriptor,
     /// Why it takes no more bytes.
     pub error: Option<Errno>,
+    pub has_hung_up: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

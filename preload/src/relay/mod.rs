@@ -37,10 +37,15 @@ pub struct Relay {
 }
 
 impl Relay {
+    /// Starts a process for the connections so far.
+    pub fn start(&mut self) {
+        *self = Self::default();
+    }
+
     /// What fits in the stand-in is there to be read as soon as this returns.
     pub fn add(&mut self, mut conduit: Conduit, backlog: Backlog) {
         if self.conduits.len() == MOST_CONDUITS {
-            *self = Self::default();
+            self.start();
         }
         self.buffer.resize(BUFFER, 0);
         conduit.prime(backlog, &mut self.buffer);

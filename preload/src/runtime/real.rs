@@ -123,6 +123,7 @@ functions! {
 
     fn close(fd: c_int) -> c_int;
     fn closefrom(first: c_int) -> ();
+    fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int;
     fn dup(fd: c_int) -> c_int;
     fn dup2(fd: c_int, target: c_int) -> c_int;
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;

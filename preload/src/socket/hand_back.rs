@@ -1,7 +1,6 @@
 //! Leaving the rings, with no help from the peer.
 
 use std::os::fd::AsRawFd;
-use std::time::Duration;
 
 use rustix::event::PollFlags;
 
@@ -115,6 +114,7 @@ impl State {
         if let Some(reason) = fault.or((!is_whole).then_some(Reason::Cut)) {
             self.explain(reason);
         }
+        self.reset_on_close_if_unread();
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
     }
@@ -138,11 +138,10 @@ impl State {
         if let Path::Draining(leftover) = &mut self.path
             && leftover.is_spent()
         {
-            self.path = Path::Tcp(Search::new(leftover.upgrades));
+            let search = Search::new(leftover.upgrades);
+            self.restore_linger();
+            self.path = Path::Tcp(search);
             self.clear_ring_tags();
-            if let Some(linger) = self.own_linger.take() {
-                tcp::swap_linger(self.fd(), linger);
-            }
         }
         if !self.reads_ring() {
             self.watches.retain_mut(|watch| watch.return_to_kernel());
@@ -180,14 +179,8 @@ impl State {
             Path::Tcp(search) if search.is_away() => search.pause(),
             _ => {}
         }
-        self.reset_on_close_if_unread();
-    }
-
-    /// As Linux does at the last close.
-    pub(super) fn reset_on_close_if_unread(&mut self) {
-        if self.unread() > 0 && self.is_last_holder() {
-            let linger = tcp::swap_linger(self.fd(), Some(Duration::ZERO));
-            self.own_linger.get_or_insert(linger);
+        if self.link().is_some() {
+            self.reset_on_close_if_unread();
         }
     }
 

@@ -7,6 +7,7 @@ use rsocket::protocol::{Lanes, Piece};
 use rustix::io::Result;
 
 use super::Scatter;
+use super::linger::Linger;
 use super::merge::{self, Source};
 use crate::relay::{Backlog, Ticket};
 use crate::sys::shared::Shared;
@@ -14,15 +15,17 @@ use crate::sys::tcp;
 
 pub struct Leftover {
     rest: Rest,
-    successor: Option<Ticket>,
+    progress: Progress,
     /// After a fork, what all the holders together have done.
     shared: Option<Shared<Progress>>,
     pub upgrades: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Progress {
     position: usize,
+    /// The program's own.
+    linger: Option<Linger>,
     /// The relay that has taken the rest.
     successor: Option<Ticket>,
 }
@@ -103,7 +106,7 @@ impl Leftover {
     pub fn new(stream: &Stream, upgrades: u32) -> Self {
         Self {
             rest: Rest::of(stream),
-            successor: None,
+            progress: Progress::default(),
             shared: None,
             upgrades,
         }
@@ -114,7 +117,7 @@ impl Leftover {
         let lanes = Lanes::of_one_run(bytes.len());
         Self {
             rest: Rest::new(bytes, lanes),
-            successor: None,
+            progress: Progress::default(),
             shared: None,
             upgrades: 1,
         }
@@ -122,32 +125,39 @@ impl Leftover {
 
     /// Runs `work` with no other holder reading, unless a relay has taken over.
     pub fn with<T: Default>(&mut self, work: impl FnOnce(&mut Rest) -> T) -> T {
-        self.with_successor(|rest, _| work(rest))
+        self.with_progress(|rest, _| work(rest))
     }
 
-    fn with_successor<T: Default>(
-        &mut self,
-        work: impl FnOnce(&mut Rest, &mut Option<Ticket>) -> T,
-    ) -> T {
-        let Self {
-            rest,
-            successor,
-            shared,
-            ..
-        } = self;
-        let run = |rest: &mut Rest, successor: &mut Option<Ticket>| match successor {
-            Some(_) => T::default(),
-            None => work(rest, successor),
-        };
-        let Some(shared) = shared else {
-            return run(rest, successor);
-        };
-        shared.update(|progress| {
+    fn with_progress<T: Default>(&mut self, work: impl FnOnce(&mut Rest, &mut Progress) -> T) -> T {
+        let rest = &mut self.rest;
+        let run = |progress: &mut Progress| {
             rest.skip_to(progress.position);
-            let result = run(rest, &mut progress.successor);
-            (progress.position, *successor) = (rest.position, progress.successor);
-            result
-        })
+            let result = if progress.successor.is_some() {
+                T::default()
+            } else {
+                work(rest, progress)
+            };
+            progress.position = rest.position;
+            (result, *progress)
+        };
+        let result;
+        (result, self.progress) = match &self.shared {
+            Some(shared) => shared.update(run),
+            None => run(&mut self.progress),
+        };
+        result
+    }
+
+    pub fn linger(&mut self) -> Option<Linger> {
+        self.with_progress(|_, progress| progress.linger)
+    }
+
+    pub fn keep_linger(&mut self, linger: Linger) {
+        self.with_progress(|_, progress| progress.linger = Some(linger));
+    }
+
+    pub fn take_linger(&mut self) -> Option<Linger> {
+        self.with_progress(|_, progress| progress.linger.take())
     }
 
     pub fn unread(&mut self) -> usize {
@@ -161,24 +171,21 @@ impl Leftover {
 
     pub fn successor(&mut self) -> Option<Ticket> {
         self.with(|_| ());
-        self.successor
+        self.progress.successor
     }
 
     /// Leaves what is unread, if anything is, to the relay with this ticket.
     pub fn surrender(&mut self, ticket: Ticket) -> Option<Backlog> {
-        self.with_successor(|rest, successor| {
+        self.with_progress(|rest, progress| {
             let backlog = Some(rest.take_backlog()).filter(|backlog| !backlog.pieces.is_empty());
-            *successor = backlog.is_some().then_some(ticket);
+            progress.successor = backlog.is_some().then_some(ticket);
             backlog
         })
     }
 
     pub fn share(&mut self) -> Result<()> {
         if self.shared.is_none() {
-            self.shared = Some(Shared::new(Progress {
-                position: self.rest.position,
-                successor: self.successor,
-            })?);
+            self.shared = Some(Shared::new(self.progress)?);
         }
         Ok(())
     }

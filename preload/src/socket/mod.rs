@@ -8,6 +8,7 @@ mod blocking;
 mod hand_back;
 mod hold;
 mod leftover;
+mod linger;
 mod link;
 mod merge;
 mod native;
@@ -31,10 +32,10 @@ mod upgrade;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 pub use hold::Hold;
 use leftover::Leftover;
+use linger::Linger;
 use link::Link;
 pub use native::{Fork, Native};
 pub use scatter::Scatter;
@@ -97,6 +98,7 @@ pub struct State {
     write_shut: bool,
     /// It came from `accept`, and so is the end that calls the other through a card.
     pub was_accepted: bool,
+    pub is_listener: bool,
     /// Ring bytes were lost, and the kernel's socket was past being reset. End of file must not show.
     owes_reset: bool,
     /// Rings on a card that have stopped, kept until those who sleep on their doorbells have woken.
@@ -109,6 +111,8 @@ pub struct State {
     /// A relay may have taken over, with a stand-in that this process has yet to take.
     may_move: bool,
     ticket: Option<Ticket>,
+    /// Why it could not be taken.
+    stranded: Option<rustix::io::Errno>,
     /// Set while its numbers are a stand-in's.
     stand_in: Option<Box<Ticket>>,
     /// Times that a low-water mark has been set on a stand-in, or has called for one.
@@ -118,8 +122,8 @@ pub struct State {
     /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
     holds: u32,
     ghost: Option<Descriptor>,
-    /// The program's `SO_LINGER`, while unread bytes at exit have us set it to reset.
-    own_linger: Option<Option<Duration>>,
+    /// The program's `SO_LINGER`, while bytes that are unread on the rings at exit have us set it to reset.
+    linger_at_exit: Option<Linger>,
     /// What a listener passes on to the connections that it accepts.
     legacy: Option<Reason>,
     pub watches: Vec<Watch>,
@@ -145,12 +149,14 @@ impl Socket {
             inode: None,
             may_move: false,
             ticket: None,
+            stranded: None,
+            is_listener: false,
             stand_in: None,
             relayed_marks: 0,
             is_promised: false,
             holds: 0,
             ghost: None,
-            own_linger: None,
+            linger_at_exit: None,
             watches: Vec::new(),
         };
         Self {
@@ -251,8 +257,9 @@ impl State {
         }
     }
 
-    /// The reason that a connection accepted from this socket starts with.
-    pub fn legacy(&self) -> Reason {
+    /// Returns the reason that a connection accepted from this socket starts with.
+    pub fn note_accept(&mut self) -> Reason {
+        self.is_listener = true;
         self.legacy.clone().unwrap_or(Reason::NotBusy)
     }
 
@@ -261,10 +268,8 @@ impl State {
         if self.reads_ring() {
             tags::set(fd, tags::RING);
         }
-        match fd {
-            libc::STDIN_FILENO => self.leave_hooks(Reason::StandardStream),
-            libc::STDOUT_FILENO | libc::STDERR_FILENO => self.hand_back(Reason::StandardStream),
-            _ => {}
+        if fd <= libc::STDERR_FILENO {
+            self.leave_hooks(Reason::StandardStream);
         }
     }
 
@@ -303,7 +308,6 @@ impl State {
         self.log_ending("closed");
         self.close_native();
         self.retire(false);
-        self.reset_on_close_if_unread();
         (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
     }
 

@@ -125,6 +125,10 @@ impl Socket {
                 Ok(()) if state.reason == Reason::LowWaterMark => state.search_again(),
                 Ok(()) => {}
             }
+        } else if (level, name) == (libc::SOL_SOCKET, libc::SO_LINGER)
+            && state.own_linger().is_some()
+        {
+            state.reset_on_close_if_unread();
         } else if !is_harmless(level, name) {
             state.hand_back(Reason::Option { level, name });
         }

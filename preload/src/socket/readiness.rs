@@ -104,6 +104,7 @@ impl State {
     /// Asks the kernel about the socket, then polls the ring, and deals with a peer that has gone.
     #[inline(never)]
     pub(super) fn consult(&mut self) -> PollFlags {
+        self.reset_if_stranded();
         let interest = PollFlags::IN | PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP;
         let mut fds = [
             watch(self.fd(), interest),

@@ -96,7 +96,15 @@ impl Handle<Socket> {
     /// A read of no bytes still waits until there is one.
     #[cold]
     fn receive_nothing(&self, flags: c_int) -> Result<usize> {
-        self.peek_at_next(flags).map(|_| 0)
+        match self.peek_at_next(flags) {
+            // Linux waits once, and then reports no bytes whatever ended that.
+            Err(Errno::AGAIN | Errno::INTR)
+                if flags & libc::MSG_DONTWAIT == 0 && !self.lock().is_nonblocking() =>
+            {
+                Ok(0)
+            }
+            peeked => peeked.map(|_| 0),
+        }
     }
 
     /// Waits for input as a read would, and takes none. Returns zero at the end of file.

@@ -30,7 +30,10 @@ impl State {
     /// Call this before another process can get the socket.
     pub(super) fn share(&mut self) {
         // Every holder inherits a final reason, so none will ask about the others.
-        if self.shared.is_none() && self.reason.is_final() && self.unread() == 0 {
+        if self.shared.is_none()
+            && (self.is_listener || self.reason.is_final())
+            && self.unread() == 0
+        {
             return;
         }
         // Whoever is left in the end has yet to be seen reading.
@@ -72,13 +75,6 @@ impl State {
     #[inline]
     pub(super) fn is_shared(&self) -> bool {
         self.shared.is_some() || self.stand_in.is_some()
-    }
-
-    pub(super) fn is_last_holder(&self) -> bool {
-        let fd = self.fd();
-        self.shared
-            .as_ref()
-            .is_none_or(|sharing| sharing.check_alone(fd).is_ok())
     }
 
     /// Fails, with the reason, until this process alone has the real socket.

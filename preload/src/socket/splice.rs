@@ -13,9 +13,9 @@ use super::receive::Request;
 use super::transfer::{BUFFER, is_a};
 use super::{Scatter, Socket, State};
 use crate::descriptors::Handle;
-use crate::runtime::clock::Deadline;
+use crate::runtime::clock::{Deadline, SECOND};
 use crate::runtime::signals::Shield;
-use crate::sys::sleep::{glance_at, sleep, watch};
+use crate::sys::sleep::{doze, glance_at, sleep, watch};
 use crate::sys::{self, pipe};
 
 impl Handle<Socket> {
@@ -27,6 +27,7 @@ impl Handle<Socket> {
         flags: c_uint,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
+        sys::cancellation_point();
         loop {
             let mut state = self.lock();
             state.evidence.has_read = true;
@@ -73,57 +74,74 @@ impl Handle<Socket> {
         }
     }
 
-    /// Moves up to `len` bytes out of `pipe`. `kernel` makes the program's own call.
+    /// Moves up to `len` bytes out of `pipe`. `kernel` makes the program's own call with another
+    /// length and flags.
     pub fn splice_from(
         &self,
         pipe: RawFd,
         len: usize,
         flags: c_uint,
-        kernel: impl FnOnce() -> Result<usize>,
+        kernel: impl FnOnce(usize, c_uint) -> Result<usize>,
     ) -> Result<usize> {
         if self.is_native {
             return Err(Errno::INVAL);
         }
-        let (mut buffer, mut sent) = (Vec::new(), 0);
+        sys::cancellation_point();
+        let mut sent = 0;
         loop {
+            match self.splice_onto_ring(pipe, len, &mut sent) {
+                Ok(true) => return Ok(sent),
+                Err(Errno::AGAIN) if sent == 0 => wait_for_pipe(pipe, PollFlags::IN, flags)?,
+                Err(errno) => return partial(sent, errno),
+                Ok(false) => break,
+            }
+        }
+        // A call that has moved bytes does not wait for the pipe again.
+        let flags = flags | if sent > 0 { SPLICE_F_NONBLOCK } else { 0 };
+        match self.send_in_kernel(self.lock(), || kernel(len - sent, flags)) {
+            Ok(more) => Ok(sent + more),
+            Err(errno) => partial(sent, errno),
+        }
+    }
+
+    /// Takes only what the ring has room for, since bytes cannot be put back in a pipe. Returns
+    /// false if the kernel must do the rest.
+    fn splice_onto_ring(&self, pipe: RawFd, len: usize, sent: &mut usize) -> Result<bool> {
+        let (shield, mut buffer) = (Shield::raise(), Vec::new());
+        while *sent < len {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
-            // Bytes cannot be put back in a pipe, so TCP must have room for what the ring may refuse.
-            let trouble = PollFlags::ERR | PollFlags::HUP;
-            if !state.writes_ring()
-                || state.readiness() & (PollFlags::OUT | trouble) != PollFlags::OUT
-            {
-                return if sent > 0 {
-                    Ok(sent)
-                } else {
-                    self.send_in_kernel(state, kernel)
-                };
+            state.poll_ring();
+            if !state.writes_ring() || state.kernel_writers > 0 {
+                return Ok(false);
             }
-            buffer.resize(BUFFER.min(len - sent), 0);
-            let taken = pipe::read_now(pipe, &mut buffer);
-            let shield = Shield::raise();
-            match taken {
-                Ok(taken @ 1..) => {
-                    drop(state);
-                    let whole = sent + taken;
-                    sent = self.send_whole(&shield, &buffer[..taken], sent)?;
-                    if sent < whole || sent == len || taken < buffer.len() {
-                        return Ok(sent);
-                    }
+            let room = state.link().map_or(0, |link| link.stream.room());
+            if room == 0 {
+                let may_block = !state.is_nonblocking();
+                drop(state);
+                if !glance_at(pipe, PollFlags::IN).contains(PollFlags::IN) && *sent > 0 {
+                    break;
+                } else if self.wait_for_room(&shield, 1, may_block) {
+                    continue;
                 }
-                Ok(0) => return Ok(sent),
-                Err(_) if sent > 0 => return Ok(sent),
-                Err(Errno::AGAIN) => {
-                    drop((state, shield));
-                    wait_for_pipe(pipe, PollFlags::IN, flags)?;
-                }
-                Err(_) => {
-                    drop(shield);
-                    return self.send_in_kernel(state, kernel);
-                }
+                return Ok(false);
+            }
+            buffer.resize(room.min(BUFFER).min(len - *sent), 0);
+            let taken = match pipe::read_now(pipe, &mut buffer) {
+                Err(errno) if errno != Errno::AGAIN => return Ok(false),
+                taken => taken?,
+            };
+            drop(state);
+            let whole = *sent + taken;
+            if taken > 0 {
+                *sent = self.send_whole(&shield, &buffer[..taken], *sent)?;
+            }
+            if *sent < whole || taken < buffer.len() {
+                break;
             }
         }
+        Ok(true)
     }
 
     /// As [`Self::send_in_steps`], but only a broken connection makes it stop short.
@@ -138,7 +156,9 @@ impl Handle<Socket> {
             if bytes.is_empty() || self.lock().consult().intersects(trouble) {
                 return partial(sent, Errno::PIPE);
             }
-            self.sleep(shield, PollFlags::OUT, None, |_| false);
+            // The ring has closed since it showed room, and TCP is full. A signal would cut a sleep short.
+            let fd = self.lock().fd();
+            doze(&mut [watch(fd, PollFlags::OUT)], Some(SECOND));
         }
     }
 }

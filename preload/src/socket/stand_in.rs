@@ -153,7 +153,13 @@ impl State {
         addresses: (SocketAddr, SocketAddr),
         relay: &mut Relay,
     ) -> Result<Option<Descriptor>> {
-        let (conduit, ticket, stand_in) = Conduit::new(real, addresses)?;
+        let (conduit, ticket, stand_in) = Conduit::new(real, addresses).or_else(|_| {
+            // The descriptors that it lacks may be those of the connections before it.
+            relay.start();
+            Conduit::new(real, addresses)
+        })?;
+        self.own_linger()
+            .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
         let backlog = match &mut self.path {
             Path::Rings(link) => Some(Rest::of(&link.stream).take_backlog()),
             Path::Draining(leftover) => leftover.surrender(ticket),
@@ -178,22 +184,30 @@ impl State {
         }
         match ticket.fetch_stand_in() {
             Ok(stand_in) => self.take_stand_in(ticket, stand_in),
-            Err(errno) => {
-                self.log(
-                    Level::Error,
-                    format_args!("reset, because its relay cannot be reached: {errno}"),
-                );
-                self.forget_rings();
-                self.real_numbers(-1)
-                    .into_iter()
-                    .take(1)
-                    .for_each(tcp::reset);
-            }
+            // That matters only if this holder goes on to use the socket.
+            Err(errno) => self.stranded = Some(errno),
+        }
+    }
+
+    /// Before a read, a write or a wait: a holder that could not take its stand-in would miss bytes.
+    #[inline]
+    pub(super) fn reset_if_stranded(&mut self) {
+        if let Some(errno) = self.stranded {
+            self.log(
+                Level::Error,
+                format_args!("reset, because its relay cannot be reached: {errno}"),
+            );
+            self.forget_rings();
+            self.real_numbers(-1)
+                .into_iter()
+                .take(1)
+                .for_each(tcp::reset);
         }
     }
 
     fn forget_rings(&mut self) {
         self.retire(false);
+        self.stranded = None;
         (self.path, self.ticket, self.may_move) = (Path::Tcp(Search::new(1)), None, false);
         self.clear_ring_tags();
         self.finish_draining();
@@ -236,6 +250,7 @@ impl State {
         if let Err(errno) = kept {
             self.abandon(&format!("its stand-in's bytes cannot be kept: {errno}"));
         }
+        self.reset_on_close_if_unread();
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
         Ok(())

@@ -42,6 +42,7 @@ impl State {
     /// Moves the upgrade on, at the start of a read or write.
     #[inline]
     pub(super) fn advance(&mut self, socket: &Handle<Socket>) {
+        self.reset_if_stranded();
         if let Path::Tcp(search) = &mut self.path
             && search.is_due()
             && !self.reason.is_final()

@@ -39,7 +39,7 @@ pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
     }
 }
 
-/// As [`glance`], but waits. It is for a process that runs none of the program's code.
+/// As [`glance`], but waits.
 pub fn doze(fds: &mut [pollfd], timeout: Option<Nanos>) {
     // The caller looks at everything again, whatever ended the wait.
     let _ = rustix::event::poll(for_rustix(fds), timeout.map(clock::to_timespec).as_ref());

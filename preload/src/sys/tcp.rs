@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown, ipproto, sockopt};
 
+use super::sleep::glance_at;
 use super::{borrow, errno};
 use crate::runtime::real;
 use crate::wait::settle::settle;
@@ -16,6 +18,7 @@ pub const SIOCATMARK: libc::c_ulong = 0x8905;
 
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT: [u8; 2] = [4, 5];
+const CLOSED: u8 = 7;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
 
@@ -134,9 +137,11 @@ pub fn is_at_urgent_mark(fd: RawFd) -> bool {
     count(fd, SIOCATMARK) != 0
 }
 
+/// A socket whose error has yet to be read counts as open, since a write would give that first.
 pub fn has_shut_writing(fd: RawFd) -> bool {
-    info(fd).is_ok_and(|info| {
-        FIN_WAIT.contains(&info.state) || [LAST_ACK, CLOSING].contains(&info.state)
+    info(fd).is_ok_and(|info| match info.state {
+        CLOSED => !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR),
+        state => FIN_WAIT.contains(&state) || [LAST_ACK, CLOSING].contains(&state),
     })
 }
 

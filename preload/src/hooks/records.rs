@@ -1,0 +1,40 @@
+//! The program's record locks on a socket, which must stop short of the holders' own.
+
+use libc::{c_int, off_t};
+
+use crate::descriptors;
+use crate::holders::FIRST_OFFSET;
+use crate::runtime::real;
+
+pub fn is_lock(command: c_int) -> bool {
+    use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};
+    matches!(
+        command,
+        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW
+    )
+}
+
+/// Makes the call with a lock that has no end cut short, and reports such a lock as having none.
+pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int {
+    // SAFETY: the program gave this record, and a query gave it to be filled.
+    unsafe {
+        let mut lock = given.read_unaligned();
+        if lock.l_len == 0 && (0..FIRST_OFFSET).contains(&lock.l_start) {
+            lock.l_len = FIRST_OFFSET - lock.l_start;
+        }
+        let result = real::fcntl(fd, command, &raw mut lock as usize);
+        if result == 0 && matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
+            if lock.l_start.checked_add(lock.l_len) == Some(FIRST_OFFSET) {
+                lock.l_len = 0;
+            }
+            given.write_unaligned(lock);
+        }
+        result
+    }
+}
+
+hooks! {
+    fn lockf | lockf64(fd: c_int, command: c_int, len: off_t) -> c_int {
+        real::lockf(fd, command, if len == 0 && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
+    }
+}
