@@ -240,13 +240,14 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
 }
 
 /// The descriptors of sockets that a new program would get.
-fn inheritable(heir: Heir) -> Vec<(RawFd, Handle<Socket>)> {
+fn inheritable(copied: &[RawFd]) -> Vec<(RawFd, Handle<Socket>)> {
     let stays_open =
         |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     tags::having(tags::SOCKET)
         .filter_map(|fd| Some((fd, descriptors::socket_in_table(fd)?)))
-        // The lock also takes any stand-in, which a relay would otherwise keep for us in vain.
-        .filter(|(fd, socket)| socket.lock().is_promised && heir == Heir::Child || stays_open(*fd))
+        // A relay would otherwise keep a stand-in for us in vain.
+        .inspect(|(_, socket)| socket.catch_up())
+        .filter(|(fd, _)| copied.contains(fd) || stays_open(*fd))
         .collect()
 }
 
@@ -255,7 +256,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     // A `vfork` child that succeeds would leave this in its parent's memory.
     let _spawn = (!is_guest()).then(Spawn::begin);
     errno::kept(|| {
-        socket::bequeath(inheritable(Heir::Exec), Heir::Exec);
+        socket::bequeath(inheritable(&[]), Heir::Exec);
         if config::may_use_service() && owns_memory() {
             // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
             each_socket(|state| {
@@ -267,9 +268,9 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     exec()
 }
 
-/// Runs a call that starts a child by itself.
-pub fn while_spawning<T>(spawn: impl FnOnce() -> T) -> T {
+/// Runs a call that starts a child by itself, and gives it `copied` besides what stays open.
+pub fn while_spawning<T>(copied: Vec<RawFd>, spawn: impl FnOnce() -> T) -> T {
     let _spawn = Spawn::begin();
-    errno::kept(|| socket::bequeath(inheritable(Heir::Child), Heir::Child));
+    errno::kept(|| socket::bequeath(inheritable(&copied), Heir::Child));
     spawn()
 }

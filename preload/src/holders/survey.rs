@@ -1,5 +1,6 @@
 //! Looks through `/proc` for the sockets that recently started programs hold.
 
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,9 +10,11 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::family;
 use crate::process::this_process;
+use crate::relay;
 use crate::runtime::clock::{self, Nanos};
 use crate::runtime::lock::Lock;
-use crate::sys::{inode, proc};
+use crate::sys::inode;
+use crate::sys::proc::{self, Status};
 
 /// The unit of a process's start time.
 const TICKS_PER_SECOND: u64 = 100;
@@ -20,6 +23,7 @@ const SLACK: u64 = 10 * TICKS_PER_SECOND;
 /// The pause after a survey, as a multiple of what it took. It doubles while nothing changes.
 const SHORTEST_PAUSE: Nanos = 16;
 const LONGEST_PAUSE: Nanos = 256;
+const MOST_PASSES: u32 = 8;
 
 /// A time since boot.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,12 +116,14 @@ pub fn may_be_held(fd: RawFd, since: Start, elder: i32) -> bool {
         || may_hold(elder, socket)
 }
 
+/// One that cannot be looked into is left to its lock.
 fn may_hold(process: i32, socket: u64) -> bool {
-    let (name, mut is_found) = (process.to_string(), false);
-    process != this_process()
-        && proc::status(&name).is_ok_and(|status| !status.has_ended)
-        && (proc::each_socket_of(&name, |_, inode| is_found |= inode == socket).is_err()
-            || is_found)
+    let mut is_found = false;
+    if process != this_process() {
+        let _ = proc::status(&process.to_string())
+            .and_then(|status| status.each_socket(|inode| is_found |= inode == socket));
+    }
+    is_found
 }
 
 fn held_sockets(since: Start) -> Result<Vec<u64>> {
@@ -126,23 +132,47 @@ fn held_sockets(since: Start) -> Result<Vec<u64>> {
         // This `/proc` is another namespace's.
         return Err(Errno::SRCH);
     }
-    let mut inodes = Vec::new();
-    proc::each_process(|name| {
-        let Some(status) = proc::status(name)
-            .ok()
-            .filter(|status| status.id != own.id && status.start >= since.0 && !status.has_ended)
-            // A relay knows by itself whether it has other holders to serve.
-            .filter(|status| status.name.as_bytes() != crate::relay::NAME.to_bytes())
-        else {
-            return Ok(());
-        };
-        match proc::each_socket_of(name, |_, inode| inodes.push(inode)) {
-            // It is another user's, as a set-user-ID descendant would be.
-            Err(Errno::ACCESS | Errno::PERM) if status.session != own.session => Ok(()),
-            Err(Errno::NOENT | Errno::SRCH) => Ok(()),
-            listed => listed,
+    let (mut inodes, mut seen) = (Vec::new(), BTreeSet::new());
+    // A holder may fork and end while we look, so the list is read until it has nothing new.
+    for _ in 0..MOST_PASSES {
+        let known = seen.len();
+        proc::each_process(|name| {
+            match seen.insert(name.to_owned()).then(|| proc::status(name)) {
+                Some(Ok(status)) if status.start >= since.0 => {
+                    add_sockets(&status, &own, &mut inodes)
+                }
+                None
+                | Some(Ok(_) | Err(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)) => {
+                    Ok(())
+                }
+                Some(Err(errno)) => Err(errno),
+            }
+        })?;
+        if seen.len() == known {
+            inodes.sort_unstable();
+            return Ok(inodes);
         }
-    })?;
-    inodes.sort_unstable();
-    Ok(inodes)
+    }
+    Err(Errno::BUSY)
+}
+
+fn add_sockets(process: &Status, own: &Status, inodes: &mut Vec<u64>) -> Result<()> {
+    // A relay knows by itself whether it has other holders to serve.
+    if process.id == own.id || process.name.as_bytes() == relay::NAME.to_bytes() {
+        return Ok(());
+    }
+    match process.each_socket(|inode| inodes.push(inode)) {
+        Err(Errno::ACCESS | Errno::PERM) if !may_descend(process, own) => Ok(()),
+        Err(Errno::NOENT | Errno::SRCH) => Ok(()),
+        listed => listed,
+    }
+}
+
+/// Whether another user's process could be a set-user-ID descendant of ours.
+fn may_descend(process: &Status, own: &Status) -> bool {
+    let parent_of = |id: &i32| Some(proc::status(&id.to_string()).ok()?.parent);
+    let mut ancestors = std::iter::successors(Some(own.parent), parent_of).take(64);
+    process.session == own.session
+        && process.start >= own.start
+        && ancestors.all(|id| id != process.id)
 }

@@ -90,7 +90,11 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
             let is_async = argument as c_int & libc::O_ASYNC != 0;
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int
         }
-        _ => kernel(),
+        (libc::F_GETFD | libc::F_SETFD, _) | (_, None) => kernel(),
+        (_, Some(socket)) => {
+            errno::kept(|| socket.catch_up());
+            kernel()
+        }
     }
 }
 
@@ -186,7 +190,10 @@ hooks! {
                     value.write_unaligned(0);
                 }
             }),
-            request if is_harmless(request) => from_c(kernel()),
+            request if is_harmless(request) => {
+                socket.catch_up();
+                from_c(kernel())
+            }
             request => from_c(kernel()).inspect(|_| socket.lock().hand_back(Reason::Ioctl(request as u32))),
         }) as c_int
     }

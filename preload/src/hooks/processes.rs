@@ -2,7 +2,6 @@
 
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
-use crate::descriptors;
 use crate::fork::{self, Preparation};
 use crate::holders::family;
 use crate::process::{self, while_executing, while_spawning};
@@ -42,6 +41,35 @@ unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
         process::after_fork();
         preparation.into_iter().for_each(Preparation::end);
         start(argument)
+    }
+}
+
+/// The descriptors that a spawn's `dup2` actions give the child, even if they are close-on-exec.
+/// A program may keep its actions for many spawns, so they are read from glibc's own list.
+unsafe fn copied_by(actions: *const posix_spawn_file_actions_t) -> Vec<c_int> {
+    const DUP2: c_int = 1;
+    #[repr(C)]
+    struct List {
+        _allocated: c_int,
+        used: c_int,
+        actions: *const Action,
+    }
+    #[repr(C)]
+    struct Action {
+        kind: c_int,
+        _padding: c_int,
+        fd: c_int,
+        _rest: [c_int; 5],
+    }
+    // SAFETY: the program gave this list, if any, and it has `used` actions.
+    unsafe {
+        let Some(list) = actions.cast::<List>().as_ref() else {
+            return Vec::new();
+        };
+        let all = (0..list.used.max(0) as usize).map(|index| list.actions.add(index));
+        all.filter(|&action| (*action).kind == DUP2)
+            .map(|action| (*action).fd)
+            .collect()
     }
 }
 
@@ -112,23 +140,18 @@ hooks! {
     }
 
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        while_spawning(|| real::posix_spawn(child, path, actions, attributes, arguments, environment))
+        while_spawning(copied_by(actions), || real::posix_spawn(child, path, actions, attributes, arguments, environment))
     }
 
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        while_spawning(|| real::posix_spawnp(child, file, actions, attributes, arguments, environment))
-    }
-
-    fn posix_spawn_file_actions_adddup2(actions: *mut posix_spawn_file_actions_t, fd: c_int, target: c_int) -> c_int {
-        descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.lock().is_promised = true));
-        real::posix_spawn_file_actions_adddup2(actions, fd, target)
+        while_spawning(copied_by(actions), || real::posix_spawnp(child, file, actions, attributes, arguments, environment))
     }
 
     fn system(command: *const c_char) -> c_int {
-        while_spawning(|| real::system(command))
+        while_spawning(Vec::new(), || real::system(command))
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        while_spawning(|| real::popen(command, mode))
+        while_spawning(Vec::new(), || real::popen(command, mode))
     }
 }

@@ -13,7 +13,7 @@ use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::socket::{Scatter, Socket};
-use crate::sys::errno::{from_c, to_c};
+use crate::sys::errno::{self, from_c, to_c};
 
 /// `into` is `None` if the program's buffers cannot be right.
 #[inline(always)]
@@ -158,12 +158,18 @@ hooks! {
             }
             return received;
         };
+        if errno::kept(|| socket.has_error()) {
+            // The kernel gives it before any unread bytes.
+            return real::recvmmsg(fd, messages, 0, flags, timeout);
+        }
         deadline.left();
         let mut is_late = false;
         super::send::each_message(messages, count, |index, message| {
             let hurries = index > 0 && flags & libc::MSG_WAITFORONE != 0;
             let flags = flags & !libc::MSG_WAITFORONE | if hurries { libc::MSG_DONTWAIT } else { 0 };
-            let len = if is_late { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
+            // An error that follows some messages is left for the next call.
+            let is_over = is_late || index > 0 && socket.has_error() && socket.lock().readable_bytes() == 0;
+            let len = if is_over { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
             // As in the kernel, the time-out is looked at only after a message has come.
             if let (Some(timeout), Some(left)) = (timeout.as_mut(), deadline.left()) {
                 (*timeout, is_late) = (clock::to_c_timespec(left), left == 0);

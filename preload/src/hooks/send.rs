@@ -10,8 +10,9 @@ use rustix::io::{Errno, Result};
 
 use super::vectors;
 use crate::descriptors::{self, Handle};
+use crate::holders;
 use crate::reason::Reason;
-use crate::runtime::real;
+use crate::runtime::{config, real};
 use crate::socket::Socket;
 use crate::sys::errno::{self, from_c, to_c};
 
@@ -77,9 +78,12 @@ unsafe fn send_message(
 /// Hands back the sockets that a message is about to carry to another process.
 unsafe fn release_passed(message: *const msghdr) {
     let release = |fd| {
-        descriptors::socket(fd)
-            .inspect(|socket| errno::kept(|| socket.lock().leave_hooks(Reason::Passed)));
-        descriptors::set(fd).inspect(|set| errno::kept(|| set.leave_hooks()));
+        errno::kept(|| match (descriptors::socket(fd), descriptors::set(fd)) {
+            (Some(socket), _) => socket.lock().leave_hooks(Reason::Passed),
+            (_, Some(set)) => set.leave_hooks(),
+            _ if config::is_on() => holders::note_passing(fd),
+            _ => {}
+        })
     };
     // SAFETY: the program gave this header.
     unsafe { vectors::each_passed(message, release) }

@@ -89,6 +89,8 @@ hooks! {
                 counting_down(e as _, || call!(polling::pselect, a, b, c, d, e, mask))
             }
             libc::SYS_execve | libc::SYS_execveat => process::while_executing(kernel),
+            // The flags are the first word of its arguments, and the stack the sixth.
+            libc::SYS_clone3 if b >= 64 && (a as *const [u64; 8]).as_ref().is_some_and(|words| processes::is_like_fork(words[0] as i32) && words[5] == 0) => processes::around_fork(kernel),
             libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => processes::around_fork(kernel),

@@ -17,6 +17,7 @@ use super::flow::{Backlog, End, Flow, Stage};
 use super::ticket::{Desk, Ticket, Wish};
 use crate::holders::{self, family};
 use crate::runtime::clock::{self, Nanos, SECOND};
+use crate::sys::diag::{self, FarEnd};
 use crate::sys::sleep::{events_of, glance, watch};
 use crate::sys::{self, pair, tcp};
 
@@ -48,6 +49,8 @@ impl Conduit {
         addresses: (SocketAddr, SocketAddr),
     ) -> Result<(Self, Ticket, Descriptor)> {
         let (stand_in, inner) = pair::connect(addresses)?;
+        // It must hold all that the real socket could before a reset can be passed on.
+        sys::settings::grow_receive_buffer(stand_in.as_raw_fd());
         sys::settings::copy_all(fd, stand_in.as_raw_fd());
         let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
         if tcp::has_shut_writing(fd) {
@@ -91,7 +94,7 @@ impl Conduit {
             // A relay that is killed must not look like the end of the stream.
             tcp::swap_linger(end.socket.as_raw_fd(), Some(Duration::ZERO));
         }
-        // A closed stand-in looks half-closed until something is sent to it.
+        // For where `is_abandoned` cannot tell.
         let _ = sockopt::set_tcp_keepidle(&inner.socket, Duration::from_secs(70));
         let _ = sockopt::set_socket_keepalive(&inner.socket, true);
         for _ in 0..16 {
@@ -99,6 +102,7 @@ impl Conduit {
                 break;
             }
         }
+        self.finish();
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -126,7 +130,9 @@ impl Conduit {
     /// Whether it waits for something that no descriptor reports.
     pub(super) fn needs_time(&self) -> bool {
         self.ends.as_ref().is_some_and(|ends| {
-            ends.stand_in.is_some() || ends.real.error.or(ends.inner.error).is_some()
+            ends.stand_in.is_some()
+                || self.outbound.stage == Stage::Over
+                || ends.real.error.or(ends.inner.error).is_some()
         })
     }
 
@@ -145,8 +151,14 @@ impl Conduit {
         if watched[2].revents != 0 {
             self.answer();
         }
-        if is_due {
-            self.ends.iter_mut().for_each(Ends::release_stand_in);
+        if is_due && let Some(ends) = &mut self.ends {
+            ends.release_stand_in();
+            if self.outbound.stage == Stage::Over
+                && !self.inbound.has_backlog()
+                && ends.is_abandoned()
+            {
+                self.inbound.stage = Stage::Over;
+            }
         }
         self.finish();
         *watched = match &self.ends {
@@ -230,7 +242,8 @@ impl Conduit {
         // A reset would overtake the bytes that are still on their way.
         let may_reset = survivor.is_none_or(|fd| {
             is_drained && tcp::unacknowledged(fd) == 0
-                || tcp::queued(fd) > 0 && clock::now() - self.last_progress > RESET_DELAY
+                || (ends.inner.error.is_some() || tcp::queued(fd) > 0)
+                    && clock::now() - self.last_progress > RESET_DELAY
         });
         if may_reset {
             self.reset();
@@ -251,6 +264,12 @@ impl End {
 }
 
 impl Ends {
+    /// Whether the stand-in has been closed, which otherwise looks like a half-close.
+    fn is_abandoned(&self) -> bool {
+        tcp::addresses(self.inner.socket.as_raw_fd())
+            .is_some_and(|(local, peer)| diag::far_end(local, peer) == Ok(FarEnd::Unheld))
+    }
+
     fn release_stand_in(&mut self) {
         self.awaited.take_if(|(_, process)| {
             sys::sleep::glance_at(process.as_raw_fd(), PollFlags::IN).contains(PollFlags::IN)

@@ -66,7 +66,7 @@ impl Flow {
         self.stage != Stage::Over && !self.has_backlog() && !self.has_carried_urgent
     }
 
-    fn has_backlog(&self) -> bool {
+    pub fn has_backlog(&self) -> bool {
         self.piece < self.backlog.pieces.len()
     }
 

@@ -117,8 +117,6 @@ pub struct State {
     stand_in: Option<Box<Ticket>>,
     /// Times that a low-water mark has been set on a stand-in, or has called for one.
     relayed_marks: u8,
-    /// A spawn's `dup2` action names it, so a child may get it even if it is close-on-exec.
-    pub is_promised: bool,
     /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
     holds: u32,
     ghost: Option<Descriptor>,
@@ -153,7 +151,7 @@ impl Socket {
             is_listener: false,
             stand_in: None,
             relayed_marks: 0,
-            is_promised: false,
+
             holds: 0,
             ghost: None,
             linger_at_exit: None,
@@ -182,6 +180,11 @@ impl Socket {
             state.follow();
         }
         state
+    }
+
+    /// Takes any stand-in, before a call that only the kernel sees.
+    pub fn catch_up(&self) {
+        drop(self.lock());
     }
 
     /// Makes the program's own call, with no lock held, and then runs `leave` under the lock. It
@@ -264,6 +267,7 @@ impl State {
     }
 
     pub fn add_descriptor(&mut self, fd: RawFd) {
+        self.align_copy(fd);
         self.fds.push(fd);
         if self.reads_ring() {
             tags::set(fd, tags::RING);

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use libc::c_int;
+use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Result;
 use rustix::net::sockopt::{Timeout, socket_timeout};
@@ -156,6 +157,13 @@ impl Socket {
         if state.link().is_some() {
             state.consult();
         }
+    }
+
+    /// Whether an error is pending, for a call that must not take it by the way.
+    pub fn has_error(&self) -> bool {
+        let mut state = self.lock();
+        state.consult_if_due();
+        !self.is_native && !state.is_quiet() && state.consult().contains(PollFlags::ERR)
     }
 
     pub fn shutdown(&self, how: c_int, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {

@@ -92,7 +92,7 @@ impl State {
             SocketFlags::CLOEXEC,
             None,
         ) {
-            Ok(unconnected) => sys::replace(fd, &Descriptor::transient(unconnected)),
+            Ok(unconnected) => sys::replace(fd, Descriptor::transient(unconnected)),
             Err(_) => _ = rustix::io::fcntl_setfd(sys::borrow(fd), rustix::io::FdFlags::CLOEXEC),
         }
     }
@@ -275,6 +275,16 @@ impl State {
         ticket
             .fetch_real_socket(read, tcp::written(fd).ok()?)
             .ok()?
+    }
+
+    /// The kernel may have made `copy` just before the other numbers changed files.
+    pub(super) fn align_copy(&mut self, copy: RawFd) {
+        if self.inode.is_some() && sys::inode(copy) != sys::inode(self.fd()) {
+            let gap = Gap::open();
+            sys::replace(copy, sys::borrow(self.fd()));
+            self.show_again();
+            gap.close();
+        }
     }
 
     fn replace_file(&mut self, numbers: Vec<RawFd>, file: Descriptor) {

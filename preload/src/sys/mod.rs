@@ -14,7 +14,7 @@ pub mod sleep;
 pub mod tcp;
 pub mod thread;
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
 
@@ -84,9 +84,9 @@ pub fn duplicate(fd: RawFd) -> Result<Descriptor> {
 }
 
 /// Makes `target` another number for `file`, and leaves its close-on-exec flag as it is.
-pub fn replace(target: RawFd, file: &Descriptor) {
+pub fn replace(target: RawFd, file: impl AsFd) {
     let closes = fcntl_getfd(borrow(target)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
     let flags = if closes { libc::O_CLOEXEC } else { 0 };
     // SAFETY: `target` is the program's, and stays open.
-    errno::kept(|| unsafe { crate::runtime::real::dup3(file.as_raw_fd(), target, flags) });
+    errno::kept(|| unsafe { crate::runtime::real::dup3(file.as_fd().as_raw_fd(), target, flags) });
 }

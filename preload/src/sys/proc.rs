@@ -9,10 +9,12 @@ use rustix::io::{Errno, Result, read};
 pub struct Status {
     pub id: i32,
     pub name: String,
+    pub parent: i32,
     pub session: i32,
     /// In hundredths of a second since boot.
     pub start: u64,
-    pub has_ended: bool,
+    /// Its first thread has ended, and others may go on.
+    pub is_zombie: bool,
 }
 
 fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
@@ -32,9 +34,10 @@ fn parse_status(text: &str) -> Option<Status> {
     Some(Status {
         id: id.parse().ok()?,
         name: name.into(),
+        parent: fields.get(1)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         start: fields.get(19)?.parse().ok()?,
-        has_ended: fields[0] == "Z" && fields[17] == "1",
+        is_zombie: fields[0] == "Z",
     })
 }
 
@@ -53,6 +56,25 @@ fn each_number(folder: &Descriptor, mut visit: impl FnMut(&str) -> Result<()>) -
 
 pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     each_number(&open_to_read(c"/proc")?, visit)
+}
+
+impl Status {
+    /// Passes `visit` the inode of each socket that the process has open.
+    pub fn each_socket(&self, mut visit: impl FnMut(u64)) -> Result<()> {
+        let process = self.id.to_string();
+        if !self.is_zombie {
+            return each_socket_of(&process, |_, inode| visit(inode));
+        }
+        each_number(
+            &open_to_read(format!("/proc/{process}/task"))?,
+            |thread| match thread == process {
+                true => Ok(()),
+                false => {
+                    each_socket_of(&format!("{process}/task/{thread}"), |_, inode| visit(inode))
+                }
+            },
+        )
+    }
 }
 
 /// Passes `visit` the number and the inode of each socket that the process has open.
@@ -130,7 +152,7 @@ mod tests {
         let status =
             parse_status("7 (a) Z 1) S 1 2 33 0 0 0 0 0 0 0 0 0 0 0 0 0 1 0 555 9").unwrap();
         assert_eq!(
-            (status.id, status.session, status.start, status.has_ended),
+            (status.id, status.session, status.start, status.is_zombie),
             (7, 33, 555, false)
         );
     }

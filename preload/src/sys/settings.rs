@@ -92,8 +92,15 @@ pub fn copy_all(from: RawFd, to: RawFd) {
     }
 }
 
+/// Lets the buffer reach the system's limit at once. A low-water mark does that, and fixes no size.
+pub fn grow_receive_buffer(fd: RawFd) {
+    set_number(fd, SO_RCVLOWAT, c_int::MAX);
+    set_number(fd, SO_RCVLOWAT, 1);
+}
+
 /// Undoes the options that would hold back a relay's bytes.
 pub fn pass_bytes_promptly(fd: RawFd) {
+    set_number(fd, SO_PEEK_OFF, -1);
     set_number(fd, SO_RCVLOWAT, 1);
     let _ = (
         sockopt::set_tcp_cork(borrow(fd), false),
