@@ -20,12 +20,17 @@ use crate::sys::shared::SharedCounter;
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
 pub const SHARED_SET: Reason = Reason::Feature("an epoll set that another process waits on");
 
+/// A registration has been kept out of an ancestor's set. It is a hint, which a child inherits.
+pub(super) static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
+
 #[derive(Default)]
 pub(super) struct Sharing {
     /// The process that used it last before a fork, or zero if there has been none.
     last_user: AtomicI32,
     /// The last two processes that have waited on it and not closed it, one in each half.
     waiters: OnceBox<SharedCounter>,
+    /// The last process that closed it after forking with it.
+    quitter: OnceBox<SharedCounter>,
     /// It has gone where we cannot learn who waits on it.
     has_left_hooks: AtomicBool,
 }
@@ -60,7 +65,13 @@ impl Sharing {
         });
     }
 
+    /// This process is closing it.
     pub fn leave(&self) {
+        if let Some(quitter) = self.quitter.get()
+            && self.last_user.load(Relaxed) == this_process()
+        {
+            quitter.update(|id| *id = this_process() as usize);
+        }
         self.change_waiters(|waiters| {
             *waiters = waiters.map(|id| if id == this_process() { 0 } else { id });
         });
@@ -94,7 +105,10 @@ impl Set {
     pub fn prepare_to_fork(&self) -> Forking<'_> {
         let (sharing, parent) = (&self.sharing, this_process());
         let make = || SharedCounter::new(0).map(Box::new);
-        if sharing.waiters.get_or_try_init(make).is_err() {
+        if [&sharing.waiters, &sharing.quitter]
+            .iter()
+            .any(|word| word.get_or_try_init(make).is_err())
+        {
             sharing.has_left_hooks.store(true, SeqCst);
         }
         if self.is_waited_on.swap(false, Relaxed) {
@@ -122,10 +136,27 @@ impl Set {
     #[cold]
     fn note_first_wait(&self) {
         // The lock keeps out signal handlers and forks.
-        let _membership = self.lock_membership();
+        let membership = self.lock_membership();
         self.sharing.join();
         self.is_inherited.store(false, Relaxed);
         self.is_waited_on.store(true, Relaxed);
+        drop(membership);
+        if !self.sharing.has_crossed_fork() {
+            return;
+        }
+        // Changes to the kernel's set were put off until we knew that it is ours.
+        for socket in self.sockets() {
+            socket.lock().readiness();
+        }
+        if HAS_WITHDRAWN.load(SeqCst) {
+            for socket in descriptors::all_sockets() {
+                socket
+                    .lock()
+                    .watches
+                    .iter_mut()
+                    .for_each(|watch| _ = watch.restore());
+            }
+        }
     }
 
     /// For a change that cannot wait to see who uses the set next: whether it is an ancestor's.
@@ -133,9 +164,14 @@ impl Set {
         self.is_inherited.load(Relaxed) && self.has_live_ancestor()
     }
 
-    /// Whether the process that forked with it is still there, and so could begin to wait on it.
+    /// Whether the process that forked with it still has it, and so could begin to wait on it.
     pub(super) fn has_live_ancestor(&self) -> bool {
-        is_another_process(self.sharing.last_user.load(Relaxed))
+        let (ancestor, quitter) = (
+            self.sharing.last_user.load(Relaxed),
+            self.sharing.quitter.get(),
+        );
+        is_another_process(ancestor)
+            && quitter.is_none_or(|word| word.update(|id| *id != ancestor as usize))
     }
 
     /// Whether it, or a set that it is in, has a waiter that would not hear of a ring.

@@ -39,7 +39,7 @@ impl State {
     /// The number under which a call that began on `fd` can go on, or -1.
     #[inline]
     pub fn number_for(&self, fd: RawFd) -> RawFd {
-        if self.fds.contains(&fd) {
+        if self.fd() != fd && self.fds.contains(&fd) {
             fd
         } else {
             self.fd()

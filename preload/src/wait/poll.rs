@@ -86,6 +86,7 @@ pub fn poll(
     })
 }
 
+#[inline]
 fn poll_shielded(
     census: &Census,
     fds: &mut [pollfd],
@@ -105,10 +106,21 @@ fn poll_shielded(
         )
     };
     let result = poll.run(shield, deadline, mask, hold);
-    if !poll.has_lost_member {
-        return result;
+    if poll.has_lost_member {
+        return poll_again(fds, shield, deadline, mask);
     }
-    // Linux sleeps on the files that it began with, and looks the numbers up again when it wakes.
+    result
+}
+
+/// Linux sleeps on the files that it began with, and looks the numbers up again when it wakes.
+#[cold]
+#[inline(never)]
+fn poll_again(
+    fds: &mut [pollfd],
+    shield: &Shield,
+    deadline: &mut Deadline,
+    mask: Option<&sigset_t>,
+) -> Result<usize> {
     let mut census = Census::default();
     fds.iter()
         .for_each(|entry| census.add(entry.fd, wants_input(entry)));
@@ -116,6 +128,7 @@ fn poll_shielded(
 }
 
 impl<'a, 'm> Poll<'a, 'm> {
+    #[inline(always)]
     fn new(census: &'a Census, fds: &'a mut [pollfd], members: &'m mut Vec<Member>) -> Self {
         let (mut others, mut sets, mut fingerprint) = (Vec::new(), Vec::new(), 0u64);
         let mut entered = census.entered.iter().peekable();

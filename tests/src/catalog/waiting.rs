@@ -87,6 +87,7 @@ macro_rules! waiting_catalog {
                 shared a_program_that_inherits_the_set_and_ignores_it_costs_nothing,
                 shared a_new_program_finds_the_unread_bytes_through_the_inherited_set,
                 shared the_parent_hears_of_unread_bytes_that_its_child_registered,
+                shared a_childs_registration_follows_its_socket_to_a_stream,
             }
         }
     };

@@ -1,7 +1,7 @@
 //! Changing what the kernel holds for a registration: adopting it, and giving it back.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{
     EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLPRI, EPOLLRDHUP,
@@ -12,6 +12,7 @@ use rustix::io::{Errno, Result};
 use super::{Adopted, Entry, Interest, Published, Watch};
 use crate::descriptors::Handle;
 use crate::epoll::set::{Adoption, Home, Operation};
+use crate::epoll::sharing::HAS_WITHDRAWN;
 use crate::epoll::token::Token;
 use crate::socket::Socket;
 use crate::sys;
@@ -204,8 +205,14 @@ impl Watch {
         if self.set.is_foreign() {
             self.adoption()
                 .inspect(|&adoption| self.set.dismiss(adoption));
-            self.entry = Entry::Parked;
-            return;
+            self.entry = match &self.entry {
+                Entry::Parked
+                | Entry::Ours(Adopted {
+                    has_fired: true, ..
+                }) => Entry::Parked,
+                _ => Entry::Withdrawn,
+            };
+            return HAS_WITHDRAWN.store(true, SeqCst);
         }
         self.give_back();
         if !self.is_the_programs() {
@@ -221,11 +228,15 @@ impl Watch {
         };
     }
 
-    /// Registers the file that has the number now. Returns false if there is nothing left to record.
+    /// Registers the file that has the number now; in an ancestor's set, only once we wait on that.
+    /// Returns false if there is nothing left to record.
     pub fn restore(&mut self) -> bool {
-        if let (Entry::Withdrawn, Some(interest)) = (&self.entry, self.interest) {
+        if let (Entry::Withdrawn, Some(interest)) = (&self.entry, self.interest)
+            && (!self.set.is_foreign() || self.set.has_seen_waits())
+        {
             self.entry = match self.add(Home::Main, interest) {
-                Ok(()) => Entry::Programs,
+                // Another holder of the new file may have been first.
+                Ok(()) | Err(Errno::EXIST) => Entry::Programs,
                 // The program's next change tries again, and gets the error.
                 Err(_) => Entry::Parked,
             };

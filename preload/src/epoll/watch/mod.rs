@@ -31,7 +31,7 @@ enum Entry {
     Ours(Adopted),
     /// Nothing: it is a one-shot that has fired, which the kernel has no way to be told.
     Parked,
-    /// Nothing, while its descriptor is given to another file.
+    /// Nothing, since its descriptor was given to another file.
     Withdrawn,
 }
 

@@ -197,3 +197,22 @@ pub fn the_parent_hears_of_unread_bytes_that_its_child_registered() {
     client.put("!");
     expect_event(&set, EPOLLIN);
 }
+
+pub fn a_childs_registration_follows_its_socket_to_a_stream() {
+    let (client, server) = upgraded_pair();
+    let set = watching(&server, EPOLLIN);
+    expect!(set.wait(8, 0), Ok(vec![]));
+    client.deliver(&server, "unread\n");
+    fork(|| {
+        let stream = Fd::inherited(server.number()).fdopen();
+        expect_event(&set, EPOLLIN);
+        expect!(stream.fgets(), Some("unread\n".into()));
+        expect_silence(&set);
+        std::mem::forget(stream);
+    })
+    .join();
+    client.put("!");
+    expect_event(&set, EPOLLIN);
+    server.take("!");
+    expect_silence(&set);
+}
