@@ -109,6 +109,8 @@ impl Site {
         command.args(["-c", script]).current_dir(self.folder.path());
         let path = env::var("PATH").expect("PATH");
         command.env("PATH", format!("{path}:/usr/sbin"));
+        // Some clients read their settings there, and memcaslap writes them.
+        command.env("HOME", self.folder.path());
         command.env("LC_ALL", "C").env("no_proxy", "*");
         if self.lane != Lane::KernelTcp {
             command.env("LD_PRELOAD", self.path(LIBRARY));
