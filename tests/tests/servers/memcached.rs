@@ -44,10 +44,14 @@ fn serves_many_clients_on_several_threads(site: &Site) {
     const REQUESTS: u64 = 60_000;
     const VALUE_BYTES: u64 = 2000;
     let memcached = Memcached::start(site);
+    // Without a file of its own, memcaslap writes one in the user's home. A tenth are writes.
+    let workload =
+        format!("key\n64 64 1\nvalue\n{VALUE_BYTES} {VALUE_BYTES} 1\ncmd\n0 0.1\n1 0.9\n");
+    site.write("workload", workload);
     site.assert_share("memcached for memcaslap", || {
         let report = site.run(&format!(
             "memcaslap --servers 127.0.0.1:{} --threads 2 --concurrency 16 --binary \
-             --execute_number {REQUESTS} --fixed_size {VALUE_BYTES} --verify 1.0",
+             --execute_number {REQUESTS} --cfg_cmd workload --verify 1.0",
             memcached.port
         ));
         for fault in ["get_misses", "verify_misses", "verify_failed"] {

@@ -27,7 +27,6 @@ pub const NOBODY: u32 = 65534;
 pub enum Lane {
     KernelTcp,
     Preloaded,
-    Eager,
 }
 
 pub struct Site {
@@ -109,17 +108,14 @@ impl Site {
         command.args(["-c", script]).current_dir(self.folder.path());
         let path = env::var("PATH").expect("PATH");
         command.env("PATH", format!("{path}:/usr/sbin"));
-        // Some clients read their settings there, and memcaslap writes them.
+        // Some clients read their settings there.
         command.env("HOME", self.folder.path());
         command.env("LC_ALL", "C").env("no_proxy", "*");
-        if self.lane != Lane::KernelTcp {
+        if self.lane == Lane::Preloaded {
             command.env("LD_PRELOAD", self.path(LIBRARY));
         }
-        if self.lane == Lane::Eager {
-            command.env("RSOCKET_UPGRADE", "eager");
-        }
-        if let Some(log) = env::var_os("RSOCKET_LOG") {
-            command.env("RSOCKET_LOG", log);
+        for name in ["RSOCKET_LOG", "RSOCKET_UPGRADE"] {
+            command.envs(env::var_os(name).map(|value| (name, value)));
         }
         command
     }
@@ -171,7 +167,7 @@ impl Site {
         match self.lane {
             // Under a running load, a few replies are counted on the far side of a reading.
             Lane::KernelTcp => assert!(share < 0.01, "{summary}"),
-            Lane::Preloaded | Lane::Eager => assert!(share >= floor, "{summary}"),
+            Lane::Preloaded => assert!(share >= floor, "{summary}"),
         }
     }
 }
