@@ -93,8 +93,6 @@ impl Player {
 
     pub fn watch(&mut self, end: End, set: &str, events: &str, mode: &str) {
         let (set, mode) = (Set::named(set), parse_mode(mode));
-        // A one-shot that nobody re-arms keeps input on TCP: see docs/usage.md.
-        self.model.excused |= mode & EPOLLONESHOT != 0;
         self.model.inner_set_has_edges |= set == Set::Inner && mode == EPOLLET;
         let copy = self.newest(end).expect("an open end");
         let token = (copy.serial as u64) << 3 | (EDGE * u64::from(mode == EPOLLET)) | end as u64;
