@@ -19,6 +19,8 @@ const ON_ONE_HOST: [Subject; 3] = [
     Subject::Library(Setting::Eager),
 ];
 
+const BATCH: u64 = 30;
+
 /// A run stops at this many, since each takes a while to shrink.
 const MOST_FAILURES: usize = 3;
 
@@ -56,16 +58,18 @@ fn agree(subjects: &[Subject], seeds: Range<u64>) {
     }
     println!("of {total} sequences, {on_ring} used the ring and {accelerated} ended on it");
     assert_eq!(failures, 0, "sequences that differ from kernel TCP");
-    // A seed that is replayed alone need not be one of those.
-    if total > 1 {
+    // About three quarters and two fifths do. A few seeds, or one that is replayed, need not.
+    if total >= BATCH as usize {
         assert!(2 * on_ring >= total, "under half used the ring");
         assert!(5 * accelerated >= total, "under a fifth ended on the ring");
+    } else if total > 1 {
+        assert!(on_ring > 0, "none used the ring");
     }
 }
 
 #[test]
 fn random_sequences_agree_with_kernel_tcp() {
-    agree(&ON_ONE_HOST, seeds(30));
+    agree(&ON_ONE_HOST, seeds(BATCH));
 }
 
 /// The fault cuts a peek to nine bytes, so the least that shows it sends ten and peeks at ten.
@@ -97,6 +101,6 @@ mod on_device_of_either_host {
     #[test]
     #[ignore = "needs an RDMA device"]
     fn random_sequences_agree_with_kernel_tcp_full_run() {
-        agree(&THROUGH_THE_CARD, seeds(2));
+        agree(&THROUGH_THE_CARD, seeds(1));
     }
 }

@@ -33,6 +33,8 @@ pub struct Player {
     pub sets: Option<Sets>,
     /// Whether a waiting parent holds the sockets too.
     pub in_child: bool,
+    /// Whether this process was forked, even by a parent that has since closed everything.
+    pub has_parent: bool,
 }
 
 pub fn number(word: &str) -> usize {
@@ -72,6 +74,7 @@ impl Player {
             copies: [client, server].map(|fd| vec![Descriptor { fd, serial: 0 }]),
             sets: Some(Sets::create()),
             in_child: false,
+            has_parent: false,
         }
     }
 

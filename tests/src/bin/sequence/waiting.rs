@@ -93,6 +93,10 @@ impl Player {
 
     pub fn watch(&mut self, end: End, set: &str, events: &str, mode: &str) {
         let (set, mode) = (Set::named(set), parse_mode(mode));
+        // Another process may wait on the set, and only the kernel can tell it of unread bytes.
+        if self.has_parent && self.model.unread(end) > 0 {
+            self.go_beyond_hooks();
+        }
         self.model.inner_set_has_edges |= set == Set::Inner && mode == EPOLLET;
         let copy = self.newest(end).expect("an open end");
         let token = (copy.serial as u64) << 3 | (EDGE * u64::from(mode == EPOLLET)) | end as u64;
