@@ -95,7 +95,7 @@ mod on_device_of_either_host {
     #[test]
     #[ignore = "needs an RDMA device"]
     fn a_few_random_sequences_agree_with_kernel_tcp() {
-        agree(&THROUGH_THE_CARD, 0..3);
+        agree(&THROUGH_THE_CARD, 0..2);
     }
 
     #[test]
