@@ -31,7 +31,6 @@ const EVERYDAY: Steps = &[
         8,
         "END watch (inner|other) EVENTS (level|edge|edge|exclusive)",
     ),
-    (3, "END watch (inner|other) EVENTS (one-shot|edge-one-shot)"),
     (12, "wait (inner|other|outer)"),
     (1, "END unwatch (inner|other)"),
     (2, "nest (level|edge)"),
@@ -53,6 +52,7 @@ const EVERYDAY: Steps = &[
 
 /// After these it may stay on TCP.
 const LEAVING: Steps = &[
+    (6, "END watch (inner|other) EVENTS (one-shot|edge-one-shot)"),
     (3, "END exec (spawn|fork|stdin) (plain|preloaded) SIZE"),
     (3, "END low-water [1-9][0-9]{0,3}"),
     (2, "END pass"),

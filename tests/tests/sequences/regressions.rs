@@ -41,6 +41,12 @@ sequences! {
     a_fork_with_a_full_socket_loses_no_event:
         "client watch inner in+out edge; server watch inner out level; upgrade; client fill; \
          fork 0 exec",
+    a_childs_modified_registration_lasts:
+        "upgrade; server send write 1; fork 2 kill; client watch inner in+out one-shot; \
+         client watch inner in+out level; upgrade",
+    an_outer_edge_outlasts_a_move_to_a_child:
+        "upgrade; client watch inner in+out exclusive; nest edge; server send write 1; \
+         move-to-child",
     a_reset_shows_at_once_on_a_passed_socket:
         "upgrade; client send write 100; client close; server send write 1; server pass; \
          poll poll in 0; server send send 0",

@@ -93,6 +93,8 @@ impl Player {
 
     pub fn watch(&mut self, end: End, set: &str, events: &str, mode: &str) {
         let (set, mode) = (Set::named(set), parse_mode(mode));
+        // A one-shot that may have fired keeps input on TCP until it is re-armed: see docs/usage.md.
+        self.model.excused |= mode & EPOLLONESHOT != 0;
         // Another process may wait on the set, and only the kernel can tell it of unread bytes.
         if self.has_parent && self.model.unread(end) > 0 {
             self.go_beyond_hooks();
