@@ -47,6 +47,12 @@ sequences! {
     an_outer_edge_outlasts_a_move_to_a_child:
         "upgrade; client watch inner in+out exclusive; nest edge; server send write 1; \
          move-to-child",
+    a_childs_change_from_level_to_edge_reaches_its_parent:
+        "upgrade; client watch inner in+out level; server send write 1; fork 1 exit; \
+         client watch inner out edge; wait inner; wait inner",
+    a_registration_is_modified_on_a_stand_in_in_a_child:
+        "upgrade; client watch other in+rdhup edge; server send sendmsg 1; move-to-child; \
+         server fill; client exec stdin plain 0; client watch other out level",
     a_reset_shows_at_once_on_a_passed_socket:
         "upgrade; client send write 100; client close; server send write 1; server pass; \
          poll poll in 0; server send send 0",

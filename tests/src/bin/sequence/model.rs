@@ -46,8 +46,6 @@ pub struct Model {
     pub reset: bool,
     /// A step has been taken after which the library may keep the connection on TCP.
     pub excused: bool,
-    /// A socket's descriptor may now be a stand-in, whose counts are not the connection's.
-    pub may_have_stand_in: bool,
     /// Counts the steps that may send the connection back to TCP.
     pub hand_backs: usize,
     pub copies_made: usize,

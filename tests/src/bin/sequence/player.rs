@@ -184,7 +184,6 @@ impl Player {
         let set = socket.setsockopt(SOL_SOCKET, SO_RCVLOWAT, bytes as c_int);
         println!("  {set:?} {:?}", socket.getsockopt(SOL_SOCKET, SO_RCVLOWAT));
         self.model[end].low_water = bytes.max(1);
-        self.model.may_have_stand_in |= bytes > 1;
         self.model.hand_backs += 1;
     }
 }

@@ -129,7 +129,7 @@ impl Player {
         }
         // With nothing unread, the connection is this process's own again once the child has gone.
         if self.model.unread(end) > 0 || how == "stdin" {
-            self.go_beyond_hooks();
+            self.excuse();
         }
         self.model.hand_backs += 1;
         let socket = self.socket(end);
@@ -153,21 +153,16 @@ impl Player {
         self.note_read_from_flood(end, length);
     }
 
-    pub fn go_beyond_hooks(&mut self) {
-        self.model.may_have_stand_in = true;
-        self.excuse();
-    }
-
     /// Later steps use the copy that arrives.
     pub fn pass(&mut self, end: End) {
-        self.go_beyond_hooks();
+        self.excuse();
         let (sender, receiver) = Fd::unix_pair();
         let passed = sender.pass_descriptor(self.socket(end), &receiver);
         self.add_copy(end, passed.expect("SCM_RIGHTS"));
     }
 
     pub fn fdopen(&mut self, end: End, length: usize) {
-        self.go_beyond_hooks();
+        self.excuse();
         let length = self.model.readable(end, length);
         let stream = Unbuffered::open(self.socket(end).dup().expect("dup"));
         take_by(self.model[end].received, length, |buffer| {

@@ -59,7 +59,8 @@ impl Player {
     /// Where it can, this asks only the kernel, so that the next step is the first to meet the ring.
     fn all_has_reached(&self, end: End) -> bool {
         let (reader, writer) = (self.socket(end), self.socket(end.peer()));
-        if through_card() || self.model.may_have_stand_in {
+        // After a hand-back a descriptor may be a stand-in, whose counts are not the connection's.
+        if through_card() || self.model.hand_backs > 0 {
             reader.fionread() == Ok(self.model.unread(end))
         } else {
             reader.tcp_bytes_received() == writer.tcp_bytes_written()

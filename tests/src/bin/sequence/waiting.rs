@@ -97,7 +97,7 @@ impl Player {
         self.model.excused |= mode & EPOLLONESHOT != 0;
         // Another process may wait on the set, and only the kernel can tell it of unread bytes.
         if self.has_parent && self.model.unread(end) > 0 {
-            self.go_beyond_hooks();
+            self.excuse();
         }
         self.model.inner_set_has_edges |= set == Set::Inner && mode == EPOLLET;
         let copy = self.newest(end).expect("an open end");
