@@ -79,7 +79,7 @@ static void fork_beside_an_earlier_handler(void)
 {
     pthread_t thread;
     REQUIRE(pthread_create(&thread, NULL, talk_under_early_lock, NULL) == 0);
-    for (int round = 0; round < 300; round++) {
+    for (int round = 0; round < (card_address() ? 20 : 300); round++) {
         pid_t child = fork();
         if (child == 0)
             _exit(0);
@@ -131,7 +131,7 @@ static int accept_and_upgrade(int listener)
 /* A peer that leaves with nothing unread is no cause for a reset, however soon we write to it. */
 static void write_just_after_the_peer_exits(void)
 {
-    for (int round = 0; round < 10; round++) {
+    for (int round = 0; round < (card_address() ? 2 : 10); round++) {
         char byte = 0;
         struct sockaddr_in address;
         int listener = open_listener(&address);

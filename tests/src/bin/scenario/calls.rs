@@ -5,7 +5,7 @@ use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share};
 use crate::pattern::{MIB, Random, pattern};
 use crate::peer::{echo, forked_client};
 use crate::sleeper::while_asleep;
-use crate::stages::at_every_stage;
+use crate::stages::{at_every_stage, scaled};
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 use rsocket_tests::sys::{Errno, RecvCall, SendCall, WaitCall};
@@ -121,7 +121,7 @@ pub fn small_writes_arrive_whole() {
     Lane::Ring.prove_with_echo(&server);
     let mut random = Random(0);
     let (before, mut total) = (server.tcp_bytes_written(), 0);
-    while total < 4 * MIB {
+    while total < scaled(4 * MIB, MIB / 4) {
         let (message, mut buffer) = (pattern(total, 1 + random.below(1400)), [0; 2048]);
         assert_eq!(
             server.send_by(random.choose(&SendCall::ALL), message),

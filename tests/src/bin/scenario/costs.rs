@@ -4,6 +4,7 @@ use crate::connection::{FOREVER, Listener, Steps, connect};
 use crate::lane::{PING, preloaded, round_trip, upgraded_pair};
 use crate::peer::this_program;
 use crate::sleeper::{Block, while_asleep};
+use crate::stages::scaled;
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT};
 use rsocket_tests::harness::Scratch;
 use rsocket_tests::sys::process::usage;
@@ -143,11 +144,11 @@ pub fn an_idle_connection_sleeps_in_poll() {
 }
 
 pub fn a_hundred_idle_connections_sleep_in_epoll() {
-    let pairs: Vec<_> = (0..100).map(|_| upgraded_pair()).collect();
+    let pairs: Vec<_> = (0..scaled(100, 10)).map(|_| upgraded_pair()).collect();
     let set = Epoll::create();
     for (token, (_, server)) in (0..).zip(&pairs) {
         set.add(server, EPOLLIN, token).expect("EPOLL_CTL_ADD");
     }
-    let woken = while_asleep(|| set.wait(100, FOREVER), |_| rest_then_send(&pairs[42].0));
-    expect!(woken, Ok(vec![(42, EPOLLIN)]));
+    let woken = while_asleep(|| set.wait(100, FOREVER), |_| rest_then_send(&pairs[7].0));
+    expect!(woken, Ok(vec![(7, EPOLLIN)]));
 }

@@ -1,7 +1,8 @@
 //! What sockets, sets and forks leave behind.
 
-use crate::connection::{ANY_PORT, BRIEFLY, Listener, Steps, connect, through_card};
+use crate::connection::{ANY_PORT, BRIEFLY, Listener, Steps, connect};
 use crate::lane::{Lane, round_trip, upgraded_pair};
+use crate::stages::scaled;
 use crate::steps::MoreSteps;
 use libc::{EPOLLIN, SOCK_STREAM};
 use rsocket_tests::sys::process::{fork, system};
@@ -66,17 +67,17 @@ fn upgrade_and_close_in_some_order(round: usize) {
 }
 
 pub fn none_after_ninety_upgraded_connections() {
-    leaves_nothing_behind(90, upgrade_and_close_in_some_order);
+    leaves_nothing_behind(scaled(90, 9), upgrade_and_close_in_some_order);
 }
 
 pub fn none_after_three_thousand_upgraded_connections() {
-    leaves_nothing_behind(3000, upgrade_and_close_in_some_order);
+    leaves_nothing_behind(scaled(3000, 9), upgrade_and_close_in_some_order);
 }
 
 pub fn none_after_ten_thousand_sets_and_sockets() {
     let (client, server) = upgraded_pair();
     let lowest = Fd::pipe().0.number();
-    leaves_nothing_behind(10_000, |round| {
+    leaves_nothing_behind(scaled(10_000, 300), |round| {
         let (set, socket) = (Epoll::create(), Fd::socket_for(ANY_PORT, SOCK_STREAM));
         assert_eq!(set.0.number(), lowest);
         set.add(&socket, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
@@ -89,10 +90,8 @@ pub fn none_after_ten_thousand_sets_and_sockets() {
 }
 
 pub fn none_after_two_hundred_thousand_connections() {
-    // The lab's hosts are emulated, and would need an hour for them all.
-    let connections = if through_card() { 2000 } else { 200_000 };
     let listener = Listener::open();
-    leaves_nothing_behind(connections, |round| {
+    leaves_nothing_behind(scaled(200_000, 2000), |round| {
         let (client, server) = (connect(listener.address), listener.accept());
         if round % 500 == 0 {
             Lane::Ring.prove(&client, &server);

@@ -9,7 +9,7 @@ const LAST_STAGE: usize = 64;
 
 fn unfinished_upgrades() -> impl Iterator<Item = (Fd, Fd)> {
     // A card's handshake goes by the clock and not by calls, so every stage would be no better.
-    let step = if through_card() { 16 } else { 1 };
+    let step = scaled(1, 16);
     (1..LAST_STAGE).step_by(step).map(|round_trips| {
         let (client, server) = fresh_pair();
         (0..round_trips).for_each(|_| round_trip(&client, &server));
@@ -31,5 +31,14 @@ pub fn ending_at_every_stage(body: impl Fn(Fd, Fd)) {
     let finished = [fresh_pair, upgraded_pair].into_iter().map(|make| make());
     for (client, server) in finished.chain(unfinished_upgrades()) {
         body(client, server);
+    }
+}
+
+/// Chooses a count. The lab's card is emulated, and about a thousand times slower than this host.
+pub fn scaled(on_this_host: usize, through_a_card: usize) -> usize {
+    if through_card() {
+        through_a_card
+    } else {
+        on_this_host
     }
 }

@@ -5,6 +5,7 @@ use crate::lane::{Lane, preloaded, prove_share};
 use crate::pattern::{KIB, LARGEST_PIECE, MIB, pattern, seeds};
 use crate::peer::{forked_client, spawn_echo_client, spawn_echo_server, this_program};
 use crate::pump::{Flow, Style};
+use crate::stages::scaled;
 use crate::transcript::text;
 use libc::SHUT_WR;
 use rsocket_tests::sys::Fd;
@@ -105,12 +106,12 @@ fn transfer(total: usize) {
 }
 
 pub fn under_a_tenth_of_a_gibibyte_crosses_tcp() {
-    transfer(1024 * MIB);
+    transfer(scaled(1024, 16) * MIB);
 }
 
 pub fn a_transfer_on_one_core_stays_on_the_ring() {
     pin_to_one_core();
-    transfer(256 * MIB);
+    transfer(scaled(256, 16) * MIB);
 }
 
 pub fn a_transfer_outlasts_32_bit_counters() {

@@ -9,6 +9,7 @@ pub use route::{NEXT_READER, run_next_reader};
 use crate::connection::{SOON, Steps, fresh_pair};
 use crate::lane::{Lane, upgraded_pair};
 use crate::signals::{count_signal, signals_counted};
+use crate::stages::scaled;
 use crate::transcript::{fails, text};
 use crate::waiting::epoll::{expect_event, watching};
 use libc::{EAGAIN, EPOLLHUP, EPOLLIN, F_GETFD, F_GETFL, O_NONBLOCK, SA_RESTART, SIGCHLD};
@@ -100,7 +101,7 @@ pub fn by_every_route_in_every_state() {
     for route in every_route() {
         for library in [Library::Kept, Library::Dropped] {
             for backlog in Backlog::ALL {
-                for sequel in Sequel::PEER_STATES {
+                for sequel in Sequel::PEER_STATES.into_iter().take(scaled(3, 1)) {
                     hand_over(route, library, backlog, sequel);
                 }
             }
