@@ -53,6 +53,16 @@ sequences! {
     a_registration_is_modified_on_a_stand_in_in_a_child:
         "upgrade; client watch other in+rdhup edge; server send sendmsg 1; move-to-child; \
          server fill; client exec stdin plain 0; client watch other out level",
+    a_stand_in_that_is_shut_both_ways_is_still_connected:
+        "upgrade; server send write 1; client shutdown both; client low-water 2; \
+         client shutdown write",
+    a_child_hears_of_an_inner_set_in_the_middle_of_an_upgrade:
+        "server watch inner out level; client send send 1; server stream send readv 0; \
+         nest level; chat 3; move-to-child",
+    a_one_shot_outlasts_a_fork_in_the_middle_of_an_upgrade:
+        "client recv batch 1; server send sendmmsg 1; client recv recvmsg 0; \
+         server send send+nosignal 1; client dup dup; client watch other out one-shot; \
+         fork 1 _exit; client recv readchk 2; client close-copy newest",
     a_reset_shows_at_once_on_a_passed_socket:
         "upgrade; client send write 100; client close; server send write 1; server pass; \
          poll poll in 0; server send send 0",
