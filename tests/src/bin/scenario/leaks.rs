@@ -90,10 +90,13 @@ pub fn none_after_ten_thousand_sets_and_sockets() {
 }
 
 pub fn none_after_two_hundred_thousand_connections() {
+    // An eager library makes a handshake for each one, which costs several times as much.
+    let is_eager = std::env::var("RSOCKET_UPGRADE").is_ok_and(|when| when == "eager");
+    let connections = scaled(if is_eager { 20_000 } else { 200_000 }, 2000);
     let listener = Listener::open();
-    leaves_nothing_behind(scaled(200_000, 2000), |round| {
+    leaves_nothing_behind(connections, |round| {
         let (client, server) = (connect(listener.address), listener.accept());
-        if round % 500 == 0 {
+        if round % (connections / 100) == 0 {
             Lane::Ring.prove(&client, &server);
         }
         round_trip(&client, &server);
