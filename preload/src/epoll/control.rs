@@ -45,16 +45,14 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
-    if set.sharing.has_crossed_fork() {
-        state.note_shared_registration();
-    }
+    
     let target = Target {
         set,
         socket,
         fd,
         kernel,
     };
-    match (operation, interest) {
+    let result = match (operation, interest) {
         (EPOLL_CTL_ADD, Some(interest))
             if !is_exclusive || interest.events & !EXCLUSIVE_EVENTS == 0 =>
         {
@@ -63,9 +61,10 @@ pub fn control(
         (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => modify(&mut state, target, interest),
         (EPOLL_CTL_DEL, _) => delete(&mut state, target),
         // It is wrong in a way that the kernel finds before it looks at the set.
-        _ => kernel(operation),
-    }
-}
+        _ => kernel(operation), };
+// Last, because the socket may have changed to a stand-in.
+if set.sharing.has_crossed_fork() { state.note_shared_registration(); }
+result }
 
 #[inline]
 fn find(state: &State, set: &Handle<Set>, fd: RawFd) -> Option<usize> {

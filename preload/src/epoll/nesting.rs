@@ -128,8 +128,8 @@ fn adjust_upwards(set: &Handle<Set>) -> Result<()> {
     drop(membership);
     outers.iter().for_each(|(outer, _)| detach(outer, set));
     let mut membership = set.lock_membership();
-    // Closing them is not enough while a forked child has copies.
-    if let Some(side) = membership.side.as_ref().filter(|_| !set.is_foreign()) {
+    // Closing them is not enough while a forked child has copies. Until we use the set again, it may be relying on those.
+ if let Some(side) = membership.side.as_ref().filter(|_| !set.is_inherited.load(Relaxed)) {
         for fd in [&side.set, side.beacon.descriptor()] {
             let _ = membership.control_level(Operation::Delete, fd.as_raw_fd());
         }
@@ -160,7 +160,7 @@ fn detach(outer: &Handle<Set>, inner: &Handle<Set>) {
         return;
     };
     membership.inners.remove(key);
-    if let (Ok(side), false) = (side, outer.is_foreign()) {
+    if let (Ok(side), false) = (side, outer.is_inherited.load(Relaxed)) {
         // It fails only if it had not been added yet.
         let _ = membership.control(Home::Side, Operation::Delete, side, 0, 0);
     }

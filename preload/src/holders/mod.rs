@@ -71,13 +71,13 @@ impl Sharing {
         }
         family::while_settled(check).unwrap_or(Err(Reason::Forked))
     }
+}
 
-    /// For the only holder. Returns whether another had changed the socket's epoll registrations.
-    pub fn end(self, fd: RawFd) -> bool {
-        let was_registered = locks::has_others_registration(fd, process::this_process());
-        locks::clear_marks(fd);
-        was_registered
-    }
+/// For the only holder. Returns whether another had changed the socket's epoll registrations.
+pub fn clear_marks(fd: RawFd) -> bool {
+    let was_registered = locks::has_others_registration(fd, process::this_process());
+    locks::clear_marks(fd);
+    was_registered
 }
 
 /// Keeps every holder on TCP for good.

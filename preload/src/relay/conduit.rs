@@ -239,9 +239,9 @@ impl Conduit {
             (None, Some(_)) => Some(ends.real.socket.as_raw_fd()),
             (Some(_), Some(_)) => None,
         };
-        // A reset would overtake the bytes that are still on their way.
+        // A reset would overtake the bytes that are still on their way. FIN counts as one.
         let may_reset = survivor.is_none_or(|fd| {
-            is_drained && tcp::unacknowledged(fd) == 0
+            is_drained && tcp::unacknowledged(fd) <= tcp::has_shut_writing(fd).into()
                 || (ends.inner.error.is_some() || tcp::queued(fd) > 0)
                     && clock::now() - self.last_progress > RESET_DELAY
         });

@@ -82,19 +82,15 @@ impl State {
         let fd = self.fd();
         if let Some(sharing) = &self.shared {
             sharing.check_alone(fd)?;
+            if holders::clear_marks(fd) && !epoll::reconcile_after_fork(&mut self.watches, &self.fds) {
+                return Err(Reason::Feature("an epoll registration that another process has changed"));
+            }
         }
         if self.stand_in.is_some() {
             self.leave_stand_in(socket)?;
             return self.regain(socket);
         }
-        let Some(sharing) = self.shared.take() else {
-            return Ok(());
-        };
-        if sharing.end(fd) && !epoll::reconcile_after_fork(&mut self.watches, &self.fds) {
-            return Err(Reason::Feature(
-                "an epoll registration that another process has changed",
-            ));
-        }
+        self.shared = None;
         (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
         self.write_shut |= tcp::has_shut_writing(fd);
         Ok(())

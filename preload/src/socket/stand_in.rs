@@ -238,7 +238,6 @@ impl State {
         sys::settings::copy_all(fd, real.as_raw_fd());
         self.replace_file(self.fds.clone(), real);
         self.stand_in = None;
-        (self.counters.lacks_reads, self.counters.lacks_writes) = (true, true);
         let kept = unread.and_then(|bytes| {
             let is_empty = bytes.is_empty();
             self.path = Path::Draining(Box::new(Leftover::of_bytes(bytes)));
