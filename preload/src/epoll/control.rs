@@ -45,7 +45,12 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
-    
+    // Bytes left over from a fork are the ancestor's too, and it would not know what our entry stands for.
+    if state.is_draining() && set.has_live_ancestor() {
+        state.leave_hooks(Reason::Interrupted(
+            "changed an epoll set that it inherited",
+        ));
+    }
     let target = Target {
         set,
         socket,
@@ -61,10 +66,14 @@ pub fn control(
         (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => modify(&mut state, target, interest),
         (EPOLL_CTL_DEL, _) => delete(&mut state, target),
         // It is wrong in a way that the kernel finds before it looks at the set.
-        _ => kernel(operation), };
-// Last, because the socket may have changed to a stand-in.
-if set.sharing.has_crossed_fork() { state.note_shared_registration(); }
-result }
+        _ => kernel(operation),
+    };
+    // Last, because the socket may have changed to a stand-in.
+    if set.sharing.has_crossed_fork() {
+        state.note_shared_registration();
+    }
+    result
+}
 
 #[inline]
 fn find(state: &State, set: &Handle<Set>, fd: RawFd) -> Option<usize> {
@@ -102,9 +111,7 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         return Ok(0);
     }
     state.watches.retain(Watch::is_live);
-    // Bytes left over from a fork are the ancestor's too, and it would not know our entry for them.
-    let is_left_over = || state.doorbell().is_none() && !socket.is_native;
-    if state.reads_ring() && (set.is_out_of_reach() || is_left_over() && set.has_live_ancestor()) {
+    if state.reads_ring() && set.is_out_of_reach() {
         state.leave_hooks(super::SHARED_SET);
     }
     if state.reads_ring() {

@@ -129,7 +129,11 @@ fn adjust_upwards(set: &Handle<Set>) -> Result<()> {
     outers.iter().for_each(|(outer, _)| detach(outer, set));
     let mut membership = set.lock_membership();
     // Closing them is not enough while a forked child has copies. Until we use the set again, it may be relying on those.
- if let Some(side) = membership.side.as_ref().filter(|_| !set.is_inherited.load(Relaxed)) {
+    if let Some(side) = membership
+        .side
+        .as_ref()
+        .filter(|_| !set.is_inherited.load(Relaxed))
+    {
         for fd in [&side.set, side.beacon.descriptor()] {
             let _ = membership.control_level(Operation::Delete, fd.as_raw_fd());
         }

@@ -8,7 +8,7 @@ use once_cell::race::OnceBox;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
-use super::set::Membership;
+use super::set::{Home, Membership, Operation};
 use super::token::Token;
 use super::{Set, Watch};
 use crate::descriptors::{self, Handle};
@@ -203,10 +203,21 @@ impl Handle<Set> {
 /// Makes a socket's records true again, after another process has changed its registrations.
 /// Returns false if they cannot be known.
 pub fn reconcile_after_fork(watches: &mut Vec<Watch>, fds: &[RawFd]) -> bool {
-    let mut sets = descriptors::all_sets();
-    sets.retain(|set| set.sharing.has_crossed_fork());
-    sets.iter()
-        .all(|set| fds.iter().all(|&fd| reconcile(watches, set, fd)))
+    inherited_sets().all(|set| fds.iter().all(|&fd| reconcile(watches, &set, fd)))
+}
+
+/// A socket that comes back from a relay may still have the entries of holders that have gone.
+pub fn delete_stale_entries(fds: &[RawFd]) {
+    for set in inherited_sets() {
+        fds.iter()
+            .for_each(|&fd| _ = set.control(Home::Main, Operation::Delete, fd, 0, 0));
+    }
+}
+
+fn inherited_sets() -> impl Iterator<Item = Handle<Set>> {
+    descriptors::all_sets()
+        .into_iter()
+        .filter(|set| set.sharing.has_crossed_fork())
 }
 
 fn reconcile(watches: &mut Vec<Watch>, set: &Handle<Set>, fd: RawFd) -> bool {

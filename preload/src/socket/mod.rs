@@ -250,6 +250,11 @@ impl State {
         }
     }
 
+    #[inline]
+    pub fn is_draining(&self) -> bool {
+        matches!(self.path, Path::Draining(_))
+    }
+
     /// Grows whenever bytes arrive on a ring.
     #[inline]
     pub fn ring_received(&self) -> u64 {

@@ -82,8 +82,12 @@ impl State {
         let fd = self.fd();
         if let Some(sharing) = &self.shared {
             sharing.check_alone(fd)?;
-            if holders::clear_marks(fd) && !epoll::reconcile_after_fork(&mut self.watches, &self.fds) {
-                return Err(Reason::Feature("an epoll registration that another process has changed"));
+            if holders::clear_marks(fd)
+                && !epoll::reconcile_after_fork(&mut self.watches, &self.fds)
+            {
+                return Err(Reason::Feature(
+                    "an epoll registration that another process has changed",
+                ));
             }
         }
         if self.stand_in.is_some() {

@@ -292,7 +292,13 @@ impl State {
         numbers.into_iter().for_each(|fd| sys::replace(fd, &file));
         drop(file);
         self.show_again();
+        if self.stand_in.is_some() {
+            epoll::delete_stale_entries(&self.fds);
+        }
         self.watches.retain_mut(Watch::restore);
+        if !self.watches.is_empty() {
+            self.note_shared_registration();
+        }
         gap.close();
     }
 
