@@ -13,7 +13,7 @@ use super::set::{Home, Hot};
 use super::token::Token;
 use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Nanos};
-use crate::sys::sleep::{epoll_glance, events_of, glance, watch};
+use crate::sys::sleep::{epoll_glance, events_of, glance, glance_at, watch};
 
 /// What a look at a set, and at those in it, found.
 #[derive(Clone, Copy, Default)]
@@ -107,6 +107,11 @@ fn publish(set: &Handle<Set>) -> Outlook {
             .retain_mut(|hot| glimpse(set, hot, now, arms, &mut all));
     }
     if let Some(side) = &mut set.lock_membership().side {
+        if set.sharing.has_crossed_fork() {
+            // Another process may have lit or silenced it.
+            side.is_lit =
+                !glance_at(side.beacon.descriptor().as_raw_fd(), PollFlags::IN).is_empty();
+        }
         if all.is_ready && (all.is_news || !side.is_lit) {
             // Each ring is an edge for the outer sets.
             side.beacon.ring();

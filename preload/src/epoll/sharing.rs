@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBool, OnceBox};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -15,6 +15,7 @@ use crate::descriptors::{self, Handle};
 use crate::process::this_process;
 use crate::reason::Reason;
 use crate::runtime::lock::Guard;
+use crate::sys::proc;
 use crate::sys::shared::SharedCounter;
 
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
@@ -39,6 +40,12 @@ fn is_another_process(id: i32) -> bool {
     id > 0
         && id != this_process()
         && Pid::from_raw(id).is_some_and(|id| test_kill_process(id) != Err(Errno::SRCH))
+}
+
+/// It is asked only once, as the first connection upgrades.
+fn uses_io_uring() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| proc::has_open("anon_inode:[io_uring]"))
 }
 
 impl Sharing {
@@ -184,7 +191,9 @@ impl Set {
     /// Whether the waits on it, and on the sets that it is in, are known to go through the hooks.
     pub(super) fn has_seen_waits(&self) -> bool {
         let outers = self.outers();
-        (self.is_waited_on.load(Relaxed) || !outers.is_empty())
+        // A program that only ever asks the set may be sleeping on it through io_uring.
+        let sleeps_in_hooks = || self.has_slept.load(Relaxed) || !uses_io_uring();
+        (self.is_waited_on.load(Relaxed) && sleeps_in_hooks() || !outers.is_empty())
             && outers.iter().all(|outer| outer.has_seen_waits())
     }
 }

@@ -40,6 +40,9 @@ pub fn wait(
 ) -> Result<usize> {
     sys::cancellation_point();
     set.note_wait();
+    if deadline != Deadline::After(0) {
+        set.has_slept.store(true, Relaxed);
+    }
     let mut wait = Wait {
         set,
         fd,

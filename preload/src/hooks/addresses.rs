@@ -121,7 +121,6 @@ hooks! {
         if name == libc::SO_LINGER
             && let Some(own) = descriptors::socket(fd).and_then(|socket| errno::kept(|| socket.lock().own_linger()))
         {
-            let own = [own.is_some().into(), own.unwrap_or_default().as_secs() as c_int];
             let result = kernel();
             if result == 0 && *len > 0 {
                 ptr::copy_nonoverlapping(own.as_ptr().cast::<u8>(), value.cast(), (*len as usize).min(size_of_val(&own)));

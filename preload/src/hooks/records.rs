@@ -14,12 +14,16 @@ pub fn is_lock(command: c_int) -> bool {
     )
 }
 
-/// Makes the call with a lock that has no end cut short, and reports such a lock as having none.
+fn reaches_ours(start: off_t, len: off_t) -> bool {
+    len == 0 || len > FIRST_OFFSET - start
+}
+
+/// Makes the call with any lock that would reach ours cut short, and reports such a lock as having no end.
 pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int {
     // SAFETY: the program gave this record, and a query gave it to be filled.
     unsafe {
         let mut lock = given.read_unaligned();
-        if lock.l_len == 0 && (0..FIRST_OFFSET).contains(&lock.l_start) {
+        if (0..FIRST_OFFSET).contains(&lock.l_start) && reaches_ours(lock.l_start, lock.l_len) {
             lock.l_len = FIRST_OFFSET - lock.l_start;
         }
         let result = real::fcntl(fd, command, &raw mut lock as usize);
@@ -35,6 +39,6 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 
 hooks! {
     fn lockf | lockf64(fd: c_int, command: c_int, len: off_t) -> c_int {
-        real::lockf(fd, command, if len == 0 && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
+        real::lockf(fd, command, if reaches_ours(0, len) && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
     }
 }

@@ -92,7 +92,7 @@ impl Conduit {
         for end in [real, inner] {
             sys::settings::pass_bytes_promptly(end.socket.as_raw_fd());
             // A relay that is killed must not look like the end of the stream.
-            tcp::swap_linger(end.socket.as_raw_fd(), Some(Duration::ZERO));
+            tcp::swap_linger(end.socket.as_raw_fd(), tcp::RESET_ON_CLOSE);
         }
         // For where `is_abandoned` cannot tell.
         let _ = sockopt::set_tcp_keepidle(&inner.socket, Duration::from_secs(70));
@@ -216,7 +216,7 @@ impl Conduit {
                     && written == self.outbound.moved
                     && reply.give(&ends.real.socket)
                 {
-                    tcp::swap_linger(ends.inner.socket.as_raw_fd(), None);
+                    tcp::swap_linger(ends.inner.socket.as_raw_fd(), tcp::NO_LINGER);
                     self.ends = None;
                 }
             }
@@ -230,7 +230,7 @@ impl Conduit {
         let survivor = match (ends.real.error, ends.inner.error) {
             (None, None) if is_drained && ends.stand_in.is_none() => {
                 for end in [&ends.real, &ends.inner] {
-                    tcp::swap_linger(end.socket.as_raw_fd(), None);
+                    tcp::swap_linger(end.socket.as_raw_fd(), tcp::NO_LINGER);
                 }
                 return self.ends = None;
             }

@@ -8,18 +8,18 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use dlmalloc::Dlmalloc;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munlock, munmap};
 
 use super::lock::Lock;
 
 /// Enough for the connections that are tracked already to go on, once no more can be mapped.
-const RESERVE_BYTES: usize = 4 << 20;
+const RESERVE_BYTES: usize = 2 << 20;
 
 pub type Heap = Dlmalloc<Pages>;
 
 /// Held across `fork`, and so never half-changed in the child.
 pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(Pages));
-/// Untouched pages, which change hands only under the heap's lock.
+/// Spare pages, which change hands only under the heap's lock.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 
 /// Whether memory has run out, so that nothing new should be taken on.
@@ -29,7 +29,10 @@ pub fn is_short() -> bool {
     }
     let _heap = HEAP.lock();
     if RESERVE.load(Relaxed).is_null() {
-        RESERVE.store(map(RESERVE_BYTES).unwrap_or_default(), Relaxed);
+        let pages = map(RESERVE_BYTES);
+        // SAFETY: they are ours. After `mlockall` they would count against the program's limit.
+        pages.inspect(|pages| _ = unsafe { munlock(pages.cast(), RESERVE_BYTES) });
+        RESERVE.store(pages.unwrap_or_default(), Relaxed);
     }
     RESERVE.load(Relaxed).is_null()
 }

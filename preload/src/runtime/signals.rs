@@ -102,19 +102,11 @@ fn deliver(signals: &Deferral) {
     let mut info = unsafe { signals.kept.get().read_volatile() };
     compiler_fence(SeqCst);
     let keeper = signals.keeper.swap(0, Relaxed);
-    let own = if keeper == 0 {
-        0
-    } else {
-        1 << (info.si_signo - 1)
-    };
-    change_mask(libc::SIG_UNBLOCK, blocked & !own);
-    if keeper != 0 {
-        // A forked child has no pending signals.
-        if keeper == crate::process::this_process() {
-            errno::kept(|| run_kept(&mut info));
-        }
-        change_mask(libc::SIG_UNBLOCK, own);
+    // A forked child has no pending signals. It goes first, since another's handler may never return.
+    if keeper != 0 && keeper == crate::process::this_process() {
+        errno::kept(|| run_kept(&mut info));
     }
+    change_mask(libc::SIG_UNBLOCK, blocked);
 }
 
 /// Runs a handler as the kernel would, while its signal is still blocked.

@@ -7,11 +7,11 @@ use rsocket::protocol::{Lanes, Piece};
 use rustix::io::Result;
 
 use super::Scatter;
-use super::linger::Linger;
+
 use super::merge::{self, Source};
 use crate::relay::{Backlog, Ticket};
 use crate::sys::shared::Shared;
-use crate::sys::tcp;
+use crate::sys::tcp::{self, Linger};
 
 pub struct Leftover {
     rest: Rest,

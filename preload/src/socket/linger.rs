@@ -1,12 +1,8 @@
 //! Linux resets a connection whose last holder leaves bytes unread, however it ends. The kernel does
 //! not know of ring bytes, so `SO_LINGER` is set to zero while any are left over.
 
-use std::time::Duration;
-
 use super::{Path, State};
-use crate::sys::tcp;
-
-pub type Linger = Option<Duration>;
+use crate::sys::tcp::{self, Linger};
 
 impl State {
     /// Call this when bytes have been left over, and when the program has set the option.
@@ -15,7 +11,7 @@ impl State {
             return;
         }
         let fd = self.fd();
-        let swap = || tcp::swap_linger(fd, Some(Duration::ZERO));
+        let swap = || tcp::swap_linger(fd, tcp::RESET_ON_CLOSE);
         match &mut self.path {
             Path::Draining(leftover) => {
                 leftover.keep_linger(self.linger_at_exit.take().unwrap_or_else(swap))

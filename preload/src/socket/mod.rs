@@ -35,7 +35,7 @@ use std::os::fd::RawFd;
 
 pub use hold::Hold;
 use leftover::Leftover;
-use linger::Linger;
+
 use link::Link;
 pub use native::{Fork, Native};
 pub use scatter::Scatter;
@@ -53,6 +53,7 @@ use crate::reason::Reason;
 use crate::relay::Ticket;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
+use crate::sys::tcp::Linger;
 
 pub struct Socket {
     state: Lock<State>,
@@ -305,6 +306,9 @@ impl State {
                 self.leave_hooks(Reason::Feature(
                     "an epoll registration that outlives its descriptor",
                 ));
+                self.watches
+                    .extract_if(.., |watch| watch.fd() == fd)
+                    .for_each(Watch::outlive);
             }
         }
         self.watches

@@ -116,6 +116,8 @@ impl Socket {
         let done = kernel()?;
         if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
             match check(state.fd()) {
+                // The mark holds nobody back once reading is shut down.
+                Err(_) if state.reason == Reason::ShutForReading => {}
                 // Only the kernel can hold a reader to the mark, so it must have every unread byte.
                 Err(reason) => {
                     state.leave_hooks(reason);

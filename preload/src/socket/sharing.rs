@@ -106,6 +106,12 @@ impl State {
             return false;
         }
         self.hand_back(Reason::Forked);
+        if self.is_draining() {
+            self.fds
+                .clone()
+                .into_iter()
+                .for_each(|fd| epoll::forget_deleted(self, fd));
+        }
         self.share();
         if let Path::Draining(leftover) = &mut self.path {
             self.may_move = true;

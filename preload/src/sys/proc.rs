@@ -77,8 +77,8 @@ impl Status {
     }
 }
 
-/// Passes `visit` the number and the inode of each socket that the process has open.
-pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
+/// Passes `visit` each descriptor of the process, and the start of its link.
+fn each_descriptor(process: &str, mut visit: impl FnMut(i32, &str)) -> Result<()> {
     let folder = open_to_read(format!("/proc/{process}/fd"))?;
     each_number(&folder, |name| {
         let mut link = [0u8; 32];
@@ -86,18 +86,30 @@ pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<
             Err(Errno::NOENT) => 0,
             other => other?,
         };
-        let inode = str::from_utf8(&link[..len]).ok().and_then(|link| {
-            link.strip_prefix("socket:[")?
-                .strip_suffix(']')?
-                .parse()
-                .ok()
-        });
-        name.parse()
-            .ok()
-            .zip(inode)
-            .inspect(|&(fd, inode)| visit(fd, inode));
+        if let (Ok(fd), Ok(link)) = (name.parse(), str::from_utf8(&link[..len])) {
+            visit(fd, link);
+        }
         Ok(())
     })
+}
+
+/// Passes `visit` the number and the inode of each socket that the process has open.
+pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
+    let inode = |link: &str| {
+        link.strip_prefix("socket:[")?
+            .strip_suffix(']')?
+            .parse()
+            .ok()
+    };
+    each_descriptor(process, |fd, link| {
+        inode(link).into_iter().for_each(|inode| visit(fd, inode))
+    })
+}
+
+/// Whether this process is seen to have a descriptor with this link.
+pub fn has_open(wanted: &str) -> bool {
+    let mut is_found = false;
+    each_descriptor("self", |_, link| is_found |= link == wanted).is_ok() && is_found
 }
 
 /// One line of `/proc/self/maps`.

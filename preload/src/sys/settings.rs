@@ -54,7 +54,7 @@ fn get(fd: RawFd, level: c_int, name: c_int) -> Option<Value> {
     (result == 0).then_some((value, len))
 }
 
-fn set<T>(fd: RawFd, level: c_int, name: c_int, value: &T, len: socklen_t) {
+pub(super) fn set<T>(fd: RawFd, level: c_int, name: c_int, value: &T, len: socklen_t) {
     let len = len.min(size_of::<T>() as socklen_t);
     // SAFETY: the kernel reads at most the value.
     unsafe { real::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), len) };

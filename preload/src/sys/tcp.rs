@@ -3,7 +3,6 @@
 use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -89,7 +88,7 @@ pub fn new_socket(is_ipv6: bool, flags: i32) -> Result<usize> {
 
 /// Whether `SO_LINGER` asks for a reset at the last `close`.
 pub fn resets_on_close(fd: RawFd) -> bool {
-    sockopt::socket_linger(borrow(fd)) == Ok(Some(Duration::ZERO))
+    option(fd, libc::SOL_SOCKET, libc::SO_LINGER) == Ok(RESET_ON_CLOSE)
 }
 
 /// This end's address, then the peer's.
@@ -179,9 +178,21 @@ pub fn reset(fd: RawFd) {
     let _ = net::shutdown(borrow(fd), Shutdown::Both);
 }
 
-/// Sets `SO_LINGER` and returns its old value. With zero, the last `close` sends a reset.
-pub fn swap_linger(fd: RawFd, linger: Option<Duration>) -> Option<Duration> {
-    let before = sockopt::socket_linger(borrow(fd)).ok().flatten();
-    let _ = sockopt::set_socket_linger(borrow(fd), linger);
+/// `SO_LINGER` as the kernel has it: whether it is on, and its seconds, which may be negative.
+pub type Linger = [i32; 2];
+pub const NO_LINGER: Linger = [0, 0];
+/// With this, the last `close` sends a reset.
+pub const RESET_ON_CLOSE: Linger = [1, 0];
+
+/// Sets `SO_LINGER` and returns its old value.
+pub fn swap_linger(fd: RawFd, linger: Linger) -> Linger {
+    let before = option(fd, libc::SOL_SOCKET, libc::SO_LINGER).unwrap_or(NO_LINGER);
+    super::settings::set(
+        fd,
+        libc::SOL_SOCKET,
+        libc::SO_LINGER,
+        &linger,
+        size_of::<Linger>() as _,
+    );
     before
 }

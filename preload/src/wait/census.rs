@@ -48,6 +48,8 @@ impl Census {
     fn add_set(&mut self, fd: RawFd, for_input: bool) {
         if let Some(set) = descriptors::set(fd).filter(|_| for_input) {
             set.note_wait();
+            set.has_slept
+                .store(true, std::sync::atomic::Ordering::Relaxed);
             epoll::nest(&set);
             // Another thread may upgrade one of its sockets while we sleep.
             self.has_rings |= set.has_members() || !sys::is_single_threaded();

@@ -256,6 +256,14 @@ impl Watch {
         self.abandon();
     }
 
+    /// As [`Self::close`], while the socket has another number here. No later wait could give it back.
+    pub fn outlive(mut self) {
+        if !self.set.is_foreign() {
+            self.give_back();
+        }
+        self.abandon();
+    }
+
     /// Forgets it without touching the kernel's set.
     pub fn abandon(self) {
         self.adoption()
