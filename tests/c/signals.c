@@ -187,7 +187,40 @@ static void real_time_order(void)
     prove_ring();
 }
 
+static sigjmp_buf escape;
+
+static void jump_out(int signal)
+{
+    siglongjmp(escape, signal);
+}
+
+static void jump_past_a_queued_signal(void)
+{
+    struct sigaction action = { .sa_sigaction = expect_the_next_value, .sa_flags = SA_SIGINFO | SA_RESTART };
+    REQUIRE(sigaction(SIGRTMIN, &action, NULL) == 0 && signal(SIGALRM, jump_out) != SIG_ERR);
+    int start[2];
+    char byte;
+    REQUIRE(pipe(start) == 0);
+    pid_t parent = getpid(), child = fork();
+    if (child == 0) {
+        REQUIRE(close(client) == 0 && close(server) == 0 && read(start[0], &byte, 1) == 1);
+        usleep(SETTLE_MICROSECONDS);
+        /* Stopping the parent makes both signals reach it during one call. */
+        REQUIRE(kill(parent, SIGSTOP) == 0);
+        usleep(SETTLE_MICROSECONDS);
+        REQUIRE(sigqueue(parent, SIGRTMIN, (union sigval){ 0 }) == 0 && kill(parent, SIGALRM) == 0);
+        _exit(kill(parent, SIGCONT));
+    }
+    REQUIRE(close(epoll_set) == 0);
+    prove_ring();
+    if (sigsetjmp(escape, true) == 0)
+        REQUIRE(write(start[1], "", 1) == 1 && read(server, &byte, 1) == 2);
+    REQUIRE(waitpid(child, NULL, 0) > 0);
+    printf("handled %d\n", handled);
+}
+
 const struct scenario scenarios[] = {
+    { "jump_past_a_queued_signal", jump_past_a_queued_signal },
     { "masks", masks },
     { "during_the_spin", during_the_spin },
     { "flags", flags },

@@ -4,6 +4,7 @@
 
 #include <aio.h>
 #include <dlfcn.h>
+#include <linux/io_uring.h>
 #include <sys/syscall.h>
 #include <wchar.h>
 
@@ -137,7 +138,25 @@ static void raw_transfers_on_a_socket_from_libc(void)
     talk_and_close();
 }
 
+/* libc's own `poll` stands for the ring's own poll of the set, which no hook sees either. */
+static void sleep_in_io_uring(void)
+{
+    struct io_uring_params parameters = { 0 };
+    REQUIRE(syscall(SYS_io_uring_setup, 1, &parameters) >= 0);
+    connect_pair();
+    int (*unhooked_poll)(struct pollfd *, nfds_t, int) = dlsym(dlopen("libc.so.6", RTLD_NOW), "poll");
+    for (int trip = 0; trip < 2 * WARM_UP_ROUND_TRIPS; trip++) {
+        struct pollfd set = { .fd = epoll_set, .events = POLLIN };
+        struct epoll_event event;
+        char byte;
+        REQUIRE(write(client, "x", 1) == 1 && unhooked_poll(&set, 1, 1000 * PATIENCE_SECONDS) == 1);
+        REQUIRE(epoll_wait(epoll_set, &event, 1, 0) == 1 && read(server, &byte, 1) == 1);
+        pass_byte(server, client, byte);
+    }
+}
+
 const struct scenario scenarios[] = {
+    { "sleep_in_io_uring", sleep_in_io_uring },
     { "a_stream_each_way", a_stream_each_way },
     { "a_wide_stream", a_wide_stream },
     { "a_writing_stream_leaves_input_to_read", a_writing_stream_leaves_input_to_read },

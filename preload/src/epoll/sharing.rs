@@ -34,6 +34,7 @@ pub(super) struct Sharing {
     quitter: OnceBox<SharedCounter>,
     /// It has gone where we cannot learn who waits on it.
     has_left_hooks: AtomicBool,
+    io_uring: OnceBool,
 }
 
 fn is_another_process(id: i32) -> bool {
@@ -42,15 +43,15 @@ fn is_another_process(id: i32) -> bool {
         && Pid::from_raw(id).is_some_and(|id| test_kill_process(id) != Err(Errno::SRCH))
 }
 
-/// It is asked only once, as the first connection upgrades.
-fn uses_io_uring() -> bool {
-    static ANSWER: OnceBool = OnceBool::new();
-    ANSWER.get_or_init(|| proc::has_open("anon_inode:[io_uring]"))
-}
-
 impl Sharing {
     pub fn has_crossed_fork(&self) -> bool {
         self.last_user.load(Relaxed) != 0
+    }
+
+    /// It is asked only once, as the first of its sockets upgrades.
+    fn has_io_uring_beside(&self) -> bool {
+        self.io_uring
+            .get_or_init(|| proc::has_open("anon_inode:[io_uring]"))
     }
 
     fn change_waiters<T>(&self, change: impl FnOnce(&mut [i32; 2]) -> T) -> Option<T> {
@@ -192,7 +193,8 @@ impl Set {
     pub(super) fn has_seen_waits(&self) -> bool {
         let outers = self.outers();
         // A program that only ever asks the set may be sleeping on it through io_uring.
-        let sleeps_in_hooks = || self.has_slept.load(Relaxed) || !uses_io_uring();
+        let sleeps_in_hooks =
+            || self.has_slept.load(Relaxed) || !self.sharing.has_io_uring_beside();
         (self.is_waited_on.load(Relaxed) && sleeps_in_hooks() || !outers.is_empty())
             && outers.iter().all(|outer| outer.has_seen_waits())
     }

@@ -57,7 +57,13 @@ macro_rules! c_catalog {
                 a_childs_close_leaves_its_parents_registration_alone: close_in_child_after_parent_modifies,
                 a_peer_that_exits_without_closing_gives_end_of_file: write_just_after_the_peer_exits,
             }
+            leftovers {
+                lingering_for_ever_outlasts_unread_bytes: linger_for_ever,
+                a_childs_look_at_a_nested_set_leaves_no_event: look_at_a_nest_in_a_child,
+                a_deleted_registration_does_not_cross_a_fork: delete_then_fork,
+            }
             signals {
+                a_jump_from_one_handler_spares_a_queued_signal: jump_past_a_queued_signal,
                 a_waits_mask_decides_which_signals_interrupt_it: masks,
                 a_signal_interrupts_a_wait_during_its_spin: during_the_spin,
                 a_put_off_signal_keeps_its_information_and_flags: flags,
@@ -72,6 +78,7 @@ macro_rules! c_catalog {
                 close_range_marks_and_closefrom_closes: mark_a_range_then_close_it,
             }
             unhooked {
+                a_set_that_io_uring_sleeps_on_keeps_its_input_on_tcp: sleep_in_io_uring,
                 two_stdio_streams_share_a_socket: a_stream_each_way,
                 a_wide_stream_gets_unread_bytes: a_wide_stream,
                 a_writing_stream_leaves_input_to_read: a_writing_stream_leaves_input_to_read,
