@@ -103,7 +103,9 @@ static void no_memory_for_a_larger_ring(void)
         REQUIRE(recv(server, received, sizeof sent, MSG_WAITALL) == sizeof sent);
         REQUIRE(memcmp(sent, received, sizeof sent) == 0);
     }
-    prove_ring();
+    /* On a card a ring that cannot grow is given up, since each spill costs a round trip. */
+    if (!card_address())
+        prove_ring();
 }
 
 const struct scenario scenarios[] = {

@@ -46,6 +46,10 @@ impl Backlog {
     fn send(self, socket: &Fd, holder: &Baton) {
         socket.put(pattern(0, self.prelude()));
         holder.lend();
+        if crate::connection::through_card() && self != Self::Small {
+            // The larger windows are still on their way.
+            std::thread::sleep(std::time::Duration::from_millis(300));
+        }
         let rest = pattern(self.prelude(), self.unread().end - self.prelude());
         let before = socket.tcp_bytes_written();
         rest.chunks(PIECE).for_each(|piece| socket.put(piece));
