@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
-use crate::process;
 use libc::pollfd;
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
@@ -16,6 +15,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::flow::{Backlog, End, Flow, Stage};
 use super::ticket::{Desk, Ticket, Wish};
 use crate::holders::{self, family};
+use crate::process;
 use crate::runtime::clock::{self, Nanos, SECOND};
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::sleep::{events_of, glance, watch};

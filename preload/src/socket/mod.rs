@@ -109,6 +109,8 @@ pub struct State {
     shared: Option<Sharing>,
     /// Of the real socket, once it has been upgraded.
     inode: Option<u64>,
+    /// Of the socket that its numbers named before they last changed files.
+    former_inode: Option<u64>,
     /// A relay may have taken over, with a stand-in that this process has yet to take.
     may_move: bool,
     ticket: Option<Ticket>,
@@ -146,6 +148,7 @@ impl Socket {
             buried: Vec::new(),
             shared: None,
             inode: None,
+            former_inode: None,
             may_move: false,
             ticket: None,
             stranded: None,

@@ -38,7 +38,6 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     // A socket that was locked again before its relay had started would wait for that in vain.
     sockets.sort_unstable_by_key(|(_, socket)| socket.identity());
     sockets.dedup_by(|(_, one), (_, other)| one == other);
-
     let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
     for (fd, socket) in &sockets {
         socket.lock_off_card().bequeath(*fd, heir, &mut relay);
@@ -278,7 +277,7 @@ impl State {
 
     /// The kernel may have made `copy` just before the other numbers changed files.
     pub(super) fn align_copy(&mut self, copy: RawFd) {
-        if self.inode.is_some() && sys::inode(copy) != sys::inode(self.fd()) {
+        if self.former_inode.is_some() && sys::inode(copy) == self.former_inode {
             let gap = Gap::open();
             sys::replace(copy, sys::borrow(self.fd()));
             self.show_again();
@@ -288,6 +287,7 @@ impl State {
 
     fn replace_file(&mut self, numbers: Vec<RawFd>, file: Descriptor) {
         let gap = Gap::open();
+        self.former_inode = numbers.first().and_then(|&fd| sys::inode(fd));
         self.watches.iter_mut().for_each(Watch::withdraw);
         numbers.into_iter().for_each(|fd| sys::replace(fd, &file));
         drop(file);
