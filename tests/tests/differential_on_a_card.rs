@@ -18,14 +18,15 @@ macro_rules! unless_left_out {
     (killed_peer wakes_a_survivor_in_epoll $test:item) => {};
     (killed_peer leaves_its_last_words_to_a_reader_that_never_waits $test:item) => {};
 
-    // On a card the upgrade is made in the background, so no number of bytes is promised.
+    // On a card the upgrade is made in the background, so no number of bytes is promised. `two_hosts`
+    // tests the share of a stream after it.
+    (streams under_a_tenth_of_a_gibibyte_crosses_tcp $test:item) => {};
+    (streams a_transfer_on_one_core_stays_on_the_ring $test:item) => {};
+    (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
     // On Soft-RoCE each post is a system call.
     (costs sending_to_a_spinning_reader_makes_no_system_call_per_message $test:item) => {};
-
-    // It cannot be made smaller, and 5 GiB are too many for an emulated host.
-    (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
 
     ($group:ident $name:ident $test:item) => {
         $test

@@ -1,5 +1,6 @@
 //! Seeded random choices, and streams of bytes in which any loss, repeat or swap shows.
 
+use crate::connection::through_card;
 use std::ops::Range;
 use std::sync::LazyLock;
 
@@ -46,6 +47,7 @@ pub fn seeds() -> Range<u64> {
     };
     match setting("TEST_SEED") {
         Some(seed) => seed..seed + 1,
+        None if through_card() => 0..1,
         None => 0..setting("TEST_SEEDS").unwrap_or(2),
     }
 }

@@ -1,11 +1,11 @@
 //! Patterned data arrives exactly, whichever lanes it takes.
 
-use crate::connection::{Steps, fresh_pair};
+use crate::connection::{Steps, fresh_pair, through_card};
 use crate::lane::{Lane, preloaded, prove_share};
 use crate::pattern::{KIB, LARGEST_PIECE, MIB, pattern, seeds};
 use crate::peer::{forked_client, spawn_echo_client, spawn_echo_server, this_program};
 use crate::pump::{Flow, Style};
-use crate::stages::scaled;
+
 use crate::transcript::text;
 use libc::SHUT_WR;
 use rsocket_tests::sys::Fd;
@@ -51,6 +51,10 @@ fn exchange(ends: [&Fd; 2], style: Style, phase: Phase, seed: u64) -> [usize; 2]
 fn survive_upgrade_spill_and_close(style: Style) {
     for seed in seeds() {
         let (client, server) = fresh_pair();
+        if through_card() {
+            // There the upgrade takes time, in which a whole phase could cross TCP.
+            Lane::Ring.prove(&client, &server);
+        }
         for phase in [Phase::Upgrade, Phase::Spill, Phase::Close] {
             for on_tcp in exchange([&client, &server], style, phase, seed) {
                 prove_share(on_tcp, BULK, BULK - 1);
@@ -106,12 +110,12 @@ fn transfer(total: usize) {
 }
 
 pub fn under_a_tenth_of_a_gibibyte_crosses_tcp() {
-    transfer(scaled(1024, 16) * MIB);
+    transfer(1024 * MIB);
 }
 
 pub fn a_transfer_on_one_core_stays_on_the_ring() {
     pin_to_one_core();
-    transfer(scaled(256, 16) * MIB);
+    transfer(256 * MIB);
 }
 
 pub fn a_transfer_outlasts_32_bit_counters() {
