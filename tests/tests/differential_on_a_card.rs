@@ -25,6 +25,9 @@ macro_rules! unless_left_out {
     (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
+    // With a card the process has a second thread, and such a one-shot then keeps its input on TCP.
+    (epoll_modes an_armed_one_shot_stays_armed_across_the_upgrade $test:item) => {};
+
     // On Soft-RoCE each post is a system call.
     (costs sending_to_a_spinning_reader_makes_no_system_call_per_message $test:item) => {};
 
