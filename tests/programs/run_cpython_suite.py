@@ -8,6 +8,7 @@ side alone. Each line of RESULTS is a case, a tab and its result.
 
 import faulthandler
 import importlib
+import signal
 import socket
 import sys
 import unittest
@@ -54,6 +55,8 @@ def keep_to_loopback(module: str) -> None:
 
 
 def main() -> None:
+    # A shell ignores it in background jobs, and some cases then wait for it for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     results, module = sys.argv[1:]
     faulthandler.enable()
     keep_to_loopback(module)
