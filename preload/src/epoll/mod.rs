@@ -10,8 +10,10 @@
 
 mod control;
 mod listing;
+mod membership;
 mod nesting;
 mod publish;
+mod scan;
 mod set;
 mod sharing;
 mod token;

@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, CreateFlags};
 use rustix::io::Result;
 
 use super::Set;
-use super::set::{Home, Membership, Operation};
+use super::membership::{Home, Membership, Operation};
 use super::token::Token;
 use crate::descriptors::{Handle, TABLE};
 use crate::reason::Reason;

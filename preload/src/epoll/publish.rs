@@ -9,7 +9,8 @@ use libc::epoll_event;
 use rustix::event::PollFlags;
 
 use super::Set;
-use super::set::{Home, Hot};
+use super::membership::Home;
+use super::scan::Hot;
 use super::token::Token;
 use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Nanos};

@@ -1,35 +1,29 @@
 //! One of the program's epoll sets.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
-use slab::Slab;
 
-use super::listing;
-use super::nesting::{self, Side};
+use super::membership::{Adoption, Home, Membership, Operation};
+use super::scan::{Hot, Scan};
 use super::sharing::Sharing;
-use super::token::{MAX_KEY, Token};
+use super::token::Token;
 use super::watch::Interest;
+use super::{listing, nesting};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::runtime::clock::{MICROSECOND, MILLISECOND, Nanos};
+use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
+use crate::sys;
 use crate::sys::bell::Bell;
-use crate::sys::{self, borrow};
 
 const LARGE: usize = 128;
 const LARGE_LOOP_TURN: Nanos = 100 * MILLISECOND;
-
-/// A registration goes cold once it has been idle for both of these. By then, polling it has cost
-/// about what waking it through the kernel will.
-const IDLE_SCANS: u32 = 128;
-const IDLE_TIME: Nanos = 200 * MICROSECOND;
 
 #[derive(Default)]
 pub struct Set {
@@ -58,124 +52,6 @@ pub struct Set {
     pub(super) is_closed: AtomicBool,
     /// Adopted registrations, and inner sets that have some.
     members: AtomicUsize,
-}
-
-/// What one wait at a time works on.
-#[derive(Default)]
-pub struct Scan {
-    pub(super) hot: VecDeque<Hot>,
-    /// When the kernel last had nothing for the program.
-    pub(super) kernel_idle_at: Nanos,
-    /// Who goes first when there is not room for every event.
-    pub(super) rings_first: bool,
-}
-
-pub(super) struct Hot {
-    pub socket: Handle<Socket>,
-    pub adoption: Adoption,
-    pub idleness: Idleness,
-}
-
-#[derive(Default)]
-pub(super) struct Idleness {
-    since: Nanos,
-    scans: u32,
-}
-
-impl Idleness {
-    #[inline]
-    pub fn end(&mut self) {
-        self.scans = 0;
-    }
-
-    /// Counts one more scan that found nothing.
-    #[inline]
-    pub fn is_long(&mut self, now: Nanos) -> bool {
-        if self.scans == 0 {
-            self.since = now;
-        }
-        self.scans += 1;
-        self.scans > IDLE_SCANS && now.saturating_sub(self.since) > IDLE_TIME
-    }
-}
-
-/// Names one adoption of a registration. The key is reused, and the serial number is not.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Adoption {
-    pub key: usize,
-    serial: u64,
-}
-
-#[derive(Default)]
-pub(super) struct Membership {
-    fds: Vec<RawFd>,
-    pub sockets: Slab<Handle<Socket>>,
-    serial: u64,
-    /// An eventfd beside our other entries, for waking sleepers from inside this process.
-    waker: Option<Bell>,
-    pub side: Option<Side>,
-    /// The sets that it is in, each with the number that it has there.
-    pub outers: Vec<(Handle<Set>, RawFd)>,
-    /// The sets in it that have a side.
-    pub inners: Slab<Handle<Set>>,
-}
-
-/// Which of the kernel's sets holds an entry: the program's, or the side of a nested one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Home {
-    Main,
-    Side,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Operation {
-    Add,
-    Modify,
-    Delete,
-}
-
-impl Membership {
-    pub fn descriptor(&self, home: Home) -> Result<RawFd> {
-        match home {
-            Home::Main => self.fds.first().copied(),
-            Home::Side => self.side.as_ref().map(|side| side.set.as_raw_fd()),
-        }
-        .ok_or(Errno::NOENT)
-    }
-
-    pub fn control(
-        &self,
-        home: Home,
-        operation: Operation,
-        fd: RawFd,
-        events: u32,
-        data: u64,
-    ) -> Result<()> {
-        let set = borrow(self.descriptor(home)?);
-        let (events, data) = (
-            EventFlags::from_bits_retain(events),
-            EventData::new_u64(data),
-        );
-        match operation {
-            Operation::Add => epoll::add(set, borrow(fd), data, events),
-            Operation::Modify => epoll::modify(set, borrow(fd), data, events),
-            Operation::Delete => epoll::delete(set, borrow(fd)),
-        }
-    }
-
-    fn waker(&mut self, home: Home) -> Result<&Bell> {
-        let waker = match self.waker.take() {
-            Some(waker) => waker,
-            None => {
-                let waker = Bell::new()?;
-                let fd = waker.descriptor().as_raw_fd();
-                let events = (EventFlags::IN | EventFlags::ET).bits();
-                self.control(home, Operation::Add, fd, events, Token::Waker.encode())?;
-                waker
-            }
-        };
-        Ok(self.waker.insert(waker))
-    }
 }
 
 impl Set {
@@ -260,9 +136,8 @@ impl Set {
         events: u32,
         data: u64,
     ) -> Result<()> {
-        self.membership
-            .lock()
-            .control(home, operation, fd, events, data)
+        let membership = self.membership.lock();
+        membership.control(home, operation, fd, events, data)
     }
 
     /// Where new entries of ours go.
@@ -382,14 +257,7 @@ impl Handle<Set> {
 
     pub(super) fn admit(&self, socket: &Handle<Socket>) -> Result<(Adoption, Home)> {
         let mut membership = self.membership.lock();
-        if membership.sockets.vacant_key() > MAX_KEY {
-            return Err(Errno::NOSPC);
-        }
-        membership.serial += 1;
-        let adoption = Adoption {
-            key: membership.sockets.insert(socket.clone()),
-            serial: membership.serial,
-        };
+        let adoption = membership.admit(socket)?;
         self.note_members(&membership);
         if self.is_nested.load(SeqCst) {
             drop(membership);

@@ -8,7 +8,7 @@ use once_cell::race::{OnceBool, OnceBox};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
-use super::set::{Home, Membership, Operation};
+use super::membership::{Home, Membership, Operation};
 use super::token::Token;
 use super::{Set, Watch};
 use crate::descriptors::{self, Handle};

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event, sigset_t};
 use rustix::io::{Errno, Result};
 
-use super::set::{Adoption, Hot, Scan};
+use super::membership::Adoption;
+use super::scan::{Hot, Scan};
 use super::token::Token;
 use super::{Set, publish};
 use crate::descriptors::Handle;

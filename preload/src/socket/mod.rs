@@ -35,13 +35,13 @@ use std::os::fd::RawFd;
 
 pub use hold::Hold;
 use leftover::Leftover;
-
 use link::Link;
 pub use native::{Fork, Native};
 pub use scatter::Scatter;
 use search::Search;
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
+use stand_in::Relaying;
 pub use stand_in::{Heir, bequeath};
 
 use rsocket_verbs::Descriptor;
@@ -50,7 +50,6 @@ use crate::descriptors::tags;
 use crate::epoll::Watch;
 use crate::holders::Sharing;
 use crate::reason::Reason;
-use crate::relay::Ticket;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::sys::tcp::Linger;
@@ -107,19 +106,7 @@ pub struct State {
     buried: Vec<Box<Link>>,
     /// Set while another process may hold it too.
     shared: Option<Sharing>,
-    /// Of the real socket, once it has been upgraded.
-    inode: Option<u64>,
-    /// Of the socket that its numbers named before they last changed files.
-    former_inode: Option<u64>,
-    /// A relay may have taken over, with a stand-in that this process has yet to take.
-    may_move: bool,
-    ticket: Option<Ticket>,
-    /// Why it could not be taken.
-    stranded: Option<rustix::io::Errno>,
-    /// Set while its numbers are a stand-in's.
-    stand_in: Option<Box<Ticket>>,
-    /// Times that a low-water mark has been set on a stand-in, or has called for one.
-    relayed_marks: u8,
+    relaying: Relaying,
     /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
     holds: u32,
     ghost: Option<Descriptor>,
@@ -147,15 +134,8 @@ impl Socket {
             owes_reset: false,
             buried: Vec::new(),
             shared: None,
-            inode: None,
-            former_inode: None,
-            may_move: false,
-            ticket: None,
-            stranded: None,
             is_listener: false,
-            stand_in: None,
-            relayed_marks: 0,
-
+            relaying: Relaying::default(),
             holds: 0,
             ghost: None,
             linger_at_exit: None,
@@ -180,7 +160,7 @@ impl Socket {
     #[inline]
     pub fn lock(&self) -> Guard<'_, State> {
         let mut state = self.state.lock();
-        if state.may_move {
+        if state.relaying.may_move {
             state.follow();
         }
         state

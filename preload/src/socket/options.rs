@@ -121,9 +121,7 @@ impl Socket {
                 // Only the kernel can hold a reader to the mark, so it must have every unread byte.
                 Err(reason) => {
                     state.leave_hooks(reason);
-                    state.relayed_marks = state
-                        .relayed_marks
-                        .saturating_add(state.stand_in.is_some().into());
+                    state.relaying.note_low_water_mark();
                 }
                 Ok(()) if state.reason == Reason::LowWaterMark => state.search_again(),
                 Ok(()) => {}

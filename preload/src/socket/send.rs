@@ -7,7 +7,6 @@ use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
-
 use super::{Path, Socket, State};
 use crate::descriptors::Handle;
 use crate::reason::Reason;

@@ -74,7 +74,7 @@ impl State {
 
     #[inline]
     pub(super) fn is_shared(&self) -> bool {
-        self.shared.is_some() || self.stand_in.is_some()
+        self.shared.is_some() || self.relaying.stand_in.is_some()
     }
 
     /// Fails, with the reason, until this process alone has the real socket.
@@ -90,7 +90,7 @@ impl State {
                 ));
             }
         }
-        if self.stand_in.is_some() {
+        if self.relaying.stand_in.is_some() {
             self.leave_stand_in(socket)?;
             return self.regain(socket);
         }
@@ -114,7 +114,7 @@ impl State {
         }
         self.share();
         if let Path::Draining(leftover) = &mut self.path {
-            self.may_move = true;
+            self.relaying.may_move = true;
             if leftover.share().is_err() {
                 self.abandon("the process has no memory left to share them with its child");
             }

@@ -22,6 +22,31 @@ use crate::relay::{Conduit, Relay, Ticket};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
 
+/// Which file a socket's numbers name, the real socket or a stand-in, and any change that is due.
+#[derive(Default)]
+pub(super) struct Relaying {
+    /// Of the real socket, once it has been upgraded.
+    pub inode: Option<u64>,
+    /// Of the socket that its numbers named before they last changed files.
+    former_inode: Option<u64>,
+    /// A relay may have taken over, with a stand-in that this process has yet to take.
+    pub may_move: bool,
+    ticket: Option<Ticket>,
+    /// Why it could not be taken.
+    stranded: Option<Errno>,
+    /// Set while its numbers are a stand-in's.
+    pub stand_in: Option<Box<Ticket>>,
+    /// Times that a low-water mark has been set on a stand-in, or has called for one.
+    pub relayed_marks: u8,
+}
+
+impl Relaying {
+    pub fn note_low_water_mark(&mut self) {
+        let is_relayed = self.stand_in.is_some();
+        self.relayed_marks = self.relayed_marks.saturating_add(is_relayed.into());
+    }
+}
+
 /// How a new program comes by the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Heir {
@@ -99,14 +124,16 @@ impl State {
     /// The caller's numbers for the real socket. A `vfork` child's may differ from the table's.
     fn real_numbers(&self, also: RawFd) -> Vec<RawFd> {
         let numbers = self.fds.iter().copied().chain([also]);
-        numbers.filter(|&fd| sys::inode(fd) == self.inode).collect()
+        numbers
+            .filter(|&fd| sys::inode(fd) == self.relaying.inode)
+            .collect()
     }
 
     /// The ticket of a relay that has taken over, with a stand-in that this process has yet to take.
     fn successor(&mut self) -> Option<Ticket> {
         match &mut self.path {
-            Path::Draining(leftover) => self.ticket.or(leftover.successor()),
-            _ => self.ticket,
+            Path::Draining(leftover) => self.relaying.ticket.or(leftover.successor()),
+            _ => self.relaying.ticket,
         }
     }
 
@@ -165,7 +192,7 @@ impl State {
             Path::Tcp(_) | Path::Native(_) => None,
         };
         Ok(backlog.map(|backlog| {
-            (self.ticket, self.may_move) = (Some(ticket), true);
+            (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
             relay.add(conduit, backlog);
             stand_in
         }))
@@ -175,7 +202,7 @@ impl State {
     #[cold]
     pub(super) fn follow(&mut self) {
         let Some(ticket) = self.successor() else {
-            self.may_move &= matches!(self.path, Path::Draining(_));
+            self.relaying.may_move &= matches!(self.path, Path::Draining(_));
             return;
         };
         if !process::owns_memory() {
@@ -184,14 +211,14 @@ impl State {
         match ticket.fetch_stand_in() {
             Ok(stand_in) => self.take_stand_in(ticket, stand_in),
             // That matters only if this holder goes on to use the socket.
-            Err(errno) => self.stranded = Some(errno),
+            Err(errno) => self.relaying.stranded = Some(errno),
         }
     }
 
     /// Before a read, a write or a wait: a holder that could not take its stand-in would miss bytes.
     #[inline]
     pub(super) fn reset_if_stranded(&mut self) {
-        if let Some(errno) = self.stranded {
+        if let Some(errno) = self.relaying.stranded {
             self.log(
                 Level::Error,
                 format_args!("reset, because its relay cannot be reached: {errno}"),
@@ -206,8 +233,9 @@ impl State {
 
     fn forget_rings(&mut self) {
         self.retire(false);
-        self.stranded = None;
-        (self.path, self.ticket, self.may_move) = (Path::Tcp(Search::new(1)), None, false);
+        self.path = Path::Tcp(Search::new(1));
+        let relaying = &mut self.relaying;
+        (relaying.ticket, relaying.stranded, relaying.may_move) = (None, None, false);
         self.clear_ring_tags();
         self.finish_draining();
     }
@@ -215,7 +243,7 @@ impl State {
     fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
         self.forget_rings();
         self.replace_file(self.real_numbers(-1), stand_in);
-        self.stand_in = Some(Box::new(ticket));
+        self.relaying.stand_in = Some(Box::new(ticket));
         self.log(
             Level::Info,
             format_args!("a relay delivers its unread bytes, through a stand-in"),
@@ -236,7 +264,7 @@ impl State {
         let unread = tcp::read_to_end(fd);
         sys::settings::copy_all(fd, real.as_raw_fd());
         self.replace_file(self.fds.clone(), real);
-        self.stand_in = None;
+        self.relaying.stand_in = None;
         let kept = unread.and_then(|bytes| {
             let is_empty = bytes.is_empty();
             self.path = Path::Draining(Box::new(Leftover::of_bytes(bytes)));
@@ -255,7 +283,7 @@ impl State {
     }
 
     fn recall_real_socket(&mut self) -> Option<Descriptor> {
-        let (fd, ticket) = (self.fd(), **self.stand_in.as_ref()?);
+        let (fd, ticket) = (self.fd(), **self.relaying.stand_in.as_ref()?);
         if self.kernel_readers + self.kernel_writers > 0 || tcp::has_shut_writing(fd) {
             return None;
         }
@@ -277,7 +305,7 @@ impl State {
 
     /// The kernel may have made `copy` just before the other numbers changed files.
     pub(super) fn align_copy(&mut self, copy: RawFd) {
-        if self.former_inode.is_some() && sys::inode(copy) == self.former_inode {
+        if self.relaying.former_inode.is_some() && sys::inode(copy) == self.relaying.former_inode {
             let gap = Gap::open();
             sys::replace(copy, sys::borrow(self.fd()));
             self.show_again();
@@ -287,12 +315,12 @@ impl State {
 
     fn replace_file(&mut self, numbers: Vec<RawFd>, file: Descriptor) {
         let gap = Gap::open();
-        self.former_inode = numbers.first().and_then(|&fd| sys::inode(fd));
+        self.relaying.former_inode = numbers.first().and_then(|&fd| sys::inode(fd));
         self.watches.iter_mut().for_each(Watch::withdraw);
         numbers.into_iter().for_each(|fd| sys::replace(fd, &file));
         drop(file);
         self.show_again();
-        if self.stand_in.is_some() {
+        if self.relaying.stand_in.is_some() {
             epoll::delete_stale_entries(&self.fds);
         }
         self.watches.retain_mut(Watch::restore);
@@ -304,6 +332,6 @@ impl State {
 
     /// The addresses to show the program in place of a stand-in's: its own, then its peer's.
     pub fn real_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        self.addresses.filter(|_| self.stand_in.is_some())
+        self.addresses.filter(|_| self.relaying.stand_in.is_some())
     }
 }

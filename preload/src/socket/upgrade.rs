@@ -90,7 +90,7 @@ impl State {
                 }
             }
         }
-        if self.relayed_marks >= MOST_RELAYED_MARKS {
+        if self.relaying.relayed_marks >= MOST_RELAYED_MARKS {
             return self.hand_back(Reason::Feature("ever-changing low-water marks"));
         }
         let fd = self.fd();
@@ -143,7 +143,7 @@ impl State {
             let _ = link.go_bulk();
         }
         link.stream.greet(self.write_shut);
-        self.inode = sys::inode(self.fd());
+        self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
         self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }

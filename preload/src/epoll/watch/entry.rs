@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::{Adopted, Entry, Interest, Published, Watch};
 use crate::descriptors::Handle;
-use crate::epoll::set::{Adoption, Home, Operation};
+use crate::epoll::membership::{Adoption, Home, Operation};
 use crate::epoll::sharing::HAS_WITHDRAWN;
 use crate::epoll::token::Token;
 use crate::socket::Socket;

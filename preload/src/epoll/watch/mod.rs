@@ -9,8 +9,9 @@ use libc::{
 use rustix::event::PollFlags;
 
 use super::Set;
+use super::membership::{Adoption, Home};
 use super::publish::Glimpse;
-use super::set::{Adoption, Home, Hot, Idleness};
+use super::scan::{Hot, Idleness};
 use crate::descriptors::Handle;
 use crate::socket::Socket;
 
