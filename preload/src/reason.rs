@@ -38,7 +38,6 @@ pub enum Reason {
     Forked,
     #[error("a program that inherited it may still hold it")]
     Inherited,
-
     #[error("it came from another program")]
     Received,
     #[error("another holder passed it on, or set it up in a way that the rings cannot follow")]
@@ -134,7 +133,6 @@ impl From<rsocket::engine::Error> for Reason {
     fn from(error: rsocket::engine::Error) -> Self {
         match error {
             rsocket::engine::Error::Manager(error) => error.into(),
-
             other => Self::Failed(other.to_string()),
         }
     }

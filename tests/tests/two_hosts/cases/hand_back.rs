@@ -91,8 +91,9 @@ fn vfork_while_searching(provider: Provider) {
     let log = pair.server.program.output();
     let mut log = log
         .iter()
-        .skip_while(|line| !line.contains("may inherit it"));
-    assert!(log.next().is_some() && !log.any(|line| line.contains("upgraded")));
+        .skip_while(|line| !line.contains("a program that inherited it"));
+    assert!(log.next().is_some(), "the log gives no reason");
+    assert!(!log.any(|line| line.contains("upgraded")));
 }
 
 /// The kernel takes no command for the connection from that thread.
