@@ -91,7 +91,7 @@ impl EventChannel {
                 self.touched.push_back(index);
                 return Ok(Some((*key, event)));
             }
-            watch(&self.epoll, id, index)?;
+            id.watch(&self.epoll, index as u64)?;
             self.alarm.set(index, id.deadline());
         }
         self.alarm.wind(&self.epoll)?;
@@ -116,21 +116,6 @@ impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
-}
-
-/// One-shot, because a queue pair may keep a socket open after its id has lost interest in it.
-fn watch(epoll: &Descriptor, id: &Id, index: usize) -> Result<()> {
-    let data = epoll::EventData::new_u64(index as u64);
-    for (descriptor, flags) in id.interests() {
-        let flags =
-            epoll::EventFlags::from_bits_retain(flags.bits().into()) | epoll::EventFlags::ONESHOT;
-        match epoll::modify(epoll, descriptor, data, flags) {
-            Err(Errno::NOENT) => epoll::add(epoll, descriptor, data, flags),
-            other => other,
-        }
-        .map_err(Error::from_call("epoll_ctl"))?;
-    }
-    Ok(())
 }
 
 /// Returns false, without sleeping, once `deadline` has passed.

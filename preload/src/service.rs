@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Instant;
 
+use rsocket::wait::bell::Bell;
 use rsocket_cm::Id;
 use rsocket_verbs::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -20,7 +21,7 @@ use crate::runtime::clock::{self, Nanos, SECOND};
 use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
-use crate::sys::{self, bell::Bell};
+use crate::sys;
 
 /// Every task takes a step at least this often.
 const TICK: Nanos = SECOND;
@@ -47,14 +48,8 @@ impl Agenda<'_> {
             let left = deadline.saturating_duration_since(Instant::now());
             self.wake_at(clock::now() + left.as_nanos().min(TICK.into()) as Nanos);
         }
-        let data = EventData::new_u64(self.key as u64);
-        for (descriptor, interest) in id.interests() {
-            let flags = EventFlags::from_bits_retain(interest.bits().into()) | EventFlags::ONESHOT;
-            if epoll::modify(self.epoll, descriptor, data, flags).is_err() {
-                // If this fails too, the next tick serves.
-                let _ = epoll::add(self.epoll, descriptor, data, flags);
-            }
-        }
+        // If it fails, the next tick serves.
+        let _ = id.watch(self.epoll, self.key as u64);
     }
 
     pub fn wake_at(&mut self, time: Nanos) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rsocket_verbs::{
     Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
-    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys, Result,
-    Segment, SendRequest, Sharing, State, Transition, Window,
+    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys,
+    RemoteAddress, Result, Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 use crate::Shm;
@@ -59,6 +59,7 @@ impl Provider for Any {
     type Device = one_of!(Device);
     type Domain = one_of!(Domain);
     type Region = one_of!(Region);
+    type Registration = one_of!(Registration);
     type Channel = one_of!(Channel);
     type Queue = one_of!(Queue);
     type Poller = one_of!(Poller);
@@ -94,6 +95,17 @@ impl Provider for Any {
     #[inline]
     fn region_memory(region: &Self::Region) -> Window<'_> {
         dispatch!(|P, _, region| P::region_memory(region))
+    }
+
+    fn register(
+        domain: &Self::Domain,
+        memory: Window<'static>,
+        access: Access,
+    ) -> Result<(Self::Registration, RegionKeys)> {
+        dispatch!(|P, Wrap, domain| {
+            let (registration, keys) = P::register(domain, memory, access)?;
+            Ok((Wrap(registration), keys))
+        })
     }
 
     fn create_channel(device: &Self::Device, sharing: Sharing) -> Result<Self::Channel> {
@@ -175,6 +187,11 @@ impl Provider for Any {
     #[inline]
     fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
         dispatch!(|P, _, pair| P::post_empty_receives(pair, count))
+    }
+
+    #[inline]
+    fn peer_memory(pair: &Self::Pair, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
+        dispatch!(|P, _, pair| P::peer_memory(pair, at, len))
     }
 
     fn freeze(pair: &mut Self::Pair) -> Freeze {

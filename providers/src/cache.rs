@@ -2,41 +2,18 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use once_cell::race::OnceBox;
 use rsocket_verbs::{Device, Result, WeakDevice};
 
 use crate::any::OneOf;
-use crate::kernel::Process;
-use crate::{Any, ProviderKind};
+use crate::{Any, PerProcess, ProviderKind};
 
-/// A forked child adds a link of its own. It never touches an ancestor's lock, which may be held.
-static CHAIN: OnceBox<Link> = OnceBox::new();
-
-struct Link {
-    process: Process,
-    cache: Mutex<Cache>,
-    next: OnceBox<Link>,
-}
+static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
 
 #[derive(Default)]
 pub struct Cache(Vec<(ProviderKind, WeakDevice<Any>)>);
 
 pub fn lock() -> Result<MutexGuard<'static, Cache>> {
-    let process = Process::current()?;
-    let mut place = &CHAIN;
-    loop {
-        let link = place.get_or_init(|| {
-            Box::new(Link {
-                process,
-                cache: Mutex::default(),
-                next: OnceBox::new(),
-            })
-        });
-        if link.process.is_current() {
-            return Ok(link.cache.lock().unwrap_or_else(PoisonError::into_inner));
-        }
-        place = &link.next;
-    }
+    Ok(CACHE.get()?.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 impl Cache {

@@ -8,6 +8,7 @@ mod any;
 mod cache;
 mod ibverbs;
 mod kernel;
+mod per_process;
 mod rxe;
 mod selection;
 mod shm;
@@ -18,3 +19,5 @@ pub use any::Any;
 pub use selection::{Selection, Unusable};
 pub use shm::Shm;
 pub use table::ProviderKind;
+#[doc(hidden)]
+pub use {kernel::Process, per_process::PerProcess};

@@ -9,3 +9,5 @@ pub mod engine;
 pub mod protocol;
 #[doc(hidden)]
 pub mod settings;
+#[doc(hidden)]
+pub mod wait;

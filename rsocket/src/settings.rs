@@ -66,10 +66,11 @@ impl SettingError {
 /// Stores a value, or says what was expected in its place.
 type Parser = fn(&mut Settings, &str) -> Result<(), String>;
 
+const PROVIDERS: &str = "RSOCKET_PROVIDERS";
 const VARIABLES: [(&str, Parser); 5] = [
     ("RSOCKET_MODE", parse_mode),
     ("RSOCKET_UPGRADE", parse_upgrade),
-    ("RSOCKET_PROVIDERS", parse_providers),
+    (PROVIDERS, parse_providers),
     ("RSOCKET_NETWORKS", parse_networks),
     ("RSOCKET_LOG", parse_log),
 ];
@@ -77,6 +78,12 @@ const VARIABLES: [(&str, Parser); 5] = [
 impl Settings {
     pub fn from_env() -> Result<Self, SettingError> {
         Self::from_lookup(|name| std::env::var_os(name))
+    }
+
+    /// The one setting that a linked program heeds. A mistake in another is no concern of its.
+    pub fn providers_from_env() -> Result<Selection, SettingError> {
+        let lookup = |name: &str| std::env::var_os(name).filter(|_| name == PROVIDERS);
+        Self::from_lookup(lookup).map(|settings| settings.providers)
     }
 
     /// An empty value means the default, as an unset one does.
@@ -121,6 +128,12 @@ fn parse_upgrade(settings: &mut Settings, text: &str) -> Result<(), String> {
 }
 
 fn parse_providers(settings: &mut Settings, text: &str) -> Result<(), String> {
+    settings.providers = providers_named(text)?;
+    Ok(())
+}
+
+/// The providers in a list, or what was expected in place of one of them. No name means the default.
+pub fn providers_named(text: &str) -> Result<Selection, String> {
     let choices: Vec<_> = ProviderKind::ALL
         .iter()
         .map(|&kind| (kind.name(), kind))
@@ -128,10 +141,10 @@ fn parse_providers(settings: &mut Settings, text: &str) -> Result<(), String> {
     let providers: Vec<_> = words(text)
         .map(|word| choose(word, &choices))
         .collect::<Result<_, _>>()?;
-    if !providers.is_empty() {
-        settings.providers = Selection::named(providers);
-    }
-    Ok(())
+    Ok(match providers.is_empty() {
+        true => Selection::default(),
+        false => Selection::named(providers),
+    })
 }
 
 fn parse_networks(settings: &mut Settings, text: &str) -> Result<(), String> {

@@ -25,7 +25,7 @@ pub use completion::{ChannelEvent, CompletionChannel, CompletionQueue, Sharing};
 pub use descriptor::Descriptor;
 pub use device::{Device, DeviceEvent, WeakDevice};
 pub use error::{Error, PostError, Result};
-pub use memory::{Access, DomainOptions, MemoryRegion, ProtectionDomain, RegionKeys};
+pub use memory::{Access, DomainOptions, MemoryRegion, ProtectionDomain, RegionKeys, Registration};
 pub use path::{Endpoint, Path, Retries, Transition};
 pub use provider::Provider;
 pub use queue_pair::{Capacities, Freeze, QueuePair, State};

@@ -63,6 +63,16 @@ pub struct RegionKeys {
     pub remote: u32,
 }
 
+impl RegionKeys {
+    #[inline]
+    fn remote_address(self) -> RemoteAddress {
+        RemoteAddress {
+            address: self.address,
+            key: self.remote,
+        }
+    }
+}
+
 /// Registered memory that the provider allocated. Dropping it revokes its keys.
 pub struct MemoryRegion<P: Provider> {
     raw: P::Region,
@@ -73,12 +83,7 @@ pub struct MemoryRegion<P: Provider> {
 impl<P: Provider> MemoryRegion<P> {
     /// Allocates `len` zeroed bytes, aligned to a cache line, and registers them.
     pub fn allocate(domain: &ProtectionDomain<P>, len: usize, access: Access) -> Result<Self> {
-        if len == 0 {
-            return Err(Error::Invalid("a region cannot be empty"));
-        }
-        if access.contains(Access::REMOTE_WRITE) && !access.contains(Access::LOCAL_WRITE) {
-            return Err(Error::Invalid("remote write needs local write as well"));
-        }
+        check_region(len, access)?;
         let (raw, keys) = P::create_region(&domain.0.raw, len, access)?;
         Ok(Self {
             raw,
@@ -105,9 +110,45 @@ impl<P: Provider> MemoryRegion<P> {
     /// Names the region's start for a peer's requests.
     #[inline]
     pub fn remote_address(&self) -> RemoteAddress {
-        RemoteAddress {
-            address: self.keys.address,
-            key: self.keys.remote,
-        }
+        self.keys.remote_address()
     }
+}
+
+/// The caller's own memory, opened to a device. Dropping it revokes its keys.
+pub struct Registration<P: Provider> {
+    _raw: P::Registration,
+    keys: RegionKeys,
+    _domain: Arc<Domain<P>>,
+}
+
+impl<P: Provider> Registration<P> {
+    /// A synchronous device refuses: its peers could reach those bytes only by sharing their pages.
+    pub fn new(
+        domain: &ProtectionDomain<P>,
+        memory: Window<'static>,
+        access: Access,
+    ) -> Result<Self> {
+        check_region(memory.len(), access)?;
+        let (raw, keys) = P::register(&domain.0.raw, memory, access)?;
+        Ok(Self {
+            _raw: raw,
+            keys,
+            _domain: Arc::clone(&domain.0),
+        })
+    }
+
+    /// Names the memory's start for a peer's requests.
+    pub fn remote_address(&self) -> RemoteAddress {
+        self.keys.remote_address()
+    }
+}
+
+fn check_region(len: usize, access: Access) -> Result<()> {
+    if len == 0 {
+        return Err(Error::Invalid("a region cannot be empty"));
+    }
+    if access.contains(Access::REMOTE_WRITE) && !access.contains(Access::LOCAL_WRITE) {
+        return Err(Error::Invalid("remote write needs local write as well"));
+    }
+    Ok(())
 }

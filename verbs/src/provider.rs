@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::{
     Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
-    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, RegionKeys, Result, Segment,
-    SendRequest, Sharing, State, Transition, Window,
+    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, RegionKeys, RemoteAddress, Result,
+    Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 /// One implementation of the verbs. Programs use the safe types instead, which document each
@@ -15,6 +15,7 @@ pub trait Provider: Sized + 'static {
     type Device: Send + Sync;
     type Domain: Send + Sync;
     type Region: Send + Sync;
+    type Registration: Send + Sync;
     type Channel: Send + Sync;
     type Queue: Send + Sync;
     /// The part of a completion queue that only its one poller touches.
@@ -34,6 +35,11 @@ pub trait Provider: Sized + 'static {
         access: Access,
     ) -> Result<(Self::Region, RegionKeys)>;
     fn region_memory(region: &Self::Region) -> Window<'_>;
+    fn register(
+        domain: &Self::Domain,
+        memory: Window<'static>,
+        access: Access,
+    ) -> Result<(Self::Registration, RegionKeys)>;
 
     fn create_channel(device: &Self::Device, sharing: Sharing) -> Result<Self::Channel>;
     fn channel_descriptor(channel: &Self::Channel) -> Option<&Arc<Descriptor>>;
@@ -62,5 +68,6 @@ pub trait Provider: Sized + 'static {
     fn post_send(pair: &mut Self::Pair, request: SendRequest<'_>) -> Result<(), PostError>;
     fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError>;
     fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError>;
+    fn peer_memory(pair: &Self::Pair, at: RemoteAddress, len: u32) -> Option<Window<'_>>;
     fn freeze(pair: &mut Self::Pair) -> Freeze;
 }

@@ -6,7 +6,7 @@ use crate::completion::Queue;
 use crate::memory::Domain;
 use crate::{
     CompletionQueue, Endpoint, Error, Operation, Payload, PostError, ProtectionDomain, Provider,
-    Result, Segment, SendRequest, Transition,
+    RemoteAddress, Result, Segment, SendRequest, Transition, Window,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,6 +172,13 @@ impl<P: Provider> QueuePair<P> {
     pub fn post_empty_receives(&mut self, count: u32) -> Result<(), PostError> {
         self.check_can_receive()?;
         P::post_empty_receives(&mut self.raw, count)
+    }
+
+    /// On a synchronous device, the bytes that a write to `at` would change, if it would be allowed.
+    /// The peer sees what is stored there by the time that a later request completes at its end.
+    #[inline]
+    pub fn peer_memory(&self, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
+        P::peer_memory(&self.raw, at, len)
     }
 
     /// Stops taking the peer's requests, without its help where the device allows that. Sending

@@ -3,7 +3,8 @@
 
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use crate::copy;
 
@@ -42,6 +43,12 @@ impl<'a> Window<'a> {
     #[inline]
     pub fn is_empty(self) -> bool {
         self.len == 0
+    }
+
+    /// For a system call or a driver.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start.as_ptr()
     }
 
     #[inline]
@@ -88,6 +95,30 @@ impl<'a> Window<'a> {
         let to = self.slice(offset, from.len)?;
         // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
         unsafe { ptr::copy(from.start.as_ptr(), to.start.as_ptr(), to.len) };
+        Some(())
+    }
+
+    /// As [`Self::copy`], for a reader that watches the end of the range, as it might with a card.
+    /// The last word, or the last byte if that is not aligned, is stored once and after the rest.
+    #[must_use]
+    pub fn copy_in_order(self, offset: usize, from: Window<'_>) -> Option<()> {
+        let to = self.slice(offset, from.len)?;
+        let last_word = to.len.checked_sub(8).and_then(|at| to.word(at));
+        let tail_len = if last_word.is_some() {
+            8
+        } else {
+            to.len.min(1)
+        };
+        let (body, mut tail) = (to.len - tail_len, [0; 8]);
+        to.copy(0, from.slice(0, body)?)?;
+        from.read(body, &mut tail[..tail_len])?;
+        // Release: pairs with whatever the reader uses to watch.
+        match last_word {
+            Some(word) => word.store(u64::from_ne_bytes(tail), Release),
+            None if to.is_empty() => {}
+            // SAFETY: the byte is inside the window, and every value of it is valid.
+            None => unsafe { AtomicU8::from_ptr(to.as_ptr().add(body)) }.store(tail[0], Release),
+        }
         Some(())
     }
 

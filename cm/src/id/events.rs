@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use rsocket_providers::Any;
 use rsocket_verbs::{Descriptor, Device};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, epoll};
+use rustix::io::Errno;
 
 use super::{Id, Role};
 use crate::channel::sleep;
@@ -109,6 +110,22 @@ impl Id {
             Role::Listener(listener) => listener.descriptors().map(readable).collect(),
             Role::Connection(connection) => connection.interest(self.phase).into_iter().collect(),
         }
+    }
+
+    /// Has `epoll` report `data` when one of [`Self::interests`] is ready. It does so once, because
+    /// a queue pair may keep a socket open after its id has lost interest in it.
+    pub fn watch(&self, epoll: &Descriptor, data: u64) -> Result<()> {
+        let data = epoll::EventData::new_u64(data);
+        for (descriptor, flags) in self.interests() {
+            let flags = epoll::EventFlags::from_bits_retain(flags.bits().into())
+                | epoll::EventFlags::ONESHOT;
+            match epoll::modify(epoll, descriptor, data, flags) {
+                Err(Errno::NOENT) => epoll::add(epoll, descriptor, data, flags),
+                other => other,
+            }
+            .map_err(Error::from_call("epoll_ctl"))?;
+        }
+        Ok(())
     }
 
     /// When [`Self::next_event`] will have an event even if none of [`Self::interests`] is ready:

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
+use rsocket::wait::bell::Bell;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use slab::Slab;
@@ -11,7 +12,6 @@ use super::nesting::Side;
 use super::token::{MAX_KEY, Token};
 use crate::descriptors::Handle;
 use crate::socket::Socket;
-use crate::sys::bell::Bell;
 use crate::sys::borrow;
 
 /// Names one adoption of a registration. The key is reused, and the serial number is not.

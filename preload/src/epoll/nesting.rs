@@ -12,6 +12,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, c_int};
+use rsocket::wait::bell::Bell;
 use rsocket_verbs::Descriptor;
 use rustix::event::epoll::{self, CreateFlags};
 use rustix::io::Result;
@@ -22,7 +23,7 @@ use super::token::Token;
 use crate::descriptors::{Handle, TABLE};
 use crate::reason::Reason;
 use crate::runtime::lock::Lock;
-use crate::sys::{self, bell::Bell};
+use crate::sys;
 
 /// Held while sides are made, joined and dropped. It is taken only under the table's lock or an
 /// open socket's, so a fork never finds it held.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
+use rsocket::wait::bell::Bell;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 
@@ -20,7 +21,6 @@ use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
 use crate::sys;
-use crate::sys::bell::Bell;
 
 const LARGE: usize = 128;
 const LARGE_LOOP_TURN: Nanos = 100 * MILLISECOND;

@@ -14,7 +14,7 @@ use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::State;
 use crate::sys;
-use crate::wait::spin::Spin;
+use crate::wait::Spin;
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 
 /// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.

@@ -8,10 +8,12 @@
 use std::arch::{asm, global_asm};
 use std::cell::Cell;
 
+use rsocket::wait::spin;
+
 use super::signals::Deferral;
 use crate::holders::family::Birth;
 use crate::process::Standing;
-use crate::wait::{poll, spin};
+use crate::wait::poll;
 
 /// A thread starts with all of it zero, which must be a valid value of every field.
 #[repr(C)]
@@ -23,6 +25,13 @@ pub struct Local {
     pub birth: Birth,
     pub spin: spin::History,
     pub poll: poll::History,
+}
+
+impl spin::Memory for Local {
+    #[inline]
+    fn with<T>(work: impl FnOnce(&spin::History) -> T) -> T {
+        work(&local().spin)
+    }
 }
 
 global_asm!(

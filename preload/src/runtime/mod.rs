@@ -1,7 +1,6 @@
 //! What it takes to live inside someone else's process: code here may run before `main`, inside
 //! an allocator, in a signal handler, after `fork` and during exit.
 
-pub mod clock;
 pub mod config;
 pub mod heap;
 pub mod local;
@@ -9,3 +8,5 @@ pub mod lock;
 pub mod log;
 pub mod real;
 pub mod signals;
+
+pub use rsocket::wait::clock;

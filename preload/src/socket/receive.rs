@@ -18,7 +18,7 @@ use crate::runtime::clock::{Deadline, MILLISECOND};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::{self, borrow, tcp};
-use crate::wait::spin::Spin;
+use crate::wait::Spin;
 
 /// A longer `MSG_WAITALL` is not left to the kernel, where the upgrade could not go on.
 const LONG_READ: usize = 256 << 10;

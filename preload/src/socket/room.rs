@@ -7,7 +7,7 @@ use super::link::Link;
 use super::{Socket, State};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals::Shield;
-use crate::wait::spin::Spin;
+use crate::wait::Spin;
 
 /// A wait for a card ends with its doorbell, unless another thread has taken the completion.
 const CARD_RECHECK: Nanos = 10 * MILLISECOND;

@@ -1,7 +1,6 @@
 //! Our own system calls. None goes through a hook.
 #![allow(unsafe_code)]
 
-pub mod bell;
 pub mod diag;
 pub mod errno;
 pub mod pair;

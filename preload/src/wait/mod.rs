@@ -3,12 +3,7 @@
 pub mod census;
 pub mod poll;
 pub mod select;
-pub mod settle;
-pub mod spin;
 
-use crate::runtime::clock::{MICROSECOND, Nanos};
+pub use rsocket::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, settle};
 
-/// A wait that has ring events to report asks the kernel about other descriptors this often.
-pub const ASK_WHEN_BUSY: Nanos = 100 * MICROSECOND;
-/// A wait that is spinning asks this often.
-pub const ASK_WHEN_SPINNING: Nanos = 10 * MICROSECOND;
+pub type Spin = rsocket::wait::spin::Spin<crate::runtime::local::Local>;

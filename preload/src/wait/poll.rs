@@ -7,8 +7,8 @@ use libc::{pollfd, sigset_t};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
+use super::Spin;
 use super::census::Census;
-use super::spin::Spin;
 use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 use crate::descriptors::{self, Handle, tags};
 use crate::epoll::{self, Asleep, Set};

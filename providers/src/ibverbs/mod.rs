@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment};
+use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 
@@ -21,8 +21,8 @@ use self::library::{Call, Library, pointer, status};
 use crate::kernel::abi::{GidEntry, QPT_RC, WorkCompletion};
 use crate::kernel::sysfs::Listing;
 use crate::kernel::{
-    AsyncEvent, Change, Data, Driver, Kernel, Limits, Mapping, Port, Process, Work,
-    is_pair_failure, unless_empty,
+    AsyncEvent, Change, Data, Driver, Kernel, Limits, Port, Process, Work, is_pair_failure,
+    unless_empty,
 };
 
 pub type Ibverbs = Kernel<Context>;
@@ -189,11 +189,11 @@ impl Driver for Context {
     fn register(
         &self,
         domain: &Self::Domain,
-        memory: &Mapping,
+        memory: Window<'_>,
         access: Access,
     ) -> Result<(Self::Region, RegionKeys)> {
-        let (address, len) = (memory.address(), memory.window().len());
-        let start = ptr::with_exposed_provenance_mut(address as usize);
+        let (start, len) = (memory.as_ptr().cast(), memory.len());
+        let address = memory.as_ptr().expose_provenance() as u64;
         // Relaxed ordering is not asked for: a message must not overtake the writes before it.
         // SAFETY: the domain is live, the region is new, and the memory expects a device's writes.
         let (region, local, remote) = unsafe {
@@ -209,8 +209,6 @@ impl Driver for Context {
             let raw = region.raw();
             (region, (*raw).lkey, (*raw).rkey)
         };
-        // With RDMAV_FORK_SAFE the library hides regions from children, which shared memory does not need.
-        memory.keep_in_children()?;
         Ok((
             region,
             RegionKeys {

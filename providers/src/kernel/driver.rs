@@ -3,12 +3,12 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, RegionKeys, Result, Segment};
+use rsocket_verbs::{Access, Capacities, Descriptor, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 
 use super::abi::{GidEntry, WorkCompletion};
 use super::sysfs::Listing;
-use super::{Change, Mapping, Work};
+use super::{Change, Work};
 
 /// An open device. No method is called in a forked child, but anything may be dropped there, which
 /// must leave the kernel's object alone. Objects are dropped before those they were made from.
@@ -35,7 +35,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn register(
         &self,
         domain: &Self::Domain,
-        memory: &Mapping,
+        memory: Window<'_>,
         access: Access,
     ) -> Result<(Self::Region, RegionKeys)>;
 

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use rsocket_verbs::{
     Access, Capacities, CompletionQueue, Descriptor, Device, DeviceEvent, DomainOptions, Error,
-    Gid, LinkLayer, ProtectionDomain, QueuePair, RegionKeys, Result, Segment, State,
+    Gid, LinkLayer, ProtectionDomain, QueuePair, RegionKeys, Result, Segment, State, Window,
 };
 use rustix::io::Errno;
 
 use super::abi::{self, GidEntry, WorkCompletion};
 use super::sysfs::Listing;
-use super::{AsyncEvent, Change, Driver, Kernel, Limits, Mapping, Port, Work};
+use super::{AsyncEvent, Change, Driver, Kernel, Limits, Port, Work};
 
 const INLINE_LIMIT: u32 = 101;
 const GIDS_IN_USE: u32 = 100;
@@ -103,7 +103,7 @@ impl Driver for Card {
         Ok(((), 100 + cookie as u32))
     }
 
-    fn register(&self, (): &(), _: &Mapping, _: Access) -> Result<((), RegionKeys)> {
+    fn register(&self, (): &(), _: Window<'_>, _: Access) -> Result<((), RegionKeys)> {
         unreachable!()
     }
 

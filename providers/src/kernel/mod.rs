@@ -22,7 +22,7 @@ use std::sync::atomic::{Ordering, fence};
 use rsocket_verbs::{
     Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
     DomainOptions, Endpoint, Error, Freeze, PortAttributes, PostError, Provider, RegionKeys,
-    Result, Segment, SendRequest, Sharing, State, Transition, Window,
+    RemoteAddress, Result, Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 pub use self::change::Change;
@@ -68,6 +68,7 @@ impl<D: Driver> Provider for Kernel<D> {
     type Device = Arc<Device<D>>;
     type Domain = Object<D, D::Domain>;
     type Region = Region<D>;
+    type Registration = D::Region;
     type Channel = Object<D, (D::Channel, Arc<Descriptor>)>;
     type Queue = Object<D, D::Queue>;
     /// Whether the queue is broken.
@@ -95,10 +96,10 @@ impl<D: Driver> Provider for Kernel<D> {
         len: usize,
         access: Access,
     ) -> Result<(Self::Region, RegionKeys)> {
-        let driver = domain.device.driver()?;
         let memory = Mapping::shared(len)?;
-        let registered = driver.register(&domain.raw, &memory, access);
-        let (registration, keys) = registered.map_err(|error| device::blame_limit(error, len))?;
+        let (registration, keys) = register(domain, memory.window(), access)?;
+        // With RDMAV_FORK_SAFE libibverbs hides regions from children, which shared memory does not need.
+        memory.keep_in_children()?;
         let region = Region {
             _registration: registration,
             memory,
@@ -109,6 +110,14 @@ impl<D: Driver> Provider for Kernel<D> {
     #[inline]
     fn region_memory(region: &Self::Region) -> Window<'_> {
         region.memory.window()
+    }
+
+    fn register(
+        domain: &Self::Domain,
+        memory: Window<'static>,
+        access: Access,
+    ) -> Result<(D::Region, RegionKeys)> {
+        register(domain, memory, access)
     }
 
     fn create_channel(device: &Self::Device, _: Sharing) -> Result<Self::Channel> {
@@ -202,9 +211,26 @@ impl<D: Driver> Provider for Kernel<D> {
         pair.post_receives(0, &[], count)
     }
 
+    #[inline]
+    fn peer_memory(_: &Self::Pair, _: RemoteAddress, _: u32) -> Option<Window<'_>> {
+        None
+    }
+
     fn freeze(_: &mut Self::Pair) -> Freeze {
         Freeze::Pending
     }
+}
+
+fn register<D: Driver>(
+    domain: &Object<D, D::Domain>,
+    memory: Window<'_>,
+    access: Access,
+) -> Result<(D::Region, RegionKeys)> {
+    let registered = domain
+        .device
+        .driver()?
+        .register(&domain.raw, memory, access);
+    registered.map_err(|error| device::blame_limit(error, memory.len()))
 }
 
 /// Turns "no event yet" into `None`.

@@ -23,9 +23,9 @@ use std::sync::Arc;
 
 use rsocket_verbs::{
     Access, Capacities, ChannelEvent, Completion, Descriptor, Device, DeviceAttributes,
-    DeviceEvent, DomainOptions, Endpoint, Freeze, Gid, LinkLayer, PortAttributes, PortState,
-    PostError, Provider, RegionKeys, Result, Segment, SendRequest, Sharing, State, Transition,
-    Window,
+    DeviceEvent, DomainOptions, Endpoint, Error, Freeze, Gid, LinkLayer, PortAttributes, PortState,
+    PostError, Provider, RegionKeys, RemoteAddress, Result, Segment, SendRequest, Sharing, State,
+    Transition, Window,
 };
 
 const MAX_REQUESTS: u32 = (1 << 16) - 1;
@@ -48,6 +48,7 @@ impl Provider for Shm {
     type Device = ();
     type Domain = Arc<domain::Domain>;
     type Region = domain::Region;
+    type Registration = ();
     type Channel = Arc<channel::Channel>;
     type Queue = Arc<queue::Queue>;
     type Poller = queue::Poller;
@@ -98,6 +99,12 @@ impl Provider for Shm {
     #[inline]
     fn region_memory(region: &Self::Region) -> Window<'_> {
         region.memory()
+    }
+
+    fn register(_: &Self::Domain, _: Window<'static>, _: Access) -> Result<((), RegionKeys)> {
+        Err(Error::Invalid(
+            "shm reaches only memory that it has allocated",
+        ))
     }
 
     fn create_channel((): &(), sharing: Sharing) -> Result<Self::Channel> {
@@ -171,6 +178,11 @@ impl Provider for Shm {
     #[inline]
     fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
         pair.receiver.post_empty(count)
+    }
+
+    #[inline]
+    fn peer_memory(pair: &Self::Pair, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
+        pair.sender.as_ref()?.writable(at, len)
     }
 
     fn freeze(pair: &mut Self::Pair) -> Freeze {

@@ -16,7 +16,7 @@ use super::sender::Sender;
 
 pub struct Pair {
     pub receiver: Arc<Receiver>,
-    sender: Option<Sender>,
+    pub sender: Option<Sender>,
     attachment: Option<Attachment>,
     send_queue: Arc<Queue>,
     receive_queue: Arc<Queue>,

@@ -53,6 +53,12 @@ impl Sender {
         self.gate() == Gate::frozen(self.incarnation)
     }
 
+    #[inline]
+    pub fn writable(&self, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
+        let allowed = self.gate().admits(self.incarnation)?;
+        reach(&self.peer, at, len, Access::REMOTE_WRITE, allowed).ok()
+    }
+
     #[inline(always)]
     pub fn execute(
         &mut self,

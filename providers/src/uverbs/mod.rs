@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment};
+use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 
@@ -16,7 +16,7 @@ pub use self::file::File;
 use self::file::{Handle, PLAIN, Response};
 use crate::kernel::abi::{GidEntry, QPT_RC, WorkCompletion};
 use crate::kernel::sysfs::Listing;
-use crate::kernel::{AsyncEvent, Change, Driver, Limits, Mapping, Port, Work, unless_empty};
+use crate::kernel::{AsyncEvent, Change, Driver, Limits, Port, Work, unless_empty};
 
 /// The part of a driver that is its own.
 pub trait Native: Send + Sync + 'static {
@@ -141,14 +141,14 @@ impl<N: Native> Driver for Context<N> {
     fn register(
         &self,
         domain: &Handle,
-        memory: &Mapping,
+        memory: Window<'_>,
         access: Access,
     ) -> Result<(Handle, RegionKeys)> {
-        let address = memory.address();
+        let address = memory.as_ptr().expose_provenance() as u64;
         let request = abi::RegMr {
             response: 0,
             start: address,
-            length: memory.window().len() as u64,
+            length: memory.len() as u64,
             hca_va: address,
             pd_handle: domain.id,
             access_flags: access.bits(),

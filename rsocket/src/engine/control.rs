@@ -1,4 +1,4 @@
-//! The small region that a peer writes its windows into, and the words that lie after them.
+//! The small region that a peer writes its windows and mappings into, and the words after those.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -6,16 +6,18 @@ use std::sync::atomic::fence;
 use rsocket_providers::Any;
 use rsocket_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, Result, Segment};
 
-use crate::protocol::{GRANT_BYTES, SLOTS};
+use crate::protocol::{GRANT_BYTES, MAPPING_BYTES, SLOTS};
 
-// Each of these has a cache line of its own, and its words are little-endian.
+const WINDOWS_END: usize = SLOTS as usize * GRANT_BYTES;
+
+// Each of these has a cache line of its own after the tables, and its words are little-endian.
 /// Our [`Report`], which the peer reads.
-const REPORT: usize = SLOTS as usize * GRANT_BYTES;
+const REPORT: usize = 0;
 /// Where our read of the peer's report lands.
 const PEER_REPORT: usize = REPORT + 64;
 /// On a card, the peer sets this as it leaves the rings.
 const FROZEN: usize = PEER_REPORT + 64;
-pub const BYTES: usize = FROZEN + 64;
+const WORDS_END: usize = FROZEN + 64;
 
 const RING_READ: usize = 0;
 const TCP_READ: usize = 8;
@@ -37,35 +39,56 @@ pub struct Report {
     pub promised: u64,
 }
 
-pub struct Control(MemoryRegion<Any>);
+pub struct Control {
+    region: MemoryRegion<Any>,
+    /// Where the tables end. Beside TCP there is none of mappings.
+    words: usize,
+}
 
 impl Control {
-    pub fn new(domain: &ProtectionDomain<Any>) -> Result<Self> {
-        MemoryRegion::allocate(domain, BYTES, Access::all()).map(Self)
+    pub fn bytes(mapping_slots: u16) -> usize {
+        (WINDOWS_END + usize::from(mapping_slots) * MAPPING_BYTES).next_multiple_of(64) + WORDS_END
+    }
+
+    pub fn new(domain: &ProtectionDomain<Any>, mapping_slots: u16) -> Result<Self> {
+        let len = Self::bytes(mapping_slots);
+        Ok(Self {
+            region: MemoryRegion::allocate(domain, len, Access::all())?,
+            words: len - WORDS_END,
+        })
     }
 
     pub fn table(&self) -> RemoteAddress {
-        self.0.remote_address()
+        self.region.remote_address()
     }
 
     /// A slot that cannot be read is empty, which the protocol refuses.
     #[inline]
     pub fn slot(&self, index: usize) -> [u8; GRANT_BYTES] {
-        let mut slot = [0; GRANT_BYTES];
-        let _ = self.0.memory().read(index * GRANT_BYTES, &mut slot);
-        slot
+        self.read(index * GRANT_BYTES)
+    }
+
+    pub fn mapping(&self, index: usize) -> [u8; MAPPING_BYTES] {
+        self.read(WINDOWS_END + index * MAPPING_BYTES)
+    }
+
+    #[inline]
+    fn read<const LEN: usize>(&self, offset: usize) -> [u8; LEN] {
+        let mut bytes = [0; LEN];
+        let _ = self.region.memory().read(offset, &mut bytes);
+        bytes
     }
 
     #[inline]
     fn store(&self, offset: usize, value: u64) {
-        if let Some(word) = self.0.memory().word(offset) {
+        if let Some(word) = self.region.memory().word(self.words + offset) {
             word.store(value.to_le(), Relaxed);
         }
     }
 
     #[inline]
     fn load(&self, offset: usize) -> u64 {
-        let word = self.0.memory().word(offset);
+        let word = self.region.memory().word(self.words + offset);
         word.map_or(0, |word| u64::from_le(word.load(Relaxed)))
     }
 
@@ -92,11 +115,11 @@ impl Control {
 
     /// The frozen word of a peer whose words start at `words`.
     pub fn frozen_word(words: RemoteAddress) -> RemoteAddress {
-        words.offset((FROZEN - REPORT) as u64)
+        words.offset(FROZEN as u64)
     }
 
     pub fn room_for_report(&self) -> Segment {
-        self.0.segment(PEER_REPORT, REPORT_BYTES)
+        self.region.segment(self.words + PEER_REPORT, REPORT_BYTES)
     }
 
     /// What the last read into [`Self::room_for_report`] brought.

@@ -1,10 +1,10 @@
 //! From a connection manager's id to a stream.
 
-use rsocket_cm::{Address, Event, Id, Rejection};
+use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 
 use super::resources::Resources;
-use super::{Error, Fault, Stream};
-use crate::protocol::{Dialect, Endpoint, Geometry, Hello, Inbound};
+use super::{Error, Fault, Plan, Stream};
+use crate::protocol::{Dialect, Endpoint, Hello, Inbound};
 
 /// A stream whose peer has not answered yet.
 pub struct Handshake {
@@ -13,7 +13,7 @@ pub struct Handshake {
 }
 
 enum Stage {
-    Resolving(Dialect, Geometry, Vec<u8>),
+    Resolving(Dialect, Box<Plan>, Vec<u8>),
     Connecting(Box<Resources>, Box<Inbound>),
     Accepting(Box<Resources>, Box<Endpoint>, Hello),
 }
@@ -30,10 +30,10 @@ impl Handshake {
         to: Address,
         introduction: &[u8],
         dialect: Dialect,
-        geometry: Geometry,
+        plan: impl Into<Plan>,
     ) -> Result<Box<Self>, Error> {
         id.resolve_address(to)?;
-        let stage = Stage::Resolving(dialect, geometry, introduction.to_vec());
+        let stage = Stage::Resolving(dialect, Box::new(plan.into()), introduction.to_vec());
         Ok(Box::new(Self { id, stage }))
     }
 
@@ -42,9 +42,9 @@ impl Handshake {
         mut id: Id,
         greeting: &[u8],
         dialect: Dialect,
-        geometry: Geometry,
+        plan: impl Into<Plan>,
     ) -> Result<Box<Self>, Error> {
-        let (mut resources, inbound, hello) = prepare(&id, dialect, geometry)?;
+        let (mut resources, inbound, hello) = prepare(&id, dialect, plan.into())?;
         let (endpoint, peer) = meet(inbound, greeting).inspect_err(|_| {
             // Our greeting lets the peer name the cause too. If it is lost, the peer sees us hang up.
             let _ = id.reject(&hello.encode());
@@ -64,18 +64,21 @@ impl Handshake {
         let Self { mut id, mut stage } = *self;
         while let Some(event) = id.next_event() {
             stage = match (stage, event) {
-                (stage @ Stage::Resolving(..), Event::AddressResolved) => {
-                    id.resolve_route()?;
-                    stage
+                (Stage::Resolving(dialect, plan, request), Event::AddressResolved) => {
+                    match plan.path {
+                        Some(path) => id.set(Setting::Path(path))?,
+                        None => id.resolve_route()?,
+                    }
+                    Stage::Resolving(dialect, plan, request)
                 }
-                (Stage::Resolving(dialect, geometry, mut request), Event::RouteResolved) => {
+                (Stage::Resolving(dialect, plan, mut request), Event::RouteResolved) => {
                     if id.probe()? {
-                        let (resources, inbound, hello) = prepare(&id, dialect, geometry)?;
+                        let (resources, inbound, hello) = prepare(&id, dialect, *plan)?;
                         request.extend(hello.encode());
                         id.connect(&resources.poster.pair, &request)?;
                         Stage::Connecting(resources, Box::new(inbound))
                     } else {
-                        Stage::Resolving(dialect, geometry, request)
+                        Stage::Resolving(dialect, plan, request)
                     }
                 }
                 (
@@ -130,12 +133,13 @@ fn explain(stage: Stage, event: Event) -> Error {
 fn prepare(
     id: &Id,
     dialect: Dialect,
-    mut geometry: Geometry,
+    plan: Plan,
 ) -> Result<(Box<Resources>, Inbound, Hello), Error> {
-    let resources = Box::new(Resources::new(id, dialect, &mut geometry)?);
+    let resources = Box::new(Resources::new(id, dialect, plan)?);
+    let geometry = resources.plan.geometry;
     let ring = resources.small_blocks.remote_address();
     let (inbound, hello) = Inbound::new(dialect, geometry, ring, resources.poster.control.table());
-    Ok((resources, inbound, hello))
+    Ok((resources, inbound, hello.with_mappings(plan.mapping_slots)))
 }
 
 fn meet(inbound: Inbound, greeting: &[u8]) -> Result<(Endpoint, Hello), Fault> {

@@ -1,18 +1,22 @@
 //! Runs the protocol on a queue pair. No call here blocks or locks: waiting is the caller's job.
 
 mod control;
+mod dial;
 mod handshake;
 mod outbox;
+mod plan;
 mod poster;
 mod resources;
 mod stream;
 
 pub use control::Cursor;
+pub use dial::{Dial, IdOptions, LONGEST_BACKLOG, WAITING_CALLERS};
 pub use handshake::{Handshake, Step};
+pub use plan::Plan;
 use rsocket_cm::Rejection;
 use rsocket_verbs::{Failure, PostError};
 use rustix::io::Errno;
-pub use stream::Stream;
+pub use stream::{MapError, Stream};
 
 use crate::protocol::Violation;
 

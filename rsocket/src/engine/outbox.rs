@@ -6,11 +6,11 @@
 
 use rsocket_providers::Any;
 use rsocket_verbs::{
-    Access, MemoryRegion, Operation, Payload, PostError, ProtectionDomain, QueuePair,
-    RemoteAddress, Result, SendRequest,
+    Access, Capacities, MemoryRegion, Operation, Payload, PostError, ProtectionDomain, QueuePair,
+    RemoteAddress, Result, SendRequest, Window,
 };
 
-use crate::protocol::{GRANT_BYTES, Message, SLOTS};
+use crate::protocol::{MAPPING_BYTES, Message, SLOTS};
 
 /// The buffer starts small, because registered memory is locked and many connections stay small.
 pub const SMALL_BUFFER: usize = 16 << 10;
@@ -18,8 +18,8 @@ pub const LARGE_BUFFER: usize = 256 << 10;
 /// A message may span every window and the buffer's end. The rest are for the requests that never
 /// wait: a spill, a read of the peer's report, and the farewells.
 const SPARE_REQUESTS: u32 = SLOTS + 12;
-/// Data leaves room for grants and a farewell, on a card that takes nothing inline.
-const SPARE_BYTES: usize = 4 * GRANT_BYTES;
+/// No write but data is longer. Those never use the buffer, where they would disturb a reservation.
+const SHORT_WRITE: usize = MAPPING_BYTES;
 
 /// How many requests have been posted and bytes buffered. Both wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,6 +49,8 @@ pub struct Outbox {
     _outgrown: Option<MemoryRegion<Any>>,
     depth: u32,
     inline: usize,
+    /// On a card that cannot take short writes inline, room for one in each request.
+    short_writes: Option<MemoryRegion<Any>>,
     posted: Position,
     signalled: Position,
     completed: Position,
@@ -58,18 +60,18 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(
-        domain: &ProtectionDomain<Any>,
-        pair: &QueuePair<Any>,
-        depth: u32,
-        size: usize,
-    ) -> Result<Self> {
+    pub fn new(domain: &ProtectionDomain<Any>, queue: Capacities, size: usize) -> Result<Self> {
+        let allocate = |len| MemoryRegion::allocate(domain, len, Access::empty());
+        let (depth, inline) = (queue.send_requests, queue.inline_bytes as usize);
         Ok(Self {
-            buffer: MemoryRegion::allocate(domain, size, Access::empty())?,
+            buffer: allocate(size)?,
             size,
             _outgrown: None,
             depth,
-            inline: pair.capacities().inline_bytes as usize,
+            inline,
+            short_writes: (inline < SHORT_WRITE)
+                .then(|| allocate(depth.next_power_of_two() as usize * SHORT_WRITE))
+                .transpose()?,
             posted: Position::default(),
             signalled: Position::default(),
             completed: Position::default(),
@@ -103,13 +105,13 @@ impl Outbox {
 
     #[inline]
     pub fn is_ready(&self) -> bool {
-        self.outstanding() + SPARE_REQUESTS <= self.depth && self.free_bytes() >= SPARE_BYTES / 2
+        self.outstanding() + SPARE_REQUESTS <= self.depth
     }
 
     #[inline]
     pub fn room(&self) -> usize {
         if self.is_ready() {
-            self.free_bytes().saturating_sub(SPARE_BYTES)
+            self.free_bytes()
         } else {
             0
         }
@@ -134,7 +136,27 @@ impl Outbox {
         self.completed = Position::from_id(id);
     }
 
-    /// Takes one of the protocol's writes. Those with no message may wait for the next.
+    /// The free bytes that lie together. They stay free until data is written or committed.
+    #[inline]
+    pub fn vacancy(&self, most: usize) -> Option<Window<'_>> {
+        let len = most.min(self.room()).min(self.size - self.offset());
+        self.buffer.memory().slice(self.offset(), len)
+    }
+
+    /// Sends the first `len` bytes of [`Self::vacancy`] as one message.
+    #[inline]
+    pub fn commit(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        to: RemoteAddress,
+        len: usize,
+    ) -> Result<(), PostError> {
+        (self.held, self.held_for) = (len, to);
+        self.posted.bytes = self.posted.bytes.wrapping_add(len as u32);
+        self.post_held(pair, Some(Message::Data { bytes: len as u32 }))
+    }
+
+    /// Takes a write. Unless it is the last of its kind, it may wait for the next.
     #[inline]
     pub fn write(
         &mut self,
@@ -142,12 +164,13 @@ impl Outbox {
         mut to: RemoteAddress,
         mut bytes: &[u8],
         message: Option<Message>,
+        is_last: bool,
     ) -> Result<(), PostError> {
         if self.held > 0 && to != self.held_for.offset(self.held as u64) {
             self.post_held(pair, None)?;
         }
-        if self.held == 0 && message.is_some() && bytes.len() <= self.inline {
-            return self.post_write(pair, to, Payload::Inline(bytes), message);
+        if self.held == 0 && is_last && bytes.len() <= self.inline.max(SHORT_WRITE) {
+            return self.post_short(pair, to, bytes, message);
         }
         while !bytes.is_empty() {
             let offset = self.offset();
@@ -167,10 +190,31 @@ impl Outbox {
             self.posted.bytes = self.posted.bytes.wrapping_add(part.len() as u32);
             to = to.offset(part.len() as u64);
         }
-        match message {
-            Some(_) => self.post_held(pair, message),
-            None => Ok(()),
+        match is_last {
+            true => self.post_held(pair, message),
+            false => Ok(()),
         }
+    }
+
+    #[inline]
+    fn post_short(
+        &mut self,
+        pair: &mut QueuePair<Any>,
+        to: RemoteAddress,
+        bytes: &[u8],
+        message: Option<Message>,
+    ) -> Result<(), PostError> {
+        let Some(room) = self
+            .short_writes
+            .as_ref()
+            .filter(|_| bytes.len() > self.inline)
+        else {
+            return self.post_write(pair, to, Payload::Inline(bytes), message);
+        };
+        let at = (self.posted.requests % self.depth.next_power_of_two()) as usize * SHORT_WRITE;
+        (room.memory().write(at, bytes)).ok_or(PostError::QueueFull)?;
+        let list = [room.segment(at, bytes.len() as u32)];
+        self.post_write(pair, to, Payload::Segments(&list), message)
     }
 
     #[inline]

@@ -1,7 +1,9 @@
 //! Turns the protocol's writes into work requests.
 
 use rsocket_providers::Any;
-use rsocket_verbs::{Operation, Payload, PostError, QueuePair, RemoteAddress, SendRequest, State};
+use rsocket_verbs::{
+    Operation, Payload, PostError, QueuePair, RemoteAddress, SendRequest, State, Window,
+};
 use rustix::process::{Pid, getpid};
 
 use super::control::Control;
@@ -68,7 +70,7 @@ impl Poster {
             return Ok(());
         };
         let Some(Message::Data { bytes: total }) = message else {
-            return card.outbox.write(&mut self.pair, to, bytes, message);
+            return (card.outbox).write(&mut self.pair, to, bytes, message, message.is_some());
         };
         if let Some(promised) = &mut card.promised {
             *promised += u64::from(total);
@@ -76,9 +78,48 @@ impl Poster {
                 return Err(PostError::Frozen);
             }
         }
-        let written = card.outbox.write(&mut self.pair, to, bytes, message);
+        let written = card.outbox.write(&mut self.pair, to, bytes, message, true);
         card.unconfirmed = Some(card.outbox.posted());
         written
+    }
+
+    /// A write that no message follows. It needs [`Transport::room`], unless it is short.
+    pub fn write_alone(&mut self, to: RemoteAddress, bytes: &[u8]) -> Result<(), Refused> {
+        let Some(card) = &mut self.card else {
+            return self.write(to, bytes, None);
+        };
+        let posted = card.outbox.write(&mut self.pair, to, bytes, None, true);
+        card.unconfirmed = Some(card.outbox.posted());
+        self.check(posted)
+    }
+
+    /// Where to put up to `most` bytes that are meant for `to`: there, or in a card's send buffer.
+    #[inline]
+    pub fn vacancy(&self, to: RemoteAddress, most: usize) -> Option<Window<'_>> {
+        match &self.card {
+            Some(card) => card.outbox.vacancy(most),
+            None => self.pair.peer_memory(to, most as u32),
+        }
+    }
+
+    /// Sends the first `len` bytes of [`Self::vacancy`] as data, in the native dialect.
+    #[inline]
+    pub fn commit(&mut self, to: RemoteAddress, len: usize) -> Result<(), Refused> {
+        let Some(card) = &mut self.card else {
+            return self.write(to, &[], Some(Message::Data { bytes: len as u32 }));
+        };
+        let posted = card.outbox.commit(&mut self.pair, to, len);
+        card.unconfirmed = Some(card.outbox.posted());
+        self.check(posted)
+    }
+
+    #[inline]
+    fn check(&mut self, posted: Result<(), PostError>) -> Result<(), Refused> {
+        if posted.is_ok() && self.pair.state() == State::ReadyToSend {
+            return Ok(());
+        }
+        self.refusal = self.refusal.or(posted.err());
+        Err(Refused)
     }
 }
 
@@ -110,11 +151,7 @@ impl Transport for Poster {
             self.pair
                 .post_send(SendRequest::new(write, Payload::Inline(bytes)))
         };
-        if posted.is_ok() && self.pair.state() == State::ReadyToSend {
-            return Ok(());
-        }
-        self.refusal = self.refusal.or(posted.err());
-        Err(Refused)
+        self.check(posted)
     }
 }
 

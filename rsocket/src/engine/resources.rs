@@ -7,20 +7,17 @@ use rsocket_verbs::{
     ProtectionDomain, QueuePair, RemoteAddress, Sharing, Window,
 };
 
-use super::control::{self, Control};
-use super::outbox::{LARGE_BUFFER, Outbox, SMALL_BUFFER};
+use super::control::Control;
+use super::outbox::{Outbox, SMALL_BUFFER};
 use super::poster::{Card, Poster};
-use super::{Error, Fault};
-use crate::protocol::{CONTROL_RECEIVES, Dialect, Geometry, MAX_MESSAGE};
+use super::{Error, Fault, Plan};
+use crate::protocol::{CONTROL_RECEIVES, Dialect, MAX_MESSAGE, STAGING_BYTES};
 
-const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
+pub const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 /// A synchronous device's send queue never fills.
 const SYNCHRONOUS_REQUESTS: u32 = 16;
-const CARD_REQUESTS: u32 = 256;
 /// A card that allows fewer requests on a queue than this refuses the queue pair.
 const FEWEST_REQUESTS: u32 = 64;
-/// More would make every entry of a card's send queue larger.
-const CARD_INLINE: u32 = 128;
 
 pub struct Resources {
     pub poster: Poster,
@@ -30,11 +27,13 @@ pub struct Resources {
     /// Registered only for bulk traffic, since a card locks every page.
     large_blocks: Option<MemoryRegion<Any>>,
     pub domain: ProtectionDomain<Any>,
+    pub plan: Box<Plan>,
 }
 
 impl Resources {
-    /// Lowers the geometry's credits if the device's queues are too short for them.
-    pub fn new(id: &Id, dialect: Dialect, geometry: &mut Geometry) -> Result<Self, Error> {
+    /// Lowers the plan's credits if the device's queues are too short for them.
+    pub fn new(id: &Id, dialect: Dialect, mut plan: Plan) -> Result<Self, Error> {
+        let geometry = &mut plan.geometry;
         let device = id
             .device()
             .ok_or(rsocket_verbs::Error::Invalid("the id has no device"))?;
@@ -52,15 +51,19 @@ impl Resources {
             (SYNCHRONOUS_REQUESTS, MAX_MESSAGE as u32)
         } else {
             (
-                CARD_REQUESTS.min(longest),
-                CARD_INLINE.min(limits.max_inline),
+                plan.send_requests.clamp(FEWEST_REQUESTS, longest),
+                plan.inline_bytes.min(limits.max_inline),
             )
         };
         let depth = capacities.send_requests;
 
         let mut options = DomainOptions::default();
         let queue_bytes = 1024 + 16 * receives as usize;
-        options.capacity = queue_bytes + control::BYTES + geometry.bytes();
+        options.capacity = queue_bytes + Control::bytes(plan.mapping_slots) + geometry.bytes();
+        if plan.mapping_slots > 0 {
+            // Twice the room, so that regions which come and go seldom leave it in useless pieces.
+            options.capacity += STAGING_BYTES + 2 * plan.mappable_bytes;
+        }
         options.single_peer = true;
         let domain = ProtectionDomain::new(device, options)?;
         let channel = CompletionChannel::new(device, Sharing::Dedicated)?;
@@ -73,22 +76,23 @@ impl Resources {
             None
         } else {
             let (size, promised) = match dialect {
-                Dialect::Native => (LARGE_BUFFER, None),
+                Dialect::Native => (plan.send_buffer, None),
                 Dialect::BesideTcp => (SMALL_BUFFER, Some(0)),
             };
             Some(Box::new(Card {
-                outbox: Outbox::new(&domain, &pair, depth, size)?,
+                outbox: Outbox::new(&domain, capacities, size)?,
                 promised,
                 unconfirmed: None,
             }))
         };
         Ok(Self {
-            poster: Poster::new(pair, card, Control::new(&domain)?),
+            poster: Poster::new(pair, card, Control::new(&domain, plan.mapping_slots)?),
             queue,
             channel,
             small_blocks: MemoryRegion::allocate(&domain, geometry.small_bytes(), WRITABLE)?,
             large_blocks: None,
             domain,
+            plan: Box::new(plan),
         })
     }
 

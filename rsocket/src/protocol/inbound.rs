@@ -33,6 +33,8 @@ pub struct Inbound {
     /// Messages that took a credit: in all, and when credits were last sent. Both wrap.
     messages: u16,
     credited: u16,
+    /// Credits go back once so many have been spent.
+    credit_batch: u16,
     mark_high: u32,
     received: u64,
     shut: bool,
@@ -63,6 +65,7 @@ impl Inbound {
             crowded: false,
             messages: 0,
             credited: 0,
+            credit_batch: geometry.credits / 4,
             mark_high: 0,
             received: 0,
             shut: false,
@@ -207,7 +210,7 @@ impl Inbound {
     }
 
     #[inline]
-    fn spend_credit(&mut self) -> Result<(), Violation> {
+    pub(super) fn spend_credit(&mut self) -> Result<(), Violation> {
         if self.credits_spent() >= self.geometry.credits {
             return Err(Violation::NoCredit);
         }
@@ -239,7 +242,7 @@ impl Inbound {
     /// message that it has handled.
     #[inline]
     pub fn grant(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.may_grant || self.credits_spent() >= self.geometry.credits / 4 {
+        if self.may_grant || self.credits_spent() >= self.credit_batch {
             return self.send_grants(transport);
         }
         Ok(())
@@ -260,14 +263,23 @@ impl Inbound {
                 .offset(u64::from(self.next_slot) * GRANT_BYTES as u64);
             self.next_slot = (self.next_slot + 1) % self.table.len;
             transport.write(slot, &window.to_slot(self.table_is_big_endian), credits)?;
-            self.credited = self.messages;
+            self.note_credits_sent();
         }
         self.may_grant = !transport.is_ready();
-        if !self.may_grant && self.credits_spent() >= self.geometry.credits / 4 {
+        if !self.may_grant && self.credits_spent() >= self.credit_batch {
             transport.write(RemoteAddress::default(), &[], credits)?;
-            self.credited = self.messages;
+            self.note_credits_sent();
         }
         Ok(())
+    }
+
+    fn note_credits_sent(&mut self) {
+        (self.credited, self.credit_batch) = (self.messages, self.geometry.credits / 4);
+    }
+
+    /// Has the next grant return the credits that have been spent, however few.
+    pub fn hurry_credits(&mut self) {
+        self.credit_batch = 1;
     }
 
     fn next_window(&mut self, slots: u32) -> Option<Grant> {

@@ -8,16 +8,20 @@
 mod gather;
 mod inbound;
 mod lanes;
+mod mappings;
 mod outbound;
 mod ring;
+mod staging;
 mod wire;
 
 pub use gather::Gather;
 pub use inbound::Inbound;
 pub use lanes::{Lanes, Piece};
+pub use mappings::{MAPPING_BYTES, Mapping, Mappings};
 pub use outbound::Outbound;
 pub use ring::Geometry;
 use rsocket_verbs::RemoteAddress;
+pub use staging::{STAGING_BYTES, STAGING_HEADER, StagingReader, StagingWriter};
 pub use wire::{Dialect, GRANT_BYTES, Hello, Message};
 
 /// Slots in our table of windows.
@@ -74,6 +78,8 @@ pub enum Violation {
     BadWindow { bytes: u32, held: usize },
     #[error("its mark went back from {previous} to {mark}")]
     MarkWentBack { previous: u64, mark: u64 },
+    #[error("it wrote {bytes} bytes at offset {offset}, which is not mapped")]
+    NotMapped { offset: u64, bytes: usize },
 }
 
 /// One end of a stream.
@@ -98,13 +104,14 @@ impl Endpoint {
     }
 
     /// Takes the immediate data of a write of `bytes` bytes. `read_slot` reads our table of windows.
+    /// A message about mappings is charged its credit and given back, for the caller to act on.
     #[inline]
     pub fn handle(
         &mut self,
         immediate: u32,
         bytes: u32,
         read_slot: impl FnOnce(usize) -> [u8; GRANT_BYTES],
-    ) -> Result<(), Violation> {
+    ) -> Result<Option<Message>, Violation> {
         match Message::parse(immediate, self.dialect)? {
             Message::Data { bytes } => self.inbound.handle_data(bytes),
             Message::Credits { limit } => {
@@ -113,7 +120,11 @@ impl Endpoint {
                 }
                 self.outbound.handle_credits(limit)
             }
+            message @ (Message::Mapping { .. } | Message::Staged { .. }) => {
+                return self.inbound.spend_credit().map(|()| Some(message));
+            }
             control => self.inbound.handle_control(control),
         }
+        .map(|()| None)
     }
 }

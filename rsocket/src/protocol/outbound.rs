@@ -81,15 +81,69 @@ impl Outbound {
     /// How much the next message can carry.
     #[inline]
     pub fn room(&self) -> usize {
+        if self.has_credit() {
+            self.room.min(MAX_MESSAGE)
+        } else {
+            0
+        }
+    }
+
+    #[inline]
+    pub fn has_credit(&self) -> bool {
         let credits_needed = match self.state {
             State::OnRing => 1,
             State::OnTcp => 3,
-            State::Shut | State::Ended => return 0,
+            State::Shut | State::Ended => return false,
         };
-        if self.limit.wrapping_sub(self.messages) < credits_needed + self.reserve {
-            return 0;
+        self.limit.wrapping_sub(self.messages) >= credits_needed + self.reserve
+    }
+
+    /// For a message that the caller posts itself.
+    #[inline]
+    pub fn spend_credit(&mut self) {
+        self.messages = self.messages.wrapping_add(1);
+    }
+
+    /// How many credits have been spent. It wraps.
+    pub fn messages(&self) -> u16 {
+        self.messages
+    }
+
+    /// How many of those messages the peer is known to have handled.
+    pub fn handled(&self) -> u16 {
+        self.limit.wrapping_sub(self.max_credits)
+    }
+
+    /// Where the next bytes go, and how many of them fit there in one message.
+    #[inline]
+    pub fn next_window(&self) -> Option<(RemoteAddress, usize)> {
+        let window = self.windows.front()?;
+        Some((window.start, self.room().min(window.len as usize)))
+    }
+
+    /// Accounts for a message of `len` bytes that the caller has put in [`Self::next_window`].
+    #[inline]
+    pub fn note_sent(&mut self, len: usize) {
+        self.fill_window(len);
+        self.count_message(len);
+    }
+
+    #[inline]
+    fn fill_window(&mut self, len: usize) {
+        if let Some(window) = self.windows.front_mut() {
+            window.start = window.start.offset(len as u64);
+            window.len -= len as u32;
+            if window.len == 0 {
+                self.windows.pop_front();
+            }
         }
-        self.room.min(MAX_MESSAGE)
+    }
+
+    #[inline]
+    fn count_message(&mut self, len: usize) {
+        self.room -= len;
+        self.sent += len as u64;
+        self.spend_credit();
     }
 
     pub(super) fn handle_credits(&mut self, limit: u16) -> Result<(), Violation> {
@@ -133,13 +187,9 @@ impl Outbound {
             return Ok(0);
         }
         let (mut rest, mut left) = (*data, len);
-        while let (Some(window), 1..) = (self.windows.front_mut(), left) {
+        while let (Some(window), 1..) = (self.windows.front(), left) {
             let (to, part) = (window.start, rest.take(left.min(window.len as usize)));
-            window.start = to.offset(part.len() as u64);
-            window.len -= part.len() as u32;
-            if window.len == 0 {
-                self.windows.pop_front();
-            }
+            self.fill_window(part.len());
             left -= part.len();
             let message = (left == 0).then_some(Message::Data { bytes: len as u32 });
             transport
@@ -147,9 +197,7 @@ impl Outbound {
                 .inspect_err(|_| self.state = State::Ended)?;
         }
         *data = rest;
-        self.room -= len;
-        self.sent += len as u64;
-        self.messages = self.messages.wrapping_add(1);
+        self.count_message(len);
         Ok(len)
     }
 
@@ -173,7 +221,7 @@ impl Outbound {
         if self.state != State::OnRing || self.is_native {
             return Ok(());
         }
-        self.messages = self.messages.wrapping_add(1);
+        self.spend_credit();
         self.announce(Message::Spill, State::OnTcp, transport)
     }
 

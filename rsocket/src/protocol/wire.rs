@@ -8,6 +8,10 @@ use super::Violation;
 
 const VERSION: u8 = 1;
 const BIG_ENDIAN: u8 = 1;
+const HAS_MAPPINGS: u8 = 2;
+/// Ours alone: the end takes [`Message::Staged`], and gives a credit back for a [`Message::Mapping`].
+const STAGES: u8 = 4;
+const STAGED_MAPPING: u32 = 1 << 16;
 
 /// Its number travels in a byte of the greeting that librdmacm leaves zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +33,15 @@ pub enum Message {
     /// empty has also filled its next slot with a window.
     Credits {
         limit: u16,
+    },
+    /// The write has changed this slot of the table of mappings.
+    Mapping {
+        slot: u16,
+        is_staged: bool,
+    },
+    /// The staging ring holds so many bytes for a mapping.
+    Staged {
+        bytes: u32,
     },
     Disconnect,
     KeepAlive,
@@ -53,9 +66,13 @@ impl Message {
     pub fn encode(self) -> u32 {
         let (operation, value) = match self {
             Self::Data { bytes } => (0, bytes),
+            Self::Staged { bytes } => (1, bytes),
             Self::MarkHigh(bits) => (3, bits),
             Self::Credits { limit } => (4, limit.into()),
             Self::MarkLow(bits) => (5, bits),
+            Self::Mapping { slot, is_staged } => {
+                (6, u32::from(slot) | (u32::from(is_staged) * STAGED_MAPPING))
+            }
             Self::Disconnect => (7, 0),
             Self::KeepAlive => (7, 1),
             Self::Shutdown => (7, 2),
@@ -78,6 +95,11 @@ impl Message {
             (7, 0) => Self::Disconnect,
             (7, 1) => Self::KeepAlive,
             (7, 2) => Self::Shutdown,
+            (1, bytes) if !extended => Self::Staged { bytes },
+            (6, value) if !extended => Self::Mapping {
+                slot: value as u16,
+                is_staged: value & STAGED_MAPPING != 0,
+            },
             (3, bits) if extended => Self::MarkHigh(bits),
             (5, bits) if extended => Self::MarkLow(bits),
             (7, 16) if extended => Self::Spill,
@@ -156,6 +178,9 @@ pub struct Hello {
     pub(super) table: Grant,
     /// Fills slot 0. Empty beside TCP, where the reader offers its ring later.
     pub(super) first_window: Grant,
+    /// How many regions its peer may map. Their table follows that of the windows.
+    pub(super) mapping_slots: u16,
+    pub(super) stages: bool,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -166,7 +191,8 @@ struct WireHello {
     credits: U16,
     extension: u8,
     reserved: [u8; 2],
-    mapped_regions: u8,
+    /// Up to 128 it counts ones. Above that, its low bits count units of 256.
+    mapping_slots: u8,
     table: WireGrant,
     first_window: WireGrant,
 }
@@ -180,17 +206,43 @@ impl Hello {
             credits,
             table,
             first_window,
+            mapping_slots: 0,
+            stages: false,
+        }
+    }
+
+    /// Lets the peer map so many regions, as [`Self::round_slots`] rounds them.
+    #[must_use]
+    pub fn with_mappings(self, slots: u16) -> Self {
+        Self {
+            mapping_slots: Self::round_slots(slots.into()),
+            stages: slots > 0,
+            ..self
+        }
+    }
+
+    /// The least count of mappings, up to the largest, that a greeting can give.
+    pub fn round_slots(slots: u32) -> u16 {
+        match slots {
+            ..=128 => slots as u16,
+            _ => (slots.min(127 << 8) as u16).next_multiple_of(256),
         }
     }
 
     pub fn encode(&self) -> [u8; 40] {
+        let flag = |flag: u8, is_set: bool| flag * u8::from(is_set);
         zerocopy::transmute!(WireHello {
             version: self.version,
-            flags: if self.big_endian { BIG_ENDIAN } else { 0 },
+            flags: flag(BIG_ENDIAN, self.big_endian)
+                | flag(HAS_MAPPINGS, self.mapping_slots > 0)
+                | flag(STAGES, self.stages),
             credits: self.credits.into(),
             extension: self.extension,
             reserved: [0; 2],
-            mapped_regions: 0,
+            mapping_slots: match self.mapping_slots {
+                slots @ ..=128 => slots as u8,
+                slots => 128 | (slots >> 8) as u8,
+            },
             table: self.table.into(),
             first_window: self.first_window.into(),
         })
@@ -207,6 +259,12 @@ impl Hello {
             credits: wire.credits.get(),
             table: wire.table.into(),
             first_window: wire.first_window.into(),
+            mapping_slots: match u16::from(wire.mapping_slots) {
+                _ if wire.flags & HAS_MAPPINGS == 0 => 0,
+                slots @ ..=128 => slots,
+                scaled => (scaled & 127) << 8,
+            },
+            stages: wire.flags & STAGES != 0,
         })
     }
 
@@ -225,7 +283,7 @@ impl Hello {
         Ok(())
     }
 
-    /// Beside TCP, the words that an end shares with its peer lie just after its table.
+    /// What follows its table: beside TCP the words that it shares, and otherwise its mappings.
     pub fn words(&self) -> RemoteAddress {
         self.table
             .start

@@ -184,7 +184,7 @@ impl Side {
                 .try_into()
                 .unwrap()
         };
-        self.endpoint.handle(immediate, bytes, slot)
+        self.endpoint.handle(immediate, bytes, slot).map(drop)
     }
 
     pub fn poll(&mut self) {

@@ -4,11 +4,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::c_int;
+use rsocket::engine::{IdOptions, WAITING_CALLERS};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
-use super::dial::Options;
-use super::listener::{Listener, WAITING_CALLERS};
+use super::dial::options_of;
+use super::listener::Listener;
 use super::{Native, Stage};
 use crate::descriptors::{self, Handle};
 use crate::runtime::signals::Shield;
@@ -43,7 +44,7 @@ impl Native {
         }
     }
 
-    fn bind(&mut self, address: SocketAddr, options: Options) -> Result<()> {
+    fn bind(&mut self, address: SocketAddr, options: IdOptions) -> Result<()> {
         self.check_family(address)?;
         if !matches!(self.stage, Stage::New) || self.local.is_some() {
             return Err(Errno::INVAL);
@@ -56,7 +57,7 @@ impl Native {
         Ok(())
     }
 
-    fn listen(&mut self, backlog: u32, options: Options) -> Result<()> {
+    fn listen(&mut self, backlog: u32, options: IdOptions) -> Result<()> {
         if matches!(self.stage, Stage::New) && self.local.is_none() {
             self.bind(self.wildcard(), options)?;
         }
@@ -134,12 +135,12 @@ impl State {
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
-        let options = Options::of(self.fd());
+        let options = options_of(self.fd());
         self.on_native(|native| native.bind(address, options))
     }
 
     pub fn listen(&mut self, backlog: c_int) -> Result<()> {
-        let options = Options::of(self.fd());
+        let options = options_of(self.fd());
         self.on_native(|native| native.listen(backlog as u32, options))
     }
 
@@ -199,7 +200,7 @@ impl Handle<Socket> {
         sys::cancellation_point();
         let shield = Shield::raise();
         let mut state = self.lock();
-        let options = Options::of(state.fd());
+        let options = options_of(state.fd());
         let is_first = state.on_native(|native| {
             native.check_family(to)?;
             let is_first = matches!(native.stage, Stage::New | Stage::Bound(_));

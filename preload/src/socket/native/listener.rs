@@ -7,35 +7,30 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rsocket::engine::{self, Handshake, Step};
+use rsocket::engine::{self, Handshake, IdOptions, LONGEST_BACKLOG, Step, WAITING_CALLERS};
 use rsocket::protocol::{Dialect, Geometry};
+use rsocket::wait::bell::Bell;
 use rsocket_cm::{Event, Id};
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Result;
 
 use super::Native;
-use super::dial::Options;
 use super::publish::News;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::Level;
 use crate::service::{self, Agenda};
-use crate::sys::bell::Bell;
 use crate::sys::shared::SharedCounter;
 
 /// How often processes that share a listener look for each other's moves.
 const HANDOVER: Nanos = 20 * MILLISECOND;
 /// After this many tries in vain to take the port, a process says so and tries once a tick.
 const EAGER_TRIES: u32 = 100;
-/// Each connection in the backlog holds its rings already.
-const LONGEST_BACKLOG: usize = 128;
-/// Callers beyond the backlog wait in the connection manager's, where they cost little.
-pub const WAITING_CALLERS: u32 = 4096;
 
 pub struct Listener {
     id: Option<Id>,
     address: SocketAddr,
-    options: Options,
+    options: IdOptions,
     backlog: usize,
     shaking: VecDeque<Box<Handshake>>,
     ready: VecDeque<Box<Native>>,
@@ -50,7 +45,7 @@ pub struct Listener {
 
 impl Listener {
     /// `id` is listening on `address`.
-    pub fn new(id: Id, address: SocketAddr, options: Options) -> Result<Box<Self>> {
+    pub fn new(id: Id, address: SocketAddr, options: IdOptions) -> Result<Box<Self>> {
         Ok(Box::new(Self {
             id: Some(id),
             address,

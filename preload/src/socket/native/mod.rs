@@ -15,10 +15,10 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use dial::{Dial, Options};
+use dial::Dial;
 pub use holders::Fork;
 use listener::Listener;
-use rsocket::engine::Stream;
+use rsocket::engine::{IdOptions, Stream};
 use rsocket_cm::Id;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
@@ -348,7 +348,7 @@ impl Native {
     }
 
     /// An id with the socket's address, if it has one.
-    fn take_id(&mut self, options: Options) -> rsocket_cm::Result<Id> {
+    fn take_id(&mut self, options: IdOptions) -> rsocket_cm::Result<Id> {
         match std::mem::replace(&mut self.stage, Stage::New) {
             Stage::Bound(mut id) => options.update(&mut id).map(|()| *id),
             _ => options.id(self.local),

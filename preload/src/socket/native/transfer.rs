@@ -17,7 +17,7 @@ use crate::socket::receive::{Request, copy};
 use crate::socket::send::{HARMLESS_FLAGS, LONGEST_CALL, PIECE};
 use crate::socket::{Socket, State};
 use crate::sys::borrow;
-use crate::wait::spin::Spin;
+use crate::wait::Spin;
 
 /// What one attempt at a read or write came to.
 enum Attempt {

@@ -1,7 +1,11 @@
 //! A connected stream.
 
 mod ending;
+mod in_place;
+mod mapped;
 mod watching;
+
+pub use mapped::MapError;
 
 use rsocket_cm::Id;
 use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddress};
@@ -9,7 +13,7 @@ use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddres
 use super::control::{Cursor, Report};
 use super::poster::Poster;
 use super::resources::Resources;
-use super::{Error, Fault};
+use super::{Error, Fault, Plan};
 use crate::protocol::{
     Dialect, Endpoint, Gather, Hello, Inbound, Message, Outbound, Piece, Refused, Transport,
 };
@@ -18,6 +22,8 @@ use crate::protocol::{
 /// stays readable in every case.
 pub struct Stream {
     endpoint: Endpoint,
+    /// `None` if this end's plan has no mappings.
+    mapped: Option<Box<mapped::Mapped>>,
     resources: Resources,
     id: Id,
     peer_words: RemoteAddress,
@@ -42,6 +48,7 @@ impl Stream {
         let mut stream = Box::new(Self {
             is_heard: is_native || resources.poster.card.is_none(),
             endpoint,
+            mapped: mapped::Mapped::new(&resources.plan, peer),
             resources,
             id,
             peer_words: peer.words(),
@@ -112,6 +119,11 @@ impl Stream {
         self.is_heard && self.outbound().is_granted() && self.outbound().is_open()
     }
 
+    /// With the credits that the device has allowed.
+    pub fn plan(&self) -> &Plan {
+        &self.resources.plan
+    }
+
     /// How much the next message can carry.
     #[inline]
     pub fn room(&self) -> usize {
@@ -148,6 +160,9 @@ impl Stream {
             }
         }
         self.grant();
+        if self.mapped.is_some() {
+            self.tend_mappings();
+        }
     }
 
     /// Returns how many receives the completion has used.
@@ -156,8 +171,10 @@ impl Stream {
         let Poster { card, control, .. } = &mut self.resources.poster;
         match (completion.outcome?, card) {
             (CompletionKind::WriteArrived { bytes, immediate }, _) => {
-                self.endpoint
-                    .handle(immediate, bytes, |index| control.slot(index))?;
+                let read_slot = |index| control.slot(index);
+                if let Some(message) = self.endpoint.handle(immediate, bytes, read_slot)? {
+                    self.handle_mapped(message)?;
+                }
                 Ok(1)
             }
             (kind @ (CompletionKind::Written | CompletionKind::Read), Some(card)) => {

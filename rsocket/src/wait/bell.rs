@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use rsocket_verbs::Descriptor;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{Result, read, write};
+use rustix::io::{Errno, Result, read, write};
 
 pub struct Bell(Arc<Descriptor>);
 
 impl Bell {
     pub fn new() -> Result<Self> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(super::keep(made)?)))
+        let kept = Descriptor::transient(made).keep();
+        Ok(Self(Arc::new(kept.map_err(|_| Errno::MFILE)?)))
     }
 
     pub fn descriptor(&self) -> &Arc<Descriptor> {

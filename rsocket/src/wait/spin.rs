@@ -1,12 +1,12 @@
 //! How long to spin before sleeping. Each thread learns from its own recent waits.
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 
-use crate::runtime::clock::{self, MICROSECOND, Nanos};
-use crate::runtime::local::local;
+use super::clock::{self, MICROSECOND, Nanos};
 
 /// A few times the cost of sleeping and being woken.
-const LIMIT: Nanos = 60 * MICROSECOND;
+pub const LIMIT: Nanos = 60 * MICROSECOND;
 /// Sleeping arms every ring, and each may then cost both ends a system call.
 const LIMIT_PER_RING: Nanos = 2 * MICROSECOND;
 const LONGEST: Nanos = 4000 * MICROSECOND;
@@ -20,22 +20,22 @@ const TURNS_PER_CLOCK: u32 = 4;
 
 /// Skips more and more attempts while they fail.
 #[derive(Default)]
-struct Backoff {
+pub struct Backoff {
     failures: Cell<u8>,
     skips: Cell<u16>,
 }
 
 impl Backoff {
-    fn allows(&self) -> bool {
+    pub fn allows(&self) -> bool {
         self.skips.replace(self.skips.get().saturating_sub(1)) == 0
     }
 
-    fn fail(&self, most: u8) {
+    pub fn fail(&self, most: u8) {
         self.failures.set((self.failures.get() + 1).min(most));
         self.skips.set((1 << self.failures.get()) / 4);
     }
 
-    fn succeed(&self) {
+    pub fn succeed(&self) {
         self.failures.set(self.failures.get().saturating_sub(2));
     }
 }
@@ -48,6 +48,11 @@ pub struct History {
     crowded: Cell<u8>,
 }
 
+/// Finds the calling thread's history.
+pub trait Memory {
+    fn with<T>(work: impl FnOnce(&History) -> T) -> T;
+}
+
 enum Phase {
     NotStarted,
     Spinning { start: Nanos, may_yield: bool },
@@ -55,17 +60,33 @@ enum Phase {
 }
 
 /// The spinning part of one wait.
-pub struct Spin {
+pub struct Spin<M> {
     phase: Phase,
     turns: u32,
     yields: u32,
     yields_at_once: bool,
+    chosen_limit: Option<Nanos>,
+    memory: PhantomData<M>,
 }
 
-impl Spin {
+impl<M: Memory> Default for Spin<M> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<M: Memory> Spin<M> {
     #[inline]
     pub fn new() -> Self {
+        Self::with_limit(None)
+    }
+
+    /// With a limit, it spins for that long whether or not that has been paying.
+    #[inline]
+    pub fn with_limit(chosen_limit: Option<Nanos>) -> Self {
         Self {
+            chosen_limit,
+            memory: PhantomData,
             phase: Phase::NotStarted,
             turns: 0,
             yields: 0,
@@ -90,16 +111,14 @@ impl Spin {
             std::hint::spin_loop();
             return true;
         }
-        self.decide(
-            &local().spin,
-            (LIMIT + rings as Nanos * LIMIT_PER_RING).min(LONGEST),
-        )
+        let usual = (LIMIT + rings as Nanos * LIMIT_PER_RING).min(LONGEST);
+        M::with(|history| self.decide(history, self.chosen_limit.unwrap_or(usual)))
     }
 
     fn decide(&mut self, history: &History, limit: Nanos) -> bool {
         if let Phase::NotStarted = self.phase {
             self.phase = Phase::Over;
-            if history.spinning.allows() {
+            if (self.chosen_limit).map_or_else(|| history.spinning.allows(), |limit| limit > 0) {
                 self.yields_at_once = history
                     .crowded
                     .replace(history.crowded.get().saturating_sub(1))
@@ -117,7 +136,8 @@ impl Spin {
             return false;
         };
         let now = clock::now();
-        if now - start > limit || self.yields_at_once && !may_yield {
+        let is_in_vain = self.yields_at_once && !may_yield && self.chosen_limit.is_none();
+        if now - start > limit || is_in_vain {
             history.spinning.fail(8);
             self.phase = Phase::Over;
             return false;
@@ -136,13 +156,14 @@ impl Spin {
     #[inline]
     pub fn paid(&self) {
         if let Phase::Spinning { .. } = self.phase {
-            let history = &local().spin;
-            history.spinning.succeed();
-            match self.yields {
-                1 if !self.yields_at_once => history.crowded.set(RECHECK),
-                1 => {}
-                _ => history.crowded.set(0),
-            }
+            M::with(|history| {
+                history.spinning.succeed();
+                match self.yields {
+                    1 if !self.yields_at_once => history.crowded.set(RECHECK),
+                    1 => {}
+                    _ => history.crowded.set(0),
+                }
+            });
         }
     }
 }

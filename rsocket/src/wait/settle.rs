@@ -1,6 +1,6 @@
 //! Waiting, with a lock held, for a card to finish a round trip.
 
-use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
+use super::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 /// A round trip on a card is over by then.
 const SPIN: Nanos = 30 * MICROSECOND;

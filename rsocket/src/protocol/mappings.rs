@@ -1,0 +1,158 @@
+//! Regions that a peer writes directly. Each has a range of offsets, which its owner chooses and
+//! announces by writing it into a slot of the writer's table.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rsocket_verbs::RemoteAddress;
+
+use super::wire::{GRANT_BYTES, Grant};
+use super::{Hello, Message, Violation};
+
+pub const MAPPING_BYTES: usize = 8 + GRANT_BYTES;
+
+/// One of no length stands for an empty slot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mapping {
+    pub offset: u64,
+    pub len: u32,
+    pub start: RemoteAddress,
+    /// `start` is its owner's staging ring, from which the owner copies each write.
+    pub is_staged: bool,
+}
+
+impl Mapping {
+    /// How far into it `offset` lies.
+    #[inline]
+    pub fn position_of(&self, offset: u64) -> Option<usize> {
+        let position = offset.checked_sub(self.offset)?;
+        (position < self.len.into()).then_some(position as usize)
+    }
+
+    /// A slot is in the byte order of the table's owner.
+    fn to_slot(self, big_endian: bool) -> [u8; MAPPING_BYTES] {
+        let (start, len) = (self.start, self.len);
+        let mut slot = [0; MAPPING_BYTES];
+        slot[..8].copy_from_slice(&match big_endian {
+            true => self.offset.to_be_bytes(),
+            false => self.offset.to_le_bytes(),
+        });
+        slot[8..].copy_from_slice(&Grant { start, len }.to_slot(big_endian));
+        slot
+    }
+
+    fn from_slot(slot: [u8; MAPPING_BYTES], is_staged: bool) -> Self {
+        let offset = u64::from_ne_bytes(std::array::from_fn(|at| slot[at]));
+        let Grant { start, len } = Grant::from_slot(std::array::from_fn(|at| slot[8 + at]));
+        Self {
+            offset,
+            len,
+            start,
+            is_staged,
+        }
+    }
+}
+
+/// Both ends' mappings, as one end knows them.
+#[derive(Debug)]
+pub struct Mappings {
+    peer: Hello,
+    /// Ours, by their slot in the peer's table. Empty slots at the end are left out.
+    own: Vec<Mapping>,
+    /// Slots of `own` that the peer has not been told of, each at most once.
+    changed: VecDeque<u16>,
+    slots: u16,
+    /// The peer's, by their slot in our table. librdmacm never empties one, and the lowest counts.
+    targets: BTreeMap<u16, Mapping>,
+}
+
+impl Mappings {
+    /// Our table has `slots` slots.
+    pub fn new(slots: u16, peer: &Hello) -> Self {
+        Self {
+            peer: *peer,
+            own: Vec::new(),
+            changed: VecDeque::new(),
+            slots,
+            targets: BTreeMap::new(),
+        }
+    }
+
+    /// How many mappings of ours the peer has room for.
+    pub fn capacity(&self) -> u16 {
+        self.peer.mapping_slots
+    }
+
+    pub fn peer_stages(&self) -> bool {
+        self.peer.stages
+    }
+
+    pub fn vacant_slot(&self) -> Option<u16> {
+        let slot = self.own.iter().take_while(|own| own.len > 0).count() as u16;
+        (slot < self.capacity()).then_some(slot)
+    }
+
+    /// Whether one of ours has any of these offsets. They must not wrap.
+    pub fn overlaps(&self, offset: u64, len: u32) -> bool {
+        let end = offset + u64::from(len);
+        (self.own.iter())
+            .any(|own| own.len > 0 && own.offset < end && offset < own.offset + u64::from(own.len))
+    }
+
+    /// The slot of ours that has `offset`, and how far into it that lies.
+    pub fn find_own(&self, offset: u64) -> Option<(u16, usize)> {
+        (self.own.iter().zip(0..)).find_map(|(own, slot)| Some((slot, own.position_of(offset)?)))
+    }
+
+    /// Fills a vacant slot, or empties one.
+    pub fn set(&mut self, slot: u16, mapping: Mapping) {
+        let index = usize::from(slot);
+        self.own
+            .resize(self.own.len().max(index + 1), Mapping::default());
+        self.own[index] = mapping;
+        if !self.changed.contains(&slot) {
+            self.changed.push_back(slot);
+        }
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    /// The next write that tells the peer of a change. librdmacm reads its table as it needs it, and
+    /// never gives back the credit of a message about it, so it is sent none.
+    pub fn take_news(&mut self) -> Option<(RemoteAddress, [u8; MAPPING_BYTES], Option<Message>)> {
+        let slot = self.changed.pop_front()?;
+        let mapping = self.own[usize::from(slot)];
+        let to = (self.peer.words()).offset(u64::from(slot) * MAPPING_BYTES as u64);
+        let is_staged = mapping.is_staged;
+        let message = self
+            .peer
+            .stages
+            .then_some(Message::Mapping { slot, is_staged });
+        Some((to, mapping.to_slot(self.peer.big_endian), message))
+    }
+
+    /// Takes the peer's news. `read_slot` reads our table.
+    pub fn learn(
+        &mut self,
+        slot: u16,
+        is_staged: bool,
+        read_slot: impl FnOnce(usize) -> [u8; MAPPING_BYTES],
+    ) -> Result<(), Violation> {
+        if slot >= self.slots {
+            return Err(Violation::OutOfTurn(Message::Mapping { slot, is_staged }));
+        }
+        match Mapping::from_slot(read_slot(slot.into()), is_staged) {
+            Mapping { len: 0, .. } => self.targets.remove(&slot),
+            mapping => self.targets.insert(slot, mapping),
+        };
+        Ok(())
+    }
+
+    /// The peer's mapping that has `offset`, and how far into it that lies.
+    #[inline]
+    pub fn find_target(&self, offset: u64) -> Option<(Mapping, usize)> {
+        (self.targets.values()).find_map(|target| Some((*target, target.position_of(offset)?)))
+    }
+}
