@@ -5,7 +5,7 @@ use super::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
 /// A round trip on a card is over by then.
 const SPIN: Nanos = 30 * MICROSECOND;
 /// A card gives up on a dead link within about this time. Only a stopped peer takes longer.
-const LIMIT: Nanos = 10 * SECOND;
+pub const LIMIT: Nanos = 10 * SECOND;
 
 /// Returns false if `is_done` never held. It leaves the doorbell to the threads that sleep on it.
 #[inline]

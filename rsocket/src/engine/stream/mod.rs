@@ -105,6 +105,10 @@ impl Stream {
         self.over
     }
 
+    pub fn is_device_lost(&self) -> bool {
+        self.resources.domain.device().is_lost()
+    }
+
     pub fn fault(&self) -> Option<Fault> {
         self.fault
     }

@@ -1,0 +1,194 @@
+//! Waiting for many streams and descriptors at once.
+
+use std::ops::BitOr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rustix::event::PollFlags;
+
+use self::sealed::{Sealed, Target};
+use crate::socket::{Set, Trigger, Watch};
+use crate::wait::clock::Deadline;
+use crate::{Listener, Stream};
+
+const MOST_EVENTS: usize = 1024;
+
+/// Waits for streams, listeners and ordinary descriptors together, as level-triggered epoll does.
+///
+/// Idle members cost a wait nothing. While streams keep it busy, it may report the others up to
+/// 100 µs late. Any thread may change it while another waits.
+///
+/// ```
+/// use std::io::Write;
+///
+/// use rsocket::{Interest, Listener, Poller, Stream};
+///
+/// # fn main() -> std::io::Result<()> {
+/// let listener = Listener::bind("127.0.0.1:0")?;
+/// let mut client = Stream::connect(listener.local_addr()?)?;
+/// let (server, _) = listener.accept()?;
+/// let (pipe, _other_end) = std::io::pipe()?;
+///
+/// let poller = Poller::new()?;
+/// poller.add(&server, 1, Interest::READABLE)?;
+/// poller.add(&pipe, 2, Interest::READABLE)?;
+/// client.write_all(b"hello")?;
+///
+/// let mut events = Vec::new();
+/// poller.wait(&mut events, None)?;
+/// assert_eq!(events[0].token(), 1);
+/// # Ok(())
+/// # }
+/// ```
+pub struct Poller(Set);
+
+/// What a [`Poller`] can watch: a [`Stream`], a [`Listener`], or any descriptor that epoll can.
+pub trait Pollable: Sealed {}
+
+/// What to be told of. Join two with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Interest(PollFlags);
+
+/// One member that is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    token: u64,
+    ready: PollFlags,
+}
+
+impl Poller {
+    /// An empty one.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Set::new()?))
+    }
+
+    /// Watches `source`, and reports it as `token`, until it is removed or its last clone is closed.
+    /// Adding it again, or a clone of a stream or listener, gives [`io::ErrorKind::AlreadyExists`].
+    pub fn add(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
+        Ok(match source.target() {
+            Target::Socket(socket) => self.0.add(socket, interest.watch(token)),
+            Target::Descriptor(fd) => self.0.add_descriptor(fd, interest.watch(token)),
+        }?)
+    }
+
+    /// Changes a member's token and interest. Anything else gives [`io::ErrorKind::NotFound`].
+    pub fn modify(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
+        Ok(match source.target() {
+            Target::Socket(socket) => self.0.modify(socket, interest.watch(token)),
+            Target::Descriptor(fd) => self.0.modify_descriptor(fd, interest.watch(token)),
+        }?)
+    }
+
+    /// Stops watching a member. Anything else gives [`io::ErrorKind::NotFound`].
+    pub fn remove(&self, source: &impl Pollable) -> io::Result<()> {
+        Ok(match source.target() {
+            Target::Socket(socket) => self.0.remove(socket),
+            Target::Descriptor(fd) => self.0.remove_descriptor(fd),
+        }?)
+    }
+
+    /// Empties `events`, and waits until it can fill it with members that are ready, or for
+    /// `timeout`. A signal may end the wait with [`io::ErrorKind::Interrupted`].
+    pub fn wait(&self, events: &mut Vec<Event>, timeout: Option<Duration>) -> io::Result<()> {
+        events.clear();
+        let report = |token, ready| events.push(Event { token, ready });
+        self.0
+            .wait(MOST_EVENTS, Deadline::from_duration(timeout), report)?;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Poller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Poller").finish_non_exhaustive()
+    }
+}
+
+impl Interest {
+    /// A read or an accept would not wait.
+    pub const READABLE: Self = Self(PollFlags::IN.union(PollFlags::RDHUP));
+    /// A write would not wait before its first byte.
+    pub const WRITABLE: Self = Self(PollFlags::OUT);
+
+    fn watch(self, token: u64) -> Watch {
+        Watch {
+            token,
+            interest: self.0,
+            trigger: Trigger::default(),
+        }
+    }
+}
+
+impl BitOr for Interest {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl Event {
+    /// The token that the member was given.
+    pub fn token(&self) -> u64 {
+        self.token
+    }
+
+    /// Whether a read or an accept would not wait. That includes the end of input, and an error.
+    pub fn is_readable(&self) -> bool {
+        self.ready
+            .intersects(PollFlags::IN | PollFlags::HUP | PollFlags::ERR)
+    }
+
+    /// Whether a write would not wait. That includes one that would fail.
+    pub fn is_writable(&self) -> bool {
+        self.ready
+            .intersects(PollFlags::OUT | PollFlags::HUP | PollFlags::ERR)
+    }
+
+    /// Whether no more bytes will come, after any that are unread.
+    pub fn is_read_closed(&self) -> bool {
+        self.ready.intersects(PollFlags::RDHUP | PollFlags::HUP)
+    }
+
+    /// Whether an error is waiting to be taken.
+    pub fn is_error(&self) -> bool {
+        self.ready.contains(PollFlags::ERR)
+    }
+}
+
+mod sealed {
+    use std::os::fd::BorrowedFd;
+    use std::sync::Arc;
+
+    pub enum Target<'a> {
+        Socket(&'a Arc<crate::socket::Socket>),
+        Descriptor(BorrowedFd<'a>),
+    }
+
+    pub trait Sealed {
+        fn target(&self) -> Target<'_>;
+    }
+}
+
+impl Pollable for Stream {}
+impl Pollable for Listener {}
+impl<T: AsFd> Pollable for T {}
+
+impl Sealed for Stream {
+    fn target(&self) -> Target<'_> {
+        Target::Socket(self.0.socket())
+    }
+}
+
+impl Sealed for Listener {
+    fn target(&self) -> Target<'_> {
+        Target::Socket(self.0.socket())
+    }
+}
+
+impl<T: AsFd> Sealed for T {
+    fn target(&self) -> Target<'_> {
+        Target::Descriptor(self.as_fd())
+    }
+}

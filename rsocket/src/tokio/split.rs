@@ -1,0 +1,138 @@
+//! A stream's two halves.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, ReadBuf};
+
+use super::Stream;
+use super::stream::Io;
+use super::waiting::Wait;
+
+/// The reading half from [`Stream::split`].
+#[derive(Debug)]
+pub struct ReadHalf<'a> {
+    pub(super) io: &'a Io,
+    pub(super) wait: &'a mut Wait,
+}
+
+/// The writing half from [`Stream::split`].
+#[derive(Debug)]
+pub struct WriteHalf<'a> {
+    pub(super) io: &'a Io,
+    pub(super) wait: &'a mut Wait,
+}
+
+/// The reading half from [`Stream::into_split`].
+#[derive(Debug)]
+pub struct OwnedReadHalf {
+    io: Arc<Io>,
+    wait: Wait,
+}
+
+/// The writing half from [`Stream::into_split`]. Dropping it shuts down writing.
+#[derive(Debug)]
+pub struct OwnedWriteHalf {
+    pub(super) io: Arc<Io>,
+    pub(super) wait: Wait,
+    shuts_down: bool,
+}
+
+impl OwnedReadHalf {
+    pub(super) fn new(io: Arc<Io>, wait: Wait) -> Self {
+        Self { io, wait }
+    }
+
+    /// Joins the halves again, or gives them back if they are of different streams.
+    pub fn reunite(self, mut other: OwnedWriteHalf) -> Result<Stream, ReuniteError> {
+        if !Arc::ptr_eq(&self.io, &other.io) {
+            return Err(ReuniteError(self, other));
+        }
+        let writing = std::mem::replace(&mut other.wait, Wait::new());
+        other.forget();
+        Ok(Stream {
+            io: self.io,
+            reading: self.wait,
+            writing,
+        })
+    }
+}
+
+impl OwnedWriteHalf {
+    pub(super) fn new(io: Arc<Io>, wait: Wait) -> Self {
+        Self {
+            io,
+            wait,
+            shuts_down: true,
+        }
+    }
+
+    /// As [`OwnedReadHalf::reunite`].
+    pub fn reunite(self, other: OwnedReadHalf) -> Result<Stream, ReuniteError> {
+        other.reunite(self)
+    }
+
+    /// Drops this half and leaves writing open, until the other half is dropped too.
+    pub fn forget(mut self) {
+        self.shuts_down = false;
+    }
+}
+
+impl Drop for OwnedWriteHalf {
+    fn drop(&mut self) {
+        self.wait.leave(&self.io);
+        if self.shuts_down {
+            // It fails only in a forked child.
+            let _ = self.io.shut_down();
+        }
+    }
+}
+
+/// Two halves that are not of one stream.
+#[derive(Debug, thiserror::Error)]
+#[error("the halves are of different streams")]
+pub struct ReuniteError(pub OwnedReadHalf, pub OwnedWriteHalf);
+
+macro_rules! impl_addresses {
+    ($($half:ty),+) => {$(
+        impl $half {
+            /// The address of the other end.
+            pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+                self.io.plain.peer_addr()
+            }
+
+            /// The address of this end.
+            pub fn local_addr(&self) -> io::Result<SocketAddr> {
+                self.io.plain.local_addr()
+            }
+        }
+    )+};
+}
+
+macro_rules! impl_reading {
+    ($($half:ty),+) => {$(
+        impl $half {
+            /// As [`Stream::peek`].
+            pub async fn peek(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+                self.io.peek(buf).await
+            }
+        }
+
+        impl AsyncRead for $half {
+            fn poll_read(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                let this = self.get_mut();
+                this.io.poll_read(&mut this.wait, cx, buf)
+            }
+        }
+    )+};
+}
+
+impl_addresses!(ReadHalf<'_>, WriteHalf<'_>, OwnedReadHalf, OwnedWriteHalf);
+impl_reading!(ReadHalf<'_>, OwnedReadHalf);

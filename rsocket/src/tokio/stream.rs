@@ -1,0 +1,280 @@
+//! The counterpart of `tokio::net::TcpStream`.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{Shutdown, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use rustix::event::PollFlags;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{ToSocketAddrs, lookup_host};
+
+use super::waiting::{Registered, Wait};
+use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
+use crate::builder::no_address;
+use crate::protocol::Gather;
+use crate::socket::{Attempt, Patience, Receive, State};
+use crate::{Builder, Counters};
+
+/// The asynchronous [`crate::Stream`]. Dropping it closes it without waiting.
+pub struct Stream {
+    pub(super) io: Arc<Io>,
+    pub(super) reading: Wait,
+    pub(super) writing: Wait,
+}
+
+pub(super) type Io = Registered<crate::Stream>;
+
+impl Stream {
+    /// Connects to the first of the addresses that answers.
+    pub async fn connect<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
+        Self::connect_with(&Builder::new(), addr).await
+    }
+
+    /// As [`Self::connect`], with a builder's options.
+    pub async fn connect_with<A: ToSocketAddrs>(builder: &Builder, addr: A) -> io::Result<Self> {
+        let mut last_error = None;
+        for address in lookup_host(addr).await? {
+            match Self::connect_to(builder, address).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => last_error = Some(error),
+            }
+        }
+        Err(last_error.unwrap_or_else(no_address))
+    }
+
+    async fn connect_to(builder: &Builder, address: SocketAddr) -> io::Result<Self> {
+        let mut io = Registered::without_doorbell(crate::Stream(builder.start_connect(address)?));
+        io.persist(PollFlags::OUT, State::try_finish_connect)
+            .await?;
+        io.find_doorbell()?;
+        Ok(Self::new(io))
+    }
+
+    /// Takes over a stream, in either of its modes. Its time-outs do not apply here.
+    pub fn from_std(stream: crate::Stream) -> io::Result<Self> {
+        Registered::new(stream).map(Self::new)
+    }
+
+    fn new(io: Io) -> Self {
+        Self {
+            io: Arc::new(io),
+            reading: Wait::new(),
+            writing: Wait::new(),
+        }
+    }
+
+    /// Gives the stream back for use outside the runtime, in the mode that it had before.
+    pub fn into_std(mut self) -> io::Result<crate::Stream> {
+        self.reading.leave(&self.io);
+        self.writing.leave(&self.io);
+        self.io.plain.try_clone()
+    }
+
+    /// Halves that borrow the stream, to read and write at once in one task.
+    pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
+        let (io, reading, writing) = (&*self.io, &mut self.reading, &mut self.writing);
+        (
+            ReadHalf { io, wait: reading },
+            WriteHalf { io, wait: writing },
+        )
+    }
+
+    /// Halves that different tasks can own.
+    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
+        let reader = OwnedReadHalf::new(Arc::clone(&self.io), self.reading);
+        (reader, OwnedWriteHalf::new(self.io, self.writing))
+    }
+
+    /// Reads bytes, and leaves them to be read again.
+    pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.io.peek(buf).await
+    }
+
+    /// Waits until [`Self::try_read`] would not give [`io::ErrorKind::WouldBlock`].
+    pub async fn readable(&self) -> io::Result<()> {
+        self.io.until(PollFlags::IN).await
+    }
+
+    /// Waits until [`Self::try_write`] would not give [`io::ErrorKind::WouldBlock`].
+    pub async fn writable(&self) -> io::Result<()> {
+        self.io.until(PollFlags::OUT).await
+    }
+
+    /// Reads what has come, or gives [`io::ErrorKind::WouldBlock`].
+    pub fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        let how = Receive {
+            patience: Patience::NONE,
+            ..Receive::default()
+        };
+        Ok(self.io.plain.0.receive(&mut [IoSliceMut::new(buf)], how)?)
+    }
+
+    /// Writes what there is room for, or gives [`io::ErrorKind::WouldBlock`].
+    pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
+        Ok(self.io.plain.0.send(Gather::new(buf), Patience::NONE)?)
+    }
+
+    /// The address of the other end.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.io.plain.peer_addr()
+    }
+
+    /// The address of this end.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.io.plain.local_addr()
+    }
+
+    /// As [`crate::Stream::take_error`].
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.io.plain.take_error()
+    }
+
+    /// As [`crate::Stream::set_nodelay`].
+    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
+        self.io.plain.set_nodelay(nodelay)
+    }
+
+    /// As [`crate::Stream::nodelay`].
+    pub fn nodelay(&self) -> io::Result<bool> {
+        self.io.plain.nodelay()
+    }
+
+    /// As [`crate::Stream::set_ttl`].
+    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
+        self.io.plain.set_ttl(ttl)
+    }
+
+    /// As [`crate::Stream::ttl`].
+    pub fn ttl(&self) -> io::Result<u32> {
+        self.io.plain.ttl()
+    }
+
+    /// As [`crate::Stream::provider`].
+    pub fn provider(&self) -> &'static str {
+        self.io.plain.provider()
+    }
+
+    /// As [`crate::Stream::counters`].
+    pub fn counters(&self) -> Counters {
+        self.io.plain.counters()
+    }
+}
+
+impl Io {
+    pub(super) async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        if buf.is_empty() {
+            return Ok(0);
+        }
+        let attempt =
+            |state: &mut State| state.try_fill(buf.len()).map(|_| state.copy_unread(0, buf));
+        self.persist(PollFlags::IN, attempt).await
+    }
+
+    async fn until(&self, interest: PollFlags) -> io::Result<()> {
+        let attempt = |state: &mut State| match state.readiness(interest).is_empty() {
+            true => Attempt::Blocked,
+            false => Attempt::Done(Ok(())),
+        };
+        self.persist(interest, attempt).await
+    }
+
+    #[inline]
+    pub(super) fn poll_read(
+        &self,
+        wait: &mut Wait,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let wanted = buf.remaining();
+        if wanted == 0 {
+            return Poll::Ready(Ok(()));
+        }
+        wait.poll(self, cx, PollFlags::IN, |state| {
+            state.try_fill(wanted).map(|unread| {
+                let copied = state.copy_unread(0, buf.initialize_unfilled_to(unread.min(wanted)));
+                buf.advance(copied);
+                state.consume(copied);
+            })
+        })
+    }
+
+    #[inline]
+    pub(super) fn poll_write(
+        &self,
+        wait: &mut Wait,
+        cx: &mut Context<'_>,
+        mut data: Gather<'_>,
+    ) -> Poll<io::Result<usize>> {
+        wait.poll(self, cx, PollFlags::OUT, |state| state.try_send(&mut data))
+    }
+
+    /// As in tokio, it is no error that the connection has gone already.
+    pub(super) fn shut_down(&self) -> io::Result<()> {
+        match self.plain.shutdown(Shutdown::Write) {
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
+            other => other,
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        this.io.poll_read(&mut this.reading, cx, buf)
+    }
+}
+
+/// For a type that has an `io`, and a [`Wait`] of this name for its writes.
+macro_rules! impl_async_write {
+    ($writer:ty, $wait:ident) => {
+        impl AsyncWrite for $writer {
+            fn poll_write(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buf: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                let this = self.get_mut();
+                this.io.poll_write(&mut this.$wait, cx, Gather::new(buf))
+            }
+
+            fn poll_write_vectored(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bufs: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                let this = self.get_mut();
+                this.io
+                    .poll_write(&mut this.$wait, cx, Gather::vectored(bufs))
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(Ok(()))
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+                Poll::Ready(self.io.shut_down())
+            }
+        }
+    };
+}
+
+impl_async_write!(Stream, writing);
+impl_async_write!(WriteHalf<'_>, wait);
+impl_async_write!(OwnedWriteHalf, wait);
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.io.fmt(f)
+    }
+}

@@ -1,0 +1,234 @@
+//! How a task waits for a socket: by yielding for a while, and then through the I/O driver.
+#![allow(unsafe_code)]
+
+use std::future::poll_fn;
+use std::os::fd::AsFd;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::{fmt, io};
+
+use rsocket_verbs::Descriptor;
+use rustix::event::PollFlags;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::{coop, yield_now};
+
+use crate::socket::{Attempt, Handle, Key, Socket, State};
+use crate::wait::clock::{self, Nanos};
+use crate::wait::spin::{self, Backoff};
+
+/// So many looks cost less than one sleep, however long the other tasks take in between.
+const FEWEST_LOOKS: u32 = 4;
+
+thread_local! {
+    /// Whether spinning has been paying for this thread's tasks.
+    static SPINNING: Backoff = Backoff::default();
+}
+
+/// A [`crate::Stream`] or a [`crate::Listener`].
+pub trait Plain: fmt::Debug {
+    fn handle(&self) -> &Handle;
+}
+
+impl Plain for crate::Stream {
+    fn handle(&self) -> &Handle {
+        &self.0
+    }
+}
+
+impl Plain for crate::Listener {
+    fn handle(&self) -> &Handle {
+        &self.0
+    }
+}
+
+/// A socket in a runtime.
+pub struct Registered<P: Plain> {
+    /// A socket that is not connected has none, and the service thread wakes its tasks.
+    doorbell: Option<AsyncFd<Arc<Descriptor>>>,
+    /// The driver keeps one waker for a descriptor, and several tasks may be waiting.
+    wakes_all: Waker,
+    pub plain: P,
+}
+
+struct WakeAll(Weak<Socket>);
+
+impl Wake for WakeAll {
+    fn wake(self: Arc<Self>) {
+        if let Some(socket) = self.0.upgrade()
+            && let Ok(mut state) = socket.lock()
+        {
+            state.wake_all();
+        }
+    }
+}
+
+impl<P: Plain> Registered<P> {
+    pub fn new(plain: P) -> io::Result<Self> {
+        let mut registered = Self::without_doorbell(plain);
+        registered.find_doorbell()?;
+        Ok(registered)
+    }
+
+    pub fn without_doorbell(plain: P) -> Self {
+        Self {
+            doorbell: None,
+            wakes_all: Arc::new(WakeAll(Arc::downgrade(plain.handle().socket()))).into(),
+            plain,
+        }
+    }
+
+    pub fn find_doorbell(&mut self) -> io::Result<()> {
+        let doorbell = self.plain.handle().lock()?.doorbell();
+        self.doorbell = doorbell.map(register).transpose()?;
+        Ok(())
+    }
+
+    /// Repeats `attempt`, which is blocked only while the socket lacks `interest`.
+    pub async fn persist<T>(
+        &self,
+        interest: PollFlags,
+        mut attempt: impl FnMut(&mut State) -> Attempt<T>,
+    ) -> io::Result<T> {
+        struct Leaves<'a, P: Plain>(Wait, &'a Registered<P>);
+        impl<P: Plain> Drop for Leaves<'_, P> {
+            fn drop(&mut self) {
+                self.0.leave(self.1);
+            }
+        }
+        let mut wait = Leaves(Wait::new(), self);
+        poll_fn(|cx| wait.0.poll(self, cx, interest, &mut attempt)).await
+    }
+
+    /// Returns whether the doorbell had rung. If not, it will wake every task that is parked.
+    fn answer_doorbell(&self) -> io::Result<bool> {
+        let mut all = Context::from_waker(&self.wakes_all);
+        let Some(Poll::Ready(rung)) =
+            (self.doorbell.as_ref()).map(|fd| fd.poll_read_ready(&mut all))
+        else {
+            return Ok(false);
+        };
+        rung?.clear_ready();
+        self.plain.handle().lock()?.answer_doorbell();
+        Ok(true)
+    }
+}
+
+/// A runtime takes a descriptor once, and a clone of the stream may have given it this one.
+fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Arc<Descriptor>>> {
+    // SAFETY: a `Descriptor` owns its number, and closes it only when dropped.
+    let attempt = |fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?);
+    let first: io::Result<_> = attempt(Arc::clone(&doorbell));
+    match first {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt(Arc::new(
+            Descriptor::transient(doorbell.as_fd().try_clone_to_owned()?),
+        )),
+        other => other,
+    }
+}
+
+impl<P: Plain> Drop for Registered<P> {
+    fn drop(&mut self) {
+        self.plain.handle().drop_without_waiting();
+    }
+}
+
+impl<P: Plain> fmt::Debug for Registered<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.plain.fmt(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    Idle,
+    Spinning { since: Nanos, looks: u32 },
+    Parked,
+}
+
+/// One task's place among a socket's waiters.
+#[derive(Debug)]
+pub struct Wait {
+    key: Key,
+    phase: Phase,
+}
+
+impl Wait {
+    pub fn new() -> Self {
+        Self {
+            key: Key::unique(),
+            phase: Phase::Idle,
+        }
+    }
+
+    /// An attempt's bytes move only in a poll that is ready, which is what makes this cancel-safe.
+    #[inline]
+    pub fn poll<T>(
+        &mut self,
+        on: &Registered<impl Plain>,
+        cx: &mut Context<'_>,
+        interest: PollFlags,
+        mut attempt: impl FnMut(&mut State) -> Attempt<T>,
+    ) -> Poll<io::Result<T>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        loop {
+            let mut state = on.plain.handle().lock()?;
+            if let Phase::Parked = self.phase {
+                state.unpark(self.key);
+            }
+            if let Attempt::Done(result) = attempt(&mut state) {
+                if let Phase::Spinning { .. } = std::mem::replace(&mut self.phase, Phase::Idle) {
+                    SPINNING.with(Backoff::succeed);
+                }
+                budget.made_progress();
+                return Poll::Ready(Ok(result?));
+            }
+            if on.doorbell.is_some() && self.spins(state.options.spin_nanos()) {
+                drop(state);
+                // The task is woken once the runtime has run its others and asked its driver.
+                let _ = pin!(yield_now()).poll(cx);
+                return Poll::Pending;
+            }
+            self.phase = Phase::Parked;
+            let is_parked = state.park(self.key, interest, cx.waker());
+            let listens = state.doorbell().is_some();
+            drop(state);
+            if is_parked && !(listens && on.answer_doorbell()?) {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    #[inline]
+    fn spins(&mut self, chosen: Option<Nanos>) -> bool {
+        match &mut self.phase {
+            Phase::Idle
+                if chosen.map_or_else(|| SPINNING.with(Backoff::allows), |time| time > 0) =>
+            {
+                let since = clock::now();
+                self.phase = Phase::Spinning { since, looks: 1 };
+                true
+            }
+            Phase::Spinning { since, looks } => {
+                *looks = looks.saturating_add(1);
+                let goes_on =
+                    *looks <= FEWEST_LOOKS || clock::now() - *since < chosen.unwrap_or(spin::LIMIT);
+                if !goes_on {
+                    SPINNING.with(|spinning| spinning.fail(8));
+                }
+                goes_on
+            }
+            Phase::Idle | Phase::Parked => false,
+        }
+    }
+
+    /// Takes its waker back, so that the socket does not keep the task's memory.
+    pub fn leave(&mut self, on: &Registered<impl Plain>) {
+        if let Phase::Parked = std::mem::replace(&mut self.phase, Phase::Idle)
+            && let Ok(mut state) = on.plain.handle().lock()
+        {
+            state.unpark(self.key);
+        }
+    }
+}
