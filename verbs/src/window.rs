@@ -35,6 +35,13 @@ impl<'a> Window<'a> {
         }
     }
 
+    /// A view of memory that nothing but atomics refers to.
+    #[cfg(any(test, feature = "conformance"))]
+    pub(crate) fn of_words(words: &'a [AtomicU64]) -> Self {
+        // SAFETY: atomics may be written through a shared reference, for as long as that lasts.
+        unsafe { Self::new(NonNull::from(words).cast(), size_of_val(words)) }
+    }
+
     #[inline]
     pub fn len(self) -> usize {
         self.len
@@ -139,5 +146,30 @@ impl<'a> Window<'a> {
         }
         // SAFETY: the word is inside the window and aligned, and every value of it is valid.
         Some(unsafe { word.as_ref() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_in_order_fills_exactly_its_range_at_every_alignment() {
+        let words = || [const { AtomicU64::new(0) }; 8];
+        let (source, bytes) = (words(), Vec::from_iter(1..=64));
+        Window::of_words(&source).write(0, &bytes).unwrap();
+        for (offset, len) in (0..16).flat_map(|offset| (0..40).map(move |len| (offset, len))) {
+            let (target, mut copied) = (words(), [0; 64]);
+            let (from, to) = (Window::of_words(&source), Window::of_words(&target));
+            to.copy_in_order(offset, from.slice(0, len).unwrap())
+                .unwrap();
+            to.read(0, &mut copied).unwrap();
+            let zeros = |count| vec![0; count];
+            assert_eq!(
+                copied[..],
+                [zeros(offset), bytes[..len].into(), zeros(64 - offset - len)].concat()
+            );
+            assert_eq!(to.copy_in_order(offset + 1, from), None);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use rsocket::protocol::{Dialect, Endpoint, Geometry, Hello, Inbound, Message, Violation};
 use rsocket_verbs::RemoteAddress;
 
-fn greet(dialect: Dialect) -> (Inbound, [u8; 40]) {
+pub fn greet(dialect: Dialect) -> (Inbound, [u8; 40]) {
     let ring = RemoteAddress {
         address: 0x1122_3344_5566_7788,
         key: 0xaabb,
@@ -42,6 +42,13 @@ fn immediate_data_has_the_codes_of_version_1() {
     for (message, code) in [
         (Message::Data { bytes: 65536 }, 0x0001_0000),
         (Message::Credits { limit: 384 }, 0x8000_0180),
+        (
+            Message::Mapping {
+                slot: 3,
+                is_staged: false,
+            },
+            0xc000_0003,
+        ),
         (Message::Disconnect, 0xe000_0000),
         (Message::KeepAlive, 0xe000_0001),
         (Message::Shutdown, 0xe000_0002),

@@ -29,6 +29,8 @@ macro_rules! conformance_suite {
             scatter_lists_gather_and_scatter
             a_write_lands_without_a_remote_completion
             a_write_with_immediate_data_follows_earlier_writes
+            a_synchronous_device_lends_what_a_write_could_reach
+            a_card_writes_the_callers_own_memory
             a_read_fetches_remote_bytes
             inline_bytes_are_taken_at_the_post
             unsignalled_requests_make_no_completion

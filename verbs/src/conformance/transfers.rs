@@ -5,8 +5,9 @@ use super::rig::{
     pattern, poll_for, received, rounds,
 };
 use crate::{
-    Access, Capacities, Completion, CompletionKind, CompletionQueue, Device, Operation, Payload,
-    PostError, Provider, QueuePair, RemoteAddress, Retries, SendRequest, Sharing,
+    Access, Capacities, Completion, CompletionKind, CompletionQueue, Device, Failure, MemoryRegion,
+    Operation, Payload, PostError, Provider, QueuePair, Registration, RemoteAddress, Retries,
+    SendRequest, Sharing, Window,
 };
 
 pub fn sends_fill_receives_in_order<P: Provider>(device: &Device<P>) {
@@ -88,6 +89,40 @@ pub fn a_write_with_immediate_data_follows_earlier_writes<P: Provider>(device: &
     let (to, immediate) = (Default::default(), Some(0x0102_0304));
     a.post_list(3, Operation::Write { to, immediate }, &[]);
     b.expect(0, arrived(0, 0x0102_0304));
+}
+
+pub fn a_synchronous_device_lends_what_a_write_could_reach<P: Provider>(device: &Device<P>) {
+    let (a, b) = Side::connected(device, Sharing::Shared);
+    let (start, len) = (b.region.remote_address(), REGION as u32);
+    let lent = a.pair.peer_memory(start.offset(3), 5);
+    assert_eq!(lent.is_some(), device.attributes().synchronous);
+    if let Some(lent) = lent {
+        lent.write(0, b"hello").unwrap();
+        assert_eq!(b.bytes(2, 7), b"\0hello\0");
+    }
+    let read_only = MemoryRegion::allocate(&b.domain, 8, Access::REMOTE_READ).unwrap();
+    assert!(a.pair.peer_memory(read_only.remote_address(), 8).is_none());
+    assert!(a.pair.peer_memory(start.offset(1), len).is_none());
+}
+
+pub fn a_card_writes_the_callers_own_memory<P: Provider>(device: &Device<P>) {
+    let (mut a, b) = Side::connected(device, Sharing::Shared);
+    let whole = Window::of_words(Vec::from_iter((0..1024).map(|_| 0.into())).leak());
+    let registered = Registration::new(&b.domain, whole.slice(3, 5000).unwrap(), Access::all());
+    assert_eq!(registered.is_err(), device.attributes().synchronous);
+    let Ok(registered) = registered else { return };
+
+    let (to, immediate) = (registered.remote_address(), None);
+    a.fill(0, &pattern(5000));
+    a.post(1, Operation::Write { to, immediate }, 0, 5000);
+    a.expect(1, Ok(CompletionKind::Written));
+    let mut bytes = vec![0; 5004];
+    whole.read(0, &mut bytes).unwrap();
+    assert_eq!(bytes, [&[0; 3], &pattern(5000)[..], &[0]].concat());
+
+    drop(registered);
+    a.post(2, Operation::Write { to, immediate }, 0, 1);
+    a.expect(2, Err(Failure::RemoteAccess));
 }
 
 pub fn a_read_fetches_remote_bytes<P: Provider>(device: &Device<P>) {
