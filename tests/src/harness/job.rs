@@ -81,6 +81,11 @@ impl Job {
         process::exit_status(self.child.id()).is_none()
     }
 
+    /// What it has written so far.
+    pub fn stdout(&self) -> String {
+        self.files.read("stdout")
+    }
+
     pub fn finish(self) -> Finished {
         self.finish_within(TIME_LIMIT)
     }
