@@ -1,5 +1,7 @@
 //! The whole run: chooses the workloads and transports, alternates the rounds, and shows progress.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Result, bail, ensure};
@@ -15,6 +17,8 @@ use crate::transport::{Environment, NO_LIBRDMACM, PreloadLists, Transport};
 use crate::workload::{self, Kind, Workload};
 use crate::{sys, table};
 
+const OLD_SERVER: &str = "the server half is too old to have it";
+
 pub struct Findings {
     /// The table or the JSON, for standard output.
     pub text: String,
@@ -26,15 +30,21 @@ struct Run<'a> {
     options: &'a Options,
     conditions: Conditions,
     report: Report,
-    /// Why librdmacm cannot run, if that is known beforehand.
-    librdmacm_missing: Option<String>,
+    /// Why a transport cannot run, where that is known beforehand.
+    missing: BTreeMap<Transport, String>,
+    server_has_tokio: bool,
 }
 
 /// Runs the comparison. Children die with the calling thread, so call it from the main one.
 pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
     let mut warnings = Vec::new();
-    let workloads = choose(options, &mut warnings)?;
+    let mut workloads = choose(options, &mut warnings)?;
     let mut run = Run::prepare(options, preload)?;
+    if !run.server_has_tokio {
+        for workload in workloads.extract_if(.., |workload| workload.kind == Kind::Tokio) {
+            skip(workload, OLD_SERVER, options, &mut warnings)?;
+        }
+    }
     sys::keep_child_statuses();
 
     let sides = workloads
@@ -69,12 +79,36 @@ fn choose(options: &Options, warnings: &mut Vec<String>) -> Result<Vec<&'static 
         let name = workload.name;
         match check_runnable(workload, options) {
             Ok(()) if chosen.iter().any(|earlier| earlier.name == name) => {}
-            Ok(()) => chosen.push(workload),
-            Err(missing) if options.all => warnings.push(format!("skipped {name}: {missing}")),
-            Err(missing) => bail!("cannot measure {name}: {missing}"),
+            Ok(()) => {
+                warnings.extend(transports_left_out(workload, options));
+                chosen.push(workload);
+            }
+            Err(missing) => skip(workload, missing, options, warnings)?,
         }
     }
     Ok(chosen)
+}
+
+/// An error, unless only `--all` asked for the workload.
+fn skip(
+    workload: &Workload,
+    reason: impl Display,
+    options: &Options,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let name = workload.name;
+    ensure!(options.all, "cannot measure {name}: {reason}");
+    warnings.push(format!("skipped {name}: {reason}"));
+    Ok(())
+}
+
+fn transports_left_out(workload: &Workload, options: &Options) -> Option<String> {
+    let named = options.transports.iter();
+    let names: Vec<_> = named
+        .filter(|&&transport| !workload.runs_on(transport))
+        .map(|transport| transport.name())
+        .collect();
+    (!names.is_empty()).then(|| format!("{} does not run on {}", workload.name, names.join(" or ")))
 }
 
 fn check_runnable(workload: &Workload, options: &Options) -> Result<()> {
@@ -88,16 +122,17 @@ fn check_runnable(workload: &Workload, options: &Options) -> Result<()> {
                 .transports
                 .iter()
                 .all(|&transport| workload.runs_on(transport)),
-            "only the built-in workloads run on native or librdmacm"
+            "only the built-in workloads run on native, direct or librdmacm"
         );
     }
     workload.check_installed()
 }
 
 fn transports(workload: &Workload, options: &Options) -> Vec<Transport> {
-    use Transport::{Librdmacm, Native, Rsocket, Tcp, Verbs};
+    use Transport::{Direct, Librdmacm, Native, Rsocket, Tcp, Verbs};
     let mut chosen = match options.transports.as_slice() {
-        [] if options.client.is_some() => vec![Tcp, Rsocket, Native, Librdmacm],
+        [] if options.client.is_some() => vec![Tcp, Rsocket, Native, Direct, Librdmacm],
+        [] if workload.kind == Kind::Tokio => vec![Tcp, Direct],
         [] => vec![Tcp, Rsocket],
         named => named.to_vec(),
     };
@@ -113,7 +148,10 @@ impl<'a> Run<'a> {
         let machine = Machine::inspect()?;
         let mut report = Report::new(machine.clone(), options);
         let mut environment = Environment::new(preload, options.librdmacm.as_deref())?;
-        let mut librdmacm_missing = (!environment.has_librdmacm()).then(|| NO_LIBRDMACM.to_owned());
+        let (mut missing, mut server_has_tokio) = (BTreeMap::new(), true);
+        if !environment.has_librdmacm() {
+            missing.insert(Transport::Librdmacm, NO_LIBRDMACM.to_owned());
+        }
         let (address, servers): (SocketAddr, Box<dyn Servers>) = match &options.client {
             Some(host) => {
                 let remote = RemoteServers::connect(host, options.port)?;
@@ -121,7 +159,12 @@ impl<'a> Run<'a> {
                 environment.peer = Some(address.ip());
                 report.describe_server(&remote.host, address.ip(), remote.is_this_host);
                 if !remote.host.has_librdmacm {
-                    librdmacm_missing = Some(format!("on the server, {NO_LIBRDMACM}"));
+                    let reason = format!("on the server, {NO_LIBRDMACM}");
+                    missing.insert(Transport::Librdmacm, reason);
+                }
+                if !remote.host.has_direct {
+                    missing.insert(Transport::Direct, OLD_SERVER.to_owned());
+                    server_has_tokio = false;
                 }
                 (address, Box::new(remote))
             }
@@ -132,10 +175,10 @@ impl<'a> Run<'a> {
                 ((address, 0).into(), Box::new(local))
             }
         };
-        if let Some(reason) = &librdmacm_missing
-            && options.transports.contains(&Transport::Librdmacm)
-        {
-            bail!("cannot measure librdmacm: {reason}");
+        for transport in &options.transports {
+            if let Some(reason) = missing.get(transport) {
+                bail!("cannot measure {}: {reason}", transport.name());
+            }
         }
         let conditions = Conditions {
             servers,
@@ -149,7 +192,8 @@ impl<'a> Run<'a> {
             options,
             conditions,
             report,
-            librdmacm_missing,
+            missing,
+            server_has_tokio,
         })
     }
 
@@ -189,11 +233,15 @@ impl<'a> Run<'a> {
         let is_optional = match transport {
             Transport::Tcp | Transport::Rsocket => false,
             Transport::Native | Transport::Librdmacm => self.options.transports.is_empty(),
+            Transport::Direct => {
+                self.options.transports.is_empty()
+                    && (self.options.all || self.options.client.is_some())
+            }
             Transport::Verbs => self.options.all,
         };
-        let reason = match &self.librdmacm_missing {
-            Some(reason) if transport == Transport::Librdmacm => reason.clone(),
-            _ => match self.conditions.run_round(workload, transport) {
+        let reason = match self.missing.get(&transport) {
+            Some(reason) => reason.clone(),
+            None => match self.conditions.run_round(workload, transport) {
                 Ok(sample) => return Ok(Some(sample)),
                 Err(failure) if is_optional && is_first && !failure.had_connected => {
                     self.conditions.servers.check_alive()?;

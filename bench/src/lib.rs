@@ -1,8 +1,8 @@
-//! `rsocket bench`: runs the same programs on TCP and under the preloaded library, and compares.
+//! `rsocket bench`: runs the same programs on TCP, under the preloaded library and on the Rust
+//! API, and compares.
 //!
-//! It never links that library and never takes its word: the programs use plain sockets, and the
-//! kernel says which bytes crossed TCP. The servers run on this host, or under the server half on
-//! another.
+//! It never links that library and never takes its word: the kernel says which bytes crossed TCP.
+//! The servers run on this host, or under the server half on another.
 //!
 //! **This Rust interface is internal to the `rsocket` command** and may change in any release.
 //! The command's flags and its JSON are the stable interface.

@@ -74,6 +74,12 @@ pub struct Summary {
     /// Only where both sides kept off TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gain_over_librdmacm: Option<f64>,
+    /// The direct API over the preload in auto mode, if that kept off TCP.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gain_over_rsocket: Option<f64>,
+    /// The same for native mode.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gain_over_native: Option<f64>,
 }
 
 impl Summary {
@@ -90,6 +96,8 @@ impl Summary {
             rounds,
             gain_over_tcp: None,
             gain_over_librdmacm: None,
+            gain_over_rsocket: None,
+            gain_over_native: None,
         })
     }
 }

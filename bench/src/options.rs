@@ -32,7 +32,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "workloads")]
     pub(crate) all: bool,
 
-    /// What to compare [default: tcp,rsocket; with --client, all that work]
+    /// What to compare [default: tcp,rsocket, or for tokio tcp,direct; with --client, all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub(crate) transports: Vec<Transport>,
 

@@ -3,7 +3,7 @@
 //! Saved results must open in every later release. Add fields, metrics, workloads and transports
 //! freely; never rename or remove one, or change its meaning or unit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::env;
 use std::net::IpAddr;
 
@@ -70,6 +70,9 @@ pub struct Measurement {
     pub path: Path,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
+    /// For the direct API: every provider that carried a connection, in any round.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub providers: BTreeSet<String>,
     pub payload_bytes: u64,
     pub tcp_bytes: u64,
     pub tcp_bytes_source: Source,
@@ -158,6 +161,10 @@ impl Measurement {
                 path => path,
             },
             device: samples.first().and_then(|sample| sample.device.clone()),
+            providers: samples
+                .iter()
+                .flat_map(|sample| sample.providers.clone())
+                .collect(),
             payload_bytes: samples.iter().map(|sample| sample.payload_bytes).sum(),
             tcp_bytes: samples.iter().map(|sample| sample.tcp.bytes).sum(),
             tcp_bytes_source: sources.max().unwrap_or(Source::TcpInfo),
@@ -180,18 +187,23 @@ impl Measurement {
                 .collect()
         };
         let tcp = medians(Transport::Tcp, None);
-        // Where TCP is the faster, a fall-back on one side would decide this ratio.
-        let librdmacm = medians(Transport::Librdmacm, Some(Path::Rsocket));
+        // Where TCP is the faster, a fall-back on one side would decide these ratios.
+        let [librdmacm, auto, native] =
+            [Transport::Librdmacm, Transport::Rsocket, Transport::Native]
+                .map(|transport| medians(transport, Some(Path::Rsocket)));
         for side in sides
             .iter_mut()
             .filter(|side| side.transport != Transport::Tcp)
         {
             let is_rival = side.transport != Transport::Librdmacm && side.path == Path::Rsocket;
+            let is_direct = is_rival && side.transport == Transport::Direct;
             for (metric, summary) in &mut side.metrics {
                 let median = summary.median;
                 let gain = |baseline: &f64| metric.gain(median, *baseline);
                 summary.gain_over_tcp = tcp.get(metric).map(gain);
                 summary.gain_over_librdmacm = librdmacm.get(metric).filter(|_| is_rival).map(gain);
+                summary.gain_over_rsocket = auto.get(metric).filter(|_| is_direct).map(gain);
+                summary.gain_over_native = native.get(metric).filter(|_| is_direct).map(gain);
             }
         }
     }
@@ -270,6 +282,10 @@ pub mod tests {
             figures: [(Metric::RoundTripP50, nanoseconds)].into(),
             payload_bytes: 10_000,
             device: None,
+            providers: (transport == Transport::Direct)
+                .then(|| "shm".to_owned())
+                .into_iter()
+                .collect(),
             tcp: TcpCount {
                 bytes,
                 source: Source::TcpInfo,
@@ -365,6 +381,27 @@ pub mod tests {
         };
         assert_eq!(gain(0, 0), Some(1.5));
         assert_eq!([gain(0, 10_000), gain(10_000, 0), gain(2000, 0)], [None; 3]);
+    }
+
+    #[test]
+    fn the_direct_api_is_compared_with_a_preload_that_left_tcp() {
+        let results = |auto_on_tcp| {
+            let mut sides = [
+                measurement(Transport::Rsocket, &[(200.0, auto_on_tcp)]),
+                measurement(Transport::Native, &[(150.0, 0)]),
+                measurement(Transport::Direct, &[(100.0, 0)]),
+            ];
+            Measurement::compare(&mut sides);
+            serde_json::to_value(sides).unwrap()
+        };
+        let mut expected = json!({"round_trip_p50_ns": {
+            "median": 100.0, "min": 100.0, "max": 100.0, "rounds": [100.0],
+            "gain_over_native": 1.5
+        }});
+        assert_eq!(results(10_000)[2]["metrics"], expected);
+        expected["round_trip_p50_ns"]["gain_over_rsocket"] = json!(2.0);
+        assert_eq!(results(0)[2]["metrics"], expected);
+        assert!(!results(0)[1].to_string().contains("gain"));
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! One round: a fresh server and a fresh client of one workload, on one transport.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -24,6 +24,7 @@ pub struct Sample {
     pub payload_bytes: u64,
     pub tcp: TcpCount,
     pub device: Option<String>,
+    pub providers: BTreeSet<String>,
 }
 
 pub struct Failure {
@@ -101,6 +102,10 @@ impl Conditions {
                 source: Source::TcpInfo,
             },
         };
+        ensure!(
+            transport != Transport::Direct || !outcome.providers.is_empty(),
+            "the client named no provider"
+        );
         let mut figures = BTreeMap::from_iter(outcome.figures);
         let (cpu_metric, units) = outcome.work.cpu_metric();
         figures.insert(cpu_metric, cpu_time.as_nanos() as f64 / units);
@@ -109,6 +114,7 @@ impl Conditions {
             payload_bytes: outcome.payload_bytes,
             tcp,
             device: outcome.device,
+            providers: outcome.providers,
         })
     }
 

@@ -104,11 +104,14 @@ fn new_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(socket) })
 }
 
-/// The kernel's own answer, whatever is preloaded. `None` for all but connected IP sockets.
-pub fn kernel_peer(descriptor: RawFd) -> Option<SocketAddr> {
-    // SAFETY: the borrow lasts for one call that changes nothing, and fails on a closed number.
+/// A socket's own address and its peer's, from the kernel, whatever is preloaded. `None` for all
+/// but connected IP sockets.
+pub fn kernel_addresses(descriptor: RawFd) -> Option<(SocketAddr, SocketAddr)> {
+    // SAFETY: the borrow lasts for two calls that change nothing, and fail on a closed number.
     let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    rustix::net::getpeername(borrowed).ok()??.try_into().ok()
+    let peer = rustix::net::getpeername(borrowed).ok()??.try_into().ok()?;
+    let own = rustix::net::getsockname(borrowed).ok()?.try_into().ok()?;
+    Some((own, peer))
 }
 
 /// The bytes of the socket's `struct tcp_info`, as many as this kernel fills. It calls libc's own

@@ -10,6 +10,16 @@ type Rows = Vec<Vec<String>>;
 const UNNAMED: &str = "unnamed processor";
 const ON_TCP: &str = "  bytes on TCP";
 
+/// A baseline, and the gain over it.
+type Column = (Transport, fn(&Summary) -> Option<f64>);
+
+const OVER_TCP: Column = (Transport::Tcp, |summary| summary.gain_over_tcp);
+const OVER_LIBRDMACM: Column = (Transport::Librdmacm, |summary| summary.gain_over_librdmacm);
+const OVER_PRELOAD: [Column; 2] = [
+    (Transport::Rsocket, |summary| summary.gain_over_rsocket),
+    (Transport::Native, |summary| summary.gain_over_native),
+];
+
 pub fn render(report: &Report) -> String {
     let blocks = report
         .results
@@ -53,6 +63,10 @@ fn block(sides: &[Measurement]) -> Rows {
     if let Some(device) = sides.iter().find_map(|side| side.device.as_ref()) {
         heading += &format!(", on {device}");
     }
+    for side in sides.iter().filter(|side| !side.providers.is_empty()) {
+        let providers = Vec::from_iter(side.providers.iter().cloned()).join(" and ");
+        heading += &format!("; {} on {providers}", side.transport.name());
+    }
     let mut rows = vec![vec![String::new()], vec![heading]];
     rows.extend(match sides {
         [tcp, other] if tcp.transport == Transport::Tcp => side_by_side(tcp, other),
@@ -76,30 +90,30 @@ fn side_by_side(tcp: &Measurement, other: &Measurement) -> Rows {
     rows
 }
 
-/// A column for each of four transports and their ratios would not fit a terminal.
+/// A column for each transport and its ratios would not fit a terminal.
 fn one_below_another(sides: &[Measurement]) -> Rows {
     let name = |side: &Measurement| format!("    {}", side.transport.name());
-    let title = |baseline: Transport| match sides.iter().any(|side| side.transport == baseline) {
-        true => format!("over {}", baseline.name()),
-        false => String::new(),
-    };
+    let ran = |transport| sides.iter().any(|side| side.transport == transport);
+    let mut columns = vec![OVER_TCP, OVER_LIBRDMACM];
+    if ran(Transport::Direct) {
+        columns.extend(OVER_PRELOAD);
+    }
+    columns.retain(|&(baseline, _)| ran(baseline));
+
     let mut rows = Rows::new();
     for &metric in sides[0].metrics.keys() {
-        let label = format!("  {}", metric.presentation().label);
-        rows.push(vec![
-            label,
-            String::new(),
-            title(Transport::Tcp),
-            title(Transport::Librdmacm),
-        ]);
+        let mut titles = vec![format!("  {}", metric.presentation().label), String::new()];
+        titles.extend(
+            columns
+                .iter()
+                .map(|(baseline, _)| format!("over {}", baseline.name())),
+        );
+        rows.push(titles);
         rows.extend(sides.iter().filter_map(|side| {
             let summary = side.metrics.get(&metric)?;
-            Some(vec![
-                name(side),
-                figure(metric, summary),
-                ratio(summary.gain_over_tcp),
-                ratio(summary.gain_over_librdmacm),
-            ])
+            let mut row = vec![name(side), figure(metric, summary)];
+            row.extend(columns.iter().map(|(_, gain)| ratio(gain(summary))));
+            Some(row)
         }));
     }
     rows.push(vec![ON_TCP.to_owned()]);
@@ -200,6 +214,26 @@ ping-pong: 64-byte messages, one at a time
 ";
         let table = render(&report);
         assert!(table.ends_with(expected), "{table}");
+    }
+
+    #[test]
+    fn the_direct_api_has_its_provider_and_its_ratios_to_the_preload() {
+        let mut report = example(0);
+        report.results = vec![
+            measurement(Transport::Rsocket, &[(3e3, 0)]),
+            measurement(Transport::Native, &[(2e3, 0)]),
+            measurement(Transport::Direct, &[(1e3, 0)]),
+        ];
+        Measurement::compare(&mut report.results);
+        let expected = "
+ping-pong: 64-byte messages, one at a time; direct on shm
+  round trip p50               over rsocket  over native
+    rsocket       3.00 us
+    native        2.00 us
+    direct        1.00 us      3.00x         2.00x
+";
+        let table = render(&report);
+        assert!(table.contains(expected), "{table}");
     }
 
     #[test]

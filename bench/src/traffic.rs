@@ -4,7 +4,7 @@
 //! announces the final `TCP_INFO` of every socket that closes, to any user, and at no cost while
 //! the socket is open.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::offset_of;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
@@ -50,30 +50,36 @@ fn bytes_in_tcp_info(info: &[u8]) -> Option<u64> {
     Some(sent.saturating_sub(resent) + received)
 }
 
-/// The kernel TCP socket, if there is one, that is behind a connection of this process.
-pub struct TcpLane(Option<RawFd>);
+/// The kernel TCP sockets, if there are any, that are behind this process's connections to a port.
+pub struct TcpLane(Vec<RawFd>);
 
 impl TcpLane {
     /// Searches every descriptor: when librspreload falls back, its TCP socket is not the one
     /// that the program holds.
     pub fn to_port(port: u16) -> Result<Self> {
         let entries = fs::read_dir("/proc/self/fd").context("cannot list /proc/self/fd")?;
-        let mut numbers =
-            entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let leads_there =
-            |&number: &RawFd| sys::kernel_peer(number).is_some_and(|peer| peer.port() == port);
-        Ok(Self(numbers.find(leads_there)))
+        let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        // A socket with several descriptors counts once.
+        let mut seen = HashSet::new();
+        let leads_there = |&number: &RawFd| {
+            sys::kernel_addresses(number)
+                .is_some_and(|(own, peer)| peer.port() == port && seen.insert(own))
+        };
+        Ok(Self(numbers.filter(leads_there).collect()))
     }
 
-    /// The bytes that it has received or been given to send.
+    /// The bytes that they have received or been given to send.
     pub fn bytes(&self) -> Result<u64> {
-        let Some(socket) = self.0 else { return Ok(0) };
-        let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
-        let waiting = bytes_at(&info, offset_of!(libc::tcp_info, tcpi_notsent_bytes));
-        let (moved, waiting) = (bytes_in_tcp_info(&info).zip(waiting))
-            .context("this kernel's TCP_INFO has no byte counts")?;
-        Ok(moved + u64::from(u32::from_ne_bytes(waiting)))
+        self.0.iter().copied().map(bytes_of_socket).sum()
     }
+}
+
+fn bytes_of_socket(socket: RawFd) -> Result<u64> {
+    let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
+    let waiting = bytes_at(&info, offset_of!(libc::tcp_info, tcpi_notsent_bytes));
+    let (moved, waiting) = (bytes_in_tcp_info(&info).zip(waiting))
+        .context("this kernel's TCP_INFO has no byte counts")?;
+    Ok(moved + u64::from(u32::from_ne_bytes(waiting)))
 }
 
 /// Counts the TCP bytes of the connections to one port.
@@ -269,6 +275,15 @@ mod tests {
         let client = exchange(&TcpListener::bind("127.0.0.1:0").unwrap());
         let lane = TcpLane::to_port(client.peer_addr().unwrap().port()).unwrap();
         assert_eq!(lane.bytes().unwrap(), 1011);
+    }
+
+    #[test]
+    fn every_socket_to_the_port_counts_once() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let clients = [exchange(&listener), exchange(&listener)];
+        let _copy = clients[0].try_clone().unwrap();
+        let lane = TcpLane::to_port(listener.local_addr().unwrap().port()).unwrap();
+        assert_eq!(lane.bytes().unwrap(), 2 * 1011);
     }
 
     #[test]

@@ -29,6 +29,8 @@ pub enum Transport {
     Rsocket,
     /// Our library in native mode
     Native,
+    /// Our Rust API, with nothing preloaded
+    Direct,
     /// librdmacm's rsocket, through its librspreload.so
     Librdmacm,
     #[value(skip)]
@@ -41,6 +43,7 @@ impl Transport {
             Self::Tcp => "TCP",
             Self::Rsocket => "rsocket",
             Self::Native => "native",
+            Self::Direct => "direct",
             Self::Librdmacm => "librdmacm",
             Self::Verbs => "verbs",
         }
@@ -89,7 +92,9 @@ impl Environment {
         } = &self.lists;
         // Off stops a copy of ours that is loaded under another name, or for the whole system.
         let (list, mode) = match transport {
-            Transport::Tcp | Transport::Verbs => (without_library.clone(), Some("off")),
+            Transport::Tcp | Transport::Direct | Transport::Verbs => {
+                (without_library.clone(), Some("off"))
+            }
             Transport::Rsocket => (with_library.clone(), None),
             Transport::Native => (with_library.clone(), Some("native")),
             Transport::Librdmacm => {

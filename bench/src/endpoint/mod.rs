@@ -1,11 +1,16 @@
-//! The program that the built-in workloads run. On sockets, it knows nothing of rsocket.
+//! The program that the built-in workloads run. Only the type of its sockets knows of rsocket.
 
+mod account;
+mod async_connection;
+mod connection;
 mod pattern;
 pub mod ping_pong;
+pub mod requests;
 mod settle;
 pub mod stream;
 mod verbs;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -14,9 +19,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use self::async_connection::AsyncConnection;
+use self::connection::Connection;
+use self::requests::Clients;
 use self::settle::Plan;
 use crate::options::parse_seconds;
-use crate::sys;
 use crate::traffic::TcpLane;
 
 /// The server's first line, with its port. Listeners on RDMA are in no table of `/proc`.
@@ -35,6 +42,12 @@ pub struct Endpoint {
     exchange: Exchange,
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
     message_bytes: u32,
+    /// Only tokio's exchange makes more than one.
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    connections: u32,
+    /// Use rsocket's types in place of the kernel's sockets.
+    #[arg(long)]
+    direct: bool,
     #[command(subcommand)]
     role: Role,
 }
@@ -43,6 +56,7 @@ pub struct Endpoint {
 enum Exchange {
     PingPong,
     Stream,
+    Tokio,
     Verbs,
 }
 
@@ -67,6 +81,15 @@ pub struct Tally<Timing> {
     pub payload_bytes: u64,
     pub tcp_bytes: u64,
     pub device: Option<String>,
+    #[serde(default)]
+    pub providers: BTreeSet<String>,
+}
+
+impl<Timing> Tally<Timing> {
+    fn carried_by(self, socket: &impl Connection) -> Result<Self> {
+        let providers = account::providers(socket.account(), self.payload_bytes)?;
+        Ok(Self { providers, ..self })
+    }
 }
 
 impl Endpoint {
@@ -74,13 +97,20 @@ impl Endpoint {
     pub const COMMAND: &str = "bench-endpoint";
 
     pub fn run(&self) -> Result<()> {
+        match self.direct {
+            true => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
+            false => self.run_on::<TcpStream, tokio::net::TcpStream>(),
+        }
+    }
+
+    fn run_on<Blocking: Connection, Async: AsyncConnection>(&self) -> Result<()> {
         match self.role {
-            Role::Server { address } => self.serve(address),
+            Role::Server { address } => self.serve::<Blocking, Async>(address),
             Role::Client {
                 server,
                 duration,
                 settle_milliseconds,
-            } => self.drive(
+            } => self.drive::<Blocking, Async>(
                 server,
                 duration,
                 settle_milliseconds.map(Duration::from_millis),
@@ -88,21 +118,28 @@ impl Endpoint {
         }
     }
 
-    fn serve(&self, address: SocketAddr) -> Result<()> {
+    fn serve<Blocking: Connection, Async: AsyncConnection>(
+        &self,
+        address: SocketAddr,
+    ) -> Result<()> {
         let size = self.message_bytes as usize;
         match self.exchange {
-            Exchange::PingPong => ping_pong::serve(without_delay(accept(address)?)?, size),
-            Exchange::Stream => stream::serve(accept(address)?, size),
+            Exchange::PingPong => {
+                ping_pong::serve(without_delay(accept::<Blocking>(address)?)?, size)
+            }
+            Exchange::Stream => stream::serve(accept::<Blocking>(address)?, size),
+            Exchange::Tokio => requests::runtime()?.block_on(async {
+                let listener = announce(Async::listen(address).await, address)?;
+                requests::serve::<Async>(listener, self.connections, size).await
+            }),
             Exchange::Verbs => {
-                let (listener, port) =
-                    verbs::listen(address).with_context(|| cannot_listen(address))?;
-                say(format_args!("{LISTENED} {port}"))?;
+                let listener = announce(verbs::listen(address), address)?;
                 ping_pong::serve(verbs::accept(listener, self.message_bytes)?, size)
             }
         }
     }
 
-    fn drive(
+    fn drive<Blocking: Connection, Async: AsyncConnection>(
         &self,
         server: SocketAddr,
         duration: Duration,
@@ -119,14 +156,22 @@ impl Endpoint {
                 lane,
             })
         };
-        let connect = || sys::connect(server).with_context(cannot_connect);
+        let connect = || Blocking::connect(server).with_context(cannot_connect);
         match self.exchange {
-            Exchange::PingPong => print(&ping_pong::drive(
-                without_delay(connect()?)?,
-                size,
-                &connected()?,
-            )?),
-            Exchange::Stream => print(&stream::drive(connect()?, size, &connected()?)?),
+            Exchange::PingPong => {
+                let mut socket = without_delay(connect()?)?;
+                print(&ping_pong::drive(&mut socket, size, &connected()?)?.carried_by(&socket)?)
+            }
+            Exchange::Stream => {
+                let mut socket = connect()?;
+                print(&stream::drive(&mut socket, size, &connected()?)?.carried_by(&socket)?)
+            }
+            Exchange::Tokio => {
+                let runtime = requests::runtime()?;
+                let connecting = Clients::<Async>::connect(server, self.connections, size);
+                let clients = runtime.block_on(connecting).with_context(cannot_connect)?;
+                print(&clients.drive(&runtime, &connected()?)?)
+            }
             Exchange::Verbs => {
                 let link =
                     verbs::connect(server, self.message_bytes).with_context(cannot_connect)?;
@@ -138,18 +183,27 @@ impl Endpoint {
     }
 }
 
-fn accept(address: SocketAddr) -> Result<TcpStream> {
-    let listener = sys::listen(address).with_context(|| cannot_listen(address))?;
-    say(format_args!("{LISTENED} {}", listener.local_addr()?.port()))?;
-    sys::accept(&listener).context("cannot accept")
+fn accept<Socket: Connection>(address: SocketAddr) -> Result<Socket> {
+    let listener = announce(Socket::listen(address), address)?;
+    Socket::accept(&listener).context("cannot accept")
 }
 
-fn cannot_listen(address: SocketAddr) -> String {
-    format!("cannot listen on {}", address.ip())
+/// Tells our parent a new listener's port.
+fn announce<Listener>(
+    listening: Result<(Listener, u16), impl Into<anyhow::Error>>,
+    address: SocketAddr,
+) -> Result<Listener> {
+    let listening = listening.map_err(Into::into);
+    let (listener, port) =
+        listening.with_context(|| format!("cannot listen on {}", address.ip()))?;
+    say(format_args!("{LISTENED} {port}"))?;
+    Ok(listener)
 }
 
-fn without_delay(socket: TcpStream) -> Result<TcpStream> {
-    socket.set_nodelay(true).context("cannot set TCP_NODELAY")?;
+fn without_delay<Socket: Connection>(socket: Socket) -> Result<Socket> {
+    socket
+        .send_without_delay()
+        .context("cannot set TCP_NODELAY")?;
     Ok(socket)
 }
 

@@ -1,5 +1,6 @@
 //! One message out, the same message back, each round trip timed.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
@@ -44,6 +45,7 @@ pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Tall
         payload_bytes: bytes_in(messages),
         tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
         device: None,
+        providers: BTreeSet::new(),
     })
 }
 
@@ -77,11 +79,11 @@ impl<Socket: Read + Write> Client<Socket> {
 }
 
 /// Nanoseconds up to a minute, to three digits. With fixed bounds, recording never allocates.
-fn histogram() -> Result<Histogram<u64>> {
+pub fn histogram() -> Result<Histogram<u64>> {
     Ok(Histogram::new_with_max(60_000_000_000, 3)?)
 }
 
-fn percentiles(times: &Histogram<u64>) -> Timing {
+pub fn percentiles(times: &Histogram<u64>) -> Timing {
     Timing {
         p50_ns: times.value_at_quantile(0.5),
         p99_ns: times.value_at_quantile(0.99),

@@ -1,12 +1,13 @@
 //! Blocks one way as fast as they go. The clock stops when the receiver confirms the last one.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpStream};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::connection::Connection;
 use super::pattern::{Pattern, has_stamps};
 use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
 
@@ -20,7 +21,7 @@ pub struct Timing {
     pub seconds: f64,
 }
 
-pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
+pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
     let mut pattern = Pattern::new(size);
     let mut block = vec![0; size];
     let mut blocks = 0;
@@ -36,7 +37,7 @@ pub fn serve(mut socket: TcpStream, size: usize) -> Result<()> {
     socket.write_all(&receipt).context("cannot send")
 }
 
-pub fn drive(mut socket: TcpStream, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
+pub fn drive(socket: &mut impl Connection, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
     let mut pattern = Pattern::new(size);
     let mut blocks = 0;
     let mut send_for = |duration| -> Result<u64> {
@@ -55,7 +56,7 @@ pub fn drive(mut socket: TcpStream, size: usize, plan: &Plan) -> Result<Tally<Ti
     let untimed = send_for(plan.duration / WARM_UP_DIVISOR)?;
     let started = Instant::now();
     let timed = send_for(plan.duration)?;
-    socket.shutdown(Shutdown::Write)?;
+    socket.finish_sending()?;
     let mut receipt = [0; 8];
     let confirmed = socket.read_exact(&mut receipt);
     let seconds = started.elapsed().as_secs_f64();
@@ -72,6 +73,7 @@ pub fn drive(mut socket: TcpStream, size: usize, plan: &Plan) -> Result<Tally<Ti
         payload_bytes: (untimed + timed) * size as u64 + receipt.len() as u64,
         tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
         device: None,
+        providers: BTreeSet::new(),
     })
 }
 
@@ -91,10 +93,10 @@ mod tests {
 
     #[test]
     fn the_program_and_the_kernel_count_the_same_bytes() {
-        let (client, server) = socket_pair();
+        let (mut client, server) = socket_pair();
         let server = thread::spawn(|| serve(server, 10_000));
         let plan = brief_plan(&client);
-        let tally = drive(client, 10_000, &plan).unwrap();
+        let tally = drive(&mut client, 10_000, &plan).unwrap();
         server.join().unwrap().unwrap();
         assert_eq!(tally.payload_bytes, tally.messages * 10_000 + 8);
         assert!(tally.timing.bytes < tally.messages * 10_000);
@@ -114,13 +116,13 @@ mod tests {
 
     #[test]
     fn a_short_stream_is_an_error() {
-        let (client, mut server) = socket_pair();
+        let (mut client, mut server) = socket_pair();
         thread::spawn(move || {
             io::copy(&mut server, &mut io::sink())?;
             server.write_all(&1u64.to_le_bytes())
         });
         let plan = brief_plan(&client);
-        let error = drive(client, 100, &plan).err().unwrap();
+        let error = drive(&mut client, 100, &plan).err().unwrap();
         assert!(error.to_string().starts_with("1 of "), "{error}");
     }
 }

@@ -67,6 +67,9 @@ pub struct Host {
     pub machine: Machine,
     pub settings: BTreeMap<String, String>,
     pub has_librdmacm: bool,
+    /// Whether it knows the transport `direct` and the workload `tokio`, which older ones refuse.
+    #[serde(default)]
+    pub has_direct: bool,
 }
 
 pub struct Channel(BufReader<TcpStream>);

@@ -35,6 +35,7 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
         machine: Machine::inspect()?,
         settings: report::settings(),
         has_librdmacm: environment.has_librdmacm(),
+        has_direct: true,
     };
     host.settings
         .retain(|name, _| PUBLIC_SETTINGS.contains(&name.as_str()));

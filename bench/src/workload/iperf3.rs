@@ -1,5 +1,7 @@
 //! `iperf3`: one stream, as its receiver measures it.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
@@ -45,6 +47,7 @@ fn read_outcome(output: &str) -> Result<Outcome> {
         payload_bytes: bytes,
         tcp_bytes: None,
         device: None,
+        providers: BTreeSet::new(),
     })
 }
 
@@ -63,6 +66,7 @@ mod tests {
             payload_bytes: 1000,
             tcp_bytes: None,
             device: None,
+            providers: BTreeSet::new(),
         };
         assert_eq!(read_outcome(output).unwrap(), expected);
     }

@@ -5,6 +5,7 @@ mod iperf3;
 mod redis;
 mod sockperf;
 
+use std::collections::BTreeSet;
 use std::env;
 use std::net::SocketAddr;
 use std::process::Command;
@@ -19,9 +20,10 @@ use crate::transport::Transport;
 
 pub static DEFAULT: [&Workload; 2] = [&built_in::PING_PONG, &built_in::STREAM];
 
-pub static ALL: [&Workload; 6] = [
+pub static ALL: [&Workload; 7] = [
     &built_in::PING_PONG,
     &built_in::STREAM,
+    &built_in::TOKIO,
     &built_in::VERBS,
     &sockperf::WORKLOAD,
     &iperf3::WORKLOAD,
@@ -42,8 +44,10 @@ pub struct Workload {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// Our own sockets program, which runs on any address and under any library.
+    /// Our own sockets program, which runs on any address, under any library and on the Rust API.
     Sockets,
+    /// The same for tokio's sockets and ours.
+    Tokio,
     /// Our own program, on verbs, and on TCP for comparison.
     Verbs,
     /// Somebody else's programs, which run on 127.0.0.1 and must listen on TCP.
@@ -81,6 +85,8 @@ pub struct Outcome {
     pub tcp_bytes: Option<u64>,
     /// If the client chose a device itself.
     pub device: Option<String>,
+    /// If the client used the Rust API.
+    pub providers: BTreeSet<String>,
 }
 
 /// All that the two processes did, warm-up included: what their processor time is divided by.
@@ -109,7 +115,7 @@ impl Workload {
 
     pub fn runs_on(&self, transport: Transport) -> bool {
         match self.kind {
-            Kind::Sockets => transport != Transport::Verbs,
+            Kind::Sockets | Kind::Tokio => transport != Transport::Verbs,
             Kind::Verbs => matches!(transport, Transport::Tcp | Transport::Verbs),
             Kind::External => matches!(transport, Transport::Tcp | Transport::Rsocket),
         }

@@ -1,5 +1,6 @@
 //! `redis-benchmark` against `redis-server`: many connections in two event loops.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
@@ -65,6 +66,7 @@ fn read_outcome(output: &str, setup: &Setup) -> Result<Outcome> {
         payload_bytes: bytes_moved(&statistics).context("redis-server gave no byte counts")?,
         tcp_bytes: None,
         device: None,
+        providers: BTreeSet::new(),
     })
 }
 

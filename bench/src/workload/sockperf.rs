@@ -1,5 +1,6 @@
 //! `sockperf pp`: round trips as another program measures them.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -67,6 +68,7 @@ fn read_outcome(output: &str) -> Result<Outcome> {
         payload_bytes: (sent + received) * MESSAGE_BYTES as u64,
         tcp_bytes: None,
         device: None,
+        providers: BTreeSet::new(),
     })
 }
 
@@ -102,6 +104,7 @@ sockperf: ---> percentile 50.000 =   28.212
             payload_bytes: 4_235_456,
             tcp_bytes: None,
             device: None,
+            providers: BTreeSet::new(),
         };
         assert_eq!(read_outcome(OUTPUT).unwrap(), expected);
     }

@@ -1,0 +1,210 @@
+//! Many connections in one tokio runtime, each a task with one request under way at a time.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::{self, Runtime};
+use tokio::task::JoinSet;
+
+use super::async_connection::AsyncConnection;
+use super::pattern::Pattern;
+use super::ping_pong::{self, histogram, percentiles};
+use super::{Plan, Tally, WARM_UP_DIVISOR, account};
+
+const POISONED: &str = "a task has panicked";
+
+#[derive(Serialize, Deserialize)]
+pub struct Timing {
+    pub requests: u64,
+    pub seconds: f64,
+    pub round_trip: ping_pong::Timing,
+}
+
+/// The process is pinned to one core, so more threads could only take turns.
+pub fn runtime() -> Result<Runtime> {
+    let built = runtime::Builder::new_current_thread().enable_io().build();
+    built.context("cannot start a tokio runtime")
+}
+
+pub async fn serve<Socket: AsyncConnection>(
+    listener: Socket::Listener,
+    connections: u32,
+    size: usize,
+) -> Result<()> {
+    let mut tasks = JoinSet::new();
+    for _ in 0..connections {
+        let socket = Socket::accept(&listener).await.context("cannot accept")?;
+        tasks.spawn(echo(socket, size));
+    }
+    while let Some(ended) = tasks.join_next().await {
+        ended??;
+    }
+    Ok(())
+}
+
+async fn echo(mut socket: impl AsyncConnection, size: usize) -> Result<()> {
+    let mut request = vec![0; size];
+    loop {
+        let first = socket.read(&mut request).await.context("cannot receive")?;
+        if first == 0 {
+            return Ok(());
+        }
+        let rest = socket.read_exact(&mut request[first..]).await;
+        rest.context("cannot receive the rest of a message")?;
+        socket.write_all(&request).await.context("cannot send")?;
+    }
+}
+
+pub struct Clients<Socket> {
+    idle: Vec<Client<Socket>>,
+    size: usize,
+}
+
+struct Client<Socket> {
+    socket: Socket,
+    pattern: Pattern,
+    reply: Vec<u8>,
+    /// No two connections share a number, so a reply on the wrong one shows.
+    next_number: u64,
+}
+
+impl<Socket: AsyncConnection> Clients<Socket> {
+    pub async fn connect(server: SocketAddr, connections: u32, size: usize) -> Result<Self> {
+        let mut idle = Vec::new();
+        for first_number in 0..connections.into() {
+            idle.push(Client {
+                socket: Socket::connect(server).await?,
+                pattern: Pattern::new(size),
+                reply: vec![0; size],
+                next_number: first_number,
+            });
+        }
+        Ok(Self { idle, size })
+    }
+
+    pub fn drive(mut self, runtime: &Runtime, plan: &Plan) -> Result<Tally<Timing>> {
+        let bytes_each = 2 * self.size as u64;
+        let mut request_for = |duration| runtime.block_on(self.request_for(duration));
+        let tcp_before = plan.settle(|slice| Ok(request_for(slice)?.requests * bytes_each))?;
+        let untimed = request_for(plan.duration / WARM_UP_DIVISOR)?;
+        let timing = request_for(plan.duration)?;
+
+        let messages = untimed.requests + timing.requests;
+        let payload_bytes = messages * bytes_each;
+        let sockets = self.idle.iter().map(|client| &client.socket);
+        Ok(Tally {
+            timing,
+            messages,
+            payload_bytes,
+            tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
+            device: None,
+            providers: account::providers(sockets.filter_map(Socket::account), payload_bytes)?,
+        })
+    }
+
+    /// The clock stops when the last connection has its last reply.
+    async fn request_for(&mut self, duration: Duration) -> Result<Timing> {
+        let times = Arc::new(Mutex::new(histogram()?));
+        let stride = self.idle.len() as u64;
+        let started = Instant::now();
+        let mut tasks: JoinSet<_> = mem::take(&mut self.idle)
+            .into_iter()
+            .map(|client| client.request_until(started + duration, stride, Arc::clone(&times)))
+            .collect();
+        while let Some(ended) = tasks.join_next().await {
+            self.idle.push(ended??);
+        }
+        let seconds = started.elapsed().as_secs_f64();
+        let times = times.lock().expect(POISONED);
+        Ok(Timing {
+            requests: times.len(),
+            seconds,
+            round_trip: percentiles(&times),
+        })
+    }
+}
+
+impl<Socket: AsyncConnection> Client<Socket> {
+    async fn request_until(
+        mut self,
+        deadline: Instant,
+        stride: u64,
+        times: Arc<Mutex<Histogram<u64>>>,
+    ) -> Result<Self> {
+        let mut sent = Instant::now();
+        loop {
+            let number = self.next_number;
+            let request = self.pattern.message(number);
+            let written = self.socket.write_all(request).await;
+            written.context("cannot send")?;
+            let replied = self.socket.read_exact(&mut self.reply).await;
+            let received = Instant::now();
+            replied.context("cannot receive")?;
+            ensure!(self.reply == request, "message {number} came back damaged");
+            let time = (received - sent).as_nanos() as u64;
+            times.lock().expect(POISONED).saturating_record(time);
+            self.next_number += stride;
+            if received >= deadline {
+                return Ok(self);
+            }
+            sent = received;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::{io, thread};
+
+    use tokio::net::TcpStream;
+
+    use super::*;
+    use crate::traffic::TcpLane;
+
+    fn drive_briefly(server: SocketAddr, connections: u32) -> Result<Tally<Timing>> {
+        let runtime = runtime()?;
+        let clients = runtime.block_on(Clients::<TcpStream>::connect(server, connections, 64))?;
+        let plan = Plan {
+            duration: Duration::from_millis(10),
+            settle: None,
+            lane: TcpLane::to_port(server.port())?,
+        };
+        clients.drive(&runtime, &plan)
+    }
+
+    #[test]
+    fn the_program_and_the_kernel_count_the_same_bytes_on_every_connection() {
+        let runtime = runtime().unwrap();
+        let mut address = SocketAddr::from(([127, 0, 0, 1], 0));
+        let (listener, port) = runtime.block_on(TcpStream::listen(address)).unwrap();
+        address.set_port(port);
+        let server = thread::spawn(move || runtime.block_on(serve::<TcpStream>(listener, 5, 64)));
+        let tally = drive_briefly(address, 5).unwrap();
+        server.join().unwrap().unwrap();
+        assert!((5..=tally.messages - 5).contains(&tally.timing.requests));
+        assert_eq!(tally.payload_bytes, tally.messages * 128);
+        assert_eq!(tally.tcp_bytes, tally.payload_bytes);
+    }
+
+    #[test]
+    fn a_reply_on_the_wrong_connection_is_an_error() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        thread::spawn(move || {
+            let ends = [(); 2].map(|()| listener.accept().unwrap().0);
+            thread::scope(|scope| {
+                scope.spawn(|| io::copy(&mut &ends[0], &mut &ends[1]));
+                scope.spawn(|| io::copy(&mut &ends[1], &mut &ends[0]));
+            });
+        });
+        let error = drive_briefly(address, 2).err().unwrap().to_string();
+        assert!(error.ends_with("came back damaged"), "{error}");
+    }
+}
