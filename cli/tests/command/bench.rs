@@ -14,7 +14,7 @@ use crate::install::{Ended, Install, PATIENCE, compile_library, finish, wait};
 
 const BRIEFLY: [&str; 5] = ["bench", "--rounds", "1", "--seconds", "0.02"];
 
-fn brief_bench(install: &Install, arguments: &[&str]) -> Command {
+pub fn brief_bench(install: &Install, arguments: &[&str]) -> Command {
     let mut command = install.rsocket(&BRIEFLY);
     command.args(arguments);
     command
@@ -126,6 +126,11 @@ fn a_library_that_damages_data_fails_the_run() {
         ended.assert_failed(1, &format!("{workload} on rsocket, round 1 of 1"));
         ended.assert_failed(1, &format!("0 {words} damaged"));
     }
+    finish(&mut brief_bench(
+        &install,
+        &["tokio", "--transports=rsocket"],
+    ))
+    .assert_failed(1, "came back damaged");
 }
 
 #[test]
@@ -159,7 +164,7 @@ fn a_missing_program_is_named_with_its_package() {
     finish(named.env("PATH", &only_the_server)).assert_failed(1, "package redis-tools");
 
     let ended = finish(brief_bench(&install, &["--all", "--json"]).env("PATH", &only_the_server));
-    assert_eq!(report(&ended)["results"].as_array().unwrap().len(), 6);
+    assert_eq!(report(&ended)["results"].as_array().unwrap().len(), 8);
     assert_eq!(ended.stderr.matches("skipped").count(), 3);
 }
 
@@ -181,7 +186,7 @@ fn bad_flags_and_settings_are_refused() {
         (["stream", "--all"], "--all"),
         (
             ["--transports", "tcp,verbs"],
-            "tcp, rsocket, native, librdmacm",
+            "tcp, rsocket, native, direct, librdmacm",
         ),
         (["--server", "--client=a"], "cannot be used with"),
         (["--server", "--rounds=2"], "cannot be used with"),

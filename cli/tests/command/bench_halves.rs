@@ -166,13 +166,18 @@ fn libraries_that_do_nothing_are_all_reported_as_on_tcp() {
     let transports: Vec<_> = results.iter().map(|result| &result["transport"]).collect();
     assert_eq!(
         transports,
-        ["tcp", "rsocket", "native", "librdmacm"].repeat(2)
+        ["tcp", "rsocket", "native", "direct", "librdmacm"].repeat(2)
     );
-    assert!(
-        results.iter().all(|result| result["path"] == "tcp"),
-        "{report}"
-    );
-    assert!(!ended.stdout.contains("gain_over_librdmacm"), "{report}");
+    for result in results {
+        let needs_a_library = result["transport"] != "direct";
+        assert_eq!(result["path"] == "tcp", needs_a_library, "{result}");
+    }
+    for baseline in ["rsocket", "native", "librdmacm"] {
+        assert!(
+            !ended.stdout.contains(&format!("gain_over_{baseline}")),
+            "{report}"
+        );
+    }
     for words in [
         "preloaded side STAYED",
         "native side STAYED",
@@ -324,12 +329,19 @@ fn the_client_says_what_is_wrong_with_a_server() {
         ),
         (
             welcome.to_string(),
+            "direct",
+            "cannot measure direct: the server half is too old",
+        ),
+        (
+            welcome.to_string(),
             "tcp",
             "round 1 of 1: the server half at 127.0.0.1",
         ),
     ] {
         against_replies(vec![reply], &["--transports", transports]).assert_failed(1, words);
     }
+    against_replies(vec![welcome.to_string()], &["tokio"])
+        .assert_failed(1, "cannot measure tokio: the server half is too old");
 }
 
 #[test]

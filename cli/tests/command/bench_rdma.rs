@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use rsocket_tests::harness::{Job, Launcher, rsocket_command};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::bench_halves::Server;
 
@@ -22,34 +22,32 @@ fn report_of(command: &mut Command) -> Value {
     serde_json::from_str(&Job::start(command).finish_within(TIME_LIMIT).output()).unwrap()
 }
 
-/// Runs every built-in workload between two halves on `address`.
+/// Runs the built-in workloads that `flags` choose between two halves on `address`.
 fn between_halves(providers: &str, address: &str, flags: &[&str]) -> Value {
     let server = Server::start(&mut rsocket(providers), address, &["--once"]);
     let mut client = rsocket(providers);
-    client.args([
-        "bench",
-        "--all",
-        "--rounds=1",
-        "--json",
-        "--client",
-        address,
-    ]);
+    client.args(["bench", "--rounds=1", "--json", "--client", address]);
     client.arg(format!("--port={}", server.port)).args(flags);
     let report = report_of(&mut client);
     server.wait().output();
     report
 }
 
-/// Checks that just these transports ran beside TCP, and `verbs` on `device`.
+/// Checks that just these transports ran beside TCP, on this device of this provider.
 #[track_caller]
-fn assert_off_tcp(report: &Value, transports: &[&str], device: &str) {
+fn assert_off_tcp(
+    report: &Value,
+    workloads: &[&str],
+    transports: &[&str],
+    [device, provider]: [&str; 2],
+) {
     assert_eq!(report["skipped"], Value::Null);
     let mut results = report["results"].as_array().unwrap().iter();
-    for (workload, transports) in [
-        ("ping-pong", transports),
-        ("stream", transports),
-        ("verbs", &["verbs"]),
-    ] {
+    for &workload in workloads {
+        let transports = match workload {
+            "verbs" => &["verbs"],
+            _ => transports,
+        };
         for &transport in ["tcp"].iter().chain(transports) {
             let result = results.next().unwrap();
             assert_eq!(
@@ -64,15 +62,25 @@ fn assert_off_tcp(report: &Value, transports: &[&str], device: &str) {
             if !matches!(transport, "tcp" | "rsocket") {
                 assert_eq!(result["tcp_bytes"], 0, "{result}");
             }
-            assert_eq!(
-                result["device"].as_str(),
-                (transport == "verbs").then_some(device)
-            );
-            let is_rival =
-                matches!(transport, "rsocket" | "native") && transports.contains(&"librdmacm");
+            let is_direct = transport == "direct";
+            let device = (transport == "verbs").then(|| format!("{device} ({provider})"));
+            assert_eq!(result["device"], json!(device));
+            assert_eq!(result["providers"], json!(is_direct.then_some([provider])));
+            let is_ours = is_direct || matches!(transport, "rsocket" | "native");
             for figure in result["metrics"].as_object().unwrap().values() {
                 assert!(figure["median"].as_f64().unwrap() > 0.0, "{result}");
-                assert_eq!(figure["gain_over_librdmacm"].is_f64(), is_rival, "{result}");
+                for (baseline, applies) in [
+                    ("librdmacm", is_ours),
+                    ("rsocket", is_direct),
+                    ("native", is_direct),
+                ] {
+                    let is_given = figure[format!("gain_over_{baseline}")].is_f64();
+                    assert_eq!(
+                        is_given,
+                        applies && transports.contains(&baseline),
+                        "{result}"
+                    );
+                }
             }
         }
     }
@@ -85,16 +93,26 @@ fn the_halves_use_shared_memory_on_one_host() {
         let report = between_halves(
             "shm",
             address,
-            &["--seconds=0.2", "--transports=tcp,rsocket,native"],
+            &[
+                "--all",
+                "--seconds=0.2",
+                "--transports=tcp,rsocket,native,direct",
+            ],
         );
-        assert_off_tcp(&report, &["rsocket", "native"], "shm0 (shm)");
+        let workloads = ["ping-pong", "stream", "tokio", "verbs"];
+        assert_off_tcp(
+            &report,
+            &workloads,
+            &["rsocket", "native", "direct"],
+            ["shm0", "shm"],
+        );
     }
 }
 
 /// No device has the address 127.0.0.1, so librspreload either fails there or falls back.
 #[test]
 fn librdmacm_on_loopback_is_never_passed_off_as_rdma() {
-    let report = between_halves("shm", "127.0.0.1", &["--seconds=0.02"]);
+    let report = between_halves("shm", "127.0.0.1", &["--all", "--seconds=0.02"]);
     let of_librdmacm = |list: &str| -> Vec<&Value> {
         let entries = report[list].as_array().into_iter().flatten();
         entries
@@ -102,7 +120,7 @@ fn librdmacm_on_loopback_is_never_passed_off_as_rdma() {
             .collect()
     };
     let (results, skipped) = (of_librdmacm("results"), of_librdmacm("skipped"));
-    assert_eq!(results.len() + skipped.len(), 2, "{report}");
+    assert_eq!(results.len() + skipped.len(), 3, "{report}");
     assert!(
         results.iter().all(|result| result["path"] == "tcp"),
         "{report}"
@@ -119,9 +137,19 @@ mod on_device {
     }
 
     fn assert_every_transport_leaves_tcp(provider: &str, address: &str) {
-        let report = between_halves(provider, address, &["--seconds=1", "--upgrade-wait=60"]);
-        let device = format!("{} ({provider})", variable("TEST_DEVICE"));
-        assert_off_tcp(&report, &["rsocket", "native", "librdmacm"], &device);
+        let device = variable("TEST_DEVICE");
+        let check = |workloads: &[&str], transports: &[&str]| {
+            let list = format!("--transports=tcp,{}", transports.join(","));
+            let flags = [workloads, &[&list, "--seconds=1", "--upgrade-wait=60"]].concat();
+            let report = between_halves(provider, address, &flags);
+            assert_off_tcp(&report, workloads, transports, [&device, provider]);
+        };
+        check(
+            &["ping-pong", "stream", "verbs"],
+            &["rsocket", "native", "direct", "librdmacm"],
+        );
+        // librspreload leaves tokio's sockets on TCP.
+        check(&["tokio"], &["native", "direct"]);
     }
 
     #[test]
