@@ -27,6 +27,11 @@ impl State {
         Ok(mapped?)
     }
 
+    /// Whether [`Self::map_memory`] has a card to check the memory.
+    pub fn is_on_card(&self) -> bool {
+        (self.stream.as_ref()).is_some_and(|stream| stream.is_on_card())
+    }
+
     /// Maps the caller's memory, which is written until [`Self::unmap`] or a close has returned.
     /// Where a card does not do that, the service does.
     pub fn map_memory(&mut self, offset: u64, memory: Window<'static>) -> Result<u16> {

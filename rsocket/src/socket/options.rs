@@ -6,11 +6,16 @@ use rsocket_providers::Selection;
 use rustix::io::Errno;
 
 use crate::engine::{IdOptions, Plan};
-use crate::protocol::{Geometry, MAX_MESSAGE};
+use crate::protocol::{CONTROL_RECEIVES, Geometry, Hello, MAX_MESSAGE};
 
 /// How many regions a peer may map, unless more are asked for.
 pub const MAPPING_SLOTS: u16 = 64;
 const USUAL_HOPS: u32 = 64;
+const FEWEST_CREDITS: u32 = 16;
+/// Credits are counted in 16 bits that wrap, so far fewer than that may be out at once.
+const LONGEST_QUEUE: u32 = 16 << 10;
+/// No card takes more.
+const MOST_INLINE: u32 = 1 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -63,6 +68,29 @@ impl Options {
     pub fn set_send_buffer(&mut self, bytes: usize) {
         self.plan.send_buffer =
             (bytes.clamp(2 * MAX_MESSAGE, Self::LARGEST_RING)).next_power_of_two();
+    }
+
+    pub fn set_send_queue(&mut self, requests: u32) {
+        self.plan.send_requests = requests.clamp(1, LONGEST_QUEUE);
+    }
+
+    /// Some of the queue is kept for messages that carry no data.
+    pub fn set_receive_queue(&mut self, receives: u32) {
+        let receives = receives.clamp(FEWEST_CREDITS + CONTROL_RECEIVES, LONGEST_QUEUE);
+        self.plan.geometry.credits = (receives - CONTROL_RECEIVES) as u16;
+    }
+
+    pub fn receive_queue(&self) -> u32 {
+        u32::from(self.plan.geometry.credits) + CONTROL_RECEIVES
+    }
+
+    pub fn set_inline_bytes(&mut self, bytes: u32) {
+        self.plan.inline_bytes = bytes.min(MOST_INLINE);
+    }
+
+    /// Never fewer than usual: a caller may be answered before its listener has been told how many.
+    pub fn set_mapping_slots(&mut self, slots: u32) {
+        self.plan.mapping_slots = Hello::round_slots(slots).max(MAPPING_SLOTS);
     }
 
     /// As on TCP, all ones means the default.

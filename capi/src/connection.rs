@@ -1,0 +1,185 @@
+//! Making, naming, connecting and closing sockets.
+
+use std::net::Shutdown;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use libc::{c_int, sockaddr, socklen_t};
+use rsocket::settings::Level;
+use rsocket::socket::{Attempt, Error, Handle, Parting, Patience, Result, State};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{SocketFlags, SocketType, sockopt};
+
+use crate::address::Family;
+use crate::arguments::Answer;
+use crate::boundary::call;
+use crate::settings::{default_options, log};
+use crate::table::{self, Object, Rsocket, with_socket};
+
+fn new_placeholder(family: Family, flags: SocketFlags) -> Result<OwnedFd> {
+    let placeholder = rustix::net::socket_with(family.domain(), SocketType::STREAM, flags, None);
+    Ok(placeholder?)
+}
+
+fn check_kind(kind: c_int, protocol: c_int) -> Result<()> {
+    match (kind, protocol) {
+        (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Ok(()),
+        (libc::SOCK_STREAM, _) => Err(Errno::PROTONOSUPPORT.into()),
+        (libc::SOCK_DGRAM | libc::SOCK_RAW | libc::SOCK_RDM | libc::SOCK_SEQPACKET, _) => {
+            let cause = "only SOCK_STREAM is offered";
+            Err(Error::caused(Errno::SOCKTNOSUPPORT, cause))
+        }
+        _ => Err(Errno::INVAL.into()),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
+    call("rsocket", || {
+        let flags = kind & (libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        let family = Family::of(domain).ok_or(Errno::AFNOSUPPORT)?;
+        check_kind(kind & !flags, protocol)?;
+        let mut options = default_options()?;
+        let placeholder = new_placeholder(family, SocketFlags::from_bits_retain(flags as u32))?;
+        options.is_nonblocking = flags & libc::SOCK_NONBLOCK != 0;
+        options.id.is_ipv6_only = family == Family::V6 && sockopt::ipv6_v6only(&placeholder)?;
+        table::add_socket(placeholder, Handle::new(options)?, family)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rbind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    let bind = |socket: &Rsocket| {
+        // SAFETY: the caller's promise.
+        let address = unsafe { socket.family.read(address, length) }?;
+        socket.handle.lock()?.bind(address)
+    };
+    call("rbind", || with_socket(fd, bind).map(|()| 0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rlisten(fd: c_int, backlog: c_int) -> c_int {
+    let listen = |socket: &Rsocket| {
+        let mut state = socket.handle.lock()?;
+        if state.local_address().is_none() && !state.has_connection() {
+            state.bind(socket.family.wildcard())?;
+        }
+        // As in the kernel, a negative backlog is the longest.
+        state.listen(backlog as u32)
+    };
+    call("rlisten", || with_socket(fd, listen).map(|()| 0))
+}
+
+/// The placeholder comes first, so that a lack of descriptors leaves the caller in the backlog.
+fn try_accept(state: &mut State, family: Family) -> Attempt<(OwnedFd, Handle)> {
+    if state.is_listening() && state.readiness(PollFlags::IN).is_empty() {
+        return Attempt::Blocked;
+    }
+    Attempt::Done(new_placeholder(family, SocketFlags::empty()))
+        .and_then(|placeholder| state.try_accept().map(|handle| (placeholder, handle)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn raccept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+    let accept = |listener: &Rsocket| {
+        // SAFETY: the caller's promise.
+        let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
+        let (family, attempt) = (listener.family, |state: &mut State| {
+            try_accept(state, listener.family)
+        });
+        let (placeholder, handle) =
+            (listener.handle).persist(PollFlags::IN, &mut Patience::Usual, attempt)?;
+        for setting in &listener.lock_with_notes()?.1.settings {
+            // One that the listener took cannot be worth a lost connection.
+            let _ = setting.apply(placeholder.as_fd());
+        }
+        if let Some(answer) = answer {
+            let peer = handle.lock()?.first_peer_address();
+            family.write(peer.unwrap_or(family.wildcard()), answer);
+        }
+        table::add_socket(placeholder, handle, family)
+    };
+    call("raccept", || with_socket(fd, accept))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rconnect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+    let connect = |socket: &Rsocket| {
+        // SAFETY: the caller's promise.
+        let address = unsafe { socket.family.read(address, length) }?;
+        if address.ip().to_canonical().is_ipv4() && socket.handle.lock()?.options.id.is_ipv6_only {
+            return Err(Errno::NETUNREACH.into());
+        }
+        socket.handle.connect(address, Patience::Usual)
+    };
+    call("rconnect", || with_socket(fd, connect).map(|()| 0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
+    let shut_down = |socket: &Rsocket| {
+        socket.handle.lock()?.shutdown(match how {
+            libc::SHUT_RD => Shutdown::Read,
+            libc::SHUT_WR => Shutdown::Write,
+            libc::SHUT_RDWR => Shutdown::Both,
+            _ => return Err(Errno::INVAL.into()),
+        })
+    };
+    call("rshutdown", || with_socket(fd, shut_down).map(|()| 0))
+}
+
+fn log_traffic(socket: &Handle) -> Option<()> {
+    let state = socket.lock().ok()?;
+    let (peer, provider) = (state.first_peer_address()?, state.provider());
+    let counters = state.counters();
+    drop(state);
+    let message = format_args!(
+        "closing the connection with {peer} over {provider}: {} bytes sent, {} received, {} written to mappings",
+        counters.bytes_written, counters.bytes_read, counters.mapped_bytes_written
+    );
+    log(Level::Info, message);
+    Some(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rclose(fd: c_int) -> c_int {
+    call("rclose", || {
+        let object = table::remove(fd).ok_or(Errno::BADF)?;
+        // SAFETY: the table owned it, and has given it to this thread alone.
+        let placeholder = unsafe { OwnedFd::from_raw_fd(fd) };
+        let linger = sockopt::socket_linger(&placeholder);
+        // Not by libc, whose `close` may be hooked.
+        drop(rsocket_verbs::Descriptor::transient(placeholder));
+        if let Object::Socket(socket) = &*object {
+            log_traffic(&socket.handle);
+            socket.handle.close(match linger {
+                Ok(Some(Duration::ZERO)) => Parting::Reset,
+                _ => Parting::EndOfStream,
+            });
+        }
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rgetsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
+    let tell = |Rsocket { handle, family, .. }: &Rsocket| {
+        let address = handle.lock()?.local_address().unwrap_or(family.wildcard());
+        // SAFETY: the caller's promise.
+        family.write(address, unsafe { Answer::new(name.cast(), length) }?);
+        Ok(0)
+    };
+    call("rgetsockname", || with_socket(fd, tell))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rgetpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
+    let tell = |Rsocket { handle, family, .. }: &Rsocket| {
+        let address = handle.lock()?.peer_address()?;
+        // SAFETY: the caller's promise.
+        family.write(address, unsafe { Answer::new(name.cast(), length) }?);
+        Ok(0)
+    };
+    call("rgetpeername", || with_socket(fd, tell))
+}

@@ -1,0 +1,110 @@
+//! The `repoll_` calls.
+
+use std::os::fd::BorrowedFd;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
+use rsocket::socket::{Result, Set, Trigger, Watch};
+use rsocket::wait::clock::Deadline;
+use rustix::event::{PollFlags, epoll};
+use rustix::io::Errno;
+
+use crate::arguments::items_mut;
+use crate::boundary::{call, checked};
+use crate::poll::refuse_nesting;
+use crate::table::{self, Object};
+
+#[inline]
+fn with_set<T>(number: c_int, work: impl FnOnce(&Set) -> Result<T>) -> Result<T> {
+    match table::find(number).as_deref() {
+        Some(Object::Set(set)) => work(set),
+        _ => {
+            // SAFETY: it only asks whether the number is open.
+            checked(unsafe { libc::fcntl(number, libc::F_GETFD) })?;
+            Err(Errno::INVAL.into())
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn repoll_create(flags: c_int) -> c_int {
+    call("repoll_create", || {
+        // librdmacm allows this flag, to no effect.
+        let flags = (flags & !libc::O_NONBLOCK) as u32;
+        let placeholder = epoll::create(epoll::CreateFlags::from_bits_retain(flags))?;
+        table::add(placeholder, Object::Set(Box::new(Set::new()?)))
+    })
+}
+
+fn to_watch(event: epoll_event) -> Watch {
+    let has = |flag: c_int| event.events & flag as u32 != 0;
+    Watch {
+        token: event.u64,
+        interest: PollFlags::from_bits_truncate(event.events as u16),
+        trigger: Trigger {
+            is_edge: has(libc::EPOLLET),
+            is_one_shot: has(libc::EPOLLONESHOT),
+        },
+    }
+}
+
+fn control(set: &Set, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
+    let watch = || event.map(to_watch).ok_or(Errno::FAULT);
+    match table::find(fd).as_deref() {
+        Some(Object::Socket(socket)) => match operation {
+            EPOLL_CTL_ADD => set.add(socket.handle.socket(), watch()?),
+            EPOLL_CTL_MOD => set.modify(&socket.handle, watch()?),
+            EPOLL_CTL_DEL => set.remove(&socket.handle),
+            _ => Err(Errno::INVAL.into()),
+        },
+        Some(Object::Set(_)) => Err(refuse_nesting()),
+        None if fd < 0 => Err(Errno::BADF.into()),
+        None => {
+            // SAFETY: it goes only to the kernel's `epoll_ctl`, which answers for one that is not open.
+            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+            match operation {
+                EPOLL_CTL_ADD => set.add_descriptor(fd, watch()?),
+                EPOLL_CTL_MOD => set.modify_descriptor(fd, watch()?),
+                EPOLL_CTL_DEL => set.remove_descriptor(fd),
+                _ => Err(Errno::INVAL.into()),
+            }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn repoll_ctl(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *mut epoll_event,
+) -> c_int {
+    call("repoll_ctl", || {
+        // SAFETY: the caller's promise. A removal never reads it.
+        let event = (operation != EPOLL_CTL_DEL).then(|| unsafe { event.as_ref() });
+        with_set(set, |set| {
+            control(set, operation, fd, event.flatten().copied())
+        })?;
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn repoll_wait(
+    set: c_int,
+    events: *mut epoll_event,
+    most: c_int,
+    milliseconds: c_int,
+) -> c_int {
+    let wait = |set: &Set| {
+        let most = (usize::try_from(most).ok().filter(|&most| most > 0)).ok_or(Errno::INVAL)?;
+        // SAFETY: the caller's promise.
+        let mut places = unsafe { items_mut(events, most) }?.iter_mut();
+        let report = |token, ready: PollFlags| {
+            if let Some(place) = places.next() {
+                (place.events, place.u64) = (ready.bits().into(), token);
+            }
+        };
+        Ok(set.wait(most, Deadline::from_millis(milliseconds), report)? as c_int)
+    };
+    call("repoll_wait", || with_set(set, wait))
+}

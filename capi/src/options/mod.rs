@@ -1,0 +1,214 @@
+//! `rsetsockopt`, `rgetsockopt` and `rfcntl`. The placeholder checks and stores the ordinary options.
+
+mod rdma;
+mod route;
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use libc::*;
+use rsocket::socket::{Error, Result, State};
+use rustix::io::Errno;
+use rustix::net::sockopt::{self, Timeout};
+
+use crate::arguments::{Answer, items};
+use crate::boundary::{call, checked, explain};
+use crate::table::{Rsocket, with_socket};
+
+const SOL_RDMA: c_int = 0x10000;
+
+// The first byte of a `tcp_info`.
+const ESTABLISHED: u8 = 1;
+const LISTEN: u8 = 10;
+
+/// The options that we heed, and those that a program loses nothing by. Any other is refused, since
+/// one that filters, signs or encrypts must not seem to work.
+const SETTABLE: [(c_int, &[c_int]); 4] = [
+    (
+        SOL_SOCKET,
+        &[
+            SO_KEEPALIVE,
+            SO_LINGER,
+            SO_OOBINLINE,
+            SO_PRIORITY,
+            SO_RCVBUF,
+            SO_RCVTIMEO,
+            SO_REUSEADDR,
+            SO_SNDBUF,
+            SO_SNDTIMEO,
+        ],
+    ),
+    (
+        IPPROTO_TCP,
+        &[
+            TCP_CONGESTION,
+            TCP_CORK,
+            TCP_KEEPCNT,
+            TCP_KEEPIDLE,
+            TCP_KEEPINTVL,
+            TCP_MAXSEG,
+            TCP_NODELAY,
+            TCP_QUICKACK,
+            TCP_USER_TIMEOUT,
+        ],
+    ),
+    (IPPROTO_IP, &[IP_TOS]),
+    (IPPROTO_IPV6, &[IPV6_TCLASS, IPV6_V6ONLY]),
+];
+
+/// No option in [`SETTABLE`] reads more, and none that the kernel reports is longer.
+const LONGEST_VALUE: usize = 512;
+
+/// An ordinary option with its value.
+pub struct Setting {
+    option: (c_int, c_int),
+    value: Box<[u8]>,
+}
+
+impl Setting {
+    pub fn apply(&self, placeholder: BorrowedFd<'_>) -> Result<()> {
+        let ((level, name), fd) = (self.option, placeholder.as_raw_fd());
+        let (start, length) = (self.value.as_ptr().cast(), self.value.len() as socklen_t);
+        // SAFETY: the kernel reads at most the value.
+        checked(unsafe { setsockopt(fd, level, name, start, length) }).map(drop)
+    }
+}
+
+fn number(value: &[u8]) -> Result<c_int> {
+    let bytes = value.first_chunk().ok_or(Errno::INVAL)?;
+    Ok(c_int::from_ne_bytes(*bytes))
+}
+
+/// As the kernel and librdmacm do, it doubles what is asked for.
+fn buffer_size(value: &[u8]) -> Result<usize> {
+    Ok((number(value)? as u32 as usize).saturating_mul(2))
+}
+
+/// Gives the socket an option that its placeholder has accepted.
+fn heed(state: &mut State, placeholder: BorrowedFd<'_>, setting: &Setting) -> Result<()> {
+    let (is_planning, options) = (!state.has_connection(), &mut state.options);
+    let timeout = |which| sockopt::socket_timeout(placeholder, which);
+    match setting.option {
+        (SOL_SOCKET, SO_RCVTIMEO) => options.read_timeout = timeout(Timeout::Recv)?,
+        (SOL_SOCKET, SO_SNDTIMEO) => options.write_timeout = timeout(Timeout::Send)?,
+        (SOL_SOCKET, SO_REUSEADDR) => options.id.reuses_address = number(&setting.value)? != 0,
+        (SOL_SOCKET, SO_RCVBUF) if is_planning => {
+            options.set_receive_ring(buffer_size(&setting.value)?);
+        }
+        (SOL_SOCKET, SO_SNDBUF) if is_planning => {
+            options.set_send_buffer(buffer_size(&setting.value)?);
+        }
+        (IPPROTO_IP, IP_TOS) => options.id.type_of_service = Some(sockopt::ip_tos(placeholder)?),
+        (IPPROTO_IPV6, IPV6_TCLASS) => {
+            options.id.type_of_service = Some(sockopt::ipv6_tclass(placeholder)? as u8);
+        }
+        (IPPROTO_IPV6, IPV6_V6ONLY) => options.id.is_ipv6_only = number(&setting.value)? != 0,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -> Result<()> {
+    let (mut state, mut notes) = socket.lock_with_notes()?;
+    if level == SOL_RDMA {
+        return rdma::set(&mut state, name, value);
+    }
+    if !(SETTABLE.iter()).any(|&(listed, names)| listed == level && names.contains(&name)) {
+        let cause = format_args!("option {name} of level {level} is not offered");
+        return Err(Error::caused(Errno::NOPROTOOPT, cause));
+    }
+    if option == (IPPROTO_IPV6, IPV6_V6ONLY) && state.local_address().is_some() {
+        return Err(Errno::INVAL.into());
+    }
+    let value = value[..value.len().min(LONGEST_VALUE)].into();
+    let setting = Setting { option, value };
+    setting.apply(socket.placeholder())?;
+    heed(&mut state, socket.placeholder(), &setting)?;
+    notes.settings.retain(|earlier| earlier.option != option);
+    notes.settings.push(setting);
+    Ok(())
+}
+
+fn get(socket: &Rsocket, (level, name): (c_int, c_int), answer: Answer<'_>) -> Result<()> {
+    let mut state = socket.handle.lock()?;
+    let number = match (level, name) {
+        (SOL_RDMA, _) => return rdma::get(&state, name, answer),
+        (SOL_SOCKET, SO_ACCEPTCONN) => state.is_listening().into(),
+        (SOL_SOCKET, SO_RCVBUF) => state.options.plan.geometry.bytes() as c_int,
+        (SOL_SOCKET, SO_SNDBUF) => state.options.plan.send_buffer as c_int,
+        (SOL_SOCKET, SO_ERROR) => {
+            let error = state.take_error();
+            drop(state);
+            (error.inspect(|error| explain("SO_ERROR", error)))
+                .map_or(0, |error| error.errno().raw_os_error())
+        }
+        _ => {
+            let (fd, mut value) = (socket.placeholder().as_raw_fd(), [0; LONGEST_VALUE]);
+            let mut length = answer.room.len().min(LONGEST_VALUE) as socklen_t;
+            // SAFETY: the kernel writes at most `length` bytes.
+            checked(unsafe {
+                getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut length)
+            })?;
+            match (level, name) {
+                (IPPROTO_TCP, TCP_INFO) if state.is_listening() => value[0] = LISTEN,
+                (IPPROTO_TCP, TCP_INFO) if state.peer_address().is_ok() => value[0] = ESTABLISHED,
+                _ => {}
+            }
+            answer.give(&value[..LONGEST_VALUE.min(length as usize)]);
+            return Ok(());
+        }
+    };
+    answer.give(&number.to_ne_bytes());
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsetsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    length: socklen_t,
+) -> c_int {
+    let set = |socket: &Rsocket| {
+        let length = c_int::try_from(length).map_err(|_| Errno::INVAL)?;
+        // SAFETY: the caller's promise.
+        let value = unsafe { items(value.cast(), length as usize) }?;
+        set(socket, (level, name), value)
+    };
+    call("rsetsockopt", || with_socket(fd, set).map(|()| 0))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rgetsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    length: *mut socklen_t,
+) -> c_int {
+    let get = |socket: &Rsocket| {
+        // SAFETY: the caller's promise.
+        let answer = unsafe { Answer::new(value, length) }?;
+        get(socket, (level, name), answer)
+    };
+    call("rgetsockopt", || with_socket(fd, get).map(|()| 0))
+}
+
+/// It is variadic in C. On x86-64 and AArch64 Linux, an `int` arrives in the same place either way.
+#[unsafe(no_mangle)]
+extern "C" fn rfcntl(fd: c_int, command: c_int, argument: c_int) -> c_int {
+    let control = |socket: &Rsocket| {
+        if ![F_GETFL, F_SETFL, F_GETFD, F_SETFD].contains(&command) {
+            let cause = format_args!("command {command} is not offered");
+            return Err(Error::caused(Errno::OPNOTSUPP, cause));
+        }
+        let mut state = socket.handle.lock()?;
+        // SAFETY: these commands take and give plain numbers.
+        let result = checked(unsafe { fcntl(fd, command, argument) })?;
+        if command == F_SETFL {
+            state.options.is_nonblocking = argument & O_NONBLOCK != 0;
+        }
+        Ok(result)
+    };
+    call("rfcntl", || with_socket(fd, control))
+}

@@ -1,0 +1,159 @@
+//! `rpoll` and `rselect`.
+
+use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use libc::{c_int, c_ulong, fd_set, nfds_t, pollfd, timeval};
+use rsocket::socket::{Entry, Error, Result, Source, poll};
+use rsocket::wait::clock::Deadline;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use crate::arguments::items_mut;
+use crate::boundary::call;
+use crate::table::{self, Object};
+
+const WORD_BITS: usize = c_ulong::BITS as usize;
+/// For each of `select`'s sets, what it asks for and what puts a descriptor in its answer.
+const SETS: [(i16, i16); 3] = [
+    (libc::POLLIN, libc::POLLIN | libc::POLLHUP | libc::POLLERR),
+    (libc::POLLOUT, libc::POLLOUT | libc::POLLERR),
+    (libc::POLLPRI, libc::POLLPRI),
+];
+
+/// `object` is what the table has for `fd`, which is not negative.
+fn source(fd: RawFd, object: &Option<Arc<Object>>) -> Result<Source<'_>> {
+    match object.as_deref() {
+        Some(Object::Socket(socket)) => Ok(Source::Socket(&socket.handle)),
+        Some(Object::Set(_)) => Err(refuse_nesting()),
+        // SAFETY: it goes only to the kernel's `poll`, which answers for one that is not open.
+        None => Ok(Source::Descriptor(unsafe { BorrowedFd::borrow_raw(fd) })),
+    }
+}
+
+pub fn refuse_nesting() -> Error {
+    Error::caused(Errno::INVAL, "only repoll_wait can wait for a repoll set")
+}
+
+fn wait(wishes: &mut [pollfd], deadline: Deadline) -> Result<usize> {
+    let wanted = || wishes.iter().filter(|wish| wish.fd >= 0);
+    let objects: Vec<_> = wanted().map(|wish| table::find(wish.fd)).collect();
+    let mut entries = Vec::with_capacity(objects.len());
+    for (wish, object) in wanted().zip(&objects) {
+        let interest = PollFlags::from_bits_retain(wish.events as u16);
+        entries.push(Entry::new(source(wish.fd, object)?, interest));
+    }
+    let count = poll(&mut entries, deadline)?;
+    let mut answers = entries.iter().map(|entry| entry.ready.bits() as i16);
+    for wish in wishes {
+        wish.revents = (wish.fd >= 0)
+            .then(|| answers.next())
+            .flatten()
+            .unwrap_or(0);
+    }
+    Ok(count)
+}
+
+/// How many descriptors the process may have, if that is fewer than `count`.
+fn limit_below(count: usize) -> Option<usize> {
+    // A short list is not worth a system call.
+    let limit = (count > libc::FD_SETSIZE).then(|| getrlimit(Resource::Nofile).current)??;
+    usize::try_from(limit).ok().filter(|&limit| limit < count)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rpoll(wishes: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int {
+    call("rpoll", || {
+        if limit_below(count as usize).is_some() {
+            return Err(Errno::INVAL.into());
+        }
+        // SAFETY: the caller's promise.
+        let wishes = unsafe { items_mut(wishes, count as usize) }?;
+        Ok(wait(wishes, Deadline::from_millis(milliseconds))? as c_int)
+    })
+}
+
+/// The descriptors below `limit` that are in any of the sets. Each set is empty or long enough.
+fn wishes_of(sets: &[Vec<c_ulong>; 3], limit: usize) -> Vec<pollfd> {
+    let wish = |fd: usize| {
+        let has = |set: &[c_ulong]| {
+            (set.get(fd / WORD_BITS)).is_some_and(|word| word >> (fd % WORD_BITS) & 1 != 0)
+        };
+        let asked = sets.iter().zip(SETS).filter(|(set, _)| has(set));
+        let events = asked.fold(0, |events, (_, (event, _))| events | event);
+        (events != 0).then_some(pollfd {
+            fd: fd as RawFd,
+            events,
+            revents: 0,
+        })
+    };
+    (0..limit).filter_map(wish).collect()
+}
+
+/// Leaves only the ready descriptors in the sets, and returns how many bits that is.
+fn select(sets: &mut [Vec<c_ulong>; 3], limit: usize, deadline: Deadline) -> Result<c_int> {
+    let mut wishes = wishes_of(sets, limit);
+    sets.iter_mut().for_each(|set| set.fill(0));
+    loop {
+        let (woken, mut count) = (wait(&mut wishes, deadline)?, 0);
+        for wish in &wishes {
+            if wish.revents & libc::POLLNVAL != 0 {
+                return Err(Errno::BADF.into());
+            }
+            for (set, (asked, answers)) in sets.iter_mut().zip(SETS) {
+                if wish.events & asked != 0 && wish.revents & answers != 0 {
+                    set[wish.fd as usize / WORD_BITS] |= 1 << (wish.fd as usize % WORD_BITS);
+                    count += 1;
+                }
+            }
+        }
+        if count > 0 || woken == 0 {
+            return Ok(count);
+        }
+        // These have a hang-up that their sets do not report, which would end every wait at once.
+        wishes.retain(|wish| wish.revents == 0);
+    }
+}
+
+fn to_deadline(timeout: &timeval) -> Result<Deadline> {
+    let part = |number| u64::try_from(number).map_err(|_| Errno::INVAL);
+    let span = Duration::from_secs(part(timeout.tv_sec)?)
+        .saturating_add(Duration::from_micros(part(timeout.tv_usec)?));
+    Ok(Deadline::from_duration(Some(span)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rselect(
+    limit: c_int,
+    reading: *mut fd_set,
+    writing: *mut fd_set,
+    urgent: *mut fd_set,
+    timeout: *mut timeval,
+) -> c_int {
+    call("rselect", || {
+        let limit = usize::try_from(limit).map_err(|_| Errno::INVAL)?;
+        let limit = limit_below(limit).unwrap_or(limit);
+        // SAFETY: the caller's promise. One set is borrowed at a time, since two may be the same.
+        let words = |set: *mut fd_set| unsafe {
+            items_mut(set.cast::<c_ulong>(), limit.div_ceil(WORD_BITS)).unwrap_or_default()
+        };
+        // SAFETY: the caller's promise.
+        let timeout = unsafe { timeout.as_mut() };
+        let mut deadline = (timeout.as_deref()).map_or(Ok(Deadline::Never), to_deadline)?;
+        // This starts the count, which several waits may share.
+        deadline.left();
+
+        let places = [reading, writing, urgent];
+        let mut sets = places.map(|set| words(set).to_vec());
+        let count = select(&mut sets, limit, deadline);
+        if let (Some(timeout), Some(left)) = (timeout, deadline.left().map(Duration::from_nanos)) {
+            (timeout.tv_sec, timeout.tv_usec) = (left.as_secs() as _, left.subsec_micros() as _);
+        }
+        for (place, set) in places.into_iter().zip(sets).filter(|_| count.is_ok()) {
+            words(place).copy_from_slice(&set);
+        }
+        count
+    })
+}

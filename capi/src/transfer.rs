@@ -1,0 +1,236 @@
+//! The calls that send and receive.
+
+use std::io::IoSliceMut;
+
+use libc::{c_int, c_void, iovec, msghdr, size_t, sockaddr, socklen_t, ssize_t};
+use rsocket::protocol::Gather;
+use rsocket::socket::{Attempt, Error, Patience, Receive, Result};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use crate::arguments::{Answer, items, items_mut, sources, targets};
+use crate::boundary::call;
+use crate::table::{Rsocket, with_socket};
+
+#[inline]
+pub fn patience(flags: c_int) -> Patience {
+    match flags & libc::MSG_DONTWAIT {
+        0 => Patience::Usual,
+        _ => Patience::NONE,
+    }
+}
+
+#[inline]
+fn transfer(name: &str, fd: c_int, work: impl FnOnce(&Rsocket) -> Result<usize>) -> ssize_t {
+    call(name, || Ok(with_socket(fd, work)? as ssize_t))
+}
+
+#[inline]
+fn send(socket: &Rsocket, data: Gather<'_>, flags: c_int) -> Result<usize> {
+    if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 {
+        let cause = "MSG_OOB and MSG_FASTOPEN are not offered";
+        return Err(Error::caused(Errno::OPNOTSUPP, cause));
+    }
+    socket.handle.send(data, patience(flags))
+}
+
+#[inline]
+fn manner(flags: c_int) -> Result<Receive> {
+    // There is never a queued error, or urgent data.
+    match flags & (libc::MSG_ERRQUEUE | libc::MSG_OOB) {
+        0 => Ok(Receive {
+            peeks: flags & libc::MSG_PEEK != 0,
+            waits_for_all: flags & libc::MSG_WAITALL != 0,
+            patience: patience(flags),
+        }),
+        libc::MSG_OOB => Err(Errno::INVAL.into()),
+        _ => Err(Errno::AGAIN.into()),
+    }
+}
+
+#[inline]
+fn receive(socket: &Rsocket, parts: &mut [IoSliceMut<'_>], flags: c_int) -> Result<usize> {
+    if flags & libc::MSG_TRUNC != 0 {
+        return discard(socket, parts.iter().map(|part| part.len()).sum(), flags);
+    }
+    socket.handle.receive(parts, manner(flags)?)
+}
+
+/// As `MSG_TRUNC` does on TCP, receives bytes and copies them nowhere.
+#[cold]
+fn discard(socket: &Rsocket, wanted: usize, flags: c_int) -> Result<usize> {
+    let (mut how, mut got) = (manner(flags)?, 0);
+    while got < wanted {
+        let step = (socket.handle).persist(PollFlags::IN, &mut how.patience, |state| {
+            // Some bytes have gone, so an error is left for the next call.
+            if got > 0
+                && state.readiness(PollFlags::IN).contains(PollFlags::ERR)
+                && state.unread() == 0
+            {
+                return Attempt::Done(Ok(0));
+            }
+            state.try_fill(wanted - got).map(|unread| {
+                let len = unread.min(wanted - got);
+                state.consume(if how.peeks { 0 } else { len });
+                len
+            })
+        });
+        match step {
+            Ok(len @ 1..) if how.waits_for_all && !how.peeks => got += len,
+            Ok(len) => return Ok(got + len),
+            Err(_) if got > 0 => break,
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(got)
+}
+
+/// # Safety
+/// `bytes` is null, or valid for `count`.
+#[inline]
+unsafe fn receive_one(
+    socket: &Rsocket,
+    bytes: *mut c_void,
+    count: size_t,
+    flags: c_int,
+) -> Result<usize> {
+    if flags & libc::MSG_TRUNC != 0 {
+        return discard(socket, count, flags);
+    }
+    // SAFETY: the caller's promise.
+    let bytes = unsafe { items_mut(bytes.cast(), count) }?;
+    receive(socket, &mut [IoSliceMut::new(bytes)], flags)
+}
+
+fn check_part_count(message: &msghdr) -> Result<()> {
+    match message.msg_iovlen > libc::UIO_MAXIOV as _ {
+        true => Err(Errno::MSGSIZE.into()),
+        false => Ok(()),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsend(fd: c_int, bytes: *const c_void, len: size_t, flags: c_int) -> ssize_t {
+    transfer("rsend", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { items(bytes.cast(), len) }?;
+        send(socket, Gather::new(bytes), flags)
+    })
+}
+
+/// As on TCP, the address is ignored.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsendto(
+    fd: c_int,
+    bytes: *const c_void,
+    len: size_t,
+    flags: c_int,
+    _address: *const sockaddr,
+    _length: socklen_t,
+) -> ssize_t {
+    transfer("rsendto", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { items(bytes.cast(), len) }?;
+        send(socket, Gather::new(bytes), flags)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
+    transfer("rsendmsg", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let message = unsafe { message.as_ref() }.ok_or(Errno::FAULT)?;
+        check_part_count(message)?;
+        if !message.msg_control.is_null() && message.msg_controllen > 0 {
+            let cause = "control messages are not offered";
+            return Err(Error::caused(Errno::OPNOTSUPP, cause));
+        }
+        // SAFETY: the caller's promise.
+        let parts = unsafe { sources(message.msg_iov, message.msg_iovlen as _) }?;
+        send(socket, Gather::vectored(&parts), flags)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rwrite(fd: c_int, bytes: *const c_void, len: size_t) -> ssize_t {
+    transfer("rwrite", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { items(bytes.cast(), len) }?;
+        send(socket, Gather::new(bytes), 0)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+    transfer("rwritev", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let parts = unsafe { sources(parts, count as usize) }?;
+        send(socket, Gather::vectored(&parts), 0)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rrecv(fd: c_int, bytes: *mut c_void, len: size_t, flags: c_int) -> ssize_t {
+    // SAFETY: the caller's promise.
+    transfer("rrecv", fd, |socket| unsafe {
+        receive_one(socket, bytes, len, flags)
+    })
+}
+
+/// As in librdmacm, the address is the peer's. TCP gives none.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rrecvfrom(
+    fd: c_int,
+    bytes: *mut c_void,
+    len: size_t,
+    flags: c_int,
+    address: *mut sockaddr,
+    length: *mut socklen_t,
+) -> ssize_t {
+    transfer("rrecvfrom", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
+        // SAFETY: the caller's promise.
+        let received = unsafe { receive_one(socket, bytes, len, flags) }?;
+        if let Some(answer) = answer {
+            match socket.handle.lock()?.first_peer_address() {
+                Some(peer) => socket.family.write(peer, answer),
+                None => answer.give(&[]),
+            }
+        }
+        Ok(received)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
+    transfer("rrecvmsg", fd, |socket| {
+        // SAFETY: the caller's promise.
+        let message = unsafe { message.as_mut() }.ok_or(Errno::FAULT)?;
+        check_part_count(message)?;
+        // SAFETY: the caller's promise.
+        let mut parts = unsafe { targets(message.msg_iov, message.msg_iovlen as _) }?;
+        let received = receive(socket, &mut parts, flags)?;
+        (message.msg_controllen, message.msg_flags) = (0, 0);
+        if !message.msg_name.is_null() {
+            message.msg_namelen = 0;
+        }
+        Ok(received)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) -> ssize_t {
+    // SAFETY: the caller's promise.
+    transfer("rread", fd, |socket| unsafe {
+        receive_one(socket, bytes, len, 0)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rreadv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+    transfer("rreadv", fd, |socket| {
+        // SAFETY: the caller's promise.
+        receive(socket, &mut unsafe { targets(parts, count as usize) }?, 0)
+    })
+}
