@@ -121,10 +121,17 @@ impl Ends {
                 Ours(_) => options.into(),
                 Librdmacm => options.replace("async", "blocking"),
             };
-            format!("{program} {options} -I {} -C {} -S {}", load.0, load.1, load.2)
+            format!(
+                "{program} {options} -I {} -C {} -S {}",
+                load.0, load.1, load.2
+            )
         };
         let server = self.serve(port, &format!("{} -b {address}", line(self.server)));
-        let said = self.call(&server, port, &format!("{} -s {address}", line(self.client)));
+        let said = self.call(
+            &server,
+            port,
+            &format!("{} -s {address}", line(self.client)),
+        );
         self.client.assert_carried(&said, traffic);
         let server = server.finish();
         server.assert_success();

@@ -1,0 +1,192 @@
+//! Compiles the programs in `tests/c`, and the example, and runs them.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use rsocket_tests::harness::{Finished, Job, compare_transcripts};
+use rsocket_tests::{PATIENCE, wait_until};
+
+use crate::support::{Installed, command, variable};
+
+/// A provider, and the address that it carries.
+struct Site(&'static str, String);
+
+impl Site {
+    fn shm() -> Self {
+        Self("shm", "127.0.0.1".into())
+    }
+
+    fn card(provider: &'static str) -> Self {
+        Self(provider, variable("TEST_ADDRESS"))
+    }
+
+    fn command(&self, program: &Path) -> Command {
+        let mut command = command(program);
+        if self.0 != "shm" {
+            command.env("RSOCKET_PROVIDERS", self.0);
+            command.env("CASE_ADDRESS", &self.1);
+        }
+        command
+    }
+
+    /// Unless it is asked to log, the library says nothing.
+    fn transcript(&self, program: &Path) -> String {
+        let run = Job::start(&mut self.command(program)).finish_within(Duration::from_secs(240));
+        run.assert_success();
+        assert_eq!(run.stderr, "");
+        run.stdout
+    }
+
+    fn compare_with_tcp(&self, name: &str) {
+        let (installed, file) = (Installed::new(), format!("tests/c/{name}.c"));
+        let oracle = self.transcript(&installed.compile("cc -DON_KERNEL_TCP", &file, "tcp"));
+        assert!(oracle.lines().count() > 50, "{oracle}");
+        let ours = self.transcript(&installed.compile("cc", &file, "ours"));
+        compare_transcripts(&oracle, &ours);
+    }
+
+    /// The program makes its own checks.
+    fn check(&self, name: &str) {
+        let (installed, file) = (Installed::new(), format!("tests/c/{name}.c"));
+        self.transcript(&installed.compile("cc", &file, name));
+    }
+
+    fn exchange_regions_with_rust(&self) {
+        let bytes: Vec<_> = (0..700_001).map(|at| (at % 251 + 1) as u8).collect();
+        let builder = rsocket::Builder::new().providers(self.0);
+        let listener = builder.bind((self.1.as_str(), 0)).unwrap();
+        let installed = Installed::new();
+        let mut mirror = self.command(&installed.compile("cc", "tests/c/mirror.c", "mirror"));
+        let port = listener.local_addr().unwrap().port();
+        let mirror = Job::start(mirror.args([port.to_string(), bytes.len().to_string()]));
+
+        listener.set_nonblocking(true).unwrap();
+        let mut caller = None;
+        wait_until("the C program calls", || {
+            caller = listener.accept().ok();
+            caller.is_some()
+        });
+        let (mut stream, _) = caller.unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        assert_eq!(stream.provider(), self.0);
+        let region = stream.map(2000, bytes.len()).unwrap();
+        stream.write_all(b"m").unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+        assert_eq!(stream.write_mapped(1000, &bytes).unwrap(), bytes.len());
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+        let mut mirrored = vec![0; bytes.len()];
+        region.view().read_at(0, &mut mirrored);
+        assert!(mirrored == bytes);
+        mirror.finish().assert_success();
+    }
+}
+
+#[test]
+fn data_calls_behave_as_on_tcp() {
+    Site::shm().compare_with_tcp("data");
+}
+
+#[test]
+fn connecting_names_and_options_behave_as_on_tcp() {
+    Site::shm().compare_with_tcp("setup");
+}
+
+#[test]
+fn waits_behave_as_on_tcp() {
+    Site::shm().compare_with_tcp("waiting");
+}
+
+#[test]
+fn what_tcp_does_not_have_behaves_as_the_manual_says() {
+    Site::shm().check("own");
+}
+
+#[test]
+fn mapped_memory_is_written() {
+    Site::shm().check("mapping");
+}
+
+#[test]
+fn c_and_rust_write_each_others_regions() {
+    Site::shm().exchange_regions_with_rust();
+}
+
+#[test]
+fn the_log_names_what_an_errno_cannot() {
+    let installed = Installed::new();
+    let program = installed.compile("cc", "tests/c/own.c", "own");
+    let run = |log: &str| -> Finished {
+        let cases = ["what_is_not_offered", "no_such_provider", "no_device"];
+        let run = Job::run(command(&program).args(cases).env("RSOCKET_LOG", log));
+        run.assert_success();
+        assert_eq!(run.stdout.lines().count(), cases.len());
+        run
+    };
+    let file = installed.path("log");
+    assert_eq!(run(&format!("error:{}", file.display())).stderr, "");
+    for log in [run("error").stderr, std::fs::read_to_string(file).unwrap()] {
+        let causes = [
+            "rsocket: only SOCK_STREAM is offered",
+            "rsocket: RSOCKET_PROVIDERS=\"carrier-pigeon\" is not valid",
+            "rconnect: no device reaches 127.0.0.1",
+        ];
+        assert!(causes.iter().all(|cause| log.contains(cause)), "{log}");
+    }
+    let complaint = run("loud").stderr;
+    assert!(complaint.contains("RSOCKET_LOG=\"loud\" is not valid"));
+    assert_eq!(complaint.lines().count(), 1);
+}
+
+#[test]
+fn the_example_echoes() {
+    let installed = Installed::new();
+    let echo = installed.compile("cc", "examples/echo.c", "echo");
+    for host in ["127.0.0.1", "::1"] {
+        let server = Job::start(command(&echo).args(["serve", host, "0"]));
+        wait_until("it listens", || {
+            server.stdout().ends_with('\n') || !server.is_running()
+        });
+        let said = server.stdout();
+        let port = said.trim().strip_prefix("listening on port ");
+        let port = port.unwrap_or_else(|| panic!("{}", server.describe()));
+        let call = || Job::run(command(&echo).args(["call", host, port, "hello"]));
+        assert_eq!(call().output(), "hello\n");
+        assert_eq!(call().output(), "hello\n");
+        drop(server);
+        assert!(call().stderr.contains("Connection refused"));
+    }
+}
+
+macro_rules! on_cards {
+    ($($module:ident: $provider:literal),*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn calls_behave_as_on_tcp() {
+                for name in ["setup", "waiting", "data"] {
+                    Site::card($provider).compare_with_tcp(name);
+                }
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn what_tcp_does_not_have_behaves_as_the_manual_says() {
+                Site::card($provider).check("own");
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn mapped_memory_is_written() {
+                Site::card($provider).check("mapping");
+                Site::card($provider).exchange_regions_with_rust();
+            }
+        }
+    )*};
+}
+
+on_cards!(on_device_full_run: "ibverbs", rxe_on_device_full_run: "rxe");
