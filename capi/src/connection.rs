@@ -14,6 +14,7 @@ use rustix::net::{SocketFlags, SocketType, sockopt};
 use crate::address::Family;
 use crate::arguments::Answer;
 use crate::boundary::call;
+use crate::options;
 use crate::settings::{default_options, log};
 use crate::table::{self, Object, Rsocket, with_socket};
 
@@ -85,15 +86,11 @@ unsafe extern "C" fn raccept(fd: c_int, address: *mut sockaddr, length: *mut soc
     let accept = |listener: &Rsocket| {
         // SAFETY: the caller's promise.
         let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
-        let (family, attempt) = (listener.family, |state: &mut State| {
-            try_accept(state, listener.family)
-        });
+        let family = listener.family;
+        let attempt = |state: &mut State| try_accept(state, family);
         let (placeholder, handle) =
             (listener.handle).persist(PollFlags::IN, &mut Patience::Usual, attempt)?;
-        for setting in &listener.lock_with_notes()?.1.settings {
-            // One that the listener took cannot be worth a lost connection.
-            let _ = setting.apply(placeholder.as_fd());
-        }
+        options::pass_on(listener, &handle, placeholder.as_fd())?;
         if let Some(answer) = answer {
             let peer = handle.lock()?.first_peer_address();
             family.write(peer.unwrap_or(family.wildcard()), answer);

@@ -6,7 +6,7 @@ mod route;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::*;
-use rsocket::socket::{Error, Result, State};
+use rsocket::socket::{Error, Result, Socket, State};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 
@@ -59,13 +59,14 @@ const SETTABLE: [(c_int, &[c_int]); 4] = [
 const LONGEST_VALUE: usize = 512;
 
 /// An ordinary option with its value.
+#[derive(Clone)]
 pub struct Setting {
     option: (c_int, c_int),
     value: Box<[u8]>,
 }
 
 impl Setting {
-    pub fn apply(&self, placeholder: BorrowedFd<'_>) -> Result<()> {
+    fn apply(&self, placeholder: BorrowedFd<'_>) -> Result<()> {
         let ((level, name), fd) = (self.option, placeholder.as_raw_fd());
         let (start, length) = (self.value.as_ptr().cast(), self.value.len() as socklen_t);
         // SAFETY: the kernel reads at most the value.
@@ -125,6 +126,17 @@ fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -
     heed(&mut state, socket.placeholder(), &setting)?;
     notes.settings.retain(|earlier| earlier.option != option);
     notes.settings.push(setting);
+    Ok(())
+}
+
+/// Gives a connection its listener's options, even those set while it was in the backlog.
+pub fn pass_on(listener: &Rsocket, connection: &Socket, placeholder: BorrowedFd<'_>) -> Result<()> {
+    let settings = listener.lock_with_notes()?.1.settings.clone();
+    let mut state = connection.lock()?;
+    for setting in &settings {
+        // No option is worth a lost connection.
+        let _ = (setting.apply(placeholder)).and_then(|()| heed(&mut state, placeholder, setting));
+    }
     Ok(())
 }
 

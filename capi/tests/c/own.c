@@ -147,6 +147,31 @@ static void a_lack_of_descriptors_loses_no_caller(void) {
     CHECK(rread(raccept(listener, NULL, NULL), &byte, 1) == 1);
 }
 
+static void a_waiting_caller_gets_its_listeners_later_options(void) {
+    int listener = listening(new_socket(0));
+    struct timeval limit = {0, 10000};
+    char byte;
+    CHECK(call_on(new_socket(0), listener) == 0);
+    await(listener, POLLIN);
+    CHECK(rsetsockopt(listener, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) == 0);
+    FAILS(rread(raccept(listener, NULL, NULL), &byte, 1), EAGAIN);
+}
+
+static long call_while_cancelled(long calls_ended) {
+    CHECK(pthread_cancel(pthread_self()) == 0);
+    struct pair pair = new_pair();
+    CHECK(rwrite(pair.client, "x", 1) == 1 && rclose(pair.client) == 0 && rclose(pair.server) == 0);
+    *(int *)calls_ended = 1;
+    pthread_testcancel();
+    return 0;
+}
+
+static void a_cancellation_waits_until_the_call_is_over(void) {
+    int calls_ended = 0;
+    CHECK(finish(start(call_while_cancelled, (long)&calls_ended)) == (long)PTHREAD_CANCELED);
+    CHECK(calls_ended);
+}
+
 static void high_numbers(void) {
     int first = new_socket(0), last = first;
     while (last < 800)
@@ -207,7 +232,8 @@ static socklen_t route_of(int fd, struct ibv_path_data *route) {
 }
 
 static void a_route_has_the_layout_of_libibverbs(void) {
-    struct ibv_path_data got, route = {.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL};
+    struct ibv_path_data got, route = {0};
+    route.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
     route.path = (struct ibv_path_record){
         .dgid.raw = {1, [15] = 2}, .sgid.raw = {3, [15] = 4}, .dlid = htons(5), .slid = htons(6),
         .flowlabel_hoplimit = htonl(0x789ab0c), .tclass = 13, .reversible_numpath = 0x81,
@@ -236,6 +262,8 @@ static void a_route_can_be_given_to_another_connection(void) {
 MAIN(CASE(what_is_not_offered), CASE(numbers_that_are_not_rsockets), CASE(no_such_provider),
      CASE(closing_is_an_end_of_stream_and_raises_no_signal), CASE(closing_ends_another_threads_call),
      CASE(a_forked_child_leaves_its_parents_sockets_alone),
-     CASE(a_lack_of_descriptors_loses_no_caller), CASE(high_numbers),
+     CASE(a_lack_of_descriptors_loses_no_caller),
+     CASE(a_waiting_caller_gets_its_listeners_later_options),
+     CASE(a_cancellation_waits_until_the_call_is_over), CASE(high_numbers),
      CASE(queues_of_any_size_carry_a_stream), CASE(a_route_has_the_layout_of_libibverbs),
      CASE(a_route_can_be_given_to_another_connection), CASE(no_device))

@@ -13,6 +13,16 @@ use crate::support::{Installed, command, variable};
 /// A provider, and the address that it carries.
 struct Site(&'static str, String);
 
+fn port_of(server: &Job) -> String {
+    wait_until("it listens", || {
+        server.stdout().ends_with('\n') || !server.is_running()
+    });
+    let said = server.stdout();
+    let port = said.trim().strip_prefix("listening on port ");
+    port.unwrap_or_else(|| panic!("{}", server.describe()))
+        .into()
+}
+
 impl Site {
     fn shm() -> Self {
         Self("shm", "127.0.0.1".into())
@@ -51,6 +61,27 @@ impl Site {
     fn check(&self, name: &str) {
         let (installed, file) = (Installed::new(), format!("tests/c/{name}.c"));
         self.transcript(&installed.compile("cc", &file, name));
+    }
+
+    /// Each end is `tests/c/remap.c`, however it was linked.
+    fn remap(&self, server: &Path, client: &Path) {
+        let server = Job::start(&mut self.command(server));
+        Job::run(self.command(client).arg(port_of(&server))).assert_success();
+        server.finish().assert_success();
+    }
+
+    fn remap_with_librdmacm(&self) {
+        let (installed, file) = (Installed::new(), "tests/c/remap.c");
+        let ours = installed.compile("cc", file, "ours");
+        let theirs = installed.compile(
+            "cc -Wl,--no-as-needed -lrdmacm -Wl,--as-needed",
+            file,
+            "theirs",
+        );
+        let needed = Job::run(command("readelf").arg("-d").arg(&theirs)).output();
+        assert!(!needed.contains("librsocket"), "{needed}");
+        self.remap(&ours, &theirs);
+        self.remap(&theirs, &ours);
     }
 
     fn exchange_regions_with_rust(&self) {
@@ -110,6 +141,13 @@ fn mapped_memory_is_written() {
 }
 
 #[test]
+fn two_processes_map_again_and_again() {
+    let installed = Installed::new();
+    let program = installed.compile("cc", "tests/c/remap.c", "remap");
+    Site::shm().remap(&program, &program);
+}
+
+#[test]
 fn c_and_rust_write_each_others_regions() {
     Site::shm().exchange_regions_with_rust();
 }
@@ -146,12 +184,7 @@ fn the_example_echoes() {
     let echo = installed.compile("cc", "examples/echo.c", "echo");
     for host in ["127.0.0.1", "::1"] {
         let server = Job::start(command(&echo).args(["serve", host, "0"]));
-        wait_until("it listens", || {
-            server.stdout().ends_with('\n') || !server.is_running()
-        });
-        let said = server.stdout();
-        let port = said.trim().strip_prefix("listening on port ");
-        let port = port.unwrap_or_else(|| panic!("{}", server.describe()));
+        let port = &port_of(&server);
         let call = || Job::run(command(&echo).args(["call", host, port, "hello"]));
         assert_eq!(call().output(), "hello\n");
         assert_eq!(call().output(), "hello\n");
@@ -184,6 +217,12 @@ macro_rules! on_cards {
             fn mapped_memory_is_written() {
                 Site::card($provider).check("mapping");
                 Site::card($provider).exchange_regions_with_rust();
+            }
+
+            #[test]
+            #[ignore = "needs an RDMA device"]
+            fn librdmacm_and_we_map_again_and_again() {
+                Site::card($provider).remap_with_librdmacm();
             }
         }
     )*};
