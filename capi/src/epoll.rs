@@ -79,11 +79,12 @@ unsafe extern "C" fn repoll_ctl(
     event: *mut epoll_event,
 ) -> c_int {
     call("repoll_ctl", || {
-        // SAFETY: the caller's promise. A removal never reads it.
-        let event = (operation != EPOLL_CTL_DEL).then(|| unsafe { event.as_ref() });
-        with_set(set, |set| {
-            control(set, operation, fd, event.flatten().copied())
-        })?;
+        let event = match operation {
+            EPOLL_CTL_DEL => None,
+            // SAFETY: the caller's promise.
+            _ => unsafe { event.as_ref() }.copied(),
+        };
+        with_set(set, |set| control(set, operation, fd, event))?;
         Ok(0)
     })
 }

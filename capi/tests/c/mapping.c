@@ -129,6 +129,26 @@ static void mapped_pages_stay_private(void) {
     watch(memory + 1, 'x');
 }
 
+static void a_killed_writer_gives_a_reset(void) {
+    int listener = listening(new_socket(0));
+    struct address at = name_of(listener);
+    static unsigned char byte;
+    pid_t writer = fork();
+    if (writer == 0) {
+        int fd = new_socket(0);
+        CHECK(rconnect(fd, &at.any, at.length) == 0 && read_a_byte(fd) == 1);
+        CHECK(riowrite(fd, "x", 1, 0, 0) == 1);
+        _exit(read_a_byte(fd));
+    }
+    int fd = raccept(listener, NULL, NULL);
+    CHECK(riomap(fd, &byte, 1, PROT_WRITE, 0, 0) == 0 && rwrite(fd, "m", 1) == 1);
+    watch(&byte, 'x');
+    CHECK(kill(writer, SIGKILL) == 0 && wait(NULL) == writer);
+    FAILS(read_a_byte(fd), ECONNRESET);
+    FAILS(riomap(fd, &byte, 1, PROT_WRITE, 0, 1), EPIPE);
+    CHECK(riounmap(fd, &byte, 1) == 0);
+}
+
 static void bad_arguments(void) {
     struct pair pair = new_pair();
     unsigned char *memory = pages(3, PROT_READ | PROT_WRITE);
@@ -162,4 +182,4 @@ MAIN(CASE(writes_land_with_no_call_and_touch_nothing_else),
      CASE(writes_land_while_a_thread_reads_and_afterwards),
      CASE(writes_keep_their_order_with_the_stream_and_its_end), CASE(regions_come_and_go),
      CASE(memory_is_left_alone_after_riounmap_or_rclose), CASE(mapped_pages_stay_private),
-     CASE(bad_arguments))
+     CASE(a_killed_writer_gives_a_reset), CASE(bad_arguments))

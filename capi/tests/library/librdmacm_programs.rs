@@ -211,16 +211,18 @@ fn rcopy_copies_a_file() {
     SHM.rcopy();
 }
 
-/// With no sizes given, each program goes through its own, and sets `RDMA_INLINE` to 64 and then 0.
+/// With no sizes given, each program goes through its own, on two connections in turn.
 #[test]
 #[ignore = "long"]
-fn rstream_runs_its_whole_table() {
-    let port = fresh_port();
-    let server = SHM.serve(port, "rstream -T blocking -b 127.0.0.1");
-    let said = SHM.call(&server, port, "rstream -T blocking -s 127.0.0.1");
-    let rows = |kind| said.lines().filter(|line| line.contains(kind)).count();
-    assert_eq!((rows("_lat "), rows("_bw ")), (4, 4), "{said}");
-    server.finish().assert_success();
+fn rstream_and_riostream_run_their_whole_tables() {
+    for program in ["rstream", "riostream"] {
+        let port = fresh_port();
+        let server = SHM.serve(port, &format!("{program} -b 127.0.0.1"));
+        let said = SHM.call(&server, port, &format!("{program} -s 127.0.0.1"));
+        let rows = |kind| said.lines().filter(|line| line.contains(kind)).count();
+        assert_eq!((rows("_lat "), rows("_bw ")), (4, 4), "{said}");
+        server.finish().assert_success();
+    }
 }
 
 mod on_device_with_two_hosts {
