@@ -19,6 +19,7 @@ pub struct Backlog {
     /// `None` after its device has gone, until another can be made.
     id: Option<Id>,
     address: Option<SocketAddr>,
+    is_ipv6: bool,
     limit: usize,
     shaking: VecDeque<Box<Handshake>>,
     ready: VecDeque<Handle>,
@@ -34,10 +35,11 @@ fn is_shortage(error: &Error) -> bool {
 }
 
 impl Backlog {
-    pub fn new(id: Id) -> Self {
+    pub fn new(id: Id, is_ipv6: bool) -> Self {
         Self {
             address: id.local_address(),
             id: Some(id),
+            is_ipv6,
             limit: 1,
             shaking: VecDeque::new(),
             ready: VecDeque::new(),
@@ -136,7 +138,7 @@ impl Backlog {
             ..*options
         })?;
         let mut state = connection.lock()?;
-        state.is_announced = true;
+        (state.is_announced, state.is_ipv6) = (true, self.is_ipv6);
         state.open(stream);
         state.call_service()?;
         drop(state);

@@ -67,7 +67,9 @@ impl State {
         }
         stream.abort();
         stream.disconnect();
-        if !leaving.is_our_choice && !stream.inbound().is_shut() {
+        let has_peer_ended = stream.inbound().is_shut();
+        self.has_left_first = leaving.is_our_choice && !has_peer_ended;
+        if !leaving.is_our_choice && !has_peer_ended {
             let fault = stream.fault();
             self.reset(fault);
         }
@@ -110,7 +112,8 @@ impl State {
             Stage::Listening(_) => {}
             Stage::Connecting(_) => self.fail_to_connect(Errno::CONNRESET.into()),
             Stage::Over if !self.write_shut => self.write_shut = writing,
-            Stage::Leaving(_) => {}
+            Stage::Over if self.has_left_first => {}
+            Stage::Leaving(_) => self.write_shut |= writing,
             Stage::Open => {
                 self.read_shut |= reading;
                 self.write_shut |= writing;

@@ -17,7 +17,7 @@ impl State {
             return Err(Errno::INVAL.into());
         }
         let id = self.options.id.id(Some(address))?;
-        self.local = id.local_address();
+        (self.local, self.is_ipv6) = (id.local_address(), address.is_ipv6());
         self.stage = Stage::Bound(Box::new(id));
         Ok(())
     }
@@ -29,7 +29,7 @@ impl State {
             let mut id = self.take_id()?;
             id.listen(WAITING_CALLERS)?;
             self.call_service()?;
-            self.stage = Stage::Listening(Box::new(Backlog::new(id)));
+            self.stage = Stage::Listening(Box::new(Backlog::new(id, self.is_ipv6)));
         }
         let Stage::Listening(waiting) = &mut self.stage else {
             return Err(Errno::INVAL.into());
@@ -63,6 +63,7 @@ impl State {
         let dial = Dial::start(id, (self.local, to), options.id, options.plan)?;
         self.call_service()?;
         self.stage = Stage::Connecting(Box::new(dial));
+        self.is_ipv6 |= to.is_ipv6();
         Ok(true)
     }
 
@@ -107,20 +108,29 @@ impl State {
     }
 
     pub fn local_address(&self) -> Option<SocketAddr> {
-        match &self.stage {
+        let address = match &self.stage {
             Stage::Connecting(dial) => dial.id().and_then(Id::local_address).or(self.local),
             _ => self.local,
-        }
+        };
+        address.map(|address| self.in_own_family(address))
     }
 
     pub fn peer_address(&self) -> Result<SocketAddr> {
-        let is_gone = matches!(self.stage, Stage::Over) && self.write_shut;
-        Ok(self.peer.filter(|_| !is_gone).ok_or(Errno::NOTCONN)?)
+        let is_gone = matches!(self.stage, Stage::Over) && self.write_shut && !self.has_left_first;
+        let peer = self.first_peer_address().filter(|_| !is_gone);
+        Ok(peer.ok_or(Errno::NOTCONN)?)
     }
 
     /// The peer that the connection was made with, even if it has gone since.
     pub fn first_peer_address(&self) -> Option<SocketAddr> {
-        self.peer
+        self.peer.map(|address| self.in_own_family(address))
+    }
+
+    fn in_own_family(&self, address: SocketAddr) -> SocketAddr {
+        match address {
+            SocketAddr::V4(v4) if self.is_ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
+            other => other,
+        }
     }
 
     /// An id with the socket's address, if it has one.

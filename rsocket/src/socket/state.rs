@@ -33,6 +33,8 @@ pub struct State {
     pub(super) local: Option<SocketAddr>,
     /// Set once the connection is made.
     pub(super) peer: Option<SocketAddr>,
+    /// It was given an IPv6 address, so it spells IPv4 ones in that family too.
+    pub(super) is_ipv6: bool,
     pub(super) provider: &'static str,
     /// What `SO_ERROR` would give.
     pub(super) error: Option<Error>,
@@ -40,6 +42,8 @@ pub struct State {
     pub(super) is_announced: bool,
     pub(super) read_shut: bool,
     pub(super) write_shut: bool,
+    /// It was shut both ways before the peer had ended. TCP would still call that connected.
+    pub(super) has_left_first: bool,
     pub(super) is_closed: bool,
     /// The program holds part of the receive ring, or room to send. Other calls that way wait.
     pub(super) is_lent: bool,
@@ -60,11 +64,13 @@ impl State {
             stream: None,
             local: None,
             peer: None,
+            is_ipv6: false,
             provider: "",
             error: None,
             is_announced: false,
             read_shut: false,
             write_shut: false,
+            has_left_first: false,
             is_closed: false,
             is_lent: false,
             is_reserved: false,

@@ -13,7 +13,7 @@ const CALL: &str = "TEST_CALL";
 
 pub fn limit_time() {
     // SAFETY: it only sets a timer.
-    unsafe { libc::alarm(scaled(120, 300) as u32) };
+    unsafe { libc::alarm(scaled(60, 120) as u32) };
 }
 
 /// A second process that runs the same case, and finds its part through [`called_to`].

@@ -77,6 +77,21 @@ fn a_wildcard_listener_takes_calls_to_any_address() {
     }
 }
 
+fn an_ipv4_address_in_ipv6_form_keeps_that_form() {
+    let (listener, address) = listen();
+    let mapped: SocketAddr = format!("[::ffff:{}]:{}", host(), address.port()).parse().unwrap();
+    let (client, server) = join(&listener, mapped);
+    assert_eq!(client.peer_addr().unwrap(), mapped);
+    assert_eq!(client.local_addr().unwrap().ip(), mapped.ip());
+    assert_eq!(server.peer_addr().unwrap().ip(), host());
+
+    let listener = TcpListener::bind((mapped.ip(), 0)).unwrap();
+    let bound = listener.local_addr().unwrap();
+    assert_eq!(bound.ip(), mapped.ip());
+    let (_client, server) = join(&listener, (host(), bound.port()));
+    assert_eq!(server.local_addr().unwrap(), bound);
+}
+
 fn nobody_listening_refuses() {
     // A caller's port is held, so no other process can start to listen there.
     let (client, _server) = pair();
@@ -195,6 +210,7 @@ cases! {
         a_list_is_tried_in_order_and_gives_its_last_error,
         both_ends_agree_on_their_addresses_in_each_family,
         a_wildcard_listener_takes_calls_to_any_address,
+        an_ipv4_address_in_ipv6_form_keeps_that_form,
         a_bad_name_gives_the_resolvers_error,
         a_port_in_use_or_a_foreign_address_cannot_be_bound,
         a_port_is_free_once_closed_even_with_its_streams_open,
