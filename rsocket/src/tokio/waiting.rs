@@ -3,6 +3,7 @@
 
 use std::future::poll_fn;
 use std::os::fd::AsFd;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
@@ -51,6 +52,10 @@ pub struct Registered<P: Plain> {
     wakes_all: Waker,
     pub plain: P,
 }
+
+// As tokio's own sockets are, whatever the runtime's handle holds.
+impl<P: Plain> UnwindSafe for Registered<P> {}
+impl<P: Plain> RefUnwindSafe for Registered<P> {}
 
 struct WakeAll(Weak<Socket>);
 

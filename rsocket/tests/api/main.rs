@@ -5,6 +5,7 @@ mod builder;
 mod counters;
 mod harness;
 mod in_place;
+mod linking;
 mod poller;
 mod poller_threads;
 mod processes;
@@ -14,11 +15,15 @@ mod signals;
 mod support;
 mod views;
 
+fn drive(case: fn()) {
+    case();
+}
+
 macro_rules! like_std {
     () => {
         mod connecting;
         mod ending;
-        mod support;
+        pub mod support;
         mod threads;
         mod transfer;
         mod waiting;

@@ -55,7 +55,7 @@ macro_rules! case {
         $(#[ignore = $reason])?
         fn $name() {
             let path = concat!(module_path!(), "::", stringify!($name));
-            crate::harness::run($carrier, path, super::$name);
+            crate::harness::run($carrier, path, || crate::drive(super::$name));
         }
     };
 }

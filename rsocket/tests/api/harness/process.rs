@@ -74,6 +74,19 @@ pub fn blocked<'scope, T: Send + 'scope>(
     handle
 }
 
+/// Runs `work` while the service thread is stuck. Its regular rounds would hide a lost wake-up,
+/// which now hangs. No connection can be made meanwhile.
+pub fn without_service<T>(work: impl FnOnce() -> T) -> T {
+    use rsocket::socket::{Handle, Options};
+    let providers = rsocket::settings::Settings::providers_from_env().unwrap();
+    let decoy = Handle::new(Options::new(providers)).unwrap();
+    let mut held = decoy.lock().unwrap();
+    held.bind(super::any_port()).unwrap();
+    // This calls the service, which then waits for the lock.
+    held.listen(1).unwrap();
+    work()
+}
+
 pub fn threads() -> usize {
     fs::read_dir("/proc/self/task").unwrap().count()
 }
@@ -86,4 +99,10 @@ pub fn descriptors() -> usize {
 pub fn shared_mappings() -> usize {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     maps.lines().filter(|line| line.contains(" rw-s ")).count()
+}
+
+/// Whether the library's one thread is running. A new one has its parent's name for a moment.
+pub fn has_service() -> bool {
+    let mut threads = fs::read_dir("/proc/self/task").unwrap().flatten();
+    threads.any(|task| fs::read(task.path().join("comm")).is_ok_and(|name| name == b"rsocket\n"))
 }
