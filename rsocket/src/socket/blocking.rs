@@ -75,6 +75,18 @@ impl Socket {
         &self,
         interest: PollFlags,
         patience: &mut Patience,
+        attempt: impl FnMut(&mut State) -> Attempt<T>,
+    ) -> Result<T> {
+        self.persist_after(0, interest, patience, attempt)
+    }
+
+    /// As on TCP, a call that has `moved` bytes is never restarted after a signal.
+    #[inline]
+    fn persist_after<T>(
+        &self,
+        moved: usize,
+        interest: PollFlags,
+        patience: &mut Patience,
         mut attempt: impl FnMut(&mut State) -> Attempt<T>,
     ) -> Result<T> {
         let mut spin: Option<Spin> = None;
@@ -93,15 +105,15 @@ impl Socket {
                 return Err(Errno::AGAIN.into());
             }
             if !spin.again() {
-                self.sleep(interest, left)?;
+                self.sleep(interest, left, moved == 0 && left.is_none())?;
             }
         }
     }
 
     #[inline(never)]
-    fn sleep(&self, interest: PollFlags, timeout: Option<u64>) -> Result<()> {
+    fn sleep(&self, interest: PollFlags, timeout: Option<u64>, may_restart: bool) -> Result<()> {
         match poll::sleep(&[Entry::new(Source::Socket(self), interest)], timeout) {
-            Err(Errno::INTR) if timeout.is_none() && sys::do_handlers_restart_calls() => Ok(()),
+            Err(Errno::INTR) if may_restart && sys::do_handlers_restart_calls() => Ok(()),
             other => Ok(other?),
         }
     }
@@ -138,7 +150,7 @@ impl Socket {
         let wanted: usize = parts.iter().map(|part| part.len()).sum();
         let (mut patience, mut got) = (how.patience, 0);
         while got < wanted {
-            let step = self.persist(PollFlags::IN, &mut patience, |state| {
+            let step = self.persist_after(got, PollFlags::IN, &mut patience, |state| {
                 let attempt = state.try_fill(wanted - got).map(|_| {
                     let copied = state.scatter_unread(parts, got);
                     state.consume(if how.peeks { 0 } else { copied });
@@ -184,7 +196,7 @@ impl Socket {
     ) -> Result<usize> {
         let mut sent = 0;
         loop {
-            let step = self.persist(interest, &mut patience, |state| {
+            let step = self.persist_after(sent, interest, &mut patience, |state| {
                 let attempt = attempt(state, sent);
                 state.keep_reset_for_later(attempt, sent)
             });

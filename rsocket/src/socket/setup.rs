@@ -102,6 +102,7 @@ impl State {
         (self.provider, self.options.plan) = (stream.provider(), *stream.plan());
         (self.stage, self.stream) = (Stage::Open, Some(stream));
         self.stalls += 1;
+        self.counters.sleeps = 0;
         // They have yet to hear of the doorbell.
         self.wake_all();
         self.notice_end();

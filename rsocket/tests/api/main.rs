@@ -7,13 +7,12 @@ mod harness;
 mod in_place;
 mod linking;
 mod poller;
-mod poller_threads;
 mod processes;
 mod regions;
 mod resources;
-mod signals;
 mod support;
 mod views;
+mod waking;
 
 fn drive(case: fn()) {
     case();
@@ -23,6 +22,7 @@ macro_rules! like_std {
     () => {
         mod connecting;
         mod ending;
+        mod signals;
         pub mod support;
         mod threads;
         mod transfer;
