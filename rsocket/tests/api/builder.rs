@@ -156,6 +156,8 @@ fn a_local_address_is_shared_only_by_those_who_reuse_it() {
 
     let foreign = Builder::new().local_addr(FOREIGN.parse().unwrap());
     assert_eq!(kind(foreign.connect(to_first)), AddrNotAvailable);
+    let other_family = Builder::new().local_addr((host6(), 0).into());
+    other_family.connect(to_first).unwrap_err();
     foreign.bind(any_port()).unwrap();
 }
 

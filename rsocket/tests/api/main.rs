@@ -11,6 +11,7 @@ mod processes;
 mod regions;
 mod resources;
 mod support;
+mod two_hosts;
 mod views;
 mod waking;
 

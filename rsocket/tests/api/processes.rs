@@ -141,12 +141,14 @@ fn in_child(part: impl FnOnce()) {
 fn a_forked_child_is_refused_its_parents_sockets_and_leaves_them_whole() {
     let ((listener, address), poller) = (listen(), Poller::new().unwrap());
     let (mut client, server) = join(&listener, address);
-    let region = server.map(0, 1).unwrap();
+    let region = server.map(0, 2).unwrap();
+    region.view().write_at(1, b"p");
     poller.add(&server, 1, Interest::READABLE).unwrap();
     client.write_all(b"a").unwrap();
     let mut all = Some((listener, client, server, poller, region));
     in_child(|| {
-        let (listener, mut client, mut server, poller, _region) = all.take().unwrap();
+        let (listener, mut client, mut server, poller, region) = all.take().unwrap();
+        assert_eq!(contents(region.view()), b"\0p");
         assert_names(server.read(&mut [0]), ConnectionAborted, "fork");
         assert_names(client.write(b"x"), ConnectionAborted, "fork");
         assert_names(client.reserve(1), ConnectionAborted, "fork");
@@ -166,7 +168,7 @@ fn a_forked_child_is_refused_its_parents_sockets_and_leaves_them_whole() {
     drop(client);
     assert_eq!(tokens(&poller, None), [1]);
     assert_eq!(io::read_to_string(server).unwrap(), "ab");
-    assert_eq!(contents(region.view()), b"r");
+    assert_eq!(contents(region.view()), b"rp");
     join(&listener, address);
 }
 

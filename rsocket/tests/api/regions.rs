@@ -163,6 +163,27 @@ fn a_region_keeps_its_stream_no_longer_open_and_takes_no_more() {
     );
 }
 
+fn a_write_that_races_an_unmapping_reaches_no_other_region() {
+    const LEN: usize = 100_000;
+    for _ in 0..scaled(100, 4) {
+        let (writer, owner) = pair();
+        let first = owner.map(0, LEN).unwrap();
+        tell(&owner, &writer);
+        let second = thread::scope(|scope| {
+            let hammer = scope.spawn(|| while writer.write_mapped(0, &[7; LEN]).is_ok() {});
+            until(|| contents(first.view().slice(..1)) == [7]);
+            drop(first);
+            let second = owner.map(1 << 20, LEN);
+            hammer.join().unwrap();
+            second
+        });
+        match second {
+            Ok(region) => assert!(contents(region.view()) == [0; LEN]),
+            Err(error) => assert_eq!(error.kind(), BrokenPipe),
+        }
+    }
+}
+
 on_providers! {
     always: [a_write_lands_with_no_call_by_the_owner],
     others: [
@@ -174,5 +195,6 @@ on_providers! {
         a_mapping_is_known_after_more_changes_than_there_are_credits,
         a_region_has_the_last_write_and_outlives_both_ends,
         a_region_keeps_its_stream_no_longer_open_and_takes_no_more,
+        a_write_that_races_an_unmapping_reaches_no_other_region,
     ],
 }

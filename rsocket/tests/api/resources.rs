@@ -18,7 +18,7 @@ fn exercise(turn: usize) {
     Stream::connect(client.local_addr().unwrap()).unwrap_err();
     poller.add(&server, 1, Interest::READABLE).unwrap();
     server.set_read_timeout(Some(BRIEF / 10)).unwrap();
-    server.read(&mut [0]).unwrap_err();
+    until(|| server.read(&mut [0]).is_err() && server.counters().sleeps > 0);
     client.write_all(b"!").unwrap();
     assert_eq!(tokens(&poller, None), [1]);
     match turn % 3 {
@@ -47,6 +47,8 @@ fn a_listener_and_a_poller_keep_nothing_of_closed_streams() {
         poller.add(&server, 1, Interest::READABLE).unwrap();
         assert_eq!(tokens(&poller, Some(BRIEF / 4)), []);
     };
+    // A thread gets a descriptor of its own when it first sleeps.
+    exercise(0);
     round();
     let before = (descriptors(), shared_mappings());
     (0..scaled(30, 5)).for_each(|_| round());

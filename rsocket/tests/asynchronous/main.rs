@@ -4,6 +4,7 @@
 mod conversions;
 #[path = "../api/harness/mod.rs"]
 mod harness;
+mod processes;
 mod tasks;
 mod waking;
 

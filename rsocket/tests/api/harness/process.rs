@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread::{Scope, ScopedJoinHandle};
 use std::{env, fs};
 
-use super::{CASE, command_for, scaled, until};
+use super::{CARRIER, CASE, command_for, scaled, until};
 
 const CALL: &str = "TEST_CALL";
 
@@ -28,6 +28,25 @@ impl Peer {
         let mut command = command_for(&env::var(CASE).unwrap());
         command.env(CALL, to.to_string()).stdout(Stdio::null());
         command
+    }
+
+    /// Its provider is the first of `providers` that reaches this host.
+    pub fn start_on_other_host(to: SocketAddr, providers: &str) -> Self {
+        let shell = env::var("TEST_PEER_SHELL").expect("TEST_PEER_SHELL");
+        let (near, mut words) = (Self::command(to), shell.split_whitespace());
+        let mut far = Command::new(words.next().unwrap());
+        far.args(words).arg("env");
+        far.args([CARRIER, CASE].map(|name| format!("{name}={}", env::var(name).unwrap())));
+        far.args([
+            format!("{CALL}={to}"),
+            format!("RSOCKET_PROVIDERS={providers}"),
+        ]);
+        Self(
+            far.arg(near.get_program())
+                .args(near.get_args())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     pub fn kill(&mut self) {

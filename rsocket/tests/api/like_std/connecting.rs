@@ -203,6 +203,19 @@ fn options_are_kept_and_inherited() {
     assert!(listener.take_error().unwrap().is_none());
 }
 
+fn the_wildcard_and_every_loopback_address_mean_this_host() {
+    let deaf = TcpStream::connect(any_port());
+    assert_eq!(kind(deaf), ConnectionRefused);
+    // No device has such an address.
+    let cases = [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "::1"), ("127.0.0.2:0", "127.0.0.2")];
+    for (bound, reached) in cases.into_iter().filter(|_| !is_on_device()) {
+        let listener = TcpListener::bind(bound).unwrap();
+        let (client, server) = join(&listener, listener.local_addr().unwrap());
+        assert_eq!(client.peer_addr().unwrap().ip().to_string(), reached);
+        assert_eq!(client.peer_addr().unwrap(), server.local_addr().unwrap());
+    }
+}
+
 cases! {
     always: [nobody_listening_refuses],
     others: [
@@ -218,5 +231,6 @@ cases! {
         connect_timeout_runs_out_on_a_full_backlog,
         a_listener_closes_with_its_last_clone_and_resets_those_who_wait,
         options_are_kept_and_inherited,
+        the_wildcard_and_every_loopback_address_mean_this_host,
     ],
 }

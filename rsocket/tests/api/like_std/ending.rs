@@ -8,7 +8,7 @@ use std::thread;
 use super::support::{fill, pair};
 use super::{TcpStream, cases};
 use crate::harness::process::blocked;
-use crate::harness::{eventually, kind, pattern, until};
+use crate::harness::{eventually, kind, pattern, scaled, until};
 
 fn write_for_ever(mut stream: &TcpStream) -> io::Result<()> {
     let bytes = vec![0; 1 << 20];
@@ -135,6 +135,35 @@ fn a_reset_wakes_a_writer() {
     });
 }
 
+fn a_stream_that_both_ends_have_shut_is_no_longer_connected() {
+    let (mut client, server) = pair();
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(pattern::receive(&server), 0);
+    pattern::send(&server, 1000);
+    drop(server);
+    assert_eq!(eventually(|| client.shutdown(Shutdown::Write).err()).kind(), NotConnected);
+    assert_eq!(kind(client.peer_addr()), NotConnected);
+    assert_eq!(pattern::receive(&client), 1000);
+    assert_eq!(kind(client.write(b"!")), BrokenPipe);
+}
+
+fn ends_that_close_at_once_both_get_every_byte() {
+    for turn in 0..scaled(100, 6) {
+        let total = pattern::size(turn, 30_000);
+        thread::scope(|scope| {
+            for mut stream in <[TcpStream; 2]>::from(pair()) {
+                scope.spawn(move || {
+                    stream.write_all(&pattern::bytes(0, total)).unwrap();
+                    assert_eq!(pattern::receive((&stream).take(total as u64)), total);
+                    if turn % 2 == 0 {
+                        stream.shutdown(Shutdown::Both).unwrap();
+                    }
+                });
+            }
+        });
+    }
+}
+
 cases! {
     always: [a_drop_with_unread_bytes_resets_once],
     others: [
@@ -147,5 +176,7 @@ cases! {
         a_drop_delivers_every_byte_first,
         take_error_takes_a_reset,
         a_reset_wakes_a_writer,
+        a_stream_that_both_ends_have_shut_is_no_longer_connected,
+        ends_that_close_at_once_both_get_every_byte,
     ],
 }
