@@ -9,7 +9,7 @@ use std::thread;
 use rsocket::{Interest, Poller, Stream};
 
 use crate::harness::process::{blocked, without_service};
-use crate::harness::{on_providers, pattern, scaled, unless_blocked};
+use crate::harness::{BRIEF, on_providers, pattern, scaled, unless_blocked};
 use crate::support::{pair_from, sleepy, tokens};
 
 fn ask(mut stream: &Stream, times: usize) {
@@ -136,6 +136,22 @@ fn a_change_by_another_thread_wakes_every_waiter() {
     });
 }
 
+fn whoever_silences_the_doorbell_arms_it_again_for_the_others() {
+    let ((mut client, mut server), poller) = (pair_from(&sleepy()), Poller::new().unwrap());
+    poller.add(&client, 1, Interest::WRITABLE).unwrap();
+    client.write_all(&[0; 8192]).unwrap();
+    without_service(|| {
+        assert_eq!(tokens(&poller, Some(BRIEF)), []);
+        thread::scope(|scope| {
+            let reader = blocked(scope, || client.peek(&mut [0]).unwrap());
+            server.write_all(b"!").unwrap();
+            assert_eq!(reader.join().unwrap(), 1);
+        });
+        server.read_exact(&mut [0; 8192]).unwrap();
+        assert_eq!(tokens(&poller, None), [1]);
+    });
+}
+
 on_providers! {
     always: [threads_that_share_a_poller_answer_every_request],
     others: [
@@ -143,5 +159,6 @@ on_providers! {
         every_request_and_answer_wakes_its_reader,
         a_poller_and_a_blocked_writer_share_a_stream,
         a_change_by_another_thread_wakes_every_waiter,
+        whoever_silences_the_doorbell_arms_it_again_for_the_others,
     ],
 }
