@@ -156,6 +156,10 @@ impl Builder {
     fn options(&self) -> Result<Options, Error> {
         let mut options = Options::new(match &self.providers {
             None => Settings::providers_from_env()?,
+            Some(names) if !names.contains(char::is_alphanumeric) => {
+                let cause = format_args!("{names:?} names no provider");
+                return Err(Error::caused(Errno::INVAL, cause));
+            }
             Some(names) => providers_named(names).map_err(|expected| {
                 Error::caused(
                     Errno::INVAL,

@@ -32,6 +32,10 @@ fn a_named_provider_carries_the_stream() {
 
 fn a_provider_that_does_not_exist_is_named() {
     let (_listener, address) = listen();
+    for empty in ["", " , "] {
+        let bound = Builder::new().providers(empty).bind(any_port());
+        assert_names(bound, InvalidInput, "names no provider");
+    }
     let builder = Builder::new().providers("shm,pigeon");
     assert_names(builder.bind(any_port()), InvalidInput, "pigeon");
     assert_names(builder.connect(address), InvalidInput, "ibverbs");
