@@ -1,6 +1,7 @@
 //! The one way to touch memory that a peer or a device can also write.
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Release;
@@ -74,6 +75,7 @@ impl<'a> Window<'a> {
         let from = self.slice(offset, into.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
         unsafe { copy::cached(from.start.as_ptr(), into.as_mut_ptr(), from.len) };
+        from.assume_shared();
         Some(())
     }
 
@@ -83,6 +85,7 @@ impl<'a> Window<'a> {
         let to = self.slice(offset, bytes.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
         unsafe { copy::cached(bytes.as_ptr(), to.start.as_ptr(), to.len) };
+        to.assume_shared();
         Some(())
     }
 
@@ -102,6 +105,7 @@ impl<'a> Window<'a> {
         let to = self.slice(offset, from.len)?;
         // SAFETY: both ranges are valid for this length, and `copy` lets them overlap.
         unsafe { ptr::copy(from.start.as_ptr(), to.start.as_ptr(), to.len) };
+        to.assume_shared();
         Some(())
     }
 
@@ -127,6 +131,14 @@ impl<'a> Window<'a> {
             None => unsafe { AtomicU8::from_ptr(to.as_ptr().add(body)) }.store(tail[0], Release),
         }
         Some(())
+    }
+
+    /// Tells the compiler that any shared byte may be read or written here. Otherwise it could take
+    /// a copy out of a loop that watches the bytes, or fetch them again in place of a checked copy.
+    #[inline(always)]
+    fn assume_shared(self) {
+        // SAFETY: there is no instruction.
+        unsafe { asm!("/* {} */", in(reg) self.as_ptr(), options(nostack, preserves_flags)) };
     }
 
     pub fn clear(self) {
