@@ -1,6 +1,8 @@
 //! A route through an InfiniBand or RoCE fabric.
 
 use rsocket_verbs::Gid;
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::Result;
 
@@ -48,6 +50,46 @@ impl PathRecord {
         }
     }
 
+    /// InfiniBand's own form of a path whose fields are in range.
+    #[doc(hidden)]
+    pub fn to_bytes(self) -> [u8; 64] {
+        transmute!(Record {
+            destination_gid: self.destination_gid.0,
+            source_gid: self.source_gid.0,
+            destination_lid: self.destination_lid.into(),
+            source_lid: self.source_lid.into(),
+            flow_and_hops: (self.flow_label << 8 | u32::from(self.hop_limit)).into(),
+            traffic_class: self.traffic_class,
+            reversible: REVERSIBLE,
+            partition_key: self.partition_key.into(),
+            service_level: u16::from(self.service_level).into(),
+            mtu: EXACTLY | (self.mtu / 128).trailing_zeros() as u8,
+            rate: EXACTLY | self.rate,
+            packet_lifetime: EXACTLY | self.packet_lifetime,
+            ..Record::new_zeroed()
+        })
+    }
+
+    /// An MTU that has no meaning becomes zero.
+    #[doc(hidden)]
+    pub fn from_bytes(bytes: [u8; 64]) -> Self {
+        let record: Record = transmute!(bytes);
+        Self {
+            source_gid: Gid(record.source_gid),
+            destination_gid: Gid(record.destination_gid),
+            source_lid: record.source_lid.get(),
+            destination_lid: record.destination_lid.get(),
+            flow_label: record.flow_and_hops.get() >> 8 & 0xf_ffff,
+            hop_limit: record.flow_and_hops.get() as u8,
+            traffic_class: record.traffic_class,
+            partition_key: record.partition_key.get(),
+            service_level: record.service_level.get() as u8 & 0xf,
+            mtu: mtu_bytes((record.mtu & VALUE).into()).unwrap_or(0),
+            rate: record.rate & VALUE,
+            packet_lifetime: record.packet_lifetime & VALUE,
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let fault = if !self.mtu.is_power_of_two() || !(256..=4096).contains(&self.mtu) {
             "a path's MTU is a power of two from 256 to 4096"
@@ -62,4 +104,37 @@ impl PathRecord {
         };
         Err(rsocket_verbs::Error::Invalid(fault).into())
     }
+}
+
+/// InfiniBand's PathRecord attribute.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Record {
+    service: [u8; 8],
+    destination_gid: [u8; 16],
+    source_gid: [u8; 16],
+    destination_lid: U16,
+    source_lid: U16,
+    /// 4 other bits, 20 of flow label and 8 of hop limit.
+    flow_and_hops: U32,
+    traffic_class: u8,
+    /// One bit, then 7 that count paths.
+    reversible: u8,
+    partition_key: U16,
+    /// 12 bits of QoS class, then 4 of service level.
+    service_level: U16,
+    /// These three have a selector in their top two bits.
+    mtu: u8,
+    rate: u8,
+    packet_lifetime: u8,
+    rest: [u8; 7],
+}
+
+const REVERSIBLE: u8 = 1 << 7;
+const EXACTLY: u8 = 2 << 6;
+const VALUE: u8 = (1 << 6) - 1;
+
+/// A request carries the peer's choice of code, which may be one that has no meaning.
+pub fn mtu_bytes(code: u32) -> Option<u32> {
+    (1..=5).contains(&code).then(|| 128 << code)
 }

@@ -6,8 +6,8 @@ use zerocopy::FromZeros;
 
 use super::abi::{self, PairAttributes, state};
 use super::handle::Handle;
-use super::records::mtu_bytes;
 use crate::Error;
+use crate::path::mtu_bytes;
 
 /// Queue pair and sequence numbers have 24 bits.
 const NUMBER: u32 = (1 << 24) - 1;

@@ -76,7 +76,7 @@ impl Handle {
         let data = abi::PathData {
             flags: abi::PRIMARY_PATH,
             reserved: 0,
-            path_rec: records::pack_path(path),
+            path_rec: path.to_bytes(),
         };
         self.set(abi::LEVEL_IB, abi::IB_PATH, &data)
     }
@@ -132,7 +132,7 @@ impl Handle {
 
     pub fn path(&self) -> Result<Option<PathRecord>> {
         let paths: abi::Paths = sys::ask(&self.file, abi::QUERY, self.query(abi::QUERY_PATH))?;
-        Ok((paths.count.num_paths > 0).then(|| records::unpack_path(paths.primary.path_rec)))
+        Ok((paths.count.num_paths > 0).then(|| PathRecord::from_bytes(paths.primary.path_rec)))
     }
 
     fn query(&self, option: u32) -> impl FnOnce(u64) -> abi::Query {

@@ -1,14 +1,12 @@
-//! Socket addresses and path records as the kernel lays them out.
+//! Socket addresses as the kernel lays them out.
 
 use std::net::{SocketAddr, SocketAddrV6};
 
-use rsocket_verbs::Gid;
 use rustix::net::AddressFamily;
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::abi::Storage;
-use crate::PathRecord;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -65,74 +63,4 @@ pub fn unpack_address(storage: Storage) -> Option<SocketAddr> {
         }
         _ => None,
     }
-}
-
-/// InfiniBand's PathRecord attribute.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Record {
-    service: [u8; 8],
-    destination_gid: [u8; 16],
-    source_gid: [u8; 16],
-    destination_lid: U16,
-    source_lid: U16,
-    /// 4 other bits, 20 of flow label and 8 of hop limit.
-    flow_and_hops: U32,
-    traffic_class: u8,
-    /// One bit, then 7 that count paths.
-    reversible: u8,
-    partition_key: U16,
-    /// 12 bits of QoS class, then 4 of service level.
-    service_level: U16,
-    /// These three have a selector in their top two bits.
-    mtu: u8,
-    rate: u8,
-    packet_lifetime: u8,
-    rest: [u8; 7],
-}
-
-const REVERSIBLE: u8 = 1 << 7;
-const EXACTLY: u8 = 2 << 6;
-const VALUE: u8 = (1 << 6) - 1;
-
-/// `path` has been checked.
-pub fn pack_path(path: &PathRecord) -> [u8; 64] {
-    transmute!(Record {
-        destination_gid: path.destination_gid.0,
-        source_gid: path.source_gid.0,
-        destination_lid: path.destination_lid.into(),
-        source_lid: path.source_lid.into(),
-        flow_and_hops: (path.flow_label << 8 | u32::from(path.hop_limit)).into(),
-        traffic_class: path.traffic_class,
-        reversible: REVERSIBLE,
-        partition_key: path.partition_key.into(),
-        service_level: u16::from(path.service_level).into(),
-        mtu: EXACTLY | (path.mtu / 128).trailing_zeros() as u8,
-        rate: EXACTLY | path.rate,
-        packet_lifetime: EXACTLY | path.packet_lifetime,
-        ..Record::new_zeroed()
-    })
-}
-
-pub fn unpack_path(bytes: [u8; 64]) -> PathRecord {
-    let record: Record = transmute!(bytes);
-    PathRecord {
-        source_gid: Gid(record.source_gid),
-        destination_gid: Gid(record.destination_gid),
-        source_lid: record.source_lid.get(),
-        destination_lid: record.destination_lid.get(),
-        flow_label: record.flow_and_hops.get() >> 8 & 0xf_ffff,
-        hop_limit: record.flow_and_hops.get() as u8,
-        traffic_class: record.traffic_class,
-        partition_key: record.partition_key.get(),
-        service_level: record.service_level.get() as u8 & 0xf,
-        mtu: mtu_bytes((record.mtu & VALUE).into()).unwrap_or(0),
-        rate: record.rate & VALUE,
-        packet_lifetime: record.packet_lifetime & VALUE,
-    }
-}
-
-/// A request carries the peer's choice of code, which may be one that has no meaning.
-pub fn mtu_bytes(code: u32) -> Option<u32> {
-    (1..=5).contains(&code).then(|| 128 << code)
 }
