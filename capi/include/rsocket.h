@@ -17,7 +17,8 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
-/* The guard of <rdma/rsocket.h>, which has the same constants. A file may include both. */
+/* The guard of <rdma/rsocket.h>, which has the same constants. A file that needs both
+ * includes that one first. */
 #ifndef RSOCKET_H
 #define RSOCKET_H
 

@@ -13,7 +13,7 @@ use rustix::net::{SocketFlags, SocketType, sockopt};
 
 use crate::address::Family;
 use crate::arguments::Answer;
-use crate::boundary::call;
+use crate::boundary::{call, waiting_call};
 use crate::options;
 use crate::settings::{default_options, log};
 use crate::table::{self, Object, Rsocket, with_socket};
@@ -82,7 +82,11 @@ fn try_accept(state: &mut State, family: Family) -> Attempt<(OwnedFd, Handle)> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn raccept(fd: c_int, address: *mut sockaddr, length: *mut socklen_t) -> c_int {
+unsafe extern "C-unwind" fn raccept(
+    fd: c_int,
+    address: *mut sockaddr,
+    length: *mut socklen_t,
+) -> c_int {
     let accept = |listener: &Rsocket| {
         // SAFETY: the caller's promise.
         let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
@@ -97,11 +101,15 @@ unsafe extern "C" fn raccept(fd: c_int, address: *mut sockaddr, length: *mut soc
         }
         table::add_socket(placeholder, handle, family)
     };
-    call("raccept", || with_socket(fd, accept))
+    waiting_call("raccept", || with_socket(fd, accept))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rconnect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
+unsafe extern "C-unwind" fn rconnect(
+    fd: c_int,
+    address: *const sockaddr,
+    length: socklen_t,
+) -> c_int {
     let connect = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
         let address = unsafe { socket.family.read(address, length) }?;
@@ -110,7 +118,7 @@ unsafe extern "C" fn rconnect(fd: c_int, address: *const sockaddr, length: sockl
         }
         socket.handle.connect(address, Patience::Usual)
     };
-    call("rconnect", || with_socket(fd, connect).map(|()| 0))
+    waiting_call("rconnect", || with_socket(fd, connect).map(|()| 0))
 }
 
 #[unsafe(no_mangle)]

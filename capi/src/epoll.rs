@@ -9,7 +9,7 @@ use rustix::event::{PollFlags, epoll};
 use rustix::io::Errno;
 
 use crate::arguments::items_mut;
-use crate::boundary::{call, checked};
+use crate::boundary::{call, checked, waiting_call};
 use crate::poll::refuse_nesting;
 use crate::table::{self, Object};
 
@@ -90,7 +90,7 @@ unsafe extern "C" fn repoll_ctl(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn repoll_wait(
+unsafe extern "C-unwind" fn repoll_wait(
     set: c_int,
     events: *mut epoll_event,
     most: c_int,
@@ -107,5 +107,5 @@ unsafe extern "C" fn repoll_wait(
         };
         Ok(set.wait(most, Deadline::from_millis(milliseconds), report)? as c_int)
     };
-    call("repoll_wait", || with_set(set, wait))
+    waiting_call("repoll_wait", || with_set(set, wait))
 }

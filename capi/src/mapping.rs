@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 
 use crate::arguments::items;
-use crate::boundary::call;
+use crate::boundary::{call, waiting_call};
 use crate::table::{Rsocket, with_socket};
 use crate::transfer::patience;
 
@@ -100,7 +100,7 @@ extern "C" fn riounmap(fd: c_int, memory: *mut c_void, len: size_t) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn riowrite(
+unsafe extern "C-unwind" fn riowrite(
     fd: c_int,
     bytes: *const c_void,
     len: size_t,
@@ -113,5 +113,5 @@ unsafe extern "C" fn riowrite(
         let written = (socket.handle).write_mapped(offset as u64, bytes, patience(flags))?;
         Ok(written as ssize_t)
     };
-    call("riowrite", || with_socket(fd, write)) as size_t
+    waiting_call("riowrite", || with_socket(fd, write)) as size_t
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use libc::{c_int, c_ulong, fd_set, nfds_t, pollfd, timeval};
@@ -12,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::arguments::items_mut;
-use crate::boundary::call;
+use crate::boundary::waiting_call;
 use crate::table::{self, Object};
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
@@ -64,8 +65,12 @@ fn limit_below(count: usize) -> Option<usize> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rpoll(wishes: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int {
-    call("rpoll", || {
+unsafe extern "C-unwind" fn rpoll(
+    wishes: *mut pollfd,
+    count: nfds_t,
+    milliseconds: c_int,
+) -> c_int {
+    waiting_call("rpoll", || {
         if limit_below(count as usize).is_some() {
             return Err(Errno::INVAL.into());
         }
@@ -73,6 +78,25 @@ unsafe extern "C" fn rpoll(wishes: *mut pollfd, count: nfds_t, milliseconds: c_i
         let wishes = unsafe { items_mut(wishes, count as usize) }?;
         Ok(wait(wishes, Deadline::from_millis(milliseconds))? as c_int)
     })
+}
+
+/// As the kernel does, stops at the end of the table of descriptors. Programs that give
+/// `getdtablesize()` with a plain `fd_set` rely on that.
+fn within_table(limit: usize) -> usize {
+    /// A table never shrinks. A forked child starts with its parent's figure.
+    static KNOWN_SIZE: AtomicUsize = AtomicUsize::new(libc::FD_SETSIZE);
+    if limit <= KNOWN_SIZE.load(Relaxed) {
+        return limit;
+    }
+    let size = table_size().inspect(|&size| _ = KNOWN_SIZE.fetch_max(size, Relaxed));
+    (size.or_else(|| limit_below(limit))).map_or(limit, |size| size.min(limit))
+}
+
+fn table_size() -> Option<usize> {
+    let status = std::fs::read("/proc/thread-self/status").ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let size = status.lines().find_map(|line| line.strip_prefix("FDSize:"));
+    size?.trim().parse().ok()
 }
 
 /// The descriptors below `limit` that are in any of the sets. Each set is empty or long enough.
@@ -125,16 +149,16 @@ fn to_deadline(timeout: &timeval) -> Result<Deadline> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rselect(
+unsafe extern "C-unwind" fn rselect(
     limit: c_int,
     reading: *mut fd_set,
     writing: *mut fd_set,
     urgent: *mut fd_set,
     timeout: *mut timeval,
 ) -> c_int {
-    call("rselect", || {
+    waiting_call("rselect", || {
         let limit = usize::try_from(limit).map_err(|_| Errno::INVAL)?;
-        let limit = limit_below(limit).unwrap_or(limit);
+        let limit = within_table(limit);
         // SAFETY: the caller's promise. One set is borrowed at a time, since two may be the same.
         let words = |set: *mut fd_set| unsafe {
             items_mut(set.cast::<c_ulong>(), limit.div_ceil(WORD_BITS)).unwrap_or_default()

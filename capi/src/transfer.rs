@@ -9,7 +9,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use crate::arguments::{Answer, items, items_mut, sources, targets};
-use crate::boundary::call;
+use crate::boundary::waiting_call;
 use crate::table::{Rsocket, with_socket};
 
 #[inline]
@@ -22,7 +22,7 @@ pub fn patience(flags: c_int) -> Patience {
 
 #[inline]
 fn transfer(name: &str, fd: c_int, work: impl FnOnce(&Rsocket) -> Result<usize>) -> ssize_t {
-    call(name, || Ok(with_socket(fd, work)? as ssize_t))
+    waiting_call(name, || Ok(with_socket(fd, work)? as ssize_t))
 }
 
 #[inline]
@@ -110,7 +110,12 @@ fn check_part_count(message: &msghdr) -> Result<()> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rsend(fd: c_int, bytes: *const c_void, len: size_t, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rsend(
+    fd: c_int,
+    bytes: *const c_void,
+    len: size_t,
+    flags: c_int,
+) -> ssize_t {
     transfer("rsend", fd, |socket| {
         // SAFETY: the caller's promise.
         let bytes = unsafe { items(bytes.cast(), len) }?;
@@ -120,7 +125,7 @@ unsafe extern "C" fn rsend(fd: c_int, bytes: *const c_void, len: size_t, flags: 
 
 /// As on TCP, the address is ignored.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rsendto(
+unsafe extern "C-unwind" fn rsendto(
     fd: c_int,
     bytes: *const c_void,
     len: size_t,
@@ -136,7 +141,7 @@ unsafe extern "C" fn rsendto(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
     transfer("rsendmsg", fd, |socket| {
         // SAFETY: the caller's promise.
         let message = unsafe { message.as_ref() }.ok_or(Errno::FAULT)?;
@@ -152,7 +157,7 @@ unsafe extern "C" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rwrite(fd: c_int, bytes: *const c_void, len: size_t) -> ssize_t {
+unsafe extern "C-unwind" fn rwrite(fd: c_int, bytes: *const c_void, len: size_t) -> ssize_t {
     transfer("rwrite", fd, |socket| {
         // SAFETY: the caller's promise.
         let bytes = unsafe { items(bytes.cast(), len) }?;
@@ -161,7 +166,7 @@ unsafe extern "C" fn rwrite(fd: c_int, bytes: *const c_void, len: size_t) -> ssi
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
     transfer("rwritev", fd, |socket| {
         // SAFETY: the caller's promise.
         let parts = unsafe { sources(parts, count as usize) }?;
@@ -170,7 +175,12 @@ unsafe extern "C" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> ss
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rrecv(fd: c_int, bytes: *mut c_void, len: size_t, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rrecv(
+    fd: c_int,
+    bytes: *mut c_void,
+    len: size_t,
+    flags: c_int,
+) -> ssize_t {
     // SAFETY: the caller's promise.
     transfer("rrecv", fd, |socket| unsafe {
         receive_one(socket, bytes, len, flags)
@@ -179,7 +189,7 @@ unsafe extern "C" fn rrecv(fd: c_int, bytes: *mut c_void, len: size_t, flags: c_
 
 /// As in librdmacm, the address is the peer's. TCP gives none.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rrecvfrom(
+unsafe extern "C-unwind" fn rrecvfrom(
     fd: c_int,
     bytes: *mut c_void,
     len: size_t,
@@ -203,7 +213,7 @@ unsafe extern "C" fn rrecvfrom(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
     transfer("rrecvmsg", fd, |socket| {
         // SAFETY: the caller's promise.
         let message = unsafe { message.as_mut() }.ok_or(Errno::FAULT)?;
@@ -220,7 +230,7 @@ unsafe extern "C" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> 
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) -> ssize_t {
+unsafe extern "C-unwind" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) -> ssize_t {
     // SAFETY: the caller's promise.
     transfer("rread", fd, |socket| unsafe {
         receive_one(socket, bytes, len, 0)
@@ -228,7 +238,7 @@ unsafe extern "C" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) -> ssize_
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn rreadv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rreadv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
     transfer("rreadv", fd, |socket| {
         // SAFETY: the caller's promise.
         receive(socket, &mut unsafe { targets(parts, count as usize) }?, 0)

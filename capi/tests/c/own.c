@@ -132,6 +132,32 @@ static void a_forked_child_leaves_its_parents_sockets_alone(void) {
     CHECK(rwrite(pair.client, "p", 1) == 1 && rread(pair.server, &byte, 1) == 1 && byte == 'p');
 }
 
+static int is_forking_over;
+
+static long connect_and_close(long once) {
+    char byte;
+    do {
+        struct pair pair = new_pair();
+        CHECK(rwrite(pair.client, "x", 1) == 1 && rread(pair.server, &byte, 1) == 1);
+        CHECK(rclose(pair.client) == 0 && rclose(pair.server) == 0);
+    } while (!once && !__atomic_load_n(&is_forking_over, __ATOMIC_RELAXED));
+    return 0;
+}
+
+static void a_fork_may_come_during_another_threads_calls(void) {
+    pthread_t busy = start(connect_and_close, 0);
+    for (int round = getenv("CASE_ADDRESS") ? 5 : 100, status; round > 0; round--) {
+        if (fork() == 0) {
+            for (int fd = 0; fd < 100; fd++)
+                rclose(fd);
+            exit(connect_and_close(1));
+        }
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+    __atomic_store_n(&is_forking_over, 1, __ATOMIC_RELAXED);
+    finish(busy);
+}
+
 static void a_lack_of_descriptors_loses_no_caller(void) {
     int listener = listening(new_socket(0)), client = new_socket(0);
     struct rlimit usual, none;
@@ -157,18 +183,17 @@ static void a_waiting_caller_gets_its_listeners_later_options(void) {
     FAILS(rread(raccept(listener, NULL, NULL), &byte, 1), EAGAIN);
 }
 
-static long call_while_cancelled(long calls_ended) {
+static int calls_ended;
+
+static long call_while_cancelled(long fd) {
     CHECK(pthread_cancel(pthread_self()) == 0);
-    struct pair pair = new_pair();
-    CHECK(rwrite(pair.client, "x", 1) == 1 && rclose(pair.client) == 0 && rclose(pair.server) == 0);
-    *(int *)calls_ended = 1;
-    pthread_testcancel();
-    return 0;
+    CHECK(rclose(listening(new_socket(0))) == 0 && rclose(fd) == 0);
+    calls_ended = 1;
+    return rwrite(fd, "x", 1);
 }
 
-static void a_cancellation_waits_until_the_call_is_over(void) {
-    int calls_ended = 0;
-    CHECK(finish(start(call_while_cancelled, (long)&calls_ended)) == (long)PTHREAD_CANCELED);
+static void only_calls_that_wait_are_cancellation_points(void) {
+    CHECK(finish(start(call_while_cancelled, new_pair().client)) == (long)PTHREAD_CANCELED);
     CHECK(calls_ended);
 }
 
@@ -181,6 +206,16 @@ static void high_numbers(void) {
     for (int fd = last; fd >= first; fd--)
         closed += number(fd, SOL_RDMA, RDMA_SQSIZE) == 100 && rclose(fd) == 0;
     CHECK(closed > 500);
+}
+
+static void the_defaults_and_the_least_sizes(void) {
+    int fd = new_socket(0), usual[] = {256, 511, 128, 64}, least[] = {1, 47, 0, 64};
+    CHECK(number(fd, SOL_SOCKET, SO_RCVBUF) == 512 << 10);
+    CHECK(number(fd, SOL_SOCKET, SO_SNDBUF) == 256 << 10);
+    for (int name = RDMA_SQSIZE; name <= RDMA_IOMAPSIZE; name++) {
+        CHECK(number(fd, SOL_RDMA, name) == usual[name]);
+        CHECK(set_number(fd, SOL_RDMA, name, 0) == 0 && number(fd, SOL_RDMA, name) == least[name]);
+    }
 }
 
 #define LOAD 300000
@@ -262,8 +297,9 @@ static void a_route_can_be_given_to_another_connection(void) {
 MAIN(CASE(what_is_not_offered), CASE(numbers_that_are_not_rsockets), CASE(no_such_provider),
      CASE(closing_is_an_end_of_stream_and_raises_no_signal), CASE(closing_ends_another_threads_call),
      CASE(a_forked_child_leaves_its_parents_sockets_alone),
-     CASE(a_lack_of_descriptors_loses_no_caller),
+     CASE(a_fork_may_come_during_another_threads_calls),
+     CASE(a_lack_of_descriptors_loses_no_caller), CASE(the_defaults_and_the_least_sizes),
      CASE(a_waiting_caller_gets_its_listeners_later_options),
-     CASE(a_cancellation_waits_until_the_call_is_over), CASE(high_numbers),
+     CASE(only_calls_that_wait_are_cancellation_points), CASE(high_numbers),
      CASE(queues_of_any_size_carry_a_stream), CASE(a_route_has_the_layout_of_libibverbs),
      CASE(a_route_can_be_given_to_another_connection), CASE(no_device))

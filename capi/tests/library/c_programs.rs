@@ -8,7 +8,7 @@ use std::time::Duration;
 use rsocket_tests::harness::{Finished, Job, compare_transcripts};
 use rsocket_tests::{PATIENCE, wait_until};
 
-use crate::support::{Installed, command, variable};
+use crate::support::{Installed, command, library, variable};
 
 /// A provider, and the address that it carries.
 struct Site(&'static str, String);
@@ -128,6 +128,23 @@ fn connecting_names_and_options_behave_as_on_tcp() {
 #[test]
 fn waits_behave_as_on_tcp() {
     Site::shm().compare_with_tcp("waiting");
+}
+
+/// librdmacm's preload hooks libc calls that the library itself makes.
+#[test]
+fn it_works_under_librspreload() {
+    let installed = Installed::new();
+    let program = installed.compile("cc -DON_KERNEL_TCP", "tests/c/data.c", "tcp");
+    let theirs = format!(
+        "/usr/lib/{}-linux-gnu/rsocket/librspreload.so",
+        std::env::consts::ARCH
+    );
+    let mut layered = command(&program);
+    layered.env("LD_PRELOAD", format!("{theirs}:{}", library().display()));
+    let run = Job::run(layered.env("RSOCKET_LOG", "info"));
+    run.assert_success();
+    assert!(run.stderr.contains(" over shm: "), "{}", run.stderr);
+    compare_transcripts(&Site::shm().transcript(&program), &run.stdout);
 }
 
 #[test]

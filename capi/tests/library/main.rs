@@ -3,4 +3,10 @@
 mod c_programs;
 mod librdmacm_programs;
 mod packaging;
+mod panics;
 mod support;
+
+/// Stands in for the library's, which the boundary in `panics` calls.
+mod settings {
+    pub fn log(_: rsocket::settings::Level, _: std::fmt::Arguments<'_>) {}
+}

@@ -28,7 +28,7 @@ pub use blocking::{Attempt, Patience, Receive};
 pub use ending::Parting;
 pub use error::{Error, Result};
 pub use options::{MAPPING_SLOTS, Options};
-pub use poll::{Entry, Source, poll};
+pub use poll::{Entry, KernelPoll, Source, poll, sleep_with};
 use rsocket_providers::Process;
 use rustix::io::Errno;
 pub use set::{Set, Trigger, Watch};

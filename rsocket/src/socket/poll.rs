@@ -5,8 +5,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
+use once_cell::race::OnceRef;
 use rsocket_providers::Process;
-use rustix::event::{PollFd, PollFlags};
+use rsocket_verbs::Descriptor;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Result;
 
 use super::readiness::MAPPED_OUT;
@@ -17,6 +19,21 @@ use crate::wait::spin::{self, History, Memory};
 
 /// A thread that has no descriptor to be woken by looks this often.
 const NAP: Nanos = 5 * MILLISECOND;
+
+pub type KernelPoll = fn(&mut [PollFd<'_>], Option<&Timespec>) -> Result<usize>;
+
+/// Set once, and never blocks.
+static SLEEP: OnceRef<'static, KernelPoll> = OnceRef::new();
+
+/// Has waits sleep in `poll`, which may unwind, since no lock is held. Only the first call counts.
+#[inline]
+pub fn sleep_with(poll: &'static KernelPoll) {
+    SLEEP.get_or_init(|| poll);
+}
+
+pub(super) fn chosen_sleep() -> Option<KernelPoll> {
+    SLEEP.get().copied()
+}
 
 pub type Spin = spin::Spin<ThisThread>;
 
@@ -176,6 +193,23 @@ fn ask_kernel(entries: &mut [Entry<'_>]) -> Result<()> {
     Ok(())
 }
 
+/// The sockets that have a thread's waker, and their doorbells.
+struct Parked<'a> {
+    key: Key,
+    sockets: Vec<(&'a Socket, Option<Arc<Descriptor>>)>,
+}
+
+/// Some are left only if the thread was cancelled in its sleep.
+impl Drop for Parked<'_> {
+    fn drop(&mut self) {
+        for (socket, _) in &self.sockets {
+            if let Ok(mut state) = socket.lock() {
+                state.unpark(self.key);
+            }
+        }
+    }
+}
+
 /// Sleeps unless an entry is ready. It may wake for no reason, and does not say which is.
 pub(super) fn sleep(entries: &[Entry<'_>], timeout: Option<Nanos>) -> Result<()> {
     let (key, sleeper) = (Key::unique(), Sleeper::of_this_thread());
@@ -186,29 +220,34 @@ pub(super) fn sleep(entries: &[Entry<'_>], timeout: Option<Nanos>) -> Result<()>
             Some(timeout.map_or(NAP, |left| left.min(NAP))),
         ),
     };
-    let mut parked = Vec::new();
+    let sockets = Vec::new();
+    let mut parked = Parked { key, sockets };
     let may_sleep = entries.iter().all(|entry| {
         let Some(socket) = entry.socket() else {
             return true;
         };
         socket.lock().is_ok_and(|mut state| {
-            parked.push((socket, state.doorbell()));
+            parked.sockets.push((socket, state.doorbell()));
             state.park(key, entry.interest, &waker)
         })
     });
 
-    let doorbells = parked.iter().filter_map(|(_, doorbell)| doorbell.as_ref());
+    let doorbells = parked
+        .sockets
+        .iter()
+        .filter_map(|(_, doorbell)| doorbell.as_ref());
     let bells = doorbells.chain(sleeper.as_ref().map(|sleeper| sleeper.bell.descriptor()));
     let mut watched: Vec<_> = (bells.map(|bell| PollFd::new(bell, PollFlags::IN)))
         .chain(entries.iter().filter_map(Entry::for_kernel))
         .collect();
+    let poll = chosen_sleep().unwrap_or(rustix::event::poll);
     let slept = match may_sleep {
-        true => rustix::event::poll(&mut watched, timeout.map(clock::to_timespec).as_ref()),
+        true => poll(&mut watched, timeout.map(clock::to_timespec).as_ref()),
         false => Ok(0),
     };
 
     let mut rung = watched.iter().map(|bell| !bell.revents().is_empty());
-    for (socket, doorbell) in &parked {
+    for (socket, doorbell) in &parked.sockets {
         let has_rung = doorbell.is_some() && rung.next() == Some(true);
         if let Ok(mut state) = socket.lock() {
             state.unpark(key);
@@ -220,5 +259,6 @@ pub(super) fn sleep(entries: &[Entry<'_>], timeout: Option<Nanos>) -> Result<()>
     if let Some(sleeper) = sleeper.as_ref().filter(|_| rung.next() == Some(true)) {
         sleeper.bell.silence();
     }
+    parked.sockets.clear();
     slept.map(drop)
 }

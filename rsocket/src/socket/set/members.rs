@@ -63,9 +63,10 @@ pub struct Members {
     active: VecDeque<usize>,
     wakeups: Arc<Wakeups>,
     tokens: HashMap<RawFd, u64>,
-    /// Descriptors' events that have not been reported yet.
+    /// Descriptors' events, which are reported before the lock is let go.
     heard: VecDeque<(RawFd, PollFlags)>,
-    is_kernels_turn: bool,
+    /// Descriptors took all the room last time.
+    is_sockets_turn: bool,
     asked_at: Nanos,
     pub sleepers: usize,
 }
@@ -141,7 +142,7 @@ impl Members {
             wakeups: Arc::new(Wakeups { indices, bell }),
             tokens: HashMap::new(),
             heard: VecDeque::new(),
-            is_kernels_turn: false,
+            is_sockets_turn: false,
             asked_at: 0,
             sleepers: 0,
         })
@@ -215,22 +216,16 @@ impl Members {
             true => epoll::add(&self.epoll, fd, data, flags)?,
             false => epoll::modify(&self.epoll, fd, data, flags)?,
         }
-        self.note_change(fd);
+        // The next wait asks again.
+        self.asked_at = 0;
         self.tokens.insert(fd.as_raw_fd(), watch.token);
         Ok(())
     }
 
     pub fn remove_descriptor(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         epoll::delete(&self.epoll, fd)?;
-        self.note_change(fd);
         self.tokens.remove(&fd.as_raw_fd());
         Ok(())
-    }
-
-    /// What was heard of it before no longer holds, and the next wait asks again.
-    fn note_change(&mut self, fd: BorrowedFd<'_>) {
-        self.heard.retain(|&(heard, _)| heard != fd.as_raw_fd());
-        self.asked_at = 0;
     }
 
     fn activate(&mut self, index: usize, now: Nanos) {
@@ -240,6 +235,10 @@ impl Members {
             member.unpark(self.key);
             self.active.push_back(index);
         }
+    }
+
+    pub fn count(&self) -> usize {
+        self.members.len()
     }
 
     pub fn active(&self) -> usize {
@@ -257,10 +256,12 @@ impl Members {
     #[inline]
     pub fn is_kernel_due(&self, now: Nanos, period: Nanos) -> bool {
         let has_others = !self.tokens.is_empty() || self.active.len() < self.members.len();
-        has_others && self.heard.is_empty() && now.saturating_sub(self.asked_at) >= period
+        let is_wanted = has_others && self.heard.is_empty() && !self.is_sockets_turn;
+        is_wanted && now.saturating_sub(self.asked_at) >= period
     }
 
-    pub fn hear(&mut self, events: &[epoll::Event]) {
+    /// Returns how many descriptors have events.
+    pub fn hear(&mut self, events: &[epoll::Event]) -> usize {
         self.asked_at = clock::now();
         for event in events {
             match (event.data.u64(), event.flags) {
@@ -270,7 +271,6 @@ impl Members {
                         data as RawFd,
                         PollFlags::from_bits_retain(flags.bits() as u16),
                     );
-                    self.heard.retain(|&(heard, _)| heard != fd);
                     self.heard.push_back((fd, ready));
                 }
                 (index, _) => {
@@ -282,9 +282,10 @@ impl Members {
                 }
             }
         }
+        self.heard.len()
     }
 
-    /// Sockets and descriptors take turns to go first, so that neither starves the other.
+    /// Descriptors go first. If they leave no room, the next wait starts with the sockets.
     #[inline]
     pub fn collect(
         &mut self,
@@ -292,27 +293,11 @@ impl Members {
         most: usize,
         report: &mut impl FnMut(u64, PollFlags),
     ) -> usize {
-        if self.heard.is_empty() {
-            return self.collect_sockets(now, most, report);
-        }
-        self.is_kernels_turn = !self.is_kernels_turn;
-        let first = if self.is_kernels_turn {
-            self.collect_descriptors(most, report)
-        } else {
-            0
-        };
-        let count = first + self.collect_sockets(now, most - first, report);
-        count + self.collect_descriptors(most - count, report)
-    }
-
-    fn collect_descriptors(
-        &mut self,
-        most: usize,
-        report: &mut impl FnMut(u64, PollFlags),
-    ) -> usize {
-        let heard = self.heard.drain(..most.min(self.heard.len()));
+        let heard = self.heard.drain(..);
         let known = heard.filter_map(|(fd, ready)| Some((*self.tokens.get(&fd)?, ready)));
-        known.map(|(token, ready)| report(token, ready)).count()
+        let count = known.map(|(token, ready)| report(token, ready)).count();
+        self.is_sockets_turn = count >= most;
+        count + self.collect_sockets(now, most.saturating_sub(count), report)
     }
 
     #[inline]
@@ -370,7 +355,7 @@ impl Members {
     /// Nobody listens for an active socket, so a thread that is asleep must take them over.
     #[inline]
     pub fn pass_on(&self) {
-        if self.sleepers > 0 && !(self.active.is_empty() && self.heard.is_empty()) {
+        if self.sleepers > 0 && !self.active.is_empty() {
             self.wakeups.bell.ring();
         }
     }

@@ -5,16 +5,17 @@
 
 mod members;
 
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use members::Members;
 use rsocket_providers::Process;
 use rsocket_verbs::Descriptor;
-use rustix::event::{PollFlags, epoll};
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 
-use super::poll::Spin;
+use super::poll::{Spin, chosen_sleep};
 use super::{Error, Result, Socket, lock};
 use crate::wait::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
@@ -104,11 +105,11 @@ impl Set {
             };
             let asks = members.is_kernel_due(now, period);
             if asks {
-                members = self.ask_kernel(members, Some(0))?;
+                members = self.ask_kernel(members, most, Some(0))?;
             }
             let mut count = members.collect(now, most, &mut report);
             if count == 0 && is_last && !asks {
-                members = self.ask_kernel(members, Some(0))?;
+                members = self.ask_kernel(members, most, Some(0))?;
                 count = members.collect(now, most, &mut report);
             }
             if count > 0 || is_last {
@@ -127,36 +128,84 @@ impl Set {
                 }
             }
             if members.park_all() {
-                members = self.ask_kernel(members, deadline.left())?;
+                members = self.ask_kernel(members, most, deadline.left())?;
             }
         }
     }
 
+    /// Takes no more events than the caller has room for. One that was kept for a later wait could
+    /// by then be false, or be of a descriptor that has been closed.
     fn ask_kernel<'a>(
         &'a self,
         mut members: MutexGuard<'a, Members>,
+        most: usize,
         timeout: Option<Nanos>,
     ) -> Result<MutexGuard<'a, Members>> {
         // Whole milliseconds, and few enough, need no kernel newer than the oldest that we run on.
         let round = |left: Nanos| left.min(MILLISECOND << 30).next_multiple_of(MILLISECOND);
-        let timeout = timeout.map(|left| clock::to_timespec(round(left)));
-        let mut space = [std::mem::MaybeUninit::uninit(); KERNEL_BATCH];
-        let sleeps = timeout != Some(clock::to_timespec(0));
-        let answer = if sleeps {
-            members.sleepers += 1;
-            drop(members);
-            let answer = epoll::wait(self.epoll.as_fd(), &mut space, timeout.as_ref());
-            members = self.lock()?;
-            members.sleepers -= 1;
-            answer
-        } else {
-            epoll::wait(self.epoll.as_fd(), &mut space, timeout.as_ref())
-        };
-        match answer {
-            Ok((events, _)) => members.hear(events),
-            Err(Errno::INTR) if !sleeps => {}
-            Err(errno) => return Err(errno.into()),
+        let mut timeout = timeout.map(|left| clock::to_timespec(round(left)));
+        let (at_once, room) = (clock::to_timespec(0), most.clamp(1, KERNEL_BATCH));
+        let mut space = [MaybeUninit::uninit(); KERNEL_BATCH];
+        // A turn for each doorbell, our own bell and a descriptor. A peer cannot keep us here.
+        for _ in 0..members.count() + 2 {
+            let sleeps = timeout != Some(at_once);
+            let answer = if sleeps {
+                members.sleepers += 1;
+                drop(members);
+                let asleep = Asleep(self);
+                let answer = self.sleep(&mut space[..room], timeout);
+                members = asleep.wake()?;
+                answer
+            } else {
+                epoll::wait(self.epoll.as_fd(), &mut space[..room], Some(&at_once))
+                    .map(|(events, _)| events)
+            };
+            match answer {
+                // Doorbells that took all the room may hide a descriptor.
+                Ok(events) if members.hear(events) == 0 && events.len() == room => {}
+                Ok(_) => break,
+                Err(Errno::INTR) if !sleeps => break,
+                Err(errno) => return Err(errno.into()),
+            }
+            timeout = Some(at_once);
         }
         Ok(members)
+    }
+
+    fn sleep<'a>(
+        &self,
+        space: &'a mut [MaybeUninit<epoll::Event>],
+        mut timeout: Option<Timespec>,
+    ) -> Result<&'a mut [epoll::Event], Errno> {
+        // This takes no event, so a thread that is cancelled there loses none.
+        if let Some(poll) = chosen_sleep() {
+            poll(
+                &mut [PollFd::new(&self.epoll, PollFlags::IN)],
+                timeout.as_ref(),
+            )?;
+            timeout = Some(clock::to_timespec(0));
+        }
+        Ok(epoll::wait(self.epoll.as_fd(), space, timeout.as_ref())?.0)
+    }
+}
+
+/// A thread that is counted among a set's sleepers. Only a cancelled one drops this.
+struct Asleep<'a>(&'a Set);
+
+impl<'a> Asleep<'a> {
+    fn wake(self) -> Result<MutexGuard<'a, Members>> {
+        ManuallyDrop::new(self).leave()
+    }
+
+    fn leave(&self) -> Result<MutexGuard<'a, Members>> {
+        let mut members = self.0.lock()?;
+        members.sleepers -= 1;
+        Ok(members)
+    }
+}
+
+impl Drop for Asleep<'_> {
+    fn drop(&mut self) {
+        drop(self.leave());
     }
 }
