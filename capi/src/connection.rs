@@ -150,13 +150,13 @@ fn log_traffic(socket: &Handle) -> Option<()> {
 #[unsafe(no_mangle)]
 extern "C" fn rclose(fd: c_int) -> c_int {
     call("rclose", || {
-        let object = table::remove(fd).ok_or(Errno::BADF)?;
+        let found = table::remove(fd).ok_or(Errno::BADF)?;
         // SAFETY: the table owned it, and has given it to this thread alone.
         let placeholder = unsafe { OwnedFd::from_raw_fd(fd) };
         let linger = sockopt::socket_linger(&placeholder);
         // Not by libc, whose `close` may be hooked.
         drop(rsocket_verbs::Descriptor::transient(placeholder));
-        if let Object::Socket(socket) = &*object {
+        if let Some(Object::Socket(socket)) = found.object() {
             log_traffic(&socket.handle);
             socket.handle.close(match linger {
                 Ok(Some(Duration::ZERO)) => Parting::Reset,

@@ -5,8 +5,9 @@ use std::os::fd::BorrowedFd;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
 use rsocket::socket::{Result, Set, Trigger, Watch};
 use rsocket::wait::clock::Deadline;
-use rustix::event::{PollFlags, epoll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::arguments::items_mut;
 use crate::boundary::{call, checked, waiting_call};
@@ -15,7 +16,7 @@ use crate::table::{self, Object};
 
 #[inline]
 fn with_set<T>(number: c_int, work: impl FnOnce(&Set) -> Result<T>) -> Result<T> {
-    match table::find(number).as_deref() {
+    match table::find(number).object() {
         Some(Object::Set(set)) => work(set),
         _ => {
             // SAFETY: it only asks whether the number is open.
@@ -29,8 +30,13 @@ fn with_set<T>(number: c_int, work: impl FnOnce(&Set) -> Result<T>) -> Result<T>
 extern "C" fn repoll_create(flags: c_int) -> c_int {
     call("repoll_create", || {
         // librdmacm allows this flag, to no effect.
-        let flags = (flags & !libc::O_NONBLOCK) as u32;
-        let placeholder = epoll::create(epoll::CreateFlags::from_bits_retain(flags))?;
+        let flags = match flags & !libc::O_NONBLOCK {
+            0 => SocketFlags::empty(),
+            libc::EPOLL_CLOEXEC => SocketFlags::CLOEXEC,
+            _ => return Err(Errno::INVAL.into()),
+        };
+        // A socket has an inode of its own, and a kernel set has not.
+        let placeholder = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         table::add(placeholder, Object::Set(Box::new(Set::new()?)))
     })
 }
@@ -49,7 +55,7 @@ fn to_watch(event: epoll_event) -> Watch {
 
 fn control(set: &Set, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
     let watch = || event.map(to_watch).ok_or(Errno::FAULT);
-    match table::find(fd).as_deref() {
+    match table::find(fd).object() {
         Some(Object::Socket(socket)) => match operation {
             EPOLL_CTL_ADD => set.add(socket.handle.socket(), watch()?),
             EPOLL_CTL_MOD => set.modify(&socket.handle, watch()?),

@@ -1,7 +1,6 @@
 //! `rpoll` and `rselect`.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::arguments::items_mut;
 use crate::boundary::waiting_call;
-use crate::table::{self, Object};
+use crate::table::{self, Found, Object};
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
 /// For each of `select`'s sets, what it asks for and what puts a descriptor in its answer.
@@ -24,9 +23,9 @@ const SETS: [(i16, i16); 3] = [
     (libc::POLLPRI, libc::POLLPRI),
 ];
 
-/// `object` is what the table has for `fd`, which is not negative.
-fn source(fd: RawFd, object: &Option<Arc<Object>>) -> Result<Source<'_>> {
-    match object.as_deref() {
+/// `found` is what the table has for `fd`, which is not negative.
+fn source(fd: RawFd, found: &Found) -> Result<Source<'_>> {
+    match found.object() {
         Some(Object::Socket(socket)) => Ok(Source::Socket(&socket.handle)),
         Some(Object::Set(_)) => Err(refuse_nesting()),
         // SAFETY: it goes only to the kernel's `poll`, which answers for one that is not open.

@@ -62,7 +62,7 @@ pub fn log(level: Level, message: Arguments<'_>) {
 
 fn to_standard_error(text: &str) {
     // A program that has closed it may have an rsocket there, whose descriptor would raise SIGPIPE.
-    if table::find(libc::STDERR_FILENO).is_none() {
+    if table::find(libc::STDERR_FILENO).object().is_none() {
         // SAFETY: if it is closed, the write fails, and there is nowhere left to report that.
         let standard_error = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
         let _ = rustix::io::write(standard_error, text.as_bytes());

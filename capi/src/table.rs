@@ -1,14 +1,16 @@
 //! What each number stands for.
 //!
-//! A number is a real descriptor, the *placeholder*, so no file can have it too. An rsocket's is a
-//! TCP socket that never connects, and that checks and stores the ordinary options.
+//! A number is a real descriptor, the *placeholder*, so no file can have it too. It is a socket
+//! that never connects. An rsocket's is a TCP one, which checks and stores the ordinary options.
 
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::{ArcSwapOption, Guard};
 use once_cell::race::OnceBox;
 use rsocket::socket::{Handle, Locked, Result, Set};
+use rsocket_providers::Process;
+use rustix::fs::fstat;
 use rustix::io::Errno;
 
 use crate::address::Family;
@@ -18,11 +20,28 @@ use crate::options::Setting;
 const FIRST_PAGE: usize = 256;
 const PAGE_COUNT: usize = (RawFd::BITS - FIRST_PAGE.ilog2()) as usize;
 
-type Slot = ArcSwapOption<Object>;
+type Slot = ArcSwapOption<Record>;
 
 /// Each page is twice as long as the last. Nothing here locks, so a fork can come at any moment. The
 /// child finds its parent's objects, which refuse every call but `rclose`.
 static PAGES: [OnceBox<Box<[Slot]>>; PAGE_COUNT] = [const { OnceBox::new() }; PAGE_COUNT];
+
+struct Record {
+    object: Object,
+    maker: Process,
+    /// The placeholder's device and inode.
+    identity: (u64, u64),
+}
+
+/// It keeps the object's memory, even if another thread closes the number.
+pub struct Found(Guard<Option<Arc<Record>>>);
+
+impl Found {
+    #[inline]
+    pub fn object(&self) -> Option<&Object> {
+        self.0.as_ref().map(|record| &record.object)
+    }
+}
 
 pub enum Object {
     Socket(Rsocket),
@@ -73,15 +92,34 @@ fn slot(number: RawFd) -> Option<&'static Slot> {
     PAGES.get(page)?.get()?.get(place)
 }
 
-/// It keeps the object's memory, even if another thread closes the number.
+fn identity(fd: BorrowedFd<'_>) -> Result<(u64, u64)> {
+    Ok(fstat(fd).map(|status| (status.st_dev, status.st_ino))?)
+}
+
+impl Record {
+    /// A forked child may `close` all that it inherits, and give the numbers to other files.
+    #[inline]
+    fn still_has(&self, number: RawFd) -> bool {
+        // SAFETY: it goes only to `fstat`, which answers for one that is not open.
+        let fd = unsafe { BorrowedFd::borrow_raw(number) };
+        self.maker.is_current() || identity(fd) == Ok(self.identity)
+    }
+}
+
 #[inline]
-pub fn find(number: RawFd) -> Guard<Option<Arc<Object>>> {
-    slot(number).map_or_else(|| Guard::from_inner(None), Slot::load)
+pub fn find(number: RawFd) -> Found {
+    let is_valid = |record: &Guard<Option<Arc<Record>>>| {
+        record
+            .as_ref()
+            .is_some_and(|record| record.still_has(number))
+    };
+    let record = slot(number).map(Slot::load).filter(is_valid);
+    Found(record.unwrap_or_else(|| Guard::from_inner(None)))
 }
 
 #[inline]
 pub fn with_socket<T>(number: RawFd, work: impl FnOnce(&Rsocket) -> Result<T>) -> Result<T> {
-    match find(number).as_deref() {
+    match find(number).object() {
         Some(Object::Socket(socket)) => work(socket),
         Some(Object::Set(_)) => Err(Errno::NOTSOCK.into()),
         None => Err(Errno::BADF.into()),
@@ -98,15 +136,24 @@ pub fn add_socket(placeholder: OwnedFd, handle: Handle, family: Family) -> Resul
     add(placeholder, Object::Socket(socket))
 }
 
-/// An object that is there already was given to `close` by mistake, and is closed now.
+/// An object that is there already was given to `close` by mistake, and is closed now. An
+/// inherited one is not, since the numbers of its own descriptors may be other files' by now.
 pub fn add(placeholder: OwnedFd, object: Object) -> Result<RawFd> {
     let (page, place) = locate(placeholder.as_raw_fd()).ok_or(Errno::BADF)?;
     let new_page = || Box::new((0..FIRST_PAGE << page).map(|_| Slot::empty()).collect());
-    PAGES[page].get_or_init(new_page)[place].store(Some(Arc::new(object)));
+    let record = Arc::new(Record {
+        object,
+        maker: Process::current()?,
+        identity: identity(placeholder.as_fd())?,
+    });
+    let earlier = PAGES[page].get_or_init(new_page)[place].swap(Some(record));
+    std::mem::forget(earlier.filter(|earlier| !earlier.maker.is_current()));
     Ok(placeholder.into_raw_fd())
 }
 
 /// The caller then owns the placeholder.
-pub fn remove(number: RawFd) -> Option<Arc<Object>> {
-    slot(number)?.swap(None)
+pub fn remove(number: RawFd) -> Option<Found> {
+    find(number).object()?;
+    let record = slot(number)?.swap(None)?;
+    Some(Found(Guard::from_inner(Some(record))))
 }

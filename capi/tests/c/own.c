@@ -132,6 +132,30 @@ static void a_forked_child_leaves_its_parents_sockets_alone(void) {
     CHECK(rwrite(pair.client, "p", 1) == 1 && rread(pair.server, &byte, 1) == 1 && byte == 'p');
 }
 
+/* Its files then get the numbers of its parent's rsockets, and of the descriptors behind them. */
+static void a_forked_child_may_close_all_that_it_inherits(void) {
+    struct pair pair = new_pair();
+    int set = repoll_create(0), end = open("/dev/null", O_RDONLY) + 20, status;
+    for (int polls = 0; polls < 2; polls++) {
+        if (fork() == 0) {
+            closefrom(3);
+            for (int fd = 3; fd < end; fd++)
+                CHECK(open("/dev/null", O_RDONLY) == fd);
+            if (polls) {
+                CHECK(events_now(pair.client) == (POLLIN | POLLOUT));
+                CHECK(events_now(set) == (POLLIN | POLLOUT));
+                FAILS(rclose(pair.server), EBADF);
+            }
+            CHECK(close(pair.server) == 0 && new_socket(0) == pair.server);
+            CHECK(rpoll(NULL, 0, 1) == 0 && new_pair().server >= 0);
+            for (int fd = 3; fd < end; fd++)
+                CHECK(fd == pair.server || read(fd, &status, 1) == 0);
+            exit(0);
+        }
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+}
+
 static int is_forking_over;
 
 static long connect_and_close(long once) {
@@ -297,6 +321,7 @@ static void a_route_can_be_given_to_another_connection(void) {
 MAIN(CASE(what_is_not_offered), CASE(numbers_that_are_not_rsockets), CASE(no_such_provider),
      CASE(closing_is_an_end_of_stream_and_raises_no_signal), CASE(closing_ends_another_threads_call),
      CASE(a_forked_child_leaves_its_parents_sockets_alone),
+     CASE(a_forked_child_may_close_all_that_it_inherits),
      CASE(a_fork_may_come_during_another_threads_calls),
      CASE(a_lack_of_descriptors_loses_no_caller), CASE(the_defaults_and_the_least_sizes),
      CASE(a_waiting_caller_gets_its_listeners_later_options),

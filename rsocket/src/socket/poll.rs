@@ -42,7 +42,7 @@ pub enum ThisThread {}
 // After a fork the child has the one thread's values, and `Sleeper::of_this_thread` sees to that.
 thread_local! {
     static HISTORY: History = History::default();
-    static SLEEPER: RefCell<Option<Arc<Sleeper>>> = const { RefCell::new(None) };
+    static SLEEPER: RefCell<Own> = const { RefCell::new(Own(None)) };
 }
 
 impl Memory for ThisThread {
@@ -58,15 +58,24 @@ struct Sleeper {
     process: Process,
 }
 
+struct Own(Option<Arc<Sleeper>>);
+
+/// A forked child leaves its parent's bell alone: it may have given that number to another file.
+impl Drop for Own {
+    fn drop(&mut self) {
+        std::mem::forget(self.0.take_if(|sleeper| !sleeper.process.is_current()));
+    }
+}
+
 impl Sleeper {
     fn of_this_thread() -> Option<Arc<Self>> {
-        let find = |place: &RefCell<Option<Arc<Self>>>| {
+        let find = |place: &RefCell<Own>| {
             let mut place = place.try_borrow_mut().ok()?;
-            if !place.as_ref().is_some_and(|own| own.process.is_current()) {
+            if !place.0.as_ref().is_some_and(|own| own.process.is_current()) {
                 let (bell, process) = (Bell::new().ok()?, Process::current().ok()?);
-                *place = Some(Arc::new(Self { bell, process }));
+                *place = Own(Some(Arc::new(Self { bell, process })));
             }
-            place.clone()
+            place.0.clone()
         };
         SLEEPER.try_with(find).ok()?
     }
