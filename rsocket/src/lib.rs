@@ -37,7 +37,7 @@
 //!
 //! # Where it differs from TCP
 //!
-//! - A writer can be one receive ring ahead of its reader, and then waits.
+//! - A writer can be at most one receive ring ahead of its reader, and then waits.
 //! - A peer that is killed gives [`ConnectionReset`](std::io::ErrorKind::ConnectionReset), never
 //!   the end of the stream. A write after the peer has closed fails at once.
 //! - A socket has no descriptor, and cannot be used in a forked child.

@@ -26,7 +26,7 @@ impl Stream {
     ///
     /// Mappings and writes to them keep their order with the stream's bytes. So the peer can write
     /// once it has read anything sent after this call, and its writes have landed once this end has
-    /// read anything sent after them.
+    /// read anything sent after them. Committed bytes count as sent when their room was reserved.
     ///
     /// A stream can have 64 regions, of [`crate::Builder::mappable_bytes`] in all. A librdmacm peer
     /// allows only as many as its `RDMA_IOMAPSIZE`. Past those the error is

@@ -6,23 +6,28 @@ use std::ptr;
 /// Above this, libc copies with a string instruction. Some processors run that several times
 /// slower unless both ends are aligned alike, which the bytes of a stream seldom are.
 const VECTOR_LIMIT: usize = 2048;
+/// libc copies backwards to a target that is less than this far past its source, within a page.
+/// The steps must then go backwards too, or the processor cannot prefetch.
+const BACKWARD_DISTANCE: usize = 256;
 
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline]
 pub unsafe fn cached(from: *const u8, to: *mut u8, len: usize) {
-    let is_aligned_alike = from.addr().wrapping_sub(to.addr()).is_multiple_of(64);
-    let step = if cfg!(target_arch = "x86_64") && !is_aligned_alike {
-        VECTOR_LIMIT
-    } else {
-        len
-    };
-    let mut done = 0;
-    while done < len {
-        let part = step.min(len - done);
+    let distance = to.addr().wrapping_sub(from.addr());
+    if len <= VECTOR_LIMIT || distance.is_multiple_of(64) || !cfg!(target_arch = "x86_64") {
+        // SAFETY: the caller's promise.
+        return unsafe { ptr::copy_nonoverlapping(from, to, len) };
+    }
+    let copy_step = |start: usize| {
+        let part = VECTOR_LIMIT.min(len - start);
         // SAFETY: this is a part of the caller's ranges.
-        unsafe { ptr::copy_nonoverlapping(from.add(done), to.add(done), part) };
-        done += part;
+        unsafe { ptr::copy_nonoverlapping(from.add(start), to.add(start), part) };
+    };
+    let steps = (0..len).step_by(VECTOR_LIMIT);
+    match distance % 4096 < BACKWARD_DISTANCE {
+        true => steps.rev().for_each(copy_step),
+        false => steps.for_each(copy_step),
     }
 }
 

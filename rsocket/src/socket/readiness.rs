@@ -78,7 +78,7 @@ impl State {
             | flag(PollFlags::OUT, has_room)
             | flag(MAPPED_OUT, has_mapped_room)
             | flag(PollFlags::HUP, is_ended && self.write_shut)
-            | flag(PollFlags::ERR, self.error.is_some())
+            | flag(PollFlags::ERR, self.error.is_some() && !self.is_lent)
     }
 
     pub(super) fn mark(&self) -> Mark {

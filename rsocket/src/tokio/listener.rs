@@ -33,6 +33,14 @@ impl Listener {
         })
     }
 
+    /// Gives the listener back for use outside the runtime, in non-blocking mode.
+    pub fn into_std(self) -> io::Result<crate::Listener> {
+        let polling = self.polling.into_inner();
+        (polling.unwrap_or_else(PoisonError::into_inner)).leave(&self.io);
+        self.io.plain.set_nonblocking(true)?;
+        self.io.plain.try_clone()
+    }
+
     /// Waits for a connection, and returns it with its peer's address. Several tasks may wait at once.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         adopt(self.io.persist(PollFlags::IN, State::try_accept).await?)

@@ -24,6 +24,7 @@
 //! As in `tokio::net`, making a stream panics outside a runtime that has I/O enabled.
 
 mod listener;
+mod readiness;
 mod split;
 mod stream;
 mod waiting;

@@ -29,7 +29,7 @@ pub struct WriteHalf<'a> {
 /// The reading half from [`Stream::into_split`].
 #[derive(Debug)]
 pub struct OwnedReadHalf {
-    io: Arc<Io>,
+    pub(super) io: Arc<Io>,
     wait: Wait,
 }
 

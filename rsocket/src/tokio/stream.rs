@@ -1,7 +1,7 @@
 //! The counterpart of `tokio::net::TcpStream`.
 
 use std::fmt;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::net::{Shutdown, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::waiting::{Registered, Wait};
 use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 use crate::builder::no_address;
 use crate::protocol::Gather;
-use crate::socket::{Attempt, Patience, Receive, State};
+use crate::socket::State;
 use crate::{Builder, Counters};
 
 /// The asynchronous [`crate::Stream`]. Dropping it closes it without waiting.
@@ -66,10 +66,11 @@ impl Stream {
         }
     }
 
-    /// Gives the stream back for use outside the runtime, in the mode that it had before.
+    /// Gives the stream back for use outside the runtime, in non-blocking mode.
     pub fn into_std(mut self) -> io::Result<crate::Stream> {
         self.reading.leave(&self.io);
         self.writing.leave(&self.io);
+        self.io.plain.set_nonblocking(true)?;
         self.io.plain.try_clone()
     }
 
@@ -91,30 +92,6 @@ impl Stream {
     /// Reads bytes, and leaves them to be read again.
     pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.io.peek(buf).await
-    }
-
-    /// Waits until [`Self::try_read`] would not give [`io::ErrorKind::WouldBlock`].
-    pub async fn readable(&self) -> io::Result<()> {
-        self.io.until(PollFlags::IN).await
-    }
-
-    /// Waits until [`Self::try_write`] would not give [`io::ErrorKind::WouldBlock`].
-    pub async fn writable(&self) -> io::Result<()> {
-        self.io.until(PollFlags::OUT).await
-    }
-
-    /// Reads what has come, or gives [`io::ErrorKind::WouldBlock`].
-    pub fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
-        let how = Receive {
-            patience: Patience::NONE,
-            ..Receive::default()
-        };
-        Ok(self.io.plain.0.receive(&mut [IoSliceMut::new(buf)], how)?)
-    }
-
-    /// Writes what there is room for, or gives [`io::ErrorKind::WouldBlock`].
-    pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
-        Ok(self.io.plain.0.send(Gather::new(buf), Patience::NONE)?)
     }
 
     /// The address of the other end.
@@ -171,14 +148,6 @@ impl Io {
         let attempt =
             |state: &mut State| state.try_fill(buf.len()).map(|_| state.copy_unread(0, buf));
         self.persist(PollFlags::IN, attempt).await
-    }
-
-    async fn until(&self, interest: PollFlags) -> io::Result<()> {
-        let attempt = |state: &mut State| match state.readiness(interest).is_empty() {
-            true => Attempt::Blocked,
-            false => Attempt::Done(Ok(())),
-        };
-        self.persist(interest, attempt).await
     }
 
     #[inline]

@@ -18,6 +18,12 @@ const COSTLY_YIELD: Nanos = 500 * MICROSECOND;
 const RECHECK: u8 = 64;
 const TURNS_PER_CLOCK: u32 = 4;
 
+/// How long a wait may spin, if sleeping would arm so many rings.
+#[inline]
+pub fn limit_over(rings: usize) -> Nanos {
+    (LIMIT + rings as Nanos * LIMIT_PER_RING).min(LONGEST)
+}
+
 /// Skips more and more attempts while they fail.
 #[derive(Default)]
 pub struct Backoff {
@@ -111,7 +117,7 @@ impl<M: Memory> Spin<M> {
             std::hint::spin_loop();
             return true;
         }
-        let usual = (LIMIT + rings as Nanos * LIMIT_PER_RING).min(LONGEST);
+        let usual = limit_over(rings);
         M::with(|history| self.decide(history, self.chosen_limit.unwrap_or(usual)))
     }
 

@@ -95,6 +95,22 @@ fn clones_wait_for_a_loan_to_end() {
     });
 }
 
+fn a_clone_sleeps_through_a_loan_on_a_stream_that_is_reset() {
+    let (mut client, mut server) = pair();
+    let reading = server.try_clone().unwrap();
+    client.write_all(b"a").unwrap();
+    server.write_all(b"unread").unwrap();
+    client.peek(&mut [0]).unwrap();
+    thread::scope(|scope| {
+        let loan = server.borrow_received().unwrap().unwrap();
+        drop(client);
+        until(|| reading.peer_addr().is_err());
+        let reader = blocked(scope, || kind((&reading).read(&mut [0])));
+        loan.consume(1);
+        assert_eq!(reader.join().unwrap(), ConnectionReset);
+    });
+}
+
 fn a_reservation_is_not_disturbed_by_grants_and_mappings() {
     let (mut client, server) = pair_from(&sleepy());
     let clone = client.try_clone().unwrap();
@@ -181,6 +197,7 @@ on_providers! {
     others: [
         loans_wait_as_the_mode_and_time_outs_say,
         clones_wait_for_a_loan_to_end,
+        a_clone_sleeps_through_a_loan_on_a_stream_that_is_reset,
         a_reservation_is_not_disturbed_by_grants_and_mappings,
         lent_bytes_are_not_overwritten_by_a_peer_that_goes_on,
         a_reservation_outlives_either_ends_leaving_and_cannot_be_committed,

@@ -11,10 +11,13 @@ use crate::harness::{BRIEF, on_providers};
 use crate::rsocket_net::support::pair;
 use crate::tasks::{assert_waits, text};
 
-async fn a_stream_keeps_its_bytes_and_its_mode_out_and_in() {
+async fn a_stream_keeps_its_bytes_out_and_in() {
     let (mut client, mut server) = pair().await;
     assert_waits(server.read_u8()).await;
     let mut plain = server.into_std().unwrap();
+    let refusal = plain.read(&mut [0]).unwrap_err();
+    assert_eq!(refusal.kind(), std::io::ErrorKind::WouldBlock);
+    plain.set_nonblocking(false).unwrap();
     let mut reader = spawn_blocking(move || {
         let mut byte = [0];
         plain.read_exact(&mut byte).unwrap();
@@ -36,6 +39,7 @@ async fn a_stream_keeps_its_bytes_and_its_mode_out_and_in() {
 async fn clones_wait_in_one_runtime_and_on_a_thread() {
     let (mut client, server) = pair().await;
     let plain = server.into_std().unwrap();
+    plain.set_nonblocking(false).unwrap();
     let mut peekers = tokio::task::JoinSet::new();
     for _ in 0..2 {
         let clone = Stream::from_std(plain.try_clone().unwrap()).unwrap();
@@ -74,7 +78,7 @@ async fn a_stream_whose_runtime_has_gone_gives_an_error() {
 on_providers! {
     always: [],
     others: [
-        a_stream_keeps_its_bytes_and_its_mode_out_and_in,
+        a_stream_keeps_its_bytes_out_and_in,
         clones_wait_in_one_runtime_and_on_a_thread,
         a_stream_that_has_ended_can_be_taken_over,
         a_stream_whose_runtime_has_gone_gives_an_error,

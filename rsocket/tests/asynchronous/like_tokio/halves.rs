@@ -1,10 +1,12 @@
 //! Borrowed and owned halves.
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, Ready};
 use tokio::task::JoinSet;
 
-use super::cases;
-use super::support::pair;
+use super::support::{join, listen, pair};
+use super::{TcpListener, cases};
 use crate::harness::scaled;
 use crate::tasks::{assert_waits, receive, send, text};
 
@@ -59,11 +61,46 @@ async fn halves_reunite_only_with_their_own() {
     assert_eq!((read.unwrap(), written.unwrap()), (7, ()));
 }
 
+async fn halves_wait_for_readiness_and_try() {
+    let (client, mut server) = pair().await;
+    let ((_from_server, to_server), (from_client, to_client)) =
+        (client.into_split(), server.split());
+    let refusal = from_client.try_read(&mut [0]).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::WouldBlock);
+    let both = Interest::READABLE | Interest::WRITABLE;
+    assert_eq!(to_client.ready(both).await.unwrap(), Ready::WRITABLE);
+    assert_waits(from_client.readable()).await;
+
+    to_server.writable().await.unwrap();
+    let parts = [IoSlice::new(b"a"), IoSlice::new(b"bc")];
+    assert_eq!(to_server.try_write_vectored(&parts).unwrap(), 3);
+    let ready = from_client.ready(Interest::READABLE).await.unwrap();
+    assert_eq!(ready, Ready::READABLE);
+    let (mut first, mut rest) = ([0; 2], [0; 2]);
+    let mut parts = [IoSliceMut::new(&mut first), IoSliceMut::new(&mut rest)];
+    assert_eq!(from_client.try_read_vectored(&mut parts).unwrap(), 3);
+    assert_eq!([first, rest], [*b"ab", *b"c\0"]);
+
+    assert!(from_client.try_read(&mut [0]).is_err());
+    drop(to_server);
+    let ready = from_client.ready(Interest::READABLE).await.unwrap();
+    assert!(ready.is_read_closed());
+}
+
+async fn a_listener_leaves_the_runtime_and_comes_back() {
+    let (listener, address) = listen().await;
+    assert_waits(listener.accept()).await;
+    let listener = TcpListener::from_std(listener.into_std().unwrap()).unwrap();
+    join(&listener, address).await;
+}
+
 cases! {
     always: [owned_halves_stream_both_ways_in_four_tasks],
     others: [
         borrowed_halves_stream_both_ways_in_one_task,
         a_dropped_writing_half_shuts_down_and_a_forgotten_one_does_not,
         halves_reunite_only_with_their_own,
+        halves_wait_for_readiness_and_try,
+        a_listener_leaves_the_runtime_and_comes_back,
     ],
 }
