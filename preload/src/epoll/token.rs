@@ -1,18 +1,9 @@
 //! The `data` of our own kernel registrations, which a wait must tell from the program's.
 
-use std::num::NonZeroUsize;
+use rsocket::wait::cookie;
 
-use once_cell::race::OnceNonZeroUsize;
-use rustix::rand::{GetRandomFlags, getrandom};
-
-use crate::runtime::clock;
-
-const KEY_BITS: u32 = 22;
-const COOKIE_SHIFT: u32 = KEY_BITS + 2;
+const KEY_BITS: u32 = cookie::VALUE_BITS - 2;
 pub const MAX_KEY: usize = (1 << KEY_BITS) - 1;
-
-/// 40 bits that are no pointer or small number, and otherwise random. A forked child keeps it.
-static COOKIE: OnceNonZeroUsize = OnceNonZeroUsize::new();
 
 /// The keys are those of a set's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,21 +17,10 @@ pub enum Token {
     Level,
 }
 
-fn cookie() -> u64 {
-    let make = || {
-        let mut bytes = clock::now().to_le_bytes();
-        // The time serves if there is no randomness yet.
-        let _ = getrandom(&mut bytes[..], GetRandomFlags::NONBLOCK);
-        let random = u64::from_le_bytes(bytes) & ((1 << 36) - 1);
-        NonZeroUsize::MIN.saturating_add((0xb << 36 | random) as usize - 1)
-    };
-    COOKIE.get_or_init(make).get() as u64
-}
-
 impl Token {
     /// Both processes must know each other's tokens for what they are.
     pub fn prepare_to_fork() {
-        cookie();
+        Self::Waker.encode();
     }
 
     pub fn encode(self) -> u64 {
@@ -51,17 +31,15 @@ impl Token {
             Self::Waker => (3, 0),
             Self::Level => (3, 1),
         };
-        cookie() << COOKIE_SHIFT | kind << KEY_BITS | key as u64
+        cookie::mark(kind << KEY_BITS | key)
     }
 
     /// `None` for the program's own data.
     #[inline]
     pub fn decode(data: u64) -> Option<Self> {
-        if data >> COOKIE_SHIFT != COOKIE.get()?.get() as u64 {
-            return None;
-        }
-        let key = data as usize & MAX_KEY;
-        Some(match data >> KEY_BITS & 3 {
+        let value = cookie::unmark(data)?;
+        let key = value & MAX_KEY;
+        Some(match value >> KEY_BITS {
             0 => Self::Socket(key),
             1 => Self::Doorbell(key),
             2 => Self::Inner(key),
@@ -86,7 +64,7 @@ mod tests {
         ] {
             assert_eq!(Token::decode(token.encode()), Some(token));
         }
-        let pointer = std::ptr::from_ref(&COOKIE).addr() as u64;
+        let pointer = std::ptr::from_ref(&MAX_KEY).addr() as u64;
         assert!(
             [0, 7, pointer, u64::MAX, 1 << 63]
                 .iter()

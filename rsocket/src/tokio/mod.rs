@@ -25,6 +25,7 @@
 
 mod listener;
 mod readiness;
+mod spin;
 mod split;
 mod stream;
 mod waiting;

@@ -1,14 +1,13 @@
 //! How a task waits for a socket: by yielding for a while, and then through the I/O driver.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::future::poll_fn;
 use std::os::fd::AsFd;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
-use std::{fmt, io, ptr};
+use std::{fmt, io};
 
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
@@ -16,56 +15,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{coop, yield_now};
 
+use super::spin::{self, Spin};
 use crate::socket::{Attempt, Handle, Key, Socket, State};
-use crate::wait::clock::{self, Nanos};
-use crate::wait::spin::{self, Backoff};
-
-/// So many looks cost less than one sleep, however long the other tasks take in between.
-const FEWEST_LOOKS: u32 = 4;
-
-thread_local! {
-    /// Whether spinning has been paying for this thread's tasks.
-    static SPINNING: Backoff = Backoff::default();
-    /// How many of its tasks' calls have been done.
-    static CALLS_DONE: Cell<u64> = const { Cell::new(0) };
-}
-
-/// A task's turns at looking, before it sleeps.
-#[derive(Clone, Copy, Debug)]
-struct Spin {
-    since: Nanos,
-    looks: u32,
-    /// The calls that other tasks have done meanwhile, and where that count was last read.
-    others_calls: u64,
-    counted: (usize, u64),
-}
-
-impl Spin {
-    fn count() -> (usize, u64) {
-        CALLS_DONE.with(|done| (ptr::from_ref(done).addr(), done.get()))
-    }
-
-    fn start() -> Self {
-        Self {
-            since: clock::now(),
-            looks: 1,
-            others_calls: 0,
-            counted: Self::count(),
-        }
-    }
-
-    /// A reply waits behind those of the other tasks, so each of their calls earns more time.
-    /// Otherwise a busy thread that once fell asleep would stay too slow for spinning to pay.
-    fn goes_on(&mut self, chosen: Option<Nanos>) -> bool {
-        let (thread, done) = Self::count();
-        if thread == self.counted.0 {
-            self.others_calls += done.saturating_sub(self.counted.1);
-        }
-        (self.counted, self.looks) = ((thread, done), self.looks.saturating_add(1));
-        let limit = chosen.unwrap_or(spin::limit_over(self.others_calls as usize));
-        self.looks <= FEWEST_LOOKS || clock::now() - self.since < limit
-    }
-}
+use crate::wait::clock::Nanos;
 
 /// A [`crate::Stream`] or a [`crate::Listener`].
 pub trait Plain: fmt::Debug {
@@ -223,10 +175,10 @@ impl Wait {
                 state.unpark(self.key);
             }
             if let Attempt::Done(result) = attempt(&mut state) {
-                if let Phase::Spinning(_) = std::mem::replace(&mut self.phase, Phase::Idle) {
-                    SPINNING.with(Backoff::succeed);
+                if let Phase::Spinning(spin) = std::mem::replace(&mut self.phase, Phase::Idle) {
+                    spin.paid();
                 }
-                CALLS_DONE.set(CALLS_DONE.get() + 1);
+                spin::count_call();
                 budget.made_progress();
                 return Poll::Ready(Ok(result?));
             }
@@ -249,20 +201,12 @@ impl Wait {
     #[inline]
     fn spins(&mut self, chosen: Option<Nanos>) -> bool {
         match &mut self.phase {
-            Phase::Idle
-                if chosen.map_or_else(|| SPINNING.with(Backoff::allows), |time| time > 0) =>
-            {
-                self.phase = Phase::Spinning(Spin::start());
-                true
+            Phase::Idle => {
+                self.phase = Spin::start(chosen).map_or(Phase::Idle, Phase::Spinning);
+                matches!(self.phase, Phase::Spinning(_))
             }
-            Phase::Spinning(spin) => {
-                let goes_on = spin.goes_on(chosen);
-                if !goes_on {
-                    SPINNING.with(|spinning| spinning.fail(8));
-                }
-                goes_on
-            }
-            Phase::Idle | Phase::Parked => false,
+            Phase::Spinning(spin) => spin.goes_on(chosen),
+            Phase::Parked => false,
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod bell;
 pub mod clock;
+pub mod cookie;
 pub mod settle;
 pub mod spin;
 

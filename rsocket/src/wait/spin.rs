@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::clock::{self, MICROSECOND, Nanos};
 
 /// A few times the cost of sleeping and being woken.
-pub const LIMIT: Nanos = 60 * MICROSECOND;
+const LIMIT: Nanos = 60 * MICROSECOND;
 /// Sleeping arms every ring, and each may then cost both ends a system call.
 const LIMIT_PER_RING: Nanos = 2 * MICROSECOND;
 const LONGEST: Nanos = 4000 * MICROSECOND;

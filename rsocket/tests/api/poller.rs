@@ -3,6 +3,7 @@
 use std::io::ErrorKind::*;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rsocket::{Interest, Poller, Stream};
@@ -103,6 +104,19 @@ fn members_are_added_once_and_leave_when_removed_or_closed() {
     assert_quiet(&poller);
 }
 
+fn a_descriptor_keeps_its_token_when_its_number_is_used_again() {
+    let ((_first_reader, first), (_second_reader, second)) =
+        (io::pipe().unwrap(), io::pipe().unwrap());
+    let (poller, _duplicate) = (Poller::new().unwrap(), first.try_clone().unwrap());
+    let mut number = OwnedFd::from(first);
+    poller.add(&number, 1, WRITABLE).unwrap();
+    rustix::io::dup2(&second, &mut number).unwrap();
+    poller.add(&number, 2, WRITABLE).unwrap();
+    assert_eq!(tokens(&poller, None), [1, 2]);
+    poller.remove(&number).unwrap();
+    assert_eq!(tokens(&poller, None), [1]);
+}
+
 fn a_listener_is_readable_while_it_has_a_caller() {
     let ((listener, address), poller) = (listen(), Poller::new().unwrap());
     listener.set_nonblocking(true).unwrap();
@@ -177,6 +191,7 @@ on_providers! {
         a_stream_is_reported_for_as_long_as_it_is_ready,
         an_end_and_a_reset_are_reported,
         members_are_added_once_and_leave_when_removed_or_closed,
+        a_descriptor_keeps_its_token_when_its_number_is_used_again,
         a_listener_is_readable_while_it_has_a_caller,
         just_the_ready_ones_of_many_streams_and_pipes_are_reported,
         a_stream_that_is_always_ready_hides_no_other_member,

@@ -1,7 +1,7 @@
 //! Who is in a set, which of them are active, and what the kernel has said of the rest.
 
 use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
@@ -18,13 +18,14 @@ use crate::socket::readiness::{Mark, Wish};
 use crate::socket::{Key, Result, Socket};
 use crate::wait::bell::Bell;
 use crate::wait::clock::{self, MILLISECOND, Nanos};
+use crate::wait::cookie;
 
 /// A socket that has had nothing to report for this long is parked, even if the set never sleeps.
 const IDLE: Nanos = 2 * MILLISECOND;
 
-// The kernel's events carry a member's index, a descriptor's number with this bit, or the bell's mark.
-const DESCRIPTOR: u64 = 1 << 32;
-const BELL: u64 = u64::MAX;
+/// Our entries in the kernel's set carry this or a member's index. A descriptor's carries its token,
+/// since it outlives its number for as long as a duplicate is open.
+const BELL: usize = (1 << cookie::VALUE_BITS) - 1;
 
 /// The members that have been woken. An index may be stale, which costs one needless look.
 struct Wakeups {
@@ -62,9 +63,10 @@ pub struct Members {
     /// The next to be looked at comes first.
     active: VecDeque<usize>,
     wakeups: Arc<Wakeups>,
-    tokens: HashMap<RawFd, u64>,
+    /// At least as many as there are: the kernel drops a closed one without a word.
+    descriptors: usize,
     /// Descriptors' events, which are reported before the lock is let go.
-    heard: VecDeque<(RawFd, PollFlags)>,
+    heard: VecDeque<(u64, PollFlags)>,
     /// Descriptors took all the room last time.
     is_sockets_turn: bool,
     asked_at: Nanos,
@@ -101,7 +103,7 @@ impl Member {
         };
         if let Some(doorbell) = state.doorbell().filter(|_| !self.hears_doorbell) {
             let (data, flags) = (
-                EventData::new_u64(index as u64),
+                EventData::new_u64(cookie::mark(index)),
                 EventFlags::IN | EventFlags::ET,
             );
             self.hears_doorbell = epoll::add(epoll, doorbell, data, flags).is_ok();
@@ -131,7 +133,8 @@ impl Members {
     pub fn new(epoll: Arc<Descriptor>) -> Result<Self> {
         let bell = Bell::new()?;
         let flags = EventFlags::IN | EventFlags::ET;
-        epoll::add(&epoll, bell.descriptor(), EventData::new_u64(BELL), flags)?;
+        let data = EventData::new_u64(cookie::mark(BELL));
+        epoll::add(&epoll, bell.descriptor(), data, flags)?;
         let indices = SegQueue::new();
         Ok(Self {
             key: Key::unique(),
@@ -140,7 +143,7 @@ impl Members {
             indices: HashMap::new(),
             active: VecDeque::new(),
             wakeups: Arc::new(Wakeups { indices, bell }),
-            tokens: HashMap::new(),
+            descriptors: 0,
             heard: VecDeque::new(),
             is_sockets_turn: false,
             asked_at: 0,
@@ -154,6 +157,9 @@ impl Members {
         }
         let spin = socket.lock()?.options.spin_nanos();
         let index = self.members.vacant_key();
+        if index == BELL {
+            return Err(Errno::NOSPC.into());
+        }
         self.members.insert(Member {
             socket: Arc::clone(socket),
             watch,
@@ -211,20 +217,20 @@ impl Members {
         let mut flags = EventFlags::from_bits_retain(watch.interest.bits().into());
         flags.set(EventFlags::ET, watch.trigger.is_edge);
         flags.set(EventFlags::ONESHOT, watch.trigger.is_one_shot);
-        let data = EventData::new_u64(DESCRIPTOR | fd.as_raw_fd() as u64);
+        let data = EventData::new_u64(watch.token);
         match is_new {
             true => epoll::add(&self.epoll, fd, data, flags)?,
             false => epoll::modify(&self.epoll, fd, data, flags)?,
         }
         // The next wait asks again.
         self.asked_at = 0;
-        self.tokens.insert(fd.as_raw_fd(), watch.token);
+        self.descriptors += usize::from(is_new);
         Ok(())
     }
 
     pub fn remove_descriptor(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         epoll::delete(&self.epoll, fd)?;
-        self.tokens.remove(&fd.as_raw_fd());
+        self.descriptors = self.descriptors.saturating_sub(1);
         Ok(())
     }
 
@@ -255,7 +261,7 @@ impl Members {
     /// Whether the kernel may know something, and has not been asked for `period`.
     #[inline]
     pub fn is_kernel_due(&self, now: Nanos, period: Nanos) -> bool {
-        let has_others = !self.tokens.is_empty() || self.active.len() < self.members.len();
+        let has_others = self.descriptors > 0 || self.active.len() < self.members.len();
         let is_wanted = has_others && self.heard.is_empty() && !self.is_sockets_turn;
         is_wanted && now.saturating_sub(self.asked_at) >= period
     }
@@ -264,18 +270,16 @@ impl Members {
     pub fn hear(&mut self, events: &[epoll::Event]) -> usize {
         self.asked_at = clock::now();
         for event in events {
-            match (event.data.u64(), event.flags) {
-                (BELL, _) => {}
-                (data @ DESCRIPTOR.., flags) => {
-                    let (fd, ready) = (
-                        data as RawFd,
-                        PollFlags::from_bits_retain(flags.bits() as u16),
-                    );
-                    self.heard.push_back((fd, ready));
+            let (data, flags) = (event.data.u64(), event.flags);
+            match cookie::unmark(data) {
+                None => {
+                    let ready = PollFlags::from_bits_retain(flags.bits() as u16);
+                    self.heard.push_back((data, ready));
                 }
-                (index, _) => {
-                    self.activate(index as usize, self.asked_at);
-                    let member = self.members.get(index as usize);
+                Some(BELL) => {}
+                Some(index) => {
+                    self.activate(index, self.asked_at);
+                    let member = self.members.get(index);
                     if let Some(Ok(mut state)) = member.map(|member| member.socket.lock()) {
                         state.answer_doorbell();
                     }
@@ -294,8 +298,7 @@ impl Members {
         report: &mut impl FnMut(u64, PollFlags),
     ) -> usize {
         let heard = self.heard.drain(..);
-        let known = heard.filter_map(|(fd, ready)| Some((*self.tokens.get(&fd)?, ready)));
-        let count = known.map(|(token, ready)| report(token, ready)).count();
+        let count = heard.map(|(token, ready)| report(token, ready)).count();
         self.is_sockets_turn = count >= most;
         count + self.collect_sockets(now, most.saturating_sub(count), report)
     }
