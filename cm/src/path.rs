@@ -60,7 +60,7 @@ impl PathRecord {
             source_lid: self.source_lid.into(),
             flow_and_hops: (self.flow_label << 8 | u32::from(self.hop_limit)).into(),
             traffic_class: self.traffic_class,
-            reversible: REVERSIBLE,
+            paths: ONE_REVERSIBLE_PATH,
             partition_key: self.partition_key.into(),
             service_level: u16::from(self.service_level).into(),
             mtu: EXACTLY | (self.mtu / 128).trailing_zeros() as u8,
@@ -118,8 +118,8 @@ struct Record {
     /// 4 other bits, 20 of flow label and 8 of hop limit.
     flow_and_hops: U32,
     traffic_class: u8,
-    /// One bit, then 7 that count paths.
-    reversible: u8,
+    /// One bit for being reversible, then 7 that count paths.
+    paths: u8,
     partition_key: U16,
     /// 12 bits of QoS class, then 4 of service level.
     service_level: U16,
@@ -130,7 +130,7 @@ struct Record {
     rest: [u8; 7],
 }
 
-const REVERSIBLE: u8 = 1 << 7;
+const ONE_REVERSIBLE_PATH: u8 = 0x81;
 const EXACTLY: u8 = 2 << 6;
 const VALUE: u8 = (1 << 6) - 1;
 
