@@ -40,7 +40,10 @@ static void time_out_while_the_reader_goes_on(void)
         pass_blocks(32 * MIB);
         REQUIRE(setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) == 0);
         REQUIRE(pthread_create(&reader, NULL, read_steadily, &pauses[index]) == 0);
-        ssize_t written = write(client, bytes, sizeof bytes);
+        /* A sender that is starved of processor time may never have to wait, and then has no time-out. */
+        ssize_t written = sizeof bytes;
+        for (int attempt = 0; attempt < 4 && written == sizeof bytes; attempt++)
+            written = write(client, bytes, sizeof bytes);
         REQUIRE(written > 0 && written < (ssize_t)sizeof bytes);
         REQUIRE(shutdown(client, SHUT_WR) == 0 && pthread_join(reader, NULL) == 0);
     }

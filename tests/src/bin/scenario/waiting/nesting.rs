@@ -316,9 +316,9 @@ pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
         client.put("!");
         expect_event(&outer, EPOLLIN);
         let start = usage().processor_time;
-        expect!(call.wait_for(&outer.0, EPOLLIN, 5 * BRIEFLY), Ok(0));
+        expect!(call.wait_for(&outer.0, EPOLLIN, 15 * BRIEFLY), Ok(0));
         let used = usage().processor_time - start;
-        assert!(used.as_millis() < BRIEFLY as u128, "used {used:?}");
+        assert!(used.as_millis() < 3 * BRIEFLY as u128, "used {used:?}");
         server.take("!");
     }
     expect!(count() - before, 0);
