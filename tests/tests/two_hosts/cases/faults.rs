@@ -26,8 +26,9 @@ mod disruptive_on_soft_roce {
         loss_when_native [ibverbs_full_run, rxe_full_run] |provider| under_loss(provider, Pair::native, |_, _| ());
         a_cut_link_when_upgraded [ibverbs_full_run, rxe_full_run] |provider| cut_link(provider, Pair::upgraded);
         a_cut_link_when_native [ibverbs_full_run, rxe_full_run] |provider| cut_link(provider, Pair::native);
+        // Deleting a device that is in use can crash Soft-RoCE's kernel, so the default run does not.
         a_deleted_device_when_upgraded [ibverbs_full_run, rxe_full_run] |provider| deleted_device(provider, Pair::upgraded);
-        a_deleted_device_when_native [ibverbs_full_run, rxe] |provider| deleted_device(provider, Pair::native);
+        a_deleted_device_when_native [ibverbs_full_run, rxe_full_run] |provider| deleted_device(provider, Pair::native);
     }
 }
 
