@@ -4,6 +4,7 @@ use crate::connection::Steps;
 use crate::lane::Lane;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::sleeper::{Block, while_asleep};
+use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, ECONNRESET, EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL};
 use rsocket_tests::sys::process::Forked;
@@ -40,7 +41,12 @@ fn wakes_the_survivor(block: Block) {
         socket.put(unread);
         let wait_then_recv = || {
             if let Block::In(_) = block {
-                observe!(block.until_input(&socket)).expect("the wait");
+                let woken = block.until_input(&socket).expect("the wait");
+                if !unread.is_empty() {
+                    socket.await_reset();
+                }
+                let settled = observe!(block.until_input(&socket)).expect("the wait");
+                assert!(woken != 0 && woken & !settled == 0, "woken by {woken:#x}");
             }
             socket.recv_text(16, 0)
         };

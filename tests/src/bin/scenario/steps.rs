@@ -1,7 +1,7 @@
 //! Steps that concern the state of one end.
 
 use crate::connection::SOON;
-use libc::{EPOLLERR, EPOLLHUP, SO_LINGER, SOL_SOCKET, c_int, linger};
+use libc::{EPOLLERR, EPOLLHUP, EPOLLRDHUP, SO_LINGER, SOL_SOCKET, c_int, linger};
 use rsocket_tests::sys::{Fd, WaitCall};
 use rsocket_tests::wait_until;
 
@@ -30,9 +30,11 @@ impl MoreSteps for Fd {
 
     #[track_caller]
     fn await_reset(&self) {
-        assert_eq!(
-            WaitCall::Poll.wait_for(self, 0, SOON),
-            Ok(EPOLLERR | EPOLLHUP)
-        );
+        let first = WaitCall::Poll.wait_for(self, 0, SOON).expect("poll");
+        assert_ne!(first & EPOLLERR, 0, "no reset came: {first:#x}");
+        // The kernel's `poll` takes no lock, so it can see a reset that is half done.
+        wait_until("the reset is complete", || {
+            WaitCall::Poll.wait_for(self, EPOLLRDHUP, 0) == Ok(EPOLLERR | EPOLLHUP | EPOLLRDHUP)
+        });
     }
 }
