@@ -3,6 +3,7 @@
 use super::launcher::target_directory;
 use crate::sys::Fd;
 use std::fs::File;
+use std::path::PathBuf;
 
 /// A file lock, so it holds between threads and between test processes alike.
 pub struct Turn {
@@ -20,11 +21,8 @@ impl Turn {
 
     fn take(kind: libc::c_int) -> Self {
         // The lab's hosts cannot write in the target directory.
-        let folder = match std::env::var_os("TEST_PREBUILT") {
-            Some(_) => std::env::temp_dir(),
-            None => target_directory(),
-        };
-        let lock = File::create(folder.join("rsocket-tests.lock"));
+        let create = |folder: PathBuf| File::create(folder.join("rsocket-tests.lock"));
+        let lock = create(target_directory()).or_else(|_| create(std::env::temp_dir()));
         let lock = Fd::from(lock.expect("the lock file"));
         lock.flock(kind).expect("flock");
         Self { _lock: lock }
