@@ -40,7 +40,7 @@ pub fn close_wakes_the_peer() {
     for block in Block::EACH_KIND {
         let (client, server) = upgraded_pair();
         observe!(while_asleep(
-            || block.until_input(&server),
+            || block.until_ending(&server),
             |_| drop(client)
         ))
         .expect("a wait");
@@ -52,7 +52,7 @@ pub fn shutdown_wakes_a_reader_of_the_same_socket() {
     for block in Block::EACH_KIND {
         let (_client, server) = upgraded_pair();
         let shut = |_| server.shutdown(SHUT_RDWR).expect("shutdown");
-        observe!(while_asleep(|| block.until_input(&server), shut)).expect("a wait");
+        observe!(while_asleep(|| block.until_ending(&server), shut)).expect("a wait");
         expect!(server.recv_text(16, 0), text(""));
     }
 }

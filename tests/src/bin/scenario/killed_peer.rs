@@ -4,7 +4,6 @@ use crate::connection::Steps;
 use crate::lane::Lane;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::sleeper::{Block, while_asleep};
-use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, ECONNRESET, EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL};
 use rsocket_tests::sys::process::Forked;
@@ -41,12 +40,7 @@ fn wakes_the_survivor(block: Block) {
         socket.put(unread);
         let wait_then_recv = || {
             if let Block::In(_) = block {
-                let woken = block.until_input(&socket).expect("the wait");
-                if !unread.is_empty() {
-                    socket.await_reset();
-                }
-                let settled = observe!(block.until_input(&socket)).expect("the wait");
-                assert!(woken != 0 && woken & !settled == 0, "woken by {woken:#x}");
+                observe!(block.until_ending(&socket)).expect("the wait");
             }
             socket.recv_text(16, 0)
         };

@@ -54,4 +54,15 @@ impl Block {
             Self::In(call) => call.wait_for(socket, EPOLLIN | EPOLLRDHUP, FOREVER),
         }
     }
+
+    /// As [`Self::until_input`], for a FIN or a reset. The kernel's `poll` takes no lock, so it can
+    /// see one half done. This gives what it says afterwards.
+    pub fn until_ending(self, socket: &Fd) -> Result<c_int> {
+        let woken = self.until_input(socket)?;
+        // This call does take the lock.
+        socket.fionread()?;
+        let settled = self.until_input(socket)?;
+        assert!(woken != 0 && woken & !settled == 0, "woken by {woken:#x}");
+        Ok(settled)
+    }
 }
