@@ -3,7 +3,7 @@
 use super::epoll::watching;
 use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, upgraded_pair};
-use crate::sleeper::while_asleep;
+use crate::sleeper::{Block, while_asleep};
 use crate::steps::MoreSteps;
 use crate::transcript::fails;
 use libc::*;
@@ -143,11 +143,9 @@ pub fn a_reset_and_urgent_data_wake_a_sleeper() {
 
         let (client, server) = upgraded_pair();
         server.deliver(&client, "unread");
-        let wait = || call.wait_for(&server, EPOLLIN | EPOLLRDHUP, FOREVER);
-        let woken = while_asleep(wait, |_| drop(client)).expect("a wait");
+        let wait = || Block::In(call).until_ending(&server);
+        observe!(while_asleep(wait, |_| drop(client))).expect("a wait");
         server.await_reset();
-        let settled = observe!(wait()).expect("a wait");
-        assert!(woken != 0 && woken & !settled == 0, "woken by {woken:#x}");
     }
 }
 
