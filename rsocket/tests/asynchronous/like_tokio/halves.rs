@@ -5,7 +5,7 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, Ready};
 use tokio::task::JoinSet;
 
-use super::support::{join, listen, pair};
+use super::support::{assert_has_no_input, join, listen, pair};
 use super::{TcpListener, cases};
 use crate::harness::scaled;
 use crate::tasks::{assert_waits, receive, send, text};
@@ -63,7 +63,8 @@ async fn halves_reunite_only_with_their_own() {
 
 async fn halves_wait_for_readiness_and_try() {
     let (client, mut server) = pair().await;
-    let ((_from_server, to_server), (from_client, to_client)) =
+    assert_has_no_input(&server).await;
+    let ((_from_server, to_server), (mut from_client, to_client)) =
         (client.into_split(), server.split());
     let refusal = from_client.try_read(&mut [0]).unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::WouldBlock);
@@ -81,7 +82,7 @@ async fn halves_wait_for_readiness_and_try() {
     assert_eq!(from_client.try_read_vectored(&mut parts).unwrap(), 3);
     assert_eq!([first, rest], [*b"ab", *b"c\0"]);
 
-    assert!(from_client.try_read(&mut [0]).is_err());
+    assert_waits(from_client.peek(&mut [0])).await;
     drop(to_server);
     let ready = from_client.ready(Interest::READABLE).await.unwrap();
     assert!(ready.is_read_closed());
