@@ -5,7 +5,7 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, Ready};
 use tokio::task::JoinSet;
 
-use super::support::{assert_has_no_input, join, listen, pair};
+use super::support::{join, listen, pair};
 use super::{TcpListener, cases};
 use crate::harness::scaled;
 use crate::tasks::{assert_waits, receive, send, text};
@@ -63,7 +63,8 @@ async fn halves_reunite_only_with_their_own() {
 
 async fn halves_wait_for_readiness_and_try() {
     let (client, mut server) = pair().await;
-    assert_has_no_input(&server).await;
+    // tokio guesses that an accepted stream is readable, and one failed attempt may not undo that.
+    assert_waits(server.peek(&mut [0])).await;
     let ((_from_server, to_server), (mut from_client, to_client)) =
         (client.into_split(), server.split());
     let refusal = from_client.try_read(&mut [0]).unwrap_err();
@@ -82,6 +83,7 @@ async fn halves_wait_for_readiness_and_try() {
     assert_eq!(from_client.try_read_vectored(&mut parts).unwrap(), 3);
     assert_eq!([first, rest], [*b"ab", *b"c\0"]);
 
+    assert!(from_client.try_read(&mut [0]).is_err());
     assert_waits(from_client.peek(&mut [0])).await;
     drop(to_server);
     let ready = from_client.ready(Interest::READABLE).await.unwrap();

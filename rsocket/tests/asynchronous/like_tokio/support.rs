@@ -27,8 +27,3 @@ pub async fn pair() -> (TcpStream, TcpStream) {
     let (listener, address) = listen().await;
     join(&listener, address).await
 }
-
-/// tokio guesses that an accepted stream is readable, and one failed attempt may not undo that.
-pub async fn assert_has_no_input(stream: &TcpStream) {
-    crate::tasks::assert_waits(stream.peek(&mut [0])).await;
-}

@@ -7,7 +7,7 @@ use std::pin::pin;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::cases;
-use super::support::{assert_has_no_input, pair};
+use super::support::pair;
 use crate::harness::{kind, pattern, scaled, unless_blocked};
 use crate::tasks::{assert_waits, fill, receive, send, text};
 
@@ -42,7 +42,8 @@ async fn a_full_stream_holds_its_writer_until_the_peer_reads() {
 async fn readiness_and_attempts_carry_a_whole_stream() {
     let (client, server) = pair().await;
     assert_eq!(kind(server.try_read(&mut [0])), WouldBlock);
-    assert_has_no_input(&server).await;
+    // tokio guesses that an accepted stream is readable, and one failed attempt may not undo that.
+    assert_waits(server.peek(&mut [0])).await;
     assert_waits(server.readable()).await;
     let total = scaled(12 << 20, 1 << 20);
     let writer = tokio::spawn(async move {
