@@ -79,7 +79,9 @@ fn a_wildcard_listener_takes_calls_to_any_address() {
 
 fn an_ipv4_address_in_ipv6_form_keeps_that_form() {
     let (listener, address) = listen();
-    let mapped: SocketAddr = format!("[::ffff:{}]:{}", host(), address.port()).parse().unwrap();
+    let mapped: SocketAddr = format!("[::ffff:{}]:{}", host(), address.port())
+        .parse()
+        .unwrap();
     let (client, server) = join(&listener, mapped);
     assert_eq!(client.peer_addr().unwrap(), mapped);
     assert_eq!(client.local_addr().unwrap().ip(), mapped.ip());
@@ -207,7 +209,11 @@ fn the_wildcard_and_every_loopback_address_mean_this_host() {
     let deaf = TcpStream::connect(any_port());
     assert_eq!(kind(deaf), ConnectionRefused);
     // No device has such an address.
-    let cases = [("0.0.0.0:0", "127.0.0.1"), ("[::]:0", "::1"), ("127.0.0.2:0", "127.0.0.2")];
+    let cases = [
+        ("0.0.0.0:0", "127.0.0.1"),
+        ("[::]:0", "::1"),
+        ("127.0.0.2:0", "127.0.0.2"),
+    ];
     for (bound, reached) in cases.into_iter().filter(|_| !is_on_device()) {
         let listener = TcpListener::bind(bound).unwrap();
         let (client, server) = join(&listener, listener.local_addr().unwrap());

@@ -97,7 +97,10 @@ fn a_drop_delivers_every_byte_first() {
     let sent = fill(&client);
     drop(client);
     assert_eq!(pattern::receive(&server), sent);
-    assert_eq!(eventually(|| (&server).write(b"!").err()).kind(), BrokenPipe);
+    assert_eq!(
+        eventually(|| (&server).write(b"!").err()).kind(),
+        BrokenPipe
+    );
 }
 
 fn a_drop_with_unread_bytes_resets_once() {
@@ -141,7 +144,10 @@ fn a_stream_that_both_ends_have_shut_is_no_longer_connected() {
     assert_eq!(pattern::receive(&server), 0);
     pattern::send(&server, 1000);
     drop(server);
-    assert_eq!(eventually(|| client.shutdown(Shutdown::Write).err()).kind(), NotConnected);
+    assert_eq!(
+        eventually(|| client.shutdown(Shutdown::Write).err()).kind(),
+        NotConnected
+    );
     assert_eq!(kind(client.peer_addr()), NotConnected);
     assert_eq!(pattern::receive(&client), 1000);
     assert_eq!(kind(client.write(b"!")), BrokenPipe);

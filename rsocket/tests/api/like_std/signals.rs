@@ -49,7 +49,11 @@ fn interrupt<T>(call: &ScopedJoinHandle<'_, T>, times: usize) {
 fn a_read_is_interrupted_unless_it_is_restarted_and_has_no_time_out() {
     let long = Some(Duration::from_secs(1000));
     let (mut client, server) = pair();
-    for (flags, timeout) in [(0, None), (libc::SA_RESTART, long), (libc::SA_RESTART, None)] {
+    for (flags, timeout) in [
+        (0, None),
+        (libc::SA_RESTART, long),
+        (libc::SA_RESTART, None),
+    ] {
         handle(libc::SIGUSR1, flags);
         server.set_read_timeout(timeout).unwrap();
         thread::scope(|scope| {

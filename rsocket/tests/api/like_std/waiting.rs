@@ -12,7 +12,12 @@ use crate::harness::{BRIEF, eventually, kind, pattern, unless_blocked};
 
 fn time_outs_are_kept_and_cannot_be_zero() {
     let (stream, _peer) = pair();
-    let both = || (stream.read_timeout().unwrap(), stream.write_timeout().unwrap());
+    let both = || {
+        (
+            stream.read_timeout().unwrap(),
+            stream.write_timeout().unwrap(),
+        )
+    };
     assert_eq!(both(), (None, None));
     let [zero, three, five] = [0, 3, 5].map(|seconds| Some(Duration::from_secs(seconds)));
     stream.set_read_timeout(three).unwrap();
@@ -31,7 +36,9 @@ fn a_read_times_out_and_the_stream_goes_on() {
     assert_eq!(kind(server.read(&mut [0])), WouldBlock);
     // Load can only lengthen it. The kernel's own may be short by a tick.
     assert!(start.elapsed() >= 4 * BRIEF);
-    server.set_read_timeout(Some(Duration::from_nanos(1))).unwrap();
+    server
+        .set_read_timeout(Some(Duration::from_nanos(1)))
+        .unwrap();
     assert_eq!(kind(server.peek(&mut [0])), WouldBlock);
 
     server.set_read_timeout(Some(Duration::MAX)).unwrap();

@@ -32,7 +32,10 @@ async fn cancelled_reads_lose_nothing() {
 async fn cancelled_writes_send_nothing() {
     let (mut client, server) = pair().await;
     let mut sent = fill(&mut client).await;
-    let (total, reader) = (sent + scaled(4 << 20, 500_000), tokio::spawn(receive(server)));
+    let (total, reader) = (
+        sent + scaled(4 << 20, 500_000),
+        tokio::spawn(receive(server)),
+    );
     let mut turn = 0;
     while sent < total {
         let bytes = pattern::bytes(sent, pattern::size(turn, 200_000));
