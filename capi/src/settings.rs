@@ -4,7 +4,7 @@ use std::fmt::Arguments;
 use std::os::fd::BorrowedFd;
 
 use once_cell::race::OnceBox;
-use rsocket::settings::{Level, SettingError, Settings};
+use rsocket::settings::{Level, Settings};
 use rsocket::socket::{Options, Result};
 use rustix::fs::{Mode, OFlags};
 
@@ -13,19 +13,9 @@ use crate::table;
 /// Read once, and never blocks. A forked child keeps it.
 static LOG: OnceBox<Settings> = OnceBox::new();
 
-/// The settings that `variable` alone gives.
-fn read(variable: &str) -> Result<Settings, SettingError> {
-    // The environment of a set-user-ID program is its caller's, and not to be obeyed.
-    // SAFETY: it only reads the auxiliary vector.
-    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    Settings::from_lookup(|name| {
-        (name == variable && !is_privileged).then(|| std::env::var_os(name))?
-    })
-}
-
 /// What a new socket starts with.
 pub fn default_options() -> Result<Options> {
-    let mut options = Options::new(read("RSOCKET_PROVIDERS")?.providers);
+    let mut options = Options::new(Settings::providers_from_env()?);
     // `riomap` brings its own memory.
     options.plan.mappable_bytes = 0;
     Ok(options)
@@ -33,10 +23,12 @@ pub fn default_options() -> Result<Options> {
 
 fn log_settings() -> &'static Settings {
     LOG.get_or_init(|| {
-        Box::new(read("RSOCKET_LOG").unwrap_or_else(|error| {
-            to_standard_error(&format!("rsocket: {error}\n"));
-            Settings::default()
-        }))
+        Box::new(
+            Settings::from_variable("RSOCKET_LOG").unwrap_or_else(|error| {
+                to_standard_error(&format!("rsocket: {error}\n"));
+                Settings::default()
+            }),
+        )
     })
 }
 

@@ -4,7 +4,8 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use rsocket::settings::Settings;
+use rsocket::key::Key;
+use rsocket::settings::{KEY_FILE, Mode, Settings};
 
 use crate::library::Library;
 use crate::{complain, sys};
@@ -36,6 +37,7 @@ pub fn run(arguments: &Arguments) -> u8 {
     };
     sys::set_variable("LD_PRELOAD", library.added_to(&Library::inherited_list()));
     retire_bad_settings();
+    check_key_file();
 
     let error = sys::exec(&arguments.command);
     let program = Path::new(&arguments.command[0]);
@@ -62,5 +64,24 @@ fn retire_bad_settings() {
     }
     if found_one {
         sys::set_variable("RSOCKET_MODE", "off");
+    }
+}
+
+/// The setting stays even if the file is no good, or `RSOCKET_NETWORKS` alone would admit peers.
+fn check_key_file() {
+    let settings = Settings::from_env().unwrap_or_default();
+    let Some(path) = settings.key_file else {
+        return;
+    };
+    match (settings.mode, Key::load(&path)) {
+        (Mode::Native, _) => complain(format_args!("native mode does not use {KEY_FILE}")),
+        (Mode::Auto, Err(error)) => complain(format_args!(
+            "{error}; connections between hosts stay on TCP"
+        )),
+        _ => {}
+    }
+    // The program's children may start in other directories.
+    if let Ok(path) = std::path::absolute(path) {
+        sys::set_variable(KEY_FILE, path);
     }
 }

@@ -70,6 +70,16 @@ impl Phase {
     }
 }
 
+/// What the manager has settled for a connection, besides our own queue pair's number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pairing {
+    pub peer_number: u32,
+    /// Of the first packet from each end. Both are zero on shared memory.
+    pub peer_sequence: u32,
+    pub own_sequence: u32,
+}
+
 /// What an id knows, whichever back end it has.
 #[derive(Debug, Default)]
 pub struct Details {
@@ -88,6 +98,7 @@ pub trait Connection: Debug + Send + Sync {
     fn resolve_route(&mut self, options: Options) -> Option<Event>;
     fn set_path(&mut self, path: &PathRecord) -> Result<Option<Event>>;
     fn path(&self) -> Result<Option<PathRecord>>;
+    fn pairing(&self) -> Result<Pairing>;
 
     /// An event says why connecting would fail. It may be called again.
     fn probe(&mut self, options: Options) -> Option<Event>;

@@ -44,6 +44,7 @@ static CONSTRUCTOR: extern "C" fn() = {
         if let Some(error) = errno::kept(config::error) {
             log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
         }
+        errno::kept(report_key_trouble);
         crate::inherited::note_all();
     }
     construct
@@ -58,6 +59,17 @@ static DESTRUCTOR: extern "C" fn() = {
     }
     destruct
 };
+
+#[cfg(not(test))]
+fn report_key_trouble() {
+    if let Err(error) = config::key() {
+        let message = format_args!("{error}; connections between hosts stay on TCP");
+        log::log(log::Level::Error, message);
+    } else if config::is_native() && config::settings().key_file.is_some() {
+        let message = format_args!("native mode does not use RSOCKET_KEY_FILE");
+        log::log(log::Level::Warn, message);
+    }
+}
 
 /// Runs once, from our constructor or from a hook that an earlier constructor calls.
 pub fn start() {

@@ -1,5 +1,7 @@
 //! Why a connection is on TCP, in words for the user.
 
+use rsocket::key::KeyFileError;
+use rsocket::protocol::introduction::Distrust;
 use rustix::io::Errno;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -9,7 +11,7 @@ pub enum Reason {
     #[error("the peer has not answered; it may not have the library")]
     NoAnswer,
     #[error(
-        "the peer is on another host or in another network namespace, and not in RSOCKET_NETWORKS"
+        "the peer is on another host or in another network namespace, and neither RSOCKET_NETWORKS nor RSOCKET_KEY_FILE admits it"
     )]
     PeerElsewhere,
     #[error("RSOCKET_PROVIDERS has no provider that reaches the peer")]
@@ -26,6 +28,10 @@ pub enum Reason {
     NoNetlink(Errno),
     #[error("the peer's user is not mapped in this user namespace")]
     UnmappedUser,
+    #[error("{0}")]
+    KeyFile(&'static KeyFileError),
+    #[error("{0}")]
+    Distrust(Distrust),
     #[error("the upgrade failed: {0}")]
     Failed(String),
     #[error("{0}")]
@@ -81,6 +87,7 @@ impl Reason {
                 | Self::Inherited
                 | Self::StandIn
                 | Self::LowWaterMark
+                | Self::Distrust(_)
                 | Self::Failed(_)
                 | Self::Budget(_)
         )
@@ -133,6 +140,7 @@ impl From<rsocket::engine::Error> for Reason {
     fn from(error: rsocket::engine::Error) -> Self {
         match error {
             rsocket::engine::Error::Manager(error) => error.into(),
+            rsocket::engine::Error::Distrust(distrust) => Self::Distrust(distrust),
             other => Self::Failed(other.to_string()),
         }
     }

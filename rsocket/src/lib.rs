@@ -69,6 +69,8 @@ pub use view::View;
 #[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]
+pub mod key;
+#[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
 pub mod settings;

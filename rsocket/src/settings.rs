@@ -42,6 +42,8 @@ pub struct Settings {
     pub providers: Selection,
     /// Where peers are trusted to be who their addresses say.
     pub networks: Vec<IpNet>,
+    /// With it a peer on another host must show the key, and `networks` only narrows who is asked.
+    pub key_file: Option<PathBuf>,
     pub log_level: Level,
     /// Standard error when `None`.
     pub log_file: Option<PathBuf>,
@@ -67,23 +69,28 @@ impl SettingError {
 type Parser = fn(&mut Settings, &str) -> Result<(), String>;
 
 const PROVIDERS: &str = "RSOCKET_PROVIDERS";
-const VARIABLES: [(&str, Parser); 5] = [
+pub const KEY_FILE: &str = "RSOCKET_KEY_FILE";
+const VARIABLES: [(&str, Parser); 6] = [
     ("RSOCKET_MODE", parse_mode),
     ("RSOCKET_UPGRADE", parse_upgrade),
     (PROVIDERS, parse_providers),
     ("RSOCKET_NETWORKS", parse_networks),
+    (KEY_FILE, parse_key_file),
     ("RSOCKET_LOG", parse_log),
 ];
 
 impl Settings {
     pub fn from_env() -> Result<Self, SettingError> {
-        Self::from_lookup(|name| std::env::var_os(name))
+        Self::from_lookup(variable)
     }
 
-    /// The one setting that a linked program heeds. A mistake in another is no concern of its.
+    /// What one variable gives. A mistake in another is no concern of a linked program's.
+    pub fn from_variable(only: &str) -> Result<Self, SettingError> {
+        Self::from_lookup(|name| variable(name).filter(|_| name == only))
+    }
+
     pub fn providers_from_env() -> Result<Selection, SettingError> {
-        let lookup = |name: &str| std::env::var_os(name).filter(|_| name == PROVIDERS);
-        Self::from_lookup(lookup).map(|settings| settings.providers)
+        Self::from_variable(PROVIDERS).map(|settings| settings.providers)
     }
 
     /// An empty value means the default, as an unset one does.
@@ -105,11 +112,25 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Whether a connection to `peer` may upgrade through an RDMA device.
+    /// Whether any connection may upgrade through an RDMA device.
+    pub fn allows_other_hosts(&self) -> bool {
+        self.key_file.is_some() || !self.networks.is_empty()
+    }
+
+    /// Whether a connection to `peer` may.
     pub fn trusts(&self, peer: IpAddr) -> bool {
         let peer = peer.to_canonical();
         self.networks.iter().any(|network| network.contains(&peer))
+            || self.networks.is_empty() && self.key_file.is_some()
     }
+}
+
+/// The environment of a set-user-ID program is its caller's, and not to be obeyed.
+#[allow(unsafe_code)]
+fn variable(name: &str) -> Option<OsString> {
+    // SAFETY: it only reads the auxiliary vector.
+    let is_privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    std::env::var_os(name).filter(|_| !is_privileged)
 }
 
 fn parse_mode(settings: &mut Settings, text: &str) -> Result<(), String> {
@@ -154,6 +175,11 @@ fn parse_networks(settings: &mut Settings, text: &str) -> Result<(), String> {
             .map_err(|_| format!("{word:?} is not an address or a network such as 192.0.2.0/24"))
     };
     settings.networks = words(text).map(parse).collect::<Result<_, _>>()?;
+    Ok(())
+}
+
+fn parse_key_file(settings: &mut Settings, text: &str) -> Result<(), String> {
+    settings.key_file = Some(text.into());
     Ok(())
 }
 

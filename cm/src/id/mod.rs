@@ -16,7 +16,7 @@ use self::resolving::Fallback;
 use crate::connection::{
     Connection, Details, Phase, REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data,
 };
-use crate::{Address, Event, PathRecord, Result, Setting};
+use crate::{Address, Event, Pairing, PathRecord, Result, Setting};
 
 /// One listener, or one end of a connection.
 ///
@@ -96,6 +96,16 @@ impl Id {
                 connection.path()
             }
             _ => Ok(None),
+        }
+    }
+
+    /// Known between a request or a response and our answer to it.
+    pub fn pairing(&self) -> Result<Pairing> {
+        match (&self.role, self.phase) {
+            (Role::Connection(connection), Phase::Requested | Phase::Responded) => {
+                connection.pairing()
+            }
+            _ => Err(self.phase.refuse("ask for the pairing of")),
         }
     }
 

@@ -6,8 +6,8 @@ use zerocopy::FromZeros;
 
 use super::abi::{self, PairAttributes, state};
 use super::handle::Handle;
-use crate::Error;
 use crate::path::mtu_bytes;
+use crate::{Error, Pairing};
 
 /// Queue pair and sequence numbers have 24 bits.
 const NUMBER: u32 = (1 << 24) - 1;
@@ -72,11 +72,19 @@ impl Agreement {
         }
     }
 
+    pub fn pairing(&self) -> Pairing {
+        Pairing {
+            peer_number: self.receiving.dest_qp_num & NUMBER,
+            peer_sequence: self.receiving.rq_psn & NUMBER,
+            own_sequence: self.sending.sq_psn & NUMBER,
+        }
+    }
+
     pub fn path(&self, reads: Reads) -> crate::Result<Path> {
         let (receiving, vector) = (&self.receiving, &self.receiving.ah_attr);
         let mut peer = Endpoint::default();
-        peer.number = receiving.dest_qp_num & NUMBER;
-        peer.sequence = receiving.rq_psn & NUMBER;
+        let pairing = self.pairing();
+        (peer.number, peer.sequence) = (pairing.peer_number, pairing.peer_sequence);
         peer.gid = Gid(vector.grh.dgid);
         peer.lid = vector.dlid;
 
@@ -91,7 +99,7 @@ impl Agreement {
         path.source_path_bits = vector.src_path_bits;
         path.static_rate = vector.static_rate;
         path.partition_index = self.init.pkey_index;
-        path.sequence = Some(self.sending.sq_psn & NUMBER);
+        path.sequence = Some(pairing.own_sequence);
         (path.reads_in, path.reads_out) = (reads.incoming, reads.outgoing);
         Ok(path)
     }

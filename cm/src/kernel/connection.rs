@@ -15,7 +15,7 @@ use super::{Port, port, records};
 use crate::address::scoped;
 use crate::connection::{self, Details, Phase};
 use crate::options::Options;
-use crate::{Error, Event, Id, PathRecord, Rejection, Result};
+use crate::{Error, Event, Id, Pairing, PathRecord, Rejection, Result};
 
 /// The kernel needs some limit. This one outlasts its three neighbour probes.
 const RESOLVING: Duration = Duration::from_secs(5);
@@ -201,6 +201,14 @@ impl connection::Connection for Connection {
 
     fn path(&self) -> Result<Option<PathRecord>> {
         self.handle.path().map_err(failure("querying an id"))
+    }
+
+    fn pairing(&self) -> Result<Pairing> {
+        match Agreement::of(&self.handle) {
+            Ok(agreement) => Ok(agreement.pairing()),
+            Err(WITHDRAWN) => Err(Error::Withdrawn),
+            Err(errno) => Err(failure("querying an id")(errno)),
+        }
     }
 
     fn probe(&mut self, options: Options) -> Option<Event> {

@@ -11,7 +11,7 @@ use super::message::{Kind, Message};
 use super::ports::Port;
 use crate::connection::{self, Details, Phase};
 use crate::options::Options;
-use crate::{Address, Error, Event, Id, PathRecord, Rejection, Result};
+use crate::{Address, Error, Event, Id, Pairing, PathRecord, Rejection, Result};
 
 #[derive(Debug)]
 pub enum Connection {
@@ -93,6 +93,16 @@ impl connection::Connection for Connection {
 
     fn path(&self) -> Result<Option<PathRecord>> {
         Ok(None)
+    }
+
+    fn pairing(&self) -> Result<Pairing> {
+        let Self::Linked(_, peer) = self else {
+            return Err(Phase::Closed.refuse("use"));
+        };
+        Ok(Pairing {
+            peer_number: peer.number,
+            ..Pairing::default()
+        })
     }
 
     fn probe(&mut self, options: Options) -> Option<Event> {

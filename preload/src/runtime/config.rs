@@ -1,6 +1,7 @@
 //! The settings in force.
 
 use once_cell::race::OnceBox;
+use rsocket::key::{Key, KeyFileError};
 use rsocket::settings::{Mode, SettingError, Settings};
 
 use crate::sys;
@@ -8,6 +9,7 @@ use crate::sys;
 struct Loaded {
     settings: Settings,
     error: Option<SettingError>,
+    key: Option<Result<Key, KeyFileError>>,
 }
 
 /// Never blocks. Another library's constructor may need it before ours has run.
@@ -15,19 +17,20 @@ static LOADED: OnceBox<Loaded> = OnceBox::new();
 
 fn loaded() -> &'static Loaded {
     LOADED.get_or_init(|| {
-        // The environment of a set-user-ID program is its caller's, and not to be obeyed.
-        let read = if sys::is_privileged() {
-            Ok(Settings::default())
-        } else {
-            Settings::from_env()
-        };
+        let read = Settings::from_env();
         let off = |_| Settings {
             mode: Mode::Off,
             ..Settings::default()
         };
+        let error = read.as_ref().err().cloned();
+        let settings = read.unwrap_or_else(off);
+        // A server may be about to give up the privilege that lets it read the file.
+        let key_file = settings.key_file.as_deref();
+        let key = key_file.filter(|_| settings.mode == Mode::Auto);
         Box::new(Loaded {
-            error: read.as_ref().err().cloned(),
-            settings: read.unwrap_or_else(off),
+            key: key.map(Key::load),
+            settings,
+            error,
         })
     })
 }
@@ -43,7 +46,7 @@ pub fn is_on() -> bool {
 
 /// Whether the settings allow anything that the service thread takes part in.
 pub fn may_use_service() -> bool {
-    is_native() || is_on() && !settings().networks.is_empty()
+    is_native() || is_on() && settings().allows_other_hosts()
 }
 
 pub fn is_native() -> bool {
@@ -53,4 +56,9 @@ pub fn is_native() -> bool {
 /// The mistake that has turned the library off, if there was one.
 pub fn error() -> Option<&'static SettingError> {
     loaded().error.as_ref()
+}
+
+/// After an error no connection may use a card, whichever networks are trusted.
+pub fn key() -> Result<Option<&'static Key>, &'static KeyFileError> {
+    loaded().key.as_ref().map(Result::as_ref).transpose()
 }

@@ -23,12 +23,18 @@ impl State {
         if self.reason.is_final() || self.reason == reason {
             return;
         }
+        // Each new try starts without an answer, which says less than the last one's refusal.
+        if reason == Reason::NoAnswer && matches!(self.reason, Reason::Distrust(_)) {
+            return;
+        }
         let level = match reason {
             Reason::Fault(_) | Reason::Cut => Level::Error,
             Reason::Failed(_)
             | Reason::Budget(_)
             | Reason::NoNetlink(_)
             | Reason::UnmappedUser
+            | Reason::KeyFile(_)
+            | Reason::Distrust(_)
             | Reason::NoLocks(_) => Level::Warn,
             // It is said at each upgrade's first step, and again at the close if it stays true.
             Reason::NoAnswer => Level::Debug,

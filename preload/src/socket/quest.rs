@@ -8,7 +8,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rsocket::engine::{self, Fault, Handshake, Step, Stream};
-use rsocket::protocol::{Dialect, Geometry};
+use rsocket::key;
+use rsocket::protocol::Geometry;
+use rsocket::protocol::introduction::{Distrust, Introduction};
 use rsocket_cm::{Event, Id, Rejection, Setting};
 
 use super::Socket;
@@ -23,8 +25,6 @@ use crate::service::{self, Agenda, Key, Task};
 const LISTENING: Nanos = 60 * SECOND;
 const FIRST_PAUSE: Nanos = 4 * MILLISECOND;
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
-/// Starts a request, and is no version of librdmacm's greeting, so that other listeners refuse it.
-const MAGIC: [u8; 4] = *b"rsk1";
 
 /// The connection whose far end is sought.
 #[derive(Clone, Copy)]
@@ -32,22 +32,22 @@ pub struct Ends {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub was_accepted: bool,
+    pub key: Option<&'static key::Key>,
     pub type_of_service: Option<u8>,
 }
 
 impl Ends {
-    /// Names the connection. The manager vouches for the two addresses.
-    fn introduction(self) -> Vec<u8> {
-        let (local, peer) = (self.local.port(), self.peer.port());
-        let ports = if self.was_accepted {
-            [local, peer]
+    fn introduction(self) -> Introduction<'static> {
+        let (caller, listener) = if self.was_accepted {
+            (self.local, self.peer)
         } else {
-            [peer, local]
+            (self.peer, self.local)
         };
-        MAGIC
-            .into_iter()
-            .chain(ports.into_iter().flat_map(u16::to_be_bytes))
-            .collect()
+        Introduction {
+            caller,
+            listener,
+            key: self.key,
+        }
     }
 
     fn id(self, port: u16) -> rsocket_cm::Result<Id> {
@@ -76,6 +76,7 @@ impl Errand {
             stage: Some(Stage::Resting(0)),
             pause: FIRST_PAUSE,
             ends_at: clock::now() + LISTENING,
+            refusal: None,
         };
         service::submit(errand.key(), Box::new(quest)).map_err(Reason::from_service)?;
         Ok(errand)
@@ -115,6 +116,8 @@ struct Quest {
     stage: Option<Stage>,
     pause: Nanos,
     ends_at: Nanos,
+    /// Only the first is reported, so that callers cannot fill the log.
+    refusal: Option<Distrust>,
 }
 
 impl Task for Quest {
@@ -127,7 +130,12 @@ impl Task for Quest {
                 match self.stage.insert(stage) {
                     Stage::Resting(until) => agenda.wake_at(*until),
                     Stage::Routing(id) | Stage::Listening(id, _) => agenda.watch(id),
-                    Stage::Shaking(handshake) => agenda.watch(handshake.id()),
+                    Stage::Shaking(handshake) => {
+                        agenda.watch(handshake.id());
+                        if let Some(pause) = handshake.pause() {
+                            agenda.wake_at(clock::now() + pause.as_nanos() as Nanos);
+                        }
+                    }
                 }
                 return true;
             }
@@ -145,11 +153,9 @@ impl Quest {
         let ends = self.ends;
         let next = match stage {
             Stage::Resting(until) if clock::now() < until => return Ok(Progress::Waiting(stage)),
-            Stage::Resting(_) if ends.was_accepted => Stage::Shaking(Handshake::call(
+            Stage::Resting(_) if ends.was_accepted => Stage::Shaking(Handshake::introduce(
                 ends.id(0)?,
-                ends.peer.into(),
-                &ends.introduction(),
-                Dialect::BesideTcp,
+                ends.introduction(),
                 Geometry::DEFAULT,
             )?),
             Stage::Resting(_) => {
@@ -176,19 +182,27 @@ impl Quest {
     }
 
     /// Takes a request that is about our connection, and refuses any other.
-    fn hear(&self, listener: &mut Id) -> Result<Option<Box<Handshake>>, Reason> {
+    fn hear(&mut self, listener: &mut Id) -> Result<Option<Box<Handshake>>, Reason> {
         let host = |address: SocketAddr| address.ip().to_canonical();
         // A stranger's flood is taken a little at a time.
         for event in std::iter::from_fn(|| listener.next_event()).take(16) {
             let Event::ConnectRequest { id, private_data } = event else {
                 return Err(setback(event));
             };
-            if id.peer_address().map(host) == Some(host(self.ends.peer))
-                && let Some(greeting) = private_data.strip_prefix(&self.ends.introduction()[..])
-            {
-                let accepted =
-                    Handshake::accept(*id, greeting, Dialect::BesideTcp, Geometry::DEFAULT);
-                return Ok(Some(accepted?));
+            // The manager vouches for the address.
+            if id.peer_address().map(host) != Some(host(self.ends.peer)) {
+                continue;
+            }
+            let introduction = self.ends.introduction();
+            match Handshake::welcome(*id, &private_data, introduction, Geometry::DEFAULT) {
+                Err(engine::Error::Distrust(Distrust::OtherConnection)) => {}
+                // It may be a stranger, who must not cost the real peer its chance.
+                Err(engine::Error::Distrust(distrust)) => {
+                    if self.refusal.replace(distrust).is_none() {
+                        self.socket.lock().explain(Reason::Distrust(distrust));
+                    }
+                }
+                welcomed => return Ok(Some(welcomed?)),
             }
         }
         if clock::now() > self.ends_at {

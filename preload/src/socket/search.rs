@@ -211,6 +211,7 @@ impl Search {
                     local,
                     peer,
                     was_accepted: subject.was_accepted,
+                    key: config::key().map_err(Reason::KeyFile)?,
                     type_of_service: tcp::type_of_service(subject.fd),
                 };
                 self.enter(Stage::Away(Errand::start(subject.socket, ends)?));
@@ -320,7 +321,7 @@ fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
 /// `None` if nobody listens.
 fn call(place: Address, peer_user: u32) -> Result<Option<Step>, engine::Error> {
     let id = new_id(peer_user)?;
-    match Handshake::call(id, place, &[], Dialect::BesideTcp, Geometry::DEFAULT)?.advance() {
+    match Handshake::call(id, place, Dialect::BesideTcp, Geometry::DEFAULT)?.advance() {
         Err(engine::Error::Rejected(Rejection::NobodyListens)) => Ok(None),
         step => step.map(Some),
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::fence;
 use rsocket_providers::Any;
 use rsocket_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, Result, Segment};
 
+use crate::protocol::introduction::Proof;
 use crate::protocol::{GRANT_BYTES, MAPPING_BYTES, SLOTS};
 
 const WINDOWS_END: usize = SLOTS as usize * GRANT_BYTES;
@@ -15,6 +16,8 @@ const WINDOWS_END: usize = SLOTS as usize * GRANT_BYTES;
 const REPORT: usize = 0;
 /// Where our read of the peer's report lands.
 const PEER_REPORT: usize = REPORT + 64;
+/// Where a caller with a key writes its proof, in the same line.
+const PROOF: usize = PEER_REPORT + 32;
 /// On a card, the peer sets this as it leaves the rings.
 const FROZEN: usize = PEER_REPORT + 64;
 const WORDS_END: usize = FROZEN + 64;
@@ -116,6 +119,14 @@ impl Control {
     /// The frozen word of a peer whose words start at `words`.
     pub fn frozen_word(words: RemoteAddress) -> RemoteAddress {
         words.offset(FROZEN as u64)
+    }
+
+    pub fn proof_at(words: RemoteAddress) -> RemoteAddress {
+        words.offset(PROOF as u64)
+    }
+
+    pub fn proof(&self) -> Proof {
+        self.read(self.words + PROOF)
     }
 
     pub fn room_for_report(&self) -> Segment {

@@ -66,7 +66,7 @@ impl Dial {
         options: IdOptions,
         plan: Plan,
     ) -> Result<Self, Error> {
-        let handshake = Handshake::call(id, to.into(), &[], Dialect::Native, plan)?;
+        let handshake = Handshake::call(id, to.into(), Dialect::Native, plan)?;
         let device = handshake.id().device();
         Ok(Self {
             may_try_a_device: device.is_some_and(|device| device.attributes().synchronous)
@@ -114,6 +114,6 @@ impl Dial {
 
     fn call_again(&self) -> Result<Step, Error> {
         let id = self.options.id(self.from)?;
-        Handshake::call(id, self.to.into(), &[], Dialect::Native, self.plan)?.advance()
+        Handshake::call(id, self.to.into(), Dialect::Native, self.plan)?.advance()
     }
 }

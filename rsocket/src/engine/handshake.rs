@@ -1,10 +1,18 @@
 //! From a connection manager's id to a stream.
 
+use std::time::{Duration, Instant};
+
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 
+use super::proof::nonce;
 use super::resources::Resources;
 use super::{Error, Fault, Plan, Stream};
+use crate::protocol::introduction::{Challenge, Distrust, Expected, Introduction, Nonce};
 use crate::protocol::{Dialect, Endpoint, Hello, Inbound};
+
+/// A caller writes its proof as it sends its last message, so it is seldom waited for at all.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_micros(50);
 
 /// A stream whose peer has not answered yet.
 pub struct Handshake {
@@ -13,9 +21,28 @@ pub struct Handshake {
 }
 
 enum Stage {
-    Resolving(Dialect, Box<Plan>, Vec<u8>),
-    Connecting(Box<Resources>, Box<Inbound>),
-    Accepting(Box<Resources>, Box<Endpoint>, Hello),
+    Resolving(Box<Call>),
+    Connecting(Box<Resources>, Box<Inbound>, Option<Challenge<'static>>),
+    Accepting(Box<Answered>, Option<Expected<'static>>),
+    Proving(Box<Answered>, Expected<'static>, Instant),
+}
+
+struct Call {
+    dialect: Dialect,
+    plan: Plan,
+    introduction: Option<Introduction<'static>>,
+}
+
+struct Answered {
+    resources: Resources,
+    endpoint: Endpoint,
+    peer: Hello,
+}
+
+impl Answered {
+    fn into_stream(self, id: Id) -> Box<Stream> {
+        Stream::new(id, self.resources, self.endpoint, &self.peer)
+    }
 }
 
 pub enum Step {
@@ -24,33 +51,91 @@ pub enum Step {
 }
 
 impl Handshake {
-    /// Starts a call. The request's private data is `introduction`, then our greeting.
+    /// Starts a call whose private data is our greeting alone.
     pub fn call(
-        mut id: Id,
+        id: Id,
         to: Address,
-        introduction: &[u8],
         dialect: Dialect,
         plan: impl Into<Plan>,
     ) -> Result<Box<Self>, Error> {
+        let call = Call {
+            dialect,
+            plan: plan.into(),
+            introduction: None,
+        };
+        Self::start(id, to, call)
+    }
+
+    /// Starts a call to the other end of a TCP connection.
+    pub fn introduce(
+        id: Id,
+        introduction: Introduction<'static>,
+        plan: impl Into<Plan>,
+    ) -> Result<Box<Self>, Error> {
+        let call = Call {
+            dialect: Dialect::BesideTcp,
+            plan: plan.into(),
+            introduction: Some(introduction),
+        };
+        Self::start(id, introduction.listener.into(), call)
+    }
+
+    fn start(mut id: Id, to: Address, call: Call) -> Result<Box<Self>, Error> {
         id.resolve_address(to)?;
-        let stage = Stage::Resolving(dialect, Box::new(plan.into()), introduction.to_vec());
+        let stage = Stage::Resolving(Box::new(call));
         Ok(Box::new(Self { id, stage }))
     }
 
-    /// `id` came with a request, and `greeting` is its private data after any introduction.
+    /// Answers [`Self::call`]. `id` came with the request, and `greeting` is its private data.
     pub fn accept(
-        mut id: Id,
+        id: Id,
         greeting: &[u8],
         dialect: Dialect,
         plan: impl Into<Plan>,
     ) -> Result<Box<Self>, Error> {
-        let (mut resources, inbound, hello) = prepare(&id, dialect, plan.into())?;
+        Self::answer(id, greeting, dialect, plan.into(), None)
+    }
+
+    /// Answers [`Self::introduce`]. A caller that is not trusted costs no queue pair.
+    pub fn welcome(
+        mut id: Id,
+        request: &[u8],
+        introduction: Introduction<'static>,
+        plan: impl Into<Plan>,
+    ) -> Result<Box<Self>, Error> {
+        let (greeting, challenge) = introduction
+            .hear(request)
+            .map_err(|distrust| refuse(&mut id, distrust))?;
+        Self::answer(id, &greeting, Dialect::BesideTcp, plan.into(), challenge)
+    }
+
+    fn answer(
+        mut id: Id,
+        greeting: &[u8],
+        dialect: Dialect,
+        plan: Plan,
+        challenge: Option<Challenge<'static>>,
+    ) -> Result<Box<Self>, Error> {
+        let (mut resources, inbound, hello) = prepare(&id, dialect, plan)?;
         let (endpoint, peer) = meet(inbound, greeting).inspect_err(|_| {
             // Our greeting lets the peer name the cause too. If it is lost, the peer sees us hang up.
             let _ = id.reject(&hello.encode());
         })?;
-        id.accept(&mut resources.poster.pair, &hello.encode())?;
-        let stage = Stage::Accepting(resources, Box::new(endpoint), peer);
+        let (reply, expected) = match challenge {
+            Some(challenge) => {
+                let [ours, theirs] = resources.sides(&id)?;
+                let (reply, expected) = challenge.reply([theirs, ours], hello.encode(), nonce()?);
+                (reply, Some(expected))
+            }
+            None => (hello.encode().to_vec(), None),
+        };
+        id.accept(&mut resources.poster.pair, &reply)?;
+        let answered = Answered {
+            resources: *resources,
+            endpoint,
+            peer,
+        };
+        let stage = Stage::Accepting(Box::new(answered), expected);
         Ok(Box::new(Self { id, stage }))
     }
 
@@ -59,50 +144,106 @@ impl Handshake {
         &self.id
     }
 
+    /// How soon to take a step even if [`Self::id`] has no news.
+    pub fn pause(&self) -> Option<Duration> {
+        match self.stage {
+            Stage::Proving(.., since) => Some(since.elapsed().max(FIRST_PAUSE)),
+            _ => None,
+        }
+    }
+
     /// Takes every step that needs no waiting.
     pub fn advance(self: Box<Self>) -> Result<Step, Error> {
         let Self { mut id, mut stage } = *self;
-        while let Some(event) = id.next_event() {
+        loop {
+            if let Stage::Proving(mut answered, expected, since) = stage {
+                if answered.resources.take_proof(&expected)? {
+                    let mut stream = answered.into_stream(id);
+                    stream.note_heard();
+                    return Ok(Step::Done(stream));
+                }
+                if since.elapsed() > PROOF_TIMEOUT {
+                    return Err(Distrust::Unproved.into());
+                }
+                stage = Stage::Proving(answered, expected, since);
+            }
+            let Some(event) = id.next_event() else {
+                return Ok(Step::Waiting(Box::new(Self { id, stage })));
+            };
             stage = match (stage, event) {
-                (Stage::Resolving(dialect, plan, request), Event::AddressResolved) => {
-                    match plan.path {
+                (Stage::Resolving(call), Event::AddressResolved) => {
+                    match call.plan.path {
                         Some(path) => id.set(Setting::Path(path))?,
                         None => id.resolve_route()?,
                     }
-                    Stage::Resolving(dialect, plan, request)
+                    Stage::Resolving(call)
                 }
-                (Stage::Resolving(dialect, plan, mut request), Event::RouteResolved) => {
-                    if id.probe()? {
-                        let (resources, inbound, hello) = prepare(&id, dialect, *plan)?;
-                        request.extend(hello.encode());
-                        id.connect(&resources.poster.pair, &request)?;
-                        Stage::Connecting(resources, Box::new(inbound))
-                    } else {
-                        Stage::Resolving(dialect, plan, request)
-                    }
+                (Stage::Resolving(call), Event::RouteResolved) if id.probe()? => {
+                    connect(&mut id, &call)?
                 }
+                (stage @ Stage::Resolving(_), Event::RouteResolved) => stage,
                 (
-                    Stage::Connecting(mut resources, inbound),
+                    Stage::Connecting(resources, inbound, challenge),
                     Event::ConnectResponse { private_data },
-                ) => {
-                    let (endpoint, peer) = meet(*inbound, &private_data)?;
-                    id.establish(&mut resources.poster.pair)?;
-                    return Ok(Step::Done(Stream::new(id, *resources, endpoint, &peer)));
+                ) => return establish(id, *resources, *inbound, challenge, &private_data),
+                (Stage::Accepting(answered, Some(expected)), Event::Established) => {
+                    Stage::Proving(answered, expected, Instant::now())
                 }
-                (Stage::Accepting(resources, endpoint, peer), Event::Established) => {
-                    return Ok(Step::Done(Stream::new(id, *resources, *endpoint, &peer)));
+                (Stage::Accepting(answered, None), Event::Established) => {
+                    return Ok(Step::Done(answered.into_stream(id)));
                 }
                 // The caller's last message was lost, and it has since sent its data and gone.
-                (Stage::Accepting(resources, endpoint, peer), Event::Disconnected) => {
-                    let mut stream = Stream::new(id, *resources, *endpoint, &peer);
+                (Stage::Accepting(answered, None), Event::Disconnected) => {
+                    let mut stream = answered.into_stream(id);
                     stream.note_hang_up();
                     return Ok(Step::Done(stream));
                 }
                 (stage, event) => return Err(explain(stage, event)),
             };
         }
-        Ok(Step::Waiting(Box::new(Self { id, stage })))
     }
+}
+
+fn connect(id: &mut Id, call: &Call) -> Result<Stage, Error> {
+    let (resources, inbound, hello) = prepare(id, call.dialect, call.plan)?;
+    let (request, challenge) = match call.introduction {
+        Some(introduction) => {
+            let nonce = introduction.key.map_or(Ok(Nonce::default()), |_| nonce())?;
+            introduction.request(&hello.encode(), nonce)
+        }
+        None => (hello.encode().to_vec(), None),
+    };
+    id.connect(&resources.poster.pair, &request)?;
+    Ok(Stage::Connecting(resources, Box::new(inbound), challenge))
+}
+
+/// With a key, the queue pair takes no packet until the listener has proved itself.
+fn establish(
+    mut id: Id,
+    mut resources: Resources,
+    inbound: Inbound,
+    challenge: Option<Challenge<'_>>,
+    reply: &[u8],
+) -> Result<Step, Error> {
+    let proof = match challenge {
+        Some(challenge) => Some(
+            (challenge.prove(resources.sides(&id)?, reply))
+                .map_err(|distrust| refuse(&mut id, distrust))?,
+        ),
+        None => None,
+    };
+    let (endpoint, peer) = meet(inbound, reply)?;
+    id.establish(&mut resources.poster.pair)?;
+    if let Some(proof) = proof {
+        resources.send_proof(&peer, &proof)?;
+    }
+    Ok(Step::Done(Stream::new(id, resources, endpoint, &peer)))
+}
+
+fn refuse(id: &mut Id, distrust: Distrust) -> Error {
+    // If it is lost, the peer sees us hang up.
+    let _ = id.reject(&distrust.to_refusal());
+    distrust.into()
 }
 
 fn explain(stage: Stage, event: Event) -> Error {
@@ -114,8 +255,11 @@ fn explain(stage: Stage, event: Event) -> Error {
                 private_data,
             },
         ) => {
+            if let Some(distrust) = Distrust::from_refusal(&private_data) {
+                return distrust.into();
+            }
             // A card pads private data with zeros, even when there is none.
-            if let Stage::Connecting(_, inbound) = stage
+            if let Stage::Connecting(_, inbound, _) = stage
                 && reason == Rejection::ByPeer
                 && private_data.iter().any(|&byte| byte != 0)
                 && let Err(fault) = meet(*inbound, &private_data)

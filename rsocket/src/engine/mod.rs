@@ -6,6 +6,7 @@ mod handshake;
 mod outbox;
 mod plan;
 mod poster;
+mod proof;
 mod resources;
 mod stream;
 
@@ -19,6 +20,7 @@ use rustix::io::Errno;
 pub use stream::{MapError, Stream};
 
 use crate::protocol::Violation;
+use crate::protocol::introduction::Distrust;
 
 /// Why a stream could not be made.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +29,8 @@ pub enum Error {
     Manager(#[from] rsocket_cm::Error),
     #[error("the peer declined ({0:?})")]
     Rejected(Rejection),
+    #[error(transparent)]
+    Distrust(#[from] Distrust),
     #[error(transparent)]
     Fault(#[from] Fault),
 }
@@ -42,7 +46,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         let errno = match self {
             Self::Manager(error) => return error.errno(),
-            Self::Rejected(_) => Errno::CONNREFUSED,
+            Self::Rejected(_) | Self::Distrust(_) => Errno::CONNREFUSED,
             Self::Fault(Fault::Violation(_)) => Errno::PROTO,
             Self::Fault(_) => Errno::CONNRESET,
         };

@@ -7,6 +7,7 @@
 
 mod gather;
 mod inbound;
+pub mod introduction;
 mod lanes;
 mod mappings;
 mod outbound;

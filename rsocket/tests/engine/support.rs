@@ -54,8 +54,7 @@ pub fn shake(kind: ProviderKind, calling: Dialect, answering: Dialect) -> [Outco
     listener.bind(SocketAddr::new(host, 0)).unwrap();
     listener.listen(1).unwrap();
     let to = listener.local_address().unwrap().into();
-    let mut steps =
-        vec![Handshake::call(id(), to, &[], calling, geometry(calling)).map(Step::Waiting)];
+    let mut steps = vec![Handshake::call(id(), to, calling, geometry(calling)).map(Step::Waiting)];
     until(|| {
         steps = steps.drain(..).map(advance).collect();
         if let Some(Event::ConnectRequest { id, private_data }) = listener.next_event() {

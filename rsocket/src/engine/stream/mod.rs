@@ -65,6 +65,11 @@ impl Stream {
         stream
     }
 
+    /// The handshake has taken a message of the peer's, which may therefore send data.
+    pub(super) fn note_heard(&mut self) {
+        self.has_heard = true;
+    }
+
     /// Beside TCP, this comes first. Until then the stream can be dropped with no harm to the peer.
     pub fn greet(&mut self, is_shut: bool) {
         if is_shut {
