@@ -39,6 +39,7 @@ fn compile_scenarios(folder: &Path) {
 fn main() {
     println!("cargo::rerun-if-changed=c");
     compile(&output("native", "NATIVE_SCENARIOS"), &["c/native.c"]);
+    compile(&output("echo", "ECHO_SERVER"), &["c/echo.c"]);
     let peer = [
         "c/peer/main.c",
         "c/peer/connect.c",

@@ -19,6 +19,8 @@ pub enum Error {
     },
     #[error("{0:?} is in use")]
     AddressInUse(Address),
+    #[error("two users listen on {0:?}, so one of them is an impostor")]
+    Contested(Address),
     #[error("{0} is not an address of this host")]
     AddressNotAvailable(IpAddr),
     #[error("no device reaches {0}")]
@@ -58,7 +60,9 @@ impl Error {
             Self::AddressNotAvailable(_) => Errno::ADDRNOTAVAIL,
             Self::NoDevice(_) | Self::Unusable(_) => Errno::NODEV,
             Self::TimedOut(_) => Errno::TIMEDOUT,
-            Self::Stranger { .. } | Self::UnknownUser | Self::Disowned => Errno::ACCESS,
+            Self::Stranger { .. } | Self::Contested(_) | Self::UnknownUser | Self::Disowned => {
+                Errno::ACCESS
+            }
             Self::Withdrawn => Errno::CONNRESET,
             Self::Version { .. } | Self::Handshake(_) => Errno::PROTO,
             Self::Verbs(error) => return error.errno(),

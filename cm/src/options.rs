@@ -18,6 +18,9 @@ pub enum Setting {
     /// Exchanges nothing with a process of any other user. A device cannot tell whose its peer is,
     /// so this refuses every peer there, with [`crate::Error::UnknownUser`].
     PeerUser(u32),
+    /// Refuses a peer on shared memory whose protection domain has more bytes than this. The pages
+    /// that we write there count as our own memory.
+    PeerMemory(usize),
     /// How long each step that waits for the network or the peer may take: resolving, connecting
     /// and accepting. Without it, resolving may take 5 s and the others as long as the kernel tries.
     Timeout(Duration),
@@ -32,6 +35,7 @@ pub(crate) struct Options {
     pub reuse_address: bool,
     pub ipv6_only: bool,
     pub peer_user: Option<u32>,
+    pub peer_memory: Option<usize>,
     pub timeout: Option<Duration>,
     pub providers: rsocket_providers::Selection,
 }

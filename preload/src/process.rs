@@ -19,7 +19,7 @@ use crate::runtime::signals::Shield;
 use crate::runtime::{config, log, real};
 use crate::service;
 use crate::socket::{self, Heir, Native, Socket, State};
-use crate::sys::{self, errno};
+use crate::sys::{self, errno, sandbox};
 
 /// What the descriptor table is to the calling thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -248,6 +248,31 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
         service::replace_thread();
         each_socket(|state| _ = state.with_native(Native::renew_ids));
     });
+    result
+}
+
+/// Runs a call that installs a seccomp filter, which may deny what leaving the rings needs. With no
+/// filter, it enters strict mode.
+///
+/// # Safety
+/// `filter` must be as `seccomp` takes it.
+pub unsafe fn entering_sandbox<T>(
+    filter: Option<&libc::sock_fprog>,
+    enter: impl FnOnce() -> T,
+) -> T {
+    if config::is_native() || !errno::kept(owns_memory) {
+        return enter();
+    }
+    let hand_back = |reason: Reason| each_socket(|state| state.hand_back(reason.clone()));
+    // SAFETY: the caller vouches for it.
+    unsafe { sandbox::expect(filter) };
+    let check = || errno::kept(|| sandbox::probe().map(Reason::Sandbox).map(hand_back));
+    if check().is_some() {
+        return enter();
+    }
+    errno::kept(|| hand_back(Reason::Interrupted("entered a sandbox")));
+    let result = enter();
+    check();
     result
 }
 

@@ -4,6 +4,8 @@ use rsocket::key::KeyFileError;
 use rsocket::protocol::introduction::Distrust;
 use rustix::io::Errno;
 
+use crate::sys::sandbox::Denial;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Reason {
     #[error("it has not been busy")]
@@ -28,6 +30,10 @@ pub enum Reason {
     NoNetlink(Errno),
     #[error("the peer's user is not mapped in this user namespace")]
     UnmappedUser,
+    #[error("the peer cannot be identified, because its address is translated on the way")]
+    Translated,
+    #[error("{0}")]
+    Sandbox(Denial),
     #[error("{0}")]
     KeyFile(&'static KeyFileError),
     #[error("{0}")]
@@ -81,6 +87,7 @@ impl Reason {
                 | Self::NoAnswer
                 | Self::PeerElsewhere
                 | Self::NoProvider
+                | Self::Translated
                 | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Forked

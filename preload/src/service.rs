@@ -97,7 +97,7 @@ impl Desk {
         );
         epoll::add(&station.epoll, station.waker.descriptor(), data, flags)?;
         let own = Arc::clone(&station);
-        sys::thread::spawn(Box::new(move || serve(&own)))?;
+        rsocket_verbs::thread::spawn(Box::new(move || serve(&own)))?;
         self.station
             .replace(station)
             .inspect(|old| old.waker.ring());

@@ -35,7 +35,7 @@ pub enum Level {
     Debug,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub mode: Mode,
     pub upgrade: Upgrade,
@@ -47,6 +47,26 @@ pub struct Settings {
     pub log_level: Level,
     /// Standard error when `None`.
     pub log_file: Option<PathBuf>,
+    /// How many connections a process may upgrade, and how many bytes their rings may take.
+    pub max_connections: usize,
+    pub max_memory: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::default(),
+            upgrade: Upgrade::default(),
+            providers: Selection::default(),
+            networks: Vec::new(),
+            key_file: None,
+            log_level: Level::default(),
+            log_file: None,
+            // Each has two mappings, which leaves the program half of the usual `vm.max_map_count`.
+            max_connections: 16_384,
+            max_memory: 1 << 30,
+        }
+    }
 }
 
 /// A variable whose value is not one of its choices.
@@ -70,13 +90,15 @@ type Parser = fn(&mut Settings, &str) -> Result<(), String>;
 
 const PROVIDERS: &str = "RSOCKET_PROVIDERS";
 pub const KEY_FILE: &str = "RSOCKET_KEY_FILE";
-const VARIABLES: [(&str, Parser); 6] = [
+const VARIABLES: [(&str, Parser); 8] = [
     ("RSOCKET_MODE", parse_mode),
     ("RSOCKET_UPGRADE", parse_upgrade),
     (PROVIDERS, parse_providers),
     ("RSOCKET_NETWORKS", parse_networks),
     (KEY_FILE, parse_key_file),
     ("RSOCKET_LOG", parse_log),
+    ("RSOCKET_MAX_CONNECTIONS", parse_max_connections),
+    ("RSOCKET_MAX_MEMORY", parse_max_memory),
 ];
 
 impl Settings {
@@ -197,6 +219,29 @@ fn parse_log(settings: &mut Settings, text: &str) -> Result<(), String> {
     settings.log_file = Some(file.trim())
         .filter(|file| !file.is_empty())
         .map(PathBuf::from);
+    Ok(())
+}
+
+fn parse_max_connections(settings: &mut Settings, text: &str) -> Result<(), String> {
+    settings.max_connections = text
+        .parse()
+        .map_err(|_| "use a whole number, in digits alone")?;
+    Ok(())
+}
+
+fn parse_max_memory(settings: &mut Settings, text: &str) -> Result<(), String> {
+    let digits = text.find(|letter: char| !letter.is_ascii_digit());
+    let (number, unit) = text.split_at(digits.unwrap_or(text.len()));
+    let shift = match &*unit.trim_start().to_ascii_lowercase() {
+        "" | "b" => Some(0),
+        "k" | "kb" | "ki" | "kib" => Some(10),
+        "m" | "mb" | "mi" | "mib" => Some(20),
+        "g" | "gb" | "gi" | "gib" => Some(30),
+        _ => None,
+    };
+    settings.max_memory = (number.parse::<usize>().ok().zip(shift))
+        .and_then(|(number, shift)| number.checked_mul(1 << shift))
+        .ok_or("use a whole number of bytes, or of K, M or G, such as 256M")?;
     Ok(())
 }
 

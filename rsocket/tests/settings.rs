@@ -56,6 +56,22 @@ fn only_the_named_networks_are_trusted() {
 }
 
 #[test]
+fn a_key_admits_every_network_unless_some_are_named() {
+    let trusts = |networks: &str| {
+        let settings = Settings::from_lookup(|name| match name {
+            "RSOCKET_KEY_FILE" => Some("/etc/rsocket.key".into()),
+            "RSOCKET_NETWORKS" => Some(networks.into()),
+            _ => None,
+        });
+        settings.unwrap().trusts([192, 0, 2, 1].into())
+    };
+    assert_eq!(
+        ["", "192.0.2.0/24", "198.51.100.0/24"].map(trusts),
+        [true, true, false]
+    );
+}
+
+#[test]
 fn the_log_takes_a_level_and_a_file() {
     let settings = with("RSOCKET_LOG", "Debug:/var/log/A:b c.log").unwrap();
     assert_eq!(settings.log_level, Level::Debug);

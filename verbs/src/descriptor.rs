@@ -3,6 +3,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceRef;
 
@@ -27,6 +29,7 @@ pub fn set_keeper(keeper: &'static Keeper) -> bool {
 pub struct Descriptor {
     raw: RawFd,
     release: Option<fn(RawFd)>,
+    is_suspect: AtomicBool,
 }
 
 impl Descriptor {
@@ -35,18 +38,32 @@ impl Descriptor {
         Self {
             raw: fd.into_raw_fd(),
             release: None,
+            is_suspect: AtomicBool::new(false),
         }
     }
 
     /// Lets the keeper place a descriptor that will stay open for the long term.
     pub fn keep(self) -> io::Result<Self> {
-        match KEEPER.get() {
-            Some(keeper) if self.release.is_none() => Ok(Self {
-                raw: (keeper.keep)(self.as_fd())?.into_raw_fd(),
-                release: Some(keeper.release),
-            }),
-            _ => Ok(self),
-        }
+        Ok(self.kept_copy()?.unwrap_or(self))
+    }
+
+    /// What [`Self::keep`] would put in its place, if anything.
+    #[doc(hidden)]
+    pub fn kept_copy(&self) -> io::Result<Option<Self>> {
+        let Some(keeper) = KEEPER.get().filter(|_| self.release.is_none()) else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            raw: (keeper.keep)(self.as_fd())?.into_raw_fd(),
+            release: Some(keeper.release),
+            is_suspect: AtomicBool::new(false),
+        }))
+    }
+
+    /// Leaves the closing of a socket to another thread, because a peer's descriptors wait in it.
+    #[doc(hidden)]
+    pub fn suspect(&self) {
+        self.is_suspect.store(true, Relaxed);
     }
 }
 
@@ -65,6 +82,12 @@ impl AsRawFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
+        if *self.is_suspect.get_mut() {
+            return crate::disposal::close_later(Self {
+                is_suspect: AtomicBool::new(false),
+                ..*self
+            });
+        }
         if let Some(release) = self.release {
             release(self.raw);
         }

@@ -12,11 +12,14 @@ pub mod conformance;
 mod copy;
 pub mod descriptor;
 mod device;
+mod disposal;
 mod error;
 mod memory;
 mod path;
 mod provider;
 mod queue_pair;
+#[doc(hidden)]
+pub mod thread;
 mod window;
 mod work;
 

@@ -41,6 +41,8 @@ pub struct Path {
     pub reads_out: u8,
     /// On a shared-memory link, a connected stream socket on which each end wakes the other.
     pub doorbell: Option<Arc<Descriptor>>,
+    /// On a shared-memory link, the most that the peer may make us map.
+    pub peer_memory: usize,
 }
 
 impl Path {
@@ -61,6 +63,7 @@ impl Path {
             reads_in: 1,
             reads_out: 1,
             doorbell: None,
+            peer_memory: usize::MAX,
         }
     }
 }

@@ -56,6 +56,18 @@ impl Id {
         self.events.push_back(event);
     }
 
+    /// Gives [`Event::Established`] now, for a request that was accepted on shared memory. The caller's
+    /// last message then rings the doorbell, and no caller can stall there.
+    #[doc(hidden)]
+    pub fn presume_established(&mut self) {
+        let is_local = self
+            .device()
+            .is_some_and(|device| device.attributes().synchronous);
+        if is_local && self.phase == Phase::Accepted {
+            self.report(Event::Established);
+        }
+    }
+
     /// Takes one event without blocking.
     pub fn next_event(&mut self) -> Option<Event> {
         if self.events.is_empty() {

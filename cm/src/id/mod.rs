@@ -65,6 +65,7 @@ impl Id {
                 options.type_of_service = Some(value);
             }
             Setting::PeerUser(user) => options.peer_user = Some(user),
+            Setting::PeerMemory(bytes) => options.peer_memory = Some(bytes),
             Setting::Timeout(timeout) => options.timeout = Some(timeout),
             Setting::Path(path) => self.set_path(&path)?,
             Setting::ReuseAddress(on) if unbound => options.reuse_address = on,

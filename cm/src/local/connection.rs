@@ -68,6 +68,7 @@ impl Connection {
         };
         let mut path = Path::to(std::mem::take(peer));
         path.traffic_class = options.type_of_service.unwrap_or(0);
+        path.peer_memory = options.peer_memory.unwrap_or(path.peer_memory);
         path.doorbell = Some(Arc::clone(&link.socket));
         pair.modify(Transition::ReadyToReceive(path))?;
         Ok(pair.modify(Transition::ReadyToSend(Retries::default()))?)

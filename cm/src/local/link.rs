@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use rsocket_verbs::Descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::fs::fcntl_get_seals;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown,
+    SendAncillaryMessage, SendFlags, Shutdown, sockopt,
 };
 use zerocopy::IntoBytes;
 
@@ -42,7 +43,32 @@ impl Link {
         let socket = socket
             .map_or_else(names::socket, Ok)
             .map_err(Error::from_call("socket"))?;
-        for name in names::to_try(address) {
+        let mut names = names::to_try(address).into_iter();
+        let link = match Self::call_first(socket, &mut names, options)? {
+            Ok(link) => link,
+            refused => return Ok(refused),
+        };
+        // Only our own code keeps a second listener off a port, so another user may have slipped in
+        // front of the first. We cannot tell which is which.
+        while names.len() > 0 {
+            let socket = names::socket().map_err(Error::from_call("socket"))?;
+            match Self::call_first(socket, &mut names, Options::default())? {
+                Ok(rival) if rival.user()? != link.user()? => {
+                    return Err(Error::Contested(address));
+                }
+                Err(Rejection::Overloaded) => return Ok(Err(Rejection::Overloaded)),
+                _ => {}
+            }
+        }
+        Ok(Ok(link))
+    }
+
+    fn call_first(
+        socket: Descriptor,
+        names: &mut impl Iterator<Item = String>,
+        options: Options,
+    ) -> Result<Result<Self, Rejection>> {
+        for name in names {
             match names::to_unix(&name).and_then(|name| net::connect(&socket, &name)) {
                 Ok(()) => return Self::vet(socket, options).map(Ok),
                 Err(Errno::CONNREFUSED) => {}
@@ -55,17 +81,37 @@ impl Link {
 
     /// Checks who is at the other end, before anything is sent or received.
     pub fn vet(socket: Descriptor, options: Options) -> Result<Self> {
-        if let Some(expected) = options.peer_user {
-            let found =
-                super::sys::peer_user(socket.as_fd()).map_err(Error::from_call("SO_PEERCRED"))?;
-            if found != expected {
-                return Err(Error::Stranger { found, expected });
+        let link = Self::new(socket)?;
+        if let Some(expected) = options.peer_user
+            && let found = link.user()?
+            && found != expected
+        {
+            return Err(Error::Stranger { found, expected });
+        }
+        Ok(link)
+    }
+
+    pub fn new(socket: Descriptor) -> Result<Self> {
+        let wrap = |socket| Self {
+            socket: Arc::new(socket),
+            maker: Maker::this_process(),
+        };
+        // An urgent byte would make it readable with nothing to read, and hide a descriptor.
+        let inline = sockopt::set_socket_oobinline(&socket, true);
+        let kept = inline
+            .map_err(Error::from_call("SO_OOBINLINE"))
+            .and_then(|()| socket.kept_copy().map_err(Error::from_call("dup")));
+        match kept {
+            Ok(kept) => Ok(wrap(kept.unwrap_or(socket))),
+            Err(error) => {
+                drop(wrap(socket));
+                Err(error)
             }
         }
-        Ok(Self {
-            socket: Arc::new(socket.keep().map_err(Error::from_call("dup"))?),
-            maker: Maker::this_process(),
-        })
+    }
+
+    fn user(&self) -> Result<u32> {
+        super::sys::peer_user(self.socket.as_fd()).map_err(Error::from_call("SO_PEERCRED"))
     }
 
     /// A peer that has gone is no error here: the next `receive` reports it.
@@ -96,19 +142,32 @@ impl Link {
     /// Reads one message and no more, since doorbell bytes may follow it.
     pub fn receive(&self) -> Result<Received> {
         let mut bytes = [0u8; size_of::<Wire>()];
+        let (len, memory) = match self.take(&mut bytes)? {
+            None => return Ok(Received::Nothing),
+            Some((0, _)) => return Ok(Received::Hangup),
+            Some(taken) => taken,
+        };
+        let mut message = Message::parse(&bytes[..len])?;
+        message.endpoint.memory = memory;
+        Ok(Received::Message(message))
+    }
+
+    /// Takes bytes and the memory that came with them. It looks first, and leaves any other
+    /// descriptor where it is, since the last close of one can block.
+    fn take(&self, bytes: &mut [u8]) -> Result<Option<(usize, Option<Descriptor>)>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let received = net::recvmsg(
+        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
+        let seen = net::recvmsg(
             &self.socket,
-            &mut [IoSliceMut::new(&mut bytes)],
+            &mut [IoSliceMut::new(bytes)],
             &mut control,
             flags,
         );
-        let received = match received {
-            Ok(received) => received,
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(Received::Nothing),
-            Err(Errno::CONNRESET) => return Ok(Received::Hangup),
+        let seen = match seen {
+            Ok(seen) if seen.bytes > 0 => seen,
+            Ok(_) | Err(Errno::CONNRESET) => return Ok(Some((0, None))),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(errno) => return Err(Error::from_call("recvmsg")(errno)),
         };
         let mut descriptors = Vec::new();
@@ -117,18 +176,31 @@ impl Link {
                 descriptors.extend(passed.map(Descriptor::transient));
             }
         }
-        if received.bytes == 0 {
-            return Ok(Received::Hangup);
-        }
-        let mut message = Message::parse(&bytes[..received.bytes])?;
         if descriptors.len() > 1 {
             return Err(Error::Handshake("surplus descriptors"));
         }
-        if received.flags.contains(ReturnFlags::CTRUNC) {
+        if seen.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Error::from_call("receiving a descriptor")(Errno::MFILE));
         }
-        message.endpoint.memory = descriptors.pop();
-        Ok(Received::Message(message))
+        if descriptors
+            .iter()
+            .any(|memory| fcntl_get_seals(memory).is_err())
+        {
+            return Err(Error::Handshake("a descriptor that is not memory"));
+        }
+        let (len, _) = net::recv(&self.socket, &mut bytes[..seen.bytes], RecvFlags::DONTWAIT)
+            .map_err(Error::from_call("recv"))?;
+        Ok(Some((len, descriptors.pop())))
+    }
+
+    /// Empties a socket that has been shut down. Returns false if that cannot be done safely.
+    fn drain(&self) -> bool {
+        let mut bytes = [0u8; 1024];
+        // An honest peer leaves a message or two, and a socketful of doorbell bytes.
+        (0..4)
+            .map(|_| self.take(&mut bytes))
+            .find(|taken| !matches!(taken, Ok(Some((1.., _)))))
+            .is_some_and(|last| last.is_ok())
     }
 
     /// Does not read, because the socket's bytes belong to the completion channel by now.
@@ -149,6 +221,9 @@ impl Drop for Link {
         // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
         if self.maker.is_this_process() {
             self.hang_up();
+            if ioctl_fionread(&self.socket) != Ok(0) && !self.drain() {
+                self.socket.suspect();
+            }
         }
     }
 }

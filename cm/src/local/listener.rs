@@ -1,6 +1,7 @@
 //! A listening socket, and the callers whose requests have not arrived yet.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 
 use rsocket_verbs::Descriptor;
 use rustix::io::Errno;
@@ -12,12 +13,16 @@ use super::message::{Kind, Message};
 use super::names;
 use crate::maker::Maker;
 use crate::options::Options;
-use crate::{Address, Error, Event, Result};
+use crate::{Address, Error, Event, Result, host};
+
+/// An honest caller is silent only while it makes its queue pair.
+const MOST_SILENT: usize = 128;
 
 #[derive(Debug)]
 pub struct Listener {
     socket: Descriptor,
-    /// Oldest first, and at most `backlog`: callers that never speak push each other out.
+    address: Address,
+    /// Oldest first. Callers that never speak push each other out.
     callers: VecDeque<Link>,
     backlog: usize,
     maker: Maker,
@@ -34,6 +39,7 @@ impl Listener {
         net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
         Ok(Self {
             socket,
+            address,
             callers: VecDeque::new(),
             backlog: backlog as usize,
             maker: Maker::this_process(),
@@ -47,9 +53,28 @@ impl Listener {
 
     pub fn next_event(&mut self, options: Options) -> Option<Event> {
         let request = self.next_request(options).transpose()?;
-        let event =
-            request.and_then(|(link, request)| Connection::announce(link, request, options));
+        let event = request.and_then(|(link, request)| {
+            self.check_addresses(&request)?;
+            Connection::announce(link, request, options)
+        });
         Some(event.unwrap_or_else(Event::TurnedAway))
+    }
+
+    /// A caller names both ends, and must not pass for one on another host.
+    fn check_addresses(&self, request: &Message) -> Result<()> {
+        let Address::Port(ours) = self.address else {
+            return Ok(());
+        };
+        let (mut source, mut destination) = (request.source, request.destination);
+        host::add_scopes(&mut destination, &mut source);
+        let is_here = |end: SocketAddr| Ok(end.ip().is_loopback() || host::is_this_host(end)?);
+        let is_ours = destination.port() == ours.port()
+            && (destination.ip() == ours.ip().to_canonical()
+                || ours.ip().to_canonical().is_unspecified() && is_here(destination)?);
+        let is_true: Result<bool> = is_here(source);
+        (is_ours && is_true?)
+            .then_some(())
+            .ok_or(Error::Handshake("addresses that are not this host's"))
     }
 
     /// An error is about one caller, which has been sent away. The work is bounded by the backlog.
@@ -83,7 +108,7 @@ impl Listener {
             Ok(Received::Message(_)) => Err(Error::Handshake("it did not start with a request")),
             Ok(Received::Hangup) => Ok(None),
             Ok(Received::Nothing) => {
-                if self.callers.len() == self.backlog {
+                if self.callers.len() == self.backlog.min(MOST_SILENT) {
                     self.callers.pop_front();
                 }
                 self.callers.push_back(link);
@@ -105,7 +130,7 @@ impl Drop for Listener {
         // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
         if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
             while let Ok(caller) = net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                drop(Descriptor::transient(caller));
+                drop(Link::new(Descriptor::transient(caller)));
             }
         }
     }

@@ -1,8 +1,8 @@
-//! Changes of user and group, after which the kernel refuses commands for the cards that are open.
+//! Changes to what the process may do: its user, its group and its sandbox.
 
 use libc::{c_char, c_int, gid_t, size_t, uid_t};
 
-use crate::process::changing_credentials;
+use crate::process::{changing_credentials, entering_sandbox};
 use crate::runtime::real;
 
 macro_rules! changes {
@@ -26,4 +26,25 @@ changes! {
     setresgid(real_group: gid_t, effective: gid_t, saved: gid_t);
     setgroups(count: size_t, groups: *const gid_t);
     initgroups(user: *const c_char, group: gid_t);
+}
+
+/// `mode` is one of `prctl`'s. Libraries pass no filter to ask what the kernel supports.
+pub unsafe fn set_seccomp<T>(mode: u32, filter: usize, kernel: impl FnOnce() -> T) -> T {
+    // SAFETY: the program gave this filter.
+    unsafe {
+        match mode {
+            libc::SECCOMP_MODE_STRICT => entering_sandbox(None, kernel),
+            libc::SECCOMP_MODE_FILTER if filter != 0 => {
+                entering_sandbox((filter as *const libc::sock_fprog).as_ref(), kernel)
+            }
+            _ => kernel(),
+        }
+    }
+}
+
+hooks! {
+    fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
+        let kernel = || real::prctl(option, a, b, c, d);
+        if option == libc::PR_SET_SECCOMP { set_seccomp(a as u32, b, kernel) } else { kernel() }
+    }
 }

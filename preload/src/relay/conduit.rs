@@ -266,8 +266,9 @@ impl End {
 impl Ends {
     /// Whether the stand-in has been closed, which otherwise looks like a half-close.
     fn is_abandoned(&self) -> bool {
-        tcp::addresses(self.inner.socket.as_raw_fd())
-            .is_some_and(|(local, peer)| diag::far_end(local, peer) == Ok(FarEnd::Unheld))
+        let fd = self.inner.socket.as_raw_fd();
+        tcp::addresses(fd)
+            .is_some_and(|(local, peer)| diag::far_end(fd, local, peer) == Ok(FarEnd::Unheld))
     }
 
     fn release_stand_in(&mut self) {

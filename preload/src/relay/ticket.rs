@@ -17,8 +17,8 @@ use rustix::net::{
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
-use crate::sys::inode;
 use crate::sys::sleep::glance_at;
+use crate::sys::{filter, inode};
 use crate::wait::settle::settle;
 
 /// Only a process that shares the maker's memory, or inherited it, has one. So it needs no version.
@@ -78,6 +78,8 @@ impl Desk {
             stand_in,
         };
         let socket = datagram_socket()?;
+        // Without the filter a stranger could fill the queue, or send what is slow to close.
+        let _ = filter::admit_only(socket.as_fd(), secret.as_bytes());
         net::bind(&socket, &ticket.address()?)?;
         Ok((Self { socket, secret }, ticket))
     }

@@ -76,6 +76,7 @@ pub fn prepare() {
         dup3::address,
         clone::address,
         fork::address,
+        prctl::address,
         sigaction::address,
         syscall::address,
         _exit::address,
@@ -89,6 +90,7 @@ type Clone =
     unsafe extern "C-unwind" fn(Option<CloneStart>, *mut c_void, c_int, *mut c_void, ...) -> c_int;
 type Fcntl = unsafe extern "C-unwind" fn(c_int, c_int, ...) -> c_int;
 type Ioctl = unsafe extern "C-unwind" fn(c_int, c_ulong, ...) -> c_int;
+type Prctl = unsafe extern "C-unwind" fn(c_int, ...) -> c_int;
 type Syscall = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
 
 functions! {
@@ -185,5 +187,6 @@ functions! {
     fn aio_write(request: *mut aiocb) -> c_int;
     fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int;
 
+    fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int as Prctl;
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long as Syscall;
 }

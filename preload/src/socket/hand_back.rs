@@ -33,6 +33,7 @@ impl State {
             | Reason::Budget(_)
             | Reason::NoNetlink(_)
             | Reason::UnmappedUser
+            | Reason::Sandbox(_)
             | Reason::KeyFile(_)
             | Reason::Distrust(_)
             | Reason::NoLocks(_) => Level::Warn,

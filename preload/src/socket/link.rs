@@ -1,29 +1,22 @@
 //! A connection's rings, and what we last heard from the kernel about its socket.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::engine::Stream;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
+use super::budget::{Ration, Share};
 use super::options::Cache;
 use super::patience::Patience;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::wait::settle::settle;
 
-/// Rings that may use their large blocks, which bounds the memory that a process commits.
-const MAX_BULK_RINGS: u32 = 1024;
-
 /// Rings that have reached any of these were worth making.
 const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
-
-/// Balanced by drops, so a fork or a signal cannot spoil it.
-static BULK_RINGS: AtomicU32 = AtomicU32::new(0);
 
 pub struct Link {
     pub stream: Box<Stream>,
@@ -45,11 +38,13 @@ pub struct Link {
     made: Nanos,
     /// A `vfork` child has asked the service thread to hand it back.
     pub is_evicted: bool,
-    is_bulk: bool,
+    /// `None` in native mode, which has no TCP to stay on.
+    _ration: Option<Ration>,
+    large_blocks: Option<Share>,
 }
 
 impl Link {
-    pub fn new(stream: Box<Stream>, upgrades: u32) -> Self {
+    pub fn new(stream: Box<Stream>, upgrades: u32, ration: Option<Ration>) -> Self {
         Self {
             stream,
             kernel: PollFlags::IN,
@@ -64,7 +59,8 @@ impl Link {
             upgrades,
             made: clock::now(),
             is_evicted: false,
-            is_bulk: false,
+            _ration: ration,
+            large_blocks: None,
         }
     }
 
@@ -98,17 +94,12 @@ impl Link {
 
     /// Fails if the budget, or the memory that the process may lock, is used up.
     pub fn go_bulk(&mut self) -> Result<(), Reason> {
-        if self.is_bulk {
-            return Ok(());
+        if self.large_blocks.is_none() {
+            let share = Share::of_memory(self.stream.plan().geometry.large_bytes())?;
+            self.stream.go_bulk()?;
+            self.large_blocks = Some(share);
         }
-        let within_budget = |rings| (rings < MAX_BULK_RINGS).then_some(rings + 1);
-        BULK_RINGS
-            .fetch_update(Relaxed, Relaxed, within_budget)
-            .map_err(|_| Reason::Budget("large rings"))?;
-        let gone = self.stream.go_bulk();
-        self.is_bulk = gone.is_ok();
-        BULK_RINGS.fetch_sub(gone.is_err().into(), Relaxed);
-        Ok(gone?)
+        Ok(())
     }
 
     /// Waits until a spill or a shutdown has landed, or the stream is over.
@@ -131,11 +122,5 @@ impl Link {
             self.stream.abort();
         }
         self.stream.is_whole()
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        BULK_RINGS.fetch_sub(self.is_bulk.into(), Relaxed);
     }
 }

@@ -5,6 +5,7 @@
 //! brief, or a card's round trip; waiting for the peer's program happens outside it.
 
 mod blocking;
+mod budget;
 mod hand_back;
 mod hold;
 mod leftover;

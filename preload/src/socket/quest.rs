@@ -14,6 +14,7 @@ use rsocket::protocol::introduction::{Distrust, Introduction};
 use rsocket_cm::{Event, Id, Rejection, Setting};
 
 use super::Socket;
+use super::budget::Ration;
 use super::search::Outcome;
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -101,12 +102,12 @@ enum Stage {
     Routing(Box<Id>),
     /// The id that found the route keeps the device open.
     Listening(Box<Id>, Box<Id>),
-    Shaking(Box<Handshake>),
+    Shaking(Box<Handshake>, Ration),
 }
 
 enum Progress {
     Waiting(Stage),
-    Found(Box<Stream>),
+    Found(Box<Stream>, Ration),
 }
 
 struct Quest {
@@ -130,7 +131,7 @@ impl Task for Quest {
                 match self.stage.insert(stage) {
                     Stage::Resting(until) => agenda.wake_at(*until),
                     Stage::Routing(id) | Stage::Listening(id, _) => agenda.watch(id),
-                    Stage::Shaking(handshake) => {
+                    Stage::Shaking(handshake, _) => {
                         agenda.watch(handshake.id());
                         if let Some(pause) = handshake.pause() {
                             agenda.wake_at(clock::now() + pause.as_nanos() as Nanos);
@@ -139,7 +140,7 @@ impl Task for Quest {
                 }
                 return true;
             }
-            Ok(Progress::Found(stream)) => Outcome::Found(stream),
+            Ok(Progress::Found(stream, ration)) => Outcome::Found(stream, ration),
             Err(reason) => Outcome::Setback(reason),
         };
         let key = self.errand.as_ptr().addr();
@@ -153,11 +154,11 @@ impl Quest {
         let ends = self.ends;
         let next = match stage {
             Stage::Resting(until) if clock::now() < until => return Ok(Progress::Waiting(stage)),
-            Stage::Resting(_) if ends.was_accepted => Stage::Shaking(Handshake::introduce(
-                ends.id(0)?,
-                ends.introduction(),
-                Geometry::DEFAULT,
-            )?),
+            Stage::Resting(_) if ends.was_accepted => {
+                let (ration, id) = (Ration::take()?, ends.id(0)?);
+                let handshake = Handshake::introduce(id, ends.introduction(), Geometry::DEFAULT)?;
+                Stage::Shaking(handshake, ration)
+            }
             Stage::Resting(_) => {
                 let mut id = Box::new(ends.id(0)?);
                 id.resolve_address(ends.peer)?;
@@ -173,16 +174,16 @@ impl Quest {
                 Some(event) => return Err(setback(event)),
             },
             Stage::Listening(mut listener, route) => match self.hear(&mut listener)? {
-                Some(handshake) => Stage::Shaking(handshake),
+                Some(shaking) => shaking,
                 None => return Ok(Progress::Waiting(Stage::Listening(listener, route))),
             },
-            Stage::Shaking(handshake) => return self.shake(handshake),
+            Stage::Shaking(handshake, ration) => return self.shake(handshake, ration),
         };
         self.advance(next)
     }
 
     /// Takes a request that is about our connection, and refuses any other.
-    fn hear(&mut self, listener: &mut Id) -> Result<Option<Box<Handshake>>, Reason> {
+    fn hear(&mut self, listener: &mut Id) -> Result<Option<Stage>, Reason> {
         let host = |address: SocketAddr| address.ip().to_canonical();
         // A stranger's flood is taken a little at a time.
         for event in std::iter::from_fn(|| listener.next_event()).take(16) {
@@ -193,7 +194,7 @@ impl Quest {
             if id.peer_address().map(host) != Some(host(self.ends.peer)) {
                 continue;
             }
-            let introduction = self.ends.introduction();
+            let (ration, introduction) = (Ration::take()?, self.ends.introduction());
             match Handshake::welcome(*id, &private_data, introduction, Geometry::DEFAULT) {
                 Err(engine::Error::Distrust(Distrust::OtherConnection)) => {}
                 // It may be a stranger, who must not cost the real peer its chance.
@@ -202,7 +203,7 @@ impl Quest {
                         self.socket.lock().explain(Reason::Distrust(distrust));
                     }
                 }
-                welcomed => return Ok(Some(welcomed?)),
+                welcomed => return Ok(Some(Stage::Shaking(welcomed?, ration))),
             }
         }
         if clock::now() > self.ends_at {
@@ -211,10 +212,12 @@ impl Quest {
         Ok(None)
     }
 
-    fn shake(&mut self, handshake: Box<Handshake>) -> Result<Progress, Reason> {
+    fn shake(&mut self, handshake: Box<Handshake>, ration: Ration) -> Result<Progress, Reason> {
         match handshake.advance() {
-            Ok(Step::Done(stream)) => Ok(Progress::Found(stream)),
-            Ok(Step::Waiting(handshake)) => Ok(Progress::Waiting(Stage::Shaking(handshake))),
+            Ok(Step::Done(stream)) => Ok(Progress::Found(stream, ration)),
+            Ok(Step::Waiting(handshake)) => {
+                Ok(Progress::Waiting(Stage::Shaking(handshake, ration)))
+            }
             Err(engine::Error::Rejected(Rejection::NobodyListens))
                 if self.pause < LISTENING / 2 =>
             {

@@ -13,6 +13,7 @@ use rsocket::settings::Upgrade;
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 
 use super::Socket;
+use super::budget::Ration;
 use super::quest::{Ends, Errand};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -33,6 +34,8 @@ const LONGEST_SILENCE: u64 = 8192;
 /// The work between two looks at a socket's other holders. It is prime, so that they fall on each
 /// of a program's calls in turn.
 const SHARED_PAUSE: u64 = 31;
+/// The largest ring that we let a peer have. Our writes to it take pages that count as ours.
+const PEER_MEMORY: usize = 8 << 20;
 
 enum Stage {
     /// Until `work` reaches `next_call`.
@@ -41,7 +44,7 @@ enum Stage {
         id: Box<Id>,
         until: u64,
     },
-    Shaking(Box<Handshake>),
+    Shaking(Box<Handshake>, Ration),
     Away(Errand),
 }
 
@@ -71,7 +74,7 @@ pub struct Subject<'a> {
 pub enum Outcome {
     Nothing,
     Setback(Reason),
-    Found(Box<Stream>),
+    Found(Box<Stream>, Ration),
 }
 
 impl Search {
@@ -183,7 +186,7 @@ impl Search {
         let stepped = match std::mem::replace(&mut self.stage, Stage::Idle) {
             Stage::Idle | Stage::Away(_) => self.begin(subject),
             Stage::Listening { id, until } => self.listen(id, until),
-            Stage::Shaking(handshake) => self.shake(handshake),
+            Stage::Shaking(handshake, ration) => self.shake(handshake, ration),
         };
         if matches!(self.stage, Stage::Idle) {
             // Both ends become busy at once, so they often collide, and the peer is then about to listen.
@@ -203,7 +206,7 @@ impl Search {
             return Ok(Outcome::Nothing);
         };
         super::options::check(subject.fd)?;
-        match route(local, peer)? {
+        match route(subject.fd, local, peer)? {
             Route::Later => Ok(Outcome::Nothing),
             Route::SharedMemory { user } => self.meet(local, peer, user),
             Route::Card => {
@@ -221,12 +224,12 @@ impl Search {
     }
 
     fn meet(&mut self, local: SocketAddr, peer: SocketAddr, user: u32) -> Result<Outcome, Reason> {
-        let place = Address::Connection { local, peer };
+        let (place, ration) = (Address::Connection { local, peer }, Ration::take()?);
         match call(place, user).map_err(setback)? {
-            Some(Step::Done(stream)) => return Ok(Outcome::Found(stream)),
+            Some(Step::Done(stream)) => return Ok(Outcome::Found(stream, ration)),
             Some(Step::Waiting(handshake)) => {
-                self.enter(Stage::Shaking(handshake));
-                return Ok(Outcome::Nothing);
+                self.enter(Stage::Shaking(handshake, ration));
+                return Err(Reason::NoAnswer);
             }
             None => {}
         }
@@ -251,11 +254,12 @@ impl Search {
         if let Some(Event::ConnectRequest { id, private_data }) = event {
             // A caller that has given up must not cost us the chance to listen.
             self.has_listened = false;
+            let ration = Ration::take()?;
             let handshake =
                 Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT)
                     .map_err(setback)?;
             (self.ticks, self.next_look) = (0, 0);
-            return self.shake(handshake);
+            return self.shake(handshake, ration);
         }
         // A peer that has been found before has the library, and may be waiting for a child to go.
         if self.work() < until || self.upgrades > 0 {
@@ -267,10 +271,10 @@ impl Search {
         }
     }
 
-    fn shake(&mut self, handshake: Box<Handshake>) -> Result<Outcome, Reason> {
+    fn shake(&mut self, handshake: Box<Handshake>, ration: Ration) -> Result<Outcome, Reason> {
         match handshake.advance().map_err(setback)? {
-            Step::Done(stream) => return Ok(Outcome::Found(stream)),
-            Step::Waiting(handshake) => self.stage = Stage::Shaking(handshake),
+            Step::Done(stream) => return Ok(Outcome::Found(stream, ration)),
+            Step::Waiting(handshake) => self.stage = Stage::Shaking(handshake, ration),
         }
         Ok(Outcome::Nothing)
     }
@@ -285,19 +289,20 @@ enum Route {
     Card,
 }
 
-fn route(local: SocketAddr, peer: SocketAddr) -> Result<Route, Reason> {
+fn route(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<Route, Reason> {
     let (settings, host) = (config::settings(), peer.ip().to_canonical());
     let providers = settings.providers;
     let may_use_card = providers.has_devices() && settings.trusts(host) && !host.is_loopback();
     if may_use_card && !providers.prefers_shm() {
         return Ok(Route::Card);
     }
-    match diag::far_end(local, peer) {
+    match diag::far_end(fd, local, peer) {
         Ok(FarEnd::Elsewhere) | Err(_) if may_use_card => Ok(Route::Card),
         Ok(FarEnd::Elsewhere) if settings.trusts(host) => Err(Reason::NoProvider),
         Ok(FarEnd::Elsewhere) => Err(Reason::PeerElsewhere),
         _ if !providers.has_shm() => Err(Reason::NoProvider),
         Err(errno) => Err(Reason::from_netlink(errno)),
+        Ok(FarEnd::Translated) => Err(Reason::Translated),
         Ok(FarEnd::Unheld) => Ok(Route::Later),
         Ok(FarEnd::OwnedBy(user)) if diag::is_overflow_user(user) => Err(Reason::UnmappedUser),
         Ok(FarEnd::OwnedBy(user)) => Ok(Route::SharedMemory { user }),
@@ -315,6 +320,7 @@ fn setback(error: engine::Error) -> Reason {
 fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
     let mut id = Id::new();
     id.set(Setting::PeerUser(peer_user))?;
+    id.set(Setting::PeerMemory(PEER_MEMORY))?;
     Ok(id)
 }
 

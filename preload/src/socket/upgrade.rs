@@ -13,7 +13,7 @@ use crate::reason::{Hindrance, Reason};
 use crate::runtime::config;
 use crate::runtime::log::Level;
 use crate::service::Key;
-use crate::sys::{self, tcp};
+use crate::sys::{self, sandbox, tcp};
 
 /// A program that finds nothing this often in a row is not sleeping between its reads.
 const SPINNING: u8 = 4;
@@ -69,7 +69,7 @@ impl State {
             Path::Rings(_) => true,
             _ if self.reason.is_final() => false,
             _ if matches!(self.reason, Reason::PeerElsewhere | Reason::NoProvider) => false,
-            Path::Tcp(search) => !search.has_given_up(),
+            Path::Tcp(search) => !search.has_given_up() && sandbox::is_permissive(),
             Path::Draining(_) | Path::Native(_) => true,
         }
     }
@@ -78,6 +78,11 @@ impl State {
     fn search(&mut self, socket: &Handle<Socket>) {
         if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
             return self.hand_back(Reason::StandardStream);
+        }
+        if matches!(&self.path, Path::Tcp(search) if !search.is_open())
+            && let Some(denial) = sandbox::probe()
+        {
+            return self.hand_back(Reason::Sandbox(denial));
         }
         if self.is_shared() {
             match self.regain(socket) {
@@ -116,18 +121,19 @@ impl State {
 
     /// Takes what the service thread has found, unless the errand has been called off.
     pub(super) fn end_errand(&mut self, key: Key, outcome: Outcome) {
+        // A `vfork` child can give a reason, but cannot call the errand off.
         if let Path::Tcp(search) = &mut self.path
             && search.end_errand(key)
-// A `vfork` child can give a reason, but cannot call the errand off.
-&& !self.reason.is_final() && !self.is_shared()
+            && !self.reason.is_final()
+            && !self.is_shared()
         {
             self.take_outcome(outcome);
         }
     }
 
     fn take_outcome(&mut self, outcome: Outcome) {
-        let (stream, search) = match (outcome, &self.path) {
-            (Outcome::Found(stream), Path::Tcp(search)) => (stream, search),
+        let (stream, ration, search) = match (outcome, &self.path) {
+            (Outcome::Found(stream, ration), Path::Tcp(search)) => (stream, ration, search),
             (Outcome::Setback(reason), _) => return self.explain(reason),
             _ => return,
         };
@@ -137,7 +143,7 @@ impl State {
             return self.explain(Reason::from_service(errno));
         }
         let provider = stream.provider();
-        let mut link = Box::new(Link::new(stream, search.upgrades + 1));
+        let mut link = Box::new(Link::new(stream, search.upgrades + 1, Some(ration)));
         if search.is_bulky() {
             // If the small ring proves too small, that is tried again and reported.
             let _ = link.go_bulk();

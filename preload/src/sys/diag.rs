@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::num::NonZeroUsize;
+use std::os::fd::RawFd;
 
 use once_cell::race::OnceNonZeroUsize;
 use rsocket_verbs::Descriptor;
@@ -11,7 +12,12 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::tcp;
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// The attribute that holds a `tcp_info`.
+const INET_DIAG_INFO: u16 = 2;
+const SYN_SENT: u8 = 2;
 /// Its index in every network namespace.
 const LOOPBACK: u32 = 1;
 
@@ -40,7 +46,7 @@ struct Request {
     header: Header,
     family: u8,
     protocol: u8,
-    _extensions: [u8; 2],
+    extensions: [u8; 2],
     states: u32,
     id: SocketId,
 }
@@ -49,7 +55,8 @@ struct Request {
 #[repr(C)]
 struct Answer {
     family: u8,
-    _state: [u8; 3],
+    state: u8,
+    _timers: [u8; 2],
     id: SocketId,
     _queues: [u32; 3],
     user: u32,
@@ -61,10 +68,12 @@ pub enum FarEnd {
     Elsewhere,
     /// It is here, but no process holds it: it has not been accepted yet, or has been closed.
     Unheld,
+    /// A socket has the addresses, but only because NAT has changed ours or its own.
+    Translated,
     OwnedBy(u32),
 }
 
-pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
+pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
     // A socket that is bound to an interface is found only through that one.
     let interface = match peer {
         SocketAddr::V6(peer) if peer.scope_id() != 0 => peer.scope_id(),
@@ -84,7 +93,7 @@ pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
             libc::AF_INET6
         } as u8,
         protocol: libc::IPPROTO_TCP as u8,
-        _extensions: [0; 2],
+        extensions: [1 << (INET_DIAG_INFO - 1), 0],
         states: u32::MAX,
         id: SocketId {
             ports: ends.map(|(_, port)| port.into()),
@@ -93,7 +102,8 @@ pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
             cookie: [u32::MAX; 2],
         },
     };
-    let mut reply = [0u8; 512];
+    let mut reply = [0u8; 1024];
+    let before = tcp::info(fd)?;
     exchange(request.as_bytes(), &mut reply)?;
     let (header, body) = Header::read_from_prefix(&reply).map_err(|_| Errno::PROTO)?;
     if header.kind != SOCK_DIAG_BY_FAMILY {
@@ -103,7 +113,7 @@ pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
             _ => Err(Errno::PROTO),
         };
     }
-    let (answer, _) = Answer::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
+    let (answer, attributes) = Answer::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
     let found = [0, 1].map(|end| {
         (
             from_wire(answer.family, answer.id.addresses[end]),
@@ -113,9 +123,27 @@ pub fn far_end(local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
     Ok(match answer.inode {
         // With no such connection, the kernel answers with a listener on that port.
         _ if found != ends => FarEnd::Elsewhere,
+        // Any user can bind an IPv6 socket to a remote peer's address, and start to connect it to us.
+        _ if answer.state == SYN_SENT => FarEnd::Elsewhere,
         0 => FarEnd::Unheld,
-        _ => FarEnd::OwnedBy(answer.user),
+        _ if tcp::is_redirected(fd, local, peer) => FarEnd::Translated,
+        _ => match tcp_info_in(attributes) {
+            Some(far) if far.mirrors(&before, &tcp::info(fd)?) => FarEnd::OwnedBy(answer.user),
+            Some(_) => FarEnd::Translated,
+            None => return Err(Errno::PROTO),
+        },
     })
+}
+
+fn tcp_info_in(mut attributes: &[u8]) -> Option<tcp::Info> {
+    loop {
+        let ([len, kind], rest) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
+        let len = usize::from(len).checked_sub(4)?;
+        if kind == INET_DIAG_INFO {
+            return Some(tcp::Info::read_from_prefix(rest.get(..len)?).ok()?.0);
+        }
+        attributes = rest.get(len.next_multiple_of(4)..)?;
+    }
 }
 
 fn exchange(request: &[u8], reply: &mut [u8]) -> Result<()> {
@@ -153,11 +181,13 @@ fn from_wire(family: u8, bytes: [u8; 16]) -> IpAddr {
 pub fn is_overflow_user(user: u32) -> bool {
     /// One more than the id. It never blocks.
     static OVERFLOW: OnceNonZeroUsize = OnceNonZeroUsize::new();
-    let overflow = OVERFLOW.get_or_init(|| {
-        let id = numbers_in(c"/proc/sys/kernel/overflowuid").first().copied();
-        NonZeroUsize::MIN.saturating_add(id.unwrap_or(65534) as usize)
-    });
-    user as usize == overflow.get() - 1 && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
+    let read = || {
+        let id = *numbers_in(c"/proc/sys/kernel/overflowuid").first()?;
+        Some(NonZeroUsize::MIN.saturating_add(id as usize))
+    };
+    let overflow = OVERFLOW.get_or_try_init(|| read().ok_or(()));
+    let overflow = overflow.map_or(65534, |id| id.get() - 1);
+    user as usize == overflow && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
 }
 
 fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {
@@ -173,6 +203,7 @@ fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsRawFd;
 
     use super::*;
 
@@ -187,17 +218,22 @@ mod tests {
             let client =
                 TcpStream::connect((dialled, listener.local_addr().unwrap().port())).unwrap();
             let (local, peer) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
-            assert_eq!(far_end(local, peer), Ok(FarEnd::Unheld));
+            let fd = client.as_raw_fd();
+            assert_eq!(far_end(fd, local, peer), Ok(FarEnd::Unheld));
 
             let (server, _) = listener.accept().unwrap();
             let us = Ok(FarEnd::OwnedBy(rustix::process::geteuid().as_raw()));
-            assert_eq!(far_end(local, peer), us);
+            assert_eq!(far_end(fd, local, peer), us);
             assert_eq!(
-                far_end(server.local_addr().unwrap(), server.peer_addr().unwrap()),
+                far_end(
+                    server.as_raw_fd(),
+                    server.local_addr().unwrap(),
+                    server.peer_addr().unwrap()
+                ),
                 us
             );
             assert_eq!(
-                far_end(SocketAddr::new(local.ip(), 1), peer),
+                far_end(fd, SocketAddr::new(local.ip(), 1), peer),
                 Ok(FarEnd::Elsewhere)
             );
         }

@@ -3,10 +3,12 @@
 
 pub mod diag;
 pub mod errno;
+pub mod filter;
 pub mod pair;
 pub mod pipe;
 pub mod proc;
 pub mod records;
+pub mod sandbox;
 pub mod settings;
 pub mod shared;
 pub mod sleep;
@@ -31,12 +33,6 @@ pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
     // SAFETY: the number goes to the kernel and nowhere else, and `max` keeps it from being -1.
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
-}
-
-/// Whether the process gained privileges at its `exec`.
-pub fn is_privileged() -> bool {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
 pub fn has_environment() -> bool {

@@ -1,7 +1,7 @@
 //! What we ask of, and do to, the kernel's TCP socket.
 
 use std::mem;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use rustix::event::PollFlags;
@@ -22,10 +22,12 @@ const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
 
 /// The start of the kernel's `tcp_info`, as far as we read it.
+#[derive(zerocopy::FromBytes)]
 #[repr(C)]
-struct Info {
+pub(super) struct Info {
     state: u8,
-    _to_received: [u8; 127],
+    _to_acknowledged: [u8; 119],
+    bytes_acknowledged: u64,
     bytes_received: u64,
     _segments: [u32; 2],
     not_sent_bytes: u32,
@@ -35,6 +37,22 @@ struct Info {
 }
 
 const _: () = assert!(mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
+
+impl Info {
+    fn written(&self) -> u64 {
+        (self.bytes_sent.wrapping_sub(self.bytes_retransmitted)) + u64::from(self.not_sent_bytes)
+    }
+
+    /// Whether this, taken between two looks at our own socket, can be of its far end.
+    pub(super) fn mirrors(&self, before: &Self, after: &Self) -> bool {
+        // Some counts take in SYN or FIN.
+        let at_most = |low: u64, high: u64| low <= high.saturating_add(2);
+        at_most(before.bytes_acknowledged, self.bytes_received)
+            && at_most(self.bytes_received, after.written())
+            && at_most(before.bytes_received, self.written())
+            && at_most(self.bytes_acknowledged, after.bytes_received)
+    }
+}
 
 pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();
@@ -50,7 +68,7 @@ pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-fn info(fd: RawFd) -> Result<Info> {
+pub(super) fn info(fd: RawFd) -> Result<Info> {
     option(fd, libc::IPPROTO_TCP, libc::TCP_INFO)
 }
 
@@ -100,6 +118,16 @@ pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
     ))
 }
 
+/// Whether NAT has changed the address that was called. Without connection tracking it has not.
+pub(super) fn is_redirected(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> bool {
+    let called = match local.ip().to_canonical() {
+        IpAddr::V4(_) => sockopt::ip_original_dst(borrow(fd)).map(SocketAddr::from),
+        IpAddr::V6(_) => sockopt::ipv6_original_dst(borrow(fd)).map(SocketAddr::from),
+    };
+    let plain = |end: SocketAddr| (end.ip().to_canonical(), end.port());
+    called.is_ok_and(|called| ![local, peer].map(plain).contains(&plain(called)))
+}
+
 /// Bytes waiting to be read.
 pub fn queued(fd: RawFd) -> usize {
     rustix::io::ioctl_fionread(borrow(fd)).map_or(0, |bytes| bytes as usize)
@@ -146,8 +174,7 @@ pub fn has_shut_writing(fd: RawFd) -> bool {
 
 /// Bytes that the socket has ever accepted for sending.
 pub fn written(fd: RawFd) -> Result<u64> {
-    let info = info(fd)?;
-    Ok(info.bytes_sent - info.bytes_retransmitted + u64::from(info.not_sent_bytes))
+    Ok(info(fd)?.written())
 }
 
 /// Bounds on the bytes ever read from the socket, which differ if more arrived meanwhile. `None`

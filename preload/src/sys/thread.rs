@@ -1,42 +1,10 @@
-//! Starts a thread that the program's signals never reach.
+//! What a forked child does about its parent's other threads.
 
-use std::ffi::c_void;
 use std::os::fd::RawFd;
-use std::{mem, ptr};
-
-use rustix::io::{Errno, Result};
 
 use crate::descriptors::tags;
 
-type Work = Box<dyn FnOnce() + Send>;
-
-/// `std::thread` would use thread-local destructors and the signal stack, which are the program's.
-pub fn spawn(work: Work) -> Result<()> {
-    extern "C" fn start(work: *mut c_void) -> *mut c_void {
-        let _ = rustix::thread::set_name(c"rsocket");
-        // SAFETY: `spawn` made this pointer from a box, and gave it to this thread alone.
-        unsafe { Box::from_raw(work.cast::<Work>())() };
-        ptr::null_mut()
-    }
-    let work = Box::into_raw(Box::new(work));
-    // SAFETY: the sets and the handle are locals that libc fills. The box is the new thread's if
-    // there is one, and ours again if not.
-    unsafe {
-        let (mut all, mut before, mut thread) = (mem::zeroed(), mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let error = libc::pthread_create(&mut thread, ptr::null(), start, work.cast());
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        if error != 0 {
-            drop(Box::from_raw(work));
-            return Err(Errno::from_raw_os_error(error));
-        }
-        libc::pthread_detach(thread);
-    }
-    Ok(())
-}
-
-/// In a forked child, closes a descriptor whose owner was another thread, and is never dropped.
+/// Closes a descriptor whose owner was another thread, and is never dropped.
 pub fn close_orphan(fd: RawFd) {
     tags::clear(fd, tags::PRIVATE | tags::GHOST);
     // SAFETY: nothing uses or closes it again.

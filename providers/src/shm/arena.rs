@@ -93,7 +93,7 @@ impl Arena {
     }
 
     /// Maps a peer's arena, once sure that touching it can never raise SIGBUS.
-    pub fn adopt(memfd: &Descriptor) -> Result<Self> {
+    pub fn adopt(memfd: &Descriptor, limit: usize) -> Result<Self> {
         if !fs::fcntl_get_seals(memfd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
             return Err(Error::PeerMemory("it is not sealed against shrinking"));
         }
@@ -104,7 +104,7 @@ impl Arena {
         let size = fs::fstat(memfd).map_err(Error::from_call("fstat"))?.st_size;
         let size = usize::try_from(size)
             .ok()
-            .filter(|size| (HEADER..=MAX_SIZE).contains(size))
+            .filter(|size| (HEADER..=MAX_SIZE.min(limit)).contains(size))
             .ok_or(Error::PeerMemory("its size is out of range"))?;
         let arena = Self::map(memfd, size)?;
         let identity = arena.word(0).load(Relaxed);

@@ -1,6 +1,7 @@
 //! Completion channels. A sender that finds a slot armed writes a byte to the pair's doorbell.
 
 use std::collections::VecDeque;
+use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use rsocket_verbs::{ChannelEvent, Descriptor, Error, Result, Sharing};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendFlags, Shutdown};
 use slab::Slab;
 
 const LOCAL_EVENTS: u64 = u64::MAX;
@@ -50,11 +51,30 @@ pub fn ring(doorbell: &Descriptor) {
 impl Bell {
     fn answer(&self) -> Option<ChannelEvent> {
         let tag = self.tag;
-        match rustix::net::recv(&self.descriptor, &mut [0u8; 256], RecvFlags::DONTWAIT) {
+        match self.silence() {
             Err(Errno::AGAIN | Errno::INTR) => None,
-            Ok((0, _)) | Err(_) => Some(ChannelEvent::Hangup { tag }),
+            Ok(0) | Err(_) => Some(ChannelEvent::Hangup { tag }),
             Ok(_) => Some(ChannelEvent::Completions { tag }),
         }
+    }
+
+    /// Looks first, since reading past a descriptor would close it here and now.
+    fn silence(&self) -> rustix::io::Result<usize> {
+        let (socket, mut bytes) = (&*self.descriptor, [0u8; 256]);
+        let seen = rustix::net::recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut RecvAncillaryBuffer::default(),
+            RecvFlags::DONTWAIT | RecvFlags::PEEK,
+        )?;
+        if seen.flags.contains(ReturnFlags::CTRUNC) {
+            socket.suspect();
+            return rustix::net::shutdown(socket, Shutdown::Both).map(|()| 0);
+        }
+        if seen.bytes == 0 {
+            return Ok(0);
+        }
+        rustix::net::recv(socket, &mut bytes[..seen.bytes], RecvFlags::DONTWAIT).map(|(len, _)| len)
     }
 }
 

@@ -31,7 +31,7 @@ impl Sender {
                 "a path over shared memory needs memory and a doorbell",
             ));
         };
-        let peer = Arena::adopt(memfd)?;
+        let peer = Arena::adopt(memfd, path.peer_memory)?;
         Ok(Self {
             inbox: Inbox::locate(&peer, path.peer.number)?,
             peer,

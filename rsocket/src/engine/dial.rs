@@ -19,6 +19,13 @@ pub const LONGEST_BACKLOG: usize = 128;
 /// Callers beyond the backlog wait in the connection manager's, where they cost little.
 pub const WAITING_CALLERS: u32 = 4096;
 
+/// Whether a listener should pause after turning a caller away, as for a lack of descriptors. A
+/// pause for each caller's own fault would let a flood of them starve the rest.
+pub fn may_last(cause: &rsocket_cm::Error) -> bool {
+    use rsocket_cm::Error::{Handshake, Stranger, Version};
+    !matches!(cause, Handshake(_) | Stranger { .. } | Version { .. })
+}
+
 /// The socket options that the connection manager has as well.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct IdOptions {

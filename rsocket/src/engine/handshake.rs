@@ -130,6 +130,10 @@ impl Handshake {
             None => (hello.encode().to_vec(), None),
         };
         id.accept(&mut resources.poster.pair, &reply)?;
+        if dialect == Dialect::Native {
+            // Callers that say no more would fill the backlog. Now they are only idle connections.
+            id.presume_established();
+        }
         let answered = Answered {
             resources: *resources,
             endpoint,

@@ -11,7 +11,7 @@ mod resources;
 mod stream;
 
 pub use control::Cursor;
-pub use dial::{Dial, IdOptions, LONGEST_BACKLOG, WAITING_CALLERS};
+pub use dial::{Dial, IdOptions, LONGEST_BACKLOG, WAITING_CALLERS, may_last};
 pub use handshake::{Handshake, Step};
 pub use plan::Plan;
 use rsocket_cm::Rejection;

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use super::service::Agenda;
 use super::{Error, Handle, Options, Parting, Result};
-use crate::engine::{Handshake, LONGEST_BACKLOG, Step, Stream, WAITING_CALLERS};
+use crate::engine::{Handshake, LONGEST_BACKLOG, Step, Stream, WAITING_CALLERS, may_last};
 use crate::protocol::Dialect;
 use crate::wait::clock::{MILLISECOND, Nanos};
 
@@ -117,8 +117,11 @@ impl Backlog {
                     }
                 }
                 Some(Event::TurnedAway(error)) => {
+                    let may_last = may_last(&error);
                     self.turn_away(error);
-                    return agenda.wake_after(PAUSE);
+                    if may_last {
+                        return agenda.wake_after(PAUSE);
+                    }
                 }
                 // Its device has gone, or the kernel refuses it. Another id may fare better.
                 Some(_) => {

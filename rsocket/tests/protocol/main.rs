@@ -1,5 +1,6 @@
 //! The protocol core, as a pair of endpoints.
 
+mod introduction;
 mod mappings;
 mod pair;
 mod wire;

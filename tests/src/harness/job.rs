@@ -77,6 +77,10 @@ impl Job {
         }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn is_running(&self) -> bool {
         process::exit_status(self.child.id()).is_none()
     }
@@ -84,6 +88,10 @@ impl Job {
     /// What it has written so far.
     pub fn stdout(&self) -> String {
         self.files.read("stdout")
+    }
+
+    pub fn stderr(&self) -> String {
+        self.files.read("stderr")
     }
 
     pub fn finish(self) -> Finished {

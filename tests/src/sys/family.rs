@@ -42,6 +42,15 @@ pub fn is_root() -> bool {
     unsafe { libc::geteuid() == 0 }
 }
 
+/// Whether a test that needs root can run. If not, it says so past the test runner's capture.
+pub fn has_root_for(what: &str) -> bool {
+    if !is_root() {
+        let warning = format!("WARNING: not tested, since it needs root: {what}\n");
+        let _ = std::io::Write::write_all(&mut std::io::stderr(), warning.as_bytes());
+    }
+    is_root()
+}
+
 /// Makes root into `nobody`. Any other user makes the same calls, and stays who it is.
 pub fn drop_privileges() {
     // SAFETY: the only pointer is an empty list.

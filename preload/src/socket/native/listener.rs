@@ -221,9 +221,11 @@ impl Listener {
                     }
                 }
                 Some(Event::TurnedAway(error)) => {
+                    let may_last = engine::may_last(&error);
                     turn_away(&error.into(), news);
-                    // The cause may last, as a lack of descriptors does.
-                    return agenda.wake_at(clock::now() + HANDOVER);
+                    if may_last {
+                        return agenda.wake_at(clock::now() + HANDOVER);
+                    }
                 }
                 // Its device has gone, or the kernel refuses it. Another id may fare better.
                 Some(_) => self.id = None,

@@ -157,7 +157,7 @@ impl Native {
         self.news
             .say(Level::Info, format!("connected, on {}", stream.provider()));
         self.news.has_opened = true;
-        self.enter(Stage::Open(Box::new(Link::new(stream, 0))));
+        self.enter(Stage::Open(Box::new(Link::new(stream, 0, None))));
     }
 
     #[inline]

@@ -1,0 +1,35 @@
+//! Peers, strangers and sandboxes that mean a server no good.
+//!
+//! The rogue is written from the layouts alone and shares no code with the product, so these tests
+//! also hold those layouts still.
+
+/// Gives each case a module, with a test for each of the listed kinds of server.
+macro_rules! against {
+    ($servers:tt $($case:ident)*) => {$(
+        against!(@case $case $servers);
+    )*};
+    (@case $case:ident [$($server:ident)*]) => {
+        mod $case {$(
+            #[test]
+            fn $server() {
+                super::$case(&mut crate::victim::Victim::named(stringify!($server)));
+            }
+        )*}
+    };
+}
+
+mod memory;
+mod rogue;
+mod victim;
+mod wire;
+
+mod cases {
+    mod budgets;
+    mod floods;
+    mod handshakes;
+    mod lies;
+    mod privacy;
+    mod sandboxes;
+    mod scribbles;
+    mod strangers;
+}
