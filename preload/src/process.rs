@@ -263,16 +263,15 @@ pub unsafe fn entering_sandbox<T>(
     if config::is_native() || !errno::kept(owns_memory) {
         return enter();
     }
-    let hand_back = |reason: Reason| each_socket(|state| state.hand_back(reason.clone()));
     // SAFETY: the caller vouches for it.
     unsafe { sandbox::expect(filter) };
-    let check = || errno::kept(|| sandbox::probe().map(Reason::Sandbox).map(hand_back));
-    if check().is_some() {
-        return enter();
-    }
-    errno::kept(|| hand_back(Reason::Interrupted("entered a sandbox")));
+    let reason = sandbox::probe().map_or(Reason::Interrupted("entered a sandbox"), Reason::Sandbox);
+    // Even the reading of what is left over needs calls of our own.
+    errno::kept(|| each_socket(|state| state.leave_hooks(reason.clone())));
     let result = enter();
-    check();
+    if let Some(denial) = sandbox::probe() {
+        errno::kept(|| each_socket(|state| state.hand_back(Reason::Sandbox(denial))));
+    }
     result
 }
 

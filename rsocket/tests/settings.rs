@@ -80,6 +80,43 @@ fn the_log_takes_a_level_and_a_file() {
 }
 
 #[test]
+fn a_memory_budget_takes_the_units_that_people_type() {
+    let bytes = |value| {
+        with("RSOCKET_MAX_MEMORY", value)
+            .ok()
+            .map(|settings| settings.max_memory)
+    };
+    for spelled in [
+        "268435456",
+        "262144k",
+        "256M",
+        "256 MB",
+        "256Mi",
+        " 256 mib\r\n",
+    ] {
+        assert_eq!(bytes(spelled), Some(256 << 20), "{spelled}");
+    }
+    for wrong in [
+        "M",
+        "1.5G",
+        "-1",
+        "1,024",
+        "2T",
+        "99999999999999999999",
+        "17179869184G",
+    ] {
+        assert_eq!(bytes(wrong), None, "{wrong}");
+    }
+    assert_eq!(
+        with("RSOCKET_MAX_CONNECTIONS", "0")
+            .unwrap()
+            .max_connections,
+        0
+    );
+    assert!(with("RSOCKET_MAX_CONNECTIONS", "10k").is_err());
+}
+
+#[test]
 fn a_wrong_value_is_named_with_its_choices_on_one_line() {
     let message = |name, value| with(name, value).unwrap_err().to_string();
     assert_eq!(

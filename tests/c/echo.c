@@ -94,7 +94,8 @@ static bool is_writing(const struct client *client)
 /* Makes one read or write. Returns 1 if it moved bytes, 0 if it would block, and -1 once closed. */
 static int step(struct client *client)
 {
-    if (sandbox && echoed >= strtoul(sandbox[0], NULL, 10))
+    /* It waits for bytes to be unread, which is the harder case. */
+    if (sandbox && echoed >= strtoul(sandbox[0], NULL, 10) && recv(client->fd, &(char){ 0 }, 1, MSG_PEEK) > 0)
         enter_sandbox();
     bool writes = is_writing(client);
     ssize_t count = writes ? write(client->fd, client->bytes + client->sent, client->length - client->sent)
@@ -156,7 +157,8 @@ static void serve_by_epoll(int set, bool is_edge)
     struct epoll_event event = { EPOLLIN, { NULL } };
     checked(epoll_ctl(set, EPOLL_CTL_ADD, listener, &event), "epoll_ctl");
     for (;;) {
-        checked(epoll_wait(set, &event, 1, -1), "epoll_wait");
+        /* A stop and a continue interrupt it, even with no handler. */
+        checked(TEMP_FAILURE_RETRY(epoll_wait(set, &event, 1, -1)), "epoll_wait");
         struct client *client = event.data.ptr;
         if (!client) {
             client = admit(SOCK_NONBLOCK);

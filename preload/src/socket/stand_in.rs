@@ -256,7 +256,13 @@ impl State {
         socket: &Handle<Socket>,
     ) -> std::result::Result<(), Reason> {
         let fd = self.fd();
-        let Some(real) = self.recall_real_socket() else {
+        // Afterwards it would be too late to find that an epoll set lacks a descriptor.
+        let reserved: Result<Vec<_>> = self
+            .watches
+            .iter()
+            .map(|watch| watch.reserve(socket))
+            .collect();
+        let Some(real) = self.recall_real_socket(reserved.is_ok()) else {
             self.clear_ring_tags();
             return Err(Reason::StandIn);
         };
@@ -282,12 +288,13 @@ impl State {
         Ok(())
     }
 
-    fn recall_real_socket(&mut self) -> Option<Descriptor> {
+    fn recall_real_socket(&mut self, can_adopt: bool) -> Option<Descriptor> {
         let (fd, ticket) = (self.fd(), **self.relaying.stand_in.as_ref()?);
         if self.kernel_readers + self.kernel_writers > 0 || tcp::has_shut_writing(fd) {
             return None;
         }
-        let can_keep_bytes = self.evidence.has_read
+        let can_keep_bytes = can_adopt
+            && self.evidence.has_read
             && tcp::low_water_mark(fd) == 1
             && self.claim_input(None).is_ok();
         // A thread that is waiting for the stand-in would never hear of the real socket.

@@ -1,7 +1,7 @@
 //! Finds out whether a seccomp filter denies a system call that the rings cannot do without.
 //!
-//! A call that fails during an upgrade only leaves the connection on TCP. These would fail after it,
-//! and a wake-up or a byte would be lost.
+//! A call that fails during an upgrade only leaves the connection on TCP. These would fail unseen,
+//! and lose a wake-up, a byte or the reason.
 
 use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ const NO_FILE: Option<Errno> = Some(Errno::BADF);
 const TCP_INFO: [usize; 2] = [libc::IPPROTO_TCP as usize, libc::TCP_INFO as usize];
 const LINGER: [usize; 2] = [libc::SOL_SOCKET as usize, libc::SO_LINGER as usize];
 
-const PROBES: [Probe; 15] = [
+const PROBES: [Probe; 17] = [
     ("ppoll", libc::SYS_ppoll, [1, 0], Some(Errno::FAULT)),
     ("sendto", libc::SYS_sendto, [0; 2], NO_FILE),
     ("sendmsg", libc::SYS_sendmsg, [0; 2], NO_FILE),
@@ -42,6 +42,8 @@ const PROBES: [Probe; 15] = [
     ("setsockopt", libc::SYS_setsockopt, LINGER, NO_FILE),
     ("connect", libc::SYS_connect, [0; 2], NO_FILE),
     ("shutdown", libc::SYS_shutdown, [0; 2], NO_FILE),
+    ("getsockname", libc::SYS_getsockname, [0; 2], NO_FILE),
+    ("getpeername", libc::SYS_getpeername, [0; 2], NO_FILE),
     ("fstat", libc::SYS_fstat, [0; 2], NO_FILE),
     ("epoll_pwait", libc::SYS_epoll_pwait, [0, 1], NO_FILE),
     ("sched_yield", libc::SYS_sched_yield, [0; 2], None),

@@ -1,9 +1,11 @@
 //! The engine, on shared memory and on each provider of devices.
 
+mod keys;
 mod support;
 
 use std::io::IoSlice;
 
+use keys::*;
 use rsocket::engine::{Cursor, Stream};
 use rsocket::protocol::{Dialect, Gather};
 use rsocket_providers::ProviderKind;
@@ -168,6 +170,10 @@ macro_rules! tests {
                 the_sender_can_see_how_far_the_reader_has_come
                 a_stream_dropped_before_its_greeting_costs_the_peer_nothing
                 both_ends_name_a_difference_in_version
+                ends_with_one_key_get_a_stream
+                both_ends_name_a_difference_in_keys
+                a_caller_that_replays_a_request_gets_no_stream
+                a_listener_that_cannot_sign_gets_no_stream
                 $($more)*
             ]);
         }

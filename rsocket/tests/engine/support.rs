@@ -37,7 +37,7 @@ fn advance(step: Result<Step, Error>) -> Result<Step, Error> {
     }
 }
 
-pub fn shake(kind: ProviderKind, calling: Dialect, answering: Dialect) -> [Outcome; 2] {
+pub fn listening(kind: ProviderKind) -> Id {
     let host: IpAddr = match kind {
         ProviderKind::Shm => [127, 0, 0, 1].into(),
         _ => std::env::var("TEST_ADDRESS")
@@ -45,30 +45,58 @@ pub fn shake(kind: ProviderKind, calling: Dialect, answering: Dialect) -> [Outco
             .parse()
             .unwrap(),
     };
-    let id = || Id::with_providers(Selection::named([kind]));
-    let geometry = |dialect| match dialect {
-        Dialect::Native => Geometry::NATIVE,
-        Dialect::BesideTcp => Geometry::DEFAULT,
-    };
-    let mut listener = id();
+    let mut listener = Id::with_providers(Selection::named([kind]));
     listener.bind(SocketAddr::new(host, 0)).unwrap();
     listener.listen(1).unwrap();
-    let to = listener.local_address().unwrap().into();
-    let mut steps = vec![Handshake::call(id(), to, calling, geometry(calling)).map(Step::Waiting)];
+    listener
+}
+
+/// Takes the handshakes to their ends, side by side.
+pub fn finish<const N: usize>(handshakes: [Result<Box<Handshake>, Error>; N]) -> [Outcome; N] {
+    let mut steps = Vec::from(handshakes.map(|handshake| handshake.map(Step::Waiting)));
     until(|| {
         steps = steps.drain(..).map(advance).collect();
-        if let Some(Event::ConnectRequest { id, private_data }) = listener.next_event() {
-            let answer = Handshake::accept(*id, &private_data, answering, geometry(answering));
-            steps.push(answer.map(Step::Waiting));
-        }
         !steps
             .iter()
             .any(|step| matches!(step, Ok(Step::Waiting(_))))
     });
-    [(); 2].map(|()| match steps.remove(0)? {
+    [(); N].map(|()| match steps.remove(0)? {
         Step::Done(stream) => Ok(stream),
-        Step::Waiting(_) => unreachable!("both have finished"),
+        Step::Waiting(_) => unreachable!("all have finished"),
     })
+}
+
+/// Advances a call until the listener has its request.
+pub fn hear(calling: Box<Handshake>, listener: &mut Id) -> (Box<Handshake>, Id, Vec<u8>) {
+    let mut calling = Some(calling);
+    eventually(|| {
+        let Ok(Step::Waiting(handshake)) = calling.take()?.advance() else {
+            panic!("the call ended before it was answered");
+        };
+        let Some(Event::ConnectRequest { id, private_data }) = listener.next_event() else {
+            calling = Some(handshake);
+            return None;
+        };
+        Some((handshake, *id, private_data))
+    })
+}
+
+pub fn shake(kind: ProviderKind, calling: Dialect, answering: Dialect) -> [Outcome; 2] {
+    let geometry = |dialect| match dialect {
+        Dialect::Native => Geometry::NATIVE,
+        Dialect::BesideTcp => Geometry::DEFAULT,
+    };
+    let (mut listener, id) = (
+        listening(kind),
+        Id::with_providers(Selection::named([kind])),
+    );
+    let to = listener.local_address().unwrap().into();
+    let call = Handshake::call(id, to, calling, geometry(calling)).unwrap();
+    let (call, id, greeting) = hear(call, &mut listener);
+    finish([
+        Ok(call),
+        Handshake::accept(id, &greeting, answering, geometry(answering)),
+    ])
 }
 
 pub fn connected(kind: ProviderKind, dialect: Dialect) -> Pair {
@@ -77,7 +105,10 @@ pub fn connected(kind: ProviderKind, dialect: Dialect) -> Pair {
 
 /// `a` may send to `b` on the ring.
 pub fn marked(kind: ProviderKind) -> Pair {
-    let (mut a, mut b) = connected(kind, Dialect::BesideTcp);
+    start_ring(connected(kind, Dialect::BesideTcp))
+}
+
+pub fn start_ring((mut a, mut b): Pair) -> Pair {
     a.greet(false);
     b.greet(false);
     b.offer(0);

@@ -115,7 +115,9 @@ fn no_bit_of_any_message_can_be_changed() {
     for (which, message) in exchange.messages().iter().enumerate() {
         for bit in 0..message.len() * 8 {
             let flip = |index, message: &mut [u8]| {
-                message[bit / 8] ^= u8::from(index == which) << (bit % 8);
+                if index == which {
+                    message[bit / 8] ^= 1 << (bit % 8);
+                }
             };
             assert!(exchange.run(flip).is_err(), "bit {bit} of message {which}");
         }

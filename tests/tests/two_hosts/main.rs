@@ -29,6 +29,7 @@ mod program;
 mod two_hosts_on_device {
     mod faults;
     mod hand_back;
+    mod keys;
     mod native;
     mod programs;
     mod staying_on_tcp;

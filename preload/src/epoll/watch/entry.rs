@@ -11,6 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::{Adopted, Entry, Interest, Published, Watch};
 use crate::descriptors::Handle;
+use crate::epoll::Set;
 use crate::epoll::membership::{Adoption, Home, Operation};
 use crate::epoll::sharing::HAS_WITHDRAWN;
 use crate::epoll::token::Token;
@@ -54,6 +55,18 @@ impl Watch {
         self.is_spent.set(has_fired == Some(true));
         // Another thread's wait could fire it at any moment.
         has_fired.is_some_and(|has_fired| has_fired || sys::is_single_threaded())
+    }
+
+    /// While the result lives, [`Self::adopt`] needs no new descriptor.
+    pub fn reserve(&self, socket: &Handle<Socket>) -> Result<impl Drop + use<>> {
+        struct Reservation(Handle<Set>, Adoption);
+        impl Drop for Reservation {
+            fn drop(&mut self) {
+                self.0.dismiss(self.1);
+            }
+        }
+        let (adoption, _) = self.set.admit(socket)?;
+        Ok(Reservation(self.set.clone(), adoption))
     }
 
     pub fn adopt(&mut self, socket: &Handle<Socket>, doorbell: Option<RawFd>) -> Result<()> {

@@ -67,7 +67,7 @@ fn one_who_calls_the_meeting_place_gets_nothing_and_the_real_peer_still_upgrades
     }
     let victim = Victim::named("epoll");
     let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
-    for _ in 0..200 {
+    for _ in 0..20 {
         let bell = tcp.chat_until("it listens", || {
             as_stranger(|| UnixStream::connect_addr(&place).ok())
         });

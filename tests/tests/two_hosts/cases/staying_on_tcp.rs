@@ -41,7 +41,7 @@ mod disruptive_on_soft_roce {
     }
 }
 
-fn end_on(pair: &mut Pair, host: Host) -> &mut Peer {
+pub fn end_on(pair: &mut Pair, host: Host) -> &mut Peer {
     match host {
         Near => &mut pair.client,
         Far => &mut pair.server,
@@ -49,7 +49,7 @@ fn end_on(pair: &mut Pair, host: Host) -> &mut Peer {
 }
 
 /// Connects the end on `host`, with `own` settings, to one with `other` settings.
-fn connect(host: Host, own: &Settings, other: &Settings) -> Pair {
+pub fn connect(host: Host, own: &Settings, other: &Settings) -> Pair {
     match host {
         Near => Pair::start(own, other).connect(V4),
         Far => Pair::start(other, own).connect(V4),
@@ -64,7 +64,7 @@ fn chat_without_a_stall(pair: &mut Pair) {
 
 /// Keeps the pair busy and closes it. The end on `host` must give `reason`.
 #[track_caller]
-fn assert_stays(pair: &mut Pair, host: Host, reason: &str) {
+pub fn assert_stays(pair: &mut Pair, host: Host, reason: &str) {
     let (start, mut sent) = (Instant::now(), pair.written_to_tcp() + 2 * MIB);
     let awaited =
         |pair: &mut Pair| reason != UNANSWERED && end_on(pair, host).program.count(reason) == 0;
