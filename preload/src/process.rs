@@ -188,6 +188,7 @@ pub unsafe extern "C" fn before_fork() {
             table,
             step,
         ));
+        rsocket_verbs::fault_point!("fork.prepared");
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
         unsafe { *HELD.0.get() = Some((HEAP.lock(), others)) };
@@ -200,6 +201,7 @@ pub unsafe extern "C" fn after_fork() {
     errno::kept(|| {
         let is_child = OWNER.swap(this_process(), Relaxed) != this_process();
         let _shield = Shield::raise();
+        rsocket_verbs::fault_point!("fork.forked");
         if is_child {
             tags::forget_pollers();
             holders::forget_spawns();
@@ -212,6 +214,7 @@ pub unsafe extern "C" fn after_fork() {
         drop(unsafe { (*HELD.0.get()).take() });
         // Before any other handler can close a socket, which would end the parent's connection.
         if is_child {
+            rsocket_verbs::fault_point!("fork.child_started");
             each_socket(State::leave_parent);
             family::note_start();
         }
@@ -301,6 +304,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
             });
         }
     });
+    rsocket_verbs::fault_point!("exec.prepared");
     exec()
 }
 

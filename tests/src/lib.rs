@@ -39,6 +39,27 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// How many seeds each random test should try.
+pub fn seeds() -> u64 {
+    std::env::var("TEST_SEEDS").map_or(2, |count| count.parse().expect("TEST_SEEDS is a number"))
+}
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn word(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.word() as usize % limit
+    }
+}
+
 /// Whether this process runs under the library.
 pub fn preloaded() -> bool {
     std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains(LIBRARY))

@@ -14,6 +14,11 @@ pub mod descriptor;
 mod device;
 mod disposal;
 mod error;
+#[cfg(fault_points)]
+#[doc(hidden)]
+pub mod fault;
+#[cfg(not(fault_points))]
+mod fault;
 mod memory;
 mod path;
 mod provider;

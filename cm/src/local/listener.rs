@@ -35,6 +35,7 @@ impl Listener {
             other => other.map_err(Error::from_call("bind"))?,
         };
         let socket = socket.keep().map_err(Error::from_call("dup"))?;
+        rsocket_verbs::fault_point!("answer.name_taken");
         let backlog = backlog.clamp(1, 4096);
         net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
         Ok(Self {
@@ -93,6 +94,7 @@ impl Listener {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 other => Descriptor::transient(other.map_err(Error::from_call("accept"))?),
             };
+            rsocket_verbs::fault_point!("answer.caller_taken");
             if let Some(request) = self.hear(Link::vet(socket, options)?)? {
                 return Ok(Some(request));
             }

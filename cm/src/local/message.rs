@@ -81,7 +81,7 @@ impl Message {
     pub fn encode(&self) -> Wire {
         let mut wire = Wire {
             magic: MAGIC,
-            version: VERSION.into(),
+            version: rsocket_verbs::fault_version!("handshake", VERSION).into(),
             kind: self.kind as u8,
             private_len: self.private_data.len() as u8,
             number: self.endpoint.number.into(),
@@ -98,7 +98,8 @@ impl Message {
         let Some((&MAGIC, &[low, high, ..])) = bytes.split_first_chunk() else {
             return Err(Error::Handshake("it is not an rsocket peer"));
         };
-        let (theirs, ours) = (u16::from_le_bytes([low, high]), VERSION);
+        let theirs = u16::from_le_bytes([low, high]);
+        let ours = rsocket_verbs::fault_version!("handshake", VERSION);
         if theirs != ours {
             return Err(Error::Version { theirs, ours });
         }

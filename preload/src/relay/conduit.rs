@@ -197,6 +197,7 @@ impl Conduit {
         let Some((wish, reply)) = ends.desk.take_request() else {
             return;
         };
+        rsocket_verbs::fault_point!("relay.asked");
         match wish {
             Wish::StandIn { process } => {
                 if ends

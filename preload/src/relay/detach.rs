@@ -88,12 +88,14 @@ unsafe extern "C" fn start(launch: *mut c_void) -> c_int {
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
     let _ = rustix::thread::set_name(super::NAME);
+    rsocket_verbs::fault_point!("relay.launching");
     // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
     match errno::from_c(unsafe {
         real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0)
     }) {
         Ok(0) => {
             shed_memory(&launch.kept);
+            rsocket_verbs::fault_point!("relay.started");
             (launch.work)();
         }
         forked => launch.result = forked.map(drop),

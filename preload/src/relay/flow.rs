@@ -144,6 +144,7 @@ impl Flow {
         match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
             Ok(len @ 1..) => {
                 let sent = put(to, &buffer[..len], SendFlags::empty())?;
+                rsocket_verbs::fault_point!("relay.forwarded");
                 // It drops the bytes that were peeked at, which are still there.
                 let _ = recv(
                     &from.socket,

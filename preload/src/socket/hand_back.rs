@@ -121,9 +121,11 @@ impl State {
         if let Some(reason) = fault.or((!is_whole).then_some(Reason::Cut)) {
             self.explain(reason);
         }
+        rsocket_verbs::fault_point!("hand_back.rings_dropped");
         self.reset_on_close_if_unread();
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
+        rsocket_verbs::fault_point!("hand_back.done");
     }
 
     /// Drops rings that have stopped. A card takes back the event that wakes their sleepers when
@@ -189,6 +191,7 @@ impl State {
         if self.link().is_some() {
             self.reset_on_close_if_unread();
         }
+        rsocket_verbs::fault_point!("exit.prepared");
     }
 
     /// The program is about to reset the connection, which drops what is unread.

@@ -305,6 +305,7 @@ impl State {
         self.log_ending("closed");
         self.close_native();
         self.retire(false);
+        rsocket_verbs::fault_point!("close.retired");
         (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
     }
 

@@ -184,7 +184,9 @@ impl Socket {
             libc::SHUT_RD | libc::SHUT_RDWR => state.hand_back(Reason::ShutForReading),
             _ => {}
         }
+        rsocket_verbs::fault_point!("shutdown.announced");
         let done = kernel();
+        rsocket_verbs::fault_point!("shutdown.done");
         state.expect_news();
         done
     }

@@ -72,6 +72,7 @@ impl Socket {
                     .link()
                     .is_some_and(|link| link.stream.room() >= needed)
         };
+        rsocket_verbs::fault_point!("spill.ring_full");
         let (start, mut spin) = (clock::now(), Spin::new());
         let mut wait = Wait {
             needed,

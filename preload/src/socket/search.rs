@@ -224,6 +224,7 @@ impl Search {
     }
 
     fn meet(&mut self, local: SocketAddr, peer: SocketAddr, user: u32) -> Result<Outcome, Reason> {
+        rsocket_verbs::fault_point!("call.starting");
         let (place, ration) = (Address::Connection { local, peer }, Ration::take()?);
         match call(place, user).map_err(setback)? {
             Some(Step::Done(stream)) => return Ok(Outcome::Found(stream, ration)),
@@ -243,6 +244,7 @@ impl Search {
                     self.has_listened = true;
                     let until = self.work() + LISTENING_WORK.max(2 * self.work());
                     self.enter(Stage::Listening { id, until });
+                    rsocket_verbs::fault_point!("answer.listening");
                 }
             }
         }

@@ -255,6 +255,7 @@ impl State {
             &mut SendAncillaryBuffer::default(),
             flags,
         );
+        rsocket_verbs::fault_point!("spill.written");
         self.count_tcp_written(result.unwrap_or(0));
         request.data.skip(result?);
         request.sent += result?;
@@ -264,8 +265,10 @@ impl State {
     /// No byte may go to TCP until those on the ring have landed, or it could overtake them.
     fn spill(&mut self) {
         if let Some(link) = self.link() {
+            rsocket_verbs::fault_point!("spill.starting");
             link.stream.spill();
             link.let_land();
+            rsocket_verbs::fault_point!("spill.announced");
             if link.stream.is_over() {
                 self.poll_ring();
             }

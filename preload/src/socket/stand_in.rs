@@ -68,6 +68,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
         socket.lock_off_card().bequeath(*fd, heir, &mut relay);
     }
     drop((relay, no_forks));
+    rsocket_verbs::fault_point!("stand_in.relay_started");
     for (fd, socket) in &sockets {
         // Taking the lock has put any stand-in in place.
         socket
@@ -184,6 +185,7 @@ impl State {
             relay.start();
             Conduit::new(real, addresses)
         })?;
+        rsocket_verbs::fault_point!("stand_in.made");
         self.own_linger()
             .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
         let backlog = match &mut self.path {
@@ -194,6 +196,7 @@ impl State {
         Ok(backlog.map(|backlog| {
             (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
             relay.add(conduit, backlog);
+            rsocket_verbs::fault_point!("stand_in.primed");
             stand_in
         }))
     }
@@ -241,9 +244,11 @@ impl State {
     }
 
     fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
+        rsocket_verbs::fault_point!("stand_in.fetched");
         self.forget_rings();
         self.replace_file(self.real_numbers(-1), stand_in);
         self.relaying.stand_in = Some(Box::new(ticket));
+        rsocket_verbs::fault_point!("stand_in.in_place");
         self.log(
             Level::Info,
             format_args!("a relay delivers its unread bytes, through a stand-in"),
@@ -266,11 +271,13 @@ impl State {
             self.clear_ring_tags();
             return Err(Reason::StandIn);
         };
+        rsocket_verbs::fault_point!("recall.fetched");
         // The relay has closed its end, after the last bytes that it took.
         let unread = tcp::read_to_end(fd);
         sys::settings::copy_all(fd, real.as_raw_fd());
         self.replace_file(self.fds.clone(), real);
         self.relaying.stand_in = None;
+        rsocket_verbs::fault_point!("recall.in_place");
         let kept = unread.and_then(|bytes| {
             let is_empty = bytes.is_empty();
             self.path = Path::Draining(Box::new(Leftover::of_bytes(bytes)));

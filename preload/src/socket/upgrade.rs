@@ -151,6 +151,7 @@ impl State {
         link.stream.greet(self.write_shut);
         self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
+        rsocket_verbs::fault_point!("offer.linked");
         self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }
 
@@ -212,6 +213,7 @@ impl State {
             }
             (self.counters.tcp_read, self.counters.lacks_reads) = (*bounds.start(), false);
         }
+        rsocket_verbs::fault_point!("offer.input_claimed");
         let (tcp_read, doorbell) = (self.counters.tcp_read, self.doorbell());
         match bounds {
             Ok(None) => {
@@ -271,8 +273,10 @@ impl State {
         let Some(link) = self.link() else { return };
         // The reader cannot pass the mark while the kernel holds bytes back for more to come.
         tcp::push(fd);
+        rsocket_verbs::fault_point!("mark.counted");
         link.has_marked = true;
         link.stream.mark(counted);
+        rsocket_verbs::fault_point!("mark.sent");
     }
 
     /// Takes in what the peer has sent, and does what that calls for.

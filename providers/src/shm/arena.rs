@@ -83,7 +83,8 @@ impl Arena {
         )
         .map_err(Error::from_call("sealing a memfd"))?;
         let arena = Self::map(&memfd, size)?;
-        let identity = u64::from(MAGIC) << 32 | u64::from(VERSION);
+        let identity =
+            u64::from(MAGIC) << 32 | u64::from(rsocket_verbs::fault_version!("layout", VERSION));
         arena.word(0).store(identity, Relaxed);
         let free = Extent {
             offset: HEADER as u32,
@@ -108,12 +109,10 @@ impl Arena {
             .ok_or(Error::PeerMemory("its size is out of range"))?;
         let arena = Self::map(memfd, size)?;
         let identity = arena.word(0).load(Relaxed);
+        let ours = rsocket_verbs::fault_version!("layout", VERSION);
         match ((identity >> 32) as u32, identity as u32) {
-            (MAGIC, VERSION) => Ok(arena),
-            (MAGIC, theirs) => Err(Error::Version {
-                theirs,
-                ours: VERSION,
-            }),
+            (MAGIC, theirs) if theirs == ours => Ok(arena),
+            (MAGIC, theirs) => Err(Error::Version { theirs, ours }),
             _ => Err(Error::PeerMemory("it is not a protection domain")),
         }
     }

@@ -44,6 +44,7 @@ pub struct Attachment {
 
 #[cold]
 pub fn ring(doorbell: &Descriptor) {
+    rsocket_verbs::fault_point!("wake.before_doorbell");
     // A full socket has rung already, and a closed one has nobody to wake.
     let _ = rustix::net::send(doorbell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }

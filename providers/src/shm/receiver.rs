@@ -111,6 +111,7 @@ impl Receiver {
     pub fn freeze(&self) {
         self.frozen.store(true, Relaxed);
         self.set_gate(Gate::frozen(self.incarnation()));
+        rsocket_verbs::fault_point!("freeze.gate_shut");
         self.stop();
     }
 

@@ -84,6 +84,7 @@ impl Sender {
                 }
                 if bytes > 0 {
                     let target = reach(&self.peer, to, bytes, Access::REMOTE_WRITE, allowed)?;
+                    rsocket_verbs::fault_point!("send.before_copy");
                     match payload {
                         Payload::Inline(bytes) if bytes.len() >= bulk::LARGE => {
                             self.writer.write(target, bytes)
@@ -93,6 +94,7 @@ impl Sender {
                     .ok_or(Failure::LocalProtection)?;
                 }
                 if let Some(immediate) = immediate {
+                    rsocket_verbs::fault_point!("send.before_commit");
                     self.commit(Slot::Write { bytes, immediate })?;
                 }
                 Ok(CompletionKind::Written)

@@ -116,6 +116,7 @@ impl Handshake {
         plan: Plan,
         challenge: Option<Challenge<'static>>,
     ) -> Result<Box<Self>, Error> {
+        rsocket_verbs::fault_point!("answer.request_heard");
         let (mut resources, inbound, hello) = prepare(&id, dialect, plan)?;
         let (endpoint, peer) = meet(inbound, greeting).inspect_err(|_| {
             // Our greeting lets the peer name the cause too. If it is lost, the peer sees us hang up.
@@ -130,6 +131,7 @@ impl Handshake {
             None => (hello.encode().to_vec(), None),
         };
         id.accept(&mut resources.poster.pair, &reply)?;
+        rsocket_verbs::fault_point!("answer.reply_sent");
         if dialect == Dialect::Native {
             // Callers that say no more would fill the backlog. Now they are only idle connections.
             id.presume_established();
@@ -194,6 +196,7 @@ impl Handshake {
                     Stage::Proving(answered, expected, Instant::now())
                 }
                 (Stage::Accepting(answered, None), Event::Established) => {
+                    rsocket_verbs::fault_point!("answer.ready_heard");
                     return Ok(Step::Done(answered.into_stream(id)));
                 }
                 // The caller's last message was lost, and it has since sent its data and gone.
@@ -209,6 +212,7 @@ impl Handshake {
 }
 
 fn connect(id: &mut Id, call: &Call) -> Result<Stage, Error> {
+    rsocket_verbs::fault_point!("call.connected");
     let (resources, inbound, hello) = prepare(id, call.dialect, call.plan)?;
     let (request, challenge) = match call.introduction {
         Some(introduction) => {
@@ -218,6 +222,7 @@ fn connect(id: &mut Id, call: &Call) -> Result<Stage, Error> {
         None => (hello.encode().to_vec(), None),
     };
     id.connect(&resources.poster.pair, &request)?;
+    rsocket_verbs::fault_point!("call.request_sent");
     Ok(Stage::Connecting(resources, Box::new(inbound), challenge))
 }
 
@@ -229,6 +234,7 @@ fn establish(
     challenge: Option<Challenge<'_>>,
     reply: &[u8],
 ) -> Result<Step, Error> {
+    rsocket_verbs::fault_point!("call.reply_heard");
     let proof = match challenge {
         Some(challenge) => Some(
             (challenge.prove(resources.sides(&id)?, reply))
@@ -238,6 +244,7 @@ fn establish(
     };
     let (endpoint, peer) = meet(inbound, reply)?;
     id.establish(&mut resources.poster.pair)?;
+    rsocket_verbs::fault_point!("call.ready_sent");
     if let Some(proof) = proof {
         resources.send_proof(&peer, &proof)?;
     }

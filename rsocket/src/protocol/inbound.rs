@@ -263,11 +263,13 @@ impl Inbound {
                 .offset(u64::from(self.next_slot) * GRANT_BYTES as u64);
             self.next_slot = (self.next_slot + 1) % self.table.len;
             transport.write(slot, &window.to_slot(self.table_is_big_endian), credits)?;
+            rsocket_verbs::fault_point!("grant.window_sent");
             self.note_credits_sent();
         }
         self.may_grant = !transport.is_ready();
         if !self.may_grant && self.credits_spent() >= self.credit_batch {
             transport.write(RemoteAddress::default(), &[], credits)?;
+            rsocket_verbs::fault_point!("receive.credits_sent");
             self.note_credits_sent();
         }
         Ok(())

@@ -59,7 +59,10 @@ pub struct Refused;
 pub enum Violation {
     #[error("its greeting is malformed")]
     MalformedHello,
-    #[error("it speaks version {version}.{extension} of the protocol, and we speak 1.{ours}")]
+    #[error(
+        "it speaks version {version}.{extension} of the protocol, and we speak {}.{ours}",
+        wire::own_version()
+    )]
     Version {
         version: u8,
         extension: u8,

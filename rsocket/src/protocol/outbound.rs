@@ -212,6 +212,7 @@ impl Outbound {
             State::OnTcp,
             transport,
         )?;
+        rsocket_verbs::fault_point!("mark.half_sent");
         self.announce(Message::MarkLow(tcp_bytes as u32), State::OnRing, transport)
     }
 

@@ -13,6 +13,10 @@ const HAS_MAPPINGS: u8 = 2;
 const STAGES: u8 = 4;
 const STAGED_MAPPING: u32 = 1 << 16;
 
+pub(super) fn own_version() -> u8 {
+    rsocket_verbs::fault_version!("greeting", VERSION)
+}
+
 /// Its number travels in a byte of the greeting that librdmacm leaves zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -200,7 +204,7 @@ struct WireHello {
 impl Hello {
     pub(super) fn new(dialect: Dialect, credits: u16, table: Grant, first_window: Grant) -> Self {
         Self {
-            version: VERSION,
+            version: own_version(),
             extension: dialect as u8,
             big_endian: cfg!(target_endian = "big"),
             credits,
@@ -270,7 +274,7 @@ impl Hello {
 
     pub(super) fn expect(&self, dialect: Dialect) -> Result<(), Violation> {
         let (version, extension, ours) = (self.version, self.extension, dialect as u8);
-        if (version, extension) != (VERSION, ours) {
+        if (version, extension) != (own_version(), ours) {
             return Err(Violation::Version {
                 version,
                 extension,

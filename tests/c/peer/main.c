@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 enum { LONGEST_LINE = 1024 };
 
@@ -10,6 +11,7 @@ int connection = -1;
 uint64_t sent, received;
 char **words;
 
+static volatile uint64_t *ledger;
 static jmp_buf next_list;
 static const char *step_name;
 static char reported[LONGEST_LINE];
@@ -30,6 +32,25 @@ void report(uint64_t number)
 {
     size_t used = strlen(reported);
     snprintf(reported + used, sizeof reported - used, " %" PRIu64, number);
+}
+
+void update_ledger(void)
+{
+    if (ledger) {
+        ledger[0] = sent;
+        ledger[1] = received;
+    }
+}
+
+static void open_ledger(const char *path)
+{
+    int file = open(path, O_RDWR);
+    ledger = mmap(NULL, 2 * sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (ledger == MAP_FAILED) {
+        perror(path);
+        exit(1);
+    }
+    close(file);
 }
 
 void fail(const char *cause)
@@ -76,6 +97,8 @@ int main(int count, char **arguments)
     /* No later line may be left in a buffer that fork would copy or exec would lose. */
     setvbuf(stdin, NULL, _IONBF, 0);
     setvbuf(stdout, NULL, _IOLBF, 0);
+    if (getenv("LEDGER"))
+        open_ledger(getenv("LEDGER"));
     if (count > 1)
         run_list(arguments + 1);
     while (fgets(line, sizeof line, stdin)) {

@@ -1,5 +1,6 @@
 /* Steps that change the process that holds the connection. */
 #include "peer.h"
+#include <dirent.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -138,6 +139,22 @@ static void descriptors_step(void)
         close(opened[index]);
 }
 
+/* Reports how many descriptors are open, and how many shared mappings there are. */
+static void holdings_step(void)
+{
+    uint64_t descriptors = 0, mappings = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    while (readdir(folder))
+        descriptors++;
+    closedir(folder);
+    FILE *maps = fopen("/proc/self/maps", "r");
+    for (char line[4096]; fgets(line, sizeof line, maps);)
+        mappings += strstr(line, " rw-s ") != NULL;
+    fclose(maps);
+    report(descriptors);
+    report(mappings);
+}
+
 /* Shows that the steps before it are done, when the list as a whole will not end. */
 static void say_step(void)
 {
@@ -166,6 +183,7 @@ const struct step process_steps[] = {
     { "setuid", setuid_step },
     { "memlock", memlock_step },
     { "descriptors", descriptors_step },
+    { "holdings", holdings_step },
     { "say", say_step },
     { "exit", exit_step },
     { "_exit", exit_at_once_step },

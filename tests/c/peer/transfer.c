@@ -73,6 +73,7 @@ static void send_bytes(uint64_t total)
             wait_for(POLLOUT);
         else
             sent += checked(count);
+        update_ledger();
     }
 }
 
@@ -86,6 +87,7 @@ static void receive_bytes(uint64_t total)
         if (memcmp(buffer, pattern(received), count) != 0)
             fail("wrong-bytes");
         received += count;
+        update_ledger();
     }
 }
 
@@ -152,6 +154,23 @@ static void eof_step(void)
         fail("extra-bytes");
 }
 
+/* Reads until the stream ends, and so always fails. */
+static void drain_step(void)
+{
+    receive_bytes(UINT64_MAX - received);
+}
+
+static void await_input_step(void)
+{
+    checked(poll(&(struct pollfd){ .fd = connection, .events = POLLIN }, 1, -1));
+}
+
+/* MILLISECONDS */
+static void pause_step(void)
+{
+    usleep(next_number() * 1000);
+}
+
 static void piece_step(void)
 {
     size_t size = next_number();
@@ -188,6 +207,9 @@ const struct step transfer_steps[] = {
     { "pong", pong_step },
     { "fill", fill_step },
     { "eof", eof_step },
+    { "drain", drain_step },
+    { "await-input", await_input_step },
+    { "pause", pause_step },
     { "piece", piece_step },
     { "counting-pattern", counting_pattern_step },
     { "use-poll", use_poll_step },

@@ -1,6 +1,6 @@
 //! Finds a fresh release build of the product, and starts programs with it or without it.
 
-use super::Job;
+use super::{Finished, Job};
 use crate::LIBRARY;
 use std::env;
 use std::ffi::OsStr;
@@ -84,21 +84,37 @@ fn built(name: &str) -> PathBuf {
     path
 }
 
-fn build() {
-    static BUILD: OnceLock<super::Finished> = OnceLock::new();
+/// A second build, in which the `fault_point!` and `fault_version!` macros are live.
+pub fn library_with_fault_points() -> PathBuf {
+    static BUILD: OnceLock<Finished> = OnceLock::new();
+    let folder = target_directory().join("fault-points");
     let build = BUILD.get_or_init(|| {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        cargo.args([
-            "build",
-            "--release",
-            "-p",
-            "rsocket-preload",
-            "-p",
-            "rsocket-cli",
+        let mut cargo = cargo_build(&folder);
+        cargo.envs([
+            ("RUSTFLAGS", "--cfg fault_points"),
+            ("CARGO_PROFILE_RELEASE_LTO", "off"),
+            ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1"),
+            ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16"),
         ]);
-        cargo.arg("--target-dir").arg(target_directory());
-        cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
         Job::start(&mut cargo).finish_within(BUILD_TIME_LIMIT)
+    });
+    build.assert_success();
+    folder.join("release").join(LIBRARY)
+}
+
+fn cargo_build(folder: &Path) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--release", "-p", "rsocket-preload"]);
+    cargo.arg("--target-dir").arg(folder);
+    cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
+    cargo
+}
+
+fn build() {
+    static BUILD: OnceLock<Finished> = OnceLock::new();
+    let build = BUILD.get_or_init(|| {
+        let mut cargo = cargo_build(&target_directory());
+        Job::start(cargo.args(["-p", "rsocket-cli"])).finish_within(BUILD_TIME_LIMIT)
     });
     build.assert_success();
 }

@@ -2,6 +2,7 @@
 
 mod differential;
 mod job;
+pub mod census;
 mod launcher;
 mod loopback;
 mod setting;
@@ -9,7 +10,7 @@ mod turn;
 
 pub use differential::{compare, compare_transcripts, compare_with};
 pub use job::{Finished, Job, Scratch};
-pub use launcher::{Launcher, library, rsocket_command};
+pub use launcher::{Launcher, library, library_with_fault_points, rsocket_command};
 pub use loopback::{Loopback, bytes_carried};
 pub use setting::Setting;
 pub use turn::Turn;

@@ -1,23 +1,15 @@
 //! An echo server under the library, with one honest client that must never suffer.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::process::Command;
-use std::time::Duration;
 
+use rsocket_tests::harness::census::{Census, Holdings};
 use rsocket_tests::harness::{Job, Launcher, Turn};
 use rsocket_tests::sys::process::signal_group;
 
 use crate::rogue::{Rogue, Role, Tcp, Visitor, eventually};
 
 pub const BYSTANDERS_SECRET: &[u8] = b"what the bystander says is its own affair";
-
-/// What a process holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Holdings {
-    pub descriptors: usize,
-    pub arenas: usize,
-}
 
 pub struct Server {
     pub job: Job,
@@ -55,28 +47,12 @@ impl Server {
         Tcp::new(TcpStream::connect(self.address).unwrap())
     }
 
-    pub fn file(&self, name: &str) -> String {
-        fs::read_to_string(format!("/proc/{}/{name}", self.job.id())).unwrap()
+    pub fn census(&self) -> Census {
+        Census(self.job.id())
     }
 
     pub fn holdings(&self) -> Holdings {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.job.id()));
-        Holdings {
-            descriptors: descriptors.unwrap().count(),
-            arenas: self.file("maps").matches("/memfd:").count(),
-        }
-    }
-
-    /// A number from its `status` file.
-    pub fn status(&self, name: &str) -> usize {
-        let status = self.file("status");
-        let line = status.lines().find_map(|line| line.strip_prefix(name));
-        line.unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
+        self.census().holdings()
     }
 
     #[track_caller]
@@ -104,21 +80,9 @@ impl Server {
 
     pub fn while_stopped(&self, work: impl FnOnce()) {
         signal_group(self.job.id(), libc::SIGSTOP);
-        let is_stopped = |state: &str| state.contains("stopped") || !state.starts_with("State");
-        eventually("it stops", || {
-            self.threads().lines().all(is_stopped).then_some(())
-        });
+        eventually("it stops", || self.census().is_stopped().then_some(()));
         work();
         signal_group(self.job.id(), libc::SIGCONT);
-    }
-
-    /// The state of each, and how often it has slept.
-    fn threads(&self) -> String {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.job.id())).unwrap();
-        let read = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
-        let text: String = threads.flatten().flat_map(read).collect();
-        let wanted = |line: &&str| line.starts_with("State") || line.contains("ctxt");
-        text.split_inclusive('\n').filter(wanted).collect()
     }
 
     /// How the server's last call on that client ended, if it has.
@@ -130,14 +94,11 @@ impl Server {
         ending.map(str::to_owned)
     }
 
-    /// Waits until every thread sleeps, and none has been woken for a moment.
     #[track_caller]
     pub fn assert_rests(&self) {
         eventually("the server rests", || {
-            let before = self.threads();
-            std::thread::sleep(Duration::from_millis(5));
             assert!(self.job.is_running(), "the server has died");
-            (!before.contains("running") && self.threads() == before).then_some(())
+            self.census().is_at_rest().then_some(())
         });
     }
 }

@@ -90,11 +90,15 @@ impl Stream {
                 return Freeze::Pending;
             }
         } else {
+            rsocket_verbs::fault_point!("freeze.starting");
             // A peer that refuses this has left already.
             let _ = self.endpoint.outbound.end(&mut self.resources.poster);
+            rsocket_verbs::fault_point!("freeze.end_sent");
             let _ = self.resources.poster.pair.freeze();
+            rsocket_verbs::fault_point!("freeze.frozen");
         }
         self.abort();
+        rsocket_verbs::fault_point!("freeze.hung_up");
         Freeze::Done
     }
 

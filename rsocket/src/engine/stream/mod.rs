@@ -160,6 +160,7 @@ impl Stream {
         if is_idle {
             return;
         }
+        rsocket_verbs::fault_point!("receive.polled");
         self.alarm.note_completion();
         self.over |= self.endpoint.inbound.is_ended();
         if receives > 0 {
@@ -260,6 +261,7 @@ impl Stream {
     pub fn go_bulk(&mut self) -> Result<(), Error> {
         let bytes = self.inbound().geometry().large_bytes();
         let start = self.resources.add_large_blocks(bytes)?;
+        rsocket_verbs::fault_point!("receive.ring_grown");
         self.endpoint.inbound.go_bulk(start);
         self.grant();
         Ok(())
@@ -268,7 +270,9 @@ impl Stream {
     /// See [`Outbound::send`]. Returns zero if there is no room or the stream is over.
     #[inline]
     pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
-        self.write(|endpoint, poster| endpoint.outbound.send(data, poster))
+        let sent = self.write(|endpoint, poster| endpoint.outbound.send(data, poster));
+        rsocket_verbs::fault_point!("send.committed");
+        sent
     }
 
     /// See [`Outbound::mark`]. It needs [`Self::room`].
@@ -308,11 +312,13 @@ impl Stream {
     #[inline]
     pub fn consume(&mut self, piece: Piece) {
         let (inbound, control) = (&mut self.endpoint.inbound, &self.resources.poster.control);
+        rsocket_verbs::fault_point!("receive.copied");
         inbound.consume(piece);
         match piece {
             Piece::Ring(_) => control.set_ring_read(inbound.received() - inbound.unread() as u64),
             Piece::Tcp(_) => control.set_tcp_read(inbound.lanes().tcp_read()),
         }
+        rsocket_verbs::fault_point!("receive.cursor_stored");
         self.grant();
     }
 

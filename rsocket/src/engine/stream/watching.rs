@@ -41,6 +41,7 @@ impl Stream {
             self.poll();
             self.fail(Failure::Flushed.into());
         }
+        rsocket_verbs::fault_point!("wake.armed");
     }
 
     /// Also becomes readable when this end stops, for as long as the stream exists. On shared memory

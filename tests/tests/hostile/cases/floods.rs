@@ -24,7 +24,7 @@ const GROWTH: usize = 8 << 10;
 
 fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut Victim) {
     const ROUND_TRIPS: usize = 20_000;
-    let before = victim.server.status("VmRSS:");
+    let before = victim.server.census().status("VmRSS:");
     for finishes in [false, true] {
         let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
         let (mut visitor, mut answers) = (None::<Visitor>, 0);
@@ -51,13 +51,13 @@ fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut 
             "{answers} handshakes"
         );
     }
-    assert!(victim.server.status("VmHWM:") < before + GROWTH);
+    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
     victim.assert_recovers();
 }
 
 fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &mut Victim) {
     const CALLS: usize = 20_000;
-    let (before, at_rest) = (victim.server.status("VmRSS:"), victim.server.holdings());
+    let (before, at_rest) = (victim.server.census().status("VmRSS:"), victim.server.holdings());
     let (address, calls, is_over) = (
         victim.server.address,
         AtomicUsize::new(0),
@@ -85,7 +85,7 @@ fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &m
             );
         }
     });
-    assert!(victim.server.status("VmHWM:") < before + GROWTH);
+    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
     victim.assert_recovers();
 }
 

@@ -33,7 +33,7 @@ fn no_byte_of_another_connection_and_no_address_of_the_server_shows(victim: &mut
     }
     assert!(!holds(&kept, &own) && !holds(&kept, BYSTANDERS_SECRET));
 
-    let maps = victim.server.file("maps");
+    let maps = victim.server.census().file("maps");
     let range = |line: &str| {
         let mut ends = line
             .split(['-', ' '])

@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rsocket_tests::{Random, seeds};
 use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 
 use crate::memory::Memory;
@@ -88,29 +89,21 @@ fn each_word_in_use_in_turn(victim: &mut Victim) {
     }
 }
 
-fn seeds() -> u64 {
-    std::env::var("TEST_SEEDS").map_or(2, |count| count.parse().unwrap())
-}
-
 fn random_words_in_mid_stream(victim: &mut Victim) {
-    for mut state in 0..seeds() * 10 {
-        println!("seed {state}");
-        let mut random = move || {
-            state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let mixed = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            mixed ^ mixed >> 27
-        };
+    for seed in 0..seeds() * 10 {
+        println!("seed {seed}");
+        let mut random = Random(seed);
         survives(victim, |rogue| {
             for _ in 0..200 {
-                rogue.offer(&[7; 3000][..random() as usize % 3000]);
-                if random() % 16 == 0 {
+                rogue.offer(&[7; 3000][..random.below(3000)]);
+                if random.below(16) == 0 {
                     rogue.grant(WINDOW);
                 }
                 let words = control_words(rogue);
                 for _ in 0..4 {
-                    let word = words[random() as usize % words.len()];
-                    let flipped = word.load(Relaxed) ^ 1 << (random() % 64);
-                    word.store([flipped, random()][random() as usize % 2], Relaxed);
+                    let word = words[random.below(words.len())];
+                    let flipped = word.load(Relaxed) ^ 1 << random.below(64);
+                    word.store([flipped, random.word()][random.below(2)], Relaxed);
                 }
                 std::thread::yield_now();
             }

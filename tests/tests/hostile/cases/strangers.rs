@@ -306,7 +306,7 @@ fn a_set_user_id_program_ignores_the_settings() {
     std::fs::set_permissions(&program, PermissionsExt::from_mode(0o4755)).unwrap();
     let server = start();
     assert!(
-        server.file("status").contains("Uid:\t0\t40001"),
+        server.census().file("status").contains("Uid:\t0\t40001"),
         "the folder is mounted nosuid"
     );
     Visitor::beside(server.address, Role::Caller)
