@@ -1,6 +1,8 @@
 //! Why a connection is on TCP, in words for the user.
 
+use rsocket::engine::Fault;
 use rsocket::key::KeyFileError;
+use rsocket::protocol::Violation;
 use rsocket::protocol::introduction::Distrust;
 use rustix::io::Errno;
 
@@ -38,10 +40,12 @@ pub enum Reason {
     KeyFile(&'static KeyFileError),
     #[error("{0}")]
     Distrust(Distrust),
+    #[error("the peer has another release of the library: {0}")]
+    OtherRelease(String),
     #[error("the upgrade failed: {0}")]
     Failed(String),
     #[error("{0}")]
-    Fault(rsocket::engine::Fault),
+    Fault(Fault),
     #[error("the process has used its budget of {0}")]
     Budget(&'static str),
     #[error("it is not a TCP socket")]
@@ -133,6 +137,13 @@ impl Reason {
 
 impl From<rsocket_cm::Error> for Reason {
     fn from(error: rsocket_cm::Error) -> Self {
+        if matches!(
+            error,
+            rsocket_cm::Error::Version { .. }
+                | rsocket_cm::Error::Verbs(rsocket_verbs::Error::Version { .. })
+        ) {
+            return Self::OtherRelease(error.to_string());
+        }
         let is_ours = matches!(
             error,
             rsocket_cm::Error::Verbs(rsocket_verbs::Error::System { .. })
@@ -148,6 +159,9 @@ impl From<rsocket::engine::Error> for Reason {
         match error {
             rsocket::engine::Error::Manager(error) => error.into(),
             rsocket::engine::Error::Distrust(distrust) => Self::Distrust(distrust),
+            rsocket::engine::Error::Fault(Fault::Violation(
+                version @ Violation::Version { .. },
+            )) => Self::OtherRelease(version.to_string()),
             other => Self::Failed(other.to_string()),
         }
     }

@@ -138,8 +138,14 @@ impl connection::Connection for Connection {
     ) -> Result<Option<Event>> {
         let mut reply = Message::new(Kind::Reply, data)?;
         reply.endpoint = pair.endpoint()?;
-        self.make_ready(pair, details.options)?;
-        self.send(&reply).map(|()| None)
+        let readied = self.make_ready(pair, details.options);
+        if let Err(Error::Verbs(rsocket_verbs::Error::Version { theirs, ours })) = readied {
+            // The caller has not seen our memory, and would not know why.
+            let mut refusal = Message::new(Kind::Reject, &[])?;
+            (refusal.endpoint.number, refusal.endpoint.sequence) = (ours, theirs);
+            self.send(&refusal)?;
+        }
+        readied.and_then(|()| self.send(&reply)).map(|()| None)
     }
 
     fn reject(&mut self, data: &[u8]) -> Result<()> {
@@ -179,6 +185,10 @@ impl connection::Connection for Connection {
                 Event::ConnectResponse { private_data }
             }
             (Phase::Accepted, Kind::Ready) => Event::Established,
+            (_, Kind::Reject) if message.endpoint.number != 0 => {
+                let (theirs, ours) = (message.endpoint.number, message.endpoint.sequence);
+                Event::Failed(rsocket_verbs::Error::Version { theirs, ours }.into())
+            }
             (_, Kind::Reject) => Event::rejected(Rejection::ByPeer, private_data),
             _ => Event::Failed(Error::Handshake("a message out of turn")),
         })

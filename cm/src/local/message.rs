@@ -58,7 +58,8 @@ const _: () = assert!(size_of::<Wire>() == 248);
 #[derive(Debug)]
 pub struct Message {
     pub kind: Kind,
-    /// Its memory travels beside the bytes.
+    /// Its memory travels beside the bytes. A rejection that is about the layout has the two versions
+    /// in place of the numbers, the sender's first.
     pub endpoint: Endpoint,
     pub source: SocketAddr,
     pub destination: SocketAddr,

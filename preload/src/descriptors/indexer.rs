@@ -85,6 +85,8 @@ impl<T: Send + Sync> Indexer<T> {
                     return Some(handle);
                 }
             }
+            // The slot has changed already, and the next load or a later one will show it.
+            std::hint::spin_loop();
         }
     }
 

@@ -33,6 +33,7 @@ impl State {
             | Reason::Budget(_)
             | Reason::NoNetlink(_)
             | Reason::UnmappedUser
+            | Reason::OtherRelease(_)
             | Reason::Sandbox(_)
             | Reason::KeyFile(_)
             | Reason::Distrust(_)

@@ -19,7 +19,9 @@ impl Census {
     pub fn running(program: &Path) -> Vec<Self> {
         let entries = fs::read_dir("/proc").expect("/proc").flatten();
         entries
-            .filter(|entry| fs::read_link(entry.path().join("exe")).is_ok_and(|file| file == program))
+            .filter(|entry| {
+                fs::read_link(entry.path().join("exe")).is_ok_and(|file| file == program)
+            })
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Self))
             .collect()
     }
@@ -48,7 +50,9 @@ impl Census {
 
     /// The state of each thread, and how often it has slept.
     fn threads(self) -> String {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.0)).into_iter().flatten();
+        let threads = fs::read_dir(format!("/proc/{}/task", self.0))
+            .into_iter()
+            .flatten();
         let read = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
         let text: String = threads.flatten().flat_map(read).collect();
         let wanted = |line: &&str| line.starts_with("State") || line.contains("ctxt");

@@ -60,13 +60,17 @@ pub fn rsocket_command() -> PathBuf {
     built("rsocket")
 }
 
-/// Cargo's target directory, wherever it was put: a test is `TARGET/PROFILE/deps/TEST`.
+/// Cargo's target directory, wherever it was put. A program is in `TARGET/PROFILE`, and a test in
+/// `deps` below that.
 pub(super) fn target_directory() -> PathBuf {
     let executable = env::current_exe().expect("the test's own path");
-    executable
+    let mut folders = executable
         .ancestors()
-        .nth(3)
-        .expect("a test in cargo's target directory")
+        .skip(1)
+        .skip_while(|folder| folder.ends_with("deps"));
+    folders
+        .nth(1)
+        .expect("a program in cargo's target directory")
         .to_owned()
 }
 

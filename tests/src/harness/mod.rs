@@ -1,8 +1,8 @@
 //! Runs programs on kernel TCP and under the library, and judges what they did.
 
+pub mod census;
 mod differential;
 mod job;
-pub mod census;
 mod launcher;
 mod loopback;
 mod setting;

@@ -20,9 +20,15 @@ const STAGES: [[&str; 2]; 9] = [
     // The reader sleeps, and is woken.
     ["pause 2 ping 20 40000", "pong 20 40000"],
     // A fork, and then a new program, with bytes unread.
-    ["send 1 await-input fork-and-stay receive 500", "receive 1 piece 500 send 500 piece 0"],
+    [
+        "send 1 await-input fork-and-stay receive 500",
+        "receive 1 piece 500 send 500 piece 0",
+    ],
     ["ping 300 64", "pong 300 64"],
-    ["send 1 await-input exec receive 500", "receive 1 piece 500 send 500 piece 0"],
+    [
+        "send 1 await-input exec receive 500",
+        "receive 1 piece 500 send 500 piece 0",
+    ],
     ["ping 400 64", "pong 400 64"],
     ["send 300000 shutdown", "receive 300000 eof"],
     ["receive 3000 eof exit", "send 3000"],
@@ -30,7 +36,9 @@ const STAGES: [[&str; 2]; 9] = [
 
 /// What a list of steps came to, as `c/peer` tells it.
 fn cause(answer: &str) -> &str {
-    answer.strip_prefix("> failed ").map_or("ok", |rest| rest.split(' ').next().unwrap_or(rest))
+    answer
+        .strip_prefix("> failed ")
+        .map_or("ok", |rest| rest.split(' ').next().unwrap_or(rest))
 }
 
 pub struct Duel {
@@ -54,20 +62,31 @@ impl Duel {
             fs::write(&ledger, [0; 16]).unwrap();
             let mut command = launcher.command(&program);
             command.env("LEDGER", ledger).env("RSOCKET_LOG", "info");
-            command.current_dir(folder.path()).env("TMPDIR", folder.path());
+            command
+                .current_dir(folder.path())
+                .env("TMPDIR", folder.path());
             prepare(end, &mut command, &folder);
             let steps = STAGES.map(|stage| stage[end]).join(" ");
             let input = format!("{opening}\n{steps}\nshutdown\ndrain\nclose\nholdings\n");
             Job::start_with_input(&mut command, &input)
         };
         loop {
-            let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-            let server = start(1, format!("listen 127.0.0.1 {port} holdings say listening accept"));
+            let port = TcpListener::bind("127.0.0.1:0")
+                .unwrap()
+                .local_addr()
+                .unwrap()
+                .port();
+            let server = start(
+                1,
+                format!("listen 127.0.0.1 {port} holdings say listening accept"),
+            );
             wait_until("it listens", || !server.stdout().is_empty());
             if server.stdout().starts_with("listening") {
                 let client = start(0, format!("holdings connect 127.0.0.1 {port}"));
                 wait_until("both have the connection", || {
-                    [&client, &server].iter().all(|end| end.stdout().contains("> "))
+                    [&client, &server]
+                        .iter()
+                        .all(|end| end.stdout().contains("> "))
                 });
                 let ends = [client, server];
                 return Self { ends, folder, port };
@@ -100,20 +119,36 @@ impl Duel {
     /// One for each list of steps: the opening, the stages, and the four that clear up.
     fn answers(&self, end: usize) -> Vec<String> {
         let output = self.ends[end].stdout();
-        output.lines().filter(|line| line.starts_with("> ")).map(str::to_owned).collect()
+        output
+            .lines()
+            .filter(|line| line.starts_with("> "))
+            .map(str::to_owned)
+            .collect()
     }
 
     #[track_caller]
     fn await_end(&self) {
         wait_until("both ends have finished", || !self.is_running());
-        wait_until("no relay or child is left", || Census::running(&self.program()).is_empty());
+        wait_until("no relay or child is left", || {
+            Census::running(&self.program()).is_empty()
+        });
         let port = format!(":{}", self.port);
-        let is_ours = |name: &str| name.contains("@rsocket/") && name.split('/').any(|end| end.ends_with(&port));
+        let is_ours = |name: &str| {
+            name.contains("@rsocket/") && name.split('/').any(|end| end.ends_with(&port))
+        };
         // Another test may have the port by now, but not for long.
-        wait_until("no name is left", || !fs::read_to_string("/proc/net/unix").unwrap().lines().any(is_ours));
+        wait_until("no name is left", || {
+            !fs::read_to_string("/proc/net/unix")
+                .unwrap()
+                .lines()
+                .any(is_ours)
+        });
         for file in fs::read_dir(self.folder.path()).unwrap().flatten() {
             let known = ["peer", "ledger0", "ledger1", "hits"];
-            assert!(known.iter().any(|name| file.file_name() == *name), "{file:?} is left");
+            assert!(
+                known.iter().any(|name| file.file_name() == *name),
+                "{file:?} is left"
+            );
         }
     }
 
@@ -135,7 +170,14 @@ impl Duel {
         if let [first, .., last] = &self.answers(end)[..]
             && self.answers(end).len() == 6
         {
-            let holdings = |answer: &str| answer.split(' ').skip(2).take(2).collect::<Vec<_>>().join(" ");
+            let holdings = |answer: &str| {
+                answer
+                    .split(' ')
+                    .skip(2)
+                    .take(2)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            };
             assert_eq!(holdings(last), holdings(first), "descriptors and mappings");
         }
     }
@@ -150,12 +192,24 @@ impl Duel {
             let ([sent, received], [accepted, read]) = (self.ledger(end), self.ledger(1 - end));
             let answers = self.answers(end);
             let causes: Vec<_> = answers.iter().map(|answer| cause(answer)).collect();
-            let expected = ["ok", "end-of-file", "ECONNRESET", "EPIPE", "ENOTCONN", "child-failed"];
-            assert!(causes.iter().all(|cause| expected.contains(cause)), "{causes:?}");
+            let expected = [
+                "ok",
+                "end-of-file",
+                "ECONNRESET",
+                "EPIPE",
+                "ENOTCONN",
+                "child-failed",
+            ];
+            assert!(
+                causes.iter().all(|cause| expected.contains(cause)),
+                "{causes:?}"
+            );
             let has_exited = end == 0 && self.status(end).success();
             assert!(causes.len() == 6 || has_exited, "the survivor has died");
 
-            let was_reset = causes.iter().any(|cause| ["ECONNRESET", "EPIPE"].contains(cause));
+            let was_reset = causes
+                .iter()
+                .any(|cause| ["ECONNRESET", "EPIPE"].contains(cause));
             let is_all_due = killed.is_some() && read >= sent;
             assert!(
                 received >= accepted || was_reset && !is_all_due,
@@ -176,7 +230,9 @@ impl Duel {
 impl Drop for Duel {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.ends.iter().for_each(|end| println!("{}", end.describe()));
+            self.ends
+                .iter()
+                .for_each(|end| println!("{}", end.describe()));
             for process in Census::running(&self.program()) {
                 let id = Pid::from_raw(process.0 as i32).unwrap();
                 let _ = kill_process(id, Signal::KILL);

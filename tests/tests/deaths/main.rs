@@ -16,13 +16,21 @@ use rsocket_tests::{Random, seeds, wait_until};
 
 /// The names in the source, so that no point can be added and left untested.
 fn points_in(folder: &Path, points: &mut BTreeSet<String>) {
-    for path in fs::read_dir(folder).unwrap().flatten().map(|entry| entry.path()) {
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.path())
+    {
         if path.is_dir() {
             points_in(&path, points);
         } else {
             let source = fs::read_to_string(path).unwrap();
             let names = source.split("fault_point!(\"").skip(1);
-            points.extend(names.flat_map(|rest| rest.split('"').next()).map(str::to_owned));
+            points.extend(
+                names
+                    .flat_map(|rest| rest.split('"').next())
+                    .map(str::to_owned),
+            );
         }
     }
 }
@@ -41,9 +49,14 @@ fn strike(point: &str, action: &str, end: usize, nth: usize) -> (Duel, Option<Ce
     });
     let struck = || {
         let hits = fs::read(duel.folder.path().join("hits")).unwrap();
-        hits.as_chunks().0.get(nth - 1).map(|&id| Census(u32::from_ne_bytes(id)))
+        hits.as_chunks()
+            .0
+            .get(nth - 1)
+            .map(|&id| Census(u32::from_ne_bytes(id)))
     };
-    wait_until("it is struck, or has finished", || !duel.is_running() || struck().is_some());
+    wait_until("it is struck, or has finished", || {
+        !duel.is_running() || struck().is_some()
+    });
     let struck = struck();
     (duel, struck)
 }
@@ -52,10 +65,15 @@ fn strike(point: &str, action: &str, end: usize, nth: usize) -> (Duel, Option<Ce
 fn at_every_point(action: &str, judge: impl Fn(&Duel, usize, Census)) {
     let (_turn, mut points) = (Turn::shared(), BTreeSet::new());
     for folder in ["providers", "cm", "rsocket", "preload"] {
-        points_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../{folder}/src")), &mut points);
+        points_in(
+            &Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../{folder}/src")),
+            &mut points,
+        );
     }
     assert!(points.len() > 50, "{points:?}");
-    let passes = [1, 2, 3, 40, 700].into_iter().take(seeds().div_ceil(2) as usize);
+    let passes = [1, 2, 3, 40, 700]
+        .into_iter()
+        .take(seeds().div_ceil(2) as usize);
     for point in &points {
         let (mut strikes, mut tries) = (0, 0);
         // Which end calls the other, and which one sleeps, is up to the scheduler.
@@ -86,7 +104,9 @@ fn a_kill_at_any_step_leaves_the_survivor_a_prefix_and_nothing_else() {
 fn a_stop_at_any_step_lets_the_peer_rest_and_loses_nothing() {
     at_every_point("stop", |duel, end, struck| {
         wait_until("it has stopped", || struck.is_stopped());
-        wait_until("its peer rests", || Census(duel.ends[1 - end].id()).is_at_rest());
+        wait_until("its peer rests", || {
+            Census(duel.ends[1 - end].id()).is_at_rest()
+        });
         send_to_process(struck.0, libc::SIGCONT);
         duel.assert_completes();
     });
@@ -97,7 +117,10 @@ fn kill_at_random(launcher: Launcher, kills: u64) -> [u64; 2] {
     let _turn = Turn::shared();
     let duel = Duel::start(launcher, |_, _, _| {});
     let start = Instant::now();
-    assert_eq!(duel.assert_completes() == 0, launcher == Launcher::LdPreload);
+    assert_eq!(
+        duel.assert_completes() == 0,
+        launcher == Launcher::LdPreload
+    );
     let (mut span, mut random) = (start.elapsed(), Random(kills));
     let (mut killed, mut upgraded, mut owed) = (0, 0, 0);
     while killed < kills {
@@ -140,14 +163,16 @@ fn builds_that_differ_in_a_version_stay_on_tcp_and_say_why() {
         for newer in 0..2 {
             let duel = Duel::start(Launcher::LdPreload, |end, command, _| {
                 if end == newer {
-                    command.env("LD_PRELOAD", &library).env("FAULT_VERSION", part);
+                    command
+                        .env("LD_PRELOAD", &library)
+                        .env("FAULT_VERSION", part);
                 }
             });
             assert_eq!(duel.assert_completes(), 200 * 64);
             for (end, job) in duel.ends.iter().enumerate() {
                 let log = job.stderr();
                 assert!(!duel.has_upgraded(end));
-                assert!(log.lines().last().unwrap().contains(words), "{part}: {log}");
+                assert!(log.lines().next().unwrap().contains(words), "{part}: {log}");
             }
         }
     }

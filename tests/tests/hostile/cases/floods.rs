@@ -57,7 +57,10 @@ fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut 
 
 fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &mut Victim) {
     const CALLS: usize = 20_000;
-    let (before, at_rest) = (victim.server.census().status("VmRSS:"), victim.server.holdings());
+    let (before, at_rest) = (
+        victim.server.census().status("VmRSS:"),
+        victim.server.holdings(),
+    );
     let (address, calls, is_over) = (
         victim.server.address,
         AtomicUsize::new(0),

@@ -1,0 +1,13 @@
+//! A few seconds of `tests/soak`.
+
+use rsocket_tests::harness::{Job, Launcher, Turn, library};
+
+#[test]
+fn a_short_soak_is_level() {
+    let (_built, _turn) = (library(), Turn::alone());
+    let mut soak = Launcher::KernelTcp.command(env!("CARGO_BIN_EXE_soak"));
+    print!(
+        "{}",
+        Job::run(soak.arg("8").env("TEST_PREBUILT", "1")).output()
+    );
+}
