@@ -38,6 +38,13 @@ static void fork_and_stay_step(void)
         fail("child-failed");
 }
 
+/* The new program inherits the connection, and leaves it alone. */
+static void spawn_and_stay_step(void)
+{
+    if (system("exit") != 0)
+        fail("child-failed");
+}
+
 /* The arguments with which a new program takes over the connection and the rest of the list. */
 static char **successor(void)
 {
@@ -174,6 +181,7 @@ static void exit_at_once_step(void)
 const struct step process_steps[] = {
     { "fork-to-child", fork_to_child_step },
     { "fork-and-stay", fork_and_stay_step },
+    { "spawn-and-stay", spawn_and_stay_step },
     { "exec", exec_step },
     { "vfork-exec", vfork_exec_step },
     { "vfork-exec-and-hold", vfork_exec_and_hold_step },

@@ -19,17 +19,18 @@ const STAGES: [[&str; 2]; 9] = [
     ["send 1500000 receive 1", "pause 15 receive 1500000 send 1"],
     // The reader sleeps, and is woken.
     ["pause 2 ping 20 40000", "pong 20 40000"],
-    // A fork, and then a new program, with bytes unread.
+    // A fork, and then a new program and its stand-in, with bytes unread.
     [
         "send 1 await-input fork-and-stay receive 500",
         "receive 1 piece 500 send 500 piece 0",
     ],
-    ["ping 300 64", "pong 300 64"],
+    // Such small messages use up credits before windows.
+    ["ping 500 4", "pong 500 4"],
     [
-        "send 1 await-input exec receive 500",
+        "send 1 await-input spawn-and-stay receive 500",
         "receive 1 piece 500 send 500 piece 0",
     ],
-    ["ping 400 64", "pong 400 64"],
+    ["pause 5 ping 600 64", "pong 600 64"],
     ["send 300000 shutdown", "receive 300000 eof"],
     ["receive 3000 eof exit", "send 3000"],
 ];
@@ -41,6 +42,10 @@ fn cause(answer: &str) -> &str {
         .map_or("ok", |rest| rest.split(' ').next().unwrap_or(rest))
 }
 
+fn numbers(answer: &str) -> Vec<u64> {
+    answer.split(' ').flat_map(str::parse).collect()
+}
+
 pub struct Duel {
     /// The end that connects, and the one that accepts.
     pub ends: [Job; 2],
@@ -49,8 +54,13 @@ pub struct Duel {
 }
 
 impl Duel {
+    /// If it `execs`, the new program takes the caller's place, and the rest is on TCP.
     /// `prepare` gets each end's index and command, and the folder.
-    pub fn start(launcher: Launcher, prepare: impl Fn(usize, &mut Command, &Scratch)) -> Self {
+    pub fn start(
+        launcher: Launcher,
+        execs: bool,
+        prepare: impl Fn(usize, &mut Command, &Scratch),
+    ) -> Self {
         let folder = Scratch::create();
         // Its own name for the program tells its processes from all others.
         let program = folder.path().join("peer");
@@ -67,6 +77,11 @@ impl Duel {
                 .env("TMPDIR", folder.path());
             prepare(end, &mut command, &folder);
             let steps = STAGES.map(|stage| stage[end]).join(" ");
+            let steps = if execs {
+                steps.replace("spawn-and-stay", "exec")
+            } else {
+                steps
+            };
             let input = format!("{opening}\n{steps}\nshutdown\ndrain\nclose\nholdings\n");
             Job::start_with_input(&mut command, &input)
         };
@@ -161,8 +176,7 @@ impl Duel {
         assert_eq!(([received, sent], cause(answer)), (theirs, "ok"));
         assert_eq!(self.answers(0).len(), 1, "it exits in its last stage");
         self.assert_holds_nothing(1);
-        let numbers: Vec<u64> = answer.split(' ').flat_map(str::parse).collect();
-        numbers[4] - numbers[1]
+        numbers(answer)[4] - numbers(answer)[1]
     }
 
     #[track_caller]
@@ -170,15 +184,10 @@ impl Duel {
         if let [first, .., last] = &self.answers(end)[..]
             && self.answers(end).len() == 6
         {
-            let holdings = |answer: &str| {
-                answer
-                    .split(' ')
-                    .skip(2)
-                    .take(2)
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            };
-            assert_eq!(holdings(last), holdings(first), "descriptors and mappings");
+            let [first, last] = [first, last].map(|answer| numbers(answer));
+            assert_eq!(last[0], first[0], "descriptors");
+            // A process that has had children keeps one page in common with them all.
+            assert!(last[1] <= first[1] + u64::from(end == 0), "mappings");
         }
     }
 

@@ -39,14 +39,18 @@ fn points_in(folder: &Path, points: &mut BTreeSet<String>) {
 fn strike(point: &str, action: &str, end: usize, nth: usize) -> (Duel, Option<Census>) {
     println!("{action} end {end} at pass {nth} of {point}");
     let library = library_with_fault_points();
-    let duel = Duel::start(Launcher::LdPreload, |this, command, folder| {
-        let hits = folder.path().join("hits");
-        if this == end {
-            fs::write(&hits, []).unwrap();
-            let plan = format!("{point}:{action}:{nth}:{}", hits.display());
-            command.env("LD_PRELOAD", &library).env("FAULT_POINT", plan);
-        }
-    });
+    let duel = Duel::start(
+        Launcher::LdPreload,
+        point.starts_with("exec") || point.starts_with("relay") && nth > 1,
+        |this, command, folder| {
+            let hits = folder.path().join("hits");
+            if this == end {
+                fs::write(&hits, []).unwrap();
+                let plan = format!("{point}:{action}:{nth}:{}", hits.display());
+                command.env("LD_PRELOAD", &library).env("FAULT_POINT", plan);
+            }
+        },
+    );
     let struck = || {
         let hits = fs::read(duel.folder.path().join("hits")).unwrap();
         hits.as_chunks()
@@ -115,7 +119,7 @@ fn a_stop_at_any_step_lets_the_peer_rest_and_loses_nothing() {
 /// Returns how many of the survivors had upgraded, and how many were owed every byte.
 fn kill_at_random(launcher: Launcher, kills: u64) -> [u64; 2] {
     let _turn = Turn::shared();
-    let duel = Duel::start(launcher, |_, _, _| {});
+    let duel = Duel::start(launcher, false, |_, _, _| {});
     let start = Instant::now();
     assert_eq!(
         duel.assert_completes() == 0,
@@ -124,7 +128,10 @@ fn kill_at_random(launcher: Launcher, kills: u64) -> [u64; 2] {
     let (mut span, mut random) = (start.elapsed(), Random(kills));
     let (mut killed, mut upgraded, mut owed) = (0, 0, 0);
     while killed < kills {
-        let (duel, end) = (Duel::start(launcher, |_, _, _| {}), random.below(2));
+        let (duel, end) = (
+            Duel::start(launcher, killed % 4 == 0, |_, _, _| {}),
+            random.below(2),
+        );
         std::thread::sleep(span * random.below(1000) as u32 / 1000);
         kill_group(duel.ends[end].id());
         owed += u64::from(duel.assert_survives(Some(end)) && duel.was_killed(end));
@@ -161,7 +168,7 @@ fn builds_that_differ_in_a_version_stay_on_tcp_and_say_why() {
         ("greeting", "of the protocol, and we speak"),
     ] {
         for newer in 0..2 {
-            let duel = Duel::start(Launcher::LdPreload, |end, command, _| {
+            let duel = Duel::start(Launcher::LdPreload, false, |end, command, _| {
                 if end == newer {
                     command
                         .env("LD_PRELOAD", &library)
