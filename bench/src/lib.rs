@@ -29,6 +29,6 @@ pub use {
     comparison::{Findings, compare},
     endpoint::Endpoint,
     options::Options,
-    remote::serve,
+    remote::{restate_message, serve},
     transport::PreloadLists,
 };

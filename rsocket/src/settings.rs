@@ -101,6 +101,10 @@ const VARIABLES: [(&str, Parser); 8] = [
     ("RSOCKET_MAX_MEMORY", parse_max_memory),
 ];
 
+pub fn variable_names() -> impl Iterator<Item = &'static str> {
+    VARIABLES.into_iter().map(|(name, _)| name)
+}
+
 impl Settings {
     pub fn from_env() -> Result<Self, SettingError> {
         Self::from_lookup(variable)

@@ -6,5 +6,5 @@ mod protocol;
 mod server;
 
 pub use client::RemoteServers;
-pub use protocol::Host;
+pub use protocol::{Host, restate_message};
 pub use server::serve;

@@ -137,6 +137,14 @@ fn parse<Message: DeserializeOwned>(line: &[u8]) -> Result<Option<Message>> {
     Ok(Some(serde_json::from_value(value)?))
 }
 
+/// For the fuzzer: a request or a reply, as we would send what we understood of it.
+pub fn restate_message(line: &[u8]) -> Option<String> {
+    fn restate<Message: Serialize + DeserializeOwned>(line: &[u8]) -> Option<String> {
+        serde_json::to_string(&parse::<Message>(line).ok()??).ok()
+    }
+    restate::<Request>(line).or_else(|| restate::<Reply>(line))
+}
+
 /// The peer's words end up on a terminal.
 fn printable(value: Value) -> Value {
     let clean =

@@ -1,0 +1,21 @@
+//! The bodies of the fuzz targets. They compile on stable, so `cargo test` replays their seeds.
+
+pub mod bench;
+pub mod greeting;
+pub mod introduction;
+pub mod protocol;
+mod script;
+pub mod settings;
+pub mod shared_memory;
+mod target;
+
+pub use target::Target;
+
+pub const TARGETS: [Target; 6] = [
+    bench::TARGET,
+    greeting::TARGET,
+    introduction::TARGET,
+    protocol::TARGET,
+    settings::TARGET,
+    shared_memory::TARGET,
+];

@@ -1,0 +1,347 @@
+//! A whole connection on shared memory: the handshake's message, the peer's arena, and then any
+//! word of either arena between the program's calls.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::{self as unix, UnixStream};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use arbitrary::Arbitrary;
+use rsocket::engine::{Handshake, Plan, Step as Progress, Stream};
+use rsocket::protocol::{Dialect, Gather, Piece};
+use rsocket_cm::{Event, Id};
+use rsocket_verbs::Window;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer};
+
+use crate::script::{Immediate, Line, Sizes, decode, unroll};
+use crate::target::{Target, reach, reach_if};
+
+pub const TARGET: Target = Target {
+    name: "shared_memory",
+    goals: &[
+        "a caller is turned away",
+        "its greeting or its memory is refused",
+        "bytes are sent",
+        "bytes are read",
+        "a mapping is written",
+        "a fault",
+    ],
+    body: |input| decode(input).into_iter().for_each(play),
+};
+
+// The peer's arena: its first row, its inbox, and one region for the rest.
+const INBOX: u64 = 2112;
+const REGION: u64 = 8192;
+const ARENA_BYTES: u64 = 16_384;
+const KEY: u32 = 256;
+const MOST_STEPS: usize = 256;
+static PAYLOAD: [u8; 1 << 16] = [0; 1 << 16];
+
+#[derive(Arbitrary, Debug)]
+struct Script {
+    is_native: bool,
+    sizes: Sizes,
+    /// Changes to an honest request and its arena.
+    request: Vec<(u8, u8)>,
+    cut: Option<u8>,
+    arena: Vec<(u16, u64)>,
+    lines: Vec<Line<Step>>,
+}
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    WriteOurs {
+        word: u16,
+        value: u64,
+    },
+    WriteTheirs {
+        word: u16,
+        value: u64,
+    },
+    /// Fills our next slot, and the entry of our table that it may refer to.
+    Post {
+        kind: u8,
+        bytes: u8,
+        immediate: Immediate,
+    },
+    Window {
+        slot: u8,
+        address: u16,
+        len: u16,
+    },
+    Mapping {
+        offset: u8,
+        address: u16,
+        len: u16,
+    },
+    Poll,
+    Arm,
+    Offer,
+    Mark,
+    Spill,
+    GoBulk,
+    Send(u16),
+    Read(u16),
+    Cursor,
+    MapMemory(u8),
+    WriteMapped(u8, u16),
+    Shutdown,
+    Stop,
+}
+
+thread_local! {
+    static LISTENER: RefCell<Id> = RefCell::new({
+        let mut id = Id::new();
+        id.bind(SocketAddr::from(([127, 0, 0, 1], 0))).expect("a port");
+        id.listen(1).expect("a listener");
+        id
+    });
+}
+
+fn put(file: &File, offset: u64, value: u64) {
+    // It fails beyond the end, since the file is sealed.
+    let _ = file.write_all_at(&value.to_ne_bytes(), offset);
+}
+
+fn arena(changes: &[(u16, u64)]) -> File {
+    let file = File::from(memfd_create("peer", MemfdFlags::ALLOW_SEALING).expect("a memfd"));
+    file.set_len(ARENA_BYTES).expect("its size");
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).expect("its seals");
+    let honest = [
+        (0, u64::from_be_bytes(*b"rshm\0\0\0\x01")),
+        (64, 7 << 32 | u64::from(KEY)),
+        (72, REGION << 32 | (ARENA_BYTES - REGION)),
+        (INBOX, 1 << 32 | 1 << 30 | 7),
+        (INBOX + 8, 9 << 32),
+        (INBOX + 64, u64::MAX),
+    ];
+    let changes = changes
+        .iter()
+        .map(|&(word, value)| (u64::from(word % 512) * 8, value));
+    honest
+        .into_iter()
+        .chain(changes)
+        .for_each(|(offset, value)| put(&file, offset, value));
+    file
+}
+
+fn request(script: &Script, to: SocketAddr) -> Vec<u8> {
+    let address = [
+        &[0; 10][..],
+        &[255, 255, 127, 0, 0, 1],
+        &to.port().to_le_bytes(),
+    ]
+    .concat();
+    let grant = |offset: u64, len: u32| {
+        [
+            &(REGION + offset).to_be_bytes()[..],
+            &KEY.to_be_bytes(),
+            &len.to_be_bytes(),
+        ]
+        .concat()
+    };
+    let mut request = [
+        &b"rscm\x01\0\x01\x28"[..],
+        &[(INBOX / 64) as u8, 0, 0, 0, 1, 0, 0, 0],
+        &address,
+        &address,
+        &[1, 6, 1, 0, (!script.is_native).into(), 0, 0, 4],
+        &grant(0, 16),
+        &grant(1024, if script.is_native { 4096 } else { 0 }),
+    ]
+    .concat();
+    request.resize(256, 0);
+    script
+        .request
+        .iter()
+        .for_each(|&(offset, byte)| request[usize::from(offset)] = byte);
+    request.truncate(script.cut.map_or(248, |cut| usize::from(cut).max(1)));
+    request
+}
+
+/// The peer's view of our arena.
+struct Ours {
+    file: File,
+    inbox: u64,
+    depth_log: u32,
+    table: u64,
+    posted: u64,
+}
+
+impl Ours {
+    fn from_reply(socket: &UnixStream) -> Self {
+        let (mut reply, mut space) = (
+            [0; 248],
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        );
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        net::recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut reply)],
+            &mut control,
+            net::RecvFlags::DONTWAIT,
+        )
+        .expect("a reply");
+        let Some(RecvAncillaryMessage::ScmRights(mut passed)) = control.drain().next() else {
+            panic!("the reply has no memory");
+        };
+        let file = File::from(passed.next().expect("a descriptor"));
+        let (inbox, mut shape) = (
+            u64::from(u16::from_le_bytes([reply[8], reply[9]])) * 64,
+            [0; 8],
+        );
+        file.read_exact_at(&mut shape, inbox + 8)
+            .expect("its inbox");
+        Self {
+            depth_log: (u64::from_ne_bytes(shape) >> 32) as u32,
+            table: u64::from_be_bytes(*reply[60..].first_chunk().expect("a table")),
+            posted: 0,
+            inbox,
+            file,
+        }
+    }
+
+    fn post(&mut self, kind: u8, bytes: u8, immediate: u32) {
+        let (lap, index) = (
+            (self.posted >> self.depth_log) + 1,
+            self.posted % (1 << self.depth_log),
+        );
+        let entry =
+            lap << 61 | u64::from(kind % 8) << 58 | u64::from(bytes) << 32 | u64::from(immediate);
+        put(&self.file, self.inbox + 128 + index * 8, entry);
+        self.posted += 1;
+    }
+
+    fn grant(&self, offset: u64, address: u16, len: u16) {
+        put(&self.file, self.table + offset, address.into());
+        put(
+            &self.file,
+            self.table + offset + 8,
+            u64::from(len) << 32 | u64::from(KEY),
+        );
+    }
+}
+
+fn connect(script: &Script, theirs: &File) -> Option<(UnixStream, Ours, Box<Stream>)> {
+    let to = LISTENER.with_borrow(Id::local_address)?;
+    let name = unix::SocketAddr::from_abstract_name(format!("rsocket/listen/{to}")).ok()?;
+    let mut socket = UnixStream::connect_addr(&name).expect("our listener");
+    let (mut space, memory) = (
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
+        [theirs.as_fd()],
+    );
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(net::SendAncillaryMessage::ScmRights(&memory));
+    net::sendmsg(
+        &socket,
+        &[IoSlice::new(&request(script, to))],
+        &mut control,
+        net::SendFlags::empty(),
+    )
+    .expect("room");
+
+    let Some(Event::ConnectRequest { id, private_data }) = LISTENER.with_borrow_mut(Id::next_event)
+    else {
+        reach("a caller is turned away");
+        return None;
+    };
+    let mut plan = Plan::from(script.sizes.geometry(script.is_native));
+    let dialect = if script.is_native {
+        Dialect::Native
+    } else {
+        Dialect::BesideTcp
+    };
+    plan.mapping_slots = if script.is_native { 4 } else { 0 };
+    let Ok(handshake) = Handshake::accept(*id, &private_data, dialect, plan) else {
+        reach("its greeting or its memory is refused");
+        return None;
+    };
+    let ours = Ours::from_reply(&socket);
+    socket
+        .write_all(&[&b"rscm\x01\0\x04"[..], &[0; 241]].concat())
+        .expect("room");
+    match handshake.advance() {
+        Ok(Progress::Done(stream)) => Some((socket, ours, stream)),
+        _ => None,
+    }
+}
+
+fn play(script: Script) {
+    // On the heap, where the sanitizer sees a write beyond it. It outlives the stream.
+    let mapped: Vec<_> = (0..32).map(|_| AtomicU64::new(0)).collect();
+    // SAFETY: it is made of atomics, and the window goes nowhere but to the stream.
+    #[allow(unsafe_code)]
+    let window =
+        unsafe { Window::new(NonNull::from(&mapped[..]).cast(), size_of_val(&mapped[..])) };
+    let theirs = arena(&script.arena);
+    let Some((_socket, mut ours, mut stream)) = connect(&script, &theirs) else {
+        return;
+    };
+    for step in unroll(&script.lines, MOST_STEPS) {
+        match *step {
+            Step::WriteOurs { word, value } => put(&ours.file, u64::from(word) * 8, value),
+            Step::WriteTheirs { word, value } => put(&theirs, u64::from(word) * 8, value),
+            Step::Post {
+                kind,
+                bytes,
+                immediate,
+            } => ours.post(kind, bytes, immediate.bits()),
+            Step::Window { slot, address, len } => {
+                ours.grant(u64::from(slot % 16) * 16, address, len)
+            }
+            Step::Mapping {
+                offset,
+                address,
+                len,
+            } => {
+                put(&ours.file, ours.table + 256, offset.into());
+                ours.grant(256 + 8, address, len);
+            }
+            Step::Poll => stream.attend(),
+            Step::Arm => stream.arm(),
+            Step::Offer => stream.offer(0),
+            Step::Mark => stream.mark(0),
+            Step::Spill => stream.spill(),
+            Step::GoBulk if stream.inbound().wants_bulk() => _ = stream.go_bulk(),
+            Step::GoBulk => {}
+            Step::Send(len) => {
+                let sent = stream.send(&mut Gather::new(&PAYLOAD[..len.into()]));
+                reach_if(sent > 0, "bytes are sent");
+            }
+            Step::Read(limit) => read(&mut stream, limit.into()),
+            Step::Cursor => _ = stream.peer_cursor(),
+            Step::MapMemory(offset) => _ = stream.map_memory(offset.into(), window),
+            Step::WriteMapped(offset, len) => {
+                let written = stream.write_mapped(offset.into(), &PAYLOAD[..len.into()]);
+                reach_if(written > Some(0), "a mapping is written");
+            }
+            Step::Shutdown => stream.shutdown(),
+            Step::Stop => _ = stream.stop(),
+        }
+    }
+    let _ = stream.stop();
+    reach_if(stream.fault().is_some(), "a fault");
+    read(&mut stream, usize::MAX);
+}
+
+/// Whatever the lanes offer must be there to copy, or a reader would spin.
+fn read(stream: &mut Stream, limit: usize) {
+    if let Some(Piece::Ring(len @ 1..)) = stream
+        .inbound()
+        .lanes()
+        .next(0)
+        .map(|piece| piece.at_most(limit))
+    {
+        assert_eq!(stream.peek(0, &mut vec![0; len]), len);
+        stream.consume(Piece::Ring(len));
+        reach("bytes are read");
+    }
+}
