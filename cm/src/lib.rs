@@ -37,6 +37,7 @@ mod path;
 
 pub use address::Address;
 pub use channel::{EventChannel, Key};
+#[doc(hidden)]
 pub use connection::Pairing;
 pub use error::{Error, Result};
 pub use event::{Event, Rejection};

@@ -20,6 +20,7 @@ pub enum Setting {
     PeerUser(u32),
     /// Refuses a peer on shared memory whose protection domain has more bytes than this. The pages
     /// that we write there count as our own memory.
+    #[doc(hidden)]
     PeerMemory(usize),
     /// How long each step that waits for the network or the peer may take: resolving, connecting
     /// and accepting. Without it, resolving may take 5 s and the others as long as the kernel tries.

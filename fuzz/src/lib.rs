@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod greeting;
 pub mod introduction;
+pub mod port_names;
 pub mod protocol;
 mod script;
 pub mod settings;
@@ -11,10 +12,11 @@ mod target;
 
 pub use target::Target;
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     bench::TARGET,
     greeting::TARGET,
     introduction::TARGET,
+    port_names::TARGET,
     protocol::TARGET,
     settings::TARGET,
     shared_memory::TARGET,

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::{self as unix, UnixStream};
+use std::os::unix::net::{self as unix, UnixListener, UnixStream};
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
@@ -29,6 +29,8 @@ pub const TARGET: Target = Target {
     goals: &[
         "a caller is turned away",
         "its greeting or its memory is refused",
+        "a listener is refused",
+        "a listener is accepted",
         "bytes are sent",
         "bytes are read",
         "a mapping is written",
@@ -48,8 +50,9 @@ static PAYLOAD: [u8; 1 << 16] = [0; 1 << 16];
 #[derive(Arbitrary, Debug)]
 struct Script {
     is_native: bool,
+    is_listener: bool,
     sizes: Sizes,
-    /// Changes to an honest request and its arena.
+    /// Changes to an honest request or reply, and its arena.
     request: Vec<(u8, u8)>,
     cut: Option<u8>,
     arena: Vec<(u16, u64)>,
@@ -104,6 +107,17 @@ thread_local! {
         id.listen(1).expect("a listener");
         id
     });
+    /// The peer's listener, on a port that an id keeps for it.
+    static THEIR_LISTENER: (Id, UnixListener) = {
+        let mut id = Id::new();
+        id.bind(SocketAddr::from(([127, 0, 0, 1], 0))).expect("a port");
+        let name = name_of(id.local_address().expect("its address"));
+        (id, UnixListener::bind_addr(&name).expect("a listener"))
+    };
+}
+
+fn name_of(listener: SocketAddr) -> unix::SocketAddr {
+    unix::SocketAddr::from_abstract_name(format!("rsocket/listen/{listener}")).expect("a name")
 }
 
 fn put(file: &File, offset: u64, value: u64) {
@@ -149,7 +163,8 @@ fn request(script: &Script, to: SocketAddr) -> Vec<u8> {
         .concat()
     };
     let mut request = [
-        &b"rscm\x01\0\x01\x28"[..],
+        &b"rscm\x01\0"[..],
+        &[if script.is_listener { 2 } else { 1 }, 40],
         &[(INBOX / 64) as u8, 0, 0, 0, 1, 0, 0, 0],
         &address,
         &address,
@@ -177,7 +192,7 @@ struct Ours {
 }
 
 impl Ours {
-    fn from_reply(socket: &UnixStream) -> Self {
+    fn from_message(socket: &UnixStream) -> Self {
         let (mut reply, mut space) = (
             [0; 248],
             [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
@@ -230,41 +245,66 @@ impl Ours {
     }
 }
 
-fn connect(script: &Script, theirs: &File) -> Option<(UnixStream, Ours, Box<Stream>)> {
-    let to = LISTENER.with_borrow(Id::local_address)?;
-    let name = unix::SocketAddr::from_abstract_name(format!("rsocket/listen/{to}")).ok()?;
-    let mut socket = UnixStream::connect_addr(&name).expect("our listener");
-    let (mut space, memory) = (
-        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        [theirs.as_fd()],
-    );
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(net::SendAncillaryMessage::ScmRights(&memory));
-    net::sendmsg(
-        &socket,
-        &[IoSlice::new(&request(script, to))],
-        &mut control,
-        net::SendFlags::empty(),
-    )
-    .expect("room");
+type Connected = (UnixStream, Ours, Box<Stream>);
 
+impl Script {
+    fn terms(&self) -> (Dialect, Plan) {
+        let mut plan = Plan::from(self.sizes.geometry(self.is_native));
+        if self.is_native {
+            plan.mapping_slots = 4;
+            (Dialect::Native, plan)
+        } else {
+            (Dialect::BesideTcp, plan)
+        }
+    }
+
+    fn speak(&self, socket: &UnixStream, address: SocketAddr, arena: &File) {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, memory) = (SendAncillaryBuffer::new(&mut space), [arena.as_fd()]);
+        control.push(net::SendAncillaryMessage::ScmRights(&memory));
+        let message = request(self, address);
+        let flags = net::SendFlags::empty();
+        net::sendmsg(socket, &[IoSlice::new(&message)], &mut control, flags).expect("room");
+    }
+}
+
+fn call(script: &Script, theirs: &File) -> Option<Connected> {
+    let (to, (dialect, plan)) = (
+        THEIR_LISTENER.with(|(id, _)| id.local_address())?,
+        script.terms(),
+    );
+    let calling = Handshake::call(Id::new(), to.into(), dialect, plan).ok()?;
+    let waiting = calling.advance();
+    let (socket, _) = THEIR_LISTENER
+        .with(|(_, listener)| listener.accept())
+        .expect("our call");
+    let Ok(Progress::Waiting(handshake)) = waiting else {
+        return None;
+    };
+    let ours = Ours::from_message(&socket);
+    script.speak(&socket, to, theirs);
+    let Ok(Progress::Done(stream)) = handshake.advance() else {
+        reach("a listener is refused");
+        return None;
+    };
+    reach("a listener is accepted");
+    Some((socket, ours, stream))
+}
+
+fn answer(script: &Script, theirs: &File) -> Option<Connected> {
+    let (to, (dialect, plan)) = (LISTENER.with_borrow(Id::local_address)?, script.terms());
+    let mut socket = UnixStream::connect_addr(&name_of(to)).expect("our listener");
+    script.speak(&socket, to, theirs);
     let Some(Event::ConnectRequest { id, private_data }) = LISTENER.with_borrow_mut(Id::next_event)
     else {
         reach("a caller is turned away");
         return None;
     };
-    let mut plan = Plan::from(script.sizes.geometry(script.is_native));
-    let dialect = if script.is_native {
-        Dialect::Native
-    } else {
-        Dialect::BesideTcp
-    };
-    plan.mapping_slots = if script.is_native { 4 } else { 0 };
     let Ok(handshake) = Handshake::accept(*id, &private_data, dialect, plan) else {
         reach("its greeting or its memory is refused");
         return None;
     };
-    let ours = Ours::from_reply(&socket);
+    let ours = Ours::from_message(&socket);
     socket
         .write_all(&[&b"rscm\x01\0\x04"[..], &[0; 241]].concat())
         .expect("room");
@@ -282,6 +322,7 @@ fn play(script: Script) {
     let window =
         unsafe { Window::new(NonNull::from(&mapped[..]).cast(), size_of_val(&mapped[..])) };
     let theirs = arena(&script.arena);
+    let connect = if script.is_listener { call } else { answer };
     let Some((_socket, mut ours, mut stream)) = connect(&script, &theirs) else {
         return;
     };

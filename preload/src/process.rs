@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use libc::c_long;
 use rustix::io::{FdFlags, fcntl_getfd};
 
 use crate::descriptors::{self, Handle, tags};
@@ -259,21 +260,31 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
 ///
 /// # Safety
 /// `filter` must be as `seccomp` takes it.
-pub unsafe fn entering_sandbox<T>(
+pub unsafe fn entering_sandbox(
     filter: Option<&libc::sock_fprog>,
-    enter: impl FnOnce() -> T,
-) -> T {
-    if config::is_native() || !errno::kept(owns_memory) {
+    enter: impl FnOnce() -> c_long,
+) -> c_long {
+    if config::is_native() || sandbox::is_deadly() || !errno::kept(owns_memory) {
         return enter();
     }
+    let prepare_and_enter = || {
+        errno::kept(socket::leave_for_sandbox);
+        enter()
+    };
     // SAFETY: the caller vouches for it.
-    unsafe { sandbox::expect(filter) };
-    let reason = sandbox::probe().map_or(Reason::Interrupted("entered a sandbox"), Reason::Sandbox);
-    // Even the reading of what is left over needs calls of our own.
-    errno::kept(|| each_socket(|state| state.leave_hooks(reason.clone())));
-    let result = enter();
+    let result = if unsafe { sandbox::can_kill(filter) } {
+        sandbox::expect_deadly(prepare_and_enter)
+    } else {
+        prepare_and_enter()
+    };
     if let Some(denial) = sandbox::probe() {
-        errno::kept(|| each_socket(|state| state.hand_back(Reason::Sandbox(denial))));
+        errno::kept(|| {
+            log::log(
+                log::Level::Warn,
+                format_args!("new connections stay on TCP, because {denial}"),
+            );
+            each_socket(|state| state.hand_back(Reason::Sandbox(denial)));
+        });
     }
     result
 }

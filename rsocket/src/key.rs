@@ -1,6 +1,6 @@
 //! The shared key of `RSOCKET_KEY_FILE`.
 //!
-//! A file of UTF-8 text is its characters without white space or a byte-order mark, so that an
+//! A file of UTF-8 text is its characters without ASCII white space or a byte-order mark, so that an
 //! editor or a change of line ends does not alter the key. Any other file is its bytes. Users keep
 //! these files, so that rule can never change.
 
@@ -39,6 +39,8 @@ pub enum Flaw {
     Foreign { owner: u32, us: u32 },
     #[error("holds {0} bytes of key, and needs {SHORTEST}; make one with `openssl rand -hex 32`")]
     Short(usize),
+    #[error("holds nothing but zeros; make one with `openssl rand -hex 32`")]
+    Blank,
     #[error("is longer than {LONGEST_FILE} bytes")]
     Long,
 }
@@ -65,7 +67,10 @@ impl Key {
         });
         let secret = text.as_ref().map_or(contents, String::as_bytes);
         match Hmac::new_from_slice(secret) {
-            Ok(mac) if secret.len() >= SHORTEST => Ok(Self(mac)),
+            Ok(mac) if secret.len() >= SHORTEST => {
+                let is_blank = secret.iter().all(|&byte| byte == 0);
+                (!is_blank).then_some(Self(mac)).ok_or(Flaw::Blank)
+            }
             _ => Err(Flaw::Short(secret.len())),
         }
     }
@@ -99,11 +104,11 @@ fn read_private(path: &Path) -> Result<Vec<u8>, Flaw> {
     if FileType::from_raw_mode(status.st_mode) != FileType::RegularFile {
         return Err(Flaw::NotRegular);
     }
+    let (owner, us) = (status.st_uid, us.as_raw());
     // An access list shows in the group's bits.
-    if status.st_mode & 0o077 != 0 {
+    if status.st_mode & 0o077 != 0 && !is_listed_alone(&file, us) {
         return Err(Flaw::Exposed(status.st_mode & 0o7777));
     }
-    let (owner, us) = (status.st_uid, us.as_raw());
     if owner != us && owner != 0 {
         return Err(Flaw::Foreign { owner, us });
     }
@@ -116,4 +121,21 @@ fn read_private(path: &Path) -> Result<Vec<u8>, Flaw> {
     }
     contents.truncate(len);
     Ok(contents)
+}
+
+/// Whether an access list admits nobody but the owner and `user`, as on a systemd credential.
+fn is_listed_alone(file: &Descriptor, user: u32) -> bool {
+    const OWNER: u8 = 0x01;
+    const NAMED_USER: u8 = 0x02;
+    const MASK: u8 = 0x10;
+    // A version, then entries of a tag, rights and an id, all little-endian.
+    let mut list = [0u8; 256];
+    let Ok(len @ 12..) = rustix::fs::fgetxattr(file, c"system.posix_acl_access", &mut list) else {
+        return false;
+    };
+    let mut entries = list[4..len].as_chunks::<8>().0.iter();
+    entries.all(|&[tag, _, rights, _, id @ ..]| {
+        let is_us = tag == NAMED_USER && id == user.to_le_bytes();
+        rights == 0 || is_us || tag == OWNER || tag == MASK
+    })
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use rsocket::key::{Flaw, Key};
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
 
 const TEXT: &str = "0123456789abcdef0123456789abcdef";
 /// HMAC-SHA-256 of `message` under [`TEXT`], by Python's `hmac`.
@@ -82,6 +82,38 @@ fn a_short_key_is_refused_however_it_is_padded() {
     let padded = format!("{:64}", &TEXT[1..]);
     assert_eq!(Key::parse(padded.as_bytes()).err(), Some(Flaw::Short(31)));
     assert_eq!(Key::parse(b"").err(), Some(Flaw::Short(0)));
+}
+
+#[test]
+fn a_file_of_zeros_is_no_key() {
+    assert_eq!(Key::parse(&[0; 32]).err(), Some(Flaw::Blank));
+}
+
+#[test]
+fn an_access_list_may_name_us_and_nobody_else() {
+    let us = rustix::process::geteuid().as_raw();
+    for (named, group, is_private) in [(us, 0, true), (us + 1, 0, false), (us, 4, false)] {
+        let file = Place::holding("listed", TEXT, 0o400);
+        let mut list = vec![2, 0, 0, 0];
+        // The owner, a named user, the group, the mask and the others.
+        for (tag, rights, id) in [
+            (1, 4, !0),
+            (2, 4, named),
+            (4, group, !0),
+            (16, 4, !0),
+            (32, 0, !0),
+        ] {
+            list.extend([tag, 0, rights, 0].into_iter().chain(id.to_le_bytes()));
+        }
+        setxattr(
+            &file.0,
+            "system.posix_acl_access",
+            &list,
+            XattrFlags::empty(),
+        )
+        .unwrap();
+        assert_eq!(Key::load(&file.0).is_ok(), is_private, "{named}, {group}");
+    }
 }
 
 #[test]

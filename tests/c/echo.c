@@ -1,9 +1,11 @@
-/* An echo server that waits in one of four ways, and can put itself in a seccomp sandbox.
+/* An echo server that waits in one of five ways, and can put itself in a seccomp sandbox.
  *
- *   echo threads|poll|epoll|edge ADDRESS [WHEN HOW CALL...]
+ *   echo threads|forks|poll|epoll|edge ADDRESS [WHEN HOW CALL...]
  *
- * WHEN is a count of bytes echoed, or "exec" for a filter that it inherits. HOW is "prctl" or
- * "seccomp" for a filter that gives EPERM, or "kill". A CALL is a number, or NUMBER:FIRST_ARGUMENT.
+ * WHEN is a count of bytes echoed, "start", or "exec" for a filter that it inherits. HOW is "prctl"
+ * or "seccomp" for a filter that gives EPERM, or "kill"; with "helper" a child locks itself down and
+ * ends, and with "refused" the kernel refuses a filter that kills. A CALL is a number, or
+ * NUMBER:FIRST_ARGUMENT.
  * It prints its port, and how each connection ended. */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -21,8 +23,10 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { MOST_CLIENTS = 512, MOST_CALLS = 64, BUFFER = 300 << 10 };
@@ -53,7 +57,7 @@ static void enter_sandbox(void)
     static struct sock_filter steps[5 * MOST_CALLS + 1];
     struct sock_filter *next = steps;
     const char *how = sandbox[1];
-    unsigned denial = strcmp(how, "kill") == 0 ? SECCOMP_RET_KILL_PROCESS : SECCOMP_RET_ERRNO | EPERM;
+    unsigned denial = strcmp(how, "prctl") && strcmp(how, "seccomp") ? SECCOMP_RET_KILL_PROCESS : SECCOMP_RET_ERRNO | EPERM;
     for (char **call = sandbox + 2, *rest; *call && call < sandbox + 2 + MOST_CALLS; call++) {
         unsigned number = strtoul(*call, &rest, 10);
         *next++ = (struct sock_filter)BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr));
@@ -67,10 +71,23 @@ static void enter_sandbox(void)
     *next++ = (struct sock_filter)BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
     struct sock_fprog filter = { next - steps, steps };
     sandbox = NULL;
+    if (strcmp(how, "refused") == 0) {
+        checked(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, ~0u, &filter) < 0 ? 0 : -1, "bad flags");
+        return;
+    }
+    if (strcmp(how, "helper") == 0) {
+        if (checked(fork(), "fork")) {
+            wait(NULL);
+            return;
+        }
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 0 });
+    }
     checked(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "no new privileges");
     checked(strcmp(how, "seccomp") == 0 ? syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &filter)
                                         : prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter),
             "seccomp");
+    if (strcmp(how, "helper") == 0)
+        _exit(0);
 }
 
 static struct client *admit(int flags)
@@ -136,6 +153,16 @@ static void serve_by_threads(void)
     }
 }
 
+static void serve_by_forks(void)
+{
+    for (signal(SIGCHLD, SIG_IGN);;) {
+        struct client *client = admit(0);
+        if (!checked(fork(), "fork"))
+            exit(serve_one(client) != NULL);
+        close(client->fd);
+    }
+}
+
 static void serve_by_poll(void)
 {
     for (struct pollfd watched[MOST_CLIENTS] = { { listener, POLLIN, 0 } };;) {
@@ -182,6 +209,8 @@ int main(int count, char **arguments)
         arguments[3] = NULL;
         checked(execv(arguments[0], arguments), "exec");
     }
+    if (sandbox && strcmp(sandbox[0], "start") == 0)
+        enter_sandbox();
     signal(SIGPIPE, SIG_IGN);
 
     struct addrinfo *address, hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM };
@@ -200,5 +229,7 @@ int main(int count, char **arguments)
         serve_by_epoll(set, is_edge);
     if (strcmp(arguments[1], "poll") == 0)
         serve_by_poll();
+    if (strcmp(arguments[1], "forks") == 0)
+        serve_by_forks();
     serve_by_threads();
 }

@@ -12,6 +12,8 @@ use once_cell::race::OnceRef;
 pub struct Keeper {
     /// Returns a duplicate to keep in place of the given descriptor.
     pub keep: fn(BorrowedFd<'_>) -> io::Result<OwnedFd>,
+    /// Keeps a descriptor where it is, because `keep` has found no room and it cannot be closed yet.
+    pub keep_in_place: fn(RawFd),
     /// Runs just before a kept descriptor is closed.
     pub release: fn(RawFd),
 }
@@ -83,6 +85,10 @@ impl AsRawFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         if *self.is_suspect.get_mut() {
+            if let (None, Some(keeper)) = (self.release, KEEPER.get()) {
+                (keeper.keep_in_place)(self.raw);
+                self.release = Some(keeper.release);
+            }
             return crate::disposal::close_later(Self {
                 is_suspect: AtomicBool::new(false),
                 ..*self

@@ -2,28 +2,78 @@
 //!
 //! A descriptor that waits unread in a Unix socket is closed with that socket. If it is a TCP socket
 //! with `SO_LINGER`, that takes as long as its sender likes. So we never read past one unawares.
+#![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicI32;
+use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
-
-use crossbeam_queue::SegQueue;
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
 
 use crate::Descriptor;
 
-/// It never blocks. A forked child closes its copies of these with its own first one.
-static WAITING: SegQueue<Descriptor> = SegQueue::new();
+/// With this many waiting, no new peer should be given the chance to add one.
+const MOST_WAITING: usize = 16;
+
+struct Parked {
+    _descriptor: Descriptor,
+    next: *mut Parked,
+}
+
+/// A stack that changes in single steps, so a fork never finds it half-changed.
+static TOP: AtomicPtr<Parked> = AtomicPtr::new(ptr::null_mut());
+static WAITING: AtomicUsize = AtomicUsize::new(0);
 /// The process in which the thread runs, or zero. There is one thread, however many peers try this.
 static RUNNING_IN: AtomicI32 = AtomicI32::new(0);
 
-pub fn close_later(descriptor: Descriptor) {
-    WAITING.push(descriptor);
+/// How many descriptors are not closed yet.
+pub fn waiting() -> usize {
+    WAITING.load(SeqCst)
+}
+
+pub fn is_congested() -> bool {
+    let is_congested = waiting() >= MOST_WAITING;
+    if is_congested {
+        // A forked child has no thread yet, and an earlier start may have failed.
+        start_thread();
+    }
+    is_congested
+}
+
+pub(crate) fn close_later(descriptor: Descriptor) {
+    WAITING.fetch_add(1, SeqCst);
+    let parked = Box::into_raw(Box::new(Parked {
+        _descriptor: descriptor,
+        next: ptr::null_mut(),
+    }));
+    let _ = TOP.fetch_update(SeqCst, SeqCst, |top| {
+        // SAFETY: no other thread sees it until the exchange succeeds.
+        unsafe { (*parked).next = top };
+        Some(parked)
+    });
+    start_thread();
+}
+
+/// # Safety
+/// Only one thread of a process may call this at a time.
+unsafe fn take() -> Option<Box<Parked>> {
+    // SAFETY: each entry is a box that only this thread frees, and it is unchanged once it is on the stack.
+    unsafe {
+        let top = TOP.fetch_update(SeqCst, SeqCst, |top| Some(top.as_ref()?.next));
+        top.ok().map(|top| Box::from_raw(top))
+    }
+}
+
+fn start_thread() {
     let process = rustix::process::getpid().as_raw_pid();
     let claim = move || RUNNING_IN.swap(process, SeqCst) != process;
     let work = move || {
         loop {
-            while WAITING.pop().is_some() {}
+            // SAFETY: this thread has the claim.
+            while let Some(parked) = unsafe { take() } {
+                drop(parked);
+                WAITING.fetch_sub(1, SeqCst);
+            }
             RUNNING_IN.store(0, SeqCst);
-            if WAITING.is_empty() || !claim() {
+            if TOP.load(SeqCst).is_null() || !claim() {
                 break;
             }
         }

@@ -12,7 +12,8 @@ pub mod conformance;
 mod copy;
 pub mod descriptor;
 mod device;
-mod disposal;
+#[doc(hidden)]
+pub mod disposal;
 mod error;
 #[cfg(fault_points)]
 #[doc(hidden)]

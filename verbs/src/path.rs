@@ -42,6 +42,7 @@ pub struct Path {
     /// On a shared-memory link, a connected stream socket on which each end wakes the other.
     pub doorbell: Option<Arc<Descriptor>>,
     /// On a shared-memory link, the most that the peer may make us map.
+    #[doc(hidden)]
     pub peer_memory: usize,
 }
 

@@ -121,6 +121,22 @@ fn each_bad_setting_is_reported_once_and_turns_the_library_off() {
 }
 
 #[test]
+fn a_bad_key_file_is_reported_and_still_demanded() {
+    let (install, folder) = (Install::new(), env!("CARGO_MANIFEST_DIR"));
+    let mut command = install.rsocket(&["run", "sh", "-c", "env | grep ^RSOCKET_"]);
+    let ended = finish(
+        command
+            .env("RSOCKET_KEY_FILE", "absent")
+            .current_dir(folder),
+    );
+    assert_eq!(
+        ended.output(),
+        format!("RSOCKET_KEY_FILE={folder}/absent\n")
+    );
+    assert!(ended.stderr.contains("cannot be read"), "{}", ended.stderr);
+}
+
+#[test]
 fn good_settings_are_passed_on_in_silence() {
     let install = Install::new();
     let mut command = install.rsocket(&["run", "sh", "-c", "env | grep ^RSOCKET_"]);

@@ -101,6 +101,7 @@ impl Id {
     }
 
     /// Known between a request or a response and our answer to it.
+    #[doc(hidden)]
     pub fn pairing(&self) -> Result<Pairing> {
         match (&self.role, self.phase) {
             (Role::Connection(connection), Phase::Requested | Phase::Responded) => {

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rsocket_verbs::Descriptor;
+use rsocket_verbs::{Descriptor, disposal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fcntl_get_seals;
 use rustix::io::{Errno, ioctl_fionread};
@@ -40,6 +40,7 @@ impl Link {
         address: Address,
         options: Options,
     ) -> Result<Result<Self, Rejection>> {
+        Self::check_room()?;
         let socket = socket
             .map_or_else(names::socket, Ok)
             .map_err(Error::from_call("socket"))?;
@@ -61,6 +62,14 @@ impl Link {
             }
         }
         Ok(Ok(link))
+    }
+
+    /// Fails while peers hold up the closing of many links, since each new one could join them.
+    pub fn check_room() -> Result<()> {
+        match disposal::is_congested() {
+            true => Err(Error::from_call("closing earlier callers")(Errno::MFILE)),
+            false => Ok(()),
+        }
     }
 
     fn call_first(

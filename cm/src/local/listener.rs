@@ -89,6 +89,7 @@ impl Listener {
             }
         }
         for _ in 0..self.backlog {
+            Link::check_room()?;
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = match net::accept_with(&self.socket, flags) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
@@ -131,9 +132,15 @@ impl Drop for Listener {
     fn drop(&mut self) {
         // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
         if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
-            while let Ok(caller) = net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                drop(Link::new(Descriptor::transient(caller)));
+            while Link::check_room().is_ok() {
+                match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
+                    Ok(caller) => drop(Link::new(Descriptor::transient(caller))),
+                    Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => break,
+                    Err(_) => return,
+                }
             }
+            // Callers may be left in its queue, with descriptors of their own.
+            self.socket.suspect();
         }
     }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 pub use indexer::Handle;
 use indexer::Indexer;
+use rsocket_verbs::disposal;
 use rustix::io::{Errno, Result};
 
 use crate::epoll::Set;
@@ -20,6 +21,7 @@ use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::socket::{self, Closing, Heir, Native, Socket};
+use crate::sys::sandbox;
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
 static SETS: Indexer<Set> = Indexer::new();
@@ -119,6 +121,9 @@ pub fn untrack(fd: RawFd) -> Option<Closing> {
 
 /// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.
 pub fn track_socket(fd: RawFd, reason: Reason) {
+    if sandbox::is_deadly() {
+        return note_other(fd);
+    }
     if process::may_track() && heap::is_short() {
         log(
             Level::Warn,
@@ -160,6 +165,7 @@ pub fn note_other(fd: RawFd) {
 
 pub fn track_set(fd: RawFd) {
     if let Some(_table) = vacate(fd)
+        && !sandbox::is_deadly()
         && !heap::is_short()
         && SETS.insert(fd, SETS.create(Set::new(fd)))
     {
@@ -218,10 +224,22 @@ pub fn give_way() {
         return;
     }
     private::note_vacated();
+    let waiting = disposal::waiting();
     for socket in all_sockets() {
         socket.lock().give_way();
     }
     all_sets().iter().for_each(|set| set.close_waker());
+    // With no number free, a link cannot be searched for a peer's descriptors, so a thread closes it.
+    for _ in 0..50 {
+        if disposal::waiting() <= waiting {
+            break;
+        }
+        pause();
+    }
+}
+
+fn pause() {
+    let _ = rustix::thread::nanosleep(&Duration::from_millis(1).try_into().unwrap_or_default());
 }
 
 /// Frees one of our numbers for the program, which is about to `dup2` onto it.
@@ -234,8 +252,7 @@ pub fn surrender(fd: RawFd) -> Result<()> {
         give_way();
         if is_private(fd) {
             // A thread that slept on it has been woken, and has yet to let go.
-            let pause = Duration::from_millis(1).try_into().unwrap_or_default();
-            let _ = rustix::thread::nanosleep(&pause);
+            pause();
         }
     }
     Err(Errno::BUSY)

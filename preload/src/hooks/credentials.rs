@@ -1,6 +1,6 @@
 //! Changes to what the process may do: its user, its group and its sandbox.
 
-use libc::{c_char, c_int, gid_t, size_t, uid_t};
+use libc::{c_char, c_int, c_long, gid_t, size_t, uid_t};
 
 use crate::process::{changing_credentials, entering_sandbox};
 use crate::runtime::real;
@@ -29,7 +29,7 @@ changes! {
 }
 
 /// `mode` is one of `prctl`'s. Libraries pass no filter to ask what the kernel supports.
-pub unsafe fn set_seccomp<T>(mode: u32, filter: usize, kernel: impl FnOnce() -> T) -> T {
+pub unsafe fn set_seccomp(mode: u32, filter: usize, kernel: impl FnOnce() -> c_long) -> c_long {
     // SAFETY: the program gave this filter.
     unsafe {
         match mode {
@@ -45,6 +45,6 @@ pub unsafe fn set_seccomp<T>(mode: u32, filter: usize, kernel: impl FnOnce() -> 
 hooks! {
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
         let kernel = || real::prctl(option, a, b, c, d);
-        if option == libc::PR_SET_SECCOMP { set_seccomp(a as u32, b, kernel) } else { kernel() }
+        if option == libc::PR_SET_SECCOMP { set_seccomp(a as u32, b, || kernel().into()) as c_int } else { kernel() }
     }
 }

@@ -10,7 +10,7 @@ use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::Native;
 use crate::sys::errno::{self, from_c, to_c};
-use crate::sys::tcp;
+use crate::sys::{sandbox, tcp};
 
 unsafe fn accept_from(
     listener: c_int,
@@ -31,7 +31,7 @@ unsafe fn accept_from(
             return Ok(fd as usize);
         }
         let fd = descriptors::with_room(|| from_c(kernel()))?;
-        if !descriptors::is_socket(listener) && config::is_on() {
+        if !descriptors::is_socket(listener) && config::is_on() && !sandbox::is_deadly() {
             // It was inherited, or is not TCP. Either way it is asked about only once.
             descriptors::track_socket(
                 listener,

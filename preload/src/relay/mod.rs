@@ -37,6 +37,16 @@ pub struct Relay {
 }
 
 impl Relay {
+    /// Finds out by starting a process with nothing to do.
+    pub fn can_start() -> bool {
+        let nothing = detach::Kept {
+            descriptors: Vec::new(),
+            memory: Vec::new(),
+            shared_page: family::address(),
+        };
+        detach::run(nothing, &mut || {}).is_ok()
+    }
+
     /// Starts a process for the connections so far.
     pub fn start(&mut self) {
         *self = Self::default();

@@ -43,7 +43,7 @@ use search::Search;
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
-pub use stand_in::{Heir, bequeath};
+pub use stand_in::{Heir, bequeath, leave_for_sandbox};
 
 use rsocket_verbs::Descriptor;
 

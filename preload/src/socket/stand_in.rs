@@ -3,6 +3,7 @@
 //! With ring bytes unread, that reader gets a [stand-in](crate::relay). So must every other holder,
 //! which takes it at its next call. The last one left asks for the real socket back.
 
+use std::cell::LazyCell;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -77,6 +78,24 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
             .iter()
             .for_each(|sharing| sharing.bequeath(*fd));
     }
+}
+
+/// Hands every socket back before a seccomp filter comes, which may deny even the calls that deliver
+/// leftover bytes. The hooks go on seeing the socket, so where a relay could go wrong we do without:
+/// a helper that is locking itself down must not cost its parent a connection.
+pub fn leave_for_sandbox() {
+    let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
+    let (sockets, can_relay) = (descriptors::all_sockets(), LazyCell::new(Relay::can_start));
+    for socket in &sockets {
+        let mut state = socket.lock();
+        state.hand_back(Reason::Interrupted("entered a sandbox"));
+        if state.shared.is_none() && state.unread() > 0 && *can_relay {
+            let fd = state.fd();
+            let _ = state.hand_over(fd, &mut relay);
+        }
+    }
+    drop((relay, no_forks));
+    sockets.iter().for_each(|socket| socket.catch_up());
 }
 
 impl State {

@@ -79,7 +79,7 @@ impl State {
         if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
             return self.hand_back(Reason::StandardStream);
         }
-        if matches!(&self.path, Path::Tcp(search) if !search.is_open())
+        if !sandbox::is_permissive()
             && let Some(denial) = sandbox::probe()
         {
             return self.hand_back(Reason::Sandbox(denial));
@@ -94,6 +94,11 @@ impl State {
                     return self.explain(reason);
                 }
             }
+        }
+        if matches!(&self.path, Path::Tcp(search) if !search.is_open())
+            && let Some(denial) = sandbox::probe()
+        {
+            return self.hand_back(Reason::Sandbox(denial));
         }
         if self.relaying.relayed_marks >= MOST_RELAYED_MARKS {
             return self.hand_back(Reason::Feature("ever-changing low-water marks"));

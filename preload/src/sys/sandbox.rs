@@ -50,7 +50,7 @@ const PROBES: [Probe; 17] = [
     ("getpid", libc::SYS_getpid, [0; 2], None),
 ];
 
-/// The index of a probe that failed, or one of the values below. It only falls: a filter is never lifted.
+/// The index of a probe that failed, or one of the values below. A filter is never lifted.
 static VERDICT: AtomicIsize = AtomicIsize::new(UNKNOWN);
 const UNKNOWN: isize = isize::MAX;
 const ALLOWED: isize = PROBES.len() as isize;
@@ -100,12 +100,27 @@ pub fn is_permissive() -> bool {
     VERDICT.load(Relaxed) == ALLOWED
 }
 
-/// Takes note of a filter that is about to be installed, or of strict mode. If any of its answers is
-/// a signal, even a probe would be too much.
+/// Whether any call of ours could kill the program, so that even a probe would be too much.
+#[inline]
+pub fn is_deadly() -> bool {
+    VERDICT.load(Relaxed) == DEADLY
+}
+
+/// Runs a call that is to install a filter that can kill, and is negative if it fails.
+pub fn expect_deadly(install: impl FnOnce() -> c_long) -> c_long {
+    let before = VERDICT.swap(DEADLY, Relaxed);
+    let result = install();
+    if result < 0 {
+        VERDICT.store(before, Relaxed);
+    }
+    result
+}
+
+/// Whether any answer of this filter is a signal. With no filter it is strict mode.
 ///
 /// # Safety
 /// `filter` must be as `seccomp` takes it.
-pub unsafe fn expect(filter: Option<&libc::sock_fprog>) {
+pub unsafe fn can_kill(filter: Option<&libc::sock_fprog>) -> bool {
     let is_harmless = |step: &libc::sock_filter| {
         let is_return = u32::from(step.code) & 7 == libc::BPF_RET;
         let action = step.k & libc::SECCOMP_RET_ACTION_FULL;
@@ -118,14 +133,11 @@ pub unsafe fn expect(filter: Option<&libc::sock_fprog>) {
                 ]
                 .contains(&action)
     };
-    let is_harmless = filter.is_some_and(|filter| {
+    !filter.is_some_and(|filter| {
         // SAFETY: the caller vouches for the steps.
         filter.filter.is_null()
             || unsafe { std::slice::from_raw_parts(filter.filter, filter.len.into()) }
                 .iter()
                 .all(is_harmless)
-    });
-    if !is_harmless {
-        VERDICT.store(DEADLY, Relaxed);
-    }
+    })
 }

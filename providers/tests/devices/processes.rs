@@ -85,6 +85,7 @@ pub fn descriptors_are_kept_and_released_once(kind: ProviderKind) {
             assert!(fcntl_getfd(fd)?.contains(FdFlags::CLOEXEC));
             Ok(fcntl_dupfd_cloexec(fd, FLOOR)?)
         },
+        keep_in_place: |fd| panic!("{fd} had room"),
         release: |fd| {
             assert!(descriptors().contains(&fd), "{fd} has been closed already");
             RELEASED.lock().unwrap().push(fd);

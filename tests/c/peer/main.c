@@ -4,6 +4,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 
 enum { LONGEST_LINE = 1024 };
 
@@ -42,15 +43,27 @@ void update_ledger(void)
     }
 }
 
+/* A fork takes every lock of the library's, and hands the connection back. */
+static void fork_on_request(int signal)
+{
+    int before = errno;
+    pid_t child = fork();
+    if (!child)
+        _exit(0);
+    ledger[2] += waitpid(child, NULL, 0) == child && signal == SIGWINCH;
+    errno = before;
+}
+
 static void open_ledger(const char *path)
 {
     int file = open(path, O_RDWR);
-    ledger = mmap(NULL, 2 * sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    ledger = mmap(NULL, 3 * sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (ledger == MAP_FAILED) {
         perror(path);
         exit(1);
     }
     close(file);
+    signal(SIGWINCH, fork_on_request);
 }
 
 void fail(const char *cause)

@@ -33,7 +33,8 @@ extern char **words;
 const char *next_word(void);
 uint64_t next_number(void);
 void report(uint64_t number);
-/* Copies `sent` and `received` to the file that LEDGER names, if any, where they outlast a kill. */
+/* Copies `sent` and `received` to the file that LEDGER names, if any, where they outlast a kill.
+ * Its third word counts the forks that SIGWINCH has asked for. */
 void update_ledger(void);
 
 /* These give up the rest of the list. */

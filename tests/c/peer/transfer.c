@@ -45,10 +45,10 @@ static void wait_for(short events)
     struct pollfd entry = { .fd = connection, .events = events };
     struct epoll_event event = { .events = events == POLLIN ? EPOLLIN : EPOLLOUT };
     if (waiting == POLL) {
-        checked(poll(&entry, 1, -1));
+        checked(TEMP_FAILURE_RETRY(poll(&entry, 1, -1)));
     } else {
         checked(epoll_ctl(epoll_set, EPOLL_CTL_MOD, connection, &event));
-        checked(epoll_wait(epoll_set, &event, 1, -1));
+        checked(TEMP_FAILURE_RETRY(epoll_wait(epoll_set, &event, 1, -1)));
     }
 }
 
@@ -162,7 +162,8 @@ static void drain_step(void)
 
 static void await_input_step(void)
 {
-    checked(poll(&(struct pollfd){ .fd = connection, .events = POLLIN }, 1, -1));
+    struct pollfd entry = { .fd = connection, .events = POLLIN };
+    checked(TEMP_FAILURE_RETRY(poll(&entry, 1, -1)));
 }
 
 /* MILLISECONDS */
@@ -200,6 +201,14 @@ static void use_epoll_step(void)
     waiting = EPOLL;
 }
 
+static void use_blocking_step(void)
+{
+    checked(fcntl(connection, F_SETFL, 0));
+    if (waiting == EPOLL)
+        close(epoll_set);
+    waiting = BLOCKING;
+}
+
 const struct step transfer_steps[] = {
     { "send", send_step },
     { "receive", receive_step },
@@ -212,6 +221,7 @@ const struct step transfer_steps[] = {
     { "pause", pause_step },
     { "piece", piece_step },
     { "counting-pattern", counting_pattern_step },
+    { "use-blocking", use_blocking_step },
     { "use-poll", use_poll_step },
     { "use-epoll", use_epoll_step },
     { 0 },

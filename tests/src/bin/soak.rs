@@ -74,12 +74,14 @@ fn serve() {
             let mut heir = Command::new(std::env::current_exe().unwrap());
             let heir = heir.arg("--heir").stdin(Stdio::from(OwnedFd::from(stream)));
             assert!(heir.status().unwrap().success());
+            println!("heir");
         });
     }
 }
 
 /// Connections, the bytes that came back, and those of them that had been sent by TCP.
 static TOTALS: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
+static FORKS: AtomicU64 = AtomicU64::new(0);
 
 /// Calls the ports in the file `roster` for as long as it names any. The last one's server may die.
 fn call(roster: &str) {
@@ -107,7 +109,7 @@ fn call(roster: &str) {
         }
     });
     let [connections, bytes, by_tcp] = TOTALS.each_ref().map(|total| total.load(Relaxed));
-    println!("{connections} {bytes} {by_tcp}");
+    println!("{connections} {bytes} {by_tcp} {}", FORKS.load(Relaxed));
     loop {
         thread::park();
     }
@@ -122,9 +124,10 @@ fn converse(port: u16, pattern: &[u8], random: &mut Random) -> std::io::Result<(
     for _ in 0..random.below(1500) {
         let message = &pattern[random.below(LONGEST_MESSAGE)..][..1 + random.below(longest)];
         stream.write_all(message)?;
-        if random.below(20_000) == 0 {
+        if random.below(5000) == 0 {
             // The child only exits, so it needs no lock of another thread's.
             process::fork(|| {}).join();
+            FORKS.fetch_add(1, Relaxed);
         }
         stream.read_exact(&mut got[..message.len()])?;
         assert!(
@@ -283,8 +286,9 @@ fn oversee(time: Duration) -> ExitCode {
         .flat_map(str::parse)
         .collect();
     let on_rings = 100 - 100 * totals[2] / totals[1];
+    let (forks, heirs) = (totals[3], survivors[0].job.stdout().matches("heir").count());
     println!(
-        "{} s, {kills} kills; the client verified {} MB on {} connections, and sent {on_rings}% on rings",
+        "{} s, {kills} kills, {forks} forks, {heirs} heirs; the client verified {} MB on {} connections, and sent {on_rings}% on rings",
         start.elapsed().as_secs(),
         totals[1] / 1_000_000,
         totals[0]
@@ -293,8 +297,8 @@ fn oversee(time: Duration) -> ExitCode {
         .iter()
         .filter(|survivor| !survivor.is_flat())
         .count();
-    if growing > 0 || on_rings < 30 {
-        eprintln!("soak: a process grew, or the bytes stayed on TCP");
+    if growing > 0 || on_rings < 30 || heirs == 0 {
+        eprintln!("soak: a process grew, the bytes stayed on TCP, or no program inherited any");
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS

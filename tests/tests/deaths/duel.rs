@@ -1,5 +1,6 @@
 //! Two programs that take one connection through every stage, and what must hold when one dies.
 
+use std::cell::Cell;
 use std::fs;
 use std::net::TcpListener;
 use std::os::unix::process::ExitStatusExt;
@@ -9,6 +10,7 @@ use std::process::{Command, ExitStatus};
 use rsocket_tests::harness::census::Census;
 use rsocket_tests::harness::{Job, Launcher, Scratch};
 use rsocket_tests::sys::process::exit_status;
+use rsocket_tests::sys::signal::send_to_process;
 use rsocket_tests::wait_until;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -47,14 +49,14 @@ fn numbers(answer: &str) -> Vec<u64> {
 }
 
 pub struct Duel {
-    /// The end that connects, and the one that accepts.
+    /// The end that forks and starts programs, and the other.
     pub ends: [Job; 2],
     pub folder: Scratch,
-    port: u16,
+    has_forked: Cell<bool>,
 }
 
 impl Duel {
-    /// If it `execs`, the new program takes the caller's place, and the rest is on TCP.
+    /// If it `execs`, the new program takes the first end's place, and the rest is on TCP.
     /// `prepare` gets each end's index and command, and the folder.
     pub fn start(
         launcher: Launcher,
@@ -69,7 +71,7 @@ impl Duel {
         }
         let start = |end: usize, opening: String| {
             let ledger = folder.path().join(format!("ledger{end}"));
-            fs::write(&ledger, [0; 16]).unwrap();
+            fs::write(&ledger, [0; 24]).unwrap();
             let mut command = launcher.command(&program);
             command.env("LEDGER", ledger).env("RSOCKET_LOG", "info");
             command
@@ -82,7 +84,8 @@ impl Duel {
             } else {
                 steps
             };
-            let input = format!("{opening}\n{steps}\nshutdown\ndrain\nclose\nholdings\n");
+            let input =
+                format!("{opening}\n{steps}\nuse-blocking shutdown\ndrain\nclose\nholdings\n");
             Job::start_with_input(&mut command, &input)
         };
         loop {
@@ -91,20 +94,25 @@ impl Duel {
                 .local_addr()
                 .unwrap()
                 .port();
-            let server = start(
-                1,
-                format!("listen 127.0.0.1 {port} holdings say listening accept"),
-            );
+            // The kernel's choice of port also draws which end accepts, and how the second one waits.
+            let accepter = usize::from(port / 2 % 2);
+            let waits = ["", ["", "use-poll", "use-epoll"][usize::from(port % 3)]];
+            let accept = format!("listen 127.0.0.1 {port} holdings say listening accept");
+            let server = start(accepter, format!("{accept} {}", waits[accepter]));
             wait_until("it listens", || !server.stdout().is_empty());
             if server.stdout().starts_with("listening") {
-                let client = start(0, format!("holdings connect 127.0.0.1 {port}"));
+                assert_eq!(Census::running(&program), [Census(server.id())]);
+                let connect = format!("holdings connect 127.0.0.1 {port} {}", waits[1 - accepter]);
+                let mut ends = [server, start(1 - accepter, connect)];
                 wait_until("both have the connection", || {
-                    [&client, &server]
-                        .iter()
-                        .all(|end| end.stdout().contains("> "))
+                    ends.iter().all(|end| end.stdout().contains("> "))
                 });
-                let ends = [client, server];
-                return Self { ends, folder, port };
+                ends.rotate_left(accepter);
+                return Self {
+                    ends,
+                    folder,
+                    has_forked: Cell::new(false),
+                };
             }
         }
     }
@@ -127,8 +135,25 @@ impl Duel {
 
     /// What its calls had sent, and received, when they last returned.
     fn ledger(&self, end: usize) -> [u64; 2] {
+        [0, 1].map(|index| self.ledger_word(end, index))
+    }
+
+    fn ledger_word(&self, end: usize, index: usize) -> u64 {
         let bytes = fs::read(self.folder.path().join(format!("ledger{end}"))).unwrap();
-        [0, 8].map(|at| u64::from_ne_bytes(bytes[at..][..8].try_into().unwrap()))
+        u64::from_ne_bytes(bytes.as_chunks().0[index])
+    }
+
+    /// Makes that end fork from a signal handler, which a wait inside the library would put off.
+    #[track_caller]
+    pub fn assert_can_fork(&self, end: usize) {
+        self.has_forked.set(true);
+        wait_until("it has forked", || {
+            let is_done = self.ledger_word(end, 2) > 0 || !self.ends[end].is_running();
+            if !is_done && Census(self.ends[end].id()).is_at_rest() {
+                send_to_process(self.ends[end].id(), libc::SIGWINCH);
+            }
+            is_done
+        });
     }
 
     /// One for each list of steps: the opening, the stages, and the four that clear up.
@@ -146,17 +171,6 @@ impl Duel {
         wait_until("both ends have finished", || !self.is_running());
         wait_until("no relay or child is left", || {
             Census::running(&self.program()).is_empty()
-        });
-        let port = format!(":{}", self.port);
-        let is_ours = |name: &str| {
-            name.contains("@rsocket/") && name.split('/').any(|end| end.ends_with(&port))
-        };
-        // Another test may have the port by now, but not for long.
-        wait_until("no name is left", || {
-            !fs::read_to_string("/proc/net/unix")
-                .unwrap()
-                .lines()
-                .any(is_ours)
         });
         for file in fs::read_dir(self.folder.path()).unwrap().flatten() {
             let known = ["peer", "ledger0", "ledger1", "hits"];
@@ -185,9 +199,12 @@ impl Duel {
             && self.answers(end).len() == 6
         {
             let [first, last] = [first, last].map(|answer| numbers(answer));
-            assert_eq!(last[0], first[0], "descriptors");
+            assert_eq!(last[0], first[0], "descriptors, which alone hold names");
             // A process that has had children keeps one page in common with them all.
-            assert!(last[1] <= first[1] + u64::from(end == 0), "mappings");
+            assert!(
+                last[1] <= first[1] + u64::from(end == 0 || self.has_forked.get()),
+                "mappings"
+            );
         }
     }
 

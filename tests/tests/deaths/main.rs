@@ -2,6 +2,7 @@
 
 mod duel;
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -99,18 +100,22 @@ fn at_every_point(action: &str, judge: impl Fn(&Duel, usize, Census)) {
 
 #[test]
 fn a_kill_at_any_step_leaves_the_survivor_a_prefix_and_nothing_else() {
+    let owed = Cell::new(0);
     at_every_point("kill", |duel, end, struck| {
-        duel.assert_survives((struck.0 == duel.ends[end].id()).then_some(end));
+        let killed = (struck.0 == duel.ends[end].id()).then_some(end);
+        owed.set(owed.get() + u32::from(duel.assert_survives(killed)));
     });
+    assert!(owed.get() >= 10, "only {owed:?} had nothing unread");
 }
 
 #[test]
-fn a_stop_at_any_step_lets_the_peer_rest_and_loses_nothing() {
+fn a_stop_at_any_step_lets_the_peer_rest_and_fork_and_loses_nothing() {
     at_every_point("stop", |duel, end, struck| {
         wait_until("it has stopped", || struck.is_stopped());
         wait_until("its peer rests", || {
             Census(duel.ends[1 - end].id()).is_at_rest()
         });
+        duel.assert_can_fork(1 - end);
         send_to_process(struck.0, libc::SIGCONT);
         duel.assert_completes();
     });

@@ -1,4 +1,4 @@
-//! More connections, or more bulk traffic, than the settings allow.
+//! More connections, or more bulk traffic, than the settings allow, and a key that is no good.
 
 use std::io::{Read, Write};
 
@@ -41,6 +41,13 @@ fn past_either_budget_a_connection_stays_on_tcp_until_there_is_room() {
         third.tcp = Some(tcp);
         third.link().upgrade();
     }
+}
+
+#[test]
+fn a_bad_key_file_is_reported_and_one_host_upgrades_without_it() {
+    let server = server_with("RSOCKET_KEY_FILE", "/dev/null");
+    server.assert_says("is not a regular file; connections between hosts stay on TCP");
+    upgraded(&server).echo(b"on the ring");
 }
 
 #[test]

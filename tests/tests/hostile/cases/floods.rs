@@ -11,6 +11,7 @@ use crate::wire;
 against! {
     [epoll]
     a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries
+    handshakes_on_many_connections_cost_bounded_memory
 }
 
 against! {
@@ -55,6 +56,22 @@ fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut 
     victim.assert_recovers();
 }
 
+fn handshakes_on_many_connections_cost_bounded_memory(victim: &mut Victim) {
+    let before = victim.server.census().status("VmRSS:");
+    let mut stalled = std::collections::VecDeque::new();
+    for _ in 0..1000 {
+        let mut visitor = victim.visit(Role::Caller);
+        visitor.speak();
+        assert_eq!(visitor.hear().1.len(), 1, "its memory");
+        stalled.push_back(visitor);
+        stalled.drain(..stalled.len().saturating_sub(200));
+        victim.bystander.echo(BYSTANDERS_SECRET);
+    }
+    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
+    drop(stalled);
+    victim.assert_recovers();
+}
+
 fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &mut Victim) {
     const CALLS: usize = 20_000;
     let (before, at_rest) = (
@@ -80,7 +97,12 @@ fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &m
         let _stop = Stop(&is_over);
         while !flood.is_finished() {
             victim.bystander.echo(BYSTANDERS_SECRET);
-            victim.upgraded_rogue();
+            // The flood pushes out a caller that is slow to speak, as a full backlog would.
+            eventually("an honest caller is answered", || {
+                let mut visitor = victim.visit(Role::Caller);
+                visitor.speak();
+                visitor.hear().1.pop()
+            });
             let descriptors = victim.server.holdings().descriptors;
             assert!(
                 descriptors < at_rest.descriptors + 150,

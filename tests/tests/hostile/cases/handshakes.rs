@@ -11,7 +11,7 @@ use rustix::net::sockopt::set_socket_linger;
 
 use crate::memory::{self, Memory};
 use crate::rogue::{ARENA_BYTES, INBOX, Role, Visitor, eventually, own_arena};
-use crate::victim::Victim;
+use crate::victim::{BYSTANDERS_SECRET, Victim};
 use crate::wire::{self, GREETING};
 
 type Spoil = fn(&mut Visitor);
@@ -33,6 +33,7 @@ against! {
 against! {
     [native_epoll]
     a_caller_cannot_pass_for_another_host
+    descriptors_that_are_slow_to_close_do_not_pile_up
 }
 
 /// The server must hang up, and name the cause.
@@ -300,4 +301,30 @@ fn a_descriptor_that_is_slow_to_close_holds_up_nothing(victim: &mut Victim) {
         drop((victim.upgraded_rogue(), tcp, bell, rogue, far_end));
         victim.assert_recovers();
     }
+}
+
+fn descriptors_that_are_slow_to_close_do_not_pile_up(victim: &mut Victim) {
+    let (at_rest, mut held) = (victim.server.holdings().descriptors, Vec::new());
+    // The listener's queue holds one batch at a time.
+    for batch in [12, 12] {
+        victim.server.assert_rests();
+        let call = || held.extend((0..batch).map(|_| call_with_a_lingering_socket(victim)));
+        victim.server.while_stopped(call);
+    }
+    victim.server.assert_says("closing earlier callers");
+    victim.bystander.echo(BYSTANDERS_SECRET);
+    assert!(victim.server.holdings().descriptors <= at_rest + 16);
+    drop(held);
+    victim.assert_recovers();
+    victim.upgraded_rogue();
+}
+
+fn call_with_a_lingering_socket(victim: &Victim) -> (Visitor, TcpStream) {
+    let (visitor, (socket, far_end)) = (victim.visit(Role::Caller), lingering_socket());
+    assert!(wire::send(
+        &visitor.bell,
+        &visitor.message,
+        &[socket.as_fd()]
+    ));
+    (visitor, far_end)
 }

@@ -189,7 +189,11 @@ fn bytes_behind_a_mark_that_tcp_never_reaches_are_never_delivered(victim: &mut V
         victim.assert_well();
         let mut tcp = rogue.tcp.take().unwrap().stream;
         tcp.shutdown(Shutdown::Write).unwrap();
-        assert_eq!(tcp.read(&mut [0]).unwrap_or(0), 0);
+        let ending = tcp.read(&mut [0]).map_err(|error| error.kind());
+        assert!(
+            matches!(ending, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)),
+            "{ending:?}"
+        );
         rogue.poll();
         assert_eq!(rogue.unread, b"");
         drop(rogue);

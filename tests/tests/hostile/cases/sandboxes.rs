@@ -135,17 +135,32 @@ fn a_filter_that_denies_nothing_of_ours_costs_only_a_moment_on_tcp() {
 
 #[test]
 fn under_a_filter_of_its_own_that_kills_a_program_stays_on_tcp() {
-    let ours = [
-        libc::SYS_memfd_create,
-        libc::SYS_socket,
-        libc::SYS_ppoll,
-        libc::SYS_sendto,
-        libc::SYS_sendmsg,
-    ];
-    let ours = ours.map(|call| call.to_string()).join(" ");
-    for when in [0, BYTES_OF_FIRST_LIST] {
-        let server = sandboxed("epoll", &format!("{when} kill {ours}"));
-        assert!(work(&server) >= ALL_OF_SECOND_LIST - 64);
-        server.assert_says("can kill it for a system call");
+    let allowed = [libc::SYS_getpid, libc::SYS_mmap, libc::SYS_munmap];
+    for waits in ["threads", "forks", "poll", "epoll"] {
+        let ([all_own, own], [all, serving]) = (calls(waits, false), calls(waits, true));
+        let late = BYTES_OF_FIRST_LIST.to_string();
+        let moments = [
+            ("start", &all - &all_own),
+            ("0", &serving - &own),
+            (&late, &serving - &own),
+        ];
+        for (when, mut ours) in moments {
+            ours.retain(|&call| !allowed.contains(&call.into()));
+            let ours: Vec<_> = ours.iter().map(u32::to_string).collect();
+            println!("{waits}: from {when}, killing for {ours:?}");
+            let server = sandboxed(waits, &format!("{when} kill {}", ours.join(" ")));
+            assert!(work(&server) >= ALL_OF_SECOND_LIST - 64);
+            // This one is accepted inside the sandbox, unless only a thread or a child entered it.
+            work(&server);
+            server.assert_says("can kill it for a system call");
+        }
+    }
+}
+
+#[test]
+fn a_filter_that_is_refused_or_a_helpers_own_leaves_the_connection_its_rings() {
+    for how in ["refused", "helper"] {
+        let filter = format!("{BYTES_OF_FIRST_LIST} {how} {}", libc::SYS_execve);
+        assert!(work(&sandboxed("epoll", &filter)) < ALL_OF_SECOND_LIST);
     }
 }
