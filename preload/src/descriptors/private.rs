@@ -26,7 +26,7 @@ static FLOOR: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 pub static KEEPER: Keeper = Keeper {
     keep,
-    keep_in_place: |fd| _ = tags::set(fd, tags::PRIVATE),
+    keep_in_place: |fd| tags::set(fd, tags::PRIVATE),
     release: |fd| tags::clear(fd, tags::PRIVATE),
 };
 
