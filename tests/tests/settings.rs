@@ -21,6 +21,8 @@ fn a_bad_value_gives_one_message_and_tcp() {
         ("RSOCKET_UPGRADE", "busy eager"),
         ("RSOCKET_PROVIDERS", "shm ibverbs rxe"),
         ("RSOCKET_LOG", "off error warn info debug"),
+        ("RSOCKET_MAX_CONNECTIONS", "number"),
+        ("RSOCKET_MAX_MEMORY", "bytes 256M"),
     ] {
         let message = messages(EXPECTING_TCP, name, "bogus");
         assert_eq!(message.lines().count(), 1, "{message}");
@@ -43,6 +45,8 @@ fn naming_the_defaults_upgrades_in_silence() {
         ("RSOCKET_UPGRADE", "busy"),
         ("RSOCKET_PROVIDERS", "shm"),
         ("RSOCKET_LOG", "off"),
+        ("RSOCKET_MAX_CONNECTIONS", "16384"),
+        ("RSOCKET_MAX_MEMORY", "1G"),
     ] {
         assert_eq!(messages(EXPECTING_RING, name, value), "", "{name}");
     }
