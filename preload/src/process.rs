@@ -267,22 +267,23 @@ pub unsafe fn entering_sandbox(
     if config::is_native() || sandbox::is_deadly() || !errno::kept(owns_memory) {
         return enter();
     }
-    let prepare_and_enter = || {
-        errno::kept(socket::leave_for_sandbox);
-        enter()
+    let warn = |denial| {
+        let message = format_args!("new connections stay on TCP, because {denial}");
+        log::log(log::Level::Warn, message);
     };
     // SAFETY: the caller vouches for it.
-    let result = if unsafe { sandbox::can_kill(filter) } {
-        sandbox::expect_deadly(prepare_and_enter)
-    } else {
-        prepare_and_enter()
-    };
+    if unsafe { sandbox::can_kill(filter) } {
+        return sandbox::expect_deadly(|| {
+            errno::kept(socket::leave_for_sandbox);
+            errno::kept(|| warn(sandbox::Denial::Deadly));
+            log::silence_by(enter)
+        });
+    }
+    errno::kept(socket::leave_for_sandbox);
+    let result = enter();
     if let Some(denial) = sandbox::probe() {
         errno::kept(|| {
-            log::log(
-                log::Level::Warn,
-                format_args!("new connections stay on TCP, because {denial}"),
-            );
+            warn(denial);
             each_socket(|state| state.hand_back(Reason::Sandbox(denial)));
         });
     }

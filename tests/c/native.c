@@ -65,8 +65,9 @@ static int events(int socket, int awaited)
 static int next_event(int set, int limit)
 {
     struct epoll_event event = { 0 };
-    REQUIRE(epoll_wait(set, &event, 1, limit) >= 0);
-    return event.events;
+    int count = epoll_wait(set, &event, 1, limit);
+    REQUIRE(count >= 0);
+    return count > 0 ? event.events : 0;
 }
 
 static int set_of(int socket, int wanted)

@@ -65,3 +65,15 @@ fn the_log_goes_to_a_named_file_instead() {
     assert_eq!(messages(EXPECTING_RING, "RSOCKET_LOG", &value), "");
     assert_ne!(scratch.read("log"), "");
 }
+
+#[test]
+fn a_message_that_cannot_be_written_raises_no_signal() {
+    for script in [
+        "ulimit -f 0; RSOCKET_MODE=bogus env true",
+        "mkfifo pipe; exec 3<>pipe 2>pipe 3<&-; RSOCKET_MODE=bogus env true",
+    ] {
+        let scratch = Scratch::create();
+        let mut shell = Launcher::LdPreload.command("sh");
+        Job::run(shell.args(["-ec", script]).current_dir(scratch.path())).assert_success();
+    }
+}

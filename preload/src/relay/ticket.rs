@@ -189,31 +189,25 @@ mod tests {
     fn only_the_secret_gets_an_answer_and_only_the_right_socket_is_taken() {
         let [real, stand_in] = [(); 2].map(|()| datagram_socket().unwrap());
         let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd()).unwrap();
-        let fetch = |ticket: Ticket, answer: &Descriptor| {
+        let has_request =
+            |desk: &Desk| !glance_at(desk.socket.as_raw_fd(), PollFlags::IN).is_empty();
+        let fetch = |desk: &Desk, answer: &Descriptor| {
             std::thread::scope(|scope| {
                 let asker = scope.spawn(move || ticket.fetch_stand_in());
-                assert!(settle(|| !glance_at(
-                    desk.socket.as_raw_fd(),
-                    PollFlags::IN
-                )
-                .is_empty()));
+                assert!(settle(|| has_request(desk)));
                 let was_answered = desk
                     .take_request()
                     .is_some_and(|(_, reply)| reply.give(answer));
                 (was_answered, asker.join().unwrap().is_ok())
             })
         };
-        assert_eq!(fetch(ticket, &stand_in), (true, true));
-        assert_eq!(fetch(ticket, &real), (true, false));
-        assert_eq!(
-            fetch(
-                Ticket {
-                    secret: [1, 2],
-                    ..ticket
-                },
-                &stand_in
-            ),
-            (false, false)
-        );
+        assert_eq!(fetch(&desk, &stand_in), (true, true));
+        assert_eq!(fetch(&desk, &real), (true, false));
+
+        let secret = [1, 2];
+        assert!(Ticket { secret, ..ticket }.fetch_stand_in().is_err());
+        assert!(!has_request(&desk));
+        // The filter admits this request, as if there were none.
+        assert_eq!(fetch(&Desk { secret, ..desk }, &stand_in), (false, false));
     }
 }

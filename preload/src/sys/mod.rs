@@ -7,6 +7,7 @@ pub mod filter;
 pub mod pair;
 pub mod pipe;
 pub mod proc;
+pub mod quiet;
 pub mod records;
 pub mod sandbox;
 pub mod settings;
