@@ -108,7 +108,8 @@ impl Poller {
 
     pub fn arm(&mut self, queue: &Queue) {
         if queue.channel.is_some() {
-            queue.armed.store(true, SeqCst);
+            // A swap, so that it sees whatever came before a `notify` that found it unarmed.
+            queue.armed.swap(true, SeqCst);
             if queue.changed.load(SeqCst) {
                 self.take_changes(queue);
             }
