@@ -4,6 +4,7 @@ use std::fs;
 
 #[test]
 fn the_seeds_pass_and_reach_every_goal() {
+    let mut all_missed = Vec::new();
     for target in rsocket_fuzz::TARGETS {
         let folder = format!("{}/seeds/{}", env!("CARGO_MANIFEST_DIR"), target.name);
         let mut missed = target.goals.to_vec();
@@ -12,10 +13,7 @@ fn the_seeds_pass_and_reach_every_goal() {
             let reached = target.run(&fs::read(seed.path()).unwrap());
             missed.retain(|goal| !reached.contains(goal));
         }
-        assert_eq!(
-            missed, [""; 0],
-            "{}: run fuzz/run to find new seeds",
-            target.name
-        );
+        all_missed.extend(missed.iter().map(|goal| (target.name, *goal)));
     }
+    assert_eq!(all_missed, [], "run fuzz/run to find new seeds");
 }

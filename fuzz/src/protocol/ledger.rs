@@ -104,6 +104,9 @@ impl Ledger {
             Message::Credits { limit } => {
                 self.limit = widen(limit, self.said);
                 assert!(self.limit - self.said <= self.peer.credits.into());
+                // A peer that takes credits back has still given up these records.
+                let handled = self.limit.saturating_sub(self.peer.credits.into());
+                while (self.staged.pop_front_if(|(_, before)| *before < handled)).is_some() {}
                 let window = slot.map(|slot| read_window(slot, cfg!(target_endian = "big")));
                 self.windows.extend(window);
                 assert!(self.windows.len() <= SLOTS as usize);
@@ -135,18 +138,13 @@ impl Ledger {
     }
 
     pub fn stage(&mut self, place: usize, len: usize) {
-        let (record, handled) = (place..place + len, self.handled());
+        let record = place..place + len;
         assert!(record.end <= STAGING_BYTES);
-        while (self.staged.pop_front_if(|(_, before)| *before < handled)).is_some() {}
         let mut unread = self.staged.iter();
         assert!(!unread.any(|(unread, _)| overlap(unread, &record)));
         reach_if(place == 0 && self.said > 8, "the staging ring wraps");
         self.staged.push_back((record, self.said));
         self.spend_credit();
-    }
-
-    fn handled(&self) -> u64 {
-        self.limit.saturating_sub(self.peer.credits.into())
     }
 
     pub fn audit(&mut self, inbound: &Inbound) {
