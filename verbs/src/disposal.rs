@@ -30,12 +30,15 @@ pub fn waiting() -> usize {
 }
 
 pub fn is_congested() -> bool {
-    let is_congested = waiting() >= MOST_WAITING;
-    if is_congested {
-        // A forked child has no thread yet, and an earlier start may have failed.
+    resume();
+    waiting() >= MOST_WAITING
+}
+
+/// Goes on closing. A forked child has no thread yet, and an earlier start may have failed.
+pub fn resume() {
+    if !TOP.load(SeqCst).is_null() {
         start_thread();
     }
-    is_congested
 }
 
 pub(crate) fn close_later(descriptor: Descriptor) {

@@ -132,11 +132,14 @@ impl Drop for Listener {
     fn drop(&mut self) {
         // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
         if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
-            while Link::check_room().is_ok() {
+            loop {
                 match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
                     Ok(caller) => drop(Link::new(Descriptor::transient(caller))),
                     Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => break,
                     Err(_) => return,
+                }
+                if Link::check_room().is_err() {
+                    break;
                 }
             }
             // Callers may be left in its queue, with descriptors of their own.

@@ -165,7 +165,8 @@ pub fn note_other(fd: RawFd) {
 
 pub fn track_set(fd: RawFd) {
     if let Some(_table) = vacate(fd)
-        && !sandbox::is_deadly()
+        // Unread ring bytes would need a relay to reach a set that we do not follow.
+        && (!sandbox::is_deadly() || tags::having(tags::RING).next().is_some())
         && !heap::is_short()
         && SETS.insert(fd, SETS.create(Set::new(fd)))
     {
@@ -225,6 +226,7 @@ pub fn give_way() {
     }
     private::note_vacated();
     let waiting = disposal::waiting();
+    disposal::resume();
     for socket in all_sockets() {
         socket.lock().give_way();
     }

@@ -4,9 +4,11 @@ use std::os::fd::AsFd;
 use std::{mem, ptr};
 
 use libc::{SIGPIPE, SIGXFSZ, c_int, sigset_t};
+use rustix::event::Timespec;
 use rustix::io::{Errno, Result};
 
 use super::errno;
+use crate::runtime::real;
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
     // SAFETY: zeros are an empty set.
@@ -38,7 +40,10 @@ pub fn write(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
             _ => None,
         };
         if let Some(raised) = raised.filter(|&signal| !has(&pending, signal)) {
-            libc::sigtimedwait(&set_of([raised]), ptr::null_mut(), &mem::zeroed());
+            // libc's is a cancellation point.
+            let (set, at_once) = (1u64 << (raised - 1), Timespec::default());
+            let (set, at_once) = (&raw const set as usize, &raw const at_once as usize);
+            real::syscall(libc::SYS_rt_sigtimedwait, set, 0, at_once, 8, 0, 0);
         }
         let ours = SIGNALS.into_iter().filter(|&signal| !has(&blocked, signal));
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of(ours), ptr::null_mut());
