@@ -180,7 +180,7 @@ impl Inbound {
     }
 
     pub(super) fn handle_control(&mut self, message: Message) -> Result<(), Violation> {
-        let may_mark = self.offering && !self.shut && !self.lanes.is_on_ring();
+        let may_mark = self.offering && !self.shut && !self.ended && !self.lanes.is_on_ring();
         match message {
             Message::MarkHigh(bits) if may_mark => {
                 self.spend_credit()?;
