@@ -191,6 +191,8 @@ static void serve_by_epoll(int set, bool is_edge)
             client = admit(SOCK_NONBLOCK);
             event = (struct epoll_event){ is_edge ? EPOLLIN | EPOLLOUT | EPOLLET : EPOLLIN, { client } };
             checked(epoll_ctl(set, EPOLL_CTL_ADD, client->fd, &event), "epoll_ctl");
+        } else if (client->fd == 0) {
+            /* Linux reports a closed socket for as long as a reader of /proc/PID/fd holds it. */
         } else if (is_edge) {
             while (step(client) > 0) {}
         } else if (step(client) >= 0) {
