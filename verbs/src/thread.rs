@@ -17,14 +17,12 @@ pub fn spawn(work: Work) -> Result<()> {
         ptr::null_mut()
     }
     let work = Box::into_raw(Box::new(work));
-    // SAFETY: the sets and the handle are locals that libc fills. The box is the new thread's if
-    // there is one, and ours again if not.
+    // SAFETY: the handle is a local that libc fills. The box is the new thread's if there is one,
+    // and ours again if not.
     unsafe {
-        let (mut all, mut before, mut thread) = (mem::zeroed(), mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let error = libc::pthread_create(&mut thread, ptr::null(), start, work.cast());
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        let mut thread = mem::zeroed();
+        let error =
+            without_signals(|| libc::pthread_create(&mut thread, ptr::null(), start, work.cast()));
         if error != 0 {
             drop(Box::from_raw(work));
             return Err(Errno::from_raw_os_error(error));
@@ -32,4 +30,17 @@ pub fn spawn(work: Work) -> Result<()> {
         libc::pthread_detach(thread);
     }
     Ok(())
+}
+
+/// Blocks every signal meanwhile, which a thread or a process that `start` makes inherits.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
+    // SAFETY: the sets are locals that libc fills, and the mask is put back as it was.
+    unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let started = start();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        started
+    }
 }

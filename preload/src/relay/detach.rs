@@ -7,9 +7,10 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::RawFd;
-use std::{mem, ptr};
+use std::ptr;
 
 use libc::c_int;
+use rsocket_verbs::thread::without_signals;
 use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, madvise, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -59,10 +60,8 @@ pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
         libc::CLONE_VM | libc::CLONE_VFORK,
     );
     // SAFETY: this thread is suspended while the child uses its memory, and the stack is the child's own.
-    unsafe {
-        let (mut all, mut before, null) = (mem::zeroed(), mem::zeroed(), ptr::null_mut());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+    without_signals(|| unsafe {
+        let null = ptr::null_mut();
         let argument = (&raw mut launch).cast();
         let child = errno::from_c(real::clone(
             Some(start),
@@ -76,9 +75,8 @@ pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
         if let Ok(child) = child {
             real::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE as usize, 0, 0, 0);
         }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         child.and(launch.result)
-    }
+    })
 }
 
 unsafe extern "C" fn start(launch: *mut c_void) -> c_int {

@@ -24,15 +24,8 @@ pub fn at_exit(work: &'static fn()) {
 }
 
 pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    // SAFETY: the sets are locals that libc fills, and the mask is put back as it was.
-    unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = thread::Builder::new().name("rsocket".into()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        spawned.map(drop)
-    }
+    let builder = thread::Builder::new().name("rsocket".into());
+    rsocket_verbs::thread::without_signals(|| builder.spawn(work)).map(drop)
 }
 
 /// Whether the handler that has just interrupted a sleep has `SA_RESTART`. Nothing tells which
