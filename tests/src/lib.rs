@@ -39,9 +39,16 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// The number in an environment variable, if that is set.
+pub fn number_setting(name: &str) -> Option<u64> {
+    let value = std::env::var(name).ok()?;
+    let number = value.parse();
+    Some(number.unwrap_or_else(|_| panic!("{name}={value} is not a number")))
+}
+
 /// How many seeds each random test should try.
 pub fn seeds() -> u64 {
-    std::env::var("TEST_SEEDS").map_or(2, |count| count.parse().expect("TEST_SEEDS is a number"))
+    number_setting("TEST_SEEDS").unwrap_or(2)
 }
 
 /// SplitMix64.
@@ -57,6 +64,10 @@ impl Random {
 
     pub fn below(&mut self, limit: usize) -> usize {
         self.word() as usize % limit
+    }
+
+    pub fn choose<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
     }
 }
 

@@ -10,6 +10,7 @@ mod search;
 
 use judge::Subject;
 use rsocket_tests::harness::{Setting, Turn};
+use rsocket_tests::number_setting;
 use search::search;
 use std::ops::Range;
 
@@ -25,15 +26,10 @@ const BATCH: u64 = 30;
 const MOST_FAILURES: usize = 3;
 
 fn seeds(batch: u64) -> Range<u64> {
-    let setting = |name| {
-        let value = std::env::var(name).ok()?;
-        let number = value.parse::<u64>();
-        Some(number.unwrap_or_else(|_| panic!("{name}={value} is not a number")))
-    };
-    let first = setting("TEST_FIRST_SEED").unwrap_or(0);
-    match setting("TEST_SEED") {
+    let first = number_setting("TEST_FIRST_SEED").unwrap_or(0);
+    match number_setting("TEST_SEED") {
         Some(seed) => seed..seed + 1,
-        None => first..first + batch * setting("TEST_SEEDS").unwrap_or(2),
+        None => first..first + batch * rsocket_tests::seeds(),
     }
 }
 

@@ -2,12 +2,13 @@
 
 use crate::connection::{SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share};
-use crate::pattern::{MIB, Random, pattern};
+use crate::pattern::{MIB, pattern};
 use crate::peer::{echo, forked_client};
 use crate::sleeper::while_asleep;
 use crate::stages::{at_every_stage, scaled};
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use rsocket_tests::Random;
 use rsocket_tests::sys::{Errno, RecvCall, SendCall, WaitCall};
 
 pub fn every_send_call_reaches_every_recv_call() {

@@ -1,8 +1,9 @@
 //! Drives one end of a connection: patterned data out and in at once, by random calls and sizes.
 
 use crate::connection::FOREVER;
-use crate::pattern::{LARGEST_PIECE, Random, pattern};
+use crate::pattern::{LARGEST_PIECE, pattern, piece_size};
 use libc::{EAGAIN, EPOLLET, EPOLLIN, EPOLLOUT, O_NONBLOCK, c_int};
+use rsocket_tests::Random;
 use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, SendCall, WaitCall};
 use rsocket_tests::wait_until;
 use std::ops::Range;
@@ -43,7 +44,7 @@ impl Flow {
     }
 
     fn next_size(&mut self) -> usize {
-        self.random.piece_size().min(self.remaining.len())
+        piece_size(&mut self.random).min(self.remaining.len())
     }
 
     /// Returns false on `EAGAIN`.

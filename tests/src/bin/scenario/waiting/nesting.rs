@@ -3,10 +3,10 @@
 use super::epoll::{TOKEN, expect_event, expect_silence, watching};
 use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
-use crate::pattern::Random;
 use crate::sleeper::while_asleep;
 use crate::transcript::fails;
 use libc::*;
+use rsocket_tests::Random;
 use rsocket_tests::sys::process::usage;
 use rsocket_tests::sys::{Epoll, Fd, RecvCall, SendCall, WaitCall};
 use rsocket_tests::wait_until;

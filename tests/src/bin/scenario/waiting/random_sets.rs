@@ -2,8 +2,9 @@
 
 use crate::connection::Steps;
 use crate::lane::{Lane, upgraded_pair};
-use crate::pattern::{Random, seeds};
+use crate::pattern::seeds;
 use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, MSG_DONTWAIT};
+use rsocket_tests::Random;
 use rsocket_tests::sys::{Epoll, WaitCall};
 use std::thread;
 use std::time::Duration;
