@@ -21,7 +21,7 @@ const THREADS: u64 = 6;
 const LONGEST_MESSAGE: usize = 100_000;
 const MORTAL_CLIENTS: usize = 2;
 /// A leak of a page for each connection would pass this within a minute. In KiB.
-const MEMORY_SLACK: usize = 3 << 10;
+const MEMORY_SLACK: usize = 2 << 10;
 
 fn main() -> ExitCode {
     exit_on_panic();
@@ -169,7 +169,8 @@ struct Survivor {
     name: &'static str,
     job: Job,
     at_first: Holdings,
-    /// Private and shared memory together in KiB, and descriptors.
+    /// Private memory in KiB, and descriptors. Shared memory swings by many MiB with the connections
+    /// of the moment, so it is counted only at rest.
     samples: Vec<[usize; 2]>,
 }
 
@@ -186,7 +187,7 @@ impl Survivor {
     fn sample(&mut self) {
         assert!(self.job.is_running(), "{}", self.job.describe());
         let census = Census(self.job.id());
-        let memory = census.status("RssAnon:") + census.status("RssShmem:");
+        let memory = census.status("RssAnon:");
         self.samples.push([memory, census.holdings().descriptors]);
     }
 
@@ -204,7 +205,7 @@ impl Survivor {
         let [memory, descriptors] =
             [0, 1].map(|column| [0, 1, 2, 3].map(|quarter| median(quarter, column)));
         println!(
-            "{:<16} KiB {memory:?}, descriptors {descriptors:?}",
+            "{:<16} private KiB {memory:?}, descriptors {descriptors:?}",
             self.name
         );
         memory[3] <= memory[1] + MEMORY_SLACK
@@ -271,8 +272,13 @@ fn oversee(time: Duration) -> ExitCode {
         ..
     } in &survivors
     {
+        let census = Census(job.id());
         wait_until(&format!("the {name} holds {at_first:?} again"), || {
-            Census(job.id()).holdings() == *at_first
+            census.holdings() == *at_first
+        });
+        // A process that has forked keeps the page that it shares with its family.
+        wait_until(&format!("the {name} shares one mapping at most"), || {
+            census.file("maps").matches(" rw-s ").count() <= 1
         });
     }
     wait_until("no heir or relay is left", || {
