@@ -21,14 +21,16 @@ pub fn free_port() -> Result<u16> {
     Ok(listener.local_addr()?.port())
 }
 
-/// Waits until `server` listens, and returns its port.
-pub fn await_port(server: &mut Process) -> Result<u16> {
+/// Waits until `server` listens and has said any `ready` words, and returns its port.
+pub fn await_port(server: &mut Process, ready: Option<&str>) -> Result<u16> {
     let started = Instant::now();
     while started.elapsed() < START_LIMIT {
         if server.ends_within(LOOK_INTERVAL)? {
             return Err(server.failure("ended before it listened"));
         }
-        if let Some(port) = port_of(server.id())? {
+        if let Some(port) = port_of(server.id())?
+            && ready.is_none_or(|words| server.has_logged(words))
+        {
             return Ok(port);
         }
     }

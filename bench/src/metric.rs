@@ -1,9 +1,14 @@
 //! The figures that a round can yield, and their summary over the rounds.
 
-use serde::Serialize;
+use std::collections::BTreeMap;
 
-/// The names are JSON keys, kept for good. The order is that of the table's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::transport::Transport;
+
+/// The names are JSON keys, kept for good. The order is that of the table's rows, and a plot has a
+/// workload's first and last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Metric {
     #[serde(rename = "round_trip_p50_ns")]
     RoundTripP50,
@@ -15,6 +20,22 @@ pub enum Metric {
     Throughput,
     #[serde(rename = "requests_per_second")]
     RequestRate,
+    #[serde(rename = "messages_per_second")]
+    MessageRate,
+    #[serde(rename = "file_call_ns")]
+    FileCall,
+    #[serde(rename = "pipe_call_ns")]
+    PipeCall,
+    #[serde(rename = "start_up_ns")]
+    StartUp,
+    #[serde(rename = "connections_off_tcp")]
+    ConnectionsOffTcp,
+    #[serde(rename = "resident_bytes_per_connection")]
+    ResidentPerConnection,
+    #[serde(rename = "idle_cpu_share")]
+    IdleCpu,
+    #[serde(rename = "cpu_ns_per_message")]
+    CpuPerMessage,
     #[serde(rename = "cpu_ns_per_round_trip")]
     CpuPerRoundTrip,
     #[serde(rename = "cpu_ns_per_request")]
@@ -39,6 +60,14 @@ impl Metric {
             Self::RoundTripP999 => ("round trip p99.9", "us", 1e3),
             Self::Throughput => ("throughput", "Gbit/s", 1e9),
             Self::RequestRate => ("requests", "k/s", 1e3),
+            Self::MessageRate => ("messages", "M/s", 1e6),
+            Self::FileCall => ("call on a file", "ns", 1.0),
+            Self::PipeCall => ("call on a pipe", "ns", 1.0),
+            Self::StartUp => ("start-up", "us", 1e3),
+            Self::ConnectionsOffTcp => ("off TCP", "connections", 1.0),
+            Self::ResidentPerConnection => ("resident per connection", "KiB", 1024.0),
+            Self::IdleCpu => ("CPU at rest", "% of a core", 0.01),
+            Self::CpuPerMessage => ("CPU per message", "ns", 1.0),
             Self::CpuPerRoundTrip => ("CPU per round trip", "us", 1e3),
             Self::CpuPerRequest => ("CPU per request", "us", 1e3),
             Self::CpuPerGib => ("CPU per GiB", "ms", 1e6),
@@ -46,17 +75,30 @@ impl Metric {
         Presentation { label, unit, scale }
     }
 
+    /// Whether more is better.
+    pub fn is_speed(self) -> bool {
+        matches!(
+            self,
+            Self::Throughput | Self::RequestRate | Self::MessageRate
+        )
+    }
+
+    /// Whether it is an amount that is near zero on TCP, so that a ratio would say nothing.
+    pub fn is_amount(self) -> bool {
+        matches!(
+            self,
+            Self::ConnectionsOffTcp | Self::ResidentPerConnection | Self::IdleCpu
+        )
+    }
+
     /// How many times better `value` is than `baseline`: above 1 is a gain for every metric.
-    pub fn gain(self, value: f64, baseline: f64) -> f64 {
-        match self {
-            Self::Throughput | Self::RequestRate => value / baseline,
-            Self::RoundTripP50
-            | Self::RoundTripP99
-            | Self::RoundTripP999
-            | Self::CpuPerRoundTrip
-            | Self::CpuPerRequest
-            | Self::CpuPerGib => baseline / value,
-        }
+    pub fn gain(self, value: f64, baseline: f64) -> Option<f64> {
+        let gain = if self.is_speed() {
+            value / baseline
+        } else {
+            baseline / value
+        };
+        (!self.is_amount()).then_some(gain)
     }
 }
 
@@ -68,18 +110,14 @@ pub struct Summary {
     pub max: f64,
     /// In the order that they ran.
     pub rounds: Vec<f64>,
-    /// The ratio of the medians. TCP's own summaries have none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gain_over_tcp: Option<f64>,
-    /// Only where both sides kept off TCP.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gain_over_librdmacm: Option<f64>,
-    /// The direct API over the preload in auto mode, if that kept off TCP.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gain_over_rsocket: Option<f64>,
-    /// The same for native mode.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub gain_over_native: Option<f64>,
+    /// Ratios of the medians, by baseline.
+    #[serde(flatten, serialize_with = "as_fields")]
+    pub gains: BTreeMap<Transport, f64>,
+}
+
+fn as_fields<S: Serializer>(gains: &BTreeMap<Transport, f64>, into: S) -> Result<S::Ok, S::Error> {
+    let field = |baseline: &Transport| format!("gain_over_{}", baseline.name().to_lowercase());
+    into.collect_map(gains.iter().map(|(baseline, gain)| (field(baseline), gain)))
 }
 
 impl Summary {
@@ -94,10 +132,7 @@ impl Summary {
             min,
             max,
             rounds,
-            gain_over_tcp: None,
-            gain_over_librdmacm: None,
-            gain_over_rsocket: None,
-            gain_over_native: None,
+            gains: BTreeMap::new(),
         })
     }
 }
@@ -126,8 +161,9 @@ mod tests {
 
     #[test]
     fn less_time_and_more_speed_are_both_gains() {
-        assert_eq!(Metric::RoundTripP50.gain(2.0, 20.0), 10.0);
-        assert_eq!(Metric::Throughput.gain(60.0, 20.0), 3.0);
-        assert_eq!(Metric::CpuPerGib.gain(40.0, 20.0), 0.5);
+        assert_eq!(Metric::RoundTripP50.gain(2.0, 20.0), Some(10.0));
+        assert_eq!(Metric::Throughput.gain(60.0, 20.0), Some(3.0));
+        assert_eq!(Metric::CpuPerGib.gain(40.0, 20.0), Some(0.5));
+        assert_eq!(Metric::IdleCpu.gain(1.0, 0.0), None);
     }
 }

@@ -10,10 +10,15 @@ use crate::transport::Transport;
 use crate::workload::{self, Workload};
 
 /// What the client half decides.
-const CLIENT_FLAGS: [&str; 8] = [
+const CLIENT_FLAGS: [&str; 13] = [
     "workloads",
     "all",
     "transports",
+    "sizes",
+    "sweep",
+    "connections",
+    "one_core",
+    "save",
     "rounds",
     "duration",
     "upgrade_wait",
@@ -28,7 +33,7 @@ pub struct Options {
     #[arg(value_name = "WORKLOAD", value_parser = workload_parser())]
     pub(crate) workloads: Vec<&'static Workload>,
 
-    /// Run every workload whose programs are installed
+    /// Run every workload whose programs are installed, in all its cases and beside its peers
     #[arg(long, conflicts_with = "workloads")]
     pub(crate) all: bool,
 
@@ -36,12 +41,28 @@ pub struct Options {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub(crate) transports: Vec<Transport>,
 
+    /// Sizes of a message, such as 64,4K,1M
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
+    pub(crate) sizes: Vec<usize>,
+
+    /// Sizes from 16 bytes to 1 MiB
+    #[arg(long, conflicts_with = "sizes")]
+    pub(crate) sweep: bool,
+
+    /// Numbers of parallel streams or clients
+    #[arg(long, short = 'P', value_name = "LIST", value_delimiter = ',')]
+    pub(crate) connections: Vec<usize>,
+
+    /// Run both ends on one core
+    #[arg(long, conflicts_with = "client")]
+    pub(crate) one_core: bool,
+
     /// Rounds of each workload on each transport
     #[arg(long, value_name = "N", default_value_t = 5)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub(crate) rounds: u32,
 
-    /// Length of one round; sockperf and iperf3 round it up to whole seconds
+    /// Length of one round; most real programs round it up to whole seconds
     #[arg(long = "seconds", value_name = "SECONDS", default_value = "0.7")]
     #[arg(value_parser = parse_seconds, allow_negative_numbers = true)]
     pub(crate) duration: Duration,
@@ -49,6 +70,10 @@ pub struct Options {
     /// Print JSON in place of the table
     #[arg(long)]
     pub(crate) json: bool,
+
+    /// Also write the table, the JSON and SVG plots into FOLDER, which must be new or empty
+    #[arg(long, value_name = "FOLDER")]
+    pub(crate) save: Option<PathBuf>,
 
     /// Be the server half: wait for clients on other hosts, one at a time
     #[arg(long, conflicts_with_all = CLIENT_FLAGS)]
@@ -85,6 +110,10 @@ impl Options {
     pub fn is_server(&self) -> bool {
         self.server
     }
+
+    pub(crate) fn leaves_loopback(&self) -> bool {
+        self.client.is_some() || self.bind.is_some()
+    }
 }
 
 fn workload_parser() -> impl TypedValueParser<Value = &'static Workload> {
@@ -102,6 +131,19 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a number of seconds from 0.01 to 3600")
 }
 
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let unit = match text.trim()[number.len()..].to_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        _ => None,
+    };
+    (number.trim().parse::<usize>().ok().zip(unit))
+        .and_then(|(number, unit)| number.checked_mul(unit))
+        .ok_or("give a whole number of bytes, or of K or M, which are 1024 and 1024 K")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -110,6 +152,15 @@ mod tests {
     fn seconds_may_be_fractions() {
         assert_eq!(parse_seconds("0.25"), Ok(Duration::from_millis(250)));
         assert_eq!(parse_seconds("3"), Ok(Duration::from_secs(3)));
+    }
+
+    #[test]
+    fn sizes_have_binary_units() {
+        let sizes = ["64", " 4k", "128 KiB", "1M"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [64, 4096, 128 << 10, 1 << 20]);
+        for text in ["", "K", "1.5M", "-1", "1G", "4kB", "99999999999999999M"] {
+            assert!(parse_size(text).is_err(), "{text:?}");
+        }
     }
 
     #[test]

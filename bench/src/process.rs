@@ -10,12 +10,13 @@ use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
 use crate::sys;
 
 /// How much of a failed child's output an error quotes.
 const QUOTED_LINES: usize = 8;
+const STOP_LIMIT: Duration = Duration::from_secs(20);
 pub const LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Process {
@@ -24,16 +25,23 @@ pub struct Process {
     // Files, not pipes: nobody has to wake up to drain them while a round is timed.
     stdout: File,
     stderr: File,
+    /// What ends it, until it has been reaped.
+    stop: Option<Signal>,
     /// Known once the child is reaped.
     cpu_time: Duration,
     uncounted_cpu_time: Duration,
 }
 
 impl Process {
-    pub fn spawn(role: &'static str, mut command: Command, cpu: usize) -> Result<Self> {
+    pub fn spawn(
+        role: &'static str,
+        mut command: Command,
+        cpu: usize,
+        stop: Signal,
+    ) -> Result<Self> {
         let stdout = File::from(memfd_create("stdout", MemfdFlags::CLOEXEC)?);
         let stderr = File::from(memfd_create("stderr", MemfdFlags::CLOEXEC)?);
-        sys::confine(&mut command, cpu);
+        sys::confine(&mut command, cpu, stop);
         let child = command
             .stdin(Stdio::piped())
             .stdout(stdout.try_clone()?)
@@ -45,6 +53,7 @@ impl Process {
             child,
             stdout,
             stderr,
+            stop: Some(stop),
             cpu_time: Duration::ZERO,
             uncounted_cpu_time: Duration::ZERO,
         })
@@ -68,9 +77,7 @@ impl Process {
         let started = Instant::now();
         while started.elapsed() < limit {
             let has_ended = self.ends_within(LOOK_INTERVAL)?;
-            let mut start = [0; 4096];
-            let length = self.stdout.read_at(&mut start, 0)?;
-            let output = String::from_utf8_lossy(&start[..length]);
+            let output = start_of(&self.stdout)?;
             let mut lines = output.split_inclusive('\n');
             if let Some(rest) = lines.find_map(|line| line.strip_prefix(word)?.strip_suffix('\n')) {
                 return Ok(rest.trim().to_owned());
@@ -80,6 +87,10 @@ impl Process {
             }
         }
         Err(self.failure(&format!("had not {word} after {limit:.0?}")))
+    }
+
+    pub fn has_logged(&self, words: &str) -> bool {
+        start_of(&self.stderr).is_ok_and(|log| log.contains(words))
     }
 
     /// Leaves what the child has used so far out of [`Self::cpu_time`].
@@ -120,13 +131,17 @@ impl Process {
     }
 
     fn stop(&mut self) {
-        // Both calls know when the child has already been reaped.
-        let _ = self.child.kill();
+        let Some(signal) = self.stop else { return };
+        let _ = kill_process(Pid::from_child(&self.child), signal);
+        if !self.ends_within(STOP_LIMIT).unwrap_or(false) {
+            let _ = self.child.kill();
+        }
         let _ = self.reap();
     }
 
     fn reap(&mut self) -> Result<ExitStatus> {
         let before = sys::reaped_cpu_time();
+        self.stop = None;
         let status = self.child.wait()?;
         self.cpu_time += sys::reaped_cpu_time()? - before?;
         Ok(status)
@@ -137,6 +152,12 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+fn start_of(file: &File) -> Result<String> {
+    let mut start = [0; 4096];
+    let length = file.read_at(&mut start, 0)?;
+    Ok(String::from_utf8_lossy(&start[..length]).into_owned())
 }
 
 /// Only for a child that has ended: it shares the file's offset.
@@ -167,7 +188,13 @@ mod tests {
     fn shell(script: &str) -> Process {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Process::spawn("client", command, Machine::inspect().unwrap().client_cpu).unwrap()
+        Process::spawn(
+            "client",
+            command,
+            Machine::inspect().unwrap().client_cpu,
+            Signal::KILL,
+        )
+        .unwrap()
     }
 
     #[test]

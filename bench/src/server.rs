@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::endpoint::LISTENED;
 use crate::listener::{self, START_LIMIT};
 use crate::process::Process;
-use crate::transport::Environment;
-use crate::workload::{Kind, Setup, Workload};
+use crate::transport::{End, Environment};
+use crate::workload::{Setup, Workload};
 
 /// Runs one server at a time.
 pub trait Servers {
@@ -52,18 +52,19 @@ impl LocalServers {
 impl Servers for LocalServers {
     fn start(&mut self, workload: &Workload, setup: &Setup) -> Result<u16> {
         self.running = None;
-        let is_external = workload.kind == Kind::External;
-        let mut address = setup.address;
-        address.set_port(if is_external {
-            listener::free_port()?
-        } else {
-            0
+        let programs = workload.programs_for(setup.transport);
+        let recipe = programs.server.context("the workload has no server")?;
+        let mut setup = setup.clone();
+        setup.address.set_port(match programs.are_built_in() {
+            true => 0,
+            false => listener::free_port()?,
         });
-        let mut command = (workload.server)(&Setup { address, ..*setup });
-        self.environment.apply(setup.transport, &mut command)?;
-        let mut server = Process::spawn("server", command, self.cpu)?;
-        let port = if is_external {
-            listener::await_port(&mut server)?
+        let mut command = (recipe.command)(&setup);
+        self.environment
+            .apply(setup.transport.at(End::Server), &mut command)?;
+        let mut server = Process::spawn("server", command, self.cpu, recipe.stop)?;
+        let port = if !programs.are_built_in() {
+            listener::await_port(&mut server, recipe.ready)?
         } else {
             let port = server.await_word(LISTENED, START_LIMIT)?;
             port.parse().context("the server announced no port")?

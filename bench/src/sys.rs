@@ -12,17 +12,20 @@ use std::{io, mem, ptr};
 
 use rustix::io::Errno;
 use rustix::net::SocketAddrAny;
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    Resource, Rlimit, Signal, getpid, getppid, getrlimit, set_parent_process_death_signal,
+    setrlimit,
+};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-/// Pins the child to `cpu`, and has the kernel kill it when the thread that spawns it ends.
-pub fn confine(command: &mut Command, cpu: usize) {
+/// Pins the child to `cpu`, and has the kernel send it `stop` when the thread that spawns it ends.
+pub fn confine(command: &mut Command, cpu: usize, stop: Signal) {
     let parent = getpid();
     let mut cpus = CpuSet::new();
     cpus.set(cpu);
     let in_child = move || {
         sched_setaffinity(None, &cpus)?;
-        set_parent_process_death_signal(Some(Signal::KILL))?;
+        set_parent_process_death_signal(Some(stop))?;
         // A parent that died before the request sends no signal.
         if getppid() != Some(parent) {
             return Err(Errno::SRCH.into());
@@ -33,8 +36,18 @@ pub fn confine(command: &mut Command, cpu: usize) {
     unsafe { command.pre_exec(in_child) };
 }
 
-/// With an inherited, ignored `SIGCHLD` the kernel discards children's statuses and times.
-pub fn keep_child_statuses() {
+pub fn prepare_to_be_a_parent() {
+    // Children inherit the limit, and some hold thousands of connections. One that lacks
+    // descriptors says so.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    // With an inherited, ignored `SIGCHLD` the kernel discards children's statuses and times.
     // SAFETY: the default disposition runs none of our code.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
@@ -74,7 +87,7 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     // SAFETY: `raw` is valid for reads of its length.
     check(unsafe { libc::bind(socket.as_raw_fd(), raw.as_ptr().cast(), raw.addr_len()) })?;
     // SAFETY: it takes no pointer.
-    check(unsafe { libc::listen(socket.as_raw_fd(), 1) })?;
+    check(unsafe { libc::listen(socket.as_raw_fd(), libc::SOMAXCONN) })?;
     Ok(socket.into())
 }
 

@@ -1,7 +1,10 @@
-//! The report as a table: a block of rows for each workload.
+//! The report as a table: a block of rows for each case.
 
+use std::collections::BTreeSet;
+
+use crate::measurement::Measurement;
 use crate::metric::{Metric, Summary};
-use crate::report::{Measurement, Report};
+use crate::report::Report;
 use crate::transport::Transport;
 
 /// Rows of cells. A row of one cell is a heading, which may be of any width.
@@ -10,22 +13,11 @@ type Rows = Vec<Vec<String>>;
 const UNNAMED: &str = "unnamed processor";
 const ON_TCP: &str = "  bytes on TCP";
 
-/// A baseline, and the gain over it.
-type Column = (Transport, fn(&Summary) -> Option<f64>);
-
-const OVER_TCP: Column = (Transport::Tcp, |summary| summary.gain_over_tcp);
-const OVER_LIBRDMACM: Column = (Transport::Librdmacm, |summary| summary.gain_over_librdmacm);
-const OVER_PRELOAD: [Column; 2] = [
-    (Transport::Rsocket, |summary| summary.gain_over_rsocket),
-    (Transport::Native, |summary| summary.gain_over_native),
-];
-
 pub fn render(report: &Report) -> String {
     let blocks = report
         .results
         .chunk_by(|a, b| (a.workload, a.parameters) == (b.workload, b.parameters));
-    let rows: Rows = blocks.flat_map(block).collect();
-    preamble(report) + &align(&rows)
+    preamble(report) + &String::from_iter(blocks.map(|sides| align(&block(sides))))
 }
 
 fn preamble(report: &Report) -> String {
@@ -60,6 +52,10 @@ fn preamble(report: &Report) -> String {
 
 fn block(sides: &[Measurement]) -> Rows {
     let mut heading = format!("{}: {}", sides[0].workload, sides[0].about);
+    let parameters = sides[0].parameters.to_string();
+    if !parameters.is_empty() {
+        heading += &format!(" ({parameters})");
+    }
     if let Some(device) = sides.iter().find_map(|side| side.device.as_ref()) {
         heading += &format!(", on {device}");
     }
@@ -78,58 +74,68 @@ fn block(sides: &[Measurement]) -> Rows {
 fn side_by_side(tcp: &Measurement, other: &Measurement) -> Rows {
     let titles = ["", tcp.transport.name(), other.transport.name(), "gain"];
     let mut rows = vec![titles.map(str::to_owned).to_vec()];
-    for ((&metric, baseline), summary) in tcp.metrics.iter().zip(other.metrics.values()) {
+    for (&metric, summary) in &other.metrics {
         rows.push(vec![
             format!("  {}", metric.presentation().label),
-            figure(metric, baseline),
+            tcp.metrics
+                .get(&metric)
+                .map_or_else(String::new, |tcp| figure(metric, tcp)),
             figure(metric, summary),
-            ratio(summary.gain_over_tcp),
+            ratio(summary, Transport::Tcp),
         ]);
     }
-    rows.push(vec![ON_TCP.to_owned(), on_tcp(tcp), on_tcp(other)]);
+    if let (Some(baseline), Some(share)) = (on_tcp(tcp), on_tcp(other)) {
+        rows.push(vec![ON_TCP.to_owned(), baseline, share]);
+    }
     rows
 }
 
 /// A column for each transport and its ratios would not fit a terminal.
 fn one_below_another(sides: &[Measurement]) -> Rows {
     let name = |side: &Measurement| format!("    {}", side.transport.name());
-    let ran = |transport| sides.iter().any(|side| side.transport == transport);
-    let mut columns = vec![OVER_TCP, OVER_LIBRDMACM];
-    if ran(Transport::Direct) {
-        columns.extend(OVER_PRELOAD);
-    }
-    columns.retain(|&(baseline, _)| ran(baseline));
-
     let mut rows = Rows::new();
-    for &metric in sides[0].metrics.keys() {
+    for metric in BTreeSet::from_iter(sides.iter().flat_map(|side| side.metrics.keys().copied())) {
+        let summaries = || {
+            sides
+                .iter()
+                .filter_map(|side| Some((side, side.metrics.get(&metric)?)))
+        };
+        let columns =
+            BTreeSet::from_iter(summaries().flat_map(|(_, summary)| summary.gains.keys()));
         let mut titles = vec![format!("  {}", metric.presentation().label), String::new()];
         titles.extend(
             columns
                 .iter()
-                .map(|(baseline, _)| format!("over {}", baseline.name())),
+                .map(|baseline| format!("over {}", baseline.name())),
         );
         rows.push(titles);
-        rows.extend(sides.iter().filter_map(|side| {
-            let summary = side.metrics.get(&metric)?;
+        rows.extend(summaries().map(|(side, summary)| {
             let mut row = vec![name(side), figure(metric, summary)];
-            row.extend(columns.iter().map(|(_, gain)| ratio(gain(summary))));
-            Some(row)
+            row.extend(columns.iter().map(|&&baseline| ratio(summary, baseline)));
+            row
         }));
     }
-    rows.push(vec![ON_TCP.to_owned()]);
-    rows.extend(sides.iter().map(|side| vec![name(side), on_tcp(side)]));
-    rows
-}
-
-fn on_tcp(side: &Measurement) -> String {
-    match side.alarm() {
-        Some(alarm) => format!("{}  {alarm}", side.tcp_share()),
-        None => side.tcp_share(),
+    let shares: Rows = sides
+        .iter()
+        .filter_map(|side| Some(vec![name(side), on_tcp(side)?]))
+        .collect();
+    if !shares.is_empty() {
+        rows.push(vec![ON_TCP.to_owned()]);
     }
+    [rows, shares].concat()
 }
 
-fn ratio(gain: Option<f64>) -> String {
-    gain.map_or_else(String::new, |gain| format!("{}x", three_digits(gain)))
+fn on_tcp(side: &Measurement) -> Option<String> {
+    let share = side.route.as_ref()?.tcp_share();
+    Some(match side.alarm() {
+        Some(alarm) => format!("{share}  {alarm}"),
+        None => share,
+    })
+}
+
+fn ratio(summary: &Summary, baseline: Transport) -> String {
+    let gain = summary.gains.get(&baseline);
+    gain.map_or_else(String::new, |&gain| format!("{}x", three_digits(gain)))
 }
 
 fn figure(metric: Metric, summary: &Summary) -> String {
@@ -142,9 +148,9 @@ fn figure(metric: Metric, summary: &Summary) -> String {
     }
 }
 
-fn three_digits(value: f64) -> String {
+pub fn three_digits(value: f64) -> String {
     let decimals = match value {
-        99.95.. => 0,
+        0.0 | 99.95.. => 0,
         9.995.. => 1,
         0.0995.. => 2,
         _ => 4,
@@ -172,7 +178,8 @@ fn align(rows: &Rows) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::tests::{example, measurement};
+    use crate::measurement::tests::measurement;
+    use crate::report::tests::example;
 
     #[test]
     fn the_table_has_medians_spreads_gains_and_the_path() {
@@ -182,7 +189,7 @@ Server on CPU 0, client on CPU 1; CPU time is that of both together.
 Medians (lowest-highest) of 2 alternating rounds.
 With RSOCKET_UPGRADE=eager
 
-ping-pong: 64-byte messages, one at a time
+ping-pong: messages there and back, one at a time (64 B)
                   TCP                  rsocket              gain
   round trip p50  20.0 us (18.0-22.0)  0.80 us (0.70-0.90)  25.0x
   bytes on TCP    100%                 0.25%
@@ -226,7 +233,7 @@ ping-pong: 64-byte messages, one at a time
         ];
         Measurement::compare(&mut report.results);
         let expected = "
-ping-pong: 64-byte messages, one at a time; direct on shm
+ping-pong: messages there and back, one at a time (64 B); direct on shm
   round trip p50               over rsocket  over native
     rsocket       3.00 us
     native        2.00 us

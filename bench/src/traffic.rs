@@ -70,7 +70,11 @@ impl TcpLane {
 
     /// The bytes that they have received or been given to send.
     pub fn bytes(&self) -> Result<u64> {
-        self.0.iter().copied().map(bytes_of_socket).sum()
+        Ok(self.bytes_of_each()?.iter().sum())
+    }
+
+    pub fn bytes_of_each(&self) -> Result<Vec<u64>> {
+        self.0.iter().copied().map(bytes_of_socket).collect()
     }
 }
 

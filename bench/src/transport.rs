@@ -20,19 +20,31 @@ pub struct PreloadLists {
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
 )]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 pub enum Transport {
     /// The kernel's TCP
     Tcp,
+    /// The kernel's Unix sockets
+    Unix,
     /// Our library in auto mode, which starts on TCP
     #[value(alias = "auto")]
     Rsocket,
+    /// Our library in the client alone, so TCP
+    ClientOnly,
+    /// Our library in the server alone, so TCP
+    ServerOnly,
     /// Our library in native mode
     Native,
     /// Our Rust API, with nothing preloaded
     Direct,
+    /// The same, through its calls that save a copy
+    InPlace,
     /// librdmacm's rsocket, through its librspreload.so
     Librdmacm,
+    /// UCX on shared memory, through ucx_perftest
+    Ucx,
+    /// A bare ring in shared memory, which never sleeps: the floor
+    Bare,
     #[value(skip)]
     Verbs,
 }
@@ -46,8 +58,49 @@ impl Transport {
             Self::Direct => "direct",
             Self::Librdmacm => "librdmacm",
             Self::Verbs => "verbs",
+            Self::Unix => "Unix",
+            Self::ClientOnly => "client-only",
+            Self::ServerOnly => "server-only",
+            Self::InPlace => "in-place",
+            Self::Ucx => "UCX",
+            Self::Bare => "bare",
         }
     }
+
+    pub fn crosses_hosts(self) -> bool {
+        !matches!(self, Self::Unix | Self::Ucx | Self::Bare)
+    }
+
+    pub fn is_linked(self) -> bool {
+        matches!(self, Self::Direct | Self::InPlace)
+    }
+
+    /// Whether the report gives its gain over `baseline`.
+    pub fn is_compared_with(self, baseline: Self) -> bool {
+        match baseline {
+            Self::Tcp => self != Self::Tcp,
+            Self::Unix | Self::Librdmacm | Self::Ucx | Self::Bare => {
+                self.is_linked() || matches!(self, Self::Rsocket | Self::Native)
+            }
+            Self::Rsocket | Self::Native => self.is_linked(),
+            _ => false,
+        }
+    }
+
+    /// What it comes to at one end.
+    pub fn at(self, end: End) -> Self {
+        match (self, end) {
+            (Self::ClientOnly, End::Client) | (Self::ServerOnly, End::Server) => Self::Rsocket,
+            (Self::ClientOnly | Self::ServerOnly, _) => Self::Tcp,
+            _ => self,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum End {
+    Client,
+    Server,
 }
 
 pub const NO_LIBRDMACM: &str =
@@ -84,7 +137,7 @@ impl Environment {
         self.librdmacm.is_some()
     }
 
-    /// Makes `command` use `transport`.
+    /// Makes `command` use `transport`, as [`Transport::at`] gives it.
     pub fn apply(&self, transport: Transport, command: &mut Command) -> Result<()> {
         let PreloadLists {
             with_library,
@@ -92,9 +145,6 @@ impl Environment {
         } = &self.lists;
         // Off stops a copy of ours that is loaded under another name, or for the whole system.
         let (list, mode) = match transport {
-            Transport::Tcp | Transport::Direct | Transport::Verbs => {
-                (without_library.clone(), Some("off"))
-            }
             Transport::Rsocket => (with_library.clone(), None),
             Transport::Native => (with_library.clone(), Some("native")),
             Transport::Librdmacm => {
@@ -103,6 +153,7 @@ impl Environment {
                 list.push(self.librdmacm.as_ref().context(NO_LIBRDMACM)?);
                 (list, Some("off"))
             }
+            _ => (without_library.clone(), Some("off")),
         };
         command.env("LD_PRELOAD", list);
         command.envs(mode.map(|mode| ("RSOCKET_MODE", mode)));

@@ -3,7 +3,10 @@
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 
+use anyhow::Result;
+
 use super::account::Account;
+use super::read_message;
 use crate::sys;
 
 pub trait Connection: Read + Write + Sized {
@@ -13,9 +16,20 @@ pub trait Connection: Read + Write + Sized {
     fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
     fn accept(listener: &Self::Listener) -> io::Result<Self>;
     fn connect(server: SocketAddr) -> io::Result<Self>;
-    fn send_without_delay(&self) -> io::Result<()>;
     fn finish_sending(&self) -> io::Result<()>;
-    fn account(&self) -> Option<Account>;
+
+    fn send_without_delay(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn account(&self) -> Option<Account> {
+        None
+    }
+
+    /// As [`read_message`]. If `stamps_suffice`, it need fill in no more of the block than those.
+    fn receive_block(&mut self, block: &mut [u8], _stamps_suffice: bool) -> Result<bool> {
+        read_message(self, block)
+    }
 }
 
 impl Connection for TcpStream {
@@ -41,10 +55,6 @@ impl Connection for TcpStream {
 
     fn finish_sending(&self) -> io::Result<()> {
         self.shutdown(Shutdown::Write)
-    }
-
-    fn account(&self) -> Option<Account> {
-        None
     }
 }
 

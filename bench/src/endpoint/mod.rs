@@ -2,27 +2,35 @@
 
 mod account;
 mod async_connection;
+mod bare;
+mod connect;
 mod connection;
+mod idle;
+mod in_place;
+mod overhead;
 mod pattern;
 pub mod ping_pong;
 pub mod requests;
 mod settle;
 pub mod stream;
+mod unix;
 mod verbs;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use self::async_connection::AsyncConnection;
 use self::connection::Connection;
 use self::requests::Clients;
 use self::settle::Plan;
+use crate::metric::Metric;
 use crate::options::parse_seconds;
 use crate::traffic::TcpLane;
 
@@ -40,14 +48,11 @@ const WARM_UP_DIVISOR: u32 = 10;
 #[derive(clap::Args)]
 pub struct Endpoint {
     exchange: Exchange,
+    sockets: Sockets,
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
     message_bytes: u32,
-    /// Only tokio's exchange makes more than one.
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     connections: u32,
-    /// Use rsocket's types in place of the kernel's sockets.
-    #[arg(long)]
-    direct: bool,
     #[command(subcommand)]
     role: Role,
 }
@@ -58,6 +63,19 @@ enum Exchange {
     Stream,
     Tokio,
     Verbs,
+    Connect,
+    Idle,
+    Calls,
+    StartUp,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Sockets {
+    Tcp,
+    Unix,
+    Direct,
+    InPlace,
+    Bare,
 }
 
 #[derive(clap::Subcommand)]
@@ -86,10 +104,21 @@ pub struct Tally<Timing> {
 }
 
 impl<Timing> Tally<Timing> {
-    fn carried_by(self, socket: &impl Connection) -> Result<Self> {
-        let providers = account::providers(socket.account(), self.payload_bytes)?;
+    fn carried_by<Socket: Connection>(self, sockets: &[Socket]) -> Result<Self> {
+        let accounts = sockets.iter().filter_map(Socket::account);
+        let providers = account::providers(accounts, self.payload_bytes)?;
         Ok(Self { providers, ..self })
     }
+}
+
+/// What a client prints that works its figures out itself.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Readings {
+    pub figures: Vec<(Metric, f64)>,
+    /// With the warm-up.
+    pub requests: Option<u64>,
+    pub payload_bytes: Option<u64>,
+    pub tcp_bytes: Option<u64>,
 }
 
 impl Endpoint {
@@ -97,9 +126,13 @@ impl Endpoint {
     pub const COMMAND: &str = "bench-endpoint";
 
     pub fn run(&self) -> Result<()> {
-        match self.direct {
-            true => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
-            false => self.run_on::<TcpStream, tokio::net::TcpStream>(),
+        type KernelAsync = tokio::net::TcpStream;
+        match self.sockets {
+            Sockets::Tcp => self.run_on::<TcpStream, KernelAsync>(),
+            Sockets::Unix => self.run_on::<UnixStream, KernelAsync>(),
+            Sockets::Bare => self.run_on::<bare::Rings, KernelAsync>(),
+            Sockets::Direct => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
+            Sockets::InPlace => self.run_on::<in_place::InPlace, rsocket::tokio::Stream>(),
         }
     }
 
@@ -123,11 +156,21 @@ impl Endpoint {
         address: SocketAddr,
     ) -> Result<()> {
         let size = self.message_bytes as usize;
+        let listen = || announce(Blocking::listen(address), address);
+        let accept = |listener: &_| Blocking::accept(listener).context("cannot accept");
         match self.exchange {
-            Exchange::PingPong => {
-                ping_pong::serve(without_delay(accept::<Blocking>(address)?)?, size)
+            Exchange::PingPong => ping_pong::serve(without_delay(accept(&listen()?)?)?, size),
+            Exchange::Stream => {
+                let listener = listen()?;
+                let sockets = (0..self.connections).map(|_| accept(&listener));
+                stream::serve(&mut sockets.collect::<Result<Vec<_>>>()?, size)
             }
-            Exchange::Stream => stream::serve(accept::<Blocking>(address)?, size),
+            Exchange::Connect => connect::serve::<Blocking>(&listen()?, size),
+            Exchange::Idle => {
+                let listener = announce(TcpStream::listen(address), address)?;
+                idle::serve(&listener, self.connections)
+            }
+            Exchange::Calls | Exchange::StartUp => bail!("this exchange has no server"),
             Exchange::Tokio => requests::runtime()?.block_on(async {
                 let listener = announce(Async::listen(address).await, address)?;
                 requests::serve::<Async>(listener, self.connections, size).await
@@ -160,12 +203,20 @@ impl Endpoint {
         match self.exchange {
             Exchange::PingPong => {
                 let mut socket = without_delay(connect()?)?;
-                print(&ping_pong::drive(&mut socket, size, &connected()?)?.carried_by(&socket)?)
+                print(&ping_pong::drive(&mut socket, size, &connected()?)?.carried_by(&[socket])?)
             }
             Exchange::Stream => {
-                let mut socket = connect()?;
-                print(&stream::drive(&mut socket, size, &connected()?)?.carried_by(&socket)?)
+                let sockets = (0..self.connections).map(|_| connect());
+                let mut sockets = sockets.collect::<Result<Vec<_>>>()?;
+                print(&stream::drive(&mut sockets, size, &connected()?)?.carried_by(&sockets)?)
             }
+            Exchange::Connect => print(&connect::drive(connect, size, connected()?.duration)?),
+            Exchange::Idle => {
+                let crowd = idle::Crowd::connect(server, self.connections);
+                print(&crowd.with_context(cannot_connect)?.drive(&connected()?)?)
+            }
+            Exchange::Calls => print(&overhead::time_calls(connected()?.duration)?),
+            Exchange::StartUp => print(&overhead::time_start_up(connected()?.duration)?),
             Exchange::Tokio => {
                 let runtime = requests::runtime()?;
                 let connecting = Clients::<Async>::connect(server, self.connections, size);
@@ -181,11 +232,6 @@ impl Endpoint {
             }
         }
     }
-}
-
-fn accept<Socket: Connection>(address: SocketAddr) -> Result<Socket> {
-    let listener = announce(Socket::listen(address), address)?;
-    Socket::accept(&listener).context("cannot accept")
 }
 
 /// Tells our parent a new listener's port.

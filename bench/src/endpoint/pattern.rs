@@ -3,8 +3,8 @@
 //! A message is fixed noise with a stamp at the start of every page. Only the stamps change from
 //! one message to the next.
 
-const STAMP_SPACING: usize = 4096;
-const STAMP_BYTES: usize = size_of::<u64>();
+pub const STAMP_SPACING: usize = 4096;
+pub const STAMP_BYTES: usize = size_of::<u64>();
 
 pub struct Pattern {
     bytes: Vec<u8>,
@@ -21,8 +21,10 @@ impl Pattern {
     /// The message with this number.
     pub fn message(&mut self, number: u64) -> &[u8] {
         for (page, stamp) in self.bytes.chunks_mut(STAMP_SPACING).zip(stamps(number)) {
-            let length = page.len().min(STAMP_BYTES);
-            page[..length].copy_from_slice(&stamp[..length]);
+            match page.first_chunk_mut() {
+                Some(start) => *start = stamp,
+                None => page.copy_from_slice(&stamp[..page.len()]),
+            }
         }
         &self.bytes
     }

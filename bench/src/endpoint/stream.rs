@@ -1,7 +1,7 @@
-//! Blocks one way as fast as they go. The clock stops when the receiver confirms the last one.
+//! Blocks one way as fast as they go, on each connection in turn. The clock stops when the
+//! receiver confirms the last one.
 
 use std::collections::BTreeSet;
-use std::io::{Read, Write};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -9,44 +9,54 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
 use super::pattern::{Pattern, has_stamps};
-use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
+use super::{Plan, Tally, WARM_UP_DIVISOR};
 
 /// Every block's stamps are checked, and one block in this many byte for byte: comparing them
 /// all would cost as much as receiving them. A prime, so that it falls on every part of a ring.
 const FULL_CHECK_INTERVAL: u64 = 127;
 
+/// Reading the clock after every small block would take longer than sending it.
+const BYTES_PER_CLOCK: usize = 16 << 10;
+
 #[derive(Serialize, Deserialize)]
 pub struct Timing {
     pub bytes: u64,
+    pub blocks: u64,
     pub seconds: f64,
 }
 
-pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
+pub fn serve(sockets: &mut [impl Connection], size: usize) -> Result<()> {
     let mut pattern = Pattern::new(size);
     let mut block = vec![0; size];
     let mut blocks = 0;
-    while read_message(&mut socket, &mut block)? {
-        let intact = match blocks % FULL_CHECK_INTERVAL {
-            0 => block == pattern.message(blocks),
-            _ => has_stamps(&block, blocks),
+    for turn in (0..sockets.len()).cycle() {
+        let stamps_suffice = blocks % FULL_CHECK_INTERVAL != 0;
+        if !sockets[turn].receive_block(&mut block, stamps_suffice)? {
+            break;
+        }
+        let intact = match stamps_suffice {
+            true => has_stamps(&block, blocks),
+            false => block == pattern.message(blocks),
         };
         ensure!(intact, "block {blocks} arrived damaged");
         blocks += 1;
     }
     let receipt = blocks.to_le_bytes();
-    socket.write_all(&receipt).context("cannot send")
+    sockets[0].write_all(&receipt).context("cannot send")
 }
 
-pub fn drive(socket: &mut impl Connection, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
+pub fn drive(sockets: &mut [impl Connection], size: usize, plan: &Plan) -> Result<Tally<Timing>> {
     let mut pattern = Pattern::new(size);
-    let mut blocks = 0;
+    let (mut blocks, mut turns) = (0, (0..sockets.len()).cycle());
     let mut send_for = |duration| -> Result<u64> {
         let deadline = Instant::now() + duration;
         let first = blocks;
         loop {
-            let block = pattern.message(blocks);
-            socket.write_all(block).context("cannot send")?;
-            blocks += 1;
+            for turn in turns.by_ref().take(BYTES_PER_CLOCK.div_ceil(size).min(64)) {
+                let block = pattern.message(blocks);
+                sockets[turn].write_all(block).context("cannot send")?;
+                blocks += 1;
+            }
             if Instant::now() >= deadline {
                 return Ok(blocks - first);
             }
@@ -56,9 +66,9 @@ pub fn drive(socket: &mut impl Connection, size: usize, plan: &Plan) -> Result<T
     let untimed = send_for(plan.duration / WARM_UP_DIVISOR)?;
     let started = Instant::now();
     let timed = send_for(plan.duration)?;
-    socket.finish_sending()?;
+    sockets.iter().try_for_each(Connection::finish_sending)?;
     let mut receipt = [0; 8];
-    let confirmed = socket.read_exact(&mut receipt);
+    let confirmed = sockets[0].read_exact(&mut receipt);
     let seconds = started.elapsed().as_secs_f64();
 
     confirmed.context("the receiver did not confirm the stream")?;
@@ -67,6 +77,7 @@ pub fn drive(socket: &mut impl Connection, size: usize, plan: &Plan) -> Result<T
     Ok(Tally {
         timing: Timing {
             bytes: timed * size as u64,
+            blocks: timed,
             seconds,
         },
         messages: untimed + timed,
@@ -79,7 +90,8 @@ pub fn drive(socket: &mut impl Connection, size: usize, plan: &Plan) -> Result<T
 
 #[cfg(test)]
 mod tests {
-    use std::{io, thread};
+    use std::io::{self, Write};
+    use std::thread;
 
     use super::*;
     use crate::endpoint::tests::{brief_plan, socket_pair};
@@ -88,15 +100,16 @@ mod tests {
         let (mut client, server) = socket_pair();
         client.write_all(&blocks.concat()).unwrap();
         drop(client);
-        serve(server, 100).unwrap_err().to_string()
+        serve(&mut [server], 100).unwrap_err().to_string()
     }
 
     #[test]
     fn the_program_and_the_kernel_count_the_same_bytes() {
-        let (mut client, server) = socket_pair();
-        let server = thread::spawn(|| serve(server, 10_000));
+        let (client, server) = socket_pair();
+        let server = thread::spawn(|| serve(&mut [server], 10_000));
         let plan = brief_plan(&client);
-        let tally = drive(&mut client, 10_000, &plan).unwrap();
+        let mut clients = [client];
+        let tally = drive(&mut clients, 10_000, &plan).unwrap();
         server.join().unwrap().unwrap();
         assert_eq!(tally.payload_bytes, tally.messages * 10_000 + 8);
         assert!(tally.timing.bytes < tally.messages * 10_000);
@@ -116,13 +129,13 @@ mod tests {
 
     #[test]
     fn a_short_stream_is_an_error() {
-        let (mut client, mut server) = socket_pair();
+        let (client, mut server) = socket_pair();
         thread::spawn(move || {
             io::copy(&mut server, &mut io::sink())?;
             server.write_all(&1u64.to_le_bytes())
         });
         let plan = brief_plan(&client);
-        let error = drive(&mut client, 100, &plan).err().unwrap();
+        let error = drive(&mut [client], 100, &plan).err().unwrap();
         assert!(error.to_string().starts_with("1 of "), "{error}");
     }
 }

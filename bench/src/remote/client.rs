@@ -86,6 +86,7 @@ impl Servers for RemoteServers {
         let request = Request::Start {
             workload: workload.name.to_owned(),
             transport: setup.transport,
+            parameters: setup.parameters,
             round_ms: setup.duration.as_millis() as u64,
             settle_ms: setup.settle.unwrap_or_default().as_millis() as u64,
         };

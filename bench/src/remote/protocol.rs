@@ -16,9 +16,10 @@ use serde_json::Value;
 use crate::machine::Machine;
 use crate::server::Stopped;
 use crate::transport::Transport;
+use crate::workload::Parameters;
 
 /// Covers these messages and what the built-in workloads send.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const LONGEST_LINE: usize = 64 << 10;
 const SEND_LIMIT: Duration = Duration::from_secs(10);
 
@@ -32,6 +33,7 @@ pub enum Request {
     Start {
         workload: String,
         transport: Transport,
+        parameters: Parameters,
         round_ms: u64,
         settle_ms: u64,
     },
@@ -67,9 +69,6 @@ pub struct Host {
     pub machine: Machine,
     pub settings: BTreeMap<String, String>,
     pub has_librdmacm: bool,
-    /// Whether it knows the transport `direct` and the workload `tokio`, which older ones refuse.
-    #[serde(default)]
-    pub has_direct: bool,
 }
 
 pub struct Channel(BufReader<TcpStream>);

@@ -1,5 +1,5 @@
-//! The server half. A client picks a built-in workload and a transport by name, and nothing else
-//! that it sends reaches a command line or an environment.
+//! The server half. A client picks a built-in workload and a transport by name, and two bounded
+//! numbers. Nothing else that it sends reaches a command line or an environment.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -15,13 +15,15 @@ use crate::machine::Machine;
 use crate::options::Options;
 use crate::round::{self, SLACK};
 use crate::server::{LocalServers, Servers};
-use crate::transport::{Environment, PreloadLists, Transport};
-use crate::workload::{Kind, Setup, Workload};
+use crate::transport::{Environment, PreloadLists};
+use crate::workload::{Setup, Workload};
 use crate::{report, sys};
 
 const HELLO_LIMIT: Duration = Duration::from_secs(5);
 /// For a round, and for the wait before it.
 const LONGEST_STEP: Duration = Duration::from_secs(60);
+/// The size of a message, times the connections.
+const MOST_BUFFERED: usize = 256 << 20;
 const LONGEST_VISIT: Duration = Duration::from_secs(3600);
 /// The other settings name files and networks, which are not a stranger's business.
 const PUBLIC_SETTINGS: [&str; 3] = ["RSOCKET_MODE", "RSOCKET_PROVIDERS", "RSOCKET_UPGRADE"];
@@ -35,11 +37,10 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
         machine: Machine::inspect()?,
         settings: report::settings(),
         has_librdmacm: environment.has_librdmacm(),
-        has_direct: true,
     };
     host.settings
         .retain(|name, _| PUBLIC_SETTINGS.contains(&name.as_str()));
-    sys::keep_child_statuses();
+    sys::prepare_to_be_a_parent();
     let listener = listen(options)?;
     writeln!(io::stdout(), "Listening on {}", listener.local_addr()?)?;
     loop {
@@ -132,23 +133,30 @@ fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -
                 Some(Request::Start {
                     workload,
                     transport,
+                    parameters,
                     round_ms,
                     settle_ms,
                 }),
                 None,
             ) => {
                 let [duration, settle] = [round_ms, settle_ms].map(Duration::from_millis);
-                let workload = check_round(&workload, transport, duration.max(settle))?;
                 let setup = Setup {
                     address,
                     transport,
+                    parameters,
                     duration,
                     settle: None,
+                    folder: Default::default(),
                 };
+                let workload = check_round(&workload, &setup, duration.max(settle))?;
                 servers.start(workload, &setup).map(|port| {
                     // The client has slack to connect and to settle, and we outwait it.
-                    deadline =
-                        Some(Instant::now() + 3 * SLACK + settle + round::time_limit(duration));
+                    deadline = Some(
+                        Instant::now()
+                            + 3 * SLACK
+                            + settle
+                            + round::time_limit(&workload.programs, &setup),
+                    );
                     Reply::Listening { port }
                 })
             }
@@ -167,18 +175,28 @@ fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -
     }
 }
 
-fn check_round(
-    name: &str,
-    transport: Transport,
-    longest_step: Duration,
-) -> Result<&'static Workload> {
+fn check_round(name: &str, setup: &Setup, longest_step: Duration) -> Result<&'static Workload> {
     let workload = Workload::named(name)
-        .filter(|workload| workload.kind != Kind::External)
-        .with_context(|| format!("{name:?} is not a built-in workload"))?;
+        .filter(|workload| workload.crosses_hosts)
+        .with_context(|| format!("{name:?} is not a workload that runs between hosts"))?;
     ensure!(
-        workload.runs_on(transport),
+        workload.transports.contains(&setup.transport) && setup.transport.crosses_hosts(),
         "{name} does not run on {}",
-        transport.name()
+        setup.transport.name()
+    );
+    let (size, count) = (
+        setup.parameters.message_bytes.unwrap_or(0),
+        setup.parameters.connections,
+    );
+    let counts = workload.connections.clone().unwrap_or(1..=1);
+    ensure!(
+        workload
+            .sizes
+            .as_ref()
+            .is_some_and(|sizes| sizes.contains(&size))
+            && counts.contains(&count)
+            && size * count <= MOST_BUFFERED,
+        "{name} does not run between hosts with {count} connections and {size} bytes"
     );
     ensure!(
         longest_step <= LONGEST_STEP,

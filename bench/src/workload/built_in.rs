@@ -1,99 +1,221 @@
 //! The workloads whose two ends are this same executable.
 
+use std::ops::RangeInclusive;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
-use super::{Kind, Outcome, Parameters, Setup, Work, Workload};
-use crate::endpoint::{Endpoint, Tally, ping_pong, requests, stream};
+use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload, ucx};
+use crate::endpoint::{Endpoint, Readings, Tally, ping_pong, requests, stream};
 use crate::metric::Metric;
-use crate::transport::Transport;
+use crate::transport::Transport::{
+    self, Bare, ClientOnly, Direct, InPlace, Librdmacm, Native, Rsocket, ServerOnly, Tcp, Ucx,
+    Unix, Verbs,
+};
 
-const SMALL: Parameters = Parameters {
-    message_bytes: Some(64),
-    connections: 1,
-};
-const LARGE: Parameters = Parameters {
-    message_bytes: Some(128 << 10),
-    connections: 1,
-};
-const MANY_SMALL: Parameters = Parameters {
-    connections: 64,
-    ..SMALL
-};
+const SMALL: Parameters = Parameters::of_size(64);
+const SIZES: Option<RangeInclusive<usize>> = Some(1..=16 << 20);
+/// A request and its reply must each fit in a socket's buffer.
+const REQUEST_SIZES: Option<RangeInclusive<usize>> = Some(1..=1 << 20);
+
+const fn two_ends(
+    server: fn(&Setup) -> Command,
+    client: fn(&Setup) -> Command,
+    read_outcome: fn(&str, &Setup) -> Result<Outcome>,
+) -> Programs {
+    Programs {
+        needs: &[],
+        prepare: None,
+        server: Server::new(server),
+        client,
+        read_outcome,
+    }
+}
+
+/// The programs that run this exchange of [`Endpoint`].
+macro_rules! exchange {
+    ($name:literal, $read:expr) => {
+        two_ends(
+            |setup| endpoint($name, "server", setup),
+            |setup| client($name, setup),
+            |output, _| $read(output),
+        )
+    };
+}
 
 pub static PING_PONG: Workload = Workload {
     name: "ping-pong",
-    about: "64-byte messages, one at a time",
-    parameters: SMALL,
-    kind: Kind::Sockets,
-    needs: &[],
-    server: |setup| endpoint("ping-pong", SMALL, "server", setup),
-    client: |setup| client("ping-pong", SMALL, setup),
-    read_outcome: |output, _| read_ping_pong(output),
+    about: "messages there and back, one at a time",
+    cases: &[
+        SMALL,
+        Parameters {
+            one_core: true,
+            ..SMALL
+        },
+    ],
+    sizes: SIZES,
+    connections: None,
+    transports: &[
+        Tcp, Rsocket, Unix, ClientOnly, ServerOnly, Native, Direct, Librdmacm, Ucx, Bare,
+    ],
+    on_request: &[Native, Librdmacm],
+    crosses_hosts: true,
+    programs: exchange!("ping-pong", read_ping_pong),
+    ucx: Some(ucx::ROUND_TRIPS),
 };
 
 pub static STREAM: Workload = Workload {
     name: "stream",
-    about: "128 KiB writes, one way",
-    parameters: LARGE,
-    kind: Kind::Sockets,
-    needs: &[],
-    server: |setup| endpoint("stream", LARGE, "server", setup),
-    client: |setup| client("stream", LARGE, setup),
-    read_outcome: |output, _| read_stream(output),
+    about: "large writes, one way",
+    cases: &[
+        Parameters::of_size(128 << 10),
+        Parameters {
+            one_core: true,
+            ..Parameters::of_size(128 << 10)
+        },
+    ],
+    sizes: SIZES,
+    connections: Some(1..=128),
+    transports: &[
+        Tcp, Rsocket, Unix, ClientOnly, ServerOnly, Native, Direct, InPlace, Librdmacm, Ucx, Bare,
+    ],
+    on_request: &[Native, Librdmacm],
+    crosses_hosts: true,
+    programs: exchange!("stream", read_stream),
+    ucx: Some(ucx::THROUGHPUT),
+};
+
+pub static MESSAGES: Workload = Workload {
+    name: "messages",
+    about: "small writes, one way, each read by itself",
+    cases: &[SMALL],
+    sizes: SIZES,
+    connections: Some(1..=128),
+    transports: &[Tcp, Rsocket, Unix, Native, Direct, Librdmacm, Ucx, Bare],
+    on_request: &[Native, Librdmacm],
+    crosses_hosts: true,
+    programs: exchange!("stream", read_messages),
+    ucx: Some(ucx::MESSAGE_RATE),
 };
 
 pub static TOKIO: Workload = Workload {
     name: "tokio",
-    about: "64-byte requests and replies on 64 connections",
-    parameters: MANY_SMALL,
-    kind: Kind::Tokio,
-    needs: &[],
-    server: |setup| endpoint("tokio", MANY_SMALL, "server", setup),
-    client: |setup| client("tokio", MANY_SMALL, setup),
-    read_outcome: |output, _| read_requests(output),
+    about: "requests and replies, a task for each connection",
+    cases: &[SMALL.times(64)],
+    sizes: REQUEST_SIZES,
+    connections: Some(1..=1024),
+    transports: &[Tcp, Direct, Rsocket, Native, Librdmacm],
+    on_request: &[Native, Librdmacm],
+    crosses_hosts: true,
+    programs: exchange!("tokio", read_requests),
+    ucx: None,
 };
 
 pub static VERBS: Workload = Workload {
     name: "verbs",
-    about: "64-byte RDMA writes with immediate data, one at a time",
-    kind: Kind::Verbs,
-    server: |setup| endpoint(verbs_or_baseline(setup), SMALL, "server", setup),
-    client: |setup| client(verbs_or_baseline(setup), SMALL, setup),
-    ..PING_PONG
+    about: "RDMA writes with immediate data, one at a time",
+    cases: &[SMALL],
+    sizes: REQUEST_SIZES,
+    connections: None,
+    transports: &[Tcp, Verbs],
+    on_request: &[],
+    crosses_hosts: true,
+    programs: two_ends(
+        |setup| endpoint(verbs_or_baseline(setup), "server", setup),
+        |setup| client(verbs_or_baseline(setup), setup),
+        |output, _| read_ping_pong(output),
+    ),
+    ucx: None,
+};
+
+const LOCAL: Workload = Workload {
+    name: "connect",
+    about: "one request on each new connection",
+    cases: &[Parameters::ONE_CONNECTION],
+    sizes: None,
+    connections: None,
+    transports: &[Tcp, Rsocket],
+    on_request: &[],
+    crosses_hosts: false,
+    programs: exchange!("connect", read_readings),
+    ucx: None,
+};
+
+pub static CONNECT: Workload = Workload {
+    cases: &[SMALL],
+    sizes: REQUEST_SIZES,
+    transports: &[Tcp, Rsocket, Unix],
+    ..LOCAL
+};
+
+pub static IDLE: Workload = Workload {
+    name: "idle",
+    about: "connections in two epoll sets that were busy and now rest",
+    cases: &[SMALL.times(1000), SMALL.times(100), SMALL.times(8000)],
+    connections: Some(1..=16_000),
+    programs: exchange!("idle", read_readings),
+    ..LOCAL
+};
+
+pub static CALLS: Workload = Workload {
+    name: "calls",
+    about: "one-byte reads and writes of a file and a pipe",
+    programs: Programs {
+        server: None,
+        ..exchange!("calls", read_readings)
+    },
+    ..LOCAL
+};
+
+pub static START_UP: Workload = Workload {
+    name: "start-up",
+    about: "starting a program that does nothing, and waiting for it",
+    programs: Programs {
+        server: None,
+        ..exchange!("start-up", read_readings)
+    },
+    ..LOCAL
 };
 
 fn verbs_or_baseline(setup: &Setup) -> &'static str {
     match setup.transport {
-        Transport::Verbs => "verbs",
+        Verbs => "verbs",
         _ => "ping-pong",
     }
 }
 
-fn endpoint(exchange: &str, parameters: Parameters, role: &str, setup: &Setup) -> Command {
+fn sockets_for(transport: Transport) -> &'static str {
+    match transport {
+        Direct => "direct",
+        InPlace => "in-place",
+        Unix => "unix",
+        Bare => "bare",
+        _ => "tcp",
+    }
+}
+
+fn endpoint(exchange: &str, role: &str, setup: &Setup) -> Command {
     // Unlike the executable's path, this still works if the file is rebuilt during a run.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("rsocket");
-    command.args([Endpoint::COMMAND, exchange]);
-    command.args(parameters.message_bytes.map(|bytes| bytes.to_string()));
-    command.arg(parameters.connections.to_string());
-    command.args((setup.transport == Transport::Direct).then_some("--direct"));
+    command.args([Endpoint::COMMAND, exchange, sockets_for(setup.transport)]);
+    let counts = [setup.parameters.size(), setup.parameters.connections];
+    command.args(counts.map(|count| count.to_string()));
     command.args([role, &setup.address.to_string()]);
     command
 }
 
-fn client(exchange: &str, parameters: Parameters, setup: &Setup) -> Command {
-    let mut command = endpoint(exchange, parameters, "client", setup);
+fn client(exchange: &str, setup: &Setup) -> Command {
+    let mut command = endpoint(exchange, "client", setup);
     command.arg(setup.duration.as_secs_f64().to_string());
     command.args(setup.settle.map(|limit| limit.as_millis().to_string()));
     command
 }
 
 /// It follows the client's announcements.
-fn read_tally<Timing: DeserializeOwned>(output: &str) -> Result<Tally<Timing>> {
+fn read_last_line<Line: DeserializeOwned>(output: &str) -> Result<Line> {
     let last_line = output.lines().last().unwrap_or_default();
     serde_json::from_str(last_line).context("cannot read the client's result")
 }
@@ -101,8 +223,8 @@ fn read_tally<Timing: DeserializeOwned>(output: &str) -> Result<Tally<Timing>> {
 fn outcome<Timing>(tally: Tally<Timing>, figures: Vec<(Metric, f64)>, work: Work) -> Outcome {
     Outcome {
         figures,
-        work,
-        payload_bytes: tally.payload_bytes,
+        work: Some(work),
+        payload_bytes: Some(tally.payload_bytes),
         tcp_bytes: Some(tally.tcp_bytes),
         device: tally.device,
         providers: tally.providers,
@@ -118,21 +240,39 @@ fn round_trips(timing: &ping_pong::Timing) -> Vec<(Metric, f64)> {
 }
 
 fn read_ping_pong(output: &str) -> Result<Outcome> {
-    let tally: Tally<ping_pong::Timing> = read_tally(output)?;
+    let tally: Tally<ping_pong::Timing> = read_last_line(output)?;
     let (figures, work) = (round_trips(&tally.timing), Work::RoundTrips(tally.messages));
     Ok(outcome(tally, figures, work))
 }
 
 fn read_stream(output: &str) -> Result<Outcome> {
-    let tally: Tally<stream::Timing> = read_tally(output)?;
+    let tally: Tally<stream::Timing> = read_last_line(output)?;
     let bits = 8.0 * tally.timing.bytes as f64;
     let figures = vec![(Metric::Throughput, bits / tally.timing.seconds)];
     let work = Work::Bytes(tally.payload_bytes);
     Ok(outcome(tally, figures, work))
 }
 
+fn read_messages(output: &str) -> Result<Outcome> {
+    let tally: Tally<stream::Timing> = read_last_line(output)?;
+    let rate = tally.timing.blocks as f64 / tally.timing.seconds;
+    let work = Work::Messages(tally.messages);
+    Ok(outcome(tally, vec![(Metric::MessageRate, rate)], work))
+}
+
+fn read_readings(output: &str) -> Result<Outcome> {
+    let readings: Readings = read_last_line(output)?;
+    Ok(Outcome {
+        figures: readings.figures,
+        work: readings.requests.map(Work::Requests),
+        payload_bytes: readings.payload_bytes,
+        tcp_bytes: readings.tcp_bytes,
+        ..Outcome::default()
+    })
+}
+
 fn read_requests(output: &str) -> Result<Outcome> {
-    let tally: Tally<requests::Timing> = read_tally(output)?;
+    let tally: Tally<requests::Timing> = read_last_line(output)?;
     let mut figures = round_trips(&tally.timing.round_trip);
     let rate = tally.timing.requests as f64 / tally.timing.seconds;
     figures.push((Metric::RequestRate, rate));
@@ -148,18 +288,21 @@ mod tests {
     fn throughput_leaves_the_warm_up_out_and_processor_time_keeps_it_in() {
         let output = concat!(
             "connected\n",
-            r#"{"timing": {"bytes": 1000, "seconds": 0.5}, "#,
+            r#"{"timing": {"bytes": 1000, "blocks": 10, "seconds": 0.5}, "#,
             r#""messages": 11, "payload_bytes": 1100, "tcp_bytes": 3}"#
         );
         let expected = Outcome {
             figures: vec![(Metric::Throughput, 16_000.0)],
-            work: Work::Bytes(1100),
-            payload_bytes: 1100,
+            work: Some(Work::Bytes(1100)),
+            payload_bytes: Some(1100),
             tcp_bytes: Some(3),
             device: None,
             providers: [].into(),
         };
         assert_eq!(read_stream(output).unwrap(), expected);
+        let counted = read_messages(output).unwrap();
+        assert_eq!(counted.figures, [(Metric::MessageRate, 20.0)]);
+        assert_eq!(counted.work, Some(Work::Messages(11)));
     }
 
     #[test]
@@ -171,6 +314,6 @@ mod tests {
         );
         let outcome = read_requests(output).unwrap();
         assert!(outcome.figures.contains(&(Metric::RequestRate, 20.0)));
-        assert_eq!(outcome.work, Work::Requests(11));
+        assert_eq!(outcome.work, Some(Work::Requests(11)));
     }
 }

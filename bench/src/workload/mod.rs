@@ -2,110 +2,76 @@
 
 mod built_in;
 mod iperf3;
+mod nginx;
+mod pgbench;
+mod programs;
 mod redis;
 mod sockperf;
+mod ucx;
 
-use std::collections::BTreeSet;
-use std::env;
-use std::net::SocketAddr;
-use std::process::Command;
-use std::time::Duration;
+use std::fmt;
+use std::ops::RangeInclusive;
 
-use anyhow::{Result, bail};
-use rustix::fs::{Access, access};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::metric::Metric;
+pub use programs::{Outcome, Programs, Server, Setup, Work};
+
 use crate::transport::Transport;
 
 pub static DEFAULT: [&Workload; 2] = [&built_in::PING_PONG, &built_in::STREAM];
 
-pub static ALL: [&Workload; 7] = [
+pub static ALL: [&Workload; 14] = [
     &built_in::PING_PONG,
     &built_in::STREAM,
+    &built_in::MESSAGES,
     &built_in::TOKIO,
     &built_in::VERBS,
+    &built_in::CONNECT,
+    &built_in::IDLE,
+    &built_in::CALLS,
+    &built_in::START_UP,
     &sockperf::WORKLOAD,
     &iperf3::WORKLOAD,
     &redis::WORKLOAD,
+    &nginx::WORKLOAD,
+    &pgbench::WORKLOAD,
 ];
 
 pub struct Workload {
     pub name: &'static str,
     pub about: &'static str,
-    pub parameters: Parameters,
-    pub kind: Kind,
-    pub needs: &'static [Program],
-    pub server: fn(&Setup) -> Command,
-    pub client: fn(&Setup) -> Command,
-    /// Given the client's output, before the server is stopped.
-    pub read_outcome: fn(&str, &Setup) -> Result<Outcome>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    /// Our own sockets program, which runs on any address, under any library and on the Rust API.
-    Sockets,
-    /// The same for tokio's sockets and ours.
-    Tokio,
-    /// Our own program, on verbs, and on TCP for comparison.
-    Verbs,
-    /// Somebody else's programs, which run on 127.0.0.1 and must listen on TCP.
-    External,
+    /// What `--all` runs. The first is the default.
+    pub cases: &'static [Parameters],
+    /// What the user may choose in their place.
+    pub sizes: Option<RangeInclusive<usize>>,
+    pub connections: Option<RangeInclusive<usize>>,
+    /// The first two are the default.
+    pub transports: &'static [Transport],
+    /// Those of them that `--all` leaves out.
+    pub on_request: &'static [Transport],
+    /// Whether it runs with `--client` and `--bind`.
+    pub crosses_hosts: bool,
+    pub programs: Programs,
+    /// What runs in their place for that transport.
+    pub ucx: Option<Programs>,
 }
 
 /// What tells two runs of one workload apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parameters {
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message_bytes: Option<usize>,
     pub connections: usize,
+    /// Both ends run on the server's core.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub one_core: bool,
 }
 
-pub struct Program {
-    name: &'static str,
-    debian_package: &'static str,
-}
-
-pub struct Setup {
-    /// For the server, with a port that it may take. For the client, with the one that it took.
-    pub address: SocketAddr,
-    pub transport: Transport,
-    pub duration: Duration,
-    /// With this, the client first waits up to so long to leave TCP, and then for its input to end.
-    pub settle: Option<Duration>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Outcome {
-    pub figures: Vec<(Metric, f64)>,
-    pub work: Work,
-    pub payload_bytes: u64,
-    /// If the client asked its own socket.
-    pub tcp_bytes: Option<u64>,
-    /// If the client chose a device itself.
-    pub device: Option<String>,
-    /// If the client used the Rust API.
-    pub providers: BTreeSet<String>,
-}
-
-/// All that the two processes did, warm-up included: what their processor time is divided by.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Work {
-    RoundTrips(u64),
-    Requests(u64),
-    Bytes(u64),
-}
-
-impl Work {
-    /// The metric for processor time, and the amount of work in that metric's unit.
-    pub fn cpu_metric(self) -> (Metric, f64) {
-        match self {
-            Self::RoundTrips(count) => (Metric::CpuPerRoundTrip, count as f64),
-            Self::Requests(count) => (Metric::CpuPerRequest, count as f64),
-            Self::Bytes(count) => (Metric::CpuPerGib, count as f64 / f64::from(1 << 30)),
-        }
-    }
+/// A workload with its parameters.
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub workload: &'static Workload,
+    pub parameters: Parameters,
 }
 
 impl Workload {
@@ -113,42 +79,63 @@ impl Workload {
         ALL.into_iter().find(|known| known.name == name)
     }
 
+    pub fn programs_for(&self, transport: Transport) -> &Programs {
+        let ucx = self.ucx.as_ref().filter(|_| transport == Transport::Ucx);
+        ucx.unwrap_or(&self.programs)
+    }
+}
+
+impl Case {
     pub fn runs_on(&self, transport: Transport) -> bool {
-        match self.kind {
-            Kind::Sockets | Kind::Tokio => transport != Transport::Verbs,
-            Kind::Verbs => matches!(transport, Transport::Tcp | Transport::Verbs),
-            Kind::External => matches!(transport, Transport::Tcp | Transport::Rsocket),
-        }
-    }
-
-    pub fn check_installed(&self) -> Result<()> {
-        self.needs.iter().try_for_each(Program::check_installed)
+        self.workload.transports.contains(&transport)
+            && (transport != Transport::Ucx || ucx::can_run(self.parameters))
     }
 }
 
-impl Program {
-    fn check_installed(&self) -> Result<()> {
-        let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-        let mut candidates = env::split_paths(&folders).map(|folder| folder.join(self.name));
-        if !candidates.any(|path| path.is_file() && access(&path, Access::EXEC_OK).is_ok()) {
-            let (name, package) = (self.name, self.debian_package);
-            bail!("{name} is not installed; on Debian it is in the package {package}");
+impl Parameters {
+    const ONE_CONNECTION: Self = Self {
+        message_bytes: None,
+        connections: 1,
+        one_core: false,
+    };
+
+    const fn of_size(bytes: usize) -> Self {
+        Self {
+            message_bytes: Some(bytes),
+            ..Self::ONE_CONNECTION
         }
-        Ok(())
     }
 
-    /// A command with the arguments in `words`, which are split at spaces.
-    fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(self.name);
-        command.args(words.split(' '));
-        command
+    const fn times(self, connections: usize) -> Self {
+        Self {
+            connections,
+            ..self
+        }
+    }
+
+    /// For a workload that has one.
+    fn size(self) -> usize {
+        self.message_bytes.unwrap_or(1)
     }
 }
 
-impl Setup {
-    /// For programs that take no fractions.
-    fn whole_seconds(&self) -> u64 {
-        self.duration.as_secs_f64().ceil() as u64
+/// Such as "128 KiB, 4 connections". It is empty if there is nothing to say.
+impl fmt::Display for Parameters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [
+            self.message_bytes.map(size_in_words),
+            (self.connections > 1).then(|| format!("{} connections", self.connections)),
+            self.one_core.then(|| "one core".to_owned()),
+        ];
+        f.write_str(&Vec::from_iter(parts.into_iter().flatten()).join(", "))
+    }
+}
+
+pub fn size_in_words(bytes: usize) -> String {
+    match bytes.trailing_zeros() {
+        20.. => format!("{} MiB", bytes >> 20),
+        10.. => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} B"),
     }
 }
 
@@ -157,21 +144,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bytes_are_counted_in_gib() {
-        assert_eq!(Work::Bytes(3 << 29).cpu_metric(), (Metric::CpuPerGib, 1.5));
+    fn parameters_are_named_where_they_say_something() {
+        let crowded = Parameters {
+            one_core: true,
+            ..Parameters::of_size(1536).times(4)
+        };
+        assert_eq!(crowded.to_string(), "1536 B, 4 connections, one core");
+        assert_eq!(Parameters::of_size(128 << 10).to_string(), "128 KiB");
+        assert_eq!(Parameters::ONE_CONNECTION.to_string(), "");
     }
 
     #[test]
-    fn part_of_a_second_is_rounded_up() {
-        let seconds = [10, 1000, 1001].map(|milliseconds| {
-            let setup = Setup {
-                address: ([127, 0, 0, 1], 1).into(),
-                transport: Transport::Tcp,
-                duration: Duration::from_millis(milliseconds),
-                settle: None,
-            };
-            setup.whole_seconds()
-        });
-        assert_eq!(seconds, [1, 1, 2]);
+    fn each_workload_allows_its_own_cases() {
+        for workload in ALL {
+            for case in workload.cases {
+                let (sizes, counts) = (workload.sizes.as_ref(), workload.connections.as_ref());
+                assert!(sizes.is_none_or(|sizes| sizes.contains(&case.size())));
+                assert!(counts.is_none_or(|counts| counts.contains(&case.connections)));
+            }
+            let names_ucx = workload.transports.contains(&Transport::Ucx);
+            assert_eq!(workload.ucx.is_some(), names_ucx, "{}", workload.name);
+        }
     }
 }

@@ -1,6 +1,5 @@
 //! `redis-benchmark` against `redis-server`: many connections in two event loops.
 
-use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
@@ -8,8 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Kind, Outcome, Parameters, Program, Setup, Work, Workload};
+use super::programs::Program;
+use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
 use crate::metric::Metric;
+use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};
 
 const SERVER: Program = Program {
     name: "redis-server",
@@ -19,55 +20,69 @@ const CLIENT: Program = Program {
     name: "redis-benchmark",
     debian_package: "redis-tools",
 };
-const CLIENTS: usize = 50;
+const ONE: Parameters = Parameters::ONE_CONNECTION;
 
-/// `redis-benchmark` runs for a count, not a time. Both transports get the same count, which
-/// keeps a fast one busy for about the time asked.
-const REQUESTS_PER_SECOND_ASKED: f64 = 400_000.0;
+/// `redis-benchmark` runs for a count, not a time. Every transport gets the same count, which
+/// keeps a fast one busy for about the time asked, unless that leaves too few for each client.
+const REQUESTS_PER_SECOND_ASKED: usize = 400_000;
+const EACH_PER_SECOND_ASKED: usize = 1200;
 
 pub static WORKLOAD: Workload = Workload {
     name: "redis",
-    about: "redis-benchmark -t get -c 50",
-    parameters: Parameters {
-        message_bytes: None,
-        connections: CLIENTS,
+    about: "redis-benchmark -t get",
+    cases: &[ONE.times(50), ONE, ONE.times(3000)],
+    sizes: None,
+    // The server takes 10,000.
+    connections: Some(1..=9000),
+    transports: &[Tcp, Rsocket, Unix, ClientOnly, ServerOnly],
+    on_request: &[ClientOnly, ServerOnly],
+    crosses_hosts: false,
+    programs: Programs {
+        needs: &[SERVER, CLIENT],
+        // The folder is for the Unix socket.
+        prepare: Some(|_| Ok(())),
+        server: Server::new(server),
+        client,
+        read_outcome,
     },
-    kind: Kind::External,
-    needs: &[SERVER, CLIENT],
-    server,
-    client: |setup| {
-        let (port, requests) = (setup.address.port(), requests(setup));
-        CLIENT.command(&format!(
-            "-h 127.0.0.1 -p {port} -t get -c {CLIENTS} -n {requests} --csv"
-        ))
-    },
-    read_outcome,
+    ucx: None,
 };
 
 fn server(setup: &Setup) -> Command {
     let port = setup.address.port();
-    let mut command = SERVER.command(&format!("--bind 127.0.0.1 --port {port} --appendonly no"));
-    // Nothing is saved, and no dump in the caller's folder is loaded.
-    command.args(["--save", ""]).current_dir("/");
+    let mut command = SERVER.command(&format!(
+        "--bind 127.0.0.1 --port {port} --tcp-backlog 4096 --unixsocket socket --appendonly no"
+    ));
+    command.args(["--save", ""]).current_dir(&setup.folder);
+    command
+}
+
+fn client(setup: &Setup) -> Command {
+    let server = match setup.transport {
+        Unix => "-s socket".to_owned(),
+        _ => format!("-h 127.0.0.1 -p {}", setup.address.port()),
+    };
+    let (clients, requests) = (setup.parameters.connections, requests(setup));
+    let mut command = CLIENT.command(&format!("{server} -t get -c {clients} -n {requests} --csv"));
+    command.current_dir(&setup.folder);
     command
 }
 
 fn requests(setup: &Setup) -> u64 {
-    (setup.duration.as_secs_f64() * REQUESTS_PER_SECOND_ASKED).round() as u64
+    let rate = REQUESTS_PER_SECOND_ASKED.max(EACH_PER_SECOND_ASKED * setup.parameters.connections);
+    (setup.duration.as_secs_f64() * rate as f64).round() as u64
 }
 
 fn read_outcome(output: &str, setup: &Setup) -> Result<Outcome> {
     let rate = request_rate(output).context("redis-benchmark printed no rate for GET")?;
     let statistics =
         statistics(setup.address.port()).context("cannot ask redis-server for its counts")?;
-    Ok(Outcome {
-        figures: vec![(Metric::RequestRate, rate)],
-        work: Work::Requests(requests(setup)),
-        payload_bytes: bytes_moved(&statistics).context("redis-server gave no byte counts")?,
-        tcp_bytes: None,
-        device: None,
-        providers: BTreeSet::new(),
-    })
+    let bytes = bytes_moved(&statistics).context("redis-server gave no byte counts")?;
+    let (figures, work) = (
+        vec![(Metric::RequestRate, rate)],
+        Work::Requests(requests(setup)),
+    );
+    Ok(Outcome::new(figures, work, Some(bytes)))
 }
 
 fn request_rate(csv: &str) -> Option<f64> {

@@ -1,18 +1,18 @@
 //! `sockperf pp`: round trips as another program measures them.
 
-use std::collections::BTreeSet;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{Kind, Outcome, Parameters, Program, Setup, Work, Workload};
+use super::programs::{Program, number_after};
+use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
 use crate::metric::Metric;
+use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp};
 
 const SOCKPERF: Program = Program {
     name: "sockperf",
     debian_package: "sockperf",
 };
-const MESSAGE_BYTES: usize = 64;
 
 /// sockperf sizes its table of times for 600,000 round trips a second, and fails when the table
 /// is full. Naming a rate that no transport reaches enlarges the table and paces nothing.
@@ -22,21 +22,25 @@ const LONGEST_SECONDS: u64 = 10;
 
 pub static WORKLOAD: Workload = Workload {
     name: "sockperf",
-    about: "sockperf pp --tcp -m 64, full round trips",
-    parameters: Parameters {
-        message_bytes: Some(MESSAGE_BYTES),
-        connections: 1,
+    about: "sockperf pp --tcp, full round trips",
+    cases: &[Parameters::of_size(64)],
+    // Its header, and the most that it takes.
+    sizes: Some(14..=65_507),
+    connections: None,
+    transports: &[Tcp, Rsocket, ClientOnly, ServerOnly],
+    on_request: &[ClientOnly, ServerOnly],
+    crosses_hosts: false,
+    programs: Programs {
+        needs: &[SOCKPERF],
+        prepare: None,
+        server: Server::new(|setup| {
+            let port = setup.address.port();
+            SOCKPERF.command(&format!("sr --tcp -i 127.0.0.1 -p {port}"))
+        }),
+        client,
+        read_outcome: |output, setup| read_outcome(output, setup.parameters.size()),
     },
-    kind: Kind::External,
-    needs: &[SOCKPERF],
-    server: |setup| {
-        SOCKPERF.command(&format!(
-            "sr --tcp -i 127.0.0.1 -p {}",
-            setup.address.port()
-        ))
-    },
-    client,
-    read_outcome: |output, _| read_outcome(output),
+    ucx: None,
 };
 
 fn client(setup: &Setup) -> Command {
@@ -44,13 +48,14 @@ fn client(setup: &Setup) -> Command {
         setup.address.port(),
         setup.whole_seconds().min(LONGEST_SECONDS),
     );
+    let size = setup.parameters.size();
     SOCKPERF.command(&format!(
-        "pp --tcp -i 127.0.0.1 -p {port} -m {MESSAGE_BYTES} -t {seconds} \
+        "pp --tcp -i 127.0.0.1 -p {port} -m {size} -t {seconds} \
          --full-rtt --mps {RATE_CEILING}"
     ))
 }
 
-fn read_outcome(output: &str) -> Result<Outcome> {
+fn read_outcome(output: &str, size: usize) -> Result<Outcome> {
     let nanoseconds = |percentile| -> Result<f64> {
         let microseconds: f64 = number_after(output, &format!("percentile {percentile} ="))?;
         Ok((microseconds * 1e3).round())
@@ -58,25 +63,17 @@ fn read_outcome(output: &str) -> Result<Outcome> {
     // The first counts are those of the whole run.
     let sent: u64 = number_after(output, "SentMessages=")?;
     let received: u64 = number_after(output, "ReceivedMessages=")?;
-    Ok(Outcome {
-        figures: vec![
-            (Metric::RoundTripP50, nanoseconds("50.000")?),
-            (Metric::RoundTripP99, nanoseconds("99.000")?),
-            (Metric::RoundTripP999, nanoseconds("99.900")?),
-        ],
-        work: Work::RoundTrips(received),
-        payload_bytes: (sent + received) * MESSAGE_BYTES as u64,
-        tcp_bytes: None,
-        device: None,
-        providers: BTreeSet::new(),
-    })
-}
-
-fn number_after<T: std::str::FromStr>(output: &str, label: &str) -> Result<T> {
-    output
-        .split_once(label)
-        .and_then(|(_, rest)| rest.trim_start().split([';', '\n']).next()?.parse().ok())
-        .with_context(|| format!("sockperf printed no number after {label:?}"))
+    let figures = vec![
+        (Metric::RoundTripP50, nanoseconds("50.000")?),
+        (Metric::RoundTripP99, nanoseconds("99.000")?),
+        (Metric::RoundTripP999, nanoseconds("99.900")?),
+    ];
+    let bytes = (sent + received) * size as u64;
+    Ok(Outcome::new(
+        figures,
+        Work::RoundTrips(received),
+        Some(bytes),
+    ))
 }
 
 #[cfg(test)]
@@ -94,24 +91,18 @@ sockperf: ---> percentile 50.000 =   28.212
 
     #[test]
     fn percentiles_and_the_whole_run_are_read() {
-        let expected = Outcome {
-            figures: vec![
-                (Metric::RoundTripP50, 28_212.0),
-                (Metric::RoundTripP99, 58_048.0),
-                (Metric::RoundTripP999, 72_686.0),
-            ],
-            work: Work::RoundTrips(33_089),
-            payload_bytes: 4_235_456,
-            tcp_bytes: None,
-            device: None,
-            providers: BTreeSet::new(),
-        };
-        assert_eq!(read_outcome(OUTPUT).unwrap(), expected);
+        let figures = vec![
+            (Metric::RoundTripP50, 28_212.0),
+            (Metric::RoundTripP99, 58_048.0),
+            (Metric::RoundTripP999, 72_686.0),
+        ];
+        let expected = Outcome::new(figures, Work::RoundTrips(33_089), Some(4_235_456));
+        assert_eq!(read_outcome(OUTPUT, 64).unwrap(), expected);
     }
 
     #[test]
     fn a_missing_figure_is_named() {
-        let error = read_outcome(&OUTPUT.replace("50.000", "25.000")).unwrap_err();
+        let error = read_outcome(&OUTPUT.replace("50.000", "25.000"), 64).unwrap_err();
         assert!(error.to_string().contains("percentile 50.000"), "{error}");
     }
 }

@@ -68,7 +68,14 @@ fn streams_that_stay_on_tcp_are_reported_so() {
 
 #[test]
 fn requests_that_stay_on_tcp_are_reported_so() {
-    assert_measured_on_tcp("redis", &["cpu_ns_per_request", "requests_per_second"]);
+    for workload in ["redis", "nginx", "pgbench"] {
+        assert_measured_on_tcp(workload, &["cpu_ns_per_request", "requests_per_second"]);
+    }
+}
+
+#[test]
+fn messages_that_stay_on_tcp_are_reported_so() {
+    assert_measured_on_tcp("messages", &["cpu_ns_per_message", "messages_per_second"]);
 }
 
 #[test]
@@ -163,9 +170,19 @@ fn a_missing_program_is_named_with_its_package() {
     let mut named = brief_bench(&install, &["redis"]);
     finish(named.env("PATH", &only_the_server)).assert_failed(1, "package redis-tools");
 
-    let ended = finish(brief_bench(&install, &["--all", "--json"]).env("PATH", &only_the_server));
-    assert_eq!(report(&ended)["results"].as_array().unwrap().len(), 8);
-    assert_eq!(ended.stderr.matches("skipped").count(), 3);
+    let ended =
+        finish(brief_bench(&install, &["--all", "-P2", "--json"]).env("PATH", &only_the_server));
+    let report = report(&ended);
+    let results = report["results"].as_array().unwrap().iter();
+    let mut workloads: Vec<_> = results.map(|result| &result["workload"]).collect();
+    workloads.dedup();
+    assert_eq!(workloads.len(), 9, "{workloads:?}");
+    assert_eq!(ended.stderr.matches("is not installed").count(), 5 + 1);
+    assert!(
+        ended.stderr.contains("package ucx-utils"),
+        "{}",
+        ended.stderr
+    );
 }
 
 #[test]
@@ -186,8 +203,11 @@ fn bad_flags_and_settings_are_refused() {
         (["stream", "--all"], "--all"),
         (
             ["--transports", "tcp,verbs"],
-            "tcp, rsocket, native, direct, librdmacm",
+            "tcp, unix, rsocket, client-only, server-only, native, direct,",
         ),
+        (["--sizes", "1G"], "whole number of bytes"),
+        (["--sizes=1", "--sweep"], "cannot be used with"),
+        (["--client=a", "--one-core"], "cannot be used with"),
         (["--server", "--client=a"], "cannot be used with"),
         (["--server", "--rounds=2"], "cannot be used with"),
         (["--client=a", "--once"], "cannot be used with"),
@@ -203,11 +223,11 @@ fn bad_flags_and_settings_are_refused() {
     for (arguments, words) in [
         (
             ["redis", "--client=127.0.0.1"],
-            "only the built-in workloads",
+            "redis: it does not run with --client",
         ),
         (
             ["iperf3", "--transports=native"],
-            "only the built-in workloads",
+            "iperf3: it does not run on native",
         ),
         (["--librdmacm", "/missing.so"], "/missing.so is not a file"),
     ] {

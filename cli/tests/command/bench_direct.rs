@@ -74,10 +74,12 @@ fn without_a_provider_the_direct_api_fails_or_is_listed_as_skipped() {
     };
     without_shm(&["tokio"]).assert_failed(1, "tokio on direct, round 1 of 1");
     without_shm(&["stream", "--transports=direct"]).assert_failed(1, "cannot listen on 127.0.0.1");
-    let skipped = &report(&without_shm(&["--all", "--json"]))["skipped"][0];
+    let skipped = &report(&without_shm(&["--all", "-P2", "--json"]))["skipped"];
+    let skipped = skipped.as_array().unwrap().iter();
+    let direct = skipped.filter(|entry| entry["transport"] == "direct");
     assert_eq!(
-        [&skipped["workload"], &skipped["transport"]],
-        ["tokio", "direct"]
+        Vec::from_iter(direct.map(|entry| &entry["workload"])),
+        ["ping-pong", "stream", "messages", "tokio"]
     );
 }
 
@@ -86,17 +88,14 @@ fn a_workload_that_cannot_use_the_direct_api_says_so() {
     let install = Install::new();
     finish(&mut brief_bench(
         &install,
-        &["redis", "--transports=tcp,direct"],
+        &["redis", "--transports=direct"],
     ))
-    .assert_failed(
-        1,
-        "cannot measure redis: only the built-in workloads run on",
-    );
+    .assert_failed(1, "cannot measure redis: it does not run on direct");
     let ended = finish(&mut brief_bench(
         &install,
         &["--all", "--transports=direct"],
     ));
-    assert_eq!(ended.output().matches("; direct on shm\n").count(), 3);
+    assert_eq!(ended.output().matches("; direct on shm\n").count(), 6);
     for words in [
         "verbs does not run on direct",
         "skipped sockperf",

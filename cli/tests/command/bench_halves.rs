@@ -74,7 +74,7 @@ impl Talker {
 
     fn welcomed_by(server: &Server) -> Self {
         let mut talker = Self::to(server);
-        assert_eq!(talker.ask(hello(1))["reply"], "welcome");
+        assert_eq!(talker.ask(hello(2))["reply"], "welcome");
         talker
     }
 
@@ -107,7 +107,16 @@ fn hello(version: u32) -> Value {
 }
 
 fn start(workload: &str, transport: &str, round_ms: u64) -> Value {
-    json!({"request": "start", "workload": workload, "transport": transport, "round_ms": round_ms, "settle_ms": 0})
+    json!({
+        "request": "start", "workload": workload, "transport": transport, "round_ms": round_ms, "settle_ms": 0,
+        "parameters": {"message_bytes": 64, "connections": 1}
+    })
+}
+
+fn start_streams(bytes: u64, connections: u64) -> Value {
+    let mut request = start("stream", "tcp", 1);
+    request["parameters"] = json!({"message_bytes": bytes, "connections": connections});
+    request
 }
 
 fn server(install: &Install, flags: &[&str]) -> Server {
@@ -258,15 +267,27 @@ fn the_server_refuses_bad_clients_and_goes_on() {
     let server = server(&install, &[]);
     Talker::to(&server).assert_refused("GET / HTTP/1.0", "not of the protocol");
     Talker::to(&server).assert_refused(
-        hello(2),
-        "version 2 of the protocol, and the server version 1",
+        hello(1),
+        "version 1 of the protocol, and the server version 2",
     );
     Talker::to(&server).assert_refused(start("stream", "tcp", 1), "begin with hello");
     Talker::to(&server).assert_refused("x".repeat(64 << 10), "longer than");
     for (request, words) in [
-        (start("iperf3", "tcp", 1), "not a built-in workload"),
-        (start("/bin/true", "tcp", 1), "not a built-in workload"),
+        (
+            start("iperf3", "tcp", 1),
+            "not a workload that runs between hosts",
+        ),
+        (
+            start("/bin/true", "tcp", 1),
+            "not a workload that runs between hosts",
+        ),
         (start("stream", "verbs", 1), "does not run on verbs"),
+        (start("idle", "tcp", 1), "not a workload that runs"),
+        (start("stream", "ucx", 1), "does not run on UCX"),
+        (start_streams(0, 1), "1 connections and 0 bytes"),
+        (start_streams(u64::MAX, 2), "does not run between hosts"),
+        (start_streams(1, 129), "129 connections"),
+        (start_streams(16 << 20, 17), "17 connections"),
         (start("stream", "pigeon", 1), "unknown variant"),
         (start("stream", "tcp", 60_001), "at most 60"),
         (start("stream", "tcp", u64::MAX), "at most 60"),
@@ -329,19 +350,12 @@ fn the_client_says_what_is_wrong_with_a_server() {
         ),
         (
             welcome.to_string(),
-            "direct",
-            "cannot measure direct: the server half is too old",
-        ),
-        (
-            welcome.to_string(),
             "tcp",
             "round 1 of 1: the server half at 127.0.0.1",
         ),
     ] {
         against_replies(vec![reply], &["--transports", transports]).assert_failed(1, words);
     }
-    against_replies(vec![welcome.to_string()], &["tokio"])
-        .assert_failed(1, "cannot measure tokio: the server half is too old");
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn the_halves_use_shared_memory_on_one_host() {
                 "--transports=tcp,rsocket,native,direct",
             ],
         );
-        let workloads = ["ping-pong", "stream", "tokio", "verbs"];
+        let workloads = ["ping-pong", "stream", "messages", "tokio", "verbs"];
         assert_off_tcp(
             &report,
             &workloads,
@@ -120,7 +120,7 @@ fn librdmacm_on_loopback_is_never_passed_off_as_rdma() {
             .collect()
     };
     let (results, skipped) = (of_librdmacm("results"), of_librdmacm("skipped"));
-    assert_eq!(results.len() + skipped.len(), 3, "{report}");
+    assert_eq!(results.len() + skipped.len(), 4, "{report}");
     assert!(
         results.iter().all(|result| result["path"] == "tcp"),
         "{report}"

@@ -1,0 +1,200 @@
+//! Many connections, in an epoll set at each end. All are kept busy for a while, then one alone,
+//! and then none.
+
+use std::fs;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+
+use super::connection::Connection;
+use super::overhead::median_nanos;
+use super::{Plan, Readings};
+use crate::metric::Metric;
+use crate::sys;
+
+/// A number, which is echoed, and then room for the server's [`Usage`].
+type Message = [[u8; 8]; 8];
+/// In place of the number, it asks for that.
+const USAGE: u64 = u64::MAX;
+/// Round trips on every connection: enough to upgrade it and then go all round its first ring.
+const BUSY_ROUND_TRIPS: u64 = 200;
+
+/// What one end has used so far.
+#[derive(Clone, Copy)]
+struct Usage {
+    cpu_nanos: u64,
+    resident_bytes: u64,
+}
+
+impl Usage {
+    fn now() -> Result<Self> {
+        let statm = fs::read_to_string("/proc/self/statm")?;
+        let pages = statm
+            .split(' ')
+            .nth(1)
+            .and_then(|pages| pages.parse::<u64>().ok());
+        let pages = pages.context("/proc/self/statm has no resident size")?;
+        Ok(Self {
+            cpu_nanos: sys::cpu_time_of(std::process::id())?.as_nanos() as u64,
+            resident_bytes: pages * rustix::param::page_size() as u64,
+        })
+    }
+}
+
+/// One end's connections.
+pub struct Crowd {
+    sockets: Vec<TcpStream>,
+    poll: Poll,
+    events: Events,
+    resident_before: u64,
+}
+
+impl Crowd {
+    pub fn connect(server: SocketAddr, connections: u32) -> Result<Self> {
+        Self::gather(connections, || {
+            Ok(<TcpStream as Connection>::connect(server)?)
+        })
+    }
+
+    fn gather(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
+        let mut crowd = Self {
+            sockets: Vec::new(),
+            poll: Poll::new()?,
+            events: Events::with_capacity(1024),
+            resident_before: Usage::now()?.resident_bytes,
+        };
+        for index in 0..connections as usize {
+            let socket = open()?;
+            socket.set_nodelay(true)?;
+            socket.set_nonblocking(true)?;
+            let source = &mut SourceFd(&socket.as_raw_fd());
+            crowd
+                .poll
+                .registry()
+                .register(source, Token(index), Interest::READABLE)?;
+            crowd.sockets.push(socket);
+        }
+        Ok(crowd)
+    }
+
+    /// Its memory is counted from before the first connection.
+    fn usage(&self) -> Result<Usage> {
+        let mut usage = Usage::now()?;
+        usage.resident_bytes = usage.resident_bytes.saturating_sub(self.resident_before);
+        Ok(usage)
+    }
+
+    fn send(&self, index: usize, message: Message) -> Result<()> {
+        (&self.sockets[index])
+            .write_all(message.as_flattened())
+            .context("cannot send")
+    }
+
+    /// Waits once, and gives `handle` each message that came. No connection has two under way.
+    fn receive(
+        &mut self,
+        limit: Option<Duration>,
+        mut handle: impl FnMut(&Self, usize, Message) -> Result<()>,
+    ) -> Result<()> {
+        self.poll.poll(&mut self.events, limit)?;
+        for Token(index) in self.events.iter().map(|event| event.token()) {
+            let mut message = Message::default();
+            match (&self.sockets[index]).read(message.as_flattened_mut()) {
+                Ok(len) if len == size_of::<Message>() => handle(self, index, message)?,
+                Ok(len) => bail!("a read gave {len} bytes"),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error).context("cannot receive"),
+            }
+        }
+        Ok(())
+    }
+
+    /// One round trip on each of the first `count` connections. Returns the last reply.
+    fn ask(&mut self, count: usize, number: u64) -> Result<Message> {
+        let mut last = [number.to_le_bytes(); 8];
+        (0..count).try_for_each(|index| self.send(index, last))?;
+        let mut replies = 0;
+        while replies < count {
+            self.receive(None, |_, _, reply| {
+                ensure!(reply[0] == last[0], "message {number} came back damaged");
+                (last, replies) = (reply, replies + 1);
+                Ok(())
+            })?;
+        }
+        Ok(last)
+    }
+
+    fn usage_of_both(&mut self) -> Result<[Usage; 2]> {
+        let [_, cpu_nanos, resident_bytes, ..] = self.ask(1, USAGE)?.map(u64::from_le_bytes);
+        Ok([
+            Usage {
+                cpu_nanos,
+                resident_bytes,
+            },
+            self.usage()?,
+        ])
+    }
+
+    pub fn drive(mut self, plan: &Plan) -> Result<Readings> {
+        let count = self.sockets.len();
+        (0..BUSY_ROUND_TRIPS).try_for_each(|number| self.ask(count, number).map(drop))?;
+        let before = plan.lane.bytes_of_each()?;
+        self.ask(count, BUSY_ROUND_TRIPS)?;
+        let after = plan.lane.bytes_of_each()?;
+        let on_tcp: Vec<_> = after
+            .iter()
+            .zip(before)
+            .map(|(after, before)| after - before)
+            .collect();
+        let off_tcp = on_tcp.iter().filter(|&&bytes| bytes == 0).count();
+        let [server, client] = self.usage_of_both()?.map(|usage| usage.resident_bytes);
+
+        let round_trip = median_nanos(plan.duration, || self.ask(1, 0).map(drop))?;
+        let figures = vec![
+            (Metric::RoundTripP50, round_trip),
+            (Metric::ConnectionsOffTcp, off_tcp as f64),
+            (
+                Metric::ResidentPerConnection,
+                server.max(client) as f64 / count as f64,
+            ),
+            (Metric::IdleCpu, self.cpu_share_at_rest(plan.duration)?),
+        ];
+        Ok(Readings {
+            figures,
+            requests: None,
+            payload_bytes: Some((2 * count * size_of::<Message>()) as u64),
+            tcp_bytes: Some(on_tcp.iter().sum()),
+        })
+    }
+
+    /// Both ends' processor time, as a share of the time that they wait in vain.
+    fn cpu_share_at_rest(&mut self, duration: Duration) -> Result<f64> {
+        let cpu_nanos = |[server, client]: [Usage; 2]| server.cpu_nanos + client.cpu_nanos;
+        let (before, started) = (cpu_nanos(self.usage_of_both()?), Instant::now());
+        while let Some(left) = duration.checked_sub(started.elapsed()) {
+            self.receive(Some(left), |_, _, _| bail!("a reply came unasked"))?;
+        }
+        let used = cpu_nanos(self.usage_of_both()?) - before;
+        Ok(used as f64 / started.elapsed().as_nanos() as f64)
+    }
+}
+
+pub fn serve(listener: &TcpListener, connections: u32) -> Result<()> {
+    let accept = || TcpStream::accept(listener).context("cannot accept");
+    let mut crowd = Crowd::gather(connections, accept)?;
+    loop {
+        crowd.receive(None, |crowd, index, mut message| {
+            if message[0] == USAGE.to_le_bytes() {
+                let usage = crowd.usage()?;
+                [message[1], message[2]] =
+                    [usage.cpu_nanos, usage.resident_bytes].map(u64::to_le_bytes);
+            }
+            crowd.send(index, message)
+        })?;
+    }
+}

@@ -1,0 +1,87 @@
+//! The Rust API's calls that save a copy. The sender copies each block into the peer's ring, and
+//! the receiver reads there only what it checks.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+use rsocket::{Stream, View};
+
+use super::account::Account;
+use super::connection::Connection;
+use super::pattern::{STAMP_BYTES, STAMP_SPACING};
+use super::read_message;
+
+pub struct InPlace(Stream);
+
+impl Read for InPlace {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into)
+    }
+}
+
+impl Write for InPlace {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let room = self.0.reserve(bytes.len())?;
+        let len = room.view().len();
+        room.view().write_at(0, &bytes[..len]);
+        room.commit(len).map(|()| len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Connection for InPlace {
+    type Listener = rsocket::Listener;
+
+    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+        Stream::listen(address)
+    }
+
+    fn accept(listener: &Self::Listener) -> io::Result<Self> {
+        Stream::accept(listener).map(Self)
+    }
+
+    fn connect(server: SocketAddr) -> io::Result<Self> {
+        Stream::connect(server).map(Self)
+    }
+
+    fn finish_sending(&self) -> io::Result<()> {
+        self.0.finish_sending()
+    }
+
+    fn account(&self) -> Option<Account> {
+        self.0.account()
+    }
+
+    fn receive_block(&mut self, block: &mut [u8], stamps_suffice: bool) -> Result<bool> {
+        if !stamps_suffice {
+            return read_message(self, block);
+        }
+        let mut done = 0;
+        while done < block.len() {
+            let Some(received) = self.0.borrow_received().context("cannot receive")? else {
+                ensure!(done == 0, "the stream ended inside a block");
+                return Ok(false);
+            };
+            let len = received.view().len().min(block.len() - done);
+            copy_stamps(received.view().slice(..len), block, done);
+            received.consume(len);
+            done += len;
+        }
+        Ok(true)
+    }
+}
+
+/// `part` holds the bytes of `block` from `start` on.
+fn copy_stamps(part: View<'_>, block: &mut [u8], start: usize) {
+    let end = start + part.len();
+    for page in (start - start % STAMP_SPACING..end).step_by(STAMP_SPACING) {
+        let stamp = page.max(start)..end.min(page + STAMP_BYTES);
+        if !stamp.is_empty() {
+            part.read_at(stamp.start - start, &mut block[stamp]);
+        }
+    }
+}

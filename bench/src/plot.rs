@@ -1,0 +1,268 @@
+//! A workload's results as SVG: its speed on the left, and its processor time on the right.
+//!
+//! A sweep of sizes is drawn as lines, and anything else as bars. Whiskers span the rounds.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use plotters::coord::Shift;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+use crate::measurement::Measurement;
+use crate::metric::Metric;
+use crate::table::three_digits;
+use crate::transport::Transport;
+use crate::workload::{Parameters, size_in_words};
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+
+const WIDTH: u32 = 980;
+const LINES_HEIGHT: u32 = 420;
+const BAR_HEIGHT: u32 = 22;
+const FONT: (&str, u32) = ("sans-serif", 15);
+const TITLE_FONT: (&str, u32) = ("sans-serif", 20);
+/// Fewer sizes than this are clearer as bars.
+const SWEEP: usize = 3;
+
+/// `sides` are all the results of one workload.
+pub fn render(sides: &[Measurement]) -> Result<String> {
+    let sizes = BTreeSet::from_iter(sides.iter().map(|side| side.parameters.message_bytes));
+    let is_sweep = sizes.len() >= SWEEP;
+    let height = match is_sweep {
+        true => LINES_HEIGHT,
+        false => 110 + BAR_HEIGHT * bar_rows(sides).len() as u32,
+    };
+    let mut svg = String::new();
+    let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let body = page.titled(
+        &format!("{}: {}", sides[0].workload, sides[0].about),
+        TITLE_FONT,
+    )?;
+    let metrics = shown_metrics(sides);
+    for (area, &metric) in body.split_evenly((1, metrics.len())).iter().zip(&metrics) {
+        match is_sweep {
+            true => draw_lines(area, sides, metric)?,
+            false => draw_bars(area, sides, metric)?,
+        }
+    }
+    page.present()?;
+    drop((body, page));
+    Ok(svg)
+}
+
+/// The first metric and the last, which is processor time.
+fn shown_metrics(sides: &[Measurement]) -> Vec<Metric> {
+    let all = BTreeSet::from_iter(sides.iter().flat_map(|side| side.metrics.keys().copied()));
+    let mut shown = Vec::from_iter(all.first().into_iter().chain(all.last()).copied());
+    shown.dedup();
+    shown
+}
+
+fn axis_title(metric: Metric) -> String {
+    let shown = metric.presentation();
+    let better = if metric.is_speed() { "higher" } else { "lower" };
+    format!("{}, {} ({better} is better)", shown.label, shown.unit)
+}
+
+/// The lowest round, the median and the highest, in the metric's shown unit.
+fn spread(side: &Measurement, metric: Metric) -> Option<[f64; 3]> {
+    let summary = side.metrics.get(&metric)?;
+    Some(
+        [summary.min, summary.median, summary.max].map(|value| value / metric.presentation().scale),
+    )
+}
+
+/// Ours are blue and green, the kernel's grey, and the rest warm.
+fn colour(transport: Transport) -> RGBColor {
+    match transport {
+        Transport::Tcp => RGBColor(110, 110, 110),
+        Transport::Unix => RGBColor(175, 175, 175),
+        Transport::ClientOnly => RGBColor(140, 150, 175),
+        Transport::ServerOnly => RGBColor(160, 140, 175),
+        Transport::Rsocket => RGBColor(0, 114, 178),
+        Transport::Native => RGBColor(86, 180, 233),
+        Transport::Direct | Transport::Verbs => RGBColor(0, 158, 115),
+        Transport::InPlace => RGBColor(0, 95, 70),
+        Transport::Librdmacm => RGBColor(204, 121, 167),
+        Transport::Ucx => RGBColor(213, 94, 0),
+        Transport::Bare => RGBColor(230, 159, 0),
+    }
+}
+
+fn name(side: &Measurement) -> String {
+    match side.alarm() {
+        Some(alarm) => format!("{} ({alarm})", side.transport.name()),
+        None => side.transport.name().to_owned(),
+    }
+}
+
+enum Row<'a> {
+    Heading(Parameters),
+    Bar(&'a Measurement),
+}
+
+fn bar_rows(sides: &[Measurement]) -> Vec<Row<'_>> {
+    let mut rows = Vec::new();
+    for case in sides.chunk_by(|a, b| a.parameters == b.parameters) {
+        rows.push(Row::Heading(case[0].parameters));
+        rows.extend(case.iter().map(Row::Bar));
+    }
+    rows
+}
+
+fn draw_bars(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<()> {
+    let rows = bar_rows(sides);
+    let spreads = sides.iter().filter_map(|side| spread(side, metric));
+    let longest = spreads.fold(f64::EPSILON, |longest, [.., high]| high.max(longest));
+    let mut chart = ChartBuilder::on(area)
+        .margin(12)
+        .x_label_area_size(45)
+        .build_cartesian_2d(0.0..longest * 1.5, -(rows.len() as f64)..0.0)?;
+    (chart.configure_mesh().disable_mesh().x_labels(6))
+        .x_label_formatter(&|&value| plain(value))
+        .label_style(FONT)
+        .x_desc(axis_title(metric))
+        .draw()?;
+    let left = TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Center));
+    let canvas = chart.plotting_area();
+    for (index, row) in rows.iter().enumerate() {
+        let y = -0.5 - index as f64;
+        let (text, x) = match row {
+            Row::Heading(parameters) => (parameters.to_string(), 0.0),
+            Row::Bar(side) => {
+                let Some([low, median, high]) = spread(side, metric) else {
+                    continue;
+                };
+                let corners = [(0.0, y - 0.4), (median, y + 0.4)];
+                canvas.draw(&Rectangle::new(corners, colour(side.transport).filled()))?;
+                canvas.draw(&PathElement::new([(low, y), (high, y)], BLACK))?;
+                (
+                    format!("{}  {}", name(side), three_digits(median)),
+                    high + longest * 0.02,
+                )
+            }
+        };
+        canvas.draw(&Text::new(text, (x, y), &left))?;
+    }
+    Ok(())
+}
+
+fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<()> {
+    let point =
+        |side: &Measurement| Some((side.parameters.message_bytes? as f64, spread(side, metric)?));
+    let points: Vec<_> = sides.iter().filter_map(point).collect();
+    let sizes = span(points.iter().map(|&(size, _)| size));
+    let values = span(points.iter().flat_map(|&(_, spread)| spread));
+    let mut chart = ChartBuilder::on(area)
+        .margin(12)
+        .x_label_area_size(45)
+        .y_label_area_size(70)
+        .build_cartesian_2d(sizes.log_scale().base(4.0), values.log_scale())?;
+    (chart.configure_mesh().max_light_lines(0))
+        .x_label_formatter(&|&size| size_in_words(size.round() as usize))
+        .y_label_formatter(&|&value| plain(value))
+        .label_style(FONT)
+        .y_desc(axis_title(metric))
+        .draw()?;
+
+    let line_of = |side: &Measurement| {
+        let Parameters {
+            connections,
+            one_core,
+            ..
+        } = side.parameters;
+        (connections, one_core, side.transport)
+    };
+    for line in BTreeSet::from_iter(sides.iter().map(line_of)) {
+        let members: Vec<_> = sides.iter().filter(|side| line_of(side) == line).collect();
+        let mut points: Vec<_> = members.iter().copied().filter_map(point).collect();
+        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let named = members
+            .iter()
+            .find(|side| side.alarm().is_some())
+            .unwrap_or(&members[0]);
+        let rest = Parameters {
+            message_bytes: None,
+            ..named.parameters
+        };
+        let style = colour(named.transport).stroke_width(2);
+        let whisker = |&(size, [low, _, high]): &(f64, [f64; 3])| {
+            PathElement::new([(size, low), (size, high)], style.stroke_width(1))
+        };
+        chart.draw_series(points.iter().map(whisker))?;
+        let medians = points.iter().map(|&(size, [_, median, _])| (size, median));
+        (chart.draw_series(LineSeries::new(medians, style))?)
+            .label(format!("{} {rest}", name(named)))
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+    }
+    let rises = points
+        .first()
+        .zip(points.last())
+        .is_some_and(|(first, last)| first.1[1] < last.1[1]);
+    let corner = if rises {
+        SeriesLabelPosition::LowerRight
+    } else {
+        SeriesLabelPosition::LowerLeft
+    };
+    (chart.configure_series_labels().position(corner))
+        .background_style(WHITE.mix(0.8))
+        .label_font(FONT)
+        .draw()?;
+    Ok(())
+}
+
+/// A range for a logarithmic axis that holds these values, with a margin.
+fn span(values: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
+    let least = values.clone().fold(f64::MAX, f64::min);
+    least.max(f64::EPSILON) / 1.3..values.fold(f64::EPSILON, f64::max) * 1.3
+}
+
+/// Without the noise that arithmetic leaves in an axis's marks.
+fn plain(value: f64) -> String {
+    ((value * 1e6).round() / 1e6).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::measurement::tests::measurement;
+
+    #[test]
+    fn bars_name_each_side_with_its_median_and_any_alarm() {
+        let sides = [
+            measurement(Transport::Tcp, &[(20e3, 10_000), (22e3, 10_000)]),
+            measurement(Transport::Rsocket, &[(19e3, 10_000)]),
+        ];
+        let svg = render(&sides).unwrap();
+        for words in [
+            "<svg",
+            "TCP  21.0",
+            "rsocket (STAYED ON TCP)  19.0",
+            "lower is better",
+        ] {
+            assert!(svg.contains(words), "{words}: {svg}");
+        }
+    }
+
+    #[test]
+    fn a_sweep_has_a_line_through_every_size_for_each_transport() {
+        let mut sides = Vec::new();
+        for size in [64, 1024, 4096, 16_384] {
+            for (transport, on_tcp) in [(Transport::Tcp, 10_000), (Transport::Rsocket, 0)] {
+                let mut side = measurement(transport, &[((size + on_tcp) as f64, on_tcp)]);
+                side.parameters.message_bytes = Some(size as usize);
+                sides.push(side);
+            }
+        }
+        let svg = render(&sides).unwrap();
+        let lines = svg.lines().filter(|line| line.starts_with("<polyline"));
+        assert_eq!(
+            lines.filter(|line| line.matches(',').count() == 4).count(),
+            2,
+            "{svg}"
+        );
+        assert!(svg.contains("4 KiB"), "{svg}");
+    }
+}
