@@ -122,6 +122,7 @@ pub fn may_track() -> bool {
 }
 
 /// Whether the library is on and the caller may change its state. It costs a system call.
+#[inline(never)]
 pub fn owns_memory() -> bool {
     if !is_running() || is_forking() {
         return false;

@@ -92,7 +92,7 @@ impl Provider for Any {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn region_memory(region: &Self::Region) -> Window<'_> {
         dispatch!(|P, _, region| P::region_memory(region))
     }
@@ -137,7 +137,7 @@ impl Provider for Any {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(queue: &Self::Queue, poller: &mut Self::Poller) -> Option<Completion> {
         dispatch!(|P, _, queue, poller| P::poll(queue, poller))
     }
@@ -166,7 +166,7 @@ impl Provider for Any {
         dispatch!(|P, _, pair| P::endpoint(pair))
     }
 
-    #[inline]
+    #[inline(always)]
     fn state(pair: &Self::Pair) -> State {
         dispatch!(|P, _, pair| P::state(pair))
     }

@@ -94,7 +94,7 @@ impl<P: Provider> CompletionQueue<P> {
         Ok(Self { poller, shared })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         P::poll(&self.shared.raw, &mut self.poller)
     }

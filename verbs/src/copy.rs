@@ -12,10 +12,21 @@ const BACKWARD_DISTANCE: usize = 256;
 
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-#[inline]
+#[inline(always)]
 pub unsafe fn cached(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match len <= VECTOR_LIMIT || !cfg!(target_arch = "x86_64") {
+            true => ptr::copy_nonoverlapping(from, to, len),
+            false => in_steps(from, to, len),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn in_steps(from: *const u8, to: *mut u8, len: usize) {
     let distance = to.addr().wrapping_sub(from.addr());
-    if len <= VECTOR_LIMIT || distance.is_multiple_of(64) || !cfg!(target_arch = "x86_64") {
+    if distance.is_multiple_of(64) {
         // SAFETY: the caller's promise.
         return unsafe { ptr::copy_nonoverlapping(from, to, len) };
     }

@@ -22,6 +22,8 @@ pub mod fault;
 mod fault;
 mod memory;
 mod path;
+#[doc(hidden)]
+pub mod prefetch;
 mod provider;
 mod queue_pair;
 #[doc(hidden)]

@@ -69,7 +69,7 @@ impl<'a> Window<'a> {
         Some(unsafe { Self::new(self.start.add(offset), len) })
     }
 
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn read(self, offset: usize, into: &mut [u8]) -> Option<()> {
         let from = self.slice(offset, into.len())?;
@@ -79,7 +79,7 @@ impl<'a> Window<'a> {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn write(self, offset: usize, bytes: &[u8]) -> Option<()> {
         let to = self.slice(offset, bytes.len())?;

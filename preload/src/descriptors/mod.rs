@@ -30,7 +30,8 @@ pub static TABLE: Lock<()> = Lock::new(());
 
 #[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Handle<Socket>> {
-    SOCKETS.get(fd).filter(|_| process::trusts_table())
+    let socket = SOCKETS.get(fd)?;
+    process::trusts_table().then_some(socket)
 }
 
 #[inline]
@@ -40,9 +41,11 @@ pub fn native_socket(fd: RawFd) -> Option<Handle<Socket>> {
 
 #[inline(always)]
 pub fn set(fd: RawFd) -> Option<Handle<Set>> {
-    SETS.get(fd).filter(|_| process::trusts_table())
+    let set = SETS.get(fd)?;
+    process::trusts_table().then_some(set)
 }
 
+#[inline(always)]
 pub fn is_socket(fd: RawFd) -> bool {
     tags::get(fd) & tags::SOCKET != 0
 }

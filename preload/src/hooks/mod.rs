@@ -29,6 +29,31 @@ macro_rules! hooks {
     };
 }
 
+/// As `hooks!`, for calls that concern us only if their first argument is a socket of ours. Any
+/// other descriptor goes to libc by a jump. A frame of ours would have to be returned through, and
+/// just after a system call that return is mispredicted, which costs more than the look-up.
+macro_rules! socket_hooks {
+    ($(
+        $(#[$note:meta])*
+        fn $name:ident ($fd:ident: c_int $(, $argument:ident: $kind:ty)*) -> $result:ty $body:block
+    )*) => {$(
+        hooks! {
+            $(#[$note])*
+            fn $name($fd: c_int $(, $argument: $kind)*) -> $result {
+                #[inline(never)]
+                unsafe extern "C-unwind" fn on_socket($fd: c_int $(, $argument: $kind)*) -> $result {
+                    // SAFETY: as for any hook.
+                    unsafe { $body }
+                }
+                match crate::descriptors::is_socket($fd) {
+                    true => on_socket($fd $(, $argument)*),
+                    false => crate::runtime::real::$name($fd $(, $argument)*),
+                }
+            }
+        }
+    )*};
+}
+
 mod addresses;
 mod credentials;
 mod descriptors;

@@ -101,7 +101,7 @@ unsafe fn receive_message(
     }
 }
 
-hooks! {
+socket_hooks! {
     fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t {
         match descriptors::socket(fd) {
             Some(socket) if len > 0 => to_c(|| receive(&socket, buffer(start, len, 0), 0, || real::read(fd, start, len))),
@@ -129,7 +129,9 @@ hooks! {
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
         receive_vector(fd, parts, count, 0, || real::readv(fd, parts, count))
     }
+}
 
+hooks! {
     fn preadv2 | preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
         let kernel = || real::preadv2(fd, parts, count, offset, flags);
         match super::send::socket_flags(fd, offset, flags) {

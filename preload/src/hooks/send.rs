@@ -130,7 +130,7 @@ pub unsafe fn each_message(
     }) as c_int
 }
 
-hooks! {
+socket_hooks! {
     fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t {
         send_buffer(fd, start, len, 0, || real::write(fd, start, len))
     }
@@ -149,7 +149,9 @@ hooks! {
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), 0, kernel))
     }
+}
 
+hooks! {
     fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
         let kernel = || real::pwritev2(fd, parts, count, offset, flags);
         let Some((socket, flags)) = descriptors::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };

@@ -1,6 +1,7 @@
 //! A futex lock with no state outside itself, so that it can be held across `fork`.
 //!
-//! Its guard is a [`Shield`]: no signal handler runs on a thread that holds one.
+//! Its guard is a [`Shield`]: no signal handler runs on a thread that holds one. A process with one
+//! thread therefore needs no atomic instruction, and libc says so before it starts a second.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -11,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustix::thread::futex;
 
 use super::signals::Shield;
+use crate::sys;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -62,6 +64,10 @@ impl<T> Lock<T> {
 
     #[inline]
     fn try_take(&self) -> bool {
+        if sys::is_single_threaded() && !self.is_held() {
+            self.word.store(HELD, Relaxed);
+            return true;
+        }
         // Acquire: pairs with the Release in `Guard::drop`.
         self.word
             .compare_exchange(FREE, HELD, Acquire, Relaxed)
@@ -86,7 +92,9 @@ impl<T> Lock<T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        if self.lock.word.swap(FREE, Release) == CONTENDED {
+        if sys::is_single_threaded() {
+            self.lock.word.store(FREE, Release);
+        } else if self.lock.word.swap(FREE, Release) == CONTENDED {
             let _ = futex::wake(&self.lock.word, futex::Flags::PRIVATE, 1);
         }
     }

@@ -7,7 +7,7 @@ use crate::reason::Reason;
 use crate::runtime::config;
 
 /// A connection's own small ring and queues, in whole pages.
-const CONNECTION_BYTES: usize = 16 << 10;
+const CONNECTION_BYTES: usize = 12 << 10;
 
 /// Both are balanced by drops, so a fork or a signal cannot spoil them.
 static CONNECTIONS: AtomicUsize = AtomicUsize::new(0);

@@ -11,12 +11,15 @@ use super::options::Cache;
 use super::patience::Patience;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::sys;
 use crate::wait::settle::settle;
 
 /// Rings that have reached any of these were worth making.
 const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
+
+const STARE: u32 = 24;
 
 pub struct Link {
     pub stream: Box<Stream>,
@@ -90,6 +93,19 @@ impl Link {
     #[inline]
     pub fn is_quiet(&self) -> bool {
         self.is_quiet_for_reading() && self.kernel.contains(PollFlags::OUT)
+    }
+
+    /// Polls for a moment and does nothing else, so that a message is seen as it comes. It keeps
+    /// the socket's lock meanwhile, and so is only for a process that has one thread.
+    #[inline]
+    pub fn stare(&mut self) {
+        for _ in 0..if sys::is_single_threaded() { STARE } else { 1 } {
+            self.stream.anticipate();
+            if self.stream.poll() {
+                return;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     /// Fails if the budget, or the memory that the process may lock, is used up.

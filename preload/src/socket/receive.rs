@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use libc::c_int;
+use rsocket::engine::Stream;
 use rsocket::protocol::Lanes;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -10,6 +11,7 @@ use rustix::net::{RecvFlags, recv, sockopt};
 
 use super::blocking::{partial, time_left};
 use super::leftover::Rest;
+use super::link::Link;
 use super::merge::{self, Copied, Source};
 use super::readiness::ENDED;
 use super::{Path, Scatter, Socket, State};
@@ -154,6 +156,9 @@ impl Handle<Socket> {
             let mut state = self.lock();
             let before = request.got;
             state.advance(self);
+            if let Some(link) = state.link().filter(|_| spin.is_intent()) {
+                link.stare();
+            }
             if let Some(result) = state.attempt(request) {
                 spin.paid();
                 return result;
@@ -191,7 +196,7 @@ impl Handle<Socket> {
 
 impl State {
     /// Reads what there is, without waiting. Returns the call's result, if it is over.
-    #[inline]
+    #[inline(always)]
     fn attempt(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
         self.pull(request);
         if request.got >= request.enough {
@@ -259,19 +264,24 @@ impl State {
     }
 
     /// Copies what can be delivered now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pull(&mut self, request: &mut Request<'_>) {
         if self.link().is_some_and(|link| {
             link.kernel.contains(PollFlags::IN) && !link.stream.lanes().expects_tcp()
         }) {
             self.consult();
         }
-        self.poll_ring();
-        let fd = self.fd();
+        // A look at the queue takes its cache line from the sender, so it is put off while it can be.
+        let is_enough = |link: &mut Link| {
+            link.stream.inbound().unread() >= request.into.room().max(1)
+                && link.is_quiet_for_reading()
+                && !link.stream.is_on_card()
+        };
+        if !self.link().is_some_and(is_enough) {
+            self.poll_ring();
+        }
         match self.link() {
-            Some(link) if link.is_quiet_for_reading() => {
-                copy(&mut *link.stream, fd, 0, request);
-            }
+            Some(link) if link.is_quiet_for_reading() => copy_from_ring(&mut link.stream, request),
             _ => self.pull_with_tcp(request),
         }
     }
@@ -309,8 +319,22 @@ impl State {
     }
 }
 
+/// As [`copy`], when TCP holds nothing.
+#[inline(always)]
+pub fn copy_from_ring(stream: &mut Stream, request: &mut Request<'_>) {
+    if request.peeks {
+        copy(stream, -1, 0, request);
+        return;
+    }
+    while stream.inbound().unread() > 0
+        && let len @ 1.. = request.into.fill(usize::MAX, |buffer| stream.read(buffer))
+    {
+        request.got += len;
+    }
+}
+
 /// Returns what was taken, which for a peek is nothing.
-#[inline]
+#[inline(never)]
 pub fn copy(
     source: &mut impl Source,
     fd: RawFd,

@@ -66,7 +66,7 @@ impl<'a> Scatter<'a> {
     }
 
     /// Lets `fill` write to the start of the next buffer, up to `limit` bytes, and returns its count.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
         while let (0, [next, rest @ ..]) = (self.first.iov_len, self.rest) {
             (self.first, self.rest) = (*next, rest);

@@ -238,19 +238,24 @@ impl State {
     }
 
     /// Before a read, a write or a wait: a holder that could not take its stand-in would miss bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reset_if_stranded(&mut self) {
         if let Some(errno) = self.relaying.stranded {
-            self.log(
-                Level::Error,
-                format_args!("reset, because its relay cannot be reached: {errno}"),
-            );
-            self.forget_rings();
-            self.real_numbers(-1)
-                .into_iter()
-                .take(1)
-                .for_each(tcp::reset);
+            self.reset_stranded(errno);
         }
+    }
+
+    #[cold]
+    fn reset_stranded(&mut self, errno: Errno) {
+        self.log(
+            Level::Error,
+            format_args!("reset, because its relay cannot be reached: {errno}"),
+        );
+        self.forget_rings();
+        self.real_numbers(-1)
+            .into_iter()
+            .take(1)
+            .for_each(tcp::reset);
     }
 
     fn forget_rings(&mut self) {

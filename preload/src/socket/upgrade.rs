@@ -40,7 +40,7 @@ impl Evidence {
 
 impl State {
     /// Moves the upgrade on, at the start of a read or write.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, socket: &Handle<Socket>) {
         self.reset_if_stranded();
         if let Path::Tcp(search) = &mut self.path
@@ -285,7 +285,7 @@ impl State {
     }
 
     /// Takes in what the peer has sent, and does what that calls for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_ring(&mut self) {
         let Some(link) = self.link() else { return };
         link.stream.poll();

@@ -44,7 +44,7 @@ pub fn has_environment() -> bool {
 }
 
 /// False once the process has ever had a second thread.
-#[inline]
+#[inline(always)]
 pub fn is_single_threaded() -> bool {
     unsafe extern "C" {
         safe static __libc_single_threaded: AtomicU8;

@@ -145,6 +145,7 @@ impl<D: Driver> Provider for Kernel<D> {
         Ok((Object::new(device, queue), false))
     }
 
+    #[inline(never)]
     fn poll(queue: &Self::Queue, is_broken: &mut bool) -> Option<Completion> {
         let device = &queue.device;
         let Ok(entry) = device.own_driver()?.poll(&queue.raw) else {

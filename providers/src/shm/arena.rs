@@ -3,8 +3,9 @@
 //! | offset | contents |
 //! |---|---|
 //! | 0 | magic number and layout version |
-//! | 64 | for each region two words: its key and rights, then its offset and length |
+//! | 64 | the first rows of the key table. A row is a region's key and rights, then its offset and length |
 //! | [`HEADER`] | regions and inboxes |
+//! | [`TRAILER`] from the end | the other rows, whose page most domains never touch |
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
@@ -17,11 +18,15 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"rshm");
 /// Covers this layout and the inbox's. The word that holds it never moves.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub const MAX_REGIONS: usize = 127;
 const TABLE: usize = 64;
-const HEADER: usize = (TABLE + MAX_REGIONS * 16).next_multiple_of(64);
+const ROW: usize = 16;
+const FIRST_ROWS: usize = 4;
+const HEADER: usize = TABLE + FIRST_ROWS * ROW;
+const TRAILER: usize = ((MAX_REGIONS - FIRST_ROWS) * ROW).next_multiple_of(64);
+const PAGE: usize = 4096;
 /// Also bounds what a peer can make us map.
 const MAX_SIZE: usize = 1 << 30;
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
@@ -65,9 +70,9 @@ pub fn row_of(key: u32) -> usize {
 impl Arena {
     /// Returns the arena, its memfd and the part that is free to allocate.
     pub fn create(capacity: usize) -> Result<(Self, Descriptor, Extent)> {
-        let limit = MAX_SIZE - HEADER;
+        let limit = MAX_SIZE - HEADER - TRAILER;
         Error::check_limit("the domain's capacity", capacity as u64, limit as u64)?;
-        let size = (HEADER + capacity).next_multiple_of(4096);
+        let size = (HEADER + capacity + TRAILER).next_multiple_of(PAGE);
         // Growing a file past this limit raises SIGXFSZ, which would kill the program.
         let file_limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
         let file_limit = file_limit.unwrap_or(u64::MAX);
@@ -88,7 +93,7 @@ impl Arena {
         arena.word(0).store(identity, Relaxed);
         let free = Extent {
             offset: HEADER as u32,
-            len: (size - HEADER) as u32,
+            len: (size - HEADER - TRAILER) as u32,
         };
         Ok((arena, memfd, free))
     }
@@ -105,7 +110,7 @@ impl Arena {
         let size = fs::fstat(memfd).map_err(Error::from_call("fstat"))?.st_size;
         let size = usize::try_from(size)
             .ok()
-            .filter(|size| (HEADER..=MAX_SIZE.min(limit)).contains(size))
+            .filter(|size| (PAGE..=MAX_SIZE.min(limit)).contains(size) && size.is_multiple_of(PAGE))
             .ok_or(Error::PeerMemory("its size is out of range"))?;
         let arena = Self::map(memfd, size)?;
         let identity = arena.word(0).load(Relaxed);
@@ -136,13 +141,22 @@ impl Arena {
     }
 
     /// The caller has checked that `offset` is aligned and inside the arena.
-    #[inline]
+    #[inline(always)]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         self.memory().word(offset).expect("the offset was checked")
     }
 
+    /// The offset of the row of a key that has one.
+    #[inline(always)]
+    fn row(&self, key: u32) -> usize {
+        match row_of(key).checked_sub(FIRST_ROWS) {
+            None => TABLE + row_of(key) * ROW,
+            Some(later) => self.0.len() - TRAILER + later * ROW,
+        }
+    }
+
     pub fn publish(&self, key: u32, access: Access, extent: Extent) {
-        let row = TABLE + row_of(key) * 16;
+        let row = self.row(key);
         self.word(row + 8).store(extent.to_word(), Relaxed);
         // Release: pairs with the Acquire in `resolve`.
         self.word(row)
@@ -151,16 +165,16 @@ impl Arena {
 
     pub fn revoke(&self, key: u32) {
         // Release: a sender that `resolve` refuses also sees an earlier freeze.
-        self.word(TABLE + row_of(key) * 16).store(0, Release);
+        self.word(self.row(key)).store(0, Release);
     }
 
     /// The range at `address`, if the region that `key` names holds it and allows `needed`.
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&self, key: u32, address: u64, len: u32, needed: Access) -> Option<Extent> {
         if row_of(key) >= MAX_REGIONS {
             return None;
         }
-        let row = TABLE + row_of(key) * 16;
+        let row = self.row(key);
         let rights = self.word(row).load(Acquire);
         let region = Extent::from_word(self.word(row + 8).load(Relaxed));
         let access = Access::from_bits_retain((rights >> 32) as u32);

@@ -118,7 +118,7 @@ impl Inbox {
         arena.word(self.offset + POSTED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slot(self, arena: &Arena, sequence: u64) -> &AtomicU64 {
         arena.word(self.offset + SLOTS + self.index(sequence) * 8)
     }
@@ -159,6 +159,14 @@ impl Gate {
 #[derive(Clone, Copy)]
 pub struct Lap(u64);
 
+impl Lap {
+    /// If not, the slot is empty.
+    #[inline(always)]
+    pub fn is_of(self, word: u64) -> bool {
+        word >> 61 == self.0
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
     Empty,
@@ -178,7 +186,7 @@ pub enum Slot {
 
 /// From the top: 3 bits of lap, 3 of kind, 26 of length and 32 of immediate data.
 impl Slot {
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, lap: Lap) -> u64 {
         let (kind, bytes, immediate) = match self {
             Self::Empty => (0, 0, 0),
@@ -198,9 +206,9 @@ impl Slot {
     }
 
     /// Every word means something, since a peer may write any.
-    #[inline]
+    #[inline(always)]
     pub fn decode(word: u64, lap: Lap) -> Self {
-        if word >> 61 != lap.0 {
+        if !lap.is_of(word) {
             return Self::Empty;
         }
         let (bytes, immediate) = ((word >> 32) as u32 & (2 * MAX_MESSAGE - 1), word as u32);

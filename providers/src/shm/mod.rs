@@ -129,7 +129,7 @@ impl Provider for Shm {
         Ok((Arc::new(queue), queue::Poller::default()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(queue: &Self::Queue, poller: &mut Self::Poller) -> Option<Completion> {
         poller.poll(queue)
     }

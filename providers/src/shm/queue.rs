@@ -65,6 +65,11 @@ impl Queue {
         self.notify();
     }
 
+    #[inline(never)]
+    fn pop(&self) -> Option<Completion> {
+        self.sends.pop()
+    }
+
     /// Raises an event for a completion that this process made.
     pub fn notify(&self) {
         if let Some((channel, tag)) = &self.channel
@@ -83,14 +88,14 @@ pub struct Poller {
 }
 
 impl Poller {
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, queue: &Queue) -> Option<Completion> {
         if queue.changed.load(Relaxed) {
             self.take_changes(queue);
         }
         // An empty `pop` would cost a fence.
         if !queue.sends.is_empty() {
-            return queue.sends.pop();
+            return queue.pop();
         }
         match self.receivers.as_slice() {
             [only] => only.take(),

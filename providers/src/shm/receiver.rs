@@ -16,13 +16,6 @@ use super::arena::{Arena, Extent};
 use super::domain::{Block, Domain};
 use super::inbox::{BAD_BUFFER, Gate, Inbox, Slot};
 
-const STATES: [State; 5] = [
-    State::Reset,
-    State::Init,
-    State::ReadyToReceive,
-    State::ReadyToSend,
-    State::Error,
-];
 /// In place of the room of a receive whose buffers are not ours to write.
 const UNUSABLE: u64 = u64::MAX;
 
@@ -88,14 +81,25 @@ impl Receiver {
 
     #[inline]
     pub fn state(&self) -> State {
-        STATES[usize::from(self.state.load(Acquire)).min(STATES.len() - 1)]
+        match self.state.load(Acquire) {
+            0 => State::Reset,
+            1 => State::Init,
+            2 => State::ReadyToReceive,
+            3 => State::ReadyToSend,
+            _ => State::Error,
+        }
     }
 
     pub fn set_state(&self, state: State) {
-        let index = STATES.iter().position(|&known| known == state);
+        let number = match state {
+            State::Reset => 0,
+            State::Init => 1,
+            State::ReadyToReceive => 2,
+            State::ReadyToSend => 3,
+            _ => 4,
+        };
         // Release: a poller that sees `Error` in `state` also sees the final `end`.
-        self.state
-            .store(index.unwrap_or(STATES.len()) as u8, Release);
+        self.state.store(number, Release);
     }
 
     pub fn incarnation(&self) -> u32 {
@@ -241,13 +245,27 @@ impl Receiver {
     }
 
     /// Completes the oldest receive, if the sender has filled it or the pair has failed.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self) -> Option<Completion> {
         let sequence = self.taken.load(Relaxed);
         let failed = self.state() == State::Error;
         // Acquire: pairs with the swap in `Sender::commit`, which follows the payload.
         let word = self.inbox.slot(self.arena(), sequence).load(Acquire);
-        let slot = Slot::decode(word, self.inbox.lap(sequence));
+        let lap = self.inbox.lap(sequence);
+        if !lap.is_of(word) && !failed {
+            return None;
+        }
+        match Slot::decode(word, lap) {
+            // The common case, which `complete` is then compiled for.
+            slot @ Slot::Write { .. } if sequence < self.end.load(Relaxed) => {
+                self.complete(sequence, slot)
+            }
+            slot => self.take_other(sequence, slot, failed),
+        }
+    }
+
+    #[inline(never)]
+    fn take_other(&self, sequence: u64, slot: Slot, failed: bool) -> Option<Completion> {
         if slot.is_filled() && sequence < self.end.load(Relaxed) {
             self.complete(sequence, slot)
         } else if failed {
@@ -257,7 +275,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete(&self, sequence: u64, slot: Slot) -> Option<Completion> {
         if sequence >= self.posted.load(Acquire) {
             return None;

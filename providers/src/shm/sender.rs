@@ -5,13 +5,16 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use rsocket_verbs::{
     Access, CompletionKind, Descriptor, Error, Failure, Operation, Path, Payload, RemoteAddress,
-    Result, Segment, Window,
+    Result, Segment, Window, prefetch,
 };
 
 use super::arena::{Arena, Extent};
 use super::bulk::{self, BulkWriter};
 use super::channel;
 use super::inbox::{Gate, Inbox, MAX_MESSAGE, Slot};
+
+/// Far enough past a write that a reader which waits for the next one does not take the line back.
+const AHEAD: usize = 4 * prefetch::LINE;
 
 pub struct Sender {
     peer: Arena,
@@ -80,6 +83,8 @@ impl Sender {
         match operation {
             Operation::Write { to, immediate } => {
                 if immediate.is_some() {
+                    // The reader has the slot's line and the bytes', and both should come at once.
+                    prefetch::for_writing(self.inbox.slot(&self.peer, self.committed));
                     self.reserve()?;
                 }
                 if bytes > 0 {
@@ -92,6 +97,8 @@ impl Sender {
                         _ => source.copy(0, target),
                     }
                     .ok_or(Failure::LocalProtection)?;
+                    // A commit waits for every store before it, so later ones had better not miss.
+                    prefetch::for_writing(target.as_ptr().wrapping_add(target.len() + AHEAD));
                 }
                 if let Some(immediate) = immediate {
                     rsocket_verbs::fault_point!("send.before_commit");
@@ -118,7 +125,7 @@ impl Sender {
     }
 
     /// Makes sure that the peer has a receive posted.
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self) -> Result<(), Failure> {
         if self.committed >= self.posted {
             self.posted = self.inbox.posted(&self.peer).load(Acquire);
@@ -144,7 +151,7 @@ impl Sender {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, entry: Slot) -> Result<(), Failure> {
         let lap = self.inbox.lap(self.committed);
         // AcqRel: publishes the payload to `Receiver::take`, and meets `Receiver::mark_next_slot`.
@@ -153,16 +160,18 @@ impl Sender {
             .slot(&self.peer, self.committed)
             .swap(entry.encode(lap), AcqRel);
         self.committed += 1;
-        match Slot::decode(before, lap) {
-            Slot::Frozen => return Err(Failure::RetryExceeded),
-            Slot::Armed => channel::ring(&self.doorbell),
-            _ => {}
+        if lap.is_of(before) {
+            match Slot::decode(before, lap) {
+                Slot::Frozen => return Err(Failure::RetryExceeded),
+                Slot::Armed => channel::ring(&self.doorbell),
+                _ => {}
+            }
         }
         Ok(())
     }
 }
 
-#[inline]
+#[inline(always)]
 fn reach(
     peer: &Arena,
     remote: RemoteAddress,

@@ -113,13 +113,18 @@ impl Poster {
         self.check(posted)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&mut self, posted: Result<(), PostError>) -> Result<(), Refused> {
         if posted.is_ok() && self.pair.state() == State::ReadyToSend {
             return Ok(());
         }
-        self.refusal = self.refusal.or(posted.err());
-        Err(Refused)
+        Err(self.note_refusal(posted.err()))
+    }
+
+    #[cold]
+    fn note_refusal(&mut self, error: Option<PostError>) -> Refused {
+        self.refusal = self.refusal.or(error);
+        Refused
     }
 }
 
@@ -136,7 +141,7 @@ impl Transport for Poster {
             .map_or(MAX_MESSAGE, |card| card.outbox.room())
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         to: RemoteAddress,

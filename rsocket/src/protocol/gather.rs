@@ -40,6 +40,11 @@ impl<'a> Gather<'a> {
         self.len == 0
     }
 
+    #[inline]
+    pub fn as_one_buffer(&self) -> Option<&'a [u8]> {
+        self.rest.is_empty().then_some(self.first)
+    }
+
     /// Takes up to `limit` bytes that lie together. They are empty only if nothing is left.
     #[inline]
     pub fn take(&mut self, limit: usize) -> &'a [u8] {

@@ -164,7 +164,7 @@ impl Inbound {
         self.settled
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn handle_data(&mut self, bytes: u32) -> Result<(), Violation> {
         if !self.lanes.is_on_ring() || self.shut {
             return Err(Violation::OutOfTurn(Message::Data { bytes }));
@@ -229,8 +229,14 @@ impl Inbound {
         self.ring.readable(skip)
     }
 
-    /// Records the reading of what [`Lanes::next`] gave, or of the start of it.
+    /// The offset in the ring at which the next bytes will arrive, if all before them have been read.
     #[inline]
+    pub fn read_offset(&self) -> Option<usize> {
+        self.ring.read_offset()
+    }
+
+    /// Records the reading of what [`Lanes::next`] gave, or of the start of it.
+    #[inline(always)]
     pub fn consume(&mut self, piece: Piece) {
         self.lanes.advance(piece);
         if let Piece::Ring(len) = piece {
@@ -242,10 +248,15 @@ impl Inbound {
     /// message that it has handled.
     #[inline]
     pub fn grant(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.may_grant || self.credits_spent() >= self.credit_batch {
+        if self.is_grant_due() {
             return self.send_grants(transport);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn is_grant_due(&self) -> bool {
+        self.may_grant || self.credits_spent() >= self.credit_batch
     }
 
     fn send_grants(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {

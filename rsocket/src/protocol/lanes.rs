@@ -78,7 +78,7 @@ impl Lanes {
         self.runs.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn extend(&mut self, len: usize) {
         match self.runs.back_mut() {
             Some(run) if run.mark == self.mark => run.len += len,
@@ -115,7 +115,7 @@ impl Lanes {
     }
 
     /// Records the reading of what [`Self::next`] gave, or of the start of it.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, piece: Piece) {
         match (piece, self.runs.front_mut()) {
             (Piece::Tcp(len), _) => self.tcp_read += len as u64,

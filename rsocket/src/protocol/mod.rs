@@ -107,6 +107,15 @@ impl Endpoint {
         })
     }
 
+    /// As [`Self::handle`], if the message is data. Returns false for any other.
+    #[inline(always)]
+    pub fn handle_if_data(&mut self, immediate: u32) -> Result<bool, Violation> {
+        match Message::data_bytes(immediate) {
+            Some(bytes) => self.inbound.handle_data(bytes).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
     /// Takes the immediate data of a write of `bytes` bytes. `read_slot` reads our table of windows.
     /// A message about mappings is charged its credit and given back, for the caller to act on.
     #[inline]

@@ -174,10 +174,54 @@ impl Outbound {
         Ok(())
     }
 
+    /// The usual message, which fits in the first window with room to spare. It sends all of
+    /// `bytes`, or returns false.
+    #[inline(always)]
+    fn send_short(
+        &mut self,
+        bytes: &[u8],
+        transport: &mut impl Transport,
+    ) -> Result<bool, Refused> {
+        let (len, may_send) = (
+            bytes.len(),
+            self.state == State::OnRing && self.has_credit(),
+        );
+        let fits = |window: &&mut Grant| {
+            may_send
+                && len < window.len as usize
+                && (1..=transport.room().min(MAX_MESSAGE)).contains(&len)
+        };
+        let Some(window) = self.windows.front_mut().filter(fits) else {
+            return Ok(false);
+        };
+        let to = window.start;
+        (window.start, window.len) = (to.offset(len as u64), window.len - len as u32);
+        transport
+            .write(to, bytes, Some(Message::Data { bytes: len as u32 }))
+            .inspect_err(|_| self.state = State::Ended)?;
+        self.count_message(len);
+        Ok(true)
+    }
+
     /// Sends as much of `data` as one message has room for, and takes that off `data`. The peer
     /// gets all of it at once or, on an error, none of it.
-    #[inline]
+    #[inline(always)]
     pub fn send(
+        &mut self,
+        data: &mut Gather<'_>,
+        transport: &mut impl Transport,
+    ) -> Result<usize, Refused> {
+        if let Some(bytes) = data.as_one_buffer()
+            && self.send_short(bytes, transport)?
+        {
+            *data = Gather::new(&[]);
+            return Ok(bytes.len());
+        }
+        self.send_in_parts(data, transport)
+    }
+
+    #[inline(never)]
+    fn send_in_parts(
         &mut self,
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
@@ -251,6 +295,7 @@ impl Outbound {
         self.state = State::Ended;
     }
 
+    #[inline(never)]
     fn announce(
         &mut self,
         message: Message,

@@ -20,8 +20,9 @@ pub struct Geometry {
 }
 
 impl Geometry {
+    /// On shared memory, the small blocks and the queues just fill three pages.
     pub const DEFAULT: Self = Self {
-        small_block: 2 << 10,
+        small_block: 1856,
         small_blocks: 4,
         large_block: 64 << 10,
         large_blocks: 8,
@@ -155,8 +156,11 @@ impl Ring {
     }
 
     /// Unread bytes that lie together, after the first `skip`. Empty if there are no more.
-    #[inline]
+    #[inline(always)]
     pub fn readable(&self, mut skip: usize) -> Range<usize> {
+        if let (0, Some(block)) = (skip, self.offered.front()) {
+            return block.start..block.end.min(block.start + self.unread);
+        }
         let left = self.unread.saturating_sub(skip);
         for block in &self.offered {
             if skip < block.len() {
@@ -168,9 +172,26 @@ impl Ring {
         0..0
     }
 
-    /// Returns whether that freed a block.
     #[inline]
+    pub fn read_offset(&self) -> Option<usize> {
+        self.offered.front().map(|block| block.start)
+    }
+
+    /// Returns whether that freed a block.
+    #[inline(always)]
     pub fn consume(&mut self, bytes: usize) -> bool {
+        match self.offered.front_mut() {
+            Some(block) if bytes <= self.unread && block.start + bytes < block.end => {
+                block.start += bytes;
+                self.unread -= bytes;
+                false
+            }
+            _ => self.consume_blocks(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn consume_blocks(&mut self, bytes: usize) -> bool {
         let (mut left, mut freed) = (bytes.min(self.unread), false);
         self.unread -= left;
         while let (Some(block), 1..) = (self.offered.front_mut(), left) {

@@ -87,6 +87,12 @@ impl Message {
         operation << VALUE_BITS | value & VALUE_MASK
     }
 
+    /// The count in a [`Self::Data`].
+    #[inline(always)]
+    pub fn data_bytes(immediate: u32) -> Option<u32> {
+        (immediate <= VALUE_MASK).then_some(immediate)
+    }
+
     #[inline]
     pub fn parse(immediate: u32, dialect: Dialect) -> Result<Self, Violation> {
         let extended = dialect == Dialect::BesideTcp;

@@ -15,7 +15,7 @@ const YIELD_AFTER: Nanos = 12 * MICROSECOND;
 /// A yield that lasts this long went to some other busy task, where sleeping would not have.
 const COSTLY_YIELD: Nanos = 500 * MICROSECOND;
 /// While the peer seems to share our core, one wait in this many checks that it still does.
-const RECHECK: u8 = 64;
+const RECHECK: u16 = 512;
 const TURNS_PER_CLOCK: u32 = 4;
 
 /// How long a wait may spin, if sleeping would arm so many rings.
@@ -51,7 +51,7 @@ pub struct History {
     spinning: Backoff,
     yielding: Backoff,
     /// Waits left that yield at once, because the peer ran only when we did.
-    crowded: Cell<u8>,
+    crowded: Cell<u16>,
 }
 
 /// Finds the calling thread's history.
@@ -156,6 +156,12 @@ impl<M: Memory> Spin<M> {
             }
         }
         true
+    }
+
+    /// Whether it is spinning for a peer that seems to have a core of its own.
+    #[inline]
+    pub fn is_intent(&self) -> bool {
+        matches!(self.phase, Phase::Spinning { .. }) && self.yields == 0
     }
 
     /// The wait is over. If it ended during the spin, that has paid.

@@ -1,4 +1,4 @@
-//! An arena, version 1, which either end may write anywhere.
+//! An arena, version 2, which either end may write anywhere.
 #![allow(unsafe_code)]
 
 use std::os::fd::OwnedFd;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-pub const IDENTITY: u64 = (u32::from_be_bytes(*b"rshm") as u64) << 32 | 1;
+pub const IDENTITY: u64 = (u32::from_be_bytes(*b"rshm") as u64) << 32 | 2;
 /// The row of key 256: its rights and the key, and then its offset and length.
 pub const FIRST_ROW: usize = 64;
 

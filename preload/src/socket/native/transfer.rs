@@ -13,7 +13,7 @@ use crate::runtime::clock::{Deadline, Nanos};
 use crate::runtime::log::Level;
 use crate::runtime::signals::Shield;
 use crate::socket::blocking::{partial, time_left};
-use crate::socket::receive::{Request, copy};
+use crate::socket::receive::{Request, copy, copy_from_ring};
 use crate::socket::send::{HARMLESS_FLAGS, LONGEST_CALL, PIECE};
 use crate::socket::{Socket, State};
 use crate::sys::borrow;
@@ -44,7 +44,7 @@ impl Native {
     pub(in crate::socket) fn pull(&mut self, request: &mut Request<'_>) {
         self.poll();
         match &mut self.stage {
-            Stage::Open(link) => _ = copy(&mut *link.stream, -1, 0, request),
+            Stage::Open(link) => copy_from_ring(&mut link.stream, request),
             Stage::Over(rest) => _ = copy(rest, -1, 0, request),
             _ => {}
         }

@@ -8,7 +8,7 @@ mod watching;
 pub use mapped::MapError;
 
 use rsocket_cm::Id;
-use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddress};
+use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddress, prefetch};
 
 use super::control::{Cursor, Report};
 use super::poster::Poster;
@@ -35,6 +35,8 @@ pub struct Stream {
     is_heard: bool,
     /// A message of the peer's has come. Until then, it has sent no data.
     has_heard: bool,
+    /// Receives that have been used and not replaced. Those of data are replaced with their credits.
+    used_receives: u32,
     /// Reads of the peer's report that have not completed, and what the last one brought.
     reads: u32,
     report: Option<Report>,
@@ -56,6 +58,7 @@ impl Stream {
             fault: None,
             shortage: None,
             has_heard: false,
+            used_receives: 0,
             reads: 0,
             report: None,
             ending: ending::Ending::default(),
@@ -142,42 +145,66 @@ impl Stream {
         self.outbound().room().min(self.resources.poster.room())
     }
 
-    /// Takes in what the peer has sent, and grants what is due. The work is bounded, because
-    /// receives are posted again only at the end.
-    #[inline]
-    pub fn poll(&mut self) {
-        let (mut is_idle, mut receives) = (true, 0);
+    /// Takes in what the peer has sent, and grants what is due. Returns whether there was anything.
+    /// The work is bounded, because receives are posted again only at the end.
+    #[inline(never)]
+    pub fn poll(&mut self) -> bool {
+        let (mut has_news, mut was_all_data) = (false, true);
         while self.fault.is_none()
             && !self.ending.is_stopped
             && let Some(completion) = self.resources.queue.poll()
         {
-            is_idle = false;
-            match self.handle(completion) {
-                Ok(used) => receives += used,
-                Err(fault) => self.fail(fault),
+            has_news = true;
+            let is_data = match completion.outcome {
+                Ok(CompletionKind::WriteArrived { immediate, .. }) => {
+                    self.used_receives += 1;
+                    self.endpoint.handle_if_data(immediate)
+                }
+                _ => Ok(false),
+            };
+            match is_data {
+                Ok(true) => self.has_heard = true,
+                Ok(false) => {
+                    was_all_data = false;
+                    self.handle_other(completion);
+                }
+                Err(violation) => self.fail(violation.into()),
             }
         }
-        if is_idle {
-            return;
+        if !has_news {
+            return false;
         }
         rsocket_verbs::fault_point!("receive.polled");
         self.alarm.note_completion();
-        self.over |= self.endpoint.inbound.is_ended();
-        if receives > 0 {
-            self.has_heard = true;
-            if !self.over {
-                self.make_room(receives);
-            }
+        if !was_all_data {
+            self.over |= self.endpoint.inbound.is_ended();
+            self.make_room();
         }
         self.grant();
         if self.mapped.is_some() {
             self.tend_mappings();
         }
+        true
     }
 
-    /// Returns how many receives the completion has used.
+    /// Starts to fetch the bytes that a waiting reader will want next. They then cross from the
+    /// sender's core along with the news of them, and not after it.
     #[inline]
-    fn handle(&mut self, completion: Completion) -> Result<u32, Fault> {
+    pub fn anticipate(&self) {
+        if let Some(offset) = self.inbound().read_offset() {
+            let (memory, offset) = self.resources.ring_at(offset);
+            prefetch::for_reading(memory.as_ptr().wrapping_add(offset));
+        }
+    }
+
+    #[inline(never)]
+    fn handle_other(&mut self, completion: Completion) {
+        if let Err(fault) = self.handle(completion) {
+            self.fail(fault);
+        }
+    }
+
+    fn handle(&mut self, completion: Completion) -> Result<(), Fault> {
         let Poster { card, control, .. } = &mut self.resources.poster;
         match (completion.outcome?, card) {
             (CompletionKind::WriteArrived { bytes, immediate }, _) => {
@@ -185,7 +212,8 @@ impl Stream {
                 if let Some(message) = self.endpoint.handle(immediate, bytes, read_slot)? {
                     self.handle_mapped(message)?;
                 }
-                Ok(1)
+                self.has_heard = true;
+                Ok(())
             }
             (kind @ (CompletionKind::Written | CompletionKind::Read), Some(card)) => {
                 card.complete(completion.id);
@@ -194,15 +222,19 @@ impl Stream {
                     self.reads = self.reads.saturating_sub(1);
                     self.report = (self.reads == 0).then(|| control.peer_report());
                 }
-                Ok(0)
+                Ok(())
             }
             _ => Err(Failure::BadResponse.into()),
         }
     }
 
     /// Replaces the receives that were used, and keeps the send buffer up with the peer's windows.
-    #[inline]
-    fn make_room(&mut self, receives: u32) {
+    #[inline(never)]
+    fn make_room(&mut self) {
+        let receives = std::mem::take(&mut self.used_receives);
+        if receives == 0 || self.over {
+            return;
+        }
         let Resources { poster, domain, .. } = &mut self.resources;
         if let Some(card) = &mut poster.card
             && card.outbox.is_too_small_for(self.endpoint.outbound.room())
@@ -222,7 +254,7 @@ impl Stream {
     }
 
     /// Runs a step of the protocol that writes, unless the stream is over.
-    #[inline]
+    #[inline(always)]
     fn write<T: Default>(
         &mut self,
         step: impl FnOnce(&mut Endpoint, &mut Poster) -> Result<T, Refused>,
@@ -246,8 +278,16 @@ impl Stream {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn grant(&mut self) {
+        if self.inbound().is_grant_due() {
+            self.send_grants();
+        }
+    }
+
+    #[inline(never)]
+    fn send_grants(&mut self) {
+        self.make_room();
         self.write(|endpoint, poster| endpoint.inbound.grant(poster));
     }
 
@@ -268,7 +308,7 @@ impl Stream {
     }
 
     /// See [`Outbound::send`]. Returns zero if there is no room or the stream is over.
-    #[inline]
+    #[inline(never)]
     pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
         let sent = self.write(|endpoint, poster| endpoint.outbound.send(data, poster));
         rsocket_verbs::fault_point!("send.committed");
@@ -308,8 +348,24 @@ impl Stream {
         done
     }
 
+    /// Takes the ring bytes that come next in the stream and lie together, as far as they fit.
+    #[inline(always)]
+    pub fn read(&mut self, into: &mut [u8]) -> usize {
+        let Some(Piece::Ring(run)) = self.inbound().lanes().next(0) else {
+            return 0;
+        };
+        let range = self.inbound().readable(0);
+        let len = run.min(range.len()).min(into.len());
+        let (memory, offset) = self.resources.ring_at(range.start);
+        if memory.read(offset, &mut into[..len]).is_none() {
+            return 0;
+        }
+        self.consume(Piece::Ring(len));
+        len
+    }
+
     /// See [`Inbound::consume`].
-    #[inline]
+    #[inline(always)]
     pub fn consume(&mut self, piece: Piece) {
         let (inbound, control) = (&mut self.endpoint.inbound, &self.resources.poster.control);
         rsocket_verbs::fault_point!("receive.copied");
