@@ -130,7 +130,7 @@ fn arena(changes: &[(u16, u64)]) -> File {
     file.set_len(ARENA_BYTES).expect("its size");
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).expect("its seals");
     let honest = [
-        (0, u64::from_be_bytes(*b"rshm\0\0\0\x01")),
+        (0, u64::from_be_bytes(*b"rshm\0\0\0\x02")),
         (64, 7 << 32 | u64::from(KEY)),
         (72, REGION << 32 | (ARENA_BYTES - REGION)),
         (INBOX, 1 << 32 | 1 << 30 | 7),

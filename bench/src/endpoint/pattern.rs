@@ -3,19 +3,27 @@
 //! A message is fixed noise with a stamp at the start of every page. Only the stamps change from
 //! one message to the next.
 
+use memmap2::MmapMut;
+
 pub const STAMP_SPACING: usize = 4096;
 pub const STAMP_BYTES: usize = size_of::<u64>();
 
 pub struct Pattern {
-    bytes: Vec<u8>,
+    bytes: MmapMut,
+}
+
+/// Zeros that start on a page. The speed of a copy can halve with where the heap puts its ends.
+pub fn aligned_buffer(size: usize) -> MmapMut {
+    MmapMut::map_anon(size).expect("memory for a message")
 }
 
 impl Pattern {
     pub fn new(size: usize) -> Self {
-        let noise = |offset: usize| (scramble(offset as u64) >> 56) as u8;
-        Self {
-            bytes: (0..size).map(noise).collect(),
-        }
+        let mut bytes = aligned_buffer(size);
+        (0..)
+            .zip(&mut *bytes)
+            .for_each(|(offset, byte)| *byte = (scramble(offset) >> 56) as u8);
+        Self { bytes }
     }
 
     /// The message with this number.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::connection::Connection;
-use super::pattern::{Pattern, has_stamps};
+use super::pattern::{Pattern, aligned_buffer, has_stamps};
 use super::{Plan, Tally, WARM_UP_DIVISOR};
 
 /// Every block's stamps are checked, and one block in this many byte for byte: comparing them
@@ -27,7 +27,7 @@ pub struct Timing {
 
 pub fn serve(sockets: &mut [impl Connection], size: usize) -> Result<()> {
     let mut pattern = Pattern::new(size);
-    let mut block = vec![0; size];
+    let mut block = aligned_buffer(size);
     let mut blocks = 0;
     for turn in (0..sockets.len()).cycle() {
         let stamps_suffice = blocks % FULL_CHECK_INTERVAL != 0;
@@ -36,7 +36,7 @@ pub fn serve(sockets: &mut [impl Connection], size: usize) -> Result<()> {
         }
         let intact = match stamps_suffice {
             true => has_stamps(&block, blocks),
-            false => block == pattern.message(blocks),
+            false => *block == *pattern.message(blocks),
         };
         ensure!(intact, "block {blocks} arrived damaged");
         blocks += 1;

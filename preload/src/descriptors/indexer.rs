@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::pages::Pages;
 use crate::runtime::lock::Lock;
+use crate::sys::alone;
 
 struct Node<T: 'static> {
     /// Zero while the node is spare.
@@ -76,10 +77,11 @@ impl<T: Send + Sync> Indexer<T> {
         let slot = self.slots.get(fd)?;
         loop {
             let found = node(slot.load(Acquire))?;
-            let counted = found
-                .handles
-                .fetch_update(Acquire, Relaxed, |count| (count > 0).then(|| count + 1));
-            if counted.is_ok() {
+            let is_counted = alone::try_increment(&found.handles).unwrap_or_else(|| {
+                let raised = |count| (count > 0).then(|| count + 1);
+                found.handles.fetch_update(Acquire, Relaxed, raised).is_ok()
+            });
+            if is_counted {
                 let handle = Handle(found);
                 if ptr::eq(slot.load(Acquire), found) {
                     return Some(handle);
@@ -151,7 +153,8 @@ impl<T> Drop for Handle<T> {
     #[inline(always)]
     fn drop(&mut self) {
         // AcqRel: every use of the value comes before its destruction.
-        if self.0.handles.fetch_sub(1, AcqRel) == 1 {
+        let handles = &self.0.handles;
+        if alone::decrement(handles).unwrap_or_else(|| handles.fetch_sub(1, AcqRel)) == 1 {
             self.recycle();
         }
     }

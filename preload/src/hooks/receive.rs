@@ -1,5 +1,7 @@
 //! The `read` and `recv` families.
 
+use std::slice;
+
 use libc::{
     c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t, ssize_t,
     timespec,
@@ -14,6 +16,9 @@ use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::socket::{Scatter, Socket};
 use crate::sys::errno::{self, from_c, to_c};
+
+/// They make no difference to a read that finds bytes.
+const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 /// `into` is `None` if the program's buffers cannot be right.
 #[inline(always)]
@@ -46,6 +51,34 @@ fn receive(
             from_c(kernel())
         }
     }
+}
+
+#[inline(always)]
+unsafe fn receive_buffer(
+    socket: &Handle<Socket>,
+    start: *mut c_void,
+    len: size_t,
+    flags: c_int,
+    kernel: impl FnOnce() -> ssize_t,
+) -> ssize_t {
+    #[inline(never)]
+    fn in_full(
+        socket: &Handle<Socket>,
+        into: Option<Scatter<'_>>,
+        flags: c_int,
+        kernel: impl FnOnce() -> ssize_t,
+    ) -> ssize_t {
+        to_c(|| receive(socket, into, flags, kernel))
+    }
+    if flags & !PLAIN_FLAGS == 0 && vectors::is_plausible(start, len) && len > 0 {
+        // SAFETY: the program gave this buffer to be filled.
+        let into = unsafe { slice::from_raw_parts_mut(start.cast(), len) };
+        if let got @ 1.. = errno::kept(|| socket.read_at_once(into)) {
+            return got as ssize_t;
+        }
+    }
+    // SAFETY: as above.
+    in_full(socket, unsafe { buffer(start, len, flags) }, flags, kernel)
 }
 
 #[inline(always)]
@@ -103,22 +136,23 @@ unsafe fn receive_message(
 
 socket_hooks! {
     fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t {
+        let kernel = move || real::read(fd, start, len);
         match descriptors::socket(fd) {
-            Some(socket) if len > 0 => to_c(|| receive(&socket, buffer(start, len, 0), 0, || real::read(fd, start, len))),
-            _ => real::read(fd, start, len),
+            Some(socket) if len > 0 => receive_buffer(&socket, start, len, 0, kernel),
+            _ => kernel(),
         }
     }
 
     fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t {
-        let kernel = || real::recv(fd, start, len, flags);
+        let kernel = move || real::recv(fd, start, len, flags);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        to_c(|| receive(&socket, buffer(start, len, flags), flags, kernel))
+        receive_buffer(&socket, start, len, flags, kernel)
     }
 
     fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t {
         let kernel = || real::recvfrom(fd, start, len, flags, from, from_len);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        let received = to_c(|| receive(&socket, buffer(start, len, flags), flags, kernel));
+        let received = receive_buffer(&socket, start, len, flags, kernel);
         // TCP gives no address.
         if received >= 0 && !from.is_null() && !from_len.is_null() && flags & libc::MSG_ERRQUEUE == 0 {
             *from_len = 0;

@@ -13,7 +13,7 @@ use crate::descriptors::{self, Handle};
 use crate::holders;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
-use crate::socket::Socket;
+use crate::socket::{HARMLESS_FLAGS, Socket};
 use crate::sys::errno::{self, from_c, to_c};
 
 const SPLICE_FLAGS: c_uint =
@@ -31,7 +31,10 @@ unsafe fn send_buffer(
         Some(socket) if len > 0 && vectors::is_plausible(start, len) => {
             // SAFETY: the program gave these bytes to be sent.
             let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
-            to_c(|| socket.send(Gather::new(bytes), flags, || from_c(kernel())))
+            if flags & !HARMLESS_FLAGS == 0 && errno::kept(|| socket.write_at_once(bytes)) {
+                return len as ssize_t;
+            }
+            send_in_full(&socket, bytes, flags, kernel)
         }
         Some(socket) if len == 0 && socket.is_native => {
             to_c(|| socket.send(Gather::new(&[]), flags, || Ok(0)))
@@ -39,6 +42,16 @@ unsafe fn send_buffer(
         Some(socket) if socket.is_native => to_c(|| Err(Errno::FAULT)),
         _ => kernel(),
     }
+}
+
+#[inline(never)]
+fn send_in_full(
+    socket: &Handle<Socket>,
+    bytes: &[u8],
+    flags: c_int,
+    kernel: impl FnOnce() -> ssize_t,
+) -> ssize_t {
+    to_c(|| socket.send(Gather::new(bytes), flags, || from_c(kernel())))
 }
 
 unsafe fn send_vector(
@@ -132,11 +145,11 @@ pub unsafe fn each_message(
 
 socket_hooks! {
     fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t {
-        send_buffer(fd, start, len, 0, || real::write(fd, start, len))
+        send_buffer(fd, start, len, 0, move || real::write(fd, start, len))
     }
 
     fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t {
-        send_buffer(fd, start, len, flags, || real::send(fd, start, len, flags))
+        send_buffer(fd, start, len, flags, move || real::send(fd, start, len, flags))
     }
 
     /// A connected socket ignores the address.

@@ -90,7 +90,7 @@ impl<T> Lock<T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if sys::is_single_threaded() {
             self.lock.word.store(FREE, Release);

@@ -95,6 +95,21 @@ impl Link {
         self.is_quiet_for_reading() && self.kernel.contains(PollFlags::OUT)
     }
 
+    /// Whether a read of `wanted` bytes needs a poll. A look at the queue takes its cache line from
+    /// the sender, so it is put off while it can be.
+    #[inline(always)]
+    pub fn must_look_for(&self, wanted: usize) -> bool {
+        self.stream.inbound().unread() < wanted.max(1) || self.stream.is_on_card()
+    }
+
+    /// Whether a poll has left something for the socket to do.
+    #[inline(always)]
+    pub fn needs_attention(&self) -> bool {
+        self.stream.is_over()
+            || self.stream.inbound().wants_bulk()
+            || !self.has_marked && self.stream.room() > 0
+    }
+
     /// Polls for a moment and does nothing else, so that a message is seen as it comes. It keeps
     /// the socket's lock meanwhile, and so is only for a process that has one thread.
     #[inline]

@@ -49,6 +49,11 @@ impl<'a> Request<'a> {
             got: 0,
         }
     }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.into.room()
+    }
 }
 
 impl Handle<Socket> {
@@ -271,11 +276,8 @@ impl State {
         }) {
             self.consult();
         }
-        // A look at the queue takes its cache line from the sender, so it is put off while it can be.
         let is_enough = |link: &mut Link| {
-            link.stream.inbound().unread() >= request.into.room().max(1)
-                && link.is_quiet_for_reading()
-                && !link.stream.is_on_card()
+            !link.must_look_for(request.into.room()) && link.is_quiet_for_reading()
         };
         if !self.link().is_some_and(is_enough) {
             self.poll_ring();

@@ -34,7 +34,7 @@ pub(super) struct Relaying {
     pub may_move: bool,
     ticket: Option<Ticket>,
     /// Why it could not be taken.
-    stranded: Option<Errno>,
+    pub stranded: Option<Errno>,
     /// Set while its numbers are a stand-in's.
     pub stand_in: Option<Box<Ticket>>,
     /// Times that a low-water mark has been set on a stand-in, or has called for one.

@@ -289,7 +289,7 @@ impl State {
     pub(super) fn poll_ring(&mut self) {
         let Some(link) = self.link() else { return };
         link.stream.poll();
-        if link.stream.is_over() || link.stream.inbound().wants_bulk() || !link.has_marked {
+        if link.needs_attention() {
             self.attend();
         }
     }

@@ -22,11 +22,14 @@ fn set(value: c_int) {
 }
 
 /// Runs `work`, and leaves `errno` as it was.
-#[inline]
+#[inline(always)]
 pub fn kept<T>(work: impl FnOnce() -> T) -> T {
-    let before = get();
+    let errno = location();
+    // SAFETY: the location is this thread's, and always valid.
+    let before = unsafe { *errno };
     let result = work();
-    set(before);
+    // SAFETY: as above.
+    unsafe { *errno = before };
     result
 }
 

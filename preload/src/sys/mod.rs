@@ -1,6 +1,7 @@
 //! Our own system calls. None goes through a hook.
 #![allow(unsafe_code)]
 
+pub mod alone;
 pub mod diag;
 pub mod errno;
 pub mod filter;

@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -130,7 +131,7 @@ impl Arena {
     #[inline]
     fn memory(&self) -> Window<'_> {
         // SAFETY: a mapping is never null, lasts as long as `self`, is backed by a file that
-        // cannot shrink, and is reached through windows alone.
+        // cannot shrink, and is reached through windows and atomics alone.
         unsafe { Window::new(NonNull::new_unchecked(self.0.as_mut_ptr()), self.0.len()) }
     }
 
@@ -143,7 +144,9 @@ impl Arena {
     /// The caller has checked that `offset` is aligned and inside the arena.
     #[inline(always)]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
-        self.memory().word(offset).expect("the offset was checked")
+        // SAFETY: as for `memory`, and a mapping starts on a page.
+        let words = unsafe { slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) };
+        &words[offset / 8]
     }
 
     /// The offset of the row of a key that has one.

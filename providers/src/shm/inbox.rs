@@ -211,7 +211,7 @@ impl Slot {
         if !lap.is_of(word) {
             return Self::Empty;
         }
-        let (bytes, immediate) = ((word >> 32) as u32 & (2 * MAX_MESSAGE - 1), word as u32);
+        let (bytes, immediate) = Self::fields(word);
         match word >> 58 & 7 {
             5 => Self::Write { bytes, immediate },
             1 => Self::Armed,
@@ -226,6 +226,18 @@ impl Slot {
             },
             _ => Self::Empty,
         }
+    }
+
+    /// As [`Self::decode`] for a write, with no jump through a table.
+    #[inline(always)]
+    pub fn decode_write(word: u64, lap: Lap) -> Option<Self> {
+        let (bytes, immediate) = Self::fields(word);
+        (word >> 58 == lap.0 << 3 | 5).then_some(Self::Write { bytes, immediate })
+    }
+
+    #[inline(always)]
+    fn fields(word: u64) -> (u32, u32) {
+        ((word >> 32) as u32 & (2 * MAX_MESSAGE - 1), word as u32)
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use once_cell::race::OnceBox;
 use rsocket_verbs::{
     Access, Capacities, Completion, CompletionKind, Failure, PostError, Result, Segment, State,
+    prefetch,
 };
 
 use super::arena::{Arena, Extent};
@@ -18,6 +19,7 @@ use super::inbox::{BAD_BUFFER, Gate, Inbox, Slot};
 
 /// In place of the room of a receive whose buffers are not ours to write.
 const UNUSABLE: u64 = u64::MAX;
+const SLOTS_PER_LINE: u64 = prefetch::LINE as u64 / 8;
 
 pub struct Receiver {
     pub number: u32,
@@ -255,12 +257,25 @@ impl Receiver {
         if !lap.is_of(word) && !failed {
             return None;
         }
-        match Slot::decode(word, lap) {
+        match Slot::decode_write(word, lap) {
             // The common case, which `complete` is then compiled for.
-            slot @ Slot::Write { .. } if sequence < self.end.load(Relaxed) => {
+            Some(slot) if sequence < self.end.load(Relaxed) => {
+                if sequence.is_multiple_of(SLOTS_PER_LINE) {
+                    self.fetch_backlog(sequence);
+                }
                 self.complete(sequence, slot)
             }
-            slot => self.take_other(sequence, slot, failed),
+            _ => self.take_other(sequence, Slot::decode(word, lap), failed),
+        }
+    }
+
+    /// Starts to fetch the next lines of slots, if the sender is done with the one that `first` starts.
+    #[inline(never)]
+    fn fetch_backlog(&self, first: u64) {
+        let slot = |sequence| self.inbox.slot(self.arena(), sequence);
+        let last = first + SLOTS_PER_LINE - 1;
+        if self.inbox.lap(last).is_of(slot(last).load(Relaxed)) {
+            (1..=3).for_each(|line| prefetch::for_reading(slot(first + line * SLOTS_PER_LINE)));
         }
     }
 

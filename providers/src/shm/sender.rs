@@ -1,5 +1,6 @@
 //! Carries out requests on a peer's arena: the work that a NIC would do.
 
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
@@ -14,7 +15,7 @@ use super::channel;
 use super::inbox::{Gate, Inbox, MAX_MESSAGE, Slot};
 
 /// Far enough past a write that a reader which waits for the next one does not take the line back.
-const AHEAD: usize = 4 * prefetch::LINE;
+const AHEAD: usize = 8 * prefetch::LINE;
 
 pub struct Sender {
     peer: Arena,
@@ -46,7 +47,7 @@ impl Sender {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn gate(&self) -> Gate {
         Gate(self.inbox.gate(&self.peer).load(Acquire))
     }
@@ -84,7 +85,9 @@ impl Sender {
             Operation::Write { to, immediate } => {
                 if immediate.is_some() {
                     // The reader has the slot's line and the bytes', and both should come at once.
-                    prefetch::for_writing(self.inbox.slot(&self.peer, self.committed));
+                    let slot = ptr::from_ref(self.inbox.slot(&self.peer, self.committed));
+                    prefetch::for_writing(slot);
+                    prefetch::for_writing(slot.wrapping_byte_add(2 * prefetch::LINE));
                     self.reserve()?;
                 }
                 if bytes > 0 {

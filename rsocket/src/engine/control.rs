@@ -82,7 +82,7 @@ impl Control {
         bytes
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&self, offset: usize, value: u64) {
         if let Some(word) = self.region.memory().word(self.words + offset) {
             word.store(value.to_le(), Relaxed);

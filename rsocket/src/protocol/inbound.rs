@@ -138,6 +138,7 @@ impl Inbound {
     }
 
     /// How many credits the sender has spent. It wraps.
+    #[inline]
     pub fn messages(&self) -> u16 {
         self.messages
     }

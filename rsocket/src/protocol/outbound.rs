@@ -177,7 +177,7 @@ impl Outbound {
     /// The usual message, which fits in the first window with room to spare. It sends all of
     /// `bytes`, or returns false.
     #[inline(always)]
-    fn send_short(
+    pub fn send_short(
         &mut self,
         bytes: &[u8],
         transport: &mut impl Transport,

@@ -19,6 +19,10 @@ impl State {
     #[inline]
     pub fn try_fill(&mut self, wanted: usize) -> Attempt<usize> {
         if self.unread() < wanted {
+            if let Some(stream) = &mut self.stream {
+                stream.prepare_to_read();
+                stream.anticipate();
+            }
             self.poll();
         }
         match self.unread() {

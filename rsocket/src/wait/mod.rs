@@ -3,6 +3,7 @@
 pub mod bell;
 pub mod clock;
 pub mod cookie;
+pub mod flood;
 pub mod settle;
 pub mod spin;
 

@@ -49,3 +49,18 @@ mod runtime {
         }
     }
 }
+
+/// A model always has several threads.
+mod sys {
+    pub mod alone {
+        use std::sync::atomic::AtomicUsize;
+
+        pub fn try_increment(_count: &AtomicUsize) -> Option<bool> {
+            None
+        }
+
+        pub fn decrement(_count: &AtomicUsize) -> Option<usize> {
+            None
+        }
+    }
+}

@@ -42,7 +42,13 @@ impl Native {
     }
 
     pub(in crate::socket) fn pull(&mut self, request: &mut Request<'_>) {
-        self.poll();
+        if let Some(link) = self.link()
+            && link.must_look_for(request.room())
+        {
+            link.stream.prepare_to_read();
+            link.stream.anticipate();
+            self.poll();
+        }
         match &mut self.stage {
             Stage::Open(link) => copy_from_ring(&mut link.stream, request),
             Stage::Over(rest) => _ = copy(rest, -1, 0, request),

@@ -17,6 +17,10 @@ use super::{Error, Fault, Plan};
 use crate::protocol::{
     Dialect, Endpoint, Gather, Hello, Inbound, Message, Outbound, Piece, Refused, Transport,
 };
+use crate::wait::flood::Flood;
+
+/// A program that reads a backlog in small pieces finds them fetched from this far ahead.
+const READ_AHEAD: usize = 8 * prefetch::LINE;
 
 /// After any call, [`Self::is_over`] says whether the rings can still be used. What had arrived
 /// stays readable in every case.
@@ -42,6 +46,7 @@ pub struct Stream {
     report: Option<Report>,
     ending: ending::Ending,
     alarm: watching::Alarm,
+    flood: Flood,
 }
 
 impl Stream {
@@ -63,6 +68,7 @@ impl Stream {
             report: None,
             ending: ending::Ending::default(),
             alarm: watching::Alarm::default(),
+            flood: Flood::default(),
         });
         stream.grant();
         stream
@@ -185,6 +191,17 @@ impl Stream {
             self.tend_mappings();
         }
         true
+    }
+
+    /// Comes before a poll by a reader that wants more than it has.
+    #[inline(always)]
+    pub fn prepare_to_read(&mut self) {
+        if !self.is_on_card() {
+            let Endpoint {
+                inbound, outbound, ..
+            } = &self.endpoint;
+            self.flood.pace(inbound.messages(), outbound.sent());
+        }
     }
 
     /// Starts to fetch the bytes that a waiting reader will want next. They then cross from the
@@ -315,6 +332,17 @@ impl Stream {
         sent
     }
 
+    /// See [`Outbound::send_short`].
+    #[inline(always)]
+    pub fn send_short(&mut self, bytes: &[u8]) -> bool {
+        let is_sent = self.is_heard
+            && self.write(|endpoint, poster| endpoint.outbound.send_short(bytes, poster));
+        if is_sent {
+            rsocket_verbs::fault_point!("send.committed");
+        }
+        is_sent
+    }
+
     /// See [`Outbound::mark`]. It needs [`Self::room`].
     pub fn mark(&mut self, tcp_bytes: u64) {
         if self.is_heard {
@@ -357,6 +385,9 @@ impl Stream {
         let range = self.inbound().readable(0);
         let len = run.min(range.len()).min(into.len());
         let (memory, offset) = self.resources.ring_at(range.start);
+        if range.len() > len + READ_AHEAD {
+            prefetch::for_reading(memory.as_ptr().wrapping_add(offset + len + READ_AHEAD));
+        }
         if memory.read(offset, &mut into[..len]).is_none() {
             return 0;
         }
