@@ -24,6 +24,10 @@ pub enum Metric {
     MessageRate,
     #[serde(rename = "file_call_ns")]
     FileCall,
+    #[serde(rename = "file_call_added_ns")]
+    AddedToFileCall,
+    #[serde(rename = "pipe_call_added_ns")]
+    AddedToPipeCall,
     #[serde(rename = "pipe_call_ns")]
     PipeCall,
     #[serde(rename = "start_up_ns")]
@@ -62,6 +66,8 @@ impl Metric {
             Self::RequestRate => ("requests", "k/s", 1e3),
             Self::MessageRate => ("messages", "M/s", 1e6),
             Self::FileCall => ("call on a file", "ns", 1.0),
+            Self::AddedToFileCall => ("added on a file", "ns", 1.0),
+            Self::AddedToPipeCall => ("added on a pipe", "ns", 1.0),
             Self::PipeCall => ("call on a pipe", "ns", 1.0),
             Self::StartUp => ("start-up", "us", 1e3),
             Self::ConnectionsOffTcp => ("off TCP", "connections", 1.0),
@@ -87,7 +93,11 @@ impl Metric {
     pub fn is_amount(self) -> bool {
         matches!(
             self,
-            Self::ConnectionsOffTcp | Self::ResidentPerConnection | Self::IdleCpu
+            Self::AddedToFileCall
+                | Self::AddedToPipeCall
+                | Self::ConnectionsOffTcp
+                | Self::ResidentPerConnection
+                | Self::IdleCpu
         )
     }
 

@@ -161,3 +161,44 @@ fn check(result: c_int) -> io::Result<c_int> {
         _ => Ok(result),
     }
 }
+
+/// One of the two pairs of `read` and `write` that a process may have.
+#[derive(Clone, Copy)]
+pub struct Calls {
+    read: unsafe extern "C" fn(c_int, *mut c_void, usize) -> isize,
+    write: unsafe extern "C" fn(c_int, *const c_void, usize) -> isize,
+}
+
+impl Calls {
+    /// Those that a program gets, which a preloaded library replaces.
+    pub fn usual() -> Self {
+        Self {
+            read: libc::read,
+            write: libc::write,
+        }
+    }
+
+    pub fn of_libc() -> Option<Self> {
+        // SAFETY: libc is loaded for good, and its functions of these names have these types.
+        unsafe {
+            let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            let libc = ptr::NonNull::new(libc)?.as_ptr();
+            let [read, write] = [c"read", c"write"].map(|name| libc::dlsym(libc, name.as_ptr()));
+            Some(Self {
+                read: mem::transmute::<*mut c_void, Option<_>>(read)?,
+                write: mem::transmute::<*mut c_void, Option<_>>(write)?,
+            })
+        }
+    }
+
+    /// Returns whether there was one.
+    pub fn read_byte(self, from: BorrowedFd<'_>) -> bool {
+        // SAFETY: the buffer holds one byte.
+        unsafe { (self.read)(from.as_raw_fd(), [0u8].as_mut_ptr().cast(), 1) == 1 }
+    }
+
+    pub fn write_byte(self, to: BorrowedFd<'_>) -> bool {
+        // SAFETY: the buffer holds one byte.
+        unsafe { (self.write)(to.as_raw_fd(), [0u8].as_ptr().cast(), 1) == 1 }
+    }
+}

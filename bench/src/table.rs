@@ -149,7 +149,7 @@ fn figure(metric: Metric, summary: &Summary) -> String {
 }
 
 pub fn three_digits(value: f64) -> String {
-    let decimals = match value {
+    let decimals = match value.abs() {
         0.0 | 99.95.. => 0,
         9.995.. => 1,
         0.0995.. => 2,

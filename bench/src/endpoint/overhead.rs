@@ -1,7 +1,9 @@
 //! What the library costs a program that has no sockets.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::hint::black_box;
+use std::io;
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -9,32 +11,51 @@ use anyhow::{Context, Result, ensure};
 
 use super::Readings;
 use crate::metric::{Metric, Summary};
+use crate::sys::Calls;
 
 /// Few enough that most batches meet no interrupt.
 const CALLS_PER_BATCH: u32 = 200;
 const DOES_NOTHING: &str = "/bin/true";
 
 pub fn time_calls(duration: Duration) -> Result<Readings> {
-    let mut file = File::open("/dev/zero").context("cannot open /dev/zero")?;
-    let (mut reader, mut writer) = io::pipe()?;
-    let on_file = median_nanos(duration / 2, || {
-        Ok((0..CALLS_PER_BATCH).try_for_each(|_| file.read_exact(&mut [0]))?)
+    let file = File::open("/dev/zero").context("cannot open /dev/zero")?;
+    let (reader, writer) = io::pipe()?;
+    let [file, reader, writer] = [file.as_fd(), reader.as_fd(), writer.as_fd()];
+    let [on_file, added_on_file] = compare_with_libc(duration / 2, |calls| {
+        calls.read_byte(file) && calls.read_byte(file)
     })?;
-    let on_pipe = median_nanos(duration / 2, || {
-        let mut there_and_back = || {
-            writer
-                .write_all(&[0])
-                .and_then(|()| reader.read_exact(&mut [0]))
-        };
-        Ok((0..CALLS_PER_BATCH / 2).try_for_each(|_| there_and_back())?)
+    let [on_pipe, added_on_pipe] = compare_with_libc(duration / 2, |calls| {
+        calls.write_byte(writer) && calls.read_byte(reader)
     })?;
-    let batches = [(Metric::FileCall, on_file), (Metric::PipeCall, on_pipe)];
     Ok(Readings {
-        figures: batches
-            .map(|(metric, nanos)| (metric, nanos / f64::from(CALLS_PER_BATCH)))
-            .into(),
+        figures: vec![
+            (Metric::FileCall, on_file),
+            (Metric::PipeCall, on_pipe),
+            (Metric::AddedToFileCall, added_on_file),
+            (Metric::AddedToPipeCall, added_on_pipe),
+        ],
         ..Readings::default()
     })
+}
+
+/// Returns the time of a call, and how much more that is than with libc's own function. Two
+/// processes differ by more than a hook costs, so the two kinds take turns in this one.
+fn compare_with_libc(duration: Duration, two_calls: impl Fn(Calls) -> bool) -> Result<[f64; 2]> {
+    let own = Calls::of_libc().context("cannot find libc's own read and write")?;
+    let time = |calls: Calls| {
+        let (calls, start) = (black_box(calls), Instant::now());
+        let has_worked = (0..CALLS_PER_BATCH / 2).all(|_| two_calls(calls));
+        ensure!(has_worked, "a call failed: {}", io::Error::last_os_error());
+        Ok(start.elapsed().as_nanos() as f64 / f64::from(CALLS_PER_BATCH))
+    };
+    let (deadline, mut times, mut added) = (Instant::now() + duration, Vec::new(), Vec::new());
+    while times.is_empty() || Instant::now() < deadline {
+        let (usual, plain) = (time(Calls::usual())?, time(own)?);
+        times.push(usual);
+        added.push(usual - plain);
+    }
+    let median = |values| Summary::of(values).context("nothing was timed");
+    Ok([median(times)?.median, median(added)?.median])
 }
 
 pub fn time_start_up(duration: Duration) -> Result<Readings> {

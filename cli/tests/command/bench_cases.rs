@@ -88,6 +88,8 @@ fn workloads_that_no_upgrade_can_touch_claim_no_path() {
     let sides = results(&["connect", "calls", "start-up"]);
     let metrics = ["requests_per_second", "pipe_call_ns", "start_up_ns"];
     assert_eq!(sides.len(), 6);
+    let added = &sides[3]["metrics"]["file_call_added_ns"];
+    assert!(added["median"].is_f64() && added["gain_over_tcp"].is_null());
     for (sides, metric) in sides.chunks(2).zip(metrics) {
         assert_eq!(of_each(sides, "path"), json!([null, null]));
         assert!(

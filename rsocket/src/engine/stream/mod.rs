@@ -193,7 +193,7 @@ impl Stream {
         true
     }
 
-    /// Comes before a poll by a reader that wants more than it has.
+    /// Comes before a poll by a reader that wants more than it has. See [`Flood`].
     #[inline(always)]
     pub fn prepare_to_read(&mut self) {
         if !self.is_on_card() {
