@@ -20,15 +20,15 @@ use crate::selection::{self, transports};
 use crate::server::{LocalServers, Servers};
 use crate::transport::{Environment, NO_LIBRDMACM, PreloadLists, Transport};
 use crate::workload::{Case, Setup};
-use crate::{sys, table};
+use crate::{interruption, sys, table};
 
 pub struct Findings {
     /// The table or the JSON, for standard output.
     pub text: String,
     /// For standard error.
     pub warnings: Vec<String>,
-    /// Whether `--save` worked. The text is worth printing either way.
-    pub saved: Result<()>,
+    /// Whether every case ran, and `--save` worked. The text is worth printing either way.
+    pub outcome: Result<()>,
 }
 
 struct Run<'a> {
@@ -45,17 +45,31 @@ struct Run<'a> {
 pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
     let mut warnings = Vec::new();
     let cases = selection::cases(options, &mut warnings)?;
-    let mut run = Run::prepare(options, preload, &cases)?;
     let folder = options.save.as_deref().map(Folder::claim).transpose()?;
+    let mut run = Run::prepare(options, preload, &cases)?;
     sys::prepare_to_be_a_parent();
+    interruption::catch();
 
     let sides = cases.iter().flat_map(|case| transports(case, options));
     // Draws only on a terminal, and only between rounds.
     let progress = ProgressBar::new(sides.count() as u64 * u64::from(options.rounds))
         .with_style(ProgressStyle::with_template("[{bar:30}] {msg}")?.progress_chars("=> "))
         .with_finish(ProgressFinish::AndClear);
+    let mut outcome = Ok(());
     for case in &cases {
-        run.measure(case, &progress)?;
+        let Err(error) = run.measure(case, &progress) else {
+            continue;
+        };
+        if let Err(earlier) = std::mem::replace(&mut outcome, Err(error)) {
+            warnings.push(format!("{earlier:#}"));
+        }
+        let can_go_on = interruption::check().and_then(|()| run.conditions.servers.check_alive());
+        if !options.all || can_go_on.is_err() {
+            break;
+        }
+    }
+    if run.report.results.is_empty() {
+        std::mem::replace(&mut outcome, Ok(()))?;
     }
 
     warnings.extend(run.report.warnings());
@@ -66,13 +80,16 @@ pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
     Ok(Findings {
         text,
         warnings,
-        saved: folder.map_or(Ok(()), |folder| folder.save(&run.report)),
+        outcome: outcome.and(folder.map_or(Ok(()), |folder| folder.save(&run.report))),
     })
 }
 
 impl<'a> Run<'a> {
     fn prepare(options: &'a Options, preload: &PreloadLists, cases: &[Case]) -> Result<Self> {
-        let machine = Machine::inspect()?;
+        let mut machine = Machine::inspect()?;
+        if options.one_core {
+            machine.client_cpu = machine.server_cpu;
+        }
         let mut report = Report::new(machine.clone(), options);
         let mut environment = Environment::new(preload, options.librdmacm.as_deref())?;
         let mut missing = BTreeMap::new();
@@ -82,6 +99,10 @@ impl<'a> Run<'a> {
         let ucx = cases.iter().find_map(|case| case.workload.ucx.as_ref());
         if let Some(Err(reason)) = ucx.map(|programs| programs.check_installed()) {
             missing.insert(Transport::Ucx, reason.to_string());
+        }
+        if machine.server_cpu == machine.client_cpu {
+            let reason = "it never yields, and so needs a core for each end";
+            missing.insert(Transport::Ucx, reason.to_owned());
         }
         let (address, servers): (SocketAddr, Box<dyn Servers>) = match &options.client {
             Some(host) => {
@@ -163,10 +184,11 @@ impl<'a> Run<'a> {
         for round in 1..=rounds {
             for (setup, samples) in &mut sides {
                 let step = format!(
-                    "{name} on {}, round {round} of {rounds}",
-                    setup.transport.name()
+                    "{name} on {}, round {round} of {rounds}{}",
+                    setup.transport.name(),
+                    case.parameters.in_brackets()
                 );
-                progress.set_message(format!("{step}  {}", case.parameters));
+                progress.set_message(step.clone());
                 let sample = self.sample(case, setup, round == 1);
                 samples.extend(sample.map_err(|error| error.context(step))?);
                 progress.inc(1);
@@ -198,6 +220,7 @@ impl<'a> Run<'a> {
             None => match self.conditions.run_round(case.workload, setup.clone()) {
                 Ok(sample) => return Ok(Some(sample)),
                 Err(failure) if is_optional && is_first && !failure.had_connected => {
+                    interruption::check()?;
                     self.conditions.servers.check_alive()?;
                     format!("{:#}", failure.error)
                 }

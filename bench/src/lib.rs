@@ -9,6 +9,7 @@
 
 mod comparison;
 mod endpoint;
+mod interruption;
 mod listener;
 mod machine;
 mod measurement;
@@ -32,6 +33,7 @@ mod workload;
 pub use {
     comparison::{Findings, compare},
     endpoint::Endpoint,
+    interruption::obey_any_signal,
     options::Options,
     remote::{restate_message, serve},
     transport::PreloadLists,

@@ -106,7 +106,11 @@ impl Measurement {
 
     /// What to shout if the bytes did not go the way that was asked for.
     pub fn alarm(&self) -> Option<&'static str> {
+        let off_tcp = self.metrics.get(&Metric::ConnectionsOffTcp);
+        let lacks_some =
+            off_tcp.is_some_and(|count| count.min < self.parameters.connections as f64);
         match (self.transport, self.route.as_ref()?.path) {
+            (_, Path::Rsocket) if lacks_some => Some("PARTLY ON TCP"),
             (transport, path) if path == Path::meant_by(transport) => None,
             (transport, _) if Path::meant_by(transport) == Path::Tcp => Some("NOT ON TCP"),
             (Transport::Librdmacm, Path::Tcp) => Some("FELL BACK TO TCP"),
@@ -125,8 +129,9 @@ impl Measurement {
         let verb = if route.path == Path::Tcp { "" } else { "was " };
         Some(format!(
             "{name}: the {side} side {verb}{alarm} (TCP carried {} of its bytes), \
-             so the gains are not {owner}'s",
-            route.tcp_share()
+             so the gains are not {owner}'s{}",
+            route.tcp_share(),
+            self.parameters.in_brackets()
         ))
     }
 }

@@ -6,8 +6,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::transport::Transport;
 
-/// The names are JSON keys, kept for good. The order is that of the table's rows, and a plot has a
-/// workload's first and last.
+/// The names are JSON keys, kept for good. The order is that of the table's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Metric {
     #[serde(rename = "round_trip_p50_ns")]
@@ -26,12 +25,14 @@ pub enum Metric {
     FileCall,
     #[serde(rename = "file_call_added_ns")]
     AddedToFileCall,
-    #[serde(rename = "pipe_call_added_ns")]
-    AddedToPipeCall,
     #[serde(rename = "pipe_call_ns")]
     PipeCall,
+    #[serde(rename = "pipe_call_added_ns")]
+    AddedToPipeCall,
     #[serde(rename = "start_up_ns")]
     StartUp,
+    #[serde(rename = "empty_epoll_wait_ns")]
+    EmptyEpollWait,
     #[serde(rename = "connections_off_tcp")]
     ConnectionsOffTcp,
     #[serde(rename = "resident_bytes_per_connection")]
@@ -70,6 +71,7 @@ impl Metric {
             Self::AddedToPipeCall => ("added on a pipe", "ns", 1.0),
             Self::PipeCall => ("call on a pipe", "ns", 1.0),
             Self::StartUp => ("start-up", "us", 1e3),
+            Self::EmptyEpollWait => ("empty epoll_wait", "ns", 1.0),
             Self::ConnectionsOffTcp => ("off TCP", "connections", 1.0),
             Self::ResidentPerConnection => ("resident per connection", "KiB", 1024.0),
             Self::IdleCpu => ("CPU at rest", "% of a core", 0.01),
@@ -108,7 +110,9 @@ impl Metric {
         } else {
             baseline / value
         };
-        (!self.is_amount()).then_some(gain)
+        // Two processes differ by more than a hook adds to a call.
+        let is_noise = matches!(self, Self::FileCall | Self::PipeCall);
+        (!self.is_amount() && !is_noise).then_some(gain)
     }
 }
 

@@ -52,10 +52,15 @@ pub fn render(sides: &[Measurement]) -> Result<String> {
     Ok(svg)
 }
 
-/// The first metric and the last, which is processor time.
+/// Two figures: those that the workload exists for, or else its speed and its processor time.
 fn shown_metrics(sides: &[Measurement]) -> Vec<Metric> {
+    use Metric::{AddedToFileCall, AddedToPipeCall, ResidentPerConnection};
     let all = BTreeSet::from_iter(sides.iter().flat_map(|side| side.metrics.keys().copied()));
-    let mut shown = Vec::from_iter(all.first().into_iter().chain(all.last()).copied());
+    let is_first = |metric: &&Metric| metric.is_speed() || **metric == AddedToFileCall;
+    let is_second = |metric: &&Metric| matches!(metric, AddedToPipeCall | ResidentPerConnection);
+    let first = all.iter().find(is_first).or(all.first());
+    let second = all.iter().find(is_second).or(all.last());
+    let mut shown = Vec::from_iter(first.into_iter().chain(second).copied());
     shown.dedup();
     shown
 }
@@ -155,6 +160,8 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
     let points: Vec<_> = sides.iter().filter_map(point).collect();
     let sizes = span(points.iter().map(|&(size, _)| size));
     let values = span(points.iter().flat_map(|&(_, spread)| spread));
+    // The axis has no marks below its first power of ten.
+    let values = 10f64.powf(values.start.log10().floor())..values.end;
     let mut chart = ChartBuilder::on(area)
         .margin(12)
         .x_label_area_size(45)
@@ -175,7 +182,13 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
         } = side.parameters;
         (connections, one_core, side.transport)
     };
-    for line in BTreeSet::from_iter(sides.iter().map(line_of)) {
+    let lines = BTreeSet::from_iter(sides.iter().map(line_of));
+    for &line in &lines {
+        // Lines of one transport have its colour, and so differ in width.
+        let thinner = lines
+            .range(..line)
+            .filter(|other| other.2 == line.2)
+            .count();
         let members: Vec<_> = sides.iter().filter(|side| line_of(side) == line).collect();
         let mut points: Vec<_> = members.iter().copied().filter_map(point).collect();
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -187,7 +200,7 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
             message_bytes: None,
             ..named.parameters
         };
-        let style = colour(named.transport).stroke_width(2);
+        let style = colour(named.transport).stroke_width(2 + 2 * thinner as u32);
         let whisker = |&(size, [low, _, high]): &(f64, [f64; 3])| {
             PathElement::new([(size, low), (size, high)], style.stroke_width(1))
         };

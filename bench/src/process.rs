@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::retry_on_intr;
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 
-use crate::sys;
+use crate::{interruption, sys};
 
 /// How much of a failed child's output an error quotes.
 const QUOTED_LINES: usize = 8;
@@ -63,13 +63,22 @@ impl Process {
         self.child.id()
     }
 
-    /// Sleeps until the child ends, and says whether it did.
+    /// Sleeps until the child ends, and says whether it did. It fails if the run is interrupted.
     pub fn ends_within(&self, limit: Duration) -> Result<bool> {
+        self.await_end(limit, interruption::check)
+    }
+
+    fn await_end(&self, limit: Duration, may_go_on: fn() -> Result<()>) -> Result<bool> {
         let pidfd = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())
             .context("cannot watch a child process (pidfd_open)")?;
         let limit = limit.try_into()?;
-        let ready = retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&limit)));
-        Ok(ready? > 0)
+        loop {
+            may_go_on()?;
+            match poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&limit)) {
+                Err(Errno::INTR) => {}
+                ready => return Ok(ready? > 0),
+            }
+        }
     }
 
     /// Waits for a line of output that starts with `word`, and returns the rest of that line.
@@ -133,7 +142,7 @@ impl Process {
     fn stop(&mut self) {
         let Some(signal) = self.stop else { return };
         let _ = kill_process(Pid::from_child(&self.child), signal);
-        if !self.ends_within(STOP_LIMIT).unwrap_or(false) {
+        if !self.await_end(STOP_LIMIT, || Ok(())).unwrap_or(false) {
             let _ = self.child.kill();
         }
         let _ = self.reap();

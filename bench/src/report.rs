@@ -33,6 +33,8 @@ pub struct Report {
     pub results: Vec<Measurement>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
+    #[serde(skip)]
+    is_one_core_asked: bool,
 }
 
 #[derive(Serialize)]
@@ -73,6 +75,7 @@ impl Report {
             seconds_per_round: options.duration.as_secs_f64(),
             results: Vec::new(),
             skipped: Vec::new(),
+            is_one_core_asked: options.one_core,
         }
     }
 
@@ -105,7 +108,7 @@ impl Report {
         });
         let paths = self.results.iter().filter_map(Measurement::path_warning);
         let mut warnings: Vec<_> = skipped.chain(paths).collect();
-        if self.ends_share_a_cpu() {
+        if self.ends_share_a_cpu() && !self.is_one_core_asked {
             warnings.push("only one CPU is available, so both ends shared it".to_owned());
         }
         warnings
@@ -143,6 +146,7 @@ pub mod tests {
             results,
             server: None,
             skipped: Vec::new(),
+            is_one_core_asked: false,
         }
     }
 

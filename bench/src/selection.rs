@@ -28,6 +28,7 @@ pub fn cases(options: &Options, warnings: &mut Vec<String>) -> Result<Vec<Case>>
         [] => &workload::DEFAULT,
         named => named,
     };
+    check_flags_apply(wanted, options)?;
     let mut chosen: Vec<Case> = Vec::new();
     for &workload in wanted {
         let name = workload.name;
@@ -35,8 +36,9 @@ pub fn cases(options: &Options, warnings: &mut Vec<String>) -> Result<Vec<Case>>
             continue;
         }
         match cases_of(workload, options) {
-            Ok(cases) => {
+            Ok(mut cases) => {
                 warnings.extend(transports_left_out(&cases, options));
+                cases.retain(|case| !transports(case, options).is_empty());
                 chosen.extend(cases);
             }
             Err(reason) if options.all => warnings.push(format!("skipped {name}: {reason}")),
@@ -54,25 +56,40 @@ fn cases_of(workload: &'static Workload, options: &Options) -> Result<Vec<Case>>
     );
     workload.programs.check_installed()?;
     let cases = parameters_of(workload, options)?.into_iter();
-    let mut cases: Vec<_> = cases
-        .map(|parameters| Case {
-            workload,
-            parameters,
-        })
-        .collect();
-    cases.retain(|case| !transports(case, options).is_empty());
-    ensure!(
-        !cases.is_empty(),
-        "it does not run on {}",
-        names(&options.transports)
-    );
+    let cases = Vec::from_iter(cases.map(|parameters| Case {
+        workload,
+        parameters,
+    }));
+    let has_no_way = |case: &Case| transports(case, options).is_empty();
+    if let Some(case) = cases.first().filter(|_| cases.iter().all(has_no_way)) {
+        bail!("it {}", refusal(case, &options.transports));
+    }
     Ok(cases)
 }
 
+/// A flag that suits only some of the workloads is meant for those, but it must suit one.
+fn check_flags_apply(workloads: &[&Workload], options: &Options) -> Result<()> {
+    let has_sizes = workloads.iter().any(|workload| workload.sizes.is_some());
+    let has_counts = workloads
+        .iter()
+        .any(|workload| workload.connections.is_some());
+    for (flag, is_given, applies) in [
+        ("--sizes", !options.sizes.is_empty(), has_sizes),
+        ("--sweep", options.sweep, has_sizes),
+        ("--connections", !options.connections.is_empty(), has_counts),
+    ] {
+        let names = Vec::from_iter(workloads.iter().map(|workload| workload.name));
+        ensure!(
+            applies || !is_given,
+            "{flag} does not apply to {}",
+            names.join(" or ")
+        );
+    }
+    Ok(())
+}
+
 fn parameters_of(workload: &Workload, options: &Options) -> Result<Vec<Parameters>> {
-    // A flag that suits only some of several workloads is meant for those.
-    let is_alone = options.workloads.len() == 1;
-    let mut sizes = choose("--sizes", &options.sizes, &workload.sizes, is_alone)?;
+    let mut sizes = choose("--sizes", &options.sizes, &workload.sizes)?;
     if options.sweep {
         let fit = |size: &usize| {
             workload
@@ -81,14 +98,8 @@ fn parameters_of(workload: &Workload, options: &Options) -> Result<Vec<Parameter
                 .is_some_and(|all| all.contains(size))
         };
         sizes = SWEEP.into_iter().filter(fit).collect();
-        ensure!(!is_alone || !sizes.is_empty(), "it takes no --sweep");
     }
-    let counts = choose(
-        "--connections",
-        &options.connections,
-        &workload.connections,
-        is_alone,
-    )?;
+    let counts = choose("--connections", &options.connections, &workload.connections)?;
 
     let usual = if options.all {
         workload.cases
@@ -130,10 +141,8 @@ fn choose(
     flag: impl Display,
     asked: &[usize],
     allowed: &Option<RangeInclusive<usize>>,
-    must_apply: bool,
 ) -> Result<Vec<usize>> {
     let Some(allowed) = allowed else {
-        ensure!(asked.is_empty() || !must_apply, "it takes no {flag}");
         return Ok(Vec::new());
     };
     if let Some(unfit) = asked.iter().find(|&value| !allowed.contains(value)) {
@@ -164,20 +173,24 @@ pub fn transports(case: &Case, options: &Options) -> Vec<Transport> {
     chosen
 }
 
-fn transports_left_out(cases: &[Case], options: &Options) -> Option<String> {
-    let runs = |way: &Transport| {
-        cases
-            .iter()
-            .any(|case| transports(case, options).contains(way))
-    };
-    let left_out: Vec<_> = options
-        .transports
-        .iter()
-        .copied()
-        .filter(|way| !runs(way))
-        .collect();
-    let name = cases.first()?.workload.name;
-    (!left_out.is_empty()).then(|| format!("{name} does not run on {}", names(&left_out)))
+fn transports_left_out(cases: &[Case], options: &Options) -> Vec<String> {
+    let mut warnings = Vec::from_iter(cases.iter().filter_map(|case| {
+        let (running, mut left_out) = (transports(case, options), options.transports.clone());
+        left_out.retain(|way| !running.contains(way));
+        (!left_out.is_empty())
+            .then(|| format!("{} {}", case.workload.name, refusal(case, &left_out)))
+    }));
+    warnings.dedup();
+    warnings
+}
+
+/// It names the case's parameters if they are the cause.
+fn refusal(case: &Case, ways: &[Transport]) -> String {
+    let is_unfit = |&way: &Transport| case.workload.transports.contains(&way) && !case.runs_on(way);
+    match ways.iter().any(is_unfit) {
+        true => format!("does not run on {} with {}", names(ways), case.parameters),
+        false => format!("does not run on {}", names(ways)),
+    }
 }
 
 fn names(transports: &[Transport]) -> String {
@@ -227,8 +240,6 @@ mod tests {
     #[test]
     fn a_flag_that_a_workload_cannot_follow_is_refused() {
         for (line, words) in [
-            ("ping-pong -P 2", "ping-pong: it takes no --connections"),
-            ("calls --sweep", "calls: it takes no --sweep"),
             (
                 "stream -P 129",
                 "stream: it takes --connections from 1 to 128, and not 129",
@@ -239,7 +250,7 @@ mod tests {
             ),
             (
                 "stream -P 2 --transports ucx",
-                "stream: it does not run on UCX",
+                "stream: it does not run on UCX with 128 KiB, 2 connections",
             ),
             (
                 "stream --bind ::1 --transports unix,bare",
@@ -248,6 +259,24 @@ mod tests {
         ] {
             assert_eq!(described(line), Err(format!("cannot measure {words}")));
         }
+    }
+
+    #[test]
+    fn nothing_that_was_asked_for_is_dropped_in_silence() {
+        let refused =
+            ["ping-pong connect -P 2", "calls --sweep"].map(|line| described(line).unwrap_err());
+        let expected = [
+            "--connections does not apply to ping-pong or connect",
+            "--sweep does not apply to calls",
+        ];
+        assert_eq!(refused, expected);
+        let mut warnings = Vec::new();
+        let cases = cases(&options("stream -P 1,2 --transports ucx"), &mut warnings);
+        assert_eq!(cases.unwrap().len(), 1);
+        assert_eq!(
+            warnings,
+            ["stream does not run on UCX with 128 KiB, 2 connections"]
+        );
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::endpoint::LISTENED;
@@ -83,6 +83,11 @@ impl Servers for LocalServers {
             // A server that fails closes its socket first, and says why only afterwards.
             server.ends_within(Duration::from_secs(2))?;
         }
+        ensure!(
+            !server.has_logged("cannot be preloaded"),
+            "the server ran without the library, which its user must be able to read{}",
+            server.last_complaints()
+        );
         let complaints = server.last_complaints();
         Ok(Stopped {
             cpu_ns: server.cpu_time().as_nanos() as u64,

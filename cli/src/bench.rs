@@ -36,5 +36,5 @@ pub fn run(options: &Options) -> Result<()> {
     if cfg!(debug_assertions) {
         complain("warning: this is a debug build; build with --release for figures that count");
     }
-    findings.saved
+    findings.outcome
 }

@@ -44,7 +44,11 @@ fn dispatch() -> u8 {
     let result = match Arguments::parse().action {
         Action::Run(arguments) => return run::run(&arguments),
         Action::Devices(arguments) => devices::run(&arguments),
-        Action::Bench(options) => bench::run(&options),
+        Action::Bench(options) => {
+            let result = bench::run(&options);
+            rsocket_bench::obey_any_signal();
+            result
+        }
         Action::BenchEndpoint(endpoint) => endpoint.run(),
     };
     match result {

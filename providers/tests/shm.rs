@@ -59,7 +59,13 @@ fn with_copy(len: usize, seals: SealFlags) -> Endpoint {
 fn memory_that_could_fault_is_refused() {
     assert!(refusal(with_copy(8192, SealFlags::GROW)).contains("not sealed"));
     assert!(refusal(with_copy(64, SealFlags::SHRINK)).contains("size is out of range"));
-    assert!(refusal(with_copy(2400, SealFlags::SHRINK)).contains("impossible size"));
+    assert!(refusal(with_copy(5000, SealFlags::SHRINK)).contains("size is out of range"));
+    let overhanging = with_copy(4096, SealFlags::SHRINK);
+    let (shape, depth_log) = (u64::from(overhanging.number) * 64 + 8, 9u64 << 32);
+    memory_of(&overhanging)
+        .write_at(&depth_log.to_ne_bytes(), shape)
+        .unwrap();
+    assert!(refusal(overhanging).contains("impossible size"));
     let mut far_away = with_copy(8192, SealFlags::SHRINK);
     far_away.number = u32::MAX;
     assert!(refusal(far_away).contains("outside"));
@@ -68,13 +74,13 @@ fn memory_that_could_fault_is_refused() {
 #[test]
 fn another_layout_version_is_refused_by_number() {
     let endpoint = with_copy(8192, SealFlags::SHRINK);
-    let identity = u64::from(u32::from_be_bytes(*b"rshm")) << 32 | 2;
+    let identity = u64::from(u32::from_be_bytes(*b"rshm")) << 32 | 1;
     memory_of(&endpoint)
         .write_at(&identity.to_ne_bytes(), 0)
         .unwrap();
     assert_eq!(
         refusal(endpoint),
-        "the peer's layout has version 2, and ours has 1"
+        "the peer's layout has version 1, and ours has 2"
     );
 }
 

@@ -148,6 +148,7 @@ static void write_just_after_the_peer_exits(void)
 }
 
 static int exiting_socket;
+static ssize_t answer_bytes;
 
 /* An exit handler that was registered early runs after the library's destructor. */
 static void answer_at_exit(int status, void *unused)
@@ -155,7 +156,7 @@ static void answer_at_exit(int status, void *unused)
     static char answer[1 << 20];
     (void)status, (void)unused;
     if (exiting_socket && (read(exiting_socket, answer, 3) != 3
-                           || write(exiting_socket, answer, sizeof answer) != sizeof answer))
+                           || (answer_bytes && write(exiting_socket, answer, answer_bytes) != answer_bytes)))
         _exit(1);
 }
 
@@ -166,9 +167,10 @@ static void register_exit_handler(void)
 
 __attribute__((section(".preinit_array"), used)) static void (*early)(void) = register_exit_handler;
 
-static void read_and_answer_during_exit(void)
+static void exit_with_unread_bytes(ssize_t answered)
 {
     static char answer[2 << 20];
+    answer_bytes = answered;
     struct sockaddr_in address;
     int listener = open_listener(&address);
     pid_t child = fork();
@@ -181,8 +183,18 @@ static void read_and_answer_during_exit(void)
     int socket = accept_and_upgrade(listener);
     REQUIRE(write(socket, "bye", 3) == 3);
     reap(child);
-    REQUIRE(recv(socket, answer, sizeof answer, MSG_WAITALL) == 1 << 20);
+    REQUIRE(recv(socket, answer, sizeof answer, MSG_WAITALL) == answered);
     REQUIRE(read(socket, answer, 1) == 0);
+}
+
+static void read_and_answer_during_exit(void)
+{
+    exit_with_unread_bytes(1 << 20);
+}
+
+static void read_during_exit(void)
+{
+    exit_with_unread_bytes(0);
 }
 
 const struct scenario scenarios[] = {
@@ -192,5 +204,6 @@ const struct scenario scenarios[] = {
     { "close_in_child_after_parent_modifies", close_in_child_after_parent_modifies },
     { "write_just_after_the_peer_exits", write_just_after_the_peer_exits },
     { "read_and_answer_during_exit", read_and_answer_during_exit },
+    { "read_during_exit", read_during_exit },
     { 0 },
 };

@@ -141,3 +141,16 @@ fn rsocket_bench_reports_the_path_that_each_side_took() {
     ];
     assert_eq!(paths, expected, "{report:#}");
 }
+
+#[test]
+fn small_connections_all_upgrade_and_each_end_keeps_at_most_32_kib() {
+    let _turn = Turn::alone();
+    let mut bench = Launcher::KernelTcp.command(rsocket_command());
+    bench.args(["bench", "idle", "-P1000", "--transports=rsocket", "--json"]);
+    bench.args(["--rounds=1", "--seconds=0.05"]);
+    let report: Value = serde_json::from_str(&Job::run(&mut bench).output()).expect("JSON");
+    let median = |metric| report["results"][0]["metrics"][metric]["median"].as_f64();
+    assert_eq!(median("connections_off_tcp"), Some(1000.0), "{report:#}");
+    let kib = median("resident_bytes_per_connection").expect("a figure") / 1024.0;
+    assert!((20.0..=32.0).contains(&kib), "{kib}");
+}

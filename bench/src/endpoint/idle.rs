@@ -46,6 +46,10 @@ impl Usage {
     }
 }
 
+fn cpu_nanos([server, client]: [Usage; 2]) -> u64 {
+    server.cpu_nanos + client.cpu_nanos
+}
+
 /// One end's connections.
 pub struct Crowd {
     sockets: Vec<TcpStream>,
@@ -152,11 +156,20 @@ impl Crowd {
             .map(|(after, before)| after - before)
             .collect();
         let off_tcp = on_tcp.iter().filter(|&&bytes| bytes == 0).count();
-        let [server, client] = self.usage_of_both()?.map(|usage| usage.resident_bytes);
+        let usage = self.usage_of_both()?;
+        let [server, client] = usage.map(|usage| usage.resident_bytes);
 
-        let round_trip = median_nanos(plan.duration, || self.ask(1, 0).map(drop))?;
+        let mut round_trips = 0.0;
+        let round_trip = median_nanos(plan.duration, || {
+            round_trips += 1.0;
+            self.ask(1, 0).map(drop)
+        })?;
+        let cpu_time = cpu_nanos(self.usage_of_both()?) - cpu_nanos(usage);
+        let empty_wait = median_nanos(plan.duration / 4, || self.expect_nothing(Duration::ZERO))?;
         let figures = vec![
             (Metric::RoundTripP50, round_trip),
+            (Metric::CpuPerRoundTrip, cpu_time as f64 / round_trips),
+            (Metric::EmptyEpollWait, empty_wait),
             (Metric::ConnectionsOffTcp, off_tcp as f64),
             (
                 Metric::ResidentPerConnection,
@@ -172,12 +185,15 @@ impl Crowd {
         })
     }
 
+    fn expect_nothing(&mut self, wait: Duration) -> Result<()> {
+        self.receive(Some(wait), |_, _, _| bail!("a reply came unasked"))
+    }
+
     /// Both ends' processor time, as a share of the time that they wait in vain.
     fn cpu_share_at_rest(&mut self, duration: Duration) -> Result<f64> {
-        let cpu_nanos = |[server, client]: [Usage; 2]| server.cpu_nanos + client.cpu_nanos;
         let (before, started) = (cpu_nanos(self.usage_of_both()?), Instant::now());
         while let Some(left) = duration.checked_sub(started.elapsed()) {
-            self.receive(Some(left), |_, _, _| bail!("a reply came unasked"))?;
+            self.expect_nothing(left)?;
         }
         let used = cpu_nanos(self.usage_of_both()?) - before;
         Ok(used as f64 / started.elapsed().as_nanos() as f64)

@@ -161,7 +161,7 @@ pub static IDLE: Workload = Workload {
 
 pub static CALLS: Workload = Workload {
     name: "calls",
-    about: "one-byte reads and writes of a file and a pipe",
+    about: "one-byte calls on a file and on a pipe",
     programs: Programs {
         server: None,
         ..exchange!("calls", read_readings)

@@ -113,6 +113,14 @@ impl Parameters {
         }
     }
 
+    /// For the end of a message.
+    pub fn in_brackets(self) -> String {
+        match self.to_string() {
+            words if words.is_empty() => words,
+            words => format!(" ({words})"),
+        }
+    }
+
     /// For a workload that has one.
     fn size(self) -> usize {
         self.message_bytes.unwrap_or(1)

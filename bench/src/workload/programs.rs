@@ -129,14 +129,18 @@ impl Server {
 
 impl Program {
     /// Servers are often off a user's path: in `sbin` beside a `bin` that is on it, or, for
-    /// Debian's PostgreSQL, in a folder for each version.
+    /// Debian's PostgreSQL, in a folder for each version. That comes first, since what Debian puts
+    /// on the path is a script, whose start-up would be counted.
     fn find(&self) -> Option<PathBuf> {
         let path = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
         let on_path: Vec<_> = env::split_paths(&path).collect();
-        let prefixes = || on_path.iter().filter_map(|folder| folder.parent());
-        let folders = (on_path.iter().cloned())
-            .chain(prefixes().map(|prefix| prefix.join("sbin")))
-            .chain(prefixes().filter_map(newest_postgresql));
+        let prefixes = || {
+            let prefixes = ["/usr/local", "/usr"].map(Path::new).into_iter();
+            prefixes.filter(|prefix| on_path.contains(&prefix.join("bin")))
+        };
+        let folders = (prefixes().filter_map(newest_postgresql))
+            .chain(on_path.iter().cloned())
+            .chain(prefixes().map(|prefix| prefix.join("sbin")));
         let mut candidates = folders.map(|folder| folder.join(self.name));
         candidates.find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
     }

@@ -71,7 +71,8 @@ fn perftest(words: &str) -> Command {
 fn counts(setup: &Setup, nanos_each: f64) -> [u64; 2] {
     let nanos_each = nanos_each + setup.parameters.size() as f64 * NANOS_PER_BYTE;
     let timed = (setup.duration.as_nanos() as f64 / nanos_each).max(10.0) as u64;
-    [timed, timed / 10]
+    // It warms up in runs of 1, 2, 4 and so on, for at most 0.1 s, so only such a count is exact.
+    [timed, (1 << (timed / 100).clamp(2, 1024).ilog2()) - 1]
 }
 
 fn with_warm_up(setup: &Setup, nanos_each: f64) -> u64 {
@@ -109,7 +110,7 @@ iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,over
         let setup = setup(Parameters::of_size(100), 101);
         let read = |programs: Programs| (programs.read_outcome)(OUTPUT, &setup).unwrap();
         assert_eq!(read(ROUND_TRIPS).figures, [(Metric::RoundTripP50, 700.0)]);
-        assert_eq!(read(ROUND_TRIPS).work, Some(Work::RoundTrips(110_000)));
+        assert_eq!(read(ROUND_TRIPS).work, Some(Work::RoundTrips(100_511)));
         assert_eq!(read(THROUGHPUT).figures, [(Metric::Throughput, 2e9)]);
         assert_eq!(read(MESSAGE_RATE).figures, [(Metric::MessageRate, 2.5e6)]);
         assert!(column("iterations\n5\n", "overall_mr").is_err());

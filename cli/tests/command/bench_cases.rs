@@ -1,11 +1,14 @@
 //! The peers, sweeps and saved files of `rsocket bench`, beside a library that does nothing.
 
-use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::bench::{brief_bench, report};
-use crate::install::{Install, compile_library, finish};
+use crate::install::{Install, PATIENCE, compile_library, finish, wait};
 
 fn results(arguments: &[&str]) -> Vec<Value> {
     let ended = finish(brief_bench(&Install::new(), arguments).arg("--json"));
@@ -86,16 +89,16 @@ fn idle_connections_that_stay_on_tcp_are_counted_so() {
 #[test]
 fn workloads_that_no_upgrade_can_touch_claim_no_path() {
     let sides = results(&["connect", "calls", "start-up"]);
-    let metrics = ["requests_per_second", "pipe_call_ns", "start_up_ns"];
-    assert_eq!(sides.len(), 6);
-    let added = &sides[3]["metrics"]["file_call_added_ns"];
-    assert!(added["median"].is_f64() && added["gain_over_tcp"].is_null());
-    for (sides, metric) in sides.chunks(2).zip(metrics) {
-        assert_eq!(of_each(sides, "path"), json!([null, null]));
-        assert!(
-            sides[1]["metrics"][metric]["gain_over_tcp"].is_f64(),
-            "{sides:?}"
-        );
+    assert_eq!(of_each(&sides, "path"), json!(vec![Value::Null; 6]));
+    for (side, metric, has_gain) in [
+        (1, "requests_per_second", true),
+        (3, "pipe_call_ns", false),
+        (3, "file_call_added_ns", false),
+        (5, "start_up_ns", true),
+    ] {
+        let figure = &sides[side]["metrics"][metric];
+        assert!(figure["median"].is_f64(), "{metric}: {sides:?}");
+        assert_eq!(figure["gain_over_tcp"].is_f64(), has_gain, "{metric}");
     }
 }
 
@@ -120,10 +123,14 @@ fn one_end_can_have_the_library_alone_and_both_can_share_a_core() {
         "--json",
     ];
     let ended = finish(brief_bench(&install, &flags).env("GUEST_BOOK", &book));
-    let cpu = &report(&ended)["machine"]["server_cpu"];
+    let machine = &report(&ended)["machine"];
+    let cpu = &machine["server_cpu"];
+    assert_eq!(&machine["client_cpu"], cpu);
     let expected = format!("client on {cpu}\nserver on {cpu}\n");
     assert_eq!(fs::read_to_string(book).unwrap(), expected);
-    assert!(!ended.stderr.contains("ON TCP"), "{}", ended.stderr);
+    for words in ["ON TCP", "only one CPU"] {
+        assert!(!ended.stderr.contains(words), "{}", ended.stderr);
+    }
 }
 
 #[test]
@@ -141,8 +148,46 @@ fn a_run_is_saved_with_its_plots_and_never_over_another() {
     let report: Value = serde_json::from_str(&json).unwrap();
     assert_eq!(report["results"].as_array().unwrap().len(), 8);
     assert!(saved("ping-pong.svg").contains("CPU per round trip"));
-    assert!(saved("calls.svg").contains("call on a pipe"));
+    assert!(saved("calls.svg").contains("added on a pipe"));
 
     finish(&mut command).assert_failed(1, "the folder is not empty");
     assert_eq!(saved("results.json"), json);
+}
+
+#[test]
+fn the_cases_before_one_that_fails_are_still_reported() {
+    let install = Install::new();
+    let saboteur = r#"#include <string.h>
+        #include <unistd.h>
+        __attribute__((constructor)) static void fail(int count, char **arguments) {
+            if (count > 4 && !strcmp(arguments[4], "100"))
+                _exit(3);
+        }"#;
+    compile_library(&install.library, saboteur);
+    let flags = ["ping-pong", "--sizes=64,100", "--save"];
+    let ended = finish(brief_bench(&install, &flags).arg(install.path("run")));
+    assert_eq!(ended.status.code(), Some(1));
+    let step = "ping-pong on rsocket, round 1 of 1 (100 B)";
+    assert!(ended.stderr.contains(step), "{}", ended.stderr);
+    let table = fs::read_to_string(install.path("run/results.txt")).unwrap();
+    assert!(table.contains("(64 B)") && !table.contains("(100 B)"));
+    assert_eq!(ended.stdout, table);
+}
+
+#[test]
+fn an_interrupted_run_leaves_no_folder_behind() {
+    let install = Install::new();
+    let temporary = install.path("tmp");
+    fs::create_dir(&temporary).unwrap();
+    let folders = || fs::read_dir(&temporary).unwrap().count();
+    let mut command = install.rsocket(&["bench", "nginx", "-P1", "--seconds=100"]);
+    let bench = command.env("TMPDIR", &temporary).spawn().unwrap();
+    let started = Instant::now();
+    while folders() == 0 && started.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(5));
+    }
+    let had_folder = folders() == 1;
+    kill_process(Pid::from_child(&bench), Signal::TERM).unwrap();
+    assert_eq!(wait(bench).status.signal(), Some(libc::SIGTERM));
+    assert!(had_folder && folders() == 0);
 }

@@ -19,7 +19,10 @@ const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
 
+/// Polls in a row, which take about a microsecond.
 const STARE: u32 = 24;
+/// Only a poll returns credits, so a reader with a backlog still makes one this often.
+const READS_PER_LOOK: u8 = 128;
 
 pub struct Link {
     pub stream: Box<Stream>,
@@ -37,6 +40,7 @@ pub struct Link {
     /// Why we have not offered our ring, and how often that has happened.
     pub hindrance: Option<Hindrance>,
     pub hindered: u32,
+    reads: u8,
     upgrades: u32,
     made: Nanos,
     /// A `vfork` child has asked the service thread to hand it back.
@@ -59,6 +63,7 @@ impl Link {
             has_marked: false,
             hindrance: Some(Hindrance::NeverRead),
             hindered: 0,
+            reads: 0,
             upgrades,
             made: clock::now(),
             is_evicted: false,
@@ -98,8 +103,12 @@ impl Link {
     /// Whether a read of `wanted` bytes needs a poll. A look at the queue takes its cache line from
     /// the sender, so it is put off while it can be.
     #[inline(always)]
-    pub fn must_look_for(&self, wanted: usize) -> bool {
-        self.stream.inbound().unread() < wanted.max(1) || self.stream.is_on_card()
+    pub fn must_look_for(&mut self, wanted: usize) -> bool {
+        self.reads = self.reads.wrapping_add(1);
+        self.stream.inbound().unread() < wanted.max(1)
+            || self.reads.is_multiple_of(READS_PER_LOOK)
+            || self.stream.is_on_card()
+            || self.stream.is_over()
     }
 
     /// Whether a poll has left something for the socket to do.

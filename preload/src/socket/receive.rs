@@ -277,7 +277,9 @@ impl State {
             self.consult();
         }
         let is_enough = |link: &mut Link| {
-            !link.must_look_for(request.into.room()) && link.is_quiet_for_reading()
+            !link.must_look_for(request.room())
+                && !link.needs_attention()
+                && link.is_quiet_for_reading()
         };
         if !self.link().is_some_and(is_enough) {
             self.poll_ring();

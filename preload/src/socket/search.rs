@@ -112,7 +112,7 @@ impl Search {
 
     /// Whether the calls have been large on average.
     pub fn is_bulky(&self) -> bool {
-        self.bytes / self.calls.max(1) > Geometry::DEFAULT.small_bytes() as u64 / 2
+        self.bytes / self.calls.max(1) > Geometry::DEFAULT.crowd() as u64
     }
 
     /// Counts a call, and says whether it should take a step.

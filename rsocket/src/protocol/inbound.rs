@@ -29,6 +29,8 @@ pub struct Inbound {
     offering: bool,
     /// A block may have come free since the last grant.
     may_grant: bool,
+    /// See [`Geometry::crowd`].
+    crowd: usize,
     crowded: bool,
     /// Messages that took a credit: in all, and when credits were last sent. Both wrap.
     messages: u16,
@@ -62,6 +64,7 @@ impl Inbound {
             next_slot: 0,
             offering: false,
             may_grant: false,
+            crowd: geometry.crowd(),
             crowded: false,
             messages: 0,
             credited: 0,
@@ -174,7 +177,7 @@ impl Inbound {
         self.ring.fill(bytes as usize)?;
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
-        self.crowded |= self.ring.unread() > self.geometry.small_bytes() / 2 || self.ring.is_full();
+        self.crowded |= self.ring.unread() > self.crowd || self.ring.is_full();
         // A sender with few slots, as librdmacm is, may just have freed one.
         self.may_grant |= self.table.len < SLOTS;
         Ok(())

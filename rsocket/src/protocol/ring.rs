@@ -41,6 +41,11 @@ impl Geometry {
         self.small_block * self.small_blocks
     }
 
+    /// More unread bytes than this show that the small blocks are too small.
+    pub const fn crowd(&self) -> usize {
+        (self.small_bytes() / 2).next_power_of_two()
+    }
+
     pub const fn large_bytes(&self) -> usize {
         self.large_block * self.large_blocks
     }

@@ -134,17 +134,33 @@ fn a_reader_that_keeps_up_keeps_the_sender_off_tcp_while_the_counters_wrap() {
     assert!(!pair.sides[1].endpoint.inbound.wants_bulk());
 }
 
+const SMALL_RING: usize = Geometry::DEFAULT.small_bytes();
+
+#[test]
+fn messages_of_a_page_stay_on_the_small_ring() {
+    let mut pair = offered(Geometry::DEFAULT);
+    for _ in 0..50 {
+        pair.write(0, 4096, 0);
+        pair.settle();
+    }
+    assert_eq!(pair.sides[0].endpoint.outbound.sent(), 50 * 4096);
+    assert!(!pair.sides[1].endpoint.inbound.wants_bulk());
+}
+
 #[test]
 fn a_spill_asks_for_large_windows_and_they_take_the_next_burst() {
     let mut pair = offered(Geometry::DEFAULT);
     pair.write(0, 100_000, 0);
     pair.settle();
-    assert_eq!(pair.sides[0].endpoint.outbound.sent(), 8192);
+    assert_eq!(pair.sides[0].endpoint.outbound.sent(), SMALL_RING as u64);
     assert!(pair.sides[1].endpoint.inbound.wants_bulk());
     pair.sides[1].go_bulk();
     pair.settle();
     pair.write(0, 100_000, 0);
-    assert_eq!(pair.sides[0].endpoint.outbound.sent(), 108_192);
+    assert_eq!(
+        pair.sides[0].endpoint.outbound.sent(),
+        SMALL_RING as u64 + 100_000
+    );
 }
 
 #[test]
@@ -162,7 +178,7 @@ fn each_lie_is_named() {
             [&mark(0)[..], &[data(8193)]].concat(),
             Violation::Overflow {
                 bytes: 8193,
-                window: 8192,
+                window: SMALL_RING,
             },
         ),
         (

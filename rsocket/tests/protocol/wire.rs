@@ -31,7 +31,7 @@ fn the_native_greeting_has_the_layout_of_version_1() {
         ][..],
         &[0, 0, 0, 0, 0, 0, 0x10, 0, 0, 0, 0, 7, 0, 0, 0, 16],
         &[
-            0x11, 0x22, 0x33, 0x44, 0x55, 0x66, 0x77, 0x88, 0, 0, 0xaa, 0xbb, 0, 0, 8, 0,
+            0x11, 0x22, 0x33, 0x44, 0x55, 0x66, 0x77, 0x88, 0, 0, 0xaa, 0xbb, 0, 0, 7, 0x40,
         ],
     ];
     assert_eq!(greet(Dialect::Native).1[..], expected.concat());
@@ -109,9 +109,10 @@ fn a_sender_with_two_slots_is_soon_given_large_windows() {
         .inbound
         .grant(&mut crate::pair::Wire::default())
         .unwrap();
+    let bytes = Geometry::DEFAULT.small_block as u32;
     for wants_bulk in [false, true] {
         endpoint
-            .handle(Message::Data { bytes: 2048 }.encode(), 2048, |_| [0; 16])
+            .handle(Message::Data { bytes }.encode(), bytes, |_| [0; 16])
             .unwrap();
         assert_eq!(endpoint.inbound.wants_bulk(), wants_bulk);
     }

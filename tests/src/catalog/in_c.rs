@@ -51,6 +51,7 @@ macro_rules! c_catalog {
             }
             processes {
                 bytes_read_during_exit_cause_no_reset: read_and_answer_during_exit,
+                bytes_read_during_exit_with_no_answer_cause_no_reset: read_during_exit,
                 a_vfork_child_closes_only_its_own_descriptors: close_in_vfork_child,
                 a_cloned_childs_bytes_come_before_its_parents: write_from_cloned_child,
                 an_earlier_fork_handler_does_not_deadlock_with_ours: fork_beside_an_earlier_handler,

@@ -411,7 +411,7 @@ impl Rogue {
         }
     }
 
-    /// A round trip, both ways on the rings, of up to 8 KiB.
+    /// A round trip, both ways on the rings, of up to 7 KiB.
     #[track_caller]
     pub fn echo(&mut self, bytes: &[u8]) {
         let ahead = self.windows_given * RING_BYTES as usize - self.received;

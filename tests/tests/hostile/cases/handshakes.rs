@@ -206,7 +206,7 @@ fn another_version_is_named(victim: &mut Victim) {
         ),
         (
             |visitor| with_word(visitor, 0, memory::IDENTITY + 1),
-            "layout has version 2, and ours has 1",
+            "layout has version 3, and ours has 2",
         ),
         (
             |visitor| say(visitor, GREETING + 4, &[7]),
