@@ -351,7 +351,7 @@ fn the_client_says_what_is_wrong_with_a_server() {
         (
             welcome.to_string(),
             "tcp",
-            "round 1 of 1: the server half at 127.0.0.1",
+            "round 1 of 1 (64 B): the server half at 127.0.0.1",
         ),
     ] {
         against_replies(vec![reply], &["--transports", transports]).assert_failed(1, words);
