@@ -1,17 +1,16 @@
 //! `rsocket bench`: gives the benchmarks the library, and prints what they found.
 
-use std::io::{self, ErrorKind, Write};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rsocket::settings::Settings;
 use rsocket_bench::{Options, PreloadLists};
 
-use crate::complain;
 use crate::library::Library;
+use crate::output::{self, complain};
 
 pub fn run(options: &Options) -> Result<()> {
     // With a bad setting the library would turn itself off, and TCP be compared with TCP.
     Settings::from_env()?;
+    crate::run::report_unknown_names();
     let library = Library::find()?;
     let inherited = Library::inherited_list();
     let preload = PreloadLists {
@@ -23,13 +22,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     let findings = rsocket_bench::compare(options, &preload)?;
 
-    let mut stdout = io::stdout();
-    let printed = stdout.write_all(findings.text.as_bytes());
-    match printed.and_then(|()| stdout.flush()) {
-        // The reader has seen enough.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        other => other.context("cannot write the results")?,
-    }
+    output::print(&findings.text)?;
     for warning in findings.warnings {
         complain(format_args!("warning: {warning}"));
     }

@@ -1,6 +1,7 @@
-//! The `rsocket` command: starts programs under the preloaded library, and measures the gain.
+//! The `rsocket` command: starts programs under the preloaded library, shows what it does, and
+//! measures the gain.
 //!
-//! It never links that library, and never stands between a program and its caller.
+//! It never links that library. Only for a summary does it stand between a program and its caller.
 
 // Rust's own start-up ignores SIGPIPE and reopens closed standard descriptors. A program that we
 // exec would inherit both, so we start from C's `main` (in `sys`).
@@ -8,18 +9,26 @@
 
 mod bench;
 mod devices;
+mod doctor;
+mod keygen;
 mod library;
-mod library_link;
+mod manual;
+mod output;
 mod run;
+mod ss;
 mod sys;
+mod unit;
 
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use rsocket_bench::Endpoint;
 
-/// Moves unmodified TCP programs onto RDMA.
+use crate::library::Library;
+
+/// Moves unmodified TCP programs onto RDMA
 #[derive(Parser)]
 #[command(name = "rsocket", version)]
 struct Arguments {
@@ -31,37 +40,57 @@ struct Arguments {
 enum Action {
     /// Run a program with its TCP connections accelerated
     Run(run::Arguments),
+    /// Show which connections are accelerated, and why the others are not
+    Ss(ss::Arguments),
+    /// Check this host, and the path to another, and say how to fix what is wrong
+    Doctor(doctor::Arguments),
     /// List the providers and their devices, and say which would be used
     Devices(devices::Arguments),
+    /// Make a key file, for connections between hosts
+    Keygen(keygen::Arguments),
     /// Compare TCP and rsocket, on this machine or between two
     Bench(rsocket_bench::Options),
+    /// Print the path of the library, for LD_PRELOAD
+    Library,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual's generated pages
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     #[command(name = Endpoint::COMMAND, hide = true)]
     BenchEndpoint(Endpoint),
+    #[command(name = doctor::Probe::COMMAND, hide = true)]
+    DoctorProbe(doctor::Probe),
 }
 
 /// Does what the command line asks, and returns the exit status.
 fn dispatch() -> u8 {
     let result = match Arguments::parse().action {
         Action::Run(arguments) => return run::run(&arguments),
+        Action::Ss(arguments) => ss::run(&arguments),
+        Action::Doctor(arguments) => doctor::run(&arguments),
         Action::Devices(arguments) => devices::run(&arguments),
+        Action::Keygen(arguments) => keygen::run(&arguments),
         Action::Bench(options) => {
             let result = bench::run(&options);
             rsocket_bench::obey_any_signal();
             result
         }
+        Action::Library => print_library(),
+        Action::Completions { shell } => manual::print_completions(shell),
+        Action::Manual { folder } => manual::write_pages(&folder),
         Action::BenchEndpoint(endpoint) => endpoint.run(),
+        Action::DoctorProbe(probe) => probe.run(),
     };
     match result {
         Ok(()) => 0,
         Err(error) => {
-            complain(format_args!("{error:#}"));
+            output::complain(format_args!("{error:#}"));
             1
         }
     }
 }
 
-/// Unlike `eprintln!`, does not panic when nobody reads standard error.
-fn complain(message: impl Display) {
-    let line = format!("rsocket: {message}\n");
-    let _ = io::stderr().write_all(line.as_bytes());
+fn print_library() -> Result<()> {
+    output::print([Library::find()?.path().as_os_str().as_bytes(), b"\n"].concat())
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use rsocket::key::Key;
-use rsocket::settings::{Settings, variable_names};
+use rsocket::settings::{Settings, VARIABLES};
 
 use crate::target::{Target, reach, reach_if};
 
@@ -18,7 +18,7 @@ pub const TARGET: Target = Target {
         "a key",
     ],
     body: |input| {
-        for name in variable_names() {
+        for name in VARIABLES.iter().map(|variable| variable.name) {
             let with = |value: Vec<u8>| {
                 Settings::from_lookup(|asked| {
                     (asked == name).then(|| OsString::from_vec(value.clone()))
@@ -31,6 +31,7 @@ pub const TARGET: Target = Target {
                         Ok(&settings)
                     );
                     settings.trusts([192, 0, 2, 1].into());
+                    settings.programs.allows(&["/usr/bin/redis-server".into()]);
                     reach_if(!settings.networks.is_empty(), "a network");
                     reach_if(settings.log_file.is_some(), "a log file");
                     reach_if(

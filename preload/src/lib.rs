@@ -6,11 +6,12 @@
 //!
 //! Locks are taken in this order: the service's tasks and its step, the descriptor table, an epoll
 //! set's scan, a socket's turn to send, a socket's state, an epoll set's membership, the service's
-//! desk, the heap.
+//! desk, the board, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
 
+mod board;
 mod descriptors;
 mod epoll;
 mod fork;

@@ -18,7 +18,7 @@ use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::runtime::{config, log, real};
-use crate::service;
+use crate::{board, service};
 use crate::socket::{self, Heir, Native, Socket, State};
 use crate::sys::{self, errno, sandbox};
 
@@ -42,10 +42,8 @@ static OWNER: AtomicI32 = AtomicI32::new(0);
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
         start();
-        if let Some(error) = errno::kept(config::error) {
-            log::to_standard_error(&format!("rsocket: {error}; running on TCP\n"));
-        }
-        errno::kept(report_key_trouble);
+        errno::kept(report_settings);
+        errno::kept(board::join_summary);
         crate::inherited::note_all();
     }
     construct
@@ -62,7 +60,17 @@ static DESTRUCTOR: extern "C" fn() = {
 };
 
 #[cfg(not(test))]
-fn report_key_trouble() {
+fn report_settings() {
+    if let Some(error) = config::error() {
+        log::complain(format_args!("{error}; running on TCP"));
+    }
+    for unknown in rsocket::settings::unknown_names() {
+        log::complain(format_args!("{unknown}"));
+    }
+    if let Some(flag) = config::why_off() {
+        std::mem::forget(flag.raise());
+        log::log(log::Level::Debug, format_args!("on TCP, because {}", flag.cause().1));
+    }
     if let Err(error) = config::key() {
         let message = format_args!("{error}; connections between hosts stay on TCP");
         log::log(log::Level::Error, message);
@@ -84,7 +92,7 @@ pub fn start() {
         // Only cancellation may unwind out of a hook.
         #[cfg(not(test))]
         std::panic::set_hook(Box::new(|panic| {
-            log::to_standard_error(&format!("rsocket: {panic}\n"));
+            log::complain(format_args!("{panic}"));
             std::process::abort();
         }));
         real::prepare();
@@ -182,6 +190,7 @@ pub unsafe extern "C" fn before_fork() {
             .collect();
         let others = Box::new((
             service::lock_desk(),
+            board::lock(),
             members,
             states,
             scans,
@@ -217,6 +226,8 @@ pub unsafe extern "C" fn after_fork() {
         // Before any other handler can close a socket, which would end the parent's connection.
         if is_child {
             rsocket_verbs::fault_point!("fork.child_started");
+            board::leave_parent();
+            crate::inherited::leave_parent();
             each_socket(State::leave_parent);
             family::note_start();
         }
@@ -276,6 +287,7 @@ pub unsafe fn entering_sandbox(
     if unsafe { sandbox::can_kill(filter) } {
         return sandbox::expect_deadly(|| {
             errno::kept(socket::leave_for_sandbox);
+            errno::kept(board::close);
             errno::kept(|| warn(sandbox::Denial::Deadly));
             log::silence_by(enter)
         });

@@ -4,13 +4,15 @@ use rsocket::engine::Fault;
 use rsocket::key::KeyFileError;
 use rsocket::protocol::Violation;
 use rsocket::protocol::introduction::Distrust;
+use rsocket::status::{Cause, NOT_BUSY, UNSEEN_CALLS};
 use rustix::io::Errno;
 
+use crate::runtime::config;
 use crate::sys::sandbox::Denial;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Reason {
-    #[error("it has not been busy")]
+    #[error("{}", NOT_BUSY.1)]
     NotBusy,
     #[error("the peer has not answered; it may not have the library")]
     NoAnswer,
@@ -28,9 +30,9 @@ pub enum Reason {
     Cut,
     #[error("the process {0}")]
     Interrupted(&'static str),
-    #[error("the peer cannot be identified, because a netlink socket failed: {0}")]
+    #[error("the peer cannot be identified, because a netlink socket failed: {0}; in a service, RestrictAddressFamilies= must have AF_NETLINK")]
     NoNetlink(Errno),
-    #[error("the peer's user is not mapped in this user namespace")]
+    #[error("the peer's user is not mapped in this user namespace; in a service, PrivateUsers= must be off")]
     UnmappedUser,
     #[error("the peer cannot be identified, because its address is translated on the way")]
     Translated,
@@ -48,6 +50,8 @@ pub enum Reason {
     Fault(Fault),
     #[error("the process has used its budget of {0}")]
     Budget(&'static str),
+    #[error("RSOCKET_PORTS leaves out port {0}")]
+    Port(u16),
     #[error("it is not a TCP socket")]
     NotTcp,
     #[error("another process holds it too, since a fork")]
@@ -70,7 +74,7 @@ pub enum Reason {
     Passed,
     #[error("it is standard input, output or error")]
     StandardStream,
-    #[error("some of its reads or writes do not go through libc's socket calls")]
+    #[error("{}", UNSEEN_CALLS.1)]
     UnseenCalls,
     #[error("the program uses {0} on it")]
     Feature(&'static str),
@@ -83,6 +87,54 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Programs match on these, so each keeps its meaning. `docs/troubleshooting.md` lists them.
+    fn code(&self) -> &'static str {
+        match self {
+            Self::NotBusy => NOT_BUSY.0,
+            Self::NoAnswer => "no-answer",
+            Self::PeerElsewhere => "peer-elsewhere",
+            Self::NoProvider => "no-provider",
+            Self::PeerLeft => "peer-left",
+            Self::PeerDied | Self::Cut => "peer-died",
+            Self::Interrupted(_) => "interrupted",
+            Self::NoNetlink(_) => "no-netlink",
+            Self::UnmappedUser => "unmapped-user",
+            Self::Translated => "translated",
+            Self::Sandbox(_) => "sandbox",
+            Self::KeyFile(_) => "key-file",
+            Self::Distrust(_) => "distrust",
+            Self::OtherRelease(_) => "other-release",
+            Self::Failed(_) => "failed",
+            Self::Fault(_) => "fault",
+            Self::Budget(_) => "budget",
+            Self::Port(_) => "port",
+            Self::Forked => "forked",
+            Self::Inherited => "inherited",
+            Self::Received => "received",
+            Self::Barred => "barred",
+            Self::NoLocks(_) => "no-locks",
+            Self::StandIn => "stand-in",
+            Self::LowWaterMark => "low-water-mark",
+            Self::ShutForReading => "shut-for-reading",
+            Self::Passed => "passed",
+            Self::StandardStream => "standard-stream",
+            Self::UnseenCalls => UNSEEN_CALLS.0,
+            Self::Feature(_) | Self::NotTcp | Self::Closed => "feature",
+            Self::Option { .. } => "option",
+            Self::Ioctl(_) => "ioctl",
+        }
+    }
+
+    pub fn cause(&self) -> Cause {
+        (self.code(), &*self.to_string()).into()
+    }
+
+    /// Fails unless the settings choose this port of a server's.
+    pub fn check_port(port: u16) -> Result<(), Self> {
+        let is_chosen = config::settings().ports.allows(&[port]);
+        is_chosen.then_some(()).ok_or(Self::Port(port))
+    }
+
     /// Whether trying again is pointless, or unsafe.
     pub fn is_final(&self) -> bool {
         !matches!(
@@ -114,7 +166,7 @@ impl Reason {
 
     /// Whether it passes from a listener to the connections that it accepts.
     pub fn is_inherited(&self) -> bool {
-        matches!(self, Self::NotTcp | Self::Option { .. })
+        matches!(self, Self::NotTcp | Self::Option { .. } | Self::Port(_))
     }
 
     pub fn from_netlink(errno: Errno) -> Self {
@@ -184,4 +236,11 @@ pub enum Hindrance {
     Uncounted,
     #[error("the peer had stopped sending before the upgrade")]
     TooLate,
+}
+
+impl Hindrance {
+    pub fn cause(self) -> Cause {
+        let text = format!("its input is still on TCP, because {self}");
+        ("input-on-tcp", &*text).into()
+    }
 }

@@ -1,8 +1,9 @@
 //! The shared key of `RSOCKET_KEY_FILE`.
 //!
 //! A file of UTF-8 text is its characters without ASCII white space or a byte-order mark, so that an
-//! editor or a change of line ends does not alter the key. Any other file is its bytes. Users keep
-//! these files, so that rule can never change.
+//! editor or a change of line ends does not alter the key. So is ASCII text that has been saved as
+//! UTF-16 with such a mark. Any other file is its bytes. Users keep these files, so that rule can
+//! never change.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -37,9 +38,9 @@ pub enum Flaw {
     Exposed(u32),
     #[error("belongs to user {owner}, and not to user {us} or root")]
     Foreign { owner: u32, us: u32 },
-    #[error("holds {0} bytes of key, and needs {SHORTEST}; make one with `openssl rand -hex 32`")]
+    #[error("holds {0} bytes of key, and needs {SHORTEST}; make one with `rsocket keygen`")]
     Short(usize),
-    #[error("holds nothing but zeros; make one with `openssl rand -hex 32`")]
+    #[error("holds nothing but zeros; make one with `rsocket keygen`")]
     Blank,
     #[error("is longer than {LONGEST_FILE} bytes")]
     Long,
@@ -59,6 +60,8 @@ impl Key {
         if contents.len() > LONGEST_FILE {
             return Err(Flaw::Long);
         }
+        let narrowed = from_utf16(contents);
+        let contents = narrowed.as_deref().unwrap_or(contents);
         let text = str::from_utf8(contents).map(|text| {
             text.replace(
                 |letter: char| letter.is_ascii_whitespace() || letter == '\u{feff}',
@@ -94,6 +97,19 @@ impl fmt::Debug for Key {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("Key")
     }
+}
+
+fn from_utf16(contents: &[u8]) -> Option<Vec<u8>> {
+    let ([mark, units @ ..], []) = contents.as_chunks::<2>() else {
+        return None;
+    };
+    let decode = match mark {
+        [0xff, 0xfe] => u16::from_le_bytes,
+        [0xfe, 0xff] => u16::from_be_bytes,
+        _ => return None,
+    };
+    let letter = |&unit| u8::try_from(decode(unit)).ok().filter(u8::is_ascii);
+    units.iter().map(letter).collect()
 }
 
 /// The checks are made on the open file, so that nothing can be put in its place after them.

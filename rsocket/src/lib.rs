@@ -71,10 +71,14 @@ pub mod engine;
 #[doc(hidden)]
 pub mod key;
 #[doc(hidden)]
+pub mod log;
+#[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
 pub mod settings;
 #[doc(hidden)]
 pub mod socket;
+#[doc(hidden)]
+pub mod status;
 #[doc(hidden)]
 pub mod wait;

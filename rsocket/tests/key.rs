@@ -158,3 +158,13 @@ fn what_is_no_key_file_is_named_without_a_wait() {
     let long = Place::holding("long", &TEXT.repeat(129), 0o600);
     assert!(complaint(&long.0).ends_with("is longer than 4096 bytes"));
 }
+
+#[test]
+fn text_that_was_saved_as_utf16_is_the_same_key() {
+    let text = "\u{feff}0123456789abcdef0123456789abcdef\r\n";
+    let signature = |contents: &[u8]| Key::parse(contents).unwrap().sign(&[]);
+    for order in [u16::to_le_bytes, u16::to_be_bytes] {
+        let wide: Vec<_> = text.encode_utf16().flat_map(order).collect();
+        assert_eq!(signature(&wide), signature(text.as_bytes()));
+    }
+}

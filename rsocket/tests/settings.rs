@@ -1,6 +1,6 @@
 //! The settings, as people type them.
 
-use rsocket::settings::{Level, Mode, SettingError, Settings, Upgrade};
+use rsocket::settings::{Level, Mode, SettingError, Settings, Upgrade, VARIABLES};
 use rsocket_providers::{ProviderKind, Selection};
 
 fn with(name: &str, value: &str) -> Result<Settings, SettingError> {
@@ -113,7 +113,46 @@ fn a_memory_budget_takes_the_units_that_people_type() {
             .max_connections,
         0
     );
-    assert!(with("RSOCKET_MAX_CONNECTIONS", "10k").is_err());
+    let count = |value| with("RSOCKET_MAX_CONNECTIONS", value).map(|it| it.max_connections).ok();
+    assert_eq!(["64k", "64 K", "64 KiB"].map(count), [Some(65_536), Some(65_536), None]);
+    assert_eq!(["64k", "64 KiB", "1M"].map(bytes), [65_536, 65_536, 1 << 20].map(Some));
+}
+
+#[test]
+fn each_default_in_the_table_is_the_real_one() {
+    for variable in &VARIABLES {
+        assert_eq!(with(variable.name, variable.default), Ok(Settings::default()), "{}", variable.name);
+    }
+}
+
+#[test]
+fn quotes_that_a_file_of_variables_has_kept_do_not_matter() {
+    for value in ["\"off\"", "' Off '\r"] {
+        assert_eq!(with("RSOCKET_MODE", value).unwrap().mode, Mode::Off);
+    }
+}
+
+#[test]
+fn ports_take_ranges_and_an_exclusion_wins() {
+    let chosen = |list| {
+        let ports = with("RSOCKET_PORTS", list).unwrap().ports;
+        [22, 6379, 8000, 8080, 8100].into_iter().filter(|&port| ports.allows(&[port])).collect::<Vec<_>>()
+    };
+    assert_eq!(chosen("!8080; 6379 8000-8100"), [6379, 8000, 8100]);
+    assert_eq!(chosen("-22,-8000-8080"), [6379, 8100]);
+    assert_eq!(chosen("22,*,-6379-9000"), [22]);
+    assert_eq!(chosen("-*"), []);
+    for wrong in ["0", "65536", "9-8", "http", "80 - 90", "80:90", "80-"] {
+        assert!(with("RSOCKET_PORTS", wrong).is_err(), "{wrong}");
+    }
+}
+
+#[test]
+fn a_program_is_matched_by_any_of_its_names() {
+    let paths = ["./serve.py".to_owned(), "/usr/bin/python3.11".to_owned()];
+    let allows = |list| with("RSOCKET_PROGRAMS", list).unwrap().programs.allows(&paths);
+    assert_eq!(["Serve.py", "nginx; python3*", "/usr/bin/*", "-nginx"].map(allows), [true; 4]);
+    assert_eq!(["python3", "*,!serve.py", "python*,-serve.??", "bin"].map(allows), [false; 4]);
 }
 
 #[test]

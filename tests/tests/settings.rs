@@ -21,6 +21,7 @@ fn a_bad_value_gives_one_message_and_tcp() {
         ("RSOCKET_UPGRADE", "busy eager"),
         ("RSOCKET_PROVIDERS", "shm ibverbs rxe"),
         ("RSOCKET_LOG", "off error warn info debug"),
+        ("RSOCKET_PORTS", "port range exclude"),
         ("RSOCKET_MAX_CONNECTIONS", "number"),
         ("RSOCKET_MAX_MEMORY", "bytes 256M"),
     ] {
@@ -30,6 +31,15 @@ fn a_bad_value_gives_one_message_and_tcp() {
         for word in choices.split(' ').chain([name, "bogus"]) {
             assert!(message.contains(word), "{word} is missing from: {message}");
         }
+    }
+}
+
+#[test]
+fn a_misspelt_name_gives_one_message_and_is_ignored() {
+    for name in ["RSOCKET_MDOE", "rsocket_mode"] {
+        let message = messages(EXPECTING_RING, name, "off");
+        assert_eq!(message.lines().count(), 1, "{message}");
+        assert!(message.contains(name) && message.contains("RSOCKET_MODE, "), "{message}");
     }
 }
 

@@ -8,4 +8,6 @@ mod bench_rdma;
 mod devices;
 mod finding;
 mod install;
+mod keygen;
+mod manners;
 mod run;

@@ -14,7 +14,7 @@ use rsocket_verbs::disposal;
 use rustix::io::{Errno, Result};
 
 use crate::epoll::Set;
-use crate::process;
+use crate::{board, process};
 use crate::reason::Reason;
 use crate::runtime::heap;
 use crate::runtime::local::local;
@@ -135,6 +135,7 @@ pub fn track_socket(fd: RawFd, reason: Reason) {
                 Reason::Budget("memory")
             ),
         );
+        board::note_memory_is_short();
         return note_other(fd);
     }
     track(fd, Socket::new(fd, reason), tags::SOCKET);
@@ -163,6 +164,16 @@ fn track(fd: RawFd, socket: Socket, tagged: u32) {
 pub fn note_other(fd: RawFd) {
     if is_tracked(fd) {
         vacate(fd);
+    }
+}
+
+/// Makes a native socket that has neither listened nor connected the kernel's own.
+pub fn leave_native_mode(socket: &Socket, reason: Reason) {
+    let fds = socket.lock().release_to_kernel();
+    if let Some((&first, copies)) = fds.split_first() {
+        copies.iter().copied().for_each(note_other);
+        track_socket(first, reason);
+        copies.iter().for_each(|&copy| track_copy(first, copy));
     }
 }
 
@@ -234,6 +245,7 @@ pub fn give_way() {
         socket.lock().give_way();
     }
     all_sets().iter().for_each(|set| set.close_waker());
+    board::give_way();
     // With no number free, a link cannot be searched for a peer's descriptors, so a thread closes it.
     for _ in 0..50 {
         if disposal::waiting() <= waiting {

@@ -9,7 +9,7 @@ use rustix::net::SocketAddrAny;
 
 use crate::descriptors;
 use crate::runtime::real;
-use crate::socket::State;
+use crate::socket::{Socket, State};
 use crate::sys::errno::{self, from_c, to_c};
 use crate::sys::tcp;
 
@@ -70,6 +70,24 @@ fn on_native(fd: c_int, work: impl FnOnce(&mut State) -> Result<usize>) -> Optio
     Some(to_c(|| work(&mut socket.lock())) as c_int)
 }
 
+/// Runs `call` unless a native socket that should become an ordinary one cannot. `port` gives the
+/// server's port that the socket is about to have, if the call names one.
+pub fn heeding_ports(fd: c_int, port: impl FnOnce() -> Option<Option<u16>>, call: impl FnOnce() -> c_int) -> c_int {
+    let heed = |socket: descriptors::Handle<Socket>| {
+        port().map_or(0, |port| to_c(|| socket.heed_ports(port).map(|()| 0)))
+    };
+    match descriptors::native_socket(fd).map(heed) {
+        Some(-1) => -1,
+        _ => call(),
+    }
+}
+
+/// `None` if the address has none, which the call itself deals with.
+pub unsafe fn port_of(address: *const sockaddr, len: socklen_t) -> Option<u16> {
+    // SAFETY: the program gave this address.
+    Some(unsafe { read_address(address, len) }.ok()??.port()).filter(|&port| port != 0)
+}
+
 /// Answers with one of the real socket's addresses, if `kernel` would give a stand-in's.
 unsafe fn name_end(
     fd: c_int,
@@ -88,14 +106,18 @@ unsafe fn name_end(
 
 hooks! {
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        on_native(fd, |state| state.bind(read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
-            .unwrap_or_else(|| real::bind(fd, address, len))
+        heeding_ports(fd, || port_of(address, len).map(Some), || {
+            on_native(fd, |state| state.bind(read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
+                .unwrap_or_else(|| real::bind(fd, address, len))
+        })
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
-        let result = on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog));
+        let result = heeding_ports(fd, || Some(None), || {
+            on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
+        });
         if let (0, Some(socket)) = (result, descriptors::socket(fd)) {
-            errno::kept(|| socket.lock().is_listener = true);
+            errno::kept(|| socket.lock().note_listening());
         }
         result
     }

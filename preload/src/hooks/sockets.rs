@@ -4,7 +4,7 @@ use libc::{c_int, c_void, sockaddr, socklen_t};
 
 use rustix::io::Errno;
 
-use super::addresses::{read_address, write_address};
+use super::addresses::{heeding_ports, port_of, read_address, write_address};
 use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
@@ -57,6 +57,27 @@ unsafe fn accept_from(
     }) as c_int
 }
 
+/// With no address family, it resets the connection and drops what is unread.
+unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+    // SAFETY: the program gave this address.
+    unsafe {
+        if let Some(socket) = descriptors::native_socket(fd) {
+            return to_c(|| match read_address(address, len)? {
+                Some(address) => socket.connect(address).map(|()| 0),
+                None => socket.lock().disconnect_native().map(|()| 0),
+            }) as c_int;
+        }
+        if let Some(socket) = descriptors::socket(fd)
+            && len as usize >= size_of::<libc::sa_family_t>()
+            && !address.is_null()
+            && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
+        {
+            errno::kept(|| socket.lock().disconnect());
+        }
+        real::connect(fd, address, len)
+    }
+}
+
 hooks! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
         let is_tcp = matches!(family, libc::AF_INET | libc::AF_INET6)
@@ -83,22 +104,8 @@ hooks! {
         accept_from(fd, (address, len), flags, || real::accept4(fd, address, len, flags))
     }
 
-    /// With no address family, it resets the connection and drops what is unread.
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        if let Some(socket) = descriptors::native_socket(fd) {
-            return to_c(|| match read_address(address, len)? {
-                Some(address) => socket.connect(address).map(|()| 0),
-                None => socket.lock().disconnect_native().map(|()| 0),
-            }) as c_int;
-        }
-        if let Some(socket) = descriptors::socket(fd)
-            && len as usize >= size_of::<libc::sa_family_t>()
-            && !address.is_null()
-            && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
-        {
-            errno::kept(|| socket.lock().disconnect());
-        }
-        real::connect(fd, address, len)
+        heeding_ports(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {

@@ -3,12 +3,14 @@
 use once_cell::race::OnceBox;
 use rsocket::key::{Key, KeyFileError};
 use rsocket::settings::{Mode, SettingError, Settings};
+use rsocket::status::Flag;
 
 use crate::sys;
 
 struct Loaded {
     settings: Settings,
     error: Option<SettingError>,
+    why_off: Option<Flag>,
     key: Option<Result<Key, KeyFileError>>,
 }
 
@@ -18,12 +20,21 @@ static LOADED: OnceBox<Loaded> = OnceBox::new();
 fn loaded() -> &'static Loaded {
     LOADED.get_or_init(|| {
         let read = Settings::from_env();
-        let off = |_| Settings {
-            mode: Mode::Off,
-            ..Settings::default()
-        };
         let error = read.as_ref().err().cloned();
-        let settings = read.unwrap_or_else(off);
+        let mut settings = read.unwrap_or_default();
+        let programs = &settings.programs;
+        let why_off = if error.is_some() {
+            Some(Flag::BadSetting)
+        } else if settings.mode == Mode::Off {
+            Some(Flag::Off)
+        } else if !programs.is_everything() && !programs.allows(&sys::program_paths()) {
+            Some(Flag::ProgramExcluded)
+        } else {
+            None
+        };
+        if why_off.is_some() {
+            settings.mode = Mode::Off;
+        }
         // A server may be about to give up the privilege that lets it read the file.
         let key_file = settings.key_file.as_deref();
         let key = key_file.filter(|_| settings.mode == Mode::Auto);
@@ -31,6 +42,7 @@ fn loaded() -> &'static Loaded {
             key: key.map(Key::load),
             settings,
             error,
+            why_off,
         })
     })
 }
@@ -56,6 +68,10 @@ pub fn is_native() -> bool {
 /// The mistake that has turned the library off, if there was one.
 pub fn error() -> Option<&'static SettingError> {
     loaded().error.as_ref()
+}
+
+pub fn why_off() -> Option<Flag> {
+    loaded().why_off
 }
 
 /// After an error no connection may use a card, whichever networks are trusted.

@@ -45,6 +45,7 @@ impl State {
         };
         self.log(level, format_args!("on TCP, because {reason}"));
         self.reason = reason;
+        self.show();
     }
 
     /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first.
@@ -123,6 +124,7 @@ impl State {
             self.explain(reason);
         }
         rsocket_verbs::fault_point!("hand_back.rings_dropped");
+        self.show();
         self.reset_on_close_if_unread();
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
@@ -179,6 +181,7 @@ impl State {
         if self.any_link().is_some() {
             self.log_ending("open at exit");
         }
+        self.stop_showing();
         let fd = self.fd();
         self.with_native(|native| native.exit(fd));
         if self.link().is_some_and(|link| !link.stop()) {

@@ -23,6 +23,7 @@ mod scatter;
 mod search;
 mod send;
 mod sharing;
+mod showing;
 mod sleeper;
 mod splice;
 mod stand_in;
@@ -47,6 +48,7 @@ pub use sleeper::Sleeper;
 use stand_in::Relaying;
 pub use stand_in::{Heir, bequeath, leave_for_sandbox};
 
+use rsocket::status::Counts;
 use rsocket_verbs::Descriptor;
 
 use crate::descriptors::tags;
@@ -55,7 +57,8 @@ use crate::holders::Sharing;
 use crate::reason::Reason;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
-use crate::sys::tcp::Linger;
+use crate::runtime::config;
+use crate::sys::tcp::{self, Linger};
 
 pub struct Socket {
     state: Lock<State>,
@@ -94,6 +97,7 @@ pub struct State {
     reason: Reason,
     addresses: Option<(SocketAddr, SocketAddr)>,
     counters: Counters,
+    showing: showing::Showing,
     /// Threads in a kernel call on it, which a ring could not wake and whose bytes are not counted yet.
     kernel_readers: u32,
     kernel_writers: u32,
@@ -129,6 +133,7 @@ impl Socket {
             reason,
             addresses: None,
             counters: Counters::default(),
+            showing: showing::Showing::default(),
             kernel_readers: 0,
             kernel_writers: 0,
             evidence: upgrade::Evidence::default(),
@@ -252,6 +257,21 @@ impl State {
         }
     }
 
+    /// Call this once the kernel's socket is listening.
+    pub fn note_listening(&mut self) {
+        self.is_listener = true;
+        if !config::settings().ports.is_everything()
+            && !matches!(self.path, Path::Native(_))
+            && let Some(local) = tcp::local_address(self.fd())
+            && let Err(reason) = Reason::check_port(local.port())
+        {
+            self.explain(reason);
+        }
+        if self.legacy.is_some() {
+            self.start_showing();
+        }
+    }
+
     /// Returns the reason that a connection accepted from this socket starts with.
     pub fn note_accept(&mut self) -> Reason {
         self.is_listener = true;
@@ -305,6 +325,7 @@ impl State {
 
     fn close(&mut self) {
         self.log_ending("closed");
+        self.stop_showing();
         self.close_native();
         self.retire(false);
         rsocket_verbs::fault_point!("close.retired");
@@ -327,28 +348,18 @@ impl State {
         } else {
             Level::Debug
         };
-        let Counters {
-            tcp_read,
-            tcp_written,
-            mut ring_sent,
-            ..
-        } = self.counters;
+        let Counts { ring_sent, ring_received, tcp_sent, tcp_received } = self.counts();
         let because = match &self.path {
             Path::Rings(link) => {
-                ring_sent += link.stream.outbound().sent();
                 link.hindrance
                     .as_ref()
                     .map(|hindrance| ("with its input on TCP", hindrance as &dyn Display))
             }
-            Path::Native(native) => {
-                ring_sent = native.totals().0;
-                None
-            }
+            Path::Native(_) => None,
             _ => Some(("on TCP", &self.reason as &dyn Display)),
         };
-        let ring_received = self.ring_received();
         let bytes = format_args!(
-            "sent {ring_sent} bytes on the ring and {tcp_written} on TCP, received {ring_received} and {tcp_read}"
+            "sent {ring_sent} bytes on the ring and {tcp_sent} on TCP, received {ring_received} and {tcp_received}"
         );
         match because {
             Some((how, why)) => self.log(

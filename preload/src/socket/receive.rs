@@ -288,6 +288,7 @@ impl State {
             Some(link) if link.is_quiet_for_reading() => copy_from_ring(&mut link.stream, request),
             _ => self.pull_with_tcp(request),
         }
+        self.show_counts();
     }
 
     #[inline(never)]
@@ -317,6 +318,7 @@ impl State {
 
     fn count_tcp_read(&mut self, len: usize) {
         self.counters.tcp_read += len as u64;
+        self.show_counts();
         if let Path::Tcp(search) = &mut self.path {
             search.note_transfer(len);
         }

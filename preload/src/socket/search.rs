@@ -206,6 +206,7 @@ impl Search {
             return Ok(Outcome::Nothing);
         };
         super::options::check(subject.fd)?;
+        Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
         match route(subject.fd, local, peer)? {
             Route::Later => Ok(Outcome::Nothing),
             Route::SharedMemory { user } => self.meet(local, peer, user),

@@ -85,6 +85,7 @@ impl Handle<Socket> {
             && let sent @ 1.. = link.stream.send(&mut data)
         {
             link.patience.earn(sent);
+            state.show_counts();
             return Ok(sent);
         }
         if !state.writes_ring() && (data.len() <= PIECE || !state.is_hopeful()) {
@@ -229,6 +230,7 @@ impl State {
             link.patience.earn(sent);
             request.sent += sent;
         }
+        self.show_counts();
         request.sent - before
     }
 
@@ -277,6 +279,7 @@ impl State {
 
     fn count_tcp_written(&mut self, len: usize) {
         self.counters.tcp_written += len as u64;
+        self.show_counts();
         match &mut self.path {
             Path::Tcp(search) if len > 0 => search.note_transfer(len),
             Path::Rings(link) => {

@@ -29,6 +29,7 @@ impl Drop for Closing {
 impl State {
     /// Call this before another process can get the socket.
     pub(super) fn share(&mut self) {
+        self.note_sharing();
         // Every holder inherits a final reason, so none will ask about the others.
         if self.shared.is_none()
             && (self.is_listener || self.reason.is_final())
@@ -130,6 +131,7 @@ impl State {
     pub fn leave_parent(&mut self) {
         (self.kernel_readers, self.kernel_writers, self.holds) = (0, 0, 0);
         self.buried.clear();
+        self.leave_parents_record();
         self.show_again();
         let fd = self.fd();
         self.with_native(|native| native.leave_parent(fd));

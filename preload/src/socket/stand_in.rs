@@ -108,6 +108,8 @@ impl State {
         }
         self.follow();
         self.warn_holders(&reason);
+        // No hook may ever see it become busy.
+        self.start_showing();
     }
 
     fn bequeath(&mut self, fd: RawFd, heir: Heir, relay: &mut Relay) {
@@ -366,6 +368,7 @@ impl State {
             self.note_shared_registration();
         }
         gap.close();
+        self.show_new_file();
     }
 
     /// The addresses to show the program in place of a stand-in's: its own, then its peer's.

@@ -34,6 +34,8 @@ impl Socket {
         {
             got += len;
         }
+        let received = link.stream.inbound().received();
+        state.show_received(received);
         got
     }
 
@@ -50,6 +52,8 @@ impl Socket {
             && link.stream.send_short(bytes);
         if is_sent {
             link.patience.earn(bytes.len());
+            let sent = link.stream.outbound().sent();
+            state.show_sent(sent);
         }
         is_sent
     }

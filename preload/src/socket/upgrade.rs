@@ -43,11 +43,12 @@ impl State {
     #[inline(always)]
     pub(super) fn advance(&mut self, socket: &Handle<Socket>) {
         self.reset_if_stranded();
-        if let Path::Tcp(search) = &mut self.path
-            && search.is_due()
-            && !self.reason.is_final()
-        {
-            self.search(socket);
+        if let Path::Tcp(search) = &mut self.path {
+            let is_due = search.is_due();
+            self.note_use(is_due);
+            if is_due && !self.reason.is_final() {
+                self.search(socket);
+            }
         }
         if self.link().is_some() && !self.reads_ring() {
             self.try_offer(socket, None);
@@ -122,6 +123,7 @@ impl State {
             search.resume();
         }
         self.reason = Reason::NotBusy;
+        self.show();
     }
 
     /// Takes what the service thread has found, unless the errand has been called off.
@@ -156,6 +158,7 @@ impl State {
         link.stream.greet(self.write_shut);
         self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
+        self.start_showing();
         rsocket_verbs::fault_point!("offer.linked");
         self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }
@@ -173,8 +176,13 @@ impl State {
         }
         let hindrance = self.offer(socket, rearmed).err();
         let Some(link) = self.link() else { return };
-        (link.hindrance, link.hindered) = (hindrance, link.hindered.saturating_add(1));
-        if let (Some(hindrance), LASTING) = (hindrance, link.hindered) {
+        let has_changed = std::mem::replace(&mut link.hindrance, hindrance) != hindrance;
+        link.hindered = link.hindered.saturating_add(1);
+        let hindered = link.hindered;
+        if has_changed {
+            self.show();
+        }
+        if let (Some(hindrance), LASTING) = (hindrance, hindered) {
             self.log(
                 Level::Info,
                 format_args!("input is still on TCP, because {hindrance}"),

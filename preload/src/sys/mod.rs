@@ -8,7 +8,6 @@ pub mod filter;
 pub mod pair;
 pub mod pipe;
 pub mod proc;
-pub mod quiet;
 pub mod records;
 pub mod sandbox;
 pub mod settings;
@@ -17,6 +16,7 @@ pub mod sleep;
 pub mod tcp;
 pub mod thread;
 
+use std::ffi::{CStr, c_char};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
@@ -42,6 +42,22 @@ pub fn has_environment() -> bool {
         safe static environ: AtomicPtr<()>;
     }
     !environ.load(Relaxed).is_null()
+}
+
+/// The paths that this program goes by: the one that was executed, its first argument, and its file.
+pub fn program_paths() -> Vec<String> {
+    unsafe extern "C" {
+        safe static program_invocation_name: AtomicPtr<c_char>;
+    }
+    // SAFETY: each is null, or a string that lasts as long as the process.
+    let given = unsafe {
+        let executed = libc::getauxval(libc::AT_EXECFN) as *const c_char;
+        [executed, program_invocation_name.load(Relaxed)]
+            .map(|path| (!path.is_null()).then(|| CStr::from_ptr(path)))
+    };
+    let file = rustix::fs::readlink(c"/proc/self/exe", Vec::new()).ok();
+    let paths = given.into_iter().chain([file.as_deref()]).flatten();
+    paths.map(|path| path.to_string_lossy().into()).collect()
 }
 
 /// False once the process has ever had a second thread.

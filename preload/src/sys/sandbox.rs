@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_long;
+use rsocket::status::Flag;
 use rustix::io::Errno;
 
 use super::errno;
@@ -60,7 +61,7 @@ const DEADLY: isize = -1;
 pub enum Denial {
     #[error("a sandbox denies the system call {0}")]
     Call(&'static str),
-    #[error("the program entered a sandbox that can kill it for a system call")]
+    #[error("{}", Flag::DeadlySandbox.cause().1)]
     Deadly,
 }
 
@@ -109,9 +110,12 @@ pub fn is_deadly() -> bool {
 /// Runs a call that is to install a filter that can kill, and is negative if it fails.
 pub fn expect_deadly(install: impl FnOnce() -> c_long) -> c_long {
     let before = VERDICT.swap(DEADLY, Relaxed);
+    let flag = errno::kept(|| Flag::DeadlySandbox.raise());
     let result = install();
     if result < 0 {
         VERDICT.store(before, Relaxed);
+    } else {
+        std::mem::forget(flag);
     }
     result
 }

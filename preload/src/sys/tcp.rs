@@ -4,6 +4,7 @@ use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
+use rsocket::status::diag::Info;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown, ipproto, sockopt};
@@ -21,39 +22,6 @@ const CLOSED: u8 = 7;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
 
-/// The start of the kernel's `tcp_info`, as far as we read it.
-#[derive(zerocopy::FromBytes)]
-#[repr(C)]
-pub(super) struct Info {
-    state: u8,
-    _to_acknowledged: [u8; 119],
-    bytes_acknowledged: u64,
-    bytes_received: u64,
-    _segments: [u32; 2],
-    not_sent_bytes: u32,
-    _to_sent: [u8; 52],
-    bytes_sent: u64,
-    bytes_retransmitted: u64,
-}
-
-const _: () = assert!(mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
-
-impl Info {
-    fn written(&self) -> u64 {
-        (self.bytes_sent.wrapping_sub(self.bytes_retransmitted)) + u64::from(self.not_sent_bytes)
-    }
-
-    /// Whether this, taken between two looks at our own socket, can be of its far end.
-    pub(super) fn mirrors(&self, before: &Self, after: &Self) -> bool {
-        // Some counts take in SYN or FIN.
-        let at_most = |low: u64, high: u64| low <= high.saturating_add(2);
-        at_most(before.bytes_acknowledged, self.bytes_received)
-            && at_most(self.bytes_received, after.written())
-            && at_most(before.bytes_received, self.written())
-            && at_most(self.bytes_acknowledged, after.bytes_received)
-    }
-}
-
 pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();
     let mut len = size_of::<T>() as libc::socklen_t;
@@ -68,7 +36,7 @@ pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-pub(super) fn info(fd: RawFd) -> Result<Info> {
+pub fn info(fd: RawFd) -> Result<Info> {
     option(fd, libc::IPPROTO_TCP, libc::TCP_INFO)
 }
 
@@ -109,13 +77,14 @@ pub fn resets_on_close(fd: RawFd) -> bool {
     option(fd, libc::SOL_SOCKET, libc::SO_LINGER) == Ok(RESET_ON_CLOSE)
 }
 
+pub fn local_address(fd: RawFd) -> Option<SocketAddr> {
+    net::getsockname(borrow(fd)).ok()?.try_into().ok()
+}
+
 /// This end's address, then the peer's.
 pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
     let peer = net::getpeername(borrow(fd)).ok()??;
-    Some((
-        net::getsockname(borrow(fd)).ok()?.try_into().ok()?,
-        peer.try_into().ok()?,
-    ))
+    Some((local_address(fd)?, peer.try_into().ok()?))
 }
 
 /// Whether NAT has changed the address that was called. Without connection tracking it has not.

@@ -27,6 +27,7 @@ mod program;
 /// The runner chooses tests by these words.
 #[path = "cases"]
 mod two_hosts_on_device {
+    mod doctor;
     mod faults;
     mod hand_back;
     mod keys;

@@ -277,6 +277,19 @@ impl Watch {
         self.abandon();
     }
 
+    /// Its native socket is becoming an ordinary one, whose registration is the kernel's alone.
+    pub fn release_to_kernel(mut self) {
+        let has_fired = matches!(self.entry, Entry::Ours(Adopted { has_fired: true, .. }));
+        self.give_back();
+        if let Some(mut interest) = self.interest {
+            if has_fired {
+                interest.events = EPOLLONESHOT as u32;
+            }
+            // It fails only if the set has gone, or the kernel has no memory.
+            let _ = self.add(Home::Main, interest);
+        }
+    }
+
     /// Forgets it without touching the kernel's set.
     pub fn abandon(self) {
         self.adoption()

@@ -7,11 +7,14 @@ use libc::c_int;
 use rsocket::engine::{IdOptions, WAITING_CALLERS};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
+use rustix::net;
 
 use super::dial::options_of;
 use super::listener::Listener;
 use super::{Native, Stage};
 use crate::descriptors::{self, Handle};
+use crate::epoll::Watch;
+use crate::reason::Reason;
 use crate::runtime::signals::Shield;
 use crate::socket::blocking::time_left;
 use crate::socket::{Socket, State};
@@ -159,6 +162,12 @@ impl State {
         })
     }
 
+    /// Gives its epoll registrations to the kernel's socket, and returns its numbers.
+    pub fn release_to_kernel(&mut self) -> Vec<RawFd> {
+        self.watches.drain(..).for_each(Watch::release_to_kernel);
+        self.fds.clone()
+    }
+
     pub fn local_address(&mut self) -> Result<SocketAddr> {
         self.on_native(|native| {
             let address = native.dialling_from().or(native.local);
@@ -196,6 +205,29 @@ impl State {
 }
 
 impl Handle<Socket> {
+    /// Makes it an ordinary TCP socket if the settings leave out the server's port that it is about
+    /// to have: `port`, or else its own. The program's call is then the kernel's to make.
+    pub fn heed_ports(&self, port: Option<u16>) -> Result<()> {
+        let mut state = self.lock();
+        let fd = state.fd();
+        let unused = state.with_native(|native| {
+            matches!(native.stage, Stage::New | Stage::Bound(_)).then_some(native.local)
+        });
+        let Some(Some(local)) = unused else {
+            return Ok(());
+        };
+        let port = port.or(local.map(|local| local.port()));
+        let Err(reason) = Reason::check_port(port.unwrap_or(0)) else {
+            return Ok(());
+        };
+        if local.is_some() {
+            net::bind(sys::borrow(fd), &state.local_address()?)?;
+        }
+        drop(state);
+        descriptors::leave_native_mode(self, reason);
+        Ok(())
+    }
+
     pub fn connect(&self, to: SocketAddr) -> Result<()> {
         sys::cancellation_point();
         let shield = Shield::raise();

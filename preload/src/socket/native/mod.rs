@@ -19,6 +19,7 @@ use dial::Dial;
 pub use holders::Fork;
 use listener::Listener;
 use rsocket::engine::{IdOptions, Stream};
+use rsocket::status::Facts;
 use rsocket_cm::Id;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
@@ -119,6 +120,19 @@ impl Native {
         self.stream().map_or(self.totals, |stream| {
             (stream.outbound().sent(), stream.inbound().received())
         })
+    }
+
+    /// All but what the kernel's socket tells.
+    pub fn facts(&self) -> Facts {
+        let is_listener = matches!(self.stage, Stage::Listening(_));
+        let provider = self.stream().map(|stream| stream.provider());
+        Facts {
+            is_listener,
+            local: self.local,
+            peer: self.peer,
+            provider: provider.or(is_listener.then_some("native")).map(Into::into),
+            ..Facts::default()
+        }
     }
 
     pub fn unread(&self) -> usize {

@@ -53,6 +53,7 @@ impl State {
             let news = std::mem::take(&mut native.news);
             self.publish(news);
         }
+        self.show_counts();
         Some(result)
     }
 
@@ -60,6 +61,11 @@ impl State {
     fn publish(&mut self, news: News) {
         for (level, message) in news.messages {
             self.log(level, format_args!("{message}"));
+        }
+        if news.has_opened || news.needs_service {
+            self.start_showing();
+        } else if news.retired.is_some() {
+            self.show();
         }
         if let Some(link) = news.retired {
             self.bury(link);

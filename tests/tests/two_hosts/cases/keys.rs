@@ -1,5 +1,7 @@
 //! `RSOCKET_KEY_FILE`. The engine's own tests have the replays and forgeries.
 
+use rsocket_tests::harness::rsocket_command;
+
 use super::staying_on_tcp::{assert_stays, connect};
 use crate::host::Family::{self, V4, V6};
 use crate::host::Host::{self, Far, Near};
@@ -69,6 +71,8 @@ fn different_keys(provider: Provider) {
     );
     let mut pair = stays(provider, &near, Some(&far), REASON);
     assert_ne!(pair.server.program.count(REASON), 0);
+    let listing = Near.run(&format!("{} ss --port {}", rsocket_command().display(), pair.port));
+    assert!(listing.contains(&format!("{REASON} [distrust]")), "{listing}");
 }
 
 fn one_key(provider: Provider, host: Host, other: Host) {

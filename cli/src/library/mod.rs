@@ -1,14 +1,17 @@
 //! Finds `librsocket_preload.so`, and puts it in or takes it out of an `LD_PRELOAD` list.
 
+mod cache;
+
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use crate::library_link;
-
 pub const FILE_NAME: &str = "librsocket_preload.so";
+
+/// Empty in a build that is to be installed beside its library.
+static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried.so"));
 
 /// The dynamic loader splits `LD_PRELOAD` at these, and has no way to quote them.
 const SEPARATORS: &[u8] = b" :";
@@ -23,6 +26,8 @@ pub enum LibraryError {
         .0[0].display(), .0[1].display()
     )]
     Missing([PathBuf; 2]),
+    #[error("there is no safe place for the library ({0}); set XDG_CACHE_HOME to a folder of your own")]
+    NoPlace(io::Error),
     #[error("cannot read {}: {error}", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
     #[error(
@@ -39,7 +44,7 @@ pub struct Library {
 }
 
 impl Library {
-    /// Looks beside the executable, then in `../lib`.
+    /// Looks beside the executable, then inside it, then in `../lib`, which may hold another release's.
     pub fn find() -> Result<Self, LibraryError> {
         // The kernel has already resolved any symbolic links in this path.
         let executable = env::current_exe().map_err(LibraryError::OwnPath)?;
@@ -47,6 +52,10 @@ impl Library {
         let prefix = beside.parent().unwrap_or(beside);
         let folders = [beside.to_owned(), prefix.join("lib")];
         let mut candidates = folders.iter().map(|folder| folder.join(FILE_NAME));
+        if !CARRIED.is_empty() && !beside.join(FILE_NAME).is_file() {
+            let path = cache::unpack(CARRIED).map_err(LibraryError::NoPlace)?;
+            return Ok(Self { path });
+        }
         let Some(path) = candidates.find(|path| path.is_file()) else {
             return Err(LibraryError::Missing(folders));
         };
@@ -56,10 +65,14 @@ impl Library {
         if loader_can_name(&path) {
             return Ok(Self { path });
         }
-        match library_link::link_to(&path) {
+        match cache::link_to(&path) {
             Ok(path) => Ok(Self { path }),
             Err(error) => Err(LibraryError::Unnameable { path, error }),
         }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The `LD_PRELOAD` that this process was given.
@@ -79,14 +92,19 @@ impl Library {
 
     /// `list` without any copy of this library.
     pub fn removed_from(&self, list: &OsStr) -> OsString {
-        let others: Vec<&OsStr> = list
-            .as_bytes()
-            .split(|byte| SEPARATORS.contains(byte))
-            .map(OsStr::from_bytes)
-            .filter(|entry| !entry.is_empty() && !is_a_copy(Path::new(entry)))
-            .collect();
+        let others: Vec<_> = entries(list).filter(|entry| !is_a_copy(Path::new(entry))).collect();
         others.join(OsStr::new(":"))
     }
+}
+
+fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
+    let entries = list.as_bytes().split(|byte| SEPARATORS.contains(byte));
+    entries.filter(|entry| !entry.is_empty()).map(OsStr::from_bytes)
+}
+
+/// The entry for this library in another process's list.
+pub fn named_in(list: &OsStr) -> Option<PathBuf> {
+    entries(list).map(PathBuf::from).find(|path| path.ends_with(FILE_NAME))
 }
 
 fn is_a_copy(entry: &Path) -> bool {
@@ -94,7 +112,7 @@ fn is_a_copy(entry: &Path) -> bool {
 }
 
 /// Whether the loader takes `path` literally. It expands `$LIB` and the like.
-pub fn loader_can_name(path: &Path) -> bool {
+fn loader_can_name(path: &Path) -> bool {
     let special = |byte| SEPARATORS.contains(byte) || *byte == b'$';
     !path.as_os_str().as_bytes().iter().any(special)
 }

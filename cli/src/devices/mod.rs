@@ -1,14 +1,19 @@
 //! `rsocket devices`: what each provider finds, and why anything would not be used.
 
+mod survey;
+
 use std::fmt::{self, Display, Formatter};
-use std::io::{self, ErrorKind, Write};
 use std::net::Ipv6Addr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rsocket::settings::Settings;
-use rsocket_providers::{ProviderKind, Selection};
+use rsocket_providers::ProviderKind;
 use rsocket_verbs::{DeviceAttributes, LinkLayer, PortAttributes, PortState};
 use serde_json::{Value, json};
+
+use crate::output;
+use survey::{Device, is_chosen};
+pub use survey::{Hitch, Provider};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,23 +22,9 @@ pub struct Arguments {
     json: bool,
 }
 
-struct Provider {
-    name: &'static str,
-    is_chosen: bool,
-    /// Or why it has none.
-    devices: Result<Vec<Device>, String>,
-}
-
-struct Device {
-    name: String,
-    /// Why connections would not use it.
-    reason: Option<String>,
-    /// `None` if it could not be opened and queried.
-    details: Option<(DeviceAttributes, Vec<PortAttributes>)>,
-}
-
 pub fn run(arguments: &Arguments) -> Result<()> {
     let selection = Settings::from_env()?.providers;
+    crate::run::report_unknown_names();
     let others = ProviderKind::ALL.iter().copied();
     let others = others.filter(|&kind| !is_chosen(selection, kind));
     let kinds = selection.kinds().chain(others);
@@ -44,40 +35,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     } else {
         providers.map(|provider| provider.to_string()).collect()
     };
-    let mut stdout = io::stdout();
-    match stdout
-        .write_all(text.as_bytes())
-        .and_then(|()| stdout.flush())
-    {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write the list"),
-    }
-}
-
-fn is_chosen(selection: Selection, kind: ProviderKind) -> bool {
-    selection.kinds().any(|chosen| chosen == kind)
+    output::print(text)
 }
 
 impl Provider {
-    fn survey(kind: ProviderKind, selection: Selection) -> Self {
-        let devices = match kind.device_names() {
-            Err(error) => Err(error.to_string()),
-            Ok(names) if names.is_empty() => Err(match kind {
-                ProviderKind::Rxe => "the kernel lists no Soft-RoCE device".to_owned(),
-                _ => "the kernel lists no RDMA device in /sys/class/infiniband_verbs".to_owned(),
-            }),
-            Ok(names) => {
-                let survey = |name| Device::survey(kind, name, selection);
-                Ok(names.into_iter().map(survey).collect())
-            }
-        };
-        Self {
-            name: kind.name(),
-            is_chosen: is_chosen(selection, kind),
-            devices,
-        }
-    }
-
     fn to_json(&self) -> Value {
         let devices = self.devices.iter().flatten();
         json!({
@@ -90,38 +51,11 @@ impl Provider {
 }
 
 impl Device {
-    fn survey(kind: ProviderKind, name: String, selection: Selection) -> Self {
-        let details = kind.open(&name).and_then(|device| {
-            let ports = (1..=device.attributes().ports).map(|port| device.query_port(port));
-            Ok((
-                device.attributes().clone(),
-                ports.collect::<Result<Vec<_>, _>>()?,
-            ))
-        });
-        let reason = match &details {
-            Err(error) => Some(error.to_string()),
-            Ok(_) if !is_chosen(selection, kind) => {
-                Some(format!("RSOCKET_PROVIDERS does not name {}", kind.name()))
-            }
-            Ok((attributes, ports)) => match selection.check(attributes) {
-                Err(unusable) => Some(unusable.to_string()),
-                Ok(()) if ports.iter().any(|port| port.state == PortState::Active) => None,
-                Ok(()) => Some("none of its ports is active".to_owned()),
-            },
-        };
-        let details = details.ok();
-        Self {
-            name,
-            reason,
-            details,
-        }
-    }
-
     fn to_json(&self) -> Value {
         let mut device = json!({
             "name": self.name,
-            "usable": self.reason.is_none(),
-            "reason": self.reason,
+            "usable": self.hitch.is_none(),
+            "reason": self.hitch.as_ref().map(|(_, reason)| reason),
         });
         if let Some((attributes, ports)) = &self.details {
             device["guid"] = json!(guid(attributes));
@@ -159,9 +93,9 @@ impl Display for Provider {
 
 impl Display for Device {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match &self.reason {
+        match &self.hitch {
             None => writeln!(f, "  {}: usable", self.name)?,
-            Some(reason) => writeln!(f, "  {}: not used: {reason}", self.name)?,
+            Some((_, reason)) => writeln!(f, "  {}: not used: {reason}", self.name)?,
         }
         let Some((attributes, ports)) = &self.details else {
             return Ok(());

@@ -4,9 +4,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, OsStr, OsString, c_int};
+mod child;
+
+use std::ffi::{CStr, CString, OsStr, OsString, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, io, ptr};
+
+pub use child::{Child, end_like};
 
 // SAFETY: the crate is `no_main`, so nothing else defines this symbol.
 #[cfg_attr(not(test), unsafe(no_mangle))]
@@ -23,6 +27,11 @@ pub fn set_variable(name: &str, value: impl AsRef<OsStr>) {
 pub fn remove_variable(name: &str) {
     // SAFETY: no other thread exists to read the environment.
     unsafe { env::remove_var(name) }
+}
+
+pub fn libc_version() -> String {
+    // SAFETY: it returns a constant string.
+    unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) }.to_string_lossy().into()
 }
 
 /// Replaces this process, searching `PATH` as a shell does. Returns only on failure.

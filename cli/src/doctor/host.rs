@@ -1,0 +1,170 @@
+//! The checks that need no device: kernel, libc, library, settings, permissions and limits.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rsocket::key::Key;
+use rsocket::settings::{self, Mode, Settings, VARIABLES};
+use rsocket::status::diag;
+use rustix::process::{Resource, getrlimit};
+
+use super::finding::Findings;
+use crate::library::Library;
+use crate::output::size;
+use crate::sys;
+
+const OLDEST_KERNEL: [u32; 2] = [5, 3];
+const OLDEST_LIBC: [u32; 2] = [2, 34];
+/// What one connection locks on a card for bulk traffic, and what one maps on this host.
+const LOCKED_BYTES: u64 = 800 << 10;
+const FILE_BYTES: u64 = 1 << 20;
+/// A limit that allows fewer connections than this is worth a note.
+const MANY: u64 = 64;
+
+fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
+    let numbers = version.split(|letter: char| !letter.is_ascii_digit());
+    numbers.map_while(|number| number.parse().ok()).ge(oldest)
+}
+
+pub fn check_system(findings: &mut Findings) {
+    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    for (check, name, version, oldest) in [
+        ("kernel", "Linux", kernel, OLDEST_KERNEL),
+        ("libc", "glibc", sys::libc_version(), OLDEST_LIBC),
+    ] {
+        if is_at_least(&version, oldest) {
+            findings.ok(check, format_args!("{name} {version}"));
+        } else {
+            let fix = format_args!("upgrade to {name} {}.{} or later", oldest[0], oldest[1]);
+            findings.problem(check, format_args!("{name} {version} is too old"), fix);
+        }
+    }
+}
+
+pub fn check_library(findings: &mut Findings) -> Option<Library> {
+    let library = Library::find()
+        .inspect_err(|error| findings.problem("library", error, "install rsocket again"))
+        .ok()?;
+    let path = library.path();
+    if is_open_to_all(path) {
+        findings.ok("library", path.display());
+    } else {
+        findings.note(
+            "library",
+            format_args!("{}, which other users cannot read", path.display()),
+            "for a service or another user: sudo install -m 644 \"$(rsocket library)\" /usr/lib",
+        );
+    }
+    Some(library)
+}
+
+fn is_open_to_all(file: &Path) -> bool {
+    let allows = |path: &Path, right| path.metadata().is_ok_and(|it| it.mode() & right != 0);
+    let file = file.canonicalize().unwrap_or_default();
+    allows(&file, libc::S_IROTH) && file.ancestors().skip(1).all(|up| allows(up, libc::S_IXOTH))
+}
+
+/// Takes what is wrong out of the environment, so that the other checks can go on.
+pub fn check_settings(findings: &mut Findings) -> Settings {
+    let settings = loop {
+        match Settings::from_env() {
+            Ok(settings) => break settings,
+            Err(error) => {
+                findings.problem("settings", &error, format_args!("correct or unset {}", error.name));
+                sys::remove_variable(error.name);
+            }
+        }
+    };
+    for unknown in settings::unknown_names() {
+        findings.problem("settings", &unknown, "correct its name, or unset it");
+        sys::remove_variable(&unknown.name);
+    }
+    let set = |name| Some(format!("{name}={:?}", settings::variable(name)?));
+    let set: Vec<_> = VARIABLES.iter().filter_map(|each| set(each.name)).collect();
+    match (settings.mode, set.join(" ").as_str()) {
+        (Mode::Off, _) => findings.problem("settings", "RSOCKET_MODE is off", "unset RSOCKET_MODE"),
+        (_, "") => findings.ok("settings", "the defaults"),
+        (_, set) => findings.ok("settings", set),
+    }
+    match settings.key_file.as_deref().map(Key::load) {
+        Some(Ok(_)) => findings.ok("key", "the key file is sound"),
+        Some(Err(error)) => findings.problem(
+            "key",
+            error,
+            "make it with `rsocket keygen FILE`, or copy another host's; it must be this user's, with mode 600",
+        ),
+        None => {}
+    }
+    settings
+}
+
+pub fn check_permissions(findings: &mut Findings) {
+    const CHECK: &str = "permissions";
+    match diag::list() {
+        Ok(_) => findings.ok(CHECK, "netlink can tell whose a peer is"),
+        Err(errno) => findings.problem(
+            CHECK,
+            format_args!("netlink cannot tell whose a peer is: {errno}"),
+            "allow AF_NETLINK in the sandbox (RestrictAddressFamilies=), and load the tcp_diag module",
+        ),
+    }
+    match fs::read_to_string("/proc/self/uid_map") {
+        Ok(map) if !map.split_whitespace().eq(["0", "0", "4294967295"]) => findings.note(
+            CHECK,
+            "in this user namespace, a peer whose user is not mapped stays on TCP",
+            "run both ends as mapped users, or turn PrivateUsers= off",
+        ),
+        Err(error) if !Path::new("/proc/self").exists() => {
+            findings.problem(CHECK, format_args!("/proc cannot be read: {error}"), "mount /proc");
+        }
+        _ => {}
+    }
+}
+
+pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: bool) {
+    let mut judge = |what: &str, room: u64, fix: &str| {
+        let text = format_args!("{what} leaves a process room to upgrade {room} connections");
+        match room {
+            0 => findings.problem("limits", text, fix),
+            ..MANY => findings.note("limits", text, fix),
+            _ => findings.ok("limits", text),
+        }
+    };
+    let (most, limit) = (settings.max_connections as u64, |of| getrlimit(of).current);
+    if let Some(files) = limit(Resource::Nofile) {
+        // Ours are in the upper half, clear of the program's first, and one is the status board.
+        let room = (files.min(1 << 16) / 2).min(files.saturating_sub(68)).saturating_sub(1);
+        let fix = "raise `ulimit -n`, or LimitNOFILE= in a service, and RSOCKET_MAX_CONNECTIONS";
+        judge(&format!("a limit of {files} open files"), room.min(most), fix);
+    }
+    if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_cards) {
+        let what = format!("for bulk traffic on a card, a limit of {} of locked memory", size(bytes));
+        let fix = "raise `ulimit -l`, or set LimitMEMLOCK=infinity in a service";
+        judge(&what, (bytes / LOCKED_BYTES).min(most), fix);
+    }
+    if let Some(bytes) = limit(Resource::Fsize).filter(|&bytes| bytes < FILE_BYTES) {
+        let what = format!("a limit of {} on a file's size, which shared memory counts against,", size(bytes));
+        judge(&what, 0, "raise `ulimit -f`, or LimitFSIZE= in a service");
+    }
+    let maps = fs::read_to_string("/proc/sys/vm/max_map_count").ok();
+    if let Some(maps) = maps.and_then(|text| text.trim().parse::<u64>().ok()).filter(|maps| maps / 3 < most) {
+        findings.note(
+            "limits",
+            format_args!("vm.max_map_count is {maps}, and each of up to {most} connections takes two mappings"),
+            format_args!("sudo sysctl vm.max_map_count={}", most.saturating_mul(4)),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_compared_as_numbers() {
+        let versions = ["5.3", "5.10.0-28-amd64", "10.0", "5.2.21", "4.19+", ""];
+        let verdicts = versions.map(|version| is_at_least(version, OLDEST_KERNEL));
+        assert_eq!(verdicts, [true, true, true, false, false, false]);
+    }
+}

@@ -1,0 +1,65 @@
+//! `rsocket doctor`: checks what acceleration depends on, tries it, and says how to fix each problem.
+
+mod cards;
+mod finding;
+mod host;
+mod probe;
+mod services;
+mod transfers;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use crate::output::plural;
+use crate::run::Flags;
+use finding::Findings;
+pub use probe::Probe;
+
+#[derive(clap::Args)]
+#[command(after_help = "The exit status is 1 if there is a problem. To test the path between two \
+    hosts, run `rsocket doctor --listen` on one and `rsocket doctor ITS_ADDRESS` on the other, each \
+    with the settings that its programs will have.")]
+pub struct Arguments {
+    /// Also test the path to this host, where `rsocket doctor --listen` is waiting
+    #[arg(value_name = "HOST[:PORT]")]
+    peer: Option<String>,
+    /// Wait for one other host's doctor, and test the path with it
+    #[arg(long, value_name = "ADDRESS[:PORT]", num_args = 0..=1, default_missing_value = "", conflicts_with = "peer")]
+    listen: Option<String>,
+    /// Also check this systemd service, though it does not preload the library yet
+    #[arg(long, value_name = "NAME")]
+    service: Vec<String>,
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    arguments.flags.export();
+    let findings = &mut Findings::new(!arguments.json);
+    host::check_system(findings);
+    let library = host::check_library(findings);
+    let settings = host::check_settings(findings);
+    host::check_permissions(findings);
+    let cards = cards::check(findings, &settings);
+    host::check_limits(findings, &settings, !cards.is_empty());
+    services::check(findings, &arguments.service);
+    if let Some(library) = &library {
+        transfers::on_this_host(findings, library, &settings, &cards);
+        if let Some(peer) = &arguments.peer {
+            transfers::call(findings, library, &settings, peer);
+        } else if let Some(address) = &arguments.listen {
+            transfers::answer(findings, library, address);
+        }
+    }
+    if arguments.json {
+        let report = json!({ "format_version": 1, "findings": findings.to_json() });
+        crate::output::print(format!("{report:#}\n"))?;
+    }
+    match findings.problems()? {
+        0 => Ok(()),
+        problems => bail!("found {}", plural(problems, "problem")),
+    }
+}

@@ -1,0 +1,59 @@
+//! The systemd services that preload the library, or that the user asks about.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::finding::Findings;
+use crate::library::FILE_NAME;
+use crate::output::escape;
+use crate::unit::{self, Unit};
+
+const CHECK: &str = "services";
+/// Those that the packages have a drop-in for.
+const WITH_DROP_INS: [&str; 2] = ["memcached.service", "redis-server.service"];
+
+pub fn check(findings: &mut Findings, asked: &[String]) {
+    let whole = |name: &String| format!("{}.service", name.trim_end_matches(".service"));
+    let asked: BTreeSet<_> = asked.iter().map(whole).collect();
+    for name in unit::names().union(&asked) {
+        let is_asked = asked.contains(name);
+        match Unit::load(name) {
+            Some(unit) => check_unit(findings, name, &unit, is_asked),
+            None if is_asked => findings.problem(
+                CHECK,
+                format_args!("there is no {}", escape(name)),
+                "`systemctl list-unit-files --type=service` lists the names",
+            ),
+            None => {}
+        }
+    }
+}
+
+fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) {
+    let named = unit.library();
+    let is_preloaded = named.is_some() || unit.is_wrapped();
+    if !is_preloaded && !is_asked && !WITH_DROP_INS.contains(&name) {
+        return;
+    }
+    let name = escape(name);
+    if let Some(path) = named.as_ref().filter(|path| path.is_absolute() && !path.exists()) {
+        let text = format_args!("{name} preloads {}, which is missing", path.display());
+        let fix = format_args!("sudo install -D -m 644 \"$(rsocket library)\" {}", path.display());
+        findings.problem(CHECK, text, fix);
+    }
+    let library = named.unwrap_or_else(|| PathBuf::from("/usr/lib").join(FILE_NAME));
+    let obstacles = unit.obstacles(&library);
+    let causes: Vec<_> = obstacles.iter().map(|each| each.cause.as_str()).collect();
+    let preload = (!is_preloaded).then(|| format!("Environment=LD_PRELOAD={}", library.display()));
+    let lines = preload.iter().chain(obstacles.iter().map(|each| &each.remedy));
+    let lines: String = lines.map(|line| format!("\n  {line}")).collect();
+    let fix = format_args!("add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}");
+    match (is_preloaded, causes.join("; ").as_str()) {
+        (true, "") => findings.ok(CHECK, format_args!("{name} preloads the library, and its sandbox allows it")),
+        (true, causes) => findings.problem(CHECK, format_args!("{name} stays on TCP: {causes}"), fix),
+        (false, "") => findings.note(CHECK, format_args!("{name} does not preload the library"), fix),
+        (false, causes) => {
+            findings.note(CHECK, format_args!("{name} does not preload the library, and {causes}"), fix);
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! A lasting path for a library that has none which `LD_PRELOAD` can hold: a copy of the one that
+//! the command carries, or a link to one whose path the loader would split.
+//!
+//! Whoever can replace either can run code in every program started under it. So neither goes in a
+//! shared temporary folder, where a cleaner could leave the name free for another user to take.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::env;
+
+use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
+use rustix::process::{getegid, geteuid};
+
+use super::{FILE_NAME, loader_can_name};
+
+/// Root's programs may start others as any user, and those cannot read root's home.
+const ROOTS_CACHE: &str = "/var/cache";
+
+/// Makes the link, or finds the one that an earlier run made.
+pub fn link_to(library: &Path) -> io::Result<PathBuf> {
+    in_first(caches(), &folder_name("link", library), |link| {
+        let made = symlink(library, link);
+        if fs::read_link(link).is_ok_and(|target| target == library) {
+            return Ok(());
+        }
+        made.and(Err(io::Error::other("it changed while it was being made")))
+    })
+}
+
+/// Makes the copy, or finds the one that an earlier run made. Each release has its own, since a
+/// running program's children go on loading the one that it was started with.
+pub fn unpack(library: &[u8]) -> io::Result<PathBuf> {
+    in_first(caches(), &folder_name("library", library), |path| put(library, path))
+}
+
+fn put(library: &[u8], path: &Path) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    if statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
+        return Err(io::Error::other("its file system is mounted noexec"));
+    }
+    let is_ours = |file: fs::Metadata| file.mode() == libc::S_IFREG | 0o644;
+    if path.symlink_metadata().is_ok_and(is_ours) && fs::read(path)? == library {
+        return Ok(());
+    }
+    // A program may be loading it at this moment, so it appears whole or not at all.
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(library)?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    draft.persist(path)?;
+    Ok(())
+}
+
+fn folder_name(kind: &str, content: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    content.hash(&mut hasher);
+    format!("rsocket/{kind}-{:016x}", hasher.finish())
+}
+
+/// A cache that the user has named is the only one tried, unless it is another user's under `sudo`.
+fn caches() -> Vec<PathBuf> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let is_anothers = |path: &PathBuf| path.metadata().is_ok_and(|folder| !is_trusted(folder.uid()));
+    if let Some(named) = absolute("XDG_CACHE_HOME").filter(|path| !is_anothers(path)) {
+        return vec![named];
+    }
+    let roots = geteuid().is_root().then(|| ROOTS_CACHE.into());
+    let at_home = absolute("HOME").map(|home| home.join(".cache"));
+    [roots, at_home, absolute("XDG_RUNTIME_DIR")].into_iter().flatten().collect()
+}
+
+fn in_first(caches: Vec<PathBuf>, name: &str, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<PathBuf> {
+    let mut refusals = Vec::new();
+    for cache in caches {
+        let made = prepare(&cache.join(name)).and_then(|folder| {
+            let path = folder.join(FILE_NAME);
+            make(&path).map(|()| path)
+        });
+        match made {
+            Ok(path) => return Ok(path),
+            Err(error) => refusals.push(format!("{}: {error}", cache.display())),
+        }
+    }
+    if refusals.is_empty() {
+        refusals.push("neither XDG_CACHE_HOME nor HOME is set".to_owned());
+    }
+    Err(io::Error::other(refusals.join("; ")))
+}
+
+fn prepare(folder: &Path) -> io::Result<PathBuf> {
+    let missing: Vec<_> = folder.ancestors().take_while(|path| !path.exists()).collect();
+    for path in missing.into_iter().rev() {
+        match DirBuilder::new().mode(0o755).create(path) {
+            // Whatever the umask, the programs that are started must get through.
+            Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755))?,
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error),
+        }
+    }
+    let folder = folder.canonicalize()?;
+    if !loader_can_name(&folder) {
+        return Err(io::Error::other("it has a space, a colon or a dollar sign"));
+    }
+    for (height, path) in folder.ancestors().enumerate() {
+        check_is_private(path, height > 0)?;
+    }
+    Ok(folder)
+}
+
+fn is_trusted(owner: u32) -> bool {
+    [0, geteuid().as_raw()].contains(&owner)
+}
+
+fn check_is_private(folder: &Path, may_be_sticky: bool) -> io::Result<()> {
+    let metadata = folder.metadata()?;
+    let mode = Mode::from_raw_mode(metadata.mode());
+    // Where each user has a group of their own, the usual umask lets that group write.
+    let is_own_group = metadata.gid() == getegid().as_raw() && metadata.gid() == geteuid().as_raw();
+    let is_open = mode.contains(Mode::WOTH) || mode.contains(Mode::WGRP) && !is_own_group;
+    if is_trusted(metadata.uid()) && (!is_open || may_be_sticky && mode.contains(Mode::SVTX)) {
+        return Ok(());
+    }
+    let folder = folder.display();
+    Err(io::Error::other(format!("another user can change {folder}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unpack_in(caches: &[&Path], library: &[u8]) -> io::Result<PathBuf> {
+        let caches = caches.iter().map(PathBuf::from).collect();
+        in_first(caches, &folder_name("library", library), |path| put(library, path))
+    }
+
+    fn mode_of(path: &Path) -> u32 {
+        path.metadata().unwrap().mode() & 0o7777
+    }
+
+    #[test]
+    fn each_release_has_its_own_copy_that_all_can_read_and_a_damaged_one_is_replaced() {
+        let cache = tempfile::tempdir().unwrap();
+        let [old, new] = [b"old", b"new"].map(|bytes| unpack_in(&[cache.path()], bytes).unwrap());
+        assert_eq!([&old, &new].map(|path| fs::read(path).unwrap()), [b"old", b"new"]);
+        assert_eq!(Vec::from_iter(new.ancestors().take(3).map(mode_of)), [0o644, 0o755, 0o755]);
+
+        fs::write(&new, "ne").unwrap();
+        fs::set_permissions(&old, Permissions::from_mode(0o666)).unwrap();
+        assert_eq!(unpack_in(&[cache.path()], b"new").unwrap(), new);
+        assert_eq!(unpack_in(&[cache.path()], b"old").unwrap(), old);
+        assert_eq!((fs::read(&new).unwrap(), mode_of(&old)), (b"new".into(), 0o644));
+    }
+
+    #[test]
+    fn a_cache_that_others_can_change_is_passed_over() {
+        let [shared, own] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        fs::set_permissions(&shared, Permissions::from_mode(0o777)).unwrap();
+        let path = unpack_in(&[shared.path(), own.path()], b"library").unwrap();
+        assert!(path.starts_with(own.path().canonicalize().unwrap()));
+        let refusal = unpack_in(&[shared.path()], b"library").unwrap_err();
+        assert!(refusal.to_string().contains("another user can change"));
+    }
+}

@@ -1,0 +1,86 @@
+//! Writing for people: results, complaints, tables, sizes and other processes' text.
+
+use std::fmt::{Display, Write as _};
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+
+/// A closed pipe ends the command with SIGPIPE. If the caller ignores that, it is an error.
+pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout();
+    let written = stdout.write_all(text.as_ref());
+    (written.and_then(|()| stdout.flush())).context("cannot write the results")
+}
+
+/// Unlike `eprintln!`, does not panic when nobody reads standard error.
+pub fn complain(message: impl Display) {
+    let line = format!("rsocket: {message}\n");
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Text that cannot move a terminal's cursor, start a line or change its direction.
+pub fn escape(bytes: impl AsRef<[u8]>) -> String {
+    let mut text = String::new();
+    for chunk in bytes.as_ref().utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            match letter {
+                '\'' | '"' => text.push(letter),
+                _ => text.extend(letter.escape_debug()),
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+/// Such as `512 B` or `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    let (mut amount, mut unit) = (bytes as f64, "B");
+    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] {
+        if amount >= 1023.95 {
+            (amount, unit) = (amount / 1024.0, larger);
+        }
+    }
+    format!("{amount:.*} {unit}", usize::from(unit != "B"))
+}
+
+pub fn plural(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Lines up the columns, those in `numbers` to the right.
+pub fn table<const N: usize>(rows: &[[String; N]], numbers: std::ops::Range<usize>) -> String {
+    let width_of = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width_of(column).unwrap_or(0));
+    let mut text = String::new();
+    for row in rows {
+        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
+            let _ = match numbers.contains(&column) {
+                true => write!(text, "{cell:>width$}  "),
+                false => write!(text, "{cell:width$}  "),
+            };
+        }
+        text.truncate(text.trim_end_matches(' ').len());
+        text.push('\n');
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_change_unit_before_they_would_round_to_1024() {
+        let sizes = [0, 1023, 1024, (1 << 20) - 1, 3 << 29, u64::MAX].map(size);
+        let expected = ["0 B", "1023 B", "1.0 KiB", "1.0 MiB", "1.5 GiB", "16.0 EiB"];
+        assert_eq!(sizes, expected);
+    }
+
+    #[test]
+    fn only_what_prints_is_left_as_it_is() {
+        assert_eq!(escape("it's né"), "it's né");
+        assert_eq!(escape("\x1b[2J\n\u{9b}\u{202e}\\"), r"\u{1b}[2J\n\u{9b}\u{202e}\\");
+        assert_eq!(escape(b"a\xff"), r"a\xff");
+    }
+}

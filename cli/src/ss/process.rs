@@ -1,0 +1,153 @@
+//! What `/proc` shows of one process. It may be anybody's, so nothing of it is trusted.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rsocket::status::{self, Board, BoardError, Cause, Counts, Facts, Flag};
+use rsocket_verbs::Descriptor;
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
+use rustix::io::Errno;
+
+use crate::library::{self, FILE_NAME};
+use crate::output::escape;
+use crate::run::why_not_preloaded;
+use crate::unit::{self, Unit};
+
+/// It holds the real socket of a connection that its program shows.
+const RELAY: &[u8] = b"rsocket-relay";
+
+pub struct Process {
+    pub pid: u32,
+    /// Escaped.
+    pub name: String,
+    /// The lowest descriptor of each socket, by inode.
+    pub sockets: BTreeMap<u64, i32>,
+    pub records: HashMap<u64, (Facts, Counts)>,
+    /// What keeps all its sockets on TCP, and what keeps those that have no record.
+    pub cause_for_all: Option<Cause>,
+    pub cause_for_rest: Option<Cause>,
+    pub board_error: Option<BoardError>,
+}
+
+impl Process {
+    /// `None` unless it is ours to see, has sockets, and has the library or was meant to.
+    pub fn inspect(pid: u32) -> Option<Self> {
+        let folder = PathBuf::from(format!("/proc/{pid}"));
+        let status = read_lossily(&folder.join("status"))?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+        let us = rustix::process::geteuid();
+        if !us.is_root() && field("Uid:")?.split_whitespace().nth(1)? != us.as_raw().to_string() {
+            return None;
+        }
+        let (sockets, board) = descriptors(&folder)?;
+        let name = fs::read(folder.join("comm")).ok()?;
+        let name = name.strip_suffix(b"\n")?;
+        if sockets.is_empty() || name == RELAY {
+            return None;
+        }
+        let maps = read_lossily(&folder.join("maps"))?;
+        let flag = maps.lines().filter_map(flag_of).min();
+        let cause_if = |is_for_all| {
+            let flag = flag.filter(|flag| flag.is_about_every_socket() == is_for_all);
+            flag.map(|flag| flag.cause().into())
+        };
+        let is_library = |line: &str| line.trim_end_matches(" (deleted)").ends_with(FILE_NAME);
+        let cause_for_all = match board.is_some() || maps.lines().any(is_library) {
+            true => cause_if(true),
+            false => Some(why_not_loaded(pid, &folder)?),
+        };
+        let own_id = field("NSpid:").and_then(|ids| ids.split_whitespace().last()?.parse().ok());
+        let records = board.map(|path| read_board(&path, own_id.unwrap_or(pid as i32)));
+        let (records, board_error) = match records {
+            Some(Ok(records)) => (records, None),
+            // It has just closed it.
+            None | Some(Err(BoardError::System(Errno::NOENT))) => (HashMap::new(), None),
+            Some(Err(error)) => (HashMap::new(), Some(error)),
+        };
+        let unread = board_error.map(|error| Cause {
+            code: Flag::Unrecorded.cause().0.into(),
+            text: format!("its process's status cannot be read: {error}"),
+        });
+        Some(Self {
+            pid,
+            name: escape(name),
+            sockets,
+            records,
+            cause_for_all,
+            cause_for_rest: unread.or(cause_if(false)),
+            board_error,
+        })
+    }
+}
+
+fn read_lossily(path: &Path) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}
+
+fn is_board(link: &Path) -> bool {
+    link.as_os_str() == format!("/memfd:{} (deleted)", status::NAME).as_str()
+}
+
+/// Its sockets, and the path of its board.
+fn descriptors(folder: &Path) -> Option<(BTreeMap<u64, i32>, Option<PathBuf>)> {
+    let (mut sockets, mut board) = (BTreeMap::new(), None);
+    for entry in fs::read_dir(folder.join("fd")).ok()?.flatten() {
+        let Ok(link) = fs::read_link(entry.path()) else { continue };
+        let inode = || link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
+        if let Some((inode, fd)) = inode().zip(entry.file_name().to_string_lossy().parse().ok()) {
+            sockets.entry(inode).or_insert(fd);
+        } else if is_board(&link) {
+            board = Some(entry.path());
+        }
+    }
+    Some((sockets, board))
+}
+
+fn flag_of(line: &str) -> Option<Flag> {
+    let mut fields = line.split(' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).ok());
+    Flag::of_mapping(fields.next()?, end?.checked_sub(start?)?)
+}
+
+fn read_board(path: &Path, process: i32) -> Result<HashMap<u64, (Facts, Counts)>, BoardError> {
+    // The process could put a device in its place, so we look at what we hold before we open it.
+    let held = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let path = format!("/proc/self/fd/{}", held.as_raw_fd());
+    if !fs::read_link(&path).is_ok_and(|link| is_board(&link)) {
+        return Err(Errno::NOENT.into());
+    }
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let file = Descriptor::transient(rustix::fs::open(path, flags, Mode::empty())?);
+    let board = Board::open(&file, false)?;
+    let live = board.records(&file).filter(|record| !record.has_ended());
+    let records = live.filter_map(|record| Some((record.facts()?, record.counts())));
+    let own = records.filter(|(facts, _)| facts.process == process);
+    Ok(own.map(|record| (record.0.inode, record)).collect())
+}
+
+/// `None` if it was never meant to have the library.
+fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
+    let environment = fs::read(folder.join("environ")).unwrap_or_default();
+    let mut variables = environment.split(|&byte| byte == 0);
+    let list = variables.find_map(|variable| variable.strip_prefix(b"LD_PRELOAD="));
+    // Servers write their titles over their environments.
+    let of_unit = || Unit::load(&unit::name_of_process(pid)?)?.library();
+    let library = list.and_then(|list| library::named_in(OsStr::from_bytes(list))).or_else(of_unit)?;
+
+    let as_it_sees = library.strip_prefix("/").map(|path| folder.join("root").join(path));
+    let path = library.display();
+    let why = match as_it_sees.ok().map(rustix::fs::statvfs) {
+        _ if let Some(why) = why_not_preloaded(&folder.join("exe")) => format!("the program {why}"),
+        Some(Ok(mount)) if mount.f_flag.contains(StatVfsMountFlags::NOEXEC) => {
+            format!("it may not execute {path}; in a service, ExecPaths= must have it")
+        }
+        Some(Err(errno)) => format!("it cannot reach {path}: {errno}"),
+        _ => format!("its user cannot read {path}, or it was started without LD_PRELOAD; restart it, and read its standard error"),
+    };
+    Some(("not-loaded", &*format!("the library is not loaded, because {why}")).into())
+}

@@ -1,0 +1,92 @@
+//! What a process shows when it has no board, or must do nothing for one.
+//!
+//! A flag is a shared mapping that can be written and not read, which `/proc/PID/maps` shows and
+//! nothing else makes. Its length in pages says which flag it is. It takes no descriptor, no memory
+//! and no call but `mmap`; a forked child keeps it, and a new program does not.
+#![allow(unsafe_code)]
+
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::param::page_size;
+
+/// The numbers are fixed, since releases read one another's. A lower one says more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flag {
+    BadSetting = 1,
+    Off = 2,
+    ProgramExcluded = 3,
+    DeadlySandbox = 4,
+    OutOfMemory = 5,
+    OutOfDescriptors = 6,
+    Unrecorded = 7,
+}
+
+/// It is lowered when this is dropped.
+pub struct Raised {
+    address: usize,
+    bytes: usize,
+}
+
+impl Flag {
+    const ALL: [Self; 7] = [
+        Self::BadSetting,
+        Self::Off,
+        Self::ProgramExcluded,
+        Self::DeadlySandbox,
+        Self::OutOfMemory,
+        Self::OutOfDescriptors,
+        Self::Unrecorded,
+    ];
+
+    pub fn raise(self) -> Option<Raised> {
+        let (anywhere, bytes) = (std::ptr::null_mut(), self.bytes());
+        // SAFETY: the mapping is new.
+        let start = unsafe { mmap_anonymous(anywhere, bytes, ProtFlags::WRITE, MapFlags::SHARED) };
+        let address = start.ok()?.expose_provenance();
+        Some(Raised { address, bytes })
+    }
+
+    /// Takes the permissions of a line of `/proc/PID/maps`, and the length of its range.
+    pub fn of_mapping(permissions: &str, bytes: u64) -> Option<Self> {
+        let is_it = |flag: &Self| permissions == "-w-s" && flag.bytes() as u64 == bytes;
+        Self::ALL.into_iter().find(is_it)
+    }
+
+    fn bytes(self) -> usize {
+        self as usize * page_size()
+    }
+
+    /// Whether it overrides the process's records. The others speak only for sockets that have none.
+    pub fn is_about_every_socket(self) -> bool {
+        self <= Self::DeadlySandbox
+    }
+
+    /// The reason's code and its words.
+    pub fn cause(self) -> (&'static str, &'static str) {
+        match self {
+            Self::BadSetting => (
+                "bad-setting",
+                "a setting has a wrong value, which the program named on standard error as it started",
+            ),
+            Self::Off => ("off", "RSOCKET_MODE is off"),
+            Self::ProgramExcluded => ("program", "RSOCKET_PROGRAMS leaves this program out"),
+            Self::DeadlySandbox => (
+                "sandbox",
+                "the program entered a sandbox that can kill it for a system call",
+            ),
+            Self::OutOfMemory => ("budget", "the process has used its budget of memory"),
+            Self::OutOfDescriptors => ("budget", "the process has used its budget of descriptors"),
+            Self::Unrecorded => (
+                "unrecorded",
+                "a sandbox or a limit denies the library its shared memory; RSOCKET_LOG=warn names the call",
+            ),
+        }
+    }
+}
+
+impl Drop for Raised {
+    fn drop(&mut self) {
+        let start = std::ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: the mapping is ours, and nothing touches it.
+        let _ = unsafe { munmap(start, self.bytes) };
+    }
+}

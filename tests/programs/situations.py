@@ -1,0 +1,384 @@
+"""Puts a connection in the situation that its argument names, prints its inode, and waits.
+
+Both ends are in this process, unless the situation needs another.
+"""
+
+import ctypes
+import fcntl
+import os
+import resource
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+Socket = socket.socket
+Pair = tuple[Socket, Socket]
+
+# Functions from this handle are libc's own, and miss the hooks.
+LIBC = ctypes.CDLL("libc.so.6")
+HOOKED = ctypes.CDLL(None)
+IS_ARM = os.uname().machine == "aarch64"
+CALLS = {
+    "socket": (41, 198),
+    "shutdown": (48, 210),
+    "fcntl": (72, 25),
+    "reboot": (169, 142),
+    "memfd_create": (319, 279),
+}
+DENY, KILL, ALLOW = 0x50001, 0x80000000, 0x7FFF0000
+CLONE_NEWNET = 0x40000000
+SO_TIMESTAMP = 29
+FIOSETOWN = 0x8901
+BUSY = 300
+
+# What must stay open while the test looks.
+kept: list[object] = []
+SITUATIONS: dict[str, Callable[[], Socket]] = {}
+
+
+def situation(make: Callable[[], Socket]) -> Callable[[], Socket]:
+    SITUATIONS[make.__name__] = make
+    return make
+
+
+def listen(host: str = "127.0.0.1", port: int = 0) -> Socket:
+    listener = socket.create_server((host, port))
+    kept.append(listener)
+    return listener
+
+
+def pair(host: str = "127.0.0.1") -> Pair:
+    listener = listen(host)
+    ends = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    kept.append(ends)
+    return ends
+
+
+def chat(ends: Pair, times: int = BUSY) -> Pair:
+    for _ in range(times):
+        for sender, receiver in (ends, ends[::-1]):
+            sender.send(b"x" * 10)
+            receiver.recv(10, socket.MSG_WAITALL)
+    return ends
+
+
+def shell(line: str) -> None:
+    subprocess.run(["sh", "-ec", line], check=True, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
+
+
+def sandbox(call: str, verdict: int = DENY, argument: tuple[int, int] | None = None) -> None:
+    """Gives `verdict` for a call, or only for that value of the argument with that index."""
+    load, unless_equal, give = 0x20, 0x15, 0x06
+    test = []
+    if argument:
+        test = [(load, 0, 0, 16 + 8 * argument[0]), (unless_equal, 0, 1, argument[1])]
+    steps = [(load, 0, 0, 0), (unless_equal, 0, len(test) + 1, CALLS[call][IS_ARM]), *test]
+    steps += [(give, 0, 0, verdict), (give, 0, 0, ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    no_new_privileges, set_seccomp, filter_mode = 38, 22, 2
+    assert HOOKED.prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert HOOKED.prctl(set_seccomp, filter_mode, program, 0, 0) == 0
+
+
+def sleeper(end: Socket, environment: dict[str, str] | None) -> None:
+    """Starts a program that inherits a socket."""
+    kept.append(subprocess.Popen(["/bin/sleep", "600"], pass_fds=[end.fileno()], env=environment))
+
+
+def with_other_process(environment: dict[str, str]) -> tuple[Socket, int]:
+    """Chats with another process, which then stops reading. Returns our end and its id."""
+    listener = listen()
+    command = [sys.executable, __file__, "echo", str(listener.getsockname()[1])]
+    other = subprocess.Popen(command, env=environment)
+    end = listener.accept()[0]
+    for _ in range(BUSY):
+        end.send(b"x")
+        end.recv(1)
+    return end, other.pid
+
+
+def echo(port: int) -> None:
+    end = socket.create_connection(("127.0.0.1", port))
+    for _ in range(BUSY):
+        end.send(end.recv(1))
+    signal.pause()
+
+
+def fork(child: Callable[[], object]) -> int:
+    pid = os.fork()
+    if pid == 0:
+        child()
+        os._exit(0)
+    return pid
+
+
+def after_upgrade(name: str, action: Callable[[Socket], object]) -> None:
+    def make() -> Socket:
+        end = chat(pair())[0]
+        action(end)
+        return end
+
+    SITUATIONS[name] = make
+
+
+after_upgrade("busy", lambda end: None)
+after_upgrade("harmless_sandbox", lambda end: sandbox("reboot"))
+after_upgrade("deadly_sandbox", lambda end: sandbox("reboot", KILL))
+after_upgrade("denying_sandbox", lambda end: sandbox("shutdown"))
+after_upgrade("forked", lambda end: fork(signal.pause))
+after_upgrade("inherited", lambda end: sleeper(end, {}))
+after_upgrade("low_water_mark", lambda end: end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2))
+after_upgrade("shut_for_reading", lambda end: end.shutdown(socket.SHUT_RD))
+after_upgrade("standard_stream", lambda end: os.dup2(end.fileno(), 0))
+after_upgrade("urgent_data", lambda end: end.send(b"!", socket.MSG_OOB))
+after_upgrade("option", lambda end: end.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1))
+after_upgrade("ioctl", lambda end: fcntl.ioctl(end, FIOSETOWN, struct.pack("i", 0)))
+
+
+@situation
+def quiet() -> Socket:
+    return chat(pair(), 1)[0]
+
+
+@situation
+def listening() -> Socket:
+    return listen()
+
+
+@situation
+def talking() -> Socket:
+    ends = chat(pair())
+    threading.Thread(target=chat, args=(ends, 1 << 60), daemon=True).start()
+    return ends[0]
+
+
+@situation
+def badly_named() -> Socket:
+    set_name = 15
+    HOOKED.prctl(set_name, b"\x1b[2J\n\xc2\x9b\xff) x", 0, 0, 0)
+    return quiet()
+
+
+@situation
+def plain_peer() -> Socket:
+    return with_other_process({})[0]
+
+
+@situation
+def peer_of_other_release() -> Socket:
+    return with_other_process({"LD_PRELOAD": sys.argv[2], "FAULT_VERSION": "greeting"})[0]
+
+
+@situation
+def dead_peer() -> Socket:
+    end, other = with_other_process(dict(os.environ))
+    end.send(b"never read")
+    os.kill(other, signal.SIGKILL)
+    os.waitpid(other, 0)
+    with suppress(ConnectionResetError):
+        end.recv(1)
+    return end
+
+
+@situation
+def peer_left() -> Socket:
+    ends = chat(pair())
+    ends[1].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
+    return chat(ends, 1)[0]
+
+
+@situation
+def scribbled() -> Socket:
+    ends = chat(pair())
+    with open("/proc/self/maps") as maps:
+        for line in maps.readlines():
+            if line.endswith("/memfd:rsocket (deleted)\n"):
+                ctypes.memset(int(line.split("-")[0], 16), 0x55, 8192)
+    with suppress(OSError):
+        ends[0].send(b"x")
+    return ends[0]
+
+
+@situation
+def on_a_network() -> Socket:
+    shell("ip address add 192.0.2.1/32 dev lo")
+    return chat(pair("192.0.2.1"), 60)[0]
+
+
+@situation
+def on_two_hosts() -> Socket:
+    here, far = threading.get_native_id(), list[Socket]()
+
+    def other_host() -> None:
+        assert LIBC.unshare(CLONE_NEWNET) == 0
+        shell(
+            f"ip link add far type veth peer name near netns {here};"
+            "ip address add 192.0.2.2/24 dev far; ip link set far up"
+        )
+        far.append(listen("192.0.2.2"))
+
+    thread = threading.Thread(target=other_host)
+    thread.start()
+    thread.join()
+    shell("ip address add 192.0.2.1/24 dev near; ip link set near up")
+    ends = socket.create_connection(far[0].getsockname()), far[0].accept()[0]
+    kept.append(ends)
+    return chat(ends)[0]
+
+
+@situation
+def translated() -> Socket:
+    listener = listen(port=81)
+    shell(
+        "nft 'add table ip t; add chain ip t c { type nat hook postrouting priority 100; };"
+        " add rule ip t c tcp sport 1000 snat to :2000'"
+    )
+    # The server sees the first come from the second's port.
+    ends = socket.create_connection(("127.0.0.1", 81), None, ("", 1000)), listener.accept()[0]
+    decoy = socket.create_connection(("127.0.0.1", 81), None, ("", 2000)), listener.accept()[0]
+    kept.extend([ends, decoy])
+    return chat(ends)[1]
+
+
+@situation
+def netlink_denied() -> Socket:
+    sandbox("socket", argument=(0, socket.AF_NETLINK))
+    return chat(pair())[0]
+
+
+@situation
+def memory_denied() -> Socket:
+    sandbox("memfd_create")
+    return chat(pair())[0]
+
+
+@situation
+def locks_denied() -> Socket:
+    sandbox("fcntl", argument=(1, fcntl.F_SETLK))
+    ends = chat(pair())
+    fork(signal.pause)
+    return ends[0]
+
+
+@situation
+def out_of_descriptors() -> Socket:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    ends = chat(pair())
+    with suppress(OSError):
+        while True:
+            kept.append(Socket())
+    return ends[0]
+
+
+@situation
+def descriptors_regained() -> Socket:
+    first = out_of_descriptors()
+    ends = kept[1]
+    assert isinstance(ends, tuple) and ends[0] is first
+    del kept[2:]
+    return chat(ends, 3 * BUSY)[0]
+
+
+@situation
+def received() -> Socket:
+    end = quiet()
+    sleeper(end, None)
+    return end
+
+
+@situation
+def passed() -> Socket:
+    end, (post, box) = quiet(), socket.socketpair()
+    kept.append(box)
+    socket.send_fds(post, [b"x"], [end.fileno()])
+    return end
+
+
+@situation
+def barred() -> Socket:
+    ends = pair()
+    os.waitpid(fork(lambda: ends[0].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)), 0)
+    return chat(ends)[0]
+
+
+@situation
+def stand_in() -> Socket:
+    near, far = chat(pair())
+    far.send(b"unread")
+    subprocess.run(["/bin/true"], pass_fds=[near.fileno()], check=True)
+    near.shutdown(socket.SHUT_WR)
+    near.recv(6, socket.MSG_WAITALL)
+    for _ in range(4 * BUSY):
+        far.send(b"x")
+        near.recv(1)
+        time.sleep(0)
+    return near
+
+
+@situation
+def partly_unseen() -> Socket:
+    ends = pair()
+    LIBC.write(ends[0].fileno(), b"x", 1)
+    ends[1].recv(1)
+    return chat(ends)[0]
+
+
+@situation
+def wholly_unseen() -> Socket:
+    (near, far), byte = pair(), ctypes.create_string_buffer(1)
+    near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for _ in range(5000):
+        LIBC.write(near.fileno(), byte, 1)
+        LIBC.read(far.fileno(), byte, 1)
+    return near
+
+
+@situation
+def never_read() -> Socket:
+    near, far = pair()
+    for _ in range(BUSY):
+        near.send(b"x")
+        far.recv(1)
+    return near
+
+
+@situation
+def never_waited_for() -> Socket:
+    ends = pair()
+    ends[0].setblocking(False)
+    return chat(ends)[0]
+
+
+@situation
+def registered_before_connecting() -> Socket:
+    listener, end, poller = listen(), Socket(), select.epoll()
+    end.setblocking(False)
+    poller.register(end, select.EPOLLIN)
+    end.connect_ex(listener.getsockname())
+    far = listener.accept()[0]
+    far.send(b"x")
+    assert poller.poll(20) == [(end.fileno(), select.EPOLLIN)]
+    assert end.recv(1) == b"x" and not poller.poll(0)
+    kept.append(far)
+    end.setblocking(True)
+    return chat((end, far))[0]
+
+
+def main() -> None:
+    if sys.argv[1] == "echo":
+        return echo(int(sys.argv[2]))
+    subject = SITUATIONS[sys.argv[1]]()
+    print(os.fstat(subject.fileno()).st_ino, flush=True)
+    if "exit" not in sys.argv[2:]:
+        signal.pause()
+
+
+main()

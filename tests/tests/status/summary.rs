@@ -1,0 +1,78 @@
+//! `rsocket run --summary`.
+
+use std::os::unix::process::ExitStatusExt;
+
+use rsocket_tests::harness::Job;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::situation::{PYTHON, SCRIPT, Situation, rsocket};
+
+fn summary(flags: &str, situation: &str) -> String {
+    let ended = Job::run(&mut rsocket(&format!("run --summary {flags} {PYTHON} {SCRIPT} {situation} exit")));
+    ended.assert_success();
+    ended.stderr
+}
+
+#[track_caller]
+fn assert_both_ends_were_accelerated(summary: &str) {
+    assert!(summary.starts_with("rsocket: accelerated 2 of 2 connections, and "), "{summary}");
+    assert!(summary.contains(" KiB of 11.7 KiB ("), "{summary}");
+    assert_eq!(summary.lines().count(), 1, "{summary}");
+}
+
+#[test]
+fn it_counts_the_connections_and_bytes_that_were_accelerated() {
+    assert_both_ends_were_accelerated(&summary("", "busy"));
+    assert!(summary("--mode native", "busy").contains("11.7 KiB of 11.7 KiB (100.0%)"));
+}
+
+#[test]
+fn it_says_why_the_rest_were_not() {
+    assert_eq!(
+        summary("", "quiet"),
+        "rsocket: accelerated 0 of 2 connections, and 0 B of 40 B (0.0%)\n  \
+         2 connections, 40 B, on TCP: it has not been busy [not-busy]\n"
+    );
+    assert!(summary("--ports 1", "busy").contains("2 connections, 11.7 KiB, on TCP: RSOCKET_PORTS"));
+    assert!(summary("", "wholly_unseen").contains("[unseen-calls]"));
+    assert!(summary("--mode off", "busy").contains("RSOCKET_MODE is off"));
+    assert!(summary("", "listening").contains("saw none"));
+}
+
+#[test]
+fn a_connection_that_several_processes_held_counts_once() {
+    let summary = summary("", "barred");
+    assert!(summary.contains("accelerated 0 of 2 connections"), "{summary}");
+    assert!(summary.contains("[barred]"), "{summary}");
+}
+
+#[test]
+fn every_process_counts_and_so_do_more_connections_than_are_open_at_once() {
+    let script = "import socket
+server = socket.create_server(('127.0.0.1', 0))
+for _ in range(1500):
+    with socket.create_connection(server.getsockname()) as near, server.accept()[0] as far:
+        near.send(b'x'), far.recv(1)";
+    let line = format!("{PYTHON} -c \"$0\" & {PYTHON} {SCRIPT} busy exit; wait");
+    let summary = Job::run(rsocket("run --summary sh -c").args([&line, script])).stderr;
+    assert!(summary.contains("accelerated 2 of 3002 connections"), "{summary}");
+}
+
+#[test]
+fn a_signal_reaches_the_program_and_its_death_loses_nothing() {
+    let situation = Situation::start(&mut rsocket(&format!("run --summary {PYTHON} {SCRIPT} busy")));
+    let listed = Job::run(&mut rsocket("ss --json --accelerated")).output();
+    assert!(listed.contains(&format!("\"inode\": {}", situation.inode)));
+    kill_process(Pid::from_raw(situation.job.id() as i32).unwrap(), Signal::TERM).unwrap();
+    let ended = situation.job.finish();
+    assert_eq!(ended.status.signal(), Some(libc::SIGTERM));
+    assert_both_ends_were_accelerated(&ended.stderr);
+}
+
+#[test]
+fn the_exit_status_is_the_programs_and_one_that_never_ran_has_no_summary() {
+    assert_eq!(Job::run(rsocket("run -s sh -c").arg("exit 42")).status.code(), Some(42));
+    let ended = Job::run(&mut rsocket("run --summary no-such-program"));
+    assert_eq!(ended.status.code(), Some(127));
+    assert_eq!(ended.stderr, "rsocket: no-such-program: command not found\n");
+}
