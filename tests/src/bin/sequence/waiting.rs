@@ -93,7 +93,7 @@ impl Player {
 
     pub fn watch(&mut self, end: End, set: &str, events: &str, mode: &str) {
         let (set, mode) = (Set::named(set), parse_mode(mode));
-        // A one-shot that may have fired keeps input on TCP until it is re-armed: see docs/usage.md.
+        // A one-shot that may have fired keeps input on TCP until it is re-armed: see docs/troubleshooting.md.
         self.model.excused |= mode & EPOLLONESHOT != 0;
         // Another process may wait on the set, and only the kernel can tell it of unread bytes.
         if self.has_parent && self.model.unread(end) > 0 {
@@ -119,7 +119,7 @@ impl Player {
         self.model[end].registered[set as usize] &= !copy.bit();
     }
 
-    /// A registration that outlives its descriptor sends the socket to TCP: see docs/usage.md.
+    /// A registration that outlives its descriptor sends the socket to TCP: see docs/troubleshooting.md.
     pub fn note_closed_copies(&mut self, end: End) {
         let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
         if self.model[end]
