@@ -104,14 +104,20 @@ fn name(side: &Measurement) -> String {
 }
 
 enum Row<'a> {
-    Heading(Parameters),
+    Heading(String),
     Bar(&'a Measurement),
 }
 
 fn bar_rows(sides: &[Measurement]) -> Vec<Row<'_>> {
     let mut rows = Vec::new();
     for case in sides.chunk_by(|a, b| a.parameters == b.parameters) {
-        rows.push(Row::Heading(case[0].parameters));
+        let heading = case[0].parameters.to_string();
+        let needs_one = heading.is_empty() && case.len() < sides.len();
+        rows.push(Row::Heading(if needs_one {
+            "1 connection".into()
+        } else {
+            heading
+        }));
         rows.extend(case.iter().map(Row::Bar));
     }
     rows
@@ -135,7 +141,7 @@ fn draw_bars(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<(
     for (index, row) in rows.iter().enumerate() {
         let y = -0.5 - index as f64;
         let (text, x) = match row {
-            Row::Heading(parameters) => (parameters.to_string(), 0.0),
+            Row::Heading(heading) => (heading.clone(), 0.0),
             Row::Bar(side) => {
                 let Some([low, median, high]) = spread(side, metric) else {
                     continue;
@@ -217,7 +223,7 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
     let corner = if rises {
         SeriesLabelPosition::LowerRight
     } else {
-        SeriesLabelPosition::LowerLeft
+        SeriesLabelPosition::UpperRight
     };
     (chart.configure_series_labels().position(corner))
         .background_style(WHITE.mix(0.8))

@@ -32,6 +32,8 @@ pub struct Inbound {
     /// See [`Geometry::crowd`].
     crowd: usize,
     crowded: bool,
+    /// How much we had sent when the last message came of which two would be a crowd.
+    sent_at_large: Option<u64>,
     /// Messages that took a credit: in all, and when credits were last sent. Both wrap.
     messages: u16,
     credited: u16,
@@ -66,6 +68,7 @@ impl Inbound {
             may_grant: false,
             crowd: geometry.crowd(),
             crowded: false,
+            sent_at_large: None,
             messages: 0,
             credited: 0,
             credit_batch: geometry.credits / 4,
@@ -168,8 +171,9 @@ impl Inbound {
         self.settled
     }
 
+    /// `sent` counts our own bytes.
     #[inline(always)]
-    pub(super) fn handle_data(&mut self, bytes: u32) -> Result<(), Violation> {
+    pub(super) fn handle_data(&mut self, bytes: u32, sent: u64) -> Result<(), Violation> {
         if !self.lanes.is_on_ring() || self.shut {
             return Err(Violation::OutOfTurn(Message::Data { bytes }));
         }
@@ -178,6 +182,10 @@ impl Inbound {
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
         self.crowded |= self.ring.unread() > self.crowd || self.ring.is_full();
+        if bytes as usize > self.crowd / 2 {
+            // A stream of these waits for room after each, and so may never show a backlog.
+            self.crowded |= self.sent_at_large.replace(sent) == Some(sent);
+        }
         // A sender with few slots, as librdmacm is, may just have freed one.
         self.may_grant |= self.table.len < SLOTS;
         Ok(())

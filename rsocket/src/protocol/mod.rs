@@ -111,7 +111,10 @@ impl Endpoint {
     #[inline(always)]
     pub fn handle_if_data(&mut self, immediate: u32) -> Result<bool, Violation> {
         match Message::data_bytes(immediate) {
-            Some(bytes) => self.inbound.handle_data(bytes).map(|()| true),
+            Some(bytes) => self
+                .inbound
+                .handle_data(bytes, self.outbound.sent())
+                .map(|()| true),
             None => Ok(false),
         }
     }
@@ -126,7 +129,7 @@ impl Endpoint {
         read_slot: impl FnOnce(usize) -> [u8; GRANT_BYTES],
     ) -> Result<Option<Message>, Violation> {
         match Message::parse(immediate, self.dialect)? {
-            Message::Data { bytes } => self.inbound.handle_data(bytes),
+            Message::Data { bytes } => self.inbound.handle_data(bytes, self.outbound.sent()),
             Message::Credits { limit } => {
                 if bytes != 0 {
                     self.outbound.handle_window(read_slot)?;

@@ -137,14 +137,23 @@ fn a_reader_that_keeps_up_keeps_the_sender_off_tcp_while_the_counters_wrap() {
 const SMALL_RING: usize = Geometry::DEFAULT.small_bytes();
 
 #[test]
-fn messages_of_a_page_stay_on_the_small_ring() {
+fn messages_of_a_page_stay_on_the_small_ring_while_each_is_answered() {
     let mut pair = offered(Geometry::DEFAULT);
     for _ in 0..50 {
         pair.write(0, 4096, 0);
         pair.settle();
+        pair.write(1, 10, 0);
+        pair.settle();
     }
     assert_eq!(pair.sides[0].endpoint.outbound.sent(), 50 * 4096);
     assert!(!pair.sides[1].endpoint.inbound.wants_bulk());
+
+    for _ in 0..2 {
+        pair.write(0, 4096, 0);
+        pair.settle();
+    }
+    assert_eq!(pair.sides[0].endpoint.outbound.sent(), 52 * 4096);
+    assert!(pair.sides[1].endpoint.inbound.wants_bulk());
 }
 
 #[test]
