@@ -42,13 +42,22 @@ fn main() {
 fn build(out: &Path) -> PathBuf {
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
     for source in SOURCES {
-        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+        println!(
+            "cargo::rerun-if-changed={}",
+            workspace.join(source).display()
+        );
     }
     // The outer build holds the lock on its own folders.
     let (folder, target) = (out.join("target"), variable("TARGET"));
     let status = Command::new(variable("CARGO"))
         .current_dir(&workspace)
-        .args(["build", "--release", "--locked", "--package", "rsocket-preload"])
+        .args([
+            "build",
+            "--release",
+            "--locked",
+            "--package",
+            "rsocket-preload",
+        ])
         .args(["--target", &target])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tempfile::TempDir;
 
+use crate::environment::{Environment, NO_LIBRDMACM, PreloadLists};
 use crate::machine::Machine;
 use crate::measurement::Measurement;
 use crate::options::Options;
@@ -18,7 +19,7 @@ use crate::round::{Conditions, Sample};
 use crate::saving::Folder;
 use crate::selection::{self, transports};
 use crate::server::{LocalServers, Servers};
-use crate::transport::{Environment, NO_LIBRDMACM, PreloadLists, Transport};
+use crate::transport::Transport;
 use crate::workload::{Case, Setup};
 use crate::{interruption, sys, table};
 

@@ -9,6 +9,7 @@
 
 mod comparison;
 mod endpoint;
+mod environment;
 mod interruption;
 mod listener;
 mod machine;
@@ -33,8 +34,8 @@ mod workload;
 pub use {
     comparison::{Findings, compare},
     endpoint::Endpoint,
+    environment::PreloadLists,
     interruption::obey_any_signal,
     options::Options,
     remote::{restate_message, serve},
-    transport::PreloadLists,
 };

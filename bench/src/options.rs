@@ -42,7 +42,7 @@ pub struct Options {
     pub(crate) transports: Vec<Transport>,
 
     /// Sizes of a message, such as 64,4K,1M
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = rsocket::settings::size)]
     pub(crate) sizes: Vec<usize>,
 
     /// Sizes from 16 bytes to 1 MiB
@@ -131,19 +131,6 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a number of seconds from 0.01 to 3600")
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = match text.trim()[number.len()..].to_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(1 << 10),
-        "m" | "mib" => Some(1 << 20),
-        _ => None,
-    };
-    (number.trim().parse::<usize>().ok().zip(unit))
-        .and_then(|(number, unit)| number.checked_mul(unit))
-        .ok_or("give a whole number of bytes, or of K or M, which are 1024 and 1024 K")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -152,15 +139,6 @@ mod tests {
     fn seconds_may_be_fractions() {
         assert_eq!(parse_seconds("0.25"), Ok(Duration::from_millis(250)));
         assert_eq!(parse_seconds("3"), Ok(Duration::from_secs(3)));
-    }
-
-    #[test]
-    fn sizes_have_binary_units() {
-        let sizes = ["64", " 4k", "128 KiB", "1M"].map(|text| parse_size(text).unwrap());
-        assert_eq!(sizes, [64, 4096, 128 << 10, 1 << 20]);
-        for text in ["", "K", "1.5M", "-1", "1G", "4kB", "99999999999999999M"] {
-            assert!(parse_size(text).is_err(), "{text:?}");
-        }
     }
 
     #[test]

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::Signal;
 
 use crate::endpoint::{CONNECTED, SETTLED};
+use crate::environment::Environment;
 use crate::machine::Machine;
 use crate::metric::Metric;
 use crate::process::{self, Process};
 use crate::server::Servers;
 use crate::traffic::{PortWatch, Source, TcpCount};
-use crate::transport::{End, Environment, Transport};
+use crate::transport::{End, Transport};
 use crate::workload::{Outcome, Programs, Setup, Workload};
 
 /// What any step may take beyond its planned length. librdmacm waits for ever for a dead peer.

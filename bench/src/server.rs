@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::endpoint::LISTENED;
+use crate::environment::Environment;
 use crate::listener::{self, START_LIMIT};
 use crate::process::Process;
-use crate::transport::{End, Environment};
+use crate::transport::End;
 use crate::workload::{Setup, Workload};
 
 /// Runs one server at a time.

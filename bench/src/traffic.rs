@@ -5,7 +5,6 @@
 //! the socket is open.
 
 use std::collections::{HashMap, HashSet};
-use std::mem::offset_of;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
@@ -13,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
+use rsocket::status::diag::{self, Info};
 use rustix::io::Errno;
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::sockopt::{self, Timeout};
@@ -39,15 +39,6 @@ pub enum Source {
 pub struct TcpCount {
     pub bytes: u64,
     pub source: Source,
-}
-
-/// The bytes sent and received according to a `struct tcp_info`. A FIN counts as one.
-fn bytes_in_tcp_info(info: &[u8]) -> Option<u64> {
-    let field = |offset| bytes_at(info, offset).map(u64::from_ne_bytes);
-    let sent = field(offset_of!(libc::tcp_info, tcpi_bytes_sent))?;
-    let resent = field(offset_of!(libc::tcp_info, tcpi_bytes_retrans))?;
-    let received = field(offset_of!(libc::tcp_info, tcpi_bytes_received))?;
-    Some(sent.saturating_sub(resent) + received)
 }
 
 /// The kernel TCP sockets, if there are any, that are behind this process's connections to a port.
@@ -80,10 +71,8 @@ impl TcpLane {
 
 fn bytes_of_socket(socket: RawFd) -> Result<u64> {
     let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
-    let waiting = bytes_at(&info, offset_of!(libc::tcp_info, tcpi_notsent_bytes));
-    let (moved, waiting) = (bytes_in_tcp_info(&info).zip(waiting))
-        .context("this kernel's TCP_INFO has no byte counts")?;
-    Ok(moved + u64::from(u32::from_ne_bytes(waiting)))
+    let info = Info::parse(&info).context("this kernel's TCP_INFO has no byte counts")?;
+    Ok(info.written() + info.bytes_received)
 }
 
 /// Counts the TCP bytes of the connections to one port.
@@ -177,30 +166,11 @@ fn record(connections: &mut Connections, port: u16, announcement: &[u8]) {
     *known = bytes.max(*known);
 }
 
-/// The local and remote port, and the byte count, in an `nlmsghdr`, an `inet_diag_msg` and the
-/// attributes that follow them.
+/// The local and remote port, and the bytes sent and received. A FIN counts as one.
 fn parse_announcement(message: &[u8]) -> Option<((u16, u16), u64)> {
-    const LOCAL_PORT: usize = 20;
-    const REMOTE_PORT: usize = 22;
-    const ATTRIBUTES: usize = 88;
-    const ATTRIBUTE_HEADER: usize = 4;
-    const INET_DIAG_INFO: u16 = 2;
-
-    let port = |offset| bytes_at(message, offset).map(u16::from_be_bytes);
-    let ports = (port(LOCAL_PORT)?, port(REMOTE_PORT)?);
-    let mut rest = message.get(ATTRIBUTES..)?;
-    loop {
-        let length = usize::from(u16::from_ne_bytes(bytes_at(rest, 0)?));
-        let value = rest.get(ATTRIBUTE_HEADER..length)?;
-        if u16::from_ne_bytes(bytes_at(rest, 2)?) == INET_DIAG_INFO {
-            return Some((ports, bytes_in_tcp_info(value)?));
-        }
-        rest = rest.get(length.next_multiple_of(4)..)?;
-    }
-}
-
-fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
-    bytes.get(offset..)?.first_chunk().copied()
+    let (socket, _) = diag::parse(message).ok()??;
+    let ([(_, local), (_, remote)], info) = (socket.ends, socket.info?);
+    Some(((local, remote), info.sent() + info.bytes_received))
 }
 
 fn loopback_bytes() -> Result<u64> {
@@ -235,6 +205,9 @@ mod tests {
             message.extend(value);
             message.resize(message.len().next_multiple_of(4), 0);
         }
+        let len = message.len() as u32;
+        message[..4].copy_from_slice(&len.to_ne_bytes());
+        message[4..6].copy_from_slice(&20u16.to_ne_bytes());
         message
     }
 

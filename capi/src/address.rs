@@ -74,13 +74,11 @@ impl Family {
         })
     }
 
-    /// An IPv6 socket shows IPv4 addresses as mapped ones.
     pub fn write(self, address: SocketAddr, answer: Answer<'_>) {
-        let address = SocketAddrAny::from(match (self, address) {
-            (Self::V6, SocketAddr::V4(v4)) => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
-            (Self::V4, SocketAddr::V6(v6)) => (v6.ip().to_canonical(), v6.port()).into(),
-            _ => address,
-        });
+        let address = SocketAddrAny::from(rsocket::engine::in_family(
+            address,
+            matches!(self, Self::V6),
+        ));
         let (start, length) = (address.as_ptr().cast(), address.addr_len() as usize);
         // SAFETY: so many bytes of it are initialised.
         answer.give_with_full_length(unsafe { std::slice::from_raw_parts(start, length) });

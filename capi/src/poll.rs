@@ -12,16 +12,10 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::arguments::items_mut;
+use rsocket::wait::select::{MEANINGS, WORD_BITS};
+
 use crate::boundary::waiting_call;
 use crate::table::{self, Found, Object};
-
-const WORD_BITS: usize = c_ulong::BITS as usize;
-/// For each of `select`'s sets, what it asks for and what puts a descriptor in its answer.
-const SETS: [(i16, i16); 3] = [
-    (libc::POLLIN, libc::POLLIN | libc::POLLHUP | libc::POLLERR),
-    (libc::POLLOUT, libc::POLLOUT | libc::POLLERR),
-    (libc::POLLPRI, libc::POLLPRI),
-];
 
 /// `found` is what the table has for `fd`, which is not negative.
 fn source(fd: RawFd, found: &Found) -> Result<Source<'_>> {
@@ -104,7 +98,7 @@ fn wishes_of(sets: &[Vec<c_ulong>; 3], limit: usize) -> Vec<pollfd> {
         let has = |set: &[c_ulong]| {
             (set.get(fd / WORD_BITS)).is_some_and(|word| word >> (fd % WORD_BITS) & 1 != 0)
         };
-        let asked = sets.iter().zip(SETS).filter(|(set, _)| has(set));
+        let asked = sets.iter().zip(MEANINGS).filter(|(set, _)| has(set));
         let events = asked.fold(0, |events, (_, (event, _))| events | event);
         (events != 0).then_some(pollfd {
             fd: fd as RawFd,
@@ -125,7 +119,7 @@ fn select(sets: &mut [Vec<c_ulong>; 3], limit: usize, deadline: Deadline) -> Res
             if wish.revents & libc::POLLNVAL != 0 {
                 return Err(Errno::BADF.into());
             }
-            for (set, (asked, answers)) in sets.iter_mut().zip(SETS) {
+            for (set, (asked, answers)) in sets.iter_mut().zip(MEANINGS) {
                 if wish.events & asked != 0 && wish.revents & answers != 0 {
                     set[wish.fd as usize / WORD_BITS] |= 1 << (wish.fd as usize % WORD_BITS);
                     count += 1;

@@ -4,8 +4,7 @@ use std::io::IoSliceMut;
 
 use libc::{c_int, c_void, iovec, msghdr, size_t, sockaddr, socklen_t, ssize_t};
 use rsocket::protocol::Gather;
-use rsocket::socket::{Attempt, Error, Patience, Receive, Result};
-use rustix::event::PollFlags;
+use rsocket::socket::{Error, Patience, Receive, Result};
 use rustix::io::Errno;
 
 use crate::arguments::{Answer, items, items_mut, sources, targets};
@@ -51,38 +50,11 @@ fn manner(flags: c_int) -> Result<Receive> {
 #[inline]
 fn receive(socket: &Rsocket, parts: &mut [IoSliceMut<'_>], flags: c_int) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return discard(socket, parts.iter().map(|part| part.len()).sum(), flags);
+        return socket
+            .handle
+            .discard(parts.iter().map(|part| part.len()).sum(), manner(flags)?);
     }
     socket.handle.receive(parts, manner(flags)?)
-}
-
-/// As `MSG_TRUNC` does on TCP, receives bytes and copies them nowhere.
-#[cold]
-fn discard(socket: &Rsocket, wanted: usize, flags: c_int) -> Result<usize> {
-    let (mut how, mut got) = (manner(flags)?, 0);
-    while got < wanted {
-        let step = (socket.handle).persist(PollFlags::IN, &mut how.patience, |state| {
-            // Some bytes have gone, so an error is left for the next call.
-            if got > 0
-                && state.readiness(PollFlags::IN).contains(PollFlags::ERR)
-                && state.unread() == 0
-            {
-                return Attempt::Done(Ok(0));
-            }
-            state.try_fill(wanted - got).map(|unread| {
-                let len = unread.min(wanted - got);
-                state.consume(if how.peeks { 0 } else { len });
-                len
-            })
-        });
-        match step {
-            Ok(len @ 1..) if how.waits_for_all && !how.peeks => got += len,
-            Ok(len) => return Ok(got + len),
-            Err(_) if got > 0 => break,
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(got)
 }
 
 /// # Safety
@@ -95,7 +67,7 @@ unsafe fn receive_one(
     flags: c_int,
 ) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return discard(socket, count, flags);
+        return socket.handle.discard(count, manner(flags)?);
     }
     // SAFETY: the caller's promise.
     let bytes = unsafe { items_mut(bytes.cast(), count) }?;

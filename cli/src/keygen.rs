@@ -11,8 +11,10 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use crate::output;
 
 #[derive(clap::Args)]
-#[command(after_help = "Copy the file to each host, give it to the user that starts the program, \
-    and name it in RSOCKET_KEY_FILE or with `rsocket run --key-file`.")]
+#[command(
+    after_help = "Copy the file to each host, give it to the user that starts the program, \
+    and name it in RSOCKET_KEY_FILE or with `rsocket run --key-file`."
+)]
 pub struct Arguments {
     /// The file to make, which must not exist; or - for standard output
     file: PathBuf,
@@ -27,13 +29,20 @@ pub fn run(Arguments { file: path }: &Arguments) -> Result<()> {
         return output::print(text);
     }
     let name = path.display();
-    let mut file = match File::options().write(true).create_new(true).mode(0o600).open(path) {
+    let mut file = match File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)
+    {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{name} exists, and may be a key that other hosts have; remove it first")
         }
         opened => opened.with_context(|| format!("cannot make {name}"))?,
     };
-    let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+    let written = file
+        .write_all(text.as_bytes())
+        .and_then(|()| file.sync_all());
     written
         .inspect_err(|_| _ = fs::remove_file(path))
         .with_context(|| format!("cannot write {name}"))

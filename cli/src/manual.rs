@@ -15,7 +15,9 @@ use crate::output;
 /// Without the subcommands that are not for users, which completions would offer.
 fn command() -> Command {
     let whole = crate::Arguments::command();
-    let shown = whole.get_subcommands().filter(|action| !action.is_hide_set());
+    let shown = whole
+        .get_subcommands()
+        .filter(|action| !action.is_hide_set());
     Command::new("rsocket")
         .version(env!("CARGO_PKG_VERSION"))
         .about(whole.get_about().cloned().unwrap_or_default())
@@ -67,7 +69,12 @@ fn environment() -> Roff {
 
 fn settings_table() -> String {
     let row = |variable: &Variable| {
-        let Variable { name, flag, meaning, .. } = variable;
+        let Variable {
+            name,
+            flag,
+            meaning,
+            ..
+        } = variable;
         let default = match variable.default {
             "" => "unset".to_owned(),
             value => format!("`{value}`"),

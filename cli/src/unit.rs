@@ -45,21 +45,29 @@ pub fn names() -> BTreeSet<String> {
 /// The system service that a process is part of.
 pub fn name_of_process(process: u32) -> Option<String> {
     let groups = fs::read_to_string(format!("/proc/{process}/cgroup")).ok()?;
-    let path = groups.lines().find_map(|line| line.split_once("/system.slice/"))?.1;
+    let path = groups
+        .lines()
+        .find_map(|line| line.split_once("/system.slice/"))?
+        .1;
     let name = path.split('/').find(|part| part.ends_with(".service"))?;
     Some(name.to_owned())
 }
 
 impl Unit {
     pub fn load(name: &str) -> Option<Self> {
-        let template = name.split_once('@').map(|(stem, _)| format!("{stem}@.service"));
+        let template = name
+            .split_once('@')
+            .map(|(stem, _)| format!("{stem}@.service"));
         let names: Vec<_> = [name].into_iter().chain(template.as_deref()).collect();
         let everywhere = |name: String| folders().into_iter().map(move |at| at.join(&name));
         let main = (names.iter().flat_map(|name| everywhere(name.to_string())))
             .find(|path| path.is_file())?;
         let mut drop_ins = BTreeMap::new();
         let kinds = names.iter().chain(&["service"]);
-        for (file, path) in kinds.flat_map(|name| everywhere(format!("{name}.d"))).flat_map(files_in) {
+        for (file, path) in kinds
+            .flat_map(|name| everywhere(format!("{name}.d")))
+            .flat_map(files_in)
+        {
             if file.ends_with(".conf") {
                 drop_ins.entry(file).or_insert(path);
             }
@@ -85,7 +93,8 @@ impl Unit {
     }
 
     fn is_on(&self, key: &str) -> bool {
-        let is_off = |value: &&str| ["no", "n", "false", "f", "off", "0"].contains(&&*value.to_lowercase());
+        let is_off =
+            |value: &&str| ["no", "n", "false", "f", "off", "0"].contains(&&*value.to_lowercase());
         self.values(key).last().is_some_and(|value| !is_off(value))
     }
 
@@ -93,10 +102,15 @@ impl Unit {
     pub fn library(&self) -> Option<PathBuf> {
         let files = self.values("EnvironmentFile").into_iter();
         let texts = files.filter_map(|path| fs::read_to_string(path.trim_start_matches('-')).ok());
-        let lines = |text: String| text.lines().map(|line| line.trim().replace(['"', '\''], "")).collect::<Vec<_>>();
+        let lines = |text: String| {
+            text.lines()
+                .map(|line| line.trim().replace(['"', '\''], ""))
+                .collect::<Vec<_>>()
+        };
         let variables = self.words("Environment").chain(texts.flat_map(lines));
-        let lists = variables.filter_map(|line| Some(line.strip_prefix("LD_PRELOAD=")?.to_owned()));
-        library::named_in(lists.last()?.as_ref())
+        let mut lists =
+            variables.filter_map(|line| Some(line.strip_prefix("LD_PRELOAD=")?.to_owned()));
+        library::named_in(lists.next_back()?.as_ref())
     }
 
     /// Whether `rsocket run` starts its program.
@@ -111,14 +125,20 @@ impl Unit {
             let (denies, list) = (value.starts_with('~'), value.trim_start_matches('~'));
             let is_named = list.split_whitespace().any(|named| named == family);
             // The first line decides what becomes of the families that none names.
-            is_allowed = Some(if is_named { !denies } else { is_allowed.unwrap_or(denies) });
+            is_allowed = Some(if is_named {
+                !denies
+            } else {
+                is_allowed.unwrap_or(denies)
+            });
         }
         is_allowed.unwrap_or(true)
     }
 
     fn may_execute(&self, file: &Path) -> bool {
         let depth = |key| {
-            let paths = self.words(key).map(|path| PathBuf::from(path.trim_start_matches(['-', '+'])));
+            let paths = self
+                .words(key)
+                .map(|path| PathBuf::from(path.trim_start_matches(['-', '+'])));
             let around = paths.filter(|path| file.starts_with(path));
             around.map(|path| path.components().count()).max()
         };
@@ -131,18 +151,35 @@ impl Unit {
         let mut add = |cause, remedy| obstacles.push(Obstacle { cause, remedy });
         for family in ["AF_NETLINK", "AF_UNIX"] {
             if !self.allows_family(family) {
-                add(format!("RestrictAddressFamilies= denies {family}"), format!("RestrictAddressFamilies={family}"));
+                add(
+                    format!("RestrictAddressFamilies= denies {family}"),
+                    format!("RestrictAddressFamilies={family}"),
+                );
             }
         }
         if self.is_on("PrivateUsers") {
-            add("PrivateUsers= hides which user a peer is".into(), "PrivateUsers=no".into());
+            add(
+                "PrivateUsers= hides which user a peer is".into(),
+                "PrivateUsers=no".into(),
+            );
         }
         if library.is_absolute() && !self.may_execute(library) {
-            add(format!("its execute allow-list, NoExecPaths= and ExecPaths=, leaves out {path}"), format!("ExecPaths={path}"));
+            add(
+                format!("its execute allow-list, NoExecPaths= and ExecPaths=, leaves out {path}"),
+                format!("ExecPaths={path}"),
+            );
         }
-        let is_at_home = ["/home", "/root", "/run/user"].iter().any(|home| library.starts_with(home));
-        if is_at_home && self.is_on("ProtectHome") && self.values("ProtectHome").last() != Some(&"read-only") {
-            add(format!("ProtectHome= hides {path}"), "ProtectHome=read-only".into());
+        let is_at_home = ["/home", "/root", "/run/user"]
+            .iter()
+            .any(|home| library.starts_with(home));
+        if is_at_home
+            && self.is_on("ProtectHome")
+            && self.values("ProtectHome").last() != Some(&"read-only")
+        {
+            add(
+                format!("ProtectHome= hides {path}"),
+                "ProtectHome=read-only".into(),
+            );
         }
         obstacles
     }
@@ -167,7 +204,9 @@ mod tests {
     use super::*;
 
     fn remedies(lines: &str, library: &str) -> Vec<String> {
-        let unit = Unit(assignments(&format!("[Service]\r\n{lines}\n[Install]\nPrivateUsers=yes")));
+        let unit = Unit(assignments(&format!(
+            "[Service]\r\n{lines}\n[Install]\nPrivateUsers=yes"
+        )));
         let obstacles = unit.obstacles(library.as_ref()).into_iter();
         obstacles.map(|obstacle| obstacle.remedy).collect()
     }
@@ -200,7 +239,16 @@ mod tests {
 
     #[test]
     fn a_later_switch_wins_and_only_a_library_at_home_is_hidden_there() {
-        assert!(remedies("PrivateUsers=true\nPrivateUsers=Off\nProtectHome=yes", "/x.so").is_empty());
-        assert_eq!(remedies("ProtectHome=yes", "/home/x.so"), ["ProtectHome=read-only"]);
+        assert!(
+            remedies(
+                "PrivateUsers=true\nPrivateUsers=Off\nProtectHome=yes",
+                "/x.so"
+            )
+            .is_empty()
+        );
+        assert_eq!(
+            remedies("ProtectHome=yes", "/home/x.so"),
+            ["ProtectHome=read-only"]
+        );
     }
 }

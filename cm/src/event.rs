@@ -9,6 +9,7 @@ pub enum Event {
     AddressResolved,
     RouteResolved,
     /// On a listener. Accept or reject the new id; dropping it rejects too.
+    #[non_exhaustive]
     ConnectRequest {
         id: Box<Id>,
         private_data: Vec<u8>,
@@ -16,11 +17,13 @@ pub enum Event {
     /// On a listener, which goes on listening: a caller was sent away for this reason.
     TurnedAway(Error),
     /// The peer has accepted. Call [`Id::establish`].
+    #[non_exhaustive]
     ConnectResponse {
         private_data: Vec<u8>,
     },
     /// On the side that accepted: the peer is ready too.
     Established,
+    #[non_exhaustive]
     Rejected {
         reason: Rejection,
         private_data: Vec<u8>,

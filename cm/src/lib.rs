@@ -1,7 +1,8 @@
 //! The connection manager: it finds a peer by address and takes two queue pairs to ready-to-send.
 //!
 //! No call blocks except the two `wait`s, and nothing runs in the background: a connection moves on
-//! when its owner asks for events. The manager never owns a queue pair and never carries data.
+//! when its owner asks for events. Only a socket in which a peer has left descriptors is closed by a
+//! short-lived thread. The manager never owns a queue pair and never carries data.
 //!
 //! | active side | passive side |
 //! |---|---|
@@ -31,7 +32,6 @@ mod host;
 mod id;
 mod kernel;
 mod local;
-mod maker;
 mod options;
 mod path;
 

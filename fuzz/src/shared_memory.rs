@@ -295,7 +295,9 @@ fn answer(script: &Script, theirs: &File) -> Option<Connected> {
     let (to, (dialect, plan)) = (LISTENER.with_borrow(Id::local_address)?, script.terms());
     let mut socket = UnixStream::connect_addr(&name_of(to)).expect("our listener");
     script.speak(&socket, to, theirs);
-    let Some(Event::ConnectRequest { id, private_data }) = LISTENER.with_borrow_mut(Id::next_event)
+    let Some(Event::ConnectRequest {
+        id, private_data, ..
+    }) = LISTENER.with_borrow_mut(Id::next_event)
     else {
         reach("a caller is turned away");
         return None;

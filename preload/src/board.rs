@@ -67,7 +67,10 @@ pub fn join_summary() {
         }
         Err(error) => {
             drop(place);
-            log(Level::Warn, format_args!("left out of the summary, whose board cannot be opened: {error}"));
+            log(
+                Level::Warn,
+                format_args!("left out of the summary, whose board cannot be opened: {error}"),
+            );
         }
     }
 }

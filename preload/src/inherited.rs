@@ -23,7 +23,10 @@ fn explain(fd: RawFd) {
         return;
     };
     let reason = Reason::Received;
-    log(Level::Info, format_args!("{local} to {peer}: on TCP, because {reason}"));
+    log(
+        Level::Info,
+        format_args!("{local} to {peer}: on TCP, because {reason}"),
+    );
     let Some(inode) = sys::inode(fd).filter(|_| process::owns_memory()) else {
         return;
     };

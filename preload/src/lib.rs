@@ -2,18 +2,21 @@
 //!
 //! Every descriptor stays a real kernel socket, and the rings are a shortcut beside it. The library
 //! never writes to standard output or changes `errno` on success. Unless it is told to use a card or
-//! native mode, it starts no thread and never enters the program's allocator.
+//! native mode, it starts a thread only to close what a peer has left in a socket, and enters the
+//! program's allocator only for that and where stdio's own calls would.
 //!
-//! Locks are taken in this order: the service's tasks and its step, the descriptor table, an epoll
-//! set's scan, a socket's turn to send, a socket's state, an epoll set's membership, the service's
-//! desk, the board, the heap.
+//! Locks are taken in this order: the service's tasks and its step, the descriptor table and what
+//! is under it, an epoll set's scan, a socket's turn to send, a socket's state, the family of nested
+//! sets or the last survey, an epoll set's membership, the service's desk, the board, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
 
 mod board;
+mod confinement;
 mod descriptors;
 mod epoll;
+mod exec;
 mod fork;
 mod holders;
 #[cfg(not(test))]

@@ -30,9 +30,13 @@ pub enum Reason {
     Cut,
     #[error("the process {0}")]
     Interrupted(&'static str),
-    #[error("the peer cannot be identified, because a netlink socket failed: {0}; in a service, RestrictAddressFamilies= must have AF_NETLINK")]
+    #[error(
+        "the peer cannot be identified, because a netlink socket failed: {0}; in a service, RestrictAddressFamilies= must have AF_NETLINK"
+    )]
     NoNetlink(Errno),
-    #[error("the peer's user is not mapped in this user namespace; in a service, PrivateUsers= must be off")]
+    #[error(
+        "the peer's user is not mapped in this user namespace; in a service, PrivateUsers= must be off"
+    )]
     UnmappedUser,
     #[error("the peer cannot be identified, because its address is translated on the way")]
     Translated,
@@ -87,6 +91,8 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const NO_REGISTRATIONS: Self = Self::Budget("epoll registrations");
+
     /// Programs match on these, so each keeps its meaning. `docs/troubleshooting.md` lists them.
     fn code(&self) -> &'static str {
         match self {

@@ -1,6 +1,6 @@
 //! Providers of the verbs, and the table that finds them.
 //!
-//! [`Shm`] joins processes on one host and is always there. `ibverbs` reaches any card through
+//! `shm` joins processes on one host and is always there. `ibverbs` reaches any card through
 //! libibverbs, and `rxe` reaches Soft-RoCE with no C library. [`Any`] is whichever provider a device
 //! came from, for code that chooses at run time. Nothing here knows of addresses or connections.
 
@@ -17,6 +17,7 @@ mod uverbs;
 
 pub use any::Any;
 pub use selection::{Selection, Unusable};
+#[doc(hidden)]
 pub use shm::Shm;
 pub use table::ProviderKind;
 #[doc(hidden)]

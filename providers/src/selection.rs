@@ -58,21 +58,25 @@ impl Selection {
         self.kinds.into_iter().flatten()
     }
 
+    #[doc(hidden)]
     pub fn has_shm(self) -> bool {
         self.kinds().any(|kind| kind == ProviderKind::Shm)
     }
 
     /// Whether any of them drives the kernel's RDMA devices.
+    #[doc(hidden)]
     pub fn has_devices(self) -> bool {
         self.kinds().any(|kind| kind != ProviderKind::Shm)
     }
 
     /// Whether shared memory comes before every provider of devices.
+    #[doc(hidden)]
     pub fn prefers_shm(self) -> bool {
         self.kinds[0] == Some(ProviderKind::Shm)
     }
 
     #[must_use]
+    #[doc(hidden)]
     pub fn without_shm(self) -> Self {
         let kinds = Self::named(self.kinds().filter(|&kind| kind != ProviderKind::Shm)).kinds;
         Self { kinds, ..self }

@@ -86,7 +86,13 @@ fn write_quietly(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
             // libc's is a cancellation point.
             let (set, at_once) = (1u64 << (raised - 1), Timespec::default());
             let no_details = ptr::null_mut::<libc::siginfo_t>();
-            libc::syscall(libc::SYS_rt_sigtimedwait, &raw const set, no_details, &raw const at_once, size_of_val(&set));
+            libc::syscall(
+                libc::SYS_rt_sigtimedwait,
+                &raw const set,
+                no_details,
+                &raw const at_once,
+                size_of_val(&set),
+            );
         }
         let ours = SIGNALS.into_iter().filter(|&signal| !has(&blocked, signal));
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of(ours), ptr::null_mut());

@@ -113,15 +113,30 @@ fn a_memory_budget_takes_the_units_that_people_type() {
             .max_connections,
         0
     );
-    let count = |value| with("RSOCKET_MAX_CONNECTIONS", value).map(|it| it.max_connections).ok();
-    assert_eq!(["64k", "64 K", "64 KiB"].map(count), [Some(65_536), Some(65_536), None]);
-    assert_eq!(["64k", "64 KiB", "1M"].map(bytes), [65_536, 65_536, 1 << 20].map(Some));
+    let count = |value| {
+        with("RSOCKET_MAX_CONNECTIONS", value)
+            .map(|it| it.max_connections)
+            .ok()
+    };
+    assert_eq!(
+        ["64k", "64 K", "64 KiB"].map(count),
+        [Some(65_536), Some(65_536), None]
+    );
+    assert_eq!(
+        ["64k", "64 KiB", "1M"].map(bytes),
+        [65_536, 65_536, 1 << 20].map(Some)
+    );
 }
 
 #[test]
 fn each_default_in_the_table_is_the_real_one() {
     for variable in &VARIABLES {
-        assert_eq!(with(variable.name, variable.default), Ok(Settings::default()), "{}", variable.name);
+        assert_eq!(
+            with(variable.name, variable.default),
+            Ok(Settings::default()),
+            "{}",
+            variable.name
+        );
     }
 }
 
@@ -136,7 +151,10 @@ fn quotes_that_a_file_of_variables_has_kept_do_not_matter() {
 fn ports_take_ranges_and_an_exclusion_wins() {
     let chosen = |list| {
         let ports = with("RSOCKET_PORTS", list).unwrap().ports;
-        [22, 6379, 8000, 8080, 8100].into_iter().filter(|&port| ports.allows(&[port])).collect::<Vec<_>>()
+        [22, 6379, 8000, 8080, 8100]
+            .into_iter()
+            .filter(|&port| ports.allows(&[port]))
+            .collect::<Vec<_>>()
     };
     assert_eq!(chosen("!8080; 6379 8000-8100"), [6379, 8000, 8100]);
     assert_eq!(chosen("-22,-8000-8080"), [6379, 8100]);
@@ -150,9 +168,20 @@ fn ports_take_ranges_and_an_exclusion_wins() {
 #[test]
 fn a_program_is_matched_by_any_of_its_names() {
     let paths = ["./serve.py".to_owned(), "/usr/bin/python3.11".to_owned()];
-    let allows = |list| with("RSOCKET_PROGRAMS", list).unwrap().programs.allows(&paths);
-    assert_eq!(["Serve.py", "nginx; python3*", "/usr/bin/*", "-nginx"].map(allows), [true; 4]);
-    assert_eq!(["python3", "*,!serve.py", "python*,-serve.??", "bin"].map(allows), [false; 4]);
+    let allows = |list| {
+        with("RSOCKET_PROGRAMS", list)
+            .unwrap()
+            .programs
+            .allows(&paths)
+    };
+    assert_eq!(
+        ["Serve.py", "nginx; python3*", "/usr/bin/*", "-nginx"].map(allows),
+        [true; 4]
+    );
+    assert_eq!(
+        ["python3", "*,!serve.py", "python*,-serve.??", "bin"].map(allows),
+        [false; 4]
+    );
 }
 
 #[test]

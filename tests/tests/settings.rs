@@ -39,7 +39,10 @@ fn a_misspelt_name_gives_one_message_and_is_ignored() {
     for name in ["RSOCKET_MDOE", "rsocket_mode"] {
         let message = messages(EXPECTING_RING, name, "off");
         assert_eq!(message.lines().count(), 1, "{message}");
-        assert!(message.contains(name) && message.contains("RSOCKET_MODE, "), "{message}");
+        assert!(
+            message.contains(name) && message.contains("RSOCKET_MODE, "),
+            "{message}"
+        );
     }
 }
 

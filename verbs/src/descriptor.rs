@@ -45,6 +45,7 @@ impl Descriptor {
     }
 
     /// Lets the keeper place a descriptor that will stay open for the long term.
+    #[doc(hidden)]
     pub fn keep(self) -> io::Result<Self> {
         Ok(self.kept_copy()?.unwrap_or(self))
     }

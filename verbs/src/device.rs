@@ -25,6 +25,7 @@ pub enum DeviceEvent {
 pub struct Device<P: Provider>(Arc<Opened<P>>);
 
 /// Finds a device again without keeping it open.
+#[doc(hidden)]
 pub struct WeakDevice<P: Provider>(Weak<Opened<P>>);
 
 impl<P: Provider> WeakDevice<P> {
@@ -75,10 +76,12 @@ impl<P: Provider> Device<P> {
     }
 
     /// For a connection manager, which hears of removals that some drivers do not report.
+    #[doc(hidden)]
     pub fn mark_lost(&self) {
         self.0.is_lost.store(true, Relaxed);
     }
 
+    #[doc(hidden)]
     pub fn downgrade(&self) -> WeakDevice<P> {
         WeakDevice(Arc::downgrade(&self.0))
     }

@@ -2,7 +2,7 @@
 //! completion channels and reliable connected queue pairs.
 //!
 //! The types here check arguments and states, and keep their parents alive so that everything is
-//! freed in the right order. They never move a byte themselves: a [`Provider`] does. Dispatch is
+//! freed in the right order. They carry out no request themselves: a [`Provider`] does. Dispatch is
 //! static, and this layer neither allocates nor locks on the data path.
 
 mod attributes;
@@ -10,6 +10,7 @@ mod completion;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod copy;
+#[doc(hidden)]
 pub mod descriptor;
 mod device;
 #[doc(hidden)]
@@ -20,6 +21,10 @@ mod error;
 pub mod fault;
 #[cfg(not(fault_points))]
 mod fault;
+#[doc(hidden)]
+pub mod maker;
+#[doc(hidden)]
+pub mod memfd;
 mod memory;
 mod path;
 #[doc(hidden)]
@@ -33,6 +38,7 @@ mod work;
 
 pub use attributes::{DeviceAttributes, Gid, LinkLayer, PortAttributes, PortState};
 pub use completion::{ChannelEvent, CompletionChannel, CompletionQueue, Sharing};
+#[doc(inline)]
 pub use descriptor::Descriptor;
 pub use device::{Device, DeviceEvent, WeakDevice};
 pub use error::{Error, PostError, Result};

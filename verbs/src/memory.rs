@@ -57,6 +57,7 @@ impl<P: Provider> ProtectionDomain<P> {
 
 /// How requests name a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct RegionKeys {
     pub address: u64,
     pub local: u32,
@@ -64,6 +65,14 @@ pub struct RegionKeys {
 }
 
 impl RegionKeys {
+    pub fn new(address: u64, local: u32, remote: u32) -> Self {
+        Self {
+            address,
+            local,
+            remote,
+        }
+    }
+
     #[inline]
     fn remote_address(self) -> RemoteAddress {
         RemoteAddress {

@@ -11,6 +11,8 @@ use crate::{
 /// One implementation of the verbs. Programs use the safe types instead, which document each
 /// operation, check it against the device's limits and the state machine before it comes here, and
 /// drop every object before those that it was made from.
+///
+/// It is implemented only in this workspace, and any release may add to it.
 pub trait Provider: Sized + 'static {
     type Device: Send + Sync;
     type Domain: Send + Sync;

@@ -46,6 +46,7 @@ impl Default for Capacities {
 /// The result of [`QueuePair::freeze`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub enum Freeze {
     /// Each of the peer's requests has either completed here already or is refused at its post.
     Done,

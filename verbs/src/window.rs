@@ -91,6 +91,7 @@ impl<'a> Window<'a> {
 
     /// As [`Self::write`], but past the cache where the processor can do that.
     #[must_use]
+    #[doc(hidden)]
     pub fn write_uncached(self, offset: usize, bytes: &[u8]) -> Option<()> {
         let to = self.slice(offset, bytes.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
@@ -112,6 +113,7 @@ impl<'a> Window<'a> {
     /// As [`Self::copy`], for a reader that watches the end of the range, as it might with a card.
     /// The last word, or the last byte if that is not aligned, is stored once and after the rest.
     #[must_use]
+    #[doc(hidden)]
     pub fn copy_in_order(self, offset: usize, from: Window<'_>) -> Option<()> {
         let to = self.slice(offset, from.len)?;
         let last_word = to.len.checked_sub(8).and_then(|at| to.word(at));

@@ -52,7 +52,9 @@ pub fn listen(address: SocketAddr) -> Result<(Id, u16)> {
 
 pub fn accept(mut listener: Id, size: u32) -> Result<Link> {
     let (id, private_data) = match listener.wait(None)? {
-        Some(Event::ConnectRequest { id, private_data }) => (*id, private_data),
+        Some(Event::ConnectRequest {
+            id, private_data, ..
+        }) => (*id, private_data),
         other => return Err(unexpected(other)),
     };
     let mut link = Link::new(id, size)?;
@@ -73,7 +75,7 @@ pub fn connect(server: SocketAddr, size: u32) -> Result<Link> {
     link.id
         .connect(&link.pair, &encode(link.region.remote_address()))?;
     link.peer_inbox = match link.id.wait(Some(PATIENCE))? {
-        Some(Event::ConnectResponse { private_data }) => decode(&private_data)?,
+        Some(Event::ConnectResponse { private_data, .. }) => decode(&private_data)?,
         other => return Err(unexpected(other)),
     };
     link.id.establish(&mut link.pair)?;

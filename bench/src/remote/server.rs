@@ -11,11 +11,11 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::protocol::{Channel, Host, Reply, Request, VERSION};
+use crate::environment::{Environment, PreloadLists};
 use crate::machine::Machine;
 use crate::options::Options;
 use crate::round::{self, SLACK};
 use crate::server::{LocalServers, Servers};
-use crate::transport::{Environment, PreloadLists};
 use crate::workload::{Setup, Workload};
 use crate::{report, sys};
 

@@ -49,7 +49,6 @@ impl Provider {
             devices,
         }
     }
-
 }
 
 impl Device {
@@ -63,11 +62,14 @@ impl Device {
         });
         let hitch = match &details {
             Err(error) => Some((Hitch::CannotOpen, error.to_string())),
-            Ok(_) if !is_chosen(selection, kind) => {
-                Some((Hitch::NotChosen, format!("RSOCKET_PROVIDERS does not name {}", kind.name())))
-            }
+            Ok(_) if !is_chosen(selection, kind) => Some((
+                Hitch::NotChosen,
+                format!("RSOCKET_PROVIDERS does not name {}", kind.name()),
+            )),
             Ok((attributes, ports)) => match selection.check(attributes) {
-                Err(software @ Unusable::Software(_)) => Some((Hitch::Software, software.to_string())),
+                Err(software @ Unusable::Software(_)) => {
+                    Some((Hitch::Software, software.to_string()))
+                }
                 Err(unusable) => Some((Hitch::Unsuited, unusable.to_string())),
                 Ok(()) if ports.iter().any(|port| port.state == PortState::Active) => None,
                 Ok(()) => Some((Hitch::PortDown, "none of its ports is active".to_owned())),
@@ -80,5 +82,4 @@ impl Device {
             details,
         }
     }
-
 }

@@ -23,7 +23,8 @@ pub struct Card {
 }
 
 pub fn check(findings: &mut Findings, settings: &Settings) -> Vec<Card> {
-    let is_empty = |folder| fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none());
+    let is_empty =
+        |folder| fs::read_dir(folder).map_or(true, |mut entries| entries.next().is_none());
     if is_empty("/sys/class/infiniband") {
         let text = "there is no RDMA device, so only connections on this host are accelerated";
         let fix = "between hosts, each needs an InfiniBand or RoCE card with its driver loaded";
@@ -34,16 +35,26 @@ pub fn check(findings: &mut Findings, settings: &Settings) -> Vec<Card> {
         return Vec::new();
     }
     if is_empty("/sys/class/infiniband_verbs") {
-        findings.problem(CHECK, "the kernel offers its devices to no program", "sudo modprobe ib_uverbs");
+        findings.problem(
+            CHECK,
+            "the kernel offers its devices to no program",
+            "sudo modprobe ib_uverbs",
+        );
         return Vec::new();
     }
     if !check_manager(findings) {
         return Vec::new();
     }
     let kinds = settings.providers.without_shm().kinds();
-    let cards: Vec<_> = kinds.flat_map(|kind| check_provider(findings, kind, settings.providers)).collect();
+    let cards: Vec<_> = kinds
+        .flat_map(|kind| check_provider(findings, kind, settings.providers))
+        .collect();
     if !settings.providers.has_devices() {
-        findings.note(CHECK, "RSOCKET_PROVIDERS leaves this host's RDMA devices out", "add ibverbs to it");
+        findings.note(
+            CHECK,
+            "RSOCKET_PROVIDERS leaves this host's RDMA devices out",
+            "add ibverbs to it",
+        );
     } else if !cards.is_empty() && !settings.allows_other_hosts() {
         findings.note(
             CHECK,
@@ -60,23 +71,35 @@ fn check_manager(findings: &mut Findings) -> bool {
     };
     let fix = match Path::new(MANAGER).exists() {
         true => "install rdma-core, whose udev rules open it to every user; or sudo chmod 666 it",
-        false => "sudo modprobe rdma_ucm; a container needs --device /dev/infiniband, and a service PrivateDevices=no",
+        false => {
+            "sudo modprobe rdma_ucm; a container needs --device /dev/infiniband, and a service PrivateDevices=no"
+        }
     };
-    findings.problem("permissions", format_args!("{MANAGER} cannot be opened: {errno}"), fix);
+    findings.problem(
+        "permissions",
+        format_args!("{MANAGER} cannot be opened: {errno}"),
+        fix,
+    );
     false
 }
 
-fn check_provider(findings: &mut Findings, provider: ProviderKind, selection: Selection) -> Vec<Card> {
+fn check_provider(
+    findings: &mut Findings,
+    provider: ProviderKind,
+    selection: Selection,
+) -> Vec<Card> {
     const INSTALL: &str = "install libibverbs and the card's driver (Debian: ibverbs-providers), \
         and let this user open /dev/infiniband/uverbs*";
-    let devices = Provider::survey(provider, selection).devices.unwrap_or_else(|reason| {
-        let text = format_args!("{} has no device: {reason}", provider.name());
-        match provider {
-            ProviderKind::Ibverbs => findings.problem(CHECK, text, INSTALL),
-            _ => findings.note(CHECK, text, "take it out of RSOCKET_PROVIDERS"),
-        }
-        Vec::new()
-    });
+    let devices = Provider::survey(provider, selection)
+        .devices
+        .unwrap_or_else(|reason| {
+            let text = format_args!("{} has no device: {reason}", provider.name());
+            match provider {
+                ProviderKind::Ibverbs => findings.problem(CHECK, text, INSTALL),
+                _ => findings.note(CHECK, text, "take it out of RSOCKET_PROVIDERS"),
+            }
+            Vec::new()
+        });
     let mut cards = Vec::new();
     for device in devices {
         let title = format!("{} ({})", device.name, provider.name());

@@ -44,19 +44,39 @@ impl Findings {
         self.add(PROBLEM, check, text.to_string(), Some(fix.to_string()));
     }
 
-    fn add(&mut self, verdict: &'static str, check: &'static str, text: String, fix: Option<String>) {
+    fn add(
+        &mut self,
+        verdict: &'static str,
+        check: &'static str,
+        text: String,
+        fix: Option<String>,
+    ) {
         if self.prints && self.print_error.is_none() {
             let mut lines = format!("{verdict:8} {check:12} {text}\n");
             for (number, line) in fix.iter().flat_map(|fix| fix.lines()).enumerate() {
-                lines += &format!("{:8} {:>12} {line}\n", "", if number == 0 { "fix:" } else { "" });
+                lines += &format!(
+                    "{:8} {:>12} {line}\n",
+                    "",
+                    if number == 0 { "fix:" } else { "" }
+                );
             }
             self.print_error = output::print(lines).err();
         }
-        self.all.push(Finding { verdict, check, text, fix });
+        self.all.push(Finding {
+            verdict,
+            check,
+            text,
+            fix,
+        });
     }
 
     pub fn to_json(&self) -> Value {
-        let object = |Finding { verdict, check, text, fix }: &Finding| {
+        let object = |Finding {
+                          verdict,
+                          check,
+                          text,
+                          fix,
+                      }: &Finding| {
             json!({ "verdict": verdict, "check": check, "text": text, "fix": fix })
         };
         self.all.iter().map(object).collect()
@@ -65,6 +85,8 @@ impl Findings {
     /// Fails if the findings could not be printed.
     pub fn problems(&mut self) -> Result<u64> {
         let problems = self.all.iter().filter(|finding| finding.verdict == PROBLEM);
-        self.print_error.take().map_or(Ok(problems.count() as u64), Err)
+        self.print_error
+            .take()
+            .map_or(Ok(problems.count() as u64), Err)
     }
 }

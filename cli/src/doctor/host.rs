@@ -24,11 +24,16 @@ const MANY: u64 = 64;
 
 fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
     let numbers = version.split(|letter: char| !letter.is_ascii_digit());
-    numbers.map_while(|number| number.parse().ok()).ge(oldest)
+    numbers
+        .map_while(|number| number.parse::<u32>().ok())
+        .ge(oldest)
 }
 
 pub fn check_system(findings: &mut Findings) {
-    let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
+    let kernel = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
     for (check, name, version, oldest) in [
         ("kernel", "Linux", kernel, OLDEST_KERNEL),
         ("libc", "glibc", sys::libc_version(), OLDEST_LIBC),
@@ -71,7 +76,11 @@ pub fn check_settings(findings: &mut Findings) -> Settings {
         match Settings::from_env() {
             Ok(settings) => break settings,
             Err(error) => {
-                findings.problem("settings", &error, format_args!("correct or unset {}", error.name));
+                findings.problem(
+                    "settings",
+                    &error,
+                    format_args!("correct or unset {}", error.name),
+                );
                 sys::remove_variable(error.name);
             }
         }
@@ -116,7 +125,11 @@ pub fn check_permissions(findings: &mut Findings) {
             "run both ends as mapped users, or turn PrivateUsers= off",
         ),
         Err(error) if !Path::new("/proc/self").exists() => {
-            findings.problem(CHECK, format_args!("/proc cannot be read: {error}"), "mount /proc");
+            findings.problem(
+                CHECK,
+                format_args!("/proc cannot be read: {error}"),
+                "mount /proc",
+            );
         }
         _ => {}
     }
@@ -127,28 +140,43 @@ pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: boo
         let text = format_args!("{what} leaves a process room to upgrade {room} connections");
         match room {
             0 => findings.problem("limits", text, fix),
-            ..MANY => findings.note("limits", text, fix),
+            1..MANY => findings.note("limits", text, fix),
             _ => findings.ok("limits", text),
         }
     };
     let (most, limit) = (settings.max_connections as u64, |of| getrlimit(of).current);
     if let Some(files) = limit(Resource::Nofile) {
         // Ours are in the upper half, clear of the program's first, and one is the status board.
-        let room = (files.min(1 << 16) / 2).min(files.saturating_sub(68)).saturating_sub(1);
+        let room = (files.min(1 << 16) / 2)
+            .min(files.saturating_sub(68))
+            .saturating_sub(1);
         let fix = "raise `ulimit -n`, or LimitNOFILE= in a service, and RSOCKET_MAX_CONNECTIONS";
-        judge(&format!("a limit of {files} open files"), room.min(most), fix);
+        judge(
+            &format!("a limit of {files} open files"),
+            room.min(most),
+            fix,
+        );
     }
     if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_cards) {
-        let what = format!("for bulk traffic on a card, a limit of {} of locked memory", size(bytes));
+        let what = format!(
+            "for bulk traffic on a card, a limit of {} of locked memory",
+            size(bytes)
+        );
         let fix = "raise `ulimit -l`, or set LimitMEMLOCK=infinity in a service";
         judge(&what, (bytes / LOCKED_BYTES).min(most), fix);
     }
     if let Some(bytes) = limit(Resource::Fsize).filter(|&bytes| bytes < FILE_BYTES) {
-        let what = format!("a limit of {} on a file's size, which shared memory counts against,", size(bytes));
+        let what = format!(
+            "a limit of {} on a file's size, which shared memory counts against,",
+            size(bytes)
+        );
         judge(&what, 0, "raise `ulimit -f`, or LimitFSIZE= in a service");
     }
     let maps = fs::read_to_string("/proc/sys/vm/max_map_count").ok();
-    if let Some(maps) = maps.and_then(|text| text.trim().parse::<u64>().ok()).filter(|maps| maps / 3 < most) {
+    if let Some(maps) = maps
+        .and_then(|text| text.trim().parse::<u64>().ok())
+        .filter(|maps| maps / 3 < most)
+    {
         findings.note(
             "limits",
             format_args!("vm.max_map_count is {maps}, and each of up to {most} connections takes two mappings"),

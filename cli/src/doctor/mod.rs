@@ -16,9 +16,11 @@ use finding::Findings;
 pub use probe::Probe;
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if there is a problem. To test the path between two \
+#[command(
+    after_help = "The exit status is 1 if there is a problem. To test the path between two \
     hosts, run `rsocket doctor --listen` on one and `rsocket doctor ITS_ADDRESS` on the other, each \
-    with the settings that its programs will have.")]
+    with the settings that its programs will have."
+)]
 pub struct Arguments {
     /// Also test the path to this host, where `rsocket doctor --listen` is waiting
     #[arg(value_name = "HOST[:PORT]")]

@@ -66,9 +66,13 @@ impl Probe {
     }
 
     fn converse(&self) -> Result<Outcome> {
-        let listen = || TcpListener::bind(self.address).with_context(|| format!("cannot listen on {}", self.address));
+        let listen = || {
+            TcpListener::bind(self.address)
+                .with_context(|| format!("cannot listen on {}", self.address))
+        };
         let call = |address| {
-            let stream = TcpStream::connect_timeout(&address, PATIENCE).context("cannot connect")?;
+            let stream =
+                TcpStream::connect_timeout(&address, PATIENCE).context("cannot connect")?;
             Line::new(stream)?.ask()
         };
         match self.role {
@@ -98,13 +102,18 @@ impl Line {
         stream.write_all(GREETING)?;
         let mut greeting = [0; GREETING.len()];
         let is_doctor = stream.read_exact(&mut greeting).is_ok() && greeting == *GREETING;
-        ensure!(is_doctor, "the other end is not an rsocket doctor of this release");
+        ensure!(
+            is_doctor,
+            "the other end is not an rsocket doctor of this release"
+        );
         Ok(Self(BufReader::new(stream)))
     }
 
     fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
         let len = (body.len() as u32).to_be_bytes();
-        self.0.get_mut().write_all(&[&[kind], &len[..], body].concat())
+        self.0
+            .get_mut()
+            .write_all(&[&[kind], &len[..], body].concat())
     }
 
     fn receive(&mut self) -> Result<(u8, Vec<u8>)> {
@@ -123,7 +132,10 @@ impl Line {
         for time in 0..times {
             let message: Vec<_> = (0..len).map(|at| ((at + time) % 251) as u8).collect();
             self.send(ECHO, &message)?;
-            ensure!(self.receive()? == (ECHO, message), "the data came back changed");
+            ensure!(
+                self.receive()? == (ECHO, message),
+                "the data came back changed"
+            );
         }
         Ok(())
     }
@@ -131,7 +143,12 @@ impl Line {
     fn own_status(&self) -> Result<Status> {
         let inode = rustix::fs::fstat(self.0.get_ref())?.st_ino;
         let mut sockets = Survey::of([std::process::id()]).sockets.into_iter();
-        let Socket { provider, cause, counts, .. } = (sockets.find(|socket| socket.inode == inode))
+        let Socket {
+            provider,
+            cause,
+            counts,
+            ..
+        } = (sockets.find(|socket| socket.inode == inode))
             .context("the library did not load, or /proc does not show it")?;
         Ok(Status {
             provider,
@@ -163,13 +180,21 @@ impl Line {
         // A busy host may spill a part to TCP.
         let has_left_tcp = ours.on_ring.saturating_sub(before) > bytes;
         self.send(END, &[has_left_tcp.into()])?;
-        Ok(Outcome { ours, theirs, bytes, has_left_tcp })
+        Ok(Outcome {
+            ours,
+            theirs,
+            bytes,
+            has_left_tcp,
+        })
     }
 
     fn answer(mut self) -> Result<Outcome> {
         let (start, mut ends) = (Instant::now(), [Status::default(), Status::default()]);
         loop {
-            ensure!(start.elapsed() < 4 * PATIENCE, "the other end did not finish");
+            ensure!(
+                start.elapsed() < 4 * PATIENCE,
+                "the other end did not finish"
+            );
             match self.receive()? {
                 (ECHO, message) => self.send(ECHO, &message)?,
                 (STATUS, theirs) => {
@@ -179,7 +204,12 @@ impl Line {
                 (_, verdict) => {
                     let ([ours, theirs], bytes) = (ends, (PROOF * LARGE) as u64);
                     let has_left_tcp = verdict == [1] && ours.on_ring > bytes;
-                    return Ok(Outcome { ours, theirs, bytes, has_left_tcp });
+                    return Ok(Outcome {
+                        ours,
+                        theirs,
+                        bytes,
+                        has_left_tcp,
+                    });
                 }
             }
         }
@@ -189,10 +219,14 @@ impl Line {
 impl Status {
     /// Its words are a stranger's.
     fn parse(text: &[u8]) -> Result<Self> {
-        let status: Self = serde_json::from_slice(text).ok().context("the other end's status is garbled")?;
+        let status: Self = serde_json::from_slice(text)
+            .ok()
+            .context("the other end's status is garbled")?;
         Ok(Self {
             provider: status.provider.map(escape),
-            cause: status.cause.map(|(code, text)| (escape(code), escape(text))),
+            cause: status
+                .cause
+                .map(|(code, text)| (escape(code), escape(text))),
             ..status
         })
     }

@@ -36,24 +36,47 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
         return;
     }
     let name = escape(name);
-    if let Some(path) = named.as_ref().filter(|path| path.is_absolute() && !path.exists()) {
+    if let Some(path) = named
+        .as_ref()
+        .filter(|path| path.is_absolute() && !path.exists())
+    {
         let text = format_args!("{name} preloads {}, which is missing", path.display());
-        let fix = format_args!("sudo install -D -m 644 \"$(rsocket library)\" {}", path.display());
+        let fix = format_args!(
+            "sudo install -D -m 644 \"$(rsocket library)\" {}",
+            path.display()
+        );
         findings.problem(CHECK, text, fix);
     }
     let library = named.unwrap_or_else(|| PathBuf::from("/usr/lib").join(FILE_NAME));
     let obstacles = unit.obstacles(&library);
     let causes: Vec<_> = obstacles.iter().map(|each| each.cause.as_str()).collect();
     let preload = (!is_preloaded).then(|| format!("Environment=LD_PRELOAD={}", library.display()));
-    let lines = preload.iter().chain(obstacles.iter().map(|each| &each.remedy));
+    let lines = preload
+        .iter()
+        .chain(obstacles.iter().map(|each| &each.remedy));
     let lines: String = lines.map(|line| format!("\n  {line}")).collect();
-    let fix = format_args!("add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}");
+    let fix = format_args!(
+        "add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}"
+    );
     match (is_preloaded, causes.join("; ").as_str()) {
-        (true, "") => findings.ok(CHECK, format_args!("{name} preloads the library, and its sandbox allows it")),
-        (true, causes) => findings.problem(CHECK, format_args!("{name} stays on TCP: {causes}"), fix),
-        (false, "") => findings.note(CHECK, format_args!("{name} does not preload the library"), fix),
+        (true, "") => findings.ok(
+            CHECK,
+            format_args!("{name} preloads the library, and its sandbox allows it"),
+        ),
+        (true, causes) => {
+            findings.problem(CHECK, format_args!("{name} stays on TCP: {causes}"), fix)
+        }
+        (false, "") => findings.note(
+            CHECK,
+            format_args!("{name} does not preload the library"),
+            fix,
+        ),
         (false, causes) => {
-            findings.note(CHECK, format_args!("{name} does not preload the library, and {causes}"), fix);
+            findings.note(
+                CHECK,
+                format_args!("{name} does not preload the library, and {causes}"),
+                fix,
+            );
         }
     }
 }

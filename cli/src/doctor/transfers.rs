@@ -31,17 +31,36 @@ fn outcome_of(probe: &mut Command) -> Result<Outcome> {
     }
 }
 
-pub fn on_this_host(findings: &mut Findings, library: &Library, settings: &Settings, cards: &[Card]) {
+pub fn on_this_host(
+    findings: &mut Findings,
+    library: &Library,
+    settings: &Settings,
+    cards: &[Card],
+) {
     let loopback = ("shm", "shm".to_owned(), Ipv4Addr::LOCALHOST.into());
     let on_card = |card: &Card| {
         let provider = card.provider.name();
-        (provider, format!("{} ({provider})", card.name), card.address)
+        (
+            provider,
+            format!("{} ({provider})", card.name),
+            card.address,
+        )
     };
     let on_shm = settings.providers.has_shm().then_some(loopback);
     for (provider, title, address) in on_shm.into_iter().chain(cards.iter().map(on_card)) {
         let mut probe = probe(library, "both", SocketAddr::new(address, 0));
-        probe.envs([(MODE, "auto"), (PROVIDERS, provider), (NETWORKS, &address.to_string())]);
-        report(findings, "transfer", &title, outcome_of(&mut probe), "run it again with --log debug, which names each step");
+        probe.envs([
+            (MODE, "auto"),
+            (PROVIDERS, provider),
+            (NETWORKS, &address.to_string()),
+        ]);
+        report(
+            findings,
+            "transfer",
+            &title,
+            outcome_of(&mut probe),
+            "run it again with --log debug, which names each step",
+        );
     }
 }
 
@@ -59,13 +78,21 @@ fn resolve(text: &str) -> Result<SocketAddr> {
 pub fn call(findings: &mut Findings, library: &Library, settings: &Settings, peer: &str) {
     let address = match resolve(peer) {
         Ok(address) => address,
-        Err(error) => return findings.problem("peer", format_args!("{error:#}"), "give its name or address, and optionally :PORT"),
+        Err(error) => {
+            return findings.problem(
+                "peer",
+                format_args!("{error:#}"),
+                "give its name or address, and optionally :PORT",
+            );
+        }
     };
     let host = address.ip();
     let is_here = std::net::UdpSocket::bind((host, 0)).is_ok();
     if !is_here {
         if settings.mode != Mode::Native && !settings.trusts(host) {
-            let fix = format_args!("give both hosts one key in RSOCKET_KEY_FILE, or add {host} to RSOCKET_NETWORKS");
+            let fix = format_args!(
+                "give both hosts one key in RSOCKET_KEY_FILE, or add {host} to RSOCKET_NETWORKS"
+            );
             findings.problem("peer", format_args!("{host} is not trusted"), fix);
         }
         match device_towards(host, settings.providers) {
@@ -77,54 +104,108 @@ pub fn call(findings: &mut Findings, library: &Library, settings: &Settings, pee
             ),
         }
     }
-    let fix = format!("run `rsocket doctor --listen` there in the same mode, and let TCP port {} through", address.port());
-    report(findings, "peer", &address.to_string(), outcome_of(&mut probe(library, "client", address)), &fix);
+    let fix = format!(
+        "run `rsocket doctor --listen` there in the same mode, and let TCP port {} through",
+        address.port()
+    );
+    report(
+        findings,
+        "peer",
+        &address.to_string(),
+        outcome_of(&mut probe(library, "client", address)),
+        &fix,
+    );
 }
 
 pub fn answer(findings: &mut Findings, library: &Library, address: &str) {
     let has_ipv6 = std::net::UdpSocket::bind("[::]:0").is_ok();
     let everywhere = if has_ipv6 { "::" } else { "0.0.0.0" };
-    let outcome = resolve(if address.is_empty() { everywhere } else { address }).and_then(|address| {
+    let outcome = resolve(if address.is_empty() {
+        everywhere
+    } else {
+        address
+    })
+    .and_then(|address| {
         complain("run `rsocket doctor THIS_HOST` on the other host");
         outcome_of(&mut probe(library, "server", address))
     });
-    report(findings, "peer", "the other host", outcome, "give --listen an address of this host and a free port");
+    report(
+        findings,
+        "peer",
+        "the other host",
+        outcome,
+        "give --listen an address of this host and a free port",
+    );
 }
 
-fn report(findings: &mut Findings, check: &'static str, title: &str, outcome: Result<Outcome>, fix_for_error: &str) {
+fn report(
+    findings: &mut Findings,
+    check: &'static str,
+    title: &str,
+    outcome: Result<Outcome>,
+    fix_for_error: &str,
+) {
     let outcome = match outcome {
         Ok(outcome) => outcome,
-        Err(error) => return findings.problem(check, format_args!("{title}: {error:#}"), fix_for_error),
+        Err(error) => {
+            return findings.problem(check, format_args!("{title}: {error:#}"), fix_for_error);
+        }
     };
-    let Some(provider) = &outcome.ours.provider.as_ref().filter(|_| outcome.has_left_tcp) else {
+    let Some(provider) = &outcome
+        .ours
+        .provider
+        .as_ref()
+        .filter(|_| outcome.has_left_tcp)
+    else {
         // An end that has had no answer knows less than the one that gave none.
-        let mut ends = [("here", outcome.ours.cause), ("at the other end", outcome.theirs.cause)];
+        let mut ends = [
+            ("here", outcome.ours.cause),
+            ("at the other end", outcome.theirs.cause),
+        ];
         ends.sort_by_key(|(_, cause)| cause.as_ref().is_none_or(|(code, _)| code == "no-answer"));
-        let causes = ends.iter().filter_map(|(end, cause)| Some((end, cause.as_ref()?)));
+        let causes = ends
+            .iter()
+            .filter_map(|(end, cause)| Some((end, cause.as_ref()?)));
         let mut causes: Vec<_> = causes.collect();
         causes.dedup_by_key(|(_, cause)| *cause);
         let fix = fix_for(causes.first().map_or("", |(_, (code, _))| code));
-        let words = causes.iter().map(|(end, (code, text))| format!("; {end}, {text} [{code}]"));
-        let text = format_args!("{title}: the data stayed on TCP{}", words.collect::<String>());
+        let words = causes
+            .iter()
+            .map(|(end, (code, text))| format!("; {end}, {text} [{code}]"));
+        let text = format_args!(
+            "{title}: the data stayed on TCP{}",
+            words.collect::<String>()
+        );
         return findings.problem(check, text, fix);
     };
     let amount = size(outcome.bytes);
-    findings.ok(check, format_args!("{title}: {amount} went each way on {provider}, intact and not by TCP"));
+    findings.ok(
+        check,
+        format_args!("{title}: {amount} went each way on {provider}, intact and not by TCP"),
+    );
 }
 
 fn fix_for(code: &str) -> &'static str {
     match code {
-        "peer-elsewhere" => "give both hosts one key in RSOCKET_KEY_FILE, or each other's address in RSOCKET_NETWORKS",
-        "distrust" | "key-file" => "copy one key file to both hosts, with mode 600, and name it in RSOCKET_KEY_FILE",
+        "peer-elsewhere" => {
+            "give both hosts one key in RSOCKET_KEY_FILE, or each other's address in RSOCKET_NETWORKS"
+        }
+        "distrust" | "key-file" => {
+            "copy one key file to both hosts, with mode 600, and name it in RSOCKET_KEY_FILE"
+        }
         "no-provider" => "add shm to RSOCKET_PROVIDERS for this host, or ibverbs for another",
-        "no-answer" => "let RDMA through between the hosts: RoCE is UDP port 4791, and needs equal MTUs",
+        "no-answer" => {
+            "let RDMA through between the hosts: RoCE is UDP port 4791, and needs equal MTUs"
+        }
         "no-netlink" => "allow AF_NETLINK in the sandbox, and load the tcp_diag module",
         "unmapped-user" => "map this user in the user namespace, or turn PrivateUsers= off",
         "translated" => "use the peer's own address, with no NAT on the way",
         "other-release" => "install the same release at both ends",
         "off" | "bad-setting" => "correct the settings at that end",
         "budget" => "raise the limit or the setting that the reason names",
-        "sandbox" | "unrecorded" => "allow the calls of systemd's @system-service, and files of 1 MiB",
+        "sandbox" | "unrecorded" => {
+            "allow the calls of systemd's @system-service, and files of 1 MiB"
+        }
         _ => "fix that end's other problems first; --log debug names each step",
     }
 }

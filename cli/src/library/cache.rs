@@ -4,12 +4,12 @@
 //! Whoever can replace either can run code in every program started under it. So neither goes in a
 //! shared temporary folder, where a cleaner could leave the name free for another user to take.
 
+use std::env;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::env;
 
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{getegid, geteuid};
@@ -33,7 +33,9 @@ pub fn link_to(library: &Path) -> io::Result<PathBuf> {
 /// Makes the copy, or finds the one that an earlier run made. Each release has its own, since a
 /// running program's children go on loading the one that it was started with.
 pub fn unpack(library: &[u8]) -> io::Result<PathBuf> {
-    in_first(caches(), &folder_name("library", library), |path| put(library, path))
+    in_first(caches(), &folder_name("library", library), |path| {
+        put(library, path)
+    })
 }
 
 fn put(library: &[u8], path: &Path) -> io::Result<()> {
@@ -48,7 +50,9 @@ fn put(library: &[u8], path: &Path) -> io::Result<()> {
     // A program may be loading it at this moment, so it appears whole or not at all.
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     draft.write_all(library)?;
-    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    draft
+        .as_file()
+        .set_permissions(Permissions::from_mode(0o644))?;
     draft.persist(path)?;
     Ok(())
 }
@@ -61,17 +65,31 @@ fn folder_name(kind: &str, content: impl Hash) -> String {
 
 /// A cache that the user has named is the only one tried, unless it is another user's under `sudo`.
 fn caches() -> Vec<PathBuf> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let is_anothers = |path: &PathBuf| path.metadata().is_ok_and(|folder| !is_trusted(folder.uid()));
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    let is_anothers = |path: &PathBuf| {
+        path.metadata()
+            .is_ok_and(|folder| !is_trusted(folder.uid()))
+    };
     if let Some(named) = absolute("XDG_CACHE_HOME").filter(|path| !is_anothers(path)) {
         return vec![named];
     }
     let roots = geteuid().is_root().then(|| ROOTS_CACHE.into());
     let at_home = absolute("HOME").map(|home| home.join(".cache"));
-    [roots, at_home, absolute("XDG_RUNTIME_DIR")].into_iter().flatten().collect()
+    [roots, at_home, absolute("XDG_RUNTIME_DIR")]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
-fn in_first(caches: Vec<PathBuf>, name: &str, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<PathBuf> {
+fn in_first(
+    caches: Vec<PathBuf>,
+    name: &str,
+    make: impl Fn(&Path) -> io::Result<()>,
+) -> io::Result<PathBuf> {
     let mut refusals = Vec::new();
     for cache in caches {
         let made = prepare(&cache.join(name)).and_then(|folder| {
@@ -90,7 +108,10 @@ fn in_first(caches: Vec<PathBuf>, name: &str, make: impl Fn(&Path) -> io::Result
 }
 
 fn prepare(folder: &Path) -> io::Result<PathBuf> {
-    let missing: Vec<_> = folder.ancestors().take_while(|path| !path.exists()).collect();
+    let missing: Vec<_> = folder
+        .ancestors()
+        .take_while(|path| !path.exists())
+        .collect();
     for path in missing.into_iter().rev() {
         match DirBuilder::new().mode(0o755).create(path) {
             // Whatever the umask, the programs that are started must get through.
@@ -123,7 +144,9 @@ fn check_is_private(folder: &Path, may_be_sticky: bool) -> io::Result<()> {
         return Ok(());
     }
     let folder = folder.display();
-    Err(io::Error::other(format!("another user can change {folder}")))
+    Err(io::Error::other(format!(
+        "another user can change {folder}"
+    )))
 }
 
 #[cfg(test)]
@@ -132,7 +155,9 @@ mod tests {
 
     fn unpack_in(caches: &[&Path], library: &[u8]) -> io::Result<PathBuf> {
         let caches = caches.iter().map(PathBuf::from).collect();
-        in_first(caches, &folder_name("library", library), |path| put(library, path))
+        in_first(caches, &folder_name("library", library), |path| {
+            put(library, path)
+        })
     }
 
     fn mode_of(path: &Path) -> u32 {
@@ -143,14 +168,23 @@ mod tests {
     fn each_release_has_its_own_copy_that_all_can_read_and_a_damaged_one_is_replaced() {
         let cache = tempfile::tempdir().unwrap();
         let [old, new] = [b"old", b"new"].map(|bytes| unpack_in(&[cache.path()], bytes).unwrap());
-        assert_eq!([&old, &new].map(|path| fs::read(path).unwrap()), [b"old", b"new"]);
-        assert_eq!(Vec::from_iter(new.ancestors().take(3).map(mode_of)), [0o644, 0o755, 0o755]);
+        assert_eq!(
+            [&old, &new].map(|path| fs::read(path).unwrap()),
+            [b"old", b"new"]
+        );
+        assert_eq!(
+            Vec::from_iter(new.ancestors().take(3).map(mode_of)),
+            [0o644, 0o755, 0o755]
+        );
 
         fs::write(&new, "ne").unwrap();
         fs::set_permissions(&old, Permissions::from_mode(0o666)).unwrap();
         assert_eq!(unpack_in(&[cache.path()], b"new").unwrap(), new);
         assert_eq!(unpack_in(&[cache.path()], b"old").unwrap(), old);
-        assert_eq!((fs::read(&new).unwrap(), mode_of(&old)), (b"new".into(), 0o644));
+        assert_eq!(
+            (fs::read(&new).unwrap(), mode_of(&old)),
+            (b"new".into(), 0o644)
+        );
     }
 
     #[test]

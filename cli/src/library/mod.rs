@@ -26,7 +26,9 @@ pub enum LibraryError {
         .0[0].display(), .0[1].display()
     )]
     Missing([PathBuf; 2]),
-    #[error("there is no safe place for the library ({0}); set XDG_CACHE_HOME to a folder of your own")]
+    #[error(
+        "there is no safe place for the library ({0}); set XDG_CACHE_HOME to a folder of your own"
+    )]
     NoPlace(io::Error),
     #[error("cannot read {}: {error}", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
@@ -92,19 +94,25 @@ impl Library {
 
     /// `list` without any copy of this library.
     pub fn removed_from(&self, list: &OsStr) -> OsString {
-        let others: Vec<_> = entries(list).filter(|entry| !is_a_copy(Path::new(entry))).collect();
+        let others: Vec<_> = entries(list)
+            .filter(|entry| !is_a_copy(Path::new(entry)))
+            .collect();
         others.join(OsStr::new(":"))
     }
 }
 
 fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
     let entries = list.as_bytes().split(|byte| SEPARATORS.contains(byte));
-    entries.filter(|entry| !entry.is_empty()).map(OsStr::from_bytes)
+    entries
+        .filter(|entry| !entry.is_empty())
+        .map(OsStr::from_bytes)
 }
 
 /// The entry for this library in another process's list.
 pub fn named_in(list: &OsStr) -> Option<PathBuf> {
-    entries(list).map(PathBuf::from).find(|path| path.ends_with(FILE_NAME))
+    entries(list)
+        .map(PathBuf::from)
+        .find(|path| path.ends_with(FILE_NAME))
 }
 
 fn is_a_copy(entry: &Path) -> bool {

@@ -20,13 +20,23 @@ impl Flags {
 fn flag(variable: &'static Variable) -> Arg {
     let check = |value: &str| {
         let checked = Settings::default().set(variable, value.as_ref());
-        checked.map(|()| value.to_owned()).map_err(|error| error.expected)
+        checked
+            .map(|()| value.to_owned())
+            .map_err(|error| error.expected)
     };
     Arg::new(variable.name)
         .long(variable.flag)
         .value_name(variable.placeholder)
-        .value_hint(if variable.name == KEY_FILE { ValueHint::FilePath } else { ValueHint::Other })
-        .help(format!("{} [env: {}]", manual::describe(variable), variable.name))
+        .value_hint(if variable.name == KEY_FILE {
+            ValueHint::FilePath
+        } else {
+            ValueHint::Other
+        })
+        .help(format!(
+            "{} [env: {}]",
+            manual::describe(variable),
+            variable.name
+        ))
         .help_heading("Settings")
         // A list may start with an exclusion.
         .allow_hyphen_values(variable.is_choice())

@@ -56,7 +56,9 @@ pub fn run(arguments: &Arguments) -> u8 {
     let program = &arguments.command[0];
     if let Some(why) = program::find(program).and_then(|path| why_not_preloaded(&path)) {
         let name = program.display();
-        complain(format_args!("warning: {name} {why}, so its own connections stay on TCP"));
+        complain(format_args!(
+            "warning: {name} {why}, so its own connections stay on TCP"
+        ));
     }
     if !arguments.summary {
         return execute(&arguments.command);

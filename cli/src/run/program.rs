@@ -18,19 +18,24 @@ const INTERPRETERS: usize = 4;
 
 /// The file that `execvp` would run.
 pub fn find(program: &OsStr) -> Option<PathBuf> {
-    let is_program = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    let is_program =
+        |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
     if program.as_bytes().contains(&b'/') {
         return Some(program.into()).filter(is_program);
     }
     let folders = env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    env::split_paths(&folders).map(|folder| folder.join(program)).find(is_program)
+    env::split_paths(&folders)
+        .map(|folder| folder.join(program))
+        .find(is_program)
 }
 
 /// What follows the program's name in a sentence.
 pub fn why_not_preloaded(program: &Path) -> Option<String> {
     let mut path = program.to_owned();
     for _ in 0..INTERPRETERS {
-        let Some(next) = interpreter_of(&path) else { break };
+        let Some(next) = interpreter_of(&path) else {
+            break;
+        };
         path = next;
     }
     let why = privilege(&path).or_else(|| linking(&path))?;
@@ -55,8 +60,10 @@ fn interpreter_of(script: &Path) -> Option<PathBuf> {
 fn privilege(path: &Path) -> Option<&'static str> {
     let file = path.metadata().ok()?;
     let mode = Mode::from_raw_mode(file.mode());
-    let has_capabilities = || rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
-    if rustix::fs::statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOSUID)) {
+    let has_capabilities =
+        || rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
+    if rustix::fs::statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOSUID))
+    {
         None
     } else if mode.contains(Mode::SUID) && file.uid() != getuid().as_raw() {
         Some("is set-user-ID")
@@ -77,7 +84,11 @@ fn linking(path: &Path) -> Option<&'static str> {
     if (program.ehdr.class, program.ehdr.e_machine) != (us.class, us.e_machine) {
         return Some("is built for another kind of processor than the library");
     }
-    if program.segments().iter().any(|part| part.p_type == PT_INTERP) {
+    if program
+        .segments()
+        .iter()
+        .any(|part| part.p_type == PT_INTERP)
+    {
         return None;
     }
     // The loader itself has no interpreter either.

@@ -98,10 +98,14 @@ impl Tally {
                 Ok(settings) if settings.mode != Mode::Off => {
                     "no connection was accelerated: the library saw none carry data".into()
                 }
-                _ => format!("no connection was accelerated, because {}", Flag::Off.cause().1),
+                _ => format!(
+                    "no connection was accelerated, because {}",
+                    Flag::Off.cause().1
+                ),
             };
         }
-        let sum = |part: fn(&Total) -> u64| self.totals.values().map(part).fold(0, u64::saturating_add);
+        let sum =
+            |part: fn(&Total) -> u64| self.totals.values().map(part).fold(0, u64::saturating_add);
         let (on_ring, on_tcp) = (sum(|total| total.on_ring), sum(|total| total.on_tcp));
         let all = on_ring.saturating_add(on_tcp);
         // Rounded down, so that 100% means all.
@@ -115,11 +119,15 @@ impl Tally {
             permille / 10,
             permille % 10
         );
-        let rest = self.totals.iter().filter_map(|(cause, total)| Some((cause.as_ref()?, total)));
+        let rest = self
+            .totals
+            .iter()
+            .filter_map(|(cause, total)| Some((cause.as_ref()?, total)));
         let mut rest: Vec<_> = rest.collect();
         rest.sort_by_key(|(_, total)| std::cmp::Reverse(total.on_tcp));
         for (cause, total) in rest {
-            let (connections, bytes) = (plural(total.connections, "connection"), size(total.on_tcp));
+            let (connections, bytes) =
+                (plural(total.connections, "connection"), size(total.on_tcp));
             let (why, code) = (escape(&cause.text), escape(&cause.code));
             let _ = write!(text, "\n  {connections}, {bytes}, on TCP: {why} [{code}]");
         }

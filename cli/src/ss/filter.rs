@@ -51,8 +51,14 @@ impl Filter {
             && (!self.on_tcp || socket.cause.is_some())
             && (self.reason.is_empty() || self.reason.iter().any(has_reason))
             && (self.pid.is_empty() || holders().any(|holder| self.pid.contains(&holder.pid)))
-            && self.program.as_ref().is_none_or(|choice| choice.allows(&names))
-            && self.port.as_ref().is_none_or(|choice| choice.allows(&ports))
+            && self
+                .program
+                .as_ref()
+                .is_none_or(|choice| choice.allows(&names))
+            && self
+                .port
+                .as_ref()
+                .is_none_or(|choice| choice.allows(&ports))
             && (self.address.is_empty() || ends().any(|end| self.address.contains(&end.ip())))
     }
 }

@@ -12,8 +12,17 @@ pub const ESTABLISHED: &str = "ESTAB";
 pub const CLOSED: &str = "CLOSED";
 /// In the kernel's order, as `ss` spells them.
 const STATES: [&str; 11] = [
-    ESTABLISHED, "SYN-SENT", "SYN-RECV", "FIN-WAIT-1", "FIN-WAIT-2", "TIME-WAIT", CLOSED,
-    "CLOSE-WAIT", "LAST-ACK", LISTEN, "CLOSING",
+    ESTABLISHED,
+    "SYN-SENT",
+    "SYN-RECV",
+    "FIN-WAIT-1",
+    "FIN-WAIT-2",
+    "TIME-WAIT",
+    CLOSED,
+    "CLOSE-WAIT",
+    "LAST-ACK",
+    LISTEN,
+    "CLOSING",
 ];
 
 /// Several times what makes the library call a connection busy, whatever the size of a segment.
@@ -48,7 +57,9 @@ impl Tables {
 }
 
 fn state(number: u8) -> &'static str {
-    STATES.get(usize::from(number).wrapping_sub(1)).unwrap_or(&CLOSED)
+    STATES
+        .get(usize::from(number).wrapping_sub(1))
+        .unwrap_or(&CLOSED)
 }
 
 fn from_netlink() -> Option<Table> {
@@ -92,7 +103,11 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
     for start in (0..words.len()).step_by(8) {
-        bytes.extend(u32::from_str_radix(words.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
+        bytes.extend(
+            u32::from_str_radix(words.get(start..start + 8)?, 16)
+                .ok()?
+                .to_ne_bytes(),
+        );
     }
     let ip = match <[u8; 4]>::try_from(&*bytes) {
         Ok(ipv4) => IpAddr::from(ipv4),

@@ -37,8 +37,13 @@ pub struct Arguments {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("use a number of seconds from 0.01 to 86400")
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|seconds| (0.01..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("use a number of seconds from 0.01 to 86400")
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -53,17 +58,26 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if survey.sockets.is_empty() && !arguments.json {
             output::complain(match rustix::process::geteuid().is_root() {
                 true => "no preloaded program has a TCP socket",
-                false => "no preloaded program of yours has a TCP socket; root can see other users'",
+                false => {
+                    "no preloaded program of yours has a TCP socket; root can see other users'"
+                }
             });
         }
         return Ok(());
     };
-    let separator = if io::stdout().is_terminal() { CLEAR_SCREEN } else { "\n" };
+    let separator = if io::stdout().is_terminal() {
+        CLEAR_SCREEN
+    } else {
+        "\n"
+    };
     let mut taken = Instant::now();
     for _ in 0..arguments.count.unwrap_or(u64::MAX) {
         std::thread::sleep(interval);
         let before = std::mem::replace(&mut survey, Survey::of_host()?);
-        let earlier = Earlier::new(&before, std::mem::replace(&mut taken, Instant::now()).elapsed());
+        let earlier = Earlier::new(
+            &before,
+            std::mem::replace(&mut taken, Instant::now()).elapsed(),
+        );
         let view = View::new(&survey, &arguments.filter, Some(earlier));
         output::print(match arguments.json {
             true => format!("{}\n", view.to_json()),

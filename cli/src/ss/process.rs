@@ -17,9 +17,6 @@ use crate::output::escape;
 use crate::run::why_not_preloaded;
 use crate::unit::{self, Unit};
 
-/// It holds the real socket of a connection that its program shows.
-const RELAY: &[u8] = b"rsocket-relay";
-
 pub struct Process {
     pub pid: u32,
     /// Escaped.
@@ -46,7 +43,7 @@ impl Process {
         let (sockets, board) = descriptors(&folder)?;
         let name = fs::read(folder.join("comm")).ok()?;
         let name = name.strip_suffix(b"\n")?;
-        if sockets.is_empty() || name == RELAY {
+        if sockets.is_empty() || name == status::RELAY.to_bytes() {
             return None;
         }
         let maps = read_lossily(&folder.join("maps"))?;
@@ -96,8 +93,16 @@ fn is_board(link: &Path) -> bool {
 fn descriptors(folder: &Path) -> Option<(BTreeMap<u64, i32>, Option<PathBuf>)> {
     let (mut sockets, mut board) = (BTreeMap::new(), None);
     for entry in fs::read_dir(folder.join("fd")).ok()?.flatten() {
-        let Ok(link) = fs::read_link(entry.path()) else { continue };
-        let inode = || link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
+        let Ok(link) = fs::read_link(entry.path()) else {
+            continue;
+        };
+        let inode = || {
+            link.to_str()?
+                .strip_prefix("socket:[")?
+                .strip_suffix(']')?
+                .parse()
+                .ok()
+        };
         if let Some((inode, fd)) = inode().zip(entry.file_name().to_string_lossy().parse().ok()) {
             sockets.entry(inode).or_insert(fd);
         } else if is_board(&link) {
@@ -137,9 +142,13 @@ fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
     let list = variables.find_map(|variable| variable.strip_prefix(b"LD_PRELOAD="));
     // Servers write their titles over their environments.
     let of_unit = || Unit::load(&unit::name_of_process(pid)?)?.library();
-    let library = list.and_then(|list| library::named_in(OsStr::from_bytes(list))).or_else(of_unit)?;
+    let library = list
+        .and_then(|list| library::named_in(OsStr::from_bytes(list)))
+        .or_else(of_unit)?;
 
-    let as_it_sees = library.strip_prefix("/").map(|path| folder.join("root").join(path));
+    let as_it_sees = library
+        .strip_prefix("/")
+        .map(|path| folder.join("root").join(path));
     let path = library.display();
     let why = match as_it_sees.ok().map(rustix::fs::statvfs) {
         _ if let Some(why) = why_not_preloaded(&folder.join("exe")) => format!("the program {why}"),
@@ -147,7 +156,15 @@ fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
             format!("it may not execute {path}; in a service, ExecPaths= must have it")
         }
         Some(Err(errno)) => format!("it cannot reach {path}: {errno}"),
-        _ => format!("its user cannot read {path}, or it was started without LD_PRELOAD; restart it, and read its standard error"),
+        _ => format!(
+            "its user cannot read {path}, or it was started without LD_PRELOAD; restart it, and read its standard error"
+        ),
     };
-    Some(("not-loaded", &*format!("the library is not loaded, because {why}")).into())
+    Some(
+        (
+            "not-loaded",
+            &*format!("the library is not loaded, because {why}"),
+        )
+            .into(),
+    )
 }

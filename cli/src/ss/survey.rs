@@ -38,8 +38,12 @@ pub struct Survey {
 impl Survey {
     pub fn of_host() -> Result<Self> {
         fs::read_link("/proc/self").context("/proc is not mounted")?;
-        let entries = fs::read_dir("/proc").context("cannot list /proc")?.flatten();
-        Ok(Self::of(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())))
+        let entries = fs::read_dir("/proc")
+            .context("cannot list /proc")?
+            .flatten();
+        Ok(Self::of(entries.filter_map(|entry| {
+            entry.file_name().to_str()?.parse().ok()
+        })))
     }
 
     pub fn of(pids: impl IntoIterator<Item = u32>) -> Self {
@@ -52,13 +56,26 @@ impl Survey {
         }
         let mut tables = Tables::default();
         let join = |(inode, holders): (u64, Vec<&Process>)| {
-            Socket::join(inode, &holders, tables.of_process(holders[0].pid).get(&inode))
+            Socket::join(
+                inode,
+                &holders,
+                tables.of_process(holders[0].pid).get(&inode),
+            )
         };
         let mut sockets: Vec<_> = holders.into_iter().filter_map(join).collect();
-        sockets.sort_by_key(|socket| (socket.holders[0].pid, !socket.is_listener(), socket.holders[0].fd));
+        sockets.sort_by_key(|socket| {
+            (
+                socket.holders[0].pid,
+                !socket.is_listener(),
+                socket.holders[0].fd,
+            )
+        });
         let warning = |process: &Process| {
             let Process { name, pid, .. } = process;
-            Some(format!("warning: the status of {name} ({pid}) cannot be read: {}", process.board_error?))
+            Some(format!(
+                "warning: the status of {name} ({pid}) cannot be read: {}",
+                process.board_error?
+            ))
         };
         let warnings = processes.iter().filter_map(warning).collect();
         Self { sockets, warnings }
@@ -72,7 +89,9 @@ impl Socket {
 
     /// `None` if it is not a TCP socket, or has neither listened nor connected.
     fn join(inode: u64, holders: &[&Process], kernel: Option<&TcpSocket>) -> Option<Self> {
-        let records = holders.iter().filter_map(|holder| holder.records.get(&inode));
+        let records = holders
+            .iter()
+            .filter_map(|holder| holder.records.get(&inode));
         let record = records.max_by_key(|(facts, counts)| (facts.relevance(), counts.on_tcp()));
         let facts = record.map(|(facts, _)| facts);
         let state = match (kernel, facts) {
@@ -82,9 +101,16 @@ impl Socket {
             (None, facts) => facts?.peer.map(|_| CLOSED)?,
         };
         // The kernel's are a stand-in's, if the socket has one.
-        let local = facts.and_then(|facts| facts.local).or(kernel.map(|kernel| kernel.local))?;
-        let peer = facts.and_then(|facts| facts.peer).or(kernel.map(|kernel| kernel.peer));
-        let counts = [record.map(|record| record.1), kernel.and_then(|kernel| kernel.counts)];
+        let local = facts
+            .and_then(|facts| facts.local)
+            .or(kernel.map(|kernel| kernel.local))?;
+        let peer = facts
+            .and_then(|facts| facts.peer)
+            .or(kernel.map(|kernel| kernel.peer));
+        let counts = [
+            record.map(|record| record.1),
+            kernel.and_then(|kernel| kernel.counts),
+        ];
         let holder = |process: &&Process| Holder {
             pid: process.pid,
             name: process.name.clone(),
@@ -103,7 +129,11 @@ impl Socket {
             peer: peer.filter(|_| state != LISTEN),
             holders: holders.iter().map(holder).collect(),
             provider: provider.filter(|_| !is_stopped).map(escape),
-            counts: counts.into_iter().flatten().reduce(Counts::or_more).filter(|_| state != LISTEN),
+            counts: counts
+                .into_iter()
+                .flatten()
+                .reduce(Counts::or_more)
+                .filter(|_| state != LISTEN),
             cause,
         })
     }
@@ -117,7 +147,16 @@ fn cause(holders: &[&Process], facts: Option<&Facts>, kernel: Option<&TcpSocket>
         return facts.cause.clone();
     }
     let kernel = kernel.filter(|kernel| kernel.state != LISTEN)?;
-    let stated = holders.iter().find_map(|holder| holder.cause_for_all.as_ref().or(holder.cause_for_rest.as_ref()));
-    let inferred = if kernel.is_surely_busy { UNSEEN_CALLS } else { NOT_BUSY };
+    let stated = holders.iter().find_map(|holder| {
+        holder
+            .cause_for_all
+            .as_ref()
+            .or(holder.cause_for_rest.as_ref())
+    });
+    let inferred = if kernel.is_surely_busy {
+        UNSEEN_CALLS
+    } else {
+        NOT_BUSY
+    };
     Some(stated.cloned().unwrap_or_else(|| inferred.into()))
 }

@@ -11,7 +11,8 @@ use super::survey::{Socket, Survey};
 use crate::output::{size, table};
 
 const HEADINGS: [&str; 10] = [
-    "State", "Local", "Peer", "Process", "Via", "Ring-out", "Ring-in", "TCP-out", "TCP-in", "Reason",
+    "State", "Local", "Peer", "Process", "Via", "Ring-out", "Ring-in", "TCP-out", "TCP-in",
+    "Reason",
 ];
 const COUNTS: [&str; 4] = ["ring_sent", "ring_received", "tcp_sent", "tcp_received"];
 
@@ -27,7 +28,12 @@ pub struct View<'a> {
 }
 
 fn columns(counts: Counts) -> [u64; 4] {
-    [counts.ring_sent, counts.ring_received, counts.tcp_sent, counts.tcp_received]
+    [
+        counts.ring_sent,
+        counts.ring_received,
+        counts.tcp_sent,
+        counts.tcp_received,
+    ]
 }
 
 impl Earlier {
@@ -40,21 +46,35 @@ impl Earlier {
     /// In bytes a second. A socket that is new has moved all of its bytes since then.
     fn rates(&self, socket: &Socket) -> Option<[u64; 4]> {
         let now = columns(socket.counts?);
-        let before = self.counts.get(&socket.inode).copied().map(columns).unwrap_or_default();
+        let before = self
+            .counts
+            .get(&socket.inode)
+            .copied()
+            .map(columns)
+            .unwrap_or_default();
         let moved = |column: usize| now[column].saturating_sub(before[column]) as f64;
-        Some(std::array::from_fn(|column| (moved(column) / self.age.as_secs_f64()) as u64))
+        Some(std::array::from_fn(|column| {
+            (moved(column) / self.age.as_secs_f64()) as u64
+        }))
     }
 }
 
 impl<'a> View<'a> {
     pub fn new(survey: &'a Survey, filter: &Filter, earlier: Option<Earlier>) -> Self {
-        let sockets = survey.sockets.iter().filter(|socket| filter.passes(socket)).collect();
+        let sockets = survey
+            .sockets
+            .iter()
+            .filter(|socket| filter.passes(socket))
+            .collect();
         Self { sockets, earlier }
     }
 
     pub fn to_table(&self) -> String {
         let rows = self.sockets.iter().map(|socket| self.row(socket));
-        let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(rows).collect();
+        let rows: Vec<_> = [HEADINGS.map(String::from)]
+            .into_iter()
+            .chain(rows)
+            .collect();
         table(&rows, 5..9)
     }
 
@@ -74,7 +94,10 @@ impl<'a> View<'a> {
             (None, None) => "auto",
             (None, Some(_)) => "tcp",
         };
-        let reason = socket.cause.as_ref().map(|cause| format!("{} [{}]", cause.text, cause.code));
+        let reason = socket
+            .cause
+            .as_ref()
+            .map(|cause| format!("{} [{}]", cause.text, cause.code));
         [
             socket.state.into(),
             socket.local.to_string(),
@@ -97,7 +120,8 @@ impl<'a> View<'a> {
     fn object(&self, socket: &Socket) -> Value {
         let named = |amounts: [u64; 4]| COUNTS.into_iter().zip(amounts).collect::<Value>();
         let holders = socket.holders.iter();
-        let holders = holders.map(|each| json!({ "pid": each.pid, "name": each.name, "fd": each.fd }));
+        let holders =
+            holders.map(|each| json!({ "pid": each.pid, "name": each.name, "fd": each.fd }));
         let mut object = json!({
             "state": socket.state,
             "local": socket.local,

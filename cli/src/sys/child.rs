@@ -22,7 +22,9 @@ fn relayed_signals() -> sigset_t {
     unsafe {
         let mut set = mem::zeroed();
         libc::sigfillset(&mut set);
-        STOPS.iter().for_each(|&stop| _ = libc::sigdelset(&mut set, stop));
+        STOPS
+            .iter()
+            .for_each(|&stop| _ = libc::sigdelset(&mut set, stop));
         set
     }
 }
@@ -53,7 +55,10 @@ impl Child {
         let has_started = failure.read_exact(&mut [0]).is_err();
         drop(failure);
         // SAFETY: nothing here uses them again. A pipe must close when the program closes it.
-        [libc::STDIN_FILENO, libc::STDOUT_FILENO].map(|fd| unsafe { libc::close(fd) });
+        unsafe {
+            libc::close(libc::STDIN_FILENO);
+            libc::close(libc::STDOUT_FILENO);
+        }
         Ok(Self { pid, has_started })
     }
 

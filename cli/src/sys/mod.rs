@@ -31,7 +31,9 @@ pub fn remove_variable(name: &str) {
 
 pub fn libc_version() -> String {
     // SAFETY: it returns a constant string.
-    unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) }.to_string_lossy().into()
+    unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) }
+        .to_string_lossy()
+        .into()
 }
 
 /// Replaces this process, searching `PATH` as a shell does. Returns only on failure.

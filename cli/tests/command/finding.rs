@@ -63,5 +63,6 @@ fn the_link_is_never_put_where_others_can_replace_it() {
 fn without_a_cache_the_space_is_named_as_the_cause() {
     let install = Install::in_folders("my files", "my files");
     let mut command = install.rsocket(&["run", "echo", "ran"]);
-    finish(command.env("XDG_CACHE_HOME", "/proc/absent")).assert_failed(125, "the path has a space");
+    finish(command.env("XDG_CACHE_HOME", "/proc/absent"))
+        .assert_failed(125, "the path has a space");
 }

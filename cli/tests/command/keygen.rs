@@ -29,5 +29,6 @@ fn a_file_is_never_replaced_and_a_failure_names_it() {
     fs::write(&path, "old").unwrap();
     finish(install.rsocket(&["keygen"]).arg(&path)).assert_failed(1, "key exists");
     assert_eq!(fs::read_to_string(&path).unwrap(), "old");
-    finish(&mut install.rsocket(&["keygen", "/absent/key"])).assert_failed(1, "/absent/key: No such file");
+    finish(&mut install.rsocket(&["keygen", "/absent/key"]))
+        .assert_failed(1, "/absent/key: No such file");
 }

@@ -19,14 +19,25 @@ fn closed_pipe() -> std::io::PipeWriter {
     let (reader, writer) = std::io::pipe().unwrap();
     // Another test's child may hold the reader between its fork and its exec.
     drop(reader);
-    rsocket_tests::wait_until("the pipe is closed", || rustix::io::write(&writer, b"x").is_err());
+    rsocket_tests::wait_until("the pipe is closed", || {
+        rustix::io::write(&writer, b"x").is_err()
+    });
     writer
 }
 
 #[test]
 fn a_bad_flag_is_named_and_gives_status_2() {
     let install = Install::new();
-    for action in ["run", "ss", "doctor", "devices", "keygen", "bench", "library", "completions"] {
+    for action in [
+        "run",
+        "ss",
+        "doctor",
+        "devices",
+        "keygen",
+        "bench",
+        "library",
+        "completions",
+    ] {
         finish(&mut install.rsocket(&[action, "--fast"])).assert_failed(2, "'--fast'");
     }
     finish(&mut install.rsocket(&["docter"])).assert_failed(2, "doctor");
@@ -37,11 +48,19 @@ fn a_closed_pipe_ends_it_by_the_signal_or_else_with_a_message() {
     let install = Install::new();
     for words in PRINTERS {
         let ended = finish(install.rsocket(words).stdout(closed_pipe()));
-        assert_eq!((ended.status.signal(), &*ended.stderr), (Some(libc::SIGPIPE), ""), "{words:?}");
+        assert_eq!(
+            (ended.status.signal(), &*ended.stderr),
+            (Some(libc::SIGPIPE), ""),
+            "{words:?}"
+        );
 
         let mut ignoring = install.command("env");
-        ignoring.arg("--ignore-signal=PIPE").arg(&install.program).args(words);
-        finish(ignoring.stdout(closed_pipe())).assert_failed(1, "cannot write the results: Broken pipe");
+        ignoring
+            .arg("--ignore-signal=PIPE")
+            .arg(&install.program)
+            .args(words);
+        finish(ignoring.stdout(closed_pipe()))
+            .assert_failed(1, "cannot write the results: Broken pipe");
     }
 }
 

@@ -148,25 +148,42 @@ fn good_settings_are_passed_on_in_silence() {
 #[test]
 fn each_setting_has_a_flag_that_wins_over_its_variable() {
     let install = Install::new();
-    for variable in rsocket::settings::VARIABLES.iter().filter(|each| !each.default.is_empty()) {
+    for variable in rsocket::settings::VARIABLES
+        .iter()
+        .filter(|each| !each.default.is_empty())
+    {
         let flag = format!("--{}", variable.flag);
-        let mut command = install.rsocket(&["run", &flag, variable.default, "printenv", variable.name]);
+        let mut command =
+            install.rsocket(&["run", &flag, variable.default, "printenv", variable.name]);
         let ended = finish(command.env(variable.name, "-"));
-        assert_eq!((ended.output().trim(), &*ended.stderr), (variable.default, ""));
+        assert_eq!(
+            (ended.output().trim(), &*ended.stderr),
+            (variable.default, "")
+        );
     }
-    let ended = finish(&mut install.rsocket(&["run", "--ports", "-22", "printenv", "RSOCKET_PORTS"]));
+    let ended =
+        finish(&mut install.rsocket(&["run", "--ports", "-22", "printenv", "RSOCKET_PORTS"]));
     assert_eq!(ended.output(), "-22\n");
-    finish(&mut install.rsocket(&["run", "--mode", "fast", "true"])).assert_failed(2, "auto, native, off");
+    finish(&mut install.rsocket(&["run", "--mode", "fast", "true"]))
+        .assert_failed(2, "auto, native, off");
 }
 
 #[test]
 fn a_misspelt_name_is_reported_once_and_left_in_place() {
     let install = Install::new();
     let mut nested = install.rsocket(&["run"]);
-    nested.arg(&install.program).args(["run", "printenv", "RSOCKET_PORT"]);
+    nested
+        .arg(&install.program)
+        .args(["run", "printenv", "RSOCKET_PORT"]);
     let ended = finish(nested.env("RSOCKET_PORT", "7000"));
     assert_eq!(ended.output(), "7000\n");
-    assert!(ended.stderr.starts_with("rsocket: RSOCKET_PORT is not a setting"), "{}", ended.stderr);
+    assert!(
+        ended
+            .stderr
+            .starts_with("rsocket: RSOCKET_PORT is not a setting"),
+        "{}",
+        ended.stderr
+    );
     assert_eq!(ended.stderr.lines().count(), 1);
 }
 
@@ -175,7 +192,10 @@ fn a_log_file_stays_where_it_was_named() {
     let install = Install::new();
     let folder = install.library.parent().unwrap();
     let mut command = install.rsocket(&["run", "--log", "info:log", "printenv", "RSOCKET_LOG"]);
-    assert_eq!(finish(command.current_dir(folder)).output(), format!("Info:{}/log\n", folder.display()));
+    assert_eq!(
+        finish(command.current_dir(folder)).output(),
+        format!("Info:{}/log\n", folder.display())
+    );
 }
 
 #[test]
@@ -186,7 +206,13 @@ fn a_program_that_cannot_be_preloaded_runs_with_a_warning() {
         cp "$(go env GOROOT)/bin/gofmt" go
         printf '#! %s/static -x\n' "$PWD" >script && chmod +x script
         if [ "$(id -u)" = 0 ]; then install -o 1 -m 4755 plain set-user; install -g 1 -m 2755 plain set-group; fi"#;
-    finish(install.command("sh").args(["-ec", build]).current_dir(install.path(""))).output();
+    finish(
+        install
+            .command("sh")
+            .args(["-ec", build])
+            .current_dir(install.path("")),
+    )
+    .output();
     let mut cases = vec![
         ("plain", ""),
         ("static", "is statically linked"),
@@ -195,12 +221,23 @@ fn a_program_that_cannot_be_preloaded_runs_with_a_warning() {
         ("script", "/static, which is statically linked"),
     ];
     if rsocket_tests::sys::family::has_root_for("a set-user-ID program") {
-        cases.extend([("set-user", "is set-user-ID"), ("set-group", "is set-group-ID")]);
+        cases.extend([
+            ("set-user", "is set-user-ID"),
+            ("set-group", "is set-group-ID"),
+        ]);
     }
     for (name, words) in cases {
-        let ended = finish(install.rsocket(&["run", name]).env("PATH", install.path("")));
+        let ended = finish(
+            install
+                .rsocket(&["run", name])
+                .env("PATH", install.path("")),
+        );
         ended.output();
-        assert_eq!(ended.stderr.starts_with("rsocket: warning: "), !words.is_empty(), "{name}");
+        assert_eq!(
+            ended.stderr.starts_with("rsocket: warning: "),
+            !words.is_empty(),
+            "{name}"
+        );
         assert!(ended.stderr.contains(words), "{}", ended.stderr);
     }
 }

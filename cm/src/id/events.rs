@@ -111,6 +111,7 @@ impl Id {
     }
 
     /// What to poll for the next event. It can change with any call, so ask again before each sleep.
+    #[doc(hidden)]
     pub fn interests(&self) -> Vec<(&Descriptor, PollFlags)> {
         let readable = |descriptor| (descriptor, PollFlags::IN);
         match &self.role {
@@ -126,6 +127,7 @@ impl Id {
 
     /// Has `epoll` report `data` when one of [`Self::interests`] is ready. It does so once, because
     /// a queue pair may keep a socket open after its id has lost interest in it.
+    #[doc(hidden)]
     pub fn watch(&self, epoll: &Descriptor, data: u64) -> Result<()> {
         let data = epoll::EventData::new_u64(data);
         for (descriptor, flags) in self.interests() {

@@ -9,8 +9,8 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::{abi, records, sys};
-use crate::maker::Maker;
 use crate::{Error, PathRecord};
+use rsocket_verbs::maker::Maker;
 
 /// The kernel reports nothing of an id whose tag is zero, as a request's is until it is accepted.
 const TAG: u64 = 1;

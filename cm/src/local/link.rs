@@ -17,9 +17,9 @@ use zerocopy::IntoBytes;
 
 use super::message::{Message, Wire};
 use super::names;
-use crate::maker::Maker;
 use crate::options::Options;
 use crate::{Address, Error, Rejection, Result};
+use rsocket_verbs::maker::Maker;
 
 #[derive(Debug)]
 pub struct Link {

@@ -11,9 +11,9 @@ use super::Connection;
 use super::link::{Link, Received};
 use super::message::{Kind, Message};
 use super::names;
-use crate::maker::Maker;
 use crate::options::Options;
 use crate::{Address, Error, Event, Result, host};
+use rsocket_verbs::maker::Maker;
 
 /// An honest caller is silent only while it makes its queue pair.
 const MOST_SILENT: usize = 128;

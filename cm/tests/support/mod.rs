@@ -148,7 +148,7 @@ impl End {
     #[track_caller]
     pub fn establish(&mut self) -> Vec<u8> {
         let private_data = match event(&mut self.id) {
-            Event::ConnectResponse { private_data } => private_data,
+            Event::ConnectResponse { private_data, .. } => private_data,
             other => panic!("expected a response, got {other:?}"),
         };
         self.id.establish(&mut self.side.pair).unwrap();
@@ -247,7 +247,9 @@ pub fn join(mut client: End, listener: &mut Id) -> (End, End) {
 #[track_caller]
 pub fn request(listener: &mut Id) -> (Id, Vec<u8>) {
     match event(listener) {
-        Event::ConnectRequest { id, private_data } => (*id, private_data),
+        Event::ConnectRequest {
+            id, private_data, ..
+        } => (*id, private_data),
         other => panic!("expected a request, got {other:?}"),
     }
 }
@@ -258,6 +260,7 @@ pub fn rejection(id: &mut Id) -> (Rejection, Vec<u8>) {
         Event::Rejected {
             reason,
             private_data,
+            ..
         } => (reason, private_data),
         other => panic!("expected a rejection, got {other:?}"),
     }

@@ -123,7 +123,7 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
                 return Ok(0);
             }
             Err(errno) => {
-                state.hand_back(Reason::Budget("epoll registrations"));
+                state.hand_back(Reason::NO_REGISTRATIONS);
                 if state.reads_ring() {
                     // The kernel's own registration would never report what is left over.
                     return Err(if errno == Errno::MFILE {
@@ -230,7 +230,7 @@ pub fn forget_deleted(state: &mut State, fd: RawFd) {
         .iter()
         .any(|watch| watch.add_doorbell(doorbell).is_err())
     {
-        state.hand_back(Reason::Budget("epoll registrations"));
+        state.hand_back(Reason::NO_REGISTRATIONS);
     }
     super::notify_all(&mut state.watches);
 }

@@ -2,8 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use rsocket_verbs::Descriptor;
-use rustix::fs::{self, Mode, OFlags};
+use rustix::fs::{self};
 use rustix::io::{self, Errno, Result};
 
 use super::watch::Interest;
@@ -13,8 +12,8 @@ use crate::sys::borrow;
 pub fn look_up(set: RawFd, fd: RawFd) -> Result<Option<Interest>> {
     let inode = fs::fstat(borrow(fd))?.st_ino;
     let path = format!("/proc/thread-self/fdinfo/{set}");
-    let file = fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    let (file, mut text, mut piece) = (Descriptor::transient(file), Vec::new(), vec![0; 16 << 10]);
+    let file = crate::sys::proc::open_to_read(path)?;
+    let (mut text, mut piece) = (Vec::new(), vec![0; 16 << 10]);
     while let len @ 1.. = io::read(&file, &mut piece[..])? {
         text.extend_from_slice(&piece[..len]);
     }

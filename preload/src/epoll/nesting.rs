@@ -189,7 +189,7 @@ pub fn nest(set: &Handle<Set>) {
         let doorbell = state.doorbell();
         let mut watches = state.watches.iter_mut().filter(|watch| watch.is_in(set));
         if !has_side || watches.any(|watch| watch.move_aside(doorbell).is_err()) {
-            state.hand_back(Reason::Budget("epoll registrations"));
+            state.hand_back(Reason::NO_REGISTRATIONS);
         }
     }
     set.wake();
@@ -229,7 +229,7 @@ pub fn control_inner(
         membership.outers.push(entry);
     }
     if adjust(inner).is_err() {
-        inner.hand_back_all(&Reason::Budget("epoll registrations"));
+        inner.hand_back_all(&Reason::NO_REGISTRATIONS);
     } else if inner.is_out_of_reach() {
         inner.hand_back_all(&super::SHARED_SET);
     }

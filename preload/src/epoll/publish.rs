@@ -14,7 +14,7 @@ use super::scan::Hot;
 use super::token::Token;
 use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Nanos};
-use crate::sys::sleep::{epoll_glance, events_of, glance, glance_at, watch};
+use crate::sys::sleep::{epoll_glance, glance_at};
 
 /// What a look at a set, and at those in it, found.
 #[derive(Clone, Copy, Default)]
@@ -48,12 +48,7 @@ pub(super) fn prepare_to_sleep(set: &Handle<Set>) {
 
 /// What `poll` should say of the set, which `fd` names.
 pub fn readiness(set: &Handle<Set>, fd: RawFd) -> (PollFlags, Outlook) {
-    let ask = |fd| {
-        let mut fds = [watch(fd, PollFlags::IN | PollFlags::RDNORM)];
-        // With one descriptor it needs no memory, and cannot fail.
-        let _ = glance(&mut fds);
-        events_of(&fds[0])
-    };
+    let ask = |fd| crate::sys::sleep::glance_at(fd, PollFlags::IN | PollFlags::RDNORM);
     loop {
         if set.is_closed.load(SeqCst) {
             return (PollFlags::NVAL, Outlook::default());

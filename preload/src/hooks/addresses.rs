@@ -72,7 +72,11 @@ fn on_native(fd: c_int, work: impl FnOnce(&mut State) -> Result<usize>) -> Optio
 
 /// Runs `call` unless a native socket that should become an ordinary one cannot. `port` gives the
 /// server's port that the socket is about to have, if the call names one.
-pub fn heeding_ports(fd: c_int, port: impl FnOnce() -> Option<Option<u16>>, call: impl FnOnce() -> c_int) -> c_int {
+pub fn heeding_ports(
+    fd: c_int,
+    port: impl FnOnce() -> Option<Option<u16>>,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
     let heed = |socket: descriptors::Handle<Socket>| {
         port().map_or(0, |port| to_c(|| socket.heed_ports(port).map(|()| 0)))
     };

@@ -2,7 +2,7 @@
 
 use libc::{c_char, c_int, c_long, gid_t, size_t, uid_t};
 
-use crate::process::{changing_credentials, entering_sandbox};
+use crate::confinement::{changing_credentials, entering_sandbox};
 use crate::runtime::real;
 
 macro_rules! changes {

@@ -2,9 +2,10 @@
 
 use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
 
+use crate::exec::{while_executing, while_spawning};
 use crate::fork::{self, Preparation};
 use crate::holders::family;
-use crate::process::{self, while_executing, while_spawning};
+use crate::process;
 use crate::runtime::real::{self, CloneStart, Strings};
 use crate::sys::errno;
 
@@ -19,9 +20,9 @@ pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
 fn with_locks<T>(fork: impl FnOnce() -> T) -> T {
     // SAFETY: both processes go on from one call to the other.
     unsafe {
-        process::before_fork();
+        crate::fork::handlers::before_fork();
         let result = fork();
-        process::after_fork();
+        crate::fork::handlers::after_fork();
         result
     }
 }
@@ -38,7 +39,7 @@ unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
     // SAFETY: the hook called `before_fork`, and passed its own local, of which this is a copy.
     unsafe {
         let (start, argument, preparation) = call.cast::<Call>().read();
-        process::after_fork();
+        crate::fork::handlers::after_fork();
         preparation.into_iter().for_each(Preparation::end);
         start(argument)
     }

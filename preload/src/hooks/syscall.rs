@@ -5,7 +5,6 @@ use libc::c_long;
 use super::credentials::set_seccomp;
 use super::{addresses, descriptors as files, epoll, polling, processes, receive, send, sockets};
 use crate::descriptors::tags;
-use crate::process;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 
@@ -93,7 +92,7 @@ hooks! {
             // Strict mode takes no flags, and libseccomp gives it one to see the error.
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
-            libc::SYS_execve | libc::SYS_execveat => process::while_executing(kernel),
+            libc::SYS_execve | libc::SYS_execveat => crate::exec::while_executing(kernel),
             // The flags are the first word of its arguments, and the stack the sixth.
             libc::SYS_clone3 if b >= 64 && (a as *const [u64; 8]).as_ref().is_some_and(|words| processes::is_like_fork(words[0] as i32) && words[5] == 0) => processes::around_fork(kernel),
             libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),

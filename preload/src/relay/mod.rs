@@ -11,6 +11,7 @@ mod ticket;
 pub use conduit::Conduit;
 pub use flow::Backlog;
 use libc::pollfd;
+pub use rsocket::status::RELAY as NAME;
 use rustix::event::PollFlags;
 pub use ticket::Ticket;
 
@@ -18,8 +19,6 @@ use crate::holders::family;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::{Level, log};
 use crate::sys::sleep::{doze, watch};
-
-pub const NAME: &std::ffi::CStr = c"rsocket-relay";
 
 /// Each connection costs its maker several descriptors until the relay starts.
 const MOST_CONDUITS: usize = 32;

@@ -5,8 +5,8 @@ use std::fmt::Arguments;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use rsocket::settings::Level;
 use rsocket::log::Log;
+pub use rsocket::settings::Level;
 
 use super::config;
 use crate::descriptors;

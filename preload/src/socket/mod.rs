@@ -1,18 +1,22 @@
 //! A TCP socket, and the rings beside it.
 //!
 //! Its [`Path`] starts as TCP, becomes rings once the connection is busy and the peer is found, and
-//! goes back through draining when either end hands back. Everything done under a socket's lock is
-//! brief, or a card's round trip; waiting for the peer's program happens outside it.
+//! goes back through draining when either end hands back. Waiting for the peer's program happens outside a
+//! socket's lock. Under it are only brief work, a card's round trip, a word with a relay or a forked
+//! child, and a survey of `/proc`.
 
 mod blocking;
 mod budget;
 mod hand_back;
+mod hand_over;
 mod hold;
 mod leftover;
 mod linger;
 mod link;
+mod logging;
 mod merge;
 mod native;
+mod numbers;
 mod options;
 mod patience;
 mod quest;
@@ -32,10 +36,10 @@ mod tending;
 mod transfer;
 mod upgrade;
 
-use std::fmt::Display;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
+pub use hand_over::{Heir, bequeath, leave_for_sandbox};
 pub use hold::Hold;
 use leftover::Leftover;
 use link::Link;
@@ -46,18 +50,14 @@ pub use send::HARMLESS_FLAGS;
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
-pub use stand_in::{Heir, bequeath, leave_for_sandbox};
 
-use rsocket::status::Counts;
 use rsocket_verbs::Descriptor;
 
-use crate::descriptors::tags;
 use crate::epoll::Watch;
 use crate::holders::Sharing;
 use crate::reason::Reason;
-use crate::runtime::lock::{Guard, Lock};
-use crate::runtime::log::{Level, log};
 use crate::runtime::config;
+use crate::runtime::lock::{Guard, Lock};
 use crate::sys::tcp::{self, Linger};
 
 pub struct Socket {
@@ -174,6 +174,12 @@ impl Socket {
         state
     }
 
+    /// In a forked child. Another of the parent's threads may have been in the middle of a send.
+    pub fn leave_parent(&self) {
+        self.turn.reset();
+        self.lock().leave_parent();
+    }
+
     /// Takes any stand-in, before a call that only the kernel sees.
     pub fn catch_up(&self) {
         drop(self.lock());
@@ -276,104 +282,5 @@ impl State {
     pub fn note_accept(&mut self) -> Reason {
         self.is_listener = true;
         self.legacy.clone().unwrap_or(Reason::NotBusy)
-    }
-
-    pub fn add_descriptor(&mut self, fd: RawFd) {
-        self.align_copy(fd);
-        self.fds.push(fd);
-        if self.reads_ring() {
-            tags::set(fd, tags::RING);
-        }
-        if fd <= libc::STDERR_FILENO {
-            self.leave_hooks(Reason::StandardStream);
-        }
-    }
-
-    /// `is_open` is false if the number was closed unseen, and is some other file's by now.
-    pub fn remove_descriptor(&mut self, fd: RawFd, is_open: bool) {
-        if !is_open {
-            self.fds.retain(|&other| other != fd);
-            self.watches
-                .extract_if(.., |watch| watch.fd() == fd)
-                .for_each(Watch::abandon);
-        }
-        if self.fds.iter().all(|&other| other == fd) {
-            if !(is_open && self.keep_open()) {
-                self.close();
-            }
-        } else {
-            crate::epoll::forget_deleted(self, fd);
-            if self
-                .watches
-                .iter()
-                .any(|watch| watch.fd() == fd && watch.is_live())
-            {
-                // The kernel keeps that registration, and we could no longer change it.
-                self.leave_hooks(Reason::Feature(
-                    "an epoll registration that outlives its descriptor",
-                ));
-                self.watches
-                    .extract_if(.., |watch| watch.fd() == fd)
-                    .for_each(Watch::outlive);
-            }
-        }
-        self.watches
-            .extract_if(.., |watch| watch.fd() == fd)
-            .for_each(Watch::close);
-        self.fds.retain(|&other| other != fd);
-    }
-
-    fn close(&mut self) {
-        self.log_ending("closed");
-        self.stop_showing();
-        self.close_native();
-        self.retire(false);
-        rsocket_verbs::fault_point!("close.retired");
-        (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
-    }
-
-    fn close_native(&mut self) {
-        let fd = self.fd();
-        if self
-            .with_native(|native| native.close_descriptor(fd))
-            .is_some()
-        {
-            self.nudge_service();
-        }
-    }
-
-    fn log_ending(&self, ending: &str) {
-        let level = if self.addresses.is_some() {
-            Level::Info
-        } else {
-            Level::Debug
-        };
-        let Counts { ring_sent, ring_received, tcp_sent, tcp_received } = self.counts();
-        let because = match &self.path {
-            Path::Rings(link) => {
-                link.hindrance
-                    .as_ref()
-                    .map(|hindrance| ("with its input on TCP", hindrance as &dyn Display))
-            }
-            Path::Native(_) => None,
-            _ => Some(("on TCP", &self.reason as &dyn Display)),
-        };
-        let bytes = format_args!(
-            "sent {ring_sent} bytes on the ring and {tcp_sent} on TCP, received {ring_received} and {tcp_received}"
-        );
-        match because {
-            Some((how, why)) => self.log(
-                level,
-                format_args!("{ending} {how}, because {why}: {bytes}"),
-            ),
-            None => self.log(level, format_args!("{ending}: {bytes}")),
-        }
-    }
-
-    fn log(&self, level: Level, message: std::fmt::Arguments<'_>) {
-        match self.addresses {
-            Some((local, peer)) => log(level, format_args!("{local} to {peer}: {message}")),
-            None => log(level, format_args!("descriptor {}: {message}", self.fd())),
-        }
     }
 }

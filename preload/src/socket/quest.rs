@@ -187,7 +187,10 @@ impl Quest {
         let host = |address: SocketAddr| address.ip().to_canonical();
         // A stranger's flood is taken a little at a time.
         for event in std::iter::from_fn(|| listener.next_event()).take(16) {
-            let Event::ConnectRequest { id, private_data } = event else {
+            let Event::ConnectRequest {
+                id, private_data, ..
+            } = event
+            else {
                 return Err(setback(event));
             };
             // The manager vouches for the address.

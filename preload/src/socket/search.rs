@@ -254,7 +254,10 @@ impl Search {
 
     fn listen(&mut self, mut id: Box<Id>, until: u64) -> Result<Outcome, Reason> {
         let event = id.next_event();
-        if let Some(Event::ConnectRequest { id, private_data }) = event {
+        if let Some(Event::ConnectRequest {
+            id, private_data, ..
+        }) = event
+        {
             // A caller that has given up must not cost us the chance to listen.
             self.has_listened = false;
             let ration = Ration::take()?;

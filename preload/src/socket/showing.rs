@@ -25,7 +25,9 @@ impl State {
     /// For each read or write while it is on TCP.
     #[inline]
     pub(super) fn note_use(&mut self, is_busy: bool) {
-        if (is_busy || board::is_summary()) && (self.showing.era != board::era() || !self.showing.is_used) {
+        if (is_busy || board::is_summary())
+            && (self.showing.era != board::era() || !self.showing.is_used)
+        {
             self.showing.is_used = true;
             self.start_showing();
         }
@@ -35,7 +37,8 @@ impl State {
     pub(super) fn start_showing(&mut self) {
         let showing = &self.showing;
         // A summary's board stays the same file.
-        let is_current = showing.entry.is_some() && (showing.era == board::era() || board::is_summary());
+        let is_current =
+            showing.entry.is_some() && (showing.era == board::era() || board::is_summary());
         if !is_current && !showing.is_over && !sandbox::is_deadly() {
             if !process::owns_memory() {
                 return;
@@ -94,7 +97,10 @@ impl State {
     #[inline(always)]
     pub(super) fn counts(&self) -> Counts {
         let (ring_sent, ring_received) = match &self.path {
-            Path::Rings(link) => (link.stream.outbound().sent(), link.stream.inbound().received()),
+            Path::Rings(link) => (
+                link.stream.outbound().sent(),
+                link.stream.inbound().received(),
+            ),
             Path::Native(native) => native.totals(),
             _ => (0, 0),
         };
@@ -161,7 +167,8 @@ impl State {
     #[cold]
     fn leave_record_for_summary(&mut self) {
         // The kernel has counted the calls that we did not see, too.
-        let may_ask = !sandbox::is_deadly() && !self.is_listener && self.relaying.stand_in.is_none();
+        let may_ask =
+            !sandbox::is_deadly() && !self.is_listener && self.relaying.stand_in.is_none();
         let info = may_ask.then(|| tcp::info(self.fd()).ok()).flatten();
         let on_tcp = info.as_ref().map(Counts::from).unwrap_or_default();
         if !self.showing.is_used && !self.showing.is_shared && on_tcp.tcp_sent > 0 {

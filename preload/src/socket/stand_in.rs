@@ -1,25 +1,23 @@
-//! Giving a socket to a reader that the hooks cannot follow.
+//! Holding a [stand-in](crate::relay) in place of the real socket.
 //!
-//! With ring bytes unread, that reader gets a [stand-in](crate::relay). So must every other holder,
-//! which takes it at its next call. The last one left asks for the real socket back.
+//! Once a relay has started, every holder takes it at its next call. The last one left asks for the
+//! real socket back.
 
-use std::cell::LazyCell;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
 use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::leftover::{Leftover, Rest};
+use super::leftover::Leftover;
 use super::search::Search;
 use super::{Path, Socket, State};
-use crate::descriptors::{self, Handle, tags};
+use crate::descriptors::{Handle, tags};
 use crate::epoll::{self, Watch};
 use crate::holders::family::Gap;
 use crate::process;
 use crate::reason::Reason;
-use crate::relay::{Conduit, Relay, Ticket};
+use crate::relay::Ticket;
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
 
@@ -32,7 +30,7 @@ pub(super) struct Relaying {
     former_inode: Option<u64>,
     /// A relay may have taken over, with a stand-in that this process has yet to take.
     pub may_move: bool,
-    ticket: Option<Ticket>,
+    pub ticket: Option<Ticket>,
     /// Why it could not be taken.
     pub stranded: Option<Errno>,
     /// Set while its numbers are a stand-in's.
@@ -48,103 +46,9 @@ impl Relaying {
     }
 }
 
-/// How a new program comes by the socket.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heir {
-    /// The caller is about to become it.
-    Exec,
-    Child,
-}
-
-/// Hands back sockets that a new program will inherit under these numbers.
-pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
-    if sockets.is_empty() {
-        return;
-    }
-    // A socket that was locked again before its relay had started would wait for that in vain.
-    sockets.sort_unstable_by_key(|(_, socket)| socket.identity());
-    sockets.dedup_by(|(_, one), (_, other)| one == other);
-    let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
-    for (fd, socket) in &sockets {
-        socket.lock_off_card().bequeath(*fd, heir, &mut relay);
-    }
-    drop((relay, no_forks));
-    rsocket_verbs::fault_point!("stand_in.relay_started");
-    for (fd, socket) in &sockets {
-        // Taking the lock has put any stand-in in place.
-        socket
-            .lock()
-            .shared
-            .iter()
-            .for_each(|sharing| sharing.bequeath(*fd));
-    }
-}
-
-/// Hands every socket back before a seccomp filter comes, which may deny even the calls that deliver
-/// leftover bytes. The hooks go on seeing the socket, so where a relay could go wrong we do without:
-/// a helper that is locking itself down must not cost its parent a connection.
-pub fn leave_for_sandbox() {
-    let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
-    let (sockets, can_relay) = (descriptors::all_sockets(), LazyCell::new(Relay::can_start));
-    for socket in &sockets {
-        let mut state = socket.lock();
-        state.hand_back(Reason::Interrupted("entered a sandbox"));
-        if state.shared.is_none() && state.unread() > 0 && *can_relay {
-            let fd = state.fd();
-            let _ = state.hand_over(fd, &mut relay);
-        }
-    }
-    drop((relay, no_forks));
-    sockets.iter().for_each(|socket| socket.catch_up());
-}
-
 impl State {
-    /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
-    pub fn leave_hooks(&mut self, reason: Reason) {
-        self.hand_back(reason.clone());
-        let handed = self.hand_over(self.fd(), &mut Relay::default());
-        if let Err(errno) = handed {
-            self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
-        }
-        self.follow();
-        self.warn_holders(&reason);
-        // No hook may ever see it become busy.
-        self.start_showing();
-    }
-
-    fn bequeath(&mut self, fd: RawFd, heir: Heir, relay: &mut Relay) {
-        self.hand_back(Reason::Inherited);
-        if matches!(self.path, Path::Native(_)) {
-            return;
-        }
-        let leaves_others = process::is_guest() || heir == Heir::Exec && self.shared.is_some();
-        self.share();
-        match self.hand_over(fd, relay) {
-            Ok(()) => {}
-            Err(errno) if leaves_others => self.withhold(fd, errno),
-            Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
-        }
-    }
-
-    /// Gives the new program an unconnected socket, and leaves the bytes to the other holders.
-    fn withhold(&self, fd: RawFd, cause: Errno) {
-        self.log(
-            Level::Error,
-            format_args!("withheld from a new program, which cannot have a stand-in: {cause}"),
-        );
-        match net::socket_with(
-            AddressFamily::INET,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC,
-            None,
-        ) {
-            Ok(unconnected) => sys::replace(fd, Descriptor::transient(unconnected)),
-            Err(_) => _ = rustix::io::fcntl_setfd(sys::borrow(fd), rustix::io::FdFlags::CLOEXEC),
-        }
-    }
-
     /// The caller's numbers for the real socket. A `vfork` child's may differ from the table's.
-    fn real_numbers(&self, also: RawFd) -> Vec<RawFd> {
+    pub(super) fn real_numbers(&self, also: RawFd) -> Vec<RawFd> {
         let numbers = self.fds.iter().copied().chain([also]);
         numbers
             .filter(|&fd| sys::inode(fd) == self.relaying.inode)
@@ -152,74 +56,11 @@ impl State {
     }
 
     /// The ticket of a relay that has taken over, with a stand-in that this process has yet to take.
-    fn successor(&mut self) -> Option<Ticket> {
+    pub(super) fn successor(&mut self) -> Option<Ticket> {
         match &mut self.path {
             Path::Draining(leftover) => self.relaying.ticket.or(leftover.successor()),
             _ => self.relaying.ticket,
         }
-    }
-
-    /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
-    /// takes it once the relay has started.
-    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
-        if self.unread() == 0 && self.successor().is_none() {
-            return Ok(());
-        }
-        let numbers = self.real_numbers(fd);
-        let (Some(&real), Some(addresses)) = (numbers.first(), self.addresses) else {
-            return Ok(());
-        };
-        let stand_in = match self.successor() {
-            Some(ticket) if process::is_guest() => ticket.fetch_stand_in()?,
-            Some(_) => return Ok(()),
-            None => {
-                // Closing our copy of the socket drops this process's lock on it.
-                let gap = Gap::open();
-                let started = self.start_relaying(real, addresses, relay);
-                if !process::is_guest() {
-                    self.show_again();
-                }
-                gap.close();
-                match started? {
-                    Some(stand_in) => stand_in,
-                    None => return self.hand_over(fd, relay),
-                }
-            }
-        };
-        if process::is_guest() {
-            numbers
-                .into_iter()
-                .for_each(|fd| sys::replace(fd, &stand_in));
-        }
-        Ok(())
-    }
-
-    /// `None` if another holder has read the bytes, or handed them over, since we looked.
-    fn start_relaying(
-        &mut self,
-        real: RawFd,
-        addresses: (SocketAddr, SocketAddr),
-        relay: &mut Relay,
-    ) -> Result<Option<Descriptor>> {
-        let (conduit, ticket, stand_in) = Conduit::new(real, addresses).or_else(|_| {
-            // The descriptors that it lacks may be those of the connections before it.
-            relay.start();
-            Conduit::new(real, addresses)
-        })?;
-        rsocket_verbs::fault_point!("stand_in.made");
-        self.own_linger()
-            .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
-        let backlog = match &mut self.path {
-            Path::Rings(link) => Some(Rest::of(&link.stream).take_backlog()),
-            Path::Draining(leftover) => leftover.surrender(ticket),
-            Path::Tcp(_) | Path::Native(_) => None,
-        };
-        Ok(backlog.map(|backlog| {
-            (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
-            relay.add(conduit, backlog);
-            rsocket_verbs::fault_point!("stand_in.primed");
-            stand_in
-        }))
     }
 
     /// Takes the stand-in, if another holder has started a relay.

@@ -243,7 +243,7 @@ impl State {
                         .link()
                         .into_iter()
                         .for_each(|link| link.stream.offer(tcp_read)),
-                    Err(_) => self.hand_back(Reason::Budget("epoll registrations")),
+                    Err(_) => self.hand_back(Reason::NO_REGISTRATIONS),
                 }
             }
             _ => self.hand_back(Reason::UnseenCalls),

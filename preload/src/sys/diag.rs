@@ -6,8 +6,6 @@ use std::os::fd::RawFd;
 
 use once_cell::race::OnceNonZeroUsize;
 use rsocket::status::diag::{self, Info};
-use rsocket_verbs::Descriptor;
-use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
 use super::tcp;
@@ -77,8 +75,7 @@ pub fn is_overflow_user(user: u32) -> bool {
 
 fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {
     let mut text = [0u8; 128];
-    let len = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
-        .and_then(|file| rustix::io::read(Descriptor::transient(file), &mut text));
+    let len = super::proc::open_to_read(path).and_then(|file| rustix::io::read(file, &mut text));
     let text = String::from_utf8_lossy(&text[..len.unwrap_or(0)]);
     text.split_whitespace()
         .filter_map(|word| word.parse().ok())

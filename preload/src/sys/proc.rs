@@ -14,10 +14,10 @@ pub struct Status {
     /// In hundredths of a second since boot.
     pub start: u64,
     /// Its first thread has ended, and others may go on.
-    pub is_zombie: bool,
+    is_zombie: bool,
 }
 
-fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
+pub fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
     open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(Descriptor::transient)
 }
 

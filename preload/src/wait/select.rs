@@ -3,22 +3,16 @@
 use std::cell::Cell;
 use std::os::fd::RawFd;
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, c_ulong, pollfd, sigset_t};
+use libc::{POLLNVAL, c_ulong, pollfd, sigset_t};
 use rustix::io::{Errno, Result};
 
 use super::census::Census;
+use rsocket::wait::select::MEANINGS;
+pub use rsocket::wait::select::WORD_BITS;
+
 use super::poll::{poll, wants_input};
 use crate::descriptors::tags;
 use crate::runtime::clock::Deadline;
-
-pub const WORD_BITS: usize = c_ulong::BITS as usize;
-
-/// For reading, writing and exceptions: what to ask `poll` for, and what then counts as ready.
-const MEANINGS: [(i16, i16); 3] = [
-    (POLLIN, POLLIN | POLLHUP | POLLERR),
-    (POLLOUT, POLLOUT | POLLERR),
-    (POLLPRI, POLLPRI),
-];
 
 /// The program's three sets. They are cells because it may pass one set twice.
 pub struct Sets<'a> {

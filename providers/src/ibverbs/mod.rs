@@ -209,14 +209,7 @@ impl Driver for Context {
             let raw = region.raw();
             (region, (*raw).lkey, (*raw).rkey)
         };
-        Ok((
-            region,
-            RegionKeys {
-                address,
-                local,
-                remote,
-            },
-        ))
+        Ok((region, RegionKeys::new(address, local, remote)))
     }
 
     fn create_channel(&self) -> Result<(Channel, Arc<Descriptor>)> {

@@ -14,8 +14,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rsocket_verbs::{Access, Descriptor, Error, Result, Window};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rsocket_verbs::{Access, Descriptor, Error, Result, Window, memfd};
+use rustix::fs::{self, SealFlags};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"rshm");
 /// Covers this layout and the inbox's. The word that holds it never moves.
@@ -74,20 +74,13 @@ impl Arena {
         let limit = MAX_SIZE - HEADER - TRAILER;
         Error::check_limit("the domain's capacity", capacity as u64, limit as u64)?;
         let size = (HEADER + capacity + TRAILER).next_multiple_of(PAGE);
-        // Growing a file past this limit raises SIGXFSZ, which would kill the program.
-        let file_limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
-        let file_limit = file_limit.unwrap_or(u64::MAX);
-        Error::check_limit("the shared memory file's size", size as u64, file_limit)?;
-
-        let memfd = fs::memfd_create(c"rsocket", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-            .map(Descriptor::transient)
-            .map_err(Error::from_call("memfd_create"))?;
-        fs::ftruncate(&memfd, size as u64).map_err(Error::from_call("ftruncate"))?;
-        fs::fcntl_add_seals(
-            &memfd,
-            SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL,
-        )
-        .map_err(Error::from_call("sealing a memfd"))?;
+        Error::check_limit(
+            "the shared memory file's size",
+            size as u64,
+            memfd::largest(),
+        )?;
+        let memfd = memfd::sealed("rsocket", size)
+            .map_err(|(call, errno)| Error::from_call(call)(errno))?;
         let arena = Self::map(&memfd, size)?;
         let identity =
             u64::from(MAGIC) << 32 | u64::from(rsocket_verbs::fault_version!("layout", VERSION));

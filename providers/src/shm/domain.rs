@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rsocket_verbs::maker::Maker;
 use rsocket_verbs::{Access, Descriptor, DomainOptions, Error, RegionKeys, Result, Window};
-use rustix::process::{Pid, getpid};
 use slab::Slab;
 
 use super::allocator::Allocator;
@@ -13,7 +13,7 @@ use super::arena::{Arena, Extent, MAX_REGIONS, make_key, row_of};
 pub struct Domain {
     pub arena: Arena,
     single_peer: bool,
-    owner: Pid,
+    maker: Maker,
     /// Taken on set-up paths only.
     books: Mutex<Books>,
 }
@@ -45,14 +45,15 @@ impl Domain {
         Ok(Self {
             arena,
             single_peer: options.single_peer,
-            owner: getpid(),
+            maker: Maker::this_process(),
             books,
         })
     }
 
     /// A forked child shares the arena, and must leave it as it is when it drops its handles.
+    /// Nor may it wait for the books, which another of its parent's threads may have held.
     pub fn is_inherited(&self) -> bool {
-        self.owner != getpid()
+        !self.maker.is_this_process()
     }
 
     /// A descriptor of the arena, for a peer.
@@ -106,7 +107,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.domain.books.lock().allocator.free(self.extent);
+        if !self.domain.is_inherited() {
+            self.domain.books.lock().allocator.free(self.extent);
+        }
     }
 }
 
@@ -132,11 +135,7 @@ impl Region {
         };
         domain.arena.publish(key, access, extent);
         // Addresses are offsets, so that no pointer of ours reaches a peer.
-        let keys = RegionKeys {
-            address: extent.offset.into(),
-            local: key,
-            remote: key,
-        };
+        let keys = RegionKeys::new(extent.offset.into(), key, key);
         Ok((Self { block, extent, key }, keys))
     }
 
@@ -151,7 +150,7 @@ impl Drop for Region {
         let domain = &self.block.domain;
         if !domain.is_inherited() {
             domain.arena.revoke(self.key);
+            domain.books.lock().rows.remove(row_of(self.key));
         }
-        domain.books.lock().rows.remove(row_of(self.key));
     }
 }

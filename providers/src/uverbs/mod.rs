@@ -155,11 +155,7 @@ impl<N: Native> Driver for Context<N> {
         };
         let region: abi::RegMrResponse = (self.file.command(abi::REG_MR, &request))
             .map_err(Error::from_call("registering memory"))?;
-        let keys = RegionKeys {
-            address,
-            local: region.lkey,
-            remote: region.rkey,
-        };
+        let keys = RegionKeys::new(address, region.lkey, region.rkey);
         let destroy = |file: &File, id| file.command(abi::DEREG_MR, &id);
         Ok((Handle::new(&self.file, region.mr_handle, destroy), keys))
     }

@@ -1,57 +1,14 @@
-//! Ids made from a socket's options, and a call in the native dialect.
+//! A call in the native dialect.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use rsocket_cm::{Id, Rejection, Setting};
-use rsocket_providers::Selection;
+use rsocket_cm::{Id, Rejection};
 use rustix::io::Errno;
 
-use super::{Error, Handshake, Plan, Step, Stream};
+use super::{Error, Handshake, IdOptions, Plan, Step, Stream};
 use crate::protocol::Dialect;
 
-/// For each step of connecting. A listener whose backlog is full leaves its callers waiting.
-const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 const REFUSED: Error = Error::Rejected(Rejection::NobodyListens);
-
-/// Each connection in a listener's backlog holds its rings already.
-pub const LONGEST_BACKLOG: usize = 128;
-/// Callers beyond the backlog wait in the connection manager's, where they cost little.
-pub const WAITING_CALLERS: u32 = 4096;
-
-/// Whether a listener should pause after turning a caller away, as for a lack of descriptors. A
-/// pause for each caller's own fault would let a flood of them starve the rest.
-pub fn may_last(cause: &rsocket_cm::Error) -> bool {
-    use rsocket_cm::Error::{Handshake, Stranger, Version};
-    !matches!(cause, Handshake(_) | Stranger { .. } | Version { .. })
-}
-
-/// The socket options that the connection manager has as well.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct IdOptions {
-    pub providers: Selection,
-    pub reuses_address: bool,
-    pub is_ipv6_only: bool,
-    pub type_of_service: Option<u8>,
-}
-
-impl IdOptions {
-    pub fn id(self, address: Option<SocketAddr>) -> rsocket_cm::Result<Id> {
-        let mut id = Id::with_providers(self.providers);
-        id.set(Setting::Timeout(STEP_TIMEOUT))?;
-        id.set(Setting::ReuseAddress(self.reuses_address))?;
-        id.set(Setting::Ipv6Only(self.is_ipv6_only))?;
-        self.update(&mut id)?;
-        address.map_or(Ok(()), |address| id.bind(address))?;
-        Ok(id)
-    }
-
-    /// Sets what may still change once an id is bound.
-    pub fn update(self, id: &mut Id) -> rsocket_cm::Result<()> {
-        self.type_of_service
-            .map_or(Ok(()), |class| id.set(Setting::TypeOfService(class)))
-    }
-}
 
 pub struct Dial {
     /// `None` once it has ended.

@@ -190,7 +190,7 @@ impl Handshake {
                 (stage @ Stage::Resolving(_), Event::RouteResolved) => stage,
                 (
                     Stage::Connecting(resources, inbound, challenge),
-                    Event::ConnectResponse { private_data },
+                    Event::ConnectResponse { private_data, .. },
                 ) => return establish(id, *resources, *inbound, challenge, &private_data),
                 (Stage::Accepting(answered, Some(expected)), Event::Established) => {
                     Stage::Proving(answered, expected, Instant::now())
@@ -264,6 +264,7 @@ fn explain(stage: Stage, event: Event) -> Error {
             Event::Rejected {
                 reason,
                 private_data,
+                ..
             },
         ) => {
             if let Some(distrust) = Distrust::from_refusal(&private_data) {

@@ -1,8 +1,10 @@
-//! Runs the protocol on a queue pair. No call here blocks or locks: waiting is the caller's job.
+//! Runs the protocol on a queue pair. No call here sleeps: waiting is the caller's job.
 
+mod acceptor;
 mod control;
 mod dial;
 mod handshake;
+mod id_options;
 mod outbox;
 mod plan;
 mod poster;
@@ -10,9 +12,11 @@ mod proof;
 mod resources;
 mod stream;
 
+pub use acceptor::{Acceptor, LONGEST_BACKLOG};
 pub use control::Cursor;
-pub use dial::{Dial, IdOptions, LONGEST_BACKLOG, WAITING_CALLERS, may_last};
+pub use dial::Dial;
 pub use handshake::{Handshake, Step};
+pub use id_options::{IdOptions, in_family};
 pub use plan::Plan;
 use rsocket_cm::Rejection;
 use rsocket_verbs::{Failure, PostError};

@@ -1,10 +1,10 @@
 //! Turns the protocol's writes into work requests.
 
 use rsocket_providers::Any;
+use rsocket_verbs::maker::Maker;
 use rsocket_verbs::{
     Operation, Payload, PostError, QueuePair, RemoteAddress, SendRequest, State, Window,
 };
-use rustix::process::{Pid, getpid};
 
 use super::control::Control;
 use super::outbox::{Outbox, Position};
@@ -17,7 +17,7 @@ pub struct Poster {
     pub control: Control,
     /// Why a post was refused. A failed request leaves its cause in the completion queue instead.
     pub refusal: Option<PostError>,
-    owner: Pid,
+    maker: Maker,
 }
 
 /// What a device needs that works in its own time.
@@ -45,7 +45,7 @@ impl Poster {
             card,
             control,
             refusal: None,
-            owner: getpid(),
+            maker: Maker::this_process(),
         }
     }
 
@@ -164,7 +164,7 @@ impl Drop for Poster {
     fn drop(&mut self) {
         // The peer then hears that its writes were not delivered, where it would see them fail. A
         // forked child leaves its parent's connection alone.
-        if self.owner == getpid() {
+        if self.maker.is_this_process() {
             let _ = self.pair.freeze();
         }
     }

@@ -12,6 +12,7 @@ pub use choice::{Ports, Programs};
 use ipnet::IpNet;
 use rsocket_providers::Selection;
 pub use table::{KEY_FILE, LOG, MODE, NETWORKS, PROVIDERS, VARIABLES, Variable, providers_named};
+pub use text::size;
 
 const PREFIX: &str = "RSOCKET_";
 /// `rsocket run` passes these to the library: where `--summary` is gathered, and the unknown names

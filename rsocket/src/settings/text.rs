@@ -28,7 +28,7 @@ pub fn count(text: &str) -> Result<usize, String> {
 }
 
 pub fn size(text: &str) -> Result<usize, String> {
-    scaled(text.strip_suffix(['b', 'B']).unwrap_or(text))
+    scaled(text.trim().strip_suffix(['b', 'B']).unwrap_or(text.trim()))
         .ok_or_else(|| "use a whole number of bytes, or of K, M or G, such as 256M".into())
 }
 

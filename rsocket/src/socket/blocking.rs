@@ -147,12 +147,29 @@ impl Socket {
 
     #[inline]
     pub fn receive(&self, parts: &mut [IoSliceMut<'_>], how: Receive) -> Result<usize> {
-        let wanted: usize = parts.iter().map(|part| part.len()).sum();
+        let wanted = parts.iter().map(|part| part.len()).sum();
+        self.receive_by(wanted, how, |state, got| state.scatter_unread(parts, got))
+    }
+
+    /// As `MSG_TRUNC` does on TCP, receives bytes and copies them nowhere.
+    #[cold]
+    pub fn discard(&self, wanted: usize, how: Receive) -> Result<usize> {
+        self.receive_by(wanted, how, |state, got| state.unread().min(wanted - got))
+    }
+
+    /// `copy` is told how many bytes have come, and returns how many more it has taken.
+    #[inline]
+    fn receive_by(
+        &self,
+        wanted: usize,
+        how: Receive,
+        mut copy: impl FnMut(&mut State, usize) -> usize,
+    ) -> Result<usize> {
         let (mut patience, mut got) = (how.patience, 0);
         while got < wanted {
             let step = self.persist_after(got, PollFlags::IN, &mut patience, |state| {
                 let attempt = state.try_fill(wanted - got).map(|_| {
-                    let copied = state.scatter_unread(parts, got);
+                    let copied = copy(state, got);
                     state.consume(if how.peeks { 0 } else { copied });
                     copied
                 });

@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use super::backlog::Backlog;
 use super::state::Stage;
 use super::{Attempt, Error, Handle, Result, State};
-use crate::engine::{Dial, Stream, WAITING_CALLERS};
+use crate::engine::{Acceptor, Dial, Stream, in_family};
 
 impl State {
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
@@ -26,10 +26,9 @@ impl State {
     pub fn listen(&mut self, backlog: u32) -> Result<()> {
         self.check_not_closed()?;
         if matches!(self.stage, Stage::New | Stage::Bound(_)) {
-            let mut id = self.take_id()?;
-            id.listen(WAITING_CALLERS)?;
+            let acceptor = Acceptor::new(self.take_id()?)?;
             self.call_service()?;
-            self.stage = Stage::Listening(Box::new(Backlog::new(id, self.is_ipv6)));
+            self.stage = Stage::Listening(Box::new(Backlog::new(acceptor, self.is_ipv6)));
         }
         let Stage::Listening(waiting) = &mut self.stage else {
             return Err(Errno::INVAL.into());
@@ -113,7 +112,7 @@ impl State {
             Stage::Connecting(dial) => dial.id().and_then(Id::local_address).or(self.local),
             _ => self.local,
         };
-        address.map(|address| self.in_own_family(address))
+        address.map(|address| in_family(address, self.is_ipv6))
     }
 
     pub fn peer_address(&self) -> Result<SocketAddr> {
@@ -124,14 +123,7 @@ impl State {
 
     /// The peer that the connection was made with, even if it has gone since.
     pub fn first_peer_address(&self) -> Option<SocketAddr> {
-        self.peer.map(|address| self.in_own_family(address))
-    }
-
-    fn in_own_family(&self, address: SocketAddr) -> SocketAddr {
-        match address {
-            SocketAddr::V4(v4) if self.is_ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
-            other => other,
-        }
+        self.peer.map(|address| in_family(address, self.is_ipv6))
     }
 
     /// An id with the socket's address, if it has one.

@@ -12,10 +12,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::{MmapOptions, MmapRaw};
 use once_cell::race::OnceBox;
-use rsocket_verbs::Descriptor;
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rsocket_verbs::{Descriptor, memfd};
+use rustix::fs::{self, SealFlags};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
 use super::Record;
 
@@ -82,16 +81,11 @@ impl Deref for Entry {
 impl Board {
     /// Only the pages that are used take memory.
     pub fn create() -> Result<(Self, Descriptor), Errno> {
-        // Growing a file past this limit raises SIGXFSZ, which would kill the program.
-        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
-        let chunks = (limit / CHUNK_BYTES as u64).min(CHUNKS as u64) as usize;
+        let chunks = (memfd::largest() / CHUNK_BYTES as u64).min(CHUNKS as u64) as usize;
         if chunks == 0 {
             return Err(Errno::FBIG);
         }
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = Descriptor::transient(fs::memfd_create(NAME, flags)?);
-        fs::ftruncate(&file, (chunks * CHUNK_BYTES) as u64)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = memfd::sealed(NAME, chunks * CHUNK_BYTES).map_err(|(_, errno)| errno)?;
         let board = Self::map(&file, chunks, true)?;
         board.header().version.store(VERSION, Relaxed);
         board.header().magic.store(MAGIC, Relaxed);
@@ -156,7 +150,8 @@ impl Board {
     /// `None` if the board is full, or no more of it can be mapped.
     pub fn claim(self: &Arc<Self>, file: &Descriptor) -> Option<Entry> {
         let (header, last) = (self.header(), self.last_index());
-        let old = (0..PROBES.min(last)).map(|_| header.cursor.fetch_add(1, Relaxed) as usize % last);
+        let old =
+            (0..PROBES.min(last)).map(|_| header.cursor.fetch_add(1, Relaxed) as usize % last);
         let new = (0..PROBES).map_while(|_| {
             let next = |last: u32| last.checked_add(1);
             Some(header.last.fetch_update(Relaxed, Relaxed, next).ok()? as usize)
@@ -164,7 +159,9 @@ impl Board {
         let is_abandoned = header.is_abandoned.load(Relaxed) != 0;
         let mut records = old.chain(new).filter_map(|at| self.record(file, at + 1));
         Some(Entry {
-            record: records.find(|record| record.try_claim(is_abandoned))?.into(),
+            record: records
+                .find(|record| record.try_claim(is_abandoned))?
+                .into(),
             _board: Arc::clone(self),
         })
     }
@@ -172,7 +169,9 @@ impl Board {
 
 fn map_chunk(file: &Descriptor, number: usize, is_writable: bool) -> Result<MmapRaw, Errno> {
     let mut options = MmapOptions::new();
-    options.offset((number * CHUNK_BYTES) as u64).len(CHUNK_BYTES);
+    options
+        .offset((number * CHUNK_BYTES) as u64)
+        .len(CHUNK_BYTES);
     let mapped = match is_writable {
         true => options.map_raw(file.as_raw_fd()),
         false => options.map_raw_read_only(file.as_raw_fd()),

@@ -79,9 +79,17 @@ pub struct Info {
 const _: () = assert!(std::mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
 
 impl Info {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        Some(Self::read_from_prefix(bytes).ok()?.0)
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.bytes_sent.wrapping_sub(self.bytes_retransmitted)
+    }
+
     /// Bytes that the socket has ever accepted for sending.
     pub fn written(&self) -> u64 {
-        (self.bytes_sent.wrapping_sub(self.bytes_retransmitted)) + u64::from(self.not_sent_bytes)
+        self.sent() + u64::from(self.not_sent_bytes)
     }
 
     /// Bytes that have arrived. The kernel counts the peer's FIN as one.
@@ -147,7 +155,11 @@ fn ask(is_ipv4: bool, id: SocketId, flags: i32) -> Result<Descriptor> {
             flags: (libc::NLM_F_REQUEST | flags) as u16,
             ..Header::default()
         },
-        family: if is_ipv4 { libc::AF_INET } else { libc::AF_INET6 } as u8,
+        family: if is_ipv4 {
+            libc::AF_INET
+        } else {
+            libc::AF_INET6
+        } as u8,
         protocol: libc::IPPROTO_TCP as u8,
         extensions: [1 << (INET_DIAG_INFO - 1), 0],
         states: u32::MAX,
@@ -173,7 +185,7 @@ fn receive(link: &Descriptor, reply: &mut [u8]) -> Result<usize> {
 }
 
 /// The first message and those after it, or `None` at the end of a list.
-fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
+pub fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
     let (header, _) = Header::read_from_prefix(messages).map_err(|_| Errno::PROTO)?;
     let (message, rest) = messages.split_at(messages.len().min(header.len as usize));
     let body = message.get(size_of::<Header>()..).ok_or(Errno::PROTO)?;
@@ -205,7 +217,7 @@ fn info_in(mut attributes: &[u8]) -> Option<Info> {
         let ([len, kind], rest) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
         let len = usize::from(len).checked_sub(4)?;
         if kind == INET_DIAG_INFO {
-            return Some(Info::read_from_prefix(rest.get(..len)?).ok()?.0);
+            return Info::parse(rest.get(..len)?);
         }
         attributes = rest.get(len.next_multiple_of(4)..)?;
     }

@@ -2,7 +2,7 @@
 //!
 //! A busy socket has a [`Record`] on its process's [`Board`], which only those who may open that
 //! process's descriptors can reach. What holds for a whole process that may have no board is a
-//! [`Flag`]. Keeping either up to date takes no system call.
+//! [`Flag`]. Updating a record takes no system call.
 
 mod board;
 pub mod diag;
@@ -19,3 +19,6 @@ pub const UNSEEN_CALLS: (&str, &str) = (
     "unseen-calls",
     "some of its reads or writes do not go through libc's socket calls",
 );
+
+/// The name of a process that relays a socket, which its program shows.
+pub const RELAY: &std::ffi::CStr = c"rsocket-relay";

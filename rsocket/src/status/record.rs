@@ -122,7 +122,10 @@ impl From<&Info> for Counts {
 impl Facts {
     /// Of several holders' records of one socket, the one with the most tells it best.
     pub fn relevance(&self) -> impl Ord + use<> {
-        let has_news = self.cause.as_ref().is_some_and(|cause| cause.code != NOT_BUSY.0);
+        let has_news = self
+            .cause
+            .as_ref()
+            .is_some_and(|cause| cause.code != NOT_BUSY.0);
         (self.provider.is_some(), self.is_used, has_news)
     }
 }
@@ -269,10 +272,17 @@ fn pad<const N: usize>(text: &str) -> [u8; N] {
     } else {
         let half = (N - GAP.len()) / 2;
         let start = &text[..text.floor_char_boundary(half)];
-        [start, GAP, &text[text.ceil_char_boundary(text.len() - half)..]]
+        [
+            start,
+            GAP,
+            &text[text.ceil_char_boundary(text.len() - half)..],
+        ]
     };
     let mut padded = [0; N];
-    for (place, byte) in padded.iter_mut().zip(parts.into_iter().flat_map(str::bytes)) {
+    for (place, byte) in padded
+        .iter_mut()
+        .zip(parts.into_iter().flat_map(str::bytes))
+    {
         *place = byte;
     }
     padded

@@ -4,6 +4,7 @@ pub mod bell;
 pub mod clock;
 pub mod cookie;
 pub mod flood;
+pub mod select;
 pub mod settle;
 pub mod spin;
 

@@ -73,7 +73,10 @@ pub fn hear(calling: Box<Handshake>, listener: &mut Id) -> (Box<Handshake>, Id, 
         let Ok(Step::Waiting(handshake)) = calling.take()?.advance() else {
             panic!("the call ended before it was answered");
         };
-        let Some(Event::ConnectRequest { id, private_data }) = listener.next_event() else {
+        let Some(Event::ConnectRequest {
+            id, private_data, ..
+        }) = listener.next_event()
+        else {
             calling = Some(handshake);
             return None;
         };

@@ -109,7 +109,10 @@ pub fn library_with_fault_points() -> PathBuf {
 fn cargo_build(folder: &Path) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "-p", "rsocket-preload"]);
-    cargo.env("CARRIED_LIBRARY", "").arg("--target-dir").arg(folder);
+    cargo
+        .env("CARRIED_LIBRARY", "")
+        .arg("--target-dir")
+        .arg(folder);
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
     cargo
 }

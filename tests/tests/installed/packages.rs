@@ -21,13 +21,23 @@ fn each_holds_everything_and_takes_redis_off_tcp_with_no_checkout() {
     }
     let stranger = Stranger::new();
     let mut build = Launcher::KernelTcp.command(checkout().join("packaging/build"));
-    build.arg("--from").arg(library().parent().unwrap()).arg(stranger.0.path());
+    build
+        .arg("--from")
+        .arg(library().parent().unwrap())
+        .arg(stranger.0.path());
     Job::run(&mut build).assert_success();
-    fs::copy(checkout().join("capi/examples/echo.c"), stranger.0.path().join("echo.c")).unwrap();
+    fs::copy(
+        checkout().join("capi/examples/echo.c"),
+        stranger.0.path().join("echo.c"),
+    )
+    .unwrap();
 
     for (prefix, install) in [
         ("/usr", "dpkg --no-triggers -i rsocket_*.deb >&2"),
-        ("/usr/local", "tar -xf rsocket-*.tar.gz -C /usr/local --strip-components 1 --no-overwrite-dir"),
+        (
+            "/usr/local",
+            "tar -xf rsocket-*.tar.gz -C /usr/local --strip-components 1 --no-overwrite-dir",
+        ),
     ] {
         stranger.assert_takes_redis_off_tcp(install);
         let script = format!(
@@ -37,18 +47,27 @@ fn each_holds_everything_and_takes_redis_off_tcp_with_no_checkout() {
             grep -qx \"Environment=LD_PRELOAD=$(rsocket library)\" share/rsocket/systemd/redis-server.conf
             rsocket library"
         );
-        assert_eq!(stranger.run(install, &script).output(), format!("{prefix}/lib/librsocket_preload.so\n"));
+        assert_eq!(
+            stranger.run(install, &script).output(),
+            format!("{prefix}/lib/librsocket_preload.so\n")
+        );
     }
 }
 
 fn exports(library: &Path) -> BTreeSet<String> {
-    let mut nm = Launcher::KernelTcp.command_line("nm -D -j --defined-only --without-symbol-versions");
-    Job::run(nm.arg(library)).output().lines().map(Into::into).collect()
+    let mut nm =
+        Launcher::KernelTcp.command_line("nm -D -j --defined-only --without-symbol-versions");
+    Job::run(nm.arg(library))
+        .output()
+        .lines()
+        .map(Into::into)
+        .collect()
 }
 
 #[test]
 fn the_preloaded_library_exports_only_what_libc_does() {
-    let libc = Job::run(&mut Launcher::KernelTcp.command_line("cc -print-file-name=libc.so.6")).output();
+    let libc =
+        Job::run(&mut Launcher::KernelTcp.command_line("cc -print-file-name=libc.so.6")).output();
     let ours = exports(&library());
     assert!(ours.contains("epoll_wait"));
     assert_eq!(&ours - &exports(libc.trim().as_ref()), BTreeSet::new());
@@ -57,10 +76,12 @@ fn the_preloaded_library_exports_only_what_libc_does() {
 #[test]
 #[ignore = "long: tests/run --full runs it"]
 fn the_workspace_passes_the_compilers_checks_for_aarch64() {
-    let mut cargo = Launcher::KernelTcp.command_line("cargo check --locked --target aarch64-unknown-linux-gnu");
+    let mut cargo =
+        Launcher::KernelTcp.command_line("cargo check --locked --target aarch64-unknown-linux-gnu");
     for name in ["rsocket", "rsocket-cli", "rsocket-preload", "rsocket-capi"] {
         cargo.args(["-p", name]);
     }
     let job = Job::start(cargo.current_dir(checkout()));
-    job.finish_within(std::time::Duration::from_secs(900)).assert_success();
+    job.finish_within(std::time::Duration::from_secs(900))
+        .assert_success();
 }

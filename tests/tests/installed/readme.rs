@@ -16,17 +16,30 @@ const INSTALL: &str = "cargo install";
 const TEST: &str = "tests/run";
 
 fn blocks() -> impl Iterator<Item = &'static str> {
-    README.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap())
+    README
+        .split("```sh\n")
+        .skip(1)
+        .map(|rest| rest.split("```").next().unwrap())
 }
 
 fn follow(stranger: &Stranger) {
-    let commands: String = blocks().filter(|block| ![INSTALL, TEST].iter().any(|start| block.starts_with(start))).collect();
+    let commands: String = blocks()
+        .filter(|block| ![INSTALL, TEST].iter().any(|start| block.starts_with(start)))
+        .collect();
     // Nobody types the next line before the server has started.
-    let commands = commands.replace("&\n", "&\nuntil redis-cli ping &>/dev/null; do sleep 0.05; done\n");
+    let commands = commands.replace(
+        "&\n",
+        "&\nuntil redis-cli ping &>/dev/null; do sleep 0.05; done\n",
+    );
     let ended = stranger.run("", &commands);
     ended.assert_success();
     let output = ended.stdout + &ended.stderr;
-    for words in ["rsocket: accelerated ", "redis-server(", "intact and not by TCP", "ping-pong"] {
+    for words in [
+        "rsocket: accelerated ",
+        "redis-server(",
+        "intact and not by TCP",
+        "ping-pong",
+    ] {
         assert!(output.contains(words), "{words:?} is not in: {output}");
     }
     assert!(!output.contains("accelerated 0 of"), "{output}");
@@ -37,7 +50,9 @@ fn its_commands_work_for_a_user_who_is_not_root() {
     if has_root_for("a host of its own") {
         let stranger = Stranger::new();
         let mut install = Launcher::KernelTcp.command_line("install -D -t");
-        install.arg(stranger.0.path().join(".cargo/bin")).args([rsocket_command(), library()]);
+        install
+            .arg(stranger.0.path().join(".cargo/bin"))
+            .args([rsocket_command(), library()]);
         Job::run(&mut install).assert_success();
         follow(&stranger);
     }
@@ -47,14 +62,21 @@ fn its_commands_work_for_a_user_who_is_not_root() {
 fn its_test_command_is_the_one_that_ci_runs() {
     let block = blocks().find(|block| block.starts_with(TEST)).unwrap();
     let command = block.split('#').next().unwrap().trim();
-    assert!(include_str!("../../../.ci/run").lines().any(|line| line == command));
+    assert!(
+        include_str!("../../../.ci/run")
+            .lines()
+            .any(|line| line == command)
+    );
 }
 
 /// The repository has this checkout's files, whether they are committed or not.
 fn install_from_a_repository(stranger: &Stranger) {
     let (work, root) = (Scratch::create(), stranger.0.path().join(".cargo"));
     let repository = format!("file://{}/repository", work.path().display());
-    let install = blocks().find(|block| block.starts_with(INSTALL)).unwrap().replace("URL", &repository);
+    let install = blocks()
+        .find(|block| block.starts_with(INSTALL))
+        .unwrap()
+        .replace("URL", &repository);
     // Cargo's own home keeps its settings and downloads, and gets no copy of the repository.
     let script = format!(
         r#"mkdir repository home
@@ -67,9 +89,13 @@ fn install_from_a_repository(stranger: &Stranger) {
         {install}"#
     );
     let mut shell = Launcher::KernelTcp.command("bash");
-    shell.args(["-ec", &script]).arg(checkout()).current_dir(work.path());
+    shell
+        .args(["-ec", &script])
+        .arg(checkout())
+        .current_dir(work.path());
     let job = Job::start(shell.env("CARGO_INSTALL_ROOT", root));
-    job.finish_within(Duration::from_secs(1800)).assert_success();
+    job.finish_within(Duration::from_secs(1800))
+        .assert_success();
 }
 
 #[test]
@@ -80,7 +106,12 @@ fn its_install_command_is_enough_with_the_checkout_gone() {
     }
     let stranger = Stranger::new();
     install_from_a_repository(&stranger);
-    assert_eq!(fs::read_dir(stranger.0.path().join(".cargo/bin")).unwrap().count(), 1);
+    assert_eq!(
+        fs::read_dir(stranger.0.path().join(".cargo/bin"))
+            .unwrap()
+            .count(),
+        1
+    );
     let path = stranger.run("", "umask 077; rsocket library").output();
     let path = Path::new(path.trim());
     assert!(path.starts_with(stranger.0.path().join(".cache")));

@@ -9,7 +9,10 @@ use rsocket_tests::harness::{Finished, Job, Launcher, Scratch, Turn, library};
 const USER: u32 = 40_021;
 
 pub fn checkout() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .unwrap()
+        .to_owned()
 }
 
 /// Its folder is `$HOME` to the scripts.
@@ -40,10 +43,18 @@ impl Stranger {
             setpriv --reuid {USER} --regid {USER} --clear-groups bash -euo pipefail -c "$0""#
         );
         let (layers, _turn) = (Scratch::create(), Turn::shared());
-        let mut command = Launcher::KernelTcp.command_line("unshare --mount --net --pid --fork --mount-proc sh -ec");
-        command.args([&host, script]).current_dir(self.0.path()).env_clear();
-        command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("HOME", self.0.path());
-        command.env("LAYERS", layers.path()).env("CHECKOUT", checkout());
+        let mut command = Launcher::KernelTcp
+            .command_line("unshare --mount --net --pid --fork --mount-proc sh -ec");
+        command
+            .args([&host, script])
+            .current_dir(self.0.path())
+            .env_clear();
+        command
+            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+            .env("HOME", self.0.path());
+        command
+            .env("LAYERS", layers.path())
+            .env("CHECKOUT", checkout());
         Job::run(command.env("BUILT", library().parent().unwrap()))
     }
 

@@ -6,14 +6,23 @@ use crate::situation::{CHAT_BYTES, Situation};
 
 #[test]
 fn what_is_chosen_and_not_excluded_is_accelerated() {
-    for setting in ["PORTS=1024-65535,-22", "PORTS=!22", "PROGRAMS=nginx;PYTHON3", "PROGRAMS=/usr/*,!sh"] {
+    for setting in [
+        "PORTS=1024-65535,-22",
+        "PORTS=!22",
+        "PROGRAMS=nginx;PYTHON3",
+        "PROGRAMS=/usr/*,!sh",
+    ] {
         Situation::new(&format!("RSOCKET_{setting} busy")).assert_accelerated();
     }
 }
 
 #[test]
 fn an_exclusion_wins_and_every_byte_stays_on_tcp() {
-    for setting in ["PORTS=1-65535,-1024-65535", "PROGRAMS=py*,-python3", "PROGRAMS=nginx"] {
+    for setting in [
+        "PORTS=1-65535,-1024-65535",
+        "PROGRAMS=py*,-python3",
+        "PROGRAMS=nginx",
+    ] {
         let socket = Situation::new(&format!("RSOCKET_{setting} busy")).socket();
         assert_eq!(socket["bytes"]["tcp_sent"], CHAT_BYTES, "{setting}");
     }
@@ -27,7 +36,8 @@ fn a_listener_says_at_once_that_its_port_is_left_out() {
 
 #[test]
 fn in_native_mode_a_port_that_is_left_out_is_the_kernels_tcp() {
-    let situation = Situation::new("RSOCKET_MODE=native RSOCKET_PORTS=1 registered_before_connecting");
+    let situation =
+        Situation::new("RSOCKET_MODE=native RSOCKET_PORTS=1 registered_before_connecting");
     situation.assert_reason("port", "RSOCKET_PORTS");
     assert_eq!(situation.socket()["bytes"]["tcp_sent"], CHAT_BYTES);
     Situation::new("RSOCKET_MODE=native RSOCKET_PORTS=-1 busy").assert_accelerated();

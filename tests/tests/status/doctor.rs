@@ -12,16 +12,25 @@ use crate::situation::rsocket;
 
 /// Runs it with no service in sight, and checks that its status goes with its findings.
 pub fn findings(doctor: &mut Command) -> Vec<Value> {
-    if !doctor.get_envs().any(|(name, _)| name == "SYSTEMD_UNIT_PATH") {
+    if !doctor
+        .get_envs()
+        .any(|(name, _)| name == "SYSTEMD_UNIT_PATH")
+    {
         doctor.env("SYSTEMD_UNIT_PATH", "/absent");
     }
     let (_turn, ended) = (Turn::shared(), Job::run(doctor.arg("--json")));
     let report: Value = serde_json::from_str(&ended.stdout).expect(&ended.stderr);
     let findings = report["findings"].as_array().unwrap().clone();
     println!("{report:#}");
-    let has_problem = findings.iter().any(|finding| finding["verdict"] == "problem");
+    let has_problem = findings
+        .iter()
+        .any(|finding| finding["verdict"] == "problem");
     assert_eq!(ended.status.code(), Some(has_problem.into()));
-    assert!(findings.iter().all(|finding| (finding["verdict"] == "ok") == finding["fix"].is_null()));
+    assert!(
+        findings
+            .iter()
+            .all(|finding| (finding["verdict"] == "ok") == finding["fix"].is_null())
+    );
     findings
 }
 
@@ -29,14 +38,21 @@ pub fn findings(doctor: &mut Command) -> Vec<Value> {
 pub fn assert_finds(findings: &[Value], verdict: &str, check: &str, words: &[&str]) {
     let is_it = |finding: &Value| {
         let said = format!("{} {}", finding["text"], finding["fix"]);
-        finding["verdict"] == verdict && finding["check"] == check && words.iter().all(|word| said.contains(word))
+        finding["verdict"] == verdict
+            && finding["check"] == check
+            && words.iter().all(|word| said.contains(word))
     };
-    assert!(findings.iter().any(is_it), "no {verdict} about {check} has {words:?}");
+    assert!(
+        findings.iter().any(is_it),
+        "no {verdict} about {check} has {words:?}"
+    );
 }
 
 #[test]
 fn a_sound_host_passes_and_a_real_transfer_leaves_tcp() {
-    let found = findings(&mut rsocket("doctor --providers shm --programs nginx --ports 1"));
+    let found = findings(&mut rsocket(
+        "doctor --providers shm --programs nginx --ports 1",
+    ));
     for check in ["kernel", "libc", "settings", "permissions", "limits"] {
         assert_finds(&found, "ok", check, &[]);
     }
@@ -48,17 +64,34 @@ fn a_sound_host_passes_and_a_real_transfer_leaves_tcp() {
 
 #[test]
 fn each_wrong_setting_is_a_problem_and_the_other_checks_go_on() {
-    let settings = [("RSOCKET_UPGRADE", "soon"), ("RSOCKET_PORT", "1"), ("RSOCKET_KEY_FILE", "/absent")];
+    let settings = [
+        ("RSOCKET_UPGRADE", "soon"),
+        ("RSOCKET_PORT", "1"),
+        ("RSOCKET_KEY_FILE", "/absent"),
+    ];
     let found = findings(rsocket("doctor").envs(settings));
-    assert_finds(&found, "problem", "settings", &["RSOCKET_UPGRADE", "busy, eager"]);
-    assert_finds(&found, "problem", "settings", &["RSOCKET_PORT is not", "RSOCKET_PORTS"]);
+    assert_finds(
+        &found,
+        "problem",
+        "settings",
+        &["RSOCKET_UPGRADE", "busy, eager"],
+    );
+    assert_finds(
+        &found,
+        "problem",
+        "settings",
+        &["RSOCKET_PORT is not", "RSOCKET_PORTS"],
+    );
     assert_finds(&found, "problem", "key", &["/absent", "rsocket keygen"]);
     assert_finds(&found, "ok", "transfer", &["shm"]);
 }
 
 #[test]
 fn a_limit_that_stops_upgrades_is_named_and_the_transfer_fails() {
-    for (limit, fix) in [("--nofile=64", "ulimit -n"), ("--fsize=100000", "ulimit -f")] {
+    for (limit, fix) in [
+        ("--nofile=64", "ulimit -n"),
+        ("--fsize=100000", "ulimit -f"),
+    ] {
         let mut doctor = Launcher::KernelTcp.command("prlimit");
         let found = findings(doctor.arg(limit).arg(rsocket_command()).arg("doctor"));
         assert_finds(&found, "problem", "limits", &[fix]);
@@ -69,13 +102,30 @@ fn a_limit_that_stops_upgrades_is_named_and_the_transfer_fails() {
 #[test]
 fn an_old_kernel_is_a_problem() {
     let mut doctor = Launcher::KernelTcp.command("setarch");
-    let found = findings(doctor.arg("--uname-2.6").arg(rsocket_command()).arg("doctor"));
+    let found = findings(
+        doctor
+            .arg("--uname-2.6")
+            .arg(rsocket_command())
+            .arg("doctor"),
+    );
     assert_finds(&found, "problem", "kernel", &["too old", "5.3"]);
 }
 
 fn listening(flags: &str) -> (Job, String) {
-    let job = Job::start(rsocket(&format!("doctor --listen 127.0.0.1:0 {flags}")).env("SYSTEMD_UNIT_PATH", "/absent"));
-    let address = || Some(job.stderr().split_once("waiting on ")?.1.split_once('\n')?.0.to_owned());
+    let job = Job::start(
+        rsocket(&format!("doctor --listen 127.0.0.1:0 {flags}"))
+            .env("SYSTEMD_UNIT_PATH", "/absent"),
+    );
+    let address = || {
+        Some(
+            job.stderr()
+                .split_once("waiting on ")?
+                .1
+                .split_once('\n')?
+                .0
+                .to_owned(),
+        )
+    };
     wait_until("it listens", || address().is_some());
     let address = address().unwrap();
     (job, address)
@@ -85,7 +135,12 @@ fn listening(flags: &str) -> (Job, String) {
 fn two_doctors_test_the_path_between_them() {
     for mode in ["--mode auto", "--mode native"] {
         let (server, address) = listening(mode);
-        assert_finds(&findings(&mut rsocket(&format!("doctor {address} {mode}"))), "ok", "peer", &["on shm"]);
+        assert_finds(
+            &findings(&mut rsocket(&format!("doctor {address} {mode}"))),
+            "ok",
+            "peer",
+            &["on shm"],
+        );
         assert!(server.finish().stdout.contains("ok       peer"));
     }
 }
@@ -94,8 +149,18 @@ fn two_doctors_test_the_path_between_them() {
 fn the_other_ends_reason_is_shown_at_both() {
     let (server, address) = listening("--max-connections 0");
     let found = findings(&mut rsocket(&format!("doctor {address}")));
-    assert_finds(&found, "problem", "peer", &["at the other end", "RSOCKET_MAX_CONNECTIONS", "raise"]);
-    assert!(server.finish().stdout.contains("here, the process has used its budget"));
+    assert_finds(
+        &found,
+        "problem",
+        "peer",
+        &["at the other end", "RSOCKET_MAX_CONNECTIONS", "raise"],
+    );
+    assert!(
+        server
+            .finish()
+            .stdout
+            .contains("here, the process has used its budget")
+    );
 }
 
 #[test]
@@ -103,8 +168,23 @@ fn a_peer_that_is_absent_or_no_doctor_is_explained() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let doctor = format!("doctor {}", listener.local_addr().unwrap());
     let impostor = std::thread::spawn(move || listener.accept().unwrap().0.write_all(&[b'?'; 64]));
-    assert_finds(&findings(&mut rsocket(&doctor)), "problem", "peer", &["not an rsocket doctor"]);
+    assert_finds(
+        &findings(&mut rsocket(&doctor)),
+        "problem",
+        "peer",
+        &["not an rsocket doctor"],
+    );
     impostor.join().unwrap().unwrap();
-    assert_finds(&findings(&mut rsocket(&doctor)), "problem", "peer", &["refused", "--listen"]);
-    assert_finds(&findings(&mut rsocket("doctor 127.0.0.1:port")), "problem", "peer", &["cannot be resolved"]);
+    assert_finds(
+        &findings(&mut rsocket(&doctor)),
+        "problem",
+        "peer",
+        &["refused", "--listen"],
+    );
+    assert_finds(
+        &findings(&mut rsocket("doctor 127.0.0.1:port")),
+        "problem",
+        "peer",
+        &["cannot be resolved"],
+    );
 }

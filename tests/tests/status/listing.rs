@@ -20,7 +20,9 @@ fn sent_by_the_kernels_count(socket: &Value) -> u64 {
     let [local, peer] = ["local", "peer"].map(|end| socket[end].as_str().unwrap());
     let line = format!("ss -Htni src {local} dst {peer}");
     let details = Job::run(&mut Launcher::KernelTcp.command_line(&line)).output();
-    let sent = details.split_whitespace().find_map(|word| word.strip_prefix("bytes_sent:"));
+    let sent = details
+        .split_whitespace()
+        .find_map(|word| word.strip_prefix("bytes_sent:"));
     sent.unwrap().parse().unwrap()
 }
 
@@ -31,7 +33,10 @@ fn a_listener_and_both_ends_are_listed_with_every_byte_on_its_lane() {
     let [listener, client, server] = &sockets_in(&situation.ss("--json"))[..] else {
         panic!("{}", situation.ss(""));
     };
-    assert_eq!((&listener["state"], &listener["peer"]), (&"LISTEN".into(), &Value::Null));
+    assert_eq!(
+        (&listener["state"], &listener["peer"]),
+        (&"LISTEN".into(), &Value::Null)
+    );
     assert_eq!([&client["peer"], &server["local"]], [&listener["local"]; 2]);
     for end in [client, server] {
         assert_eq!(end["state"], "ESTAB");
@@ -44,7 +49,10 @@ fn a_listener_and_both_ends_are_listed_with_every_byte_on_its_lane() {
         }
     }
     let table = situation.ss("-tnp");
-    let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
+    let rows: Vec<Vec<_>> = table
+        .lines()
+        .map(|row| row.split_whitespace().collect())
+        .collect();
     let process = format!("python3({})", situation.job.id());
     let [local, peer] = ["local", "peer"].map(|end| client[end].as_str().unwrap());
     assert_eq!(rows[2][..5], ["ESTAB", local, peer, &process, "shm"]);
@@ -53,7 +61,10 @@ fn a_listener_and_both_ends_are_listed_with_every_byte_on_its_lane() {
 #[test]
 fn a_connection_that_has_not_been_busy_has_the_kernels_counts_and_costs_no_board() {
     let situation = Situation::new("quiet");
-    assert_eq!(["tcp_sent", "tcp_received", "ring_sent"].map(|name| count(&situation.socket(), name)), [10, 10, 0]);
+    assert_eq!(
+        ["tcp_sent", "tcp_received", "ring_sent"].map(|name| count(&situation.socket(), name)),
+        [10, 10, 0]
+    );
     let maps = fs::read_to_string(format!("/proc/{}/maps", situation.job.id())).unwrap();
     assert!(!maps.contains("memfd"), "{maps}");
 }
@@ -65,14 +76,20 @@ fn native_sockets_are_listed_though_the_kernel_has_none() {
     let providers: Vec<_> = sockets.iter().map(|socket| &socket["provider"]).collect();
     assert_eq!(providers, ["native", "shm", "shm"]);
     assert_eq!(sockets[1]["peer"], sockets[0]["local"]);
-    assert_eq!(["ring_sent", "ring_received", "tcp_sent"].map(|name| count(&sockets[1], name)), [CHAT_BYTES, CHAT_BYTES, 0]);
+    assert_eq!(
+        ["ring_sent", "ring_received", "tcp_sent"].map(|name| count(&sockets[1], name)),
+        [CHAT_BYTES, CHAT_BYTES, 0]
+    );
 }
 
 #[test]
 fn a_shared_socket_is_listed_once_with_every_holder() {
     let socket = Situation::new("forked").socket();
     assert_eq!(socket["processes"].as_array().unwrap().len(), 2);
-    assert_eq!(count(&socket, "ring_sent") + count(&socket, "tcp_sent"), CHAT_BYTES);
+    assert_eq!(
+        count(&socket, "ring_sent") + count(&socket, "tcp_sent"),
+        CHAT_BYTES
+    );
 }
 
 #[test]
@@ -90,7 +107,15 @@ fn a_process_without_the_library_is_not_listed() {
 fn filters_choose_among_the_sockets() {
     let situation = Situation::new("option");
     let socket = situation.socket();
-    let port = |end: &str| socket[end].as_str().unwrap().rsplit(':').next().unwrap().to_owned();
+    let port = |end: &str| {
+        socket[end]
+            .as_str()
+            .unwrap()
+            .rsplit(':')
+            .next()
+            .unwrap()
+            .to_owned()
+    };
     for (flags, expected) in [
         ("-l", 1),
         ("--connected", 2),
@@ -106,7 +131,11 @@ fn filters_choose_among_the_sockets() {
         (&format!("--port {}", port("local")), 2),
         (&format!("--port -{}", port("local")), 1),
     ] {
-        assert_eq!(sockets_in(&situation.ss(&format!("--json {flags}"))).len(), expected, "{flags}");
+        assert_eq!(
+            sockets_in(&situation.ss(&format!("--json {flags}"))).len(),
+            expected,
+            "{flags}"
+        );
     }
 }
 
@@ -117,7 +146,10 @@ fn watching_gives_rates_that_agree_with_the_counts() {
     let [first, second] = [0, 1].map(|line| sockets_in(lines.lines().nth(line).unwrap()).remove(0));
     let moved = count(&second, "ring_sent") - count(&first, "ring_sent");
     let rate = second["bytes_per_second"]["ring_sent"].as_u64().unwrap();
-    assert!(rate > 0 && rate <= 5 * moved, "{rate} a second, and {moved} in all");
+    assert!(
+        rate > 0 && rate <= 5 * moved,
+        "{rate} a second, and {moved} in all"
+    );
     assert!(situation.ss("-w 0.05 -c 1").contains("B/s"));
 }
 
@@ -129,7 +161,12 @@ fn a_process_name_is_escaped_in_every_output() {
     assert!(situation.ss("").contains(ESCAPED));
     for flags in ["", "--json", "-w 0.01 -c 1", "--json -w 0.01 -c 1"] {
         let output = situation.ss(flags);
-        assert!(output.bytes().all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)), "{output:?}");
+        assert!(
+            output
+                .bytes()
+                .all(|byte| byte == b'\n' || (b' '..=b'~').contains(&byte)),
+            "{output:?}"
+        );
     }
 }
 
@@ -140,20 +177,39 @@ fn a_user_sees_their_own_processes_and_root_sees_all() {
     }
     let folder = Scratch::create();
     fs::set_permissions(folder.path(), PermissionsExt::from_mode(0o755)).unwrap();
-    let [command, copy, script] = ["rsocket", LIBRARY, "script.py"].map(|name| folder.path().join(name));
-    for (from, to) in [(rsocket_command(), &command), (library(), &copy), (SCRIPT.into(), &script)] {
+    let [command, copy, script] =
+        ["rsocket", LIBRARY, "script.py"].map(|name| folder.path().join(name));
+    for (from, to) in [
+        (rsocket_command(), &command),
+        (library(), &copy),
+        (SCRIPT.into(), &script),
+    ] {
         Job::run(Launcher::KernelTcp.command("install").args([&from, to])).assert_success();
     }
     let as_user = |user: u32, words: &[&str]| {
         let mut rsocket = Launcher::KernelTcp.command(&command);
-        rsocket.args(words).uid(user).gid(user).current_dir(folder.path());
+        rsocket
+            .args(words)
+            .uid(user)
+            .gid(user)
+            .current_dir(folder.path());
         rsocket
     };
     let users = [40_011, 40_012];
-    let situations = users.map(|user| Situation::start(&mut as_user(user, &["run", PYTHON, "script.py", "busy"])));
-    for (user, expected) in [(users[0], [true, false]), (users[1], [false, true]), (0, [true, true])] {
-        let sockets = sockets_in(&Job::run(&mut as_user(user, &["ss", "--json", "--accelerated"])).output());
-        let is_seen = |situation: &Situation| sockets.iter().any(|socket| socket["inode"] == situation.inode);
+    let situations = users
+        .map(|user| Situation::start(&mut as_user(user, &["run", PYTHON, "script.py", "busy"])));
+    for (user, expected) in [
+        (users[0], [true, false]),
+        (users[1], [false, true]),
+        (0, [true, true]),
+    ] {
+        let sockets =
+            sockets_in(&Job::run(&mut as_user(user, &["ss", "--json", "--accelerated"])).output());
+        let is_seen = |situation: &Situation| {
+            sockets
+                .iter()
+                .any(|socket| socket["inode"] == situation.inode)
+        };
         assert_eq!(situations.each_ref().map(is_seen), expected);
     }
 }
@@ -173,9 +229,19 @@ fn a_process_in_another_network_namespace_is_listed() {
 
 #[test]
 fn a_bad_filter_is_a_usage_error() {
-    for flags in ["--port http", "--watch 0", "--count 2", "--pid x", "--address host"] {
+    for flags in [
+        "--port http",
+        "--watch 0",
+        "--count 2",
+        "--pid x",
+        "--address host",
+    ] {
         let ended = Job::run(&mut rsocket(&format!("ss {flags}")));
         assert_eq!(ended.status.code(), Some(2), "{flags}");
-        assert!(ended.stderr.contains(flags.split(' ').next().unwrap()), "{}", ended.stderr);
+        assert!(
+            ended.stderr.contains(flags.split(' ').next().unwrap()),
+            "{}",
+            ended.stderr
+        );
     }
 }

@@ -75,7 +75,9 @@ reasons! {
 #[test]
 fn the_peer_has_another_release() {
     let mut command = Launcher::LdPreload.command(PYTHON);
-    command.args([SCRIPT, "peer_of_other_release"]).arg(library_with_fault_points());
+    command
+        .args([SCRIPT, "peer_of_other_release"])
+        .arg(library_with_fault_points());
     Situation::start(&mut command).assert_reason("other-release", "another release");
 }
 
@@ -84,7 +86,12 @@ fn the_peer_has_another_release() {
 fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
     let tested = [FOR_ANYONE, FOR_ROOT, &["other-release", "distrust"]].concat();
     let tested = BTreeSet::from_iter(tested);
-    let is_code = |text: &&str| text.len() > 2 && text.bytes().all(|letter| letter.is_ascii_lowercase() || letter == b'-');
+    let is_code = |text: &&str| {
+        text.len() > 2
+            && text
+                .bytes()
+                .all(|letter| letter.is_ascii_lowercase() || letter == b'-')
+    };
 
     let manual = include_str!("../../../docs/troubleshooting.md").lines();
     let listed = manual.filter_map(|line| line.strip_prefix("| `")?.split('`').next());
@@ -95,7 +102,9 @@ fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
         include_str!("../../../rsocket/src/status/flag.rs"),
         include_str!("../../../rsocket/src/status/mod.rs"),
     ];
-    let texts = sources.iter().flat_map(|source| source.split('"').skip(1).step_by(2));
+    let texts = sources
+        .iter()
+        .flat_map(|source| source.split('"').skip(1).step_by(2));
     // The names of two budgets look like codes, and only the command gives the third.
     let mut coded = BTreeSet::from_iter(texts.filter(is_code));
     coded.retain(|text| !["descriptors", "memory", "-w-s"].contains(text));

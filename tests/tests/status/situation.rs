@@ -33,7 +33,10 @@ impl Situation {
     /// `line` is its name, after any `NAME=VALUE` settings and any program to run it under.
     pub fn new(line: &str) -> Self {
         let (wrapper, name) = line.rsplit_once(' ').unwrap_or(("", line));
-        Self::start(&mut Launcher::LdPreload.command_line(&format!("env {wrapper} {PYTHON} {SCRIPT} {name}")))
+        Self::start(
+            &mut Launcher::LdPreload
+                .command_line(&format!("env {wrapper} {PYTHON} {SCRIPT} {name}")),
+        )
     }
 
     pub fn start(command: &mut Command) -> Self {
@@ -54,7 +57,9 @@ impl Situation {
     pub fn socket(&self) -> Value {
         let sockets = sockets_in(&self.ss("--json"));
         let socket = sockets.iter().find(|socket| socket["inode"] == self.inode);
-        socket.unwrap_or_else(|| panic!("{} is not among {sockets:#?}", self.inode)).clone()
+        socket
+            .unwrap_or_else(|| panic!("{} is not among {sockets:#?}", self.inode))
+            .clone()
     }
 
     #[track_caller]
@@ -76,7 +81,10 @@ impl Situation {
     #[track_caller]
     pub fn assert_accelerated(&self) {
         let socket = self.socket();
-        assert_eq!((&socket["provider"], &socket["reason"]), (&"shm".into(), &Value::Null));
+        assert_eq!(
+            (&socket["provider"], &socket["reason"]),
+            (&"shm".into(), &Value::Null)
+        );
         let [ring, tcp] = ["ring_sent", "tcp_sent"].map(|count| socket["bytes"][count].as_u64());
         assert!(ring > tcp, "{socket}");
     }

@@ -8,14 +8,19 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::situation::{PYTHON, SCRIPT, Situation, rsocket};
 
 fn summary(flags: &str, situation: &str) -> String {
-    let ended = Job::run(&mut rsocket(&format!("run --summary {flags} {PYTHON} {SCRIPT} {situation} exit")));
+    let ended = Job::run(&mut rsocket(&format!(
+        "run --summary {flags} {PYTHON} {SCRIPT} {situation} exit"
+    )));
     ended.assert_success();
     ended.stderr
 }
 
 #[track_caller]
 fn assert_both_ends_were_accelerated(summary: &str) {
-    assert!(summary.starts_with("rsocket: accelerated 2 of 2 connections, and "), "{summary}");
+    assert!(
+        summary.starts_with("rsocket: accelerated 2 of 2 connections, and "),
+        "{summary}"
+    );
     assert!(summary.contains(" KiB of 11.7 KiB ("), "{summary}");
     assert_eq!(summary.lines().count(), 1, "{summary}");
 }
@@ -33,7 +38,9 @@ fn it_says_why_the_rest_were_not() {
         "rsocket: accelerated 0 of 2 connections, and 0 B of 40 B (0.0%)\n  \
          2 connections, 40 B, on TCP: it has not been busy [not-busy]\n"
     );
-    assert!(summary("--ports 1", "busy").contains("2 connections, 11.7 KiB, on TCP: RSOCKET_PORTS"));
+    assert!(
+        summary("--ports 1", "busy").contains("2 connections, 11.7 KiB, on TCP: RSOCKET_PORTS")
+    );
     assert!(summary("", "wholly_unseen").contains("[unseen-calls]"));
     assert!(summary("--mode off", "busy").contains("RSOCKET_MODE is off"));
     assert!(summary("", "listening").contains("saw none"));
@@ -42,7 +49,10 @@ fn it_says_why_the_rest_were_not() {
 #[test]
 fn a_connection_that_several_processes_held_counts_once() {
     let summary = summary("", "barred");
-    assert!(summary.contains("accelerated 0 of 2 connections"), "{summary}");
+    assert!(
+        summary.contains("accelerated 0 of 2 connections"),
+        "{summary}"
+    );
     assert!(summary.contains("[barred]"), "{summary}");
 }
 
@@ -55,15 +65,24 @@ for _ in range(1500):
         near.send(b'x'), far.recv(1)";
     let line = format!("{PYTHON} -c \"$0\" & {PYTHON} {SCRIPT} busy exit; wait");
     let summary = Job::run(rsocket("run --summary sh -c").args([&line, script])).stderr;
-    assert!(summary.contains("accelerated 2 of 3002 connections"), "{summary}");
+    assert!(
+        summary.contains("accelerated 2 of 3002 connections"),
+        "{summary}"
+    );
 }
 
 #[test]
 fn a_signal_reaches_the_program_and_its_death_loses_nothing() {
-    let situation = Situation::start(&mut rsocket(&format!("run --summary {PYTHON} {SCRIPT} busy")));
+    let situation = Situation::start(&mut rsocket(&format!(
+        "run --summary {PYTHON} {SCRIPT} busy"
+    )));
     let listed = Job::run(&mut rsocket("ss --json --accelerated")).output();
     assert!(listed.contains(&format!("\"inode\": {}", situation.inode)));
-    kill_process(Pid::from_raw(situation.job.id() as i32).unwrap(), Signal::TERM).unwrap();
+    kill_process(
+        Pid::from_raw(situation.job.id() as i32).unwrap(),
+        Signal::TERM,
+    )
+    .unwrap();
     let ended = situation.job.finish();
     assert_eq!(ended.status.signal(), Some(libc::SIGTERM));
     assert_both_ends_were_accelerated(&ended.stderr);
@@ -71,8 +90,16 @@ fn a_signal_reaches_the_program_and_its_death_loses_nothing() {
 
 #[test]
 fn the_exit_status_is_the_programs_and_one_that_never_ran_has_no_summary() {
-    assert_eq!(Job::run(rsocket("run -s sh -c").arg("exit 42")).status.code(), Some(42));
+    assert_eq!(
+        Job::run(rsocket("run -s sh -c").arg("exit 42"))
+            .status
+            .code(),
+        Some(42)
+    );
     let ended = Job::run(&mut rsocket("run --summary no-such-program"));
     assert_eq!(ended.status.code(), Some(127));
-    assert_eq!(ended.stderr, "rsocket: no-such-program: command not found\n");
+    assert_eq!(
+        ended.stderr,
+        "rsocket: no-such-program: command not found\n"
+    );
 }

@@ -3,12 +3,17 @@
 //! A provider's test file calls [`conformance_suite!`](crate::conformance_suite) with an expression
 //! that opens its device. Each case joins two queue pairs on that device, and panics on a failure.
 
+#[doc(hidden)]
 pub mod events;
+#[doc(hidden)]
 pub mod failures;
+#[doc(hidden)]
 pub mod objects;
 mod rig;
+#[doc(hidden)]
 pub mod transfers;
 
+#[doc(hidden)]
 pub use rig::{Side, join};
 
 /// Defines one `#[test]` for each case. An attribute before the expression goes on each.

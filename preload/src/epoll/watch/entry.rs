@@ -279,7 +279,13 @@ impl Watch {
 
     /// Its native socket is becoming an ordinary one, whose registration is the kernel's alone.
     pub fn release_to_kernel(mut self) {
-        let has_fired = matches!(self.entry, Entry::Ours(Adopted { has_fired: true, .. }));
+        let has_fired = matches!(
+            self.entry,
+            Entry::Ours(Adopted {
+                has_fired: true,
+                ..
+            })
+        );
         self.give_back();
         if let Some(mut interest) = self.interest {
             if has_fired {

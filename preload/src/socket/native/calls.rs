@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::c_int;
-use rsocket::engine::{IdOptions, WAITING_CALLERS};
+use rsocket::engine::{Acceptor, IdOptions, in_family};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;
@@ -25,17 +25,6 @@ impl Native {
         match self.is_ipv6 {
             true => (Ipv6Addr::UNSPECIFIED, 0).into(),
             false => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        }
-    }
-
-    /// An IPv6 socket shows IPv4 addresses as mapped ones.
-    fn in_own_family(&self, address: SocketAddr) -> SocketAddr {
-        match address {
-            SocketAddr::V4(v4) if self.is_ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
-            SocketAddr::V6(_) if !self.is_ipv6 => {
-                (address.ip().to_canonical(), address.port()).into()
-            }
-            _ => address,
         }
     }
 
@@ -65,13 +54,9 @@ impl Native {
             self.bind(self.wildcard(), options)?;
         }
         if let Stage::New | Stage::Bound(_) = self.stage {
-            let listening = self.take_id(options).and_then(|mut id| {
-                id.listen(WAITING_CALLERS)?;
-                Ok(id)
-            });
-            let id = listening.map_err(|error| self.refuse("listen", error))?;
-            let address = self.local.unwrap_or(self.wildcard());
-            self.stage = Stage::Listening(Listener::new(id, address, options)?);
+            let acceptor = self.take_id(options).and_then(Acceptor::new);
+            let acceptor = acceptor.map_err(|error| self.refuse("listen", error))?;
+            self.stage = Stage::Listening(Listener::new(acceptor, options)?);
         }
         let Stage::Listening(listener) = &mut self.stage else {
             return Err(Errno::INVAL);
@@ -171,7 +156,10 @@ impl State {
     pub fn local_address(&mut self) -> Result<SocketAddr> {
         self.on_native(|native| {
             let address = native.dialling_from().or(native.local);
-            Ok(native.in_own_family(address.unwrap_or(native.wildcard())))
+            Ok(in_family(
+                address.unwrap_or(native.wildcard()),
+                native.is_ipv6,
+            ))
         })
     }
 
@@ -179,7 +167,7 @@ impl State {
         self.on_native(|native| {
             let is_closed = matches!(native.stage, Stage::Over(_)) && native.write_shut;
             let peer = native.peer.filter(|_| !is_closed).ok_or(Errno::NOTCONN)?;
-            Ok(native.in_own_family(peer))
+            Ok(in_family(peer, native.is_ipv6))
         })
     }
 
@@ -282,7 +270,10 @@ impl Handle<Socket> {
             }
         };
         sys::settings::copy_options(self.lock().fd(), fd);
-        let peer = connection.in_own_family(connection.peer.unwrap_or(connection.wildcard()));
+        let peer = in_family(
+            connection.peer.unwrap_or(connection.wildcard()),
+            connection.is_ipv6,
+        );
         connection.news.needs_service = true;
         descriptors::track_native(fd, connection);
         Ok((fd, peer))

@@ -4,13 +4,11 @@
 //! waited for a connection and a child does; any other process takes it up once it is free.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rsocket::engine::{self, Handshake, IdOptions, LONGEST_BACKLOG, Step, WAITING_CALLERS};
-use rsocket::protocol::{Dialect, Geometry};
+use rsocket::engine::{Acceptor, IdOptions};
+use rsocket::protocol::Geometry;
 use rsocket::wait::bell::Bell;
-use rsocket_cm::{Event, Id};
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Result;
@@ -28,11 +26,8 @@ const HANDOVER: Nanos = 20 * MILLISECOND;
 const EAGER_TRIES: u32 = 100;
 
 pub struct Listener {
-    id: Option<Id>,
-    address: SocketAddr,
+    acceptor: Acceptor,
     options: IdOptions,
-    backlog: usize,
-    shaking: VecDeque<Box<Handshake>>,
     ready: VecDeque<Box<Native>>,
     /// A forked child makes its own when it first needs one.
     bell: Option<Bell>,
@@ -44,14 +39,10 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `id` is listening on `address`.
-    pub fn new(id: Id, address: SocketAddr, options: IdOptions) -> Result<Box<Self>> {
+    pub fn new(acceptor: Acceptor, options: IdOptions) -> Result<Box<Self>> {
         Ok(Box::new(Self {
-            id: Some(id),
-            address,
+            acceptor,
             options,
-            backlog: 0,
-            shaking: VecDeque::new(),
             ready: VecDeque::new(),
             bell: Some(Bell::new()?),
             is_claimed: false,
@@ -61,7 +52,7 @@ impl Listener {
     }
 
     pub fn set_backlog(&mut self, backlog: u32) {
-        self.backlog = (backlog as usize + 1).min(LONGEST_BACKLOG);
+        self.acceptor.set_limit(backlog);
     }
 
     pub fn is_ready(&self) -> bool {
@@ -69,7 +60,7 @@ impl Listener {
     }
 
     pub fn is_full(&self) -> bool {
-        self.shaking.len() + self.ready.len() >= self.backlog
+        self.acceptor.is_full(self.ready.len())
     }
 
     pub fn take(&mut self) -> Option<Box<Native>> {
@@ -101,7 +92,7 @@ impl Listener {
         self.claims
             .iter()
             .for_each(|claims| claims.update(|count| *count += 1));
-        self.id.is_none()
+        self.acceptor.id.is_none()
     }
 
     pub fn share(&mut self) {
@@ -112,8 +103,8 @@ impl Listener {
     }
 
     pub fn leave_parent(&mut self) {
-        (self.id, self.bell, self.is_claimed) = (None, None, false);
-        self.shaking.clear();
+        (self.acceptor.id, self.bell, self.is_claimed) = (None, None, false);
+        self.acceptor.shaking.clear();
         self.ready.clear();
     }
 
@@ -124,33 +115,26 @@ impl Listener {
     }
 
     fn release(&mut self) {
-        self.id = None;
+        self.acceptor.id = None;
         self.ready
             .iter_mut()
             .for_each(|connection| connection.close(true));
         service::dispose((
-            std::mem::take(&mut self.shaking),
+            std::mem::take(&mut self.acceptor.shaking),
             std::mem::take(&mut self.ready),
         ));
     }
 
     pub fn renew(&mut self, news: &mut News) {
-        if self.id.take().is_some() {
+        if self.acceptor.id.take().is_some() {
             self.listen_again(news);
             news.needs_service = true;
         }
     }
 
     fn listen_again(&mut self, news: &mut News) {
-        let listening = self.options.id(Some(self.address)).and_then(|mut id| {
-            id.listen(WAITING_CALLERS)?;
-            Ok(id)
-        });
-        self.failed_tries = match listening {
-            Ok(id) => {
-                self.id = Some(id);
-                0
-            }
+        self.failed_tries = match self.acceptor.listen_again(self.options) {
+            Ok(()) => 0,
             Err(error) if self.failed_tries == EAGER_TRIES => {
                 news.say(
                     Level::Error,
@@ -170,20 +154,21 @@ impl Listener {
             return false;
         }
         let is_changing_hands = may_be_wanted.is_some();
-        if self.id.is_none() {
+        if self.acceptor.id.is_none() {
             self.listen_again(news);
         }
-        self.take_requests(agenda, news);
-        if is_changing_hands || self.id.is_none() && self.failed_tries < EAGER_TRIES {
+        let (ready, plan) = (self.ready.len(), Geometry::NATIVE.into());
+        let turn = self
+            .acceptor
+            .advance(ready, self.options, plan, |id| agenda.watch(id));
+        turn.next_in
+            .inspect(|pause| agenda.wake_at(clock::now() + pause));
+        if is_changing_hands || self.acceptor.id.is_none() && self.failed_tries < EAGER_TRIES {
             agenda.wake_at(clock::now() + HANDOVER);
         }
-        for handshake in std::mem::take(&mut self.shaking) {
-            match handshake.advance() {
-                Ok(Step::Waiting(handshake)) => {
-                    agenda.watch(handshake.id());
-                    self.shaking.push_back(handshake);
-                }
-                Ok(Step::Done(stream)) => {
+        for arrival in turn.arrivals {
+            match arrival {
+                Ok(stream) => {
                     let mut connection = Native::new(is_ipv6);
                     connection.open(stream);
                     connection.is_announced = true;
@@ -191,10 +176,7 @@ impl Listener {
                     self.bell.iter().for_each(Bell::ring);
                     news.events |= PollFlags::IN;
                 }
-                Err(error) => {
-                    turn_away(&error, news);
-                    agenda.wake_at(0);
-                }
+                Err(error) => news.say(Level::Warn, format!("a caller was turned away: {error}")),
             }
         }
         for connection in &mut self.ready {
@@ -203,40 +185,4 @@ impl Listener {
         }
         true
     }
-
-    fn take_requests(&mut self, agenda: &mut Agenda<'_>, news: &mut News) {
-        for _ in 0..self.backlog {
-            let is_full = self.is_full();
-            match self
-                .id
-                .as_mut()
-                .filter(|_| !is_full)
-                .and_then(Id::next_event)
-            {
-                None => break,
-                Some(Event::ConnectRequest { id, private_data }) => {
-                    match Handshake::accept(*id, &private_data, Dialect::Native, Geometry::NATIVE) {
-                        Ok(handshake) => self.shaking.push_back(handshake),
-                        Err(error) => turn_away(&error, news),
-                    }
-                }
-                Some(Event::TurnedAway(error)) => {
-                    let may_last = engine::may_last(&error);
-                    turn_away(&error.into(), news);
-                    if may_last {
-                        return agenda.wake_at(clock::now() + HANDOVER);
-                    }
-                }
-                // Its device has gone, or the kernel refuses it. Another id may fare better.
-                Some(_) => self.id = None,
-            }
-        }
-        if let Some(id) = self.id.as_ref().filter(|_| !self.is_full()) {
-            agenda.watch(id);
-        }
-    }
-}
-
-fn turn_away(error: &engine::Error, news: &mut News) {
-    news.say(Level::Warn, format!("a caller was turned away: {error}"));
 }

@@ -17,7 +17,10 @@ cases! {
 
 fn doctor(host: Host, settings: Settings, before: &str, flags: &str) -> Program {
     let settings = without("LD_PRELOAD", without("RSOCKET_LOG", settings));
-    host.start(&settings, &format!("{before} {} doctor {flags}", rsocket_command().display()))
+    host.start(
+        &settings,
+        &format!("{before} {} doctor {flags}", rsocket_command().display()),
+    )
 }
 
 fn meet(provider: Provider, far: Settings) -> [Program; 2] {
@@ -30,7 +33,11 @@ fn meet(provider: Provider, far: Settings) -> [Program; 2] {
 fn sound(provider: Provider) {
     let [mut client, mut server] = meet(provider, provider.auto(V4));
     client.next_line("has an active port", TIME_LIMIT);
-    assert!(client.next_line("transfer", TIME_LIMIT).ends_with("not by TCP"));
+    assert!(
+        client
+            .next_line("transfer", TIME_LIMIT)
+            .ends_with("not by TCP")
+    );
     client.next_line("goes through", TIME_LIMIT);
     for end in [&mut client, &mut server] {
         assert!(end.next_line(" peer ", TIME_LIMIT).ends_with("not by TCP"));
@@ -53,6 +60,10 @@ fn unchosen() {
 
 fn no_locked_memory(provider: Provider) {
     let mut doctor = doctor(Near, provider.auto(V4), "prlimit --memlock=0", "");
-    assert!(doctor.next_line("locked memory", TIME_LIMIT).starts_with("problem"));
+    assert!(
+        doctor
+            .next_line("locked memory", TIME_LIMIT)
+            .starts_with("problem")
+    );
     doctor.next_line("ulimit -l", TIME_LIMIT);
 }

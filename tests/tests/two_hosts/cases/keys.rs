@@ -71,8 +71,15 @@ fn different_keys(provider: Provider) {
     );
     let mut pair = stays(provider, &near, Some(&far), REASON);
     assert_ne!(pair.server.program.count(REASON), 0);
-    let listing = Near.run(&format!("{} ss --port {}", rsocket_command().display(), pair.port));
-    assert!(listing.contains(&format!("{REASON} [distrust]")), "{listing}");
+    let listing = Near.run(&format!(
+        "{} ss --port {}",
+        rsocket_command().display(),
+        pair.port
+    ));
+    assert!(
+        listing.contains(&format!("{REASON} [distrust]")),
+        "{listing}"
+    );
 }
 
 fn one_key(provider: Provider, host: Host, other: Host) {

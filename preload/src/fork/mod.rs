@@ -4,11 +4,13 @@
 //! `pthread_create` use the program's allocator, whose own handler may hold its locks by the time
 //! that ours runs.
 
+pub mod handlers;
+
 use std::sync::Arc;
 
-use crate::descriptors;
+use crate::descriptors::{self, each_socket};
 use crate::holders::family;
-use crate::process::{self, each_socket, this_process};
+use crate::process::{self, this_process};
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::service::{self, Stillness};

@@ -1,0 +1,49 @@
+//! Calls that start another program, which may inherit sockets.
+
+use crate::descriptors::each_socket;
+use crate::descriptors::{self, Handle, tags};
+use crate::holders::Spawn;
+use crate::process::{is_guest, owns_memory};
+use crate::reason::Reason;
+use crate::runtime::config;
+use crate::socket::{self, Heir, Native, Socket};
+use crate::sys::{self, errno};
+use rustix::io::{FdFlags, fcntl_getfd};
+use std::os::fd::RawFd;
+
+/// The descriptors of sockets that a new program would get.
+fn inheritable(copied: &[RawFd]) -> Vec<(RawFd, Handle<Socket>)> {
+    let stays_open =
+        |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
+    tags::having(tags::SOCKET)
+        .filter_map(|fd| Some((fd, descriptors::socket_in_table(fd)?)))
+        // A relay would otherwise keep a stand-in for us in vain.
+        .inspect(|(_, socket)| socket.catch_up())
+        .filter(|(fd, _)| copied.contains(fd) || stays_open(*fd))
+        .collect()
+}
+
+/// Runs a call that replaces the program, and returns only if it fails.
+pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
+    // A `vfork` child that succeeds would leave this in its parent's memory.
+    let _spawn = (!is_guest()).then(Spawn::begin);
+    errno::kept(|| {
+        socket::bequeath(inheritable(&[]), Heir::Exec);
+        if config::may_use_service() && owns_memory() {
+            // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
+            each_socket(|state| {
+                state.leave_card(Reason::Interrupted("tried to start another program"));
+                state.with_native(Native::flush);
+            });
+        }
+    });
+    rsocket_verbs::fault_point!("exec.prepared");
+    exec()
+}
+
+/// Runs a call that starts a child by itself, and gives it `copied` besides what stays open.
+pub fn while_spawning<T>(copied: Vec<RawFd>, spawn: impl FnOnce() -> T) -> T {
+    let _spawn = Spawn::begin();
+    errno::kept(|| socket::bequeath(inheritable(&copied), Heir::Child));
+    spawn()
+}

@@ -1,0 +1,96 @@
+//! The `pthread_atfork` handlers.
+#![allow(unsafe_code)]
+
+use crate::descriptors::{self, Handle, tags};
+use crate::holders::{self, family};
+use crate::process::{self, Standing};
+use crate::runtime::heap::{HEAP, Heap};
+use crate::runtime::local::local;
+use crate::runtime::lock::Guard;
+use crate::runtime::signals::Shield;
+use crate::sys::{self, errno};
+use crate::{board, service};
+use std::any::Any;
+use std::cell::UnsafeCell;
+
+/// The guards that a fork holds: the heap's, and all the others with the handles that they borrow.
+struct Held(UnsafeCell<Option<Guards>>);
+type Guards = (Guard<'static, Heap>, Box<dyn Any>);
+
+// SAFETY: only the thread that holds the table's lock touches it.
+unsafe impl Sync for Held {}
+
+static HELD: Held = Held(UnsafeCell::new(None));
+
+/// Hands every connection back to TCP, and takes every lock so that the child finds none held.
+///
+/// # Safety
+/// The same thread must call [`after_fork`] next, in the parent and in the child.
+pub unsafe extern "C" fn before_fork() {
+    /// The handles are dropped after the guards that borrow from them.
+    fn extend<T>(handle: &Handle<T>) -> &'static T {
+        // SAFETY: see above.
+        unsafe { &*std::ptr::from_ref(&**handle) }
+    }
+    errno::kept(|| {
+        let (step, table) = (service::STEP.lock(), descriptors::TABLE.lock());
+        let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
+        let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
+        let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
+
+        if states.iter_mut().fold(false, |is_shared, state| {
+            state.prepare_to_fork() | is_shared
+        }) {
+            family::expect_child();
+        }
+        let members: Vec<_> = sets
+            .iter()
+            .map(|set| extend(set).prepare_to_fork())
+            .collect();
+        let others = Box::new((
+            service::lock_desk(),
+            board::lock(),
+            members,
+            states,
+            scans,
+            sockets,
+            sets,
+            table,
+            step,
+        ));
+        rsocket_verbs::fault_point!("fork.prepared");
+        local().standing.set(Standing::Forking);
+        // SAFETY: this thread holds the table's lock.
+        unsafe { *HELD.0.get() = Some((HEAP.lock(), others)) };
+    });
+}
+
+/// # Safety
+/// The calling thread must have called [`before_fork`].
+pub unsafe extern "C" fn after_fork() {
+    errno::kept(|| {
+        let is_child = process::take_ownership();
+        let _shield = Shield::raise();
+        rsocket_verbs::fault_point!("fork.forked");
+        if is_child {
+            tags::forget_pollers();
+            holders::forget_spawns();
+            tags::having(tags::PRIVATE)
+                .filter(|&fd| tags::get(fd) & tags::GHOST != 0)
+                .for_each(sys::thread::close_orphan);
+        }
+        local().standing.set(Standing::Owner);
+        // SAFETY: this thread holds the table's lock until what it takes is dropped.
+        drop(unsafe { (*HELD.0.get()).take() });
+        // Before any other handler can close a socket, which would end the parent's connection.
+        if is_child {
+            rsocket_verbs::fault_point!("fork.child_started");
+            board::leave_parent();
+            crate::inherited::leave_parent();
+            descriptors::all_sockets()
+                .iter()
+                .for_each(|socket| socket.leave_parent());
+            family::note_start();
+        }
+    });
+}

@@ -1,0 +1,75 @@
+//! A socket's descriptors, as they are copied and closed.
+
+use std::os::fd::RawFd;
+
+use super::search::Search;
+use super::{Path, State};
+use crate::descriptors::tags;
+use crate::epoll::Watch;
+use crate::reason::Reason;
+
+impl State {
+    pub fn add_descriptor(&mut self, fd: RawFd) {
+        self.align_copy(fd);
+        self.fds.push(fd);
+        if self.reads_ring() {
+            tags::set(fd, tags::RING);
+        }
+        if fd <= libc::STDERR_FILENO {
+            self.leave_hooks(Reason::StandardStream);
+        }
+    }
+
+    /// `is_open` is false if the number was closed unseen, and is some other file's by now.
+    pub fn remove_descriptor(&mut self, fd: RawFd, is_open: bool) {
+        if !is_open {
+            self.fds.retain(|&other| other != fd);
+            self.watches
+                .extract_if(.., |watch| watch.fd() == fd)
+                .for_each(Watch::abandon);
+        }
+        if self.fds.iter().all(|&other| other == fd) {
+            if !(is_open && self.keep_open()) {
+                self.close();
+            }
+        } else {
+            crate::epoll::forget_deleted(self, fd);
+            if self
+                .watches
+                .iter()
+                .any(|watch| watch.fd() == fd && watch.is_live())
+            {
+                // The kernel keeps that registration, and we could no longer change it.
+                self.leave_hooks(Reason::Feature(
+                    "an epoll registration that outlives its descriptor",
+                ));
+                self.watches
+                    .extract_if(.., |watch| watch.fd() == fd)
+                    .for_each(Watch::outlive);
+            }
+        }
+        self.watches
+            .extract_if(.., |watch| watch.fd() == fd)
+            .for_each(Watch::close);
+        self.fds.retain(|&other| other != fd);
+    }
+
+    pub(super) fn close(&mut self) {
+        self.log_ending("closed");
+        self.stop_showing();
+        self.close_native();
+        self.retire(false);
+        rsocket_verbs::fault_point!("close.retired");
+        (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
+    }
+
+    fn close_native(&mut self) {
+        let fd = self.fd();
+        if self
+            .with_native(|native| native.close_descriptor(fd))
+            .is_some()
+        {
+            self.nudge_service();
+        }
+    }
+}
