@@ -199,7 +199,7 @@ def peer_left() -> Socket:
 def scribbled() -> Socket:
     ends = chat(pair())
     with open("/proc/self/maps") as maps:
-        for line in maps.readlines():
+        for line in maps:
             if line.endswith("/memfd:rsocket (deleted)\n"):
                 ctypes.memset(int(line.split("-")[0], 16), 0x55, 8192)
     with suppress(OSError):

@@ -29,7 +29,7 @@ fn follow(stranger: &Stranger) {
     // Nobody types the next line before the server has started.
     let commands = commands.replace(
         "&\n",
-        "&\nuntil redis-cli ping &>/dev/null; do sleep 0.05; done\n",
+        "&\nuntil redis-cli -p 7000 ping &>/dev/null; do sleep 0.05; done\n",
     );
     let ended = stranger.run("", &commands);
     ended.assert_success();
