@@ -13,6 +13,7 @@ import socket
 import struct
 import subprocess
 import sys
+import termios
 import threading
 import time
 from collections.abc import Callable
@@ -35,7 +36,7 @@ CALLS = {
 DENY, KILL, ALLOW = 0x50001, 0x80000000, 0x7FFF0000
 CLONE_NEWNET = 0x40000000
 SO_TIMESTAMP = 29
-FIOSETOWN = 0x8901
+FIGETBSZ = 2
 BUSY = 300
 
 # What must stay open while the test looks.
@@ -140,7 +141,7 @@ after_upgrade("shut_for_reading", lambda end: end.shutdown(socket.SHUT_RD))
 after_upgrade("standard_stream", lambda end: os.dup2(end.fileno(), 0))
 after_upgrade("urgent_data", lambda end: end.send(b"!", socket.MSG_OOB))
 after_upgrade("option", lambda end: end.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1))
-after_upgrade("ioctl", lambda end: fcntl.ioctl(end, FIOSETOWN, struct.pack("i", 0)))
+after_upgrade("ioctl", lambda end: fcntl.ioctl(end, FIGETBSZ, struct.pack("i", 0)))
 
 
 @situation
@@ -352,9 +353,16 @@ def never_read() -> Socket:
 
 @situation
 def never_waited_for() -> Socket:
-    ends = pair()
-    ends[0].setblocking(False)
-    return chat(ends)[0]
+    near, far = pair()
+    near.setblocking(False)
+    for _ in range(BUSY):
+        far.send(b"x")
+        # A read that found nothing would show that the program polls by reading.
+        while fcntl.ioctl(near, termios.FIONREAD, bytes(4)) == bytes(4):
+            pass
+        near.send(near.recv(1))
+        far.recv(1)
+    return near
 
 
 @situation

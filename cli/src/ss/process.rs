@@ -52,7 +52,10 @@ impl Process {
             let flag = flag.filter(|flag| flag.is_about_every_socket() == is_for_all);
             flag.map(|flag| flag.cause().into())
         };
-        let is_library = |line: &str| line.trim_end_matches(" (deleted)").ends_with(FILE_NAME);
+        // A load that has failed leaves a part that cannot be executed.
+        let is_library = |line: &str| {
+            line.contains(" r-xp ") && line.trim_end_matches(" (deleted)").ends_with(FILE_NAME)
+        };
         let cause_for_all = match board.is_some() || maps.lines().any(is_library) {
             true => cause_if(true),
             false => Some(why_not_loaded(pid, &folder)?),

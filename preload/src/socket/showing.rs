@@ -71,7 +71,8 @@ impl State {
         };
         let facts = match &self.path {
             Path::Native(native) => native.facts(),
-            Path::Rings(link) => Facts {
+            // A `vfork` child can only stop them.
+            Path::Rings(link) if !link.stream.is_over() => Facts {
                 provider: Some(link.stream.provider().into()),
                 cause: link.hindrance.map(|hindrance| hindrance.cause()),
                 ..on_tcp()

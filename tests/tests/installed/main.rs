@@ -4,3 +4,4 @@ mod manual;
 mod packages;
 mod readme;
 mod stranger;
+mod systemd;

@@ -217,11 +217,8 @@ fn a_user_sees_their_own_processes_and_root_sees_all() {
 #[test]
 fn a_process_in_another_network_namespace_is_listed() {
     if has_root_for("a private network") {
-        let start = || {
-            rsocket_tests::sys::process::enter_private_network().unwrap();
-            Situation::new("busy")
-        };
-        let situation = std::thread::spawn(start).join().unwrap();
+        let situation = Situation::new("busy");
+        rsocket_tests::sys::process::enter_private_network().unwrap();
         situation.assert_accelerated();
         assert_eq!(sockets_in(&situation.ss("--json --listening")).len(), 1);
     }

@@ -58,13 +58,13 @@ reasons! {
     every_call_missed_the_hooks: "wholly_unseen" => "unseen-calls" "through libc";
     it_carried_urgent_data: "urgent_data" => "feature" "urgent data";
     it_has_an_unknown_option: "option" => "option" "option 29 at level 1";
-    it_had_an_unknown_ioctl: "ioctl" => "ioctl" "0x8901";
+    it_had_an_unknown_ioctl: "ioctl" => "ioctl" "ioctl 0x2";
     it_has_never_been_read: "never_read" => "input-on-tcp" "has not read it";
     it_has_never_been_waited_for: "never_waited_for" => "input-on-tcp" "seen to wait";
 }
 
 reasons! {
-    FOR_ROOT, if has_root_for("a private network") && enter_private_network().is_ok();
+    FOR_ROOT, if has_root_for("a private network") && enter_private_network().map(|()| true).unwrap();
     the_peer_is_elsewhere: "on_two_hosts" => "peer-elsewhere" "RSOCKET_NETWORKS";
     the_address_is_translated: "translated" => "translated" "translated";
     the_peers_user_is_not_mapped: "unshare --user busy" => "unmapped-user" "PrivateUsers=";
@@ -105,9 +105,9 @@ fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
     let texts = sources
         .iter()
         .flat_map(|source| source.split('"').skip(1).step_by(2));
-    // The names of two budgets look like codes, and only the command gives the third.
+    // Some other words look like codes, and one code is the command's own.
     let mut coded = BTreeSet::from_iter(texts.filter(is_code));
-    coded.retain(|text| !["descriptors", "memory", "-w-s"].contains(text));
+    coded.retain(|text| !["descriptors", "memory", "-w-s", "rsocket-relay"].contains(text));
     coded.insert("not-loaded");
     assert_eq!(coded, tested);
 }
