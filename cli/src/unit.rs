@@ -1,6 +1,7 @@
 //! Reads a systemd service's files, for what would keep it on TCP. It needs no running systemd.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -98,8 +99,7 @@ impl Unit {
         self.values(key).last().is_some_and(|value| !is_off(value))
     }
 
-    /// The copy of the library that its `LD_PRELOAD` names.
-    pub fn library(&self) -> Option<PathBuf> {
+    pub fn variable(&self, name: &str) -> Option<OsString> {
         let files = self.values("EnvironmentFile").into_iter();
         let texts = files.filter_map(|path| fs::read_to_string(path.trim_start_matches('-')).ok());
         let lines = |text: String| {
@@ -108,15 +108,48 @@ impl Unit {
                 .collect::<Vec<_>>()
         };
         let variables = self.words("Environment").chain(texts.flat_map(lines));
-        let mut lists =
-            variables.filter_map(|line| Some(line.strip_prefix("LD_PRELOAD=")?.to_owned()));
-        library::named_in(lists.next_back()?.as_ref())
+        let mut values =
+            variables.filter_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.into()));
+        values.next_back()
     }
 
-    /// Whether `rsocket run` starts its program.
-    pub fn is_wrapped(&self) -> bool {
+    /// The copy of the library that its `LD_PRELOAD` names.
+    pub fn library(&self) -> Option<PathBuf> {
+        library::named_in(&self.variable("LD_PRELOAD")?)
+    }
+
+    /// The `rsocket` whose `run` starts its program.
+    pub fn wrapper(&self) -> Option<PathBuf> {
         let words: Vec<_> = self.words("ExecStart").collect();
-        (words.windows(2)).any(|pair| Path::new(&pair[0]).ends_with("rsocket") && pair[1] == "run")
+        let is_it = |pair: &&[String]| Path::new(&pair[0]).ends_with("rsocket") && pair[1] == "run";
+        Some(
+            words.windows(2).find(is_it)?[0]
+                .trim_start_matches(['@', '-', ':', '+', '!'])
+                .into(),
+        )
+    }
+
+    /// Whether its filter of system calls surely has those of the rings. It knows only the usual names.
+    fn allows_calls(&self) -> bool {
+        const NEEDED: [&str; 8] = [
+            "@system-service",
+            "@ipc",
+            "@network-io",
+            "@io-event",
+            "@file-system",
+            "memfd_create",
+            "ftruncate",
+            "sched_yield",
+        ];
+        let mut is_allowed = None;
+        for value in self.values("SystemCallFilter") {
+            let mut names = value.trim_start_matches('~').split_whitespace();
+            is_allowed = Some(match value.starts_with('~') {
+                true => is_allowed.unwrap_or(true) && !names.any(|name| NEEDED.contains(&name)),
+                false => is_allowed.unwrap_or(false) || names.any(|name| name == NEEDED[0]),
+            });
+        }
+        is_allowed.unwrap_or(true)
     }
 
     fn allows_family(&self, family: &str) -> bool {
@@ -156,6 +189,18 @@ impl Unit {
                     format!("RestrictAddressFamilies={family}"),
                 );
             }
+        }
+        if !self.allows_calls() {
+            add(
+                "SystemCallFilter= may kill it for a call of the library's".into(),
+                "SystemCallFilter=@system-service".into(),
+            );
+        }
+        if self.is_on("PrivateNetwork") {
+            add(
+                "PrivateNetwork= keeps it from the peers on this host".into(),
+                "PrivateNetwork=no".into(),
+            );
         }
         if self.is_on("PrivateUsers") {
             add(
@@ -225,6 +270,20 @@ mod tests {
             let found = remedies(&lines.replace("KEY", "RestrictAddressFamilies"), "/x.so");
             let expected = ["RestrictAddressFamilies=AF_NETLINK"];
             assert_eq!(found, expected[..is_denied.into()], "{lines}");
+        }
+    }
+
+    #[test]
+    fn a_filter_of_calls_must_have_the_usual_set() {
+        for (lines, is_denied) in [
+            ("KEY=@system-service\nKEY=~ @privileged @resources", false),
+            ("KEY=~@mount", false),
+            ("KEY=~memfd_create", true),
+            ("KEY=@basic-io @network-io", true),
+            ("KEY=~@ipc\nKEY=@system-service", false),
+        ] {
+            let found = remedies(&lines.replace("KEY", "SystemCallFilter"), "/x.so");
+            assert_eq!(found.len(), usize::from(is_denied), "{lines}");
         }
     }
 

@@ -12,6 +12,8 @@ use rsocket_verbs::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::process;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
@@ -24,6 +26,8 @@ pub struct Place {
     /// Why there is no board, and that sockets have gone untracked.
     absence: Option<Raised>,
     shortage: Option<Raised>,
+    /// A shortage that lasts must not slow every new connection.
+    next_recovery: Nanos,
 }
 
 /// Held across `fork`. No call is made under it that a hook sees.
@@ -32,11 +36,14 @@ static PLACE: Lock<Place> = Lock::new(Place {
     summary: None,
     absence: None,
     shortage: None,
+    next_recovery: 0,
 });
-/// Grows whenever the board comes or goes, so that each socket looks for it again. Both of these
+/// Grows whenever the board comes or goes, so that each socket looks for it again. These three
 /// change only under the lock.
 static ERA: AtomicU32 = AtomicU32::new(1);
 static IS_SUMMARY: AtomicBool = AtomicBool::new(false);
+/// A shortage has raised a flag, and may have cost sockets their records.
+static WAS_SHORT: AtomicBool = AtomicBool::new(false);
 
 pub fn lock() -> Guard<'static, Place> {
     PLACE.lock()
@@ -94,18 +101,45 @@ impl Place {
     fn replace(&mut self, open: Result<(Board, Descriptor), Flag>) {
         let had_board = self.open.is_some();
         self.absence = open.as_ref().err().and_then(|flag| flag.raise());
+        WAS_SHORT.fetch_or(
+            open.as_ref().is_err_and(|&flag| flag != Flag::Unrecorded),
+            Relaxed,
+        );
         self.open = open.ok().map(|(board, file)| (Arc::new(board), file));
         if had_board || self.open.is_some() {
             ERA.fetch_add(1, Relaxed);
         }
     }
 
-    fn make(&self) -> Result<(Board, Descriptor), Flag> {
-        let made = match &self.summary {
-            Some(path) => open_summary(path),
-            None => Board::create()
-                .and_then(|(board, file)| Ok((board, keep(file)?)))
-                .map_err(BoardError::System),
+    fn close_if_unused(&mut self) {
+        let is_unused = |(board, _): &mut (Arc<Board>, _)| Arc::strong_count(board) == 1;
+        if self.summary.is_none() {
+            self.open.take_if(is_unused);
+        }
+    }
+
+    /// Returns whether it has a board now.
+    fn ensure(&mut self) -> bool {
+        if self.open.is_none() && !sandbox::is_deadly() {
+            let made = self.make();
+            self.replace(made);
+        }
+        self.open.is_some()
+    }
+
+    fn make(&mut self) -> Result<(Board, Descriptor), Flag> {
+        let own = || Board::create().and_then(|(board, file)| Ok((board, keep(file)?)));
+        let made = match self.summary.as_ref().map(open_summary) {
+            Some(
+                opened @ (Ok(_)
+                | Err(BoardError::System(Errno::MFILE | Errno::NFILE | Errno::NOMEM))),
+            ) => opened,
+            // The command has gone, or we have become another user.
+            _ => {
+                self.summary = None;
+                IS_SUMMARY.store(false, Relaxed);
+                own().map_err(BoardError::System)
+            }
         };
         made.map_err(|error| match error {
             BoardError::System(Errno::MFILE | Errno::NFILE) => Flag::OutOfDescriptors,
@@ -118,15 +152,41 @@ impl Place {
 /// The caller must own the process's memory.
 pub fn claim() -> Option<Entry> {
     let mut place = lock();
-    if place.open.is_none() && !sandbox::is_deadly() {
-        let made = place.make();
-        place.replace(made);
-    }
+    place.ensure();
     let (board, file) = place.open.as_ref()?;
     board.claim(file)
 }
 
-/// Gives up the board's descriptor, which the program needs. A busy socket makes another board.
+/// Closes the board if that was its last record, since a descriptor so high slows every `fork`.
+pub fn free(entry: Entry) {
+    entry.free();
+    drop(entry);
+    lock().close_if_unused();
+}
+
+/// For a moment when the program has been given a descriptor and no lock is held. If a shortage has
+/// passed, this lowers its flag, and `show_again` puts the lost records back.
+#[inline]
+pub fn recover(show_again: fn()) {
+    if !WAS_SHORT.load(Relaxed) || !process::owns_memory() {
+        return;
+    }
+    let mut place = lock();
+    if clock::now() < place.next_recovery {
+        return;
+    }
+    place.shortage = None;
+    WAS_SHORT.store(false, Relaxed);
+    if place.ensure() {
+        drop(place);
+        show_again();
+        lock().close_if_unused();
+    } else {
+        place.next_recovery = clock::now() + 100 * MILLISECOND;
+    }
+}
+
+/// Gives up the board's descriptor, which the program needs. See [`recover`].
 pub fn give_way() {
     let mut place = lock();
     if place.open.is_some() {
@@ -151,5 +211,6 @@ pub fn note_memory_is_short() {
     let mut place = lock();
     if place.shortage.is_none() {
         place.shortage = Flag::OutOfMemory.raise();
+        WAS_SHORT.store(true, Relaxed);
     }
 }

@@ -4,30 +4,37 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket::status::{Counts, Entry, Facts};
+use rsocket::status::{Counts, Entry, Facts, Flag};
 
-use crate::reason::Reason;
 use crate::runtime::config;
 use crate::runtime::lock::Lock;
 use crate::runtime::log::{Level, log};
 use crate::sys::{self, errno, proc, sandbox, tcp};
 use crate::{board, descriptors, process};
 
-/// Their records, by number. No hook sees one close, so its record lasts until another gets the
-/// number. It is locked only under the descriptor table's lock, which `fork` holds.
-static SHOWN: Lock<BTreeMap<RawFd, Entry>> = Lock::new(BTreeMap::new());
+/// A forked child keeps it, as it does the flag itself.
+static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);
+/// Their records and inodes by number, for a summary. No hook sees one close, so its record lasts
+/// until another gets the number. It is locked only under the descriptor table's lock, which `fork` holds.
+static RECORDS: Lock<BTreeMap<RawFd, (Entry, u64)>> = Lock::new(BTreeMap::new());
 
 fn explain(fd: RawFd) {
     let Some((local, peer)) = tcp::addresses(fd).filter(|_| tcp::is_tcp(fd)) else {
         return;
     };
-    let reason = Reason::Received;
+    let cause = Flag::HasReceived.cause();
     log(
         Level::Info,
-        format_args!("{local} to {peer}: on TCP, because {reason}"),
+        format_args!("{local} to {peer}: on TCP, because {}", cause.1),
     );
-    let Some(inode) = sys::inode(fd).filter(|_| process::owns_memory()) else {
+    if !HAS_RAISED_FLAG.swap(true, Relaxed) {
+        std::mem::forget(Flag::HasReceived.raise());
+    }
+    let is_recorded = board::is_summary() && process::owns_memory();
+    let Some(inode) = is_recorded.then(|| sys::inode(fd)).flatten() else {
         return;
     };
     let _no_forks = descriptors::TABLE.lock();
@@ -37,15 +44,14 @@ fn explain(fd: RawFd) {
         inode,
         process: process::owner(),
         is_shared: true,
+        is_used: true,
         local: Some(local),
         peer: Some(peer),
-        cause: Some(reason.cause()),
+        cause: Some(cause.into()),
         ..Facts::default()
     });
-    match SHOWN.lock().insert(fd, entry) {
-        Some(old) if board::is_summary() => old.end(),
-        Some(old) => old.free(),
-        None => {}
+    if let Some((old, _)) = RECORDS.lock().insert(fd, (entry, inode)) {
+        old.end();
     }
 }
 
@@ -53,7 +59,10 @@ fn explain(fd: RawFd) {
 pub fn note(fd: RawFd) {
     errno::kept(|| {
         descriptors::note_other(fd);
-        if config::is_on() && !sandbox::is_deadly() {
+        let has_news = !HAS_RAISED_FLAG.load(Relaxed)
+            || board::is_summary()
+            || config::settings().log_level >= Level::Info;
+        if config::is_on() && !sandbox::is_deadly() && has_news {
             explain(fd);
         }
     });
@@ -80,5 +89,18 @@ pub fn note_all() {
 
 /// In a forked child, whose parent keeps these records.
 pub fn leave_parent() {
-    SHOWN.lock().clear();
+    RECORDS.lock().clear();
+}
+
+pub fn before_exit() {
+    let _no_forks = descriptors::TABLE.lock();
+    for (fd, (entry, inode)) in std::mem::take(&mut *RECORDS.lock()) {
+        if !sandbox::is_deadly()
+            && sys::inode(fd) == Some(inode)
+            && let Ok(info) = tcp::info(fd)
+        {
+            entry.set_counts(Counts::from(&info));
+        }
+        entry.end();
+    }
 }

@@ -162,5 +162,6 @@ pub fn before_exit() {
             each_socket(State::start_leaving);
         }
         each_socket(State::prepare_to_exit);
+        crate::inherited::before_exit();
     }
 }

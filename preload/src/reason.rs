@@ -62,8 +62,6 @@ pub enum Reason {
     Forked,
     #[error("a program that inherited it may still hold it")]
     Inherited,
-    #[error("it came from another program")]
-    Received,
     #[error("another holder passed it on, or set it up in a way that the rings cannot follow")]
     Barred,
     #[error("its other holders cannot be counted: {0}")]
@@ -116,7 +114,6 @@ impl Reason {
             Self::Port(_) => "port",
             Self::Forked => "forked",
             Self::Inherited => "inherited",
-            Self::Received => "received",
             Self::Barred => "barred",
             Self::NoLocks(_) => "no-locks",
             Self::StandIn => "stand-in",

@@ -290,16 +290,53 @@ def descriptors_regained() -> Socket:
 
 @situation
 def received() -> Socket:
-    end = quiet()
-    sleeper(end, None)
-    return end
+    if len(sys.argv) < 4:
+        fds = [end.detach() for end in pair()]
+        for fd in fds:
+            os.set_inheritable(fd, True)
+        os.execv(sys.executable, [sys.executable, *sys.argv, *map(str, fds)])
+    near, far = (Socket(fileno=int(fd)) for fd in sys.argv[-2:])
+    kept.append(far)
+    return chat((near, far), 5000)[0]
 
 
 @situation
 def passed() -> Socket:
-    end, (post, box) = quiet(), socket.socketpair()
+    end, (post, box) = chat(pair())[0], socket.socketpair()
     kept.append(box)
     socket.send_fds(post, [b"x"], [end.fileno()])
+    return end
+
+
+@situation
+def back_on_tcp() -> Socket:
+    ends = chat(pair())
+    ends[0].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)
+    return chat(ends, 2 * BUSY)[0]
+
+
+@situation
+def daemon() -> Socket:
+    listener = listen()
+    if os.fork():
+        listener.close()
+        signal.pause()
+    kept.append((socket.create_connection(listener.getsockname()), listener.accept()))
+    return listener
+
+
+@situation
+def all_closed() -> Socket:
+    for end in chat(pair()):
+        end.close()
+    return listen()
+
+
+@situation
+def idle_after_shortage() -> Socket:
+    end = out_of_descriptors()
+    del kept[2:]
+    Socket().close()
     return end
 
 

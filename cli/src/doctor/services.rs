@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use rsocket::settings::Settings;
+
 use super::finding::Findings;
 use crate::library::FILE_NAME;
 use crate::output::escape;
@@ -30,12 +32,31 @@ pub fn check(findings: &mut Findings, asked: &[String]) {
 }
 
 fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) {
-    let named = unit.library();
-    let is_preloaded = named.is_some() || unit.is_wrapped();
+    let wrapper = unit.wrapper();
+    let beside = |command: &PathBuf| {
+        let paths = [".", "../lib"].map(|folder| command.with_file_name(folder).join(FILE_NAME));
+        paths.iter().find_map(|path| path.canonicalize().ok())
+    };
+    let named = unit.library().or_else(|| beside(wrapper.as_ref()?));
+    let is_preloaded = named.is_some() || wrapper.is_some();
     if !is_preloaded && !is_asked && !WITH_DROP_INS.contains(&name) {
         return;
     }
     let name = escape(name);
+    if let Err(error) = Settings::from_lookup(|variable| unit.variable(variable)) {
+        findings.problem(
+            CHECK,
+            format_args!("{name}: {error}"),
+            "correct it in the unit",
+        );
+    }
+    if wrapper.is_some() && named.is_none() {
+        findings.note(
+            CHECK,
+            format_args!("{name} takes the library from a cache, which its sandbox may not let it write or execute"),
+            "sudo install -m 644 \"$(rsocket library)\" /usr/lib, and name that in LD_PRELOAD in place of `rsocket run`",
+        );
+    }
     if let Some(path) = named
         .as_ref()
         .filter(|path| path.is_absolute() && !path.exists())

@@ -112,6 +112,9 @@ fn prepare(folder: &Path) -> io::Result<PathBuf> {
         .ancestors()
         .take_while(|path| !path.exists())
         .collect();
+    // Root must leave nothing in another user's home.
+    let existing = folder.ancestors().nth(missing.len()).unwrap_or(folder);
+    (existing.canonicalize()?.ancestors()).try_for_each(|path| check_is_private(path, true))?;
     for path in missing.into_iter().rev() {
         match DirBuilder::new().mode(0o755).create(path) {
             // Whatever the umask, the programs that are started must get through.

@@ -15,7 +15,7 @@ use crate::library::Library;
 use crate::output::complain;
 use crate::sys;
 pub use flags::Flags;
-pub use program::why_not_preloaded;
+pub use program::linking;
 
 // The statuses of `env` and the shells.
 const OWN_FAILURE: u8 = 125;
@@ -54,7 +54,7 @@ pub fn run(arguments: &Arguments) -> u8 {
     check_key_file(&settings);
     anchor_files(&settings);
     let program = &arguments.command[0];
-    if let Some(why) = program::find(program).and_then(|path| why_not_preloaded(&path)) {
+    if let Some(why) = program::find(program).and_then(|path| program::why_not_preloaded(&path)) {
         let name = program.display();
         complain(format_args!(
             "warning: {name} {why}, so its own connections stay on TCP"

@@ -15,6 +15,8 @@ use rustix::process::{getgid, getuid};
 
 /// The kernel follows no more scripts than this.
 const INTERPRETERS: usize = 4;
+/// Parsing a file can take as much memory as it claims to hold.
+const LARGEST: u64 = 512 << 20;
 
 /// The file that `execvp` would run.
 pub fn find(program: &OsStr) -> Option<PathBuf> {
@@ -46,7 +48,8 @@ pub fn why_not_preloaded(program: &Path) -> Option<String> {
 }
 
 fn open(path: &Path) -> Option<File> {
-    path.is_file().then(|| File::open(path).ok())?
+    let file = path.metadata().ok()?;
+    (file.is_file() && file.len() < LARGEST).then(|| File::open(path).ok())?
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
@@ -74,7 +77,8 @@ fn privilege(path: &Path) -> Option<&'static str> {
     }
 }
 
-fn linking(path: &Path) -> Option<&'static str> {
+/// As [`why_not_preloaded`], for what the file holds.
+pub fn linking(path: &Path) -> Option<&'static str> {
     let parse = |path: &Path| ElfStream::<AnyEndian, _>::open_stream(open(path)?).ok();
     let (mut program, us) = (parse(path)?, parse("/proc/self/exe".as_ref())?.ehdr);
     let mut has_section = |name| matches!(program.section_header_by_name(name), Ok(Some(_)));

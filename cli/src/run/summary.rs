@@ -26,7 +26,7 @@ pub fn run(execute: impl FnOnce() -> u8) -> io::Result<u8> {
     let own_folder = std::fs::canonicalize("/proc/self")?;
     sys::set_variable(SUMMARY, own_folder.join(format!("fd/{}", file.as_raw_fd())));
 
-    let (child, mut tally) = (Child::start(execute)?, Tally::default());
+    let (child, mut tally) = (Child::start(execute, file.as_raw_fd())?, Tally::default());
     let status = loop {
         if let Some(status) = child.wait(SWEEP)? {
             break status;
@@ -53,8 +53,8 @@ struct Total {
 
 #[derive(Default)]
 struct Tally {
-    /// By the reason for staying on TCP. Those that were accelerated have none.
-    totals: BTreeMap<Option<Cause>, Total>,
+    /// By whether they were accelerated, and the reason if most of their bytes were not.
+    totals: BTreeMap<(bool, Option<Cause>), Total>,
     /// Connections that several processes may report, by inode.
     shared: HashMap<u64, (Facts, Counts)>,
 }
@@ -82,8 +82,13 @@ impl Tally {
         if counts == Counts::default() && facts.peer.is_none() {
             return;
         }
-        let total = self.totals.entry((counts.on_ring() == 0).then_some(cause));
-        let total = total.or_default();
+        let is_accelerated = counts.on_ring() > 0;
+        let is_explained =
+            !is_accelerated || counts.on_tcp() > counts.on_ring() && cause.code != NOT_BUSY.0;
+        let total = self
+            .totals
+            .entry((is_accelerated, is_explained.then_some(cause)))
+            .or_default();
         total.connections += 1;
         total.on_ring = total.on_ring.saturating_add(counts.on_ring());
         total.on_tcp = total.on_tcp.saturating_add(counts.on_tcp());
@@ -95,13 +100,13 @@ impl Tally {
         }
         if self.totals.is_empty() {
             return match Settings::from_env() {
-                Ok(settings) if settings.mode != Mode::Off => {
-                    "no connection was accelerated: the library saw none carry data".into()
+                Ok(settings) if settings.mode == Mode::Off => {
+                    format!("no connection was accelerated, because {}", Flag::Off.cause().1)
                 }
-                _ => format!(
-                    "no connection was accelerated, because {}",
-                    Flag::Off.cause().1
-                ),
+                Ok(settings) if !settings.programs.is_everything() => {
+                    "no connection was accelerated: none carried data in a program that RSOCKET_PROGRAMS chooses".into()
+                }
+                _ => "no connection was accelerated: the library saw none carry data".into(),
             };
         }
         let sum =
@@ -112,7 +117,11 @@ impl Tally {
         let permille = u128::from(on_ring) * 1000 / u128::from(all.max(1));
         let mut text = format!(
             "accelerated {} of {}, and {} of {} ({}.{}%)",
-            self.totals.get(&None).map_or(0, |total| total.connections),
+            self.totals
+                .iter()
+                .filter(|(key, _)| key.0)
+                .map(|(_, total)| total.connections)
+                .sum::<u64>(),
             plural(sum(|total| total.connections), "connection"),
             size(on_ring),
             size(all),
@@ -122,14 +131,20 @@ impl Tally {
         let rest = self
             .totals
             .iter()
-            .filter_map(|(cause, total)| Some((cause.as_ref()?, total)));
+            .filter_map(|((is_accelerated, cause), total)| {
+                Some((is_accelerated, cause.as_ref()?, total))
+            });
         let mut rest: Vec<_> = rest.collect();
-        rest.sort_by_key(|(_, total)| std::cmp::Reverse(total.on_tcp));
-        for (cause, total) in rest {
+        rest.sort_by_key(|(.., total)| std::cmp::Reverse(total.on_tcp));
+        for (&is_accelerated, cause, total) in rest {
+            let how = if is_accelerated { "mostly on" } else { "on" };
             let (connections, bytes) =
                 (plural(total.connections, "connection"), size(total.on_tcp));
             let (why, code) = (escape(&cause.text), escape(&cause.code));
-            let _ = write!(text, "\n  {connections}, {bytes}, on TCP: {why} [{code}]");
+            let _ = write!(
+                text,
+                "\n  {connections}, {bytes}, {how} TCP: {why} [{code}]"
+            );
         }
         text
     }

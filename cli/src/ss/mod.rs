@@ -6,6 +6,7 @@ mod process;
 pub mod survey;
 mod view;
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
@@ -62,6 +63,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                     "no preloaded program of yours has a TCP socket; root can see other users'"
                 }
             });
+        }
+        if view.is_empty() && !survey.sockets.is_empty() && !arguments.json {
+            let codes = survey
+                .sockets
+                .iter()
+                .filter_map(|socket| Some(&*socket.cause.as_ref()?.code));
+            let codes = Vec::from_iter(BTreeSet::from_iter(codes)).join(", ");
+            let all = output::plural(survey.sockets.len() as u64, "socket");
+            output::complain(format_args!(
+                "the filters pass none of {all}, whose reasons are: [{codes}]"
+            ));
         }
         return Ok(());
     };

@@ -1,6 +1,6 @@
 //! What `/proc` shows of one process. It may be anybody's, so nothing of it is trusted.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::fd::AsRawFd;
@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::library::{self, FILE_NAME};
 use crate::output::escape;
-use crate::run::why_not_preloaded;
+use crate::run::linking;
 use crate::unit::{self, Unit};
 
 pub struct Process {
@@ -27,6 +27,7 @@ pub struct Process {
     /// What keeps all its sockets on TCP, and what keeps those that have no record.
     pub cause_for_all: Option<Cause>,
     pub cause_for_rest: Option<Cause>,
+    pub has_received: bool,
     pub board_error: Option<BoardError>,
 }
 
@@ -47,7 +48,8 @@ impl Process {
             return None;
         }
         let maps = read_lossily(&folder.join("maps"))?;
-        let flag = maps.lines().filter_map(flag_of).min();
+        let mut flags: BTreeSet<_> = maps.lines().filter_map(flag_of).collect();
+        let (has_received, flag) = (flags.remove(&Flag::HasReceived), flags.first().copied());
         let cause_if = |is_for_all| {
             let flag = flag.filter(|flag| flag.is_about_every_socket() == is_for_all);
             flag.map(|flag| flag.cause().into())
@@ -79,6 +81,7 @@ impl Process {
             records,
             cause_for_all,
             cause_for_rest: unread.or(cause_if(false)),
+            has_received,
             board_error,
         })
     }
@@ -138,6 +141,18 @@ fn read_board(path: &Path, process: i32) -> Result<HashMap<u64, (Facts, Counts)>
     Ok(own.map(|record| (record.0.inode, record)).collect())
 }
 
+fn is_privileged(folder: &Path) -> bool {
+    let vector = fs::read(folder.join("auxv")).unwrap_or_default();
+    let words: Vec<_> = vector
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(usize::from_ne_bytes)
+        .collect();
+    words.as_chunks().0.contains(&[libc::AT_SECURE as usize, 1])
+}
+
 /// `None` if it was never meant to have the library.
 fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
     let environment = fs::read(folder.join("environ")).unwrap_or_default();
@@ -154,7 +169,10 @@ fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
         .map(|path| folder.join("root").join(path));
     let path = library.display();
     let why = match as_it_sees.ok().map(rustix::fs::statvfs) {
-        _ if let Some(why) = why_not_preloaded(&folder.join("exe")) => format!("the program {why}"),
+        _ if is_privileged(folder) => {
+            "the program is set-user-ID, set-group-ID or has file capabilities".into()
+        }
+        _ if let Some(why) = linking(&folder.join("exe")) => format!("the program {why}"),
         Some(Ok(mount)) if mount.f_flag.contains(StatVfsMountFlags::NOEXEC) => {
             format!("it may not execute {path}; in a service, ExecPaths= must have it")
         }

@@ -5,7 +5,7 @@ use std::fs;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use rsocket::status::{Cause, Counts, Facts, NOT_BUSY, UNSEEN_CALLS};
+use rsocket::status::{Cause, Counts, Facts, Flag, NOT_BUSY, UNSEEN_CALLS};
 
 use super::kernel::{CLOSED, ESTABLISHED, LISTEN, Tables, TcpSocket};
 use super::process::Process;
@@ -153,10 +153,13 @@ fn cause(holders: &[&Process], facts: Option<&Facts>, kernel: Option<&TcpSocket>
             .as_ref()
             .or(holder.cause_for_rest.as_ref())
     });
-    let inferred = if kernel.is_surely_busy {
-        UNSEEN_CALLS
-    } else {
-        NOT_BUSY
+    let inferred = match (
+        kernel.is_surely_busy,
+        holders.iter().any(|holder| holder.has_received),
+    ) {
+        (false, _) => NOT_BUSY,
+        (true, true) => Flag::HasReceived.cause(),
+        (true, false) => UNSEEN_CALLS,
     };
     Some(stated.cloned().unwrap_or_else(|| inferred.into()))
 }

@@ -69,6 +69,10 @@ impl<'a> View<'a> {
         Self { sockets, earlier }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.sockets.is_empty()
+    }
+
     pub fn to_table(&self) -> String {
         let rows = self.sockets.iter().map(|socket| self.row(socket));
         let rows: Vec<_> = [HEADINGS.map(String::from)]

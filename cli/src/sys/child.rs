@@ -31,7 +31,8 @@ fn relayed_signals() -> sigset_t {
 
 impl Child {
     /// `execute` runs in the child, with the signals as we found them, and returns only if it fails.
-    pub fn start(execute: impl FnOnce() -> u8) -> io::Result<Self> {
+    /// We keep only standard error and `kept`: a pipe must close when the program closes it.
+    pub fn start(execute: impl FnOnce() -> u8, kept: c_int) -> io::Result<Self> {
         let (mut failure, mut report) = io::pipe()?;
         // SAFETY: the process has one thread, so its child may do anything. The sets are ours.
         let pid = unsafe {
@@ -54,10 +55,16 @@ impl Child {
         drop(report);
         let has_started = failure.read_exact(&mut [0]).is_err();
         drop(failure);
-        // SAFETY: nothing here uses them again. A pipe must close when the program closes it.
-        unsafe {
-            libc::close(libc::STDIN_FILENO);
-            libc::close(libc::STDOUT_FILENO);
+        let entries = std::fs::read_dir("/proc/self/fd")?.flatten();
+        let open: Vec<c_int> = entries
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect();
+        for fd in open
+            .into_iter()
+            .filter(|&fd| fd != libc::STDERR_FILENO && fd != kept)
+        {
+            // SAFETY: the caller gave them to the program, and nothing here owns them.
+            unsafe { libc::close(fd) };
         }
         Ok(Self { pid, has_started })
     }

@@ -162,6 +162,7 @@ fn track(fd: RawFd, socket: Socket, tagged: u32) {
     {
         tags::set(fd, tagged);
     }
+    board::recover(|| each_socket(State::renew_record));
 }
 
 /// Records that the kernel has just made `fd`, which is of no interest to us.

@@ -78,8 +78,10 @@ impl State {
         }
         self.follow();
         self.warn_holders(&reason);
-        // No hook may ever see it become busy.
-        self.start_showing();
+        // No hook may ever see it become busy. One that is sent away is its receiver's to show.
+        if reason != Reason::Passed {
+            self.start_showing();
+        }
     }
 
     fn bequeath(&mut self, fd: RawFd, heir: Heir, relay: &mut Relay) {

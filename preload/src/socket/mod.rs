@@ -281,6 +281,7 @@ impl State {
     /// Returns the reason that a connection accepted from this socket starts with.
     pub fn note_accept(&mut self) -> Reason {
         self.is_listener = true;
+        self.renew_record();
         self.legacy.clone().unwrap_or(Reason::NotBusy)
     }
 }

@@ -19,6 +19,7 @@ pub struct Showing {
     is_used: bool,
     is_shared: bool,
     is_over: bool,
+    is_in_summary: bool,
 }
 
 impl State {
@@ -29,6 +30,14 @@ impl State {
             && (self.showing.era != board::era() || !self.showing.is_used)
         {
             self.showing.is_used = true;
+            self.start_showing();
+        }
+    }
+
+    /// Asks for a record again, if it has asked before and the board has changed since.
+    #[inline]
+    pub fn renew_record(&mut self) {
+        if self.showing.era != 0 && self.showing.era != board::era() {
             self.start_showing();
         }
     }
@@ -46,6 +55,7 @@ impl State {
             let inode = sys::inode(self.fd());
             self.showing.entry = inode.and_then(|_| board::claim());
             self.showing.inode = inode.unwrap_or(0);
+            self.showing.is_in_summary = board::is_summary();
         }
         self.showing.era = board::era();
         self.show();
@@ -150,6 +160,12 @@ impl State {
     pub(super) fn leave_parents_record(&mut self) {
         self.showing = Showing {
             is_shared: true,
+            // A listener gets its record back when it is next used.
+            era: if self.is_listener {
+                self.showing.era
+            } else {
+                0
+            },
             ..Showing::default()
         };
     }
@@ -157,16 +173,19 @@ impl State {
     /// For its last `close`, or the process's exit.
     #[inline]
     pub(super) fn stop_showing(&mut self) {
-        if board::is_summary() {
+        if board::is_summary() || self.showing.is_in_summary {
             self.leave_record_for_summary();
         } else if let Some(entry) = self.showing.entry.take() {
-            entry.free();
+            board::free(entry);
         }
         self.showing.is_over = true;
     }
 
     #[cold]
     fn leave_record_for_summary(&mut self) {
+        if self.showing.is_shared && !self.showing.is_used && self.showing.entry.is_none() {
+            return;
+        }
         // The kernel has counted the calls that we did not see, too.
         let may_ask =
             !sandbox::is_deadly() && !self.is_listener && self.relaying.stand_in.is_none();

@@ -77,7 +77,9 @@ impl Ports {
 
 impl Programs {
     pub fn parse(list: &str) -> Result<Self, String> {
-        let name = |item: &str| Some(item.to_owned()).filter(|item| !item.is_empty());
+        let name = |item: &str| {
+            Some(item.to_owned()).filter(|item| !item.is_empty() && !item.starts_with('-'))
+        };
         Self::from_list(list, name, "a program's name, such as nginx or redis-*")
     }
 

@@ -139,7 +139,12 @@ impl Board {
 
     /// Every record that has ever been claimed.
     pub fn records<'a>(&'a self, file: &'a Descriptor) -> impl Iterator<Item = &'a Record> {
-        (1..=self.last_index()).map_while(|index| self.record(file, index))
+        // Reading a hole would take memory at our expense, and records are claimed in order.
+        let filled = fs::fstat(file)
+            .map_or(0, |file| file.st_blocks as usize)
+            .saturating_mul(512);
+        (1..=self.last_index().min(filled / size_of::<Record>()))
+            .map_while(|index| self.record(file, index))
     }
 
     /// For a summary that has been made, and that daemons may outlive.

@@ -18,6 +18,8 @@ pub enum Flag {
     OutOfMemory = 5,
     OutOfDescriptors = 6,
     Unrecorded = 7,
+    /// It has had a connection from another program, whose calls no hook counts.
+    HasReceived = 8,
 }
 
 /// It is lowered when this is dropped.
@@ -27,7 +29,7 @@ pub struct Raised {
 }
 
 impl Flag {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::BadSetting,
         Self::Off,
         Self::ProgramExcluded,
@@ -35,6 +37,7 @@ impl Flag {
         Self::OutOfMemory,
         Self::OutOfDescriptors,
         Self::Unrecorded,
+        Self::HasReceived,
     ];
 
     pub fn raise(self) -> Option<Raised> {
@@ -75,6 +78,7 @@ impl Flag {
             ),
             Self::OutOfMemory => ("budget", "the process has used its budget of memory"),
             Self::OutOfDescriptors => ("budget", "the process has used its budget of descriptors"),
+            Self::HasReceived => ("received", "it came from another program"),
             Self::Unrecorded => (
                 "unrecorded",
                 "a sandbox or a limit denies the library its shared memory; RSOCKET_LOG=warn names the call",

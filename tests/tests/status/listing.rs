@@ -98,6 +98,30 @@ fn a_process_that_gave_its_board_up_makes_another() {
 }
 
 #[test]
+fn idle_sockets_get_their_records_back_after_a_shortage_of_descriptors() {
+    Situation::new("RSOCKET_PORTS=1 idle_after_shortage").assert_reason("port", "RSOCKET_PORTS");
+    Situation::new("RSOCKET_MODE=native idle_after_shortage").assert_accelerated();
+}
+
+#[test]
+fn the_board_goes_with_its_last_record() {
+    let situation = Situation::new("all_closed");
+    let maps = fs::read_to_string(format!("/proc/{}/maps", situation.job.id())).unwrap();
+    assert!(!maps.contains("memfd"), "{maps}");
+}
+
+#[test]
+fn a_listener_keeps_its_reason_in_a_daemon() {
+    let situation = Situation::new("RSOCKET_PORTS=1 daemon");
+    let sockets = sockets_in(&Job::run(&mut rsocket("ss --json -l --reason port")).output());
+    assert!(
+        sockets
+            .iter()
+            .any(|socket| socket["inode"] == situation.inode)
+    );
+}
+
+#[test]
 fn a_process_without_the_library_is_not_listed() {
     let situation = Situation::start(Launcher::KernelTcp.command(PYTHON).args([SCRIPT, "busy"]));
     assert_eq!(sockets_in(&situation.ss("--json")), Vec::<Value>::new());

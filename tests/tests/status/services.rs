@@ -57,6 +57,13 @@ fn the_doctor_names_each_cause_and_the_drop_ins_lift_them() {
             "services",
             fixes,
         );
+        let mistyped = format!("{drop_in}Environment=RSOCKET_MODE=fast\n");
+        assert_finds(
+            &findings_with(service, &mistyped),
+            "problem",
+            "services",
+            &["RSOCKET_MODE"],
+        );
         // The checkout may be in a home folder.
         let whole = format!("{drop_in}ProtectHome=read-only\n");
         assert_finds(

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use rsocket_tests::harness::Job;
+use rsocket_tests::harness::{Job, Launcher, Scratch, rsocket_command};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::situation::{PYTHON, SCRIPT, Situation, rsocket};
@@ -41,6 +41,9 @@ fn it_says_why_the_rest_were_not() {
     assert!(
         summary("--ports 1", "busy").contains("2 connections, 11.7 KiB, on TCP: RSOCKET_PORTS")
     );
+    assert!(summary("", "back_on_tcp").contains("mostly on TCP: the program set option"));
+    assert!(summary("", "received").contains("2 connections, 195.3 KiB, on TCP: it came from"));
+    assert!(summary("--programs nginx", "busy").contains("RSOCKET_PROGRAMS"));
     assert!(summary("", "wholly_unseen").contains("[unseen-calls]"));
     assert!(summary("--mode off", "busy").contains("RSOCKET_MODE is off"));
     assert!(summary("", "listening").contains("saw none"));
@@ -102,4 +105,15 @@ fn the_exit_status_is_the_programs_and_one_that_never_ran_has_no_summary() {
         ended.stderr,
         "rsocket: no-such-program: command not found\n"
     );
+}
+
+#[test]
+fn a_pipe_closes_when_the_program_closes_it() {
+    let line = r#"mkfifo pipe; "$0" run -s sh -c 'exec 3>&-; read -r x <pipe' 3>&1 >/dev/null | { cat; echo >pipe; }"#;
+    let (folder, mut shell) = (Scratch::create(), Launcher::KernelTcp.command("sh"));
+    shell
+        .args(["-c", line])
+        .arg(rsocket_command())
+        .current_dir(folder.path());
+    Job::run(&mut shell).assert_success();
 }

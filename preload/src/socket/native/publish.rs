@@ -53,6 +53,7 @@ impl State {
             let news = std::mem::take(&mut native.news);
             self.publish(news);
         }
+        self.renew_record();
         self.show_counts();
         Some(result)
     }
