@@ -167,6 +167,7 @@ pub fn a_long_waitall_from_a_plain_peer_is_never_cut_short() {
                 Ok(BYTES)
             );
         });
+        Lane::Tcp.prove_with_echo(&socket);
         drop(socket);
         assert!(peer.wait().expect("the peer").success());
     }
