@@ -236,8 +236,9 @@ impl State {
             return Some(Ok(request.got));
         }
         // TCP counts no bytes past an urgent mark, so only its own read can go on from there.
-        let at_urgent_mark =
-            events.contains(PollFlags::IN) && !self.reads_ring() && tcp::queued(self.fd()) == 0;
+        let at_urgent_mark = events.contains(PollFlags::IN) && !self.reads_ring() && tcp::queued(self.fd()) == 0
+            // Otherwise the pull may have emptied the queue.
+            && (request.got == 0 || tcp::is_at_urgent_mark(self.fd()));
         if !events.intersects(ENDED) && !at_urgent_mark {
             return None;
         }

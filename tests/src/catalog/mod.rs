@@ -280,6 +280,7 @@ macro_rules! catalog {
                 shared separate_programs_upgrade,
                 shared a_plain_server_gets_exactly_the_programs_bytes,
                 shared a_plain_client_gets_exactly_the_programs_bytes,
+                shared a_long_waitall_from_a_plain_peer_is_never_cut_short,
             }
             threads {
                 shared a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade,

@@ -155,3 +155,20 @@ pub fn a_plain_server_gets_exactly_the_programs_bytes() {
 pub fn a_plain_client_gets_exactly_the_programs_bytes() {
     talk_to_echoing_program(spawn_echo_client(plain_program()), Lane::Tcp);
 }
+
+pub fn a_long_waitall_from_a_plain_peer_is_never_cut_short() {
+    const BYTES: usize = 8 << 20;
+    for _ in 0..5 {
+        let (socket, mut peer) = spawn_echo_client(plain_program());
+        std::thread::scope(|scope| {
+            scope.spawn(|| socket.put(vec![7; BYTES]));
+            expect!(
+                socket.recv(&mut vec![0; BYTES], libc::MSG_WAITALL),
+                Ok(BYTES)
+            );
+        });
+        Lane::Tcp.prove_with_echo(&socket);
+        drop(socket);
+        assert!(peer.wait().expect("the peer").success());
+    }
+}
