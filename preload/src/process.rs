@@ -217,7 +217,9 @@ pub unsafe extern "C" fn after_fork() {
         // Before any other handler can close a socket, which would end the parent's connection.
         if is_child {
             rsocket_verbs::fault_point!("fork.child_started");
-            each_socket(State::leave_parent);
+            descriptors::all_sockets()
+                .iter()
+                .for_each(|socket| socket.leave_parent());
             family::note_start();
         }
     });

@@ -89,6 +89,13 @@ impl<T> Lock<T> {
     }
 }
 
+impl Lock<()> {
+    /// For a forked child, where its holder is a thread that does not exist.
+    pub fn reset(&self) {
+        self.word.store(FREE, Relaxed);
+    }
+}
+
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {

@@ -169,6 +169,12 @@ impl Socket {
         state
     }
 
+    /// In a forked child. Another of the parent's threads may have been in the middle of a send.
+    pub fn leave_parent(&self) {
+        self.turn.reset();
+        self.lock().leave_parent();
+    }
+
     /// Takes any stand-in, before a call that only the kernel sees.
     pub fn catch_up(&self) {
         drop(self.lock());

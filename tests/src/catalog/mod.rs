@@ -289,6 +289,7 @@ macro_rules! catalog {
                 shared each_sleeping_reader_wakes_for_its_own_byte,
                 shared a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends,
                 shared churn_never_reaches_the_wrong_object,
+                shared a_child_can_send_though_another_thread_was_sending_at_the_fork,
             }
             urgent {
                 shared asking_for_none_fails_and_keeps_the_ring,

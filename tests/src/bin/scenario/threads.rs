@@ -6,7 +6,10 @@ use crate::pattern::pattern;
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::text;
 use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_WAITALL, SHUT_WR};
+use rsocket_tests::sys::process::fork;
 use rsocket_tests::sys::{Errno, Fd, RecvCall};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 const THREADS: u8 = 4;
@@ -152,5 +155,29 @@ pub fn churn_never_reaches_the_wrong_object() {
             assert_eq!(file.recv_by(RecvCall::Read, &mut contents), Ok(16));
             assert_eq!(contents, pattern(round, 16));
         }
+    });
+}
+
+pub fn a_child_can_send_though_another_thread_was_sending_at_the_fork() {
+    const BLOCK: usize = 512 << 10;
+    const FORKS: usize = 20;
+    let (client, server) = upgraded_pair();
+    let (block, is_done) = (vec![0; BLOCK], AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut buffer = vec![0; BLOCK];
+            while server.recv(&mut buffer, 0) != Ok(0) {}
+        });
+        let sender = scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                client.put(&block);
+            }
+        });
+        for _ in 0..FORKS {
+            fork(|| client.put(&block)).join();
+        }
+        is_done.store(true, Relaxed);
+        sender.join().expect("the sender");
+        expect!(client.shutdown(SHUT_WR), Ok(()));
     });
 }
