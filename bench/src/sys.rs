@@ -132,19 +132,9 @@ pub fn kernel_addresses(descriptor: RawFd) -> Option<(SocketAddr, SocketAddr)> {
 pub fn tcp_info(socket: RawFd) -> io::Result<Vec<u8>> {
     type GetOption =
         unsafe extern "C" fn(c_int, c_int, c_int, *mut c_void, *mut libc::socklen_t) -> c_int;
-    // SAFETY: the name is a C string, and nothing is loaded.
-    let library =
-        unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    if library.is_null() {
-        return Err(io::Error::other("libc.so.6 is not loaded"));
-    }
-    // SAFETY: the handle is open, the function has this signature, and null becomes `None`.
-    let get_option = unsafe {
-        mem::transmute::<*mut c_void, Option<GetOption>>(libc::dlsym(
-            library,
-            c"getsockopt".as_ptr(),
-        ))
-    };
+    // SAFETY: the function has this signature, and null becomes `None`.
+    let get_option =
+        unsafe { mem::transmute::<*mut c_void, Option<GetOption>>(libcs_own(c"getsockopt")) };
     let get_option = get_option.ok_or_else(|| io::Error::other("libc has no getsockopt"))?;
     let mut info = vec![0; size_of::<libc::tcp_info>()];
     let mut length = info.len() as libc::socklen_t;
@@ -153,6 +143,19 @@ pub fn tcp_info(socket: RawFd) -> io::Result<Vec<u8>> {
     check(unsafe { get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut length) })?;
     info.truncate(length as usize);
     Ok(info)
+}
+
+/// Null if libc has no such function.
+fn libcs_own(name: &std::ffi::CStr) -> *mut c_void {
+    // SAFETY: both names are C strings, and nothing is loaded.
+    unsafe {
+        let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if libc.is_null() {
+            libc
+        } else {
+            libc::dlsym(libc, name.as_ptr())
+        }
+    }
 }
 
 fn check(result: c_int) -> io::Result<c_int> {
@@ -181,9 +184,7 @@ impl Calls {
     pub fn of_libc() -> Option<Self> {
         // SAFETY: libc is loaded for good, and its functions of these names have these types.
         unsafe {
-            let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let libc = ptr::NonNull::new(libc)?.as_ptr();
-            let [read, write] = [c"read", c"write"].map(|name| libc::dlsym(libc, name.as_ptr()));
+            let [read, write] = [c"read", c"write"].map(libcs_own);
             Some(Self {
                 read: mem::transmute::<*mut c_void, Option<_>>(read)?,
                 write: mem::transmute::<*mut c_void, Option<_>>(write)?,
