@@ -52,10 +52,7 @@ fn preamble(report: &Report) -> String {
 
 fn block(sides: &[Measurement]) -> Rows {
     let mut heading = format!("{}: {}", sides[0].workload, sides[0].about);
-    let parameters = sides[0].parameters.to_string();
-    if !parameters.is_empty() {
-        heading += &format!(" ({parameters})");
-    }
+    heading += &sides[0].parameters.in_brackets();
     if let Some(device) = sides.iter().find_map(|side| side.device.as_ref()) {
         heading += &format!(", on {device}");
     }
