@@ -12,10 +12,12 @@ use rsocket_verbs::Descriptor;
 use rustix::event::Timespec;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::socket_domain;
 
 use crate::settings::{Level, Settings};
 
-/// Says whether a descriptor is a socket. A peer must never get a byte of ours.
+/// Says whether a descriptor is one of our sockets. A peer must never get a byte of ours.
 pub struct Log(pub fn(c_int) -> bool);
 
 impl Log {
@@ -44,9 +46,12 @@ impl Log {
     }
 
     fn to_standard_error(&self, text: &str) {
-        if !self.0(libc::STDERR_FILENO) {
-            // SAFETY: if it is closed, the write fails, and there is nowhere left to report that.
-            let standard_error = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
+        // SAFETY: if it is closed, the calls fail, and there is nowhere left to report that.
+        let standard_error = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
+        // A program that inetd starts has a connection there. journald's socket is a Unix one.
+        let is_on_a_network = socket_domain(standard_error)
+            .is_ok_and(|family| [AddressFamily::INET, AddressFamily::INET6].contains(&family));
+        if !is_on_a_network && !self.0(libc::STDERR_FILENO) {
             let _ = write_quietly(standard_error, text.as_bytes());
         }
     }

@@ -5,6 +5,7 @@ Both ends are in this process, unless the situation needs another.
 
 import ctypes
 import fcntl
+import mmap
 import os
 import resource
 import select
@@ -13,6 +14,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import termios
 import threading
 import time
@@ -305,6 +307,30 @@ def passed() -> Socket:
     end, (post, box) = chat(pair())[0], socket.socketpair()
     kept.append(box)
     socket.send_fds(post, [b"x"], [end.fileno()])
+    return end
+
+
+@situation
+def passed_and_received() -> Socket:
+    end = passed()
+    box = kept[-1]
+    assert isinstance(box, Socket)
+    socket.recv_fds(box, 1, 1)
+    return end
+
+
+@situation
+def with_a_doorbell() -> Socket:
+    with tempfile.TemporaryFile() as device:
+        device.truncate(mmap.PAGESIZE)
+        kept.append(mmap.mmap(device.fileno(), mmap.PAGESIZE, prot=mmap.PROT_WRITE))
+    return chat(pair())[0]
+
+
+@situation
+def moved_away() -> Socket:
+    end = quiet()
+    assert LIBC.unshare(CLONE_NEWNET) == 0
     return end
 
 

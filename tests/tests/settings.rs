@@ -1,5 +1,10 @@
 //! The `RSOCKET_` variables, as a user meets them.
 
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
 use rsocket_tests::harness::{Job, Launcher, Scratch, Turn};
 
 const EXPECTING_RING: &str = "addresses::ipv4_upgrades";
@@ -89,4 +94,19 @@ fn a_message_that_cannot_be_written_raises_no_signal() {
         let mut shell = Launcher::LdPreload.command("sh");
         Job::run(shell.args(["-ec", script]).current_dir(scratch.path())).assert_success();
     }
+}
+
+#[test]
+fn no_message_goes_to_a_connection_that_is_inherited_as_standard_error() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let status = (Launcher::LdPreload.command_line("sh -c"))
+        .arg("printf reply >&2")
+        .envs([("RSOCKET_MDOE", "off"), ("RSOCKET_LOG", "debug")])
+        .stderr(OwnedFd::from(listener.accept().unwrap().0))
+        .status();
+    assert!(status.unwrap().success());
+    peer.set_read_timeout(Some(Duration::from_secs(30)))
+        .unwrap();
+    assert_eq!(io::read_to_string(&mut peer).unwrap(), "reply");
 }

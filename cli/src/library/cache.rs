@@ -133,17 +133,21 @@ fn prepare(folder: &Path) -> io::Result<PathBuf> {
     Ok(folder)
 }
 
-fn is_trusted(owner: u32) -> bool {
+pub fn is_trusted(owner: u32) -> bool {
     [0, geteuid().as_raw()].contains(&owner)
 }
 
-fn check_is_private(folder: &Path, may_be_sticky: bool) -> io::Result<()> {
+fn check_is_private(folder: &Path, is_ancestor: bool) -> io::Result<()> {
     let metadata = folder.metadata()?;
     let mode = Mode::from_raw_mode(metadata.mode());
     // Where each user has a group of their own, the usual umask lets that group write.
     let is_own_group = metadata.gid() == getegid().as_raw() && metadata.gid() == geteuid().as_raw();
     let is_open = mode.contains(Mode::WOTH) || mode.contains(Mode::WGRP) && !is_own_group;
-    if is_trusted(metadata.uid()) && (!is_open || may_be_sticky && mode.contains(Mode::SVTX)) {
+    // In a user namespace, root may go by another number.
+    let is_roots = is_ancestor && metadata.uid() == fs::metadata("/")?.uid();
+    if (is_roots || is_trusted(metadata.uid()))
+        && (!is_open || is_ancestor && mode.contains(Mode::SVTX))
+    {
         return Ok(());
     }
     let folder = folder.display();

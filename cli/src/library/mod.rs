@@ -5,6 +5,7 @@ mod cache;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
@@ -30,6 +31,8 @@ pub enum LibraryError {
         "there is no safe place for the library ({0}); set XDG_CACHE_HOME to a folder of your own"
     )]
     NoPlace(io::Error),
+    #[error("{} belongs neither to root, to you nor to this command's owner", .0.display())]
+    Anothers(PathBuf),
     #[error("cannot read {}: {error}", path.display())]
     Unreadable { path: PathBuf, error: io::Error },
     #[error(
@@ -54,13 +57,22 @@ impl Library {
         let prefix = beside.parent().unwrap_or(beside);
         let folders = [beside.to_owned(), prefix.join("lib")];
         let mut candidates = folders.iter().map(|folder| folder.join(FILE_NAME));
-        if !CARRIED.is_empty() && !beside.join(FILE_NAME).is_file() {
+        // Anybody can put a file beside a command that is in `/tmp`.
+        let maker = executable.metadata().map_err(LibraryError::OwnPath)?.uid();
+        let is_trusted = |path: &Path| {
+            let file = path.symlink_metadata();
+            file.is_ok_and(|file| file.uid() == maker || cache::is_trusted(file.uid()))
+        };
+        if !CARRIED.is_empty() && !is_trusted(&beside.join(FILE_NAME)) {
             let path = cache::unpack(CARRIED).map_err(LibraryError::NoPlace)?;
             return Ok(Self { path });
         }
         let Some(path) = candidates.find(|path| path.is_file()) else {
             return Err(LibraryError::Missing(folders));
         };
+        if !is_trusted(&path) {
+            return Err(LibraryError::Anothers(path));
+        }
         if let Err(error) = File::open(&path) {
             return Err(LibraryError::Unreadable { path, error });
         }

@@ -6,13 +6,14 @@ mod summary;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use rsocket::key::Key;
 use rsocket::settings::{self, KEY_FILE, LOG, MODE, Mode, REPORTED, Settings};
 
 use crate::library::Library;
-use crate::output::complain;
+use crate::output::{complain, escape};
 use crate::sys;
 pub use flags::Flags;
 pub use program::linking;
@@ -55,7 +56,7 @@ pub fn run(arguments: &Arguments) -> u8 {
     anchor_files(&settings);
     let program = &arguments.command[0];
     if let Some(why) = program::find(program).and_then(|path| program::why_not_preloaded(&path)) {
-        let name = program.display();
+        let name = escape(program.as_bytes());
         complain(format_args!(
             "warning: {name} {why}, so its own connections stay on TCP"
         ));
@@ -71,13 +72,12 @@ pub fn run(arguments: &Arguments) -> u8 {
 
 fn execute(command: &[OsString]) -> u8 {
     let error = sys::exec(command);
-    let program = Path::new(&command[0]);
-    let name = program.display();
+    let (program, name) = (&command[0], escape(command[0].as_bytes()));
     if error.kind() != ErrorKind::NotFound {
         complain(format_args!("cannot execute {name}: {error}"));
         return NOT_EXECUTABLE;
     }
-    if program::find(program.as_os_str()).is_some() {
+    if program::find(program).is_some() {
         complain(format_args!("{name}: its interpreter was not found"));
     } else {
         complain(format_args!("{name}: command not found"));
@@ -122,7 +122,7 @@ fn check_key_file(settings: &Settings) {
 
 /// The program, or its children, may change directory.
 fn anchor_files(settings: &Settings) {
-    let anchored = |path: &Option<std::path::PathBuf>| {
+    let anchored = |path: &Option<PathBuf>| {
         std::path::absolute(path.as_ref().filter(|path| path.is_relative())?).ok()
     };
     if let Some(path) = anchored(&settings.key_file) {

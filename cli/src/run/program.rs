@@ -13,6 +13,8 @@ use elf::endian::AnyEndian;
 use rustix::fs::{Access, Mode, StatVfsMountFlags};
 use rustix::process::{getgid, getuid};
 
+use crate::output::escape;
+
 /// The kernel follows no more scripts than this.
 const INTERPRETERS: usize = 4;
 /// Parsing a file can take as much memory as it claims to hold.
@@ -43,7 +45,10 @@ pub fn why_not_preloaded(program: &Path) -> Option<String> {
     let why = privilege(&path).or_else(|| linking(&path))?;
     Some(match path == program {
         true => why.to_owned(),
-        false => format!("is a script for {}, which {why}", path.display()),
+        false => format!(
+            "is a script for {}, which {why}",
+            escape(path.as_os_str().as_bytes())
+        ),
     })
 }
 

@@ -25,7 +25,7 @@ pub struct Filter {
     /// Only those of these processes
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     pid: Vec<u32>,
-    /// Only those of processes with these names, as in RSOCKET_PROGRAMS
+    /// Only those of processes with these names as shown, listed as in RSOCKET_PROGRAMS
     #[arg(long, alias = "programs", value_name = "LIST", value_parser = Programs::parse, allow_hyphen_values = true)]
     program: Option<Programs>,
     /// Only those with these ports at either end, as in RSOCKET_PORTS

@@ -46,7 +46,18 @@ pub type Table = HashMap<u64, TcpSocket>;
 pub struct Tables(HashMap<Option<PathBuf>, Table>);
 
 impl Tables {
-    pub fn of_process(&mut self, pid: u32) -> &Table {
+    /// A socket stays in the namespace where it was made, which may be ours and not its holder's.
+    pub fn find(&mut self, inode: u64, holder: u32) -> Option<&TcpSocket> {
+        let is_with_holder = self.of_process(holder).contains_key(&inode);
+        self.of_process(if is_with_holder {
+            holder
+        } else {
+            std::process::id()
+        })
+        .get(&inode)
+    }
+
+    fn of_process(&mut self, pid: u32) -> &Table {
         let namespace = fs::read_link(format!("/proc/{pid}/ns/net")).ok();
         self.0.entry(namespace).or_insert_with_key(|namespace| {
             let is_ours = *namespace == fs::read_link("/proc/self/ns/net").ok();

@@ -48,7 +48,7 @@ impl Process {
             return None;
         }
         let maps = read_lossily(&folder.join("maps"))?;
-        let mut flags: BTreeSet<_> = maps.lines().filter_map(flag_of).collect();
+        let mut flags: BTreeSet<_> = maps.lines().filter_map(Flag::of_mapping).collect();
         let (has_received, flag) = (flags.remove(&Flag::HasReceived), flags.first().copied());
         let cause_if = |is_for_all| {
             let flag = flag.filter(|flag| flag.is_about_every_socket() == is_for_all);
@@ -116,13 +116,6 @@ fn descriptors(folder: &Path) -> Option<(BTreeMap<u64, i32>, Option<PathBuf>)> {
         }
     }
     Some((sockets, board))
-}
-
-fn flag_of(line: &str) -> Option<Flag> {
-    let mut fields = line.split(' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).ok());
-    Flag::of_mapping(fields.next()?, end?.checked_sub(start?)?)
 }
 
 fn read_board(path: &Path, process: i32) -> Result<HashMap<u64, (Facts, Counts)>, BoardError> {

@@ -56,11 +56,7 @@ impl Survey {
         }
         let mut tables = Tables::default();
         let join = |(inode, holders): (u64, Vec<&Process>)| {
-            Socket::join(
-                inode,
-                &holders,
-                tables.of_process(holders[0].pid).get(&inode),
-            )
+            Socket::join(inode, &holders, tables.find(inode, holders[0].pid))
         };
         let mut sockets: Vec<_> = holders.into_iter().filter_map(join).collect();
         sockets.sort_by_key(|socket| {

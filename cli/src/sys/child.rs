@@ -1,6 +1,8 @@
 //! A child that gets the signals which are sent to us, and whose ending becomes ours.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -87,9 +89,22 @@ impl Child {
                 libc::kill(pid, signal);
             }
         }
-        let ended = process::waitpid(Some(self.pid), WaitOptions::NOHANG)?;
-        Ok(ended.map(|(_, status)| ExitStatus::from_raw(status.as_raw())))
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+        let Some((_, status)) = process::waitpid(Some(self.pid), options)? else {
+            return Ok(None);
+        };
+        // An editor stops itself, and the shell gives its prompt back only when we stop too.
+        if status.stopped() && has_the_terminal() {
+            process::kill_process(process::getpid(), Signal::STOP)?;
+        }
+        Ok((!status.stopped()).then(|| ExitStatus::from_raw(status.as_raw())))
     }
+}
+
+fn has_the_terminal() -> bool {
+    // SAFETY: neither call takes a pointer.
+    File::open("/dev/tty")
+        .is_ok_and(|tty| unsafe { libc::tcgetpgrp(tty.as_raw_fd()) == libc::getpgrp() })
 }
 
 /// Dies of the signal that ended the child, or returns its exit status.

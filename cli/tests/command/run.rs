@@ -87,6 +87,7 @@ fn a_program_that_cannot_start_gives_the_shells_status() {
     let install = Install::new();
     let run = |program: &OsStr| finish(install.rsocket(&["run"]).arg(program));
     run("no-such-program".as_ref()).assert_failed(127, "no-such-program: command not found");
+    run("\x1b[2J".as_ref()).assert_failed(127, r"\u{1b}[2J: command not found");
     let orphan = install.script("orphan", "#!/no/such/interpreter\n");
     run(orphan.as_ref()).assert_failed(127, "its interpreter was not found");
     let text = install.path("text");
@@ -239,5 +240,15 @@ fn a_program_that_cannot_be_preloaded_runs_with_a_warning() {
             "{name}"
         );
         assert!(ended.stderr.contains(words), "{}", ended.stderr);
+    }
+}
+
+#[test]
+fn a_library_that_another_user_put_beside_the_command_is_refused() {
+    if rsocket_tests::sys::family::has_root_for("giving a file away") {
+        let install = Install::new();
+        std::os::unix::fs::chown(&install.library, Some(1), None).unwrap();
+        finish(&mut install.rsocket(&["run", "true"]))
+            .assert_failed(125, "belongs neither to root");
     }
 }

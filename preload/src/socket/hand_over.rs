@@ -79,7 +79,9 @@ impl State {
         self.follow();
         self.warn_holders(&reason);
         // No hook may ever see it become busy. One that is sent away is its receiver's to show.
-        if reason != Reason::Passed {
+        if reason == Reason::Passed {
+            self.note_sharing();
+        } else {
             self.start_showing();
         }
     }

@@ -1,8 +1,8 @@
 //! What a process shows when it has no board, or must do nothing for one.
 //!
-//! A flag is a shared mapping that can be written and not read, which `/proc/PID/maps` shows and
-//! nothing else makes. Its length in pages says which flag it is. It takes no descriptor, no memory
-//! and no call but `mmap`; a forked child keeps it, and a new program does not.
+//! A flag is a shared, anonymous mapping that can be written and not read, which `/proc/PID/maps`
+//! shows and nothing else has a use for. Its length in pages says which flag it is. It takes no
+//! descriptor, no memory and no call but `mmap`; a forked child keeps it, and a new program does not.
 #![allow(unsafe_code)]
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
@@ -48,10 +48,16 @@ impl Flag {
         Some(Raised { address, bytes })
     }
 
-    /// Takes the permissions of a line of `/proc/PID/maps`, and the length of its range.
-    pub fn of_mapping(permissions: &str, bytes: u64) -> Option<Self> {
-        let is_it = |flag: &Self| permissions == "-w-s" && flag.bytes() as u64 == bytes;
-        Self::ALL.into_iter().find(is_it)
+    /// Takes a line of `/proc/PID/maps`.
+    pub fn of_mapping(line: &str) -> Option<Self> {
+        // The doorbells of some cards are write-only too, but are a device's.
+        let (range, _) = line
+            .strip_suffix(" /dev/zero (deleted)")?
+            .split_once(" -w-s ")?;
+        let (start, end) = range.split_once('-')?;
+        let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
+        let bytes = end?.checked_sub(start?)?;
+        Self::ALL.into_iter().find(|flag| flag.bytes() == bytes)
     }
 
     fn bytes(self) -> usize {

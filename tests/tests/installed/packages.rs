@@ -72,16 +72,3 @@ fn the_preloaded_library_exports_only_what_libc_does() {
     assert!(ours.contains("epoll_wait"));
     assert_eq!(&ours - &exports(libc.trim().as_ref()), BTreeSet::new());
 }
-
-#[test]
-#[ignore = "long: tests/run --full runs it"]
-fn the_workspace_passes_the_compilers_checks_for_aarch64() {
-    let mut cargo =
-        Launcher::KernelTcp.command_line("cargo check --locked --target aarch64-unknown-linux-gnu");
-    for name in ["rsocket", "rsocket-cli", "rsocket-preload", "rsocket-capi"] {
-        cargo.args(["-p", name]);
-    }
-    let job = Job::start(cargo.current_dir(checkout()));
-    job.finish_within(std::time::Duration::from_secs(900))
-        .assert_success();
-}

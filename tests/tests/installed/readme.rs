@@ -118,6 +118,8 @@ fn its_install_command_is_enough_with_the_checkout_gone() {
     assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o644);
     stranger.assert_takes_redis_off_tcp("");
     follow(&stranger);
+    let in_namespace = stranger.run("", "unshare --map-root-user rsocket library");
+    assert_eq!(Path::new(in_namespace.output().trim()), path);
 
     // Root's programs can load it after they have become another user.
     let as_root = "umask 077; HOME=/root .cargo/bin/rsocket run -- setpriv --reuid 1 grep -c rsocket_preload /proc/self/maps";

@@ -104,6 +104,18 @@ fn idle_sockets_get_their_records_back_after_a_shortage_of_descriptors() {
 }
 
 #[test]
+fn a_write_only_mapping_such_as_a_cards_is_not_taken_for_a_flag() {
+    Situation::new("with_a_doorbell").assert_accelerated();
+}
+
+#[test]
+fn a_socket_of_our_network_is_listed_though_its_holder_is_in_another() {
+    if has_root_for("a network namespace") {
+        assert_eq!(Situation::new("moved_away").socket()["state"], "ESTAB");
+    }
+}
+
+#[test]
 fn the_board_goes_with_its_last_record() {
     let situation = Situation::new("all_closed");
     let maps = fs::read_to_string(format!("/proc/{}/maps", situation.job.id())).unwrap();

@@ -60,6 +60,26 @@ fn a_connection_that_several_processes_held_counts_once() {
 }
 
 #[test]
+fn a_connection_that_is_passed_in_a_message_counts_once() {
+    let summary = summary("", "passed_and_received");
+    assert!(summary.contains(" of 2 connections"), "{summary}");
+}
+
+#[test]
+fn a_program_that_stops_itself_gives_the_terminal_back_until_it_is_continued() {
+    let script = "import os, pty, signal, sys
+job, terminal = pty.fork()
+if job == 0:
+    os.execv(sys.argv[1], [sys.argv[1], 'run', '-s', 'sh', '-c', 'kill -STOP $$; exit 7'])
+assert os.WIFSTOPPED(os.waitpid(job, os.WUNTRACED)[1])
+os.killpg(job, signal.SIGCONT)
+print(os.WEXITSTATUS(os.waitpid(job, 0)[1]))";
+    let mut python = Launcher::KernelTcp.command(PYTHON);
+    python.args(["-c", script]).arg(rsocket_command());
+    assert_eq!(Job::run(&mut python).output(), "7\n");
+}
+
+#[test]
 fn every_process_counts_and_so_do_more_connections_than_are_open_at_once() {
     let script = "import socket
 server = socket.create_server(('127.0.0.1', 0))
