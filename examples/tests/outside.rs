@@ -47,6 +47,7 @@ fn publish(repository: &Path) {
 }
 
 #[test]
+#[ignore = "long: tests/run --full runs it"]
 fn a_crate_that_depends_on_the_git_url_runs_the_readmes_example() {
     // One URL and one target folder serve every run, so that cargo keeps one copy of each.
     let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("outside");

@@ -205,7 +205,7 @@ fn bad_flags_and_settings_are_refused() {
             ["--transports", "tcp,verbs"],
             "tcp, unix, rsocket, client-only, server-only, native, direct,",
         ),
-        (["--sizes", "1G"], "whole number of bytes"),
+        (["--sizes", "1X"], "whole number of bytes"),
         (["--sizes=1", "--sweep"], "cannot be used with"),
         (["--client=a", "--one-core"], "cannot be used with"),
         (["--server", "--client=a"], "cannot be used with"),
