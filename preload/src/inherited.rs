@@ -17,8 +17,8 @@ use crate::{board, descriptors, process};
 
 /// A forked child keeps it, as it does the flag itself.
 static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);
-/// Their records and inodes by number, for a summary. No hook sees one close, so its record lasts
-/// until another gets the number. It is locked only under the descriptor table's lock, which `fork` holds.
+/// Their records and inodes by number, for a summary.
+/// It is locked only under the descriptor table's lock, which `fork` holds.
 static RECORDS: Lock<BTreeMap<RawFd, (Entry, u64)>> = Lock::new(BTreeMap::new());
 
 fn explain(fd: RawFd) {
@@ -92,15 +92,37 @@ pub fn leave_parent() {
     RECORDS.lock().clear();
 }
 
+/// For any descriptor that is not tracked.
+#[inline]
+pub fn before_close(fd: RawFd) {
+    if board::is_summary() && HAS_RAISED_FLAG.load(Relaxed) {
+        errno::kept(|| end_record_of(fd));
+    }
+}
+
+#[cold]
+fn end_record_of(fd: RawFd) {
+    // Other files may be closed under our own locks.
+    if !process::is_forking() && !sandbox::is_deadly() && tcp::is_tcp(fd) && process::owns_memory()
+    {
+        let _no_forks = descriptors::TABLE.lock();
+        RECORDS.lock().remove_entry(&fd).into_iter().for_each(end);
+    }
+}
+
 pub fn before_exit() {
     let _no_forks = descriptors::TABLE.lock();
-    for (fd, (entry, inode)) in std::mem::take(&mut *RECORDS.lock()) {
-        if !sandbox::is_deadly()
-            && sys::inode(fd) == Some(inode)
-            && let Ok(info) = tcp::info(fd)
-        {
-            entry.set_counts(Counts::from(&info));
-        }
-        entry.end();
+    std::mem::take(&mut *RECORDS.lock())
+        .into_iter()
+        .for_each(end);
+}
+
+fn end((fd, (entry, inode)): (RawFd, (Entry, u64))) {
+    if !sandbox::is_deadly()
+        && sys::inode(fd) == Some(inode)
+        && let Ok(info) = tcp::info(fd)
+    {
+        entry.set_counts(Counts::from(&info));
     }
+    entry.end();
 }

@@ -5,6 +5,8 @@
 
 use std::fmt::Arguments;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
 use libc::{SIGPIPE, SIGXFSZ, c_int, sigset_t};
@@ -16,6 +18,8 @@ use rustix::net::AddressFamily;
 use rustix::net::sockopt::socket_domain;
 
 use crate::settings::{Level, Settings};
+
+static HAS_BLAMED_FILE: AtomicBool = AtomicBool::new(false);
 
 /// Says whether a descriptor is one of our sockets. A peer must never get a byte of ours.
 pub struct Log(pub fn(c_int) -> bool);
@@ -35,8 +39,13 @@ impl Log {
         let written = rustix::fs::open(path, flags, Mode::from_raw_mode(0o666))
             .and_then(|file| write_quietly(Descriptor::transient(file), line.as_bytes()));
         if let Err(errno) = written {
-            let path = path.display();
-            self.to_standard_error(&format!("rsocket: cannot write to {path}: {errno}\n{line}"));
+            if !HAS_BLAMED_FILE.swap(true, Relaxed) {
+                let path = path.display();
+                self.complain(format_args!(
+                    "cannot write to {path}, which RSOCKET_LOG names: {errno}"
+                ));
+            }
+            self.to_standard_error(&line);
         }
     }
 

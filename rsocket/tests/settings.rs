@@ -175,8 +175,15 @@ fn a_program_is_matched_by_any_of_its_names() {
             .allows(&paths)
     };
     assert_eq!(
-        ["Serve.py", "nginx; python3*", "/usr/bin/*", "-nginx"].map(allows),
-        [true; 4]
+        [
+            "Serve.py",
+            "nginx; python3*",
+            "/usr/bin/*",
+            "-nginx",
+            r#""serve.py","b""#
+        ]
+        .map(allows),
+        [true; 5]
     );
     assert_eq!(
         ["python3", "*,!serve.py", "python*,-serve.??", "bin"].map(allows),

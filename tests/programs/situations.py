@@ -362,6 +362,8 @@ def all_closed() -> Socket:
 def idle_after_shortage() -> Socket:
     end = out_of_descriptors()
     del kept[2:]
+    # The library tries again at most ten times a second.
+    time.sleep(0.15)
     Socket().close()
     return end
 

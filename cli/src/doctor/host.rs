@@ -8,17 +8,19 @@ use rsocket::key::Key;
 use rsocket::settings::{self, Mode, Settings, VARIABLES};
 use rsocket::status::diag;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::finding::Findings;
 use crate::library::Library;
-use crate::output::size;
+use crate::output::{plural, size};
 use crate::sys;
 
 const OLDEST_KERNEL: [u32; 2] = [5, 3];
 const OLDEST_LIBC: [u32; 2] = [2, 34];
-/// What one connection locks on a card for bulk traffic, and what one maps on this host.
+/// What one connection locks on a card for bulk traffic; and on this host, its file and the least that it uses.
 const LOCKED_BYTES: u64 = 800 << 10;
-const FILE_BYTES: u64 = 1 << 20;
+const FILE_BYTES: u64 = 532 << 10;
+const LEAST_BYTES: u64 = 12 << 10;
 /// A limit that allows fewer connections than this is worth a note.
 const MANY: u64 = 64;
 
@@ -105,6 +107,17 @@ pub fn check_settings(findings: &mut Findings) -> Settings {
         ),
         None => {}
     }
+    if let Some(path) = &settings.log_file
+        && let Err(error) = fs::File::options().append(true).create(true).open(path)
+    {
+        let text = format_args!("RSOCKET_LOG names {path:?}, which cannot be written: {error}");
+        findings.problem(
+            "settings",
+            text,
+            "name a file in a folder that this user can write to",
+        );
+        sys::remove_variable(settings::LOG);
+    }
     settings
 }
 
@@ -137,7 +150,8 @@ pub fn check_permissions(findings: &mut Findings) {
 
 pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: bool) {
     let mut judge = |what: &str, room: u64, fix: &str| {
-        let text = format_args!("{what} leaves a process room to upgrade {room} connections");
+        let connections = plural(room, "connection");
+        let text = format_args!("{what} leaves a process room to upgrade {connections}");
         match room {
             0 => findings.problem("limits", text, fix),
             1..MANY => findings.note("limits", text, fix),
@@ -145,25 +159,29 @@ pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: boo
         }
     };
     let (most, limit) = (settings.max_connections as u64, |of| getrlimit(of).current);
-    if let Some(files) = limit(Resource::Nofile) {
-        // Ours are in the upper half, clear of the program's first, and one is the status board.
-        let room = (files.min(1 << 16) / 2)
-            .min(files.saturating_sub(68))
-            .saturating_sub(1);
-        let fix = "raise `ulimit -n`, or LimitNOFILE= in a service, and RSOCKET_MAX_CONNECTIONS";
-        judge(
-            &format!("a limit of {files} open files"),
-            room.min(most),
-            fix,
-        );
+    let files = limit(Resource::Nofile).unwrap_or(u64::MAX);
+    // Ours are in the upper half, clear of the program's first, and one is the status board.
+    let descriptors = (files.min(1 << 16) / 2)
+        .min(files.saturating_sub(68))
+        .saturating_sub(1);
+    let by_memory = settings.max_memory as u64 / LEAST_BYTES;
+    if descriptors <= most.min(by_memory) {
+        let fix = "raise `ulimit -n`, or LimitNOFILE= in a service";
+        judge(&format!("a limit of {files} open files"), descriptors, fix);
+    } else if most <= by_memory {
+        judge("RSOCKET_MAX_CONNECTIONS", most, "raise it");
+    } else {
+        judge("RSOCKET_MAX_MEMORY", by_memory, "raise it");
     }
-    if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_cards) {
+    let is_exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_cards && !is_exempt) {
         let what = format!(
             "for bulk traffic on a card, a limit of {} of locked memory",
             size(bytes)
         );
         let fix = "raise `ulimit -l`, or set LimitMEMLOCK=infinity in a service";
-        judge(&what, (bytes / LOCKED_BYTES).min(most), fix);
+        judge(&what, bytes / LOCKED_BYTES, fix);
     }
     if let Some(bytes) = limit(Resource::Fsize).filter(|&bytes| bytes < FILE_BYTES) {
         let what = format!(

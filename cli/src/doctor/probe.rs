@@ -45,7 +45,8 @@ pub struct Status {
     pub provider: Option<String>,
     /// Its code and its words.
     pub cause: Option<(String, String)>,
-    on_ring: u64,
+    /// Sent and received.
+    on_ring: [u64; 2],
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,7 +80,12 @@ impl Probe {
             Role::Client => call(self.address),
             Role::Server => {
                 let listener = listen()?;
-                output::complain(format_args!("waiting on {}", listener.local_addr()?));
+                let address = listener.local_addr()?;
+                output::complain(format_args!("waiting on {address}"));
+                output::complain(format_args!(
+                    "run `rsocket doctor THIS_HOST:{}` on the other host",
+                    address.port()
+                ));
                 Line::new(listener.accept()?.0)?.answer()
             }
             Role::Both => {
@@ -153,7 +159,7 @@ impl Line {
         Ok(Status {
             provider,
             cause: cause.map(|cause| (cause.code, cause.text)),
-            on_ring: counts.map_or(0, |counts| counts.on_ring()),
+            on_ring: counts.map_or([0; 2], |counts| [counts.ring_sent, counts.ring_received]),
         })
     }
 
@@ -177,8 +183,7 @@ impl Line {
         };
         self.echo(PROOF, LARGE)?;
         let ([ours, theirs], bytes) = (self.trade_status()?, (PROOF * LARGE) as u64);
-        // A busy host may spill a part to TCP.
-        let has_left_tcp = ours.on_ring.saturating_sub(before) > bytes;
+        let has_left_tcp = ours.has_carried_proof_since(before);
         self.send(END, &[has_left_tcp.into()])?;
         Ok(Outcome {
             ours,
@@ -203,7 +208,7 @@ impl Line {
                 }
                 (_, verdict) => {
                     let ([ours, theirs], bytes) = (ends, (PROOF * LARGE) as u64);
-                    let has_left_tcp = verdict == [1] && ours.on_ring > bytes;
+                    let has_left_tcp = verdict == [1] && ours.has_carried_proof_since([0; 2]);
                     return Ok(Outcome {
                         ours,
                         theirs,
@@ -217,6 +222,12 @@ impl Line {
 }
 
 impl Status {
+    /// A busy host may spill a part to TCP.
+    fn has_carried_proof_since(&self, before: [u64; 2]) -> bool {
+        let half = (PROOF * LARGE / 2) as u64;
+        (self.on_ring.iter().zip(before)).all(|(now, before)| now.saturating_sub(before) > half)
+    }
+
     /// Its words are a stranger's.
     fn parse(text: &[u8]) -> Result<Self> {
         let status: Self = serde_json::from_slice(text)
@@ -229,5 +240,23 @@ impl Status {
                 .map(|(code, text)| (escape(code), escape(text))),
             ..status
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_proof_needs_the_ring_in_both_directions() {
+        let has_carried = |on_ring| {
+            Status {
+                on_ring,
+                ..Status::default()
+            }
+            .has_carried_proof_since([1 << 20, 0])
+        };
+        let counts = [[2 << 20, 1 << 20], [3 << 20, 0], [1 << 20, 2 << 20]];
+        assert_eq!(counts.map(has_carried), [true, false, false]);
     }
 }

@@ -76,8 +76,12 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
         .iter()
         .chain(obstacles.iter().map(|each| &each.remedy));
     let lines: String = lines.map(|line| format!("\n  {line}")).collect();
+    let first = match is_preloaded || library.exists() {
+        true => "",
+        false => "run `sudo install -m 644 \"$(rsocket library)\" /usr/lib`, then ",
+    };
     let fix = format_args!(
-        "add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}"
+        "{first}add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}"
     );
     match (is_preloaded, causes.join("; ").as_str()) {
         (true, "") => findings.ok(

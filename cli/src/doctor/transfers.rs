@@ -1,6 +1,6 @@
 //! Real transfers, each by a [`Probe`] under the library.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -10,7 +10,7 @@ use super::cards::{Card, device_towards};
 use super::finding::Findings;
 use super::probe::{Outcome, PORT, Probe};
 use crate::library::Library;
-use crate::output::{complain, size};
+use crate::output::size;
 
 fn probe(library: &Library, role: &str, address: SocketAddr) -> Command {
     let mut command = Command::new("/proc/self/exe");
@@ -53,6 +53,15 @@ pub fn on_this_host(
             (MODE, "auto"),
             (PROVIDERS, provider),
             (NETWORKS, &address.to_string()),
+            // It has both ends.
+            (
+                "RSOCKET_MAX_CONNECTIONS",
+                &settings.max_connections.saturating_mul(2).to_string(),
+            ),
+            (
+                "RSOCKET_MAX_MEMORY",
+                &settings.max_memory.saturating_mul(2).to_string(),
+            ),
         ]);
         report(
             findings,
@@ -119,16 +128,17 @@ pub fn call(findings: &mut Findings, library: &Library, settings: &Settings, pee
 
 pub fn answer(findings: &mut Findings, library: &Library, address: &str) {
     let has_ipv6 = std::net::UdpSocket::bind("[::]:0").is_ok();
-    let everywhere = if has_ipv6 { "::" } else { "0.0.0.0" };
-    let outcome = resolve(if address.is_empty() {
-        everywhere
+    let everywhere = if has_ipv6 {
+        Ipv6Addr::UNSPECIFIED.into()
     } else {
-        address
-    })
-    .and_then(|address| {
-        complain("run `rsocket doctor THIS_HOST` on the other host");
-        outcome_of(&mut probe(library, "server", address))
-    });
+        Ipv4Addr::UNSPECIFIED.into()
+    };
+    let address = match address.parse::<u16>() {
+        Ok(port) => Ok(SocketAddr::new(everywhere, port)),
+        Err(_) if address.is_empty() => Ok(SocketAddr::new(everywhere, PORT)),
+        Err(_) => resolve(address),
+    };
+    let outcome = address.and_then(|address| outcome_of(&mut probe(library, "server", address)));
     report(
         findings,
         "peer",
@@ -157,12 +167,13 @@ fn report(
         .as_ref()
         .filter(|_| outcome.has_left_tcp)
     else {
-        // An end that has had no answer knows less than the one that gave none.
+        // These two know less than the end that caused them.
+        let is_vague = |code: &str| ["no-answer", "peer-left"].contains(&code);
         let mut ends = [
             ("here", outcome.ours.cause),
             ("at the other end", outcome.theirs.cause),
         ];
-        ends.sort_by_key(|(_, cause)| cause.as_ref().is_none_or(|(code, _)| code == "no-answer"));
+        ends.sort_by_key(|(_, cause)| cause.as_ref().is_none_or(|(code, _)| is_vague(code)));
         let causes = ends
             .iter()
             .filter_map(|(end, cause)| Some((end, cause.as_ref()?)));
@@ -181,7 +192,7 @@ fn report(
     let amount = size(outcome.bytes);
     findings.ok(
         check,
-        format_args!("{title}: {amount} went each way on {provider}, intact and not by TCP"),
+        format_args!("{title}: {amount} went each way, intact, on {provider}"),
     );
 }
 

@@ -5,6 +5,7 @@ use rustix::io::Errno;
 
 use super::records;
 use crate::descriptors::{self, tags};
+use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno::{self, from_c, to_c};
@@ -108,6 +109,7 @@ fn is_harmless(request: c_ulong) -> bool {
 hooks! {
     fn close(fd: c_int) -> c_int {
         if tags::get(fd) == 0 {
+            inherited::before_close(fd);
             return real::close(fd);
         }
         // A cancellation that is pending leaves the descriptor open.

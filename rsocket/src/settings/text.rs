@@ -9,6 +9,7 @@ pub fn bare(value: &str) -> &str {
 
 pub fn words(list: &str) -> impl Iterator<Item = &str> {
     list.split(|letter: char| letter.is_whitespace() || [',', ';'].contains(&letter))
+        .map(|word| word.trim_matches(['"', '\'']))
         .filter(|word| !word.is_empty())
 }
 

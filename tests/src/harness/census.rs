@@ -35,7 +35,9 @@ impl Census {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", self.0));
         Holdings {
             descriptors: descriptors.map_or(0, Iterator::count),
-            arenas: self.file("maps").matches("/memfd:").count(),
+            arenas: (self.file("maps").lines())
+                .filter(|line| line.contains("/memfd:") && !line.contains("status of"))
+                .count(),
         }
     }
 

@@ -37,7 +37,7 @@ fn follow(stranger: &Stranger) {
     for words in [
         "rsocket: accelerated ",
         "redis-server(",
-        "intact and not by TCP",
+        "intact, on shm",
         "ping-pong",
     ] {
         assert!(output.contains(words), "{words:?} is not in: {output}");

@@ -68,6 +68,7 @@ fn each_wrong_setting_is_a_problem_and_the_other_checks_go_on() {
         ("RSOCKET_UPGRADE", "soon"),
         ("RSOCKET_PORT", "1"),
         ("RSOCKET_KEY_FILE", "/absent"),
+        ("RSOCKET_LOG", "info:/absent/log"),
     ];
     let found = findings(rsocket("doctor").envs(settings));
     assert_finds(
@@ -81,6 +82,12 @@ fn each_wrong_setting_is_a_problem_and_the_other_checks_go_on() {
         "problem",
         "settings",
         &["RSOCKET_PORT is not", "RSOCKET_PORTS"],
+    );
+    assert_finds(
+        &found,
+        "problem",
+        "settings",
+        &["RSOCKET_LOG", "/absent/log"],
     );
     assert_finds(&found, "problem", "key", &["/absent", "rsocket keygen"]);
     assert_finds(&found, "ok", "transfer", &["shm"]);
@@ -96,6 +103,40 @@ fn a_limit_that_stops_upgrades_is_named_and_the_transfer_fails() {
         let found = findings(doctor.arg(limit).arg(rsocket_command()).arg("doctor"));
         assert_finds(&found, "problem", "limits", &[fix]);
         assert_finds(&found, "problem", "transfer", &["stayed on TCP"]);
+    }
+}
+
+#[test]
+fn the_limit_that_binds_is_the_one_that_is_named() {
+    let found = findings(&mut rsocket("doctor --max-connections 1"));
+    assert_finds(
+        &found,
+        "note",
+        "limits",
+        &["RSOCKET_MAX_CONNECTIONS", " 1 connection\""],
+    );
+    assert_finds(&found, "ok", "transfer", &["on shm"]);
+    let found = findings(&mut rsocket("doctor --max-memory 4k"));
+    assert_finds(&found, "problem", "limits", &["RSOCKET_MAX_MEMORY"]);
+}
+
+#[test]
+fn the_least_file_size_that_it_accepts_is_the_least_that_works() {
+    for (kibibytes, problems) in [(532, [].as_slice()), (531, &["limits", "transfer"])] {
+        let mut doctor =
+            Launcher::KernelTcp.command_line(&format!("prlimit --fsize={}", kibibytes << 10));
+        let found = findings(
+            doctor
+                .arg(rsocket_command())
+                .args(["doctor", "--providers", "shm"]),
+        );
+        let found = found
+            .iter()
+            .filter(|finding| finding["verdict"] == "problem");
+        assert_eq!(
+            Vec::from_iter(found.map(|finding| &finding["check"])),
+            problems
+        );
     }
 }
 

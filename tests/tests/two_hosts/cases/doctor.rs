@@ -36,11 +36,11 @@ fn sound(provider: Provider) {
     assert!(
         client
             .next_line("transfer", TIME_LIMIT)
-            .ends_with("not by TCP")
+            .contains("intact, on ")
     );
     client.next_line("goes through", TIME_LIMIT);
     for end in [&mut client, &mut server] {
-        assert!(end.next_line(" peer ", TIME_LIMIT).ends_with("not by TCP"));
+        assert!(end.next_line(" peer ", TIME_LIMIT).contains("intact, on "));
         end.succeeds();
     }
 }
@@ -59,7 +59,12 @@ fn unchosen() {
 }
 
 fn no_locked_memory(provider: Provider) {
-    let mut doctor = doctor(Near, provider.auto(V4), "prlimit --memlock=0", "");
+    let mut doctor = doctor(
+        Near,
+        provider.auto(V4),
+        "setpriv --bounding-set -ipc_lock prlimit --memlock=0",
+        "",
+    );
     assert!(
         doctor
             .next_line("locked memory", TIME_LIMIT)
