@@ -1,8 +1,9 @@
 //! `RSOCKET_KEY_FILE`. The engine's own tests have the replays and forgeries.
 
 use rsocket_tests::harness::rsocket_command;
+use rsocket_tests::wait_until;
 
-use super::staying_on_tcp::{assert_stays, connect};
+use super::staying_on_tcp::{assert_stays, chat_without_a_stall, connect};
 use crate::host::Family::{self, V4, V6};
 use crate::host::Host::{self, Far, Near};
 use crate::host::fresh_port;
@@ -69,17 +70,15 @@ fn different_keys(provider: Provider) {
         KeyFile::new(Near, KEY, "600"),
         KeyFile::new(Far, &KEY.replace('0', "1"), "600"),
     );
-    let mut pair = stays(provider, &near, Some(&far), REASON);
+    let [ours, theirs] = [&near, &far].map(|file| file.added_to(provider.auto(V4)));
+    let mut pair = connect(Near, &ours, &theirs);
+    let ss = format!("{} ss --port {}", rsocket_command().display(), pair.port);
+    wait_until("`rsocket ss` gives the reason", || {
+        chat_without_a_stall(&mut pair);
+        Near.run(&ss).contains(&format!("{REASON} [distrust]"))
+    });
+    assert_stays(&mut pair, Near, REASON);
     assert_ne!(pair.server.program.count(REASON), 0);
-    let listing = Near.run(&format!(
-        "{} ss --port {}",
-        rsocket_command().display(),
-        pair.port
-    ));
-    assert!(
-        listing.contains(&format!("{REASON} [distrust]")),
-        "{listing}"
-    );
 }
 
 fn one_key(provider: Provider, host: Host, other: Host) {

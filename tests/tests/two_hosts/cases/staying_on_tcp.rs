@@ -57,7 +57,7 @@ pub fn connect(host: Host, own: &Settings, other: &Settings) -> Pair {
 }
 
 #[track_caller]
-fn chat_without_a_stall(pair: &mut Pair) {
+pub fn chat_without_a_stall(pair: &mut Pair) {
     let slowest = pair.chat();
     assert!(slowest < STALL, "a round trip took {slowest:?}");
 }
