@@ -183,6 +183,7 @@ fn test_socketserver() {
 }
 
 #[test]
+#[ignore = "long: tests/run --full runs it"]
 fn test_ssl() {
     compare_module("test_ssl", 160, Upgrades::AtLeast(50));
 }

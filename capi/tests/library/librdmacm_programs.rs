@@ -257,7 +257,7 @@ mod on_device_with_two_hosts {
     cases! {
         rstream_calls_librdmacm: Librdmacm, IBVERBS, |ends| ends.rstream("-T async -T verify", (3, 4, 70_001));
         riostream_serves_librdmacm: IBVERBS, Librdmacm, |ends| ends.riostream("-T blocking", (3, 2, 70_001));
-        rcopy_calls_librdmacm: Librdmacm, IBVERBS, Ends::rcopy;
+        rcopy_calls_librdmacm_full_run: Librdmacm, IBVERBS, Ends::rcopy;
 
         rstream_calls_librdmacm_full_run: Librdmacm, IBVERBS, every_rstream;
         rstream_serves_librdmacm_full_run: IBVERBS, Librdmacm, every_rstream;

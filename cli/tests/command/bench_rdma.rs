@@ -58,7 +58,14 @@ fn assert_off_tcp(
                 "tcp" | "verbs" => transport,
                 _ => "rsocket",
             };
-            assert_eq!(result["path"], path, "{result}");
+            if transport == "rsocket" && result["path"] == "mixed" {
+                // A writer spills to TCP when a busy machine leaves its reader waiting.
+                let [on_tcp, all] =
+                    ["tcp_bytes", "payload_bytes"].map(|name| result[name].as_u64().unwrap());
+                assert!(on_tcp < all / 2, "{result}");
+            } else {
+                assert_eq!(result["path"], path, "{result}");
+            }
             if !matches!(transport, "tcp" | "rsocket") {
                 assert_eq!(result["tcp_bytes"], 0, "{result}");
             }

@@ -9,9 +9,9 @@ use crate::library::{Provider, Settings, without};
 use crate::program::{Program, TIME_LIMIT};
 
 cases! {
-    the_device_and_the_path_pass [ibverbs, rxe_full_run] sound;
+    the_device_and_the_path_pass [ibverbs_full_run, rxe_full_run] sound;
     the_peer_trusts_nobody [ibverbs_full_run] untrusting;
-    soft_roce_is_not_asked_for [ibverbs_full_run] |_| unchosen();
+    soft_roce_is_not_asked_for [ibverbs] |_| unchosen();
     no_memory_may_be_locked [ibverbs_full_run] no_locked_memory;
 }
 
