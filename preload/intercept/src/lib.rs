@@ -1,0 +1,1 @@
+//! Finds a program's ways to the kernel, and redirects them. It has no socket logic.
