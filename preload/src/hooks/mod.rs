@@ -58,6 +58,7 @@ mod addresses;
 mod credentials;
 mod descriptors;
 mod epoll;
+mod exec;
 mod fortified;
 mod polling;
 mod processes;
