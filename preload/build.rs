@@ -1,4 +1,4 @@
-//! Compiles the few variadic functions that stable Rust cannot define.
+//! Compiles the few variadic functions that stable Rust cannot define, and sets how the library is linked.
 
 fn main() {
     const SOURCE: &str = "src/hooks/variadic.c";
@@ -7,4 +7,6 @@ fn main() {
         .file(SOURCE)
         .flag("-fexceptions")
         .compile("variadic");
+    // libc's symbol table points into the library, from before any other constructor runs until exit.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,initfirst,-z,nodelete,-z,now");
 }

@@ -23,7 +23,8 @@ fn output(name: &str, variable: &str) -> PathBuf {
     path
 }
 
-/// Each file in `c/` that includes `connection.h` becomes a program of the same name.
+/// Each file in `c/` that includes `connection.h` becomes a program of the same name, and each
+/// in `c/plugins/` a shared object beside them.
 fn compile_scenarios(folder: &Path) {
     fs::create_dir_all(folder).expect("a folder for the programs");
     for entry in fs::read_dir("c").expect("the C sources") {
@@ -33,6 +34,11 @@ fn compile_scenarios(folder: &Path) {
             let program = folder.join(source.file_stem().expect("a name"));
             compile(&program, &[source.to_str().expect("a plain name")]);
         }
+    }
+    for entry in fs::read_dir("c/plugins").expect("the plug-ins' sources") {
+        let source = entry.expect("a source").path();
+        let plugin = folder.join(source.file_name().expect("a name")).with_extension("so");
+        compile(&plugin, &["-shared", source.to_str().expect("a plain name")]);
     }
 }
 

@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
@@ -10,6 +13,8 @@ use std::process::Command;
 use std::time::Duration;
 use std::{io, mem, ptr};
 
+use elf::ElfStream;
+use elf::endian::AnyEndian;
 use rustix::io::Errno;
 use rustix::net::SocketAddrAny;
 use rustix::process::{
@@ -133,9 +138,9 @@ pub fn tcp_info(socket: RawFd) -> io::Result<Vec<u8>> {
     type GetOption =
         unsafe extern "C" fn(c_int, c_int, c_int, *mut c_void, *mut libc::socklen_t) -> c_int;
     // SAFETY: the function has this signature, and null becomes `None`.
-    let get_option =
-        unsafe { mem::transmute::<*mut c_void, Option<GetOption>>(libcs_own(c"getsockopt")) };
-    let get_option = get_option.ok_or_else(|| io::Error::other("libc has no getsockopt"))?;
+    static GET_OPTION: LazyLock<Option<GetOption>> =
+        LazyLock::new(|| unsafe { mem::transmute::<*mut c_void, _>(libcs_own("getsockopt")) });
+    let get_option = GET_OPTION.ok_or_else(|| io::Error::other("libc has no getsockopt"))?;
     let mut info = vec![0; size_of::<libc::tcp_info>()];
     let mut length = info.len() as libc::socklen_t;
     let into = info.as_mut_ptr().cast();
@@ -145,17 +150,24 @@ pub fn tcp_info(socket: RawFd) -> io::Result<Vec<u8>> {
     Ok(info)
 }
 
-/// Null if libc has no such function.
-fn libcs_own(name: &std::ffi::CStr) -> *mut c_void {
-    // SAFETY: both names are C strings, and nothing is loaded.
-    unsafe {
-        let libc = libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if libc.is_null() {
-            libc
-        } else {
-            libc::dlsym(libc, name.as_ptr())
-        }
-    }
+/// Null if libc has no such function. It is looked up in libc's file, because the preloaded library
+/// changes the symbol table in memory.
+fn libcs_own(name: &str) -> *mut c_void {
+    let find = || {
+        // SAFETY: zeros are a valid record, which libc fills with the path that it was loaded from.
+        let (libc, path) = unsafe {
+            let mut libc: libc::Dl_info = mem::zeroed();
+            let found = libc::dladdr(libc::gnu_get_libc_version().cast(), &mut libc);
+            (libc, (found != 0).then(|| CStr::from_ptr(libc.dli_fname))?)
+        };
+        let file = File::open(OsStr::from_bytes(path.to_bytes())).ok()?;
+        let mut file = ElfStream::<AnyEndian, _>::open_stream(file).ok()?;
+        let (symbols, names) = file.dynamic_symbol_table().ok()??;
+        let mut symbols = symbols.iter();
+        let symbol = symbols.find(|each| names.get(each.st_name as usize).ok() == Some(name))?;
+        Some(libc.dli_fbase.wrapping_byte_add(symbol.st_value as usize))
+    };
+    find().unwrap_or_default()
 }
 
 fn check(result: c_int) -> io::Result<c_int> {
@@ -184,7 +196,7 @@ impl Calls {
     pub fn of_libc() -> Option<Self> {
         // SAFETY: libc is loaded for good, and its functions of these names have these types.
         unsafe {
-            let [read, write] = [c"read", c"write"].map(libcs_own);
+            let [read, write] = ["read", "write"].map(libcs_own);
             Some(Self {
                 read: mem::transmute::<*mut c_void, Option<_>>(read)?,
                 write: mem::transmute::<*mut c_void, Option<_>>(write)?,

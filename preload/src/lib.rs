@@ -7,13 +7,14 @@
 //!
 //! Locks are taken in this order: the service's tasks and its step, the descriptor table and what
 //! is under it, an epoll set's scan, a socket's turn to send, a socket's state, the family of nested
-//! sets or the last survey, an epoll set's membership, the service's desk, the board, the heap.
+//! sets or the last survey, an epoll set's membership, the service's desk, the board, the scanner, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
 
 mod board;
 mod confinement;
+mod coverage;
 mod descriptors;
 mod epoll;
 mod exec;
@@ -28,5 +29,7 @@ mod relay;
 mod runtime;
 mod service;
 mod socket;
+#[cfg(not(test))]
+mod startup;
 mod sys;
 mod wait;

@@ -1,12 +1,17 @@
 //! Why a connection is on TCP, in words for the user.
 
+use std::os::fd::RawFd;
+
 use rsocket::engine::Fault;
 use rsocket::key::KeyFileError;
 use rsocket::protocol::Violation;
 use rsocket::protocol::introduction::Distrust;
 use rsocket::status::{Cause, NOT_BUSY, UNSEEN_CALLS};
+use rsocket_intercept::loader::WatchError;
 use rustix::io::Errno;
 
+use crate::coverage::BlindSpot;
+use crate::descriptors::streams;
 use crate::runtime::config;
 use crate::sys::sandbox::Denial;
 
@@ -78,6 +83,12 @@ pub enum Reason {
     StandardStream,
     #[error("{}", UNSEEN_CALLS.1)]
     UnseenCalls,
+    #[error("the program's code is still being searched for inline system calls")]
+    Scanning,
+    #[error("{0}")]
+    BlindSpot(&'static BlindSpot),
+    #[error("the program uses {0} on it")]
+    Submitted(&'static str),
     #[error("the program uses {0} on it")]
     Feature(&'static str),
     #[error("the program set option {name} at level {level}")]
@@ -90,6 +101,7 @@ pub enum Reason {
 
 impl Reason {
     pub const NO_REGISTRATIONS: Self = Self::Budget("epoll registrations");
+    pub const STDIO: Self = Self::Feature("stdio");
 
     /// Programs match on these, so each keeps its meaning. `docs/troubleshooting.md` lists them.
     fn code(&self) -> &'static str {
@@ -122,7 +134,9 @@ impl Reason {
             Self::Passed => "passed",
             Self::StandardStream => "standard-stream",
             Self::UnseenCalls => UNSEEN_CALLS.0,
-            Self::Feature(_) | Self::NotTcp | Self::Closed => "feature",
+            Self::Scanning => "scanning",
+            Self::BlindSpot(blind_spot) => blind_spot.flag().cause().0,
+            Self::Feature(_) | Self::Submitted(_) | Self::NotTcp | Self::Closed => "feature",
             Self::Option { .. } => "option",
             Self::Ioctl(_) => "ioctl",
         }
@@ -130,6 +144,14 @@ impl Reason {
 
     pub fn cause(&self) -> Cause {
         (self.code(), &*self.to_string()).into()
+    }
+
+    /// Why a socket that has this number must stay on TCP, if stdio can reach it there.
+    pub fn for_streams_on(fd: RawFd) -> Option<Self> {
+        match fd {
+            ..=libc::STDERR_FILENO => Some(Self::StandardStream),
+            _ => streams::is_open(fd).then_some(Self::STDIO),
+        }
     }
 
     /// Fails unless the settings choose this port of a server's.
@@ -143,6 +165,7 @@ impl Reason {
         !matches!(
             self,
             Self::NotBusy
+                | Self::Scanning
                 | Self::NoAnswer
                 | Self::PeerElsewhere
                 | Self::NoProvider
@@ -163,13 +186,13 @@ impl Reason {
     pub fn outlasts_holder(&self) -> bool {
         matches!(
             self,
-            Self::Option { .. } | Self::Ioctl(_) | Self::Passed | Self::ShutForReading
+            Self::Option { .. } | Self::Ioctl(_) | Self::Passed | Self::Submitted(_) | Self::BlindSpot(_) | Self::ShutForReading
         )
     }
 
     /// Whether it passes from a listener to the connections that it accepts.
     pub fn is_inherited(&self) -> bool {
-        matches!(self, Self::NotTcp | Self::Option { .. } | Self::Port(_))
+        matches!(self, Self::NotTcp | Self::Option { .. } | Self::Port(_) | Self::BlindSpot(_))
     }
 
     pub fn from_netlink(errno: Errno) -> Self {
@@ -187,6 +210,16 @@ impl Reason {
             Errno::NOMEM | Errno::NOBUFS => Some(Self::Budget("memory")),
             _ => None,
         }
+    }
+}
+
+impl From<WatchError> for Reason {
+    fn from(error: WatchError) -> Self {
+        match error {
+            WatchError::System(errno) => Self::from_shortage(errno),
+            WatchError::Occupied => None,
+        }
+        .unwrap_or_else(|| Self::Failed(error.to_string()))
     }
 }
 
@@ -225,14 +258,12 @@ impl From<rsocket::engine::Error> for Reason {
 /// Why an upgraded connection's input is still on TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Hindrance {
-    #[error("the program has not read it through libc")]
-    NeverRead,
+    #[error("the program has made no call on it since the upgrade")]
+    NoCallYet,
     #[error("a thread is waiting for it in the kernel")]
     KernelWaiter,
-    #[error("the program has not been seen to wait for it")]
-    UnseenWaits,
     #[error(
-        "it is in an epoll set that this process has not waited on or another one does, or has a one-shot registration that may have fired"
+        "it is in an epoll set that has not been waited on since a fork, or that another process or io_uring waits on, or has a one-shot registration that may have fired"
     )]
     Registration,
     #[error("its count of bytes read keeps changing")]

@@ -66,8 +66,6 @@ static void connect_pair(void)
     epoll_set = epoll_create1(EPOLL_CLOEXEC);
     struct epoll_event interest = { .events = EPOLLIN };
     REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &interest) == 0);
-    /* A socket leaves TCP only once the library has seen how the program waits for it. */
-    REQUIRE(epoll_wait(epoll_set, &interest, 1, 0) == 0);
 }
 
 static void pass_byte(int from, int to, char sent)
@@ -141,9 +139,19 @@ static inline void prove_ring(void)
 }
 
 /* For a new pair, which on one host must upgrade within the promised round trips. */
-static void prove_prompt_upgrade(void)
+static inline void prove_prompt_upgrade(void)
 {
     prove_ring_within(card_address() ? PATIENCE_SECONDS : 0, client, one_round_trip);
+}
+
+/* Makes enough calls, for long enough, that the connection would have upgraded if it could. */
+static inline void prove_tcp_by(int socket, void (*round_trip)(void))
+{
+    for (int round = 0; round < 3; round++) {
+        REQUIRE(added_to_tcp(socket, round_trip, WARM_UP_ROUND_TRIPS) == 2 * WARM_UP_ROUND_TRIPS);
+        usleep(3000);
+    }
+    puts("lane proved: Tcp");
 }
 
 struct scenario {
@@ -151,7 +159,7 @@ struct scenario {
     void (*run)(void);
 };
 
-/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring. */
+/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring, or else busy and on TCP. */
 extern const struct scenario scenarios[];
 
 int main(int count, char **arguments)
@@ -163,7 +171,11 @@ int main(int count, char **arguments)
     REQUIRE(scenario->name);
     setvbuf(stdout, NULL, _IOLBF, 0);
     connect_pair();
+#ifdef STARTS_ON_TCP
+    prove_tcp_by(client, one_round_trip);
+#else
     prove_prompt_upgrade();
+#endif
     scenario->run();
     return 0;
 }

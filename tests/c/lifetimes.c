@@ -2,7 +2,7 @@
 #include "connection.h"
 #include "transcript.h"
 
-#include <dlfcn.h>
+#include "loading.h"
 #include <fcntl.h>
 #include <limits.h>
 
@@ -23,7 +23,7 @@ static void connect_before_constructors(int count, char **arguments, char **envi
     early_server = server;
 }
 
-/* Runs before the preloaded library's constructor, as those of the program's libraries do. */
+/* Runs before libc's own constructor. */
 __attribute__((section(".preinit_array"), used)) static void (*early)(int, char **, char **) = connect_before_constructors;
 
 static void use_an_early_connection(void)
@@ -44,12 +44,7 @@ static void *connect_and_prove(void *unused)
 /* jemalloc reads files from inside the first `malloc`, and has fork handlers and thread destructors. */
 static void restart_with_jemalloc(const char *scenario, const char *order)
 {
-    if (!getenv("RESTARTED")) {
-        char *libraries;
-        REQUIRE(asprintf(&libraries, order, getenv("LD_PRELOAD") ?: "", "libjemalloc.so.2") > 0);
-        REQUIRE(setenv("LD_PRELOAD", libraries, true) == 0 && setenv("RESTARTED", "1", true) == 0);
-        REQUIRE(execl("/proc/self/exe", "lifetimes", scenario, (char *)NULL) == 0);
-    }
+    restart_with(scenario, order, "libjemalloc.so.2");
     REQUIRE(dlsym(RTLD_DEFAULT, "mallctl"));
     run_in_thread(connect_and_prove, NULL);
     pid_t child = fork();

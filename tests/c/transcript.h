@@ -42,16 +42,6 @@ static inline void after_and_before_upgrade(void (*body)(void))
     prove_ring();
 }
 
-/* Makes enough calls, for long enough, that the connection would have upgraded if it could. */
-static inline void prove_tcp_by(int socket, void (*round_trip)(void))
-{
-    for (int round = 0; round < 3; round++) {
-        REQUIRE(added_to_tcp(socket, round_trip, WARM_UP_ROUND_TRIPS) == 2 * WARM_UP_ROUND_TRIPS);
-        usleep(3000);
-    }
-    puts("lane proved: Tcp");
-}
-
 static inline void run_in_thread(void *(*body)(void *), const pthread_attr_t *attributes)
 {
     pthread_t thread;
@@ -65,7 +55,7 @@ static inline int status_of(pid_t child)
     return status;
 }
 
-/* After a fork, as for a new pair, the library must first see how the program waits. */
+/* After a fork, a set belongs to the process that waits on it next. */
 static inline void prove_ring_after_fork(void)
 {
     struct epoll_event event;

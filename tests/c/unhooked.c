@@ -1,10 +1,13 @@
-/* Reads and writes that no hook sees: those of stdio, of aio, and of a runtime such as Go's. */
+/* Reads and writes that no hook sees: libc's calls to itself, and those of code that is made at run time. */
 #include "connection.h"
 #include "transcript.h"
 
 #include <aio.h>
-#include <dlfcn.h>
-#include <linux/io_uring.h>
+#include <dirent.h>
+#include <execinfo.h>
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <wchar.h>
 
@@ -86,13 +89,101 @@ static void read_and_write_in_one_list(void)
     prove_tcp_by(client, one_round_trip);
 }
 
-/* libc's own `syscall`, found past the preloaded one, is as invisible as an inline instruction. */
-static long (*kernel)(long, ...);
+static void put_a_socket_under_a_stream(void)
+{
+    FILE *stream = fopen("/dev/null", "r");
+    deliver("unread\n");
+    REQUIRE(dup2(server, fileno(stream)) > STDERR_FILENO && fgets(line, sizeof line, stream));
+    REQUIRE(strcmp(line, "unread\n") == 0);
+    prove_tcp_by(client, one_round_trip);
+}
+
+static void put_a_socket_under_a_reopened_stream(void)
+{
+    FILE *stream = freopen("/dev/null", "w", tmpfile());
+    put_text(client, "ring, ");
+    REQUIRE(dup3(client, fileno(stream), 0) > STDERR_FILENO && fputs("printed", stream) >= 0 && fflush(stream) == 0);
+    put_text(client, ", written");
+    take_text(server, "ring, printed, written");
+}
+
+/* The new server's socket gets the number that was closed under the stream. */
+static void connect_under_a_stream(void)
+{
+    struct sockaddr_in address;
+    int listener = open_listener(&address);
+    client = dial(&address);
+    FILE *stream = fopen("/dev/null", "r");
+    REQUIRE(close(fileno(stream)) == 0 && (server = accept(listener, NULL, NULL)) == fileno(stream));
+    prove_tcp_by(client, one_round_trip);
+    put_text(client, "line\n");
+    REQUIRE(fgets(line, sizeof line, stream) && strcmp(line, "line\n") == 0);
+}
+
+static void connect_after_streams_have_closed(void)
+{
+    FILE *streams[] = { fopen("/dev/null", "r"), tmpfile(), fdopen(dup(STDIN_FILENO), "r"), popen("true", "r") };
+    REQUIRE(fclose(streams[0]) == 0 && fclose(streams[1]) == 0 && fclose(streams[2]) == 0 && pclose(streams[3]) == 0);
+    for (int pair = 0; pair < 2; pair++) {
+        connect_pair();
+        prove_ring();
+    }
+}
+
+static void pass_counters(void)
+{
+    eventfd_t counter;
+    put_text(client, "A");
+    REQUIRE(eventfd_write(client, 42) == 0);
+    take_text(server, "A");
+    REQUIRE(recv(server, line, sizeof counter, MSG_PEEK | MSG_WAITALL) == sizeof counter);
+    REQUIRE(eventfd_read(server, &counter) == 0 && counter == 42);
+}
+
+static void write_counters(void)
+{
+    after_and_before_upgrade(pass_counters);
+}
+
+static void print_a_backtrace(void)
+{
+    put_text(client, "ring, ");
+    backtrace_symbols_fd(&(void *){ (void *)0x10 }, 1, client);
+    put_text(client, "written");
+    take_text(server, "ring, [0x10]\nwritten");
+}
+
+static void close_under_a_folder(void)
+{
+    DIR *folder = opendir("/");
+    int number = dirfd(folder);
+    REQUIRE(dup2(client, number) == number && close(client) == 0 && closedir(folder) == 0);
+    REQUIRE(fcntl(open("/dev/null", O_WRONLY), F_DUPFD, number) == number);
+    put_text(number, "for the file");
+    REQUIRE(read(server, line, 1) == 0);
+}
+
+/* Takes the number last. No scan sees code that is made at run time. */
+static long (*generated)(long, long, long, long);
 static int raw, hooked;
+
+static long kernel(long number, long a, const void *b, long c)
+{
+    return generated(a, (long)b, c, number);
+}
 
 static int open_listener_and_find_kernel(struct sockaddr_in *address)
 {
-    REQUIRE((kernel = dlsym(dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD), "syscall")));
+#ifdef __x86_64__
+    /* mov eax, ecx; xor r10d, r10d; syscall; ret */
+    static const volatile unsigned char code[] = { 0x89, 0xc8, 0x45, 0x31, 0xd2, 0x0f, 0x05, 0xc3 };
+#else
+    /* mov x8, x3; mov x3, 0; svc 0; ret */
+    static const volatile unsigned code[] = { 0xaa0303e8, 0xd2800003, 0xd4000001, 0xd65f03c0 };
+#endif
+    int file = memfd_create("code", MFD_CLOEXEC);
+    REQUIRE(write(file, (const void *)code, sizeof code) == sizeof code);
+    REQUIRE((generated = mmap(NULL, sizeof code, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0)) != MAP_FAILED);
     return open_listener(address);
 }
 
@@ -107,14 +198,14 @@ static void raw_round_trip(void)
 static void talk_and_close(void)
 {
     prove_tcp_by(hooked, raw_round_trip);
-    REQUIRE(kernel(SYS_close, raw) == 0 && read(hooked, line, 1) == 0);
+    REQUIRE(kernel(SYS_close, raw, NULL, 0) == 0 && read(hooked, line, 1) == 0);
 }
 
 static void raw_client(void)
 {
     struct sockaddr_in address;
     int listener = open_listener_and_find_kernel(&address);
-    raw = kernel(SYS_socket, AF_INET, SOCK_STREAM, 0);
+    raw = kernel(SYS_socket, AF_INET, (void *)SOCK_STREAM, 0);
     REQUIRE(kernel(SYS_connect, raw, &address, sizeof address) == 0);
     hooked = accept(listener, NULL, NULL);
     talk_and_close();
@@ -125,7 +216,7 @@ static void raw_server(void)
     struct sockaddr_in address;
     int listener = open_listener_and_find_kernel(&address);
     hooked = dial(&address);
-    raw = kernel(SYS_accept4, listener, NULL, NULL, 0);
+    raw = kernel(SYS_accept4, listener, NULL, 0);
     talk_and_close();
 }
 
@@ -138,25 +229,14 @@ static void raw_transfers_on_a_socket_from_libc(void)
     talk_and_close();
 }
 
-/* libc's own `poll` stands for the ring's own poll of the set, which no hook sees either. */
-static void sleep_in_io_uring(void)
-{
-    struct io_uring_params parameters = { 0 };
-    REQUIRE(syscall(SYS_io_uring_setup, 1, &parameters) >= 0);
-    connect_pair();
-    int (*unhooked_poll)(struct pollfd *, nfds_t, int) = dlsym(dlopen("libc.so.6", RTLD_NOW), "poll");
-    for (int trip = 0; trip < 2 * WARM_UP_ROUND_TRIPS; trip++) {
-        struct pollfd set = { .fd = epoll_set, .events = POLLIN };
-        struct epoll_event event;
-        char byte;
-        REQUIRE(write(client, "x", 1) == 1 && unhooked_poll(&set, 1, 1000 * PATIENCE_SECONDS) == 1);
-        REQUIRE(epoll_wait(epoll_set, &event, 1, 0) == 1 && read(server, &byte, 1) == 1);
-        pass_byte(server, client, byte);
-    }
-}
-
 const struct scenario scenarios[] = {
-    { "sleep_in_io_uring", sleep_in_io_uring },
+    { "put_a_socket_under_a_stream", put_a_socket_under_a_stream },
+    { "put_a_socket_under_a_reopened_stream", put_a_socket_under_a_reopened_stream },
+    { "connect_under_a_stream", connect_under_a_stream },
+    { "connect_after_streams_have_closed", connect_after_streams_have_closed },
+    { "write_counters", write_counters },
+    { "print_a_backtrace", print_a_backtrace },
+    { "close_under_a_folder", close_under_a_folder },
     { "a_stream_each_way", a_stream_each_way },
     { "a_wide_stream", a_wide_stream },
     { "a_writing_stream_leaves_input_to_read", a_writing_stream_leaves_input_to_read },

@@ -24,11 +24,11 @@ from contextlib import suppress
 Socket = socket.socket
 Pair = tuple[Socket, Socket]
 
-# Functions from this handle are libc's own, and miss the hooks.
 LIBC = ctypes.CDLL("libc.so.6")
-HOOKED = ctypes.CDLL(None)
 IS_ARM = os.uname().machine == "aarch64"
 CALLS = {
+    "read": (0, 63),
+    "write": (1, 64),
     "socket": (41, 198),
     "shutdown": (48, 210),
     "fcntl": (72, 25),
@@ -36,7 +36,8 @@ CALLS = {
     "memfd_create": (319, 279),
 }
 DENY, KILL, ALLOW = 0x50001, 0x80000000, 0x7FFF0000
-CLONE_NEWNET = 0x40000000
+CLONE_FILES, CLONE_NEWNET = 0x400, 0x40000000
+IO_URING_SETUP, IORING_SETUP_SQPOLL = 425, 2
 SO_TIMESTAMP = 29
 FIGETBSZ = 2
 BUSY = 300
@@ -87,8 +88,8 @@ def sandbox(call: str, verdict: int = DENY, argument: tuple[int, int] | None = N
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
     no_new_privileges, set_seccomp, filter_mode = 38, 22, 2
-    assert HOOKED.prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert HOOKED.prctl(set_seccomp, filter_mode, program, 0, 0) == 0
+    assert LIBC.prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert LIBC.prctl(set_seccomp, filter_mode, program, 0, 0) == 0
 
 
 def sleeper(end: Socket, environment: dict[str, str] | None) -> None:
@@ -166,7 +167,7 @@ def talking() -> Socket:
 @situation
 def badly_named() -> Socket:
     set_name = 15
-    HOOKED.prctl(set_name, b"\x1b[2J\n\xc2\x9b\xff) x", 0, 0, 0)
+    LIBC.prctl(set_name, b"\x1b[2J\n\xc2\x9b\xff) x", 0, 0, 0)
     return quiet()
 
 
@@ -389,43 +390,73 @@ def stand_in() -> Socket:
     return near
 
 
+def generate_system_call() -> Callable[..., int]:
+    """The result takes three arguments and then the number. No scan sees such code."""
+    on_arm, on_x86 = "e80303aa010000d4c0035fd6", "89c80f05c3"
+    page = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    page.write(bytes.fromhex(on_arm if IS_ARM else on_x86))
+    kept.append(page)
+    word = ctypes.c_long
+    function = ctypes.CFUNCTYPE(word, word, ctypes.c_char_p, word, word)
+    return function(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+
+
 @situation
 def partly_unseen() -> Socket:
     ends = pair()
-    LIBC.write(ends[0].fileno(), b"x", 1)
+    generate_system_call()(ends[0].fileno(), b"x", 1, CALLS["write"][IS_ARM])
     ends[1].recv(1)
     return chat(ends)[0]
 
 
 @situation
 def wholly_unseen() -> Socket:
-    (near, far), byte = pair(), ctypes.create_string_buffer(1)
+    (near, far), byte, call = pair(), ctypes.create_string_buffer(1), generate_system_call()
     near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for _ in range(5000):
-        LIBC.write(near.fileno(), byte, 1)
-        LIBC.read(far.fileno(), byte, 1)
+        call(near.fileno(), byte, 1, CALLS["write"][IS_ARM])
+        call(far.fileno(), byte, 1, CALLS["read"][IS_ARM])
     return near
 
 
 @situation
-def never_read() -> Socket:
+def inline_calls() -> Socket:
+    near = chat(pair())[0]
+    ctypes.CDLL("liburing.so.2")
+    return near
+
+
+@situation
+def polling_thread() -> Socket:
+    near, parameters = chat(pair())[0], ctypes.create_string_buffer(120)
+    struct.pack_into("I", parameters, 8, IORING_SETUP_SQPOLL)
+    assert LIBC.syscall(IO_URING_SETUP, 1, parameters) >= 0
+    return near
+
+
+@situation
+def unshared() -> Socket:
+    near = chat(pair())[0]
+    threading.Thread(target=LIBC.unshare, args=[CLONE_FILES]).start()
+    return near
+
+
+@situation
+def one_call() -> Socket:
+    near = pair()[0]
+    near.setblocking(False)
+    with suppress(BlockingIOError):
+        near.recv(1)
+    return near
+
+
+@situation
+def waited_for_in_the_kernel() -> Socket:
     near, far = pair()
+    threading.Thread(target=near.recv, args=[1], daemon=True).start()
+    time.sleep(0.1)
     for _ in range(BUSY):
         near.send(b"x")
-        far.recv(1)
-    return near
-
-
-@situation
-def never_waited_for() -> Socket:
-    near, far = pair()
-    near.setblocking(False)
-    for _ in range(BUSY):
-        far.send(b"x")
-        # A read that found nothing would show that the program polls by reading.
-        while fcntl.ioctl(near, termios.FIONREAD, bytes(4)) == bytes(4):
-            pass
-        near.send(near.recv(1))
         far.recv(1)
     return near
 

@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use rsocket::settings::INLINE_CALLS;
 use serde::de::DeserializeOwned;
 
 use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload, ucx};
@@ -200,6 +201,8 @@ fn endpoint(exchange: &str, role: &str, setup: &Setup) -> Command {
     // Unlike the executable's path, this still works if the file is rebuilt during a run.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("rsocket");
+    // Its inline calls are the linked API's, and never touch the sockets that it makes through libc.
+    command.env(INLINE_CALLS, "trust");
     command.args([Endpoint::COMMAND, exchange, sockets_for(setup.transport)]);
     let counts = [setup.parameters.size(), setup.parameters.connections];
     command.args(counts.map(|count| count.to_string()));

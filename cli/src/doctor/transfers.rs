@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use rsocket::settings::{MODE, Mode, NETWORKS, PROVIDERS, Settings, VARIABLES};
+use rsocket::settings::{INLINE_CALLS, MODE, Mode, NETWORKS, PROVIDERS, Settings, VARIABLES};
 
 use super::cards::{Card, device_towards};
 use super::finding::Findings;
@@ -16,6 +16,8 @@ fn probe(library: &Library, role: &str, address: SocketAddr) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.args([Probe::COMMAND, role, &address.to_string()]);
     command.env("LD_PRELOAD", library.added_to(&Library::inherited_list()));
+    // This command's inline calls never touch the probe's sockets.
+    command.env(INLINE_CALLS, "trust");
     // They are meant for the user's programs, and would leave the probe out.
     let choices = VARIABLES.iter().filter(|variable| variable.is_choice());
     choices.for_each(|variable| _ = command.env_remove(variable.name));

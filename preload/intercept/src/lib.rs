@@ -1,1 +1,22 @@
 //! Finds a program's ways to the kernel, and redirects them. It has no socket logic.
+//!
+//! | way | module |
+//! |---|---|
+//! | libc's functions, however they are found | [`redirect`] |
+//! | system call instructions in other objects | [`scan`], which [`audit`] runs on each loaded object |
+//! | objects that are loaded later | [`loader`] |
+//! | io_uring's submission queue | [`uring`] |
+//! | a new program, whose loader may refuse the library | [`program`] |
+//!
+//! It takes no lock, not even the loader's. Its caller keeps threads and forks apart.
+
+pub mod audit;
+mod image;
+pub mod loader;
+mod object;
+mod patch;
+pub mod redirect;
+mod symbols;
+pub mod uring;
+
+pub use object::Object;

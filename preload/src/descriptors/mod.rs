@@ -1,9 +1,10 @@
-//! Which of the program's descriptors are TCP sockets and epoll sets.
+//! Which of the program's descriptors are TCP sockets, epoll sets and io_urings.
 
 mod indexer;
 mod pages;
 pub mod private;
 mod room;
+pub mod streams;
 pub mod tags;
 
 use std::os::fd::RawFd;
@@ -12,18 +13,21 @@ pub use indexer::Handle;
 use indexer::Indexer;
 pub use room::{close_range, give_way, surrender, with_room};
 
+use rsocket_intercept::uring::SubmissionQueue;
+
 use crate::epoll::Set;
 use crate::reason::Reason;
 use crate::runtime::heap;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::socket::{self, Closing, Heir, Native, Socket, State};
-use crate::sys::sandbox;
-use crate::{board, process};
+use crate::sys::{errno, sandbox};
+use crate::{board, coverage, process};
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
 static SETS: Indexer<Set> = Indexer::new();
-/// Taken for every change to the two indexers, so that `fork` can hold them still.
+static QUEUES: Indexer<SubmissionQueue> = Indexer::new();
+/// Taken for every change to the indexers, so that `fork` can hold them still.
 pub static TABLE: Lock<()> = Lock::new(());
 
 #[inline(always)]
@@ -43,6 +47,10 @@ pub fn set(fd: RawFd) -> Option<Handle<Set>> {
     process::trusts_table().then_some(set)
 }
 
+pub fn queue(fd: RawFd) -> Option<Handle<SubmissionQueue>> {
+    QUEUES.get(fd).filter(|_| process::trusts_table())
+}
+
 #[inline(always)]
 pub fn is_socket(fd: RawFd) -> bool {
     tags::get(fd) & tags::SOCKET != 0
@@ -55,7 +63,7 @@ pub fn is_private(fd: RawFd) -> bool {
 
 #[inline]
 fn is_tracked(fd: RawFd) -> bool {
-    tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) != 0
+    tags::get(fd) & tags::TRACKED != 0
 }
 
 /// The socket that `fd` names in the table, even for a `vfork` child that shares its parent's.
@@ -111,10 +119,8 @@ fn remove(fd: RawFd, is_open: bool) -> Option<(Guard<'static, ()>, Option<Closin
         if let Some(set) = SETS.remove(fd) {
             set.remove_descriptor(fd);
         }
-        tags::clear(
-            fd,
-            tags::SOCKET | tags::EPOLL_SET | tags::RING | tags::POLLED | tags::NATIVE,
-        );
+        QUEUES.remove(fd);
+        tags::clear(fd, tags::TRACKED | tags::RING | tags::NATIVE);
     }
     Some((table, closing))
 }
@@ -142,6 +148,7 @@ pub fn track_socket(fd: RawFd, reason: Reason) {
         board::note_memory_is_short();
         return note_other(fd);
     }
+    let reason = coverage::reason().filter(|_| !reason.is_final()).unwrap_or(reason);
     track(fd, Socket::new(fd, reason), tags::SOCKET);
 }
 
@@ -193,6 +200,36 @@ pub fn track_set(fd: RawFd) {
     }
 }
 
+pub fn track_queue(fd: RawFd, queue: SubmissionQueue) {
+    if let Some(_table) = vacate(fd)
+        && QUEUES.insert(fd, QUEUES.create(queue))
+    {
+        tags::set(fd, tags::QUEUE);
+    }
+}
+
+/// Leaves the socket or epoll set that `fd` names, if any, to a caller that no hook sees.
+pub fn leave_hooks(fd: RawFd, reason: Reason) {
+    errno::kept(|| match (socket(fd), set(fd)) {
+        (Some(socket), _) => socket.lock().leave_hooks(reason),
+        (_, Some(set)) => set.leave_hooks(),
+        _ => {}
+    });
+}
+
+/// Empties the table, whose lock the caller holds. Calls that are under way keep what they have.
+pub fn forget_all() {
+    for fd in tags::having(tags::TRACKED) {
+        // Only our own waits can keep our entries in such a set from the program.
+        if SETS.get(fd).is_none_or(|set| !set.has_members()) {
+            SOCKETS.remove(fd).inspect(|socket| socket.lock().stop_showing());
+            SETS.remove(fd);
+            QUEUES.remove(fd);
+            tags::clear(fd, tags::TRACKED | tags::RING);
+        }
+    }
+}
+
 /// Records that the kernel has just made `copy` another number for `fd`.
 pub fn track_copy(fd: RawFd, copy: RawFd) {
     if !is_tracked(fd) && !is_tracked(copy) {
@@ -217,5 +254,9 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     {
         tags::set(copy, tags::EPOLL_SET);
         set.add_descriptor(copy);
+    } else if let Some(queue) = QUEUES.get(fd)
+        && QUEUES.insert(copy, queue)
+    {
+        tags::set(copy, tags::QUEUE);
     }
 }

@@ -75,7 +75,7 @@ pub fn close_range(
     mut close: impl FnMut(u32, u32) -> Result<usize>,
 ) -> Result<usize> {
     let inside = |fd: &RawFd| (first..=last).contains(&(*fd as u32));
-    let _closing: Vec<_> = tags::having(tags::SOCKET | tags::EPOLL_SET)
+    let _closing: Vec<_> = tags::having(tags::TRACKED)
         .filter(inside)
         .filter_map(untrack)
         .collect();

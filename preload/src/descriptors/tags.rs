@@ -16,12 +16,14 @@ pub const EPOLL_SET: u32 = 1 << 30;
 pub const PRIVATE: u32 = 1 << 29;
 /// The kernel alone cannot say whether it is readable.
 pub const RING: u32 = 1 << 28;
-/// It has been in one of our waits.
-pub const POLLED: u32 = 1 << 27;
+/// It is an io_uring, whose submission queue we read.
+pub const QUEUE: u32 = 1 << 27;
 /// It is a socket in native mode, of which the kernel knows nothing.
 pub const NATIVE: u32 = 1 << 26;
 /// It is ours, and keeps a closed socket open for the calls that are waiting on it.
 pub const GHOST: u32 = 1 << 25;
+/// It has an entry in one of the table's indexers.
+pub const TRACKED: u32 = SOCKET | EPOLL_SET | QUEUE;
 const POLLERS: u32 = GHOST - 1;
 
 static TAGS: Pages<AtomicU32> = Pages::new();

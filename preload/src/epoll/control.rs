@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::watch::Interest;
 use super::{Set, Watch};
-use crate::descriptors::{Handle, tags};
+use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::socket::{Socket, State};
 
@@ -201,14 +201,26 @@ fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
         watch.change(None);
         return Ok(0);
     }
-    if set.is_waited_on.load(Relaxed) {
-        tags::set(fd, tags::POLLED);
-    }
     let is_in_kernel = state.watches.swap_remove(index).is_the_programs();
     if is_in_kernel {
         kernel(EPOLL_CTL_DEL)
     } else {
         Ok(0)
+    }
+}
+
+/// Makes the kernel's set refuse a change to `fd` with `errno`, as [`control`] has just done. Only an
+/// adopted entry can make the two disagree.
+pub fn prepare_kernel_to_refuse(set: &Handle<Set>, socket: &Socket, fd: RawFd, errno: Errno) {
+    let mut state = socket.lock();
+    let watch = find(&state, set, fd).map(|index| &state.watches[index]);
+    match watch.filter(|watch| !watch.is_the_programs()) {
+        None => {}
+        Some(watch) if !watch.is_registered() => forget_deleted(&mut state, fd),
+        Some(watch) if errno == Errno::EXIST && watch.adoption().is_some() && !watch.is_aside() => {}
+        Some(_) => state.leave_hooks(Reason::Interrupted(
+            "submitted a change to an epoll set that only the kernel can refuse",
+        )),
     }
 }
 

@@ -20,7 +20,7 @@ mod token;
 mod wait;
 mod watch;
 
-pub use control::{control, forget_deleted};
+pub use control::{control, forget_deleted, prepare_kernel_to_refuse};
 pub use nesting::{control_inner, nest};
 pub use publish::readiness;
 pub use set::Set;

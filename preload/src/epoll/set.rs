@@ -40,8 +40,6 @@ pub struct Set {
     pub(super) has_new_entry: AtomicBool,
     /// This process has waited on it through the hooks.
     pub(super) is_waited_on: AtomicBool,
-    /// One of those waits was willing to sleep.
-    pub has_slept: AtomicBool,
     /// The process has forked and not used it since, so it may be the other process's to change.
     pub(super) is_inherited: AtomicBool,
     pub(super) sharing: Sharing,

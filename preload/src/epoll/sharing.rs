@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32};
 
-use once_cell::race::{OnceBool, OnceBox};
+use once_cell::race::OnceBox;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -15,11 +15,10 @@ use crate::descriptors::{self, Handle};
 use crate::process::this_process;
 use crate::reason::Reason;
 use crate::runtime::lock::Guard;
-use crate::sys::proc;
 use crate::sys::shared::SharedCounter;
 
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
-pub const SHARED_SET: Reason = Reason::Feature("an epoll set that another process waits on");
+pub const SHARED_SET: Reason = Reason::Feature("an epoll set that another process or io_uring waits on");
 
 /// A registration has been kept out of an ancestor's set. It is a hint, which a child inherits.
 pub(super) static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
@@ -34,7 +33,6 @@ pub(super) struct Sharing {
     quitter: OnceBox<SharedCounter>,
     /// It has gone where we cannot learn who waits on it.
     has_left_hooks: AtomicBool,
-    io_uring: OnceBool,
 }
 
 fn is_another_process(id: i32) -> bool {
@@ -46,12 +44,6 @@ fn is_another_process(id: i32) -> bool {
 impl Sharing {
     pub fn has_crossed_fork(&self) -> bool {
         self.last_user.load(Relaxed) != 0
-    }
-
-    /// It is asked only once, as the first of its sockets upgrades.
-    fn has_io_uring_beside(&self) -> bool {
-        self.io_uring
-            .get_or_init(|| proc::has_open("anon_inode:[io_uring]"))
     }
 
     fn change_waiters<T>(&self, change: impl FnOnce(&mut [i32; 2]) -> T) -> Option<T> {
@@ -189,19 +181,18 @@ impl Set {
             || self.outers().iter().any(|outer| outer.is_out_of_reach())
     }
 
-    /// Whether the waits on it, and on the sets that it is in, are known to go through the hooks.
-    pub(super) fn has_seen_waits(&self) -> bool {
+    /// Whether it, and the sets that it is in, are this process's to change. After a fork that is
+    /// so once the process has waited on them.
+    pub(super) fn is_claimed(&self) -> bool {
         let outers = self.outers();
-        // A program that only ever asks the set may be sleeping on it through io_uring.
-        let sleeps_in_hooks =
-            || self.has_slept.load(Relaxed) || !self.sharing.has_io_uring_beside();
-        (self.is_waited_on.load(Relaxed) && sleeps_in_hooks() || !outers.is_empty())
-            && outers.iter().all(|outer| outer.has_seen_waits())
+        (!self.sharing.has_crossed_fork() || self.is_waited_on.load(Relaxed) || !outers.is_empty())
+            && outers.iter().all(|outer| outer.is_claimed())
     }
 }
 
 impl Handle<Set> {
-    /// It is about to be sent to another process, or is in a set that we do not know.
+    /// It is about to be sent to another process or submitted to the kernel, or is in a set that we
+    /// do not know.
     pub fn leave_hooks(&self) {
         self.sharing.has_left_hooks.store(true, SeqCst);
         self.inners().iter().for_each(Self::leave_hooks);

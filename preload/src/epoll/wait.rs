@@ -13,7 +13,7 @@ use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::State;
-use crate::sys;
+use crate::{coverage, sys};
 use crate::wait::Spin;
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 
@@ -41,9 +41,7 @@ pub fn wait(
 ) -> Result<usize> {
     sys::cancellation_point();
     set.note_wait();
-    if deadline != Deadline::After(0) {
-        set.has_slept.store(true, Relaxed);
-    }
+    coverage::note_wait();
     let mut wait = Wait {
         set,
         fd,

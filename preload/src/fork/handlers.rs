@@ -9,7 +9,7 @@ use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::{self, errno};
-use crate::{board, service};
+use crate::{board, coverage, service};
 use std::any::Any;
 use std::cell::UnsafeCell;
 
@@ -50,6 +50,7 @@ pub unsafe extern "C" fn before_fork() {
         let others = Box::new((
             service::lock_desk(),
             board::lock(),
+            coverage::lock_for_fork(!sockets.is_empty()),
             members,
             states,
             scans,

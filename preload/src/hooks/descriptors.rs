@@ -3,14 +3,14 @@
 use libc::{c_int, c_uint, c_ulong, c_void};
 use rustix::io::Errno;
 
-use super::records;
+use super::{processes, records};
 use crate::descriptors::{self, tags};
 use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno::{self, from_c, to_c};
 use crate::sys::tcp;
-use crate::{process, service, sys};
+use crate::{coverage, process, service, sys};
 
 fn not_open() -> c_int {
     to_c(|| Err(Errno::BADF)) as c_int
@@ -72,12 +72,28 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
     }) as c_int
 }
 
+/// Takes the result of `pidfd_getfd`, which is a `dup` if the process is this one.
+pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
+    if copy >= 0 && tags::get(fd) != 0 {
+        errno::kept(|| match sys::inode(copy) {
+            inode @ Some(_) if inode == sys::inode(fd) => descriptors::track_copy(fd, copy),
+            // Epoll sets all have one inode, so the copy may be this one.
+            None if descriptors::set(fd).is_some() => descriptors::leave_hooks(fd, Reason::Passed),
+            _ => {}
+        });
+    }
+    copy
+}
+
 #[inline(always)]
 fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_int) -> c_int {
     if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) {
         return duplicate(fd, kernel);
     }
     if tags::get(fd) == 0 {
+        if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
+            coverage::note_record_lock();
+        }
         return kernel();
     }
     match (command, descriptors::socket(fd)) {
@@ -123,6 +139,9 @@ hooks! {
         };
         let closes = first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && !process::is_forking();
         to_c(|| {
+            if flags as c_uint & libc::CLOSE_RANGE_UNSHARE != 0 {
+                processes::before_unsharing_files("close_range");
+            }
             if !closes {
                 return kernel(first, last);
             }
@@ -162,8 +181,8 @@ hooks! {
         control(fd, command, argument, || real::fcntl(fd, command, argument))
     }
 
-    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int {
-        control(fd, command, argument, || real::fcntl64(fd, command, argument))
+    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int {
+        note_taken(fd, real::pidfd_getfd(process, fd, flags))
     }
 
     fn sockatmark(fd: c_int) -> c_int {

@@ -35,6 +35,8 @@ unsafe fn copied_by(actions: *const posix_spawn_file_actions_t) -> Vec<c_int> {
 }
 
 hooks! {
+    in Exec;
+
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
         while_executing(|| real::execve(path, arguments, environment))
     }

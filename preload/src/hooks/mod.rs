@@ -4,28 +4,83 @@
 //! are trusted as libc's contract allows, except that a null one gives the kernel's own error.
 #![allow(unsafe_code)]
 
-/// Defines hooks under their C names, each with any other names that libc has for it. They are
-/// `C-unwind` and catch nothing, so that `pthread_cancel` and a signal handler can leave them.
+use rsocket_intercept::redirect::Hook;
+
+pub use liburing::resolve as resolve_liburing;
+
+/// When a hook is installed, and in which library.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Group {
+    /// Even while the library is off, since a new program's loader may refuse it.
+    Exec,
+    Libc,
+    Liburing,
+}
+
+pub fn of(groups: &[Group]) -> impl Iterator<Item = &'static Hook> {
+    #[allow(improper_ctypes)]
+    unsafe extern "C" {
+        static __start_rsocket_hooks: (Group, Hook);
+        static __stop_rsocket_hooks: (Group, Hook);
+    }
+    let (start, end) = (&raw const __start_rsocket_hooks, &raw const __stop_rsocket_hooks);
+    // SAFETY: the linker has put every registration, and nothing else, between the two.
+    let all = unsafe { std::slice::from_raw_parts(start, (end.addr() - start.addr()) / size_of::<(Group, Hook)>()) };
+    let wanted = all.iter().filter(|(group, _)| groups.contains(group));
+    wanted.map(|(_, hook)| hook)
+}
+
+/// Has `$function` installed in place of the function `$name`.
+macro_rules! register {
+    ($group:ident, $name:ident => $function:path) => {
+        const _: () = {
+            use rsocket_intercept::redirect::Hook;
+            #[unsafe(link_section = "rsocket_hooks")]
+            #[used]
+            static REGISTRATION: (crate::hooks::Group, Hook) = (
+                crate::hooks::Group::$group,
+                Hook {
+                    name: stringify!($name),
+                    function: $function as *const (),
+                },
+            );
+        };
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! jump {
+    () => {
+        "jmp"
+    };
+}
+#[cfg(target_arch = "aarch64")]
+macro_rules! jump {
+    () => {
+        "b"
+    };
+}
+
+/// Defines and registers hooks. A name after a bar is that of a copy which libc keeps at another
+/// address; its plain aliases are found without. Hooks are `C-unwind` and catch nothing, so that
+/// `pthread_cancel` and a signal handler can leave them.
 macro_rules! hooks {
-    ($(
+    (in $group:ident; $(
         $(#[$note:meta])*
-        fn $name:ident $(| $alias:ident)* ($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block
+        fn $name:ident $(| $copy:ident)* ($($argument:ident: $kind:ty),*) $(-> $result:ty)? $body:block
     )*) => {$(
-        hooks!(@define $(#[$note])* $name [$($alias)*] ($($argument: $kind),*) [$($result)?] $body);
-    )*};
-    (@define $(#[$note:meta])* $name:ident [] ($($argument:ident: $kind:ty),*) [$($result:ty)?] $body:block) => {
         $(#[$note])*
-        #[unsafe(no_mangle)]
         #[allow(unused_unsafe, non_snake_case)]
         pub unsafe extern "C-unwind" fn $name($($argument: $kind),*) $(-> $result)? {
             // SAFETY: the caller keeps the contract of libc's function of this name, which is all
             // that a hook's body relies on.
             unsafe { $body }
         }
-    };
-    (@define $(#[$note:meta])* $name:ident [$alias:ident $($others:ident)*] ($($argument:ident: $kind:ty),*) [$($result:ty)?] $body:block) => {
-        hooks!(@define $alias [] ($($argument: $kind),*) [$($result)?] { $name($($argument),*) });
-        hooks!(@define $(#[$note])* $name [$($others)*] ($($argument: $kind),*) [$($result)?] $body);
+        register!($group, $name => $name);
+        $(register!($group, $copy => $name);)*
+    )*};
+    ($($hooks:tt)*) => {
+        hooks! { in Libc; $($hooks)* }
     };
 }
 
@@ -60,8 +115,11 @@ mod descriptors;
 mod epoll;
 mod exec;
 mod fortified;
+mod internal;
+mod liburing;
 mod polling;
 mod processes;
+mod queues;
 mod receive;
 mod records;
 mod send;

@@ -2,11 +2,12 @@
 
 use libc::{c_char, c_int, c_void, pid_t};
 
+use crate::coverage::{self, BlindSpot};
 use crate::fork::{self, Preparation};
 use crate::holders::family;
 use crate::process;
 use crate::runtime::real::{self, CloneStart};
-use crate::sys::errno;
+use crate::sys::{errno, proc, sandbox};
 
 /// For a fork that runs no handlers.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
@@ -31,6 +32,28 @@ pub fn is_like_fork(flags: c_int) -> bool {
     flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
 }
 
+/// Any task but a forked child, a `vfork` child and a pthread has our state without our descriptors,
+/// our descriptors without our state, or another thread's part of that state.
+pub fn before_clone(flags: c_int) {
+    let shared = flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
+    if !is_like_fork(flags) && shared != libc::CLONE_VM | libc::CLONE_VFORK {
+        errno::kept(|| coverage::switch_off(BlindSpot::PartialTask("clone")));
+    }
+}
+
+pub fn before_unshare(flags: c_int) {
+    if flags & libc::CLONE_FILES != 0 {
+        errno::kept(|| before_unsharing_files("unshare"));
+    }
+}
+
+/// The calling thread is about to get a table of descriptors of its own.
+pub fn before_unsharing_files(call: &'static str) {
+    if process::owns_memory() && (sandbox::is_deadly() || proc::has_other_threads()) {
+        coverage::switch_off(BlindSpot::PartialTask(call));
+    }
+}
+
 type Call = (CloneStart, *mut c_void, Option<Preparation>);
 
 /// The child of `clone` starts here, and never returns to the hook.
@@ -45,7 +68,7 @@ unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
 }
 
 hooks! {
-    fn fork | __fork() -> pid_t {
+    fn fork() -> pid_t {
         fork::around(|| real::fork())
     }
 
@@ -62,15 +85,14 @@ hooks! {
         around_fork(|| real::_Fork())
     }
 
-    /// Registering ours first makes them the innermost, so that no other handler runs, and waits for
-    /// a lock of its own, while we hold all of ours.
-    fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int {
-        process::start();
-        real::__register_atfork(prepare, parent, child, library)
+    fn unshare(flags: c_int) -> c_int {
+        before_unshare(flags);
+        real::unshare(flags)
     }
 
-    fn clone | __clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
+    fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
         let kernel = |start, argument| real::clone(start, stack, flags, argument, parent_id, tls, child_id);
+        before_clone(flags);
         let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::owns_memory)) else {
             return kernel(start, argument);
         };
@@ -81,7 +103,7 @@ hooks! {
         child
     }
 
-    fn _exit | _Exit(status: c_int) {
+    fn _exit(status: c_int) {
         process::before_exit();
         real::_exit(status);
     }

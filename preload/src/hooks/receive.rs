@@ -150,11 +150,14 @@ socket_hooks! {
     }
 
     fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t {
-        let kernel = || real::recvfrom(fd, start, len, flags, from, from_len);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        let received = receive_buffer(&socket, start, len, flags, kernel);
+        let mut used_kernel = false;
+        let Some(socket) = descriptors::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
+        let received = receive_buffer(&socket, start, len, flags, || {
+            used_kernel = true;
+            real::recvfrom(fd, start, len, flags, from, from_len)
+        });
         // TCP gives no address.
-        if received >= 0 && !from.is_null() && !from_len.is_null() && flags & libc::MSG_ERRQUEUE == 0 {
+        if received >= 0 && !used_kernel && !from.is_null() && !from_len.is_null() {
             *from_len = 0;
         }
         received
@@ -166,7 +169,7 @@ socket_hooks! {
 }
 
 hooks! {
-    fn preadv2 | preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
         let kernel = || real::preadv2(fd, parts, count, offset, flags);
         match super::send::socket_flags(fd, offset, flags) {
             Some(flags) => receive_vector(fd, parts, count, flags, kernel),

@@ -2,7 +2,7 @@
 
 use libc::{c_int, off_t};
 
-use crate::descriptors;
+use crate::{coverage, descriptors};
 use crate::holders::FIRST_OFFSET;
 use crate::runtime::real;
 
@@ -38,7 +38,8 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 }
 
 hooks! {
-    fn lockf | lockf64(fd: c_int, command: c_int, len: off_t) -> c_int {
+    fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
+        coverage::note_record_lock();
         real::lockf(fd, command, if reaches_ours(0, len) && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
     }
 }

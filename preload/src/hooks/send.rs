@@ -88,18 +88,12 @@ unsafe fn send_message(
     }
 }
 
-/// Hands back the sockets that a message is about to carry to another process.
-unsafe fn release_passed(message: *const msghdr) {
-    let release = |fd| {
-        errno::kept(|| match (descriptors::socket(fd), descriptors::set(fd)) {
-            (Some(socket), _) => socket.lock().leave_hooks(Reason::Passed),
-            (_, Some(set)) => set.leave_hooks(),
-            _ if config::is_on() => holders::note_passing(fd),
-            _ => {}
-        })
-    };
-    // SAFETY: the program gave this header.
-    unsafe { vectors::each_passed(message, release) }
+/// For a descriptor that a message is about to carry to another process.
+pub fn release(fd: c_int) {
+    descriptors::leave_hooks(fd, Reason::Passed);
+    if !descriptors::is_socket(fd) && config::is_on() {
+        errno::kept(|| holders::note_passing(fd));
+    }
 }
 
 /// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.
@@ -110,8 +104,7 @@ pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
     }
     if flags & !(ignored | libc::RWF_NOWAIT) != 0 {
         // Only the kernel knows what such a flag means, or that it means nothing.
-        let reason = Reason::Feature("a special read or write flag");
-        descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.lock().leave_hooks(reason)));
+        descriptors::leave_hooks(fd, Reason::Feature("a special read or write flag"));
         return None;
     }
     Some(if flags & libc::RWF_NOWAIT == 0 {
@@ -165,7 +158,7 @@ socket_hooks! {
 }
 
 hooks! {
-    fn pwritev2 | pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
         let kernel = || real::pwritev2(fd, parts, count, offset, flags);
         let Some((socket, flags)) = descriptors::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), flags, kernel))
@@ -173,7 +166,7 @@ hooks! {
 
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
         let Some(socket) = descriptors::socket(fd) else {
-            release_passed(message);
+            vectors::each_passed(message, release);
             return real::sendmsg(fd, message, flags);
         };
         to_c(|| send_message(&socket, fd, message, flags))
@@ -182,7 +175,7 @@ hooks! {
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
         let Some(socket) = descriptors::socket(fd).filter(|_| !messages.is_null()) else {
             let given = if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) };
-            (0..given as usize).for_each(|index| release_passed(&raw const (*messages.add(index)).msg_hdr));
+            (0..given as usize).for_each(|index| vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, release));
             return real::sendmmsg(fd, messages, count, flags);
         };
         let mut was_short = false;
@@ -195,7 +188,7 @@ hooks! {
         })
     }
 
-    fn sendfile | sendfile64(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t {
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t {
         let kernel = || real::sendfile(to, from, offset, len);
         match (descriptors::socket(to), descriptors::socket(from)) {
             (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {

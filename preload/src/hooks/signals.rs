@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use libc::{c_int, sighandler_t};
+use libc::{c_int, c_long, sighandler_t};
 
 use crate::runtime::real;
 use crate::runtime::signals::{self, Installed};
@@ -18,22 +18,53 @@ fn install(signal: c_int, kernel: impl FnOnce() -> sighandler_t) -> sighandler_t
     before.unwrap_handler(previous)
 }
 
-hooks! {
-    fn sigaction | __sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-        let before = Installed::on(signal);
+/// `kernel` takes the action to install, if any, and fills in `old`.
+unsafe fn exchange(
+    signal: c_int,
+    (action, old): (*const libc::sigaction, *mut libc::sigaction),
+    kernel: impl FnOnce(*const libc::sigaction) -> c_int,
+) -> c_int {
+    let before = Installed::on(signal);
+    // SAFETY: the program gave these two, if any.
+    unsafe {
         let wrapped = action.as_ref().and_then(|&action| errno::kept(|| signals::wrap(signal, action)));
-        let result = real::sigaction(signal, wrapped.as_ref().map_or(action, ptr::from_ref), old);
+        let result = kernel(wrapped.as_ref().map_or(action, ptr::from_ref));
         if let (0, Some(old)) = (result, old.as_mut()) {
             before.unwrap_action(old);
         }
         result
     }
+}
 
-    fn signal | bsd_signal | ssignal(number: c_int, handler: sighandler_t) -> sighandler_t {
+/// The bare system call, whose structure starts with the handler and the flags.
+pub unsafe fn rt_sigaction(signal: c_int, old: *mut [usize; 2], kernel: impl FnOnce() -> c_long) -> c_long {
+    let before = Installed::on(signal);
+    let result = kernel();
+    if result == 0 {
+        errno::kept(|| signals::wrap_installed(signal));
+        // SAFETY: the kernel has just filled it, if it is there.
+        if let Some([handler, flags]) = unsafe { old.as_mut() } {
+            *flags &= !(before.added_flags(*handler) as usize);
+            *handler = before.unwrap_handler(*handler);
+        }
+    }
+    result
+}
+
+hooks! {
+    fn sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
+        exchange(signal, (action, old), |action| real::sigaction(signal, action, old))
+    }
+
+    fn __libc_sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
+        exchange(signal, (action, old), |action| real::__libc_sigaction(signal, action, old))
+    }
+
+    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t {
         install(number, || real::signal(number, handler))
     }
 
-    fn sysv_signal | __sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
+    fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
         install(signal, || real::sysv_signal(signal, handler))
     }
 

@@ -2,22 +2,33 @@
 
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
-use crate::descriptors;
+use crate::descriptors::{self, streams};
 use crate::reason::Reason;
 use crate::runtime::real;
-use crate::socket::Closing;
 use crate::sys::errno;
 
-/// Even a writer must have any stand-in from the start, since it could not change to one later.
-fn hand_back(fd: c_int, feature: &'static str) {
-    if let Some(socket) = descriptors::socket(fd) {
-        errno::kept(|| socket.lock().leave_hooks(Reason::Feature(feature)));
-    }
+unsafe fn descriptor_of(stream: *mut FILE) -> Option<c_int> {
+    // SAFETY: the program gave an open stream, if any.
+    errno::kept(|| Some(unsafe { libc::fileno(stream.as_mut()?) }))
 }
 
-unsafe fn untrack(stream: *mut FILE) -> Option<Closing> {
+/// Takes a stream that libc has just opened, or null.
+pub unsafe fn opened(stream: *mut FILE) -> *mut FILE {
+    // SAFETY: it is open.
+    if let Some(fd) = unsafe { descriptor_of(stream) } {
+        errno::kept(|| streams::note_opened(fd));
+    }
+    stream
+}
+
+/// Runs a call that closes the stream's descriptor, whatever file that is by now.
+unsafe fn closing<T>(stream: *mut FILE, close: impl FnOnce() -> T) -> T {
     // SAFETY: the program gave an open stream, if any.
-    errno::kept(|| descriptors::untrack(unsafe { libc::fileno(stream.as_mut()?) }))
+    let _closing = unsafe { descriptor_of(stream) }.and_then(|fd| {
+        streams::note_closed(fd);
+        errno::kept(|| descriptors::untrack(fd))
+    });
+    close()
 }
 
 /// libc's `dprintf` would write past the hooks, so the text is made first.
@@ -54,24 +65,48 @@ unsafe extern "C" {
 unsafe fn hand_back_request(request: *const aiocb) {
     // SAFETY: the program gave this request, if any.
     if let Some(request) = unsafe { request.as_ref() } {
-        hand_back(request.aio_fildes, "asynchronous I/O");
+        descriptors::leave_hooks(request.aio_fildes, Reason::Feature("asynchronous I/O"));
     }
 }
 
 hooks! {
+    /// Even a writer must have any stand-in from the start, since it could not change to one later.
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-        hand_back(fd, "stdio");
-        real::fdopen(fd, mode)
+        descriptors::leave_hooks(fd, Reason::STDIO);
+        opened(real::fdopen(fd, mode))
     }
 
-    fn fclose(stream: *mut FILE) -> c_int {
-        let _closing = untrack(stream);
-        real::fclose(stream)
+    fn _IO_file_attach(stream: *mut FILE, fd: c_int) -> *mut FILE {
+        descriptors::leave_hooks(fd, Reason::STDIO);
+        opened(real::_IO_file_attach(stream, fd))
+    }
+
+    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE {
+        opened(real::fopen(path, mode))
+    }
+
+    fn setmntent(path: *const c_char, mode: *const c_char) -> *mut FILE {
+        opened(real::setmntent(path, mode))
+    }
+
+    fn tmpfile() -> *mut FILE {
+        opened(real::tmpfile())
     }
 
     fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
-        let _closing = untrack(stream);
-        real::freopen(path, mode, stream)
+        opened(closing(stream, || real::freopen(path, mode, stream)))
+    }
+
+    fn fclose(stream: *mut FILE) -> c_int {
+        closing(stream, || real::fclose(stream))
+    }
+
+    fn pclose(stream: *mut FILE) -> c_int {
+        closing(stream, || real::pclose(stream))
+    }
+
+    fn endmntent(stream: *mut FILE) -> c_int {
+        closing(stream, || real::endmntent(stream))
     }
 
     /// A `va_list` is passed as a pointer on both architectures.
@@ -89,12 +124,12 @@ hooks! {
         }
     }
 
-    fn aio_read | aio_read64(request: *mut aiocb) -> c_int {
+    fn aio_read(request: *mut aiocb) -> c_int {
         hand_back_request(request);
         real::aio_read(request)
     }
 
-    fn aio_write | aio_write64(request: *mut aiocb) -> c_int {
+    fn aio_write(request: *mut aiocb) -> c_int {
         hand_back_request(request);
         real::aio_write(request)
     }

@@ -3,7 +3,8 @@
 use libc::c_long;
 
 use super::credentials::set_seccomp;
-use super::{addresses, descriptors as files, epoll, polling, processes, receive, send, sockets};
+use super::{addresses, descriptors as files, epoll, polling, processes, queues, receive, send, signals, sockets};
+use crate::confinement::changing_credentials;
 use crate::descriptors::tags;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
@@ -66,6 +67,14 @@ unsafe fn counting_down(timeout: *mut libc::timespec, wait: impl FnOnce() -> c_l
     ready
 }
 
+fn clone(flags: i32, stack: usize, kernel: impl FnOnce() -> c_long) -> c_long {
+    processes::before_clone(flags);
+    match processes::is_like_fork(flags) && stack == 0 {
+        true => processes::around_fork(kernel),
+        false => kernel(),
+    }
+}
+
 hooks! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
@@ -94,8 +103,32 @@ hooks! {
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
             libc::SYS_execve | libc::SYS_execveat => crate::exec::while_executing(kernel),
             // The flags are the first word of its arguments, and the stack the sixth.
-            libc::SYS_clone3 if b >= 64 && (a as *const [u64; 8]).as_ref().is_some_and(|words| processes::is_like_fork(words[0] as i32) && words[5] == 0) => processes::around_fork(kernel),
-            libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),
+            libc::SYS_clone3 if b >= 64 && a != 0 => {
+                let words = (a as *const [u64; 8]).read_unaligned();
+                clone(words[0] as i32, words[5] as usize, kernel)
+            }
+            libc::SYS_clone => clone(a as i32, b, kernel),
+            libc::SYS_unshare => {
+                processes::before_unshare(a as i32);
+                kernel()
+            }
+            libc::SYS_exit_group => {
+                crate::process::before_exit();
+                kernel()
+            }
+            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => changing_credentials(kernel),
+            libc::SYS_rt_sigaction => signals::rt_sigaction(a as _, c as _, kernel),
+            libc::SYS_pidfd_getfd => files::note_taken(b as _, kernel() as _).into(),
+            libc::SYS_io_uring_setup => queues::note_setup(kernel(), b as _),
+            libc::SYS_io_uring_enter => queues::enter(a as _, (b as _, d as _), |count, flags| real::syscall(number, a, count as _, c, flags as _, e, f)),
+            libc::SYS_io_uring_register => {
+                queues::before_register(b as _, c, d as _);
+                kernel()
+            }
+            libc::SYS_io_submit => {
+                queues::before_aio_submit(c as _, b as _);
+                kernel()
+            }
             #[cfg(target_arch = "x86_64")]
             libc::SYS_fork => processes::around_fork(kernel),
             #[cfg(target_arch = "x86_64")]

@@ -1,20 +1,20 @@
 /* Turns each variadic call into its fixed form, which is hooked. libc's own would skip the hook. */
 
-#undef _FORTIFY_SOURCE
 #include <stdarg.h>
 #include <stddef.h>
-#include <stdio.h>
-#include <unistd.h>
 
-#pragma GCC visibility push(default)
-int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 extern char **environ;
+
 #pragma GCC visibility push(hidden)
+int rsocket_vdprintf(int fd, const char *format, va_list arguments);
+int rsocket_vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
+int rsocket_execve(const char *path, char **arguments, char **environment);
+int rsocket_execvp(const char *file, char **arguments);
 
 int rsocket_dprintf(int fd, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    int written = vdprintf(fd, format, arguments);
+    int written = rsocket_vdprintf(fd, format, arguments);
     va_end(arguments);
     return written;
 }
@@ -22,7 +22,7 @@ int rsocket_dprintf(int fd, const char *format, ...) {
 int rsocket_dprintf_chk(int fd, int flag, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    int written = __vdprintf_chk(fd, flag, format, arguments);
+    int written = rsocket_vdprintf_chk(fd, flag, format, arguments);
     va_end(arguments);
     return written;
 }
@@ -43,7 +43,7 @@ static int execute(enum form form, const char *path, const char *first, va_list 
     words[0] = (char *)first;
     for (size_t index = 1; index <= count; index++)
         words[index] = va_arg(rest, char *);
-    return form == SEARCHING ? execvp(path, words) : execve(path, words, environment);
+    return form == SEARCHING ? rsocket_execvp(path, words) : rsocket_execve(path, words, environment);
 }
 
 #define EXECUTE(name, form)                                                                        \

@@ -1,27 +1,38 @@
-//! Exports the functions of `variadic.c`. A Rust library exports only what Rust defines, so each
-//! is a jump that leaves every argument where it is.
+//! The hooks in `variadic.c`, and the ones that it calls.
 
-macro_rules! jumps {
-    ($($name:ident => $target:ident,)*) => {$(
-        unsafe extern "C" {
-            fn $target();
-        }
-
-        #[unsafe(no_mangle)]
-        #[unsafe(naked)]
-        pub unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::naked_asm!("jmp {}", sym $target);
-            #[cfg(target_arch = "aarch64")]
-            std::arch::naked_asm!("b {}", sym $target);
-        }
+/// Gives C a name for each hook, which the library does not export.
+macro_rules! called_from_c {
+    ($($name:literal => $hook:path,)*) => {$(
+        std::arch::global_asm!(
+            concat!(".pushsection .text.", $name, ",\"ax\",%progbits"),
+            concat!(".globl ", $name),
+            concat!(".hidden ", $name),
+            concat!(".type ", $name, ", %function"),
+            ".balign 4",
+            concat!($name, ": ", jump!(), " {}"),
+            ".popsection",
+            sym $hook,
+        );
     )*};
 }
 
-jumps! {
-    dprintf => rsocket_dprintf,
-    __dprintf_chk => rsocket_dprintf_chk,
-    execl => rsocket_execl,
-    execle => rsocket_execle,
-    execlp => rsocket_execlp,
+called_from_c! {
+    "rsocket_vdprintf" => super::stdio::vdprintf,
+    "rsocket_vdprintf_chk" => super::stdio::__vdprintf_chk,
+    "rsocket_execve" => super::exec::execve,
+    "rsocket_execvp" => super::exec::execvp,
 }
+
+unsafe extern "C" {
+    fn rsocket_dprintf();
+    fn rsocket_dprintf_chk();
+    fn rsocket_execl();
+    fn rsocket_execle();
+    fn rsocket_execlp();
+}
+
+register!(Libc, dprintf => rsocket_dprintf);
+register!(Libc, __dprintf_chk => rsocket_dprintf_chk);
+register!(Exec, execl => rsocket_execl);
+register!(Exec, execle => rsocket_execle);
+register!(Exec, execlp => rsocket_execlp);

@@ -1,5 +1,8 @@
 //! The settings in force.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use once_cell::race::OnceBox;
 use rsocket::key::{Key, KeyFileError};
 use rsocket::settings::{Mode, SettingError, Settings};
@@ -14,8 +17,10 @@ struct Loaded {
     key: Option<Result<Key, KeyFileError>>,
 }
 
-/// Never blocks. Another library's constructor may need it before ours has run.
+/// Filled at start-up.
 static LOADED: OnceBox<Loaded> = OnceBox::new();
+/// The hooks are in place and may track descriptors. A forked child inherits it.
+static IS_ON: AtomicBool = AtomicBool::new(false);
 
 fn loaded() -> &'static Loaded {
     LOADED.get_or_init(|| {
@@ -51,9 +56,17 @@ pub fn settings() -> &'static Settings {
     &loaded().settings
 }
 
-/// False while it is too early to tell: a program's `preinit` functions run before libc has an environment.
+#[inline]
 pub fn is_on() -> bool {
-    (LOADED.get().is_some() || sys::has_environment()) && settings().mode != Mode::Off
+    IS_ON.load(Relaxed)
+}
+
+pub fn switch_on() {
+    IS_ON.store(true, Relaxed);
+}
+
+pub fn switch_off() {
+    IS_ON.store(false, Relaxed);
 }
 
 /// Whether the settings allow anything that the service thread takes part in.

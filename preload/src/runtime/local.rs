@@ -11,6 +11,7 @@ use std::cell::Cell;
 use rsocket::wait::spin;
 
 use super::signals::Deferral;
+use crate::coverage;
 use crate::holders::family::Birth;
 use crate::process::Standing;
 use crate::wait::poll;
@@ -25,6 +26,7 @@ pub struct Local {
     pub birth: Birth,
     pub spin: spin::History,
     pub poll: poll::History,
+    pub scan: coverage::Caller,
 }
 
 impl spin::Memory for Local {

@@ -1,10 +1,10 @@
 //! libc's own versions of the functions that we hook.
 //!
-//! They are `C-unwind`, so that `pthread_cancel` can unwind through a hook. Each address is cached
-//! in an atomic, which a fork or a signal cannot leave half-set.
+//! They are `C-unwind`, so that `pthread_cancel` can unwind through a hook. Each address is taken
+//! from libc's symbol table at start-up, just before the hook's replaces it.
 #![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
@@ -14,76 +14,54 @@ use libc::{
     uid_t,
 };
 
-use crate::sys::errno;
+use rsocket_intercept::redirect::Library;
 
 pub type Strings = *const *const c_char;
-
-#[inline(always)]
-fn address(cache: &AtomicPtr<u8>, name: &'static str) -> *mut u8 {
-    let cached = cache.load(Relaxed);
-    if cached.is_null() {
-        look_up(cache, name)
-    } else {
-        cached
-    }
-}
-
-#[cold]
-fn look_up(cache: &AtomicPtr<u8>, name: &'static str) -> *mut u8 {
-    // SAFETY: the name ends in a NUL.
-    let found = errno::kept(|| unsafe { redhook::ld_preload::dlsym_next(name) }).cast_mut();
-    cache.store(found, Relaxed);
-    found
-}
 
 /// A function followed by `as` is variadic, with that type.
 macro_rules! functions {
     (@type $($parameter:ty),* => $result:ty) => { unsafe extern "C-unwind" fn($($parameter),*) -> $result };
     (@type $($parameter:ty),* => $result:ty as $variadic:ty) => { $variadic };
-    ($(fn $name:ident($($argument:ident: $parameter:ty),*) -> $result:ty $(as $variadic:ty)?;)*) => {$(
-        #[allow(non_snake_case)]
-        mod $name {
-            pub static ADDRESS: super::AtomicPtr<u8> = super::AtomicPtr::new(std::ptr::null_mut());
+    ($(fn $name:ident($($argument:ident: $parameter:ty),*) -> $result:ty $(as $variadic:ty)?;)*) => {
+        #[allow(non_upper_case_globals)]
+        mod addresses {
+            $(pub static $name: super::AtomicUsize = super::AtomicUsize::new(0);)*
+        }
 
-            pub fn address() -> *mut u8 {
-                super::address(&ADDRESS, concat!(stringify!($name), "\0"))
+        /// A function that this libc lacks is not redirected, so nothing calls its hook.
+        pub fn resolve(libc: &Library) {
+            for (name, address) in [$((stringify!($name), &addresses::$name)),*] {
+                address.store(libc.function(name.as_bytes()).unwrap_or(0), Relaxed);
             }
         }
 
-        #[inline(always)]
-        #[allow(non_snake_case)]
-        pub unsafe fn $name($($argument: $parameter),*) -> $result {
-            type Function = functions!(@type $($parameter),* => $result $(as $variadic)?);
-            // SAFETY: libc's function of this name has this type, and the caller keeps its contract.
-            unsafe { std::mem::transmute::<*mut u8, Function>($name::address())($($argument),*) }
-        }
-    )*};
+        $(
+            #[inline(always)]
+            #[allow(non_snake_case, dead_code)]
+            pub unsafe fn $name($($argument: $parameter),*) -> $result {
+                type Function = functions!(@type $($parameter),* => $result $(as $variadic)?);
+                // SAFETY: libc's function of this name has this type, and the caller keeps its contract.
+                unsafe { std::mem::transmute::<usize, Function>(addresses::$name.load(Relaxed))($($argument),*) }
+            }
+        )*
+    };
 }
 
-/// Looks up what a signal handler is likely to call first, since `dlsym` is not safe there.
-pub fn prepare() {
-    for address in [
-        read::address,
-        write::address,
-        send::address,
-        sendto::address,
-        close::address,
-        fcntl::address,
-        fcntl64::address,
-        getsockopt::address,
-        setsockopt::address,
-        ioctl::address,
-        dup3::address,
-        clone::address,
-        fork::address,
-        prctl::address,
-        sigaction::address,
-        syscall::address,
-        _exit::address,
-    ] {
-        address();
-    }
+pub fn dlmopen_address() -> usize {
+    addresses::dlmopen.load(Relaxed)
 }
+
+/// Unit tests leave the library's own constructor out.
+#[cfg(test)]
+#[unsafe(link_section = ".init_array")]
+#[used]
+static RESOLVE: extern "C" fn() = {
+    extern "C" fn construct() {
+        // SAFETY: this is start-up.
+        resolve(&unsafe { Library::find("libc.so.6") }.unwrap());
+    }
+    construct
+};
 
 pub type CloneStart = unsafe extern "C" fn(*mut c_void) -> c_int;
 type Clone =
@@ -130,7 +108,6 @@ functions! {
     fn dup2(fd: c_int, target: c_int) -> c_int;
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl;
-    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl;
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int as Ioctl;
 
     fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
@@ -145,6 +122,7 @@ functions! {
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;
 
     fn sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    fn __libc_sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;
@@ -154,7 +132,7 @@ functions! {
     fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t;
     fn _Fork() -> pid_t;
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int as Clone;
-    fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int;
+    fn unshare(flags: c_int) -> c_int;
     fn _exit(status: c_int) -> ();
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn execv(path: *const c_char, arguments: Strings) -> c_int;
@@ -179,6 +157,12 @@ functions! {
     fn initgroups(user: *const c_char, group: gid_t) -> c_int;
 
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE;
+    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE;
+    fn setmntent(path: *const c_char, mode: *const c_char) -> *mut FILE;
+    fn tmpfile() -> *mut FILE;
+    fn _IO_file_attach(stream: *mut FILE, fd: c_int) -> *mut FILE;
+    fn pclose(stream: *mut FILE) -> c_int;
+    fn endmntent(stream: *mut FILE) -> c_int;
     fn fclose(stream: *mut FILE) -> c_int;
     fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE;
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int;
@@ -186,6 +170,14 @@ functions! {
     fn aio_read(request: *mut aiocb) -> c_int;
     fn aio_write(request: *mut aiocb) -> c_int;
     fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int;
+
+    fn mq_close(fd: c_int) -> c_int;
+    fn closedir(folder: *mut libc::DIR) -> c_int;
+    fn backtrace_symbols_fd(frames: *const *mut c_void, count: c_int, fd: c_int) -> ();
+    fn clnttcp_create(address: *mut c_void, program: usize, version: usize, fd: *mut c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void;
+    fn svcfd_create(fd: c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void;
+    fn dlmopen(namespace: libc::Lmid_t, path: *const c_char, flags: c_int) -> *mut c_void;
+    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int;
 
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int as Prctl;
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long as Syscall;

@@ -258,10 +258,16 @@ impl Installed {
         }
     }
 
-    pub fn unwrap_action(self, action: &mut libc::sigaction) {
-        if action.sa_sigaction == trampoline_address() && !self.takes_info {
-            action.sa_flags &= !libc::SA_SIGINFO;
+    /// The flags that we have added to the program's, in an answer with this handler.
+    pub fn added_flags(self, handler: sighandler_t) -> c_int {
+        match handler == trampoline_address() && !self.takes_info {
+            true => libc::SA_SIGINFO,
+            false => 0,
         }
+    }
+
+    pub fn unwrap_action(self, action: &mut libc::sigaction) {
+        action.sa_flags &= !self.added_flags(action.sa_sigaction);
         action.sa_sigaction = self.unwrap_handler(action.sa_sigaction);
     }
 }

@@ -39,7 +39,7 @@ impl State {
             | Reason::Distrust(_)
             | Reason::NoLocks(_) => Level::Warn,
             // It is said at each upgrade's first step, and again at the close if it stays true.
-            Reason::NoAnswer => Level::Debug,
+            Reason::NoAnswer | Reason::Scanning => Level::Debug,
             _ if self.addresses.is_some() => Level::Info,
             _ => Level::Debug,
         };

@@ -17,6 +17,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use std::cell::LazyCell;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 /// How a new program comes by the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -68,14 +70,39 @@ pub fn leave_for_sandbox() {
     sockets.iter().for_each(|socket| socket.catch_up());
 }
 
+/// Leaves every socket to callers that no hook sees. `reason` must be the process's already.
+pub fn expose_all(reason: &Reason) {
+    // Pairs with the fence before an upgrade.
+    fence(SeqCst);
+    let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
+    let mut sockets = descriptors::all_sockets();
+    // Our caller may hold the loader's lock, which a thread that starts the service thread waits
+    // for with a socket's lock held. That socket has no rings yet, and will learn the reason itself.
+    sockets.retain(|socket| socket.has_upgraded.load(SeqCst) || !socket.state.is_held());
+    for socket in &sockets {
+        socket.lock().start_leaving_hooks(reason.clone(), &mut relay);
+    }
+    drop((relay, no_forks));
+    for socket in &sockets {
+        // Taking the lock puts any stand-in in place.
+        let mut state = socket.lock();
+        if state.is_listener {
+            state.start_showing();
+        }
+    }
+}
+
 impl State {
-    /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
-    pub fn leave_hooks(&mut self, reason: Reason) {
-        self.hand_back(reason.clone());
-        let handed = self.hand_over(self.fd(), &mut Relay::default());
-        if let Err(errno) = handed {
+    fn start_leaving_hooks(&mut self, reason: Reason, relay: &mut Relay) {
+        self.hand_back(reason);
+        if let Err(errno) = self.hand_over(self.fd(), relay) {
             self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
         }
+    }
+
+    /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
+    pub fn leave_hooks(&mut self, reason: Reason) {
+        self.start_leaving_hooks(reason.clone(), &mut Relay::default());
         self.follow();
         self.warn_holders(&reason);
         // No hook may ever see it become busy. One that is sent away is its receiver's to show.

@@ -61,7 +61,7 @@ impl Link {
             options: Cache::default(),
             patience: Patience::default(),
             has_marked: false,
-            hindrance: Some(Hindrance::NeverRead),
+            hindrance: Some(Hindrance::NoCallYet),
             hindered: 0,
             reads: 0,
             upgrades,
@@ -79,6 +79,12 @@ impl Link {
             || bytes >= PAYING_BYTES
             || bytes > 0 && clock::now() - self.made >= PAYING_TIME;
         if has_paid { 1 } else { self.upgrades }
+    }
+
+    /// Whether our ring has yet to be offered, and still can be.
+    #[inline(always)]
+    pub fn is_offer_pending(&self) -> bool {
+        !matches!(self.hindrance, None | Some(Hindrance::TooLate))
     }
 
     pub fn doorbell(&self) -> Option<&Arc<Descriptor>> {

@@ -38,8 +38,9 @@ mod upgrade;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
 
-pub use hand_over::{Heir, bequeath, leave_for_sandbox};
+pub use hand_over::{Heir, bequeath, expose_all, leave_for_sandbox};
 pub use hold::Hold;
 use leftover::Leftover;
 use link::Link;
@@ -65,6 +66,8 @@ pub struct Socket {
     /// Held by a send that has to let go of `state` midway, to keep other threads' bytes out of it.
     turn: Lock<()>,
     pub is_native: bool,
+    /// It has had rings, and may have them still.
+    has_upgraded: AtomicBool,
 }
 
 enum Path {
@@ -101,7 +104,6 @@ pub struct State {
     /// Threads in a kernel call on it, which a ring could not wake and whose bytes are not counted yet.
     kernel_readers: u32,
     kernel_writers: u32,
-    evidence: upgrade::Evidence,
     write_shut: bool,
     /// It came from `accept`, and so is the end that calls the other through a card.
     pub was_accepted: bool,
@@ -136,7 +138,6 @@ impl Socket {
             showing: showing::Showing::default(),
             kernel_readers: 0,
             kernel_writers: 0,
-            evidence: upgrade::Evidence::default(),
             write_shut: false,
             was_accepted: false,
             owes_reset: false,
@@ -153,6 +154,7 @@ impl Socket {
             state: Lock::new(state),
             turn: Lock::new(()),
             is_native: false,
+            has_upgraded: AtomicBool::new(false),
         }
     }
 

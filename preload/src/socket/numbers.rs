@@ -15,8 +15,8 @@ impl State {
         if self.reads_ring() {
             tags::set(fd, tags::RING);
         }
-        if fd <= libc::STDERR_FILENO {
-            self.leave_hooks(Reason::StandardStream);
+        if let Some(reason) = Reason::for_streams_on(fd) {
+            self.leave_hooks(reason);
         }
     }
 

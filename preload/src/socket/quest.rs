@@ -144,7 +144,7 @@ impl Task for Quest {
             Err(reason) => Outcome::Setback(reason),
         };
         let key = self.errand.as_ptr().addr();
-        self.socket.lock().end_errand(key, outcome);
+        self.socket.lock().end_errand(&self.socket, key, outcome);
         false
     }
 }

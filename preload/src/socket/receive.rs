@@ -79,7 +79,6 @@ impl Handle<Socket> {
         }
 
         let mut state = self.lock();
-        state.evidence.has_read = true;
         state.advance(self);
         if !state.reads_ring() && (enough <= LONG_READ || peeks || !state.is_hopeful()) {
             return self.receive_in_kernel(state, peeks, kernel);
@@ -133,7 +132,6 @@ impl Handle<Socket> {
         let (result, mut state) = self.call_kernel(kernel, |state| {
             state.kernel_readers = state.kernel_readers.saturating_sub(1)
         });
-        state.evidence.note_read(result == Err(Errno::AGAIN));
         match result {
             // A peer that died with our ring bytes unread has sent FIN where TCP would reset.
             Ok(0) if state.link().is_some() && state.consult().contains(PollFlags::ERR) => {

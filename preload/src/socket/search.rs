@@ -15,6 +15,7 @@ use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 use super::Socket;
 use super::budget::Ration;
 use super::quest::{Ends, Errand};
+use crate::coverage;
 use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::runtime::config;
@@ -188,7 +189,7 @@ impl Search {
             Stage::Listening { id, until } => self.listen(id, until),
             Stage::Shaking(handshake, ration) => self.shake(handshake, ration),
         };
-        if matches!(self.stage, Stage::Idle) {
+        if matches!(self.stage, Stage::Idle) && !matches!(stepped, Err(Reason::Scanning)) {
             // Both ends become busy at once, so they often collide, and the peer is then about to listen.
             let pause = if self.collisions > collisions {
                 1 << collisions.min(32)
@@ -207,7 +208,10 @@ impl Search {
         };
         super::options::check(subject.fd)?;
         Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
-        match route(subject.fd, local, peer)? {
+        let route = route(subject.fd, local, peer)?;
+        // Last, so that a process whose connections cannot upgrade never scans.
+        coverage::check(subject.fd)?;
+        match route {
             Route::Later => Ok(Outcome::Nothing),
             Route::SharedMemory { user } => self.meet(local, peer, user),
             Route::Card => {

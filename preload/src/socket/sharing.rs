@@ -37,8 +37,6 @@ impl State {
         {
             return;
         }
-        // Whoever is left in the end has yet to be seen reading.
-        self.evidence.has_read = false;
         let fd = self.fd();
         let sharing = self.shared.get_or_insert_with(Sharing::new);
         let shown = family::found().map_err(Reason::NoLocks).and_then(|()| {

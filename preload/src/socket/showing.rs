@@ -172,7 +172,7 @@ impl State {
 
     /// For its last `close`, or the process's exit.
     #[inline]
-    pub(super) fn stop_showing(&mut self) {
+    pub fn stop_showing(&mut self) {
         if board::is_summary() || self.showing.is_in_summary {
             self.leave_record_for_summary();
         } else if let Some(entry) = self.showing.entry.take() {

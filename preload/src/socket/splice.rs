@@ -30,7 +30,6 @@ impl Handle<Socket> {
         sys::cancellation_point();
         loop {
             let mut state = self.lock();
-            state.evidence.has_read = true;
             state.advance(self);
             if !state.reads_ring() {
                 return self.receive_in_kernel(state, false, kernel);

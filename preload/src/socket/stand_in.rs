@@ -168,7 +168,6 @@ impl State {
             return None;
         }
         let can_keep_bytes = can_adopt
-            && self.evidence.has_read
             && tcp::low_water_mark(fd) == 1
             && self.claim_input(None).is_ok();
         // A thread that is waiting for the stand-in would never hear of the real socket.

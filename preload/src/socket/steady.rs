@@ -63,8 +63,7 @@ impl State {
     /// The rings, if the upgrade has no step left to take.
     #[inline(always)]
     fn steady_link(&mut self) -> Option<&mut Link> {
-        let (is_stranded, has_read) = (self.relaying.stranded.is_some(), self.evidence.has_read);
-        self.link()
-            .filter(|link| !is_stranded && (link.stream.inbound().is_offering() || !has_read))
+        let is_stranded = self.relaying.stranded.is_some();
+        self.link().filter(|link| !is_stranded && !link.is_offer_pending())
     }
 }

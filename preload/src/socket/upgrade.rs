@@ -1,6 +1,7 @@
 //! The steps that move each direction of a connection onto its ring: link, offer and mark.
 
-use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use rsocket::settings::Upgrade;
 
@@ -8,35 +9,17 @@ use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
-use crate::epoll;
+use crate::{coverage, epoll};
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::config;
 use crate::runtime::log::Level;
 use crate::service::Key;
 use crate::sys::{self, sandbox, tcp};
 
-/// A program that finds nothing this often in a row is not sleeping between its reads.
-const SPINNING: u8 = 4;
 /// Most hindrances pass within a few calls. One that lasts this many is worth a message.
 const LASTING: u32 = 256;
 /// Each may have cost a new process, which is more than the rings would save.
 const MOST_RELAYED_MARKS: u8 = 4;
-
-/// What shows that the program's reads and waits go through the hooks. A ring is offered only then.
-#[derive(Default)]
-pub struct Evidence {
-    pub has_read: bool,
-    empty_reads: u8,
-}
-
-impl Evidence {
-    #[inline]
-    pub fn note_read(&mut self, was_empty: bool) {
-        if self.empty_reads < SPINNING {
-            self.empty_reads = if was_empty { self.empty_reads + 1 } else { 0 };
-        }
-    }
-}
 
 impl State {
     /// Moves the upgrade on, at the start of a read or write.
@@ -64,21 +47,31 @@ impl State {
         }
     }
 
-    /// Whether a later call may find the connection on its rings.
+    /// Whether a long call should go in pieces, since a later one may find the connection on its rings.
     pub(super) fn is_hopeful(&self) -> bool {
         match &self.path {
             Path::Rings(_) => true,
             _ if self.reason.is_final() => false,
             _ if matches!(self.reason, Reason::PeerElsewhere | Reason::NoProvider) => false,
-            Path::Tcp(search) => !search.has_given_up() && sandbox::is_permissive(),
+            // Until the scan has passed, an inline call may have given its number to another file.
+            Path::Tcp(search) => {
+                !search.has_given_up() && sandbox::is_permissive() && tcp::is_tcp(self.fd())
+            }
             Path::Draining(_) | Path::Native(_) => true,
         }
     }
 
     #[cold]
     fn search(&mut self, socket: &Handle<Socket>) {
-        if self.fds.iter().any(|&fd| fd <= libc::STDERR_FILENO) {
-            return self.hand_back(Reason::StandardStream);
+        if let Some(reason) = self.fds.iter().find_map(|&fd| Reason::for_streams_on(fd)) {
+            return self.hand_back(reason);
+        }
+        // Most calls during the scan must cost nothing, so this comes before the probes.
+        if self.reason == Reason::Scanning && !sandbox::is_deadly() {
+            match coverage::check(self.fd()) {
+                Ok(()) => self.search_again(),
+                Err(reason) => return self.explain(reason),
+            }
         }
         if !sandbox::is_permissive()
             && let Some(denial) = sandbox::probe()
@@ -114,7 +107,7 @@ impl State {
             was_accepted: self.was_accepted,
             addresses: &mut self.addresses,
         });
-        self.take_outcome(outcome);
+        self.take_outcome(socket, outcome);
     }
 
     /// What kept the connection on TCP has passed.
@@ -127,23 +120,29 @@ impl State {
     }
 
     /// Takes what the service thread has found, unless the errand has been called off.
-    pub(super) fn end_errand(&mut self, key: Key, outcome: Outcome) {
+    pub(super) fn end_errand(&mut self, socket: &Socket, key: Key, outcome: Outcome) {
         // A `vfork` child can give a reason, but cannot call the errand off.
         if let Path::Tcp(search) = &mut self.path
             && search.end_errand(key)
             && !self.reason.is_final()
             && !self.is_shared()
         {
-            self.take_outcome(outcome);
+            self.take_outcome(socket, outcome);
         }
     }
 
-    fn take_outcome(&mut self, outcome: Outcome) {
+    fn take_outcome(&mut self, socket: &Socket, outcome: Outcome) {
         let (stream, ration, search) = match (outcome, &self.path) {
             (Outcome::Found(stream, ration), Path::Tcp(search)) => (stream, ration, search),
             (Outcome::Setback(reason), _) => return self.explain(reason),
             _ => return,
         };
+        socket.has_upgraded.store(true, SeqCst);
+        // With the fence in `expose_all`: either that sees the store, or this sees its reason.
+        fence(SeqCst);
+        if let Some(reason) = coverage::reason() {
+            return self.explain(reason);
+        }
         if stream.is_on_card()
             && let Err(errno) = self.call_service()
         {
@@ -167,11 +166,7 @@ impl State {
     /// `rearmed` is a one-shot registration that the program is arming at this moment.
     #[cold]
     pub fn try_offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) {
-        let is_pending = |link: &mut Link| {
-            link.hindrance
-                .is_some_and(|hindrance| hindrance != Hindrance::TooLate)
-        };
-        if !self.evidence.has_read || !self.link().is_some_and(is_pending) {
+        if !self.link().is_some_and(|link| link.is_offer_pending()) {
             return;
         }
         let hindrance = self.offer(socket, rearmed).err();
@@ -203,9 +198,6 @@ impl State {
         };
         if !live().all(|(index, watch)| watch.can_be_adopted(rearmed == Some(index))) {
             return Err(Hindrance::Registration);
-        }
-        if !self.waits_are_seen() {
-            return Err(Hindrance::UnseenWaits);
         }
         if !self.fds.iter().all(|&fd| tags::try_set_ring(fd)) {
             self.clear_ring_tags();
@@ -250,14 +242,6 @@ impl State {
         }
         epoll::notify_all(&mut self.watches);
         Ok(())
-    }
-
-    fn waits_are_seen(&mut self) -> bool {
-        let was_polled = |&fd: &RawFd| tags::get(fd) & tags::POLLED != 0;
-        self.watches.iter().any(|watch| watch.is_registered())
-            || self.fds.iter().any(was_polled)
-            || self.evidence.empty_reads == SPINNING
-            || !self.is_nonblocking()
     }
 
     pub(super) fn clear_ring_tags(&self) {

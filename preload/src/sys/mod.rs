@@ -16,7 +16,7 @@ pub mod sleep;
 pub mod tcp;
 pub mod thread;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
@@ -24,6 +24,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU8};
 use rsocket_verbs::Descriptor;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
+
+use crate::runtime::real::Strings;
 
 /// Moves a new descriptor of ours out of the program's way.
 pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
@@ -37,18 +39,27 @@ pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
 }
 
-pub fn has_environment() -> bool {
-    unsafe extern "C" {
-        safe static environ: AtomicPtr<()>;
+unsafe extern "C" {
+    safe static environ: AtomicPtr<*const c_char>;
+    safe static program_invocation_name: AtomicPtr<c_char>;
+}
+
+/// Sets the two variables that we read, and that libc's own constructor has yet to set.
+///
+/// # Safety
+/// The lists must be those that the process was started with.
+pub unsafe fn publish_environment(arguments: Strings, environment: Strings) {
+    if environ.load(Relaxed).is_null() {
+        environ.store(environment.cast_mut(), Relaxed);
+        // SAFETY: the list has at least the null that ends it.
+        if let Some(name) = unsafe { arguments.read().as_ref() } {
+            program_invocation_name.store(std::ptr::from_ref(name).cast_mut(), Relaxed);
+        }
     }
-    !environ.load(Relaxed).is_null()
 }
 
 /// The paths that this program goes by: the one that was executed, its first argument, and its file.
 pub fn program_paths() -> Vec<String> {
-    unsafe extern "C" {
-        safe static program_invocation_name: AtomicPtr<c_char>;
-    }
     // SAFETY: each is null, or a string that lasts as long as the process.
     let given = unsafe {
         let executed = libc::getauxval(libc::AT_EXECFN) as *const c_char;
@@ -76,6 +87,18 @@ pub fn cancellation_point() {
         safe fn pthread_testcancel();
     }
     pthread_testcancel();
+}
+
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
+    }
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    let mut before = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
+    let result = work();
+    pthread_setcancelstate(before, &mut 0);
+    result
 }
 
 pub fn is_nonblocking(fd: RawFd) -> bool {

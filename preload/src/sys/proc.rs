@@ -77,39 +77,31 @@ impl Status {
     }
 }
 
-/// Passes `visit` each descriptor of the process, and the start of its link.
-fn each_descriptor(process: &str, mut visit: impl FnMut(i32, &str)) -> Result<()> {
+/// Passes `visit` the number and the inode of each socket that the process has open.
+pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
     let folder = open_to_read(format!("/proc/{process}/fd"))?;
+    let inode = |link: &[u8]| {
+        let digits = link.strip_prefix(b"socket:[")?.strip_suffix(b"]")?;
+        str::from_utf8(digits).ok()?.parse().ok()
+    };
     each_number(&folder, |name| {
         let mut link = [0u8; 32];
         let len = match readlinkat_raw(&folder, name, &mut link) {
             Err(Errno::NOENT) => 0,
             other => other?,
         };
-        if let (Ok(fd), Ok(link)) = (name.parse(), str::from_utf8(&link[..len])) {
-            visit(fd, link);
+        if let (Ok(fd), Some(inode)) = (name.parse(), inode(&link[..len])) {
+            visit(fd, inode);
         }
         Ok(())
     })
 }
 
-/// Passes `visit` the number and the inode of each socket that the process has open.
-pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
-    let inode = |link: &str| {
-        link.strip_prefix("socket:[")?
-            .strip_suffix(']')?
-            .parse()
-            .ok()
-    };
-    each_descriptor(process, |fd, link| {
-        inode(link).into_iter().for_each(|inode| visit(fd, inode))
-    })
-}
-
-/// Whether this process is seen to have a descriptor with this link.
-pub fn has_open(wanted: &str) -> bool {
-    let mut is_found = false;
-    each_descriptor("self", |_, link| is_found |= link == wanted).is_ok() && is_found
+/// Unlike [`super::is_single_threaded`], it knows of threads that have ended or stayed in a parent.
+pub fn has_other_threads() -> bool {
+    // The folder has a link for each thread, and two of its own.
+    let is_alone = || rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
+    !super::is_single_threaded() && !is_alone()
 }
 
 /// One line of `/proc/self/maps`.

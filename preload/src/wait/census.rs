@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::os::fd::RawFd;
 
 use crate::descriptors::{self, tags};
-use crate::{epoll, process, sys};
+use crate::{coverage, epoll, process, sys};
 
 /// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
 /// them, because a thread that sleeps on those in the kernel would not hear it.
@@ -27,11 +27,9 @@ impl Census {
 
     #[inline]
     fn add_tracked(&mut self, fd: RawFd, found: u32, for_input: bool) {
+        coverage::note_wait();
         if found & tags::EPOLL_SET != 0 {
             return self.add_set(fd, for_input);
-        }
-        if found & tags::POLLED == 0 {
-            tags::set(fd, tags::POLLED);
         }
         if found & tags::RING != 0 {
             self.has_rings |= process::trusts_table();
@@ -48,8 +46,6 @@ impl Census {
     fn add_set(&mut self, fd: RawFd, for_input: bool) {
         if let Some(set) = descriptors::set(fd).filter(|_| for_input) {
             set.note_wait();
-            set.has_slept
-                .store(true, std::sync::atomic::Ordering::Relaxed);
             epoll::nest(&set);
             // Another thread may upgrade one of its sockets while we sleep.
             self.has_rings |= set.has_members() || !sys::is_single_threaded();

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub use choice::{Ports, Programs};
 use ipnet::IpNet;
 use rsocket_providers::Selection;
-pub use table::{KEY_FILE, LOG, MODE, NETWORKS, PROVIDERS, VARIABLES, Variable, providers_named};
+pub use table::{INLINE_CALLS, KEY_FILE, LOG, MODE, NETWORKS, PROVIDERS, VARIABLES, Variable, providers_named};
 pub use text::size;
 
 const PREFIX: &str = "RSOCKET_";
@@ -38,6 +38,16 @@ pub enum Upgrade {
     Eager,
 }
 
+/// What to do about system calls that a program makes without libc.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum InlineCalls {
+    /// Look for them, and keep a process that has any on TCP.
+    #[default]
+    Check,
+    /// The user knows that they touch no socket.
+    Trust,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     #[default]
@@ -52,6 +62,7 @@ pub enum Level {
 pub struct Settings {
     pub mode: Mode,
     pub upgrade: Upgrade,
+    pub inline_calls: InlineCalls,
     pub ports: Ports,
     pub programs: Programs,
     pub providers: Selection,
@@ -72,6 +83,7 @@ impl Default for Settings {
         Self {
             mode: Mode::default(),
             upgrade: Upgrade::default(),
+            inline_calls: InlineCalls::default(),
             ports: Ports::default(),
             programs: Programs::default(),
             providers: Selection::default(),

@@ -8,7 +8,7 @@ use rsocket_providers::{ProviderKind, Selection};
 
 use super::choice::EVERYTHING;
 use super::text::{choose, count, size, words};
-use super::{Level, Mode, Ports, Programs, Settings, Upgrade};
+use super::{InlineCalls, Level, Mode, Ports, Programs, Settings, Upgrade};
 
 pub struct Variable {
     pub name: &'static str,
@@ -30,12 +30,13 @@ impl Variable {
 }
 
 pub const MODE: &str = "RSOCKET_MODE";
+pub const INLINE_CALLS: &str = "RSOCKET_INLINE_CALLS";
 pub const PROVIDERS: &str = "RSOCKET_PROVIDERS";
 pub const NETWORKS: &str = "RSOCKET_NETWORKS";
 pub const KEY_FILE: &str = "RSOCKET_KEY_FILE";
 pub const LOG: &str = "RSOCKET_LOG";
 
-pub static VARIABLES: [Variable; 10] = [
+pub static VARIABLES: [Variable; 11] = [
     Variable {
         name: MODE,
         flag: "mode",
@@ -67,6 +68,14 @@ pub static VARIABLES: [Variable; 10] = [
         meaning: "the programs to accelerate, and after `-` or `!` those to leave: `redis-*,-redis-cli`",
         default: EVERYTHING,
         parse: |settings, text| Programs::parse(text).map(|names| settings.programs = names),
+    },
+    Variable {
+        name: INLINE_CALLS,
+        flag: "inline-calls",
+        placeholder: "POLICY",
+        meaning: "`check` keeps a program on TCP if it makes system calls without libc; `trust` is your word that those touch no socket",
+        default: "check",
+        parse: |settings, text| choose(text, &POLICIES).map(|policy| settings.inline_calls = policy),
     },
     Variable {
         name: PROVIDERS,
@@ -127,6 +136,7 @@ const MODES: [(&str, Mode); 3] = [
     ("off", Mode::Off),
 ];
 const UPGRADES: [(&str, Upgrade); 2] = [("busy", Upgrade::Busy), ("eager", Upgrade::Eager)];
+const POLICIES: [(&str, InlineCalls); 2] = [("check", InlineCalls::Check), ("trust", InlineCalls::Trust)];
 const LEVELS: [(&str, Level); 5] = [
     ("off", Level::Off),
     ("error", Level::Error),

@@ -20,6 +20,8 @@ pub enum Flag {
     Unrecorded = 7,
     /// It has had a connection from another program, whose calls no hook counts.
     HasReceived = 8,
+    InlineCalls = 9,
+    UnseenCalls = 10,
 }
 
 /// It is lowered when this is dropped.
@@ -29,7 +31,7 @@ pub struct Raised {
 }
 
 impl Flag {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::BadSetting,
         Self::Off,
         Self::ProgramExcluded,
@@ -38,6 +40,8 @@ impl Flag {
         Self::OutOfDescriptors,
         Self::Unrecorded,
         Self::HasReceived,
+        Self::InlineCalls,
+        Self::UnseenCalls,
     ];
 
     pub fn raise(self) -> Option<Raised> {
@@ -85,6 +89,14 @@ impl Flag {
             Self::OutOfMemory => ("budget", "the process has used its budget of memory"),
             Self::OutOfDescriptors => ("budget", "the process has used its budget of descriptors"),
             Self::HasReceived => ("received", "it came from another program"),
+            Self::InlineCalls => (
+                "inline-calls",
+                "the program makes system calls inline; RSOCKET_LOG=info names the object",
+            ),
+            Self::UnseenCalls => (
+                super::UNSEEN_CALLS.0,
+                "the program has a way to the kernel that no hook sees; RSOCKET_LOG=info names it",
+            ),
             Self::Unrecorded => (
                 "unrecorded",
                 "a sandbox or a limit denies the library its shared memory; RSOCKET_LOG=warn names the call",

@@ -40,6 +40,67 @@ macro_rules! c_catalog {
                 unread_bytes_that_close_on_exec_reset_the_peer: close_on_exec_in_the_last_holder,
                 a_last_holder_that_is_killed_after_reading_gives_end_of_file: kill_the_last_holder_after_it_read,
             }
+            inline_calls {
+                inline_reads_and_writes_keep_their_order: read_and_write,
+                an_inline_wait_hears_every_byte: wait_for_input,
+                after_an_inline_close_a_write_reaches_the_next_file: close_then_open,
+                before_any_scan_a_long_write_reaches_the_next_file: close_then_open_before_the_scan,
+                the_child_of_a_program_with_inline_calls_stays_on_tcp: in_a_child,
+            }
+            later_objects {
+                an_object_with_inline_calls_takes_connections_back_before_it_runs: with_inline_calls,
+                loading_harmless_objects_puts_no_byte_on_tcp: harmless_ones,
+                an_object_in_the_place_of_an_unloaded_one_is_scanned: in_the_place_of_a_harmless_one,
+                a_harmless_object_whose_file_is_replaced_stays_harmless: harmless_in_memory,
+                replacing_an_objects_file_does_not_hide_its_calls: harmless_on_disk,
+                a_second_libc_keeps_the_process_on_tcp: in_a_new_namespace,
+                trusted_inline_calls_do_not_stop_an_upgrade: trusted,
+                objects_come_and_go_while_another_thread_is_busy: while_another_thread_is_busy,
+                liburing_counts_once_a_ring_is_set_up: set_up_liburing,
+                the_scan_spares_a_record_lock_on_the_program: a_lock_on_the_program_stays,
+            }
+            lookup {
+                dlsym_on_libc_reaches_the_ring: by_handle,
+                dlvsym_reaches_the_ring: by_version,
+                libcs_aliases_reach_the_ring: by_alias,
+                libcs_private_forms_reach_the_ring: without_cancellation,
+                pointers_that_the_loader_fills_reach_the_ring: from_data,
+                functions_found_before_any_constructor_reach_the_ring: before_constructors,
+                a_deep_bound_plugin_reaches_the_ring: from_a_deep_bound_plugin,
+                libc_is_redirected_where_no_page_may_become_executable: without_writable_code,
+                an_earlier_preload_sees_each_call_once: wrapper_first,
+                a_later_preload_sees_each_call_once: wrapper_last,
+                the_bare_sigaction_shows_the_programs_handler: through_syscall_a_handler_is_the_programs,
+                a_function_that_libc_lacks_is_not_found: no_new_names,
+            }
+            own_names {
+                a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,
+            }
+            queues {
+                a_send_through_io_uring_keeps_its_order: send_between_writes,
+                a_receive_through_a_copy_of_a_ring_gets_unread_bytes: receive_through_a_copy_of_the_ring,
+                a_splice_through_io_uring_gets_unread_bytes: splice_from_a_socket,
+                a_registered_socket_gets_unread_bytes: register_a_socket,
+                sqpoll_keeps_the_process_on_tcp: with_a_polling_thread,
+                a_registered_ring_keeps_the_process_on_tcp: through_a_registered_ring,
+                io_uring_hears_every_byte_of_a_socket: sleep_on_a_socket,
+                io_uring_hears_every_event_of_a_set: sleep_on_a_set,
+                epoll_ctl_through_io_uring_stays_accelerated: change_a_set,
+                a_batch_of_epoll_ctl_has_linuxs_results: change_a_set_in_one_batch,
+                a_cancelled_epoll_ctl_has_no_effect: change_a_set_in_a_chain,
+                after_a_close_through_io_uring_a_write_reaches_the_next_file: close_then_open,
+                a_closed_ring_lets_go_of_its_files: close_a_ring,
+                linux_aio_sees_unread_bytes_and_keeps_its_order: linux_aio,
+            }
+            tasks {
+                a_thread_that_unshares_closes_only_its_own_sockets: a_thread_unshares_its_descriptors,
+                close_range_that_unshares_closes_only_its_own_sockets: a_thread_closes_a_range_of_its_own,
+                unsharing_with_one_thread_stays_accelerated: the_only_thread_unshares,
+                a_bare_thread_uses_a_socket: share_memory_and_descriptors,
+                a_task_with_the_same_memory_uses_a_socket: share_memory,
+                a_task_with_the_same_descriptors_uses_a_socket: share_descriptors,
+                pidfd_getfd_copies_a_socket: take_a_descriptor_from_itself,
+            }
             lifetimes {
                 a_connection_from_an_earlier_constructor_upgrades: use_an_early_connection,
                 jemalloc_starts_when_loaded_first: jemalloc_first,
@@ -79,7 +140,13 @@ macro_rules! c_catalog {
                 close_range_marks_and_closefrom_closes: mark_a_range_then_close_it,
             }
             unhooked {
-                a_set_that_io_uring_sleeps_on_keeps_its_input_on_tcp: sleep_in_io_uring,
+                a_stream_reads_a_socket_that_dup2_puts_under_it: put_a_socket_under_a_stream,
+                a_reopened_stream_writes_in_order_to_a_socket_put_under_it: put_a_socket_under_a_reopened_stream,
+                a_socket_that_gets_a_streams_number_stays_on_tcp: connect_under_a_stream,
+                a_socket_that_gets_a_closed_streams_number_upgrades: connect_after_streams_have_closed,
+                the_eventfd_functions_reach_the_ring: write_counters,
+                a_backtrace_reaches_a_socket_in_order: print_a_backtrace,
+                closedir_closes_a_socket: close_under_a_folder,
                 two_stdio_streams_share_a_socket: a_stream_each_way,
                 a_wide_stream_gets_unread_bytes: a_wide_stream,
                 a_writing_stream_leaves_input_to_read: a_writing_stream_leaves_input_to_read,

@@ -59,8 +59,11 @@ reasons! {
     it_carried_urgent_data: "urgent_data" => "feature" "urgent data";
     it_has_an_unknown_option: "option" => "option" "option 29 at level 1";
     it_had_an_unknown_ioctl: "ioctl" => "ioctl" "ioctl 0x2";
-    it_has_never_been_read: "never_read" => "input-on-tcp" "has not read it";
-    it_has_never_been_waited_for: "never_waited_for" => "input-on-tcp" "seen to wait";
+    an_object_makes_inline_calls: "inline_calls" => "inline-calls" "liburing.so.2 makes system calls inline";
+    the_scan_is_under_way: "RSOCKET_UPGRADE=eager one_call" => "scanning" "still being searched";
+    a_kernel_thread_polls_its_io_uring: "polling_thread" => "unseen-calls" "SQPOLL";
+    a_thread_has_its_own_descriptors: "unshared" => "unseen-calls" "no hook sees";
+    a_thread_waits_for_it_in_the_kernel: "waited_for_in_the_kernel" => "input-on-tcp" "waiting for it in the kernel";
 }
 
 reasons! {

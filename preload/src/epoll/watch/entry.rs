@@ -34,7 +34,7 @@ fn ours(adoption: Adoption) -> Interest {
 
 impl Watch {
     pub fn can_be_adopted(&self, is_being_armed: bool) -> bool {
-        self.set.has_seen_waits()
+        self.set.is_claimed()
             && (is_being_armed || !self.may_have_fired() || self.learn_whether_fired())
             && !self.set.is_out_of_reach()
     }
@@ -245,7 +245,7 @@ impl Watch {
     /// Returns false if there is nothing left to record.
     pub fn restore(&mut self) -> bool {
         if let (Entry::Withdrawn, Some(interest)) = (&self.entry, self.interest)
-            && (!self.set.is_foreign() || self.set.has_seen_waits())
+            && (!self.set.is_foreign() || self.set.is_claimed())
         {
             self.entry = match self.add(Home::Main, interest) {
                 // Another holder of the new file may have been first.

@@ -1,0 +1,166 @@
+//! Scans each loaded object once, a slice of time at a time.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+use crate::image::{File, Mapped};
+use crate::loader;
+use crate::object::{Debug, Object};
+use crate::scan::{Progress, Scan, ScanError, Site, Source};
+
+/// A file that is still not in the page cache after this many slices is waited for.
+const MOST_STALLS: u32 = 1000;
+
+/// Why a process may make system calls that no hook sees. A path has been escaped for printing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Finding {
+    #[error("{0} makes system calls inline, such as {1}")]
+    Site(String, Site),
+    #[error("{0} cannot be searched for inline system calls: {1}")]
+    Unreadable(String, ScanError),
+    #[error("a second libc, from dlmopen or LD_AUDIT, makes its system calls inline")]
+    SecondLibc,
+}
+
+/// How one slice may go about its work.
+pub struct Slice<'a> {
+    /// Asked after each step, of which there is always one.
+    pub is_over: &'a dyn Fn() -> bool,
+    /// Whether it may wait for the disk.
+    pub may_block: bool,
+    /// Closing the program's file would drop any record lock that the process has on it.
+    pub may_open_program: bool,
+    /// The identities of files that are clean, in memory that forked processes share. It may be empty.
+    pub clean_files: &'a [AtomicU64],
+}
+
+pub struct Audit {
+    started: Timespec,
+    /// Those that are clean, and those whose calls are intercepted otherwise.
+    passed: BTreeSet<Object>,
+    /// The last is being scanned.
+    pending: Vec<Object>,
+    scan: Option<Box<Scan>>,
+    stalls: u32,
+}
+
+impl Audit {
+    /// Call this at start-up. The objects in `hooked` are not scanned.
+    pub fn new(hooked: impl IntoIterator<Item = Object>) -> Self {
+        Self {
+            started: clock_gettime(ClockId::Realtime),
+            passed: hooked.into_iter().collect(),
+            pending: Vec::new(),
+            scan: None,
+            stalls: 0,
+        }
+    }
+
+    /// Catches up with the loader's list.
+    ///
+    /// # Safety
+    /// The list must be settled, and stay so during this call and each later [`Self::advance`]. If
+    /// it changes in between, this must be called again first.
+    pub unsafe fn refresh(&mut self) {
+        // SAFETY: the caller vouches that nothing is unloaded.
+        let loaded: BTreeSet<_> = unsafe { Object::all() }.collect();
+        // The loader may reuse an unloaded object's record for the next one.
+        self.passed.retain(|object| loaded.contains(object));
+        let current = self.pending.last().copied();
+        self.pending = loaded.difference(&self.passed).copied().collect();
+        match self.pending.iter().position(|&each| Some(each) == current) {
+            Some(index) => self.pending[index..].rotate_left(1),
+            None => self.scan = None,
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.pending.is_empty()
+    }
+
+    /// Scans until every object has passed, or the slice is over.
+    pub fn advance(&mut self, slice: &Slice<'_>) -> Result<(), Finding> {
+        if loader::has_other_namespace() {
+            return Err(Finding::SecondLibc);
+        }
+        while let Some(&object) = self.pending.last() {
+            match self.scan_object(object, slice) {
+                Ok(Progress::Clean) => {
+                    self.passed.extend(self.pending.pop());
+                    self.scan = None;
+                }
+                Ok(Progress::More) => break,
+                Ok(Progress::Found(site)) => return Err(Finding::Site(name_of(object), site)),
+                Err(error) => return Err(Finding::Unreadable(name_of(object), error)),
+            }
+            if (slice.is_over)() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn scan_object(&mut self, object: Object, slice: &Slice<'_>) -> Result<Progress, ScanError> {
+        if is_exempt(object) {
+            return Ok(Progress::Clean);
+        }
+        let mapped = Mapped::of(object).ok_or(ScanError::Read(Errno::NOEXEC))?;
+        let may_open = slice.may_open_program || !object.is_program();
+        let Some(mut file) = may_open.then(|| File::of(&mapped, self.started)).flatten() else {
+            return self.take_steps(&mapped, slice);
+        };
+        let known = (file.identity as usize >> 1).checked_rem(slice.clean_files.len());
+        let known = known.map(|index| &slice.clean_files[index]);
+        if known.is_some_and(|known| known.load(Relaxed) == file.identity) {
+            return Ok(Progress::Clean);
+        }
+        file.may_block = slice.may_block || self.stalls >= MOST_STALLS;
+        let progress = match self.take_steps(&file, slice) {
+            Err(ScanError::Read(Errno::AGAIN)) => {
+                self.stalls += 1;
+                return Ok(Progress::More);
+            }
+            // A sandbox may deny the read.
+            Err(ScanError::Read(_)) => self.take_steps(&mapped, slice)?,
+            other => other?,
+        };
+        if let (Progress::Clean, Some(known)) = (&progress, known) {
+            known.store(file.identity, Relaxed);
+        }
+        Ok(progress)
+    }
+
+    fn take_steps(&mut self, bytes: &dyn Source, slice: &Slice<'_>) -> Result<Progress, ScanError> {
+        let scan = self.scan.get_or_insert_default();
+        loop {
+            let progress = scan.step(bytes)?;
+            self.stalls = 0;
+            if !matches!(progress, Progress::More) || (slice.is_over)() {
+                return Ok(progress);
+            }
+        }
+    }
+}
+
+/// Our own calls are on purpose, and neither the loader nor the vDSO is ever given a socket.
+fn is_exempt(object: Object) -> bool {
+    // SAFETY: it only reads the auxiliary vector.
+    let vdso = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as usize;
+    object.is_ours() || object.bias() != 0 && [Debug::get().loader_bias, vdso].contains(&object.bias())
+}
+
+/// The object's path, with its control characters escaped.
+pub fn name_of(object: Object) -> String {
+    let own = object.is_program();
+    let program = own.then(|| rustix::fs::readlink(c"/proc/self/exe", Vec::new()).ok());
+    let path = match &program {
+        Some(path) => path.as_deref().unwrap_or(c"the program"),
+        None => object.path(),
+    };
+    path.to_string_lossy().escape_debug().to_string()
+}

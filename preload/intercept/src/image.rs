@@ -1,0 +1,122 @@
+//! The bytes of a loaded object, for the scanner.
+//!
+//! They come from its file if that is surely what was loaded. Reading the mapping would add every
+//! page of it to the process's resident memory, so that is for files which have gone or changed.
+#![allow(unsafe_code)]
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::IoSliceMut;
+use std::mem::ManuallyDrop;
+use std::num::NonZeroU64;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::slice;
+
+use libc::{Elf64_Phdr, PF_R, PT_LOAD};
+use rustix::fs::{self, Advice, FileType, Mode, OFlags};
+use rustix::io::{self, Errno, ReadWriteFlags, Result};
+use rustix::time::Timespec;
+
+use crate::object::Object;
+use crate::scan::Source;
+
+/// The headers and the build id lie within this much of a file's start.
+const HEAD_BYTES: usize = 1024;
+const READ_AHEAD: u64 = 512 << 10;
+
+pub(crate) struct Mapped {
+    object: Object,
+    segments: &'static [Elf64_Phdr],
+}
+
+impl Mapped {
+    pub fn of(object: Object) -> Option<Self> {
+        let segments = object.segments()?;
+        Some(Self { object, segments })
+    }
+
+    /// The mapped bytes from this offset in the file to the end of their segment.
+    fn from(&self, offset: u64) -> Option<&[u8]> {
+        self.segments.iter().find_map(|segment| {
+            let skipped = offset.checked_sub(segment.p_offset)?;
+            let len = segment.p_filesz.checked_sub(skipped).filter(|&len| len > 0)?;
+            let start = self.object.extent(segment).start + skipped as usize;
+            // SAFETY: the loader has mapped that much of the file there.
+            (segment.p_type == PT_LOAD && segment.p_flags & PF_R != 0)
+                .then(|| unsafe { slice::from_raw_parts(start as *const u8, len as usize) })
+        })
+    }
+}
+
+impl Source for Mapped {
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let bytes = self.from(offset).and_then(|bytes| bytes.get(..into.len()));
+        into.copy_from_slice(bytes.ok_or(Errno::FAULT)?);
+        Ok(())
+    }
+}
+
+pub(crate) struct File {
+    fd: ManuallyDrop<OwnedFd>,
+    /// The same for the same contents, and never zero.
+    pub identity: u64,
+    /// Whether a read waits for the disk, instead of failing with `EAGAIN`.
+    pub may_block: bool,
+}
+
+impl File {
+    /// `None` unless it starts as `mapped` does, and has not changed since the process `started`.
+    pub fn of(mapped: &Mapped, started: Timespec) -> Option<Self> {
+        let path = match mapped.object.is_program() {
+            true => c"/proc/self/exe",
+            false => mapped.object.path(),
+        };
+        // Whatever has taken its name may be a device, or a FIFO that waits for a writer.
+        let status = fs::stat(path).ok()?;
+        let changed = (status.st_ctime, status.st_ctime_nsec as i64);
+        let is_regular = FileType::from_raw_mode(status.st_mode).is_file();
+        if !is_regular || changed >= (started.tv_sec, started.tv_nsec) {
+            return None;
+        }
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+        let mut hasher = DefaultHasher::new();
+        (status.st_dev, status.st_ino, changed).hash(&mut hasher);
+        let file = Self {
+            fd: ManuallyDrop::new(fs::open(path, flags, Mode::empty()).ok()?),
+            identity: hasher.finish() | 1,
+            may_block: true,
+        };
+        let head = mapped.from(0)?;
+        let head = &head[..head.len().min(HEAD_BYTES)];
+        let mut stored = vec![0; head.len()];
+        file.read_at(0, &mut stored).ok()?;
+        (stored == head && fs::fstat(&*file.fd).ok()?.st_ino == status.st_ino).then_some(file)
+    }
+}
+
+impl Source for File {
+    fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        if !self.may_block {
+            let parts = &mut [IoSliceMut::new(into)];
+            match io::preadv2(&*self.fd, parts, offset, ReadWriteFlags::NOWAIT) {
+                Ok(len) if len == into.len() => return Ok(()),
+                Ok(_) | Err(Errno::AGAIN) => {
+                    // Some kernels start no read of their own for a caller that will not wait.
+                    let len = NonZeroU64::new(READ_AHEAD.max(into.len() as u64));
+                    fs::fadvise(&*self.fd, offset, len, Advice::WillNeed)?;
+                    return Err(Errno::AGAIN);
+                }
+                // The file system cannot promise that.
+                Err(_) => {}
+            }
+        }
+        let len = io::pread(&*self.fd, &mut *into, offset)?;
+        (len == into.len()).then_some(()).ok_or(Errno::IO)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: it is ours. libc's `close` could act on a pending cancellation.
+        unsafe { io::close(self.fd.as_raw_fd()) }
+    }
+}

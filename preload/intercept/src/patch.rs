@@ -1,0 +1,107 @@
+//! Changes memory that the loader has made read-only. No page is ever both writable and executable,
+//! so this works under `PR_SET_MDWE` and systemd's `MemoryDenyWriteExecute=`.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, IntoRawFd};
+use std::{ptr, slice};
+
+use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{Errno, Result};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
+use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
+
+use crate::object::Object;
+
+/// A word's address, and the value to put there.
+pub(crate) type Store = (usize, usize);
+
+fn page_of(address: usize) -> usize {
+    address & !(page_size() - 1)
+}
+
+fn pages_of(bytes: Range<usize>) -> Range<usize> {
+    page_of(bytes.start)..bytes.end.next_multiple_of(page_size())
+}
+
+/// Makes each store, whatever the protection of its segment.
+///
+/// # Safety
+/// The object must have been relocated, each address must lie in it, and the program must be able
+/// to go on with either value.
+pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()> {
+    if stores.is_empty() {
+        return Ok(());
+    }
+    // SAFETY: the caller vouches for it, and its page is writable by now.
+    let write = |(address, value)| unsafe { (address as *mut usize).write_unaligned(value) };
+    for segment in object.segments().ok_or(Errno::NOEXEC)? {
+        let extent = object.extent(segment);
+        let pages = match segment.p_type {
+            // The loader leaves a last, partial page writable.
+            PT_GNU_RELRO => page_of(extent.start)..page_of(extent.end),
+            PT_LOAD if segment.p_flags & PF_W == 0 => pages_of(extent),
+            _ => continue,
+        };
+        let here = stores.extract_if(.., |(address, _)| pages.contains(address));
+        let mut here: Vec<_> = here.collect();
+        here.sort_unstable();
+        let (Some(&(first, _)), Some(&(last, _))) = (here.first(), here.last()) else {
+            continue;
+        };
+        // SAFETY: the pages are the segment's, and end with the protection that they had.
+        unsafe {
+            if segment.p_flags & PF_X == 0 {
+                let start = pages.start as *mut _;
+                mprotect(start, pages.len(), MprotectFlags::READ | MprotectFlags::WRITE)?;
+                here.into_iter().for_each(write);
+                mprotect(start, pages.len(), MprotectFlags::READ)?;
+            } else {
+                replace_code(first..last + size_of::<usize>(), |code| {
+                    for (address, value) in here {
+                        code[address - first..][..size_of::<usize>()]
+                            .copy_from_slice(&value.to_ne_bytes());
+                    }
+                })?;
+            }
+        }
+    }
+    stores.into_iter().for_each(write);
+    Ok(())
+}
+
+/// Maps an edited copy over the executable pages that hold `bytes`. That is one step for every
+/// other thread, which sees the old pages or the new ones.
+///
+/// # Safety
+/// The pages must be readable code, and a thread that has stopped anywhere in the old code must be
+/// able to go on in the new.
+pub(crate) unsafe fn replace_code(bytes: Range<usize>, edit: impl FnOnce(&mut [u8])) -> Result<()> {
+    let pages = pages_of(bytes.clone());
+    // A write past this limit would raise SIGXFSZ.
+    if (getrlimit(Resource::Fsize).current).is_some_and(|limit| limit < pages.len() as u64) {
+        return Err(Errno::FBIG);
+    }
+    // SAFETY: the caller vouches for the pages.
+    let mut copy = unsafe { slice::from_raw_parts(pages.start as *const u8, pages.len()) }.to_vec();
+    edit(&mut copy[bytes.start - pages.start..][..bytes.len()]);
+    let file = memfd_create(c"rsocket-code", MemfdFlags::CLOEXEC)?;
+    // SAFETY: the first mapping is new, and goes at once. The caller vouches for the second.
+    let mapped = rustix::io::write(&file, &copy).and_then(|written| unsafe {
+        let map = |at, flags| {
+            let access = ProtFlags::READ | ProtFlags::EXEC;
+            mmap(at, pages.len(), access, MapFlags::PRIVATE | flags, file.as_fd(), 0)
+        };
+        if written < copy.len() {
+            return Err(Errno::NOSPC);
+        }
+        // A fixed mapping that a limit refuses may have removed the old one already.
+        rustix::mm::munmap(map(ptr::null_mut(), MapFlags::empty())?, pages.len())?;
+        map(pages.start as *mut _, MapFlags::FIXED)
+    });
+    // SAFETY: it is ours. libc's `close` could act on a pending cancellation.
+    unsafe { rustix::io::close(file.into_raw_fd()) };
+    mapped.map(drop)
+}

@@ -1,0 +1,163 @@
+//! Puts hooks in the place of a library's functions.
+//!
+//! The preloaded library exports nothing. It changes libc's own symbol table in memory, and the
+//! words that the loader has already bound to those functions. So every way of finding one gives
+//! the hook: the PLT, `dlsym` on any handle, `RTLD_DEEPBIND`, and each alias and version. Another
+//! library that defines the same name comes first, as it would before libc, and its `RTLD_NEXT` is
+//! the hook. A hook then calls libc itself, so nothing can loop.
+#![allow(unsafe_code)]
+
+use libc::PT_TLS;
+use rustix::io::{Errno, Result};
+
+use crate::object::Object;
+use crate::patch::{self, Store};
+use crate::symbols::{self, Definitions, STT_FUNC, STT_GNU_IFUNC};
+
+const DT_FLAGS_1: i64 = 0x6fff_fffb;
+const DF_1_INITFIRST: usize = 0x20;
+
+/// Memory that libc allocates for us comes from the program's allocator, and must go back there.
+const ALLOCATOR: [&[u8]; 5] = [b"malloc", b"calloc", b"realloc", b"free", b"posix_memalign"];
+
+/// A function to be called in place of the one with this name.
+pub struct Hook {
+    pub name: &'static str,
+    pub function: *const (),
+}
+
+// SAFETY: the pointer is to code.
+unsafe impl Sync for Hook {}
+
+/// A library that the program was started with, which the loader never unloads.
+pub struct Library {
+    object: Object,
+    definitions: Definitions,
+}
+
+/// Every function here is for start-up, while there is one thread and nothing is being unloaded.
+impl Library {
+    /// The first whose soname starts with `prefix`.
+    ///
+    /// # Safety
+    /// It may be called, and the result used, only at start-up.
+    pub unsafe fn find(prefix: &str) -> Option<Self> {
+        // SAFETY: the caller vouches that nothing is unloaded.
+        let mut objects = unsafe { Object::all() };
+        let object = objects.find(|object| object.soname().starts_with(prefix.as_bytes()))?;
+        let definitions = Definitions::of(object)?;
+        Some(Self {
+            object,
+            definitions,
+        })
+    }
+
+    pub fn object(&self) -> Object {
+        self.object
+    }
+
+    fn loaded_objects(&self) -> impl Iterator<Item = Object> + Clone {
+        // SAFETY: the caller of `find` vouches that nothing is unloaded.
+        unsafe { Object::all() }
+    }
+
+    /// The address of one of its functions. After [`Self::redirect`] that is the hook's.
+    pub fn function(&self, name: &[u8]) -> Option<usize> {
+        let symbol = self.definitions.find(name)?;
+        let address = self.object.address_of(symbol);
+        match symbols::kind(symbol) {
+            STT_FUNC => Some(address),
+            // SAFETY: this is how the loader calls a resolver. With no capabilities in its first
+            // argument, one for Arm chooses a version that every processor can run.
+            STT_GNU_IFUNC => Some(unsafe {
+                std::mem::transmute::<usize, extern "C" fn(u64, usize) -> usize>(address)(0, 0)
+            }),
+            _ => None,
+        }
+    }
+
+    /// Whether our constructor runs before all others, so that none can have kept the address of one
+    /// of this library's functions. The loader starts with the last object that asks to be first.
+    pub fn is_untouched(&self) -> bool {
+        let later = self.loaded_objects().skip_while(|object| !object.is_ours());
+        let is_first = |object: Object| object.tag(DT_FLAGS_1).unwrap_or(0) & DF_1_INITFIRST != 0;
+        // An object that comes after libc may have been loaded by `dlopen`.
+        later.clone().any(|object| object == self.object) && !later.skip(1).any(is_first)
+    }
+
+    /// Binds our own references to its functions, where another object has defined the same names.
+    pub fn bind_own_references(&self) -> Result<()> {
+        let ours = self.loaded_objects().find(|object| object.is_ours());
+        let (ours, mut stores) = (ours.ok_or(Errno::NOENT)?, Vec::new());
+        ours.each_binding(|binding| {
+            if self.object.has_code_at(binding.target()) || binding.symbol == 0 {
+                return;
+            }
+            let name = ours.name(binding.symbol);
+            let own = self.function(name).filter(|_| !ALLOCATOR.contains(&name));
+            stores.extend(own.map(|address| (binding.slot, address)));
+        });
+        // SAFETY: each slot is ours, and gets the function that it was meant to have.
+        unsafe { patch::store(ours, stores) }
+    }
+
+    /// Redirects those of the hooks' functions that it has. After an error only some may be.
+    ///
+    /// # Safety
+    /// Each hook must have the type of the function that it names.
+    pub unsafe fn redirect<'a>(&self, hooks: impl Iterator<Item = &'a Hook>) -> Result<()> {
+        let mut moves = Vec::new();
+        for hook in hooks {
+            for (symbol, _) in self.definitions.named(hook.name.as_bytes()) {
+                moves.push((self.object.address_of(symbol), hook.function.addr()));
+            }
+        }
+        moves.sort_unstable();
+        let (Some(&(lowest, _)), Some(&(highest, _))) = (moves.first(), moves.last()) else {
+            return Ok(());
+        };
+        // Going by address finds each function's aliases too.
+        let hook_for = |address: usize| {
+            let moves = Some(&moves).filter(|_| (lowest..=highest).contains(&address))?;
+            let index = moves.binary_search_by_key(&address, |&(from, _)| from);
+            Some(moves[index.ok()?].1)
+        };
+        let functions = self.definitions.all().iter();
+        let entries = functions
+            .filter(|symbol| symbols::kind(symbol) == STT_FUNC)
+            .filter_map(|symbol| {
+                let hook = hook_for(self.object.address_of(symbol))?;
+                let entry = (&raw const symbol.st_value).expose_provenance();
+                Some((entry, hook.wrapping_sub(self.object.bias())))
+            });
+        // SAFETY: the caller vouches that each hook can stand for its function.
+        unsafe {
+            patch::store(self.object, entries.collect())?;
+            for object in self.loaded_objects().filter(|object| !object.is_ours()) {
+                let mut stores = Vec::new();
+                object.each_binding(|binding| {
+                    stores.extend(hook_for(binding.target()).map(|hook| (binding.slot, hook)));
+                });
+                stores.extend(thread_copies(object, &stores));
+                patch::store(object, stores)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The stores that repeat these in the calling thread's own data, which was copied before we ran.
+fn thread_copies(object: Object, stores: &[Store]) -> Vec<Store> {
+    let segments = stores.first().and_then(|_| object.segments());
+    let mut templates = segments.into_iter().flatten();
+    let Some(template) = templates.find(|segment| segment.p_type == PT_TLS) else {
+        return Vec::new();
+    };
+    // Zeroed thread data takes no room in the object, so other data has the same addresses.
+    let start = object.extent(template).start;
+    let copy = |&(slot, value): &Store| {
+        let offset = slot.checked_sub(start).filter(|&offset| offset < template.p_filesz as usize)?;
+        Some((object.thread_data()? + offset, value))
+    };
+    stores.iter().filter_map(copy).collect()
+}

@@ -1,0 +1,171 @@
+//! When the loaded objects are scanned: in slices within the program's own calls, and at once
+//! inside `dlopen` after a connection may have upgraded.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rsocket::settings::InlineCalls;
+use rsocket_intercept::audit::{Audit, Finding, Slice};
+use rsocket_intercept::{Object, loader};
+
+use crate::process::this_process;
+use crate::reason::Reason;
+use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos};
+use crate::runtime::config;
+use crate::runtime::local::local;
+use crate::runtime::lock::{Guard, Lock};
+use crate::sys::shared::SharedWords;
+use crate::sys::{self, errno, sandbox};
+
+/// A slice ends with the first step that ends after this long.
+const SLICE: Nanos = 150 * MICROSECOND;
+/// A thread takes one slice for each turn of its event loop. This stands for a turn if no wait is seen.
+const PAUSE: Nanos = MILLISECOND;
+
+struct Scanner {
+    /// `None` until start-up.
+    audit: Option<Audit>,
+    is_watching: bool,
+    /// The loader is adding or removing objects, so none may be read.
+    is_loading: bool,
+}
+
+/// It comes after a socket's lock and the loader's, and a fork holds it.
+static SCANNER: Lock<Scanner> = Lock::new(Scanner {
+    audit: None,
+    is_watching: false,
+    is_loading: false,
+});
+/// Every object whose code can have run is clean. It changes only under the scanner's lock.
+static IS_CLEAN: AtomicBool = AtomicBool::new(false);
+/// The program has taken a record lock on a file. Nothing depends on the order of its changes.
+static HAS_RECORD_LOCKS: AtomicBool = AtomicBool::new(false);
+/// Shared with forked children, so that a server with a process for each connection scans once.
+static CLEAN_FILES: SharedWords = SharedWords::new();
+
+/// A thread's last slice. Zeros mean that it may take another.
+pub struct Caller {
+    pause_ends: Cell<Nanos>,
+    fd: Cell<RawFd>,
+}
+
+/// Call this at start-up. The objects in `hooked` are intercepted at their functions.
+pub fn prepare(hooked: impl Iterator<Item = Object>) {
+    SCANNER.lock().audit = Some(Audit::new(hooked));
+    let is_trusted = config::settings().inline_calls == InlineCalls::Trust;
+    IS_CLEAN.store(is_trusted, SeqCst);
+}
+
+/// The calling thread's event loop has come round.
+#[inline]
+pub fn note_wait() {
+    local().scan.pause_ends.set(0);
+}
+
+pub fn note_record_lock() {
+    HAS_RECORD_LOCKS.store(true, Relaxed);
+}
+
+/// Fails until the connection on `fd` may upgrade, and meanwhile moves the scan on.
+pub fn check(fd: RawFd) -> Result<(), Reason> {
+    if let Some(reason) = super::reason() {
+        return Err(reason);
+    }
+    if !IS_CLEAN.load(SeqCst) && is_due(fd) && !SCANNER.is_held() {
+        let mut scanner = SCANNER.lock();
+        scanner.watch_loader()?;
+        // Nothing has upgraded yet, so there is nothing to take back.
+        scanner.take_slice(false).map_err(|finding| super::record(finding.into()))?;
+        let caller = &local().scan;
+        caller.pause_ends.set(clock::now() + PAUSE);
+        caller.fd.set(fd);
+    }
+    IS_CLEAN.load(SeqCst).then_some(()).ok_or(Reason::Scanning)
+}
+
+/// A thread that blocks on one socket has no other clients to keep waiting.
+fn is_due(fd: RawFd) -> bool {
+    let caller = &local().scan;
+    clock::now() >= caller.pause_ends.get() || caller.fd.get() == fd && !sys::is_nonblocking(fd)
+}
+
+impl Scanner {
+    fn watch_loader(&mut self) -> Result<(), Reason> {
+        if !self.is_watching {
+            loader::watch(on_loader_event)?;
+            self.is_watching = true;
+            self.follow_loader();
+        }
+        Ok(())
+    }
+
+    fn follow_loader(&mut self) {
+        self.is_loading = !loader::is_settled();
+        if let (false, Some(audit)) = (self.is_loading, &mut self.audit) {
+            // SAFETY: before it unloads anything, the loader calls `on_loader_event`, which waits
+            // for our lock and then stops all scanning.
+            unsafe { audit.refresh() };
+        }
+    }
+
+    /// Returns whether there is more to do now.
+    fn take_slice(&mut self, may_block: bool) -> Result<bool, Finding> {
+        let (false, Some(audit)) = (self.is_loading, &mut self.audit) else {
+            return Ok(false);
+        };
+        let end = clock::now() + SLICE;
+        audit.advance(&Slice {
+            is_over: &|| clock::now() >= end,
+            may_block,
+            may_open_program: !HAS_RECORD_LOCKS.load(Relaxed),
+            clean_files: CLEAN_FILES.get().map_or(&[], |words| words),
+        })?;
+        IS_CLEAN.fetch_or(audit.is_complete(), SeqCst);
+        Ok(!audit.is_complete())
+    }
+}
+
+/// The loader calls this, with its lock held, before any code of a new object has run.
+extern "C" fn on_loader_event() {
+    errno::kept(|| {
+        // After any of these no connection is on its rings, and none ever will be.
+        if super::reason().is_some() || !config::is_on() || sandbox::is_deadly() {
+            return;
+        }
+        SCANNER.lock().follow_loader();
+        // The lock is dropped between slices, to let in signal handlers and forks.
+        while IS_CLEAN.load(SeqCst) {
+            let slice = SCANNER.lock().take_slice(true);
+            match slice {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(finding) => return super::fall_back(finding.into()),
+            }
+        }
+    });
+}
+
+/// Holds the scan still across a fork.
+pub struct Forking(Guard<'static, Scanner>, i32);
+
+/// `has_sockets` says whether the child could ever scan.
+pub fn lock_for_fork(has_sockets: bool) -> Forking {
+    if has_sockets && !IS_CLEAN.load(SeqCst) {
+        // Without it each child scans for itself.
+        let _ = CLEAN_FILES.get_or_make();
+    }
+    Forking(SCANNER.lock(), this_process())
+}
+
+impl Drop for Forking {
+    fn drop(&mut self) {
+        // The thread that was scanning inside `dlopen` does not exist in the child.
+        let is_complete = self.0.audit.as_ref().is_none_or(Audit::is_complete);
+        if !is_complete && self.1 != this_process() {
+            IS_CLEAN.store(false, SeqCst);
+        }
+    }
+}

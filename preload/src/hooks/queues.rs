@@ -1,0 +1,189 @@
+//! io_uring and Linux AIO, whose requests reach the kernel through memory.
+//!
+//! They are read as they are submitted. An `epoll_ctl` or a `close` is treated as that call, and any
+//! other socket or epoll set that a request names is left to the kernel first.
+
+use std::os::fd::RawFd;
+
+use libc::{c_long, iocb};
+use rsocket_intercept::uring::{self, Entry, Opaque, Parameters, Request, SubmissionQueue};
+use rustix::io::Result;
+
+use super::{epoll, vectors};
+use crate::coverage;
+use crate::descriptors::{self, tags};
+use crate::reason::Reason;
+use crate::socket::Closing;
+use crate::sys::errno::{self, from_c, to_c};
+use crate::{process, sys};
+
+const URING: Reason = Reason::Submitted("io_uring");
+
+fn fall_back(opaque: Opaque) {
+    errno::kept(|| coverage::fall_back(opaque.into()));
+}
+
+/// Takes the result of `io_uring_setup`.
+pub unsafe fn note_setup(ring: c_long, parameters: *const Parameters) -> c_long {
+    if ring >= 0 && !coverage::has_fallen_back() && errno::kept(process::may_track) {
+        // SAFETY: the kernel has just filled them in.
+        let parameters = unsafe { parameters.read_unaligned() };
+        match SubmissionQueue::map(sys::borrow(ring as RawFd), &parameters) {
+            Ok(queue) => errno::kept(|| descriptors::track_queue(ring as RawFd, queue)),
+            Err(opaque) => fall_back(opaque),
+        }
+    }
+    ring
+}
+
+pub unsafe fn before_register(opcode: u32, argument: usize, count: u32) {
+    // SAFETY: the program gave these arguments, and the list that they point to.
+    unsafe {
+        match uring::registered(opcode, argument, count) {
+            Ok(fds) => expose_all(fds),
+            Err(opaque) => fall_back(opaque),
+        }
+    }
+}
+
+unsafe fn expose_all(fds: *const [RawFd]) {
+    // SAFETY: the program gave this list, if any.
+    for &fd in unsafe { fds.as_ref() }.unwrap_or_default() {
+        descriptors::leave_hooks(fd, URING);
+    }
+}
+
+/// `kernel` is the program's `io_uring_enter`, with another count and flags.
+pub unsafe fn enter(
+    ring: RawFd,
+    (count, flags): (u32, u32),
+    kernel: impl Fn(u32, u32) -> c_long,
+) -> c_long {
+    if count == 0 || coverage::has_fallen_back() {
+        return kernel(count, flags);
+    }
+    let is_registered = flags & uring::ENTER_REGISTERED_RING != 0;
+    let Some(queue) = descriptors::queue(ring).filter(|_| !is_registered) else {
+        // A call that submits nothing shows whether it is a ring at all.
+        if errno::kept(|| kernel(0, flags & uring::ENTER_REGISTERED_RING)) >= 0 {
+            fall_back(Opaque::Unknown);
+        }
+        return kernel(count, flags);
+    };
+    let mut submission = Submission::default();
+    // SAFETY: the program gave the queue's entries, and what they point to.
+    let submit = || unsafe {
+        submission.run(&queue, (count, flags), &|count, flags| from_c(kernel(count, flags)))
+    };
+    let result = to_c(submit);
+    errno::kept(|| submission.finish());
+    result as c_long
+}
+
+/// One `io_uring_enter`.
+#[derive(Default)]
+struct Submission {
+    /// Entries that we have carried out and made no-ops, each after so many others.
+    done: Vec<(u32, Entry)>,
+    closing: Vec<Closing>,
+    /// How many entries the kernel has taken.
+    taken: u32,
+}
+
+impl Submission {
+    unsafe fn run(
+        &mut self,
+        queue: &SubmissionQueue,
+        (count, flags): (u32, u32),
+        kernel: &dyn Fn(u32, u32) -> Result<usize>,
+    ) -> Result<usize> {
+        let without_wait = flags & !uring::ENTER_GETEVENTS;
+        let mut seen = 0;
+        // All are looked at, since another thread's call may take the first ones before ours does.
+        for entry in queue.pending() {
+            // SAFETY: the caller vouches for the entry.
+            let has_failed = !unsafe { self.prepare(seen, entry) };
+            seen += 1;
+            // The kernel must fail it too, before a later entry changes the answer.
+            if has_failed && seen < count {
+                self.submit(seen, without_wait, kernel)?;
+                if self.taken < seen {
+                    return Ok(self.taken as usize);
+                }
+            }
+        }
+        // No entry may go unseen. Linux does not wait when it finds fewer than it was told of.
+        match seen < count {
+            true => self.submit(seen, without_wait, kernel)?,
+            false => self.submit(count, flags, kernel)?,
+        }
+        Ok(self.taken as usize)
+    }
+
+    /// Submits until the kernel has `total` entries. Once it has any, an error is not reported.
+    fn submit(
+        &mut self,
+        total: u32,
+        flags: u32,
+        kernel: &dyn Fn(u32, u32) -> Result<usize>,
+    ) -> Result<()> {
+        match kernel(total - self.taken, flags) {
+            Ok(more) => self.taken += more as u32,
+            Err(errno) if self.taken == 0 => return Err(errno),
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Returns false for an `epoll_ctl` that has failed, and is left for the kernel to fail.
+    unsafe fn prepare(&mut self, position: u32, entry: Entry) -> bool {
+        let expose = |fd| descriptors::leave_hooks(fd, URING);
+        match entry.request() {
+            Request::EpollCtl { fd, .. } if tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) == 0 => {}
+            Request::EpollCtl { fd, .. } if !entry.is_independent => expose(fd),
+            Request::EpollCtl { .. } if !entry.disable() => {}
+            Request::EpollCtl { set, operation, fd, event } => {
+                // SAFETY: the program gave this event.
+                if let Err(errno) = from_c(unsafe { epoll::epoll_ctl(set, operation, fd, event) }) {
+                    entry.restore();
+                    if let Some((set, socket)) = descriptors::set(set).zip(descriptors::socket(fd)) {
+                        crate::epoll::prepare_kernel_to_refuse(&set, &socket, fd, errno);
+                    }
+                    return false;
+                }
+                self.done.push((position, entry));
+            }
+            Request::Close(fd) => {
+                if !entry.is_independent {
+                    // It may be cancelled, and leave the descriptor open.
+                    expose(fd);
+                }
+                self.closing.extend(descriptors::untrack(fd));
+            }
+            Request::Send(fd, message) => {
+                expose(fd);
+                // SAFETY: the program gave this header.
+                unsafe { vectors::each_passed(message, super::send::release) };
+            }
+            // SAFETY: the program gave this list.
+            Request::Register(fds) => unsafe { expose_all(fds) },
+            Request::Use(fds) => fds.into_iter().for_each(expose),
+            Request::Unknown(opcode) => fall_back(Opaque::Operation(opcode)),
+        }
+        true
+    }
+
+    /// The program may submit an entry again as it is. One that is still queued stays a no-op.
+    fn finish(self) {
+        let taken = self.done.iter().filter(|(position, _)| *position < self.taken);
+        taken.for_each(|(_, entry)| entry.restore());
+    }
+}
+
+pub unsafe fn before_aio_submit(requests: *const *const iocb, count: c_long) {
+    let count = if requests.is_null() { 0 } else { count.max(0) as usize };
+    // SAFETY: the program gave that many requests. The kernel stops at a null one too.
+    for request in (0..count).map_while(|index| unsafe { requests.add(index).read().as_ref() }) {
+        descriptors::leave_hooks(request.aio_fildes as RawFd, Reason::Submitted("Linux AIO"));
+    }
+}

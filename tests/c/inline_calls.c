@@ -1,0 +1,82 @@
+/* The program makes system calls inline, so none of its connections may leave TCP. */
+#define STARTS_ON_TCP
+#include "connection.h"
+#include "transcript.h"
+
+#include "inline.h"
+#include "loading.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+static long put_inline(int socket, const void *bytes, size_t length)
+{
+    return inline_call(SYS_write, socket, (long)bytes, length, 0);
+}
+
+static long take_inline(int socket, void *bytes, size_t length)
+{
+    return inline_call(SYS_read, socket, (long)bytes, length, 0);
+}
+
+static void read_and_write(void)
+{
+    put = put_inline;
+    take = take_inline;
+    interleave();
+}
+
+static void wait_for_input(void)
+{
+    struct epoll_event event = { .events = EPOLLIN, .data.u64 = 7 };
+    int set = inline_call(SYS_epoll_create1, 0, 0, 0, 0);
+    REQUIRE(inline_call(SYS_epoll_ctl, set, EPOLL_CTL_ADD, server, (long)&event) == 0);
+    put_text(client, "x");
+    REQUIRE(inline_call(SYS_epoll_pwait, set, (long)&event, 1, 1000 * PATIENCE_SECONDS) == 1 && event.data.u64 == 7);
+}
+
+/* Closes the client's socket, and writes to the file that gets its number. */
+static void write_to_the_next_file(size_t length)
+{
+    static char bytes[1 << 20];
+    struct stat file;
+    REQUIRE(inline_call(SYS_close, client, 0, 0, 0) == 0);
+    REQUIRE(fcntl(open("/tmp", O_TMPFILE | O_RDWR, 0600), F_DUPFD, client) >= 0 && fstat(client, &file) == 0);
+    REQUIRE(S_ISREG(file.st_mode) && write(client, bytes, length) == (ssize_t)length);
+    REQUIRE(fstat(client, &file) == 0 && file.st_size == (off_t)length && read(server, bytes, 1) == 0);
+}
+
+static void close_then_open(void)
+{
+    write_to_the_next_file(12);
+}
+
+/* No connection has qualified in the new process, so nothing has been scanned. */
+__attribute__((constructor)) static void before_any_scan(int count, char **arguments)
+{
+    if (count == 2 && strcmp(arguments[1], "close_then_open_before_the_scan") == 0) {
+        connect_pair();
+        write_to_the_next_file(1 << 20);
+    }
+}
+
+static void in_a_child(void)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        connect_pair();
+        prove_tcp_by(client, one_round_trip);
+        _exit(0);
+    }
+    REQUIRE(status_of(child) == 0);
+}
+
+const struct scenario scenarios[] = {
+    { "read_and_write", read_and_write },
+    { "wait_for_input", wait_for_input },
+    { "close_then_open", close_then_open },
+    { "close_then_open_before_the_scan", close_then_open },
+    { "in_a_child", in_a_child },
+    { 0 },
+};

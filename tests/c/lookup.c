@@ -1,0 +1,173 @@
+/* libc's functions, found in other ways than the program's own calls. Each stays accelerated. */
+#include "connection.h"
+#include "transcript.h"
+
+#include "loading.h"
+
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#ifdef __x86_64__
+#define FIRST_VERSION "GLIBC_2.2.5"
+#else
+#define FIRST_VERSION "GLIBC_2.17"
+#endif
+
+ssize_t __read(int, void *, size_t), __write(int, const void *, size_t);
+
+static void stay_on_the_ring(void)
+{
+    unsigned long long before = tcp_bytes(client);
+    interleave();
+    added_to_tcp(client, mixed_round_trip, WARM_UP_ROUND_TRIPS);
+    REQUIRE(!is_preloaded() || tcp_bytes(client) == before);
+    connect_pair();
+    prove_ring_by(client, mixed_round_trip);
+}
+
+static void *libc(void)
+{
+    return dlopen("libc.so.6", RTLD_NOW | RTLD_NOLOAD);
+}
+
+static void by_handle(void)
+{
+    put = find(libc(), "write");
+    take = find(libc(), "read");
+    REQUIRE(put == write && take == find(RTLD_NEXT, "read") && take == find(RTLD_DEFAULT, "read"));
+    stay_on_the_ring();
+}
+
+static void by_version(void)
+{
+    put = dlvsym(libc(), "write", FIRST_VERSION);
+    take = dlvsym(RTLD_NEXT, "__read", FIRST_VERSION);
+    stay_on_the_ring();
+}
+
+static void by_alias(void)
+{
+    put = __write;
+    take = __read;
+    stay_on_the_ring();
+}
+
+static void without_cancellation(void)
+{
+    put = dlvsym(libc(), "__write_nocancel", "GLIBC_PRIVATE");
+    take = dlvsym(libc(), "__read_nocancel", "GLIBC_PRIVATE");
+    stay_on_the_ring();
+}
+
+/* The loader fills these before any constructor runs. */
+static ssize_t (*const volatile in_data)(int, const void *, size_t) = write;
+static __thread ssize_t (*volatile in_thread_data)(int, void *, size_t) = read;
+
+static void from_data(void)
+{
+    put = in_data;
+    take = in_thread_data;
+    stay_on_the_ring();
+}
+
+static void *found_first[2];
+
+static void find_before_constructors(void)
+{
+    found_first[0] = dlsym(libc(), "write");
+    found_first[1] = dlsym(libc(), "read");
+}
+
+__attribute__((section(".preinit_array"), used)) static void (*early)(void) = find_before_constructors;
+
+static void before_constructors(void)
+{
+    put = found_first[0];
+    take = found_first[1];
+    stay_on_the_ring();
+}
+
+static void from_a_deep_bound_plugin(void)
+{
+    use_plugin(dlopen(plugin_path("through_libc"), RTLD_NOW | RTLD_DEEPBIND));
+    stay_on_the_ring();
+}
+
+static void without_writable_code(void)
+{
+    enum { SET_MDWE = 65, REFUSE_EXEC_GAIN = 1 };
+    REQUIRE(prctl(SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0) == 0);
+    restart_with(__func__, "%1$s", "");
+    from_a_deep_bound_plugin();
+}
+
+static void on_signal(int signal)
+{
+    REQUIRE(signal == SIGUSR1);
+}
+
+/* The other library sees each of the program's calls once, and none of ours. */
+static void beside_a_wrapper(const char *scenario, const char *order)
+{
+    restart_with(scenario, order, plugin_path("wrapper"));
+    long *reads = find(RTLD_DEFAULT, "wrapped_reads"), *others = find(RTLD_DEFAULT, "wrapped_others");
+    REQUIRE(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = on_signal }, NULL) == 0 && raise(SIGUSR1) == 0);
+    REQUIRE(syscall(SYS_write, client, "x", 1) == 1);
+    take_text(server, "x");
+    connect_pair();
+    prove_ring();
+    *reads = 0;
+    round_trips(10);
+    REQUIRE(*reads == 20 && *others == 2);
+}
+
+static void wrapper_first(void)
+{
+    beside_a_wrapper(__func__, "%2$s %1$s");
+}
+
+static void wrapper_last(void)
+{
+    beside_a_wrapper(__func__, "%1$s %2$s");
+}
+
+static void *handler_in_kernel(int signal)
+{
+    void *action[4];
+    REQUIRE(syscall(SYS_rt_sigaction, signal, NULL, action, 8) == 0);
+    return action[0];
+}
+
+static void through_syscall_a_handler_is_the_programs(void)
+{
+    struct sigaction action;
+    void *bare[4];
+    REQUIRE(signal(SIGUSR1, on_signal) == SIG_DFL && handler_in_kernel(SIGUSR1) == on_signal);
+    REQUIRE(syscall(SYS_rt_sigaction, SIGUSR1, NULL, bare, 8) == 0 && !((long)bare[1] & SA_SIGINFO));
+    REQUIRE(syscall(SYS_rt_sigaction, SIGUSR2, bare, NULL, 8) == 0);
+    REQUIRE(sigaction(SIGUSR2, NULL, &action) == 0 && action.sa_handler == on_signal);
+}
+
+/* A program that probes for a function must not find one that libc lacks. */
+static void no_new_names(void)
+{
+    const char *names[] = { "pidfd_spawn", "epoll_pwait2", "io_uring_queue_init", "svcfd_create", "_Fork" };
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++)
+        printf("%s: %d\n", names[index], dlsym(RTLD_DEFAULT, names[index]) != NULL);
+}
+
+const struct scenario scenarios[] = {
+    { "by_handle", by_handle },
+    { "by_version", by_version },
+    { "by_alias", by_alias },
+    { "without_cancellation", without_cancellation },
+    { "from_data", from_data },
+    { "before_constructors", before_constructors },
+    { "from_a_deep_bound_plugin", from_a_deep_bound_plugin },
+    { "without_writable_code", without_writable_code },
+    { "wrapper_first", wrapper_first },
+    { "wrapper_last", wrapper_last },
+    { "through_syscall_a_handler_is_the_programs", through_syscall_a_handler_is_the_programs },
+    { "no_new_names", no_new_names },
+    { 0 },
+};
