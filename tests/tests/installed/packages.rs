@@ -65,10 +65,9 @@ fn exports(library: &Path) -> BTreeSet<String> {
 }
 
 #[test]
-fn the_preloaded_library_exports_only_what_libc_does() {
+fn the_preloaded_library_exports_nothing() {
     let libc =
         Job::run(&mut Launcher::KernelTcp.command_line("cc -print-file-name=libc.so.6")).output();
-    let ours = exports(&library());
-    assert!(ours.contains("epoll_wait"));
-    assert_eq!(&ours - &exports(libc.trim().as_ref()), BTreeSet::new());
+    assert!(exports(libc.trim().as_ref()).contains("epoll_wait"));
+    assert_eq!(exports(&library()), BTreeSet::new());
 }
