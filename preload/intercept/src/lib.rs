@@ -15,7 +15,9 @@ mod image;
 pub mod loader;
 mod object;
 mod patch;
+pub mod program;
 pub mod redirect;
+pub mod scan;
 mod symbols;
 pub mod uring;
 
