@@ -91,6 +91,7 @@ pub fn start() {
             std::process::abort();
         }));
         real::prepare();
+        crate::exec::note_own_name();
         rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
         // SAFETY: the three handlers are made to be called around `fork`.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };

@@ -9,13 +9,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use rsocket_intercept::program::preload_list::{self, SEPARATORS};
+
 pub const FILE_NAME: &str = "librsocket_preload.so";
 
 /// Empty in a build that is to be installed beside its library.
 static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried.so"));
-
-/// The dynamic loader splits `LD_PRELOAD` at these, and has no way to quote them.
-const SEPARATORS: &[u8] = b" :";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LibraryError {
@@ -114,10 +113,7 @@ impl Library {
 }
 
 fn entries(list: &OsStr) -> impl Iterator<Item = &OsStr> {
-    let entries = list.as_bytes().split(|byte| SEPARATORS.contains(byte));
-    entries
-        .filter(|entry| !entry.is_empty())
-        .map(OsStr::from_bytes)
+    preload_list::entries(list.as_bytes()).map(OsStr::from_bytes)
 }
 
 /// The entry for this library in another process's list.

@@ -10,7 +10,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use rsocket::key::Key;
-use rsocket::settings::{self, KEY_FILE, LOG, MODE, Mode, REPORTED, Settings};
+use rsocket::log::Log;
+use rsocket::settings::{self, KEY_FILE, LOG, Level, MODE, Mode, REPORTED, Settings};
+use rsocket_intercept::program::Mismatch;
 
 use crate::library::Library;
 use crate::output::{complain, escape};
@@ -54,13 +56,7 @@ pub fn run(arguments: &Arguments) -> u8 {
     let settings = Settings::from_env().unwrap_or_default();
     check_key_file(&settings);
     anchor_files(&settings);
-    let program = &arguments.command[0];
-    if let Some(why) = program::find(program).and_then(|path| program::why_not_preloaded(&path)) {
-        let name = escape(program.as_bytes());
-        complain(format_args!(
-            "warning: {name} {why}, so its own connections stay on TCP"
-        ));
-    }
+    check_program(arguments, &library, &settings);
     if !arguments.summary {
         return execute(&arguments.command);
     }
@@ -70,6 +66,32 @@ pub fn run(arguments: &Arguments) -> u8 {
     })
 }
 
+/// Says if the program will stay on TCP, and takes the library away from one that cannot load it.
+fn check_program(arguments: &Arguments, library: &Library, settings: &Settings) {
+    let program = &arguments.command[0];
+    let Some(program::Obstacle { why, mismatch }) = program::obstacle(program, library.path())
+    else {
+        return;
+    };
+    if mismatch.is_some() {
+        match library.removed_from(&Library::inherited_list()) {
+            others if others.is_empty() => sys::remove_variable("LD_PRELOAD"),
+            others => sys::set_variable("LD_PRELOAD", others),
+        }
+    }
+    let name = escape(program.as_bytes());
+    if matches!(mismatch, None | Some(Mismatch::Machine)) {
+        return complain(format_args!(
+            "warning: {name} {why}, so its own connections stay on TCP"
+        ));
+    }
+    let message = format_args!("{name} starts without the library, because it {why}");
+    Log(|_| false).write(settings, Level::Info, message);
+    if arguments.summary {
+        complain(message);
+    }
+}
+
 fn execute(command: &[OsString]) -> u8 {
     let error = sys::exec(command);
     let (program, name) = (&command[0], escape(command[0].as_bytes()));
@@ -77,7 +99,7 @@ fn execute(command: &[OsString]) -> u8 {
         complain(format_args!("cannot execute {name}: {error}"));
         return NOT_EXECUTABLE;
     }
-    if program::find(program).is_some() {
+    if program::exists(program) {
         complain(format_args!("{name}: its interpreter was not found"));
     } else {
         complain(format_args!("{name}: command not found"));

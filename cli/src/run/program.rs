@@ -1,67 +1,77 @@
 //! Tells from a program's file whether the library can get between it and the kernel.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use elf::ElfStream;
-use elf::abi::{DT_SONAME, PT_INTERP};
 use elf::endian::AnyEndian;
-use rustix::fs::{Access, Mode, StatVfsMountFlags};
+use rsocket_intercept::program::{Library, Mismatch, Program, Verdict, search_path};
+use rustix::fs::{Access, CWD, Mode, StatVfsMountFlags};
 use rustix::process::{getgid, getuid};
 
 use crate::output::escape;
 
-/// The kernel follows no more scripts than this.
-const INTERPRETERS: usize = 4;
 /// Parsing a file can take as much memory as it claims to hold.
 const LARGEST: u64 = 512 << 20;
 
-/// The file that `execvp` would run.
-pub fn find(program: &OsStr) -> Option<PathBuf> {
-    let is_program =
-        |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
-    if program.as_bytes().contains(&b'/') {
-        return Some(program.into()).filter(is_program);
-    }
-    let folders = env::var_os("PATH").unwrap_or("/bin:/usr/bin".into());
-    env::split_paths(&folders)
-        .map(|folder| folder.join(program))
-        .find(is_program)
+/// What keeps a program's own connections on TCP.
+pub struct Obstacle {
+    /// What follows the program's name in a sentence.
+    pub why: String,
+    /// Set if the program must start without the library.
+    pub mismatch: Option<Mismatch>,
 }
 
-/// What follows the program's name in a sentence.
-pub fn why_not_preloaded(program: &Path) -> Option<String> {
-    let mut path = program.to_owned();
-    for _ in 0..INTERPRETERS {
-        let Some(next) = interpreter_of(&path) else {
-            break;
-        };
-        path = next;
-    }
-    let why = privilege(&path).or_else(|| linking(&path))?;
-    Some(match path == program {
-        true => why.to_owned(),
-        false => format!(
+fn as_path(path: &CStr) -> &Path {
+    OsStr::from_bytes(path.to_bytes()).as_ref()
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> CString {
+    CString::new(text.as_ref().as_bytes()).unwrap_or_default()
+}
+
+/// Whether `execvp` finds an executable file, whatever becomes of its interpreter.
+pub fn exists(program: &OsStr) -> bool {
+    let list = env::var_os("PATH");
+    let found = search_path(
+        &c_string(program),
+        list.as_deref().map(OsStr::as_bytes),
+        |path| {
+            rustix::fs::access(path, Access::EXEC_OK)
+                .ok()
+                .filter(|()| as_path(path).is_file())
+        },
+    );
+    found.is_some()
+}
+
+pub fn obstacle(program: &OsStr, library: &Path) -> Option<Obstacle> {
+    let (name, list, mut last) = (c_string(program), env::var_os("PATH"), None);
+    let program = Program::Search(&name, list.as_deref().map(OsStr::as_bytes));
+    let verdict = Library::new(&c_string(library)).judge(CWD, program, |path, is_interpreter| {
+        last = Some((PathBuf::from(as_path(path)), is_interpreter));
+    });
+    let (path, is_interpreter) = last?;
+    let (mut why, mismatch) = match verdict {
+        Verdict::Unloadable(mismatch) => (mismatch.to_string(), Some(mismatch)),
+        _ => (
+            privilege(&path)
+                .map(String::from)
+                .or_else(|| describe(&path, verdict))?,
+            None,
+        ),
+    };
+    if is_interpreter {
+        why = format!(
             "is a script for {}, which {why}",
             escape(path.as_os_str().as_bytes())
-        ),
-    })
-}
-
-fn open(path: &Path) -> Option<File> {
-    let file = path.metadata().ok()?;
-    (file.is_file() && file.len() < LARGEST).then(|| File::open(path).ok())?
-}
-
-fn interpreter_of(script: &Path) -> Option<PathBuf> {
-    let mut start = [0u8; 256];
-    let len = open(script)?.read_at(&mut start, 0).ok()?;
-    let line = start[..len].strip_prefix(b"#!")?.trim_ascii_start();
-    Some(OsStr::from_bytes(line.split(u8::is_ascii_whitespace).next()?).into())
+        );
+    }
+    Some(Obstacle { why, mismatch })
 }
 
 /// The loader ignores `LD_PRELOAD` for a program that gains any.
@@ -82,26 +92,35 @@ fn privilege(path: &Path) -> Option<&'static str> {
     }
 }
 
-/// As [`why_not_preloaded`], for what the file holds.
-pub fn linking(path: &Path) -> Option<&'static str> {
-    let parse = |path: &Path| ElfStream::<AnyEndian, _>::open_stream(open(path)?).ok();
-    let (mut program, us) = (parse(path)?, parse("/proc/self/exe".as_ref())?.ehdr);
-    let mut has_section = |name| matches!(program.section_header_by_name(name), Ok(Some(_)));
-    if has_section(".go.buildinfo") || has_section(".note.go.buildid") {
-        return Some("is a Go program, which makes its system calls without libc");
+/// As [`Obstacle::why`], for what the file holds.
+pub fn linking(path: &Path, library: &Path) -> Option<String> {
+    let (name, library) = (c_string(path), c_string(library));
+    describe(
+        path,
+        Library::new(&library).judge(CWD, Program::Path(&name), |_, _| {}),
+    )
+}
+
+fn describe(path: &Path, verdict: Verdict) -> Option<String> {
+    match verdict {
+        Verdict::Unknown => None,
+        Verdict::Unloadable(mismatch) => Some(mismatch.to_string()),
+        _ if is_go(path) => {
+            Some("is a Go program, which makes its system calls without libc".into())
+        }
+        Verdict::Static => Some("is statically linked".into()),
+        Verdict::Loadable => None,
     }
-    if (program.ehdr.class, program.ehdr.e_machine) != (us.class, us.e_machine) {
-        return Some("is built for another kind of processor than the library");
-    }
-    if program
-        .segments()
-        .iter()
-        .any(|part| part.p_type == PT_INTERP)
-    {
-        return None;
-    }
-    // The loader itself has no interpreter either.
-    let tags = program.dynamic().ok()?;
-    let is_loader = tags.is_some_and(|tags| tags.iter().any(|tag| tag.d_tag == DT_SONAME));
-    (!is_loader).then_some("is statically linked")
+}
+
+fn is_go(path: &Path) -> bool {
+    let is_small = |file: &File| file.metadata().is_ok_and(|file| file.len() < LARGEST);
+    let file = File::open(path).ok().filter(is_small);
+    let program = file.and_then(|file| ElfStream::<AnyEndian, _>::open_stream(file).ok());
+    program.is_some_and(|mut program| {
+        let has_section = |name| matches!(program.section_header_by_name(name), Ok(Some(_)));
+        [".go.buildinfo", ".note.go.buildid"]
+            .into_iter()
+            .any(has_section)
+    })
 }

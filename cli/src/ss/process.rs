@@ -165,7 +165,7 @@ fn why_not_loaded(pid: u32, folder: &Path) -> Option<Cause> {
         _ if is_privileged(folder) => {
             "the program is set-user-ID, set-group-ID or has file capabilities".into()
         }
-        _ if let Some(why) = linking(&folder.join("exe")) => format!("the program {why}"),
+        _ if let Some(why) = linking(&folder.join("exe"), &library) => format!("the program {why}"),
         Some(Ok(mount)) if mount.f_flag.contains(StatVfsMountFlags::NOEXEC) => {
             format!("it may not execute {path}; in a service, ExecPaths= must have it")
         }

@@ -1,70 +1,128 @@
 //! Starting programs.
 
-use libc::{FILE, c_char, c_int, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+use std::ffi::CStr;
 
-use crate::exec::{while_executing, while_spawning};
+use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix_spawnattr_t};
+use rsocket_intercept::program::Program;
+
+use crate::exec::{Environment, FileActions, while_executing, while_spawning};
 use crate::runtime::real::{self, Strings};
+use crate::sys;
 
-/// The descriptors that a spawn's `dup2` actions give the child, even if they are close-on-exec.
-/// A program may keep its actions for many spawns, so they are read from glibc's own list.
-unsafe fn copied_by(actions: *const posix_spawn_file_actions_t) -> Vec<c_int> {
-    const DUP2: c_int = 1;
-    #[repr(C)]
-    struct List {
-        _allocated: c_int,
-        used: c_int,
-        actions: *const Action,
-    }
-    #[repr(C)]
-    struct Action {
-        kind: c_int,
-        _padding: c_int,
-        fd: c_int,
-        _rest: [c_int; 5],
-    }
-    // SAFETY: the program gave this list, if any, and it has `used` actions.
+const WRDE_NOCMD: c_int = 1 << 2;
+
+unsafe extern "C" {
+    static mut environ: Strings;
+}
+
+/// How a call finds the file that its string names.
+#[derive(Clone, Copy)]
+enum Lookup {
+    Path,
+    At(c_int),
+    Search,
+}
+
+unsafe fn c_string<'a>(string: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: the program gave this string, if any.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) })
+}
+
+/// Calls `start` with the environment that the program should get.
+unsafe fn with_environment<T>(
+    lookup: Lookup,
+    name: *const c_char,
+    actions: FileActions<'_>,
+    environment: Strings,
+    start: impl FnMut(Strings) -> T,
+) -> T {
+    // SAFETY: the program gave the name and one environment, and libc keeps the other.
+    let (name, given, own) = unsafe {
+        (
+            c_string(name),
+            Environment::new(environment),
+            Environment::new(environ),
+        )
+    };
+    let program = name.map(|name| match lookup {
+        Lookup::Path | Lookup::At(libc::AT_FDCWD) => Program::Path(name),
+        Lookup::At(dir) => Program::At(sys::borrow(dir), name),
+        Lookup::Search => Program::Search(name, own.path()),
+    });
+    given.adapt_to(program, actions, start)
+}
+
+/// Runs a call that replaces the program.
+unsafe fn execute<T>(
+    lookup: Lookup,
+    name: *const c_char,
+    environment: Strings,
+    exec: impl Fn(Strings) -> T,
+) -> T {
+    let start = |environment| while_executing(|| exec(environment));
+    // SAFETY: the program gave these to the call.
+    unsafe { with_environment(lookup, name, FileActions::default(), environment, start) }
+}
+
+unsafe fn spawn(
+    lookup: Lookup,
+    name: *const c_char,
+    actions: *const posix_spawn_file_actions_t,
+    environment: Strings,
+    spawn: impl Fn(Strings) -> c_int,
+) -> c_int {
+    // SAFETY: the program gave these to the call.
     unsafe {
-        let Some(list) = actions.cast::<List>().as_ref() else {
-            return Vec::new();
-        };
-        let all = (0..list.used.max(0) as usize).map(|index| list.actions.add(index));
-        all.filter(|&action| (*action).kind == DUP2)
-            .map(|action| (*action).fd)
-            .collect()
+        let actions = FileActions::new(actions);
+        let start = |environment| while_spawning(actions.copied(), || spawn(environment));
+        with_environment(lookup, name, actions, environment, start)
     }
+}
+
+fn has_command_substitution(words: &CStr) -> bool {
+    let words = words.to_bytes();
+    words.contains(&b'`') || words.windows(2).any(|pair| pair == b"$(")
 }
 
 hooks! {
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        while_executing(|| real::execve(path, arguments, environment))
+        execute(Lookup::Path, path, environment, |environment| real::execve(path, arguments, environment))
     }
 
     fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        while_executing(|| real::execv(path, arguments))
+        execute(Lookup::Path, path, environ, |environment| real::execve(path, arguments, environment))
     }
 
     fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        while_executing(|| real::execvp(file, arguments))
+        execute(Lookup::Search, file, environ, |environment| real::execvpe(file, arguments, environment))
     }
 
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        while_executing(|| real::execvpe(file, arguments, environment))
+        execute(Lookup::Search, file, environment, |environment| real::execvpe(file, arguments, environment))
     }
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        while_executing(|| real::fexecve(fd, arguments, environment))
+        execute(Lookup::At(fd), c"".as_ptr(), environment, |environment| real::fexecve(fd, arguments, environment))
     }
 
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        while_executing(|| real::execveat(folder, path, arguments, environment, flags))
+        execute(Lookup::At(folder), path, environment, |environment| real::execveat(folder, path, arguments, environment, flags))
     }
 
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        while_spawning(copied_by(actions), || real::posix_spawn(child, path, actions, attributes, arguments, environment))
+        spawn(Lookup::Path, path, actions, environment, |environment| real::posix_spawn(child, path, actions, attributes, arguments, environment))
     }
 
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        while_spawning(copied_by(actions), || real::posix_spawnp(child, file, actions, attributes, arguments, environment))
+        spawn(Lookup::Search, file, actions, environment, |environment| real::posix_spawnp(child, file, actions, attributes, arguments, environment))
+    }
+
+    fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        spawn(Lookup::Path, path, actions, environment, |environment| real::pidfd_spawn(pidfd, path, actions, attributes, arguments, environment))
+    }
+
+    fn pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        spawn(Lookup::Search, file, actions, environment, |environment| real::pidfd_spawnp(pidfd, file, actions, attributes, arguments, environment))
     }
 
     fn system(command: *const c_char) -> c_int {
@@ -73,5 +131,13 @@ hooks! {
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
         while_spawning(Vec::new(), || real::popen(command, mode))
+    }
+
+    fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {
+        let expand = || real::wordexp(words, result, flags);
+        match flags & WRDE_NOCMD == 0 && c_string(words).is_some_and(has_command_substitution) {
+            true => while_spawning(Vec::new(), expand),
+            false => expand(),
+        }
     }
 }

@@ -92,7 +92,8 @@ hooks! {
             // Strict mode takes no flags, and libseccomp gives it one to see the error.
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
-            libc::SYS_execve | libc::SYS_execveat => crate::exec::while_executing(kernel),
+            libc::SYS_execve => call!(super::exec::execve, a, b, c),
+            libc::SYS_execveat => call!(super::exec::execveat, a, b, c, d, e),
             // The flags are the first word of its arguments, and the stack the sixth.
             libc::SYS_clone3 if b >= 64 && (a as *const [u64; 8]).as_ref().is_some_and(|words| processes::is_like_fork(words[0] as i32) && words[5] == 0) => processes::around_fork(kernel),
             libc::SYS_clone if processes::is_like_fork(a as i32) && b == 0 => processes::around_fork(kernel),

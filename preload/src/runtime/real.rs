@@ -157,13 +157,14 @@ functions! {
     fn __register_atfork(prepare: *mut c_void, parent: *mut c_void, child: *mut c_void, library: *mut c_void) -> c_int;
     fn _exit(status: c_int) -> ();
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
-    fn execv(path: *const c_char, arguments: Strings) -> c_int;
-    fn execvp(file: *const c_char, arguments: Strings) -> c_int;
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int;
     fn system(command: *const c_char) -> c_int;
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE;
 

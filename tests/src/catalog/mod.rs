@@ -204,6 +204,7 @@ macro_rules! catalog {
                 shared an_inherited_listener_accelerates_in_child_and_parent,
                 shared spawning_spares_close_on_exec_connections,
                 shared a_program_from_system_uses_an_inherited_connection,
+                shared a_program_from_wordexp_uses_an_inherited_connection,
                 shared a_program_from_posix_spawn_uses_an_inherited_connection,
                 shared a_connection_crosses_exec,
             }

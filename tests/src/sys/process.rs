@@ -78,6 +78,16 @@ pub fn system(command: &str) -> ExitStatus {
     ExitStatus::from_raw(unsafe { libc::system(command.as_ptr()) })
 }
 
+/// Expands `words` for the sake of the commands in them, and returns zero or a `WRDE_` error.
+pub fn wordexp(words: &str) -> c_int {
+    unsafe extern "C" {
+        fn wordexp(words: *const libc::c_char, result: *mut [usize; 3], flags: c_int) -> c_int;
+    }
+    let words = CString::new(words).expect("words without NUL");
+    // SAFETY: the words are a C string, and a `wordexp_t` is three words.
+    unsafe { wordexp(words.as_ptr(), &mut [0; 3], 0) }
+}
+
 /// Makes the command lead a process group, and die with the thread that starts it.
 pub fn isolate(command: &mut Command) -> &mut Command {
     // SAFETY: the function makes one system call, which is safe between `fork` and `exec`.

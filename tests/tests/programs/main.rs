@@ -1,6 +1,7 @@
 //! Language runtimes and everyday network tools do verified work under the library, and the kernel
 //! counts how much of it crossed TCP. The small programs are in `tests/programs`.
 
+mod loaders;
 mod mirror;
 mod rsync;
 mod runtimes;

@@ -7,7 +7,7 @@ use crate::pattern::pattern;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::transcript::{fails, text};
 use libc::{EAGAIN, EPOLLIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
-use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::sys::process::{fork, system, wordexp};
 use rsocket_tests::sys::{Epoll, Fd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -154,6 +154,10 @@ fn answer_script(socket: &Fd) {
 
 pub fn a_program_from_system_uses_an_inherited_connection() {
     serve_from_another_program(|script| system(&format!("bash -c '{script}'")).code());
+}
+
+pub fn a_program_from_wordexp_uses_an_inherited_connection() {
+    serve_from_another_program(|script| Some(wordexp(&format!("$(bash -c '{script}')"))));
 }
 
 pub fn a_program_from_posix_spawn_uses_an_inherited_connection() {

@@ -1,5 +1,11 @@
 //! Calls that start another program, which may inherit sockets.
 
+mod actions;
+mod environment;
+
+pub use actions::FileActions;
+pub use environment::{Environment, note_own_name};
+
 use crate::descriptors::each_socket;
 use crate::descriptors::{self, Handle, tags};
 use crate::holders::Spawn;

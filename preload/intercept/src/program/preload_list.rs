@@ -1,0 +1,27 @@
+//! The entries of `LD_PRELOAD`.
+
+use super::Library;
+
+/// The dynamic loader splits the list at these, and has no way to quote them.
+pub const SEPARATORS: &[u8] = b" :";
+
+pub fn entries(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let entries = list.split(|byte| SEPARATORS.contains(byte));
+    entries.filter(|entry| !entry.is_empty())
+}
+
+fn file_name(path: &[u8]) -> Option<&[u8]> {
+    path.rsplit(|&byte| byte == b'/').next()
+}
+
+impl Library<'_> {
+    /// Whether the loader got the library's path from `entry`. It keeps a path as it is written,
+    /// but searches for a bare name and expands `$LIB` and the like.
+    pub fn is_named_by(&self, entry: &[u8]) -> bool {
+        let path = self.path.to_bytes();
+        match entry.contains(&b'/') && !entry.contains(&b'$') {
+            true => entry == path,
+            false => file_name(entry) == file_name(path),
+        }
+    }
+}
