@@ -9,4 +9,5 @@ fn main() {
         .compile("variadic");
     // libc's symbol table points into the library, from before any other constructor runs until exit.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,initfirst,-z,nodelete,-z,now");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,start-stop-visibility=hidden");
 }

@@ -35,6 +35,11 @@ pub unsafe fn entering_sandbox(
     filter: Option<&libc::sock_fprog>,
     enter: impl FnOnce() -> c_long,
 ) -> c_long {
+    // SAFETY: the caller vouches for it.
+    let can_kill = unsafe { sandbox::can_kill(filter) };
+    if can_kill {
+        sandbox::note_deadly_filter();
+    }
     if config::is_native() || sandbox::is_deadly() || !errno::kept(owns_memory) {
         return enter();
     }
@@ -42,8 +47,7 @@ pub unsafe fn entering_sandbox(
         let message = format_args!("new connections stay on TCP, because {denial}");
         log::log(log::Level::Warn, message);
     };
-    // SAFETY: the caller vouches for it.
-    if unsafe { sandbox::can_kill(filter) } {
+    if can_kill {
         return sandbox::expect_deadly(|| {
             errno::kept(socket::leave_for_sandbox);
             errno::kept(board::close);

@@ -14,7 +14,7 @@ use crate::hooks::{self, Group};
 use crate::runtime::real::{self, Strings};
 use crate::runtime::{config, log};
 use crate::sys::{self, errno};
-use crate::{board, descriptors, inherited, process};
+use crate::{board, descriptors, exec, inherited, process};
 
 #[unsafe(link_section = ".init_array")]
 #[used]
@@ -59,6 +59,7 @@ fn prepare_process() {
         log::complain(format_args!("{panic}"));
         std::process::abort();
     }));
+    exec::note_own_name();
     rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
     // Ours are the first handlers, and so the innermost: no other one runs, and waits for a lock of
     // its own, while we hold all of ours.

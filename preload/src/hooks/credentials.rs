@@ -43,6 +43,8 @@ pub unsafe fn set_seccomp(mode: u32, filter: usize, kernel: impl FnOnce() -> c_l
 }
 
 hooks! {
+    in Exec;
+
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
         let kernel = || real::prctl(option, a, b, c, d);
         if option == libc::PR_SET_SECCOMP { set_seccomp(a as u32, b, || kernel().into()) as c_int } else { kernel() }

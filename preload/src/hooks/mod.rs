@@ -11,7 +11,8 @@ pub use liburing::resolve as resolve_liburing;
 /// When a hook is installed, and in which library.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Group {
-    /// Even while the library is off, since a new program's loader may refuse it.
+    /// Even while the library is off: the calls that start a program, whose loader may refuse the
+    /// library, and those that install a filter, which may forbid looking at that program.
     Exec,
     Libc,
     Liburing,

@@ -7,7 +7,7 @@ use super::{addresses, descriptors as files, epoll, polling, processes, queues, 
 use crate::confinement::changing_credentials;
 use crate::descriptors::tags;
 use crate::runtime::clock::{self, Deadline};
-use crate::runtime::real;
+use crate::runtime::{config, real};
 
 /// Calls `$hook` with the given words cast to its parameters' types.
 macro_rules! call {
@@ -76,10 +76,19 @@ fn clone(flags: i32, stack: usize, kernel: impl FnOnce() -> c_long) -> c_long {
 }
 
 hooks! {
+    in Exec;
+
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
         match number {
             libc::SYS_futex => kernel(),
+            libc::SYS_prctl if a as i32 == libc::PR_SET_SECCOMP => set_seccomp(b as u32, c, kernel),
+            // Strict mode takes no flags, and libseccomp gives it one to see the error.
+            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
+            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
+            libc::SYS_execve => call!(super::exec::execve, a, b, c),
+            libc::SYS_execveat => call!(super::exec::execveat, a, b, c, d, e),
+            _ if !config::is_on() => kernel(),
             libc::SYS_socket => call!(sockets::socket, a, b, c),
             libc::SYS_accept => call!(sockets::accept, a, b, c),
             libc::SYS_accept4 => call!(sockets::accept4, a, b, c, d),
@@ -97,11 +106,6 @@ hooks! {
                 let mask = (f as *const usize).as_ref().copied().unwrap_or(0);
                 counting_down(e as _, || call!(polling::pselect, a, b, c, d, e, mask))
             }
-            libc::SYS_prctl if a as i32 == libc::PR_SET_SECCOMP => set_seccomp(b as u32, c, kernel),
-            // Strict mode takes no flags, and libseccomp gives it one to see the error.
-            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
-            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
-            libc::SYS_execve | libc::SYS_execveat => crate::exec::while_executing(kernel),
             // The flags are the first word of its arguments, and the stack the sixth.
             libc::SYS_clone3 if b >= 64 && a != 0 => {
                 let words = (a as *const [u64; 8]).read_unaligned();

@@ -3,7 +3,7 @@
 //! A call that fails during an upgrade only leaves the connection on TCP. These would fail unseen,
 //! and lose a wake-up, a byte or the reason.
 
-use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::{AtomicBool, AtomicIsize};
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_long;
@@ -53,6 +53,8 @@ const PROBES: [Probe; 17] = [
 
 /// The index of a probe that failed, or one of the values below. A filter is never lifted.
 static VERDICT: AtomicIsize = AtomicIsize::new(UNKNOWN);
+/// Unlike the verdict, it is kept up while the library is off and in a `vfork` child.
+static HAS_MET_DEADLY_FILTER: AtomicBool = AtomicBool::new(false);
 const UNKNOWN: isize = isize::MAX;
 const ALLOWED: isize = PROBES.len() as isize;
 const DEADLY: isize = -1;
@@ -105,6 +107,15 @@ pub fn is_permissive() -> bool {
 #[inline]
 pub fn is_deadly() -> bool {
     VERDICT.load(Relaxed) == DEADLY
+}
+
+/// Whether any task with this memory has tried to install a filter that can kill.
+pub fn has_met_deadly_filter() -> bool {
+    HAS_MET_DEADLY_FILTER.load(Relaxed)
+}
+
+pub fn note_deadly_filter() {
+    HAS_MET_DEADLY_FILTER.store(true, Relaxed);
 }
 
 /// Runs a call that is to install a filter that can kill, and is negative if it fails.

@@ -1,5 +1,11 @@
 //! Calls that start another program, which may inherit sockets.
 
+mod actions;
+mod environment;
+
+pub use actions::FileActions;
+pub use environment::{Environment, note_own_name};
+
 use crate::descriptors::each_socket;
 use crate::descriptors::{self, Handle, tags};
 use crate::holders::Spawn;
@@ -25,6 +31,9 @@ fn inheritable(copied: &[RawFd]) -> Vec<(RawFd, Handle<Socket>)> {
 
 /// Runs a call that replaces the program, and returns only if it fails.
 pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
+    if !config::is_on() {
+        return exec();
+    }
     // A `vfork` child that succeeds would leave this in its parent's memory.
     let _spawn = (!is_guest()).then(Spawn::begin);
     errno::kept(|| {
