@@ -37,8 +37,13 @@ fn compile_scenarios(folder: &Path) {
     }
     for entry in fs::read_dir("c/plugins").expect("the plug-ins' sources") {
         let source = entry.expect("a source").path();
-        let plugin = folder.join(source.file_name().expect("a name")).with_extension("so");
-        compile(&plugin, &["-shared", source.to_str().expect("a plain name")]);
+        let plugin = folder
+            .join(source.file_name().expect("a name"))
+            .with_extension("so");
+        compile(
+            &plugin,
+            &["-shared", source.to_str().expect("a plain name")],
+        );
     }
 }
 

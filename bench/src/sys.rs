@@ -4,12 +4,12 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
-use std::sync::LazyLock;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::Duration;
 use std::{io, mem, ptr};
 

@@ -186,13 +186,21 @@ impl Reason {
     pub fn outlasts_holder(&self) -> bool {
         matches!(
             self,
-            Self::Option { .. } | Self::Ioctl(_) | Self::Passed | Self::Submitted(_) | Self::BlindSpot(_) | Self::ShutForReading
+            Self::Option { .. }
+                | Self::Ioctl(_)
+                | Self::Passed
+                | Self::Submitted(_)
+                | Self::BlindSpot(_)
+                | Self::ShutForReading
         )
     }
 
     /// Whether it passes from a listener to the connections that it accepts.
     pub fn is_inherited(&self) -> bool {
-        matches!(self, Self::NotTcp | Self::Option { .. } | Self::Port(_) | Self::BlindSpot(_))
+        matches!(
+            self,
+            Self::NotTcp | Self::Option { .. } | Self::Port(_) | Self::BlindSpot(_)
+        )
     }
 
     pub fn from_netlink(errno: Errno) -> Self {

@@ -37,7 +37,9 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
         unsafe { sys::publish_environment(arguments, environment) };
         prepare_process();
         report_settings();
-        let installed = bound.map_err(BlindSpot::Unhooked).and_then(|()| install_hooks(&libc));
+        let installed = bound
+            .map_err(BlindSpot::Unhooked)
+            .and_then(|()| install_hooks(&libc));
         match installed {
             _ if config::why_off().is_some() => {}
             Ok(()) => config::switch_on(),
@@ -85,7 +87,12 @@ fn install_hooks(libc: &Library) -> Result<(), BlindSpot> {
         // If that fails, it is scanned like any other object.
         redirect(liburing, &[Group::Liburing]).is_ok()
     });
-    coverage::prepare([Some(libc), liburing.as_ref()].into_iter().flatten().map(Library::object));
+    coverage::prepare(
+        [Some(libc), liburing.as_ref()]
+            .into_iter()
+            .flatten()
+            .map(Library::object),
+    );
     Ok(())
 }
 

@@ -74,8 +74,8 @@ static void *found_first[2];
 
 static void find_before_constructors(void)
 {
-    found_first[0] = dlsym(libc(), "write");
-    found_first[1] = dlsym(libc(), "read");
+    found_first[0] = dlvsym(RTLD_NEXT, "write", FIRST_VERSION);
+    found_first[1] = dlvsym(RTLD_NEXT, "read", FIRST_VERSION);
 }
 
 __attribute__((section(".preinit_array"), used)) static void (*early)(void) = find_before_constructors;

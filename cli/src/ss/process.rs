@@ -76,9 +76,13 @@ impl Process {
         });
         // A flag has only general words, where a record with the same code names the cause.
         let in_detail = |general: Cause| {
-            let mut causes = records.values().filter_map(|(facts, _)| facts.cause.clone());
+            let mut causes = records
+                .values()
+                .filter_map(|(facts, _)| facts.cause.clone());
             let is_about_code = flag == Some(Flag::InlineCalls);
-            causes.find(|cause| is_about_code && cause.code == general.code).unwrap_or(general)
+            causes
+                .find(|cause| is_about_code && cause.code == general.code)
+                .unwrap_or(general)
         };
         let cause_for_rest = unread.or(cause_if(false).map(in_detail));
         Some(Self {

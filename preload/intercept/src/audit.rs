@@ -151,7 +151,8 @@ impl Audit {
 fn is_exempt(object: Object) -> bool {
     // SAFETY: it only reads the auxiliary vector.
     let vdso = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as usize;
-    object.is_ours() || object.bias() != 0 && [Debug::get().loader_bias, vdso].contains(&object.bias())
+    object.is_ours()
+        || object.bias() != 0 && [Debug::get().loader_bias, vdso].contains(&object.bias())
 }
 
 /// The object's path, with its control characters escaped.

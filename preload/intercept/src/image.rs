@@ -38,7 +38,10 @@ impl Mapped {
     fn from(&self, offset: u64) -> Option<&[u8]> {
         self.segments.iter().find_map(|segment| {
             let skipped = offset.checked_sub(segment.p_offset)?;
-            let len = segment.p_filesz.checked_sub(skipped).filter(|&len| len > 0)?;
+            let len = segment
+                .p_filesz
+                .checked_sub(skipped)
+                .filter(|&len| len > 0)?;
             let start = self.object.extent(segment).start + skipped as usize;
             // SAFETY: the loader has mapped that much of the file there.
             (segment.p_type == PT_LOAD && segment.p_flags & PF_R != 0)

@@ -12,6 +12,7 @@ use std::{iter, ptr, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_DYNAMIC};
 use rustix::io::Errno;
+use rustix::mm::{MsyncFlags, msync};
 use rustix::thread::futex;
 
 const DT_SONAME: i64 = 14;
@@ -126,7 +127,11 @@ impl Object {
     /// section is read-only.
     pub(crate) fn table<T>(self, tag: i64) -> Option<*const T> {
         let address = self.tag(tag)?;
-        let missing = if address < self.bias() { self.bias() } else { 0 };
+        let missing = if address < self.bias() {
+            self.bias()
+        } else {
+            0
+        };
         Some(ptr::with_exposed_provenance(address + missing))
     }
 
@@ -143,12 +148,13 @@ impl Object {
         if self.is_program() {
             // SAFETY: the kernel, or the loader that it ran, has left the program's there.
             return Some(unsafe {
-                let [start, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|key| libc::getauxval(key));
+                let [start, count] =
+                    [libc::AT_PHDR, libc::AT_PHNUM].map(|key| libc::getauxval(key));
                 slice::from_raw_parts(start as *const Elf64_Phdr, count as usize)
             });
         }
         // The ELF header is at the bias, unless the object was linked to start above zero.
-        let (page, dynamic) = (rustix::param::page_size(), self.map().dynamic.addr());
+        let (page, dynamic) = (page_size(), self.map().dynamic.addr());
         let below = (0..dynamic / page).rev().map(|number| number * page);
         iter::once(self.bias())
             .chain(below.take_while(|&start| is_readable(start)))
@@ -184,6 +190,17 @@ impl Object {
         // SAFETY: a link map is a handle, and this request stores one pointer.
         unsafe { libc::dlinfo(self.0 as _, RTLD_DI_TLS_DATA, (&raw mut data).cast()) };
         (data != 0).then_some(data)
+    }
+}
+
+/// `getauxval` would do, but this is needed before our references to libc are our own.
+pub(crate) fn page_size() -> usize {
+    // The kernel takes only the start of a page, and does nothing with no bytes.
+    // SAFETY: the range is empty.
+    let is_aligned = |&size: &usize| unsafe { msync(size as *mut _, 0, MsyncFlags::ASYNC) }.is_ok();
+    match cfg!(target_arch = "x86_64") {
+        true => 4096,
+        false => [4096, 16384].into_iter().find(is_aligned).unwrap_or(65536),
     }
 }
 

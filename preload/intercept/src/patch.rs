@@ -10,10 +10,9 @@ use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, Result};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
-use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use crate::object::Object;
+use crate::object::{Object, page_size};
 
 /// A word's address, and the value to put there.
 pub(crate) type Store = (usize, usize);
@@ -55,7 +54,11 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
         unsafe {
             if segment.p_flags & PF_X == 0 {
                 let start = pages.start as *mut _;
-                mprotect(start, pages.len(), MprotectFlags::READ | MprotectFlags::WRITE)?;
+                mprotect(
+                    start,
+                    pages.len(),
+                    MprotectFlags::READ | MprotectFlags::WRITE,
+                )?;
                 here.into_iter().for_each(write);
                 mprotect(start, pages.len(), MprotectFlags::READ)?;
             } else {
@@ -92,7 +95,14 @@ pub(crate) unsafe fn replace_code(bytes: Range<usize>, edit: impl FnOnce(&mut [u
     let mapped = rustix::io::write(&file, &copy).and_then(|written| unsafe {
         let map = |at, flags| {
             let access = ProtFlags::READ | ProtFlags::EXEC;
-            mmap(at, pages.len(), access, MapFlags::PRIVATE | flags, file.as_fd(), 0)
+            mmap(
+                at,
+                pages.len(),
+                access,
+                MapFlags::PRIVATE | flags,
+                file.as_fd(),
+                0,
+            )
         };
         if written < copy.len() {
             return Err(Errno::NOSPC);

@@ -156,7 +156,9 @@ fn thread_copies(object: Object, stores: &[Store]) -> Vec<Store> {
     // Zeroed thread data takes no room in the object, so other data has the same addresses.
     let start = object.extent(template).start;
     let copy = |&(slot, value): &Store| {
-        let offset = slot.checked_sub(start).filter(|&offset| offset < template.p_filesz as usize)?;
+        let offset = slot
+            .checked_sub(start)
+            .filter(|&offset| offset < template.p_filesz as usize)?;
         Some((object.thread_data()? + offset, value))
     };
     stores.iter().filter_map(copy).collect()

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use libc::{c_int, epoll_event, msghdr};
-pub use linux_raw_sys::io_uring::io_uring_params as Parameters;
 use linux_raw_sys::io_uring::io_uring_op::*;
+pub use linux_raw_sys::io_uring::io_uring_params as Parameters;
 use linux_raw_sys::io_uring::io_uring_register_op::*;
 use linux_raw_sys::io_uring::io_uring_sqe_flags_bit::*;
 use linux_raw_sys::io_uring::*;
@@ -111,7 +111,11 @@ impl Entry {
         let (address, len) = (self.fields.address as usize, self.fields.len);
         let is = |operation: io_uring_op| opcode == operation as u8;
         // An index into the registered files stands for a descriptor that we saw registered.
-        let named = if self.fields.flags & FIXED_FILE == 0 { fd } else { -1 };
+        let named = if self.fields.flags & FIXED_FILE == 0 {
+            fd
+        } else {
+            -1
+        };
         if is(IORING_OP_EPOLL_CTL) {
             Request::EpollCtl {
                 set: fd,
@@ -120,7 +124,11 @@ impl Entry {
                 event: address as _,
             }
         } else if is(IORING_OP_CLOSE) {
-            Request::Close(if self.fields.second_fd == 0 { named } else { -1 })
+            Request::Close(if self.fields.second_fd == 0 {
+                named
+            } else {
+                -1
+            })
         } else if is(IORING_OP_SENDMSG) || is(IORING_OP_SENDMSG_ZC) {
             Request::Send(named, address as _)
         } else if is(IORING_OP_FILES_UPDATE) {
@@ -223,7 +231,14 @@ impl SubmissionQueue {
 
     fn word(&self, offset: u32) -> u32 {
         // SAFETY: the kernel gave the offset, of an aligned word in the ring.
-        unsafe { self.ring.0.add(offset as usize).cast::<AtomicU32>().as_ref() }.load(Acquire)
+        unsafe {
+            self.ring
+                .0
+                .add(offset as usize)
+                .cast::<AtomicU32>()
+                .as_ref()
+        }
+        .load(Acquire)
     }
 
     /// The entries that a submission would take, in order. They must not outlive the queue.
@@ -246,7 +261,8 @@ impl SubmissionQueue {
             // A no-op would give these two fields meanings of its own.
             let is_plain = fields.priority == 0 && fields.operation_flags == 0;
             let is_linked = std::mem::replace(&mut follows_link, fields.flags & LINKS != 0);
-            let is_independent = is_plain && !is_linked && fields.flags & (LINKS | DRAIN | FIXED_FILE) == 0;
+            let is_independent =
+                is_plain && !is_linked && fields.flags & (LINKS | DRAIN | FIXED_FILE) == 0;
             Some(Entry {
                 place,
                 fields,
@@ -274,7 +290,12 @@ pub unsafe fn registered(
         } else if is(IORING_REGISTER_FILES) {
             (argument as u64, count)
         } else if is(IORING_REGISTER_FILES_UPDATE) {
-            ((argument as *const io_uring_rsrc_update).read_unaligned().data, count)
+            (
+                (argument as *const io_uring_rsrc_update)
+                    .read_unaligned()
+                    .data,
+                count,
+            )
         } else if is(IORING_REGISTER_FILES2) {
             let files = (argument as *const io_uring_rsrc_register).read_unaligned();
             (files.data, files.nr)

@@ -78,7 +78,9 @@ pub fn check(fd: RawFd) -> Result<(), Reason> {
         let mut scanner = SCANNER.lock();
         scanner.watch_loader()?;
         // Nothing has upgraded yet, so there is nothing to take back.
-        scanner.take_slice(false).map_err(|finding| super::record(finding.into()))?;
+        scanner
+            .take_slice(false)
+            .map_err(|finding| super::record(finding.into()))?;
         let caller = &local().scan;
         caller.pause_ends.set(clock::now() + PAUSE);
         caller.fd.set(fd);

@@ -148,7 +148,9 @@ pub fn track_socket(fd: RawFd, reason: Reason) {
         board::note_memory_is_short();
         return note_other(fd);
     }
-    let reason = coverage::reason().filter(|_| !reason.is_final()).unwrap_or(reason);
+    let reason = coverage::reason()
+        .filter(|_| !reason.is_final())
+        .unwrap_or(reason);
     track(fd, Socket::new(fd, reason), tags::SOCKET);
 }
 
@@ -222,7 +224,9 @@ pub fn forget_all() {
     for fd in tags::having(tags::TRACKED) {
         // Only our own waits can keep our entries in such a set from the program.
         if SETS.get(fd).is_none_or(|set| !set.has_members()) {
-            SOCKETS.remove(fd).inspect(|socket| socket.lock().stop_showing());
+            SOCKETS
+                .remove(fd)
+                .inspect(|socket| socket.lock().stop_showing());
             SETS.remove(fd);
             QUEUES.remove(fd);
             tags::clear(fd, tags::TRACKED | tags::RING);

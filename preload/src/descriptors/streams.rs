@@ -13,7 +13,9 @@ use super::pages::Pages;
 static COUNTS: Pages<AtomicU32> = Pages::new();
 
 pub fn note_opened(fd: RawFd) {
-    COUNTS.get_or_make(fd).map(|count| count.fetch_add(1, SeqCst));
+    COUNTS
+        .get_or_make(fd)
+        .map(|count| count.fetch_add(1, SeqCst));
 }
 
 pub fn note_closed(fd: RawFd) {

@@ -214,13 +214,17 @@ fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
 pub fn prepare_kernel_to_refuse(set: &Handle<Set>, socket: &Socket, fd: RawFd, errno: Errno) {
     let mut state = socket.lock();
     let watch = find(&state, set, fd).map(|index| &state.watches[index]);
-    match watch.filter(|watch| !watch.is_the_programs()) {
-        None => {}
-        Some(watch) if !watch.is_registered() => forget_deleted(&mut state, fd),
-        Some(watch) if errno == Errno::EXIST && watch.adoption().is_some() && !watch.is_aside() => {}
-        Some(_) => state.leave_hooks(Reason::Interrupted(
+    let Some(watch) = watch.filter(|watch| !watch.is_the_programs()) else {
+        return;
+    };
+    if !watch.is_registered() {
+        forget_deleted(&mut state, fd);
+    } else if errno == Errno::EXIST && watch.is_aside()
+        || errno == Errno::INVAL && watch.has(EPOLLEXCLUSIVE)
+    {
+        state.leave_hooks(Reason::Interrupted(
             "submitted a change to an epoll set that only the kernel can refuse",
-        )),
+        ));
     }
 }
 

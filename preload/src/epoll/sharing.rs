@@ -18,7 +18,8 @@ use crate::runtime::lock::Guard;
 use crate::sys::shared::SharedCounter;
 
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
-pub const SHARED_SET: Reason = Reason::Feature("an epoll set that another process or io_uring waits on");
+pub const SHARED_SET: Reason =
+    Reason::Feature("an epoll set that another process or io_uring waits on");
 
 /// A registration has been kept out of an ancestor's set. It is a hint, which a child inherits.
 pub(super) static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);

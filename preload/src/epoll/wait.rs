@@ -13,9 +13,9 @@ use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::State;
-use crate::{coverage, sys};
 use crate::wait::Spin;
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
+use crate::{coverage, sys};
 
 /// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.
 type Kernel<'a> = &'a dyn Fn(i32, &mut [epoll_event], Option<Nanos>) -> Result<usize>;

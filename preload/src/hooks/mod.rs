@@ -24,9 +24,17 @@ pub fn of(groups: &[Group]) -> impl Iterator<Item = &'static Hook> {
         static __start_rsocket_hooks: (Group, Hook);
         static __stop_rsocket_hooks: (Group, Hook);
     }
-    let (start, end) = (&raw const __start_rsocket_hooks, &raw const __stop_rsocket_hooks);
+    let (start, end) = (
+        &raw const __start_rsocket_hooks,
+        &raw const __stop_rsocket_hooks,
+    );
     // SAFETY: the linker has put every registration, and nothing else, between the two.
-    let all = unsafe { std::slice::from_raw_parts(start, (end.addr() - start.addr()) / size_of::<(Group, Hook)>()) };
+    let all = unsafe {
+        std::slice::from_raw_parts(
+            start,
+            (end.addr() - start.addr()) / size_of::<(Group, Hook)>(),
+        )
+    };
     let wanted = all.iter().filter(|(group, _)| groups.contains(group));
     wanted.map(|(_, hook)| hook)
 }

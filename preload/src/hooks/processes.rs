@@ -35,7 +35,8 @@ pub fn is_like_fork(flags: c_int) -> bool {
 /// Any task but a forked child, a `vfork` child and a pthread has our state without our descriptors,
 /// our descriptors without our state, or another thread's part of that state.
 pub fn before_clone(flags: c_int) {
-    let shared = flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
+    let shared =
+        flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
     if !is_like_fork(flags) && shared != libc::CLONE_VM | libc::CLONE_VFORK {
         errno::kept(|| coverage::switch_off(BlindSpot::PartialTask("clone")));
     }

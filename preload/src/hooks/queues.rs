@@ -73,7 +73,9 @@ pub unsafe fn enter(
     let mut submission = Submission::default();
     // SAFETY: the program gave the queue's entries, and what they point to.
     let submit = || unsafe {
-        submission.run(&queue, (count, flags), &|count, flags| from_c(kernel(count, flags)))
+        submission.run(&queue, (count, flags), &|count, flags| {
+            from_c(kernel(count, flags))
+        })
     };
     let result = to_c(submit);
     errno::kept(|| submission.finish());
@@ -139,14 +141,21 @@ impl Submission {
     unsafe fn prepare(&mut self, position: u32, entry: Entry) -> bool {
         let expose = |fd| descriptors::leave_hooks(fd, URING);
         match entry.request() {
-            Request::EpollCtl { fd, .. } if tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) == 0 => {}
+            Request::EpollCtl { fd, .. }
+                if tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) == 0 => {}
             Request::EpollCtl { fd, .. } if !entry.is_independent => expose(fd),
             Request::EpollCtl { .. } if !entry.disable() => {}
-            Request::EpollCtl { set, operation, fd, event } => {
+            Request::EpollCtl {
+                set,
+                operation,
+                fd,
+                event,
+            } => {
                 // SAFETY: the program gave this event.
                 if let Err(errno) = from_c(unsafe { epoll::epoll_ctl(set, operation, fd, event) }) {
                     entry.restore();
-                    if let Some((set, socket)) = descriptors::set(set).zip(descriptors::socket(fd)) {
+                    if let Some((set, socket)) = descriptors::set(set).zip(descriptors::socket(fd))
+                    {
                         crate::epoll::prepare_kernel_to_refuse(&set, &socket, fd, errno);
                     }
                     return false;
@@ -175,13 +184,20 @@ impl Submission {
 
     /// The program may submit an entry again as it is. One that is still queued stays a no-op.
     fn finish(self) {
-        let taken = self.done.iter().filter(|(position, _)| *position < self.taken);
+        let taken = self
+            .done
+            .iter()
+            .filter(|(position, _)| *position < self.taken);
         taken.for_each(|(_, entry)| entry.restore());
     }
 }
 
 pub unsafe fn before_aio_submit(requests: *const *const iocb, count: c_long) {
-    let count = if requests.is_null() { 0 } else { count.max(0) as usize };
+    let count = if requests.is_null() {
+        0
+    } else {
+        count.max(0) as usize
+    };
     // SAFETY: the program gave that many requests. The kernel stops at a null one too.
     for request in (0..count).map_while(|index| unsafe { requests.add(index).read().as_ref() }) {
         descriptors::leave_hooks(request.aio_fildes as RawFd, Reason::Submitted("Linux AIO"));

@@ -2,9 +2,9 @@
 
 use libc::{c_int, off_t};
 
-use crate::{coverage, descriptors};
 use crate::holders::FIRST_OFFSET;
 use crate::runtime::real;
+use crate::{coverage, descriptors};
 
 pub fn is_lock(command: c_int) -> bool {
     use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};

@@ -27,7 +27,9 @@ unsafe fn exchange(
     let before = Installed::on(signal);
     // SAFETY: the program gave these two, if any.
     unsafe {
-        let wrapped = action.as_ref().and_then(|&action| errno::kept(|| signals::wrap(signal, action)));
+        let wrapped = action
+            .as_ref()
+            .and_then(|&action| errno::kept(|| signals::wrap(signal, action)));
         let result = kernel(wrapped.as_ref().map_or(action, ptr::from_ref));
         if let (0, Some(old)) = (result, old.as_mut()) {
             before.unwrap_action(old);
@@ -37,7 +39,11 @@ unsafe fn exchange(
 }
 
 /// The bare system call, whose structure starts with the handler and the flags.
-pub unsafe fn rt_sigaction(signal: c_int, old: *mut [usize; 2], kernel: impl FnOnce() -> c_long) -> c_long {
+pub unsafe fn rt_sigaction(
+    signal: c_int,
+    old: *mut [usize; 2],
+    kernel: impl FnOnce() -> c_long,
+) -> c_long {
     let before = Installed::on(signal);
     let result = kernel();
     if result == 0 {

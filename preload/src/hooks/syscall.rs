@@ -3,7 +3,10 @@
 use libc::c_long;
 
 use super::credentials::set_seccomp;
-use super::{addresses, descriptors as files, epoll, polling, processes, queues, receive, send, signals, sockets};
+use super::{
+    addresses, descriptors as files, epoll, polling, processes, queues, receive, send, signals,
+    sockets,
+};
 use crate::confinement::changing_credentials;
 use crate::descriptors::tags;
 use crate::runtime::clock::{self, Deadline};

@@ -80,7 +80,9 @@ pub fn expose_all(reason: &Reason) {
     // for with a socket's lock held. That socket has no rings yet, and will learn the reason itself.
     sockets.retain(|socket| socket.has_upgraded.load(SeqCst) || !socket.state.is_held());
     for socket in &sockets {
-        socket.lock().start_leaving_hooks(reason.clone(), &mut relay);
+        socket
+            .lock()
+            .start_leaving_hooks(reason.clone(), &mut relay);
     }
     drop((relay, no_forks));
     for socket in &sockets {

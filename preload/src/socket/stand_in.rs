@@ -167,9 +167,8 @@ impl State {
         if self.kernel_readers + self.kernel_writers > 0 || tcp::has_shut_writing(fd) {
             return None;
         }
-        let can_keep_bytes = can_adopt
-            && tcp::low_water_mark(fd) == 1
-            && self.claim_input(None).is_ok();
+        let can_keep_bytes =
+            can_adopt && tcp::low_water_mark(fd) == 1 && self.claim_input(None).is_ok();
         // A thread that is waiting for the stand-in would never hear of the real socket.
         let read = match can_keep_bytes {
             true => None,

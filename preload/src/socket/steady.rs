@@ -64,6 +64,7 @@ impl State {
     #[inline(always)]
     fn steady_link(&mut self) -> Option<&mut Link> {
         let is_stranded = self.relaying.stranded.is_some();
-        self.link().filter(|link| !is_stranded && !link.is_offer_pending())
+        self.link()
+            .filter(|link| !is_stranded && !link.is_offer_pending())
     }
 }

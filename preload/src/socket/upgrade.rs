@@ -9,12 +9,12 @@ use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
-use crate::{coverage, epoll};
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::config;
 use crate::runtime::log::Level;
 use crate::service::Key;
 use crate::sys::{self, sandbox, tcp};
+use crate::{coverage, epoll};
 
 /// Most hindrances pass within a few calls. One that lasts this many is worth a message.
 const LASTING: u32 = 256;

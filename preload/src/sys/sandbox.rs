@@ -3,8 +3,8 @@
 //! A call that fails during an upgrade only leaves the connection on TCP. These would fail unseen,
 //! and lose a wake-up, a byte or the reason.
 
-use std::sync::atomic::{AtomicBool, AtomicIsize};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use libc::c_long;
 use rsocket::status::Flag;

@@ -11,7 +11,9 @@ use std::path::PathBuf;
 pub use choice::{Ports, Programs};
 use ipnet::IpNet;
 use rsocket_providers::Selection;
-pub use table::{INLINE_CALLS, KEY_FILE, LOG, MODE, NETWORKS, PROVIDERS, VARIABLES, Variable, providers_named};
+pub use table::{
+    INLINE_CALLS, KEY_FILE, LOG, MODE, NETWORKS, PROVIDERS, VARIABLES, Variable, providers_named,
+};
 pub use text::size;
 
 const PREFIX: &str = "RSOCKET_";

@@ -75,7 +75,9 @@ pub static VARIABLES: [Variable; 11] = [
         placeholder: "POLICY",
         meaning: "`check` keeps a program on TCP if it makes system calls without libc; `trust` is your word that those touch no socket",
         default: "check",
-        parse: |settings, text| choose(text, &POLICIES).map(|policy| settings.inline_calls = policy),
+        parse: |settings, text| {
+            choose(text, &POLICIES).map(|policy| settings.inline_calls = policy)
+        },
     },
     Variable {
         name: PROVIDERS,
@@ -136,7 +138,8 @@ const MODES: [(&str, Mode); 3] = [
     ("off", Mode::Off),
 ];
 const UPGRADES: [(&str, Upgrade); 2] = [("busy", Upgrade::Busy), ("eager", Upgrade::Eager)];
-const POLICIES: [(&str, InlineCalls); 2] = [("check", InlineCalls::Check), ("trust", InlineCalls::Trust)];
+const POLICIES: [(&str, InlineCalls); 2] =
+    [("check", InlineCalls::Check), ("trust", InlineCalls::Trust)];
 const LEVELS: [(&str, Level); 5] = [
     ("off", Level::Off),
     ("error", Level::Error),

@@ -1,9 +1,10 @@
 /* Another preloaded library, which counts calls and passes them to the next definition. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <signal.h>
 #include <stddef.h>
 #include <sys/types.h>
+
+struct sigaction;
 
 long wrapped_reads, wrapped_others;
 
