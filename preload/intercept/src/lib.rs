@@ -21,4 +21,4 @@ pub mod scan;
 mod symbols;
 pub mod uring;
 
-pub use object::Object;
+pub use object::{Object, page_size};

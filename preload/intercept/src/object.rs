@@ -194,7 +194,7 @@ impl Object {
 }
 
 /// `getauxval` would do, but this is needed before our references to libc are our own.
-pub(crate) fn page_size() -> usize {
+pub fn page_size() -> usize {
     // The kernel takes only the start of a page, and does nothing with no bytes.
     // SAFETY: the range is empty.
     let is_aligned = |&size: &usize| unsafe { msync(size as *mut _, 0, MsyncFlags::ASYNC) }.is_ok();

@@ -1,15 +1,16 @@
 //! Changes memory that the loader has made read-only. No page is ever both writable and executable,
-//! so this works under `PR_SET_MDWE` and systemd's `MemoryDenyWriteExecute=`.
+//! and this works under `PR_SET_MDWE` and systemd's `MemoryDenyWriteExecute=`.
 #![allow(unsafe_code)]
 
+use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::{AsFd, IntoRawFd};
+use std::os::fd::IntoRawFd;
 use std::{ptr, slice};
 
 use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, Result};
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect};
+use rustix::mm::{MapFlags, MprotectFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap_fixed, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use crate::object::{Object, page_size};
@@ -83,35 +84,45 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
 /// able to go on in the new.
 pub(crate) unsafe fn replace_code(bytes: Range<usize>, edit: impl FnOnce(&mut [u8])) -> Result<()> {
     let pages = pages_of(bytes.clone());
+    let len = pages.len();
+    // SAFETY: the caller vouches for the pages.
+    let mut code = unsafe { slice::from_raw_parts(pages.start as *const u8, len) }.to_vec();
+    edit(&mut code[bytes.start - pages.start..][..bytes.len()]);
+    let copy = map_anonymously(&code).or_else(|_| map_through_file(&code))?;
+    // SAFETY: the copy is ours, and the caller vouches for its new place.
+    unsafe {
+        let moved = mremap_fixed(copy, len, len, MremapFlags::MAYMOVE, pages.start as *mut _);
+        moved.map(drop).inspect_err(|_| _ = munmap(copy, len))
+    }
+}
+
+fn map_anonymously(code: &[u8]) -> Result<*mut c_void> {
+    let (len, access) = (code.len(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new, and as long as the code.
+    unsafe {
+        let start = mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
+        ptr::copy_nonoverlapping(code.as_ptr(), start.cast(), len);
+        let protected = mprotect(start, len, MprotectFlags::READ | MprotectFlags::EXEC);
+        protected.map(|()| start).inspect_err(|_| _ = munmap(start, len))
+    }
+}
+
+/// For a process in which memory that has been writable may not become executable.
+fn map_through_file(code: &[u8]) -> Result<*mut c_void> {
     // A write past this limit would raise SIGXFSZ.
-    if (getrlimit(Resource::Fsize).current).is_some_and(|limit| limit < pages.len() as u64) {
+    if (getrlimit(Resource::Fsize).current).is_some_and(|limit| limit < code.len() as u64) {
         return Err(Errno::FBIG);
     }
-    // SAFETY: the caller vouches for the pages.
-    let mut copy = unsafe { slice::from_raw_parts(pages.start as *const u8, pages.len()) }.to_vec();
-    edit(&mut copy[bytes.start - pages.start..][..bytes.len()]);
     let file = memfd_create(c"rsocket-code", MemfdFlags::CLOEXEC)?;
-    // SAFETY: the first mapping is new, and goes at once. The caller vouches for the second.
-    let mapped = rustix::io::write(&file, &copy).and_then(|written| unsafe {
-        let map = |at, flags| {
-            let access = ProtFlags::READ | ProtFlags::EXEC;
-            mmap(
-                at,
-                pages.len(),
-                access,
-                MapFlags::PRIVATE | flags,
-                file.as_fd(),
-                0,
-            )
-        };
-        if written < copy.len() {
-            return Err(Errno::NOSPC);
-        }
-        // A fixed mapping that a limit refuses may have removed the old one already.
-        rustix::mm::munmap(map(ptr::null_mut(), MapFlags::empty())?, pages.len())?;
-        map(pages.start as *mut _, MapFlags::FIXED)
-    });
+    let access = ProtFlags::READ | ProtFlags::EXEC;
+    let mapped = match rustix::io::write(&file, code) {
+        // SAFETY: the mapping is new.
+        Ok(len) if len == code.len() => unsafe {
+            mmap(ptr::null_mut(), len, access, MapFlags::PRIVATE, &file, 0)
+        },
+        written => written.and(Err(Errno::NOSPC)),
+    };
     // SAFETY: it is ours. libc's `close` could act on a pending cancellation.
     unsafe { rustix::io::close(file.into_raw_fd()) };
-    mapped.map(drop)
+    mapped
 }

@@ -19,7 +19,7 @@ use crate::descriptors::{self, TABLE};
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::runtime::log::{Level, log};
-use crate::{process, socket};
+use crate::{board, process, socket};
 
 /// The first that was found. It is set once, and a forked child inherits it.
 static BLIND_SPOT: OnceBox<BlindSpot> = OnceBox::new();
@@ -61,9 +61,9 @@ pub fn has_fallen_back() -> bool {
 pub fn switch_off(blind_spot: BlindSpot) {
     if !config::is_native() && process::owns_memory() {
         fall_back(blind_spot);
-        descriptors::give_way();
         let _table = TABLE.lock();
         descriptors::forget_all();
+        board::close();
         config::switch_off();
     }
 }

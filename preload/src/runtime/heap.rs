@@ -83,7 +83,7 @@ unsafe impl dlmalloc::Allocator for Pages {
     }
 
     fn page_size(&self) -> usize {
-        rustix::param::page_size()
+        rsocket_intercept::page_size()
     }
 }
 
