@@ -1,13 +1,14 @@
-//! Prints every inline system call in the ELF files that are named, and what the scan cost.
+//! Prints every inline system call in the ELF files that are named, and its processor time.
 //!
 //! usage: cargo run --release -p rsocket-intercept --example scan FILE...
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rsocket_intercept::scan::{Progress, Scan, Source};
 use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 
 struct OnDisk(File);
 
@@ -18,14 +19,20 @@ impl Source for OnDisk {
     }
 }
 
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
+}
+
 fn scan(path: &str) -> Result<(), Box<dyn std::error::Error>> {
     let file = OnDisk(File::open(path)?);
     let mut scan = Scan::with_harmless_sites();
     let (mut steps, mut total, mut longest) = (0, Duration::ZERO, Duration::ZERO);
     loop {
-        let start = Instant::now();
+        let start = processor_time();
         let progress = scan.step(&file)?;
-        let time = start.elapsed();
+        let time = processor_time() - start;
         (steps, total, longest) = (steps + 1, total + time, longest.max(time));
         match progress {
             Progress::More => {}

@@ -44,7 +44,12 @@ pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<
     };
     let mut callers = Vec::new();
     for Reference { end, is_weak } in references {
-        let Some(location) = program.instruction_ending_at(end).await? else {
+        let is_wanted: fn(Op) -> bool = if is_weak {
+            |op| op.jump_address().is_some()
+        } else {
+            |_| true
+        };
+        let Some(location) = program.instruction_ending_at(end, is_wanted).await? else {
             continue;
         };
         let (function, node) = (&location.function, location.node);

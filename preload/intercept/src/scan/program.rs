@@ -6,7 +6,7 @@ use std::sync::Arc;
 use elf::abi::R_X86_64_RELATIVE;
 
 use super::function::{self, DECODE_COST, Function};
-use super::instruction::{Machine, Op, Target};
+use super::instruction::{Instruction, Machine, Op, Target};
 use super::object::Object;
 use super::search::Chunk;
 use super::{Result, aarch64, unwind, x86};
@@ -101,14 +101,22 @@ impl Program {
         Ok(pointer)
     }
 
-    /// The instruction that ends at `end`, if the code decodes so.
-    pub async fn instruction_ending_at(&mut self, end: u64) -> Result<Option<Location>> {
+    /// The instruction that ends at `end`, if the code decodes so. One whose first effect fails
+    /// `is_wanted` may be left out, to save the decoding of its function.
+    pub async fn instruction_ending_at(
+        &mut self,
+        end: u64,
+        is_wanted: fn(Op) -> bool,
+    ) -> Result<Option<Location>> {
         let last = end - 1;
         if !self.object.is_code(last) {
             return Ok(None);
         }
         let entry = unwind::entry_before(&mut self.object, last).await?;
-        let Some(start) = self.converging_start(end, entry.map(|it| it.start)).await? else {
+        let Some(start) = self
+            .converging_start(entry.map_or(0, |it| it.start), end, is_wanted)
+            .await?
+        else {
             return Ok(None);
         };
         let bounds = unwind::function_at(&mut self.object, last).await?;
@@ -138,15 +146,17 @@ impl Program {
         }))
     }
 
-    /// An address shortly before `end` from which decoding arrives exactly at `end`, other than by
-    /// skipping an invalid byte. This cheap test spares the decoding of most functions.
-    async fn converging_start(&mut self, end: u64, entry: Option<u64>) -> Result<Option<u64>> {
+    /// An address shortly before `end` from which decoding arrives at a wanted instruction that
+    /// ends there. `entry` is the start of the last function before it.
+    async fn converging_start(
+        &mut self,
+        entry: u64,
+        end: u64,
+        is_wanted: fn(Op) -> bool,
+    ) -> Result<Option<u64>> {
         let object = &mut self.object;
         let (machine, segment) = (object.machine, object.segment_at(end - 1)?);
-        let first = end
-            .saturating_sub(EXCERPT)
-            .max(segment.start)
-            .max(entry.unwrap_or(0));
+        let first = end.saturating_sub(EXCERPT).max(segment.start).max(entry);
         if machine == Machine::Aarch64 {
             return Ok(Some(first.next_multiple_of(aarch64::LENGTH)));
         }
@@ -158,9 +168,10 @@ impl Program {
             while address < end && decoded & 1 << (address - first) == 0 {
                 decoded |= 1 << (address - first);
                 object.channel.spend(DECODE_COST).await;
-                let length = machine.decode(object.peek(address).await?, address).length;
+                let Instruction { length, ops, .. } =
+                    machine.decode(object.peek(address).await?, address);
                 address += u64::from(length);
-                if address == end && length > 1 {
+                if address == end && length > 1 && is_wanted(ops[0]) {
                     return Ok(Some(start));
                 }
             }

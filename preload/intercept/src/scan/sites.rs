@@ -29,7 +29,7 @@ pub(super) fn report_all(
             program.object.channel.allow_for(chunk.len());
             while let Some((address, end)) = next_candidate(&mut chunk, &mut program.object).await {
                 program.object.channel.check_limit()?;
-                let location = program.instruction_ending_at(end).await?;
+                let location = program.instruction_ending_at(end, Op::is_syscall).await?;
                 let Some(location) = location.filter(|it| is_site(it, program.object.machine))
                 else {
                     continue;
@@ -157,7 +157,7 @@ async fn worst_call(program: &mut Program, wrappers: &mut Wrappers, end: u64) ->
         let unknown = call.map_or(Call::Unknown, Call::Matters);
         program.object.channel.check_limit()?;
         let Some(Location { function, node, .. }) =
-            program.instruction_ending_at(path[depth]).await?
+            program.instruction_ending_at(path[depth], |_| true).await?
         else {
             return Ok(unknown);
         };

@@ -191,8 +191,9 @@ impl Trace {
             let Activation { function, caller } = &self.activations[activation];
             let ways =
                 function.predecessors(node).take(MAX_JOINS + 1).count() + usize::from(node == 0);
-            // With no known way in, it is reached by a jump table or an exception.
-            if ways == 0 || ways > MAX_JOINS || self.joins.len() > MAX_JOINS {
+            // With no known way in, it handles an exception or is reached from elsewhere.
+            let has_unknown_way = ways == 0 || function.nodes[node].is_table_target;
+            if has_unknown_way || ways > MAX_JOINS || self.joins.len() > MAX_JOINS {
                 return None;
             } else if ways > 1 {
                 let join = Query {

@@ -1,11 +1,14 @@
 //! A decoded function: its effects, the jumps between them, and its stack frame.
 
+mod frame;
+
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::instruction::{Abi, Op, Register, Target, Value};
+use super::instruction::{Abi, Machine, Op, Register, Target, Value};
 use super::object::Object;
 use super::{Result, unwind};
+use frame::Frame;
 
 /// Of a function larger than this, only the code around a site is decoded.
 pub(super) const MAX_SIZE: u64 = 32 * 1024;
@@ -18,14 +21,13 @@ pub(super) const DECODE_COST: u64 = 60;
 const NODE_COST: u64 = 60;
 pub(super) const VISIT_COST: u64 = 15;
 
-/// Where the stack pointer and the frame pointer point, relative to the stack at entry.
-type Frame = [Option<i32>; 2];
-
 /// One effect of an instruction.
 pub(super) struct Node {
     pub address: u64,
     pub op: Op,
     pub is_rare: bool,
+    /// Whether an indirect jump may land here.
+    pub is_table_target: bool,
     /// The frame before it, or `None` until that is worked out.
     frame: Option<Frame>,
     /// The node that it jumps to.
@@ -70,6 +72,7 @@ impl Function {
             function.add_cold_parts(object).await?;
         }
         function.link_jumps(object).await;
+        function.mark_table_targets(object).await?;
         function.follow_frame(object).await;
         Ok(Arc::new(function))
     }
@@ -81,6 +84,15 @@ impl Function {
             // A part ends with a node that only marks its end.
             (0 < count && count < part.len()).then(|| part.start + count - 1)
         })
+    }
+
+    /// The first node of the instruction that holds `address`, if any.
+    fn instruction_at(&self, address: u64) -> Option<usize> {
+        let last = self.node_at(address)?;
+        let earlier = self.nodes[..last].iter().rev();
+        let same = earlier
+            .take_while(|node| node.address == self.nodes[last].address && node.op != Op::Stop);
+        Some(last - same.count())
     }
 
     /// The nodes that are known to lead to this one.
@@ -137,24 +149,12 @@ impl Function {
         (is_scratch && node.op == Op::Call(Target::Register(register))).then_some(call)
     }
 
-    /// The stack slot that `base + offset` is, before this node.
-    pub fn slot(&self, index: usize, base: Register, offset: i32) -> Option<i32> {
-        let which = self.frame_register(base)?;
-        self.nodes[index].frame?[which]?.checked_add(offset)
-    }
-
-    /// Which part of a `Frame` this register is.
-    pub fn frame_register(&self, register: Register) -> Option<usize> {
-        [self.abi.stack_pointer, self.abi.frame_pointer]
-            .iter()
-            .position(|&it| it == register)
-    }
-
     fn push(&mut self, address: u64, op: Op, is_rare: bool) {
         self.nodes.push(Node {
             address,
             op,
             is_rare,
+            is_table_target: false,
             frame: None,
             target: None,
             first_jump: None,
@@ -228,106 +228,67 @@ impl Function {
                     VISIT_COST / 3
                 })
                 .await;
-            let Some(mut target) = address.and_then(|address| self.node_at(address)) else {
+            let Some(target) = address.and_then(|address| self.instruction_at(address)) else {
                 continue;
             };
-            while target > 0 && self.nodes[target - 1].address == self.nodes[target].address {
-                target -= 1;
-            }
             self.nodes[index].target = Some(target as u32);
             self.nodes[index].next_jump = self.nodes[target].first_jump.replace(index as u32);
         }
     }
 
-    /// Works out the frame at each node, and which slots are exposed.
-    async fn follow_frame(&mut self, object: &mut Object) {
-        let mut pending = Vec::new();
-        // Code that no known jump leads to is a case of a jump table, or handles an exception.
-        // It has the frame of an indirect jump, or of a call.
-        let mut inherited = [self.is_whole.then_some(0), None];
-        for start in 0..self.nodes.len() {
-            object.channel.spend(VISIT_COST).await;
-            if start > 0
-                && self.nodes[start].op == Op::Nop
-                && self.predecessors(start).next().is_none()
-            {
-                // Padding must not look like a way into the code that follows it.
-                self.nodes[start].op = Op::Stop;
-            }
-            if self.nodes[start].frame.is_none() {
-                pending.push((start, inherited));
-            }
-            while let Some((index, incoming)) = pending.pop() {
-                object.channel.spend(2 * VISIT_COST).await;
-                let node = &mut self.nodes[index];
-                let known = node.frame.unwrap_or(incoming);
-                let frame = [0, 1].map(|it| known[it].filter(|_| known[it] == incoming[it]));
-                if node.frame.replace(frame) == Some(frame) {
-                    continue;
-                }
-                let after = self.frame_after(index, frame);
-                let node = &self.nodes[index];
-                pending.extend(node.target.map(|target| (target as usize, after)));
-                if node.op.falls_through() {
-                    pending.push((index + 1, after));
-                }
-            }
-            if let Node {
-                op: Op::Call(_) | Op::Jump(_),
-                target: None,
-                frame: Some(frame),
+    /// Marks where the function's indirect jumps may land, if it has any.
+    async fn mark_table_targets(&mut self, object: &mut Object) -> Result<()> {
+        let mut jumps = 0usize;
+        for index in 0..self.nodes.len() {
+            object.channel.spend(VISIT_COST / 3).await;
+            let is_jump = matches!(self.nodes[index].op, Op::Jump(_));
+            jumps += usize::from(
+                is_jump
+                    && matches!(
+                        self.call_target(index),
+                        Target::Register(_) | Target::Unknown
+                    ),
+            );
+        }
+        if jumps == 0 {
+            return Ok(());
+        }
+        // Position-independent x86-64 code has tables of 32-bit distances from the table's start.
+        let mut tables = 0;
+        for index in 0..self.nodes.len() {
+            object.channel.spend(VISIT_COST / 3).await;
+            let Op::Refer {
+                target: Target::Address(table),
                 ..
-            } = self.nodes[start]
-                && frame[0] != Some(0)
-            {
-                inherited = frame;
+            } = self.nodes[index].op
+            else {
+                continue;
+            };
+            let mut entry = table;
+            while object.machine == Machine::X86_64 && object.segment_at(entry).is_ok() {
+                object.channel.spend(6 * VISIT_COST).await;
+                object.channel.check_limit()?;
+                let distance = object
+                    .peek(entry)
+                    .await?
+                    .first_chunk()
+                    .map(|it| i32::from_le_bytes(*it));
+                let address = distance.map(|distance| table.wrapping_add_signed(distance.into()));
+                let Some(target) = address.and_then(|address| self.instruction_at(address)) else {
+                    break;
+                };
+                self.nodes[target].is_table_target = true;
+                entry += 4;
+            }
+            tables += usize::from(entry > table);
+        }
+        // Other tables are not read. Their cases follow a jump, or are where direct jumps land too.
+        if tables < jumps {
+            object.channel.spend(2 * self.nodes.len() as u64).await;
+            for node in &mut self.nodes {
+                node.is_table_target |= node.first_jump.is_some();
             }
         }
-    }
-
-    /// Applies a node to the frame, and notes any slot whose address it lets out.
-    fn frame_after(&mut self, index: usize, mut frame: Frame) -> Frame {
-        let op = self.nodes[index].op;
-        let written = op.written(self.abi);
-        for (which, register) in [self.abi.stack_pointer, self.abi.frame_pointer]
-            .into_iter()
-            .enumerate()
-        {
-            if written & 1 << register != 0 {
-                frame[which] = None;
-            }
-        }
-        match op {
-            Op::Add { to, from, amount } => {
-                if let Some(which) = self.frame_register(to) {
-                    frame[which] = self.slot(index, from, amount);
-                } else {
-                    self.expose(index, from, amount);
-                }
-            }
-            Op::Expose { base, offset } => self.expose(index, base, offset),
-            Op::Store {
-                value: Value::Register(base),
-                ..
-            }
-            | Op::Select {
-                either: [_, Value::Register(base)],
-                ..
-            } => {
-                self.expose(index, base, 0);
-            }
-            _ => {}
-        }
-        frame
-    }
-
-    fn expose(&mut self, index: usize, base: Register, offset: i32) {
-        // A frame pointer that is not known to point into the frame is an ordinary register.
-        let is_stack = base == self.abi.stack_pointer || self.slot(index, base, 0).is_some();
-        if is_stack {
-            self.exposed_from = self
-                .exposed_from
-                .min(self.slot(index, base, offset).unwrap_or(i32::MIN));
-        }
+        Ok(())
     }
 }
