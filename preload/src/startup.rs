@@ -6,7 +6,7 @@
 
 use std::ffi::c_int;
 
-use rsocket_intercept::redirect::Library;
+use rsocket_intercept::redirect::{LIBC, Library};
 
 use crate::coverage::{self, BlindSpot};
 use crate::fork::handlers::{after_fork, before_fork};
@@ -26,7 +26,7 @@ static DESTRUCTOR: extern "C" fn() = destruct;
 
 unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: Strings) {
     // SAFETY: the loader runs this, and unloads nothing meanwhile.
-    let Some(libc) = (unsafe { Library::find("libc.so.6") }) else {
+    let Some(libc) = (unsafe { Library::find(LIBC) }) else {
         return;
     };
     // First, since any call to libc could reach the program's own function of that name.

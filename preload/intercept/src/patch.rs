@@ -10,7 +10,10 @@ use std::{ptr, slice};
 use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, Result};
-use rustix::mm::{MapFlags, MprotectFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap_fixed, munmap};
+use rustix::mm::{
+    MapFlags, MprotectFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap_fixed,
+    munmap,
+};
 use rustix::process::{Resource, getrlimit};
 
 use crate::object::{Object, page_size};
@@ -103,7 +106,9 @@ fn map_anonymously(code: &[u8]) -> Result<*mut c_void> {
         let start = mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
         ptr::copy_nonoverlapping(code.as_ptr(), start.cast(), len);
         let protected = mprotect(start, len, MprotectFlags::READ | MprotectFlags::EXEC);
-        protected.map(|()| start).inspect_err(|_| _ = munmap(start, len))
+        protected
+            .map(|()| start)
+            .inspect_err(|_| _ = munmap(start, len))
     }
 }
 

@@ -7,12 +7,16 @@
 //! the hook. A hook then calls libc itself, so nothing can loop.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_char, c_void};
+
 use libc::PT_TLS;
 use rustix::io::{Errno, Result};
 
 use crate::object::Object;
 use crate::patch::{self, Store};
 use crate::symbols::{self, Definitions, STT_FUNC, STT_GNU_IFUNC};
+
+pub const LIBC: &str = "libc.so.6";
 
 const DT_FLAGS_1: i64 = 0x6fff_fffb;
 const DF_1_INITFIRST: usize = 0x20;
@@ -90,11 +94,12 @@ impl Library {
         let ours = self.loaded_objects().find(|object| object.is_ours());
         let (ours, mut stores) = (ours.ok_or(Errno::NOENT)?, Vec::new());
         ours.each_binding(|binding| {
-            if self.object.has_code_at(binding.target()) || binding.symbol == 0 {
-                return;
-            }
             let name = ours.name(binding.symbol);
-            let own = self.function(name).filter(|_| !ALLOCATOR.contains(&name));
+            let own = match name {
+                b"dlsym" => Some((find_in_libc as *const ()).addr()),
+                _ if self.object.has_code_at(binding.target()) || ALLOCATOR.contains(&name) => None,
+                _ => self.function(name),
+            };
             stores.extend(own.map(|address| (binding.slot, address)));
         });
         // SAFETY: each slot is ours, and gets the function that it was meant to have.
@@ -144,6 +149,14 @@ impl Library {
         }
         Ok(())
     }
+}
+
+/// Our `dlsym`. rustix finds `getauxval` with it, and would otherwise get the program's.
+unsafe extern "C" fn find_in_libc(handle: *mut c_void, name: *const c_char) -> usize {
+    // SAFETY: the search ends at libc, before any object that can be unloaded. The name is a string.
+    let (libc, name) = unsafe { (Library::find(LIBC), CStr::from_ptr(name).to_bytes()) };
+    let libc = libc.filter(|_| handle == libc::RTLD_DEFAULT);
+    libc.and_then(|libc| libc.function(name)).unwrap_or(0)
 }
 
 /// The stores that repeat these in the calling thread's own data, which was copied before we ran.

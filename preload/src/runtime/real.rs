@@ -58,7 +58,7 @@ pub fn dlmopen_address() -> usize {
 static RESOLVE: extern "C" fn() = {
     extern "C" fn construct() {
         // SAFETY: this is start-up.
-        resolve(&unsafe { Library::find("libc.so.6") }.unwrap());
+        resolve(&unsafe { Library::find(rsocket_intercept::redirect::LIBC) }.unwrap());
     }
     construct
 };

@@ -28,8 +28,13 @@ fn pages() -> Vec<PathBuf> {
     let docs = fs::read_dir(checkout().join("docs"))
         .unwrap()
         .map(|entry| entry.unwrap().path());
-    let others =
-        ["README.md", "CONTRIBUTING.md", "tests/README.md"].map(|name| checkout().join(name));
+    let others = [
+        "README.md",
+        "CHANGELOG.md",
+        "CONTRIBUTING.md",
+        "tests/README.md",
+    ]
+    .map(|name| checkout().join(name));
     docs.chain(others)
         .filter(|path| path.extension().is_some_and(|kind| kind == "md"))
         .collect()

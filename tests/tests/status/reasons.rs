@@ -110,7 +110,8 @@ fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
         .flat_map(|source| source.split('"').skip(1).step_by(2));
     // Some other words look like codes, and one code is the command's own.
     let mut coded = BTreeSet::from_iter(texts.filter(is_code));
-    coded.retain(|text| !["descriptors", "memory", "-w-s", "rsocket-relay"].contains(text));
+    coded
+        .retain(|text| !["descriptors", "memory", "stdio", "-w-s", "rsocket-relay"].contains(text));
     coded.insert("not-loaded");
     assert_eq!(coded, tested);
 }

@@ -281,7 +281,7 @@ fn a_set_user_id_program_ignores_the_settings() {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/c/echo.c");
     Job::run(
         Command::new("cc")
-            .args([source, "-pthread", "-o"])
+            .args([source, "-pthread", "-Wl,--no-as-needed", "-o"])
             .args([&program, &copy]),
     )
     .assert_success();
