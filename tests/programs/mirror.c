@@ -1,7 +1,11 @@
 // The mirror of README.md, to be linked statically so that nothing can be preloaded into it.
+//
+// With WITH_LIBURING it is linked to liburing instead. The server then accepts, receives and sends
+// through an io_uring, and the client never sets one up.
 
 #include <arpa/inet.h>
 #include <err.h>
+#include <errno.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,10 +22,39 @@ static int open_socket(void) {
     return fd;
 }
 
-static void serve(const struct sockaddr_in *address) {
-    int listener = open_socket();
-    CHECK(bind(listener, (const struct sockaddr *)address, sizeof *address) == 0);
-    CHECK(listen(listener, 8) == 0);
+#ifdef WITH_LIBURING
+#include <liburing.h>
+
+// Submits the entry that was just prepared, and returns its result as a system call would.
+static int complete(struct io_uring *ring) {
+    struct io_uring_cqe *completion;
+    CHECK(io_uring_submit(ring) == 1 && io_uring_wait_cqe(ring, &completion) == 0);
+    int result = completion->res;
+    io_uring_cqe_seen(ring, completion);
+    return result < 0 ? (errno = -result, -1) : result;
+}
+
+static void answer_all(int listener) {
+    struct io_uring ring;
+    CHECK((errno = -io_uring_queue_init(1, &ring, 0)) == 0);
+    for (;;) {
+        io_uring_prep_accept(io_uring_get_sqe(&ring), listener, NULL, NULL, 0);
+        int fd = complete(&ring);
+        for (;;) {
+            io_uring_prep_recv(io_uring_get_sqe(&ring), fd, buffer, sizeof buffer, 0);
+            int length = complete(&ring);
+            if (length == 0) {
+                break;
+            }
+            CHECK(length > 0);
+            io_uring_prep_send(io_uring_get_sqe(&ring), fd, buffer, length, MSG_WAITALL);
+            CHECK(complete(&ring) == length);
+        }
+        close(fd);
+    }
+}
+#else
+static void answer_all(int listener) {
     for (;;) {
         int fd = accept(listener, NULL, NULL);
         for (ssize_t length; (length = read(fd, buffer, sizeof buffer)) != 0;) {
@@ -29,6 +62,14 @@ static void serve(const struct sockaddr_in *address) {
         }
         close(fd);
     }
+}
+#endif
+
+static void serve(const struct sockaddr_in *address) {
+    int listener = open_socket();
+    CHECK(bind(listener, (const struct sockaddr *)address, sizeof *address) == 0);
+    CHECK(listen(listener, 8) == 0);
+    answer_all(listener);
 }
 
 static void converse(const struct sockaddr_in *address, const char *result) {

@@ -59,8 +59,13 @@ async def call(sent: bytes) -> list[bytes]:
     return await asyncio.gather(*(converse(sent) for _ in range(3)))
 
 
-if ROLE == "server":
-    asyncio.run(serve())
-else:
-    for number, result in enumerate(asyncio.run(call(Path("sent").read_bytes()))):
-        Path(f"returned-{number}").write_bytes(result)
+def main() -> None:
+    if ROLE == "server":
+        asyncio.run(serve())
+    else:
+        for number, result in enumerate(asyncio.run(call(Path("sent").read_bytes()))):
+            Path(f"returned-{number}").write_bytes(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,10 +1,21 @@
 //! The mirror of README.md, on tokio's threaded runtime.
+//!
+//! Both ends write a file with `tempfile`, and so have rustix's inline system calls for files.
 
-use std::{env, fs};
+use std::{env, fs, process};
+use tempfile::NamedTempFile;
 use tokio::io::{self, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 type Connection = BufReader<TcpStream>;
+
+/// The file appears whole or not at all.
+fn write_atomically(name: &str, contents: &[u8]) -> io::Result<()> {
+    let file = NamedTempFile::new_in(".")?;
+    fs::write(&file, contents)?;
+    file.persist(name)?;
+    Ok(())
+}
 
 fn buffered(stream: TcpStream) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
@@ -50,6 +61,7 @@ async fn answer(mut connection: Connection, is_echo: bool) -> io::Result<()> {
 
 async fn serve(port: u16, is_echo: bool) -> io::Result<()> {
     let listener = TcpListener::bind(("127.0.0.1", port)).await?;
+    write_atomically("server.pid", process::id().to_string().as_bytes())?;
     loop {
         let connection = buffered(listener.accept().await?.0)?;
         tokio::spawn(async move { answer(connection, is_echo).await.expect("a conversation") });
@@ -75,7 +87,7 @@ async fn converse(port: u16, is_echo: bool, number: u8) -> io::Result<()> {
             read_body(&mut connection).await?
         });
     }
-    fs::write(format!("returned-{number}"), returned.concat())
+    write_atomically(&format!("returned-{number}"), &returned.concat())
 }
 
 async fn call(port: u16, is_echo: bool) -> io::Result<()> {

@@ -1,7 +1,10 @@
 //! Language runtimes and everyday network tools do verified work under the library, and the kernel
 //! counts how much of it crossed TCP. The small programs are in `tests/programs`.
 
+mod erlang;
+mod inline_calls;
 mod mirror;
+mod php;
 mod rsync;
 mod runtimes;
 mod site;

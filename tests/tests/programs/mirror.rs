@@ -1,7 +1,8 @@
 //! Builds and drives the mirrors that `tests/programs/README.md` describes.
 
-use crate::site::{SOURCES, Site, noise};
+use crate::site::{SOURCES, Site, TOOLS, noise};
 use rsocket_tests::harness::{Job, Launcher, Turn};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::process::Command;
@@ -18,12 +19,19 @@ const CONNECTIONS: usize = 3;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
     Asyncio,
+    Erlang,
     GoWithCgo,
     GoWithoutCgo,
     Java,
+    Liburing,
     Node,
+    Node24,
+    Numpy,
+    Php,
+    Smol,
     StaticC,
     Tokio,
+    Uvloop,
 }
 
 impl Runtime {
@@ -36,13 +44,16 @@ impl Runtime {
             Self::GoWithCgo | Self::GoWithoutCgo => "go build -o OUT mirror.go",
             Self::Java => "javac -Xlint:all -Werror -d OUT Mirror.java",
             Self::StaticC => "cc -static -O2 -Wall -Wextra -Werror -o OUT mirror.c",
-            Self::Asyncio | Self::Node | Self::Tokio => return None,
+            Self::Liburing => {
+                "cc -DWITH_LIBURING -O2 -Wall -Wextra -Werror -o OUT mirror.c -luring"
+            }
+            _ => return None,
         };
         let (before, after) = line.split_once("OUT")?;
         let mut compiler = Launcher::KernelTcp.command_line(before);
         compiler
             .arg(self.binary())
-            .arg(after.trim())
+            .args(after.split_whitespace())
             .current_dir(SOURCES)
             .env("GOCACHE", Path::new(BUILT).join("go-cache"))
             .env("CGO_ENABLED", u8::from(self == Self::GoWithCgo).to_string());
@@ -69,6 +80,22 @@ impl Runtime {
     }
 }
 
+fn node_24() -> String {
+    format!("{TOOLS}/node-24/bin/node")
+}
+
+/// Whether a test of Node.js 24 is to run. If not, it says so past the test runner's capture.
+/// Where micromamba could have installed it, its absence fails the test instead.
+pub fn has_node_24_for(what: &str) -> bool {
+    let has_micromamba = || Command::new("micromamba").arg("--version").output().is_ok();
+    let is_expected = Path::new(&node_24()).exists() || has_micromamba();
+    if !is_expected {
+        let warning = format!("WARNING: not tested, since it needs micromamba: {what}\n");
+        let _ = io::stderr().write_all(warning.as_bytes());
+    }
+    is_expected
+}
+
 /// A mirror that is ready to start, by default under the library.
 #[derive(Clone, Copy)]
 pub struct Mirror {
@@ -86,12 +113,22 @@ impl Mirror {
 
     pub fn command(self, site: &Site, role: &str, protocol: &str, port: u16) -> Command {
         let binary = self.runtime.binary();
+        let source = |name| format!("{SOURCES}/{name}");
+        let python = format!("{TOOLS}/python/bin/python");
         let program: &[&str] = match self.runtime {
-            Runtime::Asyncio => &["/usr/bin/python3", &format!("{SOURCES}/mirror.py")],
+            Runtime::Asyncio => &["/usr/bin/python3", &source("mirror.py")],
+            Runtime::Erlang => &["escript", &source("mirror.escript")],
             Runtime::Java => &["java", "-cp", &binary, "Mirror"],
-            Runtime::Node => &["node", &format!("{SOURCES}/mirror.js")],
+            Runtime::Node => &["node", &source("mirror.js")],
+            Runtime::Node24 => &[&node_24(), &source("mirror.js")],
+            Runtime::Numpy => &[&python, "-B", &source("mirror_numpy.py")],
+            Runtime::Php => &["php", &source("mirror.php")],
+            Runtime::Smol => &[env!("CARGO_BIN_EXE_smol_mirror")],
             Runtime::Tokio => &[env!("CARGO_BIN_EXE_tokio_mirror")],
-            Runtime::GoWithCgo | Runtime::GoWithoutCgo | Runtime::StaticC => &[&binary],
+            Runtime::Uvloop => &[&python, "-B", &source("mirror_uvloop.py")],
+            Runtime::GoWithCgo | Runtime::GoWithoutCgo | Runtime::Liburing | Runtime::StaticC => {
+                &[&binary]
+            }
         };
         let mut command = site.command(self.launcher, program);
         command.args([role, protocol, &port.to_string()]);

@@ -1,8 +1,9 @@
-//! The event loops of Node.js, Java, asyncio and tokio are accelerated, as clients and as servers.
+//! The event loops of Node.js, Java, asyncio, uvloop and tokio are accelerated, as clients and as
+//! servers.
 
-use crate::mirror::Runtime::{self, Asyncio, Java, Node, Tokio};
-use crate::mirror::converse;
-use crate::site::{ACCELERATED, ON_TCP};
+use crate::mirror::Runtime::{self, Asyncio, Java, Node, Node24, Tokio, Uvloop};
+use crate::mirror::{converse, has_node_24_for};
+use crate::site::{ACCELERATED, ACCELERATED_EACH_WAY, ON_TCP};
 
 const RUNTIMES: [Runtime; 4] = [Asyncio, Java, Node, Tokio];
 
@@ -28,6 +29,36 @@ fn asyncio_calls_tokio_over_http() {
 #[test]
 fn tokio_calls_node_over_http() {
     is_accelerated(Tokio, Node, "http");
+}
+
+/// Its libuv submits `epoll_ctl` through io_uring.
+#[test]
+fn node_24_calls_itself_over_http() {
+    if has_node_24_for("HTTP on Node.js 24") {
+        converse(Node24.build(), Node24.build(), "http", ACCELERATED_EACH_WAY);
+    }
+}
+
+#[test]
+#[ignore = "long: tests/run --full runs it"]
+fn node_24_calls_itself_for_an_echo() {
+    if has_node_24_for("an echo on Node.js 24") {
+        converse(Node24.build(), Node24.build(), "echo", ACCELERATED_EACH_WAY);
+    }
+}
+
+/// So does the libuv in uvloop.
+#[test]
+#[ignore = "long: tests/run --full runs it"]
+fn uvloop_calls_itself() {
+    for protocol in ["echo", "http"] {
+        converse(
+            Uvloop.build(),
+            Uvloop.build(),
+            protocol,
+            ACCELERATED_EACH_WAY,
+        );
+    }
 }
 
 #[test]

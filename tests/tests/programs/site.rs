@@ -9,9 +9,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+/// Where `tests/run` installs what Debian does not have.
+pub const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/tools");
 
 /// Bytes on the loopback device for each byte of payload, if a connection is on its rings.
 pub const ACCELERATED: Range<f64> = 0.0..0.1;
+/// The same for an echo, of which each direction is half. Either is then over 90% off TCP.
+pub const ACCELERATED_EACH_WAY: Range<f64> = 0.0..0.05;
 /// The same, if it is on TCP. The device also counts headers and acknowledgements.
 pub const ON_TCP: Range<f64> = 1.0..1.5;
 

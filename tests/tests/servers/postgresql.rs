@@ -14,7 +14,16 @@ cases! {
     copies_batches_in_and_out,
     #[ignore = "long: tests/run --full runs it"]
     copies_a_table_in_and_out,
+    answers_psycopg_on_uvloop,
+    answers_pdo_pgsql,
 }
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+/// The environment in which `tests/run` installs `programs/requirements.txt`.
+const PYTHON: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../target/tools/python/bin/python"
+);
 
 struct Postgres<'a> {
     site: &'a Site,
@@ -157,4 +166,40 @@ fn copies_a_table_in_and_out(site: &Site) {
         assert_same("the rows", &postgres.query(statement, ""), &rows);
         rows.len() as u64
     });
+}
+
+/// `client` has PostgreSQL reverse each line of its input, with one query for each.
+fn answers_queries(site: &Site, what: &str, client: &str) {
+    const QUERIES: usize = 3000;
+    let postgres = Postgres::start(site);
+    let (mut lines, mut reversed) = (String::new(), String::new());
+    // The short lines come first, as a busy machine leaves more of the first queries on TCP.
+    for length in 1..=QUERIES {
+        let line = letters(length, length);
+        lines.extend(line.chars().chain(['\n']));
+        reversed.extend(line.chars().rev().chain(['\n']));
+    }
+    site.write("lines", &lines);
+    let port = postgres.port;
+    let settings = format!(
+        "PGHOST=127.0.0.1 PGPORT={port} PGUSER=test PGDATABASE=postgres PGCLIENTENCODING=UTF8"
+    );
+    site.assert_share(what, || {
+        let answers = site.run(&format!("{settings} {client} < lines"));
+        assert_same("the answers", &answers, &reversed);
+        // One direction's payload, so that the floor holds for each.
+        lines.len() as u64
+    });
+}
+
+/// libpq reads and writes the socket, and libuv registers it with epoll through io_uring.
+fn answers_psycopg_on_uvloop(site: &Site) {
+    let client = format!("'{PYTHON}' '{SOURCES}/queries.py'");
+    answers_queries(site, "PostgreSQL for psycopg on uvloop", &client);
+}
+
+/// PHP loads the extension, and libpq with it, with `RTLD_DEEPBIND`.
+fn answers_pdo_pgsql(site: &Site) {
+    let client = format!("php '{SOURCES}/queries.php'");
+    answers_queries(site, "PostgreSQL for pdo_pgsql", &client);
 }
