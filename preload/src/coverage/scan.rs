@@ -20,10 +20,12 @@ use crate::runtime::lock::{Guard, Lock};
 use crate::sys::shared::SharedWords;
 use crate::sys::{self, errno, sandbox};
 
-/// A slice ends with the first step that ends after this long.
-const SLICE: Nanos = 150 * MICROSECOND;
-/// A thread takes one slice for each turn of its event loop. This stands for a turn if no wait is seen.
-const PAUSE: Nanos = MILLISECOND;
+/// A slice ends with the first step that ends after this long. Two stay under a millisecond.
+const SLICE: Nanos = 350 * MICROSECOND;
+/// A thread takes one slice for each turn of its event loop, which a wait ends. Without one, it takes
+/// the next after the first of these if it is still on the same socket, and after the second if not.
+const SHORT_PAUSE: Nanos = 250 * MICROSECOND;
+const LONG_PAUSE: Nanos = 10 * MILLISECOND;
 
 struct Scanner {
     /// `None` until start-up.
@@ -48,7 +50,7 @@ static CLEAN_FILES: SharedWords = SharedWords::new();
 
 /// A thread's last slice. Zeros mean that it may take another.
 pub struct Caller {
-    pause_ends: Cell<Nanos>,
+    ended: Cell<Nanos>,
     fd: Cell<RawFd>,
 }
 
@@ -62,7 +64,7 @@ pub fn prepare(hooked: impl Iterator<Item = Object>) {
 /// The calling thread's event loop has come round.
 #[inline]
 pub fn note_wait() {
-    local().scan.pause_ends.set(0);
+    local().scan.ended.set(0);
 }
 
 pub fn note_record_lock() {
@@ -82,7 +84,7 @@ pub fn check(fd: RawFd) -> Result<(), Reason> {
             .take_slice(false)
             .map_err(|finding| super::record(finding.into()))?;
         let caller = &local().scan;
-        caller.pause_ends.set(clock::now() + PAUSE);
+        caller.ended.set(clock::now());
         caller.fd.set(fd);
     }
     IS_CLEAN.load(SeqCst).then_some(()).ok_or(Reason::Scanning)
@@ -91,7 +93,8 @@ pub fn check(fd: RawFd) -> Result<(), Reason> {
 /// A thread that blocks on one socket has no other clients to keep waiting.
 fn is_due(fd: RawFd) -> bool {
     let caller = &local().scan;
-    clock::now() >= caller.pause_ends.get() || caller.fd.get() == fd && !sys::is_nonblocking(fd)
+    let pause = clock::now().saturating_sub(caller.ended.get());
+    pause >= LONG_PAUSE || caller.fd.get() == fd && (pause >= SHORT_PAUSE || !sys::is_nonblocking(fd))
 }
 
 impl Scanner {
