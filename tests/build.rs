@@ -45,6 +45,8 @@ fn compile_scenarios(folder: &Path) {
             &["-shared", source.to_str().expect("a plain name")],
         );
     }
+    let first = ["-shared", "-Wl,-z,initfirst", "c/plugins/wrapper.c"];
+    compile(&folder.join("first_wrapper.so"), &first);
 }
 
 fn main() {

@@ -159,7 +159,7 @@ struct scenario {
     void (*run)(void);
 };
 
-/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring, or else busy and on TCP. */
+/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring, unless STARTS_ON_TCP is set. */
 extern const struct scenario scenarios[];
 
 int main(int count, char **arguments)
@@ -171,11 +171,10 @@ int main(int count, char **arguments)
     REQUIRE(scenario->name);
     setvbuf(stdout, NULL, _IOLBF, 0);
     connect_pair();
-#ifdef STARTS_ON_TCP
-    prove_tcp_by(client, one_round_trip);
-#else
-    prove_prompt_upgrade();
-#endif
+    if (getenv("STARTS_ON_TCP"))
+        prove_tcp_by(client, one_round_trip);
+    else
+        prove_prompt_upgrade();
     scenario->run();
     return 0;
 }

@@ -1,5 +1,4 @@
 /* The program makes system calls inline, so none of its connections may leave TCP. */
-#define STARTS_ON_TCP
 #include "connection.h"
 #include "transcript.h"
 
@@ -52,9 +51,9 @@ static void close_then_open(void)
     write_to_the_next_file(12);
 }
 
-/* No connection has qualified in the new process, so nothing has been scanned. */
 __attribute__((constructor)) static void before_any_scan(int count, char **arguments)
 {
+    REQUIRE(setenv("STARTS_ON_TCP", "1", true) == 0);
     if (count == 2 && strcmp(arguments[1], "close_then_open_before_the_scan") == 0) {
         connect_pair();
         write_to_the_next_file(1 << 20);

@@ -4,6 +4,7 @@
 
 #include "loading.h"
 
+#include <elf.h>
 #include <fcntl.h>
 #include <iconv.h>
 #include <sys/sendfile.h>
@@ -86,6 +87,30 @@ static void in_a_new_namespace(void)
     stay_on_tcp();
 }
 
+static void under_an_auditor(void)
+{
+    restart_on_tcp(__func__, "LD_AUDIT", plugin_path("auditor"));
+}
+
+/* The loader does not mind, and the scan must not take it for clean. */
+static void with_broken_unwind_tables(void)
+{
+    char path[64], noise[64];
+    Elf64_Ehdr header;
+    Elf64_Phdr segment = { 0 };
+    snprintf(path, sizeof path, "/tmp/rsocket-plugin-%d.so", getpid());
+    copy_plugin("inline_calls", path);
+    int file = open(path, O_RDWR);
+    REQUIRE(read(file, &header, sizeof header) == sizeof header && lseek(file, header.e_phoff, SEEK_SET) > 0);
+    while (segment.p_type != PT_GNU_EH_FRAME)
+        REQUIRE(read(file, &segment, sizeof segment) == sizeof segment);
+    memset(noise, 0x7f, sizeof noise);
+    REQUIRE(pwrite(file, noise, sizeof noise, segment.p_offset + 4) == sizeof noise && close(file) == 0);
+    load_inline_calls(path);
+    REQUIRE(unlink(path) == 0);
+    stay_on_tcp();
+}
+
 static void trusted(void)
 {
     REQUIRE(setenv("RSOCKET_INLINE_CALLS", "trust", true) == 0);
@@ -143,6 +168,8 @@ const struct scenario scenarios[] = {
     { "harmless_ones", harmless_ones },
     { "in_the_place_of_a_harmless_one", in_the_place_of_a_harmless_one },
     { "in_a_new_namespace", in_a_new_namespace },
+    { "under_an_auditor", under_an_auditor },
+    { "with_broken_unwind_tables", with_broken_unwind_tables },
     { "trusted", trusted },
     { "while_another_thread_is_busy", while_another_thread_is_busy },
     { "set_up_liburing", set_up_liburing },

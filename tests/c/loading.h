@@ -30,6 +30,13 @@ static inline void restart_with(const char *scenario, const char *order, const c
     REQUIRE(execl("/proc/self/exe", program_invocation_name, scenario, (char *)NULL) == 0);
 }
 
+/* As `restart_with`, with a variable that is to keep the new process on TCP. */
+static inline void restart_on_tcp(const char *scenario, const char *name, const char *value)
+{
+    REQUIRE(setenv("STARTS_ON_TCP", "1", true) == 0 && setenv(name, value, true) == 0);
+    restart_with(scenario, "%1$s", "");
+}
+
 static long (*put)(int, const void *, size_t), (*take)(int, void *, size_t);
 
 static inline void *use_plugin(void *handle)

@@ -148,6 +148,40 @@ static void through_syscall_a_handler_is_the_programs(void)
     REQUIRE(sigaction(SIGUSR2, NULL, &action) == 0 && action.sa_handler == on_signal);
 }
 
+static void *object_of(void *address)
+{
+    Dl_info info;
+    REQUIRE(dladdr(address, &info));
+    return info.dli_fbase;
+}
+
+static void find_libc_untouched(void)
+{
+    const char *names[] = { "read", "__write", "close", "sigaction", "signal", "epoll_wait", "fopen", "fork", "socket" };
+    for (size_t index = 0; index < sizeof names / sizeof *names; index++)
+        REQUIRE(object_of(find(RTLD_DEFAULT, names[index])) == object_of(find(libc(), "getpid")));
+    REQUIRE(object_of(in_data) == object_of(find(libc(), "getpid")));
+}
+
+static void switched_off(void)
+{
+    restart_on_tcp(__func__, "RSOCKET_MODE", "off");
+    find_libc_untouched();
+}
+
+static void left_out(void)
+{
+    restart_on_tcp(__func__, "RSOCKET_PROGRAMS", "another");
+    find_libc_untouched();
+}
+
+/* The other library's constructor has libc's own `read` before ours can run. */
+static void after_an_earlier_constructor(void)
+{
+    REQUIRE(setenv("STARTS_ON_TCP", "1", true) == 0);
+    restart_with(__func__, "%1$s %2$s", plugin_path("first_wrapper"));
+}
+
 /* A program that probes for a function must not find one that libc lacks. */
 static void no_new_names(void)
 {
@@ -168,6 +202,9 @@ const struct scenario scenarios[] = {
     { "wrapper_first", wrapper_first },
     { "wrapper_last", wrapper_last },
     { "through_syscall_a_handler_is_the_programs", through_syscall_a_handler_is_the_programs },
+    { "switched_off", switched_off },
+    { "left_out", left_out },
+    { "after_an_earlier_constructor", after_an_earlier_constructor },
     { "no_new_names", no_new_names },
     { 0 },
 };

@@ -94,7 +94,8 @@ pub fn check(fd: RawFd) -> Result<(), Reason> {
 fn is_due(fd: RawFd) -> bool {
     let caller = &local().scan;
     let pause = clock::now().saturating_sub(caller.ended.get());
-    pause >= LONG_PAUSE || caller.fd.get() == fd && (pause >= SHORT_PAUSE || !sys::is_nonblocking(fd))
+    pause >= LONG_PAUSE
+        || caller.fd.get() == fd && (pause >= SHORT_PAUSE || !sys::is_nonblocking(fd))
 }
 
 impl Scanner {

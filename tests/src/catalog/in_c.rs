@@ -54,6 +54,8 @@ macro_rules! c_catalog {
                 a_harmless_object_whose_file_is_replaced_stays_harmless: harmless_in_memory,
                 replacing_an_objects_file_does_not_hide_its_calls: harmless_on_disk,
                 a_second_libc_keeps_the_process_on_tcp: in_a_new_namespace,
+                an_auditor_keeps_the_process_on_tcp: under_an_auditor,
+                a_broken_object_keeps_the_process_on_tcp: with_broken_unwind_tables,
                 trusted_inline_calls_do_not_stop_an_upgrade: trusted,
                 objects_come_and_go_while_another_thread_is_busy: while_another_thread_is_busy,
                 liburing_counts_once_a_ring_is_set_up: set_up_liburing,
@@ -71,6 +73,9 @@ macro_rules! c_catalog {
                 an_earlier_preload_sees_each_call_once: wrapper_first,
                 a_later_preload_sees_each_call_once: wrapper_last,
                 the_bare_sigaction_shows_the_programs_handler: through_syscall_a_handler_is_the_programs,
+                switched_off_the_library_leaves_libc_alone: switched_off,
+                in_a_program_that_is_left_out_the_library_leaves_libc_alone: left_out,
+                an_earlier_constructor_keeps_the_process_on_tcp: after_an_earlier_constructor,
                 a_function_that_libc_lacks_is_not_found: no_new_names,
             }
             own_names {

@@ -18,8 +18,6 @@ fn the_vm_starts_and_halts_with_the_library_on_or_off() {
 #[ignore = "long: tests/run --full runs it"]
 fn gen_tcp_is_accelerated_as_client_and_as_server() {
     for (client, server) in [(Erlang, Erlang), (Erlang, Tokio), (Tokio, Erlang)] {
-        // Up to 1.5 MB crosses each connection while the VM is scanned for inline system calls.
-        let client = client.build().sending(64 << 20);
-        converse(client, server.build(), "echo", ACCELERATED_EACH_WAY);
+        converse(client.build(), server.build(), "echo", ACCELERATED_EACH_WAY);
     }
 }

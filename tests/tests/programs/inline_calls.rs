@@ -4,9 +4,10 @@
 use crate::mirror::Runtime::{self, Liburing, Numpy, Smol, Tokio};
 use crate::mirror::converse;
 use crate::site::{ACCELERATED_EACH_WAY, ON_TCP, SOURCES, Site};
-use rsocket_tests::harness::{Job, Launcher, rsocket_command};
+use rsocket_tests::harness::{Job, Launcher, library, rsocket_command};
 use rsocket_tests::wait_until;
 use serde_json::Value;
+use std::fs;
 
 /// The reason that `rsocket ss` gives for the server's only connection, or null.
 fn reason_in_ss(server: &Job) -> Value {
@@ -46,13 +47,11 @@ fn serves_on_tcp_and_names(runtime: Runtime, object: &str) {
 }
 
 #[test]
-#[ignore = "long: tests/run --full runs it"]
 fn a_smol_server_works_on_tcp_and_is_named_in_the_reason() {
     serves_on_tcp_and_names(Smol, "/smol_mirror");
 }
 
 #[test]
-#[ignore = "long: tests/run --full runs it"]
 fn a_liburing_server_works_on_tcp_and_the_reason_names_liburing() {
     serves_on_tcp_and_names(Liburing, "/liburing.so");
 }
@@ -75,4 +74,36 @@ fn python_with_numpy_is_accelerated() {
 #[ignore = "long: tests/run --full runs it"]
 fn tokio_with_tempfile_is_accelerated() {
     converse(Tokio.build(), Tokio.build(), "echo", ACCELERATED_EACH_WAY);
+}
+
+/// The scan's reads of files, and the ends of connections that upgraded.
+fn reads_and_upgrades(workers: usize, round_trips: usize) -> (usize, usize) {
+    let (site, library) = (Site::reserve(), library());
+    let (trace, log) = (site.path("trace"), site.path("log"));
+    let mut strace = Launcher::KernelTcp.command_line("strace -f --seccomp-bpf -e preadv2 -o");
+    strace.arg(&trace).arg("env");
+    strace.arg(format!("LD_PRELOAD={}", library.display()));
+    strace.arg(format!("RSOCKET_LOG=info:{}", log.display()));
+    strace.args(["/usr/bin/python3", &format!("{SOURCES}/workers.py")]);
+    Job::run(strace.args([workers, round_trips].map(|count| count.to_string()))).assert_success();
+    let count =
+        |path, words| fs::read_to_string(path).map_or(0, |text| text.matches(words).count());
+    (count(trace, "preadv2("), count(log, "upgraded, on shm"))
+}
+
+#[test]
+fn short_connections_start_no_scan() {
+    assert_eq!(reads_and_upgrades(3, 30), (0, 0));
+}
+
+#[test]
+fn workers_that_are_forked_in_turn_scan_only_once() {
+    let ((once, 2), (in_all, 8)) = (reads_and_upgrades(1, 1000), reads_and_upgrades(4, 1000))
+    else {
+        panic!("not every connection upgraded");
+    };
+    assert!(
+        once > 0 && in_all < 2 * once,
+        "{in_all} reads, against {once} for one"
+    );
 }

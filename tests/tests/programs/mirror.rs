@@ -76,7 +76,6 @@ impl Runtime {
         Mirror {
             runtime: self,
             launcher: Launcher::LdPreload,
-            file_bytes: FILE_BYTES,
         }
     }
 }
@@ -102,7 +101,6 @@ pub fn has_node_24_for(what: &str) -> bool {
 pub struct Mirror {
     runtime: Runtime,
     launcher: Launcher,
-    file_bytes: usize,
 }
 
 impl Mirror {
@@ -111,11 +109,6 @@ impl Mirror {
             launcher: Launcher::KernelTcp,
             ..self
         }
-    }
-
-    /// How much the client sends on each connection.
-    pub fn sending(self, file_bytes: usize) -> Self {
-        Self { file_bytes, ..self }
     }
 
     pub fn command(self, site: &Site, role: &str, protocol: &str, port: u16) -> Command {
@@ -148,14 +141,14 @@ impl Mirror {
 
     /// Runs the client and checks what came back. Returns the payload, both ways together.
     pub fn call(self, site: &Site, protocol: &str, port: u16) -> u64 {
-        let sent = noise(self.file_bytes);
+        let sent = noise(FILE_BYTES);
         site.write("sent", &sent);
         let client = Job::start(&mut self.command(site, "client", protocol, port));
         client.finish_within(TIME_LIMIT).assert_success();
         for number in 0..CONNECTIONS {
             site.assert_copy(&format!("returned-{number}"), &sent);
         }
-        (2 * CONNECTIONS * self.file_bytes) as u64
+        (2 * CONNECTIONS * FILE_BYTES) as u64
     }
 }
 

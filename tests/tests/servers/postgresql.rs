@@ -173,9 +173,8 @@ fn answers_queries(site: &Site, what: &str, client: &str) {
     const QUERIES: usize = 3000;
     let postgres = Postgres::start(site);
     let (mut lines, mut reversed) = (String::new(), String::new());
-    // The short lines come first, as a busy machine leaves more of the first queries on TCP.
-    for length in 1..=QUERIES {
-        let line = letters(length, length);
+    for number in 0..QUERIES {
+        let line = letters(number, 2000);
         lines.extend(line.chars().chain(['\n']));
         reversed.extend(line.chars().rev().chain(['\n']));
     }
