@@ -5,6 +5,7 @@ pub mod greeting;
 pub mod introduction;
 pub mod port_names;
 pub mod protocol;
+pub mod scanner;
 mod script;
 pub mod settings;
 pub mod shared_memory;
@@ -12,12 +13,13 @@ mod target;
 
 pub use target::Target;
 
-pub const TARGETS: [Target; 7] = [
+pub const TARGETS: [Target; 8] = [
     bench::TARGET,
     greeting::TARGET,
     introduction::TARGET,
     port_names::TARGET,
     protocol::TARGET,
+    scanner::TARGET,
     settings::TARGET,
     shared_memory::TARGET,
 ];

@@ -72,6 +72,8 @@ pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<
                     return Ok(None);
                 }
             }
+            // The zeros of padding just before the entry look like a distance.
+            Op::Nop | Op::Stop => {}
             _ if is_weak => {}
             _ => return Ok(None),
         }

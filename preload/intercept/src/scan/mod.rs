@@ -9,6 +9,7 @@
 mod aarch64;
 mod callers;
 mod calls;
+mod confirm;
 mod function;
 mod instruction;
 mod object;

@@ -161,21 +161,33 @@ impl Program {
             return Ok(Some(first.next_multiple_of(aarch64::LENGTH)));
         }
         // An instruction starts within any 15 bytes of code. Decodes from different starts soon
-        // meet, and each address is decoded once.
-        let mut decoded = 0u128;
+        // meet, so one that fails cuts the others short.
+        let mut dead_ends = 0u128;
+        // Of those that arrive, the best has the longest run of ordinary instructions at its end.
+        let mut best = None;
         for start in first..end.min(first + x86::MAX_LENGTH) {
-            let mut address = start;
-            while address < end && decoded & 1 << (address - first) == 0 {
-                decoded |= 1 << (address - first);
+            let (mut address, mut last_rare, mut visited, mut arrives) =
+                (start, None, 0u128, false);
+            while address < end && dead_ends & 1 << (address - first) == 0 {
+                visited |= 1 << (address - first);
                 object.channel.spend(DECODE_COST).await;
-                let Instruction { length, ops, .. } =
-                    machine.decode(object.peek(address).await?, address);
+                let Instruction {
+                    length,
+                    ops,
+                    is_rare,
+                } = machine.decode(object.peek(address).await?, address);
+                last_rare = if is_rare { Some(address) } else { last_rare };
                 address += u64::from(length);
-                if address == end && length > 1 && is_wanted(ops[0]) {
-                    return Ok(Some(start));
-                }
+                arrives = address == end && length > 1 && is_wanted(ops[0]);
+            }
+            if !arrives {
+                dead_ends |= visited;
+            } else if last_rare.is_none() {
+                return Ok(Some(start));
+            } else if best.is_none_or(|(known, _)| last_rare < known) {
+                best = Some((last_rare, start));
             }
         }
-        Ok(None)
+        Ok(best.map(|(_, start)| start))
     }
 }

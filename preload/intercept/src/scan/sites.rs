@@ -1,7 +1,8 @@
 //! Finds each system call instruction, and works out which calls it can make.
 
 use super::calls::{Number, Rule};
-use super::instruction::{Machine, Op, Target};
+use super::confirm::is_site;
+use super::instruction::{Machine, Op};
 use super::object::Object;
 use super::program::{Location, Program};
 use super::search::Chunk;
@@ -12,8 +13,6 @@ use super::{Call, Result, Site, aarch64, callers, trace, x86};
 const MAX_DEPTH: usize = 6;
 /// How many callers are examined for one site.
 const MAX_QUESTIONS: usize = 2048;
-/// How far before a site its number must be set, in code that has no unwind tables.
-const NEARBY: usize = 24;
 
 pub(super) fn report_all(
     channel: Channel,
@@ -62,45 +61,6 @@ async fn next_candidate(chunk: &mut Chunk, object: &mut Object) -> Option<(u64, 
         if word as u32 == aarch64::SVC && address % aarch64::LENGTH == 0 {
             return Some((address, address + aarch64::LENGTH));
         }
-    }
-}
-
-/// Whether this is a system call instruction, and not data that looks like one.
-fn is_site(location: &Location, machine: Machine) -> bool {
-    if !location.op().is_syscall() || location.is_certain {
-        return location.op().is_syscall();
-    }
-    let (before, after) = location.function.nodes.split_at(location.node);
-    let number = machine.abi().syscall_number;
-    let mut lead_in = before
-        .iter()
-        .rev()
-        .take(NEARBY)
-        .take_while(|node| !node.is_rare);
-    let setter = lead_in.find(|node| node.op.written(machine.abi()) & 1 << number != 0);
-    let goes_on = after
-        .iter()
-        .take(3)
-        .take_while(|node| node.op.falls_through())
-        .all(|node| !node.is_rare);
-    let returns = after.get(1).is_some_and(|node| node.op == Op::Return);
-    match (setter.map(|node| node.op), location.op()) {
-        (Some(Op::Set { value, .. }), _) if Number::is_plausible(value) => goes_on,
-        (_, Op::LegacySyscall) => false,
-        (
-            Some(
-                Op::Add { amount: 0, .. }
-                | Op::Load { .. }
-                | Op::Select { .. }
-                | Op::Refer {
-                    target: Target::Pointer(_),
-                    ..
-                },
-            ),
-            _,
-        ) => goes_on,
-        // A stub whose caller sets the number.
-        _ => returns,
     }
 }
 
