@@ -53,8 +53,11 @@ pub(super) fn is_site(location: &Location, machine: Machine) -> bool {
 
 /// Whether it is followed by a return, and starts a function or follows ordinary code.
 fn is_stub(before: &[Node], after: &[Node]) -> bool {
-    matches!(after, [site, next, ..] if next.op == Op::Return
-        && (site.address % 16 == 0 || before.iter().rev().take(RUN).all(|node| !node.is_rare)))
+    let is_first = before
+        .last()
+        .is_none_or(|node| node.op == Op::Nop || !node.op.falls_through());
+    let follows_code = before.iter().rev().take(RUN).all(|node| !node.is_rare);
+    matches!(after, [site, next, ..] if next.op == Op::Return && (follows_code || is_first && site.address % 16 == 0))
 }
 
 /// Whether it is in a long run of ordinary code. Its number may be set beyond a jump.

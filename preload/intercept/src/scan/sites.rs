@@ -6,7 +6,7 @@ use super::instruction::{Machine, Op};
 use super::object::Object;
 use super::program::{Location, Program};
 use super::search::Chunk;
-use super::task::Channel;
+use super::task::{Channel, boxed};
 use super::{Call, Result, Site, aarch64, callers, trace, x86};
 
 /// Through how many wrappers a number or an argument is followed.
@@ -34,7 +34,7 @@ pub(super) fn report_all(
                     continue;
                 };
                 let call = match location.op() {
-                    Op::Syscall => worst_call(&mut program, &mut wrappers, end).await?,
+                    Op::Syscall => boxed(|| worst_call(&mut program, &mut wrappers, end)).await?,
                     _ => Call::Unknown,
                 };
                 let site = Site { address, call };
@@ -86,7 +86,7 @@ impl Wrappers {
             .position(|known| known.0 == entry)
             .unwrap_or(self.0.len());
         if index == self.0.len() {
-            let found = Box::pin(callers::callers(program, entry)).await?;
+            let found = boxed(|| callers::callers(program, entry)).await?;
             self.0.push((entry, found));
         }
         Ok(self.0[index].1.as_deref())

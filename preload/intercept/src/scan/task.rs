@@ -45,8 +45,6 @@ pub(super) enum Task {
 }
 
 impl Task {
-    // The future passes through this frame on its way to the heap. Keep it out of `step`'s.
-    #[inline(never)]
     pub fn new(load_bias: u64, reports_harmless: bool) -> Self {
         let mailbox = Mailbox::default();
         let channel = Channel {
@@ -54,8 +52,8 @@ impl Task {
             step_work: 0,
             work_left: WORK_PER_SCAN,
         };
-        let search = sites::report_all(channel, load_bias, reports_harmless);
-        Self::Running(Box::pin(search), mailbox)
+        let search = boxed(|| sites::report_all(channel, load_bias, reports_harmless));
+        Self::Running(search, mailbox)
     }
 
     pub fn step(&mut self, file: &dyn Source) -> Result<Progress> {
@@ -145,6 +143,12 @@ impl Channel {
         *self.mailbox.lock() = Request::NextStep;
         self.step_work = 0;
     }
+}
+
+/// Makes a large future on the heap. It passes through the stack, but only in this short-lived frame.
+#[inline(never)]
+pub(super) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::pin(make())
 }
 
 fn suspend_if(mut pending: bool) -> impl Future<Output = ()> {

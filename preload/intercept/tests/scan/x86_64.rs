@@ -183,7 +183,7 @@ fn code_without_unwind_tables_is_found() {
         "xor eax, eax; test edi, edi; jz 1f; mov rdx, rbp; ret; 1: syscall; mov rdi, rax; test eax, eax; js 1b; ret",
         "mov rdx, rdi; mov rsi, rcx; mov rdi, rbx; syscall; cmp rax, -4095; ret",
     ] {
-        for before in ["", "ret; .fill 303, 1, 0", ".fill 300, 1, 0xcc"] {
+        for before in ["", ".fill 303, 1, 0; ret", ".fill 300, 1, 0xcc"] {
             assert_eq!(
                 found(&assemble(&format!("{before}; {code}"))),
                 UNKNOWN,
