@@ -56,6 +56,10 @@ impl Source for Mapped {
         into.copy_from_slice(bytes.ok_or(Errno::FAULT)?);
         Ok(())
     }
+
+    fn load_bias(&self) -> u64 {
+        self.object.bias() as u64
+    }
 }
 
 pub(crate) struct File {

@@ -54,6 +54,7 @@ use stand_in::Relaying;
 
 use rsocket_verbs::Descriptor;
 
+use crate::coverage;
 use crate::epoll::Watch;
 use crate::holders::Sharing;
 use crate::reason::Reason;
@@ -283,6 +284,11 @@ impl State {
     /// Returns the reason that a connection accepted from this socket starts with.
     pub fn note_accept(&mut self) -> Reason {
         self.is_listener = true;
+        if let (None, Some(reason)) = (&self.legacy, coverage::reason()) {
+            // Its record names the cause for the connections that have none.
+            self.explain(reason);
+            self.start_showing();
+        }
         self.renew_record();
         self.legacy.clone().unwrap_or(Reason::NotBusy)
     }
