@@ -12,7 +12,7 @@ use rsocket::status::{Counts, Entry, Facts, Flag};
 use crate::runtime::config;
 use crate::runtime::lock::Lock;
 use crate::runtime::log::{Level, log};
-use crate::sys::{self, errno, proc, sandbox, tcp};
+use crate::sys::{self, errno, sandbox, tcp};
 use crate::{board, descriptors, process};
 
 /// A forked child keeps it, as it does the flag itself.
@@ -72,8 +72,7 @@ pub fn note(fd: RawFd) {
 pub fn note_all() {
     errno::kept(|| {
         let mut sockets = Vec::new();
-        if config::is_on()
-            && proc::each_socket_of("self", |fd, inode| sockets.push((inode, fd))).is_ok()
+        if config::is_on() && sys::table::each_socket(|fd, inode| sockets.push((inode, fd))).is_ok()
         {
             sockets.sort_unstable();
             sockets.dedup_by_key(|(inode, _)| *inode);

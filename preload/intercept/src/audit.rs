@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::Timespec;
 
 use crate::image::{File, Mapped};
 use crate::loader;
@@ -52,8 +52,17 @@ pub struct Audit {
 impl Audit {
     /// Call this at start-up. The objects in `hooked` are not scanned.
     pub fn new(hooked: impl IntoIterator<Item = Object>) -> Self {
+        let mut started = Timespec::default();
+        // SAFETY: the kernel fills in the time. The vDSO would cost every start-up two page faults.
+        unsafe {
+            libc::syscall(
+                libc::SYS_clock_gettime,
+                libc::CLOCK_REALTIME,
+                &raw mut started,
+            )
+        };
         Self {
-            started: clock_gettime(ClockId::Realtime),
+            started,
             passed: hooked.into_iter().collect(),
             pending: Vec::new(),
             scan: None,

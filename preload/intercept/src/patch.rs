@@ -11,8 +11,8 @@ use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, Result};
 use rustix::mm::{
-    MapFlags, MprotectFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, mremap_fixed,
-    munmap,
+    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous,
+    mprotect, mremap_fixed, munmap,
 };
 use rustix::process::{Resource, getrlimit};
 
@@ -38,6 +38,7 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
     if stores.is_empty() {
         return Ok(());
     }
+    stores.sort_unstable();
     // SAFETY: the caller vouches for it, and its page is writable by now.
     let write = |(address, value)| unsafe { (address as *mut usize).write_unaligned(value) };
     for segment in object.segments().ok_or(Errno::NOEXEC)? {
@@ -48,9 +49,9 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
             PT_LOAD if segment.p_flags & PF_W == 0 => pages_of(extent),
             _ => continue,
         };
-        let here = stores.extract_if(.., |(address, _)| pages.contains(address));
-        let mut here: Vec<_> = here.collect();
-        here.sort_unstable();
+        let below = |address| stores.partition_point(|&(stored, _)| stored < address);
+        let inside = below(pages.start)..below(pages.end);
+        let here = &stores[inside.clone()];
         let (Some(&(first, _)), Some(&(last, _))) = (here.first(), here.last()) else {
             continue;
         };
@@ -63,17 +64,21 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
                     pages.len(),
                     MprotectFlags::READ | MprotectFlags::WRITE,
                 )?;
-                here.into_iter().for_each(write);
+                // One call costs less than a fault for each page. Older kernels just take the faults.
+                let span = pages_of(first..last + 1);
+                let _ = madvise(span.start as *mut _, span.len(), Advice::LinuxPopulateWrite);
+                here.iter().copied().for_each(write);
                 mprotect(start, pages.len(), MprotectFlags::READ)?;
             } else {
                 replace_code(first..last + size_of::<usize>(), |code| {
-                    for (address, value) in here {
+                    for &(address, value) in here {
                         code[address - first..][..size_of::<usize>()]
                             .copy_from_slice(&value.to_ne_bytes());
                     }
                 })?;
             }
         }
+        stores.drain(inside);
     }
     stores.into_iter().for_each(write);
     Ok(())

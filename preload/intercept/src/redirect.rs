@@ -21,6 +21,9 @@ pub const LIBC: &str = "libc.so.6";
 const DT_FLAGS_1: i64 = 0x6fff_fffb;
 const DF_1_INITFIRST: usize = 0x20;
 
+/// A list that grows touches more pages, and each costs every start-up a fault.
+const USUAL_MOVES: usize = 192;
+
 /// Memory that libc allocates for us comes from the program's allocator, and must go back there.
 const ALLOCATOR: [&[u8]; 5] = [b"malloc", b"calloc", b"realloc", b"free", b"posix_memalign"];
 
@@ -111,7 +114,7 @@ impl Library {
     /// # Safety
     /// Each hook must have the type of the function that it names.
     pub unsafe fn redirect<'a>(&self, hooks: impl Iterator<Item = &'a Hook>) -> Result<()> {
-        let mut moves = Vec::new();
+        let mut moves = Vec::with_capacity(USUAL_MOVES);
         for hook in hooks {
             for (symbol, _) in self.definitions.named(hook.name.as_bytes()) {
                 moves.push((self.object.address_of(symbol), hook.function.addr()));
@@ -135,9 +138,11 @@ impl Library {
                 let entry = (&raw const symbol.st_value).expose_provenance();
                 Some((entry, hook.wrapping_sub(self.object.bias())))
             });
+        let mut stores = Vec::with_capacity(USUAL_MOVES);
+        stores.extend(entries);
         // SAFETY: the caller vouches that each hook can stand for its function.
         unsafe {
-            patch::store(self.object, entries.collect())?;
+            patch::store(self.object, stores)?;
             for object in self.loaded_objects().filter(|object| !object.is_ours()) {
                 let mut stores = Vec::new();
                 object.each_binding(|binding| {

@@ -13,6 +13,7 @@ pub mod sandbox;
 pub mod settings;
 pub mod shared;
 pub mod sleep;
+pub mod table;
 pub mod tcp;
 pub mod thread;
 
