@@ -2,6 +2,7 @@
 //! start-up under `rsocket run --summary`, where a whole tree of processes shares one.
 
 use std::ffi::OsString;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -12,15 +13,18 @@ use rsocket_verbs::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::process;
+use crate::descriptors::tags;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::sys::sandbox;
+use crate::{coverage, process};
 
 pub struct Place {
     open: Option<(Arc<Board>, Descriptor)>,
+    /// Of that descriptor, when it was opened.
+    inode: Option<u64>,
     /// The path of a summary's board.
     summary: Option<OsString>,
     /// Why there is no board, and that sockets have gone untracked.
@@ -33,6 +37,7 @@ pub struct Place {
 /// Held across `fork`. No call is made under it that a hook sees.
 static PLACE: Lock<Place> = Lock::new(Place {
     open: None,
+    inode: None,
     summary: None,
     absence: None,
     shortage: None,
@@ -47,6 +52,37 @@ static WAS_SHORT: AtomicBool = AtomicBool::new(false);
 
 pub fn lock() -> Guard<'static, Place> {
     PLACE.lock()
+}
+
+/// Locks the place to use or close the board's descriptor. Where a call may miss the hooks, the
+/// program may have closed that, and have a file of its own under the number.
+fn lock_verified() -> Guard<'static, Place> {
+    let mut place = lock();
+    let inode = place.inode;
+    let is_lost = |(_, file): &mut (_, Descriptor)| {
+        !coverage::is_complete()
+            && !sandbox::is_deadly()
+            && inode_of(file) != inode
+            && process::owns_memory()
+    };
+    if let Some((_, file)) = place.open.take_if(is_lost) {
+        tags::clear(file.as_raw_fd(), tags::PRIVATE);
+        std::mem::forget(file);
+        ERA.fetch_add(1, Relaxed);
+    }
+    place
+}
+
+/// Gives the board's number to the program, if the program has taken it unseen.
+#[cold]
+pub fn verify() {
+    if !coverage::is_complete() && !process::is_forking() {
+        drop(lock_verified());
+    }
+}
+
+fn inode_of(file: &Descriptor) -> Option<u64> {
+    rustix::fs::fstat(file).ok().map(|file| file.st_ino)
 }
 
 #[inline]
@@ -106,6 +142,7 @@ impl Place {
             Relaxed,
         );
         self.open = open.ok().map(|(board, file)| (Arc::new(board), file));
+        self.inode = self.open.as_ref().and_then(|(_, file)| inode_of(file));
         if had_board || self.open.is_some() {
             ERA.fetch_add(1, Relaxed);
         }
@@ -151,7 +188,7 @@ impl Place {
 
 /// The caller must own the process's memory.
 pub fn claim() -> Option<Entry> {
-    let mut place = lock();
+    let mut place = lock_verified();
     place.ensure();
     let (board, file) = place.open.as_ref()?;
     board.claim(file)
@@ -161,7 +198,7 @@ pub fn claim() -> Option<Entry> {
 pub fn free(entry: Entry) {
     entry.free();
     drop(entry);
-    lock().close_if_unused();
+    lock_verified().close_if_unused();
 }
 
 /// For a moment when the program has been given a descriptor and no lock is held. If a shortage has
@@ -171,7 +208,7 @@ pub fn recover(show_again: fn()) {
     if !WAS_SHORT.load(Relaxed) || !process::owns_memory() {
         return;
     }
-    let mut place = lock();
+    let mut place = lock_verified();
     if clock::now() < place.next_recovery {
         return;
     }
@@ -180,7 +217,7 @@ pub fn recover(show_again: fn()) {
     if place.ensure() {
         drop(place);
         show_again();
-        lock().close_if_unused();
+        lock_verified().close_if_unused();
     } else {
         place.next_recovery = clock::now() + 100 * MILLISECOND;
     }
@@ -188,7 +225,7 @@ pub fn recover(show_again: fn()) {
 
 /// Gives up the board's descriptor, which the program needs. See [`recover`].
 pub fn give_way() {
-    let mut place = lock();
+    let mut place = lock_verified();
     if place.open.is_some() {
         place.replace(Err(Flag::OutOfDescriptors));
     }
@@ -196,7 +233,7 @@ pub fn give_way() {
 
 /// Records that have been claimed stay mapped.
 pub fn close() {
-    lock().open = None;
+    lock_verified().open = None;
     ERA.fetch_add(1, Relaxed);
 }
 

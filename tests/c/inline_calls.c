@@ -6,6 +6,7 @@
 #include "loading.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 
@@ -53,11 +54,24 @@ static void close_then_open(void)
 
 __attribute__((constructor)) static void before_any_scan(int count, char **arguments)
 {
-    REQUIRE(setenv("STARTS_ON_TCP", "1", true) == 0);
+    REQUIRE(setenv("STARTS_ON_TCP", "1", true) == 0 && setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 256, 256 }) == 0);
     if (count == 2 && strcmp(arguments[1], "close_then_open_before_the_scan") == 0) {
         connect_pair();
         write_to_the_next_file(1 << 20);
     }
+}
+
+/* Any descriptor of the library's goes too, and its number becomes the program's. */
+static void close_everything_then_open(void)
+{
+    struct rlimit limit;
+    int last = -1;
+    REQUIRE(getrlimit(RLIMIT_NOFILE, &limit) == 0 && inline_call(SYS_close_range, 3, ~0u, 0, 0) == 0);
+    for (int fd; (fd = open("/dev/null", O_WRONLY)) >= 0;)
+        last = fd;
+    REQUIRE(last == (int)limit.rlim_cur - 1 && socket(AF_INET, SOCK_STREAM, 0) < 0);
+    for (int fd = 3; fd <= last; fd++)
+        REQUIRE(write(fd, "x", 1) == 1 && close(fd) == 0);
 }
 
 static void in_a_child(void)
@@ -76,6 +90,7 @@ const struct scenario scenarios[] = {
     { "wait_for_input", wait_for_input },
     { "close_then_open", close_then_open },
     { "close_then_open_before_the_scan", close_then_open },
+    { "close_everything_then_open", close_everything_then_open },
     { "in_a_child", in_a_child },
     { 0 },
 };

@@ -7,6 +7,7 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <iconv.h>
+#include <sys/mman.h>
 #include <sys/sendfile.h>
 
 static void stay_on_tcp(void)
@@ -150,17 +151,45 @@ static void set_up_liburing(void)
     prove_tcp_by(client, one_round_trip);
 }
 
-/* Closing any descriptor of a file would drop the lock. */
-__attribute__((constructor)) static void lock_own_file(int count, char **arguments)
+static void lock_for_reading(const char *path)
 {
-    if (count == 2 && strcmp(arguments[1], "a_lock_on_the_program_stays") == 0)
-        REQUIRE(fcntl(open("/proc/self/exe", O_RDONLY), F_SETLK, &(struct flock){ .l_type = F_RDLCK }) == 0);
+    REQUIRE(fcntl(open(path, O_RDONLY), F_SETLK, &(struct flock){ .l_type = F_RDLCK }) == 0);
 }
 
-static void a_lock_on_the_program_stays(void)
+/* Closing any descriptor of a file would drop the lock. */
+__attribute__((constructor)) static void lock_own_files(int count, char **arguments)
 {
-    struct flock lock = { .l_type = F_WRLCK };
-    REQUIRE(fcntl(open("/proc/self/exe", O_RDONLY), F_OFD_GETLK, &lock) == 0 && lock.l_type == F_RDLCK);
+    if (count == 2 && strcmp(arguments[1], "record_locks_stay") == 0) {
+        use_plugin(dlopen(plugin_path("through_libc"), RTLD_NOW));
+        lock_for_reading(plugin_path("through_libc"));
+        lock_for_reading("/proc/self/exe");
+    }
+}
+
+static void record_locks_stay(void)
+{
+    const char *paths[] = { plugin_path("through_libc"), "/proc/self/exe" };
+    for (int index = 0; index < 2; index++) {
+        struct flock lock = { .l_type = F_WRLCK };
+        REQUIRE(fcntl(open(paths[index], O_RDONLY), F_OFD_GETLK, &lock) == 0 && lock.l_type == F_RDLCK);
+    }
+}
+
+/* With its file gone, the scan can only read its memory. */
+__attribute__((constructor)) static void load_and_protect(int count, char **arguments)
+{
+    if (count == 2 && strcmp(arguments[1], "with_unreadable_code") == 0) {
+        char path[64];
+        snprintf(path, sizeof path, "/tmp/rsocket-plugin-%d.so", getpid());
+        copy_plugin("through_libc", path);
+        use_plugin(dlopen(path, RTLD_NOW));
+        void *page = (void *)((long)put & -getpagesize());
+        REQUIRE(unlink(path) == 0 && mprotect(page, 1, PROT_NONE) == 0);
+        connect_pair();
+        prove_tcp_by(client, one_round_trip);
+        REQUIRE(fflush(stdout) == 0);
+        _exit(0);
+    }
 }
 
 const struct scenario scenarios[] = {
@@ -173,6 +202,6 @@ const struct scenario scenarios[] = {
     { "trusted", trusted },
     { "while_another_thread_is_busy", while_another_thread_is_busy },
     { "set_up_liburing", set_up_liburing },
-    { "a_lock_on_the_program_stays", a_lock_on_the_program_stays },
+    { "record_locks_stay", record_locks_stay },
     { 0 },
 };

@@ -4,6 +4,7 @@
 
 #include "loading.h"
 
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
@@ -68,6 +69,35 @@ static void from_data(void)
     put = in_data;
     take = in_thread_data;
     stay_on_the_ring();
+}
+
+static ssize_t (*choose_read(void))(int, void *, size_t)
+{
+    return read;
+}
+
+static ssize_t chosen_read(int, void *, size_t) __attribute__((ifunc("choose_read")));
+
+static void through_a_resolver(void)
+{
+    put = write;
+    take = chosen_read;
+    stay_on_the_ring();
+}
+
+/* Only the old version gives a script with no first line to the shell. */
+static void spawn_as_old_programs_do(void)
+{
+    int (*spawn)(pid_t *, const char *, void *, void *, char **, char **) = dlvsym(libc(), "posix_spawn", FIRST_VERSION);
+    char path[32], line[64];
+    pid_t child;
+    int script = memfd_create("script", 0);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", script);
+    snprintf(line, sizeof line, "read line <&%d && test $line = unread", dup(server));
+    put_text(script, line);
+    deliver("unread\n");
+    if (OBSERVE(spawn(&child, path, NULL, NULL, (char *[]){ path, NULL }, environ)) == 0)
+        REQUIRE(status_of(child) == 0);
 }
 
 static void *found_first[2];
@@ -205,6 +235,8 @@ const struct scenario scenarios[] = {
     { "switched_off", switched_off },
     { "left_out", left_out },
     { "after_an_earlier_constructor", after_an_earlier_constructor },
+    { "through_a_resolver", through_a_resolver },
+    { "spawn_as_old_programs_do", spawn_as_old_programs_do },
     { "no_new_names", no_new_names },
     { 0 },
 };

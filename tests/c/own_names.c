@@ -34,6 +34,29 @@ FORBIDDEN(sigaddset)
 FORBIDDEN(getauxval)
 FORBIDDEN(mmap64)
 
+/* As a wrapper would, these need the program's constructor to have run. */
+static bool has_started;
+
+__attribute__((constructor)) static void start(void)
+{
+    has_started = true;
+}
+
+#define WRAPPED(name)                                                                                                  \
+    long wrapped_##name(long a, long b, long c) __asm__(#name);                                                        \
+    long wrapped_##name(long a, long b, long c)                                                                        \
+    {                                                                                                                  \
+        REQUIRE(has_started);                                                                                          \
+        return ((long (*)(long, long, long))dlsym(RTLD_NEXT, #name))(a, b, c);                                         \
+    }
+
+WRAPPED(strlen)
+WRAPPED(bcmp)
+WRAPPED(memcmp)
+WRAPPED(memcpy)
+WRAPPED(memmove)
+WRAPPED(memset)
+
 static void on_alarm(int signal)
 {
     REQUIRE(signal == SIGALRM);

@@ -247,6 +247,26 @@ static void close_then_open(void)
     REQUIRE(read(server, bytes, 1) == 0);
 }
 
+static void close_in_vain(void)
+{
+    set_up(0);
+    deliver("unread");
+    REQUIRE(run((struct io_uring_sqe){ .opcode = IORING_OP_CLOSE, .fd = server, .len = 1 }) == -EINVAL);
+    take_text(server, "unread");
+    prove_tcp_by(client, one_round_trip);
+}
+
+static void queue_more_than_is_submitted(void)
+{
+    set_up(0);
+    queue((struct io_uring_sqe){ .opcode = IORING_OP_NOP });
+    queue(change(EPOLL_CTL_DEL, server, NULL));
+    queue((struct io_uring_sqe){ .opcode = IORING_OP_CLOSE, .fd = server });
+    REQUIRE(enter(1, 1) == 1 && next_result() == 0);
+    expect_event(0);
+    REQUIRE(enter(2, 2) == 2 && next_result() == 0 && next_result() == 0 && read(client, bytes, 1) == 0);
+}
+
 /* A registered pipe stays open for as long as the ring lives. */
 static void close_a_ring(void)
 {
@@ -290,6 +310,8 @@ const struct scenario scenarios[] = {
     { "change_a_set_in_one_batch", change_a_set_in_one_batch },
     { "change_a_set_in_a_chain", change_a_set_in_a_chain },
     { "close_then_open", close_then_open },
+    { "close_in_vain", close_in_vain },
+    { "queue_more_than_is_submitted", queue_more_than_is_submitted },
     { "close_a_ring", close_a_ring },
     { "linux_aio", linux_aio },
     { 0 },

@@ -33,8 +33,9 @@ pub struct Slice<'a> {
     pub is_over: &'a dyn Fn() -> bool,
     /// Whether it may wait for the disk.
     pub may_block: bool,
-    /// Closing the program's file would drop any record lock that the process has on it.
-    pub may_open_program: bool,
+    /// Whether the process may have a record lock on the file with this inode, which closing any
+    /// descriptor of that file would drop.
+    pub is_locked: &'a dyn Fn(u64) -> bool,
     /// The identities of files that are clean, in memory that forked processes share. It may be empty.
     pub clean_files: &'a [AtomicU64],
 }
@@ -119,8 +120,7 @@ impl Audit {
             return Ok(Progress::Clean);
         }
         let mapped = Mapped::of(object).ok_or(ScanError::Read(Errno::NOEXEC))?;
-        let may_open = slice.may_open_program || !object.is_program();
-        let Some(mut file) = may_open.then(|| File::of(&mapped, self.started)).flatten() else {
+        let Some(mut file) = File::of(&mapped, self.started, slice.is_locked) else {
             return self.take_steps(&mapped, slice);
         };
         let known = (file.identity as usize >> 1).checked_rem(slice.clean_files.len());

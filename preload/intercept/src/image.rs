@@ -8,6 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::IoSliceMut;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::slice;
 
@@ -16,7 +17,7 @@ use rustix::fs::{self, Advice, FileType, Mode, OFlags};
 use rustix::io::{self, Errno, ReadWriteFlags, Result};
 use rustix::time::Timespec;
 
-use crate::object::Object;
+use crate::object::{Object, is_readable, page_size};
 use crate::scan::Source;
 
 /// The headers and the build id lie within this much of a file's start.
@@ -43,7 +44,8 @@ impl Mapped {
                 .checked_sub(skipped)
                 .filter(|&len| len > 0)?;
             let start = self.object.extent(segment).start + skipped as usize;
-            // SAFETY: the loader has mapped that much of the file there.
+            // SAFETY: the loader has mapped that much of the file there, and `read_at` checks each
+            // page before it touches it.
             (segment.p_type == PT_LOAD && segment.p_flags & PF_R != 0)
                 .then(|| unsafe { slice::from_raw_parts(start as *const u8, len as usize) })
         })
@@ -53,7 +55,13 @@ impl Mapped {
 impl Source for Mapped {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let bytes = self.from(offset).and_then(|bytes| bytes.get(..into.len()));
-        into.copy_from_slice(bytes.ok_or(Errno::FAULT)?);
+        // The program may have protected some of its own pages.
+        let can_read = |bytes: &&[u8]| {
+            let Range { start, end } = bytes.as_ptr_range();
+            let pages = start.addr() / page_size()..end.addr().div_ceil(page_size());
+            pages.map(|page| page * page_size()).all(is_readable)
+        };
+        into.copy_from_slice(bytes.filter(can_read).ok_or(Errno::FAULT)?);
         Ok(())
     }
 
@@ -72,7 +80,7 @@ pub(crate) struct File {
 
 impl File {
     /// `None` unless it starts as `mapped` does, and has not changed since the process `started`.
-    pub fn of(mapped: &Mapped, started: Timespec) -> Option<Self> {
+    pub fn of(mapped: &Mapped, started: Timespec, is_locked: &dyn Fn(u64) -> bool) -> Option<Self> {
         let path = match mapped.object.is_program() {
             true => c"/proc/self/exe",
             false => mapped.object.path(),
@@ -81,7 +89,7 @@ impl File {
         let status = fs::stat(path).ok()?;
         let changed = (status.st_ctime, status.st_ctime_nsec as i64);
         let is_regular = FileType::from_raw_mode(status.st_mode).is_file();
-        if !is_regular || changed >= (started.tv_sec, started.tv_nsec) {
+        if !is_regular || changed >= (started.tv_sec, started.tv_nsec) || is_locked(status.st_ino) {
             return None;
         }
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
@@ -92,10 +100,12 @@ impl File {
             identity: hasher.finish() | 1,
             may_block: true,
         };
-        let head = mapped.from(0)?;
-        let head = &head[..head.len().min(HEAD_BYTES)];
-        let mut stored = vec![0; head.len()];
-        file.read_at(0, &mut stored).ok()?;
+        let len = mapped.from(0)?.len().min(HEAD_BYTES);
+        let (mut head, mut stored) = (vec![0; len], vec![0; len]);
+        mapped
+            .read_at(0, &mut head)
+            .and(file.read_at(0, &mut stored))
+            .ok()?;
         (stored == head && fs::fstat(&*file.fd).ok()?.st_ino == status.st_ino).then_some(file)
     }
 }

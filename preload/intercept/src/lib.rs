@@ -19,6 +19,7 @@ pub mod program;
 pub mod redirect;
 pub mod scan;
 mod symbols;
+mod text;
 pub mod uring;
 
-pub use object::{Object, page_size};
+pub use object::Object;

@@ -15,6 +15,8 @@ use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
 use rustix::thread::futex;
 
+use crate::text;
+
 const DT_SONAME: i64 = 14;
 const DT_DEBUG: i64 = 21;
 pub(crate) const DT_STRTAB: i64 = 5;
@@ -139,7 +141,7 @@ impl Object {
         let name = self.table::<c_char>(DT_STRTAB).zip(self.tag(DT_SONAME));
         // SAFETY: the entry is the offset of a string in that table.
         name.map_or(&[], |(strings, offset)| unsafe {
-            CStr::from_ptr(strings.add(offset)).to_bytes()
+            text::from_c(strings.add(offset))
         })
     }
 
@@ -167,8 +169,9 @@ impl Object {
         let (offset, count) = (header.e_phoff as usize, usize::from(header.e_phnum));
         let first = start.checked_add(offset)?;
         let last = first.checked_add(count * size_of::<Elf64_Phdr>())? - size_of::<u32>();
-        let is_header = header.e_ident.starts_with(b"\x7fELF") && offset % 8 == 0;
-        if !is_header || count > 64 || !is_readable(first) || !is_readable(last) {
+        let is_header = text::starts_with(&header.e_ident, b"\x7fELF") && offset % 8 == 0;
+        let can_read = |address| address - start < page_size() || is_readable(address);
+        if !is_header || !(1..=64).contains(&count) || !can_read(first) || !can_read(last) {
             return None;
         }
         // SAFETY: they are aligned, and lie in at most two pages, which can both be read.
@@ -194,7 +197,7 @@ impl Object {
 }
 
 /// `getauxval` would do, but this is needed before our references to libc are our own.
-pub fn page_size() -> usize {
+pub(crate) fn page_size() -> usize {
     // The kernel takes only the start of a page, and does nothing with no bytes.
     // SAFETY: the range is empty.
     let is_aligned = |&size: &usize| unsafe { msync(size as *mut _, 0, MsyncFlags::ASYNC) }.is_ok();
@@ -205,7 +208,7 @@ pub fn page_size() -> usize {
 }
 
 /// Asks the kernel to compare the word at an aligned address, which cannot fault.
-fn is_readable(address: usize) -> bool {
+pub(crate) fn is_readable(address: usize) -> bool {
     let no_time = futex::Timespec::default();
     address != 0 && {
         // SAFETY: the reference goes to the kernel alone.

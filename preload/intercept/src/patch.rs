@@ -29,6 +29,28 @@ fn pages_of(bytes: Range<usize>) -> Range<usize> {
     page_of(bytes.start)..bytes.end.next_multiple_of(page_size())
 }
 
+/// The loader leaves a last, partial page of `PT_GNU_RELRO` writable.
+fn whole_pages_of(bytes: Range<usize>) -> Range<usize> {
+    page_of(bytes.start)..page_of(bytes.end)
+}
+
+/// The pages that the loader made read-only once it had relocated them.
+pub(crate) fn relro(object: Object) -> Option<Range<usize>> {
+    let mut segments = object.segments()?.iter();
+    let segment = segments.find(|segment| segment.p_type == PT_GNU_RELRO);
+    Some(segment.map_or(0..0, |segment| whole_pages_of(object.extent(segment))))
+}
+
+/// # Safety
+/// The pages must be read-only data.
+pub(crate) unsafe fn while_writable(pages: Range<usize>, write: impl FnOnce()) -> Result<()> {
+    // SAFETY: they can be read throughout, and end as they began.
+    let protect = |access| unsafe { mprotect(pages.start as *mut _, pages.len(), access) };
+    protect(MprotectFlags::READ | MprotectFlags::WRITE)?;
+    write();
+    protect(MprotectFlags::READ)
+}
+
 /// Makes each store, whatever the protection of its segment.
 ///
 /// # Safety
@@ -44,8 +66,7 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
     for segment in object.segments().ok_or(Errno::NOEXEC)? {
         let extent = object.extent(segment);
         let pages = match segment.p_type {
-            // The loader leaves a last, partial page writable.
-            PT_GNU_RELRO => page_of(extent.start)..page_of(extent.end),
+            PT_GNU_RELRO => whole_pages_of(extent),
             PT_LOAD if segment.p_flags & PF_W == 0 => pages_of(extent),
             _ => continue,
         };
@@ -58,17 +79,12 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
         // SAFETY: the pages are the segment's, and end with the protection that they had.
         unsafe {
             if segment.p_flags & PF_X == 0 {
-                let start = pages.start as *mut _;
-                mprotect(
-                    start,
-                    pages.len(),
-                    MprotectFlags::READ | MprotectFlags::WRITE,
-                )?;
-                // One call costs less than a fault for each page. Older kernels just take the faults.
-                let span = pages_of(first..last + 1);
-                let _ = madvise(span.start as *mut _, span.len(), Advice::LinuxPopulateWrite);
-                here.iter().copied().for_each(write);
-                mprotect(start, pages.len(), MprotectFlags::READ)?;
+                while_writable(pages, || {
+                    // One call costs less than a fault for each page. Older kernels just take the faults.
+                    let span = pages_of(first..last + 1);
+                    let _ = madvise(span.start as *mut _, span.len(), Advice::LinuxPopulateWrite);
+                    here.iter().copied().for_each(write);
+                })?;
             } else {
                 replace_code(first..last + size_of::<usize>(), |code| {
                     for &(address, value) in here {

@@ -14,7 +14,8 @@ use rustix::io::{Errno, Result};
 
 use crate::object::Object;
 use crate::patch::{self, Store};
-use crate::symbols::{self, Definitions, STT_FUNC, STT_GNU_IFUNC};
+use crate::symbols::{self, Binding, Definitions, STT_FUNC, STT_GNU_IFUNC};
+use crate::text;
 
 pub const LIBC: &str = "libc.so.6";
 
@@ -27,7 +28,8 @@ const USUAL_MOVES: usize = 192;
 /// Memory that libc allocates for us comes from the program's allocator, and must go back there.
 const ALLOCATOR: [&[u8]; 5] = [b"malloc", b"calloc", b"realloc", b"free", b"posix_memalign"];
 
-/// A function to be called in place of the one with this name.
+/// A function to be called in place of the one with this name. With `__old` after it, the name is that
+/// of an old version which has code of its own.
 pub struct Hook {
     pub name: &'static str,
     pub function: *const (),
@@ -51,7 +53,8 @@ impl Library {
     pub unsafe fn find(prefix: &str) -> Option<Self> {
         // SAFETY: the caller vouches that nothing is unloaded.
         let mut objects = unsafe { Object::all() };
-        let object = objects.find(|object| object.soname().starts_with(prefix.as_bytes()))?;
+        let object =
+            objects.find(|object| text::starts_with(object.soname(), prefix.as_bytes()))?;
         let definitions = Definitions::of(object)?;
         Some(Self {
             object,
@@ -93,20 +96,25 @@ impl Library {
     }
 
     /// Binds our own references to its functions, where another object has defined the same names.
+    /// Nothing up to here may call libc, or allocate, which could call `memcpy`.
     pub fn bind_own_references(&self) -> Result<()> {
         let ours = self.loaded_objects().find(|object| object.is_ours());
-        let (ours, mut stores) = (ours.ok_or(Errno::NOENT)?, Vec::new());
-        ours.each_binding(|binding| {
-            let name = ours.name(binding.symbol);
-            let own = match name {
-                b"dlsym" => Some((find_in_libc as *const ()).addr()),
-                _ if self.object.has_code_at(binding.target()) || ALLOCATOR.contains(&name) => None,
-                _ => self.function(name),
+        let ours = ours.ok_or(Errno::NOENT)?;
+        let bind = |binding: Binding| {
+            let is = |name: &&[u8]| text::is_same(ours.name(binding.symbol), name);
+            let own = if is(&&b"dlsym"[..]) {
+                Some((find_in_libc as *const ()).addr())
+            } else if self.object.has_code_at(binding.target()) || ALLOCATOR.iter().any(is) {
+                None
+            } else {
+                self.function(ours.name(binding.symbol))
             };
-            stores.extend(own.map(|address| (binding.slot, address)));
-        });
-        // SAFETY: each slot is ours, and gets the function that it was meant to have.
-        unsafe { patch::store(ours, stores) }
+            // SAFETY: the slot is ours and writable, and gets the function that it was meant to have.
+            own.inspect(|&address| unsafe { (binding.slot as *mut usize).write(address) });
+        };
+        let relro = patch::relro(ours).ok_or(Errno::NOEXEC)?;
+        // SAFETY: the loader has made those pages read-only.
+        unsafe { patch::while_writable(relro, || ours.each_binding(bind)) }
     }
 
     /// Redirects those of the hooks' functions that it has. After an error only some may be.
@@ -116,7 +124,7 @@ impl Library {
     pub unsafe fn redirect<'a>(&self, hooks: impl Iterator<Item = &'a Hook>) -> Result<()> {
         let mut moves = Vec::with_capacity(USUAL_MOVES);
         for hook in hooks {
-            for (symbol, _) in self.definitions.named(hook.name.as_bytes()) {
+            if let Some(symbol) = self.definitions.find(hook.name.as_bytes()) {
                 moves.push((self.object.address_of(symbol), hook.function.addr()));
             }
         }

@@ -1,12 +1,13 @@
 //! A loaded object's dynamic symbols, and the words that the loader has bound to other objects'.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 use std::slice;
 
 use libc::{Elf64_Rela, Elf64_Sym};
 
 use crate::object::{DT_STRTAB, Object};
+use crate::text;
 
 const DT_PLTRELSZ: i64 = 2;
 const DT_SYMTAB: i64 = 6;
@@ -21,11 +22,15 @@ const VERSYM_HIDDEN: u16 = 1 << 15;
 pub(crate) const STT_FUNC: u8 = 2;
 pub(crate) const STT_GNU_IFUNC: u8 = 10;
 
-/// `R_*_64`, `R_*_GLOB_DAT` and `R_*_JUMP_SLOT`, which each store a symbol's address; and `R_*_COPY`.
+/// `R_*_64`, `R_*_GLOB_DAT`, `R_*_JUMP_SLOT` and `R_*_IRELATIVE`, which each store an address; and
+/// `R_*_COPY`.
 #[cfg(target_arch = "x86_64")]
-const RELOCATIONS: ([u32; 3], u32) = ([1, 6, 7], 5);
+const RELOCATIONS: ([u32; 4], u32) = ([1, 6, 7, 37], 5);
 #[cfg(target_arch = "aarch64")]
-const RELOCATIONS: ([u32; 3], u32) = ([257, 1025, 1026], 1024);
+const RELOCATIONS: ([u32; 4], u32) = ([257, 1025, 1026, 1032], 1024);
+
+/// Ends the name of a function's old version, where that is not the default's code.
+const OLD: &[u8] = b"__old";
 
 pub(crate) fn kind(symbol: &Elf64_Sym) -> u8 {
     symbol.st_info & 0xf
@@ -78,11 +83,13 @@ impl Definitions {
     }
 
     /// Each version of a symbol, and whether it is the one that new programs get.
-    pub fn named(&self, name: &[u8]) -> impl Iterator<Item = (&'static Elf64_Sym, bool)> {
+    fn versions(&self, name: &[u8]) -> impl Iterator<Item = (&'static Elf64_Sym, bool)> {
         let step = |hash: u32, &byte| hash.wrapping_mul(33).wrapping_add(u32::from(byte));
         let wanted = name.iter().fold(5381, step);
         self.chain(self.buckets[wanted as usize % self.buckets.len()])
-            .filter(move |&(index, hash)| hash | 1 == wanted | 1 && self.object.name(index) == name)
+            .filter(move |&(index, hash)| {
+                hash | 1 == wanted | 1 && text::is_same(self.object.name(index), name)
+            })
             .map(|(index, _)| {
                 // SAFETY: the symbol is in its table, and the table of versions is as long.
                 unsafe {
@@ -94,9 +101,21 @@ impl Definitions {
     }
 
     /// The default version of a symbol, or an old one if there is no other.
-    pub fn find(&self, name: &[u8]) -> Option<&'static Elf64_Sym> {
-        let best = self.named(name).max_by_key(|&(_, is_default)| is_default);
+    fn newest(&self, name: &[u8]) -> Option<&'static Elf64_Sym> {
+        let best = self
+            .versions(name)
+            .max_by_key(|&(_, is_default)| is_default);
         best.map(|(symbol, _)| symbol)
+    }
+
+    /// As [`Self::newest`], unless the name ends in [`OLD`].
+    pub fn find(&self, name: &[u8]) -> Option<&'static Elf64_Sym> {
+        let (stem, suffix) = name.split_at(name.len().saturating_sub(OLD.len()));
+        if !text::is_same(suffix, OLD) {
+            return self.newest(name);
+        }
+        let (newest, mut all) = (self.newest(stem)?, self.versions(stem));
+        all.find_map(|(symbol, _)| (symbol.st_value != newest.st_value).then_some(symbol))
     }
 }
 
@@ -104,7 +123,7 @@ impl Definitions {
 #[derive(Clone, Copy)]
 pub(crate) struct Binding {
     pub slot: usize,
-    /// The index of the symbol that it was bound to.
+    /// The index of the symbol that it was bound to, or zero.
     pub symbol: usize,
 }
 
@@ -125,7 +144,7 @@ impl Object {
     pub(crate) fn name(self, index: usize) -> &'static [u8] {
         let strings = self.table::<c_char>(DT_STRTAB).unwrap_or_default();
         // SAFETY: an object with symbols has both tables, and the loader has relied on them.
-        unsafe { CStr::from_ptr(strings.add((*self.symbol(index)).st_name as usize)).to_bytes() }
+        unsafe { text::from_c(strings.add((*self.symbol(index)).st_name as usize)) }
     }
 
     pub(crate) fn address_of(self, symbol: &Elf64_Sym) -> usize {

@@ -245,7 +245,7 @@ impl SubmissionQueue {
     pub fn pending(&self) -> impl Iterator<Item = Entry> {
         let head = self.word(self.offsets.head);
         let count = self.word(self.offsets.tail).wrapping_sub(head);
-        let mut follows_link = false;
+        let (mut follows_link, mut has_drain) = (false, false);
         // The kernel too stops at an index that is out of range.
         (0..count.min(self.capacity)).map_while(move |number| {
             let mut index = head.wrapping_add(number) & (self.capacity - 1);
@@ -261,8 +261,9 @@ impl SubmissionQueue {
             // A no-op would give these two fields meanings of its own.
             let is_plain = fields.priority == 0 && fields.operation_flags == 0;
             let is_linked = std::mem::replace(&mut follows_link, fields.flags & LINKS != 0);
+            has_drain |= fields.flags & DRAIN != 0;
             let is_independent =
-                is_plain && !is_linked && fields.flags & (LINKS | DRAIN | FIXED_FILE) == 0;
+                is_plain && !is_linked && !has_drain && fields.flags & (LINKS | FIXED_FILE) == 0;
             Some(Entry {
                 place,
                 fields,

@@ -5,6 +5,7 @@
 //! One [`BlindSpot`] keeps the process, and the children that it forks, on TCP for good.
 
 mod blind_spot;
+mod record_locks;
 mod scan;
 
 use std::sync::atomic::AtomicBool;
@@ -13,7 +14,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use once_cell::race::OnceBox;
 
 pub use blind_spot::BlindSpot;
-pub use scan::{Caller, check, lock_for_fork, note_record_lock, note_wait, prepare};
+pub use record_locks::note_record_lock;
+pub use scan::{CallsSinceSlice, check, is_complete, lock_for_fork, note_wait, prepare};
 
 use crate::descriptors::{self, TABLE};
 use crate::reason::Reason;
@@ -47,7 +49,13 @@ pub fn record(blind_spot: BlindSpot) -> Reason {
 pub fn fall_back(blind_spot: BlindSpot) {
     // A native socket has no TCP to go back to.
     if !config::is_native() && !has_fallen_back() && process::owns_memory() {
-        socket::expose_all(&record(blind_spot));
+        expose_sockets(&record(blind_spot));
+    }
+}
+
+fn expose_sockets(reason: &Reason) {
+    if !has_fallen_back() && process::owns_memory() {
+        socket::expose_all(reason);
         HAS_FALLEN_BACK.store(true, SeqCst);
     }
 }

@@ -2,10 +2,9 @@
 //! inside `dlopen` after a connection may have upgraded.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
 use rsocket::settings::InlineCalls;
 use rsocket_intercept::audit::{Audit, Finding, Slice};
@@ -21,11 +20,13 @@ use crate::sys::shared::SharedWords;
 use crate::sys::{self, errno, sandbox};
 
 /// A slice ends with the first step that ends after this long. Two stay under a millisecond.
-const SLICE: Nanos = 350 * MICROSECOND;
-/// A thread takes one slice for each turn of its event loop, which a wait ends. Without one, it takes
-/// the next after the first of these if it is still on the same socket, and after the second if not.
+const SLICE: Nanos = 300 * MICROSECOND;
+/// A thread takes one slice for each turn of its event loop, which a wait ends. Without a wait, it
+/// takes the next after the long pause, or after the short one if it keeps coming back to one socket.
 const SHORT_PAUSE: Nanos = 250 * MICROSECOND;
 const LONG_PAUSE: Nanos = 10 * MILLISECOND;
+/// More calls than an event loop makes on a socket in passing.
+const MANY_CALLS: u8 = 4;
 
 struct Scanner {
     /// `None` until start-up.
@@ -43,15 +44,14 @@ static SCANNER: Lock<Scanner> = Lock::new(Scanner {
 });
 /// Every object whose code can have run is clean. It changes only under the scanner's lock.
 static IS_CLEAN: AtomicBool = AtomicBool::new(false);
-/// The program has taken a record lock on a file. Nothing depends on the order of its changes.
-static HAS_RECORD_LOCKS: AtomicBool = AtomicBool::new(false);
 /// Shared with forked children, so that a server with a process for each connection scans once.
 static CLEAN_FILES: SharedWords = SharedWords::new();
 
-/// A thread's last slice. Zeros mean that it may take another.
-pub struct Caller {
-    ended: Cell<Nanos>,
-    fd: Cell<RawFd>,
+/// A socket's calls since the slice that ended at this time.
+#[derive(Default)]
+pub struct CallsSinceSlice {
+    slice_ended: Nanos,
+    count: u8,
 }
 
 /// Call this at start-up. The objects in `hooked` are intercepted at their functions.
@@ -64,38 +64,42 @@ pub fn prepare(hooked: impl Iterator<Item = Object>) {
 /// The calling thread's event loop has come round.
 #[inline]
 pub fn note_wait() {
-    local().scan.ended.set(0);
+    local().slice_ended.set(0);
 }
 
-pub fn note_record_lock() {
-    HAS_RECORD_LOCKS.store(true, Relaxed);
+/// Whether every call of this process is known to reach the hooks.
+pub fn is_complete() -> bool {
+    IS_CLEAN.load(SeqCst) && super::reason().is_none()
 }
 
 /// Fails until the connection on `fd` may upgrade, and meanwhile moves the scan on.
-pub fn check(fd: RawFd) -> Result<(), Reason> {
+pub fn check(fd: RawFd, calls: &mut CallsSinceSlice) -> Result<(), Reason> {
     if let Some(reason) = super::reason() {
         return Err(reason);
     }
-    if !IS_CLEAN.load(SeqCst) && is_due(fd) && !SCANNER.is_held() {
-        let mut scanner = SCANNER.lock();
+    if !IS_CLEAN.load(SeqCst) && is_due(fd, calls) && !SCANNER.is_held() {
+        let (mut scanner, start) = (SCANNER.lock(), clock::now());
         scanner.watch_loader()?;
         // Nothing has upgraded yet, so there is nothing to take back.
         scanner
-            .take_slice(false)
+            .take_slice(start, false)
             .map_err(|finding| super::record(finding.into()))?;
-        let caller = &local().scan;
-        caller.ended.set(clock::now());
-        caller.fd.set(fd);
+        (calls.slice_ended, calls.count) = (clock::now(), MANY_CALLS);
+        local().slice_ended.set(calls.slice_ended);
     }
     IS_CLEAN.load(SeqCst).then_some(()).ok_or(Reason::Scanning)
 }
 
-/// A thread that blocks on one socket has no other clients to keep waiting.
-fn is_due(fd: RawFd) -> bool {
-    let caller = &local().scan;
-    let pause = clock::now().saturating_sub(caller.ended.get());
+fn is_due(fd: RawFd, calls: &mut CallsSinceSlice) -> bool {
+    let ended = local().slice_ended.get();
+    if std::mem::replace(&mut calls.slice_ended, ended) != ended {
+        calls.count = 0;
+    }
+    calls.count = calls.count.saturating_add(1);
+    let pause = clock::now().saturating_sub(ended);
+    // A thread that blocks on one socket has no other clients to keep waiting.
     pause >= LONG_PAUSE
-        || caller.fd.get() == fd && (pause >= SHORT_PAUSE || !sys::is_nonblocking(fd))
+        || calls.count >= MANY_CALLS && (pause >= SHORT_PAUSE || !sys::is_nonblocking(fd))
 }
 
 impl Scanner {
@@ -118,15 +122,14 @@ impl Scanner {
     }
 
     /// Returns whether there is more to do now.
-    fn take_slice(&mut self, may_block: bool) -> Result<bool, Finding> {
+    fn take_slice(&mut self, start: Nanos, may_block: bool) -> Result<bool, Finding> {
         let (false, Some(audit)) = (self.is_loading, &mut self.audit) else {
             return Ok(false);
         };
-        let end = clock::now() + SLICE;
         audit.advance(&Slice {
-            is_over: &|| clock::now() >= end,
+            is_over: &|| clock::now() >= start + SLICE,
             may_block,
-            may_open_program: !HAS_RECORD_LOCKS.load(Relaxed),
+            is_locked: &super::record_locks::is_locked,
             clean_files: CLEAN_FILES.get().map_or(&[], |words| words),
         })?;
         IS_CLEAN.fetch_or(audit.is_complete(), SeqCst);
@@ -137,14 +140,17 @@ impl Scanner {
 /// The loader calls this, with its lock held, before any code of a new object has run.
 extern "C" fn on_loader_event() {
     errno::kept(|| {
-        // After any of these no connection is on its rings, and none ever will be.
-        if super::reason().is_some() || !config::is_on() || sandbox::is_deadly() {
+        if !config::is_on() || sandbox::is_deadly() {
             return;
+        }
+        if let Some(reason) = super::reason() {
+            // Another thread may still be taking the connections back.
+            return super::expose_sockets(&reason);
         }
         SCANNER.lock().follow_loader();
         // The lock is dropped between slices, to let in signal handlers and forks.
         while IS_CLEAN.load(SeqCst) {
-            let slice = SCANNER.lock().take_slice(true);
+            let slice = SCANNER.lock().take_slice(clock::now(), true);
             match slice {
                 Ok(true) => {}
                 Ok(false) => return,

@@ -58,7 +58,11 @@ pub fn is_socket(fd: RawFd) -> bool {
 
 #[inline]
 pub fn is_private(fd: RawFd) -> bool {
-    tags::get(fd) & tags::PRIVATE != 0
+    let is_tagged = || tags::get(fd) & tags::PRIVATE != 0;
+    is_tagged() && {
+        board::verify();
+        is_tagged()
+    }
 }
 
 #[inline]

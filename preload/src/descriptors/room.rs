@@ -79,6 +79,7 @@ pub fn close_range(
         .filter(inside)
         .filter_map(untrack)
         .collect();
+    board::verify();
     let mut next = first;
     for private in tags::having(tags::PRIVATE)
         .filter(inside)

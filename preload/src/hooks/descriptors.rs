@@ -92,7 +92,7 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
     }
     if tags::get(fd) == 0 {
         if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
-            coverage::note_record_lock();
+            coverage::note_record_lock(fd);
         }
         return kernel();
     }

@@ -116,8 +116,16 @@ hooks! {
         spawn(Lookup::Path, path, actions, environment, |environment| real::posix_spawn(child, path, actions, attributes, arguments, environment))
     }
 
+    fn posix_spawn__old(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        spawn(Lookup::Path, path, actions, environment, |environment| real::posix_spawn__old(child, path, actions, attributes, arguments, environment))
+    }
+
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
         spawn(Lookup::Search, file, actions, environment, |environment| real::posix_spawnp(child, file, actions, attributes, arguments, environment))
+    }
+
+    fn posix_spawnp__old(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
+        spawn(Lookup::Search, file, actions, environment, |environment| real::posix_spawnp__old(child, file, actions, attributes, arguments, environment))
     }
 
     fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {

@@ -1,7 +1,7 @@
 //! io_uring and Linux AIO, whose requests reach the kernel through memory.
 //!
-//! They are read as they are submitted. An `epoll_ctl` or a `close` is treated as that call, and any
-//! other socket or epoll set that a request names is left to the kernel first.
+//! They are read as they are submitted. An `epoll_ctl` is treated as that call, and any other
+//! socket or epoll set that a request names is left to the kernel first.
 
 use std::os::fd::RawFd;
 
@@ -102,7 +102,8 @@ impl Submission {
         let without_wait = flags & !uring::ENTER_GETEVENTS;
         let mut seen = 0;
         // All are looked at, since another thread's call may take the first ones before ours does.
-        for entry in queue.pending() {
+        for mut entry in queue.pending() {
+            entry.is_independent &= seen < count;
             // SAFETY: the caller vouches for the entry.
             let has_failed = !unsafe { self.prepare(seen, entry) };
             seen += 1;
@@ -163,10 +164,10 @@ impl Submission {
                 self.done.push((position, entry));
             }
             Request::Close(fd) => {
-                if !entry.is_independent {
-                    // It may be cancelled, and leave the descriptor open.
-                    expose(fd);
-                }
+                // The kernel may refuse it or put it off, and the descriptor must work meanwhile.
+                descriptors::leave_hooks(fd, Reason::Feature("io_uring"));
+                // If ours cannot be moved, the program is closing a number that it never had.
+                let _ = descriptors::surrender(fd);
                 self.closing.extend(descriptors::untrack(fd));
             }
             Request::Send(fd, message) => {

@@ -39,7 +39,7 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 
 hooks! {
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
-        coverage::note_record_lock();
+        coverage::note_record_lock(fd);
         real::lockf(fd, command, if reaches_ours(0, len) && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
     }
 }

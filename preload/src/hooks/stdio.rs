@@ -69,6 +69,11 @@ unsafe fn hand_back_request(request: *const aiocb) {
     }
 }
 
+unsafe fn hand_back_requests(requests: *const *mut aiocb, count: c_int) {
+    // SAFETY: the program gave that many requests.
+    (0..count.max(0) as usize).for_each(|index| unsafe { hand_back_request(*requests.add(index)) });
+}
+
 hooks! {
     /// Even a writer must have any stand-in from the start, since it could not change to one later.
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
@@ -134,10 +139,13 @@ hooks! {
         real::aio_write(request)
     }
 
-    fn lio_listio | lio_listio64(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
-        for request in (0..count.max(0) as usize).filter_map(|index| (*requests.add(index)).as_ref()) {
-            hand_back_request(request);
-        }
+    fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
+        hand_back_requests(requests, count);
         real::lio_listio(mode, requests, count, notice)
+    }
+
+    fn lio_listio__old(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
+        hand_back_requests(requests, count);
+        real::lio_listio__old(mode, requests, count, notice)
     }
 }

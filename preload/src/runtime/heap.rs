@@ -83,7 +83,7 @@ unsafe impl dlmalloc::Allocator for Pages {
     }
 
     fn page_size(&self) -> usize {
-        rsocket_intercept::page_size()
+        rustix::param::page_size()
     }
 }
 

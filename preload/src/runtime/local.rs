@@ -10,8 +10,8 @@ use std::cell::Cell;
 
 use rsocket::wait::spin;
 
+use super::clock::Nanos;
 use super::signals::Deferral;
-use crate::coverage;
 use crate::holders::family::Birth;
 use crate::process::Standing;
 use crate::wait::poll;
@@ -26,7 +26,8 @@ pub struct Local {
     pub birth: Birth,
     pub spin: spin::History,
     pub poll: poll::History,
-    pub scan: coverage::Caller,
+    /// When its last slice of the scan for inline calls ended, or zero if it has waited since.
+    pub slice_ended: Cell<Nanos>,
 }
 
 impl spin::Memory for Local {

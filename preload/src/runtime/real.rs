@@ -139,7 +139,9 @@ functions! {
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int;
     fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawn__old(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
+    fn posix_spawnp__old(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int;
     fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int;
@@ -171,6 +173,7 @@ functions! {
     fn aio_read(request: *mut aiocb) -> c_int;
     fn aio_write(request: *mut aiocb) -> c_int;
     fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int;
+    fn lio_listio__old(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int;
 
     fn mq_close(fd: c_int) -> c_int;
     fn closedir(folder: *mut libc::DIR) -> c_int;

@@ -60,6 +60,7 @@ pub struct Search {
     /// Calls of any kind since the stage began, and the count at which to look again.
     ticks: u64,
     next_look: u64,
+    pub scan_calls: coverage::CallsSinceSlice,
     /// Earlier upgrades of this connection.
     pub upgrades: u32,
 }
@@ -95,6 +96,7 @@ impl Search {
             collisions: 0,
             ticks: 0,
             next_look: 0,
+            scan_calls: Default::default(),
             upgrades,
         }
     }
@@ -210,7 +212,7 @@ impl Search {
         Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
         let route = route(subject.fd, local, peer)?;
         // Last, so that a process whose connections cannot upgrade never scans.
-        coverage::check(subject.fd)?;
+        coverage::check(subject.fd, &mut self.scan_calls)?;
         match route {
             Route::Later => Ok(Outcome::Nothing),
             Route::SharedMemory { user } => self.meet(local, peer, user),

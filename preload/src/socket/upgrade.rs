@@ -67,8 +67,11 @@ impl State {
             return self.hand_back(reason);
         }
         // Most calls during the scan must cost nothing, so this comes before the probes.
-        if self.reason == Reason::Scanning && !sandbox::is_deadly() {
-            match coverage::check(self.fd()) {
+        let fd = self.fd();
+        if let (Reason::Scanning, Path::Tcp(search)) = (&self.reason, &mut self.path)
+            && !sandbox::is_deadly()
+        {
+            match coverage::check(fd, &mut search.scan_calls) {
                 Ok(()) => self.search_again(),
                 Err(reason) => return self.explain(reason),
             }
@@ -97,7 +100,6 @@ impl State {
         if self.relaying.relayed_marks >= MOST_RELAYED_MARKS {
             return self.hand_back(Reason::Feature("ever-changing low-water marks"));
         }
-        let fd = self.fd();
         let Path::Tcp(search) = &mut self.path else {
             return;
         };

@@ -45,6 +45,7 @@ macro_rules! c_catalog {
                 an_inline_wait_hears_every_byte: wait_for_input,
                 after_an_inline_close_a_write_reaches_the_next_file: close_then_open,
                 before_any_scan_a_long_write_reaches_the_next_file: close_then_open_before_the_scan,
+                after_an_inline_close_range_every_number_is_the_programs: close_everything_then_open,
                 the_child_of_a_program_with_inline_calls_stays_on_tcp: in_a_child,
             }
             later_objects {
@@ -59,7 +60,8 @@ macro_rules! c_catalog {
                 trusted_inline_calls_do_not_stop_an_upgrade: trusted,
                 objects_come_and_go_while_another_thread_is_busy: while_another_thread_is_busy,
                 liburing_counts_once_a_ring_is_set_up: set_up_liburing,
-                the_scan_spares_a_record_lock_on_the_program: a_lock_on_the_program_stays,
+                the_scan_spares_record_locks_on_loaded_files: record_locks_stay,
+                code_that_cannot_be_read_keeps_the_process_on_tcp: with_unreadable_code,
             }
             lookup {
                 dlsym_on_libc_reaches_the_ring: by_handle,
@@ -76,6 +78,8 @@ macro_rules! c_catalog {
                 switched_off_the_library_leaves_libc_alone: switched_off,
                 in_a_program_that_is_left_out_the_library_leaves_libc_alone: left_out,
                 an_earlier_constructor_keeps_the_process_on_tcp: after_an_earlier_constructor,
+                a_function_that_a_resolver_chose_reaches_the_ring: through_a_resolver,
+                the_old_posix_spawn_keeps_its_behaviour: spawn_as_old_programs_do,
                 a_function_that_libc_lacks_is_not_found: no_new_names,
             }
             own_names {
@@ -94,6 +98,8 @@ macro_rules! c_catalog {
                 a_batch_of_epoll_ctl_has_linuxs_results: change_a_set_in_one_batch,
                 a_cancelled_epoll_ctl_has_no_effect: change_a_set_in_a_chain,
                 after_a_close_through_io_uring_a_write_reaches_the_next_file: close_then_open,
+                a_close_that_io_uring_refuses_loses_no_byte: close_in_vain,
+                entries_that_are_not_submitted_yet_have_no_effect: queue_more_than_is_submitted,
                 a_closed_ring_lets_go_of_its_files: close_a_ring,
                 linux_aio_sees_unread_bytes_and_keeps_its_order: linux_aio,
             }
