@@ -3,7 +3,7 @@
 //! They have one length and regular fields, so the few that move a call's number are picked out
 //! by masks. Any other is taken to change the registers in its destination fields.
 
-use super::instruction::{Abi, Instruction, Op, Register, Target, Value, only};
+use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, only};
 
 /// Register 31 is the stack pointer in an address, and zero almost everywhere else.
 const SP: Register = 31;
@@ -66,7 +66,11 @@ pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
     Instruction {
         length: LENGTH as u8,
         ops,
-        is_rare: ops[0] == Op::Invalid,
+        rarity: if ops[0] == Op::Invalid {
+            Rarity::Rare
+        } else {
+            Rarity::Ordinary
+        },
     }
 }
 

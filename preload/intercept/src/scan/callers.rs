@@ -6,17 +6,17 @@
 
 use elf::abi::R_X86_64_RELATIVE;
 
-use super::function::MAX_SIZE;
+use super::function::Function;
 use super::instruction::{Machine, Op, Target};
 use super::object::Object;
-use super::program::Program;
+use super::program::{EXCERPT, Program};
 use super::search::Chunk;
 use super::{Result, aarch64, unwind};
 
 const MAX_REFERENCES: usize = 1024;
 const MAX_SLOTS: usize = 2;
-/// The usual alignment of a function, and so the most padding that it runs through to the next.
-const ALIGNMENT: u64 = 16;
+/// How far beyond the start of `.got` a linker may put `_GLOBAL_OFFSET_TABLE_`.
+const GOT_REACH: u64 = 1024 * 1024;
 
 /// Bytes that refer to the function, if they are the end of an instruction.
 struct Reference {
@@ -28,7 +28,7 @@ struct Reference {
 /// The end of every instruction that calls or jumps to the function at `entry`. It is `None` if
 /// the function has any other use: it is exported, or its address is taken.
 pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<Vec<u64>>> {
-    if is_fallen_into(program, entry).await? {
+    if is_fallen_into(&mut program.object, entry).await? {
         return Ok(None);
     }
     let Some(slots) = got_slots(&mut program.object, entry).await? else {
@@ -82,25 +82,21 @@ pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<
     Ok((slots.is_empty() || !callers.is_empty()).then_some(callers))
 }
 
-/// Whether the function before runs on into this one, as hand-written code may.
-async fn is_fallen_into(program: &mut Program, entry: u64) -> Result<bool> {
-    let Some(before) = unwind::entry_before(&mut program.object, entry.saturating_sub(1)).await?
-    else {
-        return Ok(false);
-    };
-    let bounds = unwind::function_at(&mut program.object, before.start).await?;
-    let Some(bounds) =
-        bounds.filter(|it| it.end + ALIGNMENT > entry && it.end - it.start <= MAX_SIZE)
-    else {
-        return Ok(false);
-    };
-    let last = bounds.end - 1;
-    let function = program.function(bounds).await?;
-    let op = function
-        .node_at(last)
-        .map_or(Op::Invalid, |node| function.nodes[node].op);
+/// Whether the code before `entry` runs on into it, as hand-written code may.
+async fn is_fallen_into(object: &mut Object, entry: u64) -> Result<bool> {
+    let before = unwind::entry_before(object, entry.saturating_sub(1)).await?;
+    let start = entry
+        .saturating_sub(EXCERPT)
+        .max(object.segment_at(entry)?.start)
+        .max(before.map_or(0, |it| it.start))
+        .min(entry);
+    let code = Function::decode(object, start..entry, false).await?;
+    // The last node only marks the end.
+    let mut nodes = code.nodes.iter().rev().skip(1);
     // A compiler ends a function with a call only if the call never returns.
-    Ok(op.falls_through() && !matches!(op, Op::Call(_)))
+    Ok(nodes.find(|node| node.op != Op::Nop).is_some_and(|node| {
+        node.op.falls_through() && !node.is_rare() && !matches!(node.op, Op::Call(_))
+    }))
 }
 
 /// The GOT slots that point to `entry`, or `None` if any other word holds that address.
@@ -171,6 +167,17 @@ async fn references(
                         is_weak: false,
                     });
                 }
+            }
+        }
+        // With `-mcmodel=large`, `movabs` loads the function's distance from the GOT.
+        let is_movabs = |_, rex: u8, opcode: u8| (rex & 0xfe == 0x48) & (opcode & 0xf8 == 0xb8);
+        while let Some((address, word)) = chunk.next_match(object, is_movabs).await {
+            let base = entry.wrapping_add_signed(-(word as i64 >> 16));
+            if base.is_multiple_of(8) && base.wrapping_sub(object.got.start) < GOT_REACH {
+                found.push(Reference {
+                    end: address + 10,
+                    is_weak: false,
+                });
             }
         }
         while object.is_fixed

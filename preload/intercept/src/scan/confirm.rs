@@ -5,7 +5,7 @@
 
 use super::calls::Number;
 use super::function::Node;
-use super::instruction::{Machine, Op, Register, Target};
+use super::instruction::{Machine, Op, Rarity, Register, Target};
 use super::program::Location;
 
 /// How many nodes before a site are searched for the setting of its registers.
@@ -13,12 +13,61 @@ const NEARBY: usize = 24;
 /// How many ordinary nodes on each side of a site, and moves among them, show that it is code.
 const RUN: usize = 10;
 const MOVES: usize = 5;
+/// Random bytes seldom give a call that goes less far than this.
+const NEAR_CALL: u64 = 1 << 24;
+/// How many typical instructions around a site show that it is code, until data has been met.
+const TYPICAL: usize = 3;
+/// How many candidates must have been data before the weakest evidence is no longer enough.
+const MAX_REJECTED: usize = 2;
 
-/// Whether this is a system call instruction, and not data that looks like one.
-pub(super) fn is_site(location: &Location, machine: Machine) -> bool {
-    if !location.op().is_syscall() || location.is_certain {
-        return location.op().is_syscall();
+/// Judges the candidates of one object, in order.
+#[derive(Default)]
+pub(super) struct Judge {
+    rejected: usize,
+}
+
+impl Judge {
+    /// Whether this is a system call instruction, and not data that looks like one.
+    pub fn is_site(&mut self, location: &Location, machine: Machine) -> bool {
+        if !location.op().is_syscall() {
+            return false;
+        }
+        // Most objects have no data among their code, so weak evidence will do. An object that
+        // has some may have thousands of candidates, and one of them would pass by chance.
+        let is_site = location.is_certain
+            || is_clearly_code(location, machine)
+            || self.rejected < MAX_REJECTED && is_likely_code(location, machine);
+        self.rejected += usize::from(!is_site);
+        is_site
     }
+}
+
+/// Whether a site is among instructions that programs often have. It takes twice as many if
+/// none of them computes its number.
+fn is_likely_code(location: &Location, machine: Machine) -> bool {
+    let (before, after) = location.function.nodes.split_at(location.node);
+    let abi = machine.abi();
+    let lead_in = || {
+        before
+            .iter()
+            .rev()
+            .take(NEARBY)
+            .take_while(|it| !it.is_rare())
+    };
+    let following = after.iter().take(RUN).take_while(|it| !it.is_rare());
+    let typical = lead_in().chain(following).filter(|node| match node.op {
+        Op::Set { value, .. } => Number::is_plausible(value),
+        Op::Add { amount: 0, .. } | Op::Refer { .. } | Op::Return => true,
+        Op::Call(Target::Address(target)) => target.abs_diff(node.address) < NEAR_CALL,
+        _ => node.rarity == Rarity::Typical,
+    });
+    let sets_number = lead_in().any(|node| node.op.written(abi) & 1 << abi.syscall_number != 0);
+    location.op() == Op::Syscall
+        && typical.count() >= if sets_number { TYPICAL } else { 2 * TYPICAL }
+}
+
+/// Whether it is set up, or surrounded, in a way that data hardly ever imitates.
+fn is_clearly_code(location: &Location, machine: Machine) -> bool {
     let (before, after) = location.function.nodes.split_at(location.node);
     let abi = machine.abi();
     let last_write = |register: Register| {
@@ -26,7 +75,7 @@ pub(super) fn is_site(location: &Location, machine: Machine) -> bool {
             .iter()
             .rev()
             .take(NEARBY)
-            .take_while(|node| !node.is_rare);
+            .take_while(|node| !node.is_rare());
         lead_in
             .map(|node| node.op)
             .find(|op| op.written(abi) & 1 << register != 0)
@@ -40,7 +89,7 @@ pub(super) fn is_site(location: &Location, machine: Machine) -> bool {
         .iter()
         .take(3)
         .take_while(|node| node.op.falls_through());
-    let goes_on = following.all(|node| !node.is_rare);
+    let goes_on = following.all(|node| !node.is_rare());
     match (last_write(abi.syscall_number), location.op()) {
         (Some(Op::Set { value, .. }), _) if Number::is_plausible(value) => goes_on,
         (_, Op::LegacySyscall) => false,
@@ -56,7 +105,7 @@ fn is_stub(before: &[Node], after: &[Node]) -> bool {
     let is_first = before
         .last()
         .is_none_or(|node| node.op == Op::Nop || !node.op.falls_through());
-    let follows_code = before.iter().rev().take(RUN).all(|node| !node.is_rare);
+    let follows_code = before.iter().rev().take(RUN).all(|node| !node.is_rare());
     matches!(after, [site, next, ..] if next.op == Op::Return && (follows_code || is_first && site.address % 16 == 0))
 }
 
@@ -66,8 +115,8 @@ fn is_amid_code(before: &[Node], after: &[Node]) -> bool {
     let moves = around().filter(|node| match node.op {
         Op::Set { value, .. } => Number::is_plausible(value),
         Op::Add { amount, .. } => amount == 0,
-        Op::Call(Target::Address(target)) => target.abs_diff(node.address) < 1 << 24,
+        Op::Call(Target::Address(target)) => target.abs_diff(node.address) < NEAR_CALL,
         op => matches!(op, Op::Branch(_) | Op::Return),
     });
-    around().all(|node| !node.is_rare) && moves.count() >= MOVES
+    around().all(|node| !node.is_rare()) && moves.count() >= MOVES
 }

@@ -48,8 +48,17 @@ pub(super) struct Instruction {
     pub length: u8,
     /// Its effects, in order. The unused ones are `Nop`.
     pub ops: [Op; 3],
-    /// Whether compiled code hardly ever has it, so that it suggests data.
-    pub is_rare: bool,
+    pub rarity: Rarity,
+}
+
+/// How often programs have an instruction, compared with data that is decoded as code.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rarity {
+    /// It suggests code.
+    Typical,
+    Ordinary,
+    /// It suggests data.
+    Rare,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +73,8 @@ pub(super) enum Target {
     Address(u64),
     /// The pointer that is stored at this address.
     Pointer(u64),
+    /// One of the pointers in the array at this absolute address.
+    Table(u64),
     Register(Register),
     Unknown,
 }

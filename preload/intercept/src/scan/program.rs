@@ -6,7 +6,7 @@ use std::sync::Arc;
 use elf::abi::R_X86_64_RELATIVE;
 
 use super::function::{self, DECODE_COST, Function};
-use super::instruction::{Instruction, Machine, Op, Target};
+use super::instruction::{Instruction, Machine, Op, Rarity, Target};
 use super::object::Object;
 use super::search::Chunk;
 use super::{Result, aarch64, unwind, x86};
@@ -16,7 +16,7 @@ const CACHED_FUNCTIONS: usize = 8;
 const MAX_CALLEE_SIZE: u64 = 1024;
 const CACHED_POINTERS: usize = 64;
 /// How much code is decoded on each side of an address whose function is unknown or too large.
-const EXCERPT: u64 = 128;
+pub(super) const EXCERPT: u64 = 128;
 
 pub(super) struct Program {
     pub object: Object,
@@ -127,9 +127,9 @@ impl Program {
                 return Ok(None);
             };
             // Data in a function can put its decoding out of step.
+            let ends_there = function.nodes[node + 1].address == end;
             is_certain = last < function.first_invalid;
-            if is_certain {
-                let ends_there = function.nodes[node + 1].address == end;
+            if is_certain && (ends_there || !function.is_out_of_step) {
                 return Ok(ends_there.then_some(Location {
                     function,
                     node,
@@ -174,9 +174,13 @@ impl Program {
                 let Instruction {
                     length,
                     ops,
-                    is_rare,
+                    rarity,
                 } = machine.decode(object.peek(address).await?, address);
-                last_rare = if is_rare { Some(address) } else { last_rare };
+                last_rare = if rarity == Rarity::Rare {
+                    Some(address)
+                } else {
+                    last_rare
+                };
                 address += u64::from(length);
                 arrives = address == end && length > 1 && is_wanted(ops[0]);
             }

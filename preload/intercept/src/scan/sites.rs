@@ -1,7 +1,7 @@
 //! Finds each system call instruction, and works out which calls it can make.
 
 use super::calls::{Number, Rule};
-use super::confirm::is_site;
+use super::confirm::Judge;
 use super::instruction::{Machine, Op};
 use super::object::Object;
 use super::program::{Location, Program};
@@ -23,13 +23,15 @@ pub(super) fn report_all(
     async move {
         program.object.read_headers().await?;
         let mut wrappers = Wrappers::default();
+        let mut judge = Judge::default();
         let mut chunk = Chunk::default();
         while chunk.advance(&mut program.object, true).await? {
             program.object.channel.allow_for(chunk.len());
             while let Some((address, end)) = next_candidate(&mut chunk, &mut program.object).await {
                 program.object.channel.check_limit()?;
                 let location = program.instruction_ending_at(end, Op::is_syscall).await?;
-                let Some(location) = location.filter(|it| is_site(it, program.object.machine))
+                let Some(location) =
+                    location.filter(|it| judge.is_site(it, program.object.machine))
                 else {
                     continue;
                 };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Result;
-use super::function::{Function, VISIT_COST};
+use super::function::{Function, Node, VISIT_COST};
 use super::instruction::{Abi, Op, Register, Target, Value};
 use super::program::Program;
 
@@ -11,6 +11,8 @@ use super::program::Program;
 const MAX_CALLS: usize = 16;
 /// How many times one trace may divide at a join of the control flow.
 const MAX_JOINS: usize = 1024;
+/// Any indirect jump may lead to any case, so a trace through many would grow as their square.
+const MAX_INDIRECT_JUMPS: usize = 8;
 const MAX_VISITS: usize = 50_000;
 const MAX_CONSTANTS: usize = 32;
 
@@ -189,10 +191,23 @@ impl Trace {
     fn ask_before(&mut self, mut activation: usize, mut node: usize, place: Place) -> Option<()> {
         loop {
             let Activation { function, caller } = &self.activations[activation];
-            let ways =
-                function.predecessors(node).take(MAX_JOINS + 1).count() + usize::from(node == 0);
+            let Node {
+                is_table_target,
+                is_side_entry,
+                ..
+            } = function.nodes[node];
+            let sources = || {
+                let jumps = function
+                    .indirect_jumps
+                    .iter()
+                    .take_while(move |_| is_table_target);
+                function.predecessors(node).chain(jumps.copied())
+            };
+            let ways = sources().take(MAX_JOINS + 1).count() + usize::from(node == 0);
             // With no known way in, it handles an exception or is reached from elsewhere.
-            let has_unknown_way = ways == 0 || function.nodes[node].is_table_target;
+            let has_unknown_way = ways == 0
+                || is_side_entry
+                || is_table_target && function.indirect_jumps.len() > MAX_INDIRECT_JUMPS;
             if has_unknown_way || ways > MAX_JOINS || self.joins.len() > MAX_JOINS {
                 return None;
             } else if ways > 1 {
@@ -206,12 +221,11 @@ impl Trace {
                 }
                 self.joins.push(join);
             }
-            self.pending
-                .extend(function.predecessors(node).map(|node| Query {
-                    activation,
-                    node,
-                    place,
-                }));
+            self.pending.extend(sources().map(|node| Query {
+                activation,
+                node,
+                place,
+            }));
             if node > 0 {
                 return Some(());
             }

@@ -5,7 +5,7 @@ use yaxpeax_x86::long_mode::{
     self as yaxpeax, InstDecoder, Opcode, Operand, RegSpec, register_class,
 };
 
-use super::instruction::{Abi, Instruction, Op, Register, Target, Value, only};
+use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, only};
 
 const RAX: Register = 0;
 const RCX: Register = 1;
@@ -46,7 +46,7 @@ pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
         return Instruction {
             length,
             ops: only(op),
-            is_rare: true,
+            rarity: Rarity::Rare,
         };
     };
     let length = (decoded.len().to_const() as u8).max(1);
@@ -54,7 +54,7 @@ pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
     Instruction {
         length,
         ops,
-        is_rare: is_rare(&decoded),
+        rarity: rarity(&decoded),
     }
 }
 
@@ -98,6 +98,8 @@ enum Place {
     Indexed(Register, i32),
     /// Memory that is addressed relative to the instruction.
     Global(u64),
+    /// An element of the array at this absolute address.
+    Table(u64),
     Other,
 }
 
@@ -133,6 +135,7 @@ impl Place {
             Operand::Disp { base, disp } | Operand::DispMasked { base, disp, .. } => {
                 memory(base, disp, true)
             }
+            Operand::MemIndexScaleDisp { disp, .. } => Self::Table(disp as u64),
             Operand::MemBaseIndexScale { base, .. }
             | Operand::MemBaseIndexScaleMasked { base, .. } => memory(base, 0, false),
             Operand::MemBaseIndexScaleDisp { base, disp, .. }
@@ -153,6 +156,7 @@ impl Place {
         match self {
             Self::Immediate(offset) => Target::Address(next.wrapping_add_signed(offset)),
             Self::Global(address) => Target::Pointer(address),
+            Self::Table(address) => Target::Table(address),
             Self::Register(register) => Target::Register(register),
             _ => Target::Unknown,
         }
@@ -219,9 +223,9 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
         }
 
         (MOV | MOVSXD, Register(to), Memory(base, offset)) => Op::Load { to, base, offset },
-        (MOV, Register(to), Global(address)) => Op::Refer {
+        (MOV, Register(to), Global(_) | Place::Table(_)) => Op::Refer {
             to,
-            target: Target::Pointer(address),
+            target: second.target(next),
         },
         (MOV | MOVSXD, ..) => first.write(second.value(), decoded),
         (LEA, Register(to), Global(address)) => Op::Refer {
@@ -280,6 +284,19 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
         _ if decoded.operand_count() == 0 => Op::Clobber(IMPLICIT),
         _ => clobber(first),
     })
+}
+
+/// Tells the instructions that only programs often have from those that only random bytes do.
+fn rarity(decoded: &yaxpeax::Instruction) -> Rarity {
+    use Opcode::*;
+
+    let is_wide = decoded.prefixes.rex().is_some_and(|rex| rex.w());
+    match decoded.opcode() {
+        _ if is_rare(decoded) => Rarity::Rare,
+        MOV | MOVSXD | LEA | ADD | SUB | CMP | TEST | NEG | XCHG if is_wide => Rarity::Typical,
+        MOVZX | ENDBR64 => Rarity::Typical,
+        _ => Rarity::Ordinary,
+    }
 }
 
 /// Picks out the one-byte opcodes that random bytes often give, and programs seldom use.

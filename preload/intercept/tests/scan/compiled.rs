@@ -196,3 +196,25 @@ fn a_number_is_followed_in_a_debug_build_of_rust() {
     assert_eq!(excused(&program(libc::SYS_unlinkat)), ["unlinkat"]);
     assert_eq!(found(&program(libc::SYS_epoll_ctl)), ["epoll_ctl"]);
 }
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn an_indirect_jump_may_skip_a_harmless_number() {
+    let inlined = "#define WRAPPER static inline __attribute__((always_inline))";
+    for jump in [
+        "static void *to[] = {&&a, &&b, &&c}; goto *to[n];",
+        "static const int to[] = {0, &&b - &&a, &&c - &&a}; goto *(&&a + to[n]);",
+        "void *volatile to = n ? &&a : &&b; goto *to;",
+        "switch (n) { case 0: goto a; case 1: goto b; case 2: v++; case 3: v++; case 4: v++; default: goto c; }",
+    ] {
+        let main = format!(
+            "volatile int v; int main(int n) {{ long number = SYS_close; {jump}
+            a: number = SYS_getpid; b: return raw(number, n, 0); c: return 5; }}"
+        );
+        for options in ["", "-no-pie -fno-pie"] {
+            for program in programs(inlined, &main, options) {
+                assert_ne!(found(&program), NONE, "{jump} {options}");
+            }
+        }
+    }
+}

@@ -103,7 +103,7 @@ fn a_jump_table_may_land_between_a_number_and_its_site() {
     let body = "mov eax, 3; lea rdx, [rip + table]; movsxd rcx, dword ptr [rdx + 4 * rdi]; add rcx, rdx; jmp rcx
         1: mov eax, 39; 2: syscall
         .pushsection .rodata; table: .long 1b - table, 2b - table; .popsection";
-    assert_eq!(found(&function(body)), UNKNOWN);
+    assert_eq!(found(&function(body)), ["close"]);
 }
 
 #[test]
@@ -231,4 +231,60 @@ fn a_site_is_found_in_a_huge_function_and_across_chunks() {
         let object = function(&format!(".fill {gap}, 1, 0x90; mov eax, 3; syscall"));
         assert_eq!(found(&object), ["close"], "{gap}");
     }
+}
+
+#[test]
+fn a_stub_may_jump_to_the_site_of_another() {
+    for source in [
+        "function f; mov eax, 39; 1: syscall; ret; done; function g; mov eax, 3; jmp 1b; done",
+        "mov eax, 3; jmp 1f; .fill 300, 1, 0x90; mov eax, 39; 1: syscall; ret",
+        "mov edi, 39; 1: mov eax, edi; syscall; ret; mov edi, 3; call 1b; ret",
+    ] {
+        assert_eq!(found(&assemble(source)), UNKNOWN, "{source}");
+    }
+}
+
+#[test]
+fn code_without_unwind_tables_may_run_on_into_a_wrapper() {
+    assert_eq!(found(&assemble(&format!("mov edi, 3; {WRAPPER}"))), UNKNOWN);
+}
+
+#[test]
+fn a_computed_number_is_found_without_unwind_tables() {
+    for code in [
+        "xor eax, eax; mov al, 3; syscall; cmp rax, -4095; jae 1f; ret; 1: neg eax; ret",
+        "xchg rax, rdi; xchg rdi, rsi; syscall; neg rax; ret",
+        "lea eax, [rdi - 1]; mov edx, 1; movsxd rdi, edi; syscall; xor eax, eax; ret",
+    ] {
+        let object = assemble(&format!(".fill 300, 1, 0; {code}"));
+        assert_eq!(found(&object), UNKNOWN, "{code}");
+    }
+}
+
+#[test]
+fn data_in_a_function_does_not_hide_a_site() {
+    let body = "mov eax, 3; jmp 1f; .byte 0xb8; 1: syscall; nop; nop";
+    assert_eq!(found(&function(body)).len(), 1);
+}
+
+#[test]
+fn a_jump_table_may_lead_to_a_cold_part() {
+    let object = |hot, cold| {
+        assemble(&format!(
+            "function cold; mov eax, {cold}; jmp 2f; done; function fatal; ud2; done; .fill 4000, 1, 0xcc
+            function f; mov eax, {hot}; lea rdx, [rip + table]; movsxd rcx, dword ptr [rdx + 4 * rdi]; add rcx, rdx; jmp rcx
+            1: mov eax, 39; 2: syscall; ret; done
+            .section .rodata; table: .long 1b - table, fatal - table, cold - table, 2b - table"
+        ))
+    };
+    assert_eq!(found(&object(3, 39)), ["close"]);
+    assert_eq!(found(&object(39, 3)), ["close"]);
+    assert_eq!(excused(&object(39, 39)), ["getpid"]);
+}
+
+#[test]
+fn the_large_code_model_takes_a_wrapper_by_its_distance_from_the_got() {
+    let caller =
+        "function f; movabs rax, offset raw@GOTOFF; add rax, r15; mov edi, 3; jmp rax; done";
+    assert_eq!(found(&assemble(&format!("{WRAPPER}; {caller}"))), UNKNOWN);
 }

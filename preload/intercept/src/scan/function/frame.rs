@@ -32,6 +32,7 @@ impl Function {
             if start > 0
                 && self.nodes[start].op == Op::Nop
                 && !self.nodes[start].is_table_target
+                && !self.nodes[start].is_side_entry
                 && self.predecessors(start).next().is_none()
             {
                 // Padding must not look like a way into the code that follows it.

@@ -1,11 +1,12 @@
 //! A decoded function: its effects, the jumps between them, and its stack frame.
 
+mod entries;
 mod frame;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::instruction::{Abi, Machine, Op, Register, Target, Value};
+use super::instruction::{Abi, Op, Rarity, Register, Target, Value};
 use super::object::Object;
 use super::{Result, unwind};
 use frame::Frame;
@@ -25,9 +26,11 @@ pub(super) const VISIT_COST: u64 = 15;
 pub(super) struct Node {
     pub address: u64,
     pub op: Op,
-    pub is_rare: bool,
+    pub rarity: Rarity,
     /// Whether an indirect jump may land here.
     pub is_table_target: bool,
+    /// Whether code outside the function calls or jumps here.
+    pub is_side_entry: bool,
     /// The frame before it, or `None` until that is worked out.
     frame: Option<Frame>,
     /// The node that it jumps to.
@@ -35,6 +38,12 @@ pub(super) struct Node {
     /// The first node that jumps here. The others follow by `next_jump`.
     first_jump: Option<u32>,
     next_jump: Option<u32>,
+}
+
+impl Node {
+    pub fn is_rare(&self) -> bool {
+        self.rarity == Rarity::Rare
+    }
 }
 
 pub(super) struct Function {
@@ -47,6 +56,10 @@ pub(super) struct Function {
     pub exposed_from: i32,
     /// The lowest address in its main part that did not decode.
     pub first_invalid: u64,
+    /// Whether a jump lands inside an instruction, as when it skips data that was taken for code.
+    pub is_out_of_step: bool,
+    /// The nodes that jump to a computed address.
+    pub indirect_jumps: Vec<usize>,
     abi: &'static Abi,
     /// The nodes of each run of code: the main part, and those that the compiler moved away as cold.
     parts: Vec<Range<usize>>,
@@ -64,15 +77,29 @@ impl Function {
             is_whole,
             exposed_from: i32::MAX,
             first_invalid: u64::MAX,
+            is_out_of_step: false,
+            indirect_jumps: Vec::new(),
             abi: object.machine.abi(),
             parts: Vec::new(),
         };
         function.add_part(object, bounds).await?;
+        let mut seen = vec![function.bounds.clone()];
         if is_whole {
-            function.add_cold_parts(object).await?;
+            for index in 0..function.nodes.len() {
+                object.channel.spend(VISIT_COST).await;
+                if let Some(target) = function.nodes[index].op.jump_address() {
+                    function.add_cold_part(object, target, &mut seen).await?;
+                }
+            }
+        }
+        let cases = function.read_cases(object).await?;
+        for &target in cases.addresses.iter().filter(|_| is_whole) {
+            object.channel.spend(VISIT_COST).await;
+            function.add_cold_part(object, target, &mut seen).await?;
         }
         function.link_jumps(object).await;
-        function.mark_table_targets(object).await?;
+        function.mark_cases(object, cases).await;
+        function.mark_side_entries(object).await?;
         function.follow_frame(object).await;
         Ok(Arc::new(function))
     }
@@ -149,12 +176,13 @@ impl Function {
         (is_scratch && node.op == Op::Call(Target::Register(register))).then_some(call)
     }
 
-    fn push(&mut self, address: u64, op: Op, is_rare: bool) {
+    fn push(&mut self, address: u64, op: Op, rarity: Rarity) {
         self.nodes.push(Node {
             address,
             op,
-            is_rare,
+            rarity,
             is_table_target: false,
+            is_side_entry: false,
             frame: None,
             target: None,
             first_jump: None,
@@ -175,45 +203,41 @@ impl Function {
             }
             for (position, op) in instruction.ops.into_iter().enumerate() {
                 if position == 0 || op != Op::Nop {
-                    self.push(address, op, instruction.is_rare);
+                    self.push(address, op, instruction.rarity);
                 }
             }
             address += u64::from(instruction.length);
         }
-        self.push(address, Op::Stop, false);
+        self.push(address, Op::Stop, Rarity::Ordinary);
         self.parts.push(first..self.nodes.len());
         Ok(())
     }
 
-    /// Adds the code that this function jumps to and that jumps back into its middle.
-    async fn add_cold_parts(&mut self, object: &mut Object) -> Result<()> {
-        let middle = self.bounds.start + 1..self.bounds.end;
-        let mut seen = vec![self.bounds.clone()];
-        for index in 0..self.nodes.len() {
-            object.channel.spend(VISIT_COST).await;
-            let target = self.nodes[index].op.jump_address();
-            let Some(target) = target.filter(|it| !seen.iter().any(|part| part.contains(it)))
-            else {
-                continue;
-            };
-            let bounds = unwind::function_at(object, target).await?;
-            let Some(bounds) = bounds.filter(|it| it.end - it.start <= MAX_SIZE) else {
-                continue;
-            };
-            let first = self.nodes.len();
-            self.add_part(object, bounds.clone()).await?;
-            let mut targets = self.nodes[first..]
-                .iter()
-                .filter_map(|node| node.op.jump_address());
-            if !targets.any(|target| middle.contains(&target)) {
-                self.nodes.truncate(first);
-                self.parts.pop();
-            }
-            seen.push(bounds);
-            if seen.len() > MAX_NEIGHBOURS {
-                break;
-            }
+    /// Adds the code at `target` if it jumps back into this function's middle. `seen` has the
+    /// bounds of the code that has been tried.
+    async fn add_cold_part(
+        &mut self,
+        object: &mut Object,
+        target: u64,
+        seen: &mut Vec<Range<u64>>,
+    ) -> Result<()> {
+        if seen.len() > MAX_NEIGHBOURS || seen.iter().any(|part| part.contains(&target)) {
+            return Ok(());
         }
+        let bounds = unwind::function_at(object, target).await?;
+        let Some(bounds) = bounds.filter(|it| it.end - it.start <= MAX_SIZE) else {
+            return Ok(());
+        };
+        let (first, middle) = (self.nodes.len(), self.bounds.start + 1..self.bounds.end);
+        self.add_part(object, bounds.clone()).await?;
+        let mut targets = self.nodes[first..]
+            .iter()
+            .filter_map(|node| node.op.jump_address());
+        if !targets.any(|target| middle.contains(&target)) {
+            self.nodes.truncate(first);
+            self.parts.pop();
+        }
+        seen.push(bounds);
         Ok(())
     }
 
@@ -231,64 +255,9 @@ impl Function {
             let Some(target) = address.and_then(|address| self.instruction_at(address)) else {
                 continue;
             };
+            self.is_out_of_step |= address != Some(self.nodes[target].address);
             self.nodes[index].target = Some(target as u32);
             self.nodes[index].next_jump = self.nodes[target].first_jump.replace(index as u32);
         }
-    }
-
-    /// Marks where the function's indirect jumps may land, if it has any.
-    async fn mark_table_targets(&mut self, object: &mut Object) -> Result<()> {
-        let mut jumps = 0usize;
-        for index in 0..self.nodes.len() {
-            object.channel.spend(VISIT_COST / 3).await;
-            let is_jump = matches!(self.nodes[index].op, Op::Jump(_));
-            jumps += usize::from(
-                is_jump
-                    && matches!(
-                        self.call_target(index),
-                        Target::Register(_) | Target::Unknown
-                    ),
-            );
-        }
-        if jumps == 0 {
-            return Ok(());
-        }
-        // Position-independent x86-64 code has tables of 32-bit distances from the table's start.
-        let mut tables = 0;
-        for index in 0..self.nodes.len() {
-            object.channel.spend(VISIT_COST / 3).await;
-            let Op::Refer {
-                target: Target::Address(table),
-                ..
-            } = self.nodes[index].op
-            else {
-                continue;
-            };
-            let mut entry = table;
-            while object.machine == Machine::X86_64 && object.segment_at(entry).is_ok() {
-                object.channel.spend(6 * VISIT_COST).await;
-                object.channel.check_limit()?;
-                let distance = object
-                    .peek(entry)
-                    .await?
-                    .first_chunk()
-                    .map(|it| i32::from_le_bytes(*it));
-                let address = distance.map(|distance| table.wrapping_add_signed(distance.into()));
-                let Some(target) = address.and_then(|address| self.instruction_at(address)) else {
-                    break;
-                };
-                self.nodes[target].is_table_target = true;
-                entry += 4;
-            }
-            tables += usize::from(entry > table);
-        }
-        // Other tables are not read. Their cases follow a jump, or are where direct jumps land too.
-        if tables < jumps {
-            object.channel.spend(2 * self.nodes.len() as u64).await;
-            for node in &mut self.nodes {
-                node.is_table_target |= node.first_jump.is_some();
-            }
-        }
-        Ok(())
     }
 }
