@@ -33,7 +33,8 @@ impl State {
                 self.search(socket);
             }
         }
-        if self.link().is_some() && !self.reads_ring() {
+        // A sender that never reads must poll here too, to learn of its peer's offer.
+        if self.link().is_some() && !(self.reads_ring() && self.writes_ring()) {
             self.try_offer(socket, None);
             self.poll_ring();
         }
