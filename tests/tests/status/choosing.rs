@@ -1,5 +1,6 @@
 //! `RSOCKET_PORTS` and `RSOCKET_PROGRAMS`.
 
+use rsocket_tests::sys::process::enter_private_network;
 use serde_json::Value;
 
 use crate::situation::{CHAT_BYTES, Situation};
@@ -36,6 +37,10 @@ fn a_listener_says_at_once_that_its_port_is_left_out() {
 
 #[test]
 fn in_native_mode_a_port_that_is_left_out_is_the_kernels_tcp() {
+    // The port that it is given is free for RDMA, and other tests may have used it for TCP.
+    if let Err(error) = enter_private_network() {
+        println!("on the machine's own ports: {error:?}");
+    }
     let situation =
         Situation::new("RSOCKET_MODE=native RSOCKET_PORTS=1 registered_before_connecting");
     situation.assert_reason("port", "RSOCKET_PORTS");
