@@ -4,6 +4,7 @@
 
 #include "loading.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -89,12 +90,13 @@ static void through_a_resolver(void)
 static void spawn_as_old_programs_do(void)
 {
     int (*spawn)(pid_t *, const char *, void *, void *, char **, char **) = dlvsym(libc(), "posix_spawn", FIRST_VERSION);
-    char path[32], line[64];
+    char path[32];
     pid_t child;
-    int script = memfd_create("script", 0);
+    int script = fcntl(memfd_create("script", 0), F_DUPFD, 10);
     snprintf(path, sizeof path, "/proc/self/fd/%d", script);
-    snprintf(line, sizeof line, "read line <&%d && test $line = unread", dup(server));
-    put_text(script, line);
+    /* The shell takes only one digit. */
+    REQUIRE(dup2(server, 3) == 3);
+    put_text(script, "read line <&3 && test $line = unread");
     deliver("unread\n");
     if (OBSERVE(spawn(&child, path, NULL, NULL, (char *[]){ path, NULL }, environ)) == 0)
         REQUIRE(status_of(child) == 0);

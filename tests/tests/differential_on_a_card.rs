@@ -25,8 +25,14 @@ macro_rules! unless_left_out {
     (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
-    // With a card the process has a second thread, and such a one-shot then keeps its input on TCP.
+    // With a card the process has a second thread, and such a one-shot or `unshare` then means TCP.
     (epoll_modes an_armed_one_shot_stays_armed_across_the_upgrade $test:item) => {};
+    (tasks unsharing_with_one_thread_stays_accelerated $test:item) => {};
+
+    // libibverbs calls libc by name, and so reaches a program's own definitions as any library does.
+    (own_names a_programs_own_definitions_get_only_its_own_calls $test:item) => {};
+    (lookup an_earlier_preload_sees_each_call_once $test:item) => {};
+    (lookup a_later_preload_sees_each_call_once $test:item) => {};
 
     // On Soft-RoCE each post is a system call.
     (costs sending_to_a_spinning_reader_makes_no_system_call_per_message $test:item) => {};
