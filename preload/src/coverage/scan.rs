@@ -10,13 +10,13 @@ use rsocket::settings::InlineCalls;
 use rsocket_intercept::audit::{Audit, Finding, Slice};
 use rsocket_intercept::{Object, loader};
 
+use crate::holders::family;
 use crate::process::this_process;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
-use crate::sys::shared::SharedWords;
 use crate::sys::{self, errno, sandbox};
 
 /// A slice ends with the first step that ends after this long. Two stay under a millisecond.
@@ -44,8 +44,6 @@ static SCANNER: Lock<Scanner> = Lock::new(Scanner {
 });
 /// Every object whose code can have run is clean. It changes only under the scanner's lock.
 static IS_CLEAN: AtomicBool = AtomicBool::new(false);
-/// Shared with forked children, so that a server with a process for each connection scans once.
-static CLEAN_FILES: SharedWords = SharedWords::new();
 
 /// A socket's calls since the slice that ended at this time.
 #[derive(Default)]
@@ -130,7 +128,7 @@ impl Scanner {
             is_over: &|| clock::now() >= start + SLICE,
             may_block,
             is_locked: &super::record_locks::is_locked,
-            clean_files: CLEAN_FILES.get().map_or(&[], |words| words),
+            clean_files: family::clean_files(),
         })?;
         IS_CLEAN.fetch_or(audit.is_complete(), SeqCst);
         Ok(!audit.is_complete())
@@ -163,12 +161,7 @@ extern "C" fn on_loader_event() {
 /// Holds the scan still across a fork.
 pub struct Forking(Guard<'static, Scanner>, i32);
 
-/// `has_sockets` says whether the child could ever scan.
-pub fn lock_for_fork(has_sockets: bool) -> Forking {
-    if has_sockets && !IS_CLEAN.load(SeqCst) {
-        // Without it each child scans for itself.
-        let _ = CLEAN_FILES.get_or_make();
-    }
+pub fn lock_for_fork() -> Forking {
     Forking(SCANNER.lock(), this_process())
 }
 

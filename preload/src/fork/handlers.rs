@@ -50,7 +50,7 @@ pub unsafe extern "C" fn before_fork() {
         let others = Box::new((
             service::lock_desk(),
             board::lock(),
-            coverage::lock_for_fork(!sockets.is_empty()),
+            coverage::lock_for_fork(),
             members,
             states,
             scans,

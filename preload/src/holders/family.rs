@@ -1,7 +1,9 @@
-//! One page that a process shares with its forked descendants, for the moments at which a holder
+//! Memory that a process shares with its forked descendants, for the moments at which a holder
 //! has no lock: from a fork until the child runs, and after it closes one of several copies.
+//! Its end is lent to the scan for inline calls.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -17,10 +19,11 @@ const LONGEST_GAP: u32 = 10_000;
 const GAPS_OPENED: usize = 0;
 const BEQUESTS: usize = 1;
 const FIRST_SLOT: usize = 2;
+const SLOTS: Range<usize> = FIRST_SLOT..512;
 const PID_BITS: u32 = 22;
 const PID: u64 = (1 << PID_BITS) - 1;
 
-/// The two counts, then the open gaps. Lock-free, so a member may die at any point.
+/// The two counts, the open gaps, and the files that are clean. Lock-free, so a member may die at any point.
 static WORDS: SharedWords = SharedWords::new();
 
 /// While one is open, no member of the family takes itself for a socket's only holder.
@@ -38,14 +41,19 @@ fn milliseconds() -> u32 {
     (clock::now() / MILLISECOND) as u32
 }
 
-/// Makes the page, which must exist before a fork for the child to share it.
+/// Makes the mapping, which must exist before a fork for the child to share it.
 pub fn found() -> rustix::io::Result<()> {
     WORDS.get_or_make().map(drop)
 }
 
-/// Where the page is, for a process that is letting go of its other memory.
+/// Where the mapping is, for a process that is letting go of its other memory.
 pub fn address() -> usize {
     WORDS.get().map_or(0, |words| words.as_ptr().addr())
+}
+
+/// The files that a relative has scanned, so that a server with a process for each connection scans once.
+pub fn clean_files() -> &'static [AtomicU64] {
+    WORDS.get().map_or(&[], |words| &words[SLOTS.end..])
 }
 
 fn count(which: usize) -> u64 {
@@ -76,9 +84,9 @@ impl Gap {
                 .compare_exchange(0, word, SeqCst, SeqCst)
                 .is_ok()
         };
-        let slot = (FIRST_SLOT..words.len()).find(take).unwrap_or_else(|| {
+        let slot = SLOTS.into_iter().find(take).unwrap_or_else(|| {
             // The new gap stands in for the oldest, which it will very likely outlast.
-            let oldest = (FIRST_SLOT..words.len()).min_by_key(|&slot| words[slot].load(SeqCst));
+            let oldest = SLOTS.min_by_key(|&slot| words[slot].load(SeqCst));
             oldest
                 .inspect(|&slot| words[slot].store(word, SeqCst))
                 .unwrap_or(FIRST_SLOT)
@@ -139,7 +147,7 @@ pub fn while_settled<T>(look: impl FnOnce() -> T) -> Option<T> {
     let before = changes();
     if WORDS
         .get()
-        .is_some_and(|words| words[FIRST_SLOT..].iter().any(is_open))
+        .is_some_and(|words| words[SLOTS].iter().any(is_open))
     {
         return None;
     }

@@ -67,9 +67,9 @@ impl<T> Drop for Shared<T> {
     }
 }
 
-type Words = [AtomicU64; 512];
+type Words = [AtomicU64; 1024];
 
-/// A page of atomics, which is made once and kept for good.
+/// Atomics, which are made once and kept for good.
 pub struct SharedWords(OnceRef<'static, Words>);
 
 impl SharedWords {
