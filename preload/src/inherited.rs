@@ -91,10 +91,14 @@ pub fn leave_parent() {
     RECORDS.lock().clear();
 }
 
-/// For any descriptor that is not tracked.
 #[inline]
+pub fn may_have_record() -> bool {
+    board::is_summary() && HAS_RAISED_FLAG.load(Relaxed)
+}
+
+/// For any descriptor that is not tracked.
 pub fn before_close(fd: RawFd) {
-    if board::is_summary() && HAS_RAISED_FLAG.load(Relaxed) {
+    if may_have_record() {
         errno::kept(|| end_record_of(fd));
     }
 }

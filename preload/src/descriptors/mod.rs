@@ -14,6 +14,7 @@ use indexer::Indexer;
 pub use room::{close_range, give_way, surrender, with_room};
 
 use rsocket_intercept::uring::SubmissionQueue;
+use rustix::io::{Result, fcntl_getfd};
 
 use crate::epoll::Set;
 use crate::reason::Reason;
@@ -21,8 +22,10 @@ use crate::runtime::heap;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::socket::{self, Closing, Heir, Native, Socket, State};
-use crate::sys::{errno, sandbox};
+use crate::sys::{self, errno, proc, sandbox, tcp};
 use crate::{board, coverage, process};
+
+const REPLACING: Reason = Reason::Feature("dup2 onto a descriptor that other threads may be using");
 
 static SOCKETS: Indexer<Socket> = Indexer::new();
 static SETS: Indexer<Set> = Indexer::new();
@@ -32,7 +35,9 @@ pub static TABLE: Lock<()> = Lock::new(());
 
 #[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Handle<Socket>> {
-    let socket = SOCKETS.get(fd)?;
+    let socket = SOCKETS
+        .get(fd)
+        .or_else(|| after_change(&SOCKETS, fd, tags::SOCKET))?;
     process::trusts_table().then_some(socket)
 }
 
@@ -43,8 +48,21 @@ pub fn native_socket(fd: RawFd) -> Option<Handle<Socket>> {
 
 #[inline(always)]
 pub fn set(fd: RawFd) -> Option<Handle<Set>> {
-    let set = SETS.get(fd)?;
+    let set = SETS
+        .get(fd)
+        .or_else(|| after_change(&SETS, fd, tags::EPOLL_SET))?;
     process::trusts_table().then_some(set)
+}
+
+/// A number that has its tag and no entry is in the middle of [`close_with`], which must end first.
+#[inline(always)]
+fn after_change<T: Send + Sync>(indexer: &Indexer<T>, fd: RawFd, tag: u32) -> Option<Handle<T>> {
+    #[cold]
+    fn wait() {
+        drop(TABLE.lock());
+    }
+    (tags::get(fd) & tag != 0 && !process::is_forking()).then(wait)?;
+    indexer.get(fd)
 }
 
 pub fn queue(fd: RawFd) -> Option<Handle<SubmissionQueue>> {
@@ -96,44 +114,81 @@ fn distinct<T>(handles: impl Iterator<Item = Handle<T>>) -> Vec<Handle<T>> {
     handles
 }
 
-/// Locks the table, with `fd` free in it, unless the table is another process's.
-fn vacate(fd: RawFd) -> Option<Guard<'static, ()>> {
-    remove(fd, false).map(|(table, closing)| {
-        drop(closing);
-        table
-    })
-}
-
-fn remove(fd: RawFd, is_open: bool) -> Option<(Guard<'static, ()>, Option<Closing>)> {
+/// Locks the table, unless it is another process's.
+fn lock_to_change(fd: RawFd) -> Option<Guard<'static, ()>> {
     let may_change = if is_tracked(fd) {
         process::owns_memory()
     } else {
         process::may_track()
     };
-    if !may_change {
-        return None;
-    }
-    let (table, mut closing) = (TABLE.lock(), None);
-    if is_tracked(fd) {
-        if let Some(socket) = SOCKETS.remove(fd) {
-            let mut state = socket.lock();
-            state.remove_descriptor(fd, is_open);
-            closing = Closing::new(&socket, &state);
-        }
-        if let Some(set) = SETS.remove(fd) {
-            set.remove_descriptor(fd);
-        }
-        QUEUES.remove(fd);
-        tags::clear(fd, tags::TRACKED | tags::RING | tags::NATIVE);
-    }
-    Some((table, closing))
+    may_change.then(|| TABLE.lock())
 }
 
-/// Call this before `fd` is closed: after that, its number may be another file's. Keep the result
-/// until it has been closed.
+/// Locks the table, with `fd` free in it, unless the table is another process's.
+fn vacate(fd: RawFd) -> Option<Guard<'static, ()>> {
+    lock_to_change(fd).inspect(|_| drop(remove(fd, false, |_| ())))
+}
+
+/// Under the table's lock. No other call on `fd` can go on during `meanwhile`, which is told whether
+/// closing it should wait until the locks are dropped: that is safe on plain TCP, and may take long.
+fn remove(fd: RawFd, is_open: bool, meanwhile: impl FnOnce(bool)) -> Option<Closing> {
+    let mut closing = None;
+    if let Some(socket) = SOCKETS.remove(fd) {
+        let mut state = socket.lock();
+        let had_ring = state.reads_ring();
+        state.remove_descriptor(fd, is_open);
+        closing = Closing::new(&socket, &state);
+        meanwhile(state.is_closed() && (!had_ring || is_open && tcp::lingers(fd)));
+    } else {
+        SETS.remove(fd).inspect(|set| set.remove_descriptor(fd));
+        QUEUES.remove(fd);
+        meanwhile(false);
+    }
+    tags::clear(fd, tags::TRACKED | tags::RING | tags::NATIVE);
+    closing
+}
+
+/// Call this before a library function closes `fd`: after that, its number may be another file's.
+/// Keep the result until it has been closed.
 #[must_use]
 pub fn untrack(fd: RawFd) -> Option<Closing> {
-    is_tracked(fd).then(|| remove(fd, true))??.1
+    let _table = is_tracked(fd).then(|| lock_to_change(fd))??;
+    remove(fd, true, |_| ())
+}
+
+/// Runs a system call that closes or replaces `fd`. Another thread's call on that number comes
+/// wholly before it or wholly after, and so cannot reach TCP past bytes that are on a ring.
+pub fn close_with<T>(fd: RawFd, kernel: impl Fn() -> T) -> T {
+    let Some(table) = is_tracked(fd).then(|| lock_to_change(fd)).flatten() else {
+        return kernel();
+    };
+    let mut result = None;
+    let closing = remove(fd, true, |is_put_off| result = (!is_put_off).then(&kernel));
+    drop(table);
+    let result = result.unwrap_or_else(kernel);
+    drop(closing);
+    result
+}
+
+/// Runs a system call that makes `target` another number for `fd`.
+pub fn copy_with<T>(fd: RawFd, target: RawFd, kernel: impl Fn() -> Result<T>) -> Result<T> {
+    if is_tracked(fd) && process::owns_memory() {
+        let (source, epoll) = (socket(fd), set(fd));
+        if (&source, &epoll) == (&socket(target), &set(target)) && queue(fd).is_none() {
+            let _closing = source.and_then(|socket| Closing::new(&socket, &socket.lock()));
+            return kernel();
+        }
+        // Another thread may have found `target` to be its old file, and be about to enter the
+        // kernel with it. Nothing can show when such a call is over.
+        if tags::get(fd) & tags::NATIVE == 0
+            && !sandbox::is_deadly()
+            && fcntl_getfd(sys::borrow(target)).is_ok()
+            && proc::has_other_threads()
+        {
+            leave_hooks(fd, REPLACING);
+        }
+    }
+    close_with(target, kernel).inspect(|_| track_copy(fd, target))
 }
 
 /// Records that the kernel has just made `fd`. Whatever had that number was closed unseen.

@@ -24,6 +24,9 @@ const MARGIN: RawFd = 64;
 static DEPTH: AtomicI32 = AtomicI32::new(STEP);
 static FLOOR: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
+/// The program is taken to have had every number that a plain `fd_set` holds.
+static HIGHEST_PROGRAMS: AtomicI32 = AtomicI32::new(libc::FD_SETSIZE as RawFd - 1);
+
 pub static KEEPER: Keeper = Keeper {
     keep,
     keep_in_place: |fd| tags::set(fd, tags::PRIVATE),
@@ -73,13 +76,28 @@ pub fn note_vacated() {
     FLOOR.store(RawFd::MAX, Relaxed);
 }
 
-/// The kernel reads a `select` set only as far as its table of descriptors reaches, and some
-/// programs rely on that by passing their limit as the count. Ours must not make it read further.
-pub fn select_count(count: RawFd) -> RawFd {
-    let ordinary = (libc::FD_SETSIZE as RawFd).max(tags::highest_tracked() + 1);
-    if count > ordinary && tags::has_had_private() && count >= top() {
-        ordinary
-    } else {
-        count
+/// No descriptor is at this number or above, unless the program has lowered its limit since.
+pub fn hard_limit() -> RawFd {
+    let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    limit.min(RawFd::MAX as u64) as RawFd
+}
+
+/// How long the kernel's table of descriptors would be without ours, as far as we have seen.
+pub fn programs_table_length() -> RawFd {
+    let highest = tags::highest_tracked().max(HIGHEST_PROGRAMS.load(Relaxed));
+    (highest as u32 + 1)
+        .next_power_of_two()
+        .min(RawFd::MAX as u32) as RawFd
+}
+
+#[inline(always)]
+pub fn is_unseen_height(fd: RawFd) -> bool {
+    fd > HIGHEST_PROGRAMS.load(Relaxed)
+}
+
+/// The program has had a file at this number.
+pub fn note_programs(fd: RawFd) {
+    if is_unseen_height(fd) {
+        HIGHEST_PROGRAMS.fetch_max(fd, Relaxed);
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct Membership {
     pub outers: Vec<(Handle<Set>, RawFd)>,
     /// The sets in it that have a side.
     pub inners: Slab<Handle<Set>>,
+    /// For the kernel's events, while no wait has them.
+    pub buffers: Vec<Vec<libc::epoll_event>>,
 }
 
 /// Which of the kernel's sets holds an entry: the program's, or the side of a nested one.

@@ -80,7 +80,9 @@ fn drain_side(set: &Handle<Set>) {
     let mut has_more = set.has_side_news.swap(false, SeqCst);
     while has_more {
         let reported = (set.lock_membership().side.as_ref())
-            .and_then(|side| epoll_glance(side.set.as_raw_fd(), &mut events).ok())
+            .and_then(|side| {
+                epoll_glance(side.set.as_raw_fd(), events.as_mut_ptr(), events.len()).ok()
+            })
             .unwrap_or(0);
         for event in &events[..reported] {
             Token::decode(event.u64).inspect(|&token| set.heed(token, event.events));

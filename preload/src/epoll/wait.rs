@@ -2,10 +2,11 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event, sigset_t};
+use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event};
 use rustix::io::{Errno, Result};
 
 use super::membership::Adoption;
+use super::reports::Reports;
 use super::scan::{Hot, Scan};
 use super::token::Token;
 use super::{Set, publish};
@@ -18,13 +19,14 @@ use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 use crate::{coverage, sys};
 
 /// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.
-type Kernel<'a> = &'a dyn Fn(i32, &mut [epoll_event], Option<Nanos>) -> Result<usize>;
+type Kernel<'a> = &'a dyn Fn(i32, *mut epoll_event, usize, Option<Nanos>) -> Result<usize>;
 
 struct Wait<'a> {
     set: &'a Handle<Set>,
     fd: i32,
     events: &'a mut [epoll_event],
     found: usize,
+    reports: Reports<'a>,
     /// A registration has gone back to the kernel since we asked, and may have an event there.
     has_returned: bool,
     /// How often the kernel has reported a beacon or a relay since we began to ask.
@@ -36,10 +38,8 @@ pub fn wait(
     fd: i32,
     events: &mut [epoll_event],
     deadline: Deadline,
-    mask: Option<&sigset_t>,
     kernel: Kernel<'_>,
 ) -> Result<usize> {
-    sys::cancellation_point();
     set.note_wait();
     coverage::note_wait();
     let mut wait = Wait {
@@ -47,14 +47,11 @@ pub fn wait(
         fd,
         events,
         found: 0,
+        reports: Reports::new(set),
         has_returned: false,
         levels: 0,
     };
-    if mask.is_some() && set.has_members() {
-        // A signal that comes during the spin must wait for the kernel to apply the mask.
-        return sys::sleep::shielded(mask, |_| wait.run(deadline, true, kernel));
-    }
-    wait.run(deadline, mask.is_some(), kernel)
+    wait.run(deadline, kernel)
 }
 
 /// Counts a thread among a set's sleepers.
@@ -62,12 +59,7 @@ pub struct Asleep<'a>(&'a Handle<Set>);
 
 impl<'a> Asleep<'a> {
     pub fn new(set: &'a Handle<Set>) -> Self {
-        if sys::is_single_threaded() {
-            // Any earlier sleep is over, even one that a handler jumped out of.
-            set.sleepers.store(1, Relaxed);
-        } else {
-            set.sleepers.fetch_add(1, SeqCst);
-        }
+        set.sleepers.fetch_add(1, SeqCst);
         Self(set)
     }
 
@@ -136,11 +128,11 @@ impl Handle<Set> {
 }
 
 impl<'a> Wait<'a> {
-    fn run(&mut self, mut deadline: Deadline, has_mask: bool, kernel: Kernel<'_>) -> Result<usize> {
+    fn run(&mut self, mut deadline: Deadline, kernel: Kernel<'_>) -> Result<usize> {
         let set = self.set;
         loop {
             let asleep = if set.has_members() {
-                match self.spin(&mut deadline, has_mask)? {
+                match self.spin(&mut deadline)? {
                     Some(asleep) => asleep,
                     None => return Ok(self.found),
                 }
@@ -158,9 +150,14 @@ impl<'a> Wait<'a> {
             } else {
                 Some(0)
             };
-            let reported = kernel(self.fd, self.events, timeout)?;
+            let sleep = |events, room| kernel(self.fd, events, room, timeout);
+            let is_complete = match self.reports.fetch(self.events.len(), sleep) {
+                // Linux looks for a signal only if it is about to sleep.
+                Err(Errno::INTR) if timeout == Some(0) => true,
+                other => other?,
+            };
             drop(asleep);
-            self.collect(reported);
+            self.collect(is_complete);
             if self.found > 0
                 || !std::mem::take(&mut self.has_returned) && deadline.left() == Some(0)
             {
@@ -171,7 +168,7 @@ impl<'a> Wait<'a> {
     }
 
     /// Polls until the wait is over, or until it should sleep, with every registration cold.
-    fn spin(&mut self, deadline: &mut Deadline, has_mask: bool) -> Result<Option<Asleep<'a>>> {
+    fn spin(&mut self, deadline: &mut Deadline) -> Result<Option<Asleep<'a>>> {
         let (shield, mut spin) = (Shield::raise(), Spin::new());
         let set = self.set;
         let mut interval = ASK_WHEN_BUSY;
@@ -182,9 +179,8 @@ impl<'a> Wait<'a> {
                 (hot_inside, interval) = (publish::look_inside(set), 0);
             }
             let (mut scan, now) = (set.lock_scan(), clock::now());
-            // With a mask, only the kernel can say whether a signal ends the wait.
-            let is_interrupted = shield.is_signalled() && !has_mask;
-            let is_last_turn = deadline.has_passed(now) || is_interrupted;
+            let is_late = deadline.has_passed(now);
+            let is_last_turn = is_late || shield.is_signalled();
             let has_asked = self.gather(&mut scan, now, interval)?;
             let mut must_ask = !has_asked;
             while self.found == 0
@@ -198,7 +194,7 @@ impl<'a> Wait<'a> {
                 if self.found > 0 {
                     spin.paid();
                 }
-                return if self.found == 0 && is_interrupted {
+                return if self.found == 0 && !is_late {
                     Err(Errno::INTR)
                 } else {
                     Ok(None)
@@ -216,23 +212,19 @@ impl<'a> Wait<'a> {
                 self.pass_on(&scan);
                 return Ok(None);
             }
-            if !shield.is_signalled() || has_mask {
-                return Ok(Some(Asleep::new(set)));
-            }
+            return Ok(Some(Asleep::new(set)));
         }
     }
 
     /// Takes what the kernel reported after a sleep.
-    fn collect(&mut self, reported: usize) {
-        let has_tokens = self.events[..reported]
-            .iter()
-            .any(|event| Token::decode(event.u64).is_some());
+    fn collect(&mut self, is_complete: bool) {
+        let has_tokens = (self.reports.iter()).any(|event| Token::decode(event.u64).is_some());
         if !has_tokens && !self.set.has_members() && self.set.incoming.is_empty() {
-            self.found = reported;
-            return;
+            self.found = self.reports.len();
+            return self.events[..self.found].copy_from_slice(&self.reports);
         }
         let (mut scan, now) = (self.set.lock_scan(), clock::now());
-        self.absorb(&mut scan, reported, now);
+        self.absorb(&mut scan, is_complete, now);
         self.harvest(&mut scan, now, false);
         self.pass_on(&scan);
     }
@@ -270,23 +262,23 @@ impl<'a> Wait<'a> {
         self.levels = 0;
         while self.found < self.events.len() {
             let (before, room) = (self.found, self.events.len() - self.found);
-            let reported = sys::sleep::epoll_glance(self.fd, &mut self.events[before..])?;
-            had_events |= reported > 0;
-            self.absorb(scan, reported, now);
+            let glance = |events, room| sys::sleep::epoll_glance(self.fd, events, room);
+            let is_complete = self.reports.fetch(room, glance)?;
+            had_events |= !self.reports.is_empty();
+            self.absorb(scan, is_complete, now);
             // Asking again after one of the program's events could report that one twice. There is one
             // beacon and one relay, so after more than two of those the kernel has come full circle.
-            if reported < room || self.found > before || self.levels > 2 {
+            if is_complete || self.found > before || self.levels > 2 {
                 break;
             }
         }
         Ok(had_events)
     }
 
-    /// Of `reported` new events, keeps the program's and acts on ours.
-    fn absorb(&mut self, scan: &mut Scan, reported: usize, now: Nanos) {
-        let (first, is_complete) = (self.found, self.found + reported < self.events.len());
-        for index in first..first + reported {
-            let event = self.events[index];
+    /// Of the events that the kernel has just reported, keeps the program's and acts on ours.
+    fn absorb(&mut self, scan: &mut Scan, is_complete: bool, now: Nanos) {
+        let first = self.found;
+        for &event in self.reports.iter() {
             match Token::decode(event.u64) {
                 None => {
                     self.events[self.found] = event;

@@ -7,7 +7,7 @@ use crate::process::{self, Standing};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
-use crate::runtime::signals::Shield;
+use crate::runtime::signals::{self, Shield};
 use crate::sys::{self, errno};
 use crate::{board, coverage, service};
 use std::any::Any;
@@ -75,6 +75,7 @@ pub unsafe extern "C" fn after_fork() {
         rsocket_verbs::fault_point!("fork.forked");
         if is_child {
             tags::forget_pollers();
+            signals::forget_pending();
             holders::forget_spawns();
             tags::having(tags::PRIVATE)
                 .filter(|&fd| tags::get(fd) & tags::GHOST != 0)

@@ -108,7 +108,7 @@ unsafe fn name_end(
     to_c(|| unsafe { write_address([local, peer][end], into, len) }) as c_int
 }
 
-hooks! {
+system_calls! {
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
         heeding_ports(fd, || port_of(address, len).map(Some), || {
             on_native(fd, |state| state.bind(read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))

@@ -4,7 +4,7 @@ use libc::{c_int, c_uint, c_ulong, c_void};
 use rustix::io::Errno;
 
 use super::{processes, records};
-use crate::descriptors::{self, tags};
+use crate::descriptors::{self, private, tags};
 use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::real;
@@ -25,12 +25,13 @@ fn unopposed<T>(kernel: impl FnOnce() -> T) -> T {
     result
 }
 
-pub fn close_with(fd: c_int, kernel: impl FnOnce() -> c_int) -> c_int {
+pub fn close_with(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
     if descriptors::is_private(fd) {
         return not_open();
     }
-    let _closing = errno::kept(|| descriptors::untrack(fd));
-    kernel()
+    to_c(|| {
+        descriptors::close_with(fd, || from_c(kernel())).inspect(|_| private::note_programs(fd))
+    }) as c_int
 }
 
 fn duplicate(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
@@ -48,27 +49,23 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
     if descriptors::is_private(fd) {
         return not_open();
     }
-    let kernel = || {
+    to_c(|| {
+        let is_plain = fd == target || tags::get(fd) | tags::get(target) == 0;
+        if !is_plain {
+            // The target stays open if the call fails.
+            rustix::io::fcntl_getfd(sys::borrow(fd))?;
+            descriptors::surrender(target)?;
+        }
         unopposed(|| {
-            // It may have moved a descriptor there while we waited.
+            // The service thread may have moved a descriptor there while we waited.
             if descriptors::is_private(target) && process::owns_memory() {
-                to_c(|| Err(Errno::BUSY)) as c_int
+                Err(Errno::BUSY)
+            } else if is_plain {
+                from_c(kernel())
             } else {
-                kernel()
+                descriptors::copy_with(fd, target, || from_c(kernel()))
             }
         })
-    };
-    if fd == target || tags::get(fd) | tags::get(target) == 0 {
-        return kernel();
-    }
-    to_c(|| {
-        // The target stays open if the call fails.
-        rustix::io::fcntl_getfd(sys::borrow(fd))?;
-        descriptors::surrender(target)?;
-        let _closing = descriptors::untrack(target);
-        let copy = from_c(kernel())?;
-        descriptors::track_copy(fd, target);
-        Ok(copy)
     }) as c_int
 }
 
@@ -85,15 +82,16 @@ pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
     copy
 }
 
-#[inline(always)]
+fn is_copy(command: c_int) -> bool {
+    matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC)
+}
+
 fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_int) -> c_int {
-    if matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC) {
+    if is_copy(command) {
         return duplicate(fd, kernel);
     }
     if tags::get(fd) == 0 {
-        if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
-            coverage::note_record_lock(fd);
-        }
+        coverage::note_record_lock(fd);
         return kernel();
     }
     match (command, descriptors::socket(fd)) {
@@ -122,14 +120,17 @@ fn is_harmless(request: c_ulong) -> bool {
     is_about_interfaces || is_for_terminals
 }
 
-hooks! {
-    fn close(fd: c_int) -> c_int {
+/// Whether a `close` of a number with no tag has anything to tell us.
+#[inline(always)]
+fn is_noted(fd: c_int) -> bool {
+    private::is_unseen_height(fd) || inherited::may_have_record()
+}
+
+system_calls! {
+    fn close(fd: c_int) -> c_int where (tags::get(fd) != 0 || is_noted(fd)) cancels (true) {
         if tags::get(fd) == 0 {
             inherited::before_close(fd);
-            return real::close(fd);
         }
-        // A cancellation that is pending leaves the descriptor open.
-        sys::cancellation_point();
         close_with(fd, || real::close(fd))
     }
 
@@ -151,18 +152,6 @@ hooks! {
         }) as c_int
     }
 
-    fn closefrom(first: c_int) {
-        errno::kept(|| {
-            let first = first.max(0) as c_uint;
-            if close_range(first, c_uint::MAX, 0) != 0 {
-                // libc falls back on closing each one that it finds, and ours must not be among them.
-                let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
-                descriptors::give_way();
-                real::closefrom(first as c_int);
-            }
-        });
-    }
-
     fn dup(fd: c_int) -> c_int {
         duplicate(fd, || real::dup(fd))
     }
@@ -177,7 +166,10 @@ hooks! {
     }
 
     /// A variadic argument arrives in the register that a fixed one would.
-    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int
+        where (tags::get(fd) != 0 || is_copy(command) || matches!(command, libc::F_SETLK | libc::F_SETLKW))
+        cancels (matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW))
+    {
         control(fd, command, argument, || real::fcntl(fd, command, argument))
     }
 
@@ -185,12 +177,7 @@ hooks! {
         note_taken(fd, real::pidfd_getfd(process, fd, flags))
     }
 
-    fn sockatmark(fd: c_int) -> c_int {
-        let mut is_at_mark: c_int = 0;
-        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
-    }
-
-    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int where (descriptors::is_socket(fd)) {
         let kernel = || real::ioctl(fd, request, argument);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
         let value = argument.cast::<c_int>();
@@ -217,5 +204,24 @@ hooks! {
             }
             request => from_c(kernel()).inspect(|_| socket.lock().hand_back(Reason::Ioctl(request as u32))),
         }) as c_int
+    }
+}
+
+hooks! {
+    fn closefrom(first: c_int) {
+        errno::kept(|| {
+            let first = first.max(0) as c_uint;
+            if close_range(first, c_uint::MAX, 0) != 0 {
+                // libc falls back on closing each one that it finds, and ours must not be among them.
+                let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
+                descriptors::give_way();
+                real::closefrom(first as c_int);
+            }
+        });
+    }
+
+    fn sockatmark(fd: c_int) -> c_int {
+        let mut is_at_mark: c_int = 0;
+        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
     }
 }

@@ -4,12 +4,16 @@ use std::{ptr, slice};
 
 use libc::{c_int, epoll_event, sigset_t, timespec};
 
-use crate::descriptors;
+use crate::descriptors::{self, tags};
 use crate::epoll;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::real;
+use crate::runtime::signals::call::WaitMask;
 use crate::sys::errno::{from_c, to_c};
+
+/// Linux refuses a longer array.
+const MOST_EVENTS: c_int = c_int::MAX / size_of::<epoll_event>() as c_int;
 
 fn create(kernel: impl Fn() -> c_int) -> c_int {
     to_c(|| {
@@ -26,29 +30,23 @@ fn to_millis(timeout: Option<Nanos>) -> c_int {
     })
 }
 
-/// `kernel` is the program's call, with another number and time-out. `None` if the call is not ours.
+/// `kernel` is the program's call, with another number, array and time-out. `None` if the call is not ours.
 #[inline]
 unsafe fn wait(
     fd: c_int,
     (events, room): (*mut epoll_event, c_int),
     deadline: Deadline,
-    mask: *const sigset_t,
-    kernel: impl Fn(c_int, *mut epoll_event, Option<Nanos>) -> c_int,
+    kernel: impl Fn(c_int, *mut epoll_event, c_int, Option<Nanos>) -> c_int,
 ) -> Option<c_int> {
-    let set = descriptors::set(fd).filter(|_| !events.is_null() && room > 0)?;
-    // SAFETY: the program gave this array to be filled, and this mask if any.
-    let (events, mask) = unsafe {
-        (
-            slice::from_raw_parts_mut(events, room as usize),
-            mask.as_ref(),
-        )
-    };
-    let kernel =
-        |fd, events: &mut [epoll_event], timeout| from_c(kernel(fd, events.as_mut_ptr(), timeout));
-    Some(to_c(|| epoll::wait(&set, fd, events, deadline, mask, &kernel)) as c_int)
+    let set =
+        descriptors::set(fd).filter(|_| !events.is_null() && (1..=MOST_EVENTS).contains(&room))?;
+    // SAFETY: the program gave this array to be filled.
+    let events = unsafe { slice::from_raw_parts_mut(events, room as usize) };
+    let kernel = |fd, events, room, timeout| from_c(kernel(fd, events, room as c_int, timeout));
+    Some(to_c(|| epoll::wait(&set, fd, events, deadline, &kernel)) as c_int)
 }
 
-hooks! {
+system_calls! {
     fn epoll_create(size: c_int) -> c_int {
         create(|| real::epoll_create(size))
     }
@@ -71,25 +69,33 @@ hooks! {
         }) as c_int
     }
 
-    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
-        let kernel = |set, events, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
-        wait(set, (events, room), Deadline::from_millis(timeout), ptr::null(), kernel)
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int
+        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
+    {
+        let kernel = |set, events, room, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
+        wait(set, (events, room), Deadline::from_millis(timeout), kernel)
             .unwrap_or_else(|| real::epoll_wait(set, events, room, timeout))
     }
 
-    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int {
-        let kernel = |set, events, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
-        wait(set, (events, room), Deadline::from_millis(timeout), mask, kernel)
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int
+        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
+    {
+        let _mask = WaitMask::apply(mask.as_ref());
+        let kernel = |set, events, room, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
+        wait(set, (events, room), Deadline::from_millis(timeout), kernel)
             .unwrap_or_else(|| real::epoll_pwait(set, events, room, timeout, mask))
     }
 
-    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int {
-        let kernel = |set, events, timeout: Option<Nanos>| {
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int
+        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
+    {
+        let _mask = WaitMask::apply(mask.as_ref());
+        let kernel = |set, events, room, timeout: Option<Nanos>| {
             let timeout = timeout.map(clock::to_c_timespec);
             real::epoll_pwait2(set, events, room, timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
         };
         Deadline::from_timespec(timeout.as_ref())
-            .and_then(|deadline| wait(set, (events, room), deadline, mask, kernel))
+            .and_then(|deadline| wait(set, (events, room), deadline, kernel))
             .unwrap_or_else(|| real::epoll_pwait2(set, events, room, timeout, mask))
     }
 }

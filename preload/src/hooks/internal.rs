@@ -8,7 +8,7 @@ use rsocket_intercept::audit::Finding;
 use super::{descriptors as files, receive, send};
 use crate::reason::Reason;
 use crate::runtime::{config, real};
-use crate::sys::{self, errno};
+use crate::sys::errno;
 use crate::{coverage, descriptors};
 
 const COUNTER_BYTES: usize = size_of::<u64>();
@@ -24,15 +24,15 @@ hooks! {
     }
 
     fn __read_nocancel(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t {
-        sys::without_cancellation(|| receive::read(fd, start, len))
+        receive::read::bare(fd, start, len)
     }
 
     fn __write_nocancel(fd: c_int, start: *const c_void, len: size_t) -> ssize_t {
-        sys::without_cancellation(|| send::write(fd, start, len))
+        send::write::bare(fd, start, len)
     }
 
     fn __close_nocancel(fd: c_int) -> c_int {
-        sys::without_cancellation(|| files::close(fd))
+        files::close::bare(fd)
     }
 
     fn mq_close(fd: c_int) -> c_int {

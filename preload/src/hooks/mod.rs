@@ -70,9 +70,10 @@ macro_rules! jump {
     };
 }
 
-/// Defines and registers hooks. A name after a bar is that of a copy which libc keeps at another
-/// address; its plain aliases are found without. Hooks are `C-unwind` and catch nothing, so that
-/// `pthread_cancel` and a signal handler can leave them.
+/// Defines and registers hooks for library functions, which run unshielded except under our locks.
+/// A name after a bar is that of a copy which libc keeps at another address; its plain aliases are
+/// found without. Hooks are `C-unwind` and catch nothing, so that `pthread_cancel` and a signal
+/// handler can leave them.
 macro_rules! hooks {
     (in $group:ident; $(
         $(#[$note:meta])*
@@ -93,26 +94,53 @@ macro_rules! hooks {
     };
 }
 
-/// As `hooks!`, for calls that concern us only if their first argument is a socket of ours. Any
-/// other descriptor goes to libc by a jump. A frame of ours would have to be returned through, and
-/// just after a system call that return is mispredicted, which costs more than the look-up.
-macro_rules! socket_hooks {
+/// As `hooks!`, for system calls: each is [one step](crate::runtime::signals::call) to signal
+/// handlers and to cancellation. It is a cancellation point if the condition after `cancels` holds,
+/// as glibc's is, and never when it is called as `NAME::bare`.
+///
+/// Unless the condition after `where` holds, the call goes to libc by a jump. A frame of ours would
+/// have to be returned through, and just after a system call that return is mispredicted, which
+/// costs more than the look-up. The condition is not shielded, so it must own nothing.
+macro_rules! system_calls {
     ($(
         $(#[$note:meta])*
-        fn $name:ident ($fd:ident: c_int $(, $argument:ident: $kind:ty)*) -> $result:ty $body:block
+        fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ident $(where ($concerns_us:expr))? $(cancels ($is_point:expr))? $body:block
     )*) => {$(
         hooks! {
             $(#[$note])*
-            fn $name($fd: c_int $(, $argument: $kind)*) -> $result {
-                #[inline(never)]
-                unsafe extern "C-unwind" fn on_socket($fd: c_int $(, $argument: $kind)*) -> $result {
-                    // SAFETY: as for any hook.
-                    unsafe { $body }
+            fn $name($($argument: $kind),*) -> $result {
+                if !(true $(&& $concerns_us)?) {
+                    crate::runtime::real::direct::$name($($argument),*)
+                } else if false $(|| $is_point)? {
+                    $name::shielded::<true>($($argument),*)
+                } else {
+                    $name::shielded::<false>($($argument),*)
                 }
-                match crate::descriptors::is_socket($fd) {
-                    true => on_socket($fd $(, $argument)*),
-                    false => crate::runtime::real::$name($fd $(, $argument)*),
-                }
+            }
+        }
+
+        #[allow(non_camel_case_types)]
+        pub enum $name {}
+
+        #[allow(unused_unsafe, dead_code)]
+        impl $name {
+            pub unsafe fn bare($($argument: $kind),*) -> $result {
+                // SAFETY: as for any hook.
+                unsafe { Self::shielded::<false>($($argument),*) }
+            }
+
+            #[inline(never)]
+            unsafe fn shielded<const IS_POINT: bool>($($argument: $kind),*) -> $result {
+                use crate::runtime::signals::call::{Kind, run};
+                let kind = if IS_POINT { Kind::CancellationPoint } else { Kind::Plain };
+                // SAFETY: as for any hook.
+                run(kind, || unsafe { Self::body($($argument),*) } as isize) as $result
+            }
+
+            #[inline(never)]
+            unsafe fn body($($argument: $kind),*) -> $result {
+                // SAFETY: as for any hook.
+                crate::runtime::signals::call::unwinding(move || unsafe { $body })
             }
         }
     )*};

@@ -134,8 +134,8 @@ unsafe fn receive_message(
     }
 }
 
-socket_hooks! {
-    fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t {
+system_calls! {
+    fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = move || real::read(fd, start, len);
         match descriptors::socket(fd) {
             Some(socket) if len > 0 => receive_buffer(&socket, start, len, 0, kernel),
@@ -143,13 +143,13 @@ socket_hooks! {
         }
     }
 
-    fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t {
+    fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = move || real::recv(fd, start, len, flags);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
         receive_buffer(&socket, start, len, flags, kernel)
     }
 
-    fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t {
+    fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let mut used_kernel = false;
         let Some(socket) = descriptors::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
         let received = receive_buffer(&socket, start, len, flags, || {
@@ -163,13 +163,11 @@ socket_hooks! {
         received
     }
 
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         receive_vector(fd, parts, count, 0, || real::readv(fd, parts, count))
     }
-}
 
-hooks! {
-    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = || real::preadv2(fd, parts, count, offset, flags);
         match super::send::socket_flags(fd, offset, flags) {
             Some(flags) => receive_vector(fd, parts, count, flags, kernel),
@@ -177,7 +175,7 @@ hooks! {
         }
     }
 
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t cancels (true) {
         let Some(socket) = descriptors::socket(fd) else {
             let received = real::recvmsg(fd, message, flags);
             if received >= 0 {
@@ -188,7 +186,7 @@ hooks! {
         to_c(|| receive_message(&socket, fd, message, flags))
     }
 
-    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int {
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int cancels (true) {
         let socket = descriptors::socket(fd).filter(|_| !messages.is_null());
         let Some((socket, mut deadline)) = socket.zip(Deadline::from_timespec(timeout.as_ref())) else {
             let received = real::recvmmsg(fd, messages, count, flags, timeout);

@@ -136,35 +136,33 @@ pub unsafe fn each_message(
     }) as c_int
 }
 
-socket_hooks! {
-    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t {
+system_calls! {
+    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         send_buffer(fd, start, len, 0, move || real::write(fd, start, len))
     }
 
-    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t {
+    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         send_buffer(fd, start, len, flags, move || real::send(fd, start, len, flags))
     }
 
     /// A connected socket ignores the address.
-    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t {
+    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         send_buffer(fd, start, len, flags, || real::sendto(fd, start, len, flags, to, to_len))
     }
 
-    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = || real::writev(fd, parts, count);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), 0, kernel))
     }
-}
 
-hooks! {
-    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t {
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = || real::pwritev2(fd, parts, count, offset, flags);
         let Some((socket, flags)) = descriptors::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), flags, kernel))
     }
 
-    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t cancels (true) {
         let Some(socket) = descriptors::socket(fd) else {
             vectors::each_passed(message, release);
             return real::sendmsg(fd, message, flags);
@@ -172,7 +170,7 @@ hooks! {
         to_c(|| send_message(&socket, fd, message, flags))
     }
 
-    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int cancels (true) {
         let Some(socket) = descriptors::socket(fd).filter(|_| !messages.is_null()) else {
             let given = if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) };
             (0..given as usize).for_each(|index| vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, release));
@@ -188,7 +186,7 @@ hooks! {
         })
     }
 
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t {
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t where (descriptors::is_socket(to) || descriptors::is_socket(from)) {
         let kernel = || real::sendfile(to, from, offset, len);
         match (descriptors::socket(to), descriptors::socket(from)) {
             (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {
@@ -199,7 +197,7 @@ hooks! {
         }
     }
 
-    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t {
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t where (descriptors::is_socket(to) || descriptors::is_socket(from)) cancels (true) {
         let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
         let is_plain = from_offset.is_null() && to_offset.is_null() && len > 0 && flags & !SPLICE_FLAGS == 0;
         match (descriptors::socket(from), descriptors::socket(to)) {

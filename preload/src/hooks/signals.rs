@@ -4,8 +4,9 @@ use std::ptr;
 
 use libc::{c_int, c_long, sighandler_t};
 
-use crate::runtime::real;
+use crate::descriptors::tags;
 use crate::runtime::signals::{self, Installed};
+use crate::runtime::{config, real};
 use crate::sys::errno;
 
 /// For the older calls, which choose their own flags.
@@ -57,7 +58,7 @@ pub unsafe fn rt_sigaction(
     result
 }
 
-hooks! {
+system_calls! {
     fn sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
         exchange(signal, (action, old), |action| real::sigaction(signal, action, old))
     }
@@ -74,6 +75,17 @@ hooks! {
         install(signal, || real::sysv_signal(signal, handler))
     }
 
+    fn pthread_cancel(thread: libc::pthread_t) -> c_int {
+        // A process with no socket has no call of ours for it to interrupt.
+        if config::is_on() && tags::highest_tracked() >= 0 && thread != libc::pthread_self() {
+            signals::prepare_to_cancel();
+        }
+        real::pthread_cancel(thread)
+    }
+}
+
+hooks! {
+    /// It changes the mask too, which a shield would disturb.
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
         install(signal, || real::sigset(signal, handler))
     }

@@ -78,7 +78,7 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
     }
 }
 
-hooks! {
+system_calls! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
         let is_tcp = matches!(family, libc::AF_INET | libc::AF_INET6)
             && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
@@ -96,15 +96,15 @@ hooks! {
         }) as c_int
     }
 
-    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int cancels (true) {
         accept_from(fd, (address, len), 0, || real::accept(fd, address, len))
     }
 
-    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int {
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int cancels (true) {
         accept_from(fd, (address, len), flags, || real::accept4(fd, address, len, flags))
     }
 
-    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int where (descriptors::is_socket(fd)) cancels (true) {
         heeding_ports(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
     }
 

@@ -12,9 +12,9 @@ use crate::descriptors::tags;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::{config, real};
 
-/// Calls `$hook` with the given words cast to its parameters' types.
+/// Calls a hook, as no cancellation point, with the given words cast to its parameters' types.
 macro_rules! call {
-    ($hook:expr, $($word:ident),*) => { $hook($($word as _),*) as c_long };
+    ($($hook:ident)::+, $($word:ident),*) => { $($hook)::+::bare($($word as _),*) as c_long };
 }
 
 /// Calls whose first argument is a descriptor that we know.
@@ -47,10 +47,7 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_epoll_pwait2 => call!(epoll::epoll_pwait2, a, b, c, d, e),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_epoll_wait => call!(epoll::epoll_wait, a, b, c, d),
-            // Programs close this way to avoid a cancellation point.
-            libc::SYS_close => {
-                files::close_with(a as _, || real::syscall(number, a, 0, 0, 0, 0, 0) as _).into()
-            }
+            libc::SYS_close => call!(files::close, a),
             _ => return None,
         }
     })
@@ -89,8 +86,8 @@ hooks! {
             // Strict mode takes no flags, and libseccomp gives it one to see the error.
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
-            libc::SYS_execve => call!(super::exec::execve, a, b, c),
-            libc::SYS_execveat => call!(super::exec::execveat, a, b, c, d, e),
+            libc::SYS_execve => super::exec::execve(a as _, b as _, c as _).into(),
+            libc::SYS_execveat => super::exec::execveat(a as _, b as _, c as _, d as _, e as _).into(),
             _ if !config::is_on() => kernel(),
             libc::SYS_socket => call!(sockets::socket, a, b, c),
             libc::SYS_accept => call!(sockets::accept, a, b, c),

@@ -8,5 +8,6 @@ pub mod lock;
 pub mod log;
 pub mod real;
 pub mod signals;
+pub mod sleeping;
 
 pub use rsocket::wait::clock;

@@ -16,13 +16,16 @@ use libc::{
 
 use rsocket_intercept::redirect::Library;
 
+use super::sleeping::{self, restartable, words};
+
 pub type Strings = *const *const c_char;
 
-/// A function followed by `as` is variadic, with that type.
+/// A function followed by `as` is variadic, with that type. One followed by `=>` can sleep, and is
+/// that expression instead while the thread is in a [shielded call](super::signals::call).
 macro_rules! functions {
     (@type $($parameter:ty),* => $result:ty) => { unsafe extern "C-unwind" fn($($parameter),*) -> $result };
     (@type $($parameter:ty),* => $result:ty as $variadic:ty) => { $variadic };
-    ($(fn $name:ident($($argument:ident: $parameter:ty),*) -> $result:ty $(as $variadic:ty)?;)*) => {
+    ($(fn $name:ident($($argument:ident: $parameter:ty),*) -> $result:ty $(as $variadic:ty)? $(=> $shielded:expr)?;)*) => {
         #[allow(non_upper_case_globals)]
         mod addresses {
             $(pub static $name: super::AtomicUsize = super::AtomicUsize::new(0);)*
@@ -35,13 +38,31 @@ macro_rules! functions {
             }
         }
 
+        /// For a hook that passes its call on untouched.
+        pub mod direct {
+            use super::*;
+            $(
+                #[inline(always)]
+                #[allow(non_snake_case, dead_code)]
+                pub unsafe fn $name($($argument: $parameter),*) -> $result {
+                    type Function = functions!(@type $($parameter),* => $result $(as $variadic)?);
+                    // SAFETY: libc's function of this name has this type, and the caller keeps its contract.
+                    unsafe { std::mem::transmute::<usize, Function>(addresses::$name.load(Relaxed))($($argument),*) }
+                }
+            )*
+        }
+
         $(
             #[inline(always)]
             #[allow(non_snake_case, dead_code)]
             pub unsafe fn $name($($argument: $parameter),*) -> $result {
-                type Function = functions!(@type $($parameter),* => $result $(as $variadic)?);
-                // SAFETY: libc's function of this name has this type, and the caller keeps its contract.
-                unsafe { std::mem::transmute::<usize, Function>(addresses::$name.load(Relaxed))($($argument),*) }
+                // SAFETY: the caller keeps the function's contract, and its system call's is the same.
+                unsafe {
+                    $(if super::signals::call::is_running() {
+                        return $shielded as $result;
+                    })?
+                    direct::$name($($argument),*)
+                }
             }
         )*
     };
@@ -73,9 +94,12 @@ type Syscall = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
 
 functions! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
-    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
-    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int;
-    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int
+        => restartable(libc::SYS_accept, words![fd, address, len], false);
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int
+        => restartable(libc::SYS_accept4, words![fd, address, len, flags], false);
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int
+        => restartable(libc::SYS_connect, words![fd, address, len], false);
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
     fn listen(fd: c_int, backlog: c_int) -> c_int;
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;
@@ -84,45 +108,71 @@ functions! {
     fn shutdown(fd: c_int, how: c_int) -> c_int;
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int;
 
-    fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t;
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t;
-    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t;
-    fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t;
-    fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t;
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t;
-    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int;
-    fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t;
-    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t;
-    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t;
-    fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t;
-    fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t;
-    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t;
-    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int;
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t;
-    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t;
+    fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t
+        => restartable(libc::SYS_read, words![fd, buffer, len], false);
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t
+        => restartable(libc::SYS_readv, words![fd, parts, count], false);
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_preadv2, words![fd, parts, count, offset, 0, flags], flags & libc::RWF_NOWAIT != 0);
+    fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_recvfrom, words![fd, buffer, len, flags], flags & libc::MSG_DONTWAIT != 0);
+    fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t
+        => restartable(libc::SYS_recvfrom, words![fd, buffer, len, flags, from, from_len], flags & libc::MSG_DONTWAIT != 0);
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_recvmsg, words![fd, message, flags], flags & libc::MSG_DONTWAIT != 0);
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int
+        => restartable(libc::SYS_recvmmsg, words![fd, messages, count, flags, timeout], flags & libc::MSG_DONTWAIT != 0);
+    fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t
+        => restartable(libc::SYS_write, words![fd, buffer, len], false);
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t
+        => restartable(libc::SYS_writev, words![fd, parts, count], false);
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_pwritev2, words![fd, parts, count, offset, 0, flags], flags & libc::RWF_NOWAIT != 0);
+    fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_sendto, words![fd, buffer, len, flags], flags & libc::MSG_DONTWAIT != 0);
+    fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t
+        => restartable(libc::SYS_sendto, words![fd, buffer, len, flags, to, to_len], flags & libc::MSG_DONTWAIT != 0);
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t
+        => restartable(libc::SYS_sendmsg, words![fd, message, flags], flags & libc::MSG_DONTWAIT != 0);
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int
+        => restartable(libc::SYS_sendmmsg, words![fd, messages, count, flags], flags & libc::MSG_DONTWAIT != 0);
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t
+        => restartable(libc::SYS_sendfile, words![to, from, offset, len], false);
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t
+        => sleeping::or_restart(libc::SYS_splice, words![from, from_offset, to, to_offset, len, flags]);
 
-    fn close(fd: c_int) -> c_int;
+    fn close(fd: c_int) -> c_int
+        => direct::syscall(libc::SYS_close, fd as usize, 0, 0, 0, 0, 0);
+    fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int;
     fn closefrom(first: c_int) -> ();
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int;
     fn dup(fd: c_int) -> c_int;
     fn dup2(fd: c_int, target: c_int) -> c_int;
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int;
-    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl;
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int as Fcntl
+        => sleeping::fcntl(fd, command, argument);
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int as Ioctl;
 
-    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
-    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int
+        => sleeping::poll(fds, count, timeout);
+    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int
+        => sleeping::ppoll(fds, count, timeout.as_ref().copied(), mask);
     fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
-    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int
+        => sleeping::pselect(count, [read, write, except], timeout.as_ref().copied(), mask);
     fn epoll_create(size: c_int) -> c_int;
     fn epoll_create1(flags: c_int) -> c_int;
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int;
-    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
-    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int;
-    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int;
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int
+        => sleeping::epoll(sleeping::EPOLL_WAIT, words![set, events, room, timeout]);
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int
+        => sleeping::epoll(libc::SYS_epoll_pwait, words![set, events, room, timeout, mask, sleeping::MASK_BYTES]);
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int
+        => sleeping::epoll(libc::SYS_epoll_pwait2, words![set, events, room, timeout, mask, sleeping::MASK_BYTES]);
 
     fn sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn __libc_sigaction(signal: c_int, action: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    fn pthread_cancel(thread: libc::pthread_t) -> c_int;
     fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sysv_signal(signal: c_int, handler: sighandler_t) -> sighandler_t;
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t;

@@ -7,8 +7,7 @@ use crate::descriptors::tags;
 use crate::reason::Reason;
 use crate::sys;
 
-/// Stands for the reference that a system call has on its file. It must not outlive the call, so
-/// it is never held while a signal handler runs.
+/// Stands for the reference that a system call has on its file.
 pub struct Hold<'a>(&'a Socket);
 
 impl Socket {

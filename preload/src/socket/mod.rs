@@ -41,7 +41,6 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
 pub use hand_over::{Heir, bequeath, expose_all, leave_for_sandbox};
-pub use hold::Hold;
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};

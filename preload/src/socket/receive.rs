@@ -19,7 +19,7 @@ use crate::descriptors::Handle;
 use crate::runtime::clock::{Deadline, MILLISECOND};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
-use crate::sys::{self, borrow, tcp};
+use crate::sys::{borrow, sleep, tcp};
 use crate::wait::Spin;
 
 /// A longer `MSG_WAITALL` is not left to the kernel, where the upgrade could not go on.
@@ -68,7 +68,6 @@ impl Handle<Socket> {
         if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
             return kernel();
         }
-        sys::cancellation_point();
         let mut request = Request::new(into, flags);
         let Request { peeks, enough, .. } = request;
         if self.is_native {
@@ -115,9 +114,8 @@ impl Handle<Socket> {
 
     /// Waits for input as a read would, and takes none. Returns zero at the end of file.
     pub(super) fn peek_at_next(&self, flags: c_int) -> Result<usize> {
-        let (fd, flags) = (borrow(self.lock().fd()), flags | libc::MSG_PEEK);
-        let kernel: &dyn Fn() -> Result<usize> =
-            &|| recv(fd, &mut [0u8], RecvFlags::from_bits_retain(flags as u32)).map(|(len, _)| len);
+        let (fd, flags) = (self.lock().fd(), flags | libc::MSG_PEEK);
+        let kernel: &dyn Fn() -> Result<usize> = &|| sleep::receive(fd, &mut [0], flags);
         self.receive(Scatter::new(&mut [0]), flags, kernel)
     }
 
@@ -173,7 +171,7 @@ impl Handle<Socket> {
             if request.got > before {
                 std::mem::replace(&mut spin, Spin::new()).paid();
             }
-            let mut timeout = match time_left(shield, &mut deadline, request.got, &mut hold) {
+            let mut timeout = match time_left(shield, &mut deadline, request.got) {
                 Ok(timeout) => timeout,
                 Err(errno) => return partial(request.got, errno),
             };

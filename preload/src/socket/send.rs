@@ -13,7 +13,7 @@ use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
-use crate::sys::{self, borrow};
+use crate::sys::borrow;
 
 /// A longer write goes to TCP in pieces, so that it can move to the ring on the way.
 pub const PIECE: usize = 256 << 10;
@@ -65,7 +65,6 @@ impl Handle<Socket> {
         if data.is_empty() && !self.is_native {
             return kernel();
         }
-        sys::cancellation_point();
         if self.is_native {
             return self.send_native(&Shield::raise(), data, flags, 0);
         }
@@ -141,7 +140,7 @@ impl Handle<Socket> {
             let deadline = request
                 .deadline
                 .get_or_insert_with(|| self.lock().send_timeout());
-            let timeout = match time_left(shield, deadline, request.sent, &mut hold) {
+            let timeout = match time_left(shield, deadline, request.sent) {
                 Ok(timeout) => timeout,
                 Err(errno) => return partial(request.sent, errno),
             };

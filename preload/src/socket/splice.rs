@@ -27,7 +27,6 @@ impl Handle<Socket> {
         flags: c_uint,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        sys::cancellation_point();
         loop {
             let mut state = self.lock();
             state.advance(self);
@@ -85,7 +84,6 @@ impl Handle<Socket> {
         if self.is_native {
             return Err(Errno::INVAL);
         }
-        sys::cancellation_point();
         let mut sent = 0;
         loop {
             match self.splice_onto_ring(pipe, len, &mut sent) {
@@ -178,5 +176,5 @@ fn wait_for_pipe(pipe: RawFd, interest: PollFlags, flags: c_uint) -> Result<()> 
     let shield = Shield::raise();
     // The shield shows a signal, and the caller looks at the pipe again.
     let _ = sleep(&shield, &mut [watch(pipe, interest)], None, None);
-    time_left(&shield, &mut Deadline::Never, 0, &mut None).map(drop)
+    time_left(&shield, &mut Deadline::Never, 0).map(drop)
 }

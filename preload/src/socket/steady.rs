@@ -6,13 +6,11 @@
 use super::link::Link;
 use super::{Socket, State};
 use crate::runtime::clock;
-use crate::sys;
 
 impl Socket {
     /// For a read with no flag that changes what it takes. Returns zero if it is left undone.
     #[inline(always)]
     pub fn read_at_once(&self, into: &mut [u8]) -> usize {
-        sys::cancellation_point();
         let mut state = self.lock();
         let Some(link) = state
             .steady_link()
@@ -42,7 +40,6 @@ impl Socket {
     /// For a write with harmless flags. Returns whether all of it has gone; if not, none has.
     #[inline(always)]
     pub fn write_at_once(&self, bytes: &[u8]) -> bool {
-        sys::cancellation_point();
         let mut state = self.lock();
         let Some(link) = state.steady_link() else {
             return false;

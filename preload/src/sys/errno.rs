@@ -4,19 +4,19 @@ use libc::c_int;
 use rustix::io::{Errno, Result};
 
 #[inline]
-fn location() -> *mut c_int {
+pub fn location() -> *mut c_int {
     // SAFETY: it has no preconditions.
     unsafe { libc::__errno_location() }
 }
 
 #[inline]
-fn get() -> c_int {
+pub fn get() -> c_int {
     // SAFETY: the location is this thread's, and always valid.
     unsafe { *location() }
 }
 
 #[inline]
-fn set(value: c_int) {
+pub fn set(value: c_int) {
     // SAFETY: the location is this thread's, and always valid.
     unsafe { *location() = value }
 }

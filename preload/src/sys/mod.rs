@@ -17,7 +17,7 @@ pub mod table;
 pub mod tcp;
 pub mod thread;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
@@ -26,7 +26,7 @@ use rsocket_verbs::Descriptor;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
 
-use crate::runtime::real::Strings;
+use crate::runtime::real::{self, Strings};
 
 /// Moves a new descriptor of ours out of the program's way.
 pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
@@ -81,25 +81,28 @@ pub fn is_single_threaded() -> bool {
     __libc_single_threaded.load(Relaxed) != 0
 }
 
-/// Acts on a pending `pthread_cancel`, as the libc call that we stand in for would.
-#[inline]
-pub fn cancellation_point() {
-    unsafe extern "C-unwind" {
-        safe fn pthread_testcancel();
-    }
-    pthread_testcancel();
-}
-
-pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
-    unsafe extern "C" {
-        safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
-    }
-    const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    let mut before = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
-    let result = work();
-    pthread_setcancelstate(before, &mut 0);
-    result
+/// How many of the `len` bytes at `start` can be read, up to the first page that cannot.
+pub fn readable_length(start: *const u8, len: usize) -> usize {
+    let (page, start) = (rustix::param::page_size(), start.addr());
+    let is_unreadable = |&address: &usize| {
+        // SAFETY: the kernel reads the mask first, and then refuses the operation.
+        let refusal = errno::from_c(unsafe {
+            real::syscall(
+                libc::SYS_rt_sigprocmask,
+                usize::MAX,
+                address,
+                0,
+                size_of::<u64>(),
+                0,
+                0,
+            )
+        });
+        refusal != Err(Errno::INVAL)
+    };
+    let mut later_pages = ((start + 1).next_multiple_of(page)..start + len).step_by(page);
+    later_pages
+        .find(is_unreadable)
+        .map_or(len, |address| address - start)
 }
 
 pub fn is_nonblocking(fd: RawFd) -> bool {
@@ -125,5 +128,5 @@ pub fn replace(target: RawFd, file: impl AsFd) {
     let closes = fcntl_getfd(borrow(target)).is_ok_and(|flags| flags.contains(FdFlags::CLOEXEC));
     let flags = if closes { libc::O_CLOEXEC } else { 0 };
     // SAFETY: `target` is the program's, and stays open.
-    errno::kept(|| unsafe { crate::runtime::real::dup3(file.as_fd().as_raw_fd(), target, flags) });
+    errno::kept(|| unsafe { real::dup3(file.as_fd().as_raw_fd(), target, flags) });
 }

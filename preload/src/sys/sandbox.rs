@@ -109,6 +109,12 @@ pub fn is_deadly() -> bool {
     VERDICT.load(Relaxed) == DEADLY
 }
 
+/// Whether a filter is known to kill, or to deny a call that we need.
+#[inline]
+pub fn is_restricted() -> bool {
+    VERDICT.load(Relaxed) < ALLOWED || has_met_deadly_filter()
+}
+
 /// Whether any task with this memory has tried to install a filter that can kill.
 pub fn has_met_deadly_filter() -> bool {
     HAS_MET_DEADLY_FILTER.load(Relaxed)

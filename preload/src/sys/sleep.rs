@@ -2,20 +2,19 @@
 
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{c_int, c_long, pollfd, sigset_t};
+use libc::{pollfd, sigset_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
+use rustix::process::{Resource, getrlimit};
 
 use super::errno;
-use crate::runtime::clock::{self, Nanos};
-use crate::runtime::local::local;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::real;
 use crate::runtime::signals::Shield;
-
-/// The size of the kernel's signal set, which is the start of libc's.
-const MASK_BYTES: usize = 8;
+use crate::runtime::sleeping::{self, MASK_BYTES};
 
 /// A negative `fd` is skipped.
 pub fn watch(fd: RawFd, interest: PollFlags) -> pollfd {
@@ -30,11 +29,35 @@ pub fn events_of(watched: &pollfd) -> PollFlags {
     PollFlags::from_bits_retain(watched.revents as u16)
 }
 
+fn most_entries() -> usize {
+    getrlimit(Resource::Nofile)
+        .current
+        .map_or(usize::MAX, |limit| limit as usize)
+}
+
+/// Whether Linux takes an array of that length, or has taken one before.
+#[inline]
+pub fn poll_allows(count: libc::nfds_t) -> bool {
+    static ALLOWED: AtomicUsize = AtomicUsize::new(0);
+    let count = count as usize;
+    count <= ALLOWED.load(Relaxed) || {
+        let is_allowed = count <= most_entries().min(i32::MAX as usize);
+        ALLOWED.fetch_max(if is_allowed { count } else { 0 }, Relaxed);
+        is_allowed
+    }
+}
+
 /// Polls without waiting. It is no cancellation point, so a lock may be held.
 pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
-    match rustix::event::poll(for_rustix(fds), Some(&Timespec::default())) {
-        // With no time to wait, this means that nothing was ready.
-        Err(Errno::INTR) => Ok(0),
+    let once =
+        |fds: &mut [pollfd]| match rustix::event::poll(for_rustix(fds), Some(&Timespec::default()))
+        {
+            // With no time to wait, this means that nothing was ready.
+            Err(Errno::INTR) => Ok(0),
+            other => other,
+        };
+    match once(fds) {
+        Err(Errno::INVAL) => fds.chunks_mut(most_entries().max(1)).map(once).sum(),
         other => other,
     }
 }
@@ -59,89 +82,65 @@ pub fn glance_at(fd: RawFd, interest: PollFlags) -> PollFlags {
 }
 
 /// Takes an epoll set's events without waiting. It is no cancellation point either.
-pub fn epoll_glance(set: RawFd, events: &mut [libc::epoll_event]) -> Result<usize> {
-    let (set, start, room) = (set as usize, events.as_mut_ptr() as usize, events.len());
-    // SAFETY: the kernel writes at most `room` events.
+pub fn epoll_glance(set: RawFd, events: *mut libc::epoll_event, room: usize) -> Result<usize> {
+    let (set, start) = (set as usize, events as usize);
+    // SAFETY: the kernel checks the array, and writes at most `room` events.
     errno::from_c(unsafe {
         real::syscall(libc::SYS_epoll_pwait, set, start, room, 0, 0, MASK_BYTES)
     })
 }
 
+/// `recv`, in which the caller may sleep as in the program's own call.
+pub fn receive(fd: RawFd, into: &mut [u8], flags: libc::c_int) -> Result<usize> {
+    // SAFETY: the kernel writes at most the slice.
+    errno::from_c(unsafe { real::recv(fd, into.as_mut_ptr().cast(), into.len(), flags) })
+}
+
 /// Sleeps until a descriptor is ready, `timeout` passes or a signal comes, which the shield then
-/// shows. It is a cancellation point.
+/// shows. Cancellation acts here if it would in the program's call.
 pub fn sleep(
-    shield: &Shield,
+    _: &Shield,
     fds: &mut [pollfd],
     timeout: Option<Nanos>,
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
-    let place = local().signals.timeout.get();
-    let forever = Timespec {
-        tv_sec: i64::MAX,
-        tv_nsec: 0,
-    };
-    // SAFETY: the place is this thread's, and no reference to it is ever held. `ppoll` gets valid
-    // pointers, with the length of `fds`.
-    errno::from_c(unsafe {
-        place.write_volatile(timeout.map_or(forever, clock::to_timespec));
-        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        // A mask decides for itself: the kernel delivers again whatever it lets in.
-        if shield.is_signalled() && mask.is_none() {
-            place.write_volatile(Timespec::default());
-        }
-        cancellable_ppoll(
-            fds.as_mut_ptr(),
-            fds.len(),
-            place,
-            mask.map_or(ptr::null(), ptr::from_ref),
-        )
-    })
-}
-
-/// libc's `ppoll` would copy the time-out, and miss the trampoline's change to it. Cancellation can
-/// unwind from any instruction here, so this frame must have nothing to drop.
-#[inline(never)]
-unsafe fn cancellable_ppoll(
-    fds: *mut pollfd,
-    count: usize,
-    timeout: *mut Timespec,
-    mask: *const sigset_t,
-) -> c_long {
-    const ASYNCHRONOUS: c_int = 1;
-    unsafe extern "C-unwind" {
-        fn pthread_setcanceltype(kind: c_int, previous: *mut c_int) -> c_int;
-    }
-    let (fds, timeout, mask) = (fds as usize, timeout as usize, mask as usize);
-    let mut previous = 0;
-    // SAFETY: the caller vouches for the pointers. Only the system call can be cancelled.
-    unsafe {
-        pthread_setcanceltype(ASYNCHRONOUS, &mut previous);
-        let ready = real::syscall(libc::SYS_ppoll, fds, count, timeout, mask, MASK_BYTES, 0);
-        pthread_setcanceltype(previous, &mut previous);
-        ready
+    match ppoll(fds, timeout, mask) {
+        Err(Errno::INVAL) => sleep_on_too_many(fds, timeout, mask),
+        other => other,
     }
 }
 
-/// Runs a wait that takes a signal mask behind a shield, and then the handlers that it was owed.
-#[inline]
-pub fn shielded(
+fn ppoll(fds: &mut [pollfd], timeout: Option<Nanos>, mask: Option<&sigset_t>) -> Result<usize> {
+    let (timeout, mask) = (
+        timeout.map(clock::to_c_timespec),
+        mask.map_or(ptr::null(), ptr::from_ref),
+    );
+    // SAFETY: the array has that length, and the mask is a reference.
+    errno::from_c(unsafe { sleeping::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, mask) })
+}
+
+/// Linux takes no more entries than `RLIMIT_NOFILE`. One for each descriptor fits, unless the
+/// program has lowered that limit; the sleep then ends early, for the caller to look at the rest.
+#[cold]
+fn sleep_on_too_many(
+    fds: &mut [pollfd],
+    mut timeout: Option<Nanos>,
     mask: Option<&sigset_t>,
-    wait: impl FnOnce(&Shield) -> Result<usize>,
 ) -> Result<usize> {
-    let defers_to_mask = &local().signals.defers_to_mask;
-    defers_to_mask.store(mask.is_some(), Relaxed);
-    let shield = Shield::raise();
-    let result = wait(&shield);
-    defers_to_mask.store(false, Relaxed);
-    drop(shield);
-    if let (Err(Errno::INTR), Some(mask)) = (result, mask) {
-        // Some may be blocked outside the wait.
-        let no_time = libc::timespec {
-            tv_sec: 0,
-            tv_nsec: 0,
+    let mut distinct: Vec<_> = fds.iter().filter(|entry| entry.fd >= 0).copied().collect();
+    distinct.sort_unstable_by_key(|entry| entry.fd);
+    distinct.dedup_by(|later, first| {
+        first.events |= if later.fd == first.fd {
+            later.events
+        } else {
+            0
         };
-        // SAFETY: there are no descriptors, and the other two pointers are references.
-        unsafe { real::ppoll(ptr::null_mut(), 0, &no_time, mask) };
+        later.fd == first.fd
+    });
+    if distinct.len() > most_entries() {
+        distinct.truncate(most_entries());
+        timeout = Some(timeout.map_or(MILLISECOND, |timeout| timeout.min(MILLISECOND)));
     }
-    result
+    ppoll(&mut distinct, timeout, mask)?;
+    glance(fds)
 }

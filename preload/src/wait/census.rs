@@ -6,6 +6,22 @@ use std::os::fd::RawFd;
 use crate::descriptors::{self, tags};
 use crate::{coverage, epoll, process, sys};
 
+#[inline(always)]
+pub fn is_ever_needed() -> bool {
+    tags::highest_tracked() >= 0
+}
+
+/// False if a wait on `fds` is the kernel's alone. With one thread, no socket can upgrade during it.
+#[inline(always)]
+pub fn is_needed(fds: impl Iterator<Item = RawFd>) -> bool {
+    let found = fds.fold(0, |found, fd| found | tags::get(fd));
+    if found & (tags::SOCKET | tags::EPOLL_SET) != 0 {
+        coverage::note_wait();
+    }
+    found & (tags::RING | tags::EPOLL_SET) != 0
+        || found & tags::SOCKET != 0 && !sys::is_single_threaded()
+}
+
 /// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
 /// them, because a thread that sleeps on those in the kernel would not hear it.
 #[derive(Default)]

@@ -64,8 +64,7 @@ struct Poll<'a, 'm> {
     others: Vec<usize>,
     /// The epoll sets that are wanted for input, and their places.
     sets: Vec<(usize, Handle<Set>)>,
-    /// The members, the others, the sets and then the doorbells. Unused entries are left out, or the
-    /// doorbells could take it past the kernel's limit.
+    /// The members, the others, the sets and then the doorbells.
     kernel: Vec<pollfd>,
     fingerprint: u64,
     has_slept: bool,
@@ -80,20 +79,7 @@ pub fn poll(
     deadline: &mut Deadline,
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
-    sys::cancellation_point();
-    sleep::shielded(mask, |shield| {
-        poll_shielded(census, fds, shield, deadline, mask)
-    })
-}
-
-#[inline]
-fn poll_shielded(
-    census: &Census,
-    fds: &mut [pollfd],
-    shield: &Shield,
-    deadline: &mut Deadline,
-    mask: Option<&sigset_t>,
-) -> Result<usize> {
+    let shield = &Shield::raise();
     let mut members = Vec::new();
     let mut poll = Poll::new(census, fds, &mut members);
     let mut holds = Vec::new();
@@ -106,8 +92,8 @@ fn poll_shielded(
         )
     };
     let result = poll.run(shield, deadline, mask, hold);
-    if poll.has_lost_member {
-        return poll_again(fds, shield, deadline, mask);
+    if poll.has_lost_member && result.is_ok() {
+        return poll_again(fds, deadline, mask);
     }
     result
 }
@@ -117,14 +103,13 @@ fn poll_shielded(
 #[inline(never)]
 fn poll_again(
     fds: &mut [pollfd],
-    shield: &Shield,
     deadline: &mut Deadline,
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
     let mut census = Census::default();
     fds.iter()
         .for_each(|entry| census.add(entry.fd, wants_input(entry)));
-    poll_shielded(&census, fds, shield, deadline, mask)
+    poll(&census, fds, deadline, mask)
 }
 
 impl<'a, 'm> Poll<'a, 'm> {
@@ -206,9 +191,10 @@ impl<'a, 'm> Poll<'a, 'm> {
                 spin.paid();
                 return Ok(ready);
             }
-            if shield.is_signalled() && mask.is_none() {
+            if shield.is_signalled() {
                 return Err(Errno::INTR);
             }
+            // A mask may let in a signal that was pending before the call.
             if is_last_turn && mask.is_none() {
                 return Ok(0);
             }

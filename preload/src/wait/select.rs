@@ -1,31 +1,113 @@
 //! `select`, as a `poll`.
+#![allow(unsafe_code)]
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
 
-use libc::{POLLNVAL, c_ulong, pollfd, sigset_t};
+use libc::{POLLNVAL, c_ulong, fd_set, pollfd, sigset_t};
 use rustix::io::{Errno, Result};
 
-use super::census::Census;
+use super::census::{self, Census};
 use rsocket::wait::select::MEANINGS;
-pub use rsocket::wait::select::WORD_BITS;
+use rsocket::wait::select::WORD_BITS;
 
 use super::poll::{poll, wants_input};
-use crate::descriptors::tags;
+use crate::descriptors::{private, tags};
 use crate::runtime::clock::Deadline;
+use crate::sys;
+use crate::sys::sleep::{glance, watch};
+use rustix::event::PollFlags;
 
 /// The program's three sets. They are cells because it may pass one set twice.
 pub struct Sets<'a> {
     /// Each is empty, or has a bit for every descriptor below `count`.
-    pub sets: [&'a [Cell<c_ulong>]; 3],
-    pub count: RawFd,
+    sets: [&'a [Cell<c_ulong>]; 3],
+    count: RawFd,
 }
 
 fn place(fd: RawFd) -> (usize, c_ulong) {
     (fd as usize / WORD_BITS, 1 << (fd as usize % WORD_BITS))
 }
 
+/// The kernel reads a set only as far as its table of descriptors reaches, and some programs rely on
+/// that by passing their limit as the count. Our descriptors must not make it, or us, read further.
+#[inline]
+pub fn may_overrun(count: RawFd) -> bool {
+    count > libc::FD_SETSIZE as RawFd
+        && tags::has_had_private()
+        && count > private::programs_table_length()
+}
+
+/// The part of `count` that Linux would have read. A set bit for an open descriptor of the
+/// program's shows that its table reaches that far.
+///
+/// # Safety
+/// The sets must be the program's. Only their start need be readable.
+pub unsafe fn count_to_read(count: RawFd, sets: [*mut fd_set; 3]) -> RawFd {
+    if !may_overrun(count) {
+        return count;
+    }
+    let (known, end) = (
+        private::programs_table_length(),
+        count.min(private::hard_limit()),
+    );
+    let mapped = sets
+        .iter()
+        .filter(|set| !set.is_null())
+        .fold(end as usize, |bits, &set| {
+            bits.min(
+                8 * sys::readable_length(
+                    set.cast(),
+                    bits.div_ceil(WORD_BITS) * size_of::<c_ulong>(),
+                ),
+            )
+        });
+    // SAFETY: that much of each set can be read.
+    let sets = unsafe { Sets::new(mapped as RawFd, sets) };
+    let beyond = sets
+        .members(sets.count)
+        .filter(|&fd| fd >= known && tags::get(fd) & tags::PRIVATE == 0);
+    let mut beyond: Vec<_> = beyond.map(|fd| watch(fd, PollFlags::empty())).collect();
+    if !beyond.is_empty()
+        && glance(&mut beyond).is_ok()
+        && let Some(highest) = beyond.iter().rfind(|entry| entry.revents & POLLNVAL == 0)
+    {
+        private::note_programs(highest.fd);
+    }
+    count.min(private::programs_table_length())
+}
+
 impl Sets<'_> {
+    /// # Safety
+    /// Each set must be null, or reach as far as it is read: to `count`, or for a census to the
+    /// highest socket.
+    #[inline]
+    pub unsafe fn new(count: RawFd, sets: [*mut fd_set; 3]) -> Self {
+        let count = count.max(0);
+        let words = |set: *mut fd_set| match set.is_null() {
+            true => &[][..],
+            // SAFETY: the caller vouches for it.
+            false => unsafe {
+                std::slice::from_raw_parts(set.cast(), (count as usize).div_ceil(WORD_BITS))
+            },
+        };
+        let [read, write, except] = sets;
+        Self {
+            sets: [words(read), words(write), words(except)],
+            count,
+        }
+    }
+
+    #[inline]
+    fn candidates(&self) -> impl Iterator<Item = RawFd> {
+        self.members(self.count.min(tags::highest_tracked() + 1))
+    }
+
+    #[inline]
+    pub fn needs_census(&self) -> bool {
+        census::is_needed(self.candidates())
+    }
+
     fn members(&self, end: RawFd) -> impl Iterator<Item = RawFd> {
         let words = (0..(end as usize).div_ceil(WORD_BITS)).flat_map(|word| {
             let mut bits = self
@@ -44,7 +126,7 @@ impl Sets<'_> {
 
     pub fn census(&self) -> Census {
         let mut census = Census::default();
-        self.members(self.count.min(tags::highest_tracked() + 1))
+        self.candidates()
             .for_each(|fd| census.add(fd, wants_input(&self.entry(fd))));
         census
     }

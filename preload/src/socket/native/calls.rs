@@ -217,7 +217,6 @@ impl Handle<Socket> {
     }
 
     pub fn connect(&self, to: SocketAddr) -> Result<()> {
-        sys::cancellation_point();
         let shield = Shield::raise();
         let mut state = self.lock();
         let options = options_of(state.fd());
@@ -242,7 +241,7 @@ impl Handle<Socket> {
             {
                 return result;
             }
-            let timeout = match time_left(&shield, &mut deadline, 0, &mut None) {
+            let timeout = match time_left(&shield, &mut deadline, 0) {
                 _ if is_nonblocking => return Err(under_way),
                 Err(Errno::AGAIN) => return Err(under_way),
                 other => other?,
@@ -256,7 +255,6 @@ impl Handle<Socket> {
         if flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != 0 {
             return Err(Errno::INVAL);
         }
-        sys::cancellation_point();
         let shield = Shield::raise();
         let mut connection = self.next_connection(&shield)?;
         let fd = match descriptors::with_room(|| tcp::new_socket(connection.is_ipv6, flags)) {
@@ -298,11 +296,7 @@ impl Handle<Socket> {
             }
             let deadline = deadline.get_or_insert_with(|| state.receive_timeout());
             drop(state);
-            self.sleep_until(
-                shield,
-                PollFlags::IN,
-                time_left(shield, deadline, 0, &mut None)?,
-            );
+            self.sleep_until(shield, PollFlags::IN, time_left(shield, deadline, 0)?);
         }
     }
 }

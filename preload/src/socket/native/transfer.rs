@@ -176,7 +176,7 @@ impl Handle<Socket> {
                     });
                     let arrivals = state.ring_received();
                     drop(state);
-                    match time_left(shield, deadline, moved, &mut None) {
+                    match time_left(shield, deadline, moved) {
                         Err(errno) => return partial(moved, errno),
                         Ok(_) if spin.again() => {}
                         // What a peek has seen keeps the socket readable, so it waits for more to come.

@@ -1,0 +1,226 @@
+//! Putting a thread's signals off, and delivering them afterwards.
+
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+
+use libc::{c_int, siginfo_t, ucontext_t};
+
+use super::call::Kind;
+use super::cancellation::{self, SIGCANCEL};
+use super::{bit, handlers, interruptible};
+use crate::runtime::local::local;
+use crate::runtime::real;
+use crate::sys::{self, errno};
+
+/// In `si_errno`, which no real-time signal uses, it marks the queued copy of a kept signal.
+const PLACEHOLDER: c_int = 0x7273_6b74;
+
+/// One thread's state. What the trampoline changes is atomic, because it interrupts that thread.
+#[repr(C)]
+pub struct Deferral {
+    /// The signals that wait for the last shield to drop.
+    pub(super) deferred: AtomicU64,
+    /// The mask of the wait that is under way, or zero. A signal in it does not end that wait.
+    pub(super) wait_mask: AtomicU64,
+    /// The deferred signals that only a wait's mask let in, and that mask.
+    let_in: AtomicU64,
+    let_in_by: AtomicU64,
+    /// The frame of a copy that may meet a truncated file, or zero.
+    pub(super) copy_frame: AtomicUsize,
+    pub(super) shields: AtomicU32,
+    /// A deferred signal lacks `SA_RESTART`.
+    interrupts: AtomicBool,
+    /// The thread's cancellation type was asynchronous before the first shield.
+    pub(super) was_asynchronous: Cell<bool>,
+    pub(super) call: Cell<Kind>,
+    /// The `EINTR` that the call is about to return asks for it to be made again.
+    pub(super) restarts: Cell<bool>,
+    /// The oldest undelivered real-time signal of one number, unless its `si_signo` is zero. A
+    /// signal that is queued again follows later ones, so each delivery trades places with this one.
+    kept: UnsafeCell<siginfo_t>,
+}
+
+/// Puts off the calling thread's signal handlers, and its asynchronous cancellation, until it is dropped.
+pub struct Shield(PhantomData<*const ()>);
+
+impl Shield {
+    #[inline(always)]
+    pub fn raise() -> Self {
+        #[cold]
+        fn raise_first() {
+            local().signals.raise_first();
+        }
+        let shields = &local().signals.shields;
+        match shields.load(Relaxed) {
+            0 => raise_first(),
+            count => shields.store(count + 1, Relaxed),
+        }
+        compiler_fence(SeqCst);
+        Self(PhantomData)
+    }
+
+    pub fn is_raised() -> bool {
+        local().signals.shields.load(Relaxed) > 0
+    }
+
+    /// Whether a handler is waiting to run, and should end a wait.
+    #[inline]
+    pub fn is_signalled(&self) -> bool {
+        let signals = &local().signals;
+        signals.deferred.load(Relaxed) & !signals.wait_mask.load(Relaxed) != 0
+    }
+
+    /// Whether each waiting handler asked for interrupted calls to be restarted.
+    pub fn may_restart(&self) -> bool {
+        !local().signals.interrupts.load(Relaxed)
+    }
+}
+
+impl Drop for Shield {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        fn lower_last() {
+            local().signals.lower_last();
+        }
+        let shields = &local().signals.shields;
+        compiler_fence(SeqCst);
+        match shields.load(Relaxed) {
+            1 => lower_last(),
+            count => shields.store(count - 1, Relaxed),
+        }
+    }
+}
+
+impl Deferral {
+    #[inline(always)]
+    pub(super) fn raise_first(&self) {
+        let was_asynchronous = !sys::is_single_threaded() && cancellation::make_deferred();
+        self.shields.store(1, Relaxed);
+        compiler_fence(SeqCst);
+        self.was_asynchronous.set(was_asynchronous);
+    }
+
+    /// A handler or a cancellation may leave this, and never return.
+    #[inline(always)]
+    pub(super) fn lower_last(&self) {
+        let was_asynchronous = self.was_asynchronous.get();
+        compiler_fence(SeqCst);
+        self.shields.store(0, Relaxed);
+        compiler_fence(SeqCst);
+        if was_asynchronous || self.deferred.load(Relaxed) != 0 {
+            self.deliver(was_asynchronous);
+        }
+    }
+
+    /// It has nothing to drop, since cancellation can unwind from any of its instructions.
+    #[cold]
+    #[inline(never)]
+    fn deliver(&self, was_asynchronous: bool) {
+        let (let_in, mask) = (self.let_in.swap(0, Relaxed), self.let_in_by.load(Relaxed));
+        self.interrupts.store(false, Relaxed);
+        compiler_fence(SeqCst);
+        let blocked = self.deferred.swap(0, Relaxed) & !let_in & !bit(SIGCANCEL);
+        let error = errno::get();
+        if was_asynchronous {
+            cancellation::make_asynchronous();
+        }
+        if blocked != 0 {
+            change_mask(libc::SIG_UNBLOCK, blocked);
+        }
+        if let_in != 0 {
+            let no_time = [0u64; 2];
+            let (no_time, mask) = (&raw const no_time as usize, &raw const mask as usize);
+            // SAFETY: there are no descriptors, and the kernel finds a time-out and a mask.
+            unsafe { real::syscall(libc::SYS_ppoll, 0, 0, no_time, mask, size_of::<u64>(), 0) };
+        }
+        errno::set(error);
+    }
+
+    /// Whether a signal must wait. One that comes as others are being delivered joins them.
+    pub(super) fn is_deferring(&self) -> bool {
+        self.shields.load(Relaxed) > 0 || self.deferred.load(Relaxed) != 0
+    }
+
+    /// For the trampoline. Returns false if the signal could not be queued again.
+    pub(super) fn defer(&self, info: &siginfo_t, context: &mut ucontext_t) -> bool {
+        let signal = info.si_signo;
+        let Some(action) = handlers::query(signal) else {
+            return false;
+        };
+        if action.sa_flags & libc::SA_NODEFER != 0 {
+            change_mask(libc::SIG_BLOCK, bit(signal));
+        }
+        // SAFETY: only this thread's trampoline touches it, and holds no reference to it.
+        let is_free = unsafe { self.kept.get().read_volatile() }.si_signo == 0;
+        let keeps = is_free && signal >= libc::SIGRTMIN() && info.si_code == libc::SI_QUEUE;
+        let mut copy = *info;
+        if keeps {
+            // SAFETY: as above.
+            unsafe { self.kept.get().write_volatile(copy) };
+            copy.si_errno = PLACEHOLDER;
+        }
+        if !queue_again(&copy) {
+            keeps.then(forget_pending);
+            return false;
+        }
+        handlers::undo_reset(signal, action);
+        // SAFETY: the mask is the kernel's own, and the signal is valid.
+        unsafe {
+            if libc::sigismember(&context.uc_sigmask, signal) == 0 {
+                libc::sigaddset(&mut context.uc_sigmask, signal);
+            } else if self.deferred.load(Relaxed) & bit(signal) == 0 {
+                self.let_in.fetch_or(bit(signal), Relaxed);
+                self.let_in_by.store(self.wait_mask.load(Relaxed), Relaxed);
+            }
+        }
+        if action.sa_flags & libc::SA_RESTART == 0 {
+            self.interrupts.store(true, Relaxed);
+        }
+        self.note_deferred(signal, context);
+        true
+    }
+
+    pub(super) fn note_deferred(&self, signal: c_int, context: &mut ucontext_t) {
+        self.deferred.fetch_or(bit(signal), Relaxed);
+        interruptible::check_again(context);
+    }
+
+    /// For the trampoline, before a handler runs: gives `info` the oldest signal of its number.
+    pub(super) fn restore_order(&self, info: &mut siginfo_t) {
+        // SAFETY: as in `defer`.
+        let oldest = unsafe { self.kept.get().read_volatile() };
+        if oldest.si_signo == info.si_signo {
+            let mut newer = std::mem::replace(info, oldest);
+            if newer.si_errno == PLACEHOLDER {
+                newer.si_signo = 0;
+            }
+            // SAFETY: as above.
+            unsafe { self.kept.get().write_volatile(newer) };
+        }
+    }
+}
+
+/// For a forked child, which has no pending signals.
+pub fn forget_pending() {
+    // SAFETY: it is this thread's, and no reference to it is ever held.
+    unsafe { (&raw mut (*local().signals.kept.get()).si_signo).write_volatile(0) };
+}
+
+/// Makes the signal pending for the calling thread. Returns whether the kernel took it.
+pub(super) fn queue_again(info: &siginfo_t) -> bool {
+    let process = rustix::process::getpid().as_raw_pid() as usize;
+    let thread = rustix::thread::gettid().as_raw_pid() as usize;
+    let (signal, info) = (info.si_signo as usize, std::ptr::from_ref(info) as usize);
+    let call = libc::SYS_rt_tgsigqueueinfo;
+    // SAFETY: the kernel only reads `info`.
+    unsafe { real::syscall(call, process, thread, signal, info, 0, 0) == 0 }
+}
+
+fn change_mask(how: c_int, signals: u64) {
+    let (set, size) = (&raw const signals as usize, size_of_val(&signals));
+    // SAFETY: the kernel reads `size` bytes at `set`.
+    unsafe { real::syscall(libc::SYS_rt_sigprocmask, how as usize, set, 0, size, 0, 0) };
+}

@@ -1,0 +1,24 @@
+//! Makes a hook look to signal handlers and to `pthread_cancel` as a system call does.
+//!
+//! The program's handlers are installed behind a trampoline. While a thread holds a [`Shield`], the
+//! trampoline blocks the signal and queues it again, and it is delivered for real when the shield
+//! drops. So a handler never finds our state half-changed, and may call `send` or `longjmp`; a wait
+//! learns of a signal during its spin; and none of it costs a system call until one comes.
+#![allow(unsafe_code)]
+
+pub mod call;
+mod cancellation;
+mod deferral;
+mod handlers;
+mod interruptible;
+mod truncation;
+
+pub use cancellation::prepare_to_cancel;
+pub use deferral::{Deferral, Shield, forget_pending};
+pub use handlers::{Installed, wrap, wrap_installed};
+pub use truncation::{catch_truncation, guard_against_truncation, is_readable};
+
+/// A signal's bit in the kernel's masks.
+const fn bit(signal: libc::c_int) -> u64 {
+    1 << (signal - 1)
+}

@@ -1,0 +1,167 @@
+//! The system calls behind libc's functions that can sleep, as a shielded thread must make them:
+//! in libc's own, a signal that is deferred would be left waiting.
+//!
+//! Each makes the same system call as libc, which a seccomp filter may insist on, and returns as libc does.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use libc::{c_int, c_long, fd_set, nfds_t, pollfd, sigset_t, timespec};
+
+use super::real::direct;
+use super::signals::call::{restart, unless_signalled};
+use crate::sys::{self, errno};
+
+/// The size of the kernel's signal set, which is the start of libc's.
+pub const MASK_BYTES: usize = 8;
+#[cfg(target_arch = "x86_64")]
+pub const EPOLL_WAIT: c_long = libc::SYS_epoll_wait;
+#[cfg(not(target_arch = "x86_64"))]
+pub const EPOLL_WAIT: c_long = libc::SYS_epoll_pwait;
+
+const NO_TIME: timespec = timespec {
+    tv_sec: 0,
+    tv_nsec: 0,
+};
+
+/// A system call's six arguments, with zero for those that are left out.
+macro_rules! words {
+    ($($word:expr),*) => {{
+        let (mut words, given) = ([0usize; 6], [$($word as usize),*]);
+        words[..given.len()].copy_from_slice(&given);
+        words
+    }};
+}
+pub(super) use words;
+
+unsafe fn at_once(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> c_long {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe { direct::syscall(number, a, b, c, d, e, f) }
+}
+
+fn ask_for_restart() -> c_long {
+    errno::set(restart().raw_os_error());
+    -1
+}
+
+pub unsafe fn or_restart(number: c_long, words: [usize; 6]) -> c_long {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe { unless_signalled(number, words) }.unwrap_or_else(ask_for_restart)
+}
+
+/// For a call on the socket in its first argument. One that cannot sleep is never put off, since the
+/// hook may have moved bytes already, and a short count would then pass for a full or empty socket.
+#[inline]
+pub unsafe fn restartable(number: c_long, words: [usize; 6], has_no_wait_flag: bool) -> c_long {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe {
+        unless_signalled(number, words).unwrap_or_else(|| {
+            match has_no_wait_flag || sys::is_nonblocking(words[0] as c_int) {
+                true => at_once(number, words),
+                false => ask_for_restart(),
+            }
+        })
+    }
+}
+
+pub unsafe fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_long {
+    // SAFETY: the caller vouches for the argument.
+    unsafe {
+        match command {
+            libc::F_SETLKW | libc::F_OFD_SETLKW => {
+                or_restart(libc::SYS_fcntl, words![fd, command, argument])
+            }
+            _ => direct::fcntl(fd, command, argument).into(),
+        }
+    }
+}
+
+/// A wait is never restarted. With a signal waiting, Linux reports what is ready or else `EINTR`.
+/// `glance` is the same call with no time to wait and no mask.
+#[inline]
+unsafe fn wait(number: c_long, words: [usize; 6], glance: (c_long, [usize; 6])) -> c_long {
+    // SAFETY: the caller vouches for the arguments.
+    unsafe {
+        unless_signalled(number, words).unwrap_or_else(|| match at_once(glance.0, glance.1) {
+            0 => {
+                errno::set(libc::EINTR);
+                -1
+            }
+            ready => ready,
+        })
+    }
+}
+
+fn address_of(timeout: &mut Option<timespec>) -> *mut timespec {
+    timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut)
+}
+
+pub unsafe fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_long {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller vouches for the array.
+    unsafe {
+        let glance = (libc::SYS_poll, words![fds, count]);
+        wait(libc::SYS_poll, words![fds, count, timeout], glance)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: as above.
+    unsafe {
+        let timeout = super::clock::Deadline::from_millis(timeout).left();
+        ppoll(
+            fds,
+            count,
+            timeout.map(super::clock::to_c_timespec),
+            ptr::null(),
+        )
+    }
+}
+
+pub unsafe fn ppoll(
+    fds: *mut pollfd,
+    count: nfds_t,
+    mut timeout: Option<timespec>,
+    mask: *const sigset_t,
+) -> c_long {
+    let (number, mut no_time) = (libc::SYS_ppoll, NO_TIME);
+    let words = words![fds, count, address_of(&mut timeout), mask, MASK_BYTES];
+    // SAFETY: the caller vouches for the array and the mask.
+    unsafe {
+        wait(
+            number,
+            words,
+            (number, words![fds, count, &raw mut no_time]),
+        )
+    }
+}
+
+/// A glance would clear the sets, so a signal that comes before the call has it restarted.
+pub unsafe fn pselect(
+    count: c_int,
+    [read, write, except]: [*mut fd_set; 3],
+    mut timeout: Option<timespec>,
+    mask: *const sigset_t,
+) -> c_long {
+    let mask = [mask as usize, MASK_BYTES];
+    let words = words![
+        count,
+        read,
+        write,
+        except,
+        address_of(&mut timeout),
+        &raw const mask
+    ];
+    // SAFETY: the caller vouches for the sets and the mask.
+    unsafe { or_restart(libc::SYS_pselect6, words) }
+}
+
+/// `words` are those of any form of `epoll_wait`.
+#[inline]
+pub unsafe fn epoll(number: c_long, words: [usize; 6]) -> c_long {
+    let plain = if number == libc::SYS_epoll_pwait2 {
+        libc::SYS_epoll_pwait
+    } else {
+        number
+    };
+    // SAFETY: the caller vouches for the array, the time-out and the mask.
+    unsafe { wait(number, words, (plain, words![words[0], words[1], words[2]])) }
+}
