@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use crate::coverage::BlindSpot;
 use crate::descriptors::streams;
 use crate::runtime::config;
+use crate::sys::option_table::OptionId;
 use crate::sys::sandbox::Denial;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,16 +92,27 @@ pub enum Reason {
     Submitted(&'static str),
     #[error("the program uses {0} on it")]
     Feature(&'static str),
-    #[error("the program set option {name} at level {level}")]
-    Option { level: i32, name: i32 },
-    #[error("the program made ioctl {0:#x} on it")]
+    #[error("the program uses {0} on it")]
+    Option(OptionId),
+    #[error("the program made ioctl {} on it", ioctl_name(*.0))]
     Ioctl(u32),
     #[error("the program closed it")]
     Closed,
 }
 
+/// Of the requests that fall back, these are the ones that Linux does not refuse outright on a socket.
+fn ioctl_name(request: u32) -> String {
+    match request {
+        0x2 => "FIGETBSZ".into(),
+        0x4020_940d => "FICLONERANGE".into(),
+        0xc018_9436 => "FIDEDUPERANGE".into(),
+        _ => format!("{request:#x}"),
+    }
+}
+
 impl Reason {
     pub const NO_REGISTRATIONS: Self = Self::Budget("epoll registrations");
+    pub const URGENT_DATA: Self = Self::Feature("urgent data");
     pub const STDIO: Self = Self::Feature("stdio");
 
     /// Programs match on these, so each keeps its meaning. `docs/troubleshooting.md` lists them.
@@ -137,7 +149,7 @@ impl Reason {
             Self::Scanning => "scanning",
             Self::BlindSpot(blind_spot) => blind_spot.flag().cause().0,
             Self::Feature(_) | Self::Submitted(_) | Self::NotTcp | Self::Closed => "feature",
-            Self::Option { .. } => "option",
+            Self::Option(_) => "option",
             Self::Ioctl(_) => "ioctl",
         }
     }
@@ -186,7 +198,7 @@ impl Reason {
     pub fn outlasts_holder(&self) -> bool {
         matches!(
             self,
-            Self::Option { .. }
+            Self::Option(_)
                 | Self::Ioctl(_)
                 | Self::Passed
                 | Self::Submitted(_)
@@ -199,7 +211,7 @@ impl Reason {
     pub fn is_inherited(&self) -> bool {
         matches!(
             self,
-            Self::NotTcp | Self::Option { .. } | Self::Port(_) | Self::BlindSpot(_)
+            Self::NotTcp | Self::Option(_) | Self::Port(_) | Self::BlindSpot(_)
         )
     }
 

@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::ptr;
 
-use libc::{c_int, c_void, sockaddr, socklen_t};
+use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
 
 use crate::descriptors;
 use crate::runtime::real;
 use crate::socket::{Socket, State};
-use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::errno::{self, to_c};
 use crate::sys::tcp;
 
 /// `None` for an address with no family.
@@ -134,32 +134,5 @@ hooks! {
     fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
         on_native(fd, |state| write_address(state.peer_address()?, address, len))
             .unwrap_or_else(|| name_end(fd, 1, (address, len), || real::getpeername(fd, address, len)))
-    }
-
-    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
-        let kernel = || real::getsockopt(fd, level, name, value, len);
-        if level != libc::SOL_SOCKET {
-            return kernel();
-        }
-        if name == libc::SO_ERROR {
-            descriptors::socket(fd).inspect(|socket| errno::kept(|| socket.update_error()));
-        }
-        if name == libc::SO_LINGER
-            && let Some(own) = descriptors::socket(fd).and_then(|socket| errno::kept(|| socket.lock().own_linger()))
-        {
-            let result = kernel();
-            if result == 0 && *len > 0 {
-                ptr::copy_nonoverlapping(own.as_ptr().cast::<u8>(), value.cast(), (*len as usize).min(size_of_val(&own)));
-            }
-            return result;
-        }
-        on_native(fd, |state| {
-            // The kernel checks the arguments, and sets the length.
-            from_c(kernel())?;
-            if let Some(own) = state.native_option(name).filter(|_| *len > 0) {
-                ptr::copy_nonoverlapping(own.to_ne_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
-            }
-            Ok(0)
-        }).unwrap_or_else(kernel)
     }
 }

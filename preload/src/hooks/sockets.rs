@@ -1,6 +1,6 @@
 //! Making sockets, and changing them.
 
-use libc::{c_int, c_void, sockaddr, socklen_t};
+use libc::{c_int, sockaddr, socklen_t};
 
 use rustix::io::Errno;
 
@@ -112,11 +112,5 @@ hooks! {
         let kernel = || real::shutdown(fd, how);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
         to_c(|| socket.shutdown(how, || from_c(kernel()))) as c_int
-    }
-
-    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
-        let kernel = || real::setsockopt(fd, level, name, value, len);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        to_c(|| socket.set_option(level, name, || from_c(kernel()))) as c_int
     }
 }

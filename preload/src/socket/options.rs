@@ -1,17 +1,19 @@
-//! Socket options: those that the rings can live with, and those that we must obey ourselves.
+//! Applies socket options, ioctls and file flags to a connection that may have rings or a proxy socket.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::c_int;
+use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 
 use super::{Socket, State};
 use crate::reason::Reason;
 use crate::runtime::clock::Deadline;
-use crate::sys::{self, borrow, has_flag, tcp};
+use crate::sys::option_table::{Home, OptionId, Policy};
+use crate::sys::{self, borrow, has_flag, sandbox, settings, tcp};
 
 /// The kernel's values, kept while the connection is on its rings and so has no other holder.
 #[derive(Default)]
@@ -19,75 +21,7 @@ pub struct Cache {
     nonblocking: Option<bool>,
     receive_timeout: Option<Deadline>,
     send_timeout: Option<Deadline>,
-}
-
-/// Options that do not change what a read or write does, or that we obey. Any other hands back.
-fn is_harmless(level: c_int, name: c_int) -> bool {
-    use libc::*;
-    let names: &[c_int] = match level {
-        SOL_SOCKET => &[
-            SO_BINDTODEVICE,
-            SO_BINDTOIFINDEX,
-            SO_BROADCAST,
-            SO_BUSY_POLL,
-            SO_DEBUG,
-            SO_DONTROUTE,
-            SO_INCOMING_CPU,
-            SO_KEEPALIVE,
-            SO_LINGER,
-            SO_MARK,
-            SO_OOBINLINE,
-            SO_PRIORITY,
-            SO_RCVBUF,
-            SO_RCVBUFFORCE,
-            SO_RCVTIMEO,
-            SO_REUSEADDR,
-            SO_REUSEPORT,
-            SO_SNDBUF,
-            SO_SNDBUFFORCE,
-            SO_SNDTIMEO,
-            SO_ATTACH_REUSEPORT_CBPF,
-            SO_ATTACH_REUSEPORT_EBPF,
-        ],
-        IPPROTO_TCP => &[
-            TCP_CONGESTION,
-            TCP_CORK,
-            TCP_DEFER_ACCEPT,
-            TCP_FASTOPEN,
-            TCP_KEEPCNT,
-            TCP_KEEPIDLE,
-            TCP_KEEPINTVL,
-            TCP_LINGER2,
-            TCP_MAXSEG,
-            TCP_NODELAY,
-            TCP_NOTSENT_LOWAT,
-            TCP_QUICKACK,
-            TCP_SYNCNT,
-            TCP_THIN_LINEAR_TIMEOUTS,
-            TCP_USER_TIMEOUT,
-            TCP_WINDOW_CLAMP,
-        ],
-        IPPROTO_IP => &[
-            IP_BIND_ADDRESS_NO_PORT,
-            IP_FREEBIND,
-            IP_MTU_DISCOVER,
-            IP_RECVTOS,
-            IP_RECVTTL,
-            IP_TOS,
-            IP_TTL,
-        ],
-        IPPROTO_IPV6 => &[
-            IPV6_FREEBIND,
-            IPV6_MTU_DISCOVER,
-            IPV6_RECVHOPLIMIT,
-            IPV6_RECVTCLASS,
-            IPV6_TCLASS,
-            IPV6_UNICAST_HOPS,
-            IPV6_V6ONLY,
-        ],
-        _ => &[],
-    };
-    names.contains(&name)
+    reports_inq: Option<bool>,
 }
 
 /// What may have been set before we saw the socket, or on the listener that it came from.
@@ -101,7 +35,7 @@ pub fn check(fd: RawFd) -> std::result::Result<(), Reason> {
     if has_flag(fd, OFlags::ASYNC) {
         return Err(Reason::Feature("signal-driven I/O"));
     }
-    Ok(())
+    settings::find_fallback_option(fd).map_or(Ok(()), |id| Err(Reason::Option(id)))
 }
 
 fn timeout(fd: RawFd, direction: Timeout) -> Deadline {
@@ -109,36 +43,66 @@ fn timeout(fd: RawFd, direction: Timeout) -> Deadline {
 }
 
 impl Socket {
+    /// `value` is the start of the program's value, and `kernel` makes its call on any socket.
     pub fn set_option(
         &self,
-        level: c_int,
-        name: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
+        fd: RawFd,
+        id: OptionId,
+        value: &[u8],
+        kernel: impl Fn(RawFd) -> Result<usize>,
     ) -> Result<usize> {
         // The lock keeps the rings from being used between the change and our answer to it.
         let mut state = self.lock();
-        let done = kernel()?;
-        if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
-            match check(state.fd()) {
-                // The mark holds nobody back once reading is shut down.
-                Err(_) if state.reason == Reason::ShutForReading => {}
-                // Only the kernel can hold a reader to the mark, so it must have every unread byte.
-                Err(reason) => {
-                    state.leave_hooks(reason);
-                    state.relaying.note_low_water_mark();
-                }
-                Ok(()) if state.reason == Reason::LowWaterMark => state.search_again(),
-                Ok(()) => {}
-            }
-        } else if (level, name) == (libc::SOL_SOCKET, libc::SO_LINGER)
-            && state.own_linger().is_some()
-        {
-            state.reset_on_close_if_unread();
-        } else if !is_harmless(level, name) {
-            state.hand_back(Reason::Option { level, name });
+        let (policy, home) = id.rules();
+        if self.is_native {
+            settings::note_native_use(id);
         }
-        state.forget_options();
+        if matches!(policy, Policy::ActsOnBytes(_) | Policy::Receives) && !policy.allows(value) {
+            // Any other error may come only of the scratch socket's not being connected.
+            let is_refused = |scratch| match kernel(scratch) {
+                Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP | Errno::NOENT) => true,
+                Err(Errno::PERM | Errno::FAULT) => true,
+                result => result == Err(Errno::INVAL) && value.len() < size_of::<c_int>(),
+            };
+            return state.call_on_whole_stream(Reason::Option(id), is_refused, || kernel(fd));
+        }
+        let done = match (home, state.borrow_real_socket(home)) {
+            (Home::Real, Some(real)) => kernel(real.as_raw_fd()),
+            (_, Some(real)) => kernel(fd).and_then(|_| kernel(real.as_raw_fd())),
+            (_, None) => kernel(fd),
+        }?;
+        match policy {
+            Policy::Emulated => state.emulate(id),
+            _ if policy.allows(value) => {}
+            _ => state.hand_back(Reason::Option(id)),
+        }
         Ok(done)
+    }
+
+    /// `kernel` makes the program's call on any socket, and `probe` makes it with no buffer.
+    pub fn get_option(
+        &self,
+        fd: RawFd,
+        id: OptionId,
+        kernel: impl Fn(RawFd) -> Result<usize>,
+        probe: impl FnOnce(RawFd) -> Result<usize>,
+    ) -> Result<usize> {
+        let mut state = self.lock();
+        match id.rules() {
+            (Policy::Receives, _) => {
+                let is_refused =
+                    |scratch| matches!(probe(scratch), Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP));
+                state.call_on_whole_stream(Reason::Option(id), is_refused, || kernel(fd))
+            }
+            (_, Home::Real) => {
+                let real = state.borrow_real_socket(Home::Real);
+                kernel(real.as_ref().map_or(fd, AsRawFd::as_raw_fd))
+            }
+            _ if id == OptionId::new(libc::SOL_SOCKET, libc::SO_OOBINLINE) => {
+                state.with_own_oob_inline(|| kernel(fd))
+            }
+            _ => kernel(fd),
+        }
     }
 
     /// Changes the file's flags.
@@ -197,6 +161,74 @@ impl Socket {
 }
 
 impl State {
+    /// Makes a call that may act on unread bytes, once the kernel has all of them. A call that
+    /// `is_refused` on a scratch socket is expected to fail here too, and then costs nothing.
+    pub fn call_on_whole_stream(
+        &mut self,
+        reason: Reason,
+        is_refused: impl FnOnce(RawFd) -> bool,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let may_have_ring_bytes = self.link().is_some() || self.is_draining();
+        if !may_have_ring_bytes
+            || !sandbox::is_deadly()
+                && settings::try_on_scratch_socket(self.fd(), is_refused) == Some(true)
+        {
+            return kernel().inspect(|_| self.fall_back_with_unread(reason));
+        }
+        self.fall_back_with_unread(reason);
+        kernel()
+    }
+
+    /// Falls back, and gives the kernel any unread ring bytes through a proxy socket.
+    #[cold]
+    pub fn fall_back_with_unread(&mut self, reason: Reason) {
+        self.hand_back(reason.clone());
+        if self.unread() > 0 || self.successor().is_some() {
+            self.leave_hooks(reason);
+        }
+    }
+
+    /// The real socket, if the program holds a proxy socket and the option is at home on the real one.
+    fn borrow_real_socket(&self, home: Home) -> Option<Descriptor> {
+        let ticket = self.relaying.stand_in.as_ref()?;
+        let is_needed = matches!(home, Home::Real | Home::Both) && !sandbox::is_deadly();
+        is_needed.then(|| ticket.borrow_real_socket().ok()?)?
+    }
+
+    /// Call this once the kernel has the option's new value.
+    fn emulate(&mut self, id: OptionId) {
+        match (id.level, id.number) {
+            (libc::SOL_SOCKET, libc::SO_RCVLOWAT) => match tcp::low_water_mark(self.fd()) {
+                ..=1 if self.reason == Reason::LowWaterMark => self.search_again(),
+                ..=1 => {}
+                // The mark holds nobody back once reading is shut down.
+                _ if self.reason == Reason::ShutForReading => {}
+                // Only the kernel can hold a reader to the mark, so it must have every unread byte.
+                _ => {
+                    self.leave_hooks(Reason::LowWaterMark);
+                    self.relaying.note_low_water_mark();
+                }
+            },
+            (libc::SOL_SOCKET, libc::SO_LINGER) if self.own_linger().is_some() => {
+                self.reset_on_close_if_unread()
+            }
+            (libc::SOL_SOCKET, libc::SO_OOBINLINE) => self.force_oob_inline(),
+            _ => self.forget_options(),
+        }
+    }
+
+    /// The count for a `TCP_CM_INQ` control message, if the program has asked for those.
+    pub fn inq_hint(&mut self) -> Option<usize> {
+        let fd = self.fd();
+        let ask = || tcp::option(fd, libc::IPPROTO_TCP, libc::TCP_INQ) == Ok(1);
+        let is_on = self.any_link().map_or_else(ask, |link| {
+            *link.options.reports_inq.get_or_insert_with(ask)
+        });
+        // The peer's FIN counts as a byte, and goes on counting once it has been read.
+        is_on.then(|| self.queued_bytes() + usize::from(self.has_received_fin()))
+    }
+
     fn forget_options(&mut self) {
         if let Some(link) = self.any_link() {
             link.options = Cache::default();

@@ -1,56 +1,34 @@
-//! Gives one TCP socket the options of another.
+//! Reads a TCP socket's options, and gives them to another.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use rustix::net::sockopt;
+use rsocket_verbs::Descriptor;
+use rustix::net::{self, SocketFlags, SocketType, sockopt};
 
+use super::option_table::{Home, OptionId, TABLE};
 use super::{borrow, tcp};
 use crate::runtime::real;
 
-/// Those that a program sets on a connection and may read back, except the buffers' sizes.
-const OPTIONS: &[(c_int, &[c_int])] = &[
-    (
-        SOL_SOCKET,
-        &[
-            SO_KEEPALIVE,
-            SO_LINGER,
-            SO_MARK,
-            SO_OOBINLINE,
-            SO_RCVLOWAT,
-            SO_RCVTIMEO,
-            SO_REUSEADDR,
-            SO_SNDTIMEO,
-        ],
-    ),
-    (
-        IPPROTO_TCP,
-        &[
-            TCP_CONGESTION,
-            TCP_CORK,
-            TCP_KEEPCNT,
-            TCP_KEEPIDLE,
-            TCP_KEEPINTVL,
-            TCP_NODELAY,
-            TCP_NOTSENT_LOWAT,
-            TCP_USER_TIMEOUT,
-        ],
-    ),
-    (IPPROTO_IP, &[IP_TOS, IP_TTL]),
-    (IPPROTO_IPV6, &[IPV6_TCLASS, IPV6_UNICAST_HOPS]),
-    // Setting `IP_TOS` changes it.
-    (SOL_SOCKET, &[SO_PRIORITY]),
-];
-
 /// Has a bit for each buffer whose size the program has fixed.
 const SO_BUF_LOCK: c_int = 72;
+const F_SETSIG: c_int = 10;
+const F_GETSIG: c_int = 11;
 
-type Value = ([u64; 2], socklen_t);
+/// The options that the program has set on any native socket, which spares `accept` from reading the
+/// rest. A forked child keeps them, as it does the sockets.
+static IS_USED_NATIVELY: [AtomicBool; TABLE.len()] = [const { AtomicBool::new(false) }; _];
 
-fn get(fd: RawFd, level: c_int, name: c_int) -> Option<Value> {
-    let (mut value, mut len) = ([0u64; 2], size_of::<[u64; 2]>() as socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes.
-    let result = unsafe { real::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) };
+type Value = ([u8; 16], socklen_t);
+
+fn get(fd: RawFd, OptionId { level, number }: OptionId) -> Option<Value> {
+    let (mut value, mut len) = ([0; 16], 16);
+    // SAFETY: the kernel writes at most `len` bytes. `SO_GET_FILTER` counts in other units, and is
+    // never asked for.
+    let result =
+        unsafe { real::getsockopt(fd, level, number, value.as_mut_ptr().cast(), &mut len) };
     (result == 0).then_some((value, len))
 }
 
@@ -64,15 +42,41 @@ fn set_number(fd: RawFd, name: c_int, number: c_int) {
     set(fd, SOL_SOCKET, name, &number, socklen_t::MAX);
 }
 
-/// As a connection gets them from its listener.
+/// An option that the socket has, and that the rings cannot follow.
+pub fn find_fallback_option(fd: RawFd) -> Option<OptionId> {
+    let mut entries = TABLE.iter().filter(|entry| entry.policy.can_be_off());
+    let found =
+        entries.find(|entry| get(fd, entry.id).is_some_and(|(on, _)| !entry.policy.allows(&on)));
+    found.map(|entry| entry.id)
+}
+
+/// Tries a call on a new socket of the same family as `fd`.
+pub fn try_on_scratch_socket<T>(fd: RawFd, call: impl FnOnce(RawFd) -> T) -> Option<T> {
+    let family = sockopt::socket_domain(borrow(fd)).ok()?;
+    let scratch = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    let scratch = Descriptor::transient(scratch.ok()?);
+    Some(call(scratch.as_raw_fd()))
+}
+
+pub fn note_native_use(id: OptionId) {
+    if let Some(index) = id.index() {
+        IS_USED_NATIVELY[index].store(true, Relaxed);
+    }
+}
+
+/// As a native connection gets them from its listener.
 pub fn copy_options(from: RawFd, to: RawFd) {
-    for &(level, names) in OPTIONS {
-        for &name in names {
-            if let Some((value, len)) =
-                get(from, level, name).filter(|&wanted| Some(wanted) != get(to, level, name))
-            {
-                set(to, level, name, &value, len);
-            }
+    copy_chosen(from, to, |index| IS_USED_NATIVELY[index].load(Relaxed));
+}
+
+fn copy_chosen(from: RawFd, to: RawFd, is_chosen: impl Fn(usize) -> bool) {
+    for (index, entry) in TABLE.iter().enumerate() {
+        if matches!(entry.home, Home::Proxy | Home::Both)
+            && is_chosen(index)
+            && let Some((value, len)) = get(from, entry.id)
+            && get(to, entry.id) != Some((value, len))
+        {
+            set(to, entry.id.level, entry.id.number, &value, len);
         }
     }
     let fixed = tcp::option::<c_int>(from, SOL_SOCKET, SO_BUF_LOCK).unwrap_or(0);
@@ -85,8 +89,12 @@ pub fn copy_options(from: RawFd, to: RawFd) {
 
 /// Copies the file's flags and owner too, for a socket that takes another's place.
 pub fn copy_all(from: RawFd, to: RawFd) {
-    copy_options(from, to);
-    for (get, set) in [(F_GETOWN, F_SETOWN), (F_GETFL, F_SETFL)] {
+    copy_chosen(from, to, |_| true);
+    for (get, set) in [
+        (F_GETOWN, F_SETOWN),
+        (F_GETSIG, F_SETSIG),
+        (F_GETFL, F_SETFL),
+    ] {
         // SAFETY: these commands take and give plain numbers.
         unsafe { real::fcntl(to, set, real::fcntl(from, get, 0) as usize) };
     }
@@ -98,8 +106,10 @@ pub fn grow_receive_buffer(fd: RawFd) {
     set_number(fd, SO_RCVLOWAT, 1);
 }
 
-/// Undoes the options that would hold back a relay's bytes.
+/// Undoes the options that would hold back a relay's bytes, or signal the program a second time.
 pub fn pass_bytes_promptly(fd: RawFd) {
+    // SAFETY: this command takes a plain number.
+    unsafe { real::fcntl(fd, F_SETOWN, 0) };
     set_number(fd, SO_PEEK_OFF, -1);
     set_number(fd, SO_RCVLOWAT, 1);
     let _ = (

@@ -37,7 +37,7 @@ pub fn signal_driven_input() {
 }
 
 pub fn an_unknown_option() {
-    hands_back(|client, _| expect!(client.setsockopt(SOL_SOCKET, SO_ZEROCOPY, 1), Ok(())));
+    hands_back(|client, _| expect!(client.setsockopt(SOL_SOCKET, SO_TIMESTAMP, 1), Ok(())));
 }
 
 pub fn shutting_down_reading() {

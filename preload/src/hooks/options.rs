@@ -1,0 +1,103 @@
+//! `getsockopt`, `setsockopt` and `ioctl`.
+
+use std::{ptr, slice};
+
+use libc::{c_int, c_uint, c_ulong, c_void, socklen_t};
+use rustix::io::Errno;
+use zerocopy::IntoBytes;
+
+use crate::descriptors;
+use crate::reason::Reason;
+use crate::runtime::real;
+use crate::socket::Socket;
+use crate::sys::errno::{from_c, to_c};
+use crate::sys::option_table::{OptionId, Policy};
+use crate::sys::tcp;
+
+/// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
+fn is_harmless(request: c_ulong) -> bool {
+    // The upper half gives the argument's size, as in `SIOCGSTAMP_NEW`.
+    let is_about_interfaces = (0x8901..=0x89ff).contains(&(request as u16));
+    let is_for_terminals = (0x5401..=0x54ff).contains(&request);
+    is_about_interfaces || is_for_terminals
+}
+
+/// Enough of an option's value to tell whether it turns the option off.
+unsafe fn start_of_value<'a>(id: OptionId, value: *const c_void, len: socklen_t) -> &'a [u8] {
+    if value.is_null() || matches!(id.rules().0, Policy::Harmless | Policy::Emulated) {
+        return &[];
+    }
+    // SAFETY: the program gave `len` bytes.
+    unsafe { slice::from_raw_parts(value.cast(), size_of::<c_int>().min(len as usize)) }
+}
+
+/// The value of a socket-level option, where the kernel's is not the program's.
+fn own_value(socket: &Socket, name: c_int) -> Option<[c_int; 2]> {
+    match name {
+        libc::SO_LINGER => socket.lock().own_linger(),
+        _ if socket.is_native => Some([socket.lock().native_option(name)?, 0]),
+        _ => None,
+    }
+}
+
+hooks! {
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
+        let kernel = |fd| real::setsockopt(fd, level, name, value, len);
+        let Some(socket) = descriptors::socket(fd) else { return kernel(fd) };
+        let id = OptionId::new(level, name);
+        to_c(|| socket.set_option(fd, id, start_of_value(id, value, len), |fd| from_c(kernel(fd)))) as c_int
+    }
+
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
+        let kernel = |fd| real::getsockopt(fd, level, name, value, len);
+        let Some(socket) = descriptors::socket(fd) else { return kernel(fd) };
+        let probe = |fd| from_c(real::getsockopt(fd, level, name, ptr::null_mut(), &mut 0));
+        to_c(|| {
+            if (level, name) == (libc::SOL_SOCKET, libc::SO_ERROR) {
+                socket.update_error();
+            }
+            // The kernel checks the arguments, and sets the length.
+            let done = socket.get_option(fd, OptionId::new(level, name), |fd| from_c(kernel(fd)), probe)?;
+            if level == libc::SOL_SOCKET && let Some(own) = own_value(&socket, name).filter(|_| *len > 0) {
+                ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
+            }
+            Ok(done)
+        }) as c_int
+    }
+
+    fn sockatmark(fd: c_int) -> c_int {
+        let mut is_at_mark: c_int = 0;
+        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
+    }
+
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+        let kernel = || real::ioctl(fd, request, argument);
+        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        let value = argument.cast::<c_int>();
+        to_c(|| match c_ulong::from(request as c_uint) {
+            libc::FIONBIO => socket.set_flags(false, || from_c(kernel())),
+            libc::FIOASYNC => socket.set_flags(!value.is_null() && value.read_unaligned() != 0, || from_c(kernel())),
+            libc::FIONREAD => {
+                let mut state = socket.lock();
+                if !state.reads_ring() || value.is_null() {
+                    return from_c(kernel());
+                }
+                value.write_unaligned(state.readable_bytes() as c_int);
+                Ok(0)
+            }
+            tcp::SIOCATMARK => {
+                let mut state = socket.lock();
+                // Every ring byte comes before the mark.
+                from_c(kernel()).inspect(|_| if state.has_ring_bytes() { value.write_unaligned(0) })
+            }
+            request if is_harmless(request) => {
+                socket.catch_up();
+                from_c(kernel())
+            }
+            request => {
+                let is_refused = |scratch| !matches!(from_c(real::ioctl(scratch, request, ptr::null_mut())), Ok(_) | Err(Errno::FAULT | Errno::NOTCONN));
+                socket.lock().call_on_whole_stream(Reason::Ioctl(request as u32), is_refused, || from_c(kernel()))
+            }
+        }) as c_int
+    }
+}
