@@ -141,7 +141,7 @@ after_upgrade("inherited", lambda end: sleeper(end, {}))
 after_upgrade("low_water_mark", lambda end: end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2))
 after_upgrade("shut_for_reading", lambda end: end.shutdown(socket.SHUT_RD))
 after_upgrade("standard_stream", lambda end: os.dup2(end.fileno(), 0))
-after_upgrade("urgent_data", lambda end: end.send(b"!", socket.MSG_OOB))
+after_upgrade("urgent_data", lambda end: end.send(b"now!", socket.MSG_OOB))
 after_upgrade("option", lambda end: end.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1))
 after_upgrade("ioctl", lambda end: fcntl.ioctl(end, FIGETBSZ, struct.pack("i", 0)))
 

@@ -26,6 +26,8 @@ struct Progress {
     position: usize,
     /// The program's own.
     linger: Option<Linger>,
+    /// `SO_OOBINLINE` is on in the kernel, and off for the program.
+    is_oob_inline_forced: bool,
     /// The relay that has taken the rest.
     successor: Option<Ticket>,
 }
@@ -158,6 +160,23 @@ impl Leftover {
 
     pub fn take_linger(&mut self) -> Option<Linger> {
         self.with_progress(|_, progress| progress.linger.take())
+    }
+
+    pub fn is_oob_inline_forced(&mut self) -> bool {
+        self.with_progress(|_, progress| progress.is_oob_inline_forced)
+    }
+
+    /// Returns the old value.
+    pub fn set_oob_inline_forced(&mut self, is_forced: bool) -> bool {
+        self.with_progress(|_, progress| {
+            std::mem::replace(&mut progress.is_oob_inline_forced, is_forced)
+        })
+    }
+
+    /// Adds bytes after the last ring byte. No other holder may have the leftover yet.
+    pub fn append(&mut self, bytes: &[u8]) {
+        self.rest.bytes.extend(bytes);
+        self.rest.lanes.extend(bytes.len());
     }
 
     pub fn unread(&mut self) -> usize {

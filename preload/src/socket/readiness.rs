@@ -129,7 +129,7 @@ impl State {
         if events.intersects(PollFlags::ERR | PollFlags::NVAL) {
             self.hand_back(Reason::PeerLeft);
         } else if events.contains(PollFlags::PRI) {
-            self.hand_back(Reason::Feature("urgent data"));
+            self.hand_back(Reason::URGENT_DATA);
         } else if link.stream.is_on_card() {
             if fin_is_unexplained && link.stream.may_lack_input() {
                 // It was killed, and its last writes may have gone with it.
@@ -170,8 +170,30 @@ impl State {
         self.unread() > 0
     }
 
-    /// What `FIONREAD` should say.
+    pub(super) fn has_received_fin(&mut self) -> bool {
+        if let Some(events) = self.with_native(Native::readiness) {
+            return events & (PollFlags::RDHUP | PollFlags::ERR) == PollFlags::RDHUP;
+        }
+        let fd = self.fd();
+        !self.link().is_some_and(|link| link.is_quiet_for_reading())
+            && tcp::info(fd).is_ok_and(|info| tcp::has_received_fin(fd, &info))
+    }
+
+    /// What `FIONREAD` should say, which stops at an urgent byte.
     pub fn readable_bytes(&mut self) -> usize {
+        let (queued, fd) = (self.queued_bytes(), self.fd());
+        if !self.is_oob_inline_forced() {
+            return queued;
+        }
+        let before_mark = self.with_own_oob_inline(|| tcp::queued(fd));
+        match &mut self.path {
+            Path::Draining(leftover) => leftover.with(|rest| rest.lanes().deliverable(before_mark)),
+            _ => before_mark,
+        }
+    }
+
+    /// The unread bytes that have arrived, on both lanes.
+    pub(super) fn queued_bytes(&mut self) -> usize {
         self.with_native(Native::readiness);
         self.consult_if_due();
         self.poll_ring();

@@ -76,7 +76,6 @@ pub fn inline_it_stays_in_the_stream() {
 pub fn a_second_urgent_byte_makes_the_first_ordinary() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "be");
-    // With only ring bytes unread before it the first would be dropped, as docs/limits.md says.
     send_urgently(&client, &server, "fore1");
     client.put("between");
     expect!(client.send(b"2", MSG_OOB), Ok(1));
@@ -86,6 +85,74 @@ pub fn a_second_urgent_byte_makes_the_first_ordinary() {
     expect!(server.recv_text(64, 0), text("before1between"));
     expect!(server.recv_text(8, MSG_OOB), text("2"));
     Lane::Tcp.prove(&client, &server);
+}
+
+/// Sends each piece, and the digits urgently, with no call at the other end until all have arrived.
+fn send_unwatched(sender: &Fd, pieces: &[&str]) {
+    for piece in pieces {
+        let is_urgent = piece.ends_with(|last: char| last.is_ascii_digit());
+        let flags = if is_urgent { MSG_OOB } else { 0 };
+        expect!(sender.send(piece.as_bytes(), flags), Ok(piece.len()));
+        wait_until("it is acknowledged", || sender.siocoutq() == Ok(0));
+    }
+}
+
+fn observe_the_rest(client: Fd, server: &Fd) {
+    expect!(client.shutdown(SHUT_WR), Ok(()));
+    expect!(
+        WaitCall::Poll.wait_for(server, EPOLLRDHUP, SOON),
+        Ok(EPOLLRDHUP)
+    );
+    for _ in 0..3 {
+        _ = observe!((server.fionread(), server.is_at_mark()));
+        _ = observe!(server.recv_text(1, MSG_OOB | MSG_PEEK));
+        _ = observe!(server.recv_text(64, 0));
+    }
+}
+
+const SEVERAL: [&[&str]; 4] = [
+    &["1", "cd", "2", "ef"],
+    &["1", "2"],
+    &["1", "2", "3", "4", "z"],
+    &["1", "x2", "3"],
+];
+
+pub fn unread_ring_bytes_keep_every_urgent_byte_after_them() {
+    let cases = |pieces| [(pieces, 0, ""), (pieces, 0, "ab"), (pieces, 1, "")];
+    for (pieces, is_inline, read_first) in SEVERAL.into_iter().flat_map(cases) {
+        let (client, server) = upgraded_pair();
+        expect!(
+            server.setsockopt(SOL_SOCKET, SO_OOBINLINE, is_inline),
+            Ok(())
+        );
+        client.deliver(&server, "ab");
+        send_unwatched(&client, pieces);
+        if !read_first.is_empty() {
+            server.take(read_first);
+        }
+        observe_the_rest(client, &server);
+    }
+}
+
+pub fn an_urgent_byte_that_is_next_gives_way_to_a_second() {
+    for pieces in SEVERAL {
+        let (client, server) = upgraded_pair();
+        send_unwatched(&client, pieces);
+        observe_the_rest(client, &server);
+    }
+}
+
+pub fn leftover_bytes_keep_the_urgent_bytes_after_them() {
+    for pieces in SEVERAL {
+        let (client, server) = upgraded_pair();
+        client.deliver(&server, "ab");
+        send_urgently(&client, &server, "0");
+        expect!(server.recv_text(1, MSG_OOB), text("0"));
+        send_unwatched(&client, pieces);
+        expect!(server.getsockopt(SOL_SOCKET, SO_OOBINLINE), Ok(0));
+        observe_the_rest(client, &server);
+        expect!(server.getsockopt(SOL_SOCKET, SO_OOBINLINE), Ok(0));
+    }
 }
 
 pub fn it_follows_bytes_that_spilled() {
