@@ -3,15 +3,14 @@
 use std::slice;
 
 use libc::{
-    c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t, ssize_t,
-    timespec,
+    c_int, c_uint, c_void, cmsghdr, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t,
+    ssize_t, timespec,
 };
 use rustix::io::{Errno, Result};
 
 use super::vectors;
 use crate::descriptors::{self, Handle};
 use crate::inherited;
-use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::socket::{Scatter, Socket};
@@ -20,35 +19,30 @@ use crate::sys::errno::{self, from_c, to_c};
 /// They make no difference to a read that finds bytes.
 const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
-/// `into` is `None` if the program's buffers cannot be right.
+/// The most that Linux moves in one call.
+const LONGEST_CALL: usize = 0x7fff_f000;
+
+/// Reads into buffers that the kernel would not refuse at once.
 #[inline(always)]
-fn receive(
+unsafe fn receive(
     socket: &Handle<Socket>,
-    into: Option<Scatter<'_>>,
+    parts: &[iovec],
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
 ) -> Result<usize> {
-    match into {
-        Some(into) if flags & libc::MSG_TRUNC == 0 => {
-            socket.receive(into, flags, || from_c(kernel()))
-        }
-        Some(into) => {
-            let mut scratch = vec![0; into.room().min(64 << 10)];
-            socket.receive(
-                Scatter::discarding(&mut scratch, into.room()),
-                flags,
-                || from_c(kernel()),
-            )
-        }
-        None => {
-            // The kernel names the mistake, but would first wait for bytes that are on the ring.
-            let mut state = socket.lock();
-            if state.reads_ring() && state.readable_bytes() > 0 {
-                return Err(Errno::FAULT);
-            }
-            state.hand_back(Reason::Feature("a bad buffer"));
-            drop(state);
-            from_c(kernel())
+    let kernel = || from_c(kernel());
+    if flags & libc::MSG_TRUNC != 0 {
+        // TCP drops the bytes, and uses only the buffers' lengths.
+        let room = vectors::total_len(parts).min(LONGEST_CALL);
+        let mut scratch = vec![0; room.min(64 << 10)];
+        return socket.receive(Scatter::discarding(&mut scratch, room), flags, kernel);
+    }
+    let is_null = |part: &iovec| part.iov_base.is_null() && part.iov_len > 0;
+    // SAFETY: the program gave these buffers to be filled.
+    unsafe {
+        match parts.iter().position(is_null) {
+            None => socket.receive(Scatter::vectored(parts), flags, kernel),
+            Some(at) => socket.receive_before_null(Scatter::vectored(&parts[..at]), flags, kernel),
         }
     }
 }
@@ -62,30 +56,32 @@ unsafe fn receive_buffer(
     kernel: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
     #[inline(never)]
-    fn in_full(
+    unsafe fn in_full(
         socket: &Handle<Socket>,
-        into: Option<Scatter<'_>>,
+        part: iovec,
         flags: c_int,
         kernel: impl FnOnce() -> ssize_t,
     ) -> ssize_t {
-        to_c(|| receive(socket, into, flags, kernel))
+        if !vectors::is_in_user_space(&part) {
+            return kernel();
+        }
+        // SAFETY: the program gave this buffer to be filled.
+        to_c(|| unsafe { receive(socket, &[part], flags, kernel) })
     }
-    if flags & !PLAIN_FLAGS == 0 && vectors::is_plausible(start, len) && len > 0 {
+    let len = len.min(LONGEST_CALL);
+    if flags & !PLAIN_FLAGS == 0 && start.addr() as isize > 0 && len > 0 {
         // SAFETY: the program gave this buffer to be filled.
         let into = unsafe { slice::from_raw_parts_mut(start.cast(), len) };
         if let got @ 1.. = errno::kept(|| socket.read_at_once(into)) {
             return got as ssize_t;
         }
     }
+    let part = iovec {
+        iov_base: start,
+        iov_len: len,
+    };
     // SAFETY: as above.
-    in_full(socket, unsafe { buffer(start, len, flags) }, flags, kernel)
-}
-
-#[inline(always)]
-unsafe fn buffer<'a>(start: *mut c_void, len: size_t, flags: c_int) -> Option<Scatter<'a>> {
-    let is_usable = vectors::is_plausible(start, len) || flags & libc::MSG_TRUNC != 0;
-    // SAFETY: the program gave this buffer to be filled. With `MSG_TRUNC` only its length is used.
-    is_usable.then(|| unsafe { Scatter::from_raw(start, len) })
+    unsafe { in_full(socket, part, flags, kernel) }
 }
 
 unsafe fn receive_vector(
@@ -99,10 +95,42 @@ unsafe fn receive_vector(
         return kernel();
     };
     // SAFETY: the program gave these buffers to be filled.
-    match unsafe { vectors::checked(parts, count).map(|parts| Scatter::vectored(parts)) } {
-        Some(into) if into.room() > 0 => to_c(|| receive(&socket, Some(into), flags, kernel)),
-        _ => kernel(),
+    unsafe {
+        match vectors::importable(parts, count).filter(|parts| vectors::total_len(parts) > 0) {
+            Some(parts) => to_c(|| receive(&socket, parts, flags, kernel)),
+            None => kernel(),
+        }
     }
+}
+
+/// Writes a `TCP_CM_INQ` control message, or as much of it as fits. Returns the space that it took.
+unsafe fn put_inq(header: &mut msghdr, count: usize) -> usize {
+    #[repr(C)]
+    struct Message(cmsghdr, c_int);
+    let whole = size_of::<cmsghdr>() + size_of::<c_int>();
+    let room = if header.msg_control.is_null() {
+        0
+    } else {
+        header.msg_controllen
+    };
+    if room < whole {
+        header.msg_flags |= libc::MSG_CTRUNC;
+    }
+    if room < size_of::<cmsghdr>() {
+        return 0;
+    }
+    let control = cmsghdr {
+        cmsg_len: whole.min(room),
+        cmsg_level: libc::IPPROTO_TCP,
+        cmsg_type: libc::TCP_CM_INQ,
+    };
+    let message = Message(control, count as c_int);
+    // SAFETY: the program gave `room` bytes to be filled.
+    unsafe {
+        let to = header.msg_control.cast::<u8>();
+        to.copy_from_nonoverlapping((&raw const message).cast(), whole.min(room));
+    }
+    size_of::<Message>().min(room)
 }
 
 unsafe fn receive_message(
@@ -116,19 +144,23 @@ unsafe fn receive_message(
     unsafe {
         let Some(parts) = message
             .as_ref()
-            .and_then(|header| vectors::checked(header.msg_iov, header.msg_iovlen))
+            .filter(|header| header.msg_name.is_null() || header.msg_namelen as c_int >= 0)
+            .and_then(|header| vectors::importable(header.msg_iov, header.msg_iovlen))
         else {
             return from_c(real::recvmsg(fd, message, flags));
         };
-        let len = receive(socket, Some(Scatter::vectored(parts)), flags, || {
+        let len = receive(socket, parts, flags, || {
             used_kernel = true;
             real::recvmsg(fd, message, flags)
         })?;
         if !used_kernel {
-            if !(*message).msg_name.is_null() {
-                (*message).msg_namelen = 0;
+            let header = &mut *message;
+            if !header.msg_name.is_null() {
+                header.msg_namelen = 0;
             }
-            ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+            header.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
+            let inq = socket.lock().inq_hint();
+            header.msg_controllen = inq.map_or(0, |count| put_inq(header, count));
         }
         Ok(len)
     }
@@ -138,7 +170,8 @@ socket_hooks! {
     fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t {
         let kernel = move || real::read(fd, start, len);
         match descriptors::socket(fd) {
-            Some(socket) if len > 0 => receive_buffer(&socket, start, len, 0, kernel),
+            // Unlike `recv`, it refuses a length that no address space could hold.
+            Some(socket) if (1..1 << 56).contains(&len) => receive_buffer(&socket, start, len, 0, kernel),
             _ => kernel(),
         }
     }
@@ -157,8 +190,12 @@ socket_hooks! {
             real::recvfrom(fd, start, len, flags, from, from_len)
         });
         // TCP gives no address.
-        if received >= 0 && !used_kernel && !from.is_null() && !from_len.is_null() {
-            *from_len = 0;
+        if received >= 0 && !used_kernel && !from.is_null() {
+            match from_len.as_mut() {
+                None => return to_c(|| Err(Errno::FAULT)),
+                Some(from_len) if (*from_len as c_int) < 0 => return to_c(|| Err(Errno::INVAL)),
+                Some(from_len) => *from_len = 0,
+            }
         }
         received
     }
@@ -197,9 +234,10 @@ hooks! {
             }
             return received;
         };
-        if errno::kept(|| socket.has_error()) {
-            // The kernel gives it before any unread bytes.
-            return real::recvmmsg(fd, messages, 0, flags, timeout);
+        let has_error = || flags & libc::MSG_ERRQUEUE == 0 && errno::kept(|| socket.has_error());
+        // The kernel gives an error before any unread bytes. A report on the error queue is not one.
+        if has_error() && real::recvmmsg(fd, messages, 0, flags, std::ptr::null_mut()) < 0 {
+            return -1;
         }
         deadline.left();
         let mut is_late = false;
@@ -207,7 +245,7 @@ hooks! {
             let hurries = index > 0 && flags & libc::MSG_WAITFORONE != 0;
             let flags = flags & !libc::MSG_WAITFORONE | if hurries { libc::MSG_DONTWAIT } else { 0 };
             // An error that follows some messages is left for the next call.
-            let is_over = is_late || index > 0 && socket.has_error() && socket.lock().readable_bytes() == 0;
+            let is_over = is_late || index > 0 && has_error() && socket.lock().readable_bytes() == 0;
             let len = if is_over { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
             // As in the kernel, the time-out is looked at only after a message has come.
             if let (Some(timeout), Some(left)) = (timeout.as_mut(), deadline.left()) {

@@ -5,10 +5,19 @@ use std::io::IoSlice;
 use std::slice;
 
 use libc::{c_int, c_void, iovec, msghdr};
+use rustix::io::Errno;
 
+use crate::runtime::real;
+use crate::sys::errno::{self, from_c};
+
+/// The buffers, unless the kernel would refuse them before it looks at the socket. Some may be null.
+///
 /// # Safety
 /// `count` entries at `parts` must be readable during `'a`, unless it is null.
-pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Option<&'a [iovec]> {
+pub unsafe fn importable<'a>(
+    parts: *const iovec,
+    count: impl TryInto<usize>,
+) -> Option<&'a [iovec]> {
     let count = count
         .try_into()
         .ok()
@@ -18,10 +27,52 @@ pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Op
     }
     // SAFETY: the caller vouches for the array.
     let parts = unsafe { slice::from_raw_parts(parts.as_ref()?, count) };
+    let is_valid = |part: &iovec| part.iov_len <= isize::MAX as usize && is_in_user_space(part);
+    parts.iter().all(is_valid).then_some(parts)
+}
+
+/// As [`importable`], and none is null.
+///
+/// # Safety
+/// As for [`importable`].
+pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Option<&'a [iovec]> {
+    let is_usable = |part: &iovec| is_plausible(part.iov_base, part.iov_len);
+    // SAFETY: the caller vouches for the array.
+    unsafe { importable(parts, count) }.filter(|parts| parts.iter().all(is_usable))
+}
+
+#[inline]
+pub fn is_in_user_space(part: &iovec) -> bool {
+    /// The limit depends on the machine. `recv` checks its buffer before its descriptor.
+    #[cold]
+    fn ask_kernel(part: &iovec) -> bool {
+        // SAFETY: with no socket, nothing is written.
+        let probe = || unsafe {
+            real::syscall(
+                libc::SYS_recvfrom,
+                usize::MAX,
+                part.iov_base.addr(),
+                part.iov_len,
+                0,
+                0,
+                0,
+            )
+        };
+        errno::kept(|| from_c(probe())) != Err(Errno::FAULT)
+    }
+    // User space reaches this far on any 64-bit machine with four levels of page tables.
+    const USUAL_END: usize = if cfg!(target_arch = "x86_64") {
+        1 << 47
+    } else {
+        1 << 48
+    };
+    part.iov_base.addr().saturating_add(part.iov_len) < USUAL_END || ask_kernel(part)
+}
+
+pub fn total_len(parts: &[iovec]) -> usize {
     parts
         .iter()
-        .all(|part| is_plausible(part.iov_base, part.iov_len))
-        .then_some(parts)
+        .fold(0, |total, part| total.saturating_add(part.iov_len))
 }
 
 #[inline]

@@ -16,6 +16,7 @@ use super::merge::{self, Copied, Source};
 use super::readiness::ENDED;
 use super::{Path, Scatter, Socket, State};
 use crate::descriptors::Handle;
+use crate::reason::Reason;
 use crate::runtime::clock::{Deadline, MILLISECOND};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
@@ -24,6 +25,15 @@ use crate::wait::Spin;
 
 /// A longer `MSG_WAITALL` is not left to the kernel, where the upgrade could not go on.
 const LONG_READ: usize = 256 << 10;
+
+const NOT_FROM_STREAM: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
+const MSG_BATCH: c_int = 0x4_0000;
+/// Those that we obey, and those that TCP is known to ignore in a read.
+const KNOWN_FLAGS: c_int = (2 * libc::MSG_WAITFORONE - 1)
+    | MSG_BATCH
+    | libc::MSG_ZEROCOPY
+    | libc::MSG_FASTOPEN
+    | libc::MSG_CMSG_CLOEXEC;
 
 /// One read, across its attempts.
 pub struct Request<'a> {
@@ -65,10 +75,16 @@ impl Handle<Socket> {
         flags: c_int,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        if flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0 {
-            return kernel();
-        }
         sys::cancellation_point();
+        if flags & NOT_FROM_STREAM != 0 {
+            // Neither kind of read waits.
+            let mut state = self.lock();
+            return sys::without_cancellation(|| state.with_own_oob_inline(kernel));
+        }
+        if flags & !KNOWN_FLAGS != 0 {
+            self.lock()
+                .fall_back_with_unread(Reason::Feature("a special read flag"));
+        }
         let mut request = Request::new(into, flags);
         let Request { peeks, enough, .. } = request;
         if self.is_native {
@@ -97,6 +113,26 @@ impl Handle<Socket> {
         let shield = Shield::raise();
         drop(state);
         self.wait_to_receive(&shield, &mut request, deadline)
+    }
+
+    /// As [`Self::receive`], when a null buffer follows `into`. Linux faults only if it gets that far,
+    /// and then takes nothing.
+    #[cold]
+    pub fn receive_before_null(
+        &self,
+        into: Scatter<'_>,
+        flags: c_int,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        if flags & NOT_FROM_STREAM == 0
+            && self.peek_at_next(flags & !libc::MSG_WAITALL)? > 0
+            && let mut state = self.lock()
+            && state.reads_ring()
+            && state.readable_bytes() > into.room()
+        {
+            return Err(Errno::FAULT);
+        }
+        self.receive(into, flags, kernel)
     }
 
     /// A read of no bytes still waits until there is one.
