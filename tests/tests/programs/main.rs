@@ -2,6 +2,7 @@
 //! counts how much of it crossed TCP. The small programs are in `tests/programs`.
 
 mod erlang;
+mod grpc;
 mod inline_calls;
 mod loaders;
 mod mirror;
