@@ -135,6 +135,7 @@ mod on_device_of_either_host {
     }
 
     c_tests! {
+        kernel_tls { records_that_are_unread_on_the_ring_are_decrypted: start_with_unread_records, }
         processes { bytes_read_during_exit_cause_no_reset: read_and_answer_during_exit, }
         unwinding { cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits, }
         vfork { unread_bytes_reach_a_vfork_childs_program: inherit_in_place, }

@@ -90,8 +90,9 @@ pub fn check(fd: RawFd, calls: &mut CallsSinceSlice) -> Result<(), Reason> {
 
 fn is_due(fd: RawFd, calls: &mut CallsSinceSlice) -> bool {
     let ended = local().slice_ended.get();
-    if std::mem::replace(&mut calls.slice_ended, ended) != ended {
-        calls.count = 0;
+    // The count goes on while the threads of a pool take turns on one socket, as gRPC's do.
+    if ended > calls.slice_ended {
+        (calls.slice_ended, calls.count) = (ended, 0);
     }
     calls.count = calls.count.saturating_add(1);
     let pause = clock::now().saturating_sub(ended);

@@ -1,6 +1,6 @@
-//! `close`, `dup`, `fcntl` and `ioctl`. To the program, our own descriptors are not open.
+//! `close`, `dup` and `fcntl`. To the program, our own descriptors are not open.
 
-use libc::{c_int, c_uint, c_ulong, c_void};
+use libc::{c_int, c_uint};
 use rustix::io::Errno;
 
 use super::{processes, records};
@@ -9,7 +9,6 @@ use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno::{self, from_c, to_c};
-use crate::sys::tcp;
 use crate::{coverage, process, service, sys};
 
 fn not_open() -> c_int {
@@ -115,13 +114,6 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
     }
 }
 
-/// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
-fn is_harmless(request: c_ulong) -> bool {
-    let is_about_interfaces = (0x8901..=0x89ff).contains(&request);
-    let is_for_terminals = (0x5401..=0x54ff).contains(&request);
-    is_about_interfaces || is_for_terminals
-}
-
 hooks! {
     fn close(fd: c_int) -> c_int {
         if tags::get(fd) == 0 {
@@ -183,39 +175,5 @@ hooks! {
 
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int {
         note_taken(fd, real::pidfd_getfd(process, fd, flags))
-    }
-
-    fn sockatmark(fd: c_int) -> c_int {
-        let mut is_at_mark: c_int = 0;
-        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
-    }
-
-    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
-        let kernel = || real::ioctl(fd, request, argument);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        let value = argument.cast::<c_int>();
-        to_c(|| match c_ulong::from(request as c_uint) {
-            libc::FIONBIO => socket.set_flags(false, || from_c(kernel())),
-            libc::FIOASYNC => socket.set_flags(!value.is_null() && value.read_unaligned() != 0, || from_c(kernel())),
-            libc::FIONREAD => {
-                let mut state = socket.lock();
-                if !state.reads_ring() || value.is_null() {
-                    return from_c(kernel());
-                }
-                value.write_unaligned(state.readable_bytes() as c_int);
-                Ok(0)
-            }
-            tcp::SIOCATMARK => from_c(kernel()).inspect(|_| {
-                // Every ring byte comes before the mark.
-                if socket.lock().has_ring_bytes() {
-                    value.write_unaligned(0);
-                }
-            }),
-            request if is_harmless(request) => {
-                socket.catch_up();
-                from_c(kernel())
-            }
-            request => from_c(kernel()).inspect(|_| socket.lock().hand_back(Reason::Ioctl(request as u32))),
-        }) as c_int
     }
 }

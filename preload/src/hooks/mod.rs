@@ -126,6 +126,7 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod options;
 mod polling;
 mod processes;
 mod queues;

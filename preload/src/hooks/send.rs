@@ -79,7 +79,9 @@ unsafe fn send_message(
             .as_ref()
             .is_some_and(|header| header.msg_controllen > 0)
         {
-            socket.lock().hand_back(Reason::Feature("control messages"));
+            socket
+                .lock()
+                .fall_back_with_unread(Reason::Feature("control messages"));
         }
         let parts = message
             .as_ref()

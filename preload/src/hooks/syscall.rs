@@ -4,8 +4,8 @@ use libc::c_long;
 
 use super::credentials::set_seccomp;
 use super::{
-    addresses, descriptors as files, epoll, polling, processes, queues, receive, send, signals,
-    sockets,
+    addresses, descriptors as files, epoll, options, polling, processes, queues, receive, send,
+    signals, sockets,
 };
 use crate::confinement::changing_credentials;
 use crate::descriptors::tags;
@@ -37,12 +37,12 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_listen => call!(addresses::listen, a, b),
             libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
             libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
-            libc::SYS_getsockopt => call!(addresses::getsockopt, a, b, c, d, e),
+            libc::SYS_getsockopt => call!(options::getsockopt, a, b, c, d, e),
             libc::SYS_shutdown => call!(sockets::shutdown, a, b),
-            libc::SYS_setsockopt => call!(sockets::setsockopt, a, b, c, d, e),
+            libc::SYS_setsockopt => call!(options::setsockopt, a, b, c, d, e),
             libc::SYS_dup => call!(files::dup, a),
             libc::SYS_fcntl => call!(files::fcntl, a, b, c),
-            libc::SYS_ioctl => call!(files::ioctl, a, b, c),
+            libc::SYS_ioctl => call!(options::ioctl, a, b, c),
             libc::SYS_epoll_pwait => call!(epoll::epoll_pwait, a, b, c, d, e),
             libc::SYS_epoll_pwait2 => call!(epoll::epoll_pwait2, a, b, c, d, e),
             #[cfg(target_arch = "x86_64")]

@@ -208,6 +208,7 @@ impl Conduit {
                     ends.awaited.take_if(|(awaited, _)| *awaited == process);
                 }
             }
+            Wish::Loan => _ = reply.give(&ends.real.socket),
             Wish::RealSocket { read, written } => {
                 ends.release_stand_in();
                 if ends.stand_in.is_none()

@@ -42,6 +42,8 @@ pub enum Wish {
         read: Option<u64>,
         written: u64,
     },
+    /// A copy of the real socket, for its options. The relaying goes on.
+    Loan,
 }
 
 /// The secret, the kind of wish, and its numbers.
@@ -96,6 +98,7 @@ impl Desk {
             0 => Wish::StandIn {
                 process: read as i32,
             },
+            3 => Wish::Loan,
             _ => Wish::RealSocket {
                 read: (kind == 1).then_some(read),
                 written,
@@ -129,6 +132,10 @@ impl Ticket {
             read.map_or([2, 0, written], |read| [1, read, written]),
             self.real,
         )
+    }
+
+    pub fn borrow_real_socket(&self) -> Result<Option<Descriptor>> {
+        self.ask([3, 0, 0], self.real)
     }
 
     fn ask(&self, wish: [u64; 3], expected: u64) -> Result<Option<Descriptor>> {

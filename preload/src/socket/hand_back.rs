@@ -100,6 +100,7 @@ impl State {
         let Some(link) = self.link() else { return };
         let is_whole = link.stop();
         let mut leftover = Box::new(Leftover::new(&link.stream, link.short_upgrades()));
+        leftover.keep_urgent_bytes(fd, &link.stream);
         let fault = link.stream.fault().map(Reason::Fault);
         if reset || !is_whole {
             // A reader that is in the kernel has no way to what we would take from there.
@@ -152,6 +153,7 @@ impl State {
         {
             let search = Search::new(leftover.upgrades);
             self.restore_linger();
+            self.restore_oob_inline();
             self.path = Path::Tcp(search);
             self.clear_ring_tags();
         }

@@ -188,6 +188,7 @@ impl State {
         addresses: (SocketAddr, SocketAddr),
         relay: &mut Relay,
     ) -> Result<Option<Descriptor>> {
+        self.restore_oob_inline();
         let (conduit, ticket, stand_in) = Conduit::new(real, addresses).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();

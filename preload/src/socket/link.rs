@@ -107,11 +107,12 @@ impl Link {
     }
 
     /// Whether a read of `wanted` bytes needs a poll. A look at the queue takes its cache line from
-    /// the sender, so it is put off while it can be.
+    /// the sender, so it is put off while it can be. The read that empties the ring must know of any
+    /// urgent bytes behind it.
     #[inline(always)]
     pub fn must_look_for(&mut self, wanted: usize) -> bool {
         self.reads = self.reads.wrapping_add(1);
-        self.stream.inbound().unread() < wanted.max(1)
+        self.stream.inbound().unread() <= wanted
             || self.reads.is_multiple_of(READS_PER_LOOK)
             || self.stream.is_on_card()
             || self.stream.is_over()
@@ -121,6 +122,7 @@ impl Link {
     #[inline(always)]
     pub fn needs_attention(&self) -> bool {
         self.stream.is_over()
+            || !self.stream.inbound().urgent_bytes().is_empty()
             || self.stream.inbound().wants_bulk()
             || !self.has_marked && self.stream.room() > 0
     }

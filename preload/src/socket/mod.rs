@@ -35,6 +35,7 @@ mod steady;
 mod tending;
 mod transfer;
 mod upgrade;
+mod urgent;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

@@ -70,12 +70,11 @@ impl Handle<Socket> {
             return self.send_native(&Shield::raise(), data, flags, 0);
         }
         let mut state = self.lock();
-        if flags & !HARMLESS_FLAGS != 0 {
-            state.hand_back(Reason::Feature(if flags & libc::MSG_OOB != 0 {
-                "urgent data"
-            } else {
-                "a special send flag"
-            }));
+        if flags & libc::MSG_OOB != 0 {
+            state.announce_urgent_data(&data);
+            return self.send_in_kernel(state, kernel);
+        } else if flags & !HARMLESS_FLAGS != 0 {
+            state.fall_back_with_unread(Reason::Feature("a special send flag"));
         }
         state.advance(self);
         state.consult_if_due();

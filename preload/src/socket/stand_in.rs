@@ -128,6 +128,10 @@ impl State {
         socket: &Handle<Socket>,
     ) -> std::result::Result<(), Reason> {
         let fd = self.fd();
+        // A program that inherited it may have started kernel TLS, whose state cannot be copied.
+        if let Some(id) = sys::settings::find_fallback_option(fd) {
+            return Err(Reason::Option(id));
+        }
         // Afterwards it would be too late to find that an epoll set lacks a descriptor.
         let reserved: Result<Vec<_>> = self
             .watches
@@ -157,6 +161,7 @@ impl State {
             self.abandon(&format!("its stand-in's bytes cannot be kept: {errno}"));
         }
         self.reset_on_close_if_unread();
+        self.force_oob_inline();
         self.finish_draining();
         epoll::notify_all(&mut self.watches);
         Ok(())

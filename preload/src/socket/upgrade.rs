@@ -259,6 +259,9 @@ impl State {
         if self.kernel_writers > 0 || !self.link().is_some_and(is_due) {
             return;
         }
+        if self.reason.is_final() {
+            return self.hand_back(self.reason.clone());
+        }
         let (fd, counters) = (self.fd(), &mut self.counters);
         match tcp::written(fd) {
             Ok(written)
@@ -292,6 +295,9 @@ impl State {
     #[inline(never)]
     fn attend(&mut self) {
         let Some(link) = self.link() else { return };
+        if !link.stream.inbound().urgent_bytes().is_empty() {
+            return self.hand_back(Reason::URGENT_DATA);
+        }
         if link.stream.is_over() {
             let shortage = link.stream.take_shortage();
             return self.hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));

@@ -5,6 +5,7 @@ pub mod alone;
 pub mod diag;
 pub mod errno;
 pub mod filter;
+pub mod option_table;
 pub mod pair;
 pub mod pipe;
 pub mod proc;

@@ -19,10 +19,11 @@ pub const SIOCATMARK: libc::c_ulong = 0x8905;
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT: [u8; 2] = [4, 5];
 const CLOSED: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
 
-pub(super) fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
+pub fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();
     let mut len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes.
@@ -139,6 +140,14 @@ pub fn has_shut_writing(fd: RawFd) -> bool {
         CLOSED => !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR),
         state => FIN_WAIT.contains(&state) || [LAST_ACK, CLOSING].contains(&state),
     })
+}
+
+/// A socket that was reset counts as having had one, once its error has been read.
+pub fn has_received_fin(fd: RawFd, info: &Info) -> bool {
+    match info.state {
+        CLOSED => !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR),
+        state => [CLOSE_WAIT, LAST_ACK, CLOSING].contains(&state),
+    }
 }
 
 /// Bytes that the socket has ever accepted for sending.

@@ -40,6 +40,7 @@ pub struct Inbound {
     /// Credits go back once so many have been spent.
     credit_batch: u16,
     mark_high: u32,
+    urgent_bytes: Vec<u8>,
     received: u64,
     shut: bool,
     ended: bool,
@@ -73,6 +74,7 @@ impl Inbound {
             credited: 0,
             credit_batch: geometry.credits / 4,
             mark_high: 0,
+            urgent_bytes: Vec::new(),
             received: 0,
             shut: false,
             ended: false,
@@ -154,6 +156,12 @@ impl Inbound {
         self.ring.unread()
     }
 
+    /// Copies of the urgent bytes that follow the last ring byte on TCP.
+    #[inline]
+    pub fn urgent_bytes(&self) -> &[u8] {
+        &self.urgent_bytes
+    }
+
     /// The sender has shut down its half.
     #[inline]
     pub fn is_shut(&self) -> bool {
@@ -202,6 +210,11 @@ impl Inbound {
                 self.spend_credit()?;
                 self.lanes
                     .set_mark(u64::from(self.mark_high) << VALUE_BITS | u64::from(bits))?;
+            }
+            Message::Urgent(byte) if self.urgent_bytes.len() < usize::from(u16::MAX) => {
+                self.spend_credit()?;
+                self.lanes.leave_ring();
+                self.urgent_bytes.push(byte);
             }
             Message::Spill if self.lanes.is_on_ring() => {
                 self.spend_credit()?;

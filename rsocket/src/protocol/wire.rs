@@ -23,7 +23,7 @@ pub enum Dialect {
     /// The ring is the whole stream.
     Native = 0,
     /// The ring is a shortcut beside a TCP connection.
-    BesideTcp = 1,
+    BesideTcp = 2,
 }
 
 /// Immediate data: three bits of operation, and 29 of value.
@@ -56,6 +56,8 @@ pub enum Message {
     MarkLow(u32),
     /// What follows is on TCP.
     Spill,
+    /// As [`Self::Spill`], and the next TCP byte is this urgent one.
+    Urgent(u8),
     /// The sender has left the rings for good, and asks its peer to do the same.
     End,
     /// Follows [`Self::End`] on a card: the sender has received all that its peer has sent.
@@ -81,6 +83,7 @@ impl Message {
             Self::KeepAlive => (7, 1),
             Self::Shutdown => (7, 2),
             Self::Spill => (7, 16),
+            Self::Urgent(byte) => (7, 256 + u32::from(byte)),
             Self::End => (7, 17),
             Self::Settled => (7, 18),
         };
@@ -113,6 +116,7 @@ impl Message {
             (3, bits) if extended => Self::MarkHigh(bits),
             (5, bits) if extended => Self::MarkLow(bits),
             (7, 16) if extended => Self::Spill,
+            (7, value @ 256..512) if extended => Self::Urgent(value as u8),
             (7, 17) if extended => Self::End,
             (7, 18) if extended => Self::Settled,
             _ => return Err(Violation::UnknownMessage { immediate }),

@@ -48,6 +48,9 @@ macro_rules! c_catalog {
                 after_an_inline_close_range_every_number_is_the_programs: close_everything_then_open,
                 the_child_of_a_program_with_inline_calls_stays_on_tcp: in_a_child,
             }
+            kernel_tls {
+                records_that_are_unread_on_the_ring_are_decrypted: start_with_unread_records,
+            }
             later_objects {
                 an_object_with_inline_calls_takes_connections_back_before_it_runs: with_inline_calls,
                 loading_harmless_objects_puts_no_byte_on_tcp: harmless_ones,
@@ -141,6 +144,22 @@ macro_rules! c_catalog {
                 a_signal_interrupts_a_wait_during_its_spin: during_the_spin,
                 a_put_off_signal_keeps_its_information_and_flags: flags,
                 real_time_signals_arrive_in_order: real_time_order,
+            }
+            socket_options {
+                options_that_ordinary_programs_set_keep_the_ring: ordinary_options,
+                a_connection_with_data_in_its_syn_upgrades: fast_open,
+                the_new_form_of_a_timeout_is_obeyed: new_timeouts,
+                a_call_that_linux_refuses_keeps_the_ring: refused_calls,
+                tcp_inq_counts_ring_bytes: inq_counts,
+                tcp_inq_is_inherited_and_counts_the_end_of_file: inq_at_the_end,
+                a_peek_offset_applies_to_unread_bytes: peek_offset,
+                a_zero_copy_receive_takes_unread_bytes: zero_copy_receive,
+                repair_mode_shows_unread_bytes: repair_mode,
+                timestamps_start_beside_unread_bytes: timestamps,
+                signatures_and_filters_act_on_the_real_connection: packet_options,
+                a_proxy_socket_has_the_programs_options: options_of_a_proxy,
+                bad_buffers_discard_or_fault_as_on_linux: bad_buffers,
+                each_read_flag_sees_unread_bytes: read_flags,
             }
             starting {
                 unread_bytes_cross_each_form_of_exec: exec_forms,

@@ -2,6 +2,7 @@
 
 use super::{Job, Launcher, Setting};
 use crate::LANE_PROOF;
+use std::io::Write;
 use std::path::Path;
 
 pub fn compare(program: impl AsRef<Path>, scenario: &str) {
@@ -22,6 +23,10 @@ pub fn compare_with(settings: &[Setting], program: &Path, scenario: &str) -> Str
         oracle.contains(LANE_PROOF),
         "{scenario} never proves which lane it used"
     );
+    // Past the test runner's capture, so that a scenario which cannot run here does not pass in silence.
+    for warning in oracle.lines().filter(|line| line.starts_with("WARNING:")) {
+        let _ = writeln!(std::io::stderr(), "{warning}");
+    }
     for &setting in settings {
         println!("preloaded, with setting {setting:?}");
         compare_transcripts(&oracle, &run(Launcher::LdPreload, setting));

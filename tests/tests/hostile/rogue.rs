@@ -204,7 +204,7 @@ impl Visitor {
         wire::put(
             &mut message,
             wire::GREETING,
-            &[1, 0, high, low, (!is_native).into()],
+            &[1, 0, high, low, if is_native { 0 } else { 2 }],
         );
         wire::put(&mut message, wire::GREETING + 8, &table.to_greeting());
         Self {

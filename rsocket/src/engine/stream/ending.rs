@@ -32,7 +32,10 @@ pub struct Ending {
 }
 
 impl Stream {
-    pub(super) fn announce(&mut self, step: fn(&mut Outbound, &mut Poster) -> Result<(), Refused>) {
+    pub(super) fn announce(
+        &mut self,
+        step: impl FnOnce(&mut Outbound, &mut Poster) -> Result<(), Refused>,
+    ) {
         let before = self.position();
         self.write(|endpoint, poster| step(&mut endpoint.outbound, poster));
         if self.position() != before {

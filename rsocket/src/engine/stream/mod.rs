@@ -332,6 +332,11 @@ impl Stream {
         self.announce(Outbound::spill);
     }
 
+    /// See [`Outbound::urgent`]. The byte may not go to TCP until [`Self::has_landed`].
+    pub fn announce_urgent(&mut self, byte: u8) {
+        self.announce(|outbound, poster| outbound.urgent(byte, poster));
+    }
+
     /// FIN may not go until [`Self::has_landed`].
     pub fn shutdown(&mut self) {
         self.announce(Outbound::shutdown);

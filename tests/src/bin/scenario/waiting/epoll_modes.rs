@@ -17,8 +17,8 @@ const EXCLUSIVE_INPUT: c_int = EPOLLIN | EPOLLEXCLUSIVE;
 
 fn return_to_tcp(socket: &Fd) {
     socket
-        .setsockopt(SOL_SOCKET, SO_TIMESTAMP, 1)
-        .expect("SO_TIMESTAMP");
+        .setsockopt(IPPROTO_IP, IP_MINTTL, 1)
+        .expect("IP_MINTTL");
 }
 
 /// Proves the lane with round trips in which `server` runs `wait` before it reads, and `rearm` after.
