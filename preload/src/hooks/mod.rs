@@ -154,6 +154,7 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod options;
 mod polling;
 mod processes;
 mod queues;
