@@ -71,27 +71,6 @@ static void jump_out_of_waits(void)
     }
 }
 
-static unsigned long long received_on_tcp(int socket)
-{
-    struct tcp_info info;
-    REQUIRE(getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof info }) == 0);
-    return info.tcpi_bytes_received;
-}
-
-static void prove_ring_from_the_server(void)
-{
-    unsigned long long before, added;
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
-    do {
-        before = received_on_tcp(client);
-        round_trips(PROOF_ROUND_TRIPS);
-        added = received_on_tcp(client) - before;
-    } while (added && is_preloaded() && time(NULL) < deadline);
-    REQUIRE(added == (is_preloaded() ? 0 : PROOF_ROUND_TRIPS));
-    puts("lane proved: Ring, one way");
-}
-
-/* The library never sees the kernel's call return, so the socket's input may stay on TCP. */
 static void jump_out_before_the_upgrade(void)
 {
     struct itimerval timer = { .it_value = { .tv_usec = SETTLE_MICROSECONDS } };
@@ -102,7 +81,7 @@ static void jump_out_before_the_upgrade(void)
             REQUIRE(setitimer(ITIMER_REAL, &timer, NULL) == 0);
             wait_for_input(call);
         }
-        prove_ring_from_the_server();
+        prove_ring();
     }
 }
 

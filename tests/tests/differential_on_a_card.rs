@@ -34,6 +34,12 @@ macro_rules! unless_left_out {
     (lookup an_earlier_preload_sees_each_call_once $test:item) => {};
     (lookup a_later_preload_sees_each_call_once $test:item) => {};
 
+    // A post to a NIC cannot be abandoned, so its buffer is checked only just before it.
+    (truncation a_file_may_be_truncated_during_a_write $test:item) => {};
+
+    // Single steps take too long in the lab.
+    (stepping $name:ident $test:item) => {};
+
     // On Soft-RoCE each post is a system call.
     (costs sending_to_a_spinning_reader_makes_no_system_call_per_message $test:item) => {};
 

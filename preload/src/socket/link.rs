@@ -11,6 +11,7 @@ use super::options::Cache;
 use super::patience::Patience;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::runtime::signals;
 use crate::sys;
 use crate::wait::settle::settle;
 
@@ -37,6 +38,8 @@ pub struct Link {
     pub options: Cache,
     pub patience: Patience,
     pub has_marked: bool,
+    /// A write met a truncated file, which has stopped the rings.
+    pub has_faulted: bool,
     /// Why we have not offered our ring, and how often that has happened.
     pub hindrance: Option<Hindrance>,
     pub hindered: u32,
@@ -52,6 +55,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(stream: Box<Stream>, upgrades: u32, ration: Option<Ration>) -> Self {
+        signals::guard_against_truncation();
         Self {
             stream,
             kernel: PollFlags::IN,
@@ -61,6 +65,7 @@ impl Link {
             options: Cache::default(),
             patience: Patience::default(),
             has_marked: false,
+            has_faulted: false,
             hindrance: Some(Hindrance::NoCallYet),
             hindered: 0,
             reads: 0,

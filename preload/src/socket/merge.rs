@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 
 use rsocket::engine::Stream;
 use rsocket::protocol::{Lanes, Piece};
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::Scatter;
@@ -58,8 +59,11 @@ impl Copied {
 }
 
 /// Asking for no more than is queued means that it never consumes the socket's error.
-fn from_kernel(fd: RawFd, into: &mut [u8], flags: RecvFlags) -> usize {
-    recv(borrow(fd), into, flags | RecvFlags::DONTWAIT).map_or(0, |(len, _)| len)
+fn from_kernel(fd: RawFd, into: &mut [u8], flags: RecvFlags) -> Option<usize> {
+    match recv(borrow(fd), into, flags | RecvFlags::DONTWAIT) {
+        Err(Errno::FAULT) => None,
+        received => Some(received.map_or(0, |(len, _)| len)),
+    }
 }
 
 #[inline]
@@ -67,9 +71,9 @@ pub fn read(source: &mut impl Source, fd: RawFd, queued: usize, into: &mut Scatt
     let mut copied = Copied::default();
     while let Some(piece) = source.lanes().next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {
-            Piece::Ring(_) => source.peek(0, buffer),
+            Piece::Ring(_) => Some(source.peek(0, buffer)),
             // A read stops at the urgent mark, and the kernel takes this one to be starting there.
-            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => 0,
+            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => Some(0),
             Piece::Tcp(_) => from_kernel(fd, buffer, RecvFlags::empty()),
         });
         if len == 0 {
@@ -88,16 +92,16 @@ pub fn preview(source: &impl Source, fd: RawFd, queued: usize, into: &mut Scatte
     let queued = if tcp.is_empty() {
         0
     } else {
-        from_kernel(fd, &mut tcp, RecvFlags::PEEK)
+        from_kernel(fd, &mut tcp, RecvFlags::PEEK).unwrap_or(0)
     };
     let (mut lanes, mut copied) = (source.lanes().clone(), Copied::default());
     while let Some(piece) = lanes.next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {
-            Piece::Ring(_) => source.peek(copied.ring, buffer),
-            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => 0,
+            Piece::Ring(_) => Some(source.peek(copied.ring, buffer)),
+            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => Some(0),
             Piece::Tcp(_) => {
                 buffer.copy_from_slice(&tcp[copied.tcp..][..buffer.len()]);
-                buffer.len()
+                Some(buffer.len())
             }
         });
         if len == 0 {

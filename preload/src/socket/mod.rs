@@ -7,6 +7,7 @@
 
 mod blocking;
 mod budget;
+mod copying;
 mod hand_back;
 mod hand_over;
 mod hold;

@@ -40,7 +40,7 @@ pub struct Request<'a> {
     into: Scatter<'a>,
     peeks: bool,
     /// It returns once it has this much.
-    pub enough: usize,
+    enough: usize,
     pub got: usize,
 }
 
@@ -57,6 +57,15 @@ impl<'a> Request<'a> {
             peeks: flags & libc::MSG_PEEK != 0,
             enough,
             got: 0,
+        }
+    }
+
+    /// The call's result, if it has all that it can take.
+    #[inline]
+    pub fn result(&self) -> Option<Result<usize>> {
+        match self.into.has_faulted {
+            true => Some(partial(self.got, Errno::FAULT)),
+            false => (self.got >= self.enough).then_some(Ok(self.got)),
         }
     }
 
@@ -235,8 +244,8 @@ impl State {
     #[inline(always)]
     fn attempt(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
         self.pull(request);
-        if request.got >= request.enough {
-            return Some(Ok(request.got));
+        if let Some(result) = request.result() {
+            return Some(result);
         }
         self.consult_if_due();
         if self
@@ -263,8 +272,8 @@ impl State {
             return Some(Ok(request.got));
         }
         self.pull(request);
-        if request.got >= request.enough {
-            return Some(Ok(request.got));
+        if let Some(result) = request.result() {
+            return Some(result);
         }
         // TCP counts no bytes past an urgent mark, so only its own read can go on from there.
         let at_urgent_mark = events.contains(PollFlags::IN) && !self.reads_ring() && tcp::queued(self.fd()) == 0
@@ -289,7 +298,7 @@ impl State {
         let (fd, mut verdict) = (borrow(self.fd()), Ok(0));
         let len = request.into.fill(usize::MAX, |buffer| {
             verdict = recv(fd, buffer, RecvFlags::DONTWAIT | peek).map(|(len, _)| len);
-            verdict.unwrap_or(0)
+            Some(verdict.unwrap_or(0))
         });
         if len > 0 && !request.peeks {
             self.count_tcp_read(len);
@@ -365,7 +374,9 @@ pub fn copy_from_ring(stream: &mut Stream, request: &mut Request<'_>) {
         return;
     }
     while stream.inbound().unread() > 0
-        && let len @ 1.. = request.into.fill(usize::MAX, |buffer| stream.read(buffer))
+        && let len @ 1.. = request
+            .into
+            .fill(usize::MAX, |buffer| Some(stream.read(buffer)))
     {
         request.got += len;
     }
@@ -380,7 +391,9 @@ pub fn copy(
     request: &mut Request<'_>,
 ) -> Copied {
     if request.peeks {
-        request.got = merge::preview(source, fd, queued, &mut request.into.clone());
+        let mut into = request.into;
+        request.got = merge::preview(source, fd, queued, &mut into);
+        request.into.has_faulted = into.has_faulted;
         return Copied::default();
     }
     let copied = merge::read(source, fd, queued, &mut request.into);

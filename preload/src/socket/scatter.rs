@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 
 use libc::iovec;
 
+use crate::runtime::signals::catch_truncation;
+
 /// It is `Copy` so that a peek can start again; only one copy is written through at a time.
 #[derive(Clone, Copy)]
 pub struct Scatter<'a> {
@@ -13,6 +15,8 @@ pub struct Scatter<'a> {
     room: usize,
     /// `first` is a scratch buffer, used again and again.
     discards: bool,
+    /// A buffer could not be written, and nothing more is copied.
+    pub has_faulted: bool,
     buffers: PhantomData<&'a mut [u8]>,
 }
 
@@ -35,6 +39,7 @@ impl<'a> Scatter<'a> {
             rest: &[],
             room: len,
             discards: false,
+            has_faulted: false,
             buffers: PhantomData,
         }
     }
@@ -66,19 +71,21 @@ impl<'a> Scatter<'a> {
     }
 
     /// Lets `fill` write to the start of the next buffer, up to `limit` bytes, and returns its count.
+    /// `fill` may be [abandoned](catch_truncation) there, and gives `None` if the kernel met a fault.
     #[inline(always)]
-    pub fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut [u8]) -> usize) -> usize {
+    pub fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) -> usize {
         while let (0, [next, rest @ ..]) = (self.first.iov_len, self.rest) {
             (self.first, self.rest) = (*next, rest);
         }
         let len = limit.min(self.first.iov_len).min(self.room);
-        if len == 0 {
+        if len == 0 || self.has_faulted {
             return 0;
         }
         // SAFETY: the constructor's caller vouched for this buffer, and the slice ends with `fill`.
-        let filled =
-            fill(unsafe { std::slice::from_raw_parts_mut(self.first.iov_base.cast(), len) })
-                .min(len);
+        let buffer = unsafe { std::slice::from_raw_parts_mut(self.first.iov_base.cast(), len) };
+        let filled = catch_truncation(|| fill(buffer)).flatten();
+        self.has_faulted = filled.is_none();
+        let filled = filled.unwrap_or(0).min(len);
         self.room -= filled;
         if !self.discards {
             self.first.iov_base = self.first.iov_base.wrapping_byte_add(filled);

@@ -80,7 +80,7 @@ impl Handle<Socket> {
         if let Some(link) = state.link()
             && data.len() <= link.stream.room()
             && !self.turn.is_held()
-            && let sent @ 1.. = link.stream.send(&mut data)
+            && let sent @ 1.. = link.send(&mut data)
         {
             link.patience.earn(sent);
             state.show_counts();
@@ -220,7 +220,7 @@ impl State {
                 self.try_mark();
             }
             let Some(link) = self.link() else { break };
-            let sent = link.stream.send(&mut request.data);
+            let sent = link.send(&mut request.data);
             if sent == 0 {
                 self.poll_ring();
                 break;

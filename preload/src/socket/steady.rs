@@ -6,6 +6,7 @@
 use super::link::Link;
 use super::{Socket, State};
 use crate::runtime::clock;
+use crate::runtime::signals::catch_truncation;
 
 impl Socket {
     /// For a read with no flag that changes what it takes. Returns zero if it is left undone.
@@ -28,7 +29,7 @@ impl Socket {
         let mut got = 0;
         while link.stream.inbound().unread() > 0
             && let rest @ [_, ..] = &mut into[got..]
-            && let len @ 1.. = link.stream.read(rest)
+            && let Some(len @ 1..) = catch_truncation(|| link.stream.read(rest))
         {
             got += len;
         }
@@ -44,9 +45,8 @@ impl Socket {
         let Some(link) = state.steady_link() else {
             return false;
         };
-        let is_sent = link.consulted == clock::last_tick()
-            && !self.turn.is_held()
-            && link.stream.send_short(bytes);
+        let is_sent =
+            link.consulted == clock::last_tick() && !self.turn.is_held() && link.send_short(bytes);
         if is_sent {
             link.patience.earn(bytes.len());
             let sent = link.stream.outbound().sent();

@@ -298,6 +298,9 @@ impl State {
         if !link.stream.inbound().urgent_bytes().is_empty() {
             return self.hand_back(Reason::URGENT_DATA);
         }
+        if link.has_faulted {
+            return self.hand_back(Reason::Interrupted("wrote from a truncated file"));
+        }
         if link.stream.is_over() {
             let shortage = link.stream.take_shortage();
             return self.hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));

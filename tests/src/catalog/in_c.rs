@@ -11,6 +11,13 @@ macro_rules! c_catalog {
                 a_stream_upgrades_within_4_mib: upgrade_within_4_mib,
                 a_send_timeout_ends_a_write_to_a_reader_that_goes_on: time_out_while_the_reader_goes_on,
             }
+            counts {
+                epoll_writes_nothing_beyond_its_count: leave_the_rest_of_an_epoll_array,
+                epoll_takes_any_room_that_linux_does: claim_more_room_than_an_epoll_array_has,
+                select_reads_as_much_of_a_set_as_linux_does: select_with_the_limit_as_its_count,
+                poll_takes_one_socket_in_every_entry: poll_one_socket_in_every_entry,
+                select_takes_more_descriptors_than_a_lowered_limit: select_more_descriptors_than_a_lowered_limit,
+            }
             exhaustion {
                 without_a_spare_descriptor_a_connection_stays_on_tcp: no_descriptor_for_an_upgrade,
                 the_program_can_have_every_descriptor: the_program_wants_every_descriptor,
@@ -50,6 +57,14 @@ macro_rules! c_catalog {
             }
             kernel_tls {
                 records_that_are_unread_on_the_ring_are_decrypted: start_with_unread_records,
+            }
+            interruptions {
+                every_signal_interrupts_every_wait: every_signal,
+                a_signal_interrupts_a_wait_that_the_library_has_just_woken: signal_as_the_library_wakes_the_sleeper,
+                a_restarted_read_keeps_errno: restarts,
+                cancelling_a_woken_thread_loses_no_event: cancel_a_thread_that_an_event_has_woken,
+                sendfile_and_libcs_syscall_are_no_cancellation_points: no_cancellation_points,
+                real_time_signals_keep_their_order_and_context_on_their_own_stack: queue_values_for_a_handler_on_its_own_stack,
             }
             later_objects {
                 an_object_with_inline_calls_takes_connections_back_before_it_runs: with_inline_calls,
@@ -138,6 +153,12 @@ macro_rules! c_catalog {
                 a_childs_look_at_a_nested_set_leaves_no_event: look_at_a_nest_in_a_child,
                 a_deleted_registration_does_not_cross_a_fork: delete_then_fork,
             }
+            replacing {
+                dup2_of_the_same_connection_keeps_a_writers_order: with_the_same_connection,
+                dup2_of_another_connection_keeps_a_writers_order: with_another_connection,
+                dup2_of_another_file_keeps_a_writers_order: with_another_file,
+                dup2_keeps_a_readers_order: read_while_replaced,
+            }
             signals {
                 a_jump_from_one_handler_spares_a_queued_signal: jump_past_a_queued_signal,
                 a_waits_mask_decides_which_signals_interrupt_it: masks,
@@ -169,6 +190,18 @@ macro_rules! c_catalog {
                 a_failed_spawn_spares_the_holder: spawn_a_missing_program,
                 close_range_marks_and_closefrom_closes: mark_a_range_then_close_it,
             }
+            stepping {
+                a_jump_at_any_instruction_of_a_call_loses_nothing: jump_at_each_step,
+                a_cancellation_at_any_instruction_of_a_call_loses_nothing: cancel_at_each_step,
+            }
+            truncation {
+                a_write_from_a_truncated_file_gives_efault: write_from_it,
+                a_read_into_a_truncated_file_gives_efault_and_keeps_the_bytes: read_into_it,
+                leftover_bytes_outlast_a_read_into_a_truncated_file: read_leftovers_into_it,
+                a_file_may_be_truncated_during_a_write: write_while_it_is_truncated,
+                a_programs_sigbus_handler_gets_only_its_own_faults: handle_its_own_faults,
+                a_programs_own_sigbus_still_kills_it: die_of_its_own_faults,
+            }
             unhooked {
                 a_stream_reads_a_socket_that_dup2_puts_under_it: put_a_socket_under_a_stream,
                 a_reopened_stream_writes_in_order_to_a_socket_put_under_it: put_a_socket_under_a_reopened_stream,
@@ -191,7 +224,7 @@ macro_rules! c_catalog {
             unwinding {
                 cancelling_a_waiting_thread_leaves_its_socket_usable: cancel_waits,
                 jumping_out_of_a_wait_leaves_its_socket_usable: jump_out_of_waits,
-                a_sockets_output_upgrades_after_a_jump_out_of_its_wait: jump_out_before_the_upgrade,
+                a_socket_upgrades_after_a_jump_out_of_its_wait: jump_out_before_the_upgrade,
                 a_socket_upgrades_after_its_waiter_is_cancelled: cancel_before_the_upgrade,
                 cancelling_a_blocked_send_leaves_its_socket_usable: cancel_a_blocked_send,
                 only_cancellation_points_cancel_and_they_have_no_effect: cancel_calls_that_need_not_wait,

@@ -13,6 +13,7 @@ use crate::runtime::clock::{Deadline, Nanos};
 use crate::runtime::log::Level;
 use crate::runtime::signals::Shield;
 use crate::socket::blocking::{partial, time_left};
+use crate::socket::copying::is_next_message_readable;
 use crate::socket::receive::{Request, copy, copy_from_ring};
 use crate::socket::send::{HARMLESS_FLAGS, LONGEST_CALL, PIECE};
 use crate::socket::{Socket, State};
@@ -68,8 +69,8 @@ impl Native {
             Stage::Orphaned => true,
             _ => return Attempt::Done(Err(Errno::NOTCONN)),
         };
-        if request.got >= request.enough {
-            Attempt::Done(Ok(request.got))
+        if let Some(result) = request.result() {
+            Attempt::Done(result)
         } else if is_ended {
             Attempt::Done(self.take_error(request.got).map_or(Ok(request.got), Err))
         } else if request.got > before {
@@ -95,10 +96,14 @@ impl Native {
             }
         };
         let before = *sent;
-        while *sent - before < PIECE
-            && let len @ 1.. = link.stream.send(data)
-        {
-            *sent += len;
+        while *sent - before < PIECE {
+            if !is_next_message_readable(data) {
+                return Attempt::Done(partial(*sent, Errno::FAULT));
+            }
+            match link.stream.send(data) {
+                0 => break,
+                len => *sent += len,
+            }
         }
         if data.is_empty() || *sent >= LONGEST_CALL - 2 * PIECE {
             return Attempt::Done(Ok(*sent));

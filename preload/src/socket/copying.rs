@@ -1,0 +1,43 @@
+//! Sending from the program's buffers, which may map a file that has been truncated.
+//!
+//! A fault stops the rings with the message uncommitted. The write then goes to the kernel, whose
+//! result is the right one.
+
+use rsocket::engine::Stream;
+use rsocket::protocol::{Gather, MAX_MESSAGE};
+
+use super::link::Link;
+use crate::runtime::signals::{catch_truncation, is_readable};
+
+pub fn is_next_message_readable(data: &Gather<'_>) -> bool {
+    data.parts(MAX_MESSAGE).all(|part| is_readable(&part))
+}
+
+impl Link {
+    /// As [`Stream::send`].
+    #[inline(always)]
+    pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
+        self.post(*data, |stream| stream.send(data))
+    }
+
+    /// As [`Stream::send_short`].
+    #[inline(always)]
+    pub fn send_short(&mut self, bytes: &[u8]) -> bool {
+        self.post(Gather::new(bytes), |stream| stream.send_short(bytes))
+    }
+
+    /// A post to a NIC cannot be abandoned: its bytes are promised, and its driver may hold a lock.
+    #[inline(always)]
+    fn post<T: Default>(&mut self, data: Gather<'_>, post: impl FnOnce(&mut Stream) -> T) -> T {
+        let stream = &mut *self.stream;
+        let posted = match stream.is_on_card() {
+            true => is_next_message_readable(&data).then(|| post(stream)),
+            false => catch_truncation(|| post(stream)),
+        };
+        posted.unwrap_or_else(|| {
+            self.has_faulted = true;
+            self.stop();
+            T::default()
+        })
+    }
+}

@@ -1,0 +1,130 @@
+/* The counts that waits take, and the memory beyond what they report. */
+#include "connection.h"
+#include "transcript.h"
+
+#include <limits.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+static void limit_descriptors(rlim_t soft)
+{
+    struct rlimit limit;
+    REQUIRE(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = soft;
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+}
+
+/* The bytes after it cannot be read. */
+static void *before_a_guard_page(size_t size)
+{
+    size_t page = getpagesize();
+    char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(pages != MAP_FAILED && mprotect(pages + page, page, PROT_NONE) == 0);
+    return pages + page - size;
+}
+
+static void *write_soon(void *unused)
+{
+    usleep(5000);
+    put_text(client, "x");
+    return unused;
+}
+
+static void leave_the_rest_of_an_epoll_array(void)
+{
+    static const struct epoll_event untouched[8];
+    for (int round = 0; round < 20; round++) {
+        struct epoll_event events[8] = { 0 }, interest = { .events = round % 2 ? EPOLLIN : 0 };
+        pthread_t writer;
+        REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_MOD, server, &interest) == 0);
+        REQUIRE(pthread_create(&writer, NULL, write_soon, NULL) == 0);
+        int count = epoll_wait(epoll_set, events, 8, round % 2 ? -1 : 10);
+        REQUIRE(count == round % 2 && memcmp(events + count, untouched, (8 - count) * sizeof *events) == 0);
+        REQUIRE(pthread_join(writer, NULL) == 0);
+        take_text(server, "x");
+    }
+    prove_ring();
+}
+
+static void claim_more_room_than_an_epoll_array_has(void)
+{
+    enum { OTHERS = 600, MOST = INT_MAX / sizeof(struct epoll_event) };
+    struct epoll_event *volatile events = calloc(OTHERS + 2, sizeof *events);
+    deliver("x");
+    OBSERVE(epoll_wait(epoll_set, events, MOST + 1, 0));
+    OBSERVE(epoll_wait(epoll_set, before_a_guard_page(sizeof *events), 1000, 0));
+    limit_descriptors(2048);
+    for (int other = 0; other < OTHERS; other++)
+        REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, eventfd(1, 0), &(struct epoll_event){ .events = EPOLLIN }) == 0);
+    usleep(1000);
+    OBSERVE(epoll_wait(epoll_set, events, MOST, 0));
+}
+
+static int select_for_input(int count, unsigned long *set, int first, int second)
+{
+    for (int index = 0; index < 2; index++)
+        set[(index ? first : second) / LONG_BIT] |= 1ul << (index ? first : second) % LONG_BIT;
+    return select(count, (fd_set *)set, NULL, NULL, &(struct timeval){ 0 });
+}
+
+static void select_with_the_limit_as_its_count(void)
+{
+    enum { LIMIT = 4096, HIGH = 1500 };
+    static unsigned long large[LIMIT / LONG_BIT];
+    unsigned long *plain = before_a_guard_page(sizeof(fd_set));
+    limit_descriptors(LIMIT);
+    deliver("x");
+    OBSERVE(select_for_input(LIMIT, plain, server, server));
+    OBSERVE(select_for_input(2000, plain, server, server));
+    OBSERVE(select_for_input(INT_MAX, plain, server, server));
+    /* The library has no hook on this way to a high number. */
+    REQUIRE(dup2(eventfd(1, 0), HIGH) == HIGH);
+    usleep(1000);
+    OBSERVE(select_for_input(LIMIT, large, HIGH, HIGH));
+    OBSERVE(select_for_input(LIMIT, large, server, HIGH));
+    REQUIRE(close(HIGH) == 0);
+    OBSERVE(select_for_input(LIMIT, large, server, HIGH));
+}
+
+static void poll_one_socket_in_every_entry(void)
+{
+    enum { LIMIT = 256 };
+    static struct pollfd entries[LIMIT + 1];
+    pthread_t writer;
+    for (int index = 0; index <= LIMIT; index++)
+        entries[index] = (struct pollfd){ .fd = server, .events = index % 2 ? POLLIN : POLLPRI };
+    limit_descriptors(LIMIT);
+    OBSERVE(poll(entries, LIMIT, 10));
+    REQUIRE(pthread_create(&writer, NULL, write_soon, NULL) == 0);
+    REQUIRE(poll(entries, LIMIT, -1) > 0 && pthread_join(writer, NULL) == 0);
+    OBSERVE(poll(entries, LIMIT, 0));
+    OBSERVE(poll(entries, LIMIT + 1, 0));
+    take_text(server, "x");
+    prove_ring();
+}
+
+static void select_more_descriptors_than_a_lowered_limit(void)
+{
+    fd_set readable = { 0 };
+    pthread_t writer;
+    int highest = 0;
+    for (int other = 0; other < 40; other++) {
+        highest = eventfd(0, 0);
+        FD_SET(highest, &readable);
+    }
+    FD_SET(server, &readable);
+    limit_descriptors(16);
+    REQUIRE(pthread_create(&writer, NULL, write_soon, NULL) == 0);
+    OBSERVE(select(highest + 1, &readable, NULL, NULL, NULL));
+    REQUIRE(FD_ISSET(server, &readable) && pthread_join(writer, NULL) == 0);
+}
+
+const struct scenario scenarios[] = {
+    { "leave_the_rest_of_an_epoll_array", leave_the_rest_of_an_epoll_array },
+    { "claim_more_room_than_an_epoll_array_has", claim_more_room_than_an_epoll_array_has },
+    { "select_with_the_limit_as_its_count", select_with_the_limit_as_its_count },
+    { "poll_one_socket_in_every_entry", poll_one_socket_in_every_entry },
+    { "select_more_descriptors_than_a_lowered_limit", select_more_descriptors_than_a_lowered_limit },
+    { 0 },
+};
