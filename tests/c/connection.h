@@ -2,7 +2,6 @@
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
-#include <linux/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <setjmp.h>
@@ -17,6 +16,8 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "tcp_counts.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 
@@ -76,10 +77,8 @@ static void pass_byte(int from, int to, char sent)
 
 static unsigned long long tcp_bytes(int socket)
 {
-    struct tcp_info info;
-    socklen_t length = sizeof info;
-    REQUIRE(getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length) == 0);
-    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_bytes_received;
+    struct tcp_counts counts = tcp_counts(socket);
+    return counts.written + counts.received;
 }
 
 /* Returns how many bytes the client has exchanged over TCP by the end. */
@@ -90,12 +89,6 @@ static inline unsigned long long round_trips(int count)
         pass_byte(server, client, (char)~trip);
     }
     return tcp_bytes(client);
-}
-
-static bool is_preloaded(void)
-{
-    const char *libraries = getenv("LD_PRELOAD");
-    return libraries && strstr(libraries, "librsocket_preload.so");
 }
 
 static unsigned long long added_to_tcp(int socket, void (*round_trip)(void), int count)

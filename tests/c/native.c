@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -18,6 +17,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "tcp_counts.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 #define SHOW(call) show(#call, (call))
@@ -102,13 +103,10 @@ static void pass(int from, int to, int length)
 /* One thread connects and sends before it accepts. In native mode the kernel's socket gets no byte. */
 static void connect_pair(void)
 {
-    struct tcp_info info;
-    socklen_t length = sizeof info;
     client = dial();
     REQUIRE(write(client, "early", 5) == 5 && (server = accept(listener, NULL, NULL)) >= 0);
     REQUIRE(recv(server, received, 5, MSG_WAITALL) == 5 && memcmp(received, "early", 5) == 0);
-    REQUIRE(getsockopt(server, IPPROTO_TCP, TCP_INFO, &info, &length) == 0);
-    REQUIRE(info.tcpi_bytes_received == (is_native ? 0 : 5));
+    REQUIRE(tcp_counts(server).received == (is_native ? 0 : 5));
     puts("lane proved: native");
 }
 

@@ -84,7 +84,8 @@ fn bash_talks_through_dev_tcp_the_same() {
 #[test]
 fn python_serves_itself_the_same_and_leaves_tcp() {
     const SCRIPT: &str = r#"
-import asyncio, os, socket, struct, subprocess
+import asyncio, os, subprocess
+from tcp_counts import written_to_tcp
 
 async def echo(reader, writer):
     while line := await reader.readline():
@@ -101,8 +102,7 @@ async def main():
         assert await reader.readline() == line
         total += len(line)
     client = writer.get_extra_info("socket")
-    info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
-    (on_tcp,) = struct.unpack_from("Q", info, 128)
+    on_tcp = written_to_tcp(client)
     assert on_tcp < total / 10 if "LD_PRELOAD" in os.environ else on_tcp == total, on_tcp
     print(client.fileno(), subprocess.check_output(["echo", "child"]))
     writer.write_eof()
@@ -112,7 +112,12 @@ asyncio.run(main())
 "#;
     let _turn = Turn::shared();
     same_under_every_launcher("b'' 30000\nexit status: 0", |launcher| {
-        transcript(launcher.command("python3").args(["-c", SCRIPT]))
+        let mut python = launcher.command("python3");
+        python.env(
+            "PYTHONPATH",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/programs"),
+        );
+        transcript(python.args(["-B", "-c", SCRIPT]))
     });
 }
 

@@ -1,6 +1,6 @@
 /* Steps that make, inspect and end the connection. */
 #include "peer.h"
-#include <linux/tcp.h>
+#include "../tcp_counts.h"
 #include <netdb.h>
 #include <netinet/in.h>
 
@@ -82,14 +82,12 @@ static void connect_step(void)
     set_option(connection, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
-/* Reports the kernel's counts of the bytes written to TCP and received from it. */
+/* Reports the kernel's counts of the bytes written to TCP and received from it, but for keep-alives. */
 static void tcp_step(void)
 {
-    struct tcp_info info;
-    socklen_t length = sizeof info;
-    checked(getsockopt(connection, IPPROTO_TCP, TCP_INFO, &info, &length));
-    report(info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes);
-    report(info.tcpi_bytes_received);
+    struct tcp_counts counts = tcp_counts(connection);
+    report(counts.written);
+    report(counts.received);
 }
 
 static void shutdown_step(void)

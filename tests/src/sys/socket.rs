@@ -1,5 +1,7 @@
 //! Sockets: addresses, connection set-up, options and the kernel's byte counts.
 
+mod counts;
+
 use super::{Fd, Result, status};
 use libc::{c_int, sockaddr, sockaddr_in, sockaddr_in6, socklen_t};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -164,43 +166,5 @@ impl Fd {
 
     pub fn getsockopt(&self, level: c_int, name: c_int) -> Result<c_int> {
         self.option_bytes(level, name).map(c_int::from_ne_bytes)
-    }
-
-    /// Bytes that this end has given to the kernel's TCP, by `TCP_INFO`.
-    pub fn tcp_bytes_written(&self) -> usize {
-        let info = TcpInfo::of(self);
-        let unsent = u32::from_ne_bytes(info.field(TcpInfo::NOTSENT_BYTES)) as usize;
-        info.counter(TcpInfo::BYTES_SENT) - info.counter(TcpInfo::BYTES_RETRANS) + unsent
-    }
-
-    /// Bytes that the kernel's TCP has received for this end, by `TCP_INFO`. A FIN counts as one.
-    pub fn tcp_bytes_received(&self) -> usize {
-        TcpInfo::of(self).counter(TcpInfo::BYTES_RECEIVED)
-    }
-}
-
-/// The kernel's `struct tcp_info`; glibc's copy stops before the byte counts.
-struct TcpInfo([u8; 216]);
-
-impl TcpInfo {
-    const BYTES_RECEIVED: usize = 128;
-    const NOTSENT_BYTES: usize = 144;
-    const BYTES_SENT: usize = 200;
-    const BYTES_RETRANS: usize = 208;
-
-    fn of(socket: &Fd) -> Self {
-        Self(
-            socket
-                .option_bytes(libc::IPPROTO_TCP, libc::TCP_INFO)
-                .expect("TCP_INFO"),
-        )
-    }
-
-    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.0[offset + index])
-    }
-
-    fn counter(&self, offset: usize) -> usize {
-        u64::from_ne_bytes(self.field(offset)) as usize
     }
 }

@@ -1,4 +1,4 @@
-//! Proof, from the kernel's own `TCP_INFO`, of which lane a connection's bytes take.
+//! Proof, from the kernel's `sock_diag`, of which lane a connection's bytes take.
 
 use crate::connection::{Steps, fresh_pair, through_card};
 use rsocket_tests::sys::Fd;

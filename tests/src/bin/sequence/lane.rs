@@ -1,4 +1,4 @@
-//! Round trips that make the connection busy, and the proof of its lane from `TCP_INFO`.
+//! Round trips that make the connection busy, and the proof of its lane from `sock_diag`.
 
 use crate::model::End;
 use crate::player::{Player, skip};

@@ -40,9 +40,10 @@ fn eager(provider: Provider) {
     let mut settings = provider.auto(V4);
     settings.push("RSOCKET_UPGRADE=eager".into());
     let mut pair = Pair::start(&settings, &settings).connect(V4);
-    let left_tcp = (0..20).any(|_| {
+    let left_tcp = (0..10).any(|_| {
         std::thread::sleep(std::time::Duration::from_secs(1));
-        pair.on_tcp_during(|pair| pair.exchange(1)) == 0
+        // After a second of silence the first of them is a keep-alive, whatever the lane.
+        pair.on_tcp_during(|pair| _ = pair.run("ping 4 1", "pong 4 1")) == 0
     });
     assert!(left_tcp, "the bytes still cross TCP");
     pair.close();
