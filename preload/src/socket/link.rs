@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rsocket::engine::Stream;
+use rsocket::protocol::Gather;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
@@ -31,6 +32,10 @@ pub struct Link {
     pub kernel: PollFlags,
     /// The tick at which we last asked.
     pub consulted: Nanos,
+    /// The tick of the last ring write. Only the first of a tick need look at the time.
+    pub written: Nanos,
+    /// The last write was a keep-alive.
+    pub is_on_detour: bool,
     /// Threads asleep on the doorbell. It is not silenced under them, or they could miss it.
     pub sleepers: u32,
     pub has_rung: bool,
@@ -56,6 +61,8 @@ impl Link {
             stream,
             kernel: PollFlags::IN,
             consulted: 0,
+            written: 0,
+            is_on_detour: false,
             sleepers: 0,
             has_rung: false,
             options: Cache::default(),
@@ -123,6 +130,20 @@ impl Link {
         self.stream.is_over()
             || self.stream.inbound().wants_bulk()
             || !self.has_marked && self.stream.room() > 0
+    }
+
+    /// Sends one message, if it can, and returns its length. `consulted` must be the present tick.
+    #[inline]
+    pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
+        if self.written != self.consulted && !self.stream.outbound().needs_mark() {
+            self.written = self.consulted;
+            self.stream.announce_time(self.written);
+        }
+        let sent = self.stream.send(data);
+        if sent > 0 {
+            self.patience.earn(sent);
+        }
+        sent
     }
 
     /// Polls for a moment and does nothing else, so that a message is seen as it comes. It keeps

@@ -1,13 +1,14 @@
 //! Writing: to the ring while it has room, and to TCP otherwise.
 
 use libc::c_int;
+use rsocket::engine::Stream;
 use rsocket::protocol::{Gather, MAX_MESSAGE};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
-use super::{Path, Socket, State};
+use super::{Path, Socket, State, keep_alive};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
@@ -45,10 +46,14 @@ struct Request<'a> {
 impl Request<'_> {
     /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
     fn needs(&self) -> usize {
+        self.whole_or(1)
+    }
+
+    fn whole_or(&self, part: usize) -> usize {
         if self.sent + self.data.len() <= MAX_MESSAGE {
             self.data.len()
         } else {
-            1
+            part
         }
     }
 }
@@ -79,12 +84,12 @@ impl Handle<Socket> {
         }
         state.advance(self);
         state.consult_if_due();
-        if let Some(link) = state.link()
+        if !state.needs_keep_alive()
+            && let Some(link) = state.link()
             && data.len() <= link.stream.room()
             && !self.turn.is_held()
-            && let sent @ 1.. = link.stream.send(&mut data)
+            && let sent @ 1.. = link.send(&mut data)
         {
-            link.patience.earn(sent);
             state.show_counts();
             return Ok(sent);
         }
@@ -93,7 +98,31 @@ impl Handle<Socket> {
         }
         let shield = Shield::raise();
         drop(state);
+        if data.len() > LONGEST_CALL {
+            let parts: Vec<_> = data.parts(LONGEST_CALL).collect();
+            return self.send_in_steps(&shield, Gather::vectored(&parts), flags, 0);
+        }
         self.send_in_steps(&shield, data, flags, 0)
+    }
+
+    /// For a write whose arguments seem wrong. The kernel may take some of its bytes all the same.
+    #[cold]
+    pub fn send_unchecked(&self, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        if self.is_native {
+            return kernel();
+        }
+        self.send_in_kernel(self.lock(), kernel)
+    }
+
+    /// TCP ignores the address of a write, but fails if it cannot be copied. `probe` sends no bytes to it.
+    #[cold]
+    pub fn check_address(&self, probe: impl FnOnce() -> Result<usize>) -> Result<()> {
+        let writes_ring = self.lock().writes_ring();
+        match writes_ring.then(probe) {
+            // The write itself gives `EPIPE`, with its signal.
+            Some(Err(errno)) if errno != Errno::PIPE => Err(errno),
+            _ => Ok(()),
+        }
     }
 
     /// Lets the kernel take bytes that we do not hold, after those already on the ring.
@@ -102,7 +131,7 @@ impl Handle<Socket> {
         mut state: Guard<'_, State>,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        state.spill();
+        state.leave_ring(Stream::spill);
         state.kernel_writers += 1;
         drop(state);
         let (result, mut state) = self.call_kernel(kernel, |state| {
@@ -162,8 +191,13 @@ impl Handle<Socket> {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
+            if state.needs_keep_alive()
+                && let Err(errno) = state.send_keep_alive(request)
+            {
+                return Some(partial(request.sent, errno));
+            }
             let sent = state.send_on_ring(request);
-            if request.data.is_empty() || request.sent >= LONGEST_CALL - PIECE {
+            if request.data.is_empty() {
                 return Some(Ok(request.sent));
             }
             let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
@@ -193,7 +227,12 @@ impl Handle<Socket> {
                 may_wait = self.wait_for_room(shield, request.needs(), may_block);
                 continue;
             }
-            match state.send_on_tcp(request) {
+            let limit = if state.is_hopeful() {
+                PIECE
+            } else {
+                LONGEST_CALL
+            };
+            match state.send_on_tcp(request, limit, Stream::spill) {
                 Ok(()) if request.data.is_empty() => return Some(Ok(request.sent)),
                 Ok(()) => may_wait = true,
                 Err(Errno::AGAIN) if may_block => return None,
@@ -211,6 +250,12 @@ impl State {
 
     /// Sends what there is room for, up to a piece, and returns how much that was.
     fn send_on_ring(&mut self, request: &mut Request<'_>) -> usize {
+        if let Some(link) = self.link().filter(|_| !request.data.is_empty())
+            && std::mem::take(&mut link.is_on_detour)
+        {
+            // The poll marks even if this write does not fit, since only a spill gets a larger ring.
+            link.has_marked = false;
+        }
         self.poll_ring();
         let before = request.sent;
         while let Some(link) = self.link()
@@ -222,20 +267,36 @@ impl State {
                 self.try_mark();
             }
             let Some(link) = self.link() else { break };
-            let sent = link.stream.send(&mut request.data);
+            let sent = link.send(&mut request.data);
             if sent == 0 {
                 self.poll_ring();
                 break;
             }
-            link.patience.earn(sent);
             request.sent += sent;
         }
         self.show_counts();
         request.sent - before
     }
 
-    /// Gives TCP a piece, without waiting.
-    fn send_on_tcp(&mut self, request: &mut Request<'_>) -> Result<()> {
+    /// Gives TCP the start of a write. A socket that is full has traffic of its own, and is let be.
+    #[cold]
+    fn send_keep_alive(&mut self, request: &mut Request<'_>) -> Result<()> {
+        let limit = request.whole_or(keep_alive::SHARE);
+        let result = self.send_on_tcp(request, limit, Stream::detour);
+        if let Some(link) = self.link() {
+            link.is_on_detour = true;
+        }
+        self.keep_alive.restart();
+        result.or_else(|errno| (errno == Errno::AGAIN).then_some(()).ok_or(errno))
+    }
+
+    /// Gives TCP up to `limit` bytes, without waiting. `announce` tells the reader of them.
+    fn send_on_tcp(
+        &mut self,
+        request: &mut Request<'_>,
+        limit: usize,
+        announce: fn(&mut Stream),
+    ) -> Result<()> {
         let mut flags = SendFlags::from_bits_retain(request.flags as u32) | SendFlags::DONTWAIT;
         if request.sent > 0 {
             // A write that has moved bytes reports them, and leaves the error to the next call.
@@ -244,12 +305,7 @@ impl State {
             }
             flags |= SendFlags::NOSIGNAL;
         }
-        self.spill();
-        let limit = if self.is_hopeful() {
-            PIECE
-        } else {
-            LONGEST_CALL - request.sent
-        };
+        self.leave_ring(announce);
         let parts: Vec<_> = request.data.parts(limit).collect();
         let result = sendmsg(
             borrow(self.fd()),
@@ -265,10 +321,10 @@ impl State {
     }
 
     /// No byte may go to TCP until those on the ring have landed, or it could overtake them.
-    fn spill(&mut self) {
+    fn leave_ring(&mut self, announce: fn(&mut Stream)) {
         if let Some(link) = self.link() {
             rsocket_verbs::fault_point!("spill.starting");
-            link.stream.spill();
+            announce(&mut link.stream);
             link.let_land();
             rsocket_verbs::fault_point!("spill.announced");
             if link.stream.is_over() {
@@ -280,6 +336,10 @@ impl State {
     fn count_tcp_written(&mut self, len: usize) {
         self.counters.tcp_written += len as u64;
         self.show_counts();
+        if len > 0 {
+            self.keep_alive.restart();
+            self.start_run();
+        }
         match &mut self.path {
             Path::Tcp(search) if len > 0 => search.note_transfer(len),
             Path::Rings(link) => {

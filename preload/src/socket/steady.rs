@@ -47,7 +47,7 @@ impl Socket {
         let Some(link) = state.steady_link() else {
             return false;
         };
-        let is_sent = link.consulted == clock::last_tick()
+        let is_sent = link.written == clock::last_tick()
             && !self.turn.is_held()
             && link.stream.send_short(bytes);
         if is_sent {

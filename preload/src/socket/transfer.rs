@@ -7,7 +7,7 @@ use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
 use rustix::io::{Errno, Result, pread};
 
 use super::Socket;
-use super::send::PIECE;
+use super::send::{LONGEST_CALL, PIECE};
 use crate::descriptors::Handle;
 
 use crate::runtime::signals::Shield;
@@ -31,7 +31,15 @@ impl Handle<Socket> {
             let sent = is_readable.then(|| self.send_file_on_ring(file, offset, len));
             return sent.flatten().unwrap_or(Err(Errno::INVAL));
         }
-        let mut sent = 0;
+        if len > LONGEST_CALL || offset.is_some() {
+            // Linux refuses a range that overflows before it cuts the length.
+            let position = || tell(borrow(file)).unwrap_or(0) as i64;
+            let start = offset.as_deref().copied().unwrap_or_else(position);
+            if i64::try_from(len).map_or(true, |len| start.checked_add(len).is_none()) {
+                return self.send_unchecked(|| kernel(offset, len));
+            }
+        }
+        let (len, mut sent) = (len.min(LONGEST_CALL), 0);
         loop {
             let mut state = self.lock();
             state.advance(self);

@@ -15,10 +15,11 @@ use crate::runtime::real;
 use crate::wait::settle::settle;
 
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
+pub const SIOCOUTQNSD: libc::c_ulong = 0x894b;
 
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT: [u8; 2] = [4, 5];
-const CLOSED: u8 = 7;
+pub const CLOSED: u8 = 7;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
 

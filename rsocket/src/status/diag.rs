@@ -53,26 +53,35 @@ struct Answer {
     id: SocketId,
     _expiry: u32,
     unread: u32,
-    _unacknowledged: u32,
+    unacknowledged: u32,
     user: u32,
     inode: u32,
 }
 
 /// The start of the kernel's `tcp_info`, as far as we read it.
-#[derive(FromBytes)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Info {
     pub state: u8,
-    _to_acknowledged: [u8; 119],
+    _to_times: [u8; 43],
+    /// These times are in milliseconds before now.
+    pub last_data_sent: u32,
+    _last_ack_sent: u32,
+    pub last_data_received: u32,
+    pub last_ack_received: u32,
+    _to_acknowledged: [u8; 60],
     pub bytes_acknowledged: u64,
     pub bytes_received: u64,
-    _segments: [u32; 2],
-    not_sent_bytes: u32,
+    pub segments_sent: u32,
+    pub segments_received: u32,
+    pub not_sent_bytes: u32,
     _least_round_trip: u32,
-    _data_segments_received: u32,
+    pub data_segments_received: u32,
     pub data_segments_sent: u32,
-    _to_sent: [u8; 40],
-    bytes_sent: u64,
+    _to_delivered: [u8; 32],
+    pub delivered: u32,
+    _delivered_congested: u32,
+    pub bytes_sent: u64,
     bytes_retransmitted: u64,
 }
 
@@ -92,6 +101,12 @@ impl Info {
         self.sent() + u64::from(self.not_sent_bytes)
     }
 
+    /// The data in a count of the output queue, where the kernel counts our FIN as one.
+    pub fn without_fin(&self, queued: u32) -> u32 {
+        // FIN_WAIT1, LAST_ACK and CLOSING.
+        queued.saturating_sub(matches!(self.state, 4 | 9 | 11).into())
+    }
+
     /// Bytes that have arrived. The kernel counts the peer's FIN as one.
     pub fn received(&self) -> u64 {
         // CLOSE, CLOSE_WAIT, LAST_ACK and CLOSING. After a reset the first makes it one too few.
@@ -108,6 +123,7 @@ pub struct Socket {
     /// Zero if no process holds it.
     pub inode: u32,
     pub unread: u32,
+    pub unacknowledged: u32,
     pub info: Option<Info>,
 }
 
@@ -207,6 +223,7 @@ pub fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
         user: answer.user,
         inode: answer.inode,
         unread: answer.unread,
+        unacknowledged: answer.unacknowledged,
         info: info_in(attributes),
     };
     Ok(Some((socket, rest)))
