@@ -132,9 +132,12 @@ pub fn the_output_queue_empties_when_the_peer_has_the_bytes() {
     let sent = client.fill();
     let queued = client.siocoutq().expect("SIOCOUTQ");
     assert!((1..sent).contains(&queued), "{queued} of {sent} are queued");
-    // Ring bytes that follow queued ones count at neither end, as docs/limits.md says.
-    let counted = queued + server.fionread().expect("FIONREAD");
-    assert!(counted <= sent, "{counted} of {sent} are counted");
+    wait_until("each byte counts at one end", || {
+        Ok(sent)
+            == client
+                .siocoutq()
+                .and_then(|queued| Ok(queued + server.fionread()?))
+    });
     server.drain(sent);
     wait_until("SIOCOUTQ gives 0", || client.siocoutq() == Ok(0));
 }

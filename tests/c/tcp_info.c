@@ -1,0 +1,180 @@
+/* TCP_INFO and the output queue's ioctls speak of the whole stream, whichever lane it took. */
+#include "connection.h"
+#include "transcript.h"
+#include <linux/sockios.h>
+#include <stddef.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+
+#define EVENTUALLY(condition)                                                       \
+    for (time_t deadline = time(NULL) + PATIENCE_SECONDS; !(condition); usleep(1000)) \
+    REQUIRE(time(NULL) < deadline && #condition)
+
+/* The kernel's tick is at most 10 ms, and two clocks are read by it. */
+enum { TRIPS = 100, TICKS_MILLISECONDS = 25 };
+
+static struct tcp_info info_of(int socket)
+{
+    struct tcp_info info;
+    REQUIRE(getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof info }) == 0);
+    return info;
+}
+
+static unsigned long long sent_once(struct tcp_info info)
+{
+    return info.tcpi_bytes_sent - info.tcpi_bytes_retrans;
+}
+
+static int queue_of(int socket, int request)
+{
+    int bytes;
+    REQUIRE(ioctl(socket, request, &bytes) == 0);
+    return bytes;
+}
+
+static void require_trips_since(struct tcp_info before, unsigned trips)
+{
+    EVENTUALLY(info_of(client).tcpi_bytes_acked - before.tcpi_bytes_acked == trips);
+    struct tcp_info now = info_of(client);
+    REQUIRE(sent_once(now) - sent_once(before) == trips);
+    REQUIRE(now.tcpi_bytes_received - before.tcpi_bytes_received == trips);
+    REQUIRE(now.tcpi_data_segs_out - before.tcpi_data_segs_out >= trips);
+    REQUIRE(now.tcpi_data_segs_in - before.tcpi_data_segs_in >= trips);
+    REQUIRE(now.tcpi_segs_out - before.tcpi_segs_out >= trips && now.tcpi_segs_in - before.tcpi_segs_in >= trips);
+    REQUIRE(now.tcpi_delivered - before.tcpi_delivered >= trips);
+}
+
+static struct tcp_info settled_info(void)
+{
+    EVENTUALLY(queue_of(client, SIOCOUTQ) == 0);
+    return info_of(client);
+}
+
+static void counts(void)
+{
+    struct tcp_info before = settled_info();
+    round_trips(TRIPS);
+    require_trips_since(before, TRIPS);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(0);
+    REQUIRE(status_of(child) == 0);
+    round_trips(TRIPS);
+    require_trips_since(before, 2 * TRIPS);
+    prove_ring_after_fork();
+    REQUIRE(info_of(server).tcpi_bytes_received == sent_once(info_of(client)));
+    REQUIRE(sent_once(info_of(client)) - sent_once(before) >= 2 * TRIPS + PROOF_ROUND_TRIPS);
+}
+
+static void any_length(void)
+{
+    enum { AT = offsetof(struct tcp_info, tcpi_bytes_received) };
+    unsigned long long before = info_of(client).tcpi_bytes_received;
+    round_trips(TRIPS);
+    unsigned long long expected = before + TRIPS;
+    for (socklen_t room = 0; room < 400; room++) {
+        unsigned char bytes[401];
+        socklen_t length = room;
+        memset(bytes, 0xee, sizeof bytes);
+        REQUIRE(syscall(SYS_getsockopt, client, IPPROTO_TCP, TCP_INFO, bytes + 1, &length) == 0);
+        REQUIRE(length == room || (length < room && length >= AT + sizeof expected));
+        for (size_t index = length + 1; index < sizeof bytes; index++)
+            REQUIRE(bytes[index] == 0xee);
+        if (length > AT)
+            REQUIRE(memcmp(bytes + 1 + AT, &expected, length - AT < sizeof expected ? length - AT : sizeof expected) == 0);
+    }
+}
+
+static void other_holders(void)
+{
+    struct tcp_info before = info_of(server);
+    round_trips(TRIPS);
+    deliver("unread");
+    pid_t child = fork();
+    REQUIRE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received == TRIPS + 6);
+    if (child == 0)
+        _exit(0);
+    REQUIRE(status_of(child) == 0);
+    /* A stream's reads miss the hooks, so the unread bytes call for a proxy. */
+    FILE *stream = fdopen(server, "r");
+    REQUIRE(stream && fgetc(stream) == 'u');
+    round_trips(TRIPS);
+    REQUIRE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received == 2 * TRIPS + 6);
+    REQUIRE(sent_once(info_of(server)) - sent_once(before) == 2 * TRIPS);
+}
+
+static long milliseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* The bounds come from the clock, so they hold however slow the machine is. */
+static void require_last_write_between(long earliest, long latest)
+{
+    long least = milliseconds() - latest - TICKS_MILLISECONDS;
+    struct tcp_info writer = info_of(client), reader = info_of(server);
+    long most = milliseconds() - earliest + TICKS_MILLISECONDS;
+    REQUIRE(writer.tcpi_last_data_sent >= least && writer.tcpi_last_data_sent <= most);
+    REQUIRE(writer.tcpi_last_ack_recv <= most && reader.tcpi_last_data_recv <= most);
+    /* A NIC does not say when bytes came. */
+    REQUIRE(reader.tcpi_last_data_recv >= least || card_address());
+    REQUIRE(writer.tcpi_last_data_recv >= least);
+}
+
+static void times(void)
+{
+    usleep(300000);
+    long earliest = milliseconds();
+    put_text(client, "unread");
+    long latest = milliseconds();
+    usleep(300000);
+    require_last_write_between(earliest, latest);
+    /* The time outlasts the rings. */
+    REQUIRE(shutdown(client, SHUT_RD) == 0);
+    take_text(server, "unread");
+    require_last_write_between(earliest, latest);
+}
+
+static long fill(void)
+{
+    static char block[16 << 10];
+    long total = 0;
+    for (ssize_t sent; (sent = send(client, block, sizeof block, MSG_DONTWAIT)) > 0;)
+        total += sent;
+    return total;
+}
+
+static bool adds_up(struct tcp_info writer_before, struct tcp_info reader_before, long written, long taken)
+{
+    struct tcp_info writer = info_of(client), reader = info_of(server);
+    long queued = queue_of(client, SIOCOUTQ), unsent = queue_of(client, SIOCOUTQNSD);
+    return queued + queue_of(server, FIONREAD) == written - taken && unsent == writer.tcpi_notsent_bytes &&
+           (long)(writer.tcpi_bytes_acked - writer_before.tcpi_bytes_acked) == written - queued &&
+           (long)(sent_once(writer) - sent_once(writer_before)) == written - unsent &&
+           (long)(reader.tcpi_bytes_received - reader_before.tcpi_bytes_received) == written - queued;
+}
+
+/* Reading makes room on the ring while TCP is still full, so the next ring bytes wait behind it. */
+static void output_queue(void)
+{
+    static char block[16 << 10];
+    struct tcp_info writer = settled_info(), reader = info_of(server);
+    long written = 0, taken = 0;
+    for (int round = 0; round < 4; round++) {
+        written += fill();
+        EVENTUALLY(adds_up(writer, reader, written, taken));
+        REQUIRE(recv(server, block, sizeof block, MSG_WAITALL) == sizeof block);
+        taken += sizeof block;
+    }
+}
+
+const struct scenario scenarios[] = {
+    { "counts", counts },
+    { "any_length", any_length },
+    { "other_holders", other_holders },
+    { "times", times },
+    { "output_queue", output_queue },
+    { 0 },
+};
