@@ -75,9 +75,26 @@ static void block_requests(void)
     REQUIRE(errno == ETIMEDOUT);
 }
 
+/* The kernel counts a segment that it has dropped on its way out as sent, each time that it tries. */
+static void block_output_for_a_while(void)
+{
+    FILE *block = popen("nft -f -", "w"), *unblock = popen("nft -f -", "w");
+    connect_pair();
+    prove_ring();
+    REQUIRE(block && fputs("add rule ip firewall output drop\n", block) >= 0 && pclose(block) == 0);
+    usleep(1100000);
+    put_text(client, "held ");
+    put_text(client, "back");
+    REQUIRE(recv(server, &(char){ 0 }, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
+    REQUIRE(unblock && fputs("flush chain ip firewall output\n", unblock) >= 0 && pclose(unblock) == 0);
+    take_text(server, "held back");
+    prove_ring();
+}
+
 const struct scenario scenarios[] = {
     { "stream_for_longer_than_it_remembers", stream_for_longer_than_it_remembers },
     { "block_a_stream", block_a_stream },
     { "block_requests", block_requests },
+    { "block_output_for_a_while", block_output_for_a_while },
     { 0 },
 };

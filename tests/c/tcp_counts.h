@@ -1,4 +1,5 @@
 /* The bytes that have crossed TCP, by sock_diag. Under the library, TCP_INFO counts ring bytes too. */
+#include <errno.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <linux/inet_diag.h>
@@ -9,6 +10,8 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -33,21 +36,20 @@ static inline void name_end(const union any_address *end, __be16 *port, __be32 a
         memcpy(address, &end->v6.sin6_addr, sizeof end->v6.sin6_addr);
 }
 
-/* With no fd to spare, it gives up standard input for /dev/null: EMFILE would make the library fall back. */
-static inline ssize_t ask_sock_diag(const struct nlmsghdr *request, void *reply, size_t room)
+/* Fails with no fd to spare, and before `socket` would: EMFILE there makes the library fall back. */
+static inline ssize_t exchange_with_sock_diag(const struct nlmsghdr *request, void *reply, size_t room)
 {
     int spare = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    close(spare < 0 ? STDIN_FILENO : spare);
+    if (spare < 0 || close(spare) != 0)
+        return -1;
     int netlink = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-    ssize_t length = write(netlink, request, request->nlmsg_len) < 0 ? -1 : read(netlink, reply, room);
+    ssize_t length = send(netlink, request, request->nlmsg_len, 0) < 0 ? -1 : recv(netlink, reply, room, 0);
     close(netlink);
-    if (length < 0 || (spare < 0 && open("/dev/null", O_RDONLY) != STDIN_FILENO))
-        abort();
     return length;
 }
 
-/* Returns the socket's cookie. The kernel lists no connection that has ended, and then all is zero. */
-static inline unsigned long long kernel_tcp_info(int socket, struct tcp_info *info)
+/* Returns the socket's cookie, or zero if it has ended or is in another network namespace. */
+static inline unsigned long long ask_sock_diag(int socket, struct tcp_info *info)
 {
     union any_address own, peer;
     struct {
@@ -63,22 +65,56 @@ static inline unsigned long long kernel_tcp_info(int socket, struct tcp_info *in
         struct rtattr attributes[256];
     } reply;
     struct inet_diag_sockid *id = &request.body.id;
-    memset(info, 0, sizeof *info);
-    if (getsockname(socket, &own.any, &(socklen_t){ sizeof own }) != 0)
-        abort();
-    if (getpeername(socket, &peer.any, &(socklen_t){ sizeof peer }) != 0)
+    if (getsockname(socket, &own.any, &(socklen_t){ sizeof own }) != 0 ||
+        getpeername(socket, &peer.any, &(socklen_t){ sizeof peer }) != 0)
         return 0;
     request.body.sdiag_family = own.any.sa_family;
     name_end(&own, &id->idiag_sport, id->idiag_src);
     name_end(&peer, &id->idiag_dport, id->idiag_dst);
     getsockopt(socket, SOL_SOCKET, SO_BINDTOIFINDEX, &id->idiag_if, &(socklen_t){ sizeof id->idiag_if });
-    int left = ask_sock_diag(&request.header, &reply, sizeof reply) - sizeof reply.header - sizeof reply.body;
-    if (reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY)
+    int left = exchange_with_sock_diag(&request.header, &reply, sizeof reply) - sizeof reply.header - sizeof reply.body;
+    if (left <= 0 || reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY)
         return 0;
     for (struct rtattr *next = reply.attributes; RTA_OK(next, left); next = RTA_NEXT(next, left))
         if (next->rta_type == INET_DIAG_INFO)
             memcpy(info, RTA_DATA(next), RTA_PAYLOAD(next) < sizeof *info ? RTA_PAYLOAD(next) : sizeof *info);
-    return (unsigned long long)reply.body.id.idiag_cookie[1] << 32 | reply.body.id.idiag_cookie[0];
+    /* A listener, or what is left in TIME_WAIT, has no segment size. */
+    return info->tcpi_snd_mss ? (unsigned long long)reply.body.id.idiag_cookie[1] << 32 | reply.body.id.idiag_cookie[0] : 0;
+}
+
+/* The system call itself, by code that is made at run time, which the library neither hooks nor finds. */
+static inline void ask_past_the_hooks(int socket, struct tcp_info *info)
+{
+#ifdef __x86_64__
+    /* mov eax, r9d; mov r10, rcx; syscall; ret */
+    static const volatile unsigned char code[] = { 0x44, 0x89, 0xc8, 0x49, 0x89, 0xca, 0x0f, 0x05, 0xc3 };
+#else
+    /* mov x8, x5; svc 0; ret */
+    static const volatile unsigned code[] = { 0xaa0503e8, 0xd4000001, 0xd65f03c0 };
+#endif
+    char *page = mmap(NULL, sizeof code, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    long (*call)(long, long, long, void *, socklen_t *, long) = (void *)page;
+    if (page == MAP_FAILED)
+        abort();
+    memcpy(page, (const void *)code, sizeof code);
+    __builtin___clear_cache(page, page + sizeof code);
+    if (call(socket, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){ sizeof *info }, SYS_getsockopt) != 0)
+        abort();
+    munmap(page, sizeof code);
+}
+
+/* The kernel's own counts, with the library's keep-alives. Returns the socket's cookie. */
+static inline unsigned long long kernel_tcp_info(int socket, struct tcp_info *info)
+{
+    int error = errno;
+    memset(info, 0, sizeof *info);
+    unsigned long long cookie = ask_sock_diag(socket, info);
+    if (!cookie) {
+        ask_past_the_hooks(socket, info);
+        getsockopt(socket, SOL_SOCKET, SO_COOKIE, &cookie, &(socklen_t){ sizeof cookie });
+    }
+    errno = error;
+    return cookie;
 }
 
 /* The library's period is a second, by a coarse clock. */
@@ -116,25 +152,23 @@ static inline struct tcp_counts tcp_counts(int socket)
         struct sample out, in;
     } histories[REMEMBERED_SOCKETS];
     static unsigned oldest;
-    struct tcp_counts counts = { 0 };
+    struct tcp_counts counts;
     struct tcp_info info;
     struct timespec time;
     pthread_mutex_lock(&lock);
     unsigned long long cookie = kernel_tcp_info(socket, &info);
     clock_gettime(CLOCK_MONOTONIC, &time);
-    if (info.tcpi_snd_mss) {
-        struct history *history = histories;
-        while (history < histories + REMEMBERED_SOCKETS && history->cookie != cookie)
-            history++;
-        if (history == histories + REMEMBERED_SOCKETS)
-            *(history = &histories[oldest++ % REMEMBERED_SOCKETS]) = (struct history){ .cookie = cookie };
-        unsigned long long now = time.tv_sec * 1000ULL + time.tv_nsec / 1000000;
-        unsigned long long written = info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
-        struct sample out = { written, info.tcpi_data_segs_out - info.tcpi_total_retrans, info.tcpi_last_data_sent, now, 0 };
-        struct sample in = { info.tcpi_bytes_received, info.tcpi_data_segs_in, info.tcpi_last_data_recv, now, 0 };
-        counts.written = without_keep_alives(&history->out, out, info.tcpi_snd_mss);
-        counts.received = without_keep_alives(&history->in, in, info.tcpi_snd_mss);
-    }
+    struct history *history = histories;
+    while (history < histories + REMEMBERED_SOCKETS && history->cookie != cookie)
+        history++;
+    if (history == histories + REMEMBERED_SOCKETS)
+        *(history = &histories[oldest++ % REMEMBERED_SOCKETS]) = (struct history){ .cookie = cookie };
+    unsigned long long now = time.tv_sec * 1000ULL + time.tv_nsec / 1000000;
+    unsigned long long written = info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes;
+    struct sample out = { written, info.tcpi_data_segs_out - info.tcpi_total_retrans, info.tcpi_last_data_sent, now, 0 };
+    struct sample in = { info.tcpi_bytes_received, info.tcpi_data_segs_in, info.tcpi_last_data_recv, now, 0 };
+    counts.written = without_keep_alives(&history->out, out, info.tcpi_snd_mss);
+    counts.received = without_keep_alives(&history->in, in, info.tcpi_snd_mss);
     pthread_mutex_unlock(&lock);
     return counts;
 }

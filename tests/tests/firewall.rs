@@ -8,6 +8,7 @@ use std::process::Command;
 /// Only a SYN can start a flow.
 const RULES: &str = "add table ip firewall
     add chain ip firewall input { type filter hook input priority 0; policy drop; }
+    add chain ip firewall output { type filter hook output priority 0; }
     add rule ip firewall input ct state established accept
     add rule ip firewall input tcp flags syn / syn,ack accept";
 const IDLE_SECONDS: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
@@ -36,4 +37,9 @@ fn a_new_rule_makes_a_writer_time_out() {
 #[test]
 fn a_new_rule_makes_a_wait_for_a_reply_time_out() {
     compare_behind_a_firewall("block_requests");
+}
+
+#[test]
+fn a_connection_is_accelerated_again_once_a_rule_has_gone() {
+    compare_behind_a_firewall("block_output_for_a_while");
 }

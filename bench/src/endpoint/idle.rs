@@ -23,6 +23,8 @@ type Message = [[u8; 8]; 8];
 const USAGE: u64 = u64::MAX;
 /// Round trips on every connection: enough to upgrade it and then go all round its first ring.
 const BUSY_ROUND_TRIPS: u64 = 200;
+/// With fewer, one direction on TCP could pass for two keep-alives.
+const PROOF_ROUND_TRIPS: u64 = 3;
 
 /// What one end has used so far.
 #[derive(Clone, Copy)]
@@ -148,14 +150,19 @@ impl Crowd {
         let count = self.sockets.len();
         (0..BUSY_ROUND_TRIPS).try_for_each(|number| self.ask(count, number).map(drop))?;
         let before = plan.lane.bytes_of_each()?;
-        self.ask(count, BUSY_ROUND_TRIPS)?;
+        (0..PROOF_ROUND_TRIPS).try_for_each(|_| self.ask(count, BUSY_ROUND_TRIPS).map(drop))?;
         let after = plan.lane.bytes_of_each()?;
         let on_tcp: Vec<_> = after
             .iter()
             .zip(before)
             .map(|(after, before)| after - before)
             .collect();
-        let off_tcp = on_tcp.iter().filter(|&&bytes| bytes == 0).count();
+        // Each end may have sent one message by TCP, to keep it alive.
+        let round_trip_bytes = 2 * size_of::<Message>() as u64;
+        let off_tcp = on_tcp
+            .iter()
+            .filter(|&&bytes| bytes <= round_trip_bytes)
+            .count();
         let usage = self.usage_of_both()?;
         let [server, client] = usage.map(|usage| usage.resident_bytes);
 
@@ -180,7 +187,7 @@ impl Crowd {
         Ok(Readings {
             figures,
             requests: None,
-            payload_bytes: Some((2 * count * size_of::<Message>()) as u64),
+            payload_bytes: Some(PROOF_ROUND_TRIPS * count as u64 * round_trip_bytes),
             tcp_bytes: Some(on_tcp.iter().sum()),
         })
     }

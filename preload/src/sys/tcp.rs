@@ -147,6 +147,16 @@ pub fn written(fd: RawFd) -> Result<u64> {
     Ok(info(fd)?.written())
 }
 
+/// As [`written`], which counts a segment again each time that this host drops it on its way out,
+/// as a firewall does. This is exact, but takes in the SYN of an end that connected.
+pub fn sequence_used(fd: RawFd) -> Option<u64> {
+    (0..8).find_map(|_| {
+        let (before, queued, after) = (info(fd).ok()?, unacknowledged(fd), info(fd).ok()?);
+        (before.bytes_acknowledged == after.bytes_acknowledged)
+            .then_some(after.bytes_acknowledged + queued as u64)
+    })
+}
+
 /// Bounds on the bytes ever read from the socket, which differ if more arrived meanwhile. `None`
 /// once the peer has stopped sending.
 pub fn read_so_far(fd: RawFd) -> Result<Option<std::ops::RangeInclusive<u64>>> {

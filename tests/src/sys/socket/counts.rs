@@ -2,7 +2,9 @@
 
 use super::super::Fd;
 use crate::preloaded;
+use libc::{c_int, c_long};
 use std::net::{IpAddr, SocketAddr};
+use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -115,7 +117,7 @@ fn request(ends: [SocketAddr; 2], interface: i32) -> Vec<u8> {
 }
 
 impl Fd {
-    /// The socket's cookie and counts. The kernel lists no connection that has ended.
+    /// The socket's cookie and counts. The kernel lists none that has ended, or is in another network namespace.
     fn ask_sock_diag(&self) -> Option<(u64, TcpInfo)> {
         let own = self.getsockname().expect("getsockname");
         let ends = [own, self.getpeername().ok()?];
@@ -140,10 +142,46 @@ impl Fd {
         None
     }
 
-    /// The kernel's own counts, with the library's keep-alives. All are zero once the connection has ended.
+    /// The system call itself, by code that is made at run time, which the library neither hooks nor finds.
+    fn ask_past_the_hooks(&self) -> (u64, TcpInfo) {
+        type Call = extern "C" fn(c_int, c_int, c_int, *mut u8, &mut u32, c_long) -> c_long;
+        // mov eax, r9d; mov r10, rcx; syscall; ret
+        #[cfg(target_arch = "x86_64")]
+        static CODE: [u8; 9] = [0x44, 0x89, 0xc8, 0x49, 0x89, 0xca, 0x0f, 0x05, 0xc3];
+        // mov x8, x5; svc 0; ret
+        #[cfg(target_arch = "aarch64")]
+        static CODE: [u8; 12] = [0xe8, 3, 5, 0xaa, 1, 0, 0, 0xd4, 0xc0, 3, 0x5f, 0xd6];
+        let (file, mut info) = (Self::file_with(&CODE), TcpInfo([0; _]));
+        let (access, mut len) = (libc::PROT_READ | libc::PROT_EXEC, info.0.len() as u32);
+        // SAFETY: the page holds a function of that type, and `len` is that of the buffer.
+        let result = unsafe {
+            let page = libc::mmap(null_mut(), CODE.len(), access, libc::MAP_PRIVATE, file.0, 0);
+            assert_ne!(page, libc::MAP_FAILED, "mmap");
+            let call = std::mem::transmute::<*mut libc::c_void, Call>(page);
+            let (level, into) = (libc::IPPROTO_TCP, info.0.as_mut_ptr());
+            let result = call(
+                self.0,
+                level,
+                libc::TCP_INFO,
+                into,
+                &mut len,
+                libc::SYS_getsockopt,
+            );
+            libc::munmap(page, CODE.len());
+            result
+        };
+        assert_eq!(result, 0, "TCP_INFO");
+        let cookie = self.option_bytes(libc::SOL_SOCKET, libc::SO_COOKIE);
+        (u64::from_ne_bytes(cookie.expect("SO_COOKIE")), info)
+    }
+
+    fn ask_kernel(&self) -> (u64, TcpInfo) {
+        (self.ask_sock_diag()).unwrap_or_else(|| self.ask_past_the_hooks())
+    }
+
+    /// The kernel's own counts, with the library's keep-alives.
     pub fn kernel_tcp_info(&self) -> TcpInfo {
-        self.ask_sock_diag()
-            .map_or(TcpInfo([0; _]), |(_, info)| info)
+        self.ask_kernel().1
     }
 
     /// Leaves out the library's keep-alives since the first call for this socket.
@@ -151,9 +189,7 @@ impl Fd {
         type History = Option<(u64, [Sample; 2])>;
         static HISTORIES: Mutex<[History; REMEMBERED_SOCKETS]> = Mutex::new([None; _]);
         let mut histories = HISTORIES.lock().expect("no panic");
-        let Some((cookie, info)) = self.ask_sock_diag() else {
-            return [0; 2];
-        };
+        let (cookie, info) = self.ask_kernel();
         let now = info.samples();
         let is_ours = |history: &History| history.is_some_and(|(known, _)| known == cookie);
         let found = histories.iter().position(is_ours);
@@ -168,7 +204,7 @@ impl Fd {
         })
     }
 
-    /// Bytes that this end has given to the kernel's TCP, but for keep-alives. Zero once the connection has ended.
+    /// Bytes that this end has given to the kernel's TCP, but for keep-alives.
     pub fn tcp_bytes_written(&self) -> usize {
         self.tcp_counts()[0]
     }
