@@ -71,21 +71,14 @@ static void jump_out_of_waits(void)
     }
 }
 
-static unsigned long long received_on_tcp(int socket)
-{
-    struct tcp_info info;
-    REQUIRE(getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){ sizeof info }) == 0);
-    return info.tcpi_bytes_received;
-}
-
 static void prove_ring_from_the_server(void)
 {
     unsigned long long before, added;
     time_t deadline = time(NULL) + PATIENCE_SECONDS;
     do {
-        before = received_on_tcp(client);
+        before = tcp_counts(client).received;
         round_trips(PROOF_ROUND_TRIPS);
-        added = received_on_tcp(client) - before;
+        added = tcp_counts(client).received - before;
     } while (added && is_preloaded() && time(NULL) < deadline);
     REQUIRE(added == (is_preloaded() ? 0 : PROOF_ROUND_TRIPS));
     puts("lane proved: Ring, one way");

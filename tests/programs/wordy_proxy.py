@@ -8,21 +8,15 @@ crossed TCP. The rest of the file follows. What comes back is written to `return
 """
 
 import socket
-import struct
 import sys
 import threading
 import time
 from pathlib import Path
 
+from tcp_counts import written_to_tcp
+
 HEADERS = 200
 EARLY_BYTES = 1000
-
-
-def given_to_tcp(connection: socket.socket) -> int:
-    """Grows with every write that the kernel takes."""
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 208)
-    unsent, sent = struct.unpack_from("=I52xQ", info, 144)
-    return int(unsent + sent)
 
 
 def send_reply_and_file(connection: socket.socket) -> None:
@@ -32,9 +26,9 @@ def send_reply_and_file(connection: socket.socket) -> None:
         connection.sendall(b"Wait: more\r\n")
         # Both ends must be making calls for the upgrade to advance.
         time.sleep(0.001)
-    before = given_to_tcp(connection)
+    before = written_to_tcp(connection)
     connection.sendall(b"\r\n" + sent[:EARLY_BYTES])
-    print("on the ring" if given_to_tcp(connection) == before else "on TCP")
+    print("on the ring" if written_to_tcp(connection) == before else "on TCP")
     connection.sendall(sent[EARLY_BYTES:])
     connection.shutdown(socket.SHUT_WR)
 

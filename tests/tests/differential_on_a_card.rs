@@ -25,6 +25,9 @@ macro_rules! unless_left_out {
     (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
+    // The lab would take hours over 8 GiB.
+    (long_calls each_call_is_cut_at_the_same_length $test:item) => {};
+
     // With a card the process has a second thread, and such a one-shot or `unshare` then means TCP.
     (epoll_modes an_armed_one_shot_stays_armed_across_the_upgrade $test:item) => {};
     (tasks unsharing_with_one_thread_stays_accelerated $test:item) => {};

@@ -138,6 +138,11 @@ hooks! {
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
         let kernel = || real::getsockopt(fd, level, name, value, len);
+        if let (libc::IPPROTO_TCP, libc::TCP_INFO, Some(socket)) = (level, name, descriptors::socket(fd)) {
+            return to_c(|| from_c(kernel()).inspect(|_| if *len > 0 {
+                socket.correct_tcp_info(std::slice::from_raw_parts_mut(value.cast(), *len as usize));
+            })) as c_int;
+        }
         if level != libc::SOL_SOCKET {
             return kernel();
         }

@@ -211,6 +211,9 @@ hooks! {
                     value.write_unaligned(0);
                 }
             }),
+            request @ (libc::TIOCOUTQ | tcp::SIOCOUTQNSD) => from_c(kernel()).inspect(|_| {
+                socket.output_queue(request == tcp::SIOCOUTQNSD).inspect(|&bytes| value.write_unaligned(bytes as c_int));
+            }),
             request if is_harmless(request) => {
                 socket.catch_up();
                 from_c(kernel())

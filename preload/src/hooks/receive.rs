@@ -14,7 +14,7 @@ use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
-use crate::socket::{Scatter, Socket};
+use crate::socket::{LONGEST_CALL, Scatter, Socket};
 use crate::sys::errno::{self, from_c, to_c};
 
 /// They make no difference to a read that finds bytes.
@@ -146,13 +146,13 @@ socket_hooks! {
     fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t {
         let kernel = move || real::recv(fd, start, len, flags);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        receive_buffer(&socket, start, len, flags, kernel)
+        receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, kernel)
     }
 
     fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t {
         let mut used_kernel = false;
         let Some(socket) = descriptors::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
-        let received = receive_buffer(&socket, start, len, flags, || {
+        let received = receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, || {
             used_kernel = true;
             real::recvfrom(fd, start, len, flags, from, from_len)
         });

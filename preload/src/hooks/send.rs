@@ -13,11 +13,13 @@ use crate::descriptors::{self, Handle};
 use crate::holders;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
-use crate::socket::{HARMLESS_FLAGS, Socket};
+use crate::socket::{HARMLESS_FLAGS, LONGEST_CALL, Socket};
 use crate::sys::errno::{self, from_c, to_c};
 
 const SPLICE_FLAGS: c_uint =
     libc::SPLICE_F_MOVE | libc::SPLICE_F_NONBLOCK | libc::SPLICE_F_MORE | libc::SPLICE_F_GIFT;
+/// For an empty write that only has its address checked.
+const PROBE: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 #[inline(always)]
 unsafe fn send_buffer(
@@ -40,6 +42,7 @@ unsafe fn send_buffer(
             to_c(|| socket.send(Gather::new(&[]), flags, || Ok(0)))
         }
         Some(socket) if socket.is_native => to_c(|| Err(Errno::FAULT)),
+        Some(socket) if len > 0 => to_c(|| socket.send_unchecked(|| from_c(kernel()))),
         _ => kernel(),
     }
 }
@@ -63,7 +66,7 @@ unsafe fn send_vector(
     // SAFETY: the program gave these bytes to be sent.
     match parts.map(|parts| unsafe { vectors::as_slices(parts) }) {
         Some(parts) => socket.send(Gather::vectored(&parts), flags, || from_c(kernel())),
-        None => from_c(kernel()),
+        None => socket.send_unchecked(|| from_c(kernel())),
     }
 }
 
@@ -80,6 +83,11 @@ unsafe fn send_message(
             .is_some_and(|header| header.msg_controllen > 0)
         {
             socket.lock().hand_back(Reason::Feature("control messages"));
+        }
+        if let Some(header) = message.as_ref().filter(|header| !header.msg_name.is_null()) {
+            let mut empty: msghdr = std::mem::zeroed();
+            (empty.msg_name, empty.msg_namelen) = (header.msg_name, header.msg_namelen);
+            socket.check_address(|| from_c(real::sendmsg(fd, &empty, PROBE)))?;
         }
         let parts = message
             .as_ref()
@@ -142,12 +150,18 @@ socket_hooks! {
     }
 
     fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t {
-        send_buffer(fd, start, len, flags, move || real::send(fd, start, len, flags))
+        send_buffer(fd, start, len.min(LONGEST_CALL), flags, move || real::send(fd, start, len, flags))
     }
 
     /// A connected socket ignores the address.
     fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t {
-        send_buffer(fd, start, len, flags, || real::sendto(fd, start, len, flags, to, to_len))
+        if !to.is_null()
+            && let Some(socket) = descriptors::socket(fd)
+            && to_c(|| socket.check_address(|| from_c(real::sendto(fd, ptr::null(), 0, PROBE, to, to_len))).map(|()| 0)) < 0
+        {
+            return -1;
+        }
+        send_buffer(fd, start, len.min(LONGEST_CALL), flags, || real::sendto(fd, start, len, flags, to, to_len))
     }
 
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
@@ -183,7 +197,7 @@ hooks! {
             // Nothing may follow a message that went only in part.
             let len = if was_short { Err(Errno::AGAIN) } else { send_message(&socket, fd, message, flags) }?;
             let parts = vectors::checked((*message).msg_iov, (*message).msg_iovlen).unwrap_or_default();
-            was_short = len < parts.iter().map(|part| part.iov_len).sum();
+            was_short = len < parts.iter().map(|part| part.iov_len).fold(0, usize::saturating_add).min(LONGEST_CALL);
             Ok(len)
         })
     }
@@ -201,7 +215,7 @@ hooks! {
 
     fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t {
         let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
-        let is_plain = from_offset.is_null() && to_offset.is_null() && len > 0 && flags & !SPLICE_FLAGS == 0;
+        let is_plain = from_offset.is_null() && to_offset.is_null() && len as ssize_t > 0 && flags & !SPLICE_FLAGS == 0;
         match (descriptors::socket(from), descriptors::socket(to)) {
             (Some(socket), None) if is_plain => to_c(|| socket.splice_to(to, len, flags, || from_c(kernel()))),
             (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, |len, flags| {

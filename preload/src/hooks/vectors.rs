@@ -6,6 +6,11 @@ use std::slice;
 
 use libc::{c_int, c_void, iovec, msghdr};
 
+use crate::socket::LONGEST_CALL;
+
+/// Linux refuses a buffer that ends beyond this, however few bytes the call would move.
+const ADDRESS_SPACE: usize = 1 << if cfg!(target_arch = "x86_64") { 47 } else { 48 };
+
 /// # Safety
 /// `count` entries at `parts` must be readable during `'a`, unless it is null.
 pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Option<&'a [iovec]> {
@@ -18,15 +23,21 @@ pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Op
     }
     // SAFETY: the caller vouches for the array.
     let parts = unsafe { slice::from_raw_parts(parts.as_ref()?, count) };
+    // Linux cuts a lone buffer before it checks the range.
+    let cut = |len: usize| match (count, len as isize) {
+        (1, 0..) => len.min(LONGEST_CALL),
+        _ => len,
+    };
     parts
         .iter()
-        .all(|part| is_plausible(part.iov_base, part.iov_len))
+        .all(|part| is_plausible(part.iov_base, cut(part.iov_len)))
         .then_some(parts)
 }
 
 #[inline]
 pub fn is_plausible(start: *const c_void, len: usize) -> bool {
-    len <= isize::MAX as usize && (len == 0 || !start.is_null())
+    (len <= LONGEST_CALL || start.addr().saturating_add(len) < ADDRESS_SPACE)
+        && (len == 0 || !start.is_null())
 }
 
 /// # Safety

@@ -115,6 +115,7 @@ impl State {
             link.stream.disconnect();
             self.counters.ring_received += link.stream.inbound().received();
             self.counters.ring_sent += link.stream.outbound().sent();
+            self.history.add(&link);
             if link.stream.is_on_card() {
                 self.nudge_service();
             }
@@ -201,6 +202,7 @@ impl State {
     /// The program is about to reset the connection, which drops what is unread.
     pub fn disconnect(&mut self) {
         self.hand_back(Reason::Feature("a disconnect"));
+        self.history = Default::default();
         self.discard();
     }
 

@@ -10,6 +10,7 @@ mod budget;
 mod hand_back;
 mod hand_over;
 mod hold;
+mod keep_alive;
 mod leftover;
 mod linger;
 mod link;
@@ -32,6 +33,7 @@ mod sleeper;
 mod splice;
 mod stand_in;
 mod steady;
+mod tcp_info;
 mod tending;
 mod transfer;
 mod upgrade;
@@ -47,7 +49,7 @@ use link::Link;
 pub use native::{Fork, Native};
 pub use scatter::Scatter;
 use search::Search;
-pub use send::HARMLESS_FLAGS;
+pub use send::{HARMLESS_FLAGS, LONGEST_CALL};
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
@@ -101,6 +103,8 @@ pub struct State {
     reason: Reason,
     addresses: Option<(SocketAddr, SocketAddr)>,
     counters: Counters,
+    keep_alive: keep_alive::KeepAlive,
+    history: tcp_info::History,
     showing: showing::Showing,
     /// Threads in a kernel call on it, which a ring could not wake and whose bytes are not counted yet.
     kernel_readers: u32,
@@ -136,6 +140,8 @@ impl Socket {
             reason,
             addresses: None,
             counters: Counters::default(),
+            keep_alive: keep_alive::KeepAlive::new(),
+            history: tcp_info::History::default(),
             showing: showing::Showing::default(),
             kernel_readers: 0,
             kernel_writers: 0,

@@ -5,6 +5,8 @@ use std::marker::PhantomData;
 
 use libc::iovec;
 
+use super::LONGEST_CALL;
+
 /// It is `Copy` so that a peek can start again; only one copy is written through at a time.
 #[derive(Clone, Copy)]
 pub struct Scatter<'a> {
@@ -33,7 +35,7 @@ impl<'a> Scatter<'a> {
                 iov_len: len,
             },
             rest: &[],
-            room: len,
+            room: len.min(LONGEST_CALL),
             discards: false,
             buffers: PhantomData,
         }
@@ -44,9 +46,9 @@ impl<'a> Scatter<'a> {
     pub unsafe fn vectored(parts: &'a [iovec]) -> Self {
         Self {
             rest: parts,
-            room: parts
-                .iter()
-                .fold(0, |room, part| room.saturating_add(part.iov_len)),
+            room: parts.iter().fold(0, |room, part| {
+                part.iov_len.saturating_add(room).min(LONGEST_CALL)
+            }),
             ..Self::new(&mut [])
         }
     }

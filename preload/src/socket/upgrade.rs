@@ -267,6 +267,10 @@ impl State {
             {
                 counters.tcp_written = written
             }
+            Ok(written)
+                if written > counters.tcp_written
+                    && tcp::sequence_used(fd)
+                        == Some(counters.tcp_written + u64::from(!self.was_accepted)) => {}
             _ => return self.hand_back(Reason::UnseenCalls),
         }
         let counted = counters.tcp_written;

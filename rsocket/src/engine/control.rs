@@ -20,6 +20,8 @@ const PEER_REPORT: usize = REPORT + 64;
 const PROOF: usize = PEER_REPORT + 32;
 /// On a card, the peer sets this as it leaves the rings.
 const FROZEN: usize = PEER_REPORT + 64;
+/// When data last arrived, in the same line. On shared memory the peer writes it.
+const ARRIVAL: usize = FROZEN + 8;
 const WORDS_END: usize = FROZEN + 64;
 
 const RING_READ: usize = 0;
@@ -119,6 +121,18 @@ impl Control {
     /// The frozen word of a peer whose words start at `words`.
     pub fn frozen_word(words: RemoteAddress) -> RemoteAddress {
         words.offset(FROZEN as u64)
+    }
+
+    pub fn arrival_word(words: RemoteAddress) -> RemoteAddress {
+        words.offset(ARRIVAL as u64)
+    }
+
+    pub fn set_arrival(&self, time: u64) {
+        self.store(ARRIVAL, time);
+    }
+
+    pub fn arrival(&self) -> u64 {
+        self.load(ARRIVAL)
     }
 
     pub fn proof_at(words: RemoteAddress) -> RemoteAddress {

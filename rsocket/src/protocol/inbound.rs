@@ -41,6 +41,7 @@ pub struct Inbound {
     credit_batch: u16,
     mark_high: u32,
     received: u64,
+    data_messages: u32,
     shut: bool,
     ended: bool,
     settled: bool,
@@ -74,6 +75,7 @@ impl Inbound {
             credit_batch: geometry.credits / 4,
             mark_high: 0,
             received: 0,
+            data_messages: 0,
             shut: false,
             ended: false,
             settled: false,
@@ -143,6 +145,11 @@ impl Inbound {
         self.received
     }
 
+    /// How many messages those bytes took. It wraps.
+    pub fn data_messages(&self) -> u32 {
+        self.data_messages
+    }
+
     /// How many credits the sender has spent. It wraps.
     #[inline]
     pub fn messages(&self) -> u16 {
@@ -181,6 +188,7 @@ impl Inbound {
         self.ring.fill(bytes as usize)?;
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
+        self.data_messages = self.data_messages.wrapping_add(1);
         self.crowded |= self.ring.unread() > self.crowd || self.ring.is_full();
         if bytes as usize > self.crowd / 2 {
             // A stream of these waits for room after each, and so may never show a backlog.
@@ -203,10 +211,10 @@ impl Inbound {
                 self.lanes
                     .set_mark(u64::from(self.mark_high) << VALUE_BITS | u64::from(bits))?;
             }
-            Message::Spill if self.lanes.is_on_ring() => {
+            Message::Spill | Message::Detour if self.lanes.is_on_ring() => {
                 self.spend_credit()?;
                 self.lanes.leave_ring();
-                self.crowded = true;
+                self.crowded |= message == Message::Spill;
             }
             Message::KeepAlive => {}
             Message::Shutdown => self.shut = true,

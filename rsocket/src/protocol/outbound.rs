@@ -32,6 +32,7 @@ pub struct Outbound {
     reserve: u16,
     is_native: bool,
     sent: u64,
+    data_messages: u32,
 }
 
 impl Outbound {
@@ -52,6 +53,7 @@ impl Outbound {
             reserve: if native { (peer.credits / 2).min(8) } else { 1 },
             is_native: native,
             sent: 0,
+            data_messages: 0,
         }
     }
 
@@ -59,6 +61,11 @@ impl Outbound {
     #[inline]
     pub fn sent(&self) -> u64 {
         self.sent
+    }
+
+    /// How many messages those bytes took. It wraps.
+    pub fn data_messages(&self) -> u32 {
+        self.data_messages
     }
 
     /// Whether the peer has ever offered its ring.
@@ -143,6 +150,7 @@ impl Outbound {
     fn count_message(&mut self, len: usize) {
         self.room -= len;
         self.sent += len as u64;
+        self.data_messages = self.data_messages.wrapping_add(1);
         self.spend_credit();
     }
 
@@ -263,11 +271,20 @@ impl Outbound {
     /// Leaves the ring. On a device that is not synchronous, earlier writes must complete before
     /// any byte goes to TCP, or that byte could overtake their mark.
     pub fn spill(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        self.leave_ring(Message::Spill, transport)
+    }
+
+    /// As [`Self::spill`], for bytes that the ring has room for.
+    pub fn detour(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+        self.leave_ring(Message::Detour, transport)
+    }
+
+    fn leave_ring(&mut self, why: Message, transport: &mut impl Transport) -> Result<(), Refused> {
         if self.state != State::OnRing || self.is_native {
             return Ok(());
         }
         self.spend_credit();
-        self.announce(Message::Spill, State::OnTcp, transport)
+        self.announce(why, State::OnTcp, transport)
     }
 
     pub fn shutdown(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {

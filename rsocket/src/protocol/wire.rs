@@ -22,8 +22,8 @@ pub(super) fn own_version() -> u8 {
 pub enum Dialect {
     /// The ring is the whole stream.
     Native = 0,
-    /// The ring is a shortcut beside a TCP connection.
-    BesideTcp = 1,
+    /// The ring is a shortcut beside a TCP connection. Number 1 lacked [`Message::Detour`].
+    BesideTcp = 2,
 }
 
 /// Immediate data: three bits of operation, and 29 of value.
@@ -56,6 +56,8 @@ pub enum Message {
     MarkLow(u32),
     /// What follows is on TCP.
     Spill,
+    /// As [`Self::Spill`], but to keep TCP alive: the ring is not too small.
+    Detour,
     /// The sender has left the rings for good, and asks its peer to do the same.
     End,
     /// Follows [`Self::End`] on a card: the sender has received all that its peer has sent.
@@ -83,6 +85,7 @@ impl Message {
             Self::Spill => (7, 16),
             Self::End => (7, 17),
             Self::Settled => (7, 18),
+            Self::Detour => (7, 19),
         };
         operation << VALUE_BITS | value & VALUE_MASK
     }
@@ -115,6 +118,7 @@ impl Message {
             (7, 16) if extended => Self::Spill,
             (7, 17) if extended => Self::End,
             (7, 18) if extended => Self::Settled,
+            (7, 19) if extended => Self::Detour,
             _ => return Err(Violation::UnknownMessage { immediate }),
         })
     }

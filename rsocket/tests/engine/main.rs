@@ -132,8 +132,8 @@ fn a_stream_dropped_before_its_greeting_costs_the_peer_nothing(kind: ProviderKin
 fn both_ends_name_a_difference_in_version(kind: ProviderKind) {
     let outcomes = shake(kind, Dialect::Native, Dialect::BesideTcp);
     let [call, answer] = outcomes.map(|outcome| outcome.err().unwrap().to_string());
-    assert!(answer.contains("version 1.0 of the protocol, and we speak 1.1"));
-    assert!(call.contains("version 1.1 of the protocol, and we speak 1.0"));
+    assert!(answer.contains("version 1.0 of the protocol, and we speak 1.2"));
+    assert!(call.contains("version 1.2 of the protocol, and we speak 1.0"));
 }
 
 /// Its last writes may have gone with it.

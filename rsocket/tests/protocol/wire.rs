@@ -68,6 +68,7 @@ fn the_extension_is_unknown_in_the_native_dialect() {
         Message::MarkHigh(1),
         Message::MarkLow(1),
         Message::Spill,
+        Message::Detour,
         Message::End,
     ] {
         let immediate = message.encode();
@@ -90,11 +91,11 @@ fn a_greeting_of_another_version_or_shape_is_refused() {
     };
     assert_eq!(
         refusal(0, 2),
-        "it speaks version 2.1 of the protocol, and we speak 1.1"
+        "it speaks version 2.2 of the protocol, and we speak 1.2"
     );
     assert_eq!(
         refusal(4, 0),
-        "it speaks version 1.0 of the protocol, and we speak 1.1"
+        "it speaks version 1.0 of the protocol, and we speak 1.2"
     );
     assert_eq!(refusal(23, 0), "its greeting is malformed");
     assert_eq!(Hello::parse(&[1; 39]), Err(Violation::MalformedHello));

@@ -48,6 +48,23 @@ macro_rules! c_catalog {
                 after_an_inline_close_range_every_number_is_the_programs: close_everything_then_open,
                 the_child_of_a_program_with_inline_calls_stays_on_tcp: in_a_child,
             }
+            keep_alive {
+                a_short_write_after_a_second_crosses_tcp_whole: short_writes,
+                a_long_write_after_a_second_puts_little_on_tcp: long_writes,
+                a_ring_can_grow_after_a_keep_alive: larger_writes_follow,
+            }
+            long_calls {
+                each_call_is_cut_at_the_same_length: cut_at_the_limit,
+                ranges_that_overflow_fail_as_on_linux: overflowing_ranges,
+                a_write_with_a_bad_address_moves_nothing: bad_addresses,
+            }
+            tcp_info {
+                tcp_info_counts_both_lanes: counts,
+                tcp_info_is_cut_to_any_length: any_length,
+                tcp_info_counts_ring_bytes_in_a_child_and_on_a_proxy_socket: other_holders,
+                tcp_info_times_bytes_that_nobody_has_read: times,
+                the_output_queue_holds_ring_bytes_that_wait_for_tcp: output_queue,
+            }
             later_objects {
                 an_object_with_inline_calls_takes_connections_back_before_it_runs: with_inline_calls,
                 loading_harmless_objects_puts_no_byte_on_tcp: harmless_ones,

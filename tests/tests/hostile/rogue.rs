@@ -204,7 +204,7 @@ impl Visitor {
         wire::put(
             &mut message,
             wire::GREETING,
-            &[1, 0, high, low, (!is_native).into()],
+            &[1, 0, high, low, 2 * u8::from(!is_native)],
         );
         wire::put(&mut message, wire::GREETING + 8, &table.to_greeting());
         Self {
@@ -266,6 +266,7 @@ impl Visitor {
             messages: 0,
             received: 0,
             unread: Vec::new(),
+            is_on_detour: false,
             tcp: self.tcp,
             bell: self.bell,
             ours: self.ours,
@@ -292,6 +293,8 @@ pub struct Rogue {
     pub messages: u16,
     received: usize,
     pub unread: Vec<u8>,
+    /// The server is keeping TCP alive, so its bytes are there until its next mark.
+    is_on_detour: bool,
 }
 
 impl Rogue {
@@ -384,6 +387,12 @@ impl Rogue {
     pub fn poll(&mut self) {
         loop {
             let entry = self.ours.get(self.inbox.slot());
+            if let Some(tcp) = self.tcp.as_ref().filter(|_| self.is_on_detour) {
+                let mut bytes = [0; 8 << 10];
+                let found = net::recv(&tcp.stream, &mut bytes, net::RecvFlags::DONTWAIT);
+                self.unread
+                    .extend(&bytes[..found.map_or(0, |(len, _)| len)]);
+            }
             if entry >> 58 != self.inbox.entry(memory::WRITE, 0, 0) >> 58 {
                 return;
             }
@@ -405,8 +414,11 @@ impl Rogue {
                     self.unread.extend(offsets.map(byte));
                     self.messages = self.messages.wrapping_add(1);
                 }
-                wire::CONTROL if entry as u32 != wire::SPILL => {}
-                _ => self.messages = self.messages.wrapping_add(1),
+                wire::CONTROL if ![wire::SPILL, wire::DETOUR].contains(&(entry as u32)) => {}
+                _ => {
+                    self.is_on_detour = entry as u32 == wire::DETOUR;
+                    self.messages = self.messages.wrapping_add(1);
+                }
             }
         }
     }

@@ -38,6 +38,7 @@ pub const KEEP_ALIVE: u32 = CONTROL + 1;
 pub const SHUTDOWN: u32 = CONTROL + 2;
 pub const SPILL: u32 = CONTROL + 16;
 pub const SETTLED: u32 = CONTROL + 18;
+pub const DETOUR: u32 = CONTROL + 19;
 pub const LARGEST_VALUE: u32 = (1 << 29) - 1;
 
 /// A range of an arena: a window, or a table and its number of slots.

@@ -105,7 +105,7 @@ fn a_child_reads_the_bytes_that_socat_left_on_the_ring() {
         wait_until("the early bytes take the ring", || {
             let port = site.free_port();
             let proxy = format!("{SOURCES}/wordy_proxy.py");
-            let proxy = ["/usr/bin/python3", &proxy, &port.to_string()];
+            let proxy = ["/usr/bin/python3", "-B", &proxy, &port.to_string()];
             let proxy = site.serve(&mut site.command(Launcher::LdPreload, &proxy), port);
             let through = format!("PROXY:127.0.0.1:127.0.0.1:{port},proxyport={port}");
             let mut socat = site.preloaded(&format!("socat {through}"));

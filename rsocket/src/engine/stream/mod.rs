@@ -4,6 +4,7 @@ mod ending;
 mod in_place;
 mod mapped;
 mod reading;
+mod timing;
 mod watching;
 
 pub use mapped::MapError;
@@ -153,7 +154,7 @@ impl Stream {
     /// The work is bounded, because receives are posted again only at the end.
     #[inline(never)]
     pub fn poll(&mut self) -> bool {
-        let (mut has_news, mut was_all_data) = (false, true);
+        let (mut has_news, mut has_data, mut was_all_data) = (false, false, true);
         while self.fault.is_none()
             && !self.ending.is_stopped
             && let Some(completion) = self.resources.queue.poll()
@@ -167,7 +168,7 @@ impl Stream {
                 _ => Ok(false),
             };
             match is_data {
-                Ok(true) => self.has_heard = true,
+                Ok(true) => (self.has_heard, has_data) = (true, true),
                 Ok(false) => {
                     was_all_data = false;
                     self.handle_other(completion);
@@ -180,6 +181,9 @@ impl Stream {
         }
         rsocket_verbs::fault_point!("receive.polled");
         self.alarm.note_completion();
+        if has_data && self.is_on_card() {
+            self.note_arrival();
+        }
         if !was_all_data {
             self.over |= self.endpoint.inbound.is_ended();
             self.make_room();
@@ -330,6 +334,11 @@ impl Stream {
     /// See [`Outbound::spill`]. No byte may go to TCP until [`Self::has_landed`].
     pub fn spill(&mut self) {
         self.announce(Outbound::spill);
+    }
+
+    /// See [`Outbound::detour`] and [`Self::spill`].
+    pub fn detour(&mut self) {
+        self.announce(Outbound::detour);
     }
 
     /// FIN may not go until [`Self::has_landed`].

@@ -63,7 +63,7 @@ impl Player {
         if through_card() || self.model.hand_backs > 0 {
             reader.fionread() == Ok(self.model.unread(end))
         } else {
-            reader.tcp_bytes_received() == writer.tcp_bytes_written()
+            reader.kernel_tcp_info().received() == writer.kernel_tcp_info().written()
         }
     }
 
