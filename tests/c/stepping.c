@@ -2,7 +2,9 @@
 #include "connection.h"
 #include "transcript.h"
 
+#include <limits.h>
 #include <stdatomic.h>
+#include <sys/param.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 
@@ -42,18 +44,20 @@ static void prepare_steps(void (*action)(void))
     at_the_chosen_step = action;
 }
 
-/* Returns false if the call ended before that step. */
-static bool step_through(void (*call)(void), long step)
+/* Returns how many steps were left when the call ended, or less than zero if it reached that one. */
+static long step_through(void (*call)(void), long step)
 {
     steps_left = step;
     raise(SIGTRAP);
     call();
-    return atomic_exchange(&steps_left, -1) < 0;
+    return atomic_exchange(&steps_left, -1);
 }
 
-static long next_step(long step)
+/* Every step near either end of a call, where it enters and leaves the library, and some between. */
+static long next_step(long step, long total)
 {
-    return step + 1 + step / 128;
+    enum { END = 90, BETWEEN = 16 };
+    return step < END || step >= total - END ? step + 1 : MIN(step + total / BETWEEN + 1, total - END);
 }
 
 /* A byte is waiting for each of these. */
@@ -106,6 +110,18 @@ static void check_and_drain(void)
     REQUIRE(recv(server, &byte, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
 }
 
+static long count_steps(void (*call)(void))
+{
+    long fewest = LONG_MAX;
+    for (int run = 0; run < 4; run++) {
+        deliver("x");
+        long steps = LONG_MAX - step_through(call, LONG_MAX);
+        fewest = MIN(fewest, steps);
+        check_and_drain();
+    }
+    return fewest;
+}
+
 /* A leaked count of readers or holds would keep the input on TCP, or the connection open. */
 static void check_ending(void)
 {
@@ -139,10 +155,10 @@ static void jump_at_each_step(void)
     prepare_steps(raise_jump);
     for (volatile int call = 0; call < CALLS; call++) {
         volatile bool has_jumped = true;
-        for (volatile long step = 0; has_jumped; step = next_step(step)) {
+        for (volatile long step = 0, total = count_steps(calls[call]); has_jumped; step = next_step(step, total)) {
             deliver("x");
             has_jumped = sigsetjmp(escape, true);
-            REQUIRE(has_jumped || !step_through(calls[call], step));
+            REQUIRE(has_jumped || step_through(calls[call], step) >= 0);
             check_and_drain();
         }
     }
@@ -164,7 +180,7 @@ static void wait_for_cancellation(void)
 static void *step_until_cancelled(void *call)
 {
     REQUIRE(pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL) == 0);
-    bool was_reached = step_through(calls[*(int *)call], chosen_step);
+    bool was_reached = step_through(calls[*(int *)call], chosen_step) < 0;
     /* An asynchronous cancellation needs no cancellation point. */
     while (was_reached)
         ;
@@ -177,7 +193,8 @@ static void cancel_at_each_step(void)
     prepare_steps(wait_for_cancellation);
     for (int call = 0; call < CALLS; call++) {
         void *result = PTHREAD_CANCELED;
-        for (chosen_step = 0; result == PTHREAD_CANCELED; chosen_step = next_step(chosen_step)) {
+        long total = count_steps(calls[call]);
+        for (chosen_step = 0; result == PTHREAD_CANCELED; chosen_step = next_step(chosen_step, total)) {
             pthread_t thread;
             deliver("x");
             stage = STEPPING;

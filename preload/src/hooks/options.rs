@@ -58,6 +58,9 @@ system_calls! {
             }
             // The kernel checks the arguments, and sets the length.
             let done = socket.get_option(fd, OptionId::new(level, name), |fd| from_c(kernel(fd)), probe)?;
+            if (level, name) == (libc::IPPROTO_TCP, libc::TCP_INFO) && *len > 0 {
+                socket.correct_tcp_info(slice::from_raw_parts_mut(value.cast(), *len as usize));
+            }
             if level == libc::SOL_SOCKET && let Some(own) = own_value(&socket, name).filter(|_| *len > 0) {
                 ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
             }
@@ -85,6 +88,9 @@ system_calls! {
                 // Every ring byte comes before the mark.
                 from_c(kernel()).inspect(|_| if state.has_ring_bytes() { value.write_unaligned(0) })
             }
+            request @ (libc::TIOCOUTQ | tcp::SIOCOUTQNSD) => from_c(kernel()).inspect(|_| {
+                socket.output_queue(request == tcp::SIOCOUTQNSD).inspect(|&bytes| value.write_unaligned(bytes as c_int));
+            }),
             request if is_harmless(request) => {
                 socket.catch_up();
                 from_c(kernel())

@@ -13,14 +13,11 @@ use crate::descriptors::{self, Handle};
 use crate::inherited;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
-use crate::socket::{Scatter, Socket};
+use crate::socket::{LONGEST_CALL, Scatter, Socket};
 use crate::sys::errno::{self, from_c, to_c};
 
 /// They make no difference to a read that finds bytes.
 const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-
-/// The most that Linux moves in one call.
-const LONGEST_CALL: usize = 0x7fff_f000;
 
 /// Reads into buffers that the kernel would not refuse at once.
 #[inline(always)]
@@ -62,7 +59,7 @@ unsafe fn receive_buffer(
         flags: c_int,
         kernel: impl FnOnce() -> ssize_t,
     ) -> ssize_t {
-        if !vectors::is_in_user_space(&part) {
+        if !vectors::is_in_user_space(part.iov_base, part.iov_len) {
             return kernel();
         }
         // SAFETY: the program gave this buffer to be filled.
@@ -179,13 +176,13 @@ system_calls! {
     fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let kernel = move || real::recv(fd, start, len, flags);
         let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        receive_buffer(&socket, start, len, flags, kernel)
+        receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, kernel)
     }
 
     fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
         let mut used_kernel = false;
         let Some(socket) = descriptors::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
-        let received = receive_buffer(&socket, start, len, flags, || {
+        let received = receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, || {
             used_kernel = true;
             real::recvfrom(fd, start, len, flags, from, from_len)
         });

@@ -8,6 +8,7 @@ use libc::{c_int, c_void, iovec, msghdr};
 use rustix::io::Errno;
 
 use crate::runtime::real;
+use crate::socket::LONGEST_CALL;
 use crate::sys::errno::{self, from_c};
 
 /// The buffers, unless the kernel would refuse them before it looks at the socket. Some may be null.
@@ -27,7 +28,12 @@ pub unsafe fn importable<'a>(
     }
     // SAFETY: the caller vouches for the array.
     let parts = unsafe { slice::from_raw_parts(parts.as_ref()?, count) };
-    let is_valid = |part: &iovec| part.iov_len <= isize::MAX as usize && is_in_user_space(part);
+    // Linux cuts a lone buffer before it checks the range.
+    let most = if count == 1 { LONGEST_CALL } else { usize::MAX };
+    let is_valid = |part: &iovec| {
+        part.iov_len <= isize::MAX as usize
+            && is_in_user_space(part.iov_base, part.iov_len.min(most))
+    };
     parts.iter().all(is_valid).then_some(parts)
 }
 
@@ -36,28 +42,19 @@ pub unsafe fn importable<'a>(
 /// # Safety
 /// As for [`importable`].
 pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Option<&'a [iovec]> {
-    let is_usable = |part: &iovec| is_plausible(part.iov_base, part.iov_len);
+    let is_usable = |part: &iovec| part.iov_len == 0 || !part.iov_base.is_null();
     // SAFETY: the caller vouches for the array.
     unsafe { importable(parts, count) }.filter(|parts| parts.iter().all(is_usable))
 }
 
 #[inline]
-pub fn is_in_user_space(part: &iovec) -> bool {
+pub fn is_in_user_space(start: *const c_void, len: usize) -> bool {
     /// The limit depends on the machine. `recv` checks its buffer before its descriptor.
     #[cold]
-    fn ask_kernel(part: &iovec) -> bool {
+    fn ask_kernel(start: usize, len: usize) -> bool {
         // SAFETY: with no socket, nothing is written.
-        let probe = || unsafe {
-            real::syscall(
-                libc::SYS_recvfrom,
-                usize::MAX,
-                part.iov_base.addr(),
-                part.iov_len,
-                0,
-                0,
-                0,
-            )
-        };
+        let probe =
+            || unsafe { real::syscall(libc::SYS_recvfrom, usize::MAX, start, len, 0, 0, 0) };
         errno::kept(|| from_c(probe())) != Err(Errno::FAULT)
     }
     // User space reaches this far on any 64-bit machine with four levels of page tables.
@@ -66,7 +63,7 @@ pub fn is_in_user_space(part: &iovec) -> bool {
     } else {
         1 << 48
     };
-    part.iov_base.addr().saturating_add(part.iov_len) < USUAL_END || ask_kernel(part)
+    start.addr().saturating_add(len) < USUAL_END || ask_kernel(start.addr(), len)
 }
 
 pub fn total_len(parts: &[iovec]) -> usize {
@@ -77,7 +74,7 @@ pub fn total_len(parts: &[iovec]) -> usize {
 
 #[inline]
 pub fn is_plausible(start: *const c_void, len: usize) -> bool {
-    len <= isize::MAX as usize && (len == 0 || !start.is_null())
+    is_in_user_space(start, len) && (len == 0 || !start.is_null())
 }
 
 /// # Safety

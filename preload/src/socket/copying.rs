@@ -14,10 +14,18 @@ pub fn is_next_message_readable(data: &Gather<'_>) -> bool {
 }
 
 impl Link {
-    /// As [`Stream::send`].
-    #[inline(always)]
+    /// Sends one message, if it can, and returns its length. `consulted` must be the present tick.
+    #[inline]
     pub fn send(&mut self, data: &mut Gather<'_>) -> usize {
-        self.post(*data, |stream| stream.send(data))
+        if self.written != self.consulted && !self.stream.outbound().needs_mark() {
+            self.written = self.consulted;
+            self.stream.announce_time(self.written);
+        }
+        let sent = self.post(*data, |stream| stream.send(data));
+        if sent > 0 {
+            self.patience.earn(sent);
+        }
+        sent
     }
 
     /// As [`Stream::send_short`].

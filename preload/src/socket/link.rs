@@ -32,6 +32,10 @@ pub struct Link {
     pub kernel: PollFlags,
     /// The tick at which we last asked.
     pub consulted: Nanos,
+    /// The tick of the last ring write. Only the first of a tick need look at the time.
+    pub written: Nanos,
+    /// The last write was a keep-alive.
+    pub is_on_detour: bool,
     /// Threads asleep on the doorbell. It is not silenced under them, or they could miss it.
     pub sleepers: u32,
     pub has_rung: bool,
@@ -60,6 +64,8 @@ impl Link {
             stream,
             kernel: PollFlags::IN,
             consulted: 0,
+            written: 0,
+            is_on_detour: false,
             sleepers: 0,
             has_rung: false,
             options: Cache::default(),

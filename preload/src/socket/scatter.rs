@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 
 use libc::iovec;
 
+use super::LONGEST_CALL;
 use crate::runtime::signals::catch_truncation;
 
 /// It is `Copy` so that a peek can start again; only one copy is written through at a time.
@@ -37,7 +38,7 @@ impl<'a> Scatter<'a> {
                 iov_len: len,
             },
             rest: &[],
-            room: len,
+            room: len.min(LONGEST_CALL),
             discards: false,
             has_faulted: false,
             buffers: PhantomData,
@@ -49,9 +50,9 @@ impl<'a> Scatter<'a> {
     pub unsafe fn vectored(parts: &'a [iovec]) -> Self {
         Self {
             rest: parts,
-            room: parts
-                .iter()
-                .fold(0, |room, part| room.saturating_add(part.iov_len)),
+            room: parts.iter().fold(0, |room, part| {
+                part.iov_len.saturating_add(room).min(LONGEST_CALL)
+            }),
             ..Self::new(&mut [])
         }
     }

@@ -46,7 +46,7 @@ impl Socket {
             return false;
         };
         let is_sent =
-            link.consulted == clock::last_tick() && !self.turn.is_held() && link.send_short(bytes);
+            link.written == clock::last_tick() && !self.turn.is_held() && link.send_short(bytes);
         if is_sent {
             link.patience.earn(bytes.len());
             let sent = link.stream.outbound().sent();

@@ -263,14 +263,18 @@ impl State {
             return self.hand_back(self.reason.clone());
         }
         let (fd, counters) = (self.fd(), &mut self.counters);
-        match tcp::written(fd) {
-            Ok(written)
-                if std::mem::take(&mut counters.lacks_writes)
-                    || written == counters.tcp_written =>
-            {
-                counters.tcp_written = written
+        let Ok(written) = tcp::written(fd) else {
+            return self.hand_back(Reason::UnseenCalls);
+        };
+        if counters.lacks_writes || written != counters.tcp_written {
+            let Some(used) = tcp::sequence_used(fd) else {
+                return;
+            };
+            let written = written.min(used.saturating_sub(u64::from(!self.was_accepted)));
+            if !std::mem::take(&mut counters.lacks_writes) && written != counters.tcp_written {
+                return self.hand_back(Reason::UnseenCalls);
             }
-            _ => return self.hand_back(Reason::UnseenCalls),
+            counters.tcp_written = written;
         }
         let counted = counters.tcp_written;
         let Some(link) = self.link() else { return };

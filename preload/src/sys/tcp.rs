@@ -15,10 +15,11 @@ use crate::runtime::real;
 use crate::wait::settle::settle;
 
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
+pub const SIOCOUTQNSD: libc::c_ulong = 0x894b;
 
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT: [u8; 2] = [4, 5];
-const CLOSED: u8 = 7;
+pub const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 const LAST_ACK: u8 = 9;
 const CLOSING: u8 = 11;
@@ -159,6 +160,16 @@ pub fn has_received_fin(fd: RawFd, info: &Info) -> bool {
 /// Bytes that the socket has ever accepted for sending.
 pub fn written(fd: RawFd) -> Result<u64> {
     Ok(info(fd)?.written())
+}
+
+/// As [`written`], which counts a segment again each time that this host drops it on its way out,
+/// as a firewall does. This is exact, but takes in the SYN of an end that connected.
+pub fn sequence_used(fd: RawFd) -> Option<u64> {
+    (0..8).find_map(|_| {
+        let (before, queued, after) = (info(fd).ok()?, unacknowledged(fd), info(fd).ok()?);
+        (before.bytes_acknowledged == after.bytes_acknowledged)
+            .then_some(after.bytes_acknowledged + queued as u64)
+    })
 }
 
 /// Bounds on the bytes ever read from the socket, which differ if more arrived meanwhile. `None`

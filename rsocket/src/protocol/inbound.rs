@@ -42,6 +42,7 @@ pub struct Inbound {
     mark_high: u32,
     urgent_bytes: Vec<u8>,
     received: u64,
+    data_messages: u32,
     shut: bool,
     ended: bool,
     settled: bool,
@@ -76,6 +77,7 @@ impl Inbound {
             mark_high: 0,
             urgent_bytes: Vec::new(),
             received: 0,
+            data_messages: 0,
             shut: false,
             ended: false,
             settled: false,
@@ -145,6 +147,11 @@ impl Inbound {
         self.received
     }
 
+    /// How many messages those bytes took. It wraps.
+    pub fn data_messages(&self) -> u32 {
+        self.data_messages
+    }
+
     /// How many credits the sender has spent. It wraps.
     #[inline]
     pub fn messages(&self) -> u16 {
@@ -189,6 +196,7 @@ impl Inbound {
         self.ring.fill(bytes as usize)?;
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
+        self.data_messages = self.data_messages.wrapping_add(1);
         self.crowded |= self.ring.unread() > self.crowd || self.ring.is_full();
         if bytes as usize > self.crowd / 2 {
             // A stream of these waits for room after each, and so may never show a backlog.
@@ -216,10 +224,10 @@ impl Inbound {
                 self.lanes.leave_ring();
                 self.urgent_bytes.push(byte);
             }
-            Message::Spill if self.lanes.is_on_ring() => {
+            Message::Spill | Message::Detour if self.lanes.is_on_ring() => {
                 self.spend_credit()?;
                 self.lanes.leave_ring();
-                self.crowded = true;
+                self.crowded |= message == Message::Spill;
             }
             Message::KeepAlive => {}
             Message::Shutdown => self.shut = true,

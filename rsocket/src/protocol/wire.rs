@@ -58,6 +58,8 @@ pub enum Message {
     Spill,
     /// As [`Self::Spill`], and the next TCP byte is this urgent one.
     Urgent(u8),
+    /// As [`Self::Spill`], but to keep TCP alive: the ring is not too small.
+    Detour,
     /// The sender has left the rings for good, and asks its peer to do the same.
     End,
     /// Follows [`Self::End`] on a card: the sender has received all that its peer has sent.
@@ -86,6 +88,7 @@ impl Message {
             Self::Urgent(byte) => (7, 256 + u32::from(byte)),
             Self::End => (7, 17),
             Self::Settled => (7, 18),
+            Self::Detour => (7, 19),
         };
         operation << VALUE_BITS | value & VALUE_MASK
     }
@@ -119,6 +122,7 @@ impl Message {
             (7, value @ 256..512) if extended => Self::Urgent(value as u8),
             (7, 17) if extended => Self::End,
             (7, 18) if extended => Self::Settled,
+            (7, 19) if extended => Self::Detour,
             _ => return Err(Violation::UnknownMessage { immediate }),
         })
     }

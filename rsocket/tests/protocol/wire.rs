@@ -69,6 +69,7 @@ fn the_extension_is_unknown_in_the_native_dialect() {
         Message::MarkLow(1),
         Message::Spill,
         Message::Urgent(0xff),
+        Message::Detour,
         Message::End,
     ] {
         let immediate = message.encode();
