@@ -1,14 +1,12 @@
 //! `rsocket keygen`: a new key, in a file that only its owner can read.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use rustix::rand::{GetRandomFlags, getrandom};
-
-use crate::output;
 
 #[derive(clap::Args)]
 #[command(
@@ -21,12 +19,12 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file: path }: &Arguments) -> Result<()> {
-    let mut key = [0u8; 32];
-    // The kernel fills a request this small whole.
-    getrandom(&mut key, GetRandomFlags::empty()).context("cannot get random bytes")?;
-    let text = key.map(|byte| format!("{byte:02x}")).concat() + "\n";
+    let text = rsocket::key::generate().context("cannot get random bytes")?;
     if path.as_os_str() == "-" {
-        return output::print(text);
+        // Not through the buffer of `Stdout`, which a core dump would hold.
+        let stdout = io::stdout().as_fd().try_clone_to_owned();
+        return (stdout.and_then(|stdout| File::from(stdout).write_all(&text)))
+            .context("cannot write the results");
     }
     let name = path.display();
     let mut file = match File::options()
@@ -40,9 +38,7 @@ pub fn run(Arguments { file: path }: &Arguments) -> Result<()> {
         }
         opened => opened.with_context(|| format!("cannot make {name}"))?,
     };
-    let written = file
-        .write_all(text.as_bytes())
-        .and_then(|()| file.sync_all());
+    let written = file.write_all(&text).and_then(|()| file.sync_all());
     written
         .inspect_err(|_| _ = fs::remove_file(path))
         .with_context(|| format!("cannot write {name}"))

@@ -5,6 +5,8 @@
 //! UTF-16 with such a mark. Any other file is its bytes. Users keep these files, so that rule can
 //! never change.
 
+mod secret;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -12,14 +14,17 @@ use hmac::{Hmac, KeyInit, Mac};
 use rsocket_verbs::Descriptor;
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
+
+pub use secret::Secret;
+use secret::wipe_after;
 
 /// Whoever hears one handshake can test guesses at leisure, so a password will not do.
 const SHORTEST: usize = 32;
 const LONGEST_FILE: usize = 4096;
 
-#[derive(Clone)]
-pub struct Key(Hmac<Sha256>);
+pub struct Key(Secret);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the key file {path:?} {flaw}")]
@@ -60,37 +65,46 @@ impl Key {
         if contents.len() > LONGEST_FILE {
             return Err(Flaw::Long);
         }
-        let narrowed = from_utf16(contents);
-        let contents = narrowed.as_deref().unwrap_or(contents);
-        let text = str::from_utf8(contents).map(|text| {
-            text.replace(
-                |letter: char| letter.is_ascii_whitespace() || letter == '\u{feff}',
-                "",
-            )
-        });
-        let secret = text.as_ref().map_or(contents, String::as_bytes);
-        match Hmac::new_from_slice(secret) {
-            Ok(mac) if secret.len() >= SHORTEST => {
-                let is_blank = secret.iter().all(|&byte| byte == 0);
-                (!is_blank).then_some(Self(mac)).ok_or(Flaw::Blank)
+        wipe_after(|| {
+            let narrowed = from_utf16(contents)?;
+            let secret = without_spaces(narrowed.as_deref().unwrap_or(contents))?;
+            match secret.len() {
+                len @ ..SHORTEST => Err(Flaw::Short(len)),
+                _ if secret.iter().all(|&byte| byte == 0) => Err(Flaw::Blank),
+                _ => Ok(Self(secret)),
             }
-            _ => Err(Flaw::Short(secret.len())),
-        }
+        })
     }
 
     /// HMAC-SHA-256 of the parts, joined.
     pub fn sign(&self, parts: &[&[u8]]) -> [u8; 32] {
-        self.over(parts).finalize().into_bytes().into()
+        wipe_after(|| self.over(parts).finalize().into_bytes().into())
     }
 
     /// Whether `tag` is the start of what [`Self::sign`] gives. It takes constant time.
     pub fn verifies(&self, parts: &[&[u8]], tag: &[u8]) -> bool {
-        self.over(parts).verify_truncated_left(tag).is_ok()
+        wipe_after(|| self.over(parts).verify_truncated_left(tag).is_ok())
     }
 
+    /// The state is as good as the key, so it is made afresh for each use.
     fn over(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
-        parts.iter().fold(self.0.clone(), Mac::chain_update)
+        let mac = Hmac::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        parts.iter().fold(mac, Mac::chain_update)
     }
+}
+
+/// The contents of a new key file: a line of hexadecimal digits.
+pub fn generate() -> Result<Secret, Errno> {
+    let mut text = Secret::zeroed(2 * SHORTEST + 1)?;
+    // The kernel fills a request this small whole.
+    getrandom(&mut *text, GetRandomFlags::empty())?;
+    wipe_after(|| {
+        for byte in text.iter_mut() {
+            *byte = b"0123456789abcdef"[usize::from(*byte % 16)];
+        }
+    });
+    text[2 * SHORTEST] = b'\n';
+    Ok(text)
 }
 
 impl fmt::Debug for Key {
@@ -99,21 +113,40 @@ impl fmt::Debug for Key {
     }
 }
 
-fn from_utf16(contents: &[u8]) -> Option<Vec<u8>> {
-    let ([mark, units @ ..], []) = contents.as_chunks::<2>() else {
-        return None;
+fn from_utf16(contents: &[u8]) -> Result<Option<Secret>, Errno> {
+    let (decode, units): (fn(_) -> _, _) = match contents.as_chunks::<2>() {
+        ([[0xff, 0xfe], units @ ..], []) => (u16::from_le_bytes, units),
+        ([[0xfe, 0xff], units @ ..], []) => (u16::from_be_bytes, units),
+        _ => return Ok(None),
     };
-    let decode = match mark {
-        [0xff, 0xfe] => u16::from_le_bytes,
-        [0xfe, 0xff] => u16::from_be_bytes,
-        _ => return None,
+    let mut narrowed = Secret::zeroed(units.len())?;
+    for (letter, &unit) in narrowed.iter_mut().zip(units) {
+        match decode(unit) {
+            ascii @ ..0x80 => *letter = ascii as u8,
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(narrowed))
+}
+
+/// Copies anything but UTF-8 text as it is.
+fn without_spaces(contents: &[u8]) -> Result<Secret, Errno> {
+    let mut secret = Secret::zeroed(contents.len())?;
+    let Ok(text) = str::from_utf8(contents) else {
+        secret.copy_from_slice(contents);
+        return Ok(secret);
     };
-    let letter = |&unit| u8::try_from(decode(unit)).ok().filter(u8::is_ascii);
-    units.iter().map(letter).collect()
+    let mut len = 0;
+    for word in text.split(|letter: char| letter.is_ascii_whitespace() || letter == '\u{feff}') {
+        secret[len..][..word.len()].copy_from_slice(word.as_bytes());
+        len += word.len();
+    }
+    secret.truncate(len);
+    Ok(secret)
 }
 
 /// The checks are made on the open file, so that nothing can be put in its place after them.
-fn read_private(path: &Path) -> Result<Vec<u8>, Flaw> {
+fn read_private(path: &Path) -> Result<Secret, Flaw> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
     let file = Descriptor::transient(rustix::fs::open(path, flags, Mode::empty())?);
     let (status, us) = (rustix::fs::fstat(&file)?, rustix::process::geteuid());
@@ -128,7 +161,7 @@ fn read_private(path: &Path) -> Result<Vec<u8>, Flaw> {
     if owner != us && owner != 0 {
         return Err(Flaw::Foreign { owner, us });
     }
-    let (mut contents, mut len) = (vec![0; LONGEST_FILE + 1], 0);
+    let (mut contents, mut len) = (Secret::zeroed(LONGEST_FILE + 1)?, 0);
     while len < contents.len() {
         match rustix::io::retry_on_intr(|| rustix::io::read(&file, &mut contents[len..]))? {
             0 => break,
