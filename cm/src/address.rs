@@ -7,8 +7,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 pub enum Address {
     /// An address and port in the manager's own port space, which is apart from TCP's.
     Port(SocketAddr),
-    /// The meeting place of the two ends of a TCP connection. Each names it from its own side.
+    /// A rendezvous named after a TCP connection's addresses. Each end names it from its own side.
+    /// A socket that has died and a later one with its addresses name the same one.
     Connection { local: SocketAddr, peer: SocketAddr },
+    /// The rendezvous of two sockets on this host, by their `SO_COOKIE`s in either order. The kernel
+    /// never gives a cookie to a second socket.
+    Sockets([u64; 2]),
 }
 
 impl From<SocketAddr> for Address {

@@ -21,6 +21,8 @@ pub enum Error {
     AddressInUse(Address),
     #[error("two users listen on {0:?}, so one of them is an impostor")]
     Contested(Address),
+    #[error("user {user} listens on the privileged port {port}, and has shown no right to it")]
+    Unprivileged { user: u32, port: u16 },
     #[error("{0} is not an address of this host")]
     AddressNotAvailable(IpAddr),
     #[error("no device reaches {0}")]
@@ -60,9 +62,11 @@ impl Error {
             Self::AddressNotAvailable(_) => Errno::ADDRNOTAVAIL,
             Self::NoDevice(_) | Self::Unusable(_) => Errno::NODEV,
             Self::TimedOut(_) => Errno::TIMEDOUT,
-            Self::Stranger { .. } | Self::Contested(_) | Self::UnknownUser | Self::Disowned => {
-                Errno::ACCESS
-            }
+            Self::Stranger { .. }
+            | Self::Contested(_)
+            | Self::Unprivileged { .. }
+            | Self::UnknownUser
+            | Self::Disowned => Errno::ACCESS,
             Self::Withdrawn => Errno::CONNRESET,
             Self::Version { .. } | Self::Handshake(_) => Errno::PROTO,
             Self::Verbs(error) => return error.errno(),

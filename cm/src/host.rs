@@ -36,7 +36,8 @@ pub fn is_this_host(mut peer: SocketAddr) -> Result<bool> {
     })
 }
 
-fn probe(address: SocketAddr) -> Result<Descriptor> {
+/// A UDP socket of that family.
+pub fn probe(address: SocketAddr) -> Result<Descriptor> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
     } else {

@@ -42,5 +42,6 @@ pub use connection::Pairing;
 pub use error::{Error, Result};
 pub use event::{Event, Rejection};
 pub use id::Id;
+pub use local::Permit;
 pub use options::Setting;
 pub use path::PathRecord;

@@ -2,6 +2,8 @@
 
 use rsocket_tests::LANE_PROOF;
 use rsocket_tests::harness::{Finished, Job, Launcher, Turn, compare_transcripts};
+use rsocket_tests::sys::family::has_root_for;
+use rsocket_tests::sys::process::enter_private_network;
 
 fn run(launcher: Launcher, scenario: &str, address: &str, settings: &[(&str, &str)]) -> Finished {
     let _turn = Turn::shared();
@@ -91,4 +93,45 @@ fn an_address_that_no_chosen_provider_reaches_is_a_clear_error() {
     for words in ["bind failed: no device reaches 127.0.0.1", "No such device"] {
         assert!(failed.stderr.contains(words), "{}", failed.stderr);
     }
+}
+
+macro_rules! privileged_ports {
+    ($($scenario:ident)*) => {
+        mod privileged_ports {$(
+            #[test]
+            fn $scenario() {
+                super::compare_privileges(stringify!($scenario));
+            }
+        )*}
+    };
+}
+
+fn compare_privileges(scenario: &str) {
+    if !has_root_for("privileged ports") {
+        return;
+    }
+    let [oracle, native] = [Launcher::KernelTcp, Launcher::LdPreload].map(|launcher| {
+        enter_private_network().unwrap();
+        let mut command = launcher.command(env!("PRIVILEGED_PORTS"));
+        command.envs([("RSOCKET_MODE", "native"), ("RSOCKET_LOG", "info")]);
+        Job::run(command.arg(scenario))
+    });
+    let (oracle, log) = (oracle.output(), native.stderr.clone());
+    assert_eq!(
+        oracle.contains("a call"),
+        log.contains("connected, on shm"),
+        "{log}"
+    );
+    compare_transcripts(&oracle, &native.output());
+}
+
+privileged_ports! {
+    without_the_right
+    in_a_user_namespace
+    with_only_the_capability
+    after_dropping_privileges
+    in_a_worker
+    beside_a_udp_server
+    with_a_higher_threshold
+    with_a_lower_threshold
 }

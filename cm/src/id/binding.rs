@@ -6,7 +6,7 @@ use rsocket_verbs::Descriptor;
 
 use crate::local::ports::{self, Port};
 use crate::options::Options;
-use crate::{Address, Error, Event, Result, host, kernel, local};
+use crate::{Address, Error, Event, Permit, Result, host, kernel, local};
 
 #[derive(Debug)]
 pub struct Binding {
@@ -16,7 +16,7 @@ pub struct Binding {
 }
 
 impl Binding {
-    pub fn new(address: Address, options: Options) -> Result<Self> {
+    pub fn new(address: Address, options: Options, permit: Option<&Permit>) -> Result<Self> {
         let Address::Port(wanted) = address else {
             return Ok(Self {
                 address,
@@ -28,17 +28,21 @@ impl Binding {
             return Err(Error::AddressNotAvailable(wanted.ip()));
         }
         match wanted.port() {
-            0 => ports::retry(|| Self::take(wanted, options)),
-            _ => Self::take(wanted, options),
+            0 => ports::retry(|| Self::take(wanted, options, None)),
+            _ => Self::take(wanted, options, permit),
         }
     }
 
     /// The kernel chooses first, since it alone sees the ports of other RDMA programs.
-    fn take(mut address: SocketAddr, options: Options) -> Result<Self> {
+    fn take(mut address: SocketAddr, options: Options, permit: Option<&Permit>) -> Result<Self> {
         let may_share = options.reuse_address && address.port() != 0;
         let (mut kernel, mut local) = (None, None);
         if options.providers.has_devices() {
-            kernel = kernel::Port::bind(address, options)?;
+            kernel = match kernel::Port::bind(address, options) {
+                // The kernel's back end knows nothing of permits, so only this host can call now.
+                Err(error) if permit.is_some() && error.errno() == libc::EACCES => None,
+                bound => bound?,
+            };
         }
         match &kernel {
             Some(port) => address.set_port(port.number()),
@@ -47,7 +51,7 @@ impl Binding {
         }
         if options.providers.has_shm() {
             address = local
-                .insert(Port::bind(address, options, may_share)?)
+                .insert(Port::bind(address, options, may_share, permit)?)
                 .address;
         }
         Ok(Self {
@@ -61,6 +65,7 @@ impl Binding {
     pub fn listen(&mut self, backlog: u32, options: Options) -> Result<Listener> {
         if let Some(port) = &self.local {
             port.check(false)?;
+            port.permit.iter().for_each(Permit::assign_to_current_user);
         }
         let is_local = self.local.is_some() || self.kernel.is_none();
         let local = is_local

@@ -16,7 +16,7 @@ use self::resolving::Fallback;
 use crate::connection::{
     Connection, Details, Phase, REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data,
 };
-use crate::{Address, Event, Pairing, PathRecord, Result, Setting};
+use crate::{Address, Event, Pairing, PathRecord, Permit, Result, Setting};
 
 /// One listener, or one end of a connection.
 ///
@@ -112,16 +112,35 @@ impl Id {
     }
 
     /// Takes the port on every back end that has the address. Port 0 picks one that is free on all.
+    /// A privileged port gives `EACCES` where TCP would.
     pub fn bind(&mut self, address: impl Into<Address>) -> Result<()> {
+        self.bind_with(address, None)
+    }
+
+    /// As [`Self::bind`], with an earlier id's right to that port.
+    pub fn bind_with(
+        &mut self,
+        address: impl Into<Address>,
+        permit: Option<&Permit>,
+    ) -> Result<()> {
         if self.phase != Phase::New {
             return Err(self.phase.refuse("bind"));
         }
-        let binding = Binding::new(address.into(), self.details.options)?;
-        let (Address::Port(local) | Address::Connection { local, .. }) = binding.address;
-        self.details.local = Some(local);
+        let binding = Binding::new(address.into(), self.details.options, permit)?;
+        if let Address::Port(local) | Address::Connection { local, .. } = binding.address {
+            self.details.local = Some(local);
+        }
         self.role = Role::Bound(binding);
         self.enter(Phase::Bound);
         Ok(())
+    }
+
+    /// The right to its port, while the id is bound to a privileged one and has not used it yet.
+    pub fn permit(&self) -> Option<Permit> {
+        match &self.role {
+            Role::Bound(binding) => binding.local.as_ref()?.permit.clone(),
+            _ => None,
+        }
     }
 
     /// Past `backlog`, a local caller is rejected, and one on a device tries again some seconds later.

@@ -24,8 +24,9 @@ pub enum Connection {
 impl Connection {
     /// Takes a source port if a call to `to` needs one and there is none.
     pub fn resolve(to: Address, mut port: Option<Port>, details: &mut Details) -> Result<Self> {
-        let (local, peer) = match to {
-            Address::Connection { local, peer } => (local, peer),
+        let ends = match to {
+            Address::Sockets(_) => None,
+            Address::Connection { local, peer } => Some((local, peer)),
             Address::Port(peer) => {
                 let held = match port.take() {
                     Some(held) => held,
@@ -37,10 +38,10 @@ impl Connection {
                     local = peer;
                     local.set_port(number);
                 }
-                (local, peer)
+                Some((local, peer))
             }
         };
-        (details.local, details.peer) = (Some(local), Some(peer));
+        (details.local, details.peer) = ends.unzip();
         details.device = Some(open_device()?);
         Ok(Self::Resolved(to, port))
     }
@@ -108,7 +109,7 @@ impl connection::Connection for Connection {
 
     fn probe(&mut self, options: Options) -> Option<Event> {
         if let Self::Resolved(to, port) = self {
-            match Link::dial(port.take().map(|port| port.socket), *to, options) {
+            match Link::dial(port.take(), *to, options) {
                 Ok(Ok(link)) => *self = Self::Linked(link, Endpoint::default()),
                 Ok(Err(reason)) => return Some(Event::rejected(reason, Vec::new())),
                 Err(error) => return Some(Event::Failed(error)),

@@ -17,6 +17,8 @@ use zerocopy::IntoBytes;
 
 use super::message::{Message, Wire};
 use super::names;
+use super::permit::{Permit, is_permitted};
+use super::ports::Port;
 use crate::options::Options;
 use crate::{Address, Error, Rejection, Result};
 use rsocket_verbs::maker::Maker;
@@ -25,6 +27,10 @@ use rsocket_verbs::maker::Maker;
 pub struct Link {
     pub socket: Arc<Descriptor>,
     maker: Maker,
+    /// For a privileged source port. The listener may look for it at any time before it answers.
+    _permit: Option<Permit>,
+    /// The peer has sent a file that is not memory, and nothing more may be read.
+    is_blocked: bool,
 }
 
 pub enum Received {
@@ -34,27 +40,33 @@ pub enum Received {
 }
 
 impl Link {
-    /// Calls the listener for `address`, from `socket` if the caller has bound one.
+    /// Calls the listener for `address`, from `port` if the caller has bound one.
     pub fn dial(
-        socket: Option<Descriptor>,
+        port: Option<Port>,
         address: Address,
         options: Options,
     ) -> Result<Result<Self, Rejection>> {
         Self::check_room()?;
-        let socket = socket
-            .map_or_else(names::socket, Ok)
-            .map_err(Error::from_call("socket"))?;
+        let (socket, permit) = match port {
+            Some(port) => (port.socket, port.permit),
+            None => (names::socket().map_err(Error::from_call("socket"))?, None),
+        };
+        permit.iter().for_each(Permit::assign_to_current_user);
         let mut names = names::to_try(address).into_iter();
-        let link = match Self::call_first(socket, &mut names, options)? {
+        let mut link = match Self::call_first(socket, &mut names, options)? {
             Ok(link) => link,
             refused => return Ok(refused),
         };
+        link._permit = permit;
+        link.check_privilege(address)?;
         // Only our own code keeps a second listener off a port, so another user may have slipped in
         // front of the first. We cannot tell which is which.
         while names.len() > 0 {
             let socket = names::socket().map_err(Error::from_call("socket"))?;
             match Self::call_first(socket, &mut names, Options::default())? {
-                Ok(rival) if rival.user()? != link.user()? => {
+                Ok(rival)
+                    if rival.user()? != link.user()? && rival.check_privilege(address).is_ok() =>
+                {
                     return Err(Error::Contested(address));
                 }
                 Err(Rejection::Overloaded) => return Ok(Err(Rejection::Overloaded)),
@@ -62,6 +74,17 @@ impl Link {
             }
         }
         Ok(Ok(link))
+    }
+
+    /// Fails if the listener at the other end could not have bound that port in the kernel.
+    fn check_privilege(&self, address: Address) -> Result<()> {
+        let Address::Port(address) = address else {
+            return Ok(());
+        };
+        let (user, port) = (self.user()?, address.port());
+        is_permitted(user, port)
+            .then_some(())
+            .ok_or(Error::Unprivileged { user, port })
     }
 
     /// Fails while peers hold up the closing of many links, since each new one could join them.
@@ -104,6 +127,8 @@ impl Link {
         let wrap = |socket| Self {
             socket: Arc::new(socket),
             maker: Maker::this_process(),
+            _permit: None,
+            is_blocked: false,
         };
         // An urgent byte would make it readable with nothing to read, and hide a descriptor.
         let inline = sockopt::set_socket_oobinline(&socket, true);
@@ -119,7 +144,7 @@ impl Link {
         }
     }
 
-    fn user(&self) -> Result<u32> {
+    pub fn user(&self) -> Result<u32> {
         super::sys::peer_user(self.socket.as_fd()).map_err(Error::from_call("SO_PEERCRED"))
     }
 
@@ -149,7 +174,7 @@ impl Link {
     }
 
     /// Reads one message and no more, since doorbell bytes may follow it.
-    pub fn receive(&self) -> Result<Received> {
+    pub fn receive(&mut self) -> Result<Received> {
         let mut bytes = [0u8; size_of::<Wire>()];
         let (len, memory) = match self.take(&mut bytes)? {
             None => return Ok(Received::Nothing),
@@ -163,7 +188,7 @@ impl Link {
 
     /// Takes bytes and the memory that came with them. It looks first, and leaves any other
     /// descriptor where it is, since the last close of one can block.
-    fn take(&self, bytes: &mut [u8]) -> Result<Option<(usize, Option<Descriptor>)>> {
+    fn take(&mut self, bytes: &mut [u8]) -> Result<Option<(usize, Option<Descriptor>)>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
@@ -185,16 +210,21 @@ impl Link {
                 descriptors.extend(passed.map(Descriptor::transient));
             }
         }
+        // Closing even a copy of a FUSE file waits for its server, which may be the peer.
+        for file in descriptors
+            .iter()
+            .filter(|file| fcntl_get_seals(file).is_err())
+        {
+            file.suspect();
+            self.is_blocked = true;
+        }
         if descriptors.len() > 1 {
             return Err(Error::Handshake("surplus descriptors"));
         }
         if seen.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Error::from_call("receiving a descriptor")(Errno::MFILE));
         }
-        if descriptors
-            .iter()
-            .any(|memory| fcntl_get_seals(memory).is_err())
-        {
+        if self.is_blocked {
             return Err(Error::Handshake("a descriptor that is not memory"));
         }
         let (len, _) = net::recv(&self.socket, &mut bytes[..seen.bytes], RecvFlags::DONTWAIT)
@@ -203,7 +233,7 @@ impl Link {
     }
 
     /// Empties a socket that has been shut down. Returns false if that cannot be done safely.
-    fn drain(&self) -> bool {
+    fn drain(&mut self) -> bool {
         let mut bytes = [0u8; 1024];
         // An honest peer leaves a message or two, and a socketful of doorbell bytes.
         (0..4)
@@ -230,7 +260,7 @@ impl Drop for Link {
         // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
         if self.maker.is_this_process() {
             self.hang_up();
-            if ioctl_fionread(&self.socket) != Ok(0) && !self.drain() {
+            if self.is_blocked || ioctl_fionread(&self.socket) != Ok(0) && !self.drain() {
                 self.socket.suspect();
             }
         }

@@ -11,6 +11,7 @@ use super::Connection;
 use super::link::{Link, Received};
 use super::message::{Kind, Message};
 use super::names;
+use super::permit::is_permitted;
 use crate::options::Options;
 use crate::{Address, Error, Event, Result, host};
 use rsocket_verbs::maker::Maker;
@@ -55,14 +56,14 @@ impl Listener {
     pub fn next_event(&mut self, options: Options) -> Option<Event> {
         let request = self.next_request(options).transpose()?;
         let event = request.and_then(|(link, request)| {
-            self.check_addresses(&request)?;
+            self.check_addresses(&link, &request)?;
             Connection::announce(link, request, options)
         });
         Some(event.unwrap_or_else(Event::TurnedAway))
     }
 
-    /// A caller names both ends, and must not pass for one on another host.
-    fn check_addresses(&self, request: &Message) -> Result<()> {
+    /// A caller names both ends, and must not pass for one on another host, or for a privileged one.
+    fn check_addresses(&self, link: &Link, request: &Message) -> Result<()> {
         let Address::Port(ours) = self.address else {
             return Ok(());
         };
@@ -73,9 +74,14 @@ impl Listener {
             && (destination.ip() == ours.ip().to_canonical()
                 || ours.ip().to_canonical().is_unspecified() && is_here(destination)?);
         let is_true: Result<bool> = is_here(source);
-        (is_ours && is_true?)
+        if !(is_ours && is_true?) {
+            return Err(Error::Handshake("addresses that are not this host's"));
+        }
+        is_permitted(link.user()?, source.port())
             .then_some(())
-            .ok_or(Error::Handshake("addresses that are not this host's"))
+            .ok_or(Error::Handshake(
+                "a privileged source port that it has no right to",
+            ))
     }
 
     /// An error is about one caller, which has been sent away. The work is bounded by the backlog.
@@ -103,7 +109,7 @@ impl Listener {
         Ok(None)
     }
 
-    fn hear(&mut self, link: Link) -> Result<Option<(Link, Message)>> {
+    fn hear(&mut self, mut link: Link) -> Result<Option<(Link, Message)>> {
         match link.receive() {
             Ok(Received::Message(message)) if message.kind == Kind::Request => {
                 Ok(Some((link, message)))

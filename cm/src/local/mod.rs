@@ -6,8 +6,10 @@ mod link;
 mod listener;
 mod message;
 mod names;
+mod permit;
 pub(crate) mod ports;
 mod sys;
 
 pub(crate) use connection::Connection;
 pub(crate) use listener::Listener;
+pub use permit::Permit;

@@ -42,6 +42,9 @@ pub fn of_listener(address: Address, ipv6_only: bool) -> String {
             let (low, high) = (ends[0].min(ends[1]), ends[0].max(ends[1]));
             format!("rsocket/tcp/{}/{}", compact(low), compact(high))
         }
+        Address::Sockets([one, other]) => {
+            format!("rsocket/sockets/{:x}/{:x}", one.min(other), one.max(other))
+        }
     }
 }
 

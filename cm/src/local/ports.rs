@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::names;
+use super::permit::{Permit, first_unprivileged_port};
 use crate::options::Options;
 use crate::{Error, Result, host};
 
@@ -21,6 +22,7 @@ pub struct Port {
     claim: Claim,
     /// An outgoing connection uses this very socket.
     pub socket: Descriptor,
+    pub permit: Option<Permit>,
 }
 
 /// What a name says of its holder.
@@ -65,9 +67,15 @@ fn prefix(port: u16) -> String {
 
 impl Port {
     /// Port 0 tries one at random.
-    pub fn bind(address: SocketAddr, options: Options, may_share: bool) -> Result<Self> {
+    pub fn bind(
+        address: SocketAddr,
+        options: Options,
+        may_share: bool,
+        permit: Option<&Permit>,
+    ) -> Result<Self> {
+        let permit = Permit::for_port(address.port(), permit)?;
         let port = Self::take(address, options)?;
-        port.check(may_share).map(|()| port)
+        port.check(may_share).map(|()| Self { permit, ..port })
     }
 
     /// A source port that nobody chose, on the address of a peer on this host. It only has to
@@ -79,7 +87,9 @@ impl Port {
 
     fn take(mut address: SocketAddr, options: Options) -> Result<Self> {
         if address.port() == 0 {
-            address.set_port((EPHEMERAL.start + random()? % EPHEMERAL.len() as u32) as u16);
+            let first = EPHEMERAL.start.max(first_unprivileged_port().into());
+            let end = (first + EPHEMERAL.len() as u32).min(1 << 16);
+            address.set_port((first + random()? % (end - first)) as u16);
         }
         let claim = Claim {
             ip: address.ip().to_canonical(),
@@ -99,6 +109,7 @@ impl Port {
             address,
             claim,
             socket,
+            permit: None,
         })
     }
 
