@@ -151,6 +151,10 @@ impl Task for Quest {
 
 impl Quest {
     fn advance(&mut self, stage: Stage) -> Result<Progress, Reason> {
+        // A dead socket must leave the port, and the peer, to the next connection with its addresses.
+        if !self.socket.lock().is_connected() {
+            return Err(Reason::PeerLeft);
+        }
         let ends = self.ends;
         let next = match stage {
             Stage::Resting(until) if clock::now() < until => return Ok(Progress::Waiting(stage)),

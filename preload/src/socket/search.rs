@@ -1,6 +1,7 @@
 //! Finds the other end of a busy connection, a step at a time, from inside the program's own calls.
 //!
 //! On one host both ends do the same: call the meeting place, and listen there if nobody answers.
+//! It is named after the two sockets, since a dead socket keeps the addresses of a later connection.
 //! No step waits, and the steps grow further apart while nothing comes of them. A search through a
 //! card is an errand for the service thread.
 
@@ -29,6 +30,8 @@ const BYTES_PER_CALL: u64 = 16 << 10;
 const BUSY: u64 = 96;
 /// An end listens through this much work, in case its peer makes far fewer calls than it does.
 const LISTENING_WORK: u64 = 10_000;
+/// After this much of it, a peer that has the library would have called, or would be listening.
+const ANSWERING_WORK: u64 = 1024;
 const LONGEST_PAUSE: u64 = 256;
 /// The most work between two calls, since a peer that has forked may be free again at any time.
 const LONGEST_SILENCE: u64 = 8192;
@@ -44,6 +47,8 @@ enum Stage {
     Listening {
         id: Box<Id>,
         until: u64,
+        /// When to look for a peer of an earlier release, and its user. `None` once that is done.
+        probe: Option<(u64, u32)>,
     },
     Shaking(Box<Handshake>, Ration),
     Away(Errand),
@@ -188,7 +193,9 @@ impl Search {
         let collisions = self.collisions;
         let stepped = match std::mem::replace(&mut self.stage, Stage::Idle) {
             Stage::Idle | Stage::Away(_) => self.begin(subject),
-            Stage::Listening { id, until } => self.listen(id, until),
+            Stage::Listening { id, until, probe } => {
+                self.listen(id, until, probe, *subject.addresses)
+            }
             Stage::Shaking(handshake, ration) => self.shake(handshake, ration),
         };
         if matches!(self.stage, Stage::Idle) && !matches!(stepped, Err(Reason::Scanning)) {
@@ -209,13 +216,16 @@ impl Search {
             return Ok(Outcome::Nothing);
         };
         super::options::check(subject.fd)?;
+        if local == peer {
+            return Err(Reason::Feature("a self-connection"));
+        }
         Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
         let route = route(subject.fd, local, peer)?;
         // Last, so that a process whose connections cannot upgrade never scans.
         coverage::check(subject.fd, &mut self.scan_calls)?;
         match route {
             Route::Later => Ok(Outcome::Nothing),
-            Route::SharedMemory { user } => self.meet(local, peer, user),
+            Route::SharedMemory { user, place } => self.meet(place, user),
             Route::Card => {
                 let ends = Ends {
                     local,
@@ -230,9 +240,9 @@ impl Search {
         }
     }
 
-    fn meet(&mut self, local: SocketAddr, peer: SocketAddr, user: u32) -> Result<Outcome, Reason> {
+    fn meet(&mut self, place: Address, user: u32) -> Result<Outcome, Reason> {
         rsocket_verbs::fault_point!("call.starting");
-        let (place, ration) = (Address::Connection { local, peer }, Ration::take()?);
+        let ration = Ration::take()?;
         match call(place, user).map_err(setback)? {
             Some(Step::Done(stream)) => return Ok(Outcome::Found(stream, ration)),
             Some(Step::Waiting(handshake)) => {
@@ -250,7 +260,8 @@ impl Search {
                     listening?;
                     self.has_listened = true;
                     let until = self.work() + LISTENING_WORK.max(2 * self.work());
-                    self.enter(Stage::Listening { id, until });
+                    let probe = Some((self.work() + ANSWERING_WORK, user));
+                    self.enter(Stage::Listening { id, until, probe });
                     rsocket_verbs::fault_point!("answer.listening");
                 }
             }
@@ -258,7 +269,13 @@ impl Search {
         Err(Reason::NoAnswer)
     }
 
-    fn listen(&mut self, mut id: Box<Id>, until: u64) -> Result<Outcome, Reason> {
+    fn listen(
+        &mut self,
+        mut id: Box<Id>,
+        until: u64,
+        mut probe: Option<(u64, u32)>,
+        addresses: Option<(SocketAddr, SocketAddr)>,
+    ) -> Result<Outcome, Reason> {
         let event = id.next_event();
         if let Some(Event::ConnectRequest {
             id, private_data, ..
@@ -273,9 +290,16 @@ impl Search {
             (self.ticks, self.next_look) = (0, 0);
             return self.shake(handshake, ration);
         }
+        if let Some((_, user)) = probe.take_if(|(due, _)| self.work() >= *due)
+            && let Some((local, peer)) = addresses
+            && is_listening(Address::Connection { local, peer }, user) == Ok(true)
+        {
+            let flaw = "it would take any socket with these addresses for ours";
+            return Err(Reason::OtherRelease(flaw.to_owned()));
+        }
         // A peer that has been found before has the library, and may be waiting for a child to go.
         if self.work() < until || self.upgrades > 0 {
-            self.stage = Stage::Listening { id, until };
+            self.stage = Stage::Listening { id, until, probe };
         }
         match event {
             Some(Event::TurnedAway(error)) => Err(error.into()),
@@ -297,6 +321,7 @@ enum Route {
     Later,
     SharedMemory {
         user: u32,
+        place: Address,
     },
     Card,
 }
@@ -316,8 +341,11 @@ fn route(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<Route, Reason
         Err(errno) => Err(Reason::from_netlink(errno)),
         Ok(FarEnd::Translated) => Err(Reason::Translated),
         Ok(FarEnd::Unheld) => Ok(Route::Later),
-        Ok(FarEnd::OwnedBy(user)) if diag::is_overflow_user(user) => Err(Reason::UnmappedUser),
-        Ok(FarEnd::OwnedBy(user)) => Ok(Route::SharedMemory { user }),
+        Ok(FarEnd::Held { user, .. }) if diag::is_overflow_user(user) => Err(Reason::UnmappedUser),
+        Ok(FarEnd::Held { user, cookies }) => Ok(Route::SharedMemory {
+            user,
+            place: Address::Sockets(cookies),
+        }),
     }
 }
 
@@ -334,6 +362,14 @@ fn new_id(peer_user: u32) -> rsocket_cm::Result<Id> {
     id.set(Setting::PeerUser(peer_user))?;
     id.set(Setting::PeerMemory(PEER_MEMORY))?;
     Ok(id)
+}
+
+/// Connects, and hangs up with nothing said.
+fn is_listening(place: Address, user: u32) -> Result<bool, Reason> {
+    let mut id = new_id(user)?;
+    id.resolve_address(place)?;
+    id.resolve_route()?;
+    Ok(id.probe()?)
 }
 
 /// `None` if nobody listens.

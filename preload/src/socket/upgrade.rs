@@ -122,6 +122,11 @@ impl State {
         self.show();
     }
 
+    /// False once the kernel's connection is over, when a new one may have its addresses.
+    pub(super) fn is_connected(&self) -> bool {
+        tcp::addresses(self.fd()).is_some_and(|now| self.addresses == Some(now))
+    }
+
     /// Takes what the service thread has found, unless the errand has been called off.
     pub(super) fn end_errand(&mut self, socket: &Socket, key: Key, outcome: Outcome) {
         // A `vfork` child can give a reason, but cannot call the errand off.
@@ -158,6 +163,11 @@ impl State {
             let _ = link.go_bulk();
         }
         link.stream.greet(self.write_shut);
+        // A peer that found us by our addresses is ours only if we still had them after hearing it.
+        if !self.is_connected() {
+            self.path = Path::Rings(link);
+            return self.hand_back(Reason::PeerLeft);
+        }
         self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
         self.start_showing();

@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use once_cell::race::OnceNonZeroUsize;
 use rsocket::status::diag::{self, Info};
 use rustix::io::{Errno, Result};
+use rustix::net::sockopt::socket_cookie;
 
 use super::tcp;
 
@@ -21,7 +22,11 @@ pub enum FarEnd {
     Unheld,
     /// A socket has the addresses, but only because NAT has changed ours or its own.
     Translated,
-    OwnedBy(u32),
+    Held {
+        user: u32,
+        /// Our socket's, then its own. Unlike the addresses, they never pass to a later connection.
+        cookies: [u64; 2],
+    },
 }
 
 pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd> {
@@ -43,7 +48,10 @@ pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd>
         0 => FarEnd::Unheld,
         _ if tcp::is_redirected(fd, local, peer) => FarEnd::Translated,
         _ => match far.info {
-            Some(info) if mirrors(&info, &before, &tcp::info(fd)?) => FarEnd::OwnedBy(far.user),
+            Some(info) if mirrors(&info, &before, &tcp::info(fd)?) => FarEnd::Held {
+                user: far.user,
+                cookies: [socket_cookie(super::borrow(fd))?, far.cookie],
+            },
             Some(_) => FarEnd::Translated,
             None => return Err(Errno::PROTO),
         },
@@ -104,15 +112,20 @@ mod tests {
             assert_eq!(far_end(fd, local, peer), Ok(FarEnd::Unheld));
 
             let (server, _) = listener.accept().unwrap();
-            let us = Ok(FarEnd::OwnedBy(rustix::process::geteuid().as_raw()));
-            assert_eq!(far_end(fd, local, peer), us);
+            let held = |ends: [&TcpStream; 2]| {
+                Ok(FarEnd::Held {
+                    user: rustix::process::geteuid().as_raw(),
+                    cookies: ends.map(|end| socket_cookie(end).unwrap()),
+                })
+            };
+            assert_eq!(far_end(fd, local, peer), held([&client, &server]));
             assert_eq!(
                 far_end(
                     server.as_raw_fd(),
                     server.local_addr().unwrap(),
                     server.peer_addr().unwrap()
                 ),
-                us
+                held([&server, &client])
             );
             assert_eq!(
                 far_end(fd, SocketAddr::new(local.ip(), 1), peer),

@@ -5,8 +5,8 @@
 //!
 //! | message | bytes |
 //! |---|---|
-//! | request | `rsk1`, the ports, the greeting |
-//! | request, with a key | `rsk2`, the ports, 24 of the greeting, a nonce of 16, a tag of 8 |
+//! | request | `rsk3`, the ports, the greeting |
+//! | request, with a key | `rsk4`, the ports, 24 of the greeting, a nonce of 16, a tag of 8 |
 //! | reply, with a key | the greeting, a nonce of 16, a tag of 32 |
 //! | proof: the caller's first write | a tag of 32 |
 //! | refusal | `rsk!`, a cause |
@@ -14,6 +14,9 @@
 //! A tag covers its own label, both TCP addresses, and all that was said before it. The last two
 //! also cover both queue pair numbers and both first sequence numbers. The kernel picks the latter
 //! at random, so a user who passes messages between the two ends cannot make them agree.
+//!
+//! Addresses pass from a dead connection to a new one, so an end may use the rings only if its
+//! socket is still connected after it has heard the other.
 //!
 //! The request's tag proves nothing, since it can be replayed. It spares the listener from making a
 //! queue pair for a caller that has never seen a request.
@@ -27,8 +30,9 @@ use crate::key::Key;
 
 /// It is no version of librdmacm's greeting, so other listeners refuse it.
 const MAGIC: [u8; 3] = *b"rsk";
-const OPEN: u8 = b'1';
-const KEYED: u8 = b'2';
+/// Ends that say `1` or `2` do not check that their socket is still connected.
+const OPEN: u8 = b'3';
+const KEYED: u8 = b'4';
 const REFUSAL: u8 = b'!';
 
 const REQUEST: &[u8] = b"rsocket 2 request\0";

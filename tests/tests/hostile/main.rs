@@ -18,6 +18,7 @@ macro_rules! against {
     };
 }
 
+mod diag;
 mod memory;
 mod rogue;
 mod victim;
@@ -28,6 +29,7 @@ mod cases {
     mod floods;
     mod handshakes;
     mod lies;
+    mod ports;
     mod privacy;
     mod sandboxes;
     mod scribbles;

@@ -12,6 +12,7 @@ use std::time::Instant;
 use rsocket_tests::PATIENCE;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
+use crate::diag;
 use crate::memory::{self, Inbox, Memory};
 use crate::wire::{self, Grant};
 
@@ -52,21 +53,24 @@ pub struct Tcp {
 
 impl Tcp {
     /// Runs `before` on the connection's meeting place, which the server cannot have seen yet.
-    pub fn connect<T>(
-        server: SocketAddr,
-        before: impl FnOnce(&unix::SocketAddr) -> T,
-    ) -> (Self, T) {
+    pub fn connect<T>(server: SocketAddr, before: impl Fn(&unix::SocketAddr) -> T) -> (Self, T) {
         let family = if server.is_ipv4() {
             AddressFamily::INET
         } else {
             AddressFamily::INET6
         };
-        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-        let stream = TcpStream::from(socket.unwrap());
-        net::bind(&stream, &SocketAddr::new(server.ip(), 0)).unwrap();
-        let prepared = before(&wire::meeting_place([stream.local_addr().unwrap(), server]));
-        net::connect(&stream, &server).unwrap();
-        (Self::new(stream), prepared)
+        eventually("the server's socket is caught before its accept", || {
+            let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+            let stream = TcpStream::from(socket.unwrap());
+            // While the handshake's last ACK is delayed, the server's socket has only its cookie.
+            net::sockopt::set_tcp_quickack(&stream, false).unwrap();
+            net::connect(&stream, &server).unwrap();
+            let ends = [stream.local_addr().unwrap(), server];
+            let prepared = before(&diag::meeting_place(&stream, ends));
+            let was_in_time = diag::find([ends[1], ends[0]]).state == diag::SYN_RECV;
+            net::sockopt::set_tcp_quickack(&stream, true).unwrap();
+            was_in_time.then(|| (Self::new(stream), prepared))
+        })
     }
 
     pub fn new(stream: TcpStream) -> Self {
@@ -108,10 +112,11 @@ impl Tcp {
     }
 }
 
-pub fn listen_at(place: &unix::SocketAddr) -> UnixListener {
-    let listener = UnixListener::bind_addr(place).unwrap();
+/// `None` if the name is taken.
+pub fn listen_at(place: &unix::SocketAddr) -> Option<UnixListener> {
+    let listener = UnixListener::bind_addr(place).ok()?;
     listener.set_nonblocking(true).unwrap();
-    listener
+    Some(listener)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,7 +160,7 @@ impl Visitor {
                 (role == Role::Listener).then(|| listen_at(place)),
             )
         });
-        let bell = match listener {
+        let bell = match listener.map(Option::unwrap) {
             Some(listener) => tcp.chat_until("it calls", || listener.accept().ok()).0,
             None => tcp.chat_until("it listens", || UnixStream::connect_addr(&place).ok()),
         };
@@ -170,7 +175,7 @@ impl Visitor {
     }
 
     pub fn native(server: SocketAddr) -> Self {
-        static PORT: AtomicU16 = AtomicU16::new(1);
+        static PORT: AtomicU16 = AtomicU16::new(2000);
         let name = wire::abstract_name(&format!("rsocket/listen/{server}"));
         let bell = UnixStream::connect_addr(&name).unwrap();
         let mut visitor = Self::new(true, bell, PORT.fetch_add(1, Relaxed));

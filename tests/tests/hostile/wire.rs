@@ -103,13 +103,10 @@ pub fn abstract_name(name: &str) -> unix::SocketAddr {
     unix::SocketAddr::from_abstract_name(name).unwrap()
 }
 
-/// Where the two ends of a TCP connection meet.
-pub fn meeting_place(ends: [SocketAddr; 2]) -> unix::SocketAddr {
-    let [low, high] = [ends[0].min(ends[1]), ends[0].max(ends[1])].map(|end| match end {
-        SocketAddr::V4(end) => end.to_string(),
-        SocketAddr::V6(end) => format!("{:x}:{}", end.ip().to_bits(), end.port()),
-    });
-    abstract_name(&format!("rsocket/tcp/{low}/{high}"))
+/// Where the two sockets with these cookies meet.
+pub fn meeting_place([one, other]: [u64; 2]) -> unix::SocketAddr {
+    let (low, high) = (one.min(other), one.max(other));
+    abstract_name(&format!("rsocket/sockets/{low:x}/{high:x}"))
 }
 
 /// Returns whether the socket took it.

@@ -1,11 +1,14 @@
 //! A peer that spoils the handshake, or stops in it. Beside TCP, its connection goes on there.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use rsocket_tests::harness::Scratch;
+use rsocket_tests::sys::family::has_root_for;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::net::sockopt::set_socket_linger;
 
@@ -23,6 +26,7 @@ against! {
     another_version_is_named
     a_peer_that_stops_at_any_step_holds_up_nothing
     a_descriptor_that_is_slow_to_close_holds_up_nothing
+    a_file_whose_fuse_server_never_answers_holds_up_nothing
 }
 
 against! {
@@ -301,6 +305,39 @@ fn a_descriptor_that_is_slow_to_close_holds_up_nothing(victim: &mut Victim) {
         drop((victim.upgraded_rogue(), tcp, bell, rogue, far_end));
         victim.assert_recovers();
     }
+}
+
+/// Ends the FUSE server when dropped, which frees whoever waits for it.
+struct FuseServer(std::process::Child);
+
+impl Drop for FuseServer {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+fn a_file_whose_fuse_server_never_answers_holds_up_nothing(victim: &mut Victim) {
+    if !has_root_for("a FUSE mount") {
+        return;
+    }
+    let (mut visitor, folder) = (victim.visit(Role::Caller), Scratch::create());
+    let path = folder.path().join("file");
+    File::create(&path).unwrap();
+    let mut fuse = None;
+    victim.server.while_stopped(|| {
+        let bell = OwnedFd::from(visitor.bell.try_clone().unwrap());
+        let mut command = Command::new(env!("STUCK_FILE"));
+        command.arg(path).stdin(bell).stdout(Stdio::piped());
+        let FuseServer(child) = fuse.insert(FuseServer(command.spawn().unwrap()));
+        let said = child.stdout.as_mut().unwrap().read_exact(&mut [0; 4]);
+        said.expect("the file is sent");
+    });
+    assert!(visitor.hear().0.is_empty());
+    victim.server.assert_says("not memory");
+    visitor.tcp.iter_mut().for_each(|tcp| tcp.chat(100));
+    victim.bystander.echo(BYSTANDERS_SECRET);
+    drop((victim.upgraded_rogue(), visitor, fuse));
+    victim.assert_recovers();
 }
 
 fn descriptors_that_are_slow_to_close_do_not_pile_up(victim: &mut Victim) {

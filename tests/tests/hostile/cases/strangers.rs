@@ -1,7 +1,7 @@
 //! Other users, who know a connection's addresses and are not its peer.
 
 use std::net::{SocketAddr, TcpStream};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{self as unix, UnixStream};
 use std::process::Command;
 
 use rsocket_tests::harness::{Job, Launcher, Scratch, library};
@@ -12,13 +12,13 @@ use rustix::process::Uid;
 
 use crate::rogue::{Role, Tcp, Visitor, eventually, listen_at};
 use crate::victim::{Server, Victim};
-use crate::wire;
+use crate::{diag, wire};
 
-const STRANGER: u32 = 40_001;
+pub const STRANGER: u32 = 40_001;
 const HOST: &str = "127.0.0.1";
 
 /// The kernel keeps credentials for each thread.
-fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| {
             rustix::thread::set_thread_uid(Uid::from_raw(STRANGER)).unwrap();
@@ -49,6 +49,7 @@ fn one_who_takes_the_meeting_place_first_gets_nothing_and_the_connection_goes_on
     let (mut tcp, squatter) = Tcp::connect(victim.server.address, |place| {
         as_stranger(|| listen_at(place))
     });
+    let squatter = squatter.unwrap();
     for _ in 0..3 {
         let (bell, _) = tcp.chat_until("it calls", || squatter.accept().ok());
         assert_gets_nothing(&mut tcp, bell);
@@ -91,8 +92,7 @@ fn two_ends_under_different_users_upgrade() {
 
 /// Nobody listens at the meeting place of a connection that the server has ruled out.
 #[track_caller]
-fn assert_is_not_sought(server: &Server, tcp: &mut Tcp, ends: [SocketAddr; 2], reason: &str) {
-    let place = wire::meeting_place(ends);
+fn assert_is_not_sought(server: &Server, tcp: &mut Tcp, place: unix::SocketAddr, reason: &str) {
     for _ in 0..300 {
         tcp.chat(1);
         assert!(
@@ -130,16 +130,16 @@ fn in_a_user_namespace_only_a_peer_whose_user_is_mapped_upgrades() {
     const REASON: &str = "not mapped in this user namespace";
     let server = in_user_namespace(&["--user"]);
     let mut tcp = server.connect();
-    let ends = ends_of(&tcp);
-    assert_is_not_sought(&server, &mut tcp, ends, REASON);
+    let place = diag::meeting_place(&tcp.stream, ends_of(&tcp));
+    assert_is_not_sought(&server, &mut tcp, place, REASON);
 
     let server = in_user_namespace(&["--map-root-user"]);
     Visitor::beside(server.address, Role::Caller)
         .link()
         .upgrade();
     let mut tcp = as_stranger(|| server.connect());
-    let ends = ends_of(&tcp);
-    assert_is_not_sought(&server, &mut tcp, ends, REASON);
+    let place = diag::meeting_place(&tcp.stream, ends_of(&tcp));
+    assert_is_not_sought(&server, &mut tcp, place, REASON);
 }
 
 fn run(line: &str) {
@@ -173,7 +173,7 @@ fn one_who_borrows_the_address_of_a_remote_peer_is_not_taken_for_it() {
     let mut tcp = std::thread::scope(|scope| scope.spawn(remote).join().unwrap());
     let ends = ends_of(&tcp);
 
-    let _decoy = as_stranger(|| {
+    let decoy = as_stranger(|| {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let decoy =
             net::socket_with(AddressFamily::INET6, SocketType::STREAM, flags, None).unwrap();
@@ -185,7 +185,8 @@ fn one_who_borrows_the_address_of_a_remote_peer_is_not_taken_for_it() {
         );
         decoy
     });
-    assert_is_not_sought(&server, &mut tcp, ends, "on another host");
+    let place = diag::meeting_place(&decoy, ends);
+    assert_is_not_sought(&server, &mut tcp, place, "on another host");
 }
 
 fn connect_from(port: u16, to: SocketAddr) -> Tcp {
@@ -233,8 +234,8 @@ fn a_socket_that_has_the_addresses_of_a_translated_connection_is_not_taken_for_i
         tcp.chat(1);
         let mut other = connect_from(2000, real);
         other.chat(1);
-        let ends = ends_of(&other);
-        assert_is_not_sought(&server, &mut tcp, ends, "its address is translated");
+        let place = diag::meeting_place(&other.stream, ends_of(&other));
+        assert_is_not_sought(&server, &mut tcp, place, "its address is translated");
     }
 }
 
@@ -260,7 +261,7 @@ fn in_native_mode_one_who_listens_in_front_of_a_server_gets_nothing() {
     };
     assert!(call().starts_with("> ok"));
     let name = wire::abstract_name(&format!("rsocket/listen/{}", server.address));
-    let impostor = as_stranger(|| listen_at(&name));
+    let impostor = as_stranger(|| listen_at(&name)).unwrap();
     assert!(call().starts_with("> failed EACCES"));
     let (bell, _) = impostor.accept().unwrap();
     let (bytes, descriptors) = eventually("it hangs up", || wire::receive(&bell));

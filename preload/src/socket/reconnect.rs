@@ -1,0 +1,69 @@
+//! A socket can outlive its connection and make another, which must get nothing of the first.
+
+use rustix::io::{Errno, Result};
+
+use super::search::Search;
+use super::{Counters, Path, Socket, State};
+use crate::descriptors::Handle;
+use crate::reason::Reason;
+use crate::sys::{self, tcp};
+
+impl Handle<Socket> {
+    /// As `connect` with no address family: resets the connection, and drops what is unread.
+    pub fn disconnect_tcp(&self) -> Result<()> {
+        sys::cancellation_point();
+        // Held across the call, so that no other thread links the old connection again.
+        let mut state = self.lock();
+        state.forget_connection();
+        rustix::net::connect_unspec(sys::borrow(state.fd()))
+    }
+
+    /// `kernel` makes the program's own call. After a non-blocking `connect`, the next one
+    /// disconnects a socket that has died since.
+    pub fn connect_tcp(self, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        let has_died = self.lock().has_died();
+        // A call that may block for long holds no reference.
+        let socket = has_died.then_some(self);
+        let result = kernel();
+        let is_unchanged = matches!(
+            result,
+            Err(Errno::ISCONN | Errno::ALREADY | Errno::INVAL | Errno::FAULT | Errno::AFNOSUPPORT)
+        );
+        if let Some(socket) = socket.filter(|_| !is_unchanged) {
+            socket.lock().forget_connection();
+        }
+        result
+    }
+}
+
+impl State {
+    /// It makes no system call for a socket that has never been used.
+    fn has_died(&self) -> bool {
+        let bytes = self.counters.tcp_read + self.counters.tcp_written;
+        (self.addresses.is_some() || bytes > 0) && tcp::addresses(self.fd()).is_none()
+    }
+
+    fn forget_connection(&mut self) {
+        // A listener's other holders are not counted, and a proxy socket has another connection behind it.
+        self.hand_back(match self.is_listener || self.is_shared() {
+            true => Reason::Feature("a disconnect"),
+            false => Reason::Interrupted("disconnected it"),
+        });
+        self.discard();
+        self.addresses = None;
+        (self.was_accepted, self.write_shut, self.owes_reset) = (false, false, false);
+        // Kernels differ in whether a disconnect clears their counts.
+        self.counters = Counters {
+            lacks_reads: true,
+            lacks_writes: true,
+            ..Counters::default()
+        };
+        if let Path::Tcp(search) = &mut self.path
+            && !self.reason.is_final()
+            && !search.is_open()
+        {
+            *search = Search::new(0);
+            self.search_again();
+        }
+    }
+}
