@@ -21,6 +21,8 @@ pub enum Error {
     AddressInUse(Address),
     #[error("two users listen on {0:?}, so one of them is an impostor")]
     Contested(Address),
+    #[error("port {0} needs CAP_NET_BIND_SERVICE")]
+    PrivilegedPort(u16),
     #[error("user {user} listens on the privileged port {port}, and has shown no right to it")]
     Unprivileged { user: u32, port: u16 },
     #[error("{0} is not an address of this host")]
@@ -64,6 +66,7 @@ impl Error {
             Self::TimedOut(_) => Errno::TIMEDOUT,
             Self::Stranger { .. }
             | Self::Contested(_)
+            | Self::PrivilegedPort(_)
             | Self::Unprivileged { .. }
             | Self::UnknownUser
             | Self::Disowned => Errno::ACCESS,

@@ -38,11 +38,7 @@ impl Binding {
         let may_share = options.reuse_address && address.port() != 0;
         let (mut kernel, mut local) = (None, None);
         if options.providers.has_devices() {
-            kernel = match kernel::Port::bind(address, options) {
-                // The kernel's back end knows nothing of permits, so only this host can call now.
-                Err(error) if permit.is_some() && error.errno() == libc::EACCES => None,
-                bound => bound?,
-            };
+            kernel = kernel::Port::bind(address, options)?;
         }
         match &kernel {
             Some(port) => address.set_port(port.number()),

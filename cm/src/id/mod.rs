@@ -117,7 +117,8 @@ impl Id {
         self.bind_with(address, None)
     }
 
-    /// As [`Self::bind`], with an earlier id's right to that port.
+    /// As [`Self::bind`], with an earlier id's right to that port. A device takes no permit, and
+    /// still wants the privilege.
     pub fn bind_with(
         &mut self,
         address: impl Into<Address>,

@@ -37,8 +37,7 @@ impl Port {
         }
         match handle.bind(address) {
             Err(Errno::NODEV) => return Ok(None),
-            // Here it means a privileged port.
-            Err(Errno::ACCESS) => return Err(Error::from_call("bind")(Errno::ACCESS)),
+            Err(Errno::ACCESS) => return Err(Error::PrivilegedPort(address.port())),
             bound => bound.map_err(conflict("bind", address))?,
         }
         let bound = handle.addresses().map_err(failure("querying an id"))?;

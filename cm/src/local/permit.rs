@@ -44,7 +44,10 @@ impl Permit {
             .map(|number| net::bind(&socket, &address(number)))
             .find(|bound| *bound != Err(Errno::ADDRINUSE))
             .unwrap_or(Err(Errno::ADDRINUSE))
-            .map_err(Error::from_call("bind"))?;
+            .map_err(|errno| match errno {
+                Errno::ACCESS => Error::PrivilegedPort(port),
+                errno => Error::from_call("bind")(errno),
+            })?;
         let socket = Arc::new(socket.keep().map_err(Error::from_call("dup"))?);
         Ok(Some(Self { port, socket }))
     }
