@@ -53,6 +53,11 @@ fn main() {
     println!("cargo::rerun-if-changed=c");
     compile(&output("native", "NATIVE_SCENARIOS"), &["c/native.c"]);
     compile(&output("echo", "ECHO_SERVER"), &["c/echo.c"]);
+    compile(
+        &output("privileged_ports", "PRIVILEGED_PORTS"),
+        &["c/privileged_ports.c"],
+    );
+    compile(&output("stuck_file", "STUCK_FILE"), &["c/stuck_file.c"]);
     let peer = [
         "c/peer/main.c",
         "c/peer/connect.c",

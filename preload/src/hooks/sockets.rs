@@ -9,7 +9,7 @@ use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::Native;
-use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::errno::{from_c, to_c};
 use crate::sys::{sandbox, tcp};
 
 unsafe fn accept_from(
@@ -67,14 +67,18 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
                 None => socket.lock().disconnect_native().map(|()| 0),
             }) as c_int;
         }
-        if let Some(socket) = descriptors::socket(fd)
-            && len as usize >= size_of::<libc::sa_family_t>()
+        let kernel = || real::connect(fd, address, len);
+        let Some(socket) = descriptors::socket(fd) else {
+            return kernel();
+        };
+        let lengths = size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>();
+        if lengths.contains(&(len as usize))
             && !address.is_null()
             && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
         {
-            errno::kept(|| socket.lock().disconnect());
+            return to_c(|| socket.disconnect_tcp().map(|()| 0)) as c_int;
         }
-        real::connect(fd, address, len)
+        to_c(|| socket.connect_tcp(|| from_c(kernel()))) as c_int
     }
 }
 

@@ -198,13 +198,7 @@ impl State {
         rsocket_verbs::fault_point!("exit.prepared");
     }
 
-    /// The program is about to reset the connection, which drops what is unread.
-    pub fn disconnect(&mut self) {
-        self.hand_back(Reason::Feature("a disconnect"));
-        self.discard();
-    }
-
-    fn discard(&mut self) {
+    pub(super) fn discard(&mut self) {
         if let Path::Draining(leftover) = &mut self.path {
             leftover.discard();
         }

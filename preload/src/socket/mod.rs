@@ -22,6 +22,7 @@ mod patience;
 mod quest;
 mod readiness;
 mod receive;
+mod reconnect;
 mod room;
 mod scatter;
 mod search;

@@ -153,6 +153,10 @@ impl State {
                 self.hand_back(Reason::PeerLeft);
             }
         }
+        // With no shutdown of ours, it is a reset whose error a call in the kernel has taken.
+        if events.contains(PollFlags::HUP) && !self.write_shut && self.link().is_some() {
+            self.hand_back(Reason::PeerLeft);
+        }
         events
     }
 

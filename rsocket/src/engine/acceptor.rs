@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use rsocket_cm::{Event, Id};
+use rsocket_cm::{Event, Id, Permit};
 
 use super::{Error, Handshake, IdOptions, Plan, Step, Stream};
 use crate::protocol::Dialect;
@@ -28,6 +28,7 @@ pub struct Acceptor {
     /// `None` after its device has gone, until [`Self::listen_again`].
     pub id: Option<Id>,
     address: Option<SocketAddr>,
+    permit: Option<Permit>,
     limit: usize,
     pub shaking: VecDeque<Box<Handshake>>,
 }
@@ -43,8 +44,10 @@ pub struct Turn {
 impl Acceptor {
     /// Starts `id` listening.
     pub fn new(mut id: Id) -> rsocket_cm::Result<Self> {
+        let permit = id.permit();
         id.listen(WAITING_CALLERS)?;
         Ok(Self {
+            permit,
             address: id.local_address(),
             id: Some(id),
             limit: 1,
@@ -62,7 +65,7 @@ impl Acceptor {
     }
 
     pub fn listen_again(&mut self, options: IdOptions) -> rsocket_cm::Result<()> {
-        let mut id = options.id(self.address)?;
+        let mut id = options.id_with(self.address, self.permit.as_ref())?;
         id.listen(WAITING_CALLERS)?;
         self.id = Some(id);
         Ok(())

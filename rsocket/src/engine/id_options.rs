@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rsocket_cm::{Id, Setting};
+use rsocket_cm::{Id, Permit, Setting};
 use rsocket_providers::Selection;
 
 /// For each step of connecting. A listener whose backlog is full leaves its callers waiting.
@@ -20,12 +20,21 @@ pub struct IdOptions {
 
 impl IdOptions {
     pub fn id(self, address: Option<SocketAddr>) -> rsocket_cm::Result<Id> {
+        self.id_with(address, None)
+    }
+
+    /// For a socket that has had the address before, and may have dropped its privileges since.
+    pub fn id_with(
+        self,
+        address: Option<SocketAddr>,
+        permit: Option<&Permit>,
+    ) -> rsocket_cm::Result<Id> {
         let mut id = Id::with_providers(self.providers);
         id.set(Setting::Timeout(STEP_TIMEOUT))?;
         id.set(Setting::ReuseAddress(self.reuses_address))?;
         id.set(Setting::Ipv6Only(self.is_ipv6_only))?;
         self.update(&mut id)?;
-        address.map_or(Ok(()), |address| id.bind(address))?;
+        address.map_or(Ok(()), |address| id.bind_with(address, permit))?;
         Ok(id)
     }
 

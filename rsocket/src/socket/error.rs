@@ -45,13 +45,13 @@ impl From<Errno> for Error {
 
 impl From<engine::Error> for Error {
     fn from(error: engine::Error) -> Self {
-        use rsocket_cm::Error::{AddressInUse, AddressNotAvailable};
+        use rsocket_cm::Error::{AddressInUse, AddressNotAvailable, PrivilegedPort};
         match error {
             // These mean just what they do on TCP.
             engine::Error::Rejected(Rejection::NobodyListens)
-            | engine::Error::Manager(AddressInUse(_) | AddressNotAvailable(_)) => {
-                Errno::from_raw_os_error(error.errno()).into()
-            }
+            | engine::Error::Manager(
+                AddressInUse(_) | AddressNotAvailable(_) | PrivilegedPort(_),
+            ) => Errno::from_raw_os_error(error.errno()).into(),
             _ => Self::numbered(error.errno(), error),
         }
     }

@@ -18,6 +18,7 @@ impl State {
         }
         let id = self.options.id.id(Some(address))?;
         (self.local, self.is_ipv6) = (id.local_address(), address.is_ipv6());
+        self.permit = id.permit();
         self.stage = Stage::Bound(Box::new(id));
         Ok(())
     }
@@ -131,7 +132,7 @@ impl State {
         let options = self.options.id;
         Ok(match std::mem::replace(&mut self.stage, Stage::New) {
             Stage::Bound(mut id) => options.update(&mut id).map(|()| *id),
-            _ => options.id(self.local),
+            _ => options.id_with(self.local, self.permit.as_ref()),
         }?)
     }
 

@@ -31,6 +31,7 @@ pub struct State {
     /// Once over, it stays until its last byte is read and nothing of it is lent.
     pub(super) stream: Option<Box<Stream>>,
     pub(super) local: Option<SocketAddr>,
+    pub(super) permit: Option<rsocket_cm::Permit>,
     /// Set once the connection is made.
     pub(super) peer: Option<SocketAddr>,
     /// It was given an IPv6 address, so it spells IPv4 ones in that family too.
@@ -63,6 +64,7 @@ impl State {
             stage: Stage::New,
             stream: None,
             local: None,
+            permit: None,
             peer: None,
             is_ipv6: false,
             provider: "",

@@ -107,6 +107,8 @@ pub struct Socket {
     pub user: u32,
     /// Zero if no process holds it.
     pub inode: u32,
+    /// Its `SO_COOKIE`.
+    pub cookie: u64,
     pub unread: u32,
     pub info: Option<Info>,
 }
@@ -206,6 +208,7 @@ pub fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
         ends: [0, 1].map(end),
         user: answer.user,
         inode: answer.inode,
+        cookie: u64::from(answer.id.cookie[1]) << 32 | u64::from(answer.id.cookie[0]),
         unread: answer.unread,
         info: info_in(attributes),
     };

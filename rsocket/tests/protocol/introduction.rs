@@ -89,23 +89,23 @@ fn the_messages_are_those_that_every_release_expects() {
     let [request, reply, proof] = &Exchange::honest(&key()).messages()[..] else {
         panic!("there are three messages");
     };
-    let heading = b"rsk2\x18\xeb\xc3\x50";
+    let heading = b"rsk4\x18\xeb\xc3\x50";
     assert_eq!(
         request[..48],
         [heading, &greeting()[..24], &NONCES[0]].concat()
     );
-    assert_eq!(hex(&request[48..]), "255e0dba7ec4f1fb");
+    assert_eq!(hex(&request[48..]), "472fd6f0d3ec9f55");
     assert_eq!(reply[..56], [&ANSWER[..], &NONCES[1]].concat());
     assert_eq!(
         hex(&reply[56..]),
-        "8bc37b34c04820df1694d2590fb35bf9642f7f8393d290446ff7c0b472836578"
+        "16078966ccb7144e37fbb5bc2e9bbfd837bf4c18ec7e502fef83d6dd6b890bcc"
     );
     assert_eq!(
         hex(proof),
-        "855c3b4b144d59431f86fc1ffc280425a1a9dc3e2f9527dd6e9d7c37ea787dfb"
+        "2fe7179d9d6b691058c5b34b4cfa09e5b2437360e76ba03e0f881330d18c83ed"
     );
     let (open, _) = connection(None).request(&greeting(), NONCES[0]);
-    assert_eq!(open, [b"rsk1\x18\xeb\xc3\x50", &greeting()[..]].concat());
+    assert_eq!(open, [b"rsk3\x18\xeb\xc3\x50", &greeting()[..]].concat());
 }
 
 #[test]
@@ -208,7 +208,7 @@ fn both_ends_learn_why_their_keys_do_not_match() {
 #[test]
 fn an_introduction_of_a_later_release_is_refused_as_such() {
     let (mut request, _) = connection(None).request(&greeting(), NONCES[0]);
-    request[3] = b'3';
+    request[3] = b'1';
     let heard = connection(None).hear(&request).err();
     assert_eq!(heard, Some(Distrust::OtherRelease));
     assert_eq!(Distrust::from_refusal(b"rsk!\x63"), heard);

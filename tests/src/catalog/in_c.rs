@@ -85,6 +85,14 @@ macro_rules! c_catalog {
             own_names {
                 a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,
             }
+            port_reuse {
+                a_dead_socket_that_is_still_used_never_joins_a_new_connection: beside_a_busy_dead_socket,
+                an_idle_dead_socket_does_not_delay_a_new_connection: beside_an_idle_dead_socket,
+                a_disconnected_socket_connects_and_upgrades_again: connect_again_after_a_disconnect,
+                a_reset_socket_connects_and_upgrades_again: connect_again_after_a_reset,
+                a_refused_socket_reaches_a_listener_that_listens_again: connect_again_after_a_refusal,
+                a_self_connection_works_on_tcp: connect_to_itself,
+            }
             queues {
                 a_send_through_io_uring_keeps_its_order: send_between_writes,
                 a_receive_through_a_copy_of_a_ring_gets_unread_bytes: receive_through_a_copy_of_the_ring,

@@ -44,7 +44,7 @@ impl Native {
         let id = options
             .id(Some(address))
             .map_err(|error| self.refuse("bind", error))?;
-        self.local = id.local_address();
+        (self.local, self.permit) = (id.local_address(), id.permit());
         self.stage = Stage::Bound(Box::new(id));
         Ok(())
     }

@@ -58,6 +58,7 @@ pub struct Native {
     stage: Stage,
     is_ipv6: bool,
     local: Option<SocketAddr>,
+    permit: Option<rsocket_cm::Permit>,
     /// Set once the connection is made.
     peer: Option<SocketAddr>,
     /// What `SO_ERROR` would give.
@@ -84,6 +85,7 @@ impl Native {
             stage: Stage::New,
             is_ipv6,
             local: None,
+            permit: None,
             peer: None,
             error: None,
             is_announced: false,
@@ -365,7 +367,7 @@ impl Native {
     fn take_id(&mut self, options: IdOptions) -> rsocket_cm::Result<Id> {
         match std::mem::replace(&mut self.stage, Stage::New) {
             Stage::Bound(mut id) => options.update(&mut id).map(|()| *id),
-            _ => options.id(self.local),
+            _ => options.id_with(self.local, self.permit.as_ref()),
         }
     }
 
