@@ -24,6 +24,7 @@ mod patience;
 mod quest;
 mod readiness;
 mod receive;
+mod reconnect;
 mod room;
 mod scatter;
 mod search;
