@@ -1,13 +1,16 @@
 //! Whether the caller is the process that this memory belongs to, and what that process does at exit.
 
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU32};
+
+use rsocket_verbs::generation::generation;
 
 use crate::descriptors::{each_socket, tags};
 use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
 use crate::socket::State;
+use crate::sys::{proc, sandbox};
 
 /// What the descriptor table is to the calling thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +25,9 @@ pub enum Standing {
 
 /// The process that this memory belongs to, or zero before start-up.
 static OWNER: AtomicI32 = AtomicI32::new(0);
+static OWNERS_GENERATION: AtomicU32 = AtomicU32::new(0);
 
+/// The caller's pid in its own PID namespace. A parent or child in another may have the same one.
 pub fn this_process() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
@@ -34,12 +39,38 @@ pub fn owner() -> i32 {
 
 /// At start-up and after a fork. Returns whether the caller is the child.
 pub fn take_ownership() -> bool {
-    OWNER.swap(this_process(), Relaxed) != this_process()
+    let (pid, generation) = (this_process(), generation());
+    let before = (
+        OWNER.swap(pid, Relaxed),
+        OWNERS_GENERATION.swap(generation, Relaxed),
+    );
+    let is_child = before != (pid, generation);
+    if is_child {
+        // The child of a bare `clone` has no robust futex list.
+        local().has_vforked.set(false);
+    }
+    is_child
 }
 
-/// Whether the caller is a `vfork` child. It costs a system call.
+/// The calling thread is about to make a child that shares its memory.
+pub fn expect_guest() {
+    if has_robust_list() == Some(true) {
+        local().has_vforked.set(true);
+    }
+}
+
+fn has_robust_list() -> Option<bool> {
+    (!sandbox::has_met_deadly_filter())
+        .then(proc::has_robust_list)?
+        .ok()
+}
+
+/// Whether the caller is a `vfork` child, or was forked unseen. It costs a system call.
 pub fn is_guest() -> bool {
-    owner() != this_process()
+    // A `vfork` child in another PID namespace can have its parent's pid.
+    let is_owner = local().has_vforked.get().then(has_robust_list).flatten();
+    !is_owner.unwrap_or_else(|| owner() == this_process())
+        || OWNERS_GENERATION.load(Relaxed) != generation()
 }
 
 /// Whether the caller may add to the table. A `vfork` child that has not shown itself by closing
@@ -54,7 +85,7 @@ pub fn owns_memory() -> bool {
     if !config::is_on() || is_forking() {
         return false;
     }
-    let owns = OWNER.load(Relaxed) == this_process();
+    let owns = !is_guest();
     local().standing.set(if owns {
         Standing::Owner
     } else {

@@ -1,4 +1,4 @@
-//! Calls that start another program, which may inherit sockets.
+//! Calls that start another program, which may inherit sockets and epoll sets.
 
 mod actions;
 mod environment;
@@ -19,14 +19,28 @@ use std::os::fd::RawFd;
 
 /// The descriptors of sockets that a new program would get.
 fn inheritable(copied: &[RawFd]) -> Vec<(RawFd, Handle<Socket>)> {
-    let stays_open =
-        |fd| fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC));
     tags::having(tags::SOCKET)
         .filter_map(|fd| Some((fd, descriptors::socket_in_table(fd)?)))
         // A relay would otherwise keep a stand-in for us in vain.
         .inspect(|(_, socket)| socket.catch_up())
         .filter(|(fd, _)| copied.contains(fd) || stays_open(*fd))
         .collect()
+}
+
+fn stays_open(fd: RawFd) -> bool {
+    fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+}
+
+/// Gives the kernel the epoll sets that a new program would get.
+pub fn bequeath_sets(copied: &[RawFd]) {
+    tags::having(tags::EPOLL_SET)
+        .filter(|fd| copied.contains(fd) || stays_open(*fd))
+        .for_each(|fd| bequeath_set(fd, fd));
+}
+
+/// If `fd` is an epoll set in the table, a new program is going to get it as `copy`.
+pub fn bequeath_set(fd: RawFd, copy: RawFd) {
+    descriptors::set_in_table(fd).inspect(|set| set.bequeath(copy));
 }
 
 /// Runs a call that replaces the program, and returns only if it fails.
@@ -37,6 +51,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     // A `vfork` child that succeeds would leave this in its parent's memory.
     let _spawn = (!is_guest()).then(Spawn::begin);
     errno::kept(|| {
+        bequeath_sets(&[]);
         socket::bequeath(inheritable(&[]), Heir::Exec);
         if config::may_use_service() && owns_memory() {
             // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
@@ -53,6 +68,9 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
 /// Runs a call that starts a child by itself, and gives it `copied` besides what stays open.
 pub fn while_spawning<T>(copied: Vec<RawFd>, spawn: impl FnOnce() -> T) -> T {
     let _spawn = Spawn::begin();
-    errno::kept(|| socket::bequeath(inheritable(&copied), Heir::Child));
+    errno::kept(|| {
+        bequeath_sets(&copied);
+        socket::bequeath(inheritable(&copied), Heir::Child);
+    });
     spawn()
 }

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use crate::descriptors::{self, Handle, tags};
-use crate::holders::{self, family};
+use crate::holders;
+use crate::holders::family::{self, GapLock};
 use crate::process::{self, Standing};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
@@ -13,9 +14,10 @@ use crate::{board, coverage, service};
 use std::any::Any;
 use std::cell::UnsafeCell;
 
-/// The guards that a fork holds: the heap's, and all the others with the handles that they borrow.
+/// The guards that a fork holds: the heap's, and all the others with the handles that they borrow,
+/// and the lock that stands for the child until it has taken its own.
 struct Held(UnsafeCell<Option<Guards>>);
-type Guards = (Guard<'static, Heap>, Box<dyn Any>);
+type Guards = (Guard<'static, Heap>, Box<dyn Any>, Option<GapLock>);
 
 // SAFETY: only the thread that holds the table's lock touches it.
 unsafe impl Sync for Held {}
@@ -38,11 +40,10 @@ pub unsafe extern "C" fn before_fork() {
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
         let mut states: Vec<_> = sockets.iter().map(|socket| extend(socket).lock()).collect();
 
-        if states.iter_mut().fold(false, |is_shared, state| {
+        let is_shared = states.iter_mut().fold(false, |is_shared, state| {
             state.prepare_to_fork() | is_shared
-        }) {
-            family::expect_child();
-        }
+        });
+        let birth = is_shared.then(family::expect_child).flatten();
         let members: Vec<_> = sets
             .iter()
             .map(|set| extend(set).prepare_to_fork())
@@ -62,7 +63,7 @@ pub unsafe extern "C" fn before_fork() {
         rsocket_verbs::fault_point!("fork.prepared");
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
-        unsafe { *HELD.0.get() = Some((HEAP.lock(), others)) };
+        unsafe { *HELD.0.get() = Some((HEAP.lock(), others, birth)) };
     });
 }
 
@@ -82,7 +83,13 @@ pub unsafe extern "C" fn after_fork() {
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
-        drop(unsafe { (*HELD.0.get()).take() });
+        let mut held = unsafe { (*HELD.0.get()).take() };
+        // The parent drops its copy first, or another thread's child could inherit that.
+        let birth = held
+            .as_mut()
+            .and_then(|(.., birth)| birth.take())
+            .filter(|_| is_child);
+        drop(held);
         // Before any other handler can close a socket, which would end the parent's connection.
         if is_child {
             rsocket_verbs::fault_point!("fork.child_started");
@@ -92,6 +99,7 @@ pub unsafe extern "C" fn after_fork() {
                 .iter()
                 .for_each(|socket| socket.leave_parent());
             family::note_start();
+            drop(birth);
         }
     });
 }

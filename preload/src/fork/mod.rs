@@ -8,9 +8,11 @@ pub mod handlers;
 
 use std::sync::Arc;
 
+use rsocket_verbs::maker::Maker;
+
 use crate::descriptors::{self, each_socket};
 use crate::holders::family;
-use crate::process::{self, this_process};
+use crate::process;
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::service::{self, Stillness};
@@ -19,7 +21,7 @@ use crate::sys::errno;
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
 pub struct Preparation {
-    parent: i32,
+    parent: Maker,
     fork: Option<Arc<Fork>>,
     stillness: Stillness,
 }
@@ -37,7 +39,7 @@ impl Preparation {
             let fork = config::is_native().then(Fork::new);
             each_socket(|state| fork.iter().for_each(|fork| state.expect_child(fork)));
             Some(Self {
-                parent: this_process(),
+                parent: Maker::this_process(),
                 fork,
                 stillness,
             })
@@ -47,7 +49,7 @@ impl Preparation {
     /// Call this in both processes.
     pub fn end(mut self) {
         errno::kept(|| {
-            if self.parent != this_process() && process::owns_memory() {
+            if !self.parent.is_this_process() && process::owns_memory() {
                 self.stillness.forget_parents();
                 self.fork.iter().for_each(|fork| fork.note_start());
             }

@@ -1,49 +1,53 @@
-//! Memory that a process shares with its forked descendants, for the moments at which a holder
-//! has no lock: from a fork until the child runs, and after it closes one of several copies.
+//! Memory that a process shares with its forked descendants, for the *gaps* in which a holder has
+//! no lock: from a fork until the child runs, and after it closes one of several copies.
 //! Its end is lent to the scan for inline calls.
+//!
+//! A gap is counted here, and never expires. To tell a process that was killed in a gap from one
+//! that is stopped there, the gap also has an eventfd with a lock on it, which a child inherits and
+//! the kernel drops at death. All eventfds share one inode, so any relative can look for that lock.
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rustix::io::Errno;
-use rustix::process::{Pid, WaitId, WaitIdOptions, test_kill_process, waitid};
+use libc::{F_OFD_SETLK, F_RDLCK};
+use rsocket_verbs::Descriptor;
+use rsocket_verbs::generation::generation;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{Result, fcntl_dupfd_cloexec};
 
-use crate::runtime::clock::{self, MILLISECOND};
+use crate::descriptors::tags;
+use crate::process;
 use crate::runtime::local::local;
+use crate::sys::records::{is_locked, random_offset, set_lock};
 use crate::sys::shared::SharedWords;
+use crate::sys::{self, sandbox};
 
-/// A process that has not closed its gap in this many milliseconds is taken to have died.
-const LONGEST_GAP: u32 = 10_000;
 const GAPS_OPENED: usize = 0;
 const BEQUESTS: usize = 1;
-const FIRST_SLOT: usize = 2;
-const SLOTS: Range<usize> = FIRST_SLOT..512;
-const PID_BITS: u32 = 22;
-const PID: u64 = (1 << PID_BITS) - 1;
+const MEMBERS: usize = 2;
+/// Where the family's locks start in the inode that the whole host shares.
+const LOCK_BASE: usize = 3;
+/// Open gaps that have a lock, and those that lost it at their process's death.
+const LOCKED_GAPS: usize = 4;
+/// Open gaps for which no lock could be had. A death in one leaves it open.
+const UNLOCKED_GAPS: usize = 5;
+const FIRST_CLEAN_FILE: usize = 512;
 
-/// The two counts, the open gaps, and the files that are clean. Lock-free, so a member may die at any point.
+/// The counts, and the files that are clean. Lock-free, so a member may die at any point.
 static WORDS: SharedWords = SharedWords::new();
-
-/// While one is open, no member of the family takes itself for a socket's only holder.
-#[derive(Clone, Copy)]
-pub struct Gap {
-    slot: usize,
-    /// The time, a serial number, and the process that will close it, if known. Zero is no gap.
-    word: u64,
-}
-
-/// The gap of the calling thread's last fork.
-pub type Birth = Cell<Gap>;
-
-fn milliseconds() -> u32 {
-    (clock::now() / MILLISECOND) as u32
-}
+/// The generation that last asked for a [`member_id`], and the id that it got.
+static MEMBER: AtomicU64 = AtomicU64::new(0);
 
 /// Makes the mapping, which must exist before a fork for the child to share it.
-pub fn found() -> rustix::io::Result<()> {
-    WORDS.get_or_make().map(drop)
+pub fn found() -> Result<()> {
+    let base = &WORDS.get_or_make()?[LOCK_BASE];
+    if base.load(SeqCst) == 0 {
+        let _ = base.compare_exchange(0, random_offset() as u64 / 2 + 1, SeqCst, SeqCst);
+    }
+    Ok(())
 }
 
 /// Where the mapping is, for a process that is letting go of its other memory.
@@ -53,103 +57,183 @@ pub fn address() -> usize {
 
 /// The files that a relative has scanned, so that a server with a process for each connection scans once.
 pub fn clean_files() -> &'static [AtomicU64] {
-    WORDS.get().map_or(&[], |words| &words[SLOTS.end..])
+    WORDS.get().map_or(&[], |words| &words[FIRST_CLEAN_FILE..])
 }
 
 fn count(which: usize) -> u64 {
     WORDS.get().map_or(0, |words| words[which].load(SeqCst))
 }
 
-/// Grows whenever a new program may have got a socket.
+/// Returns the count as it was before.
+fn add(which: usize, step: i64) -> u64 {
+    let add = |words: &[AtomicU64; _]| words[which].fetch_add(step as u64, SeqCst);
+    WORDS.get().map_or(0, add)
+}
+
+/// Grows whenever a new program may have got a socket or an epoll set.
 pub fn bequests() -> u64 {
     count(BEQUESTS)
 }
 
 pub fn note_bequest() {
-    WORDS
-        .get()
-        .inspect(|words| _ = words[BEQUESTS].fetch_add(1, SeqCst));
+    add(BEQUESTS, 1);
 }
 
-impl Gap {
-    const NONE: Self = Self { slot: 0, word: 0 };
-    pub fn open() -> Self {
-        let Some(words) = WORDS.get() else {
-            return Self::NONE;
-        };
-        let serial = (count(GAPS_OPENED) << PID_BITS | 1 << 31) as u32;
-        let word = u64::from(milliseconds()) << 32 | u64::from(serial);
-        let take = |&slot: &usize| {
-            words[slot]
-                .compare_exchange(0, word, SeqCst, SeqCst)
-                .is_ok()
-        };
-        let slot = SLOTS.into_iter().find(take).unwrap_or_else(|| {
-            // The new gap stands in for the oldest, which it will very likely outlast.
-            let oldest = SLOTS.min_by_key(|&slot| words[slot].load(SeqCst));
-            oldest
-                .inspect(|&slot| words[slot].store(word, SeqCst))
-                .unwrap_or(FIRST_SLOT)
-        });
-        words[GAPS_OPENED].fetch_add(1, SeqCst);
-        Self { slot, word }
-    }
+/// A number that no relative has, in any PID namespace. Call [`found`] first.
+pub fn member_id() -> u32 {
+    let own = u64::from(generation());
+    let renew = |known| (known >> 32 != own).then(|| own << 32 | add(MEMBERS, 1) & 0xffff_ffff);
+    let _ = MEMBER.fetch_update(SeqCst, SeqCst, renew);
+    MEMBER.load(SeqCst) as u32
+}
 
-    pub fn close(self) {
-        self.change(0);
-    }
+fn new_eventfd() -> Result<Descriptor> {
+    eventfd(0, EventfdFlags::CLOEXEC).map(Descriptor::transient)
+}
 
-    fn change(self, to: u64) {
-        if let Some(words) = WORDS.get().filter(|_| self.word != 0) {
-            let own = |word| (word & !PID == self.word).then_some(to);
-            let _ = words[self.slot].fetch_update(SeqCst, SeqCst, own);
+fn lock_range(first: u64, last: u64) -> Range<i64> {
+    let base = count(LOCK_BASE);
+    (base + first) as i64..(base + last) as i64 + 1
+}
+
+/// An eventfd that holds a gap's lock.
+pub struct GapLock {
+    file: Descriptor,
+    is_tagged: bool,
+}
+
+impl GapLock {
+    fn take(serial: u64, tagged: u32) -> Option<Self> {
+        if sandbox::has_met_deadly_filter() {
+            return None;
+        }
+        let mut file = new_eventfd().ok()?;
+        if !sys::is_single_threaded() {
+            // Other threads must get their usual numbers, and a longer table would slow every fork.
+            let table_len = (file.as_raw_fd() as u32 + 2).next_power_of_two().max(64);
+            file = fcntl_dupfd_cloexec(&file, table_len as i32 - 1)
+                .map_or(file, Descriptor::transient);
+        }
+        let fd = file.as_raw_fd();
+        set_lock(fd, F_OFD_SETLK, F_RDLCK, lock_range(serial, serial)).ok()?;
+        let is_tagged = tagged != 0 && tags::get(fd) == 0;
+        if is_tagged {
+            tags::set(fd, tagged);
+        }
+        Some(Self { file, is_tagged })
+    }
+}
+
+impl Drop for GapLock {
+    fn drop(&mut self) {
+        if self.is_tagged {
+            tags::clear(self.file.as_raw_fd(), tags::PRIVATE | tags::GHOST);
         }
     }
 }
 
-pub fn expect_child() {
-    local().birth.set(Gap::open());
+/// Returns the count that the new gap is in, and its lock.
+fn open_gap(tagged: u32) -> (usize, Option<GapLock>) {
+    let lock = GapLock::take(count(GAPS_OPENED), tagged);
+    let counter = if lock.is_some() {
+        LOCKED_GAPS
+    } else {
+        UNLOCKED_GAPS
+    };
+    add(counter, 1);
+    add(GAPS_OPENED, 1);
+    (counter, lock)
+}
+
+/// While one is open, no member of the family takes itself for a socket's only holder. Open and
+/// close it under a socket's lock, which keeps forks out.
+pub struct Gap(Option<(usize, Option<GapLock>)>);
+
+impl Gap {
+    pub fn open() -> Self {
+        // The tags are not a `vfork` child's to change. Another thread's forked child closes a ghost.
+        let tagged = || {
+            if process::is_guest() {
+                0
+            } else {
+                tags::PRIVATE | tags::GHOST
+            }
+        };
+        Self(WORDS.get().map(|_| open_gap(tagged())))
+    }
+
+    pub fn close(self) {}
+}
+
+impl Drop for Gap {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|&(counter, _)| _ = add(counter, -1));
+    }
+}
+
+/// The count that the gap of the calling thread's fork is in, or zero.
+pub type Birth = Cell<usize>;
+
+/// The parent drops the result as soon as it has forked, and the child after [`note_start`].
+pub fn expect_child() -> Option<GapLock> {
+    // Only another thread could meet the descriptor.
+    let tagged = if sys::is_single_threaded() {
+        0
+    } else {
+        tags::PRIVATE
+    };
+    let (counter, lock) = open_gap(tagged);
+    local().birth.set(counter);
+    lock
 }
 
 /// In the child, once it holds its locks.
 pub fn note_start() {
-    local().birth.get().close();
+    if let counter @ 1.. = local().birth.take() {
+        add(counter, -1);
+    }
 }
 
-/// In the parent, with what `fork` returned. A child that is killed at once can then be ruled out.
+/// In the parent, with what `fork` returned.
 pub fn note_child(child: i64) {
-    let gap = local().birth.replace(Gap::NONE);
-    match child {
-        ..0 => gap.close(),
-        0 => {}
-        1.. => gap.change(gap.word | child as u64 & PID),
+    if child < 0 {
+        note_start();
+    }
+    local().birth.set(0);
+}
+
+/// A point in the family's history. No gap that opened earlier can hide a holder of a socket that was first shared then.
+#[derive(Clone, Copy)]
+pub struct Epoch(u64);
+
+impl Epoch {
+    pub fn now() -> Self {
+        Self(count(GAPS_OPENED))
+    }
+
+    /// Whether a live process may be in a gap that opened since.
+    pub fn has_open_gap(self) -> bool {
+        let has_lock = || -> Result<bool> {
+            let (probe, witness) = (new_eventfd()?, new_eventfd()?);
+            // A kernel that gave each eventfd its own inode would hide every lock.
+            set_lock(witness.as_raw_fd(), F_OFD_SETLK, F_RDLCK, 0..1)?;
+            let gaps = lock_range(self.0, count(GAPS_OPENED));
+            Ok(!is_locked(probe.as_raw_fd(), 0..1) || is_locked(probe.as_raw_fd(), gaps))
+        };
+        count(UNLOCKED_GAPS) != 0 || count(LOCKED_GAPS) != 0 && has_lock() != Ok(false)
+    }
+
+    /// The answer of `look`, if every holder had its lock for the whole time that it took.
+    pub fn while_settled<T>(self, look: impl FnOnce() -> T) -> Option<T> {
+        let changes = || count(GAPS_OPENED) + bequests();
+        let before = changes();
+        (!self.has_open_gap())
+            .then(look)
+            .filter(|_| changes() == before)
     }
 }
 
-fn has_ended(process: Pid) -> bool {
-    let unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    test_kill_process(process) == Err(Errno::SRCH)
-        || matches!(waitid(WaitId::Pid(process), unreaped), Ok(Some(_)))
-}
-
-fn is_open(slot: &AtomicU64) -> bool {
-    let word = slot.load(SeqCst);
-    let is_stale = || {
-        milliseconds().wrapping_sub((word >> 32) as u32) > LONGEST_GAP
-            || Pid::from_raw((word & PID) as i32).is_some_and(has_ended)
-    };
-    word != 0 && !(is_stale() && slot.compare_exchange(word, 0, SeqCst, SeqCst).is_ok())
-}
-
-/// The answer of `look`, if every holder had its lock for the whole time that it took.
+/// As [`Epoch::while_settled`], for a socket of any age.
 pub fn while_settled<T>(look: impl FnOnce() -> T) -> Option<T> {
-    let changes = || count(GAPS_OPENED) + bequests();
-    let before = changes();
-    if WORDS
-        .get()
-        .is_some_and(|words| words[SLOTS].iter().any(is_open))
-    {
-        return None;
-    }
-    Some(look()).filter(|_| changes() == before)
+    Epoch(0).while_settled(look)
 }

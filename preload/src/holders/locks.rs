@@ -1,4 +1,4 @@
-//! Record locks on a socket, at offsets that no program uses.
+//! Record locks on a socket or an epoll set, at offsets that no program uses.
 //!
 //! A holder's lock is its process's own. A mark belongs to the open file, and so outlasts its maker.
 
@@ -15,38 +15,40 @@ use crate::sys::records::{self, is_locked};
 pub const FIRST_OFFSET: i64 = 1 << 62;
 /// A lock that touched the program's would be merged with it.
 const HELD: i64 = FIRST_OFFSET + 1;
-
-const BARRED: i64 = HELD + 1;
-const BEQUEATHED: i64 = HELD + 2;
-/// One for each process id.
-const REGISTERED: Range<i64> = HELD + 3..HELD + (1 << 32);
+/// Each kind of mark has this many offsets, one for each value.
+const KIND_LEN: i64 = 1 << 32;
+const MARKS_LEN: i64 = 4 * KIND_LEN;
 
 #[derive(Clone, Copy)]
 pub enum Mark {
-    Barred,
+    /// It has gone where its holders cannot be known.
+    Barred = 1,
+    /// A new program may have got it. The value is the PID namespace of the process that started that.
     Bequeathed,
-    RegisteredBy(i32),
+    /// Its epoll registrations have been changed. The value is the id of the family's member that did it.
+    Registered,
 }
 
-impl Mark {
-    fn place(self) -> Range<i64> {
-        let start = match self {
-            Self::Barred => BARRED,
-            Self::Bequeathed => BEQUEATHED,
-            Self::RegisteredBy(process) => REGISTERED.start + i64::from(process),
-        };
-        start..start + 1
-    }
+/// Where one open file's marks are.
+#[derive(Clone, Copy)]
+pub struct Marks {
+    fd: RawFd,
+    base: i64,
 }
 
-/// A number that was closed unseen may be a real file's by now, whose own locks must not be disturbed.
-fn set_lock(fd: RawFd, command: c_int, kind: c_int, bytes: Range<i64>) -> Result<()> {
-    inode(fd).ok_or(Errno::NOTSOCK)?;
-    records::set_lock(fd, command, kind, bytes)
+/// All epoll sets share one inode, so each has its marks at a base of its own, which also names it.
+pub fn new_set_base() -> i64 {
+    base_of(FIRST_OFFSET + records::random_offset())
+        .clamp(FIRST_OFFSET + MARKS_LEN, i64::MAX - 2 * MARKS_LEN + 1)
+}
+
+/// The base of the mark at `offset`.
+pub fn base_of(offset: i64) -> i64 {
+    offset & !(MARKS_LEN - 1)
 }
 
 pub fn hold(fd: RawFd) -> Result<()> {
-    set_lock(fd, F_SETLK, F_RDLCK, HELD..HELD + 1)
+    Marks::of_socket(fd).set_lock(F_SETLK, F_RDLCK, HELD..HELD + 1)
 }
 
 /// Whether another process shows itself as a holder.
@@ -54,21 +56,56 @@ pub fn is_held(fd: RawFd) -> bool {
     is_locked(fd, HELD..HELD + 1)
 }
 
-pub fn mark(fd: RawFd, mark: Mark) {
-    // Where locks do not work, every question about them is answered with yes.
-    let _ = set_lock(fd, F_OFD_SETLK, F_RDLCK, mark.place());
-}
+impl Marks {
+    pub fn of_socket(fd: RawFd) -> Self {
+        Self {
+            fd,
+            base: FIRST_OFFSET,
+        }
+    }
 
-pub fn has(fd: RawFd, mark: Mark) -> bool {
-    is_locked(fd, mark.place())
-}
+    pub fn of_set(fd: RawFd, base: i64) -> Self {
+        Self { fd, base }
+    }
 
-pub fn has_others_registration(fd: RawFd, process: i32) -> bool {
-    let own = Mark::RegisteredBy(process).place();
-    is_locked(fd, REGISTERED.start..own.start) || is_locked(fd, own.end..REGISTERED.end)
-}
+    fn set_lock(self, command: c_int, kind: c_int, bytes: Range<i64>) -> Result<()> {
+        // A socket's number that was closed unseen may be a real file's by now, whose own locks must not be disturbed.
+        if self.base == FIRST_OFFSET {
+            inode(self.fd).ok_or(Errno::NOTSOCK)?;
+        }
+        records::set_lock(self.fd, command, kind, bytes)
+    }
 
-pub fn clear_marks(fd: RawFd) {
-    // A mark that stays costs only a needless check.
-    let _ = set_lock(fd, F_OFD_SETLK, F_UNLCK, BARRED..REGISTERED.end);
+    fn range(self, mark: Mark) -> Range<i64> {
+        let start = self.base + mark as i64 * KIND_LEN;
+        start..start + KIND_LEN
+    }
+
+    /// Where locks do not work this does nothing, and every question about them is answered with yes.
+    pub fn add(self, mark: Mark, value: u32) {
+        let offset = self.range(mark).start + i64::from(value);
+        let _ = self.set_lock(F_OFD_SETLK, F_RDLCK, offset..offset + 1);
+    }
+
+    pub fn has(self, mark: Mark) -> bool {
+        is_locked(self.fd, self.range(mark))
+    }
+
+    /// Whether it has that mark with any value but this one.
+    pub fn has_other(self, mark: Mark, value: u32) -> bool {
+        let all = self.range(mark);
+        let own = all.start + i64::from(value);
+        [all.start..own, own + 1..all.end]
+            .into_iter()
+            .any(|bytes| !bytes.is_empty() && is_locked(self.fd, bytes))
+    }
+
+    pub fn clear(self) {
+        // A mark that stays costs only a needless check.
+        let _ = self.set_lock(
+            F_OFD_SETLK,
+            F_UNLCK,
+            self.base + KIND_LEN..self.base + MARKS_LEN,
+        );
+    }
 }

@@ -1,34 +1,37 @@
-//! Learns whether any other process holds a socket, with no help from one that has gone.
+//! Learns whether any other process holds a socket or an epoll set, with no help from one that has gone.
 //!
 //! A forked holder keeps a record lock on the socket, which the kernel drops at its `close`, `exec`
 //! or death. A program that inherits the socket keeps none, so it is looked for in `/proc`.
 
 pub mod family;
 mod locks;
+mod sets;
 mod survey;
 
 use std::os::fd::RawFd;
 
-use locks::Mark;
+use family::Epoch;
 pub use locks::{FIRST_OFFSET, is_held};
+use locks::{Mark, Marks};
+pub use sets::SetHolders;
+use survey::{File, Heirs};
 pub use survey::{Spawn, forget_spawns};
 
-use crate::process;
 use crate::reason::Reason;
+use crate::sys::inode;
 
 /// What one process knows of a socket that others may hold. A forked child inherits it.
 pub struct Sharing {
-    /// Every holder but the first started after this.
-    since: survey::Start,
-    first_holder: i32,
+    since: Epoch,
+    heirs: Heirs,
     is_shown: bool,
 }
 
 impl Sharing {
     pub fn new() -> Self {
         Self {
-            since: survey::Start::lately(),
-            first_holder: process::owner(),
+            since: Epoch::now(),
+            heirs: Heirs::new(),
             is_shown: false,
         }
     }
@@ -47,19 +50,18 @@ impl Sharing {
 
     /// Notes that a program which keeps no lock may get the socket.
     pub fn bequeath(&self, fd: RawFd) {
-        locks::mark(fd, Mark::Bequeathed);
-        family::note_bequest();
+        self.heirs.add(Marks::of_socket(fd));
     }
 
     /// Fails, with the reason, unless this process is the only holder.
     pub fn check_alone(&self, fd: RawFd) -> Result<(), Reason> {
+        let marks = Marks::of_socket(fd);
         let check = || {
-            if locks::has(fd, Mark::Barred) {
+            if marks.has(Mark::Barred) {
                 Err(Reason::Barred)
             } else if is_held(fd) {
                 Err(Reason::Forked)
-            } else if locks::has(fd, Mark::Bequeathed)
-                && survey::may_be_held(fd, self.since, self.first_holder)
+            } else if inode(fd).is_none_or(|inode| self.heirs.may_hold(File::Socket(inode), marks))
             {
                 Err(Reason::Inherited)
             } else {
@@ -69,30 +71,42 @@ impl Sharing {
         if is_held(fd) {
             return Err(Reason::Forked);
         }
-        family::while_settled(check).unwrap_or(Err(Reason::Forked))
+        self.since
+            .while_settled(check)
+            .unwrap_or(Err(Reason::Forked))
     }
+}
+
+/// Whether a forked relative may hold the socket.
+pub fn has_other_holder(fd: RawFd) -> bool {
+    family::while_settled(|| is_held(fd)) != Some(false)
 }
 
 /// For the only holder. Returns whether another had changed the socket's epoll registrations.
 pub fn clear_marks(fd: RawFd) -> bool {
-    let was_registered = locks::has_others_registration(fd, process::this_process());
-    locks::clear_marks(fd);
+    let was_registered = has_others_registration(fd);
+    Marks::of_socket(fd).clear();
     was_registered
 }
 
 /// Keeps every holder on TCP for good.
 pub fn bar(fd: RawFd) {
-    locks::mark(fd, Mark::Barred);
+    Marks::of_socket(fd).add(Mark::Barred, 0);
 }
 
 /// A descriptor that we do not track is about to be sent to a process that a survey may not look at.
 pub fn note_passing(fd: RawFd) {
-    if crate::sys::inode(fd).is_some() && locks::has(fd, Mark::Bequeathed) {
+    if inode(fd).is_some() && Marks::of_socket(fd).has(Mark::Bequeathed) {
         bar(fd);
     }
 }
 
 /// Warns the other holders that their records of the socket's epoll registrations may be stale.
 pub fn note_registration(fd: RawFd) {
-    locks::mark(fd, Mark::RegisteredBy(process::this_process()));
+    Marks::of_socket(fd).add(Mark::Registered, family::member_id());
+}
+
+/// Whether another holder has changed the socket's epoll registrations.
+pub fn has_others_registration(fd: RawFd) -> bool {
+    Marks::of_socket(fd).has_other(Mark::Registered, family::member_id())
 }

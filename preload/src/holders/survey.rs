@@ -1,38 +1,93 @@
-//! Looks through `/proc` for the sockets that recently started programs hold.
+//! Looks through `/proc` for the sockets and epoll sets that new programs have inherited.
+//!
+//! Every process is looked into, however old, since such a program may have sent the file on.
 
 use std::collections::BTreeSet;
-use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use rsocket_verbs::generation::generation;
 use rustix::io::{Errno, Result};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::family;
-use crate::process::this_process;
-use crate::relay;
+use super::locks::{self, Mark, Marks};
 use crate::runtime::clock::{self, Nanos};
 use crate::runtime::lock::Lock;
-use crate::sys::inode;
-use crate::sys::proc::{self, Status};
+use crate::sys::proc::{self, OpenFile, Status};
+use crate::sys::sandbox;
+use crate::{process, relay};
 
 /// The unit of a process's start time.
 const TICKS_PER_SECOND: u64 = 100;
-/// A `vfork` child started some time before its `exec` shows it to us.
-const SLACK: u64 = 10 * TICKS_PER_SECOND;
 /// The pause after a survey, as a multiple of what it took. It doubles while nothing changes.
 const SHORTEST_PAUSE: Nanos = 16;
 const LONGEST_PAUSE: Nanos = 256;
 const MOST_PASSES: u32 = 8;
 
-/// A time since boot.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Start(u64);
+pub enum File {
+    /// By its inode.
+    Socket(u64),
+    /// By the base of its marks.
+    Set(i64),
+}
 
-impl Start {
-    pub fn lately() -> Self {
+/// The new programs that may get one file. A forked child inherits this.
+pub struct Heirs {
+    /// Every one started at or after this, in ticks since boot.
+    since: AtomicU64,
+    /// The generation of the first holder, whose `/proc` shows all its descendants.
+    first_holder: u32,
+}
+
+/// Zero if it cannot be known.
+fn pid_namespace() -> u32 {
+    let known = (!sandbox::has_met_deadly_filter()).then(proc::pid_namespace);
+    known.and_then(Result::ok).unwrap_or(0)
+}
+
+impl Heirs {
+    pub fn new() -> Self {
         let seconds = clock_gettime(ClockId::Boottime).tv_sec as u64;
-        Self((seconds * TICKS_PER_SECOND).saturating_sub(SLACK))
+        Self {
+            since: AtomicU64::new(seconds * TICKS_PER_SECOND),
+            first_holder: generation(),
+        }
+    }
+
+    /// Notes that a program which keeps no lock may get the file.
+    pub fn add(&self, marks: Marks) {
+        if process::is_guest() {
+            // A `vfork` child may have started long before its `exec` shows it to us.
+            let own = (!sandbox::has_met_deadly_filter()).then(|| proc::status("self"));
+            let start = own.and_then(Result::ok).map_or(0, |own| own.start);
+            self.since.fetch_min(start, SeqCst);
+        }
+        marks.add(Mark::Bequeathed, pid_namespace());
+        family::note_bequest();
+    }
+
+    /// False only if no new program has the file, nor has sent it to a process that still has it.
+    pub fn may_hold(&self, file: File, marks: Marks) -> bool {
+        if !marks.has(Mark::Bequeathed) {
+            return false;
+        }
+        // Those that were started from another PID namespace may be missing from our `/proc`.
+        if SPAWNS.load(SeqCst) > 0
+            || self.first_holder != generation()
+                && marks.has_other(Mark::Bequeathed, pid_namespace())
+        {
+            return true;
+        }
+        let (mut last, since) = (LAST.lock(), self.since.load(SeqCst));
+        let is_due = |last: &Survey| !last.rules_out(file, since) && clock::now() >= last.next;
+        if last.as_ref().is_none_or(is_due) {
+            *last = Some(Survey::take(file, since, last.as_ref()));
+        }
+        !last
+            .as_ref()
+            .is_some_and(|last| last.rules_out(file, since))
     }
 }
 
@@ -60,111 +115,101 @@ pub fn forget_spawns() {
     SPAWNS.store(0, SeqCst);
 }
 
-/// One serves all of a process's connections.
+/// One serves all of a process's files.
 struct Survey {
-    since: Start,
-    surveyor: i32,
+    since: u64,
+    /// Reading about a set costs as much as it is large, so that waits until one is asked about.
+    has_sets: bool,
+    /// The generation of the process that took it.
+    surveyor: u32,
     bequests: u64,
     /// Sorted. `None` if a process that may be a descendant could not be looked into.
-    inodes: Option<Vec<u64>>,
+    files: Option<Vec<File>>,
     pause: Nanos,
     next: Nanos,
 }
 
-/// Taken only under a socket's lock, so a fork finds it free.
+/// Taken only under a socket's lock or the table's, so a fork finds it free.
 static LAST: Lock<Option<Survey>> = Lock::new(None);
 
 impl Survey {
-    fn take(since: Start, last: Option<&Self>) -> Self {
+    fn take(file: File, since: u64, last: Option<&Self>) -> Self {
         let (start, bequests) = (clock::now(), family::bequests());
-        let inodes = held_sockets(since).ok();
-        let pause = last
-            .filter(|last| last.bequests == bequests)
-            .map_or(SHORTEST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
-        let end = clock::now();
-        Self {
+        let last = last.filter(|last| last.bequests == bequests);
+        let mut survey = Self {
             since,
-            surveyor: this_process(),
+            has_sets: matches!(file, File::Set(_)) || last.is_some_and(|last| last.has_sets),
+            surveyor: generation(),
             bequests,
-            inodes,
-            pause,
-            next: end + (end - start) * pause,
-        }
+            files: None,
+            pause: last.map_or(SHORTEST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause)),
+            next: 0,
+        };
+        survey.files = survey.held_files().ok();
+        let end = clock::now();
+        survey.next = end + (end - start) * survey.pause;
+        survey
     }
 
-    fn rules_out(&self, socket: u64, since: Start) -> bool {
-        let lacks = |inodes: &Vec<u64>| inodes.binary_search(&socket).is_err();
-        (self.surveyor, self.bequests) == (this_process(), family::bequests())
+    fn rules_out(&self, file: File, since: u64) -> bool {
+        let lacks = |files: &Vec<File>| files.binary_search(&file).is_err();
+        (self.surveyor, self.bequests) == (generation(), family::bequests())
             && self.since <= since
-            && self.inodes.as_ref().is_some_and(lacks)
+            && (self.has_sets || matches!(file, File::Socket(_)))
+            && self.files.as_ref().is_some_and(lacks)
     }
-}
 
-/// False only if the socket is held by no other process that started after `since`, nor by `elder`.
-pub fn may_be_held(fd: RawFd, since: Start, elder: i32) -> bool {
-    let Some(socket) = inode(fd).filter(|_| SPAWNS.load(SeqCst) == 0) else {
-        return true;
-    };
-    let mut last = LAST.lock();
-    let is_due = |last: &Survey| !last.rules_out(socket, since) && clock::now() >= last.next;
-    if last.as_ref().is_none_or(is_due) {
-        *last = Some(Survey::take(since, last.as_ref()));
-    }
-    !last
-        .as_ref()
-        .is_some_and(|last| last.rules_out(socket, since))
-        || may_hold(elder, socket)
-}
-
-/// One that cannot be looked into is left to its lock.
-fn may_hold(process: i32, socket: u64) -> bool {
-    let mut is_found = false;
-    if process != this_process() {
-        let _ = proc::status(&process.to_string())
-            .and_then(|status| status.each_socket(|inode| is_found |= inode == socket));
-    }
-    is_found
-}
-
-fn held_sockets(since: Start) -> Result<Vec<u64>> {
-    let own = proc::status("self")?;
-    if own.id != this_process() {
-        // This `/proc` is another namespace's.
-        return Err(Errno::SRCH);
-    }
-    let (mut inodes, mut seen) = (Vec::new(), BTreeSet::new());
-    // A holder may fork and end while we look, so the list is read until it has nothing new.
-    for _ in 0..MOST_PASSES {
-        let known = seen.len();
-        proc::each_process(|name| {
-            match seen.insert(name.to_owned()).then(|| proc::status(name)) {
-                Some(Ok(status)) if status.start >= since.0 => {
-                    add_sockets(&status, &own, &mut inodes)
+    fn held_files(&self) -> Result<Vec<File>> {
+        // This fails unless `/proc` is that of our PID namespace or one above it, whose pids are then used throughout.
+        let own = proc::status("self")?;
+        let (mut files, mut seen) = (Vec::new(), BTreeSet::new());
+        // A holder may fork and end while we look, so the list is read until it has nothing new.
+        for _ in 0..MOST_PASSES {
+            let known = seen.len();
+            proc::each_process(|name| {
+                match seen.insert(name.to_owned()).then(|| proc::status(name)) {
+                    Some(Ok(status)) => self.add_files(&status, &own, &mut files),
+                    None | Some(Err(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)) => {
+                        Ok(())
+                    }
+                    Some(Err(errno)) => Err(errno),
                 }
-                None
-                | Some(Ok(_) | Err(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)) => {
-                    Ok(())
-                }
-                Some(Err(errno)) => Err(errno),
+            })?;
+            if seen.len() == known {
+                files.sort_unstable();
+                return Ok(files);
             }
-        })?;
-        if seen.len() == known {
-            inodes.sort_unstable();
-            return Ok(inodes);
         }
+        Err(Errno::BUSY)
     }
-    Err(Errno::BUSY)
-}
 
-fn add_sockets(process: &Status, own: &Status, inodes: &mut Vec<u64>) -> Result<()> {
-    // A relay knows by itself whether it has other holders to serve.
-    if process.id == own.id || process.name.as_bytes() == relay::NAME.to_bytes() {
-        return Ok(());
-    }
-    match process.each_socket(|inode| inodes.push(inode)) {
-        Err(Errno::ACCESS | Errno::PERM) if !may_descend(process, own) => Ok(()),
-        Err(Errno::NOENT | Errno::SRCH) => Ok(()),
-        listed => listed,
+    fn add_files(&self, process: &Status, own: &Status, files: &mut Vec<File>) -> Result<()> {
+        // A relay knows by itself whether it has other holders to serve.
+        if process.id == own.id || process.name.as_bytes() == relay::NAME.to_bytes() {
+            return Ok(());
+        }
+        let listed = process.each_file(|task, fd, file| {
+            match file {
+                OpenFile::Socket(inode) => files.push(File::Socket(inode)),
+                OpenFile::EpollSet if self.has_sets => {
+                    let bases = proc::lock_offsets(task, fd)?
+                        .into_iter()
+                        .map(locks::base_of);
+                    files.extend(bases.map(File::Set));
+                }
+                OpenFile::EpollSet => {}
+            }
+            Ok(())
+        });
+        match listed {
+            Err(Errno::ACCESS | Errno::PERM)
+                if process.start < self.since || !may_descend(process, own) =>
+            {
+                Ok(())
+            }
+            Err(Errno::NOENT | Errno::SRCH) => Ok(()),
+            listed => listed,
+        }
     }
 }
 

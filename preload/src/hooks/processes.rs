@@ -5,9 +5,9 @@ use libc::{c_char, c_int, c_void, pid_t};
 use crate::coverage::{self, BlindSpot};
 use crate::fork::{self, Preparation};
 use crate::holders::family;
-use crate::process;
 use crate::runtime::real::{self, CloneStart};
 use crate::sys::{errno, proc, sandbox};
+use crate::{exec, process};
 
 /// For a fork that runs no handlers.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
@@ -39,8 +39,39 @@ pub fn before_clone(flags: c_int) {
         flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
     if !is_like_fork(flags) && shared != libc::CLONE_VM | libc::CLONE_VFORK {
         errno::kept(|| coverage::switch_off(BlindSpot::PartialTask("clone")));
+    } else if shared != 0 {
+        before_vfork();
     }
 }
+
+/// Returns the address of libc's `vfork`.
+extern "C" fn before_vfork() -> usize {
+    errno::kept(|| {
+        process::expect_guest();
+        // The child could not take our entries out of a set as well as its parent can.
+        exec::bequeath_sets(&[]);
+    });
+    real::vfork_address()
+}
+
+/// Ends in a jump, since the child would destroy any frame that its parent has yet to return through.
+// SAFETY: the stack is aligned for the call, and is as the caller left it at the jump.
+#[unsafe(naked)]
+unsafe extern "C" fn vfork() {
+    #[cfg(target_arch = "x86_64")]
+    std::arch::naked_asm!("push rax", "call {}", "pop rcx", "jmp rax", sym before_vfork);
+    #[cfg(target_arch = "aarch64")]
+    std::arch::naked_asm!(
+        "stp x29, x30, [sp, #-16]!",
+        "bl {}",
+        "ldp x29, x30, [sp], #16",
+        "mov x16, x0",
+        "br x16",
+        sym before_vfork,
+    );
+}
+
+register!(Libc, vfork => vfork);
 
 pub fn before_unshare(flags: c_int) {
     if flags & libc::CLONE_FILES != 0 {

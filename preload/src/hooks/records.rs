@@ -4,7 +4,7 @@ use libc::{c_int, off_t};
 
 use crate::holders::FIRST_OFFSET;
 use crate::runtime::real;
-use crate::{coverage, descriptors};
+use crate::{coverage, descriptors, inherited, sys};
 
 pub fn is_lock(command: c_int) -> bool {
     use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};
@@ -12,6 +12,11 @@ pub fn is_lock(command: c_int) -> bool {
         command,
         F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW
     )
+}
+
+/// Whether `fd` is a socket from another program, which may have left locks of ours on it.
+pub fn is_inherited_socket(fd: c_int) -> bool {
+    inherited::has_any() && !sys::sandbox::is_deadly() && sys::inode(fd).is_some()
 }
 
 fn reaches_ours(start: off_t, len: off_t) -> bool {
@@ -22,13 +27,16 @@ fn reaches_ours(start: off_t, len: off_t) -> bool {
 pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int {
     // SAFETY: the program gave this record, and a query gave it to be filled.
     unsafe {
-        let mut lock = given.read_unaligned();
+        let asked = given.read_unaligned();
+        let mut lock = asked;
         if (0..FIRST_OFFSET).contains(&lock.l_start) && reaches_ours(lock.l_start, lock.l_len) {
             lock.l_len = FIRST_OFFSET - lock.l_start;
         }
         let result = real::fcntl(fd, command, &raw mut lock as usize);
         if result == 0 && matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
-            if lock.l_start.checked_add(lock.l_len) == Some(FIRST_OFFSET) {
+            if c_int::from(lock.l_type) == libc::F_UNLCK {
+                lock.l_len = asked.l_len;
+            } else if lock.l_start.checked_add(lock.l_len) == Some(FIRST_OFFSET) {
                 lock.l_len = 0;
             }
             given.write_unaligned(lock);
@@ -40,6 +48,6 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 hooks! {
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
         coverage::note_record_lock(fd);
-        real::lockf(fd, command, if reaches_ours(0, len) && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
+        real::lockf(fd, command, if reaches_ours(0, len) && (descriptors::is_socket(fd) || is_inherited_socket(fd)) { FIRST_OFFSET } else { len })
     }
 }

@@ -11,18 +11,22 @@ use crate::sys::{errno, tcp};
 use crate::{epoll, process};
 
 /// Lasts while one of a shared socket's several numbers is closed, which drops the process's lock.
-pub struct Closing(Handle<Socket>, Gap);
+pub struct Closing(Handle<Socket>, Option<Gap>);
 
 impl Closing {
     pub fn new(socket: &Handle<Socket>, state: &State) -> Option<Self> {
-        (state.shared.is_some() && !state.fds.is_empty()).then(|| Self(socket.clone(), Gap::open()))
+        (state.shared.is_some() && !state.fds.is_empty())
+            .then(|| Self(socket.clone(), Some(Gap::open())))
     }
 }
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        errno::kept(|| self.0.lock().show_again());
-        self.1.close();
+        errno::kept(|| {
+            let mut state = self.0.lock();
+            state.show_again();
+            self.1 = None;
+        });
     }
 }
 
@@ -102,7 +106,7 @@ impl State {
     /// Returns whether the child must show itself as a holder.
     pub fn prepare_to_fork(&mut self) -> bool {
         if let Path::Native(_) = self.path {
-            return false;
+            return family::found().is_ok();
         }
         self.hand_back(Reason::Forked);
         if self.is_draining() {

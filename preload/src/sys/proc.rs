@@ -1,10 +1,13 @@
-//! Reads `/proc`.
+//! Asks about processes, mostly through `/proc`.
 
 use std::mem::MaybeUninit;
 
 use rsocket_verbs::Descriptor;
 use rustix::fs::{Mode, OFlags, RawDir, open, readlinkat_raw};
 use rustix::io::{Errno, Result, read};
+
+use super::errno;
+use crate::runtime::real;
 
 pub struct Status {
     pub id: i32,
@@ -58,31 +61,63 @@ pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     each_number(&open_to_read(c"/proc")?, visit)
 }
 
+/// The inode of the caller's PID namespace.
+pub fn pid_namespace() -> Result<u32> {
+    rustix::fs::stat(c"/proc/self/ns/pid").map(|namespace| namespace.st_ino as u32)
+}
+
+/// libc gives each of its threads such a list, and the kernel starts every new task without one.
+pub fn has_robust_list() -> Result<bool> {
+    let (mut head, mut len) = (0usize, 0usize);
+    let (head_at, len_at) = (&raw mut head as usize, &raw mut len as usize);
+    // SAFETY: the kernel writes one word to each.
+    errno::kept(|| {
+        errno::from_c(unsafe {
+            real::syscall(libc::SYS_get_robust_list, 0, head_at, len_at, 0, 0, 0)
+        })
+    })?;
+    Ok(head != 0)
+}
+
+pub enum OpenFile {
+    /// With its inode.
+    Socket(u64),
+    EpollSet,
+}
+
 impl Status {
-    /// Passes `visit` the inode of each socket that the process has open.
-    pub fn each_socket(&self, mut visit: impl FnMut(u64)) -> Result<()> {
+    /// Passes `visit` the folder under `/proc`, the number and the kind of each such file that the process has open.
+    pub fn each_file(
+        &self,
+        mut visit: impl FnMut(&str, i32, OpenFile) -> Result<()>,
+    ) -> Result<()> {
         let process = self.id.to_string();
+        let mut list = |task: &str| each_file_of(task, |fd, file| visit(task, fd, file));
         if !self.is_zombie {
-            return each_socket_of(&process, |_, inode| visit(inode));
+            return list(&process);
         }
         each_number(
             &open_to_read(format!("/proc/{process}/task"))?,
             |thread| match thread == process {
                 true => Ok(()),
-                false => {
-                    each_socket_of(&format!("{process}/task/{thread}"), |_, inode| visit(inode))
-                }
+                false => list(&format!("{process}/task/{thread}")),
             },
         )
     }
 }
 
-/// Passes `visit` the number and the inode of each socket that the process has open.
-pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
-    let folder = open_to_read(format!("/proc/{process}/fd"))?;
-    let inode = |link: &[u8]| {
+fn each_file_of(task: &str, mut visit: impl FnMut(i32, OpenFile) -> Result<()>) -> Result<()> {
+    let folder = open_to_read(format!("/proc/{task}/fd"))?;
+    let parse = |link: &[u8]| {
+        if link == b"anon_inode:[eventpoll]" {
+            return Some(OpenFile::EpollSet);
+        }
         let digits = link.strip_prefix(b"socket:[")?.strip_suffix(b"]")?;
-        str::from_utf8(digits).ok()?.parse().ok()
+        str::from_utf8(digits)
+            .ok()?
+            .parse()
+            .ok()
+            .map(OpenFile::Socket)
     };
     each_number(&folder, |name| {
         let mut link = [0u8; 32];
@@ -90,11 +125,35 @@ pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<
             Err(Errno::NOENT) => 0,
             other => other?,
         };
-        if let (Ok(fd), Some(inode)) = (name.parse(), inode(&link[..len])) {
+        match (name.parse(), parse(&link[..len])) {
+            (Ok(fd), Some(file)) => visit(fd, file),
+            _ => Ok(()),
+        }
+    })
+}
+
+/// Passes `visit` the number and the inode of each socket that the process has open.
+pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
+    each_file_of(process, |fd, file| {
+        if let OpenFile::Socket(inode) = file {
             visit(fd, inode);
         }
         Ok(())
     })
+}
+
+/// Where each of the first few record locks of an open file starts.
+pub fn lock_offsets(task: &str, fd: i32) -> Result<Vec<i64>> {
+    let mut text = vec![0; 1024];
+    let len = match open_to_read(format!("/proc/{task}/fdinfo/{fd}"))
+        .and_then(|file| read(file, &mut text[..]))
+    {
+        Err(Errno::NOENT) => 0,
+        other => other?,
+    };
+    let text = String::from_utf8_lossy(&text[..len]);
+    let start = |line: &str| line.strip_prefix("lock:")?.rsplit(' ').nth(1)?.parse().ok();
+    Ok(text.lines().filter_map(start).collect())
 }
 
 /// Unlike [`super::is_single_threaded`], it knows of threads that have ended or stayed in a parent.

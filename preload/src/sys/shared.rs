@@ -1,12 +1,15 @@
 //! Memory that forked processes share.
 
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use once_cell::race::OnceRef;
 
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::{errno, records, sandbox};
 
 #[repr(C)]
 struct Page<T> {
@@ -64,6 +67,72 @@ impl<T> Drop for Shared<T> {
     fn drop(&mut self) {
         // SAFETY: this process's view of the page ends with `self`.
         let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<Page<T>>()) };
+    }
+}
+
+/// An empty System V segment, for the kernel's count of the processes that have it attached. A forked
+/// child is counted before it runs, and until its `exec` or death. It takes no descriptor.
+pub struct AttachCount {
+    id: libc::c_int,
+    /// Its size and the time it was made. In another IPC namespace its id may be another segment's.
+    stamp: (usize, libc::time_t),
+    /// Null once this process has detached it.
+    address: AtomicPtr<libc::c_void>,
+}
+
+fn segment_status(id: libc::c_int) -> Option<libc::shmid_ds> {
+    // SAFETY: zeros are a valid record, which the kernel fills.
+    errno::kept(|| unsafe {
+        let mut status = std::mem::zeroed();
+        let is_allowed = !sandbox::has_met_deadly_filter();
+        (is_allowed && libc::shmctl(id, libc::IPC_STAT, &mut status) == 0).then_some(status)
+    })
+}
+
+impl AttachCount {
+    pub fn new() -> Option<Self> {
+        if sandbox::has_met_deadly_filter() {
+            return None;
+        }
+        let size = 1 + records::random_offset() as usize % 4096;
+        // SAFETY: the kernel chooses the address, and the memory is never touched.
+        let (id, address) = errno::kept(|| unsafe {
+            // Holders may change their user. A stranger that attaches it can only raise the count.
+            let id = libc::shmget(libc::IPC_PRIVATE, size, 0o444);
+            let address = libc::shmat(id, ptr::null(), libc::SHM_RDONLY);
+            // It now lasts only until the last process detaches it.
+            libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
+            (address != libc::MAP_FAILED).then_some((id, address))
+        })?;
+        let mut count = Self {
+            id,
+            stamp: (size, 0),
+            address: AtomicPtr::new(address),
+        };
+        count.stamp.1 = segment_status(id)?.shm_ctime;
+        Some(count)
+    }
+
+    /// Whether another process has it attached. While this one has, it is true if the kernel will not say.
+    pub fn has_others(&self) -> bool {
+        let is_attached = !self.address.load(SeqCst).is_null();
+        segment_status(self.id)
+            .filter(|status| (status.shm_segsz, status.shm_ctime) == self.stamp)
+            .map_or(is_attached, |status| status.shm_nattch > is_attached.into())
+    }
+
+    pub fn detach(&self) {
+        let address = self.address.swap(ptr::null_mut(), SeqCst);
+        if !address.is_null() {
+            // SAFETY: the mapping is ours, and nothing refers to its memory.
+            let _ = unsafe { mm::munmap(address, self.stamp.0) };
+        }
+    }
+}
+
+impl Drop for AttachCount {
+    fn drop(&mut self) {
+        self.detach();
     }
 }
 

@@ -12,6 +12,7 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
+use crate::holders::family::Epoch;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::sys::borrow;
 use crate::sys::shared::SharedCounter;
@@ -20,12 +21,13 @@ use crate::wait::settle::settle;
 
 /// A child that is going to close the socket, or to `exec`, has this long after the fork to do so.
 const GRACE: Nanos = 100 * MILLISECOND;
-/// A child that has not started by then never will: the fork has failed.
+/// A child that has not started by then is stopped, and has a claim for as long as it lives.
 const START: Nanos = 10 * GRACE;
 
 /// One fork, as both processes see it.
 pub struct Fork {
     time: Nanos,
+    epoch: Epoch,
     /// Set once the child holds its locks.
     has_started: Option<SharedCounter>,
 }
@@ -34,6 +36,7 @@ impl Fork {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             time: clock::now(),
+            epoch: Epoch::now(),
             has_started: SharedCounter::new(0).ok(),
         })
     }
@@ -52,7 +55,11 @@ impl Fork {
                 .is_some_and(|word| word.update(|value| *value > 0))
         };
         let is_past = |time| clock::now() - self.time > time;
-        settle(|| has_started() || is_past(START));
+        let is_unborn = || !has_started() && self.epoch.has_open_gap();
+        settle(|| !is_unborn() || is_past(START));
+        if is_unborn() {
+            return true;
+        }
         settle(|| !is_held(fd) || was_used(fd) || is_past(GRACE));
         is_held(fd) || was_used(fd)
     }

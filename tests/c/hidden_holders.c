@@ -1,0 +1,179 @@
+/* Holders that neither a time-out nor a pid could keep track of. */
+#include "connection.h"
+#include "relatives.h"
+
+#include <sched.h>
+#include <spawn.h>
+#include <sys/ptrace.h>
+
+enum { HEIRS_SOCKET = 100, HEIRS_CHANNEL, LONG_STOP_SECONDS = 11 };
+
+__attribute__((constructor)) static void act_as_heir(void)
+{
+    if (getenv("IS_HEIR")) {
+        send_descriptor(HEIRS_CHANNEL, HEIRS_SOCKET);
+        _exit(0);
+    } else if (getenv("IS_LOCKER")) {
+        struct flock all = { .l_type = F_WRLCK };
+        REQUIRE(fcntl(HEIRS_SOCKET, F_GETLK, &all) == 0 && all.l_type == F_UNLCK && all.l_len == 0);
+        REQUIRE(fcntl(HEIRS_SOCKET, F_SETLK, &(struct flock){ .l_type = F_WRLCK }) == 0);
+        REQUIRE(lockf(HEIRS_SOCKET, F_TLOCK, 0) == 0);
+        _exit(0);
+    }
+}
+
+/* Lets a traced process run to its next fork, and returns the child. Both are left stopped. */
+static pid_t stop_at_fork(pid_t parent)
+{
+    unsigned long child;
+    REQUIRE(waitpid(parent, NULL, 0) == parent && ptrace(PTRACE_SETOPTIONS, parent, 0, PTRACE_O_TRACEFORK) == 0);
+    REQUIRE(ptrace(PTRACE_CONT, parent, 0, 0) == 0 && waitpid(parent, NULL, 0) == parent);
+    REQUIRE(ptrace(PTRACE_GETEVENTMSG, parent, 0, &child) == 0 && waitpid(child, NULL, __WALL) == (pid_t)child);
+    return child;
+}
+
+/* Forks a child, whose own child is stopped before it first runs, and then takes a byte. The one between is killed inside its fork. */
+static pid_t fork_a_stopped_reader(struct turn done)
+{
+    pid_t parent = fork();
+    if (parent == 0) {
+        REQUIRE(ptrace(PTRACE_TRACEME, 0, 0, 0) == 0 && raise(SIGSTOP) == 0 && fork() == 0);
+        take_byte(server, '!');
+        give(done);
+        _exit(0);
+    }
+    pid_t reader = stop_at_fork(parent);
+    REQUIRE(kill(parent, SIGKILL) == 0 && waitpid(parent, NULL, 0) == parent);
+    return reader;
+}
+
+static void stop_a_child_for_long(void)
+{
+    struct turn done = new_turn();
+    pid_t reader = fork_a_stopped_reader(done);
+    close(done.ends[1]);
+    sleep(is_preloaded() ? LONG_STOP_SECONDS : 0);
+    prove_tcp_by(client, one_round_trip);
+    REQUIRE(write(client, "!", 1) == 1 && ptrace(PTRACE_DETACH, reader, 0, 0) == 0);
+    await(done);
+    prove_ring();
+}
+
+static void kill_both_sides_of_a_fork(void)
+{
+    pid_t reader = fork_a_stopped_reader(new_turn());
+    prove_tcp_by(client, one_round_trip);
+    REQUIRE(kill(reader, SIGKILL) == 0 && waitpid(reader, NULL, __WALL) == reader);
+    keep_busy();
+    prove_prompt_upgrade();
+}
+
+/* Runs `body` as process 1, with a new pair, and with its next child to be process 1 too. It needs root. */
+static void as_process_one(void (*body)(void))
+{
+    if (geteuid() != 0)
+        return;
+    REQUIRE(unshare(CLONE_NEWPID) == 0);
+    pid_t first = fork();
+    if (first == 0) {
+        connect_pair();
+        prove_ring();
+        REQUIRE(getpid() == 1 && unshare(CLONE_NEWPID) == 0);
+        body();
+        _exit(0);
+    }
+    join(first);
+}
+
+static void take_turns_with_a_forked_child(void)
+{
+    struct turn started = new_turn(), sent = new_turn();
+    pid_t child = fork();
+    if (child == 0) {
+        give(started);
+        await(sent);
+        take_byte(server, '!');
+        _exit(0);
+    }
+    await(started);
+    prove_tcp_by(client, one_round_trip);
+    REQUIRE(write(client, "!", 1) == 1);
+    give(sent);
+    join(child);
+    prove_ring();
+}
+
+static void fork_with_the_same_pid(void)
+{
+    as_process_one(take_turns_with_a_forked_child);
+}
+
+static void let_a_vfork_child_close_the_socket(void)
+{
+    REQUIRE(write(client, "!", 1) == 1);
+    pid_t child = vfork();
+    if (child == 0) {
+        close(server);
+        _exit(0);
+    }
+    join(child);
+    take_byte(server, '!');
+    prove_ring();
+}
+
+static void vfork_with_the_same_pid(void)
+{
+    as_process_one(let_a_vfork_child_close_the_socket);
+}
+
+static void run_heir(char *const environment[])
+{
+    pid_t heir;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, server, HEIRS_SOCKET);
+    REQUIRE(posix_spawn(&heir, "/proc/self/exe", &actions, NULL, heir_arguments, environment) == 0);
+    join(heir);
+}
+
+static void send_on_to_an_old_process(void)
+{
+    int channel[2];
+    struct turn received = new_turn(), sent = new_turn();
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, channel) == 0 && dup2(channel[0], HEIRS_CHANNEL) == HEIRS_CHANNEL);
+    pid_t elder = fork();
+    if (elder == 0) {
+        int socket = receive_descriptor(channel[1]);
+        give(received);
+        await(sent);
+        take_byte(socket, '!');
+        _exit(0);
+    }
+    sleep(is_preloaded() ? LONG_STOP_SECONDS : 0);
+    connect_pair();
+    prove_ring();
+    run_heir(heir_environment);
+    await(received);
+    keep_busy();
+    REQUIRE(write(client, "!", 1) == 1);
+    give(sent);
+    join(elder);
+    prove_ring();
+}
+
+static void lock_an_inherited_socket(void)
+{
+    setenv("IS_LOCKER", "1", 1);
+    run_heir(environ);
+    prove_ring();
+}
+
+const struct scenario scenarios[] = {
+    { "stop_a_child_for_long", stop_a_child_for_long },
+    { "kill_both_sides_of_a_fork", kill_both_sides_of_a_fork },
+    { "fork_with_the_same_pid", fork_with_the_same_pid },
+    { "vfork_with_the_same_pid", vfork_with_the_same_pid },
+    { "send_on_to_an_old_process", send_on_to_an_old_process },
+    { "lock_an_inherited_socket", lock_an_inherited_socket },
+    { NULL, NULL },
+};
