@@ -45,12 +45,7 @@ pub fn control(
         interest.is_some_and(|interest| interest.events & EPOLLEXCLUSIVE as u32 != 0);
     set.is_inherited.store(false, Relaxed);
     let mut state = socket.lock();
-    // Bytes left over from a fork are the ancestor's too, and it would not know what our entry stands for.
-    if state.is_draining() && set.has_live_ancestor() {
-        state.leave_hooks(Reason::Interrupted(
-            "changed an epoll set that it inherited",
-        ));
-    }
+    super::sharing::before_change(&mut state, set);
     let target = Target {
         set,
         socket,
@@ -165,11 +160,11 @@ fn modify(state: &mut State, target: Target<'_>, interest: Interest) -> Result<u
     if watch.adoption().is_some() {
         watch.change(Some(interest));
     } else {
-        kernel(if watch.is_the_programs() {
-            EPOLL_CTL_MOD
-        } else {
-            EPOLL_CTL_ADD
-        })?;
+        match kernel(EPOLL_CTL_MOD) {
+            // We took it out of the kernel's set, and no other process has put it back.
+            Err(Errno::NOENT) if !watch.is_the_programs() => kernel(EPOLL_CTL_ADD),
+            result => result,
+        }?;
         *watch = Watch::recorded(set.clone(), fd, interest);
     }
     Ok(0)
@@ -202,11 +197,7 @@ fn delete(state: &mut State, target: Target<'_>) -> Result<usize> {
         return Ok(0);
     }
     let is_in_kernel = state.watches.swap_remove(index).is_the_programs();
-    if is_in_kernel {
-        kernel(EPOLL_CTL_DEL)
-    } else {
-        Ok(0)
-    }
+    kernel(EPOLL_CTL_DEL).or_else(|errno| if is_in_kernel { Err(errno) } else { Ok(0) })
 }
 
 /// Makes the kernel's set refuse a change to `fd` with `errno`, as [`control`] has just done. Only an

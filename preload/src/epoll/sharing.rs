@@ -1,24 +1,29 @@
 //! Sets that more than one process has held.
+//!
+//! Any holder may begin to wait at any time, and can learn nothing of another process's rings. So
+//! a set's sockets start to read from rings only while no other process holds it.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use once_cell::race::OnceBox;
-use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
+use rsocket_verbs::generation::generation;
 
 use super::membership::{Home, Membership, Operation};
 use super::token::Token;
 use super::{Set, Watch};
 use crate::descriptors::{self, Handle};
-use crate::process::this_process;
+use crate::holders::{self, SetHolders};
+use crate::process;
 use crate::reason::Reason;
+use crate::runtime::config;
 use crate::runtime::lock::Guard;
-use crate::sys::shared::SharedCounter;
+use crate::socket::State;
 
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
-pub const SHARED_SET: Reason =
+pub const SHARED_SET: Reason = Reason::Interrupted("shared an epoll set with another process");
+const UNHOOKED_SET: Reason =
     Reason::Feature("an epoll set that another process or io_uring waits on");
 
 /// A registration has been kept out of an ancestor's set. It is a hint, which a child inherits.
@@ -26,20 +31,10 @@ pub(super) static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 pub(super) struct Sharing {
-    /// The process that used it last before a fork, or zero if there has been none.
-    last_user: AtomicI32,
-    /// The last two processes that have waited on it and not closed it, one in each half.
-    waiters: OnceBox<SharedCounter>,
-    /// The last process that closed it after forking with it.
-    quitter: OnceBox<SharedCounter>,
-    /// It has gone where we cannot learn who waits on it.
-    has_left_hooks: AtomicBool,
-}
-
-fn is_another_process(id: i32) -> bool {
-    id > 0
-        && id != this_process()
-        && Pid::from_raw(id).is_some_and(|id| test_kill_process(id) != Err(Errno::SRCH))
+    /// The generation of the process that used it last before a fork, or zero if there has been none.
+    last_user: AtomicU32,
+    /// Made as another process is first about to get it.
+    holders: OnceBox<SetHolders>,
 }
 
 impl Sharing {
@@ -47,54 +42,32 @@ impl Sharing {
         self.last_user.load(Relaxed) != 0
     }
 
-    fn change_waiters<T>(&self, change: impl FnOnce(&mut [i32; 2]) -> T) -> Option<T> {
-        Some(self.waiters.get()?.update(|word| {
-            let mut waiters = [*word as i32, (*word >> 32) as i32];
-            let result = change(&mut waiters);
-            *word = waiters[0] as usize | (waiters[1] as usize) << 32;
-            result
-        }))
+    fn holders(&self) -> &SetHolders {
+        self.holders.get_or_init(|| Box::new(SetHolders::new()))
     }
 
-    fn join(&self) {
-        self.change_waiters(|waiters| {
-            let own = this_process();
-            if !waiters.contains(&own) {
-                let kept = usize::from(!is_another_process(waiters[0]));
-                *waiters = [own, waiters[kept]];
-            }
-        });
+    pub fn has_forked_holder(&self) -> bool {
+        self.holders
+            .get()
+            .is_some_and(SetHolders::has_forked_holder)
     }
 
-    /// This process is closing it.
-    pub fn leave(&self) {
-        if let Some(quitter) = self.quitter.get()
-            && self.last_user.load(Relaxed) == this_process()
-        {
-            quitter.update(|id| *id = this_process() as usize);
-        }
-        self.change_waiters(|waiters| {
-            *waiters = waiters.map(|id| if id == this_process() { 0 } else { id });
-        });
-    }
-
-    fn has_other_waiter(&self) -> bool {
-        self.has_left_hooks.load(SeqCst)
-            || self.change_waiters(|waiters| waiters.iter().copied().any(is_another_process))
-                == Some(true)
+    /// This process is closing `fd`, its last number for the set.
+    pub fn leave(&self, fd: RawFd) {
+        self.holders.get().inspect(|holders| holders.leave(fd));
     }
 }
 
 /// Holds a set still across a fork.
 pub struct Forking<'a> {
     set: &'a Set,
-    parent: i32,
+    parent: u32,
     _membership: Guard<'a, Membership>,
 }
 
 impl Drop for Forking<'_> {
     fn drop(&mut self) {
-        if self.parent != this_process() {
+        if self.parent != generation() {
             // A child has none of the other threads.
             self.set.sleepers.store(0, SeqCst);
         }
@@ -104,17 +77,9 @@ impl Drop for Forking<'_> {
 impl Set {
     /// Usually only one of the two processes will go on waiting, and it has yet to show itself.
     pub fn prepare_to_fork(&self) -> Forking<'_> {
-        let (sharing, parent) = (&self.sharing, this_process());
-        let make = || SharedCounter::new(0).map(Box::new);
-        if [&sharing.waiters, &sharing.quitter]
-            .iter()
-            .any(|word| word.get_or_try_init(make).is_err())
-        {
-            sharing.has_left_hooks.store(true, SeqCst);
-        }
-        if self.is_waited_on.swap(false, Relaxed) {
-            sharing.join();
-        }
+        let (sharing, parent) = (&self.sharing, generation());
+        sharing.holders().prepare_to_fork();
+        self.is_waited_on.store(false, Relaxed);
         Token::prepare_to_fork();
         if !self.is_inherited.swap(true, Relaxed) {
             sharing.last_user.store(parent, Relaxed);
@@ -138,14 +103,13 @@ impl Set {
     fn note_first_wait(&self) {
         // The lock keeps out signal handlers and forks.
         let membership = self.lock_membership();
-        self.sharing.join();
         self.is_inherited.store(false, Relaxed);
         self.is_waited_on.store(true, Relaxed);
         drop(membership);
         if !self.sharing.has_crossed_fork() {
             return;
         }
-        // Changes to the kernel's set were put off until we knew that it is ours.
+        // Another process may have read the bytes that our entries stand for.
         for socket in self.sockets() {
             socket.lock().readiness();
         }
@@ -165,20 +129,22 @@ impl Set {
         self.is_inherited.load(Relaxed) && self.has_live_ancestor()
     }
 
-    /// Whether the process that forked with it still has it, and so could begin to wait on it.
+    /// Whether another process forked with it, and may still have it.
     pub(super) fn has_live_ancestor(&self) -> bool {
-        let (ancestor, quitter) = (
-            self.sharing.last_user.load(Relaxed),
-            self.sharing.quitter.get(),
-        );
-        is_another_process(ancestor)
-            && quitter.is_none_or(|word| word.update(|id| *id != ancestor as usize))
+        self.sharing.last_user.load(Relaxed) != generation() && self.sharing.has_forked_holder()
     }
 
-    /// Whether it, or a set that it is in, has a waiter that would not hear of a ring.
+    /// Whether its registrations still matter, here or in another process.
+    pub(super) fn may_have_waiter(&self) -> bool {
+        self.is_live()
+            || (self.sharing.holders.get()).is_some_and(|holders| holders.has_others(|| None))
+    }
+
+    /// Whether it, or a set that it is in, could have a waiter that would not hear of a ring.
     pub(super) fn is_out_of_reach(&self) -> bool {
+        let fd = || self.lock_membership().descriptor(Home::Main).ok();
         self.is_closed.load(SeqCst)
-            || self.sharing.has_other_waiter()
+            || (self.sharing.holders.get()).is_some_and(|holders| holders.has_others(fd))
             || self.outers().iter().any(|outer| outer.is_out_of_reach())
     }
 
@@ -195,17 +161,91 @@ impl Handle<Set> {
     /// It is about to be sent to another process or submitted to the kernel, or is in a set that we
     /// do not know.
     pub fn leave_hooks(&self) {
-        self.sharing.has_left_hooks.store(true, SeqCst);
-        self.inners().iter().for_each(Self::leave_hooks);
-        for socket in self.sockets() {
-            socket.lock().leave_hooks(SHARED_SET);
+        let fd = self.lock_membership().descriptor(Home::Main);
+        self.sharing.holders().bar(fd.unwrap_or(-1));
+        self.return_to_kernel(&UNHOOKED_SET);
+    }
+
+    /// A new program is about to get it as `fd`.
+    pub fn bequeath(&self, fd: RawFd) {
+        self.sharing.holders().bequeath(fd);
+        self.return_to_kernel(&SHARED_SET);
+    }
+
+    /// Leaves only the program's own entries in it and the sets in it, with no event that they would miss.
+    fn return_to_kernel(&self, reason: &Reason) {
+        let is_guest = process::is_guest();
+        if self.has_members() {
+            // Our entries must go even from an ancestor's set.
+            self.is_inherited.store(false, Relaxed);
         }
+        for inner in self.inners() {
+            inner.return_to_kernel(reason);
+        }
+        for socket in descriptors::all_sockets() {
+            let mut state = socket.lock();
+            let is_adopted = |watch: &Watch| watch.is_in(self) && watch.adoption().is_some();
+            if state.watches.iter().any(is_adopted) {
+                match is_guest && !socket.is_native {
+                    true => self.return_from_guest(&mut state, reason),
+                    false => state.leave_hooks(reason.clone()),
+                }
+            }
+            if !socket.is_native {
+                self.each_watch(&mut state, Watch::unpark);
+            }
+        }
+        let waker = self
+            .lock_membership()
+            .waker
+            .as_ref()
+            .map(|waker| waker.descriptor().as_raw_fd());
+        if let Some(waker) = waker.filter(|_| is_guest && !config::is_native()) {
+            // It fails only if the child has closed it.
+            let _ = self.control(Home::Main, Operation::Delete, waker, 0, 0);
+        }
+    }
+
+    /// A `vfork` child must leave the records to its parent, which may make no call for a long time.
+    fn return_from_guest(&self, state: &mut State, reason: &Reason) {
+        let doorbell = state.doorbell();
+        self.each_watch(state, |watch| watch.disarm_in_kernel(doorbell));
+        state.leave_hooks(reason.clone());
+        self.each_watch(state, Watch::register_in_kernel);
+    }
+
+    fn each_watch(&self, state: &mut State, work: impl Fn(&mut Watch)) {
+        state
+            .watches
+            .iter_mut()
+            .filter(|watch| watch.is_in(self))
+            .for_each(work);
+    }
+}
+
+/// Call this before the program changes a registration in `set`, or closes its socket. Each holder
+/// reports the bytes left over from a fork by its own record, which would be stale or gone, so a relay takes them.
+pub(super) fn before_change(state: &mut State, set: &Set) {
+    if state.is_draining() && set.sharing.has_forked_holder() && state.unread() > 0 {
+        set.is_inherited.store(false, Relaxed);
+        state.leave_hooks(SHARED_SET);
+    }
+}
+
+/// The program is about to close `fd`. While another process has the socket, the sets that this one keeps go on reporting it.
+pub fn before_close(state: &mut State, fd: RawFd) {
+    if state.is_draining() && !state.watches.is_empty() && holders::has_other_holder(fd) {
+        let watches = state.watches.iter().filter(|watch| watch.is_registered());
+        let sets: Vec<_> = watches.filter_map(Watch::adopting_set).collect();
+        sets.iter().for_each(|set| before_change(state, set));
     }
 }
 
 /// Makes a socket's records true again, after another process has changed its registrations.
 /// Returns false if they cannot be known.
 pub fn reconcile_after_fork(watches: &mut Vec<Watch>, fds: &[RawFd]) -> bool {
+    // What became of a registration in a set that we have closed cannot be known.
+    watches.retain(Watch::is_in_open_set);
     inherited_sets().all(|set| fds.iter().all(|&fd| reconcile(watches, &set, fd)))
 }
 

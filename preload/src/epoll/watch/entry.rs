@@ -16,7 +16,7 @@ use crate::epoll::membership::{Adoption, Home, Operation};
 use crate::epoll::sharing::HAS_WITHDRAWN;
 use crate::epoll::token::Token;
 use crate::socket::Socket;
-use crate::sys;
+use crate::{holders, sys};
 
 const SOCKET_EVENTS: u32 =
     (EPOLLIN | EPOLLRDNORM | EPOLLOUT | EPOLLWRNORM | EPOLLPRI | EPOLLRDHUP | EPOLLET) as u32;
@@ -32,11 +32,26 @@ fn ours(adoption: Adoption) -> Interest {
     }
 }
 
+/// The nearest to a one-shot that has fired. Unlike that, it reports an error or a hang-up, once.
+fn disarmed(interest: Interest) -> Interest {
+    Interest {
+        events: EPOLLONESHOT as u32,
+        ..interest
+    }
+}
+
 impl Watch {
+    pub(in crate::epoll) fn adopting_set(&self) -> Option<Handle<Set>> {
+        self.adoption().map(|_| self.set.clone())
+    }
+
+    pub(in crate::epoll) fn is_in_open_set(&self) -> bool {
+        self.set.is_live()
+    }
+
     pub fn can_be_adopted(&self, is_being_armed: bool) -> bool {
-        self.set.is_claimed()
+        !self.set.is_out_of_reach()
             && (is_being_armed || !self.may_have_fired() || self.learn_whether_fired())
-            && !self.set.is_out_of_reach()
     }
 
     /// We do not see the kernel fire a one-shot that is the program's.
@@ -84,6 +99,7 @@ impl Watch {
             })
             .inspect_err(|_| self.set.dismiss(adoption))?;
         self.set.has_new_entry.store(true, Relaxed);
+        self.set.is_inherited.store(false, Relaxed);
         self.entry = Entry::Ours(Adopted {
             socket: socket.clone(),
             adoption,
@@ -181,11 +197,6 @@ impl Watch {
 
     /// Gives the program its own registration back. Returns false if there is none left to record.
     pub fn return_to_kernel(&mut self) -> bool {
-        if self.adoption().is_some() && self.set.is_inherited.load(Relaxed) {
-            // Our record may be stale. If the set is ours after all, its next wait comes back here.
-            self.heat();
-            return true;
-        }
         self.give_back();
         self.is_registered()
     }
@@ -197,12 +208,14 @@ impl Watch {
         let (adoption, home) = (adopted.adoption, adopted.home);
         // The kernel's socket behind a native one would report a hang-up for ever.
         let has_fired = adopted.has_fired || adopted.socket.is_native;
+        let is_stale = self.was_returned_by_other(home);
         // These fail only if the set or the registration has gone, or the kernel has no memory.
         let _ = match self.interest {
+            _ if is_stale => Ok(()),
             Some(interest) if !has_fired => self.replace(home, Home::Main, interest),
             _ => self.delete(home),
         };
-        self.entry = if has_fired {
+        self.entry = if has_fired && !is_stale {
             Entry::Parked
         } else {
             Entry::Programs
@@ -210,6 +223,59 @@ impl Watch {
         self.is_spent.set(false);
         self.refusals.set(0);
         self.set.dismiss(adoption);
+    }
+
+    /// Whether another process has taken our entry out of the set since a fork, and may have changed the program's.
+    fn was_returned_by_other(&self, home: Home) -> bool {
+        self.set.sharing.has_crossed_fork()
+            && holders::has_others_registration(self.fd)
+            && self.set.look_up(self.fd).is_ok_and(|entry| {
+                entry.map_or(home == Home::Main, |entry| {
+                    Token::decode(entry.data).is_none()
+                })
+            })
+    }
+
+    /// Gives a one-shot that fired on the ring an entry, so that a process without our record can arm it again.
+    pub(in crate::epoll) fn unpark(&mut self) {
+        if let (Entry::Parked, Some(interest)) = (&self.entry, self.interest)
+            && self.add(Home::Main, disarmed(interest)).is_ok()
+        {
+            self.entry = Entry::Programs;
+            self.is_spent.set(true);
+        }
+    }
+
+    /// For a `vfork` child: silences our entries, and leaves the record for the parent's next wait to put right.
+    pub(in crate::epoll) fn disarm_in_kernel(&mut self, doorbell: Option<RawFd>) {
+        if let Entry::Ours(Adopted { home, .. }) = self.entry {
+            // These fail only if the child has closed the descriptors.
+            let _ = match self.interest.map(disarmed) {
+                Some(Interest { events, data }) => {
+                    self.set
+                        .control(home, Operation::Modify, self.fd, events, data)
+                }
+                None => self.delete(home),
+            };
+            self.forget_doorbell(doorbell);
+            self.make_hot();
+        }
+    }
+
+    /// After [`Self::disarm_in_kernel`]: registers the file that has the number now, which may be a stand-in.
+    pub(in crate::epoll) fn register_in_kernel(&mut self) {
+        if let (Entry::Ours(adopted), Some(interest)) = (&mut self.entry, self.interest)
+            && sys::tcp::is_tcp(self.fd)
+        {
+            // The parent would otherwise delete the entry of a one-shot that has fired.
+            let interest = if std::mem::take(&mut adopted.has_fired) {
+                disarmed(interest)
+            } else {
+                interest
+            };
+            self.interest = Some(interest);
+            let _ = (self.delete(Home::Main), self.add(Home::Main, interest));
+        }
     }
 
     /// Takes it out of the kernel's set, before its number is given to another file. An ancestor's
@@ -247,7 +313,15 @@ impl Watch {
         if let (Entry::Withdrawn, Some(interest)) = (&self.entry, self.interest)
             && (!self.set.is_foreign() || self.set.is_claimed())
         {
-            self.entry = match self.add(Home::Main, interest) {
+            // An ancestor that has taken the new file has registered it too, by a record that is newer than ours.
+            let is_stale =
+                self.set.has_live_ancestor() && holders::has_others_registration(self.fd);
+            let added = if is_stale {
+                Ok(())
+            } else {
+                self.add(Home::Main, interest)
+            };
+            self.entry = match added {
                 // Another holder of the new file may have been first.
                 Ok(()) | Err(Errno::EXIST) => Entry::Programs,
                 // The program's next change tries again, and gets the error.
@@ -265,7 +339,10 @@ impl Watch {
 
     /// Its descriptor is about to be closed. The kernel keeps the entry while the socket has others.
     pub fn close(mut self) {
-        self.return_to_kernel();
+        // In a set that we have not used since a fork, the entry may be serving the other process.
+        if !self.set.is_inherited.load(Relaxed) {
+            self.give_back();
+        }
         self.abandon();
     }
 
@@ -287,10 +364,12 @@ impl Watch {
             })
         );
         self.give_back();
-        if let Some(mut interest) = self.interest {
-            if has_fired {
-                interest.events = EPOLLONESHOT as u32;
-            }
+        if let Some(interest) = self.interest {
+            let interest = if has_fired {
+                disarmed(interest)
+            } else {
+                interest
+            };
             // It fails only if the set has gone, or the kernel has no memory.
             let _ = self.add(Home::Main, interest);
         }

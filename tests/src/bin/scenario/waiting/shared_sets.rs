@@ -2,7 +2,7 @@
 
 use super::epoll::{TOKEN, expect_event, expect_silence, watching};
 use crate::connection::{SOON, Steps};
-use crate::lane::{Lane, PING, upgraded_pair};
+use crate::lane::{Lane, PING, WARM_UP_ROUND_TRIPS, round_trip, upgraded_pair};
 use crate::partner::{Partner, close_inherited, with_echoing_peer};
 use crate::transcript::fails;
 use libc::{EEXIST, ENOENT, EPOLLET, EPOLLIN, EPOLLOUT};
@@ -24,6 +24,17 @@ fn prove_through(lane: Lane, socket: &Fd, sets: &[&Epoll], token: u64) {
     });
 }
 
+/// Proves that round trips reach `socket` by TCP, whichever lane it sends on.
+#[track_caller]
+fn prove_input_on_tcp(socket: &Fd, round_trip: impl Fn()) {
+    let before = socket.tcp_bytes_received();
+    (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
+    assert_eq!(
+        socket.tcp_bytes_received() - before,
+        WARM_UP_ROUND_TRIPS * PING.len()
+    );
+}
+
 pub fn the_parent_goes_on_with_its_sets_after_a_snapshot() {
     with_echoing_peer(|socket| {
         let inner = watching(&socket, EPOLLIN | EPOLLET);
@@ -38,15 +49,22 @@ pub fn the_parent_goes_on_with_its_sets_after_a_snapshot() {
     });
 }
 
-pub fn a_child_that_ignores_the_set_does_not_hold_up_new_connections() {
+pub fn a_child_holds_up_new_connections_only_until_it_closes_the_set() {
     let set = Epoll::create();
     expect!(set.wait(8, 0), Ok(vec![]));
-    let idler = Partner::idle();
-    with_echoing_peer(|socket| {
-        set.add(&socket, EPOLLIN, TOKEN).expect("EPOLL_CTL_ADD");
-        prove_through(Lane::Ring, &socket, &[&set], TOKEN);
+    let child = Partner::fork(|baton| {
+        baton.receive();
+        close_inherited(&set.0);
+        baton.lend();
     });
-    idler.dismiss();
+    let (client, server) = upgraded_pair();
+    set.add(&server, EPOLLIN, TOKEN).expect("EPOLL_CTL_ADD");
+    prove_input_on_tcp(&server, || round_trip(&client, &server));
+    child.baton.lend();
+    Lane::Ring.prove(&client, &server);
+    client.put("!");
+    expect_event(&set, EPOLLIN);
+    child.dismiss();
 }
 
 pub fn a_child_makes_a_set_of_its_own() {
@@ -122,8 +140,9 @@ pub fn two_processes_that_wait_on_one_set_both_hear() {
     other.baton.lend();
     expect_event(&set, EPOLLIN);
     server.take("!");
-    Lane::Tcp.prove(&client, &server);
+    prove_input_on_tcp(&server, || round_trip(&client, &server));
     other.dismiss();
+    Lane::Ring.prove(&client, &server);
 }
 
 pub fn a_set_that_crosses_a_unix_socket_reports_unread_bytes_and_later_ones() {
