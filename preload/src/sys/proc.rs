@@ -71,11 +71,8 @@ pub fn has_robust_list() -> Result<bool> {
     let (mut head, mut len) = (0usize, 0usize);
     let (head_at, len_at) = (&raw mut head as usize, &raw mut len as usize);
     // SAFETY: the kernel writes one word to each.
-    errno::kept(|| {
-        errno::from_c(unsafe {
-            real::syscall(libc::SYS_get_robust_list, 0, head_at, len_at, 0, 0, 0)
-        })
-    })?;
+    let ask = || unsafe { real::syscall(libc::SYS_get_robust_list, 0, head_at, len_at, 0, 0, 0) };
+    errno::kept(|| errno::from_c(ask()))?;
     Ok(head != 0)
 }
 
