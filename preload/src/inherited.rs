@@ -21,6 +21,10 @@ static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);
 /// It is locked only under the descriptor table's lock, which `fork` holds.
 static RECORDS: Lock<BTreeMap<RawFd, (Entry, u64)>> = Lock::new(BTreeMap::new());
 
+pub fn has_any() -> bool {
+    HAS_RAISED_FLAG.load(Relaxed)
+}
+
 fn explain(fd: RawFd) {
     let Some((local, peer)) = tcp::addresses(fd).filter(|_| tcp::is_tcp(fd)) else {
         return;

@@ -271,7 +271,7 @@ pub enum Hindrance {
     #[error("a thread is waiting for it in the kernel")]
     KernelWaiter,
     #[error(
-        "it is in an epoll set that has not been waited on since a fork, or that another process or io_uring waits on, or has a one-shot registration that may have fired"
+        "it is in an epoll set that another process holds or io_uring waits on, or has a one-shot registration that may have fired"
     )]
     Registration,
     #[error("its count of bytes read keeps changing")]

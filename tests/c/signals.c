@@ -203,7 +203,7 @@ static void jump_past_a_queued_signal(void)
     REQUIRE(pipe(start) == 0);
     pid_t parent = getpid(), child = fork();
     if (child == 0) {
-        REQUIRE(close(client) == 0 && close(server) == 0 && read(start[0], &byte, 1) == 1);
+        REQUIRE(close(client) == 0 && close(server) == 0 && close(epoll_set) == 0 && read(start[0], &byte, 1) == 1);
         usleep(SETTLE_MICROSECONDS);
         /* Stopping the parent makes both signals reach it during one call. */
         REQUIRE(kill(parent, SIGSTOP) == 0);

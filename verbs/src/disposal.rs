@@ -6,7 +6,7 @@
 
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use crate::Descriptor;
 
@@ -22,7 +22,7 @@ struct Parked {
 static TOP: AtomicPtr<Parked> = AtomicPtr::new(ptr::null_mut());
 static WAITING: AtomicUsize = AtomicUsize::new(0);
 /// The process in which the thread runs, or zero. There is one thread, however many peers try this.
-static RUNNING_IN: AtomicI32 = AtomicI32::new(0);
+static RUNNING_IN: AtomicU64 = AtomicU64::new(0);
 
 /// How many descriptors are not closed yet.
 pub fn waiting() -> usize {
@@ -66,7 +66,7 @@ unsafe fn take() -> Option<Box<Parked>> {
 }
 
 fn start_thread() {
-    let process = rustix::process::getpid().as_raw_pid();
+    let process = crate::maker::Maker::this_process().to_bits();
     let claim = move || RUNNING_IN.swap(process, SeqCst) != process;
     let work = move || {
         loop {

@@ -22,6 +22,8 @@ pub mod fault;
 #[cfg(not(fault_points))]
 mod fault;
 #[doc(hidden)]
+pub mod generation;
+#[doc(hidden)]
 pub mod maker;
 #[doc(hidden)]
 pub mod memfd;

@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use rsocket::settings::InlineCalls;
 use rsocket_intercept::audit::{Audit, Finding, Slice};
 use rsocket_intercept::{Object, loader};
+use rsocket_verbs::generation::generation;
 
 use crate::holders::family;
-use crate::process::this_process;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::config;
@@ -159,17 +159,17 @@ extern "C" fn on_loader_event() {
 }
 
 /// Holds the scan still across a fork.
-pub struct Forking(Guard<'static, Scanner>, i32);
+pub struct Forking(Guard<'static, Scanner>, u32);
 
 pub fn lock_for_fork() -> Forking {
-    Forking(SCANNER.lock(), this_process())
+    Forking(SCANNER.lock(), generation())
 }
 
 impl Drop for Forking {
     fn drop(&mut self) {
         // The thread that was scanning inside `dlopen` does not exist in the child.
         let is_complete = self.0.audit.as_ref().is_none_or(Audit::is_complete);
-        if !is_complete && self.1 != this_process() {
+        if !is_complete && self.1 != generation() {
             IS_CLEAN.store(false, SeqCst);
         }
     }

@@ -75,6 +75,11 @@ pub fn socket_in_table(fd: RawFd) -> Option<Handle<Socket>> {
     SOCKETS.get(fd).filter(|_| !process::is_forking())
 }
 
+/// As [`socket_in_table`], for an epoll set.
+pub fn set_in_table(fd: RawFd) -> Option<Handle<Set>> {
+    SETS.get(fd).filter(|_| !process::is_forking())
+}
+
 pub fn all_sockets() -> Vec<Handle<Socket>> {
     distinct(tags::having(tags::SOCKET).filter_map(socket_in_table))
 }
@@ -248,6 +253,7 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
         if let Some(socket) = socket_in_table(fd) {
             socket::bequeath(vec![(copy, socket)], Heir::Child);
         }
+        crate::exec::bequeath_set(fd, copy);
         return;
     };
     if let Some(socket) = SOCKETS.get(fd) {

@@ -25,6 +25,6 @@ pub use nesting::{control_inner, nest};
 pub use publish::readiness;
 pub use set::Set;
 use sharing::SHARED_SET;
-pub use sharing::{delete_stale_entries, reconcile_after_fork};
+pub use sharing::{before_close, delete_stale_entries, reconcile_after_fork};
 pub use wait::{Asleep, wait};
 pub use watch::{Watch, note_events, notify_all};

@@ -90,7 +90,10 @@ impl Set {
         }
         let membership = self.lock_membership();
         let outers = membership.outers.iter().map(|(outer, _)| outer);
-        outers.filter(|outer| outer.is_live()).cloned().collect()
+        outers
+            .filter(|outer| outer.may_have_waiter())
+            .cloned()
+            .collect()
     }
 
     /// The sets in it that have a side.
@@ -225,7 +228,7 @@ pub fn control_inner(
         let mut membership = inner.lock_membership();
         membership
             .outers
-            .retain(|known| known.0.is_live() && *known != entry);
+            .retain(|known| known.0.may_have_waiter() && *known != entry);
         membership.outers.push(entry);
     }
     if adjust(inner).is_err() {

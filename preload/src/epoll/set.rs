@@ -214,7 +214,7 @@ impl Handle<Set> {
                 "closed an epoll set during a wait on it",
             ));
         }
-        self.sharing.leave();
+        self.sharing.leave(fd);
         let (mut scan, sockets) = (self.scan.lock(), self.sockets());
         self.membership.lock().fds.clear();
         for socket in sockets {

@@ -91,6 +91,10 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
         return duplicate(fd, kernel);
     }
     if tags::get(fd) == 0 {
+        if records::is_lock(command) && argument != 0 && records::is_inherited_socket(fd) {
+            // SAFETY: each of these commands takes a pointer to a lock.
+            return unsafe { records::lock(fd, command, argument as _) };
+        }
         if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
             coverage::note_record_lock(fd);
         }
@@ -106,6 +110,13 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
         (libc::F_SETFL, Some(socket)) => {
             let is_async = argument as c_int & libc::O_ASYNC != 0;
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int
+        }
+        (libc::F_SETFD, None)
+            if argument as c_int & libc::FD_CLOEXEC == 0 && process::is_guest() =>
+        {
+            // A `vfork` child may close the set's sockets before its `exec`.
+            errno::kept(|| crate::exec::bequeath_set(fd, fd));
+            kernel()
         }
         (libc::F_GETFD | libc::F_SETFD, _) | (_, None) => kernel(),
         (_, Some(socket)) => {

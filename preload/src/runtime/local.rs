@@ -24,6 +24,8 @@ pub struct Local {
     /// It is the service thread, or is holding that thread still.
     pub holds_service: Cell<bool>,
     pub birth: Birth,
+    /// It has called `vfork`, and has a robust futex list, which such a child lacks.
+    pub has_vforked: Cell<bool>,
     pub spin: spin::History,
     pub poll: poll::History,
     /// When its last slice of the scan for inline calls ended, or zero if it has waited since.

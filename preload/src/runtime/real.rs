@@ -47,6 +47,10 @@ macro_rules! functions {
     };
 }
 
+pub fn vfork_address() -> usize {
+    addresses::vfork.load(Relaxed)
+}
+
 pub fn dlmopen_address() -> usize {
     addresses::dlmopen.load(Relaxed)
 }
@@ -130,6 +134,7 @@ functions! {
     fn fork() -> pid_t;
     fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int;
     fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t;
+    fn vfork() -> pid_t;
     fn _Fork() -> pid_t;
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int as Clone;
     fn unshare(flags: c_int) -> c_int;

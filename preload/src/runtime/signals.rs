@@ -9,10 +9,11 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::{mem, ptr};
 
 use libc::{c_int, c_void, sighandler_t, siginfo_t};
+use rsocket_verbs::maker::Maker;
 use rustix::event::Timespec;
 
 use super::local::local;
@@ -31,7 +32,7 @@ pub struct Deferral {
     pub defers_to_mask: AtomicBool,
     /// The process that has kept a signal in `kept`, or zero. One that carries a value is not queued
     /// again, where it would follow later ones of its number.
-    keeper: AtomicI32,
+    keeper: AtomicU64,
     kept: UnsafeCell<siginfo_t>,
     /// The kernel reads a sleep's time-out from here, and the trampoline zeroes it. A signal that
     /// lands just before the sleep therefore cannot be left waiting.
@@ -103,7 +104,7 @@ fn deliver(signals: &Deferral) {
     compiler_fence(SeqCst);
     let keeper = signals.keeper.swap(0, Relaxed);
     // A forked child has no pending signals. It goes first, since another's handler may never return.
-    if keeper != 0 && keeper == crate::process::this_process() {
+    if keeper != 0 && keeper == Maker::this_process().to_bits() {
         errno::kept(|| run_kept(&mut info));
     }
     change_mask(libc::SIG_UNBLOCK, blocked);
@@ -199,7 +200,7 @@ unsafe fn defer(signal: c_int, info: *mut siginfo_t, context: *mut c_void) -> bo
             && !signals.defers_to_mask.load(Relaxed)
             && signals
                 .keeper
-                .compare_exchange(0, process as i32, Relaxed, Relaxed)
+                .compare_exchange(0, Maker::this_process().to_bits(), Relaxed, Relaxed)
                 .is_ok()
         {
             signals.kept.get().write_volatile(info.read());

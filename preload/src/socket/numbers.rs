@@ -22,7 +22,9 @@ impl State {
 
     /// `is_open` is false if the number was closed unseen, and is some other file's by now.
     pub fn remove_descriptor(&mut self, fd: RawFd, is_open: bool) {
-        if !is_open {
+        if is_open {
+            crate::epoll::before_close(self, fd);
+        } else {
             self.fds.retain(|&other| other != fd);
             self.watches
                 .extract_if(.., |watch| watch.fd() == fd)

@@ -30,6 +30,14 @@ macro_rules! c_catalog {
                 fcntl_and_ioctl_pass_each_kind_of_argument: control_calls,
                 waits_with_no_descriptors_sleep: sleep_with_no_descriptors,
             }
+            hidden_holders {
+                a_child_that_is_stopped_before_it_runs_still_holds_the_socket: stop_a_child_for_long,
+                killing_both_sides_of_a_fork_does_not_cost_the_ring: kill_both_sides_of_a_fork,
+                a_forked_child_with_its_parents_pid_holds_the_socket: fork_with_the_same_pid,
+                a_vfork_child_with_its_parents_pid_closes_only_its_own_socket: vfork_with_the_same_pid,
+                an_old_process_reads_a_socket_that_an_heir_sent_it: send_on_to_an_old_process,
+                a_new_program_can_lock_all_of_an_inherited_socket: lock_an_inherited_socket,
+            }
             inheriting {
                 a_stream_reads_the_reply_to_a_half_close: reply_then_close_after_a_half_close,
                 a_parents_stream_follows_its_childs_output: print_after_a_childs_output,
@@ -47,6 +55,18 @@ macro_rules! c_catalog {
                 before_any_scan_a_long_write_reaches_the_next_file: close_then_open_before_the_scan,
                 after_an_inline_close_range_every_number_is_the_programs: close_everything_then_open,
                 the_child_of_a_program_with_inline_calls_stays_on_tcp: in_a_child,
+            }
+            late_waiters {
+                three_children_that_keep_only_the_set_all_hear: wait_in_three_children,
+                a_child_hears_of_a_connection_made_after_the_fork: wait_for_a_later_connection,
+                a_child_hears_through_a_set_that_its_parent_closed: wait_on_a_closed_set,
+                a_child_hears_through_an_outer_set_that_its_parent_closed: wait_on_a_closed_outer_set,
+                a_child_that_closed_the_socket_hears_of_bytes_from_before_the_fork: wait_for_bytes_from_before_the_fork,
+                a_child_sees_its_parents_changes_while_bytes_are_unread: change_a_registration_with_bytes_unread,
+                a_new_program_hears_through_the_set_however_busy_its_parent_was: wait_in_a_new_program,
+                a_new_program_hears_through_the_set_while_its_parent_makes_no_call: wait_in_a_new_program_at_once,
+                a_new_program_rearms_a_one_shot_that_fired_on_the_ring: rearm_in_a_new_program,
+                a_set_that_a_child_sent_away_reports_its_parents_socket: wait_on_a_set_that_a_child_sent,
             }
             later_objects {
                 an_object_with_inline_calls_takes_connections_back_before_it_runs: with_inline_calls,

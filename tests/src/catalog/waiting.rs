@@ -77,7 +77,7 @@ macro_rules! waiting_catalog {
             }
             shared_sets {
                 shared the_parent_goes_on_with_its_sets_after_a_snapshot,
-                shared a_child_that_ignores_the_set_does_not_hold_up_new_connections,
+                shared a_child_holds_up_new_connections_only_until_it_closes_the_set,
                 shared a_child_makes_a_set_of_its_own,
                 shared a_daemon_goes_on_with_the_inherited_set,
                 shared a_childs_changes_hold_after_it_has_gone,

@@ -118,7 +118,7 @@ impl Watch {
     }
 
     pub fn is_live(&self) -> bool {
-        self.set.is_live()
+        self.set.may_have_waiter()
     }
 
     #[inline]
