@@ -2,8 +2,9 @@
 #![allow(unsafe_code)]
 
 use crate::descriptors::each_socket;
-use crate::process::owns_memory;
+use crate::process::{is_forking, owns_memory};
 use crate::reason::Reason;
+use crate::relay::addresses;
 use crate::runtime::{config, log};
 use crate::socket::{self, Native};
 use crate::sys::{errno, sandbox};
@@ -37,10 +38,17 @@ pub unsafe fn entering_sandbox(
 ) -> c_long {
     // SAFETY: the caller vouches for it.
     let can_kill = unsafe { sandbox::can_kill(filter) };
+    let may_act = config::is_on() && !config::is_native() && !is_forking() && !sandbox::is_deadly();
+    let leave_rings = || socket::relay_unread_bytes(Reason::Interrupted("entered a sandbox"));
+    let is_guest = may_act && !errno::kept(owns_memory);
+    // The program that a `vfork` child is about to start may need a relay.
+    if is_guest && !sandbox::has_met_deadly_filter() {
+        errno::kept(leave_rings);
+    }
     if can_kill {
         sandbox::note_deadly_filter();
     }
-    if config::is_native() || sandbox::is_deadly() || !errno::kept(owns_memory) {
+    if !may_act || is_guest {
         return enter();
     }
     let warn = |denial| {
@@ -49,13 +57,14 @@ pub unsafe fn entering_sandbox(
     };
     if can_kill {
         return sandbox::expect_deadly(|| {
-            errno::kept(socket::leave_for_sandbox);
+            errno::kept(leave_rings);
+            errno::kept(addresses::read_all_labels);
             errno::kept(board::close);
             errno::kept(|| warn(sandbox::Denial::Deadly));
             log::silence_by(enter)
         });
     }
-    errno::kept(socket::leave_for_sandbox);
+    errno::kept(leave_rings);
     let result = enter();
     if let Some(denial) = sandbox::probe() {
         errno::kept(|| {

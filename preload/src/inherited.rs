@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::status::{Counts, Entry, Facts, Flag};
 
+use crate::relay::addresses::{self, Endpoint};
 use crate::runtime::config;
 use crate::runtime::lock::Lock;
 use crate::runtime::log::{Level, log};
@@ -25,6 +26,8 @@ fn explain(fd: RawFd) {
     let Some((local, peer)) = tcp::addresses(fd).filter(|_| tcp::is_tcp(fd)) else {
         return;
     };
+    let real = |end: Endpoint, shown| end.behind_proxy(fd).unwrap_or(shown);
+    let (local, peer) = (real(Endpoint::Local, local), real(Endpoint::Peer, peer));
     let cause = Flag::HasReceived.cause();
     log(
         Level::Info,
@@ -59,6 +62,7 @@ fn explain(fd: RawFd) {
 pub fn note(fd: RawFd) {
     errno::kept(|| {
         descriptors::note_other(fd);
+        addresses::note_received(fd);
         let has_news = !HAS_RAISED_FLAG.load(Relaxed)
             || board::is_summary()
             || config::settings().log_level >= Level::Info;
@@ -72,16 +76,19 @@ pub fn note(fd: RawFd) {
 pub fn note_all() {
     errno::kept(|| {
         let mut sockets = Vec::new();
-        if config::is_on() && sys::table::each_socket(|fd, inode| sockets.push((inode, fd))).is_ok()
-        {
-            sockets.sort_unstable();
-            sockets.dedup_by_key(|(inode, _)| *inode);
-            let is_inherited = |fd: &RawFd| !descriptors::is_socket(*fd);
-            sockets
-                .into_iter()
-                .map(|(_, fd)| fd)
-                .filter(is_inherited)
-                .for_each(explain);
+        if !config::is_on() {
+            return;
+        }
+        if sys::table::each_socket(|fd, inode| sockets.push((inode, fd))).is_err() {
+            return addresses::expect_proxies();
+        }
+        sockets.sort_unstable();
+        sockets.dedup_by_key(|(inode, _)| *inode);
+        for (_, fd) in sockets {
+            addresses::note_received(fd);
+            if !descriptors::is_socket(fd) {
+                explain(fd);
+            }
         }
     });
 }

@@ -8,60 +8,59 @@ use std::time::Duration;
 use libc::pollfd;
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use rustix::net::{Shutdown, shutdown, sockopt};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::addresses;
 use super::flow::{Backlog, End, Flow, Stage};
 use super::ticket::{Desk, Ticket, Wish};
 use crate::holders::{self, family};
-use crate::process;
-use crate::runtime::clock::{self, Nanos, SECOND};
 use crate::sys::diag::{self, FarEnd};
-use crate::sys::sleep::{events_of, glance, watch};
-use crate::sys::{self, pair, tcp};
-
-/// After a reset, a writer that is not reading learns of it within this time.
-const RESET_DELAY: Nanos = SECOND;
+use crate::sys::lease::{self, Lease};
+use crate::sys::pair::{self, Site};
+use crate::sys::sleep::{events_of, glance, glance_at, watch};
+use crate::sys::{self, tcp};
 
 /// Everything that is closed when the connection ends.
 struct Ends {
     real: End,
     inner: End,
+    site: Site,
     desk: Desk,
     /// Kept for the holders of the real socket that have yet to take it.
     stand_in: Option<Descriptor>,
-    /// The process that started the relay, which is such a holder with no lock to show it.
-    awaited: Option<(i32, Descriptor)>,
+    /// Shows whether the process that started the relay, which may have no lock, is such a holder.
+    lease: Descriptor,
 }
 
 pub struct Conduit {
     ends: Option<Ends>,
     inbound: Flow,
     outbound: Flow,
-    last_progress: Nanos,
+}
+
+/// What the process that starts a relay keeps of a connection.
+pub struct Claim {
+    pub ticket: Ticket,
+    /// The relay keeps the stand-in for this process as long as this lasts.
+    pub lease: Lease,
+    pub stand_in: Descriptor,
 }
 
 impl Conduit {
-    /// Returns the stand-in too. Nothing happens to the socket until [`Self::prime`].
-    pub fn new(
-        fd: RawFd,
-        addresses: (SocketAddr, SocketAddr),
-    ) -> Result<(Self, Ticket, Descriptor)> {
-        let (stand_in, inner) = pair::connect(addresses)?;
+    /// Nothing happens to the socket until [`Self::prime`].
+    pub fn new(fd: RawFd, addresses: (SocketAddr, SocketAddr)) -> Result<(Self, Claim)> {
+        let pair = pair::connect(addresses)?;
+        let (stand_in, inner) = (pair.near, pair.far);
+        addresses::attach(stand_in.as_raw_fd(), fd, addresses)?;
         // It must hold all that the real socket could before a reset can be passed on.
         sys::settings::grow_receive_buffer(stand_in.as_raw_fd());
         sys::settings::copy_all(fd, stand_in.as_raw_fd());
-        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
+        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd(), pair.site == Site::LastResort)?;
         if tcp::has_shut_writing(fd) {
             shutdown(&stand_in, Shutdown::Write)?;
         }
-        let maker = process::owner();
-        let maker_ending = pidfd_open(
-            Pid::from_raw(maker).ok_or(Errno::SRCH)?,
-            PidfdFlags::empty(),
-        )?;
-        let maker_ending = Descriptor::transient(maker_ending);
+        let (lease, leased_file) = Lease::new()?;
         let end = |socket| End {
             socket,
             error: None,
@@ -70,17 +69,24 @@ impl Conduit {
         let ends = Ends {
             real: end(sys::duplicate(fd)?),
             inner: end(inner),
+            site: pair.site,
             desk,
             stand_in: Some(sys::duplicate(stand_in.as_raw_fd())?),
-            awaited: Some((maker, maker_ending)),
+            lease: leased_file,
         };
         let conduit = Self {
             ends: Some(ends),
             inbound: Flow::default(),
             outbound: Flow::default(),
-            last_progress: clock::now(),
         };
-        Ok((conduit, ticket, stand_in))
+        Ok((
+            conduit,
+            Claim {
+                ticket,
+                lease,
+                stand_in,
+            },
+        ))
     }
 
     /// Readies both sockets for the relay, and moves all that can be moved at once.
@@ -97,12 +103,27 @@ impl Conduit {
         // For where `is_abandoned` cannot tell.
         let _ = sockopt::set_tcp_keepidle(&inner.socket, Duration::from_secs(70));
         let _ = sockopt::set_socket_keepalive(&inner.socket, true);
+        self.inbound.is_read_shut =
+            glance_at(real.socket.as_raw_fd(), PollFlags::RDHUP).contains(PollFlags::RDHUP);
         for _ in 0..16 {
             if !self.pump(buffer) {
                 break;
             }
         }
+        self.inbound.is_read_shut &= self.shut_stand_in_for_reading();
         self.finish();
+    }
+
+    /// Passes on the program's own shutdown. FIN would also keep later bytes out, and close a socket
+    /// that is shut down for writing, so it is left for bytes that the stand-in cannot take at once.
+    fn shut_stand_in_for_reading(&self) -> bool {
+        let stand_in = self.ends.as_ref().and_then(|ends| ends.stand_in.as_ref());
+        stand_in.is_some_and(|stand_in| {
+            self.inbound.stage == Stage::Idle
+                && tcp::info(stand_in.as_raw_fd())
+                    .is_ok_and(|info| info.bytes_received == self.inbound.moved)
+                && shutdown(stand_in, Shutdown::Read).is_ok()
+        })
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -111,10 +132,10 @@ impl Conduit {
                 &ends.real.socket,
                 &ends.inner.socket,
                 ends.desk.descriptor(),
+                &ends.lease,
             ]
             .into_iter()
             .chain(&ends.stand_in)
-            .chain(ends.awaited.iter().map(|(_, process)| process))
             .map(AsRawFd::as_raw_fd)
         })
     }
@@ -131,6 +152,7 @@ impl Conduit {
     pub(super) fn needs_time(&self) -> bool {
         self.ends.as_ref().is_some_and(|ends| {
             ends.stand_in.is_some()
+                || self.inbound.stage == Stage::Idle
                 || self.outbound.stage == Stage::Over
                 || ends.real.error.or(ends.inner.error).is_some()
         })
@@ -185,11 +207,7 @@ impl Conduit {
         let before = self.inbound.moved + self.outbound.moved;
         self.inbound.step(real, inner, real_events, buffer);
         self.outbound.step(inner, real, inner_events, buffer);
-        let has_moved = self.inbound.moved + self.outbound.moved > before;
-        if has_moved {
-            self.last_progress = clock::now();
-        }
-        has_moved
+        self.inbound.moved + self.outbound.moved > before
     }
 
     fn answer(&mut self) {
@@ -199,15 +217,7 @@ impl Conduit {
         };
         rsocket_verbs::fault_point!("relay.asked");
         match wish {
-            Wish::StandIn { process } => {
-                if ends
-                    .stand_in
-                    .as_ref()
-                    .is_some_and(|stand_in| reply.give(stand_in))
-                {
-                    ends.awaited.take_if(|(awaited, _)| *awaited == process);
-                }
-            }
+            Wish::StandIn => _ = ends.stand_in.as_ref().map(|stand_in| reply.give(stand_in)),
             Wish::RealSocket { read, written } => {
                 ends.release_stand_in();
                 if ends.stand_in.is_none()
@@ -241,10 +251,11 @@ impl Conduit {
             (Some(_), Some(_)) => None,
         };
         // A reset would overtake the bytes that are still on their way. FIN counts as one.
+        // Bytes that the receiver has no room for are lost, as on TCP, if the stand-in has been
+        // aborted or its holder is writing, and so must hear of the reset.
         let may_reset = survivor.is_none_or(|fd| {
             is_drained && tcp::unacknowledged(fd) <= tcp::has_shut_writing(fd).into()
-                || (ends.inner.error.is_some() || tcp::queued(fd) > 0)
-                    && clock::now() - self.last_progress > RESET_DELAY
+                || (ends.inner.error.is_some() || tcp::queued(fd) > 0) && pair::is_window_closed(fd)
         });
         if may_reset {
             self.reset();
@@ -268,17 +279,16 @@ impl Ends {
     /// Whether the stand-in has been closed, which otherwise looks like a half-close.
     fn is_abandoned(&self) -> bool {
         let fd = self.inner.socket.as_raw_fd();
+        // In the relay's own namespace, the addresses of a private one are the real socket's.
         tcp::addresses(fd)
+            .filter(|_| self.site != Site::Private)
             .is_some_and(|(local, peer)| diag::far_end(fd, local, peer) == Ok(FarEnd::Unheld))
     }
 
     fn release_stand_in(&mut self) {
-        self.awaited.take_if(|(_, process)| {
-            sys::sleep::glance_at(process.as_raw_fd(), PollFlags::IN).contains(PollFlags::IN)
-        });
         let is_unclaimed = || !holders::is_held(self.real.socket.as_raw_fd());
         if self.stand_in.is_some()
-            && self.awaited.is_none()
+            && !lease::is_held(&self.lease)
             && family::while_settled(is_unclaimed) == Some(true)
         {
             self.stand_in = None;

@@ -1,7 +1,6 @@
 //! Starts a process that the program does not notice, and that keeps nothing of the program's.
 //!
-//! It runs no `exec`, since there may be nothing to run. A first child, which raises no `SIGCHLD`
-//! and which `wait` does not see, forks it and ends.
+//! It runs no `exec`, since there may be nothing to run. A [first child](helper) forks it and ends.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -9,18 +8,15 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr;
 
-use libc::c_int;
-use rsocket_verbs::thread::without_signals;
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use rustix::mm::{Advice, madvise, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use super::span;
 use crate::runtime::local::local;
 use crate::runtime::real;
-use crate::sys::{errno, proc};
+use crate::sys::{errno, helper, proc};
 
-const STACK: usize = 256 << 10;
 /// Reaches over libc's thread block from our own, and over any library's zeroed statics.
 const MARGIN: usize = 1 << 20;
 
@@ -31,74 +27,35 @@ pub struct Kept {
     pub shared_page: usize,
 }
 
-struct Launch<'a> {
-    kept: Kept,
-    work: &'a mut dyn FnMut(),
-    result: Result<()>,
-}
-
 /// `work` runs with every signal blocked. It must not allocate, or take any lock.
 pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
-    let mut stack = Vec::<u128>::with_capacity(STACK / size_of::<u128>());
-    let stack = stack.spare_capacity_mut();
+    let mut stack = helper::new_stack();
     let (thread, frame) = (ptr::from_ref(local()).addr(), (&raw const kept).addr());
     kept.memory.reserve(4);
     kept.memory
         .extend([thread, frame].map(|address| address.saturating_sub(MARGIN)..address + MARGIN));
-    kept.memory.push(span(stack));
+    kept.memory.push(span(&stack));
     kept.memory
         .push(span(&kept.memory).start..span(&kept.memory).end + size_of::<Range<usize>>());
     kept.memory.sort_unstable_by_key(|range| range.start);
     kept.descriptors.sort_unstable();
-    let mut launch = Launch {
-        kept,
-        work,
-        result: Err(Errno::CHILD),
-    };
-    let (top, flags) = (
-        stack.as_mut_ptr_range().end.cast(),
-        libc::CLONE_VM | libc::CLONE_VFORK,
-    );
-    // SAFETY: this thread is suspended while the child uses its memory, and the stack is the child's own.
-    without_signals(|| unsafe {
-        let null = ptr::null_mut();
-        let argument = (&raw mut launch).cast();
-        let child = errno::from_c(real::clone(
-            Some(start),
-            top,
-            flags,
-            argument,
-            null,
-            null.cast(),
-            null,
-        ));
-        if let Ok(child) = child {
-            real::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE as usize, 0, 0, 0);
-        }
-        child.and(launch.result)
-    })
+    helper::run(&mut stack, 0, || launch(&kept, work))
 }
 
-unsafe extern "C" fn start(launch: *mut c_void) -> c_int {
-    // SAFETY: `run` passed its own local, and waits.
-    let launch = unsafe { &mut *launch.cast::<Launch<'_>>() };
-    close_all_but(&launch.kept.descriptors);
+fn launch(kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
+    close_all_but(&kept.descriptors);
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
     let _ = rustix::thread::set_name(super::NAME);
     rsocket_verbs::fault_point!("relay.launching");
     // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
-    match errno::from_c(unsafe {
-        real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0)
-    }) {
-        Ok(0) => {
-            shed_memory(&launch.kept);
-            rsocket_verbs::fault_point!("relay.started");
-            (launch.work)();
-        }
-        forked => launch.result = forked.map(drop),
+    let forked = unsafe { real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0) };
+    if errno::from_c(forked)? == 0 {
+        shed_memory(kept);
+        rsocket_verbs::fault_point!("relay.started");
+        work();
     }
-    0
+    Ok(())
 }
 
 fn close_all_but(kept: &[RawFd]) {

@@ -35,6 +35,8 @@ pub enum Stage {
     Reading,
     /// The far end is full.
     Writing,
+    /// Its source is shut down for reading, and so always polls as readable, but may yet get bytes.
+    Idle,
     Over,
 }
 
@@ -45,6 +47,8 @@ pub struct Flow {
     piece: usize,
     taken: usize,
     has_carried_urgent: bool,
+    /// Its source gives end of file whenever it is empty, though no FIN has come.
+    pub is_read_shut: bool,
     pub moved: u64,
     pub stage: Stage,
 }
@@ -141,6 +145,7 @@ impl Flow {
             );
             return Ok(1);
         }
+        let lacks_fin = self.is_read_shut && is_receiving(from);
         match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
             Ok(len @ 1..) => {
                 let sent = put(to, &buffer[..len], SendFlags::empty())?;
@@ -155,6 +160,10 @@ impl Flow {
             }
             Err(Errno::AGAIN) => return Ok(0),
             Err(errno) => from.error = Some(errno),
+            Ok(0) if lacks_fin => {
+                self.stage = Stage::Idle;
+                return Ok(0);
+            }
             // Ring bytes that follow missing TCP bytes can never be delivered.
             Ok(0) if self.has_backlog() => from.error = Some(Errno::CONNRESET),
             // `EPIPE` is what a reset gives once the end of file has come.
@@ -166,6 +175,10 @@ impl Flow {
         self.stage = Stage::Over;
         Ok(0)
     }
+}
+
+fn is_receiving(end: &End) -> bool {
+    matches!(tcp::read_so_far(end.socket.as_raw_fd()), Ok(Some(_)))
 }
 
 fn put(to: &mut End, bytes: &[u8], flags: SendFlags) -> Result<usize> {

@@ -3,12 +3,13 @@
 //! That reader gets a *stand-in*, one end of a new local connection. A detached process writes the
 //! unread bytes to the other end, and then passes both directions on. It needs nothing of the peer.
 
+pub mod addresses;
 mod conduit;
 mod detach;
 mod flow;
 mod ticket;
 
-pub use conduit::Conduit;
+pub use conduit::{Claim, Conduit};
 pub use flow::Backlog;
 use libc::pollfd;
 pub use rsocket::status::RELAY as NAME;

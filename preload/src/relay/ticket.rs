@@ -17,9 +17,13 @@ use rustix::net::{
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
-use crate::sys::sleep::glance_at;
+use crate::runtime::clock::{MILLISECOND, Nanos};
+use crate::sys::network::namespace_of;
+use crate::sys::sleep::{doze, watch};
 use crate::sys::{filter, inode};
-use crate::wait::settle::settle;
+
+/// How long a holder waits for the real socket, which it can do without and asks for again later.
+const RECALL_TIMEOUT: Nanos = 100 * MILLISECOND;
 
 /// Only a process that shares the maker's memory, or inherited it, has one. So it needs no version.
 #[derive(Clone, Copy)]
@@ -29,13 +33,15 @@ pub struct Ticket {
     /// The inodes of the two sockets. Anybody can take the name of a relay that has gone.
     real: u64,
     stand_in: u64,
+    /// The network namespace in which the name is the relay's. In any other it is a stranger's.
+    namespace: Option<u64>,
+    /// The kernel shows one of this host's addresses as the stand-in's peer, and the real one is remote.
+    pub misnames_peer: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Wish {
-    StandIn {
-        process: i32,
-    },
+    StandIn,
     /// Granted only if the relay has passed on all that was `written` to the stand-in and, unless
     /// the holder will take the rest itself, has given it no more than was `read`.
     RealSocket {
@@ -66,18 +72,20 @@ fn datagram_socket() -> Result<Descriptor> {
 }
 
 impl Desk {
-    pub fn open(real: RawFd, stand_in: RawFd) -> Result<(Self, Ticket)> {
+    pub fn open(real: RawFd, stand_in: RawFd, misnames_peer: bool) -> Result<(Self, Ticket)> {
         let mut random = [0u64; 3];
         getrandom(random.as_mut_bytes(), GetRandomFlags::empty())?;
         let [name, secret @ ..] = random;
         let (real, stand_in) = inode(real).zip(inode(stand_in)).ok_or(Errno::BADF)?;
+        let socket = datagram_socket()?;
         let ticket = Ticket {
             name,
             secret,
             real,
             stand_in,
+            namespace: namespace_of(socket.as_raw_fd()),
+            misnames_peer,
         };
-        let socket = datagram_socket()?;
         // Without the filter a stranger could fill the queue, or send what is slow to close.
         let _ = filter::admit_only(socket.as_fd(), secret.as_bytes());
         net::bind(&socket, &ticket.address()?)?;
@@ -93,9 +101,7 @@ impl Desk {
         let reply = Reply(take(&self.socket, request.as_mut_bytes()).ok()??);
         let [first, second, kind, read, written] = request;
         let wish = match kind {
-            0 => Wish::StandIn {
-                process: read as i32,
-            },
+            0 => Wish::StandIn,
             _ => Wish::RealSocket {
                 read: (kind == 1).then_some(read),
                 written,
@@ -117,9 +123,9 @@ impl Ticket {
         SocketAddrUnix::new_abstract_name(format!("rsocket-relay-{:016x}", self.name).as_bytes())
     }
 
+    /// Waits until the relay answers or is gone. While it is stopped, no byte could move anyway.
     pub fn fetch_stand_in(&self) -> Result<Descriptor> {
-        let process = crate::process::this_process() as u64;
-        self.ask([0, process, 0], self.stand_in)?
+        self.ask([0; 3], self.stand_in, None)?
             .ok_or(Errno::CONNREFUSED)
     }
 
@@ -128,25 +134,42 @@ impl Ticket {
         self.ask(
             read.map_or([2, 0, written], |read| [1, read, written]),
             self.real,
+            Some(RECALL_TIMEOUT),
         )
     }
 
-    fn ask(&self, wish: [u64; 3], expected: u64) -> Result<Option<Descriptor>> {
+    fn ask(
+        &self,
+        wish: [u64; 3],
+        expected: u64,
+        timeout: Option<Nanos>,
+    ) -> Result<Option<Descriptor>> {
         let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
         let (ours, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
         let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
         let request: Request = [self.secret[0], self.secret[1], wish[0], wish[1], wish[2]];
         let desk = datagram_socket()?;
+        if namespace_of(desk.as_raw_fd()) != self.namespace {
+            return Err(Errno::NETUNREACH);
+        }
         net::connect(&desk, &self.address()?)?;
-        let mut passed = Err(Errno::AGAIN);
-        settle(|| {
-            passed = pass(&desk, request.as_bytes(), &theirs);
-            passed != Err(Errno::AGAIN)
-        });
-        passed?;
-        // That also leaves a number free for the answer.
+        let wait_for = |socket: &Descriptor, event| {
+            let mut watched = [watch(socket.as_raw_fd(), event)];
+            doze(&mut watched, timeout);
+            // A signal may have ended the wait.
+            while watched[0].revents == 0 && timeout.is_none() {
+                doze(&mut watched, None);
+            }
+        };
+        while let Err(errno) = pass(&desk, request.as_bytes(), &theirs) {
+            if errno != Errno::AGAIN || timeout.is_some() {
+                return Err(errno);
+            }
+            wait_for(&desk, PollFlags::OUT);
+        }
+        // That also leaves a number free for the answer. A relay that dies closes the last copy.
         drop((desk, theirs));
-        settle(|| !glance_at(ours.as_raw_fd(), PollFlags::IN).is_empty());
+        wait_for(&ours, PollFlags::IN);
         // From here on a late answer fails, and the relay keeps what it has.
         net::shutdown(&ours, Shutdown::Both)?;
         Ok(take(&ours, &mut [0])?.filter(|socket| inode(socket.as_raw_fd()) == Some(expected)))
@@ -184,11 +207,13 @@ fn take(through: &Descriptor, bytes: &mut [u8]) -> Result<Option<Descriptor>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::sleep::glance_at;
+    use crate::wait::settle::settle;
 
     #[test]
     fn only_the_secret_gets_an_answer_and_only_the_right_socket_is_taken() {
         let [real, stand_in] = [(); 2].map(|()| datagram_socket().unwrap());
-        let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd()).unwrap();
+        let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd(), false).unwrap();
         let has_request =
             |desk: &Desk| !glance_at(desk.socket.as_raw_fd(), PollFlags::IN).is_empty();
         let fetch = |desk: &Desk, answer: &Descriptor| {

@@ -201,6 +201,7 @@ impl State {
     /// The program is about to reset the connection, which drops what is unread.
     pub fn disconnect(&mut self) {
         self.hand_back(Reason::Feature("a disconnect"));
+        self.relaying.stand_in = None;
         self.discard();
     }
 

@@ -6,13 +6,13 @@ use super::leftover::Rest;
 use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
 use crate::holders::family::Gap;
-use crate::process;
 use crate::reason::Reason;
-use crate::relay::{Conduit, Relay};
+use crate::relay::{Claim, Conduit, Relay, Ticket};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
+use crate::{namespaces, process};
 use rsocket_verbs::Descriptor;
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use std::cell::LazyCell;
 use std::net::SocketAddr;
@@ -26,6 +26,24 @@ pub enum Heir {
     /// The caller is about to become it.
     Exec,
     Child,
+}
+
+/// Who will read a socket beyond the hooks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reader {
+    ThisProcess,
+    /// It may lack the library, and then believes what the kernel says of the stand-in.
+    AnotherProgram,
+}
+
+impl Reader {
+    /// Another program must never take a remote peer for a local one.
+    fn accept(self, ticket: &Ticket) -> Result<()> {
+        match self == Self::AnotherProgram && ticket.misnames_peer {
+            true => Err(Errno::ADDRNOTAVAIL),
+            false => Ok(()),
+        }
+    }
 }
 
 /// Hands back sockets that a new program will inherit under these numbers.
@@ -52,18 +70,20 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     }
 }
 
-/// Hands every socket back before a seccomp filter comes, which may deny even the calls that deliver
-/// leftover bytes. The hooks go on seeing the socket, so where a relay could go wrong we do without:
-/// a helper that is locking itself down must not cost its parent a connection.
-pub fn leave_for_sandbox() {
+/// Hands every socket back, before a seccomp filter or a namespace that may rule a relay out, and
+/// starts one for their unread bytes. The hooks go on seeing the sockets, so if none can start we do without.
+pub fn relay_unread_bytes(reason: Reason) {
     let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
-    let (sockets, can_relay) = (descriptors::all_sockets(), LazyCell::new(Relay::can_start));
+    let (sockets, can_relay) = (
+        descriptors::all_sockets(),
+        LazyCell::new(|| !namespaces::are_children_elsewhere() && Relay::can_start()),
+    );
     for socket in &sockets {
-        let mut state = socket.lock();
-        state.hand_back(Reason::Interrupted("entered a sandbox"));
-        if state.shared.is_none() && state.unread() > 0 && *can_relay {
+        let mut state = socket.lock_off_card();
+        state.hand_back(reason.clone());
+        if state.successor().is_some() || state.unread() > 0 && *can_relay {
             let fd = state.fd();
-            let _ = state.hand_over(fd, &mut relay);
+            let _ = state.hand_over(fd, Reader::ThisProcess, &mut relay);
         }
     }
     drop((relay, no_forks));
@@ -96,8 +116,12 @@ pub fn expose_all(reason: &Reason) {
 
 impl State {
     fn start_leaving_hooks(&mut self, reason: Reason, relay: &mut Relay) {
+        let reader = match reason {
+            Reason::Passed => Reader::AnotherProgram,
+            _ => Reader::ThisProcess,
+        };
         self.hand_back(reason);
-        if let Err(errno) = self.hand_over(self.fd(), relay) {
+        if let Err(errno) = self.hand_over(self.fd(), reader, relay) {
             self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
         }
     }
@@ -122,7 +146,7 @@ impl State {
         }
         let leaves_others = process::is_guest() || heir == Heir::Exec && self.shared.is_some();
         self.share();
-        match self.hand_over(fd, relay) {
+        match self.hand_over(fd, Reader::AnotherProgram, relay) {
             Ok(()) => {}
             Err(errno) if leaves_others => self.withhold(fd, errno),
             Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
@@ -135,20 +159,28 @@ impl State {
             Level::Error,
             format_args!("withheld from a new program, which cannot have a stand-in: {cause}"),
         );
-        match net::socket_with(
-            AddressFamily::INET,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC,
-            None,
-        ) {
-            Ok(unconnected) => sys::replace(fd, Descriptor::transient(unconnected)),
-            Err(_) => _ = rustix::io::fcntl_setfd(sys::borrow(fd), rustix::io::FdFlags::CLOEXEC),
+        let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+        let unconnected =
+            net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
+        let socket = sys::inode(fd);
+        let numbers = self.fds.iter().copied().chain([fd]);
+        for fd in numbers.filter(|&fd| sys::inode(fd) == socket) {
+            match &unconnected {
+                Ok(unconnected) => sys::replace(fd, unconnected),
+                Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
+            }
         }
     }
 
     /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
     /// takes it once the relay has started.
-    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
+    fn hand_over(&mut self, fd: RawFd, reader: Reader, relay: &mut Relay) -> Result<()> {
+        if let Some(ticket) = self
+            .successor()
+            .or(self.relaying.stand_in.as_deref().copied())
+        {
+            reader.accept(&ticket)?;
+        }
         if self.unread() == 0 && self.successor().is_none() {
             return Ok(());
         }
@@ -162,14 +194,14 @@ impl State {
             None => {
                 // Closing our copy of the socket drops this process's lock on it.
                 let gap = Gap::open();
-                let started = self.start_relaying(real, addresses, relay);
+                let started = self.start_relaying(real, addresses, reader, relay);
                 if !process::is_guest() {
                     self.show_again();
                 }
                 gap.close();
                 match started? {
                     Some(stand_in) => stand_in,
-                    None => return self.hand_over(fd, relay),
+                    None => return self.hand_over(fd, reader, relay),
                 }
             }
         };
@@ -186,13 +218,25 @@ impl State {
         &mut self,
         real: RawFd,
         addresses: (SocketAddr, SocketAddr),
+        reader: Reader,
         relay: &mut Relay,
     ) -> Result<Option<Descriptor>> {
-        let (conduit, ticket, stand_in) = Conduit::new(real, addresses).or_else(|_| {
+        if namespaces::are_children_elsewhere() {
+            return Err(Errno::CHILD);
+        }
+        let (
+            conduit,
+            Claim {
+                ticket,
+                lease,
+                stand_in,
+            },
+        ) = Conduit::new(real, addresses).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
             Conduit::new(real, addresses)
         })?;
+        reader.accept(&ticket)?;
         rsocket_verbs::fault_point!("stand_in.made");
         self.own_linger()
             .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
@@ -203,6 +247,7 @@ impl State {
         };
         Ok(backlog.map(|backlog| {
             (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
+            self.relaying.lease = Some(lease);
             relay.add(conduit, backlog);
             rsocket_verbs::fault_point!("stand_in.primed");
             stand_in

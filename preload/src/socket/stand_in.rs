@@ -14,12 +14,15 @@ use super::search::Search;
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
 use crate::epoll::{self, Watch};
+use crate::holders::Sharing;
 use crate::holders::family::Gap;
-use crate::process;
 use crate::reason::Reason;
 use crate::relay::Ticket;
+use crate::relay::addresses::Endpoint;
 use crate::runtime::log::Level;
-use crate::sys::{self, tcp};
+use crate::sys::lease::Lease;
+use crate::sys::{self, pair, tcp};
+use crate::{namespaces, process};
 
 /// Which file a socket's numbers name, the real socket or a stand-in, and any change that is due.
 #[derive(Default)]
@@ -31,6 +34,8 @@ pub(super) struct Relaying {
     /// A relay may have taken over, with a stand-in that this process has yet to take.
     pub may_move: bool,
     pub ticket: Option<Ticket>,
+    /// Held from the start of a relay until this process next locks the socket, as a fork does.
+    pub lease: Option<Lease>,
     /// Why it could not be taken.
     pub stranded: Option<Errno>,
     /// Set while its numbers are a stand-in's.
@@ -73,10 +78,18 @@ impl State {
         if !process::owns_memory() {
             return;
         }
+        let lease = self.relaying.lease.take();
         match ticket.fetch_stand_in() {
             Ok(stand_in) => self.take_stand_in(ticket, stand_in),
             // That matters only if this holder goes on to use the socket.
-            Err(errno) => self.relaying.stranded = Some(errno),
+            Err(errno) => {
+                self.relaying.stranded = Some(errno);
+                if lease.is_some() {
+                    // From now on a holder's lock keeps the stand-in.
+                    self.shared.get_or_insert_with(Sharing::new);
+                    self.show_again();
+                }
+            }
         }
     }
 
@@ -127,6 +140,7 @@ impl State {
         &mut self,
         socket: &Handle<Socket>,
     ) -> std::result::Result<(), Reason> {
+        namespaces::check_relay()?;
         let fd = self.fd();
         // Afterwards it would be too late to find that an epoll set lacks a descriptor.
         let reserved: Result<Vec<_>> = self
@@ -140,7 +154,7 @@ impl State {
         };
         rsocket_verbs::fault_point!("recall.fetched");
         // The relay has closed its end, after the last bytes that it took.
-        let unread = tcp::read_to_end(fd);
+        let unread = pair::read_to_end(fd);
         sys::settings::copy_all(fd, real.as_raw_fd());
         self.replace_file(self.fds.clone(), real);
         self.relaying.stand_in = None;
@@ -210,8 +224,13 @@ impl State {
         self.show_new_file();
     }
 
-    /// The addresses to show the program in place of a stand-in's: its own, then its peer's.
-    pub fn real_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        self.addresses.filter(|_| self.relaying.stand_in.is_some())
+    /// The address to show the program in place of a stand-in's.
+    pub fn real_address(&self, end: Endpoint) -> Option<SocketAddr> {
+        let (local, peer) = self.relaying.stand_in.as_ref().and(self.addresses)?;
+        match end {
+            Endpoint::Local => Some(local),
+            Endpoint::Peer => Some(peer),
+            Endpoint::OriginalDestination => end.behind_proxy(self.fd()),
+        }
     }
 }

@@ -1,0 +1,76 @@
+//! Answers questions about a proxy socket's addresses with those of the real socket.
+
+use std::net::SocketAddr;
+
+use libc::{c_int, c_void, sockaddr, socklen_t};
+use rustix::io::Errno;
+
+use super::addresses::write_address;
+use crate::descriptors;
+use crate::relay::addresses::{Endpoint, is_proxy};
+use crate::sys::errno::{self, to_c};
+
+/// Puts any proxy socket in place.
+fn real_address(fd: c_int, end: Endpoint) -> Option<SocketAddr> {
+    errno::kept(|| match descriptors::socket(fd) {
+        Some(socket) => socket.lock().real_address(end),
+        None => end.behind_proxy(fd),
+    })
+}
+
+/// The kernel checks the arguments, and decides whether the socket still has a peer.
+pub unsafe fn name(
+    fd: c_int,
+    end: Endpoint,
+    (into, len): (*mut sockaddr, *mut socklen_t),
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    let Some(real) = real_address(fd, end).filter(|_| !len.is_null()) else {
+        return kernel();
+    };
+    // SAFETY: the program gave this length, and a buffer that long.
+    unsafe {
+        let mut room = len.read_unaligned();
+        match kernel() {
+            0 => to_c(|| write_address(real, into, &mut room)) as c_int,
+            failure => failure,
+        }
+    }
+}
+
+/// `None` unless the option gives an address, and the kernel's may be a proxy socket's.
+pub unsafe fn option(
+    fd: c_int,
+    (level, option): (c_int, c_int),
+    (value, len): (*mut c_void, *mut socklen_t),
+    kernel: impl FnOnce() -> c_int,
+) -> Option<c_int> {
+    let size = match (level, option) {
+        (libc::SOL_SOCKET, libc::SO_PEERNAME) => {
+            // SAFETY: the program gave this buffer.
+            return Some(unsafe { name(fd, Endpoint::Peer, (value.cast(), len), kernel) });
+        }
+        (libc::SOL_IP, libc::SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in>(),
+        (libc::SOL_IPV6, libc::IP6T_SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in6>(),
+        _ => return None,
+    };
+    let called = real_address(fd, Endpoint::OriginalDestination);
+    if len.is_null() || !errno::kept(|| is_proxy(fd)) {
+        return None;
+    }
+    let Some(called) = called.filter(|called| called.is_ipv4() == (level == libc::SOL_IP)) else {
+        // Connection tracking knows nothing of the real socket, whatever it knows of the proxy.
+        return Some(match kernel() {
+            0 => to_c(|| Err(Errno::NOENT)) as c_int,
+            failure => failure,
+        });
+    };
+    // SAFETY: the program gave this length, and a buffer that long.
+    Some(to_c(|| unsafe {
+        let mut room = len.read_unaligned();
+        if (room as usize) < size {
+            return Err(Errno::INVAL);
+        }
+        write_address(called, value.cast(), &mut room)
+    }) as c_int)
+}
