@@ -1,0 +1,302 @@
+/* What a socket shows once it has gone to another reader with bytes unread. */
+#include "connection.h"
+#include "transcript.h"
+
+#include "isolation.h"
+
+#include <fcntl.h>
+#include <netdb.h>
+
+enum { INHERITED = 300, SO_ORIGINAL_DST = 80 };
+
+typedef char description[256];
+
+static void append(char *text, const void *address, socklen_t length, bool with_port)
+{
+    char host[64], port[8];
+    REQUIRE(getnameinfo(address, length, host, sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV) == 0);
+    sprintf(text + strlen(text), "%s %s;", host, with_port ? port : "");
+}
+
+/* All that a program without the library is promised. */
+static char *describe_hosts(int fd, char *text)
+{
+    struct sockaddr_storage address;
+    socklen_t length = sizeof address;
+    *text = 0;
+    REQUIRE(getsockname(fd, (void *)&address, &length) == 0);
+    append(text, &address, length, false);
+    if (getpeername(fd, (void *)&address, &length) == 0)
+        append(text, &address, length, false);
+    return text;
+}
+
+static char *describe(int fd, char *text)
+{
+    struct sockaddr_storage address;
+    unsigned char cut[8] = { 0 };
+    socklen_t length = sizeof address, room = 4;
+    *text = 0;
+    REQUIRE(getsockname(fd, (void *)&address, &length) == 0);
+    append(text, &address, length, true);
+    REQUIRE(syscall(SYS_getpeername, fd, &address, &length) == 0);
+    append(text, &address, length, true);
+    REQUIRE(getpeername(fd, (void *)cut, &room) == 0 && room == length && memcmp(cut, &address, 4) == 0 && cut[4] == 0);
+    REQUIRE(getsockopt(fd, SOL_SOCKET, SO_PEERNAME, &address, &length) == 0);
+    append(text, &address, length, true);
+    return text;
+}
+
+/* Only connection tracking has one. */
+static char *describe_original_destination(int fd, char *text)
+{
+    struct sockaddr_in address;
+    *text = 0;
+    if (getsockopt(fd, IPPROTO_IP, SO_ORIGINAL_DST, &address, &(socklen_t){ sizeof address }) == 0)
+        append(text, &address, sizeof address, true);
+    return text;
+}
+
+static void start_again(const char *role)
+{
+    REQUIRE(setenv("ROLE", role, 1) == 0 && execl("/proc/self/exe", "again", (char *)NULL) == 0);
+}
+
+/* A chain of programs inherits the socket. The last one lacks the library, and reads. */
+__attribute__((constructor)) static void play_role(void)
+{
+    const char *role = getenv("ROLE");
+    description text;
+    if (!role)
+        return;
+    if (strcmp(role, "wary") == 0)
+        _exit(strstr(describe_hosts(INHERITED, text), "198.51.100.7") ? 0 : strchr(text, ';')[1] != 0);
+    if (strcmp(role, "last") == 0) {
+        REQUIRE(strcmp(describe_hosts(INHERITED, text), getenv("HOSTS")) == 0);
+        take_text(INHERITED, "unread");
+        _exit(0);
+    }
+    struct flock whole = { .l_type = F_UNLCK };
+    REQUIRE(fcntl(INHERITED, F_OFD_SETLK, &whole) == 0);
+    REQUIRE(strcmp(describe(dup(INHERITED), text), getenv("ADDRESSES")) == 0);
+    REQUIRE(strcmp(describe_original_destination(INHERITED, text), getenv("CALLED")) == 0);
+    if (strcmp(role, "first") == 0)
+        start_again("second");
+    pid_t child = fork();
+    if (child == 0) {
+        filter_call(SYS_fcntl, SECCOMP_RET_KILL_PROCESS);
+        _exit(strcmp(describe(INHERITED, text), getenv("ADDRESSES")) != 0);
+    }
+    REQUIRE(status_of(child) == 0 && unsetenv("LD_PRELOAD") == 0);
+    start_again("last");
+}
+
+/* The server's end has "unread" in its ring. */
+static void run_programs(const char *role)
+{
+    description before, text;
+    REQUIRE(setenv("ADDRESSES", describe(server, before), 1) == 0 && setenv("HOSTS", describe_hosts(server, text), 1) == 0);
+    REQUIRE(setenv("CALLED", describe_original_destination(server, text), 1) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        REQUIRE(dup2(server, INHERITED) == INHERITED && (strcmp(role, "wary") != 0 || unsetenv("LD_PRELOAD") == 0));
+        start_again(role);
+    }
+    REQUIRE(status_of(child) == 0 && strcmp(describe(server, text), before) == 0);
+}
+
+static void addresses_in_programs(void)
+{
+    deliver("unread");
+    run_programs("first");
+    prove_ring_after_fork();
+}
+
+static void add_ipv4_address(const char *alias, const char *text)
+{
+    struct ifreq request = { 0 };
+    struct sockaddr_in address = { .sin_family = AF_INET, .sin_addr = { inet_addr(text) } };
+    strcpy(request.ifr_name, alias);
+    memcpy(&request.ifr_addr, &address, sizeof address);
+    REQUIRE(ioctl(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), SIOCSIFADDR, &request) == 0);
+}
+
+static void add_ipv6_address(const char *text)
+{
+    struct { struct in6_addr address; unsigned prefix; int interface; } request = { .prefix = 128, .interface = 1 };
+    REQUIRE(inet_pton(AF_INET6, text, &request.address) == 1);
+    REQUIRE(ioctl(socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0), SIOCSIFADDR, &request) == 0);
+}
+
+static int bound_to(const char *host)
+{
+    struct addrinfo *found, hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM };
+    REQUIRE(getaddrinfo(host, "0", &hints, &found) == 0);
+    int bound = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    /* A new IPv6 address is tentative for a moment. */
+    while (bind(bound, found->ai_addr, found->ai_addrlen) != 0)
+        REQUIRE(errno == EADDRNOTAVAIL && usleep(1000) == 0);
+    return bound;
+}
+
+static void connect_with_unread(const char *server_host, const char *client_host)
+{
+    struct sockaddr_storage address;
+    socklen_t length = sizeof address;
+    int listener = bound_to(server_host);
+    client = bound_to(client_host);
+    REQUIRE(listen(listener, 1) == 0 && getsockname(listener, (void *)&address, &length) == 0);
+    REQUIRE(connect(client, (void *)&address, length) == 0 && (server = accept4(listener, NULL, NULL, SOCK_CLOEXEC)) >= 0);
+    prove_ring();
+    deliver("unread");
+}
+
+static void enter_network_with_addresses(void)
+{
+    require_namespaces(CLONE_NEWNET);
+    enter_own_network();
+    add_ipv4_address("lo:1", "192.0.2.1");
+    add_ipv4_address("lo:2", "198.51.100.7");
+}
+
+static void addresses_of_each_family(void)
+{
+    const char *ipv6[] = { "2001:db8::1", "2001:db8::2", "fe80::1", "fe80::2" };
+    const char *hosts[][2] = {
+        { "127.0.0.1", "127.9.9.9" },     { "192.0.2.1", "198.51.100.7" }, { "::ffff:192.0.2.1", "::ffff:198.51.100.7" },
+        { "2001:db8::1", "2001:db8::2" }, { "fe80::1%lo", "fe80::2%lo" },
+    };
+    enter_network_with_addresses();
+    for (size_t index = 0; index < COUNT(ipv6); index++)
+        add_ipv6_address(ipv6[index]);
+    for (size_t index = 0; index < COUNT(hosts); index++) {
+        connect_with_unread(hosts[index][0], hosts[index][1]);
+        run_programs("first");
+    }
+}
+
+/* Once its bytes have come, the peer's address stops being one of this host's. */
+static void connect_to_a_remote_peer(void)
+{
+    enter_network_with_addresses();
+    connect_with_unread("192.0.2.1", "198.51.100.7");
+    set_interface_flags("lo:2", 0);
+}
+
+static void remote_peer(void)
+{
+    connect_to_a_remote_peer();
+    run_programs("first");
+}
+
+/* The program may get an unconnected socket instead, and then its parent keeps the bytes. */
+static void remote_peer_with_no_namespaces(void)
+{
+    connect_to_a_remote_peer();
+    filter_call(SYS_unshare, SECCOMP_RET_ERRNO | EPERM);
+    run_programs("wary");
+    take_text(server, "unread");
+}
+
+/* Runs `check` in a process that gets the server's end in a message, and knows nothing else of it. */
+static void pass_to_a_receiver(void (*check)(int fd, const char *addresses), void (*afterwards)(void))
+{
+    int pair[2];
+    description addresses = { 0 };
+    REQUIRE(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        REQUIRE(read(pair[1], addresses, sizeof addresses) > 0);
+        check(receive_fd(pair[1]), addresses);
+        _exit(0);
+    }
+    connect_pair();
+    prove_ring();
+    deliver("unread");
+    put_text(pair[0], describe(server, addresses));
+    send_fd(pair[0], server);
+    afterwards();
+    REQUIRE(status_of(child) == 0);
+}
+
+static void close_the_server(void)
+{
+    REQUIRE(close(server) == 0);
+}
+
+static void expect_addresses(int fd, const char *addresses)
+{
+    description text;
+    REQUIRE(strcmp(describe(fd, text), addresses) == 0);
+    take_text(fd, "unread");
+}
+
+static void addresses_in_a_receiver(void)
+{
+    pass_to_a_receiver(expect_addresses, close_the_server);
+}
+
+static void abort_the_client(void)
+{
+    REQUIRE(setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){ 1, 0 }, sizeof(struct linger)) == 0 && close(client) == 0);
+}
+
+static void expect_only_a_local_address(int fd, const char *addresses)
+{
+    struct sockaddr_in address;
+    socklen_t length = sizeof address;
+    description text = "";
+    REQUIRE(poll(&(struct pollfd){ .fd = fd }, 1, 1000 * PATIENCE_SECONDS) == 1);
+    REQUIRE(getpeername(fd, &address, &length) == -1 && errno == ENOTCONN && getsockname(fd, &address, &length) == 0);
+    append(text, &address, length, true);
+    REQUIRE(strstr(addresses, text) == addresses);
+    take_text(fd, "unread");
+}
+
+static void addresses_after_a_reset(void)
+{
+    pass_to_a_receiver(expect_only_a_local_address, abort_the_client);
+}
+
+static void connect_elsewhere(int fd, const char *addresses)
+{
+    struct sockaddr_in called, shown;
+    socklen_t length = sizeof shown;
+    expect_addresses(fd, addresses);
+    open_listener(&called);
+    REQUIRE(connect(fd, &(struct sockaddr){ .sa_family = AF_UNSPEC }, length) == 0 && connect(fd, &called, length) == 0);
+    REQUIRE(getpeername(fd, &shown, &length) == 0 && shown.sin_port == called.sin_port);
+}
+
+static void addresses_after_a_disconnect(void)
+{
+    pass_to_a_receiver(connect_elsewhere, close_the_server);
+}
+
+static void shut_for_reading(void)
+{
+    char byte;
+    deliver("unread");
+    REQUIRE(shutdown(server, SHUT_RD) == 0 && fdopen(server, "r"));
+    take_text(server, "unread");
+    REQUIRE(read(server, &byte, 1) == 0);
+    /* Linux goes on receiving. */
+    put_text(client, "!");
+    for (time_t deadline = time(NULL) + PATIENCE_SECONDS; read(server, &byte, 1) == 0; usleep(1000))
+        REQUIRE(time(NULL) < deadline);
+    REQUIRE(shutdown(server, SHUT_WR) == 0 && read(client, &byte, 1) == 0);
+    OBSERVE(shutdown(server, SHUT_RDWR));
+    OBSERVE(getpeername(server, &(struct sockaddr){ 0 }, &(socklen_t){ sizeof(struct sockaddr) }));
+}
+
+const struct scenario scenarios[] = {
+    { "addresses_in_programs", addresses_in_programs },
+    { "addresses_of_each_family", addresses_of_each_family },
+    { "addresses_in_a_receiver", addresses_in_a_receiver },
+    { "addresses_after_a_reset", addresses_after_a_reset },
+    { "addresses_after_a_disconnect", addresses_after_a_disconnect },
+    { "remote_peer", remote_peer },
+    { "remote_peer_with_no_namespaces", remote_peer_with_no_namespaces },
+    { "shut_for_reading", shut_for_reading },
+    { 0 },
+};
