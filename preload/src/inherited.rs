@@ -62,7 +62,7 @@ fn explain(fd: RawFd) {
 pub fn note(fd: RawFd) {
     errno::kept(|| {
         descriptors::note_other(fd);
-        addresses::note_received(fd);
+        addresses::note(fd);
         let has_news = !HAS_RAISED_FLAG.load(Relaxed)
             || board::is_summary()
             || config::settings().log_level >= Level::Info;
@@ -85,7 +85,7 @@ pub fn note_all() {
         sockets.sort_unstable();
         sockets.dedup_by_key(|(inode, _)| *inode);
         for (_, fd) in sockets {
-            addresses::note_received(fd);
+            addresses::note(fd);
             if !descriptors::is_socket(fd) {
                 explain(fd);
             }

@@ -69,8 +69,9 @@ __attribute__((constructor)) static void play_role(void)
     description text;
     if (!role)
         return;
+    /* It has the true peer or none. */
     if (strcmp(role, "wary") == 0)
-        _exit(strstr(describe_hosts(INHERITED, text), "198.51.100.7") ? 0 : strchr(text, ';')[1] != 0);
+        _exit(strcmp(describe_hosts(INHERITED, text), getenv("HOSTS")) != 0 && strchr(text, ';')[1] != 0);
     if (strcmp(role, "last") == 0) {
         REQUIRE(strcmp(describe_hosts(INHERITED, text), getenv("HOSTS")) == 0);
         take_text(INHERITED, "unread");
@@ -80,6 +81,11 @@ __attribute__((constructor)) static void play_role(void)
     REQUIRE(fcntl(INHERITED, F_OFD_SETLK, &whole) == 0);
     REQUIRE(strcmp(describe(dup(INHERITED), text), getenv("ADDRESSES")) == 0);
     REQUIRE(strcmp(describe_original_destination(INHERITED, text), getenv("CALLED")) == 0);
+    if (strcmp(role, "before the wary") == 0) {
+        REQUIRE(execl("/missing", "missing", (char *)NULL) == -1 && strcmp(describe(INHERITED, text), getenv("ADDRESSES")) == 0);
+        REQUIRE(setenv("RSOCKET_MODE", "off", 1) == 0);
+        start_again("wary");
+    }
     if (strcmp(role, "first") == 0)
         start_again("second");
     pid_t child = fork();
@@ -189,12 +195,14 @@ static void remote_peer(void)
     run_programs("first");
 }
 
-/* The program may get an unconnected socket instead, and then its parent keeps the bytes. */
+/* A program that does not run the hooks may get an unconnected socket instead, and then its parent keeps the bytes. */
 static void remote_peer_with_no_namespaces(void)
 {
     connect_to_a_remote_peer();
     filter_call(SYS_unshare, SECCOMP_RET_ERRNO | EPERM);
     run_programs("wary");
+    REQUIRE(fcntl(server, F_SETFD, 0) == 0 && system("true") == 0);
+    run_programs("before the wary");
     take_text(server, "unread");
 }
 

@@ -17,15 +17,15 @@ use super::ticket::{Desk, Ticket, Wish};
 use crate::holders::{self, family};
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::lease::{self, Lease};
-use crate::sys::pair::{self, Site};
 use crate::sys::sleep::{events_of, glance, glance_at, watch};
-use crate::sys::{self, tcp};
+use crate::sys::{self, pair, tcp};
 
 /// Everything that is closed when the connection ends.
 struct Ends {
     real: End,
     inner: End,
-    site: Site,
+    /// The stand-in and its far end have a network namespace of their own.
+    is_private: bool,
     desk: Desk,
     /// Kept for the holders of the real socket that have yet to take it.
     stand_in: Option<Descriptor>,
@@ -56,7 +56,7 @@ impl Conduit {
         // It must hold all that the real socket could before a reset can be passed on.
         sys::settings::grow_receive_buffer(stand_in.as_raw_fd());
         sys::settings::copy_all(fd, stand_in.as_raw_fd());
-        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd(), pair.site == Site::LastResort)?;
+        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
         if tcp::has_shut_writing(fd) {
             shutdown(&stand_in, Shutdown::Write)?;
         }
@@ -69,7 +69,7 @@ impl Conduit {
         let ends = Ends {
             real: end(sys::duplicate(fd)?),
             inner: end(inner),
-            site: pair.site,
+            is_private: pair.is_private,
             desk,
             stand_in: Some(sys::duplicate(stand_in.as_raw_fd())?),
             lease: leased_file,
@@ -281,7 +281,7 @@ impl Ends {
         let fd = self.inner.socket.as_raw_fd();
         // In the relay's own namespace, the addresses of a private one are the real socket's.
         tcp::addresses(fd)
-            .filter(|_| self.site != Site::Private)
+            .filter(|_| !self.is_private)
             .is_some_and(|(local, peer)| diag::far_end(fd, local, peer) == Ok(FarEnd::Unheld))
     }
 

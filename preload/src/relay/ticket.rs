@@ -35,8 +35,6 @@ pub struct Ticket {
     stand_in: u64,
     /// The network namespace in which the name is the relay's. In any other it is a stranger's.
     namespace: Option<u64>,
-    /// The kernel shows one of this host's addresses as the stand-in's peer, and the real one is remote.
-    pub misnames_peer: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +70,7 @@ fn datagram_socket() -> Result<Descriptor> {
 }
 
 impl Desk {
-    pub fn open(real: RawFd, stand_in: RawFd, misnames_peer: bool) -> Result<(Self, Ticket)> {
+    pub fn open(real: RawFd, stand_in: RawFd) -> Result<(Self, Ticket)> {
         let mut random = [0u64; 3];
         getrandom(random.as_mut_bytes(), GetRandomFlags::empty())?;
         let [name, secret @ ..] = random;
@@ -84,7 +82,6 @@ impl Desk {
             real,
             stand_in,
             namespace: namespace_of(socket.as_raw_fd()),
-            misnames_peer,
         };
         // Without the filter a stranger could fill the queue, or send what is slow to close.
         let _ = filter::admit_only(socket.as_fd(), secret.as_bytes());
@@ -125,8 +122,11 @@ impl Ticket {
 
     /// Waits until the relay answers or is gone. While it is stopped, no byte could move anyway.
     pub fn fetch_stand_in(&self) -> Result<Descriptor> {
-        self.ask([0; 3], self.stand_in, None)?
-            .ok_or(Errno::CONNREFUSED)
+        let stand_in = self
+            .ask([0; 3], self.stand_in, None)?
+            .ok_or(Errno::CONNREFUSED)?;
+        super::addresses::note(stand_in.as_raw_fd());
+        Ok(stand_in)
     }
 
     /// Ends the relaying, on the terms of [`Wish::RealSocket`].
@@ -213,7 +213,7 @@ mod tests {
     #[test]
     fn only_the_secret_gets_an_answer_and_only_the_right_socket_is_taken() {
         let [real, stand_in] = [(); 2].map(|()| datagram_socket().unwrap());
-        let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd(), false).unwrap();
+        let (desk, ticket) = Desk::open(real.as_raw_fd(), stand_in.as_raw_fd()).unwrap();
         let has_request =
             |desk: &Desk| !glance_at(desk.socket.as_raw_fd(), PollFlags::IN).is_empty();
         let fetch = |desk: &Desk, answer: &Descriptor| {

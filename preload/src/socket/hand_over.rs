@@ -7,7 +7,7 @@ use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
 use crate::holders::family::Gap;
 use crate::reason::Reason;
-use crate::relay::{Claim, Conduit, Relay, Ticket};
+use crate::relay::{Claim, Conduit, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
 use crate::{namespaces, process};
@@ -26,24 +26,6 @@ pub enum Heir {
     /// The caller is about to become it.
     Exec,
     Child,
-}
-
-/// Who will read a socket beyond the hooks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reader {
-    ThisProcess,
-    /// It may lack the library, and then believes what the kernel says of the stand-in.
-    AnotherProgram,
-}
-
-impl Reader {
-    /// Another program must never take a remote peer for a local one.
-    fn accept(self, ticket: &Ticket) -> Result<()> {
-        match self == Self::AnotherProgram && ticket.misnames_peer {
-            true => Err(Errno::ADDRNOTAVAIL),
-            false => Ok(()),
-        }
-    }
 }
 
 /// Hands back sockets that a new program will inherit under these numbers.
@@ -83,7 +65,7 @@ pub fn relay_unread_bytes(reason: Reason) {
         state.hand_back(reason.clone());
         if state.successor().is_some() || state.unread() > 0 && *can_relay {
             let fd = state.fd();
-            let _ = state.hand_over(fd, Reader::ThisProcess, &mut relay);
+            let _ = state.hand_over(fd, &mut relay);
         }
     }
     drop((relay, no_forks));
@@ -114,14 +96,23 @@ pub fn expose_all(reason: &Reason) {
     }
 }
 
+/// Gives the program that the caller is about to become an unconnected socket under these numbers.
+pub fn withhold(fds: Vec<RawFd>) {
+    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+    let unconnected =
+        net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
+    for fd in fds {
+        match &unconnected {
+            Ok(unconnected) => sys::replace(fd, unconnected),
+            Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
+        }
+    }
+}
+
 impl State {
     fn start_leaving_hooks(&mut self, reason: Reason, relay: &mut Relay) {
-        let reader = match reason {
-            Reason::Passed => Reader::AnotherProgram,
-            _ => Reader::ThisProcess,
-        };
         self.hand_back(reason);
-        if let Err(errno) = self.hand_over(self.fd(), reader, relay) {
+        if let Err(errno) = self.hand_over(self.fd(), relay) {
             self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
         }
     }
@@ -146,7 +137,7 @@ impl State {
         }
         let leaves_others = process::is_guest() || heir == Heir::Exec && self.shared.is_some();
         self.share();
-        match self.hand_over(fd, Reader::AnotherProgram, relay) {
+        match self.hand_over(fd, relay) {
             Ok(()) => {}
             Err(errno) if leaves_others => self.withhold(fd, errno),
             Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
@@ -159,28 +150,13 @@ impl State {
             Level::Error,
             format_args!("withheld from a new program, which cannot have a stand-in: {cause}"),
         );
-        let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
-        let unconnected =
-            net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
-        let socket = sys::inode(fd);
-        let numbers = self.fds.iter().copied().chain([fd]);
-        for fd in numbers.filter(|&fd| sys::inode(fd) == socket) {
-            match &unconnected {
-                Ok(unconnected) => sys::replace(fd, unconnected),
-                Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
-            }
-        }
+        let (socket, numbers) = (sys::inode(fd), self.fds.iter().copied().chain([fd]));
+        withhold(numbers.filter(|&fd| sys::inode(fd) == socket).collect());
     }
 
     /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
     /// takes it once the relay has started.
-    fn hand_over(&mut self, fd: RawFd, reader: Reader, relay: &mut Relay) -> Result<()> {
-        if let Some(ticket) = self
-            .successor()
-            .or(self.relaying.stand_in.as_deref().copied())
-        {
-            reader.accept(&ticket)?;
-        }
+    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
         if self.unread() == 0 && self.successor().is_none() {
             return Ok(());
         }
@@ -194,14 +170,14 @@ impl State {
             None => {
                 // Closing our copy of the socket drops this process's lock on it.
                 let gap = Gap::open();
-                let started = self.start_relaying(real, addresses, reader, relay);
+                let started = self.start_relaying(real, addresses, relay);
                 if !process::is_guest() {
                     self.show_again();
                 }
                 gap.close();
                 match started? {
                     Some(stand_in) => stand_in,
-                    None => return self.hand_over(fd, reader, relay),
+                    None => return self.hand_over(fd, relay),
                 }
             }
         };
@@ -218,25 +194,21 @@ impl State {
         &mut self,
         real: RawFd,
         addresses: (SocketAddr, SocketAddr),
-        reader: Reader,
         relay: &mut Relay,
     ) -> Result<Option<Descriptor>> {
         if namespaces::are_children_elsewhere() {
             return Err(Errno::CHILD);
         }
-        let (
-            conduit,
-            Claim {
-                ticket,
-                lease,
-                stand_in,
-            },
-        ) = Conduit::new(real, addresses).or_else(|_| {
+        let (conduit, claim) = Conduit::new(real, addresses).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
             Conduit::new(real, addresses)
         })?;
-        reader.accept(&ticket)?;
+        let Claim {
+            ticket,
+            lease,
+            stand_in,
+        } = claim;
         rsocket_verbs::fault_point!("stand_in.made");
         self.own_linger()
             .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));

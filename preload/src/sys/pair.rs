@@ -17,17 +17,8 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 pub struct Pair {
     pub near: Descriptor,
     pub far: Descriptor,
-    pub site: Site,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Site {
-    /// The caller's network namespace, where the peer is too.
-    Local,
-    /// A network namespace of its own.
-    Private,
-    /// The caller's network namespace, with one of its addresses in place of a remote peer's.
-    LastResort,
+    /// They have a network namespace of their own.
+    pub is_private: bool,
 }
 
 fn family_of(is_ipv4: bool) -> AddressFamily {
@@ -70,14 +61,14 @@ fn is_local(address: SocketAddr) -> bool {
 /// The near end has the IP addresses of a socket with these two, unless the peer is remote and no
 /// network namespace can be made.
 pub fn connect((local, peer): (SocketAddr, SocketAddr)) -> Result<Pair> {
-    let in_this_namespace = |listener, site| {
+    let in_this_namespace = |listener| {
         let sockets = two_sockets(local)?;
-        join(sockets, any_port(local), any_port(listener), site)
+        join(sockets, any_port(local), any_port(listener), false)
     };
     if is_local(peer) {
-        in_this_namespace(peer, Site::Local).or_else(|_| in_private_namespace(local, peer))
+        in_this_namespace(peer).or_else(|_| in_private_namespace(local, peer))
     } else {
-        in_private_namespace(local, peer).or_else(|_| in_this_namespace(local, Site::LastResort))
+        in_private_namespace(local, peer).or_else(|_| in_this_namespace(local))
     }
 }
 
@@ -97,12 +88,7 @@ fn in_private_namespace(local: SocketAddr, peer: SocketAddr) -> Result<Pair> {
         }
         address
     };
-    let pair = join(
-        sockets,
-        on_loopback(local),
-        on_loopback(peer),
-        Site::Private,
-    )?;
+    let pair = join(sockets, on_loopback(local), on_loopback(peer), true)?;
     sockopt::set_ip_freebind(&pair.near, false)?;
     Ok(pair)
 }
@@ -111,7 +97,7 @@ fn join(
     [near, listener]: [Descriptor; 2],
     local: SocketAddr,
     peer: SocketAddr,
-    site: Site,
+    is_private: bool,
 ) -> Result<Pair> {
     net::bind(&listener, &peer)?;
     net::listen(&listener, 16)?;
@@ -136,7 +122,7 @@ fn join(
     Ok(Pair {
         near,
         far: far?,
-        site,
+        is_private,
     })
 }
 
