@@ -45,6 +45,14 @@ pub enum Reason {
     UnmappedUser,
     #[error("the peer cannot be identified, because its address is translated on the way")]
     Translated,
+    #[error("it belongs to another network namespace than the thread that uses it")]
+    OtherNetwork,
+    #[error(
+        "the process starts its children in another PID namespace, where a relay could not last"
+    )]
+    ChildrenElsewhere,
+    #[error("it came from outside this PID namespace, whose end would kill its relay")]
+    OlderThanNamespace,
     #[error("{0}")]
     Sandbox(Denial),
     #[error("{0}")]
@@ -116,6 +124,7 @@ impl Reason {
             Self::NoNetlink(_) => "no-netlink",
             Self::UnmappedUser => "unmapped-user",
             Self::Translated => "translated",
+            Self::OtherNetwork | Self::ChildrenElsewhere | Self::OlderThanNamespace => "namespace",
             Self::Sandbox(_) => "sandbox",
             Self::KeyFile(_) => "key-file",
             Self::Distrust(_) => "distrust",
@@ -170,6 +179,8 @@ impl Reason {
                 | Self::PeerElsewhere
                 | Self::NoProvider
                 | Self::Translated
+                | Self::OtherNetwork
+                | Self::ChildrenElsewhere
                 | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Forked

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use rsocket::wait::bell::Bell;
@@ -22,6 +24,7 @@ use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::sys;
+use crate::wait::settle::settle;
 
 /// Every task takes a step at least this often.
 const TICK: Nanos = SECOND;
@@ -79,6 +82,8 @@ static TASKS: Lock<Tasks> = Lock::new(Tasks(BTreeMap::new()));
 /// Held for each step, inside `TASKS`. Unlike that, a fork takes it only after every other handler,
 /// so a thread may wait for it while it holds a lock of the program's.
 pub static STEP: Lock<()> = Lock::new(());
+/// The kernel's id of the last thread that served, or zero. In a forked child it names no thread.
+static THREAD_ID: AtomicI32 = AtomicI32::new(0);
 static DESK: Lock<Desk> = Lock::new(Desk {
     station: None,
     orders: Vec::new(),
@@ -134,6 +139,12 @@ pub fn replace_thread() {
         // The old thread goes on if there can be no new one.
         let _ = desk.start_thread();
     }
+}
+
+/// Waits for the thread to run out of tasks, and for the kernel to remove it from the process.
+pub fn await_end() {
+    let is_gone = || !sys::thread::exists(THREAD_ID.load(Relaxed));
+    settle(|| DESK.lock().station.is_none() && is_gone());
 }
 
 pub fn lock_desk() -> Guard<'static, Desk> {
@@ -207,6 +218,7 @@ impl Drop for Stillness {
 
 fn serve(station: &Arc<Station>) {
     local().holds_service.set(true);
+    THREAD_ID.store(rustix::thread::gettid().as_raw_pid(), Relaxed);
     // The tasks may have been another thread's, and have yet to watch through this one.
     let mut woken: Vec<Key> = TASKS.lock().0.keys().copied().collect();
     while let Some(due) = take_steps(station, &mut woken) {

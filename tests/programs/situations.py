@@ -335,6 +335,13 @@ def moved_away() -> Socket:
 
 
 @situation
+def left_behind() -> Socket:
+    ends = pair()
+    assert LIBC.unshare(CLONE_NEWNET) == 0
+    return chat(ends)[0]
+
+
+@situation
 def back_on_tcp() -> Socket:
     ends = chat(pair())
     ends[0].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)

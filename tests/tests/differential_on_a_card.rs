@@ -11,6 +11,12 @@ macro_rules! unless_left_out {
     // It is about loopback itself.
     (addresses ipv4_upgrades_between_two_loopback_addresses $test:item) => {};
 
+    // Their network namespaces have no card.
+    (namespaces a_socket_of_another_network_stays_on_tcp $test:item) => {};
+    (proxies new_programs_see_addresses_of_each_family $test:item) => {};
+    (proxies a_remote_peer_never_looks_local $test:item) => {};
+    (proxies a_remote_peer_never_looks_local_where_namespaces_are_denied $test:item) => {};
+
     // On a card a killed peer gives a reset, not end of file. `two_hosts` tests that.
     (killed_peer wakes_a_survivor_in_recv $test:item) => {};
     (killed_peer wakes_a_survivor_in_poll $test:item) => {};

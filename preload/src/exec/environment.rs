@@ -22,7 +22,7 @@ use crate::sys::{errno, sandbox};
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 
 /// Set at start-up, and only read after that.
-static LIBRARY: OnceBox<Library<'static>> = OnceBox::new();
+pub(super) static LIBRARY: OnceBox<Library<'static>> = OnceBox::new();
 
 /// Runs at start-up, since `dladdr` is not safe in a signal handler.
 pub fn note_own_name() {
@@ -42,7 +42,7 @@ impl Environment {
         Self(strings)
     }
 
-    fn variables(&self) -> impl Iterator<Item = &CStr> {
+    pub(super) fn variables(&self) -> impl Iterator<Item = &CStr> {
         let indexes = (0..).take_while(|_| !self.0.is_null());
         // SAFETY: `new`'s caller vouches for the array, and nothing past its end is read.
         indexes.map_while(|index| unsafe {

@@ -2,9 +2,11 @@
 
 mod actions;
 mod environment;
+mod new_program;
 
 pub use actions::FileActions;
 pub use environment::{Environment, note_own_name};
+pub use new_program::NewProgram;
 
 use crate::descriptors::each_socket;
 use crate::descriptors::{self, Handle, tags};

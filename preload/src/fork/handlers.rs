@@ -92,6 +92,7 @@ pub unsafe extern "C" fn after_fork() {
                 .iter()
                 .for_each(|socket| socket.leave_parent());
             family::note_start();
+            crate::namespaces::leave_parent();
         }
     });
 }

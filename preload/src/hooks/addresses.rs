@@ -7,11 +7,12 @@ use libc::{c_int, c_void, sockaddr, socklen_t};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
 
+use super::real_addresses;
 use crate::descriptors;
+use crate::relay::addresses::Endpoint;
 use crate::runtime::real;
 use crate::socket::{Socket, State};
 use crate::sys::errno::{self, from_c, to_c};
-use crate::sys::tcp;
 
 /// `None` for an address with no family.
 pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
@@ -92,22 +93,6 @@ pub unsafe fn port_of(address: *const sockaddr, len: socklen_t) -> Option<u16> {
     Some(unsafe { read_address(address, len) }.ok()??.port()).filter(|&port| port != 0)
 }
 
-/// Answers with one of the real socket's addresses, if `kernel` would give a stand-in's.
-unsafe fn name_end(
-    fd: c_int,
-    end: usize,
-    (into, len): (*mut sockaddr, *mut socklen_t),
-    kernel: impl FnOnce() -> c_int,
-) -> c_int {
-    let real =
-        descriptors::socket(fd).and_then(|socket| errno::kept(|| socket.lock().real_addresses()));
-    let Some((local, peer)) = real.filter(|_| end == 0 || tcp::addresses(fd).is_some()) else {
-        return kernel();
-    };
-    // SAFETY: the program gave this buffer.
-    to_c(|| unsafe { write_address([local, peer][end], into, len) }) as c_int
-}
-
 hooks! {
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
         heeding_ports(fd, || port_of(address, len).map(Some), || {
@@ -128,16 +113,19 @@ hooks! {
 
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
         on_native(fd, |state| write_address(state.local_address()?, address, len))
-            .unwrap_or_else(|| name_end(fd, 0, (address, len), || real::getsockname(fd, address, len)))
+            .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Local, (address, len), || real::getsockname(fd, address, len)))
     }
 
     fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
         on_native(fd, |state| write_address(state.peer_address()?, address, len))
-            .unwrap_or_else(|| name_end(fd, 1, (address, len), || real::getpeername(fd, address, len)))
+            .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Peer, (address, len), || real::getpeername(fd, address, len)))
     }
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
         let kernel = || real::getsockopt(fd, level, name, value, len);
+        if let Some(result) = real_addresses::option(fd, (level, name), (value, len), kernel) {
+            return result;
+        }
         if level != libc::SOL_SOCKET {
             return kernel();
         }

@@ -74,6 +74,9 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 
 /// Takes the result of `pidfd_getfd`, which is a `dup` if the process is this one.
 pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
+    if copy >= 0 {
+        errno::kept(|| crate::relay::addresses::note(copy));
+    }
     if copy >= 0 && tags::get(fd) != 0 {
         errno::kept(|| match sys::inode(copy) {
             inode @ Some(_) if inode == sys::inode(fd) => descriptors::track_copy(fd, copy),
@@ -91,6 +94,10 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
         return duplicate(fd, kernel);
     }
     if tags::get(fd) == 0 {
+        if records::is_lock(command) && argument != 0 && records::is_proxy(fd) {
+            // SAFETY: each of these commands takes a pointer to a lock.
+            return unsafe { records::lock(fd, command, argument as _) };
+        }
         if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
             coverage::note_record_lock(fd);
         }

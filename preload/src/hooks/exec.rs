@@ -6,8 +6,9 @@ use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix
 use rsocket_intercept::program::Program;
 
 use super::stdio;
-use crate::exec::{Environment, FileActions, while_executing, while_spawning};
+use crate::exec::{Environment, FileActions, NewProgram, while_executing, while_spawning};
 use crate::runtime::real::{self, Strings};
+use crate::socket::Heir;
 use crate::sys;
 
 const WRDE_NOCMD: c_int = 1 << 2;
@@ -35,7 +36,7 @@ unsafe fn with_environment<T>(
     name: *const c_char,
     actions: FileActions<'_>,
     environment: Strings,
-    start: impl FnMut(Strings) -> T,
+    mut start: impl FnMut(Strings, NewProgram<'_>) -> T,
 ) -> T {
     // SAFETY: the program gave the name and one environment, and libc keeps the other.
     let (name, given, own) = unsafe {
@@ -50,7 +51,12 @@ unsafe fn with_environment<T>(
         Lookup::At(dir) => Program::At(sys::borrow(dir), name),
         Lookup::Search => Program::Search(name, own.path()),
     });
-    given.adapt_to(program, actions, start)
+    let new = NewProgram {
+        program,
+        environment: given,
+        actions,
+    };
+    given.adapt_to(program, actions, |environment| start(environment, new))
 }
 
 /// Runs a call that replaces the program.
@@ -60,7 +66,9 @@ unsafe fn execute<T>(
     environment: Strings,
     exec: impl Fn(Strings) -> T,
 ) -> T {
-    let start = |environment| while_executing(|| exec(environment));
+    let start = |environment, new: NewProgram<'_>| {
+        while_executing(|| new.start(Heir::Exec, || exec(environment)))
+    };
     // SAFETY: the program gave these to the call.
     unsafe { with_environment(lookup, name, FileActions::default(), environment, start) }
 }
@@ -75,9 +83,20 @@ unsafe fn spawn(
     // SAFETY: the program gave these to the call.
     unsafe {
         let actions = FileActions::new(actions);
-        let start = |environment| while_spawning(actions.copied(), || spawn(environment));
+        let start = |environment, new: NewProgram<'_>| {
+            while_spawning(actions.copied(), || {
+                new.start(Heir::Child, || spawn(environment))
+            })
+        };
         with_environment(lookup, name, actions, environment, start)
     }
+}
+
+/// Runs a call that starts the shell.
+fn with_shell<T>(spawn: impl FnOnce() -> T) -> T {
+    // SAFETY: libc keeps the environment.
+    let shell = NewProgram::shell(unsafe { Environment::new(environ) });
+    while_spawning(Vec::new(), || shell.start(Heir::Child, spawn))
 }
 
 fn has_command_substitution(words: &CStr) -> bool {
@@ -139,17 +158,17 @@ hooks! {
 
 hooks! {
     fn system(command: *const c_char) -> c_int {
-        while_spawning(Vec::new(), || real::system(command))
+        with_shell(|| real::system(command))
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        stdio::opened(while_spawning(Vec::new(), || real::popen(command, mode)))
+        stdio::opened(with_shell(|| real::popen(command, mode)))
     }
 
     fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {
         let expand = || real::wordexp(words, result, flags);
         match flags & WRDE_NOCMD == 0 && c_string(words).is_some_and(has_command_substitution) {
-            true => while_spawning(Vec::new(), expand),
+            true => with_shell(expand),
             false => expand(),
         }
     }

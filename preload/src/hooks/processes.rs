@@ -86,13 +86,9 @@ hooks! {
         around_fork(|| real::_Fork())
     }
 
-    fn unshare(flags: c_int) -> c_int {
-        before_unshare(flags);
-        real::unshare(flags)
-    }
-
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
         let kernel = |start, argument| real::clone(start, stack, flags, argument, parent_id, tls, child_id);
+        let _move = crate::namespaces::Move::begin(flags);
         before_clone(flags);
         let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::owns_memory)) else {
             return kernel(start, argument);

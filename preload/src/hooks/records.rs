@@ -14,6 +14,11 @@ pub fn is_lock(command: c_int) -> bool {
     )
 }
 
+/// An inherited proxy socket is not tracked, but has our locks too.
+pub fn is_proxy(fd: c_int) -> bool {
+    crate::sys::errno::kept(|| crate::relay::addresses::is_proxy(fd))
+}
+
 fn reaches_ours(start: off_t, len: off_t) -> bool {
     len == 0 || len > FIRST_OFFSET - start
 }
@@ -40,6 +45,6 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 hooks! {
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
         coverage::note_record_lock(fd);
-        real::lockf(fd, command, if reaches_ours(0, len) && descriptors::is_socket(fd) { FIRST_OFFSET } else { len })
+        real::lockf(fd, command, if reaches_ours(0, len) && (descriptors::is_socket(fd) || is_proxy(fd)) { FIRST_OFFSET } else { len })
     }
 }

@@ -91,6 +91,7 @@ unsafe fn send_message(
 /// For a descriptor that a message is about to carry to another process.
 pub fn release(fd: c_int) {
     descriptors::leave_hooks(fd, Reason::Passed);
+    errno::kept(|| crate::relay::addresses::reset_if_misnamed(fd));
     if !descriptors::is_socket(fd) && config::is_on() {
         errno::kept(|| holders::note_passing(fd));
     }

@@ -67,12 +67,14 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
                 None => socket.lock().disconnect_native().map(|()| 0),
             }) as c_int;
         }
-        if let Some(socket) = descriptors::socket(fd)
-            && len as usize >= size_of::<libc::sa_family_t>()
+        if len as usize >= size_of::<libc::sa_family_t>()
             && !address.is_null()
             && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
         {
-            errno::kept(|| socket.lock().disconnect());
+            errno::kept(|| {
+                descriptors::socket(fd).inspect(|socket| socket.lock().disconnect());
+                crate::relay::addresses::detach(fd);
+            });
         }
         real::connect(fd, address, len)
     }

@@ -35,9 +35,6 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_connect => call!(sockets::connect, a, b, c),
             libc::SYS_bind => call!(addresses::bind, a, b, c),
             libc::SYS_listen => call!(addresses::listen, a, b),
-            libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
-            libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
-            libc::SYS_getsockopt => call!(addresses::getsockopt, a, b, c, d, e),
             libc::SYS_shutdown => call!(sockets::shutdown, a, b),
             libc::SYS_setsockopt => call!(sockets::setsockopt, a, b, c, d, e),
             libc::SYS_dup => call!(files::dup, a),
@@ -71,6 +68,7 @@ unsafe fn counting_down(timeout: *mut libc::timespec, wait: impl FnOnce() -> c_l
 }
 
 fn clone(flags: i32, stack: usize, kernel: impl FnOnce() -> c_long) -> c_long {
+    let _move = crate::namespaces::Move::begin(flags);
     processes::before_clone(flags);
     match processes::is_like_fork(flags) && stack == 0 {
         true => processes::around_fork(kernel),
@@ -115,10 +113,12 @@ hooks! {
                 clone(words[0] as i32, words[5] as usize, kernel)
             }
             libc::SYS_clone => clone(a as i32, b, kernel),
-            libc::SYS_unshare => {
-                processes::before_unshare(a as i32);
-                kernel()
-            }
+            libc::SYS_unshare => call!(super::namespaces::unshare, a),
+            libc::SYS_setns => call!(super::namespaces::setns, a, b),
+            // An inherited proxy socket has no tag.
+            libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
+            libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
+            libc::SYS_getsockopt => call!(addresses::getsockopt, a, b, c, d, e),
             libc::SYS_exit_group => {
                 crate::process::before_exit();
                 kernel()

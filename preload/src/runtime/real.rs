@@ -133,6 +133,7 @@ functions! {
     fn _Fork() -> pid_t;
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int as Clone;
     fn unshare(flags: c_int) -> c_int;
+    fn setns(fd: c_int, kinds: c_int) -> c_int;
     fn _exit(status: c_int) -> ();
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int;

@@ -40,7 +40,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
-pub use hand_over::{Heir, bequeath, expose_all, leave_for_sandbox};
+pub use hand_over::{Heir, bequeath, expose_all, relay_unread_bytes, withhold};
 pub use hold::Hold;
 use leftover::Leftover;
 use link::Link;

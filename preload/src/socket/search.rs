@@ -210,6 +210,7 @@ impl Search {
         };
         super::options::check(subject.fd)?;
         Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
+        crate::namespaces::check_upgrade(subject.fd)?;
         let route = route(subject.fd, local, peer)?;
         // Last, so that a process whose connections cannot upgrade never scans.
         coverage::check(subject.fd, &mut self.scan_calls)?;

@@ -12,7 +12,6 @@ use rustix::net::{self, Shutdown, ipproto, sockopt};
 use super::sleep::glance_at;
 use super::{borrow, errno};
 use crate::runtime::real;
-use crate::wait::settle::settle;
 
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
 
@@ -107,22 +106,6 @@ fn count(fd: RawFd, request: libc::c_ulong) -> usize {
     // SAFETY: each of our requests writes one integer.
     unsafe { real::ioctl(fd, request, (&raw mut count).cast()) };
     count as usize
-}
-
-/// For a socket whose peer is on this host, and has closed or is about to.
-pub fn read_to_end(fd: RawFd) -> Result<Vec<u8>> {
-    let (mut bytes, mut last) = (Vec::new(), Err(Errno::AGAIN));
-    settle(|| {
-        loop {
-            let mut piece = vec![0; queued(fd).max(1)];
-            last = net::recv(borrow(fd), &mut piece, net::RecvFlags::DONTWAIT).map(|(len, _)| len);
-            match last {
-                Ok(len @ 1..) => bytes.extend(&piece[..len]),
-                _ => return last != Err(Errno::AGAIN),
-            }
-        }
-    });
-    last.map(|_| bytes)
 }
 
 pub fn unacknowledged(fd: RawFd) -> usize {

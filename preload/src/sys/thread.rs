@@ -10,3 +10,13 @@ pub fn close_orphan(fd: RawFd) {
     // SAFETY: nothing uses or closes it again.
     unsafe { rustix::io::close(fd) }
 }
+
+/// Whether this process has a thread with the kernel's id `thread`.
+pub fn exists(thread: i32) -> bool {
+    let (process, thread) = (
+        rustix::process::getpid().as_raw_pid() as usize,
+        thread as usize,
+    );
+    // SAFETY: signal 0 only asks.
+    unsafe { crate::runtime::real::syscall(libc::SYS_tgkill, process, thread, 0, 0, 0, 0) == 0 }
+}

@@ -82,6 +82,26 @@ macro_rules! c_catalog {
                 the_old_posix_spawn_keeps_its_behaviour: spawn_as_old_programs_do,
                 a_function_that_libc_lacks_is_not_found: no_new_names,
             }
+            namespaces {
+                a_new_network_namespace_keeps_the_stream: new_network,
+                a_new_pid_namespace_keeps_the_stream: new_processes,
+                new_user_and_mount_namespaces_keep_the_stream: new_user_and_mounts,
+                a_root_with_no_proc_keeps_the_stream: no_proc,
+                a_vfork_childs_move_keeps_the_stream: move_in_a_vfork_child,
+                a_holder_in_another_network_follows_a_relay: another_holder_moves,
+                a_holder_in_a_sandbox_follows_a_relay: another_holder_enters_a_sandbox,
+                a_socket_of_another_network_stays_on_tcp: twins,
+            }
+            proxies {
+                new_programs_see_the_real_addresses: addresses_in_programs,
+                new_programs_see_addresses_of_each_family: addresses_of_each_family,
+                a_receiver_sees_the_real_addresses: addresses_in_a_receiver,
+                a_reset_takes_the_peers_address_only: addresses_after_a_reset,
+                a_disconnect_ends_the_old_addresses: addresses_after_a_disconnect,
+                a_remote_peer_never_looks_local: remote_peer,
+                a_remote_peer_never_looks_local_where_namespaces_are_denied: remote_peer_with_no_namespaces,
+                a_shutdown_for_reading_is_not_the_peers_close: shut_for_reading,
+            }
             own_names {
                 a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,
             }

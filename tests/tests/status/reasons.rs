@@ -68,6 +68,7 @@ reasons! {
 
 reasons! {
     FOR_ROOT, if has_root_for("a private network") && enter_private_network().map(|()| true).unwrap();
+    it_is_of_another_network: "left_behind" => "namespace" "another network namespace";
     the_peer_is_elsewhere: "on_two_hosts" => "peer-elsewhere" "RSOCKET_NETWORKS";
     the_address_is_translated: "translated" => "translated" "translated";
     the_peers_user_is_not_mapped: "unshare --user busy" => "unmapped-user" "PrivateUsers=";
