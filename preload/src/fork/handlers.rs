@@ -101,6 +101,7 @@ pub unsafe extern "C" fn after_fork() {
                 .for_each(|socket| socket.leave_parent());
             family::note_start();
             drop(birth);
+            crate::namespaces::leave_parent();
         }
     });
 }

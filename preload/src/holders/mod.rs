@@ -22,7 +22,7 @@ use crate::sys::inode;
 
 /// What one process knows of a socket that others may hold. A forked child inherits it.
 pub struct Sharing {
-    since: Epoch,
+    pub since: Epoch,
     heirs: Heirs,
     is_shown: bool,
 }

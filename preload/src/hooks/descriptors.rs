@@ -70,6 +70,9 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 
 /// Takes the result of `pidfd_getfd`, which is a `dup` if the process is this one.
 pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
+    if copy >= 0 {
+        errno::kept(|| crate::relay::addresses::note(copy));
+    }
     if copy >= 0 && tags::get(fd) != 0 {
         errno::kept(|| match sys::inode(copy) {
             inode @ Some(_) if inode == sys::inode(fd) => descriptors::track_copy(fd, copy),

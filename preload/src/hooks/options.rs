@@ -6,6 +6,7 @@ use libc::{c_int, c_uint, c_ulong, c_void, socklen_t};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::real_addresses;
 use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::real;
@@ -50,6 +51,9 @@ system_calls! {
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
         let kernel = |fd| real::getsockopt(fd, level, name, value, len);
+        if let Some(result) = real_addresses::option(fd, (level, name), (value, len), || kernel(fd)) {
+            return result;
+        }
         let Some(socket) = descriptors::socket(fd) else { return kernel(fd) };
         let probe = |fd| from_c(real::getsockopt(fd, level, name, ptr::null_mut(), &mut 0));
         to_c(|| {

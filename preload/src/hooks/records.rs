@@ -3,6 +3,7 @@
 use libc::{c_int, off_t};
 
 use crate::holders::FIRST_OFFSET;
+use crate::relay::addresses;
 use crate::runtime::real;
 use crate::{coverage, descriptors, inherited, sys};
 
@@ -16,7 +17,10 @@ pub fn is_lock(command: c_int) -> bool {
 
 /// Whether `fd` is a socket from another program, which may have left locks of ours on it.
 pub fn is_inherited_socket(fd: c_int) -> bool {
-    inherited::has_any() && !sys::sandbox::is_deadly() && sys::inode(fd).is_some()
+    sys::errno::kept(|| {
+        inherited::has_any() && !sys::sandbox::is_deadly() && sys::inode(fd).is_some()
+            || addresses::is_proxy(fd)
+    })
 }
 
 fn reaches_ours(start: off_t, len: off_t) -> bool {

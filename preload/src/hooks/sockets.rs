@@ -5,12 +5,12 @@ use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 
 use super::addresses::{heeding_ports, port_of, read_address, write_address};
-use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::Native;
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::{sandbox, tcp};
+use crate::{descriptors, relay};
 
 unsafe fn accept_from(
     listener: c_int,
@@ -67,18 +67,19 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
                 None => socket.lock().disconnect_native().map(|()| 0),
             }) as c_int;
         }
-        let kernel = || real::connect(fd, address, len);
-        let Some(socket) = descriptors::socket(fd) else {
-            return kernel();
-        };
+        let (kernel, socket) = (|| real::connect(fd, address, len), descriptors::socket(fd));
         let lengths = size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>();
-        if lengths.contains(&(len as usize))
+        let disconnects = lengths.contains(&(len as usize))
             && !address.is_null()
-            && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC
-        {
-            return to_c(|| socket.disconnect_tcp().map(|()| 0)) as c_int;
+            && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC;
+        if disconnects {
+            relay::addresses::detach(fd);
         }
-        to_c(|| socket.connect_tcp(|| from_c(kernel()))) as c_int
+        to_c(|| match socket {
+            Some(socket) if disconnects => socket.disconnect_tcp().map(|()| 0),
+            Some(socket) => socket.connect_tcp(|| from_c(kernel())),
+            None => from_c(kernel()),
+        }) as c_int
     }
 }
 
@@ -108,7 +109,7 @@ system_calls! {
         accept_from(fd, (address, len), flags, || real::accept4(fd, address, len, flags))
     }
 
-    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int where (descriptors::is_socket(fd)) cancels (true) {
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int cancels (true) {
         heeding_ports(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
     }
 

@@ -35,9 +35,6 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_connect => call!(sockets::connect, a, b, c),
             libc::SYS_bind => call!(addresses::bind, a, b, c),
             libc::SYS_listen => call!(addresses::listen, a, b),
-            libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
-            libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
-            libc::SYS_getsockopt => call!(options::getsockopt, a, b, c, d, e),
             libc::SYS_shutdown => call!(sockets::shutdown, a, b),
             libc::SYS_setsockopt => call!(options::setsockopt, a, b, c, d, e),
             libc::SYS_dup => call!(files::dup, a),
@@ -68,11 +65,27 @@ unsafe fn counting_down(timeout: *mut libc::timespec, wait: impl FnOnce() -> c_l
 }
 
 fn clone(flags: i32, stack: usize, kernel: impl FnOnce() -> c_long) -> c_long {
+    let _move = crate::namespaces::Move::begin(flags);
     processes::before_clone(flags);
     match processes::is_like_fork(flags) && stack == 0 {
         true => processes::around_fork(kernel),
         false => kernel(),
     }
+}
+
+/// Keeps what has locals to drop out of the hook's own frame, from which cancellation may unwind at any instruction.
+#[inline(never)]
+fn apart(call: impl FnOnce() -> c_long) -> c_long {
+    call()
+}
+
+/// Runs `prepare` apart, and then the call.
+fn after(prepare: impl FnOnce(), kernel: impl FnOnce() -> c_long) -> c_long {
+    apart(|| {
+        prepare();
+        0
+    });
+    kernel()
 }
 
 hooks! {
@@ -82,12 +95,12 @@ hooks! {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
         match number {
             libc::SYS_futex => kernel(),
-            libc::SYS_prctl if a as i32 == libc::PR_SET_SECCOMP => set_seccomp(b as u32, c, kernel),
+            libc::SYS_prctl if a as i32 == libc::PR_SET_SECCOMP => apart(|| set_seccomp(b as u32, c, kernel)),
             // Strict mode takes no flags, and libseccomp gives it one to see the error.
-            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel),
-            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel),
-            libc::SYS_execve => super::exec::execve(a as _, b as _, c as _).into(),
-            libc::SYS_execveat => super::exec::execveat(a as _, b as _, c as _, d as _, e as _).into(),
+            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_STRICT && b as u32 == 0 => apart(|| set_seccomp(libc::SECCOMP_MODE_STRICT, 0, kernel)),
+            libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => apart(|| set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel)),
+            libc::SYS_execve => apart(|| super::exec::execve(a as _, b as _, c as _).into()),
+            libc::SYS_execveat => apart(|| super::exec::execveat(a as _, b as _, c as _, d as _, e as _).into()),
             _ if !config::is_on() => kernel(),
             libc::SYS_socket => call!(sockets::socket, a, b, c),
             libc::SYS_accept => call!(sockets::accept, a, b, c),
@@ -109,32 +122,25 @@ hooks! {
             // The flags are the first word of its arguments, and the stack the sixth.
             libc::SYS_clone3 if b >= 64 && a != 0 => {
                 let words = (a as *const [u64; 8]).read_unaligned();
-                clone(words[0] as i32, words[5] as usize, kernel)
+                apart(|| clone(words[0] as i32, words[5] as usize, kernel))
             }
-            libc::SYS_clone => clone(a as i32, b, kernel),
-            libc::SYS_unshare => {
-                processes::before_unshare(a as i32);
-                kernel()
-            }
-            libc::SYS_exit_group => {
-                crate::process::before_exit();
-                kernel()
-            }
-            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => changing_credentials(kernel),
-            libc::SYS_rt_sigaction => signals::rt_sigaction(a as _, c as _, kernel),
-            libc::SYS_pidfd_getfd => files::note_taken(b as _, kernel() as _).into(),
-            libc::SYS_io_uring_setup => queues::note_setup(kernel(), b as _),
-            libc::SYS_io_uring_enter => queues::enter(a as _, (b as _, d as _), |count, flags| real::syscall(number, a, count as _, c, flags as _, e, f)),
-            libc::SYS_io_uring_register => {
-                queues::before_register(b as _, c, d as _);
-                kernel()
-            }
-            libc::SYS_io_submit => {
-                queues::before_aio_submit(c as _, b as _);
-                kernel()
-            }
+            libc::SYS_clone => apart(|| clone(a as i32, b, kernel)),
+            libc::SYS_unshare => apart(|| super::namespaces::unshare(a as _).into()),
+            libc::SYS_setns => apart(|| super::namespaces::setns(a as _, b as _).into()),
+            // An inherited proxy socket has no tag.
+            libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
+            libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
+            libc::SYS_getsockopt => call!(options::getsockopt, a, b, c, d, e),
+            libc::SYS_exit_group => after(crate::process::before_exit, kernel),
+            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => apart(|| changing_credentials(kernel)),
+            libc::SYS_rt_sigaction => apart(|| signals::rt_sigaction(a as _, c as _, kernel)),
+            libc::SYS_pidfd_getfd => apart(|| files::note_taken(b as _, kernel() as _).into()),
+            libc::SYS_io_uring_setup => apart(|| queues::note_setup(kernel(), b as _)),
+            libc::SYS_io_uring_enter => apart(|| queues::enter(a as _, (b as _, d as _), |count, flags| real::syscall(number, a, count as _, c, flags as _, e, f))),
+            libc::SYS_io_uring_register => after(|| queues::before_register(b as _, c, d as _), kernel),
+            libc::SYS_io_submit => after(|| queues::before_aio_submit(c as _, b as _), kernel),
             #[cfg(target_arch = "x86_64")]
-            libc::SYS_fork => processes::around_fork(kernel),
+            libc::SYS_fork => apart(|| processes::around_fork(kernel)),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_dup2 => call!(files::dup2, a, b),
             #[cfg(target_arch = "x86_64")]

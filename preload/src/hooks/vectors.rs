@@ -51,10 +51,10 @@ pub unsafe fn checked<'a>(parts: *const iovec, count: impl TryInto<usize>) -> Op
 pub fn is_in_user_space(start: *const c_void, len: usize) -> bool {
     /// The limit depends on the machine. `recv` checks its buffer before its descriptor.
     #[cold]
-    fn ask_kernel(start: usize, len: usize) -> bool {
+    fn is_below_limit(end: usize) -> bool {
         // SAFETY: with no socket, nothing is written.
         let probe =
-            || unsafe { real::syscall(libc::SYS_recvfrom, usize::MAX, start, len, 0, 0, 0) };
+            || unsafe { real::syscall(libc::SYS_recvfrom, usize::MAX, end - 1, 1, 0, 0, 0) };
         errno::kept(|| from_c(probe())) != Err(Errno::FAULT)
     }
     // User space reaches this far on any 64-bit machine with four levels of page tables.
@@ -63,7 +63,8 @@ pub fn is_in_user_space(start: *const c_void, len: usize) -> bool {
     } else {
         1 << 48
     };
-    start.addr().saturating_add(len) < USUAL_END || ask_kernel(start.addr(), len)
+    let end = start.addr().saturating_add(len);
+    end < USUAL_END || is_below_limit(end)
 }
 
 pub fn total_len(parts: &[iovec]) -> usize {

@@ -5,14 +5,14 @@
 use super::leftover::Rest;
 use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
-use crate::holders::family::Gap;
-use crate::process;
+use crate::holders::family::{Epoch, Gap};
 use crate::reason::Reason;
-use crate::relay::{Conduit, Relay};
+use crate::relay::{Claim, Conduit, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
+use crate::{namespaces, process};
 use rsocket_verbs::Descriptor;
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use std::cell::LazyCell;
 use std::net::SocketAddr;
@@ -52,16 +52,18 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     }
 }
 
-/// Hands every socket back before a seccomp filter comes, which may deny even the calls that deliver
-/// leftover bytes. The hooks go on seeing the socket, so where a relay could go wrong we do without:
-/// a helper that is locking itself down must not cost its parent a connection.
-pub fn leave_for_sandbox() {
+/// Hands every socket back, before a seccomp filter or a namespace that may rule a relay out, and
+/// starts one for their unread bytes. The hooks go on seeing the sockets, so if none can start we do without.
+pub fn relay_unread_bytes(reason: Reason) {
     let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
-    let (sockets, can_relay) = (descriptors::all_sockets(), LazyCell::new(Relay::can_start));
+    let (sockets, can_relay) = (
+        descriptors::all_sockets(),
+        LazyCell::new(|| !namespaces::are_children_elsewhere() && Relay::can_start()),
+    );
     for socket in &sockets {
-        let mut state = socket.lock();
-        state.hand_back(Reason::Interrupted("entered a sandbox"));
-        if state.shared.is_none() && state.unread() > 0 && *can_relay {
+        let mut state = socket.lock_off_card();
+        state.hand_back(reason.clone());
+        if state.successor().is_some() || state.unread() > 0 && *can_relay {
             let fd = state.fd();
             let _ = state.hand_over(fd, &mut relay);
         }
@@ -90,6 +92,19 @@ pub fn expose_all(reason: &Reason) {
         let mut state = socket.lock();
         if state.is_listener {
             state.start_showing();
+        }
+    }
+}
+
+/// Gives the program that the caller is about to become an unconnected socket under these numbers.
+pub fn withhold(fds: Vec<RawFd>) {
+    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+    let unconnected =
+        net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
+    for fd in fds {
+        match &unconnected {
+            Ok(unconnected) => sys::replace(fd, unconnected),
+            Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
         }
     }
 }
@@ -135,15 +150,8 @@ impl State {
             Level::Error,
             format_args!("withheld from a new program, which cannot have a stand-in: {cause}"),
         );
-        match net::socket_with(
-            AddressFamily::INET,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC,
-            None,
-        ) {
-            Ok(unconnected) => sys::replace(fd, Descriptor::transient(unconnected)),
-            Err(_) => _ = rustix::io::fcntl_setfd(sys::borrow(fd), rustix::io::FdFlags::CLOEXEC),
-        }
+        let (socket, numbers) = (sys::inode(fd), self.fds.iter().copied().chain([fd]));
+        withhold(numbers.filter(|&fd| sys::inode(fd) == socket).collect());
     }
 
     /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
@@ -188,12 +196,24 @@ impl State {
         addresses: (SocketAddr, SocketAddr),
         relay: &mut Relay,
     ) -> Result<Option<Descriptor>> {
+        if namespaces::are_children_elsewhere() {
+            return Err(Errno::CHILD);
+        }
         self.restore_oob_inline();
-        let (conduit, ticket, stand_in) = Conduit::new(real, addresses).or_else(|_| {
+        let since = self
+            .shared
+            .as_ref()
+            .map_or_else(Epoch::now, |sharing| sharing.since);
+        let (conduit, claim) = Conduit::new(real, addresses, since).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
-            Conduit::new(real, addresses)
+            Conduit::new(real, addresses, since)
         })?;
+        let Claim {
+            ticket,
+            lease,
+            stand_in,
+        } = claim;
         rsocket_verbs::fault_point!("stand_in.made");
         self.own_linger()
             .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
@@ -204,6 +224,7 @@ impl State {
         };
         Ok(backlog.map(|backlog| {
             (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
+            self.relaying.lease = Some(lease);
             relay.add(conduit, backlog);
             rsocket_verbs::fault_point!("stand_in.primed");
             stand_in

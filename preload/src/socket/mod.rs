@@ -45,7 +45,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
-pub use hand_over::{Heir, bequeath, expose_all, leave_for_sandbox};
+pub use hand_over::{Heir, bequeath, expose_all, relay_unread_bytes, withhold};
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};

@@ -46,6 +46,7 @@ impl State {
             true => Reason::Feature("a disconnect"),
             false => Reason::Interrupted("disconnected it"),
         });
+        self.relaying.stand_in = None;
         self.discard();
         (self.addresses, self.history) = (None, Default::default());
         (self.was_accepted, self.write_shut, self.owes_reset) = (false, false, false);

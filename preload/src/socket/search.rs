@@ -220,6 +220,7 @@ impl Search {
             return Err(Reason::Feature("a self-connection"));
         }
         Reason::check_port(if subject.was_accepted { local } else { peer }.port())?;
+        crate::namespaces::check_upgrade(subject.fd)?;
         let route = route(subject.fd, local, peer)?;
         // Last, so that a process whose connections cannot upgrade never scans.
         coverage::check(subject.fd, &mut self.scan_calls)?;

@@ -168,7 +168,10 @@ impl State {
     fn kernel_tcp_info(&self) -> Option<(Info, u32)> {
         let mut own = tcp::info(self.fd()).ok()?;
         let queued = tcp::unacknowledged(self.fd()) as u32;
-        let (held, addresses) = (own.without_fin(queued), self.real_addresses());
+        let (held, addresses) = (
+            own.without_fin(queued),
+            self.addresses.filter(|_| self.relaying.stand_in.is_some()),
+        );
         let real = addresses.and_then(|(local, peer)| {
             let ends = [local, peer].map(|end| (end.ip().to_canonical(), end.port()));
             let real = diag::find(ends, 0).ok()?.filter(|real| real.ends == ends)?;

@@ -80,6 +80,11 @@ pub struct AttachCount {
     address: AtomicPtr<libc::c_void>,
 }
 
+/// A host has 4,096 by default, and other programs need some.
+const MOST_SEGMENTS: u64 = 64;
+/// Those that this process has attached. A forked child inherits it with them.
+static SEGMENTS: AtomicU64 = AtomicU64::new(0);
+
 fn segment_status(id: libc::c_int) -> Option<libc::shmid_ds> {
     // SAFETY: zeros are a valid record, which the kernel fills.
     errno::kept(|| unsafe {
@@ -91,7 +96,7 @@ fn segment_status(id: libc::c_int) -> Option<libc::shmid_ds> {
 
 impl AttachCount {
     pub fn new() -> Option<Self> {
-        if sandbox::has_met_deadly_filter() {
+        if sandbox::has_met_deadly_filter() || SEGMENTS.load(SeqCst) >= MOST_SEGMENTS {
             return None;
         }
         let size = 1 + records::random_offset() as usize % 4096;
@@ -104,6 +109,7 @@ impl AttachCount {
             libc::shmctl(id, libc::IPC_RMID, ptr::null_mut());
             (address != libc::MAP_FAILED).then_some((id, address))
         })?;
+        SEGMENTS.fetch_add(1, SeqCst);
         let mut count = Self {
             id,
             stamp: (size, 0),
@@ -124,6 +130,7 @@ impl AttachCount {
     pub fn detach(&self) {
         let address = self.address.swap(ptr::null_mut(), SeqCst);
         if !address.is_null() {
+            SEGMENTS.fetch_sub(1, SeqCst);
             // SAFETY: the mapping is ours, and nothing refers to its memory.
             let _ = unsafe { mm::munmap(address, self.stamp.0) };
         }
