@@ -71,14 +71,16 @@ static void kill_both_sides_of_a_fork(void)
 /* Runs `body` as process 1, with a new pair, and with its next child to be process 1 too. It needs root. */
 static void as_process_one(void (*body)(void))
 {
-    if (geteuid() != 0)
+    if (geteuid() != 0) {
+        puts("WARNING: no PID namespace was made: that needs root");
         return;
+    }
     REQUIRE(unshare(CLONE_NEWPID) == 0);
     pid_t first = fork();
     if (first == 0) {
         connect_pair();
         prove_ring();
-        REQUIRE(getpid() == 1 && unshare(CLONE_NEWPID) == 0);
+        REQUIRE(getpid() == 1);
         body();
         _exit(0);
     }
@@ -88,8 +90,9 @@ static void as_process_one(void (*body)(void))
 static void take_turns_with_a_forked_child(void)
 {
     struct turn started = new_turn(), sent = new_turn();
-    pid_t child = fork();
+    pid_t child = syscall(SYS_clone, CLONE_NEWPID | SIGCHLD, 0, 0, 0, 0);
     if (child == 0) {
+        REQUIRE(getpid() == 1);
         give(started);
         await(sent);
         take_byte(server, '!');
@@ -108,15 +111,17 @@ static void fork_with_the_same_pid(void)
     as_process_one(take_turns_with_a_forked_child);
 }
 
+static int close_the_socket(void *unused)
+{
+    (void)unused;
+    return getpid() != 1 || close(server) != 0;
+}
+
 static void let_a_vfork_child_close_the_socket(void)
 {
+    static char stack[1 << 18] __attribute__((aligned(16)));
     REQUIRE(write(client, "!", 1) == 1);
-    pid_t child = vfork();
-    if (child == 0) {
-        close(server);
-        _exit(0);
-    }
-    join(child);
+    join(clone(close_the_socket, stack + sizeof stack, CLONE_VM | CLONE_VFORK | CLONE_NEWPID | SIGCHLD, NULL));
     take_byte(server, '!');
     prove_ring();
 }

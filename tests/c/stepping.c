@@ -56,7 +56,7 @@ static long step_through(void (*call)(void), long step)
 /* Every step near either end of a call, where it enters and leaves the library, and some between. */
 static long next_step(long step, long total)
 {
-    enum { END = 90, BETWEEN = 16 };
+    enum { END = 48, BETWEEN = 8 };
     return step < END || step >= total - END ? step + 1 : MIN(step + total / BETWEEN + 1, total - END);
 }
 

@@ -48,7 +48,7 @@ static inline ssize_t exchange_with_sock_diag(const struct nlmsghdr *request, vo
     return length;
 }
 
-/* Returns the socket's cookie, or zero if it has ended or is in another network namespace. */
+/* Returns the socket's cookie, or zero if it has ended. For one of another network namespace it may find a twin. */
 static inline unsigned long long ask_sock_diag(int socket, struct tcp_info *info)
 {
     union any_address own, peer;
@@ -108,11 +108,10 @@ static inline unsigned long long kernel_tcp_info(int socket, struct tcp_info *in
 {
     int error = errno;
     memset(info, 0, sizeof *info);
-    unsigned long long cookie = ask_sock_diag(socket, info);
-    if (!cookie) {
+    unsigned long long cookie = 0;
+    getsockopt(socket, SOL_SOCKET, SO_COOKIE, &cookie, &(socklen_t){ sizeof cookie });
+    if (ask_sock_diag(socket, info) != cookie)
         ask_past_the_hooks(socket, info);
-        getsockopt(socket, SOL_SOCKET, SO_COOKIE, &cookie, &(socklen_t){ sizeof cookie });
-    }
     errno = error;
     return cookie;
 }

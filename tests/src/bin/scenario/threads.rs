@@ -135,6 +135,8 @@ pub fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
 }
 
 pub fn churn_never_reaches_the_wrong_object() {
+    // While one thread scans the program's code, the others' connections take longer to upgrade.
+    upgraded_pair();
     let churn_sockets = |thread: u8| {
         for round in 0..20 {
             let (client, server) = upgraded_pair();
