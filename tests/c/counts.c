@@ -120,7 +120,52 @@ static void select_more_descriptors_than_a_lowered_limit(void)
     REQUIRE(FD_ISSET(server, &readable) && pthread_join(writer, NULL) == 0);
 }
 
+static int echoed;
+
+static void hear_an_echo(void)
+{
+    struct epoll_event event;
+    put_text(echoed, "x");
+    REQUIRE(epoll_wait(epoll_set, &event, 1, -1) == 1);
+    take_text(echoed, "x");
+}
+
+static void read_past_a_large_set_from_a_killed_peer(void)
+{
+    char byte;
+    pid_t peer = fork();
+    if (peer == 0) {
+        REQUIRE(close(server) == 0 && close(epoll_set) == 0);
+        while (read(client, &byte, 1) == 1)
+            REQUIRE(write(client, &byte, 1) == 1);
+        _exit(1);
+    }
+    REQUIRE(close(client) == 0);
+    echoed = server;
+    limit_descriptors(4096);
+    struct sockaddr_in address;
+    struct epoll_event interest = { .events = EPOLLIN };
+    int listener = open_listener(&address);
+    for (int other = 0; other < 140; other++) {
+        client = dial(&address);
+        REQUIRE((server = accept(listener, NULL, NULL)) >= 0);
+        REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, server, &interest) == 0);
+        REQUIRE(epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 0) == 0);
+        prove_ring();
+    }
+    prove_ring_by(echoed, hear_an_echo);
+    REQUIRE(epoll_wait(epoll_set, &interest, 1, 1) == 0 && kill(peer, SIGKILL) == 0);
+    status_of(peer);
+    for (int tick = 0; tick < 2; tick++) {
+        usleep(11000);
+        recv(echoed, &byte, 1, MSG_DONTWAIT);
+    }
+    usleep(11000);
+    OBSERVE(recv(echoed, &byte, 1, MSG_DONTWAIT));
+}
+
 const struct scenario scenarios[] = {
+    { "read_past_a_large_set_from_a_killed_peer", read_past_a_large_set_from_a_killed_peer },
     { "leave_the_rest_of_an_epoll_array", leave_the_rest_of_an_epoll_array },
     { "claim_more_room_than_an_epoll_array_has", claim_more_room_than_an_epoll_array_has },
     { "select_with_the_limit_as_its_count", select_with_the_limit_as_its_count },

@@ -90,16 +90,16 @@ impl Set {
         !self.is_closed.load(SeqCst) || self.sleepers.load(SeqCst) > 0
     }
 
-    /// Whether its waits have heard from the kernel lately enough to notice a killed peer. One turn of
-    /// a large event loop lasts many ticks, and a call for each socket would make it last many more.
+    /// When its waits last heard from the kernel, if that was in this turn of the event loop. A large
+    /// loop's turn lasts many ticks, and a call for each socket would make it last many more.
     #[inline]
-    pub fn is_watching(&self, tick: Nanos) -> bool {
+    pub fn asked_this_turn(&self, tick: Nanos) -> Option<Nanos> {
         let slack = if self.members.load(Relaxed) > LARGE {
             LARGE_LOOP_TURN
         } else {
             0
         };
-        tick <= self.asked.load(Relaxed) + slack
+        Some(self.asked.load(Relaxed)).filter(|asked| tick <= asked + slack)
     }
 
     pub fn add_descriptor(&self, fd: RawFd) {

@@ -32,6 +32,8 @@ pub struct Link {
     pub kernel: PollFlags,
     /// The tick at which we last asked.
     pub consulted: Nanos,
+    /// The ticks with a call since an epoll set last asked on our behalf.
+    pub spared_ticks: u8,
     /// The tick of the last ring write. Only the first of a tick need look at the time.
     pub written: Nanos,
     /// The last write was a keep-alive.
@@ -64,6 +66,7 @@ impl Link {
             stream,
             kernel: PollFlags::IN,
             consulted: 0,
+            spared_ticks: 0,
             written: 0,
             is_on_detour: false,
             sleepers: 0,

@@ -13,6 +13,8 @@ use crate::sys::tcp;
 
 /// After any of these, no more bytes will come by TCP.
 pub const ENDED: PollFlags = PollFlags::RDHUP.union(PollFlags::HUP).union(PollFlags::ERR);
+/// A socket is read and written in one turn of its event loop. One with more calls than that asks for itself.
+const TICKS_PER_TURN: u8 = 2;
 
 impl State {
     pub fn doorbell(&self) -> Option<RawFd> {
@@ -89,12 +91,16 @@ impl State {
         if link.consulted == tick {
             return;
         }
-        let is_covered = self
+        let asked = self
             .watches
             .iter()
-            .filter_map(|watch| watch.adopter())
-            .any(|set| set.is_watching(tick));
-        if is_covered && link.is_quiet_for_reading() {
+            .filter_map(|watch| watch.adopter()?.asked_this_turn(tick))
+            .max();
+        link.spared_ticks = match asked {
+            Some(asked) if asked >= link.consulted => 1,
+            _ => link.spared_ticks.saturating_add(1),
+        };
+        if asked.is_some() && link.spared_ticks <= TICKS_PER_TURN && link.is_quiet_for_reading() {
             link.consulted = tick;
         } else {
             self.consult();
