@@ -2,8 +2,8 @@
 //!
 //! Every descriptor stays a real kernel socket, and the rings are a shortcut beside it. The library
 //! never writes to standard output or changes `errno` on success. Unless it is told to use a card or
-//! native mode, it starts a thread only to close what a peer has left in a socket, and enters the
-//! program's allocator only for that and where stdio's own calls would.
+//! native mode, it starts a thread only to close what a peer has left in a socket, or for a moment at the
+//! first `pthread_cancel`. It enters the program's allocator only for those and where stdio's own calls would.
 //!
 //! Locks are taken in this order: the service's tasks and its step, the descriptor table and what
 //! is under it, an epoll set's scan, a socket's turn to send, a socket's state, the family of nested

@@ -1,5 +1,6 @@
 /* TCP_INFO and the output queue's ioctls speak of the whole stream, whichever lane it took. */
 #include "connection.h"
+#include "relatives.h"
 #include "transcript.h"
 #include <linux/sockios.h>
 #include <stddef.h>
@@ -103,6 +104,55 @@ static void other_holders(void)
     REQUIRE(sent_once(info_of(server)) - sent_once(before) == 2 * TRIPS);
 }
 
+static void print_counts(int socket)
+{
+    struct tcp_info info = info_of(socket);
+    printf("received %llu\n", (unsigned long long)info.tcpi_bytes_received - strtoull(getenv("RECEIVED"), NULL, 10));
+    printf("sent %llu\n", sent_once(info) - strtoull(getenv("SENT"), NULL, 10));
+}
+
+__attribute__((constructor)) static void count_as_an_heir(void)
+{
+    if (getenv("SENT")) {
+        print_counts(STDIN_FILENO);
+        exit(0);
+    }
+}
+
+static void set_number(const char *name, unsigned long long number)
+{
+    char text[24];
+    snprintf(text, sizeof text, "%llu", number);
+    REQUIRE(setenv(name, text, 1) == 0);
+}
+
+static void other_programs(void)
+{
+    for (int way = 0; way < 4; way++) {
+        connect_pair();
+        prove_ring();
+        set_number("RECEIVED", info_of(server).tcpi_bytes_received);
+        set_number("SENT", sent_once(info_of(server)));
+        round_trips(TRIPS);
+        if (way & 1)
+            deliver("unread");
+        if (way & 2) {
+            int channel[2];
+            REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, channel) == 0);
+            send_descriptor(channel[0], server);
+            print_counts(receive_descriptor(channel[1]));
+            continue;
+        }
+        pid_t child = fork();
+        if (child == 0) {
+            REQUIRE(dup2(server, STDIN_FILENO) == 0);
+            execv("/proc/self/exe", heir_arguments);
+            _exit(1);
+        }
+        join(child);
+    }
+}
+
 static long milliseconds(void)
 {
     struct timespec now;
@@ -174,6 +224,7 @@ const struct scenario scenarios[] = {
     { "counts", counts },
     { "any_length", any_length },
     { "other_holders", other_holders },
+    { "other_programs", other_programs },
     { "times", times },
     { "output_queue", output_queue },
     { 0 },

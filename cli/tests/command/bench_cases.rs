@@ -83,7 +83,8 @@ fn idle_connections_that_stay_on_tcp_are_counted_so() {
     let sides = results(&["idle", "-P5"]);
     assert_eq!(of_each(&sides, "path"), json!(["tcp", "tcp"]));
     assert_eq!(median(&sides[1], "connections_off_tcp"), 0.0);
-    assert_eq!(sides[1]["tcp_bytes"], 5 * 128);
+    assert_eq!(sides[1]["tcp_bytes"], sides[1]["payload_bytes"]);
+    assert_eq!(sides[1]["tcp_bytes"], 5 * 3 * 128);
 }
 
 #[test]

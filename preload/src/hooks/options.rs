@@ -7,13 +7,13 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::real_addresses;
-use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::real;
-use crate::socket::Socket;
+use crate::socket::{Socket, tcp_info};
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::option_table::{OptionId, Policy};
 use crate::sys::tcp;
+use crate::{descriptors, inherited};
 
 /// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
 fn is_harmless(request: c_ulong) -> bool {
@@ -54,7 +54,18 @@ system_calls! {
         if let Some(result) = real_addresses::option(fd, (level, name), (value, len), || kernel(fd)) {
             return result;
         }
-        let Some(socket) = descriptors::socket(fd) else { return kernel(fd) };
+        let correct_tcp_info = |socket| {
+            if (level, name) == (libc::IPPROTO_TCP, libc::TCP_INFO) && *len > 0 {
+                tcp_info::correct(fd, socket, slice::from_raw_parts_mut(value.cast(), *len as usize));
+            }
+        };
+        let Some(socket) = descriptors::socket(fd) else {
+            let result = kernel(fd);
+            if result == 0 && inherited::has_any() {
+                correct_tcp_info(None);
+            }
+            return result;
+        };
         let probe = |fd| from_c(real::getsockopt(fd, level, name, ptr::null_mut(), &mut 0));
         to_c(|| {
             if (level, name) == (libc::SOL_SOCKET, libc::SO_ERROR) {
@@ -62,9 +73,7 @@ system_calls! {
             }
             // The kernel checks the arguments, and sets the length.
             let done = socket.get_option(fd, OptionId::new(level, name), |fd| from_c(kernel(fd)), probe)?;
-            if (level, name) == (libc::IPPROTO_TCP, libc::TCP_INFO) && *len > 0 {
-                socket.correct_tcp_info(slice::from_raw_parts_mut(value.cast(), *len as usize));
-            }
+            correct_tcp_info(Some(&*socket));
             if level == libc::SOL_SOCKET && let Some(own) = own_value(&socket, name).filter(|_| *len > 0) {
                 ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
             }

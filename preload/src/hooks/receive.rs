@@ -69,7 +69,7 @@ unsafe fn receive_buffer(
     if flags & !PLAIN_FLAGS == 0 && start.addr() as isize > 0 && len > 0 {
         // SAFETY: the program gave this buffer to be filled.
         let into = unsafe { slice::from_raw_parts_mut(start.cast(), len) };
-        if let got @ 1.. = errno::kept(|| socket.read_at_once(into)) {
+        if let got @ 1.. = socket.read_at_once(into) {
             return got as ssize_t;
         }
     }

@@ -33,7 +33,7 @@ unsafe fn send_buffer(
         Some(socket) if len > 0 && vectors::is_plausible(start, len) => {
             // SAFETY: the program gave these bytes to be sent.
             let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
-            if flags & !HARMLESS_FLAGS == 0 && errno::kept(|| socket.write_at_once(bytes)) {
+            if flags & !HARMLESS_FLAGS == 0 && socket.write_at_once(bytes) {
                 return len as ssize_t;
             }
             send_in_full(&socket, bytes, flags, kernel)

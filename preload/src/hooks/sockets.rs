@@ -9,8 +9,8 @@ use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::Native;
 use crate::sys::errno::{from_c, to_c};
-use crate::sys::{sandbox, tcp};
-use crate::{descriptors, relay};
+use crate::sys::{label, sandbox, tcp};
+use crate::descriptors;
 
 unsafe fn accept_from(
     listener: c_int,
@@ -72,8 +72,9 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
         let disconnects = lengths.contains(&(len as usize))
             && !address.is_null()
             && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC;
-        if disconnects {
-            relay::addresses::detach(fd);
+        if disconnects && !sandbox::is_deadly() {
+            // It may go on to other addresses, and counts afresh.
+            label::erase(fd);
         }
         to_c(|| match socket {
             Some(socket) if disconnects => socket.disconnect_tcp().map(|()| 0),

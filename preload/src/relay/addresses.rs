@@ -113,13 +113,6 @@ pub fn attach(proxy: RawFd, real: RawFd, (local, peer): (SocketAddr, SocketAddr)
     })
 }
 
-/// For a socket that is being disconnected, and may go on to other addresses.
-pub fn detach(fd: RawFd) {
-    if is_proxy(fd) {
-        label::erase(fd);
-    }
-}
-
 pub fn is_proxy(fd: RawFd) -> bool {
     MAY_HOLD_PROXY.load(Relaxed) && !sandbox::is_deadly() && has_label(fd)
 }

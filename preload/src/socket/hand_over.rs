@@ -44,8 +44,9 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     rsocket_verbs::fault_point!("stand_in.relay_started");
     for (fd, socket) in &sockets {
         // Taking the lock has put any stand-in in place.
-        socket
-            .lock()
+        let mut state = socket.lock();
+        state.attach_ring_totals(*fd);
+        state
             .shared
             .iter()
             .for_each(|sharing| sharing.bequeath(*fd));
@@ -124,6 +125,7 @@ impl State {
         self.warn_holders(&reason);
         // No hook may ever see it become busy. One that is sent away is its receiver's to show.
         if reason == Reason::Passed {
+            self.attach_ring_totals(self.fd());
             self.note_sharing();
         } else {
             self.start_showing();

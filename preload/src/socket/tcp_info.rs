@@ -1,9 +1,11 @@
 //! `TCP_INFO`, `SIOCOUTQ` and `SIOCOUTQNSD`, as they would be had ring bytes crossed TCP.
 //!
-//! A message counts as a segment. Ring bytes share the fate of the TCP bytes before them, since
-//! the reader cannot have them any sooner: they are unsent or unacknowledged while those are.
+//! Ring bytes share the fate of the TCP bytes before them, since the reader cannot have them any
+//! sooner: they are unsent or unacknowledged while those are.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::status::diag::{self, Info};
@@ -11,58 +13,15 @@ use zerocopy::IntoBytes;
 
 use super::link::Link;
 use super::merge::Source;
-use super::{Path, Socket, State, keep_alive};
-use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use super::ring_totals::{Totals, Waiting};
+use super::{Path, Socket, State};
+use crate::relay::addresses::Endpoint;
 use crate::sys::{sandbox, tcp};
 
 /// A reader stops giving credits at about this many unread runs.
 const MOST_RUNS: usize = 64;
 /// More than a reader with the usual sizes lets be unread on its ring.
 const MOST_UNREAD: u64 = 1 << 20;
-
-/// One direction's ring traffic.
-#[derive(Clone, Copy, Default)]
-struct Traffic {
-    bytes: u64,
-    messages: u32,
-    last_time: Nanos,
-}
-
-impl Traffic {
-    fn add(&mut self, bytes: u64, messages: u32, last_time: Nanos) {
-        if bytes > 0 {
-            self.bytes += bytes;
-            self.messages = self.messages.wrapping_add(messages);
-            self.last_time = last_time;
-        }
-    }
-
-    /// Takes the kernel's milliseconds since the like crossed TCP.
-    fn silence(&self, on_tcp: u32, now: Nanos) -> u32 {
-        // No honest end uses its ring later than this after its last TCP write.
-        let least = on_tcp.saturating_sub((keep_alive::PERIOD / MILLISECOND) as u32);
-        match self.bytes {
-            0 => on_tcp,
-            _ => (now.saturating_sub(self.last_time) / MILLISECOND)
-                .clamp(least.into(), on_tcp.into()) as u32,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Totals {
-    sent: Traffic,
-    received: Traffic,
-}
-
-impl Totals {
-    fn add(&mut self, link: &Link) {
-        let (outbound, inbound) = (link.stream.outbound(), link.stream.inbound());
-        (self.sent).add(outbound.sent(), outbound.data_messages(), link.written);
-        let arrival = link.stream.last_arrival();
-        (self.received).add(inbound.received(), inbound.data_messages(), arrival);
-    }
-}
 
 /// The ring bytes from `start` on follow `mark` bytes of TCP.
 #[derive(Clone, Copy, Default)]
@@ -88,18 +47,50 @@ impl History {
     }
 }
 
-impl Socket {
-    /// Corrects what the kernel has just given for `TCP_INFO`, of whatever length.
-    pub fn correct_tcp_info(&self, given: &mut [u8]) {
-        if given.len() > std::mem::offset_of!(Info, last_data_sent)
-            && self.has_upgraded.load(Relaxed)
-            && let Some((info, _)) = self.lock().tcp_info()
-        {
-            let len = given.len().min(size_of::<Info>());
-            given[..len].copy_from_slice(&info.as_bytes()[..len]);
+/// Corrects what the kernel has just given for `TCP_INFO`, of whatever length. `socket` is `None` for
+/// an fd that came from another program.
+pub fn correct(fd: RawFd, socket: Option<&Socket>, given: &mut [u8]) {
+    let info = match socket {
+        _ if given.len() <= std::mem::offset_of!(Info, last_data_sent) => None,
+        Some(socket) if socket.has_upgraded.load(Relaxed) => {
+            socket.lock().tcp_info().map(|(info, _)| info)
         }
+        None if !sandbox::is_deadly() => inherited_info(fd),
+        _ => None,
+    };
+    if let Some(info) = info {
+        let len = given.len().min(size_of::<Info>());
+        given[..len].copy_from_slice(&info.as_bytes()[..len]);
     }
+}
 
+fn inherited_info(fd: RawFd) -> Option<Info> {
+    let (totals, own) = (Totals::attached_to(fd)?, tcp::info(fd).ok()?);
+    let addresses = (Endpoint::Local.behind_proxy(fd)).zip(Endpoint::Peer.behind_proxy(fd));
+    let mut info = match addresses {
+        Some(addresses) => behind_proxy(addresses, &own, tcp::unacknowledged(fd) as u32)?.0,
+        None => own,
+    };
+    totals.add_to(&mut info, Waiting::default());
+    Some(info)
+}
+
+/// The real socket's information and `SIOCOUTQ`, from the proxy's. What that holds has yet to be sent.
+fn behind_proxy(
+    (local, peer): (SocketAddr, SocketAddr),
+    proxy: &Info,
+    queued: u32,
+) -> Option<(Info, u32)> {
+    let ends = [local, peer].map(|end| (end.ip().to_canonical(), end.port()));
+    let real = diag::find(ends, 0).ok()?.filter(|real| real.ends == ends)?;
+    let mut info = real.info?;
+    let held = info.without_fin(real.unacknowledged);
+    info.not_sent_bytes = info.without_fin(info.not_sent_bytes) + proxy.without_fin(queued);
+    info.state = proxy.state;
+    Some((info, held + queued))
+}
+
+impl Socket {
     /// `SIOCOUTQ`, or `SIOCOUTQNSD` for `unsent`. `None` if the kernel's answer is right.
     pub fn output_queue(&self, unsent: bool) -> Option<u32> {
         let mut state = self.lock();
@@ -164,7 +155,7 @@ impl State {
         (unread + queued).saturating_sub(in_order) as u64
     }
 
-    /// The real socket's information and `SIOCOUTQ`. What a proxy socket holds has yet to be sent.
+    /// The real socket's information and `SIOCOUTQ`.
     fn kernel_tcp_info(&self) -> Option<(Info, u32)> {
         let mut own = tcp::info(self.fd()).ok()?;
         let queued = tcp::unacknowledged(self.fd()) as u32;
@@ -172,16 +163,8 @@ impl State {
             own.without_fin(queued),
             self.addresses.filter(|_| self.relaying.stand_in.is_some()),
         );
-        let real = addresses.and_then(|(local, peer)| {
-            let ends = [local, peer].map(|end| (end.ip().to_canonical(), end.port()));
-            let real = diag::find(ends, 0).ok()?.filter(|real| real.ends == ends)?;
-            Some((real.info?, real.unacknowledged))
-        });
-        if let Some((mut real, real_queued)) = real {
-            let real_held = real.without_fin(real_queued);
-            real.not_sent_bytes = real.without_fin(real.not_sent_bytes) + held;
-            real.state = own.state;
-            return Some((real, real_held + queued));
+        if let Some(real) = addresses.and_then(|addresses| behind_proxy(addresses, &own, queued)) {
+            return Some(real);
         }
         // The real socket has gone, or a reset of ours has cleared its counts.
         if addresses.is_some()
@@ -194,48 +177,31 @@ impl State {
         Some((own, queued))
     }
 
+    fn ring_totals(&mut self) -> Option<Totals> {
+        let mut totals = self.history.totals;
+        self.link().inspect(|link| totals.add(link));
+        (!totals.is_empty() && !sandbox::is_deadly()).then_some(totals)
+    }
+
+    /// Another program is about to get the socket as `fd`.
+    pub(super) fn attach_ring_totals(&mut self, fd: RawFd) {
+        self.ring_totals().inspect(|totals| totals.attach(fd));
+    }
+
     /// With `SIOCOUTQ`. `None` if no byte has been on a ring.
     fn tcp_info(&mut self) -> Option<(Info, u32)> {
         self.consult_if_due();
         self.poll_ring();
-        let mut totals = self.history.totals;
-        self.link().inspect(|link| totals.add(link));
-        let Totals { sent, mut received } = totals;
-        if sent.bytes + received.bytes == 0 || sandbox::is_deadly() {
-            return None;
-        }
-        let (mut info, queued) = self.kernel_tcp_info()?;
-        let unacknowledged = self.ring_bytes_behind(info.without_fin(queued), sent.bytes);
-        let unsent = self.ring_bytes_behind(info.without_fin(info.not_sent_bytes), sent.bytes);
-        let unsent = unsent.min(unacknowledged);
-        let out_of_order = self.ring_bytes_out_of_order();
-        if out_of_order > 0 {
-            received.last_time = 0;
-        }
-
-        info.bytes_sent += sent.bytes - unsent;
-        info.bytes_acknowledged += sent.bytes - unacknowledged;
-        info.bytes_received += received.bytes.saturating_sub(out_of_order);
-        info.not_sent_bytes += unsent as u32;
-        for (count, traffic) in [
-            (&mut info.segments_sent, sent),
-            (&mut info.data_segments_sent, sent),
-            (&mut info.delivered, sent),
-            (&mut info.segments_received, received),
-            (&mut info.data_segments_received, received),
-        ] {
-            *count = count.wrapping_add(traffic.messages);
-        }
-
-        let now = clock::last_tick();
-        info.last_data_received = received.silence(info.last_data_received, now);
-        info.last_ack_received = info.last_ack_received.min(info.last_data_received);
-        if unsent == 0 {
-            info.last_data_sent = sent.silence(info.last_data_sent, now);
-        }
-        if unacknowledged == 0 {
-            info.last_ack_received = sent.silence(info.last_ack_received, now);
-        }
+        let totals = self.ring_totals()?;
+        let ((mut info, queued), sent) = (self.kernel_tcp_info()?, totals.sent.bytes);
+        let unacknowledged = self.ring_bytes_behind(info.without_fin(queued), sent);
+        let unsent = self.ring_bytes_behind(info.without_fin(info.not_sent_bytes), sent);
+        let waiting = Waiting {
+            unsent: unsent.min(unacknowledged),
+            unacknowledged,
+            out_of_order: self.ring_bytes_out_of_order(),
+        };
+        totals.add_to(&mut info, waiting);
         Some((info, queued + unacknowledged as u32))
     }
 }

@@ -22,8 +22,11 @@ fn slots(first: usize) -> impl Iterator<Item = i64> {
     OFFSETS.step_by(SLOT as usize).skip(first)
 }
 
-/// `bytes` are whole words, for slots that are empty.
+/// `bytes` are whole words.
 pub fn write(fd: RawFd, first_slot: usize, bytes: &[u8]) -> Result<()> {
+    let start = OFFSETS.start + first_slot as i64 * SLOT;
+    let old = start..start + (bytes.len() / WORD) as i64 * SLOT;
+    records::set_lock(fd, libc::F_OFD_SETLK, libc::F_UNLCK, old)?;
     for (slot, word) in slots(first_slot).zip(bytes.chunks(WORD)) {
         let mut value = [0; 8];
         value[..WORD].copy_from_slice(word);

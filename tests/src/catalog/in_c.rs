@@ -14,6 +14,7 @@ macro_rules! c_catalog {
             counts {
                 epoll_writes_nothing_beyond_its_count: leave_the_rest_of_an_epoll_array,
                 epoll_takes_any_room_that_linux_does: claim_more_room_than_an_epoll_array_has,
+                a_socket_in_a_large_set_notices_a_killed_peer_between_waits: read_past_a_large_set_from_a_killed_peer,
                 select_reads_as_much_of_a_set_as_linux_does: select_with_the_limit_as_its_count,
                 poll_takes_one_socket_in_every_entry: poll_one_socket_in_every_entry,
                 select_takes_more_descriptors_than_a_lowered_limit: select_more_descriptors_than_a_lowered_limit,
@@ -88,6 +89,7 @@ macro_rules! c_catalog {
                 tcp_info_counts_both_lanes: counts,
                 tcp_info_is_cut_to_any_length: any_length,
                 tcp_info_counts_ring_bytes_in_a_child_and_on_a_proxy_socket: other_holders,
+                tcp_info_counts_ring_bytes_after_exec_and_passing: other_programs,
                 tcp_info_times_bytes_that_nobody_has_read: times,
                 the_output_queue_holds_ring_bytes_that_wait_for_tcp: output_queue,
             }
