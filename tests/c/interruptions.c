@@ -2,6 +2,8 @@
 #include "connection.h"
 #include "transcript.h"
 
+#include "isolation.h"
+
 #include <fcntl.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -238,7 +240,180 @@ static void queue_values_for_a_handler_on_its_own_stack(void)
     prove_ring();
 }
 
+static int next_values[3];
+
+static void expect_each_numbers_next_value(int signal, siginfo_t *info, void *context)
+{
+    (void)context;
+    REQUIRE(info->si_value.sival_int == next_values[signal - SIGRTMIN]++);
+    handled++;
+}
+
+static void *wait_late_for_nine_values(void *unused)
+{
+    sleeper_id = gettid();
+    REQUIRE(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){ 0 }) == 0);
+    REQUIRE(wait_for_input(IN_RECV) == -1);
+    while (handled < 9)
+        usleep(100);
+    return unused;
+}
+
+static void queue_values_of_three_numbers(void)
+{
+    struct sigaction action = { .sa_sigaction = expect_each_numbers_next_value, .sa_flags = SA_SIGINFO };
+    share_one_core();
+    for (int number = 0; number < 3; number++)
+        REQUIRE(sigaction(SIGRTMIN + number, &action, NULL) == 0);
+    pthread_t thread = start_sleeper(wait_late_for_nine_values, NULL);
+    for (int sent = 0; sent < 9; sent++)
+        REQUIRE(pthread_sigqueue(thread, SIGRTMIN + sent % 3, (union sigval){ sent / 3 }) == 0);
+    REQUIRE(pthread_join(thread, NULL) == 0);
+}
+
+static int is_blocked(int signal)
+{
+    sigset_t mask;
+    REQUIRE(sigprocmask(SIG_BLOCK, NULL, &mask) == 0);
+    return sigismember(&mask, signal);
+}
+
+static long wait_under(const sigset_t *mask, enum wait_call call, const struct timespec *timeout)
+{
+    fd_set readable = { 0 };
+    FD_SET(server, &readable);
+    switch (call) {
+    case IN_POLL:
+        return ppoll(&(struct pollfd){ .fd = server, .events = POLLIN }, 1, timeout, mask);
+    case IN_SELECT:
+        return pselect(server + 1, &readable, NULL, NULL, timeout, mask);
+    default:
+        return epoll_pwait(epoll_set, &(struct epoll_event){ 0 }, 1, -1, mask);
+    }
+}
+
+static void catch_and_block(int signal)
+{
+    sigset_t one;
+    REQUIRE(sigaction(signal, &(struct sigaction){ .sa_handler = count }, NULL) == 0);
+    REQUIRE(sigemptyset(&one) == 0 && sigaddset(&one, signal) == 0 && sigprocmask(SIG_BLOCK, &one, NULL) == 0);
+}
+
+static void let_two_signals_in(void)
+{
+    catch_and_block(SIGTERM);
+    catch_and_block(SIGCHLD);
+    for (enum wait_call call = IN_POLL; call < WAIT_CALLS; call++) {
+        handled = 0;
+        REQUIRE(raise(SIGTERM) == 0 && raise(SIGCHLD) == 0);
+        REQUIRE(wait_under(&(sigset_t){ 0 }, call, NULL) == -1 && errno == EINTR && handled == 2);
+        REQUIRE(is_blocked(SIGTERM) && is_blocked(SIGCHLD));
+    }
+}
+
+static void two_signals_under_a_mask(void)
+{
+    after_and_before_upgrade(let_two_signals_in);
+}
+
+/* A wait that finds nothing arms the doorbell, which the next byte then leaves rung. */
+static void let_a_signal_into_a_glance(void)
+{
+    catch_and_block(SIGUSR1);
+    for (int round = 0; round < 20; round++) {
+        enum wait_call call = round / 2 % 2 ? IN_POLL : IN_SELECT;
+        handled = 0;
+        REQUIRE(poll(&(struct pollfd){ .fd = server, .events = POLLIN }, 1, 1) == 0);
+        pass_byte(client, server, 'x');
+        REQUIRE(raise(SIGUSR1) == 0);
+        REQUIRE(wait_under(&(sigset_t){ 0 }, call, &(struct timespec){ 0 }) == -1 && errno == EINTR && handled == 1);
+    }
+    prove_ring();
+}
+
+static void note_mask(int signal)
+{
+    (void)signal;
+    handled = 1 + is_blocked(SIGUSR2);
+}
+
+static void *wait_with_another_signal_masked(void *call)
+{
+    sigset_t mask = { 0 };
+    sleeper_id = gettid();
+    REQUIRE(sigaddset(&mask, SIGUSR2) == 0 && wait_under(&mask, *(enum wait_call *)call, NULL) == -1);
+    REQUIRE(handled == 2 && !is_blocked(SIGUSR1) && !is_blocked(SIGUSR2));
+    return NULL;
+}
+
+static void handle_under_a_waits_mask(void)
+{
+    REQUIRE(sigaction(SIGUSR1, &(struct sigaction){ .sa_handler = note_mask }, NULL) == 0);
+    for (enum wait_call call = IN_POLL; call < WAIT_CALLS; call++) {
+        pthread_t thread = start_sleeper(wait_with_another_signal_masked, &call);
+        REQUIRE(pthread_kill(thread, SIGUSR1) == 0 && pthread_join(thread, NULL) == 0);
+    }
+}
+
+enum half_done { READING_ALL, WRITING, LINGERING, HALF_DONE_CALLS };
+
+static void *sleep_half_way(void *call)
+{
+    static char bytes[32 << 20];
+    sleeper_id = gettid();
+    switch (*(enum half_done *)call) {
+    case READING_ALL:
+        return (void *)recv(server, bytes, 2, MSG_WAITALL);
+    case WRITING:
+        return (void *)write(client, bytes, sizeof bytes);
+    default:
+        REQUIRE(setsockopt(client, SOL_SOCKET, SO_LINGER, &(struct linger){ 1, 1000 }, sizeof(struct linger)) == 0);
+        return (void *)(long)close(client);
+    }
+}
+
+static void cancel_calls_half_way(void)
+{
+    void *result;
+    deliver("x");
+    for (enum half_done call = 0; call < HALF_DONE_CALLS; call++) {
+        pthread_t thread = start_sleeper(sleep_half_way, &call);
+        usleep(100000);
+        await_sleep();
+        REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0);
+        printf("call %d is cancelled: %d\n", call, result == PTHREAD_CANCELED);
+    }
+}
+
+static void half_done_calls(void)
+{
+    cancel_calls_half_way();
+    connect_pair();
+    cancel_calls_half_way();
+}
+
+static void *keep_the_asynchronous_type(void *unused)
+{
+    int type;
+    REQUIRE(pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL) == 0);
+    pass_byte(client, server, 'x');
+    REQUIRE(pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &type) == 0 && type == PTHREAD_CANCEL_ASYNCHRONOUS);
+    return unused;
+}
+
+static void cancellation_type_in_a_sandbox(void)
+{
+    filter_call(SYS_reboot, SECCOMP_RET_KILL_PROCESS);
+    run_in_thread(keep_the_asynchronous_type, NULL);
+}
+
 const struct scenario scenarios[] = {
+    { "queue_values_of_three_numbers", queue_values_of_three_numbers },
+    { "two_signals_under_a_mask", two_signals_under_a_mask },
+    { "let_a_signal_into_a_glance", let_a_signal_into_a_glance },
+    { "handle_under_a_waits_mask", handle_under_a_waits_mask },
+    { "half_done_calls", half_done_calls },
+    { "cancellation_type_in_a_sandbox", cancellation_type_in_a_sandbox },
     { "every_signal", every_signal },
     { "signal_as_the_library_wakes_the_sleeper", signal_as_the_library_wakes_the_sleeper },
     { "restarts", restarts },

@@ -7,7 +7,7 @@ use super::{processes, records};
 use crate::descriptors::{self, private, tags};
 use crate::inherited;
 use crate::reason::Reason;
-use crate::runtime::real;
+use crate::runtime::{real, sleeping};
 use crate::sys::errno::{self, from_c, to_c};
 use crate::{coverage, process, service, sys};
 
@@ -139,7 +139,7 @@ system_calls! {
         if tags::get(fd) == 0 {
             inherited::before_close(fd);
         }
-        close_with(fd, || real::close(fd))
+        close_with(fd, || sleeping::close(fd) as c_int)
     }
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {

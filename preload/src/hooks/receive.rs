@@ -13,6 +13,7 @@ use crate::descriptors::{self, Handle};
 use crate::inherited;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
+use crate::runtime::signals::call::noting_short;
 use crate::socket::{LONGEST_CALL, Scatter, Socket};
 use crate::sys::errno::{self, from_c, to_c};
 
@@ -38,7 +39,17 @@ unsafe fn receive(
     // SAFETY: the program gave these buffers to be filled.
     unsafe {
         match parts.iter().position(is_null) {
-            None => socket.receive(Scatter::vectored(parts), flags, kernel),
+            None => {
+                let wanted = if flags & libc::MSG_WAITALL == 0 {
+                    0
+                } else {
+                    vectors::total_len(parts)
+                };
+                noting_short(
+                    wanted,
+                    socket.receive(Scatter::vectored(parts), flags, kernel),
+                )
+            }
             Some(at) => socket.receive_before_null(Scatter::vectored(&parts[..at]), flags, kernel),
         }
     }
@@ -168,7 +179,7 @@ system_calls! {
         let kernel = move || real::read(fd, start, len);
         match descriptors::socket(fd) {
             // Unlike `recv`, it refuses a length that no address space could hold.
-            Some(socket) if (1..1 << 56).contains(&len) => receive_buffer(&socket, start, len, 0, kernel),
+            Some(socket) if len > 0 && vectors::is_in_user_space(start, len) => receive_buffer(&socket, start, len, 0, kernel),
             _ => kernel(),
         }
     }

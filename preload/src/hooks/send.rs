@@ -12,6 +12,7 @@ use super::vectors;
 use crate::descriptors::{self, Handle};
 use crate::holders;
 use crate::reason::Reason;
+use crate::runtime::signals::call::noting_short;
 use crate::runtime::{config, real};
 use crate::socket::{HARMLESS_FLAGS, LONGEST_CALL, Socket};
 use crate::sys::errno::{self, from_c, to_c};
@@ -54,7 +55,12 @@ fn send_in_full(
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    to_c(|| socket.send(Gather::new(bytes), flags, || from_c(kernel())))
+    to_c(|| {
+        noting_short(
+            bytes.len(),
+            socket.send(Gather::new(bytes), flags, || from_c(kernel())),
+        )
+    })
 }
 
 unsafe fn send_vector(
@@ -65,7 +71,10 @@ unsafe fn send_vector(
 ) -> Result<usize> {
     // SAFETY: the program gave these bytes to be sent.
     match parts.map(|parts| unsafe { vectors::as_slices(parts) }) {
-        Some(parts) => socket.send(Gather::vectored(&parts), flags, || from_c(kernel())),
+        Some(parts) => {
+            let data = Gather::vectored(&parts);
+            noting_short(data.len(), socket.send(data, flags, || from_c(kernel())))
+        }
         None => socket.send_unchecked(|| from_c(kernel())),
     }
 }

@@ -5,12 +5,12 @@ use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 
 use super::addresses::{heeding_ports, port_of, read_address, write_address};
+use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::Native;
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::{label, sandbox, tcp};
-use crate::descriptors;
 
 unsafe fn accept_from(
     listener: c_int,

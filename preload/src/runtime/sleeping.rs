@@ -9,7 +9,7 @@ use std::ptr;
 use libc::{c_int, c_long, fd_set, nfds_t, pollfd, sigset_t, timespec};
 
 use super::real::direct;
-use super::signals::call::{restart, unless_signalled};
+use super::signals::call::{self, restart, unless_signalled};
 use crate::sys::{self, errno};
 
 /// The size of the kernel's signal set, which is the start of libc's.
@@ -62,6 +62,17 @@ pub unsafe fn restartable(number: c_long, words: [usize; 6], has_no_wait_flag: b
             }
         })
     }
+}
+
+/// The program's own `close`, which sleeps if the socket lingers. It is never put off or restarted.
+pub unsafe fn close(fd: c_int) -> c_long {
+    // SAFETY: the caller vouches for the fd.
+    let result = unsafe {
+        let made = call::may_sleep().then(|| unless_signalled(libc::SYS_close, words![fd]));
+        (made.flatten()).unwrap_or_else(|| at_once(libc::SYS_close, words![fd]))
+    };
+    call::note_cut_short();
+    result
 }
 
 pub unsafe fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_long {

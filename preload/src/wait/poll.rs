@@ -207,8 +207,11 @@ impl<'a, 'm> Poll<'a, 'm> {
                     .asked
                     .set(if others == 0 { clock::now() } else { 0 });
                 let ready = others + self.scan().0;
-                if ready > 0 || deadline.left() == Some(0) {
+                if ready > 0 {
                     return Ok(ready);
+                } else if deadline.left() == Some(0) {
+                    // The kernel looks for signals only if nothing is ready, not even a doorbell.
+                    return mask.map_or(Ok(0), |_| sleep::sleep(shield, &mut [], Some(0), mask));
                 }
             }
         }

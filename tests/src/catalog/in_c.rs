@@ -73,6 +73,12 @@ macro_rules! c_catalog {
                 a_restarted_read_keeps_errno: restarts,
                 cancelling_a_woken_thread_loses_no_event: cancel_a_thread_that_an_event_has_woken,
                 sendfile_and_libcs_syscall_are_no_cancellation_points: no_cancellation_points,
+                real_time_signals_of_several_numbers_keep_their_order: queue_values_of_three_numbers,
+                two_signals_that_a_mask_lets_in_are_blocked_again: two_signals_under_a_mask,
+                a_mask_lets_a_signal_into_a_wait_with_no_time: let_a_signal_into_a_glance,
+                a_handler_runs_under_the_waits_mask: handle_under_a_waits_mask,
+                cancellation_ends_a_call_that_is_half_done: half_done_calls,
+                a_sandboxed_thread_keeps_its_cancellation_type: cancellation_type_in_a_sandbox,
                 real_time_signals_keep_their_order_and_context_on_their_own_stack: queue_values_for_a_handler_on_its_own_stack,
             }
             keep_alive {

@@ -54,7 +54,7 @@ pub fn run(kind: Kind, body: impl Fn() -> isize) -> isize {
             }
             result == -1 && *error == libc::EINTR
         };
-        signals.lower_last();
+        signals.lower_last(is_interrupted && !restarts);
         if !is_interrupted {
             return result;
         } else if restarts {
@@ -76,7 +76,7 @@ pub fn unwinding<T>(body: impl FnOnce() -> T) -> T {
         fn drop(&mut self) {
             let signals = &local().signals;
             if signals.call.replace(Kind::None) != Kind::None {
-                signals.lower_last();
+                signals.lower_last(false);
             }
         }
     }
@@ -89,6 +89,32 @@ pub fn unwinding<T>(body: impl FnOnce() -> T) -> T {
 #[inline(always)]
 pub fn is_running() -> bool {
     local().signals.call.get() != Kind::None
+}
+
+/// For a call that has done less than it was asked to. If a cancellation stopped it, glibc acts on
+/// that up to 2.40, and from then on returns the result.
+#[inline]
+pub fn note_cut_short() {
+    let signals = &local().signals;
+    if signals.deferred.load(Relaxed) & bit(SIGCANCEL) != 0
+        && signals.call.get() == Kind::CancellationPoint
+    {
+        (signals.is_cancelled).set(cancellation::acts_after_side_effects());
+    }
+}
+
+#[inline]
+pub fn noting_short(wanted: usize, moved: Result<usize, Errno>) -> Result<usize, Errno> {
+    if moved.is_ok_and(|moved| moved < wanted) {
+        note_cut_short();
+    }
+    moved
+}
+
+/// Whether the hook holds no lock, and so may sleep.
+#[inline]
+pub fn may_sleep() -> bool {
+    is_running() && local().signals.shields.load(Relaxed) == 1
 }
 
 /// The error that has the call made again, once any waiting handlers have run.
@@ -105,7 +131,8 @@ impl WaitMask {
     pub fn apply(mask: Option<&sigset_t>) -> Self {
         // SAFETY: the kernel's mask is the first word of libc's.
         let mask = mask.map_or(0, |mask| unsafe {
-            std::ptr::from_ref(mask).cast::<u64>().read_unaligned()
+            // No mask can block it, so its bit tells an empty mask from none.
+            std::ptr::from_ref(mask).cast::<u64>().read_unaligned() | bit(libc::SIGKILL)
         });
         let signals = &local().signals;
         signals.wait_mask.store(mask & !bit(SIGCANCEL), Relaxed);
@@ -117,6 +144,7 @@ impl Drop for WaitMask {
     #[inline]
     fn drop(&mut self) {
         local().signals.wait_mask.store(0, Relaxed);
+        local().signals.own_mask.store(0, Relaxed);
     }
 }
 
@@ -128,11 +156,18 @@ impl Drop for WaitMask {
 #[inline]
 pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
     /// Raises the shield again, even when a handler unwinds.
-    struct Lowered(Kind);
+    struct Lowered {
+        call: Kind,
+        was_asynchronous: bool,
+        wait_mask: u64,
+    }
     impl Drop for Lowered {
         fn drop(&mut self) {
-            local().signals.raise_first();
-            local().signals.call.set(self.0);
+            let signals = &local().signals;
+            signals.raise_first();
+            signals.call.set(self.call);
+            signals.was_asynchronous.set(self.was_asynchronous);
+            signals.wait_mask.store(self.wait_mask, Relaxed);
         }
     }
     let (signals, words) = (&local().signals, [number as usize, a, b, c, d, e, f]);
@@ -143,10 +178,17 @@ pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -
         && signals.shields.load(Relaxed) == 1
         && signals.deferred.load(Relaxed) == 0)
         .then(|| {
-            let lowered = Lowered(signals.call.replace(Kind::None));
-            signals.lower_last();
+            let lowered = Lowered {
+                call: signals.call.replace(Kind::None),
+                was_asynchronous: signals.was_asynchronous.get(),
+                wait_mask: signals.wait_mask.swap(0, Relaxed),
+            };
+            signals.lower_last(false);
             lowered
         });
+    if signals.wait_mask.load(Relaxed) != 0 {
+        signals.note_own_mask();
+    }
     // SAFETY: the caller's promise.
     let result = unsafe {
         match can_be_cancelled {

@@ -4,7 +4,7 @@
 //! no signal is sent to a thread of that type. glibc's handler would then unwind even from a system
 //! call that has just taken bytes or events, so the trampoline stands before that handler too.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -49,6 +49,14 @@ pub(super) fn make_asynchronous() {
 #[inline(always)]
 pub(super) fn act_if_pending() {
     pthread_testcancel();
+}
+
+#[cold]
+pub(super) fn acts_after_side_effects() -> bool {
+    // SAFETY: libc returns a static string.
+    let version = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
+    // The library needs a minor version of two digits.
+    version < c"2.41"
 }
 
 /// For the trampoline: leaves glibc's handler nothing to do but record the request.

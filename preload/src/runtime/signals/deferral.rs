@@ -1,6 +1,6 @@
 //! Putting a thread's signals off, and delivering them afterwards.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
@@ -9,13 +9,11 @@ use libc::{c_int, siginfo_t, ucontext_t};
 
 use super::call::Kind;
 use super::cancellation::{self, SIGCANCEL};
+use super::order::Order;
 use super::{bit, handlers, interruptible};
 use crate::runtime::local::local;
 use crate::runtime::real;
 use crate::sys::{self, errno};
-
-/// In `si_errno`, which no real-time signal uses, it marks the queued copy of a kept signal.
-const PLACEHOLDER: c_int = 0x7273_6b74;
 
 /// One thread's state. What the trampoline changes is atomic, because it interrupts that thread.
 #[repr(C)]
@@ -24,9 +22,12 @@ pub struct Deferral {
     pub(super) deferred: AtomicU64,
     /// The mask of the wait that is under way, or zero. A signal in it does not end that wait.
     pub(super) wait_mask: AtomicU64,
-    /// The deferred signals that only a wait's mask let in, and that mask.
+    /// The thread's own mask, once such a wait has slept. A signal's frame need not show it.
+    pub(super) own_mask: AtomicU64,
+    /// The deferred signals that only a wait's mask let in.
     let_in: AtomicU64,
-    let_in_by: AtomicU64,
+    /// The mask of the wait that a deferred signal came in, or zero.
+    interrupted_mask: AtomicU64,
     /// The frame of a copy that may meet a truncated file, or zero.
     pub(super) copy_frame: AtomicUsize,
     pub(super) shields: AtomicU32,
@@ -37,9 +38,9 @@ pub struct Deferral {
     pub(super) call: Cell<Kind>,
     /// The `EINTR` that the call is about to return asks for it to be made again.
     pub(super) restarts: Cell<bool>,
-    /// The oldest undelivered real-time signal of one number, unless its `si_signo` is zero. A
-    /// signal that is queued again follows later ones, so each delivery trades places with this one.
-    kept: UnsafeCell<siginfo_t>,
+    /// A cancellation has cut the call short, and is to act in place of its result.
+    pub(super) is_cancelled: Cell<bool>,
+    pub(super) order: Order,
 }
 
 /// Puts off the calling thread's signal handlers, and its asynchronous cancellation, until it is dropped.
@@ -83,7 +84,7 @@ impl Drop for Shield {
     fn drop(&mut self) {
         #[cold]
         fn lower_last() {
-            local().signals.lower_last();
+            local().signals.lower_last(false);
         }
         let shields = &local().signals.shields;
         compiler_fence(SeqCst);
@@ -103,23 +104,26 @@ impl Deferral {
         self.was_asynchronous.set(was_asynchronous);
     }
 
-    /// A handler or a cancellation may leave this, and never return.
+    /// A handler or a cancellation may leave this, and never return. If the call `was_interrupted`,
+    /// handlers run under its mask, as in Linux.
     #[inline(always)]
-    pub(super) fn lower_last(&self) {
+    pub(super) fn lower_last(&self, was_interrupted: bool) {
         let was_asynchronous = self.was_asynchronous.get();
         compiler_fence(SeqCst);
         self.shields.store(0, Relaxed);
         compiler_fence(SeqCst);
         if was_asynchronous || self.deferred.load(Relaxed) != 0 {
-            self.deliver(was_asynchronous);
+            self.deliver(was_asynchronous, was_interrupted);
         }
     }
 
     /// It has nothing to drop, since cancellation can unwind from any of its instructions.
     #[cold]
     #[inline(never)]
-    fn deliver(&self, was_asynchronous: bool) {
-        let (let_in, mask) = (self.let_in.swap(0, Relaxed), self.let_in_by.load(Relaxed));
+    fn deliver(&self, was_asynchronous: bool, was_interrupted: bool) {
+        let let_in = self.let_in.swap(0, Relaxed);
+        let mask = self.interrupted_mask.swap(0, Relaxed);
+        let is_cancelled = self.is_cancelled.take();
         self.interrupts.store(false, Relaxed);
         compiler_fence(SeqCst);
         let blocked = self.deferred.swap(0, Relaxed) & !let_in & !bit(SIGCANCEL);
@@ -127,16 +131,27 @@ impl Deferral {
         if was_asynchronous {
             cancellation::make_asynchronous();
         }
-        if blocked != 0 {
-            change_mask(libc::SIG_UNBLOCK, blocked);
-        }
-        if let_in != 0 {
+        if was_interrupted && mask != 0 {
             let no_time = [0u64; 2];
             let (no_time, mask) = (&raw const no_time as usize, &raw const mask as usize);
             // SAFETY: there are no descriptors, and the kernel finds a time-out and a mask.
             unsafe { real::syscall(libc::SYS_ppoll, 0, 0, no_time, mask, size_of::<u64>(), 0) };
         }
+        if blocked != 0 {
+            change_mask(libc::SIG_UNBLOCK, blocked);
+        }
+        if is_cancelled {
+            cancellation::act_if_pending();
+        }
         errno::set(error);
+    }
+
+    /// For a wait that is about to sleep under its own mask.
+    #[cold]
+    pub(super) fn note_own_mask(&self) {
+        let mask = change_mask(libc::SIG_BLOCK, 0);
+        let ours = self.deferred.load(Relaxed) & !self.let_in.load(Relaxed);
+        self.own_mask.store(mask & !ours, Relaxed);
     }
 
     /// Whether a signal must wait. One that comes as others are being delivered joins them.
@@ -153,29 +168,14 @@ impl Deferral {
         if action.sa_flags & libc::SA_NODEFER != 0 {
             change_mask(libc::SIG_BLOCK, bit(signal));
         }
-        // SAFETY: only this thread's trampoline touches it, and holds no reference to it.
-        let is_free = unsafe { self.kept.get().read_volatile() }.si_signo == 0;
-        let keeps = is_free && signal >= libc::SIGRTMIN() && info.si_code == libc::SI_QUEUE;
-        let mut copy = *info;
-        if keeps {
-            // SAFETY: as above.
-            unsafe { self.kept.get().write_volatile(copy) };
-            copy.si_errno = PLACEHOLDER;
-        }
-        if !queue_again(&copy) {
-            keeps.then(forget_pending);
+        if !self.order.queue_again(info) {
             return false;
         }
         handlers::undo_reset(signal, action);
-        // SAFETY: the mask is the kernel's own, and the signal is valid.
-        unsafe {
-            if libc::sigismember(&context.uc_sigmask, signal) == 0 {
-                libc::sigaddset(&mut context.uc_sigmask, signal);
-            } else if self.deferred.load(Relaxed) & bit(signal) == 0 {
-                self.let_in.fetch_or(bit(signal), Relaxed);
-                self.let_in_by.store(self.wait_mask.load(Relaxed), Relaxed);
-            }
-        }
+        let let_in = self.own_mask.load(Relaxed) & bit(signal);
+        self.let_in.fetch_or(let_in, Relaxed);
+        let mask = self.wait_mask.load(Relaxed);
+        self.interrupted_mask.fetch_or(mask, Relaxed);
         if action.sa_flags & libc::SA_RESTART == 0 {
             self.interrupts.store(true, Relaxed);
         }
@@ -184,29 +184,12 @@ impl Deferral {
     }
 
     pub(super) fn note_deferred(&self, signal: c_int, context: &mut ucontext_t) {
-        self.deferred.fetch_or(bit(signal), Relaxed);
+        // What an inner frame has blocked would be let in again as an outer one returns.
+        let deferred = self.deferred.fetch_or(bit(signal), Relaxed) | bit(signal);
+        // SAFETY: the kernel's mask is the first word of libc's.
+        unsafe { *(&raw mut context.uc_sigmask).cast::<u64>() |= deferred & !bit(SIGCANCEL) };
         interruptible::check_again(context);
     }
-
-    /// For the trampoline, before a handler runs: gives `info` the oldest signal of its number.
-    pub(super) fn restore_order(&self, info: &mut siginfo_t) {
-        // SAFETY: as in `defer`.
-        let oldest = unsafe { self.kept.get().read_volatile() };
-        if oldest.si_signo == info.si_signo {
-            let mut newer = std::mem::replace(info, oldest);
-            if newer.si_errno == PLACEHOLDER {
-                newer.si_signo = 0;
-            }
-            // SAFETY: as above.
-            unsafe { self.kept.get().write_volatile(newer) };
-        }
-    }
-}
-
-/// For a forked child, which has no pending signals.
-pub fn forget_pending() {
-    // SAFETY: it is this thread's, and no reference to it is ever held.
-    unsafe { (&raw mut (*local().signals.kept.get()).si_signo).write_volatile(0) };
 }
 
 /// Makes the signal pending for the calling thread. Returns whether the kernel took it.
@@ -219,8 +202,11 @@ pub(super) fn queue_again(info: &siginfo_t) -> bool {
     unsafe { real::syscall(call, process, thread, signal, info, 0, 0) == 0 }
 }
 
-fn change_mask(how: c_int, signals: u64) {
-    let (set, size) = (&raw const signals as usize, size_of_val(&signals));
-    // SAFETY: the kernel reads `size` bytes at `set`.
-    unsafe { real::syscall(libc::SYS_rt_sigprocmask, how as usize, set, 0, size, 0, 0) };
+/// Returns the mask as it was.
+fn change_mask(how: c_int, signals: u64) -> u64 {
+    let (mut before, size) = (0u64, size_of_val(&signals));
+    let (set, old) = (&raw const signals as usize, &raw mut before as usize);
+    // SAFETY: the kernel reads `size` bytes at `set`, and writes as many at `old`.
+    unsafe { real::syscall(libc::SYS_rt_sigprocmask, how as usize, set, old, size, 0, 0) };
+    before
 }

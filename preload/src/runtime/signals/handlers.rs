@@ -74,7 +74,7 @@ fn intercept(info: &mut siginfo_t, context: &mut ucontext_t, handler: sighandler
     } else if !is_fault && signals.is_deferring() && defer(info, context) {
         return true;
     } else if !is_fault {
-        signals.restore_order(info);
+        signals.order.restore(info);
     }
     false
 }

@@ -11,11 +11,13 @@ mod cancellation;
 mod deferral;
 mod handlers;
 mod interruptible;
+mod order;
 mod truncation;
 
 pub use cancellation::prepare_to_cancel;
-pub use deferral::{Deferral, Shield, forget_pending};
+pub use deferral::{Deferral, Shield};
 pub use handlers::{Installed, wrap, wrap_installed};
+pub use order::forget_pending;
 pub use truncation::{catch_truncation, guard_against_truncation, is_readable};
 
 /// A signal's bit in the kernel's masks.
