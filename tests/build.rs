@@ -49,7 +49,18 @@ fn compile_scenarios(folder: &Path) {
     compile(&folder.join("first_wrapper.so"), &first);
 }
 
+/// Only the sequence program names this library, so no other links it.
+fn compile_worker() {
+    let source = "src/bin/sequence/worker.c";
+    println!("cargo::rerun-if-changed={source}");
+    let mut build = cc::Build::new();
+    build.file(source).cargo_metadata(false).compile("worker");
+    let folder = env::var("OUT_DIR").expect("cargo sets it");
+    println!("cargo::rustc-link-search=native={folder}");
+}
+
 fn main() {
+    compile_worker();
     println!("cargo::rerun-if-changed=c");
     compile(&output("native", "NATIVE_SCENARIOS"), &["c/native.c"]);
     compile(&output("echo", "ECHO_SERVER"), &["c/echo.c"]);

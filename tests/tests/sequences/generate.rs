@@ -48,6 +48,22 @@ const EVERYDAY: Steps = &[
     (2, "END stream SEND RECV LARGE"),
     (3, "fork [0-5] CHILD_ENDING"),
     (1, "move-to-child"),
+    (
+        5,
+        "END interrupt (cancel|async-cancel|jump|signal|restart) (read|readv|recvmsg|poll|ppoll|select|pselect|epoll|edge) WHEN SIZE",
+    ),
+    (
+        1,
+        "END interrupt (masked|unmasked) (ppoll|pselect|epoll|edge) WHEN SIZE",
+    ),
+    (
+        1,
+        "END interrupt (cancel|async-cancel|jump|signal|restart) (write|writev|sendmsg) (busy|busy|spinning|asleep) SIZE",
+    ),
+    (1, "END dup2-race same SIZE"),
+    (1, "END reconnect"),
+    (3, "END get-option OPTION LENGTH"),
+    (4, "END set-option OPTION LENGTH VALUE"),
 ];
 
 /// After these it may stay on TCP.
@@ -58,6 +74,13 @@ const LEAVING: Steps = &[
     (2, "END pass"),
     (1, "END fdopen SIZE"),
     (1, "END urgent"),
+    (2, "END dup2-race file SIZE"),
+    // The options that act on unread bytes are too few to be met often by chance.
+    (
+        2,
+        "END set-option (socket (18|29|37|42|42)|tcp (19|31)) 4 VALUE",
+    ),
+    (1, "END get-option tcp 35 64"),
 ];
 
 const ENDING: Steps = &[
@@ -89,6 +112,17 @@ fn step(choices: Steps) -> BoxedStrategy<String> {
             "SIZE",
             "([0-9]|[1-9][0-9]{1,2}|[1-9][0-9]{1,3}|[1-6][0-9]{3,4}|(819[1-3]|3276[7-9]))",
         ),
+        ("WHEN", "(busy|spinning|asleep|woken)"),
+        // Each range ends a little past Linux's last option. The firewall's own start at IP's 64.
+        (
+            "OPTION",
+            "(socket [0-8][0-9]|socket [0-8][0-9]|ip [0-5][0-9]|tcp [0-4][0-9])",
+        ),
+        ("LENGTH", "(4|4|4|4|8|16|64|[0-9])"),
+        (
+            "VALUE",
+            "(0|1|1|-1|[2-9]|[1-9][0-9]{1,2}|-?[1-9][0-9]{3,8})",
+        ),
         ("LARGE", "([1-9][0-9]{5}|[1-3][0-9]{6})"),
     ];
     let expand = |&(weight, pattern): &(u32, &str)| {
@@ -109,10 +143,33 @@ pub fn sequence() -> impl Strategy<Value = Vec<String>> {
     };
     let parts = [
         vec(everyday.clone(), 0..6).boxed(),
-        sometimes(0.85, Just(vec!["upgrade".to_owned()]).boxed()).boxed(),
+        // A dead socket that has yet to upgrade may take the new connection's peer for its own.
+        sometimes(0.1, vec(step(&[(1, "END reconnect")]), 1).boxed()).boxed(),
+        sometimes(0.9, Just(vec!["upgrade".to_owned()]).boxed()).boxed(),
         vec(everyday, 0..30).boxed(),
         sometimes(0.5, vec(mixed, 0..30).boxed()).boxed(),
         sometimes(0.5, vec(last, 0..15).boxed()).boxed(),
     ];
-    parts.prop_map(|parts| parts.concat())
+    (parts, proptest::bool::weighted(0.85)).prop_map(|(parts, keeps_to_the_ring)| {
+        match keeps_to_the_ring {
+            true => keep_to_the_ring(parts.concat()),
+            false => parts.concat(),
+        }
+    })
+}
+
+/// Upgrades again after each fork and new connection, and grows the rings after each upgrade.
+fn keep_to_the_ring(steps: Vec<String>) -> Vec<String> {
+    let (mut all, mut steps) = (Vec::new(), steps.into_iter());
+    while let Some(step) = steps.next() {
+        all.push(step.clone());
+        match step.split(' ').collect::<Vec<_>>()[..] {
+            ["fork", count, _] => all.extend(steps.by_ref().take(count.parse().expect("a count"))),
+            ["move-to-child"] | [_, "reconnect"] => {}
+            ["upgrade"] => _ = all.pop(),
+            _ => continue,
+        }
+        all.extend(["upgrade", "grow"].map(String::from));
+    }
+    all
 }

@@ -1,7 +1,7 @@
 //! Runs a sequence on kernel TCP and under a library, and finds the first difference.
 
 use rsocket_tests::harness::{Job, Launcher, Setting};
-use rsocket_tests::{EDGES, LANE_PROOF, SEQUENCE_PATIENCE};
+use rsocket_tests::{EDGES, LANE_PROOF, RING_BYTES, SEQUENCE_PATIENCE};
 use std::collections::HashMap;
 use std::process::Command;
 
@@ -24,6 +24,8 @@ pub enum Subject {
 pub struct Agreement {
     /// Its own steps sent bytes that never crossed TCP.
     pub used_the_ring: bool,
+    /// Over half of their bytes did, apart from those that were meant to fill a socket.
+    pub mostly_on_the_ring: bool,
     pub ended_accelerated: bool,
 }
 
@@ -112,6 +114,13 @@ fn first_difference(subject: Subject, oracle: &str, seen: &str) -> Option<String
     ))
 }
 
+/// The bytes that took the ring, and all that were counted.
+fn ring_bytes(transcript: &str) -> [usize; 2] {
+    let (_, counts) = transcript.rsplit_once(RING_BYTES).expect("a last line");
+    let (on_ring, total) = counts.split_once("of").expect("two counts");
+    [on_ring, total].map(|count| count.trim().parse().expect("a count"))
+}
+
 /// `patience` shortens the wait for a step that hangs. All subjects must use the same addresses.
 pub fn judge(
     subjects: &[Subject],
@@ -129,6 +138,7 @@ pub fn judge(
     let last_proof = oracle.rsplit("upgrade\n").next().expect("a last part");
     let mut agreement = Agreement {
         used_the_ring: true,
+        mostly_on_the_ring: true,
         ended_accelerated: last_proof.contains(LANE_PROOF),
     };
     for &subject in subjects {
@@ -137,10 +147,13 @@ pub fn judge(
         if let Some(report) = first_difference(subject, &oracle, &seen) {
             return Err(Difference { subject, report });
         }
-        let used_the_ring = !seen.ends_with("# bytes on the ring: 0\n");
+        let [on_ring, total] = ring_bytes(&seen);
         match subject {
-            Subject::Library(_) => agreement.used_the_ring &= used_the_ring,
-            _ => assert!(!used_the_ring, "bytes left TCP without the library"),
+            Subject::Library(_) => {
+                agreement.used_the_ring &= on_ring > 0;
+                agreement.mostly_on_the_ring &= 2 * on_ring > total;
+            }
+            _ => assert_eq!(on_ring, 0, "bytes left TCP without the library"),
         }
     }
     Ok(agreement)

@@ -35,12 +35,13 @@ fn seeds(batch: u64) -> Range<u64> {
 
 fn agree(subjects: &[Subject], seeds: Range<u64>) {
     let _turn = Turn::shared();
-    let (mut total, mut on_ring, mut accelerated, mut failures) = (0, 0, 0, 0);
+    let (mut total, mut on_ring, mut mostly, mut accelerated, mut failures) = (0, 0, 0, 0, 0);
     for outcome in search(subjects, seeds) {
         total += 1;
         match outcome {
             Ok(agreement) => {
                 on_ring += usize::from(agreement.used_the_ring);
+                mostly += usize::from(agreement.mostly_on_the_ring);
                 accelerated += usize::from(agreement.ended_accelerated);
             }
             Err(failure) => {
@@ -52,11 +53,17 @@ fn agree(subjects: &[Subject], seeds: Range<u64>) {
             break;
         }
     }
-    println!("of {total} sequences, {on_ring} used the ring and {accelerated} ended on it");
+    println!(
+        "of {total} sequences, {on_ring} used the ring, {mostly} for most of their bytes, and {accelerated} ended on it"
+    );
     assert_eq!(failures, 0, "sequences that differ from kernel TCP");
     // About three quarters and two fifths do. A few seeds, or one that is replayed, need not.
     if total >= BATCH as usize {
         assert!(2 * on_ring >= total, "under half used the ring");
+        assert!(
+            2 * mostly >= total,
+            "under half sent most of their bytes on the ring"
+        );
         assert!(5 * accelerated >= total, "under a fifth ended on the ring");
     } else if total > 1 {
         assert!(on_ring > 0, "none used the ring");

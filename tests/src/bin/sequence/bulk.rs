@@ -80,17 +80,15 @@ impl Player {
         let (reader, offset) = (end.peer(), self.model[end].sent);
         let sure = self.model.readable(reader, usize::MAX);
         let was_flooded = self.model[reader].flood > 0;
-        self.sending(end, |player| {
-            let mut total = 0;
-            while total < most {
-                let piece = pattern(offset + total, PIECE.min(most - total));
-                match player.socket(end).send(&piece, MSG_DONTWAIT) {
-                    Err(Errno(EAGAIN)) => break,
-                    sent => total += sent.expect("send"),
-                }
+        let mut total = 0;
+        while total < most {
+            let piece = pattern(offset + total, PIECE.min(most - total));
+            match self.socket(end).send(&piece, MSG_DONTWAIT) {
+                Err(Errno(EAGAIN)) => break,
+                sent => total += sent.expect("send"),
             }
-            total
-        });
+        }
+        self.model[end].sent += total;
         if !was_flooded {
             let sure = sure.saturating_add(most).min(SURE_TO_FIT);
             assert!(self.model.unread(reader) >= sure, "full too soon");
@@ -125,6 +123,15 @@ impl Player {
                 self.drain(end);
             }
         }
+    }
+
+    /// Brings both rings to their full size, so that later steps seldom spill. Its bytes are not counted.
+    pub fn grow(&mut self) {
+        let counts = (self.model.counted_bytes, self.model.ring_bytes);
+        for end in [End::BOTH; 2].concat() {
+            self.stream(end, "write", "read", SURE_TO_ARRIVE);
+        }
+        (self.model.counted_bytes, self.model.ring_bytes) = counts;
     }
 
     /// One thread sends while another reads it all, and whatever came before it.

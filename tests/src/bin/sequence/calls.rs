@@ -64,6 +64,23 @@ pub fn recvmsg(socket: &Fd, buffer: &mut [u8], flags: c_int) -> Result<usize> {
     count(with_message(buffer.as_mut_ptr(), buffer.len(), call))
 }
 
+pub fn set_option(socket: &Fd, (level, number): (c_int, c_int), value: &[u8]) -> Result<()> {
+    let (start, length) = (value.as_ptr().cast(), value.len() as _);
+    // SAFETY: the pointer and length come from one slice.
+    let returned = unsafe { libc::setsockopt(socket.number(), level, number, start, length) };
+    count(returned as isize).map(drop)
+}
+
+pub fn get_option(socket: &Fd, (level, number): (c_int, c_int), room: usize) -> Result<Vec<u8>> {
+    // `SO_GET_FILTER` takes the length for a count of eight-byte instructions.
+    let (mut value, mut length) = (vec![0; 8 * room + 8], room as _);
+    let start = value.as_mut_ptr().cast();
+    // SAFETY: the buffer is longer than `length`, and any pointer in it is null.
+    let returned = unsafe { libc::getsockopt(socket.number(), level, number, start, &mut length) };
+    value.truncate(length as usize);
+    count(returned as isize).map(|_| value)
+}
+
 /// The kernel's state of the connection: the first byte of `TCP_INFO`.
 pub fn tcp_state(socket: &Fd) -> u8 {
     let first_word = socket.getsockopt(libc::IPPROTO_TCP, libc::TCP_INFO);

@@ -2,9 +2,20 @@
 
 use crate::model::End;
 use crate::player::{Descriptor, Player, skip};
-use crate::settle::through_card;
+use crate::settle::{through_card, until};
 use libc::*;
 use rsocket_tests::sys::Fd;
+
+/// A thread outlives its work by a moment, and `dup3` onto an open fd leaves the ring if there is one.
+fn await_only_thread() {
+    let threads = || {
+        std::fs::read_dir("/proc/self/task")
+            .expect("the threads")
+            .count()
+    };
+    // On a NIC the library has a thread of its own.
+    until("the other threads end", || through_card() || threads() == 1);
+}
 
 impl Player {
     pub fn add_copy(&mut self, end: End, fd: Fd) {
@@ -18,10 +29,16 @@ impl Player {
     }
 
     pub fn dup(&mut self, end: End, how: &str) {
+        if how == "dup3" && through_card() {
+            self.excuse();
+        }
         let socket = self.socket(end);
         let copy = match how {
             "dup" => socket.dup(),
-            "dup3" => socket.dup3(Fd::file_with(b"").leak(), O_CLOEXEC),
+            "dup3" => {
+                await_only_thread();
+                socket.dup3(Fd::file_with(b"").leak(), O_CLOEXEC)
+            }
             _ => socket.dup_by_fcntl(F_DUPFD_CLOEXEC, 20),
         };
         let copy = copy.expect("a copy");

@@ -19,6 +19,7 @@ impl Player {
     /// Each end reads as much as it is sent, so what was unread before stays that far behind.
     fn round_trips(&mut self, count: usize) {
         for end in End::BOTH.into_iter().cycle().take(2 * count) {
+            self.use_dead_socket();
             self.put(end, MESSAGE);
             self.take(end.peer(), RecvCall::Read, MESSAGE);
         }

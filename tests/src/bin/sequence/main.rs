@@ -12,14 +12,19 @@
 mod bulk;
 mod calls;
 mod endings;
+mod interruptions;
 mod lane;
 mod model;
+mod options;
 mod pattern;
 mod player;
 mod processes;
+mod races;
+mod reuse;
 mod settle;
 mod transfer;
 mod waiting;
+mod worker;
 
 use std::process::ExitCode;
 

@@ -39,10 +39,18 @@ pub struct Socket {
     pub registered: [u128; 3],
 }
 
+/// The input of a socket that has outlived its connection.
+#[derive(Clone, Copy, Default)]
+pub struct Dead {
+    pub received: usize,
+    pub unread: usize,
+}
+
 /// Forked children share it, as they share the sockets.
 #[derive(Clone, Copy, Default)]
 pub struct Model {
     sockets: [Socket; 2],
+    pub dead: Dead,
     pub reset: bool,
     /// A step has been taken after which the library may keep the connection on TCP.
     pub excused: bool,
@@ -51,7 +59,9 @@ pub struct Model {
     pub copies_made: usize,
     /// Whether the set that others watch has had an edge-triggered member.
     pub inner_set_has_edges: bool,
-    /// What the steps sent without adding to TCP, apart from the proofs of the lane.
+    /// What the steps sent, apart from the proofs of the lane and what was meant to fill a socket.
+    pub counted_bytes: usize,
+    /// Those of them that added nothing to TCP.
     pub ring_bytes: usize,
 }
 
@@ -78,6 +88,15 @@ impl Model {
             model[end].low_water = 1;
         }
         model
+    }
+
+    /// Turns to a new connection, while `kept` keeps the old one's socket.
+    pub fn start_again(&mut self, kept: End) {
+        self.dead = Dead {
+            received: self[kept].received,
+            unread: self.unread(kept),
+        };
+        (self.sockets, self.reset, self.excused) = (Self::new().sockets, false, false);
     }
 
     pub fn unread(&self, end: End) -> usize {

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 /// Prime, so that a slip by any number of ring lengths changes the bytes.
-const PERIOD: usize = 16_381;
+pub const PERIOD: usize = 16_381;
 
 static TABLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let next = |state: &u32| Some(state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223));

@@ -6,13 +6,13 @@ use crate::settle::patience;
 use crate::transfer::count_sigpipes;
 use crate::waiting::Sets;
 use libc::*;
-use rsocket_tests::CARD_ADDRESS;
 use rsocket_tests::sys::Fd;
+use rsocket_tests::{CARD_ADDRESS, RING_BYTES};
 use std::fmt::Debug;
 use std::net::SocketAddr;
 
 /// Linux's default limit. A fixed buffer is sure to take [`crate::model::SURE_TO_ARRIVE`].
-const RECEIVE_BUFFER: c_int = 212_992;
+pub const RECEIVE_BUFFER: c_int = 212_992;
 
 /// One descriptor of a socket.
 pub struct Descriptor {
@@ -30,6 +30,8 @@ pub struct Player {
     pub model: &'static mut Model,
     /// This process's descriptors for each end. Steps use the newest.
     pub copies: [Vec<Descriptor>; 2],
+    /// The socket that the last `reconnect` kept.
+    pub dead: Option<Fd>,
     pub sets: Option<Sets>,
     /// Whether a waiting parent holds the sockets too.
     pub in_child: bool,
@@ -52,26 +54,38 @@ pub fn skip(reason: &str) {
     println!("  not taken: {reason}");
 }
 
+pub fn new_socket(address: SocketAddr) -> Fd {
+    let socket = Fd::socket_for(address, SOCK_STREAM);
+    let sized = socket.setsockopt(SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
+    let prompt = socket.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1);
+    sized.and(prompt).expect("setsockopt");
+    socket
+}
+
+/// Both sockets must be bound.
+pub fn connect_pair(client: Fd, listener: Fd) -> [Vec<Descriptor>; 2] {
+    listener.listen().expect("listen");
+    let address = listener.getsockname().expect("getsockname");
+    client.connect(address).expect("connect");
+    let server = listener.accept4(SOCK_CLOEXEC).expect("accept4");
+    [client, server].map(|fd| vec![Descriptor { fd, serial: 0 }])
+}
+
 impl Player {
     pub fn connect() -> Self {
         let host = std::env::var(CARD_ADDRESS).unwrap_or("127.0.0.1".into());
         let address = SocketAddr::new(host.parse().expect("an address"), 0);
-        let [listener, client] = [(); 2].map(|()| {
-            let socket = Fd::socket_for(address, SOCK_STREAM);
-            let sized = socket.setsockopt(SOL_SOCKET, SO_RCVBUF, RECEIVE_BUFFER);
-            let prompt = socket.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1);
-            sized.and(prompt).expect("setsockopt");
+        // A port from `connect` may be shared with other connections, and could not be bound again.
+        let [client, listener] = [(); 2].map(|()| {
+            let socket = new_socket(address);
+            socket.bind(address).expect("bind");
             socket
         });
-        listener.bind(address).expect("bind");
-        listener.listen().expect("listen");
-        let address = listener.getsockname().expect("getsockname");
-        client.connect(address).expect("connect");
-        let server = listener.accept4(SOCK_CLOEXEC).expect("accept4");
         count_sigpipes();
         Self {
             model: share(Model::new()),
-            copies: [client, server].map(|fd| vec![Descriptor { fd, serial: 0 }]),
+            copies: connect_pair(client, listener),
+            dead: None,
             sets: Some(Sets::create()),
             in_child: false,
             has_parent: false,
@@ -104,13 +118,19 @@ impl Player {
         ];
         self.play(steps);
         self.play(&last);
-        println!("# bytes on the ring: {}", self.model.ring_bytes);
+        let Model {
+            ring_bytes,
+            counted_bytes,
+            ..
+        } = self.model;
+        println!("{RING_BYTES} {ring_bytes} of {counted_bytes}");
     }
 
     pub fn play(&mut self, mut steps: &[&str]) {
         while let Some(step) = steps.split_off_first() {
             println!("{step}");
             watchdog(2 * patience());
+            self.use_dead_socket();
             self.step(&step.split_whitespace().collect::<Vec<_>>(), &mut steps);
         }
     }
@@ -119,6 +139,7 @@ impl Player {
     pub fn step(&mut self, words: &[&str], rest: &mut &[&str]) {
         match *words {
             ["upgrade"] => self.prove_lane(),
+            ["grow"] => self.grow(),
             ["chat", round_trips] => self.chat(number(round_trips)),
             ["poll", call, events, timeout] => self.poll(call, events, number(timeout)),
             ["wait", set] => self.wait(set),
@@ -143,6 +164,17 @@ impl Player {
             ["drain"] => self.drain(end),
             ["stream", send, recv, length] => self.stream(end, send, recv, number(length)),
             ["sleep-in", call, length] => self.sleep_in(end, call, number(length)),
+            ["interrupt", how, call, when, length] => {
+                self.interrupt(end, [how, call, when], number(length))
+            }
+            ["dup2-race", rival, length] => self.dup2_race(end, rival, number(length)),
+            ["reconnect"] => self.reconnect(end),
+            ["get-option", level, name, length] => {
+                self.get_option(end, level, number(name), number(length))
+            }
+            ["set-option", level, name, length, value] => {
+                self.set_option(end, level, number(name), number(length), value)
+            }
             ["fionread"] => self.fionread(end),
             ["error"] => self.pending_error(end),
             ["nonblocking", how, on] => self.set_nonblocking(end, how, number(on) != 0),

@@ -101,7 +101,8 @@ impl Player {
         if self.in_child {
             return skip("the parent waits for this process");
         }
-        let let_go = |parent: &mut Self| (parent.copies, parent.sets) = Default::default();
+        let let_go =
+            |parent: &mut Self| (parent.copies, parent.dead, parent.sets) = Default::default();
         let status = self.in_turn(let_go, |child| child.play_to_the_end(rest));
         assert!(status.success(), "the child: {status}");
         std::process::exit(0);

@@ -91,17 +91,25 @@ fn set_receive_timeout(socket: &Fd, tv_usec: suseconds_t) {
 
 impl Player {
     /// Runs `send`, which returns how many bytes went, and notes which lane they took.
-    pub fn sending(&mut self, end: End, send: impl FnOnce(&mut Self) -> usize) -> usize {
+    pub fn counting(&mut self, end: End, send: impl FnOnce(&mut Self) -> usize) -> usize {
         let before = self.socket(end).tcp_bytes_written();
         let length = send(self);
         if self.model.flows_from(end) {
-            self.model[end].sent += length;
             let on_tcp = self.socket(end).tcp_bytes_written().wrapping_sub(before);
+            self.model.counted_bytes += length;
             self.model.ring_bytes += length.saturating_sub(on_tcp);
+        }
+        length
+    }
+
+    /// As [`Self::counting`], for a `send` that leaves the model alone.
+    pub fn sending(&mut self, end: End, send: impl FnOnce(&mut Self) -> usize) {
+        let length = self.counting(end, send);
+        if self.model.flows_from(end) {
+            self.model[end].sent += length;
         } else if length > 0 {
             self.model.reset = true;
         }
-        length
     }
 
     pub fn send(&mut self, end: End, call: &str, mut length: usize) {

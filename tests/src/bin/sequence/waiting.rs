@@ -119,14 +119,26 @@ impl Player {
         self.model[end].registered[set as usize] &= !copy.bit();
     }
 
+    pub fn unwatch_all(&self, end: End) {
+        for set in Set::ALL {
+            for copy in &self.copies[end as usize] {
+                if self.model[end].registered[set as usize] & copy.bit() != 0 {
+                    println!("  {:?}", self.set(set).delete(&copy.fd));
+                }
+            }
+        }
+    }
+
+    /// Whether a set has the socket under an fd that has been closed.
+    pub fn has_unreachable_registration(&self, end: End) -> bool {
+        let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
+        let registered = self.model[end].registered;
+        registered.iter().any(|copies| copies & !held != 0)
+    }
+
     /// A registration that outlives its descriptor sends the socket to TCP: see docs/troubleshooting.md.
     pub fn note_closed_copies(&mut self, end: End) {
-        let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
-        if self.model[end]
-            .registered
-            .iter()
-            .any(|copies| copies & !held != 0)
-        {
+        if self.has_unreachable_registration(end) {
             self.excuse();
         }
     }
