@@ -141,10 +141,14 @@ pub fn sequence() -> impl Strategy<Value = Vec<String>> {
     let sometimes = |chance, steps| {
         proptest::option::weighted(chance, steps).prop_map(Option::unwrap_or_default)
     };
+    // A socket that dies in its upgrade may take the new connection's peer for its own.
+    let early_reset = vec![
+        step(&[(1, "chat (4[6-9]|50)")]),
+        step(&[(1, "END reconnect")]),
+    ];
     let parts = [
         vec(everyday.clone(), 0..6).boxed(),
-        // A dead socket that has yet to upgrade may take the new connection's peer for its own.
-        sometimes(0.1, vec(step(&[(1, "END reconnect")]), 1).boxed()).boxed(),
+        sometimes(0.15, early_reset.boxed()).boxed(),
         sometimes(0.9, Just(vec!["upgrade".to_owned()]).boxed()).boxed(),
         vec(everyday, 0..30).boxed(),
         sometimes(0.5, vec(mixed, 0..30).boxed()).boxed(),

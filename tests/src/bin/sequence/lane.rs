@@ -52,7 +52,8 @@ impl Player {
         // A socket leaves TCP only once the library has seen its sets waited on.
         self.wait_on_every_set();
         let has_low_water = End::BOTH.iter().any(|&end| self.model[end].low_water > 1);
-        if self.model.excused || self.in_child || has_low_water {
+        let is_excused = self.model.excused || self.model.inner_set_is_barred;
+        if is_excused || self.in_child || has_low_water {
             self.round_trips(2 * PROOF_ROUND_TRIPS);
             return println!("  it may be on TCP");
         }

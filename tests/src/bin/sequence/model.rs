@@ -35,6 +35,8 @@ pub struct Socket {
     pub shut_read: bool,
     pub shut_write: bool,
     pub closed: bool,
+    /// One of its copies came by `SCM_RIGHTS`.
+    pub was_passed: bool,
     /// For each epoll set, a bit for each copy that is registered there, by its serial number.
     pub registered: [u128; 3],
 }
@@ -59,6 +61,8 @@ pub struct Model {
     pub copies_made: usize,
     /// Whether the set that others watch has had an edge-triggered member.
     pub inner_set_has_edges: bool,
+    /// A child has nested it, so its sockets may stay on TCP, even those of a later connection.
+    pub inner_set_is_barred: bool,
     /// What the steps sent, apart from the proofs of the lane and what was meant to fill a socket.
     pub counted_bytes: usize,
     /// Those of them that added nothing to TCP.

@@ -157,6 +157,7 @@ impl Player {
     /// Later steps use the copy that arrives.
     pub fn pass(&mut self, end: End) {
         self.excuse();
+        self.model[end].was_passed = true;
         let (sender, receiver) = Fd::unix_pair();
         let passed = sender.pass_descriptor(self.socket(end), &receiver);
         self.add_copy(end, passed.expect("SCM_RIGHTS"));

@@ -20,6 +20,10 @@ impl Player {
         if self.has_unreachable_registration(end) {
             return skip("the dead socket would stay in a set");
         }
+        // An option that is set on a passed proxy socket does not reach the real one.
+        if End::BOTH.iter().any(|&end| self.model[end].was_passed) {
+            return skip("its port may not take SO_REUSEADDR");
+        }
         self.drain_floods();
         self.unwatch_all(end);
         // These bind while the old sockets hold the ports, so no other program can take one.

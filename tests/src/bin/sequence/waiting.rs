@@ -143,7 +143,9 @@ impl Player {
         }
     }
 
-    pub fn nest(&self, mode: &str) {
+    pub fn nest(&mut self, mode: &str) {
+        self.model.inner_set_is_barred |= self.in_child;
+        self.model.hand_backs += usize::from(self.in_child);
         let (mode, inner) = (parse_mode(mode), &self.set(Set::Inner).0);
         let token = INNER_SET | (EDGE * u64::from(mode == EPOLLET));
         let outcome = add_or_modify(self.set(Set::Outer), inner, EPOLLIN | mode, token);
