@@ -69,4 +69,33 @@ sequences! {
     a_reset_socket_that_a_program_inherited_cannot_be_shut_down:
         "upgrade; server send write 100; client send write 1; server close; \
          client exec spawn plain 0; client shutdown write",
+    a_child_that_polls_a_set_leaves_its_parents_registration:
+        "upgrade; client watch inner in level; server send write 1; fork 1 _exit; \
+         poll-set poll; wait inner; client drain; server send write 1; wait inner",
+    a_closed_proxy_socket_leaves_its_sets_at_once:
+        "upgrade; client send write 1; fork 3 exit; server watch other out edge; server drain; \
+         server watch inner in+out level; client close; server close; wait inner",
+    a_registration_outlasts_a_child_that_was_busy_on_a_proxy_socket:
+        "upgrade; server watch inner in+out level; client send write 1; fork 2 exit; \
+         server watch other out level; chat 69; upgrade; chat 69; wait inner",
+    setting_the_low_water_mark_is_an_edge:
+        "upgrade; server send write 1; client watch inner in edge; wait inner; \
+         client low-water 1; wait inner",
+    a_wait_reports_a_socket_that_goes_back_to_tcp_during_it:
+        "upgrade; server watch inner in+out level; client watch inner out level; \
+         client low-water 2; wait inner",
+    a_one_shot_fires_once_for_parent_and_child:
+        "upgrade; client send write 1; server watch inner in+out one-shot; fork 1 _exit; \
+         wait inner; wait inner",
+    a_one_shot_fires_once_though_a_child_reads_its_bytes:
+        "upgrade; client send write 1; server watch inner in+out one-shot; fork 2 _exit; \
+         server drain; wait inner; wait inner",
+    a_childs_proxy_socket_is_reported_once_in_every_set:
+        "upgrade; server watch inner in+out level; client send write 1; fork 2 exit; \
+         server watch other out edge; wait inner",
+    a_nest_that_a_child_made_reports_only_the_programs_events:
+        "fork 2 exit; server watch inner in level; nest level; upgrade; chat 69; wait outer",
+    recvmmsg_gives_the_error_of_a_reset_that_has_only_just_come:
+        "client fill; chat 16; server send sendmsg 11; client send sendto 38; server close; \
+         client recv batch 0",
 }
