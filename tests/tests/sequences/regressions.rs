@@ -84,6 +84,8 @@ sequences! {
     a_wait_reports_a_socket_that_goes_back_to_tcp_during_it:
         "upgrade; server watch inner in+out level; client watch inner out level; \
          client low-water 2; wait inner",
+    a_wait_with_no_room_to_spare_reports_such_a_socket_too:
+        "upgrade; server low-water 2; poll epollwait out 0",
     a_one_shot_fires_once_for_parent_and_child:
         "upgrade; client send write 1; server watch inner in+out one-shot; fork 1 _exit; \
          wait inner; wait inner",

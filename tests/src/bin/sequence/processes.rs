@@ -74,6 +74,7 @@ impl Player {
             self.note_closed_copies(end);
         }
         if let Some(end) = left {
+            self.await_removal_from_sets(end);
             self.after_last_close(end);
         }
     }

@@ -3,6 +3,7 @@
 use crate::model::End;
 use crate::pattern::check;
 use crate::player::{Descriptor, Player, named, skip};
+use crate::settle::until;
 use crate::transfer::ONE_SEGMENT;
 use libc::*;
 use rsocket_tests::EDGES;
@@ -126,6 +127,24 @@ impl Player {
                     println!("  {:?}", self.set(set).delete(&copy.fd));
                 }
             }
+        }
+    }
+
+    /// A relay keeps a proxy socket open for a moment after its last holder has died.
+    pub fn await_removal_from_sets(&self, end: End) {
+        let is_its_entry = |line: &str| {
+            let data = line
+                .split_once("data:")
+                .and_then(|(_, rest)| rest.split_whitespace().next());
+            let token = data.and_then(|digits| u16::from_str_radix(digits, 16).ok());
+            token.is_some_and(|token| u64::from(token) & (SERVER | INNER_SET) == end as u64)
+        };
+        for set in Set::ALL {
+            let path = format!("/proc/self/fdinfo/{}", self.set(set).0.number());
+            until("the closed socket leaves its sets", || {
+                let entries = std::fs::read_to_string(&path).expect("the set's entries");
+                !entries.lines().any(is_its_entry)
+            });
         }
     }
 
