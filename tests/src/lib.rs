@@ -26,6 +26,9 @@ pub const SEQUENCE_PATIENCE: &str = "SEQUENCE_PATIENCE";
 /// hand-backs so far comes next, and then the events.
 pub const EDGES: &str = "  edges";
 
+/// Starts the last line of a sequence's transcript, which goes on with `BYTES of BYTES`.
+pub const RING_BYTES: &str = "# bytes on the ring:";
+
 /// Long enough for anything that happens at once on an idle machine to happen on a loaded one.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 

@@ -182,6 +182,10 @@ pub fn nest(set: &Handle<Set>) {
     if set.is_nested.load(SeqCst) {
         return;
     }
+    // A forked holder would not have the side, and so would lose the entries that move there.
+    for socket in set.sockets() {
+        super::sharing::before_change(&mut socket.lock(), set);
+    }
     let (_table, _scan) = (TABLE.lock(), set.lock_scan());
     let membership = set.lock_membership();
     set.is_nested.store(true, SeqCst);
@@ -216,6 +220,10 @@ pub fn control_inner(
     if operation == EPOLL_CTL_DEL {
         let _table = TABLE.lock();
         return kernel().inspect(|_| part(inner, &entry));
+    }
+    if outer.has_live_ancestor() && inner.has_live_ancestor() {
+        // The ancestor cannot learn of the nest, and its entries would pass for events in the outer set.
+        return kernel().inspect(|_| inner.leave_hooks());
     }
     nest(inner);
     let _table = TABLE.lock();

@@ -111,7 +111,12 @@ impl Set {
         }
         // Another process may have read the bytes that our entries stand for.
         for socket in self.sockets() {
-            socket.lock().readiness();
+            let mut state = socket.lock();
+            state.readiness();
+            // Only the kernel can fire a one-shot once for all holders.
+            if state.watches.iter().any(Watch::is_armed_one_shot) {
+                before_change(&mut state, self);
+            }
         }
         if HAS_WITHDRAWN.load(SeqCst) {
             for socket in descriptors::all_sockets() {
@@ -228,6 +233,10 @@ impl Handle<Set> {
 pub(super) fn before_change(state: &mut State, set: &Set) {
     if state.is_draining() && set.sharing.has_forked_holder() && state.unread() > 0 {
         set.is_inherited.store(false, Relaxed);
+        // An entry for the real socket that stayed in another set would be reported beside the stand-in's.
+        for other in state.watches.iter().filter_map(Watch::adopting_set) {
+            other.is_inherited.store(false, Relaxed);
+        }
         state.leave_hooks(SHARED_SET);
     }
 }

@@ -51,7 +51,10 @@ pub fn wait(
         has_returned: false,
         levels: 0,
     };
-    wait.run(deadline, kernel)
+    if wait.run(deadline, kernel)? > 0 && wait.has_returned {
+        wait.ask_about_returned();
+    }
+    Ok(wait.found)
 }
 
 /// Counts a thread among a set's sleepers.
@@ -214,6 +217,35 @@ impl<'a> Wait<'a> {
             }
             return Ok(Some(Asleep::new(set)));
         }
+    }
+
+    /// Adds the events of registrations that went back to the kernel after it was asked. The kernel
+    /// repeats its level-triggered events, so each is merged with an earlier one that has its data.
+    #[cold]
+    fn ask_about_returned(&mut self) {
+        let (mut scan, known) = (self.set.lock_scan(), self.found);
+        // Repeats can take all the room, but the kernel moves each to the back of its list.
+        for _ in 0..=known {
+            let first = self.found;
+            // If this fails, the next wait reports them.
+            let _ = self.ask(&mut scan, clock::now());
+            let was_full = self.found == self.events.len();
+            for index in first..std::mem::replace(&mut self.found, first) {
+                let event = self.events[index];
+                let mut earlier = self.events[..first].iter_mut();
+                match earlier.find(|other| { other.u64 } == { event.u64 }) {
+                    Some(other) => other.events |= event.events,
+                    None => {
+                        self.events[self.found] = event;
+                        self.found += 1;
+                    }
+                }
+            }
+            if !was_full || self.found == self.events.len() {
+                break;
+            }
+        }
+        self.pass_on(&scan);
     }
 
     /// Takes what the kernel reported after a sleep.

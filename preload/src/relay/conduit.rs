@@ -226,6 +226,7 @@ impl Conduit {
         match wish {
             Wish::StandIn => _ = ends.stand_in.as_ref().map(|stand_in| reply.give(stand_in)),
             Wish::Loan => _ = reply.give(&ends.real.socket),
+            Wish::Release => ends.release_stand_in(),
             Wish::RealSocket { read, written } => {
                 ends.release_stand_in();
                 if ends.stand_in.is_none()

@@ -48,6 +48,8 @@ pub enum Wish {
     },
     /// A copy of the real socket, for its options. The relaying goes on.
     Loan,
+    /// No socket: the relay is to close its copy of the stand-in now, if no holder still needs it.
+    Release,
 }
 
 /// The secret, the kind of wish, and its numbers.
@@ -102,6 +104,7 @@ impl Desk {
         let wish = match kind {
             0 => Wish::StandIn,
             3 => Wish::Loan,
+            4 => Wish::Release,
             _ => Wish::RealSocket {
                 read: (kind == 1).then_some(read),
                 written,
@@ -143,6 +146,12 @@ impl Ticket {
 
     pub fn borrow_real_socket(&self) -> Result<Option<Descriptor>> {
         self.ask([3, 0, 0], self.real, None)
+    }
+
+    /// Returns once the relay has acted on [`Wish::Release`], unless it is stopped.
+    pub fn release_stand_in(&self) {
+        // The relay does the same by itself a little later.
+        let _ = self.ask([4, 0, 0], self.stand_in, Some(RECALL_TIMEOUT));
     }
 
     fn ask(

@@ -32,6 +32,7 @@ impl State {
         }
         if self.fds.iter().all(|&other| other == fd) {
             if !(is_open && self.keep_open()) {
+                self.release_stand_in();
                 self.close();
             }
         } else {

@@ -131,6 +131,8 @@ impl Socket {
     pub fn has_error(&self) -> bool {
         let mut state = self.lock();
         state.consult_if_due();
+        // A peer that has closed says so on the ring.
+        state.poll_ring();
         !self.is_native && !state.is_quiet() && state.consult().contains(PollFlags::ERR)
     }
 
@@ -201,6 +203,10 @@ impl State {
         match (id.level, id.number) {
             (libc::SOL_SOCKET, libc::SO_RCVLOWAT) => match tcp::low_water_mark(self.fd()) {
                 ..=1 if self.reason == Reason::LowWaterMark => self.search_again(),
+                // Linux wakes the waiters of a socket that has reached its new mark, which is an edge.
+                ..=1 if self.unread() > 0 => {
+                    crate::epoll::note_events(&mut self.watches, PollFlags::IN)
+                }
                 ..=1 => {}
                 // The mark holds nobody back once reading is shut down.
                 _ if self.reason == Reason::ShutForReading => {}

@@ -85,9 +85,12 @@ impl State {
         let fd = self.fd();
         if let Some(sharing) = &self.shared {
             sharing.check_alone(fd)?;
-            if holders::clear_marks(fd)
-                && !epoll::reconcile_after_fork(&mut self.watches, &self.fds)
-            {
+            // A stand-in keeps its marks for the holders of the real socket that have yet to take it.
+            let is_stale = match self.relaying.stand_in {
+                Some(_) => holders::has_others_registration(fd),
+                None => holders::clear_marks(fd),
+            };
+            if is_stale && !epoll::reconcile_after_fork(&mut self.watches, &self.fds) {
                 return Err(Reason::Feature(
                     "an epoll registration that another process has changed",
                 ));

@@ -135,6 +135,16 @@ impl State {
         );
     }
 
+    /// Before the last close: while the relay has a copy of the stand-in, epoll sets go on reporting it.
+    pub(super) fn release_stand_in(&self) {
+        if let Some(ticket) = &self.relaying.stand_in
+            && (self.shared.is_some() || !self.watches.is_empty())
+            && !sys::sandbox::is_deadly()
+        {
+            ticket.release_stand_in();
+        }
+    }
+
     /// For the stand-in's only holder. Fails unless the real socket is back in its place.
     pub(super) fn leave_stand_in(
         &mut self,

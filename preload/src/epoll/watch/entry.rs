@@ -209,6 +209,10 @@ impl Watch {
         // The kernel's socket behind a native one would report a hang-up for ever.
         let has_fired = adopted.has_fired || adopted.socket.is_native;
         let is_stale = self.was_returned_by_other(home);
+        if self.has(EPOLLONESHOT) && self.set.sharing.has_forked_holder() {
+            // Another holder that gave it back too would arm it a second time.
+            holders::note_registration(self.fd);
+        }
         // These fail only if the set or the registration has gone, or the kernel has no memory.
         let _ = match self.interest {
             _ if is_stale => Ok(()),

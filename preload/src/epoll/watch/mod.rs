@@ -218,6 +218,10 @@ impl Watch {
         }
     }
 
+    pub(super) fn is_armed_one_shot(&self) -> bool {
+        self.has(EPOLLONESHOT) && self.wanted() != 0
+    }
+
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
         self.wanted() & INPUT != 0
