@@ -35,14 +35,24 @@ pub struct Socket {
     pub shut_read: bool,
     pub shut_write: bool,
     pub closed: bool,
+    /// One of its copies came by `SCM_RIGHTS`.
+    pub was_passed: bool,
     /// For each epoll set, a bit for each copy that is registered there, by its serial number.
     pub registered: [u128; 3],
+}
+
+/// The input of a socket that has outlived its connection.
+#[derive(Clone, Copy, Default)]
+pub struct Dead {
+    pub received: usize,
+    pub unread: usize,
 }
 
 /// Forked children share it, as they share the sockets.
 #[derive(Clone, Copy, Default)]
 pub struct Model {
     sockets: [Socket; 2],
+    pub dead: Dead,
     pub reset: bool,
     /// A step has been taken after which the library may keep the connection on TCP.
     pub excused: bool,
@@ -51,7 +61,11 @@ pub struct Model {
     pub copies_made: usize,
     /// Whether the set that others watch has had an edge-triggered member.
     pub inner_set_has_edges: bool,
-    /// What the steps sent without adding to TCP, apart from the proofs of the lane.
+    /// A child has nested it, so its sockets may stay on TCP, even those of a later connection.
+    pub inner_set_is_barred: bool,
+    /// What the steps sent, apart from the proofs of the lane and what was meant to fill a socket.
+    pub counted_bytes: usize,
+    /// Those of them that added nothing to TCP.
     pub ring_bytes: usize,
 }
 
@@ -78,6 +92,15 @@ impl Model {
             model[end].low_water = 1;
         }
         model
+    }
+
+    /// Turns to a new connection, while `kept` keeps the old one's socket.
+    pub fn start_again(&mut self, kept: End) {
+        self.dead = Dead {
+            received: self[kept].received,
+            unread: self.unread(kept),
+        };
+        (self.sockets, self.reset, self.excused) = (Self::new().sockets, false, false);
     }
 
     pub fn unread(&self, end: End) -> usize {

@@ -74,6 +74,7 @@ impl Player {
             self.note_closed_copies(end);
         }
         if let Some(end) = left {
+            self.await_removal_from_sets(end);
             self.after_last_close(end);
         }
     }
@@ -101,7 +102,8 @@ impl Player {
         if self.in_child {
             return skip("the parent waits for this process");
         }
-        let let_go = |parent: &mut Self| (parent.copies, parent.sets) = Default::default();
+        let let_go =
+            |parent: &mut Self| (parent.copies, parent.dead, parent.sets) = Default::default();
         let status = self.in_turn(let_go, |child| child.play_to_the_end(rest));
         assert!(status.success(), "the child: {status}");
         std::process::exit(0);
@@ -156,6 +158,7 @@ impl Player {
     /// Later steps use the copy that arrives.
     pub fn pass(&mut self, end: End) {
         self.excuse();
+        self.model[end].was_passed = true;
         let (sender, receiver) = Fd::unix_pair();
         let passed = sender.pass_descriptor(self.socket(end), &receiver);
         self.add_copy(end, passed.expect("SCM_RIGHTS"));

@@ -3,6 +3,7 @@
 use crate::model::End;
 use crate::pattern::check;
 use crate::player::{Descriptor, Player, named, skip};
+use crate::settle::until;
 use crate::transfer::ONE_SEGMENT;
 use libc::*;
 use rsocket_tests::EDGES;
@@ -119,19 +120,51 @@ impl Player {
         self.model[end].registered[set as usize] &= !copy.bit();
     }
 
+    pub fn unwatch_all(&self, end: End) {
+        for set in Set::ALL {
+            for copy in &self.copies[end as usize] {
+                if self.model[end].registered[set as usize] & copy.bit() != 0 {
+                    println!("  {:?}", self.set(set).delete(&copy.fd));
+                }
+            }
+        }
+    }
+
+    /// A relay keeps a proxy socket open for a moment after its last holder has died.
+    pub fn await_removal_from_sets(&self, end: End) {
+        let is_its_entry = |line: &str| {
+            let data = line
+                .split_once("data:")
+                .and_then(|(_, rest)| rest.split_whitespace().next());
+            let token = data.and_then(|digits| u16::from_str_radix(digits, 16).ok());
+            token.is_some_and(|token| u64::from(token) & (SERVER | INNER_SET) == end as u64)
+        };
+        for set in Set::ALL {
+            let path = format!("/proc/self/fdinfo/{}", self.set(set).0.number());
+            until("the closed socket leaves its sets", || {
+                let entries = std::fs::read_to_string(&path).expect("the set's entries");
+                !entries.lines().any(is_its_entry)
+            });
+        }
+    }
+
+    /// Whether a set has the socket under an fd that has been closed.
+    pub fn has_unreachable_registration(&self, end: End) -> bool {
+        let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
+        let registered = self.model[end].registered;
+        registered.iter().any(|copies| copies & !held != 0)
+    }
+
     /// A registration that outlives its descriptor sends the socket to TCP: see docs/troubleshooting.md.
     pub fn note_closed_copies(&mut self, end: End) {
-        let held: u128 = self.copies[end as usize].iter().map(Descriptor::bit).sum();
-        if self.model[end]
-            .registered
-            .iter()
-            .any(|copies| copies & !held != 0)
-        {
+        if self.has_unreachable_registration(end) {
             self.excuse();
         }
     }
 
-    pub fn nest(&self, mode: &str) {
+    pub fn nest(&mut self, mode: &str) {
+        self.model.inner_set_is_barred |= self.in_child;
+        self.model.hand_backs += usize::from(self.in_child);
         let (mode, inner) = (parse_mode(mode), &self.set(Set::Inner).0);
         let token = INNER_SET | (EDGE * u64::from(mode == EPOLLET));
         let outcome = add_or_modify(self.set(Set::Outer), inner, EPOLLIN | mode, token);
