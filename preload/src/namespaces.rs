@@ -5,12 +5,14 @@
 //! move, and no connection upgrades where it could not have another.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use libc::{CLONE_NEWNET, CLONE_NEWPID};
 use rsocket_verbs::Descriptor;
+use rustix::fs::RawDir;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
@@ -18,13 +20,15 @@ use crate::descriptors::each_socket;
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::sys::network::namespace_of;
-use crate::sys::{errno, sandbox};
+use crate::sys::{self, errno, sandbox};
 use crate::{process, service, socket};
 
 const MOVING: Reason = Reason::Interrupted("changed a namespace, or made one for a child");
 
 /// Moves that are under way. A forked child has none.
 static MOVES: AtomicU32 = AtomicU32::new(0);
+/// Whether one thread of several has changed its network namespace. A forked child has one thread.
+static HAS_MOVED_THREAD: AtomicBool = AtomicBool::new(false);
 /// Which PID namespace this process's children start in. It outlasts `exec`, and so starts unknown.
 static CHILDREN: AtomicU8 = AtomicU8::new(UNKNOWN);
 const UNKNOWN: u8 = 0;
@@ -67,6 +71,9 @@ fn may_act() -> bool {
 pub fn moving<T: Copy + Into<i64>>(flags: c_int, call: impl FnOnce() -> T) -> T {
     let started = Move::begin(flags);
     let result = call();
+    if started.is_some() && flags & CLONE_NEWNET != 0 && result.into() == 0 {
+        HAS_MOVED_THREAD.fetch_or(!sys::is_single_threaded(), SeqCst);
+    }
     if started.is_some() && flags & CLONE_NEWPID != 0 && result.into() == 0 {
         CHILDREN.store(find_children().unwrap_or(ELSEWHERE), SeqCst);
     }
@@ -105,12 +112,30 @@ pub fn are_children_elsewhere() -> bool {
     CHILDREN.load(SeqCst) == ELSEWHERE
 }
 
+/// `None` with no `/proc`.
+fn do_threads_share_network() -> Option<bool> {
+    let own = rustix::fs::readlink(c"/proc/thread-self/ns/net", Vec::new()).ok()?;
+    let tasks = sys::proc::open_to_read(c"/proc/self/task").ok()?;
+    let mut buffer = [MaybeUninit::uninit(); 512];
+    let mut entries = RawDir::new(&tasks, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let link = [entry.ok()?.file_name().to_bytes(), b"/ns/net"].concat();
+        // A thread that has ended has no link.
+        if rustix::fs::readlinkat(&tasks, link, Vec::new()).is_ok_and(|theirs| theirs != own) {
+            return Some(false);
+        }
+    }
+    Some(true)
+}
+
 /// Fails, with the reason, if bytes that are taken from the kernel now might find no relay later.
 pub fn check_relay() -> Result<(), Reason> {
     if MOVES.load(SeqCst) > 0 {
         Err(MOVING)
     } else if are_children_elsewhere() {
         Err(Reason::ChildrenElsewhere)
+    } else if HAS_MOVED_THREAD.load(SeqCst) && do_threads_share_network() != Some(true) {
+        Err(Reason::ThreadsElsewhere)
     } else {
         Ok(())
     }
@@ -130,6 +155,7 @@ pub fn check_upgrade(fd: RawFd) -> Result<(), Reason> {
 
 /// In a forked child.
 pub fn leave_parent() {
+    HAS_MOVED_THREAD.store(false, SeqCst);
     let (moves, children) = (MOVES.swap(0, SeqCst), CHILDREN.swap(HERE, SeqCst));
     // A parent in another PID namespace has no id in this one.
     if (moves > 0 || children == ELSEWHERE) && may_act() && rustix::process::getppid().is_none() {

@@ -1,54 +1,54 @@
 //! Finds out whether a seccomp filter denies a system call that the rings cannot do without.
 //!
-//! A call that fails during an upgrade only leaves the connection on TCP. These would fail unseen,
-//! and lose a wake-up, a byte or the reason.
+//! A call that fails during an upgrade only leaves the connection on TCP. These would fail unseen
+//! or too late, and lose a wake-up, a byte or the reason.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
 
-use libc::c_long;
+use libc::*;
 use rsocket::status::Flag;
 use rustix::io::Errno;
 
 use super::errno;
 use crate::runtime::real;
 
-/// A call that does nothing: its name, number, second and third arguments, and error. Its first
-/// argument is no descriptor, and the others are zero.
-type Probe = (&'static str, c_long, [usize; 2], Option<Errno>);
+/// A call that does nothing: its name, number, first three arguments and error. The others are zero.
+type Probe = (&'static str, c_long, [c_int; 3], Option<Errno>);
 
-const NO_FILE: Option<Errno> = Some(Errno::BADF);
-const TCP_INFO: [usize; 2] = [libc::IPPROTO_TCP as usize, libc::TCP_INFO as usize];
-const LINGER: [usize; 2] = [libc::SOL_SOCKET as usize, libc::SO_LINGER as usize];
+const fn on_no_file(name: &'static str, number: c_long, [second, third]: [c_int; 2]) -> Probe {
+    (name, number, [-1, second, third], Some(Errno::BADF))
+}
 
-const PROBES: [Probe; 17] = [
-    ("ppoll", libc::SYS_ppoll, [1, 0], Some(Errno::FAULT)),
-    ("sendto", libc::SYS_sendto, [0; 2], NO_FILE),
-    ("sendmsg", libc::SYS_sendmsg, [0; 2], NO_FILE),
-    ("recvfrom", libc::SYS_recvfrom, [0; 2], NO_FILE),
-    ("recvmsg", libc::SYS_recvmsg, [0; 2], NO_FILE),
-    (
-        "ioctl",
-        libc::SYS_ioctl,
-        [libc::FIONREAD as usize, 0],
-        NO_FILE,
-    ),
-    (
-        "fcntl",
-        libc::SYS_fcntl,
-        [libc::F_GETFL as usize, 0],
-        NO_FILE,
-    ),
-    ("getsockopt", libc::SYS_getsockopt, TCP_INFO, NO_FILE),
-    ("setsockopt", libc::SYS_setsockopt, LINGER, NO_FILE),
-    ("connect", libc::SYS_connect, [0; 2], NO_FILE),
-    ("shutdown", libc::SYS_shutdown, [0; 2], NO_FILE),
-    ("getsockname", libc::SYS_getsockname, [0; 2], NO_FILE),
-    ("getpeername", libc::SYS_getpeername, [0; 2], NO_FILE),
-    ("fstat", libc::SYS_fstat, [0; 2], NO_FILE),
-    ("epoll_pwait", libc::SYS_epoll_pwait, [0, 1], NO_FILE),
-    ("sched_yield", libc::SYS_sched_yield, [0; 2], None),
-    ("getpid", libc::SYS_getpid, [0; 2], None),
+#[rustfmt::skip]
+const PROBES: [Probe; 26] = [
+    ("ppoll", SYS_ppoll, [-1, 1, 0], Some(Errno::FAULT)),
+    on_no_file("sendto", SYS_sendto, [0; 2]),
+    on_no_file("sendmsg", SYS_sendmsg, [0; 2]),
+    on_no_file("recvfrom", SYS_recvfrom, [0; 2]),
+    on_no_file("recvmsg", SYS_recvmsg, [0; 2]),
+    on_no_file("ioctl", SYS_ioctl, [FIONREAD as c_int, 0]),
+    on_no_file("fcntl", SYS_fcntl, [F_GETFL, 0]),
+    on_no_file("getsockopt", SYS_getsockopt, [IPPROTO_TCP, TCP_INFO]),
+    on_no_file("setsockopt", SYS_setsockopt, [SOL_SOCKET, SO_LINGER]),
+    on_no_file("connect", SYS_connect, [0; 2]),
+    on_no_file("shutdown", SYS_shutdown, [0; 2]),
+    on_no_file("getsockname", SYS_getsockname, [0; 2]),
+    on_no_file("getpeername", SYS_getpeername, [0; 2]),
+    on_no_file("fstat", SYS_fstat, [0; 2]),
+    on_no_file("epoll_pwait", SYS_epoll_pwait, [0, 1]),
+    ("sched_yield", SYS_sched_yield, [0; 3], None),
+    ("getpid", SYS_getpid, [0; 3], None),
+    // A proxy socket needs the rest. Filters often go by a socket's family and type, so those are real.
+    ("socket", SYS_socket, [AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, -1], Some(Errno::INVAL)),
+    ("socketpair", SYS_socketpair, [AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0], Some(Errno::FAULT)),
+    on_no_file("bind", SYS_bind, [0; 2]),
+    on_no_file("listen", SYS_listen, [0; 2]),
+    on_no_file("accept4", SYS_accept4, [0; 2]),
+    on_no_file("dup3", SYS_dup3, [-2, 0]),
+    ("memfd_create", SYS_memfd_create, [0, MFD_CLOEXEC as c_int, 0], Some(Errno::FAULT)),
+    ("madvise", SYS_madvise, [0, 0, MADV_DONTFORK], None),
+    ("getrandom", SYS_getrandom, [0; 3], None),
 ];
 
 /// The index of a probe that failed, or one of the values below. A filter is never lifted.
@@ -67,14 +67,19 @@ pub enum Denial {
     Deadly,
 }
 
-fn is_denied(&(_, number, [second, third], expected): &Probe) -> bool {
-    // SAFETY: each of these calls fails on its first argument, or takes none.
+fn is_denied(&(_, number, arguments, expected): &Probe) -> bool {
+    let [first, second, third] = arguments.map(|argument| argument as usize);
+    // SAFETY: each of these calls fails on an argument, or has nothing to act on.
     let result = errno::kept(|| unsafe {
-        errno::from_c(real::syscall(number, usize::MAX, second, third, 0, 0, 0))
+        errno::from_c(real::syscall(number, first, second, third, 0, 0, 0))
     });
-    // Kernels differ in which of two bad arguments they name.
-    let is_about_arguments = matches!(result, Err(Errno::BADF | Errno::FAULT));
-    result.is_err() && !(expected.is_some() && is_about_arguments)
+    match result {
+        // A shortage passes, and a verdict does not.
+        Ok(_) | Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => false,
+        // Kernels differ in which of two bad arguments they name.
+        Err(Errno::BADF | Errno::FAULT) => expected.is_none(),
+        Err(errno) => Some(errno) != expected,
+    }
 }
 
 fn denial(verdict: isize) -> Option<Denial> {
@@ -141,18 +146,13 @@ pub fn expect_deadly(install: impl FnOnce() -> c_long) -> c_long {
 ///
 /// # Safety
 /// `filter` must be as `seccomp` takes it.
-pub unsafe fn can_kill(filter: Option<&libc::sock_fprog>) -> bool {
-    let is_harmless = |step: &libc::sock_filter| {
-        let is_return = u32::from(step.code) & 7 == libc::BPF_RET;
-        let action = step.k & libc::SECCOMP_RET_ACTION_FULL;
+pub unsafe fn can_kill(filter: Option<&sock_fprog>) -> bool {
+    let is_harmless = |step: &sock_filter| {
+        let is_return = u32::from(step.code) & 7 == BPF_RET;
+        let action = step.k & SECCOMP_RET_ACTION_FULL;
         !is_return
-            || u32::from(step.code) == libc::BPF_RET | libc::BPF_K
-                && [
-                    libc::SECCOMP_RET_ALLOW,
-                    libc::SECCOMP_RET_LOG,
-                    libc::SECCOMP_RET_ERRNO,
-                ]
-                .contains(&action)
+            || u32::from(step.code) == BPF_RET | BPF_K
+                && [SECCOMP_RET_ALLOW, SECCOMP_RET_LOG, SECCOMP_RET_ERRNO].contains(&action)
     };
     !filter.is_some_and(|filter| {
         // SAFETY: the caller vouches for the steps.
