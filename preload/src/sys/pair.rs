@@ -10,9 +10,13 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, socko
 
 use super::sleep::{doze, watch};
 use super::{borrow, network, tcp};
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::wait::settle::settle;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// A local handshake is over when `connect` returns, unless a firewall drops it, loopback is down or
+/// the kernel has put its packets off. Only the last is worth a wait, and only with no other way.
+const FIRST_TRY: Nanos = 2 * MILLISECOND;
 
 pub struct Pair {
     pub near: Descriptor,
@@ -61,15 +65,16 @@ fn is_local(address: SocketAddr) -> bool {
 /// The near end has the IP addresses of a socket with these two, unless the peer is remote and no
 /// network namespace can be made.
 pub fn connect((local, peer): (SocketAddr, SocketAddr)) -> Result<Pair> {
-    let in_this_namespace = |listener| {
+    let in_this_namespace = |listener, deadline| {
         let sockets = two_sockets(local)?;
-        join(sockets, any_port(local), any_port(listener), false)
+        join(sockets, any_port(local), any_port(listener), deadline)
     };
-    if is_local(peer) {
-        in_this_namespace(peer).or_else(|_| in_private_namespace(local, peer))
-    } else {
-        in_private_namespace(local, peer).or_else(|_| in_this_namespace(local))
+    let is_local = is_local(peer);
+    if is_local && let Ok(pair) = in_this_namespace(peer, clock::now() + FIRST_TRY) {
+        return Ok(pair);
     }
+    in_private_namespace(local, peer)
+        .or_else(|_| in_this_namespace(if is_local { peer } else { local }, Nanos::MAX))
 }
 
 fn two_sockets(address: SocketAddr) -> Result<[Descriptor; 2]> {
@@ -88,16 +93,19 @@ fn in_private_namespace(local: SocketAddr, peer: SocketAddr) -> Result<Pair> {
         }
         address
     };
-    let pair = join(sockets, on_loopback(local), on_loopback(peer), true)?;
+    let pair = join(sockets, on_loopback(local), on_loopback(peer), Nanos::MAX)?;
     sockopt::set_ip_freebind(&pair.near, false)?;
-    Ok(pair)
+    Ok(Pair {
+        is_private: true,
+        ..pair
+    })
 }
 
 fn join(
     [near, listener]: [Descriptor; 2],
     local: SocketAddr,
     peer: SocketAddr,
-    is_private: bool,
+    deadline: Nanos,
 ) -> Result<Pair> {
     net::bind(&listener, &peer)?;
     net::listen(&listener, 16)?;
@@ -107,7 +115,6 @@ fn join(
         Err(errno) => return Err(errno),
     }
     let mut far = Err(Errno::TIMEDOUT);
-    // Only a firewall that drops the handshake makes this wait.
     settle(|| {
         far = match net::accept_with(&listener, FLAGS).map(Descriptor::transient) {
             Err(Errno::AGAIN) => sockopt::socket_error(&near)
@@ -117,12 +124,12 @@ fn join(
             Ok(far) if !are_joined(&near, &far) => Err(Errno::TIMEDOUT),
             accepted => accepted,
         };
-        !matches!(far, Err(Errno::TIMEDOUT))
+        !matches!(far, Err(Errno::TIMEDOUT)) || clock::now() >= deadline
     });
     Ok(Pair {
         near,
         far: far?,
-        is_private,
+        is_private: false,
     })
 }
 
