@@ -9,7 +9,7 @@ use libc::pollfd;
 use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Result;
-use rustix::net::{Shutdown, shutdown, sockopt};
+use rustix::net::{Shutdown, connect_unspec, shutdown, sockopt};
 
 use super::addresses;
 use super::flow::{Backlog, End, Flow, Stage};
@@ -17,6 +17,7 @@ use super::ticket::{Desk, Ticket, Wish};
 use crate::holders::{self, family::Epoch};
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::lease::{self, Lease};
+use crate::sys::settings::OptionSet;
 use crate::sys::sleep::{events_of, glance, glance_at, watch};
 use crate::sys::{self, pair, tcp};
 
@@ -61,8 +62,8 @@ impl Conduit {
         addresses::attach(stand_in.as_raw_fd(), fd, addresses)?;
         // It must hold all that the real socket could before a reset can be passed on.
         sys::settings::grow_receive_buffer(stand_in.as_raw_fd());
-        sys::settings::copy_all(fd, stand_in.as_raw_fd());
-        let (desk, ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
+        let (desk, mut ticket) = Desk::open(fd, stand_in.as_raw_fd())?;
+        ticket.uncopied = sys::settings::copy_all(fd, stand_in.as_raw_fd(), OptionSet::default());
         if tcp::has_shut_writing(fd) {
             shutdown(&stand_in, Shutdown::Write)?;
         }
@@ -166,8 +167,9 @@ impl Conduit {
     }
 
     pub(super) fn reset(&self) {
+        // With no shutdown, a reader that still has the real socket never sees an end of file.
         for end in self.ends.iter().flat_map(|ends| [&ends.real, &ends.inner]) {
-            tcp::reset(end.socket.as_raw_fd());
+            let _ = connect_unspec(&end.socket);
         }
     }
 
@@ -258,11 +260,11 @@ impl Conduit {
             (None, Some(_)) => Some(ends.real.socket.as_raw_fd()),
             (Some(_), Some(_)) => None,
         };
-        // A reset would overtake the bytes that are still on their way. FIN counts as one.
+        // A reset would overtake the bytes that are still on their way.
         // Bytes that the receiver has no room for are lost, as on TCP, if the stand-in has been
         // aborted or its holder is writing, and so must hear of the reset.
         let may_reset = survivor.is_none_or(|fd| {
-            is_drained && tcp::unacknowledged(fd) <= tcp::has_shut_writing(fd).into()
+            is_drained && has_delivered_all(fd)
                 || (ends.inner.error.is_some() || tcp::queued(fd) > 0) && pair::is_window_closed(fd)
         });
         if may_reset {
@@ -302,6 +304,12 @@ impl Ends {
             self.stand_in = None;
         }
     }
+}
+
+/// A closed socket goes on counting the bytes that it will never send. FIN counts as one.
+fn has_delivered_all(fd: RawFd) -> bool {
+    tcp::info(fd).is_ok_and(|info| info.state == tcp::CLOSED)
+        || tcp::unacknowledged(fd) <= tcp::has_shut_writing(fd).into()
 }
 
 /// What to wait for on the end that `reading` takes from and `writing` gives to.

@@ -166,6 +166,13 @@ impl Flow {
             }
             // Ring bytes that follow missing TCP bytes can never be delivered.
             Ok(0) if self.has_backlog() => from.error = Some(Errno::CONNRESET),
+            // A holder has reset the socket, and taken the error too. A FIN would count as a byte.
+            Ok(0)
+                if tcp::info(from.socket.as_raw_fd())
+                    .is_ok_and(|info| info.bytes_received == 0) =>
+            {
+                from.error = Some(Errno::CONNRESET);
+            }
             // `EPIPE` is what a reset gives once the end of file has come.
             Ok(0) if from.error.is_none_or(|errno| errno == Errno::PIPE) => {
                 _ = shutdown(&to.socket, Shutdown::Write);

@@ -7,11 +7,13 @@ pub mod addresses;
 mod conduit;
 mod detach;
 mod flow;
+mod origin;
 mod ticket;
 
 pub use conduit::{Claim, Conduit};
 pub use flow::Backlog;
 use libc::pollfd;
+pub use origin::Origin;
 pub use rsocket::status::RELAY as NAME;
 use rustix::event::PollFlags;
 pub use ticket::Ticket;

@@ -19,6 +19,7 @@ use zerocopy::IntoBytes;
 
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::sys::network::namespace_of;
+use crate::sys::settings::OptionSet;
 use crate::sys::sleep::{doze, watch};
 use crate::sys::{filter, inode};
 
@@ -35,6 +36,8 @@ pub struct Ticket {
     stand_in: u64,
     /// The network namespace in which the name is the relay's. In any other it is a stranger's.
     namespace: Option<u64>,
+    /// Options that the proxy socket refused, and whose values only the real socket has.
+    pub uncopied: OptionSet,
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +87,7 @@ impl Desk {
             real,
             stand_in,
             namespace: namespace_of(socket.as_raw_fd()),
+            uncopied: OptionSet::default(),
         };
         // Without the filter a stranger could fill the queue, or send what is slow to close.
         let _ = filter::admit_only(socket.as_fd(), secret.as_bytes());

@@ -7,7 +7,7 @@ use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
 use crate::holders::family::{Epoch, Gap};
 use crate::reason::Reason;
-use crate::relay::{Claim, Conduit, Relay};
+use crate::relay::{Claim, Conduit, Origin, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
 use crate::{namespaces, process};
@@ -45,6 +45,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     for (fd, socket) in &sockets {
         // Taking the lock has put any stand-in in place.
         let mut state = socket.lock();
+        state.disconnect_if_stranded(*fd);
         state.attach_ring_totals(*fd);
         state
             .shared
@@ -91,6 +92,7 @@ pub fn expose_all(reason: &Reason) {
     for socket in &sockets {
         // Taking the lock puts any stand-in in place.
         let mut state = socket.lock();
+        state.disconnect_if_stranded(-1);
         if state.is_listener {
             state.start_showing();
         }
@@ -111,17 +113,19 @@ pub fn withhold(fds: Vec<RawFd>) {
 }
 
 impl State {
-    fn start_leaving_hooks(&mut self, reason: Reason, relay: &mut Relay) {
+    fn start_leaving_hooks(&mut self, reason: Reason, relay: &mut Relay) -> Option<Descriptor> {
         self.hand_back(reason);
-        if let Err(errno) = self.hand_over(self.fd(), relay) {
+        self.hand_over(self.fd(), relay).unwrap_or_else(|errno| {
             self.abandon(&format!("its next reader cannot have a stand-in: {errno}"));
-        }
+            None
+        })
     }
 
     /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
     pub fn leave_hooks(&mut self, reason: Reason) {
-        self.start_leaving_hooks(reason.clone(), &mut Relay::default());
-        self.follow();
+        let proxy = self.start_leaving_hooks(reason.clone(), &mut Relay::default());
+        self.follow_with(proxy);
+        self.disconnect_if_stranded(-1);
         self.warn_holders(&reason);
         // No hook may ever see it become busy. One that is sent away is its receiver's to show.
         if reason == Reason::Passed {
@@ -140,7 +144,7 @@ impl State {
         let leaves_others = process::is_guest() || heir == Heir::Exec && self.shared.is_some();
         self.share();
         match self.hand_over(fd, relay) {
-            Ok(()) => {}
+            Ok(_) => {}
             Err(errno) if leaves_others => self.withhold(fd, errno),
             Err(errno) => self.abandon(&format!("a new program cannot have a stand-in: {errno}")),
         }
@@ -157,18 +161,19 @@ impl State {
     }
 
     /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
-    /// takes it once the relay has started.
-    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
+    /// takes it once the relay has started. A new one is returned for that, but a caller with many
+    /// sockets could not keep an fd for each, and fetches them again.
+    fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<Option<Descriptor>> {
         if self.unread() == 0 && self.successor().is_none() {
-            return Ok(());
+            return Ok(None);
         }
         let numbers = self.real_numbers(fd);
         let (Some(&real), Some(addresses)) = (numbers.first(), self.addresses) else {
-            return Ok(());
+            return Ok(None);
         };
         let stand_in = match self.successor() {
             Some(ticket) if process::is_guest() => ticket.fetch_stand_in()?,
-            Some(_) => return Ok(()),
+            Some(_) => return self.relaying.stranded.map_or(Ok(None), Err),
             None => {
                 // Closing our copy of the socket drops this process's lock on it.
                 let gap = Gap::open();
@@ -183,12 +188,13 @@ impl State {
                 }
             }
         };
-        if process::is_guest() {
-            numbers
-                .into_iter()
-                .for_each(|fd| sys::replace(fd, &stand_in));
+        if !process::is_guest() {
+            return Ok(Some(stand_in));
         }
-        Ok(())
+        numbers
+            .into_iter()
+            .for_each(|fd| sys::replace(fd, &stand_in));
+        Ok(None)
     }
 
     /// `None` if another holder has read the bytes, or handed them over, since we looked.
@@ -227,6 +233,8 @@ impl State {
         Ok(backlog.map(|backlog| {
             (self.relaying.ticket, self.relaying.may_move) = (Some(ticket), true);
             self.relaying.lease = Some(lease);
+            Origin::new(real, self.tcp_bytes_moved(real), backlog.ring_bytes.len())
+                .attach(stand_in.as_raw_fd());
             relay.add(conduit, backlog);
             rsocket_verbs::fault_point!("stand_in.primed");
             stand_in

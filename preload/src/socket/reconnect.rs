@@ -6,13 +6,17 @@ use super::search::Search;
 use super::{Counters, Path, Socket, State};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::sys::{self, tcp};
+use crate::sys::{self, label, sandbox, tcp};
 
 impl Handle<Socket> {
     /// As `connect` with no address family: resets the connection, and drops what is unread.
     pub fn disconnect_tcp(&self) -> Result<()> {
         // Held across the call, so that no other thread links the old connection again.
         let mut state = self.lock();
+        if state.relaying.stand_in.is_some() && !state.reason.is_final() && !sandbox::is_deadly() {
+            // The real socket has the port and the network namespace that the next connection needs.
+            let _ = state.regain(self);
+        }
         state.forget_connection();
         rustix::net::connect_unspec(sys::borrow(state.fd()))
     }
@@ -46,7 +50,10 @@ impl State {
             true => Reason::Feature("a disconnect"),
             false => Reason::Interrupted("disconnected it"),
         });
-        self.relaying.stand_in = None;
+        if self.relaying.inode.is_some() && !sandbox::is_deadly() {
+            label::erase(self.fd());
+        }
+        (self.relaying.stand_in, self.relaying.origin) = (None, None);
         self.discard();
         (self.addresses, self.history) = (None, Default::default());
         (self.was_accepted, self.write_shut, self.owes_reset) = (false, false, false);

@@ -8,6 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, Result};
+use rustix::net::{self, Shutdown};
 
 use super::leftover::Leftover;
 use super::search::Search;
@@ -17,11 +18,12 @@ use crate::epoll::{self, Watch};
 use crate::holders::Sharing;
 use crate::holders::family::Gap;
 use crate::reason::Reason;
-use crate::relay::Ticket;
 use crate::relay::addresses::Endpoint;
+use crate::relay::{Origin, Ticket};
 use crate::runtime::log::Level;
 use crate::sys::lease::Lease;
-use crate::sys::{self, pair, tcp};
+use crate::sys::option_table::OptionId;
+use crate::sys::{self, pair, sandbox, tcp};
 use crate::{namespaces, process};
 
 /// Which file a socket's numbers name, the real socket or a stand-in, and any change that is due.
@@ -40,6 +42,8 @@ pub(super) struct Relaying {
     pub stranded: Option<Errno>,
     /// Set while its numbers are a stand-in's.
     pub stand_in: Option<Box<Ticket>>,
+    /// The stand-in's label, for when a seccomp filter could kill for reading it.
+    pub origin: Option<Box<Origin>>,
     /// Times that a low-water mark has been set on a stand-in, or has called for one.
     pub relayed_marks: u8,
 }
@@ -71,6 +75,11 @@ impl State {
     /// Takes the stand-in, if another holder has started a relay.
     #[cold]
     pub(super) fn follow(&mut self) {
+        self.follow_with(None);
+    }
+
+    /// `proxy` spares the relay's starter from asking for it.
+    pub(super) fn follow_with(&mut self, proxy: Option<Descriptor>) {
         let Some(ticket) = self.successor() else {
             self.relaying.may_move &= matches!(self.path, Path::Draining(_));
             return;
@@ -79,7 +88,7 @@ impl State {
             return;
         }
         let lease = self.relaying.lease.take();
-        match ticket.fetch_stand_in() {
+        match proxy.map_or_else(|| ticket.fetch_stand_in(), Ok) {
             Ok(stand_in) => self.take_stand_in(ticket, stand_in),
             // That matters only if this holder goes on to use the socket.
             Err(errno) => {
@@ -96,22 +105,32 @@ impl State {
     /// Before a read, a write or a wait: a holder that could not take its stand-in would miss bytes.
     #[inline(always)]
     pub(super) fn reset_if_stranded(&mut self) {
-        if let Some(errno) = self.relaying.stranded {
-            self.reset_stranded(errno);
+        if self.relaying.stranded.is_some() {
+            self.reset_stranded();
         }
     }
 
     #[cold]
-    fn reset_stranded(&mut self, errno: Errno) {
-        self.log(
-            Level::Error,
-            format_args!("reset, because its relay cannot be reached: {errno}"),
-        );
+    fn reset_stranded(&mut self) {
+        self.disconnect_if_stranded(-1);
         self.forget_rings();
-        self.real_numbers(-1)
-            .into_iter()
-            .take(1)
-            .for_each(tcp::reset);
+        let _ = net::shutdown(sys::borrow(self.fd()), Shutdown::Both);
+        // The relay has the socket too, and may take its error first.
+        self.owes_reset = true;
+    }
+
+    /// Before a reader beyond the hooks gets the socket, perhaps as `fd`. If the relay takes the
+    /// reset's error, that reader gets `ENOTCONN`, where a shutdown would give it an end of file.
+    pub(super) fn disconnect_if_stranded(&self, fd: RawFd) {
+        if let Some(errno) = self.relaying.stranded
+            && let Some(&real) = self.real_numbers(fd).first()
+        {
+            self.log(
+                Level::Error,
+                format_args!("reset, because its relay cannot be reached: {errno}"),
+            );
+            let _ = net::connect_unspec(sys::borrow(real));
+        }
     }
 
     fn forget_rings(&mut self) {
@@ -126,6 +145,7 @@ impl State {
     fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
         rsocket_verbs::fault_point!("stand_in.fetched");
         self.forget_rings();
+        self.relaying.origin = Origin::attached_to(stand_in.as_raw_fd()).map(Box::new);
         self.replace_file(self.real_numbers(-1), stand_in);
         self.relaying.stand_in = Some(Box::new(ticket));
         rsocket_verbs::fault_point!("stand_in.in_place");
@@ -159,9 +179,14 @@ impl State {
         rsocket_verbs::fault_point!("recall.fetched");
         // The relay has closed its end, after the last bytes that it took.
         let unread = pair::read_to_end(fd);
-        sys::settings::copy_all(fd, real.as_raw_fd());
+        let uncopied = self
+            .relaying
+            .stand_in
+            .as_ref()
+            .map(|ticket| ticket.uncopied);
+        sys::settings::copy_all(fd, real.as_raw_fd(), uncopied.unwrap_or_default());
         self.replace_file(self.fds.clone(), real);
-        self.relaying.stand_in = None;
+        (self.relaying.stand_in, self.relaying.origin) = (None, None);
         rsocket_verbs::fault_point!("recall.in_place");
         let kept = unread.and_then(|bytes| {
             let is_empty = bytes.is_empty();
@@ -229,13 +254,20 @@ impl State {
         self.show_new_file();
     }
 
-    /// The address to show the program in place of a stand-in's.
+    /// Whether the program holds a proxy socket whose value of the option is not the real socket's.
+    pub(super) fn does_proxy_lack(&self, id: OptionId) -> bool {
+        let ticket = self.relaying.stand_in.as_ref();
+        ticket.is_some_and(|ticket| ticket.uncopied.contains(id))
+    }
+
+    /// The address to show the program in place of a stand-in's. Any holder's disconnect erases the
+    /// label, so that decides, unless a filter could kill for reading it.
     pub fn real_address(&self, end: Endpoint) -> Option<SocketAddr> {
         let (local, peer) = self.relaying.stand_in.as_ref().and(self.addresses)?;
         match end {
-            Endpoint::Local => Some(local),
-            Endpoint::Peer => Some(peer),
-            Endpoint::OriginalDestination => end.behind_proxy(self.fd()),
+            Endpoint::Local if sandbox::is_deadly() => Some(local),
+            Endpoint::Peer if sandbox::is_deadly() => Some(peer),
+            _ => end.behind_proxy(self.fd()),
         }
     }
 }

@@ -4,18 +4,18 @@
 //! sooner: they are unsent or unacknowledged while those are.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::status::diag::{self, Info};
-use zerocopy::IntoBytes;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::link::Link;
 use super::merge::Source;
 use super::ring_totals::{Totals, Waiting};
 use super::{Path, Socket, State};
-use crate::relay::addresses::Endpoint;
+use crate::relay::Origin;
+use crate::relay::addresses::{Endpoint, is_proxy};
 use crate::sys::{sandbox, tcp};
 
 /// A reader stops giving credits at about this many unread runs.
@@ -52,9 +52,9 @@ impl History {
 pub fn correct(fd: RawFd, socket: Option<&Socket>, given: &mut [u8]) {
     let info = match socket {
         _ if given.len() <= std::mem::offset_of!(Info, last_data_sent) => None,
-        Some(socket) if socket.has_upgraded.load(Relaxed) => {
-            socket.lock().tcp_info().map(|(info, _)| info)
-        }
+        Some(socket) if !socket.has_upgraded.load(Relaxed) => None,
+        Some(socket) if sandbox::is_deadly() => socket.lock().add_totals_to(given),
+        Some(socket) => socket.lock().tcp_info().map(|(info, _)| info),
         None if !sandbox::is_deadly() => inherited_info(fd),
         _ => None,
     };
@@ -65,29 +65,43 @@ pub fn correct(fd: RawFd, socket: Option<&Socket>, given: &mut [u8]) {
 }
 
 fn inherited_info(fd: RawFd) -> Option<Info> {
-    let (totals, own) = (Totals::attached_to(fd)?, tcp::info(fd).ok()?);
-    let addresses = (Endpoint::Local.behind_proxy(fd)).zip(Endpoint::Peer.behind_proxy(fd));
-    let mut info = match addresses {
-        Some(addresses) => behind_proxy(addresses, &own, tcp::unacknowledged(fd) as u32)?.0,
-        None => own,
-    };
+    let (totals, mut info) = (Totals::attached_to(fd)?, tcp::info(fd).ok()?);
+    if is_proxy(fd) {
+        info = behind_proxy(fd, info, tcp::unacknowledged(fd) as u32)?.0;
+    }
     totals.add_to(&mut info, Waiting::default());
     Some(info)
 }
 
-/// The real socket's information and `SIOCOUTQ`, from the proxy's. What that holds has yet to be sent.
-fn behind_proxy(
-    (local, peer): (SocketAddr, SocketAddr),
-    proxy: &Info,
-    queued: u32,
-) -> Option<(Info, u32)> {
+/// The real socket's information and `SIOCOUTQ`, from the proxy's. `None` unless `fd` is a proxy socket.
+fn behind_proxy(fd: RawFd, mut proxy: Info, queued: u32) -> Option<(Info, u32)> {
+    let origin = Origin::attached_to(fd)?;
+    find_real_socket(fd, origin.cookie, &proxy, queued).or_else(|| {
+        origin.add_to(&mut proxy);
+        Some((proxy, queued))
+    })
+}
+
+/// `None` if it has gone, or is in another network namespace. What the proxy holds has yet to be sent.
+fn find_real_socket(fd: RawFd, cookie: u64, proxy: &Info, queued: u32) -> Option<(Info, u32)> {
+    let (local, peer) = (
+        Endpoint::Local.behind_proxy(fd)?,
+        Endpoint::Peer.behind_proxy(fd)?,
+    );
     let ends = [local, peer].map(|end| (end.ip().to_canonical(), end.port()));
-    let real = diag::find(ends, 0).ok()?.filter(|real| real.ends == ends)?;
+    let real = diag::find(ends, 0)
+        .ok()?
+        .filter(|real| real.cookie == cookie)?;
     let mut info = real.info?;
     let held = info.without_fin(real.unacknowledged);
     info.not_sent_bytes = info.without_fin(info.not_sent_bytes) + proxy.without_fin(queued);
     info.state = proxy.state;
     Some((info, held + queued))
+}
+
+/// Whether a reset of ours has cleared the kernel's counts.
+fn is_cleared(info: &Info) -> bool {
+    info.state == tcp::CLOSED && info.bytes_sent + info.bytes_received == 0
 }
 
 impl Socket {
@@ -159,22 +173,33 @@ impl State {
     fn kernel_tcp_info(&self) -> Option<(Info, u32)> {
         let mut own = tcp::info(self.fd()).ok()?;
         let queued = tcp::unacknowledged(self.fd()) as u32;
-        let (held, addresses) = (
-            own.without_fin(queued),
-            self.addresses.filter(|_| self.relaying.stand_in.is_some()),
-        );
-        if let Some(real) = addresses.and_then(|addresses| behind_proxy(addresses, &own, queued)) {
-            return Some(real);
+        if self.relaying.stand_in.is_some() {
+            // If another holder has disconnected it, the totals are another connection's.
+            return behind_proxy(self.fd(), own, queued);
         }
-        // The real socket has gone, or a reset of ours has cleared its counts.
-        if addresses.is_some()
-            || own.state == tcp::CLOSED && own.bytes_sent + own.bytes_received == 0
-        {
+        if is_cleared(&own) {
+            let held = own.without_fin(queued);
             own.bytes_sent = self.counters.tcp_written.saturating_sub(held.into());
             own.bytes_acknowledged = own.bytes_sent;
             own.bytes_received = self.counters.tcp_read;
         }
         Some((own, queued))
+    }
+
+    /// The bytes that all its holders have read from the `real` socket, and written to it.
+    pub(super) fn tcp_bytes_moved(&self, real: RawFd) -> (u64, u64) {
+        let ask = || {
+            let (before, queued, info) = (
+                tcp::info(real).ok()?,
+                tcp::queued(real),
+                tcp::info(real).ok()?,
+            );
+            let unread = queued as u64 + u64::from(tcp::has_received_fin(real, &info));
+            (before.bytes_received == info.bytes_received && !is_cleared(&info))
+                .then(|| (info.bytes_received.saturating_sub(unread), info.written()))
+        };
+        let own = (self.counters.tcp_read, self.counters.tcp_written);
+        (0..8).find_map(|_| ask()).unwrap_or(own)
     }
 
     fn ring_totals(&mut self) -> Option<Totals> {
@@ -186,6 +211,19 @@ impl State {
     /// Another program is about to get the socket as `fd`.
     pub(super) fn attach_ring_totals(&mut self, fd: RawFd) {
         self.ring_totals().inspect(|totals| totals.attach(fd));
+    }
+
+    /// Corrects the program's own result with no system call.
+    fn add_totals_to(&self, given: &[u8]) -> Option<Info> {
+        let totals = Some(self.history.totals).filter(|totals| !totals.is_empty())?;
+        let (mut info, len) = (Info::new_zeroed(), given.len().min(size_of::<Info>()));
+        info.as_mut_bytes()[..len].copy_from_slice(&given[..len]);
+        self.relaying
+            .origin
+            .iter()
+            .for_each(|origin| origin.add_to(&mut info));
+        totals.add_to(&mut info, Waiting::default());
+        Some(info)
     }
 
     /// With `SIOCOUTQ`. `None` if no byte has been on a ring.

@@ -21,6 +21,20 @@ const F_GETSIG: c_int = 11;
 /// rest. A forked child keeps them, as it does the sockets.
 static IS_USED_NATIVELY: [AtomicBool; TABLE.len()] = [const { AtomicBool::new(false) }; _];
 
+/// Has a bit for each entry of the table.
+#[derive(Clone, Copy, Default)]
+pub struct OptionSet([u64; TABLE.len().div_ceil(64)]);
+
+impl OptionSet {
+    pub fn contains(self, id: OptionId) -> bool {
+        id.index().is_some_and(|index| self.has_index(index))
+    }
+
+    fn has_index(self, index: usize) -> bool {
+        self.0[index / 64] & 1 << (index % 64) != 0
+    }
+}
+
 type Value = ([u8; 16], socklen_t);
 
 fn get(fd: RawFd, OptionId { level, number }: OptionId) -> Option<Value> {
@@ -66,30 +80,66 @@ pub fn note_native_use(id: OptionId) {
 
 /// As a native connection gets them from its listener.
 pub fn copy_options(from: RawFd, to: RawFd) {
-    copy_chosen(from, to, |index| IS_USED_NATIVELY[index].load(Relaxed));
+    copy_chosen(from, to, |index| {
+        IS_USED_NATIVELY[index].load(Relaxed) || buffer(TABLE[index].id).is_some()
+    });
 }
 
-fn copy_chosen(from: RawFd, to: RawFd, is_chosen: impl Fn(usize) -> bool) {
+/// For a buffer's size: its bit in `SO_BUF_LOCK`, and the option that sets it past the system's limit.
+fn buffer(id: OptionId) -> Option<(c_int, c_int)> {
+    match (id.level, id.number) {
+        (SOL_SOCKET, SO_SNDBUF) => Some((1, SO_SNDBUFFORCE)),
+        (SOL_SOCKET, SO_RCVBUF) => Some((2, SO_RCVBUFFORCE)),
+        _ => None,
+    }
+}
+
+/// Whether the program has fixed this buffer's size. Linux 5.15 is the first that tells.
+pub fn is_size_fixed(fd: RawFd, id: OptionId) -> Option<bool> {
+    let (bit, _) = buffer(id)?;
+    Some(tcp::option::<c_int>(fd, SOL_SOCKET, SO_BUF_LOCK).ok()? & bit != 0)
+}
+
+/// Returns whether `to` has the value afterwards. It may take a privilege that the process has given up.
+fn copy(from: RawFd, to: RawFd, id: OptionId) -> bool {
+    let Some((value, len)) = get(from, id) else {
+        return true;
+    };
+    let is_copied = || get(to, id) == Some((value, len));
+    if let Some((_, forced)) = buffer(id) {
+        let [doubled, ..]: [c_int; 4] = zerocopy::transmute!(value);
+        // Setting a size would end the kernel's tuning of it.
+        return is_size_fixed(from, id) != Some(true)
+            || [id.number, forced].into_iter().any(|name| {
+                set_number(to, name, doubled / 2);
+                is_copied()
+            });
+    }
+    is_copied() || {
+        set(to, id.level, id.number, &value, len);
+        is_copied()
+    }
+}
+
+/// Returns the options of [`Home::Both`] that `to` refused.
+fn copy_chosen(from: RawFd, to: RawFd, is_chosen: impl Fn(usize) -> bool) -> OptionSet {
+    let mut refused = OptionSet::default();
     for (index, entry) in TABLE.iter().enumerate() {
         if matches!(entry.home, Home::Proxy | Home::Both)
             && is_chosen(index)
-            && let Some((value, len)) = get(from, entry.id)
-            && get(to, entry.id) != Some((value, len))
+            && !copy(from, to, entry.id)
+            && entry.home == Home::Both
         {
-            set(to, entry.id.level, entry.id.number, &value, len);
+            refused.0[index / 64] |= 1 << (index % 64);
         }
     }
-    let fixed = tcp::option::<c_int>(from, SOL_SOCKET, SO_BUF_LOCK).unwrap_or(0);
-    for (bit, name) in [(1, SO_SNDBUF), (2, SO_RCVBUF)] {
-        if let (1.., Ok(doubled)) = (fixed & bit, tcp::option::<c_int>(from, SOL_SOCKET, name)) {
-            set_number(to, name, doubled / 2);
-        }
-    }
+    refused
 }
 
-/// Copies the file's flags and owner too, for a socket that takes another's place.
-pub fn copy_all(from: RawFd, to: RawFd) {
-    copy_chosen(from, to, |_| true);
+/// Copies the file's flags and owner too, for a socket that takes another's place. Returns the
+/// options that it refused.
+pub fn copy_all(from: RawFd, to: RawFd, except: OptionSet) -> OptionSet {
+    let refused = copy_chosen(from, to, |index| !except.has_index(index));
     for (get, set) in [
         (F_GETOWN, F_SETOWN),
         (F_GETSIG, F_SETSIG),
@@ -98,6 +148,7 @@ pub fn copy_all(from: RawFd, to: RawFd) {
         // SAFETY: these commands take and give plain numbers.
         unsafe { real::fcntl(to, set, real::fcntl(from, get, 0) as usize) };
     }
+    refused
 }
 
 /// Lets the buffer reach the system's limit at once. A low-water mark does that, and fixes no size.
