@@ -243,6 +243,58 @@ static void another_holder_enters_a_sandbox(void)
     outlast_a_parents_program(deny_new_sockets);
 }
 
+static int turns[2];
+
+static void *move_and_start_a_program(void *unused)
+{
+    REQUIRE(unshare(CLONE_NEWNET) == 0);
+    put_text(turns[1], "!");
+    take_text(turns[1], "!");
+    pid_t child = fork();
+    if (child == 0)
+        _exit(execlp("true", "true", (char *)NULL));
+    REQUIRE(status_of(child) == 0);
+    return unused;
+}
+
+static void one_thread_moves(void)
+{
+    pthread_t thread;
+    require_namespaces(CLONE_NEWNET);
+    /* A process with several threads could not gain the privilege. */
+    enter_own_network();
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, turns) == 0 && pthread_create(&thread, NULL, move_and_start_a_program, NULL) == 0);
+    take_text(turns[0], "!");
+    connect_pair();
+    round_trips(2 * WARM_UP_ROUND_TRIPS);
+    deliver("unread");
+    REQUIRE(fcntl(server, F_SETFD, 0) == 0);
+    put_text(turns[0], "!");
+    REQUIRE(pthread_join(thread, NULL) == 0);
+    take_text(server, "unread");
+    prove_ring_after_fork();
+}
+
+static unsigned long long value_of(int fd, int name)
+{
+    unsigned long long value = 0;
+    getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){ sizeof value });
+    return value;
+}
+
+static void options_after_a_move(void)
+{
+    require_namespaces(CLONE_NEWNET);
+    unsigned long long own = value_of(server, SO_COOKIE), network = value_of(server, SO_NETNS_COOKIE);
+    unsigned long long buffer = value_of(server, SO_RCVBUF);
+    deliver("unread");
+    leave_the_network();
+    REQUIRE(value_of(server, SO_RCVBUF) == buffer);
+    REQUIRE(own != 0 && value_of(server, SO_COOKIE) == own && value_of(server, SO_NETNS_COOKIE) == network);
+    REQUIRE(value_of(dup(server), SO_COOKIE) == own);
+    take_text(server, "unread");
+}
+
 /* The new namespace has a connection with the same addresses, which must keep its own bytes. */
 static void twins(void)
 {
@@ -276,6 +328,8 @@ const struct scenario scenarios[] = {
     { "move_in_a_vfork_child", move_in_a_vfork_child },
     { "another_holder_moves", another_holder_moves },
     { "another_holder_enters_a_sandbox", another_holder_enters_a_sandbox },
+    { "one_thread_moves", one_thread_moves },
+    { "options_after_a_move", options_after_a_move },
     { "twins", twins },
     { 0 },
 };

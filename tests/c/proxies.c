@@ -6,6 +6,7 @@
 
 #include <fcntl.h>
 #include <netdb.h>
+#include <stddef.h>
 
 enum { INHERITED = 300, SO_ORIGINAL_DST = 80 };
 
@@ -281,6 +282,145 @@ static void addresses_after_a_disconnect(void)
     pass_to_a_receiver(connect_elsewhere, close_the_server);
 }
 
+static void start_proxy(void)
+{
+    deliver("unread");
+    for (int mark = 2; mark > 0; mark--)
+        REQUIRE(setsockopt(server, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark) == 0);
+}
+
+static void disconnect_the_server(void)
+{
+    REQUIRE(connect(server, &(struct sockaddr){ .sa_family = AF_UNSPEC }, sizeof(struct sockaddr)) == 0);
+}
+
+static void port_after_a_disconnect(void)
+{
+    struct sockaddr_in before, after;
+    socklen_t length = sizeof before;
+    REQUIRE(getsockname(server, &before, &length) == 0);
+    start_proxy();
+    disconnect_the_server();
+    REQUIRE(getsockname(server, &after, &length) == 0 && after.sin_port == before.sin_port);
+    OBSERVE(recv(server, &(char){ 0 }, 1, 0));
+    int listener = open_listener(&after);
+    REQUIRE(connect(server, &after, length) == 0 && (client = accept(listener, NULL, NULL)) >= 0);
+    prove_ring();
+}
+
+static void another_holder_connects_elsewhere(void)
+{
+    struct sockaddr_in called, shown;
+    socklen_t length = sizeof shown;
+    open_listener(&called);
+    start_proxy();
+    pid_t child = fork();
+    if (child == 0) {
+        disconnect_the_server();
+        _exit(connect(server, &called, length));
+    }
+    REQUIRE(status_of(child) == 0 && getpeername(server, &shown, &length) == 0 && shown.sin_port == called.sin_port);
+}
+
+static void calls_of_a_proxy_are_denied(void)
+{
+    int calls[] = { SYS_socketpair, SYS_bind, SYS_listen, SYS_accept4, SYS_dup3, SYS_madvise, SYS_getrandom };
+    for (size_t index = 0; index < COUNT(calls); index++) {
+        pid_t child = fork();
+        if (child == 0) {
+            connect_pair();
+            filter_call(calls[index], SECCOMP_RET_ERRNO | EPERM);
+            round_trips(2 * WARM_UP_ROUND_TRIPS);
+            start_proxy();
+            REQUIRE(fcntl(server, F_SETFD, 0) == 0 && system("true") == 0);
+            take_text(server, "unread");
+            prove_tcp_by(client, one_round_trip);
+            _exit(0);
+        }
+        REQUIRE(status_of(child) == 0);
+    }
+}
+
+/* No probe sees this filter, which denies only connecting to a Unix address of the relay's length. */
+static void hide_the_relay(void)
+{
+    enum { LENGTH = sizeof(sa_family_t) + sizeof "rsocket-relay-0123456789abcdef" };
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_connect, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, LENGTH, 0, 1),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    REQUIRE(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ COUNT(steps), steps }) == 0);
+}
+
+static void unreachable_relay(void)
+{
+    char text[7] = "";
+    hide_the_relay();
+    prove_ring();
+    start_proxy();
+    take_text(server, "unread");
+    /* A holder that has to ask for its proxy may lose the bytes, but never to an end of file. */
+    for (int round = 0; round < 8; round++) {
+        connect_pair();
+        prove_ring();
+        deliver("unread");
+        REQUIRE(fcntl(server, F_SETFD, 0) == 0 && system("true") == 0);
+        FILE *stream = round % 2 ? fdopen(server, "r") : NULL;
+        usleep(SETTLE_MICROSECONDS);
+        if (stream)
+            REQUIRE(fgets(text, sizeof text, stream) ? strcmp(text, "unread") == 0 : ferror(stream));
+        else
+            REQUIRE(read(server, text, 6) != 0);
+        REQUIRE((stream ? fclose(stream) : close(server)) == 0);
+    }
+}
+
+/* No proxy can be made in this namespace. The alarm ends a call that waits for one. */
+static void loopback_is_down(void)
+{
+    require_namespaces(CLONE_NEWNET);
+    enter_own_network();
+    connect_pair();
+    prove_ring();
+    deliver("unread");
+    set_interface_flags("lo", 0);
+    alarm(PATIENCE_SECONDS / 3);
+    REQUIRE(fdopen(server, "r"));
+    alarm(0);
+    set_interface_flags("lo", IFF_UP);
+    take_text(server, "unread");
+    prove_tcp_by(client, one_round_trip);
+}
+
+/* The real socket is gone, with bytes that it never sent, before the proxy is aborted. */
+static void relay_ends_with_its_connection(void)
+{
+    static char block[64 << 10];
+    /* The relay becomes this process's child. */
+    REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
+    hide_the_relay();
+    for (int round = 0; round < 8; round++) {
+        connect_pair();
+        prove_ring();
+        while (send(server, block, sizeof block, MSG_DONTWAIT) > 0)
+            ;
+        deliver("unread");
+        REQUIRE(fcntl(server, F_SETFD, 0) == 0 && system("true") == 0);
+        /* This resets the connection, and races the relay for the error. */
+        recv(server, block, 1, MSG_DONTWAIT);
+        REQUIRE(close(server) == 0 && close(client) == 0);
+    }
+    alarm(PATIENCE_SECONDS);
+    while (wait(NULL) > 0)
+        ;
+    REQUIRE(errno == ECHILD);
+}
+
 static void shut_for_reading(void)
 {
     char byte;
@@ -303,6 +443,12 @@ const struct scenario scenarios[] = {
     { "addresses_in_a_receiver", addresses_in_a_receiver },
     { "addresses_after_a_reset", addresses_after_a_reset },
     { "addresses_after_a_disconnect", addresses_after_a_disconnect },
+    { "port_after_a_disconnect", port_after_a_disconnect },
+    { "another_holder_connects_elsewhere", another_holder_connects_elsewhere },
+    { "calls_of_a_proxy_are_denied", calls_of_a_proxy_are_denied },
+    { "unreachable_relay", unreachable_relay },
+    { "loopback_is_down", loopback_is_down },
+    { "relay_ends_with_its_connection", relay_ends_with_its_connection },
     { "remote_peer", remote_peer },
     { "remote_peer_with_no_namespaces", remote_peer_with_no_namespaces },
     { "shut_for_reading", shut_for_reading },

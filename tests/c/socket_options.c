@@ -343,6 +343,47 @@ static void options_of_a_proxy(void)
     prove_ring();
 }
 
+static void autotuned_buffers_of_a_proxy(void)
+{
+    int receive = get(server, SOL_SOCKET, SO_RCVBUF), send = get(server, SOL_SOCKET, SO_SNDBUF);
+    deliver("unread");
+    start_proxy();
+    REQUIRE(get(server, SOL_SOCKET, SO_RCVBUF) == receive && get(server, SOL_SOCKET, SO_SNDBUF) == send);
+    REQUIRE(set(server, SOL_SOCKET, SO_SNDBUF, 50000) == 0);
+    OBSERVE(get(server, SOL_SOCKET, SO_SNDBUF));
+    take_text(server, "unread");
+    prove_ring();
+    OBSERVE(get(server, SOL_SOCKET, SO_SNDBUF));
+    OBSERVE(get(server, SOL_SOCKET, SO_BUF_LOCK));
+}
+
+/* Only root can set these. The second round has given root up by the time that it needs a proxy. */
+static void privileged_options_of_a_proxy(void)
+{
+    static const struct setting settings[] = {
+        { SOL_SOCKET, SO_MARK, 5 }, { SOL_SOCKET, SO_PRIORITY, 9 }, { SOL_SOCKET, SO_RCVBUFFORCE, 20 << 20 }, { SOL_SOCKET, SO_SNDBUFFORCE, 21 << 20 },
+    };
+    static const int names[] = { SO_MARK, SO_PRIORITY, SO_RCVBUF, SO_SNDBUF };
+    for (int round = 0; round < 2; round++) {
+        int before[4];
+        connect_with(settings, 4);
+        for (int index = 0; index < 4; index++)
+            before[index] = get(server, SOL_SOCKET, names[index]);
+        prove_ring();
+        deliver("unread");
+        if (round == 1)
+            OBSERVE(seteuid(65534));
+        start_proxy();
+        for (int index = 0; index < 4; index++)
+            REQUIRE(get(server, SOL_SOCKET, names[index]) == before[index]);
+        take_text(server, "unread");
+        for (int pause = 0; pause < 5; pause++, usleep(SETTLE_MICROSECONDS))
+            round_trips(WARM_UP_ROUND_TRIPS);
+        for (int index = 0; index < 4; index++)
+            REQUIRE(get(server, SOL_SOCKET, names[index]) == before[index]);
+    }
+}
+
 static void discard_and_fault(void)
 {
     char bytes[8] = "";
@@ -400,6 +441,8 @@ const struct scenario scenarios[] = {
     { "timestamps", timestamps },
     { "packet_options", packet_options },
     { "options_of_a_proxy", options_of_a_proxy },
+    { "autotuned_buffers_of_a_proxy", autotuned_buffers_of_a_proxy },
+    { "privileged_options_of_a_proxy", privileged_options_of_a_proxy },
     { "bad_buffers", bad_buffers },
     { "read_flags", read_flags },
     { 0 },

@@ -2,6 +2,9 @@
 #include "connection.h"
 #include "relatives.h"
 #include "transcript.h"
+
+#include "isolation.h"
+
 #include <linux/sockios.h>
 #include <stddef.h>
 #include <sys/ioctl.h>
@@ -102,6 +105,62 @@ static void other_holders(void)
     round_trips(TRIPS);
     REQUIRE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received == 2 * TRIPS + 6);
     REQUIRE(sent_once(info_of(server)) - sent_once(before) == 2 * TRIPS);
+}
+
+/* Bytes cross the ring, wait unread through `change`, and then cross TCP. */
+static void count_across(void (*change)(void), const char *unread)
+{
+    EVENTUALLY(queue_of(server, SIOCOUTQ) == 0);
+    struct tcp_info before = info_of(server);
+    round_trips(TRIPS);
+    if (*unread)
+        deliver(unread);
+    change();
+    REQUIRE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received == TRIPS + strlen(unread));
+    if (*unread)
+        take_text(server, unread);
+    for (int trip = 0; trip < TRIPS; trip++)
+        one_round_trip();
+    REQUIRE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received == 2 * TRIPS + strlen(unread));
+    REQUIRE(sent_once(info_of(server)) - sent_once(before) == 2 * TRIPS);
+    EVENTUALLY(info_of(server).tcpi_bytes_acked - before.tcpi_bytes_acked == 2 * TRIPS);
+}
+
+static void leave_the_network(void)
+{
+    REQUIRE(unshare(with_privilege(CLONE_NEWNET)) == 0);
+}
+
+static void enter_a_deadly_sandbox(void)
+{
+    filter_call(SYS_socket, SECCOMP_RET_KILL_PROCESS);
+}
+
+static void proxy_in_another_network(void)
+{
+    require_namespaces(CLONE_NEWNET);
+    count_across(leave_the_network, "unread");
+}
+
+static void sandbox(void)
+{
+    count_across(enter_a_deadly_sandbox, "");
+}
+
+static void proxy_in_a_sandbox(void)
+{
+    count_across(enter_a_deadly_sandbox, "unread");
+}
+
+static void proxy_of_an_ended_connection(void)
+{
+    struct tcp_info before = info_of(server);
+    deliver("unread");
+    REQUIRE(fdopen(server, "r"));
+    take_text(server, "unread");
+    REQUIRE(close(client) == 0 && read(server, &(char){ 0 }, 1) == 0 && shutdown(server, SHUT_WR) == 0);
+    usleep(SETTLE_MICROSECONDS);
+    OBSERVE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received);
 }
 
 static void print_counts(int socket)
@@ -225,6 +284,10 @@ const struct scenario scenarios[] = {
     { "any_length", any_length },
     { "other_holders", other_holders },
     { "other_programs", other_programs },
+    { "proxy_in_another_network", proxy_in_another_network },
+    { "sandbox", sandbox },
+    { "proxy_in_a_sandbox", proxy_in_a_sandbox },
+    { "proxy_of_an_ended_connection", proxy_of_an_ended_connection },
     { "times", times },
     { "output_queue", output_queue },
     { 0 },
