@@ -52,6 +52,10 @@ pub enum Reason {
         "the process starts its children in another PID namespace, where a relay could not last"
     )]
     ChildrenElsewhere,
+    #[error(
+        "the process's threads are in several network namespaces, and could not all reach a relay"
+    )]
+    ThreadsElsewhere,
     #[error("it came from outside this PID namespace, whose end would kill its relay")]
     OlderThanNamespace,
     #[error("{0}")]
@@ -136,7 +140,10 @@ impl Reason {
             Self::NoNetlink(_) => "no-netlink",
             Self::UnmappedUser => "unmapped-user",
             Self::Translated => "translated",
-            Self::OtherNetwork | Self::ChildrenElsewhere | Self::OlderThanNamespace => "namespace",
+            Self::OtherNetwork
+            | Self::ChildrenElsewhere
+            | Self::ThreadsElsewhere
+            | Self::OlderThanNamespace => "namespace",
             Self::Sandbox(_) => "sandbox",
             Self::KeyFile(_) => "key-file",
             Self::Distrust(_) => "distrust",
@@ -193,6 +200,7 @@ impl Reason {
                 | Self::Translated
                 | Self::OtherNetwork
                 | Self::ChildrenElsewhere
+                | Self::ThreadsElsewhere
                 | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Forked

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::addresses::write_address;
 use crate::descriptors;
+use crate::relay::Origin;
 use crate::relay::addresses::{Endpoint, is_proxy};
 use crate::sys::errno::{self, to_c};
 
@@ -38,7 +39,7 @@ pub unsafe fn name(
     }
 }
 
-/// `None` unless the option gives an address, and the kernel's may be a proxy socket's.
+/// `None` unless the option gives an address or is in an [`Origin`], and the kernel's value may be a proxy socket's.
 pub unsafe fn option(
     fd: c_int,
     (level, option): (c_int, c_int),
@@ -49,6 +50,24 @@ pub unsafe fn option(
         (libc::SOL_SOCKET, libc::SO_PEERNAME) => {
             // SAFETY: the program gave this buffer.
             return Some(unsafe { name(fd, Endpoint::Peer, (value.cast(), len), kernel) });
+        }
+        (
+            libc::SOL_SOCKET,
+            libc::SO_COOKIE | libc::SO_NETNS_COOKIE | libc::SO_SNDBUF | libc::SO_RCVBUF,
+        ) => {
+            let origin = errno::kept(|| {
+                descriptors::socket(fd).inspect(|socket| socket.catch_up());
+                is_proxy(fd).then(|| Origin::attached_to(fd))?
+            })?;
+            let (real, result) = (errno::kept(|| origin.option(fd, option))?, kernel());
+            if result == 0 {
+                // SAFETY: the kernel has just written that many bytes there.
+                unsafe {
+                    real.as_ptr()
+                        .copy_to(value.cast(), real.len().min(len.read_unaligned() as usize))
+                };
+            }
+            return Some(result);
         }
         (libc::SOL_IP, libc::SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in>(),
         (libc::SOL_IPV6, libc::IP6T_SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in6>(),

@@ -68,7 +68,7 @@ impl Socket {
         }
         let done = match (home, state.borrow_real_socket(home)) {
             (Home::Real, Some(real)) => kernel(real.as_raw_fd()),
-            (_, Some(real)) => kernel(fd).and_then(|_| kernel(real.as_raw_fd())),
+            (_, Some(real)) => kernel(real.as_raw_fd()).inspect(|_| _ = kernel(fd)),
             (_, None) => kernel(fd),
         }?;
         match policy {
@@ -94,7 +94,7 @@ impl Socket {
                     |scratch| matches!(probe(scratch), Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP));
                 state.call_on_whole_stream(Reason::Option(id), is_refused, || kernel(fd))
             }
-            (_, Home::Real) => {
+            (_, home) if home == Home::Real || state.does_proxy_lack(id) => {
                 let real = state.borrow_real_socket(Home::Real);
                 kernel(real.as_ref().map_or(fd, AsRawFd::as_raw_fd))
             }

@@ -190,11 +190,10 @@ table! {
         Harmless, Both => {
             SO_DEBUG = 1, SO_REUSEADDR = 2, SO_DONTROUTE = 5, SO_BROADCAST = 6, SO_KEEPALIVE = 9,
             SO_NO_CHECK = 11, SO_PRIORITY = 12, SO_REUSEPORT = 15, SO_MARK = 36, SO_NOFCS = 43,
-            SO_TXREHASH = 74,
+            SO_BUSY_POLL = 46, SO_PREFER_BUSY_POLL = 69, SO_TXREHASH = 74,
         }
         Harmless, Proxy => {
-            SO_SELECT_ERR_QUEUE = 45, SO_BUSY_POLL = 46, SO_PREFER_BUSY_POLL = 69,
-            SO_RESERVE_MEM = 73,
+            SO_SELECT_ERR_QUEUE = 45, SO_RESERVE_MEM = 73,
         }
         // It only permits `MSG_ZEROCOPY`, and a send with that flag falls back.
         Harmless, Proxy => {
@@ -213,7 +212,7 @@ table! {
             SO_NETNS_COOKIE = 71,
         }
         // Setting a buffer's size fixes it, so only those that are fixed are copied.
-        Harmless, Local => {
+        Harmless, Both => {
             SO_SNDBUF = 7, SO_RCVBUF = 8, SO_SNDBUFFORCE = 32, SO_RCVBUFFORCE = 33,
             SO_BUF_LOCK = 72,
         }

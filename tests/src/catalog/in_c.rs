@@ -90,6 +90,10 @@ macro_rules! c_catalog {
                 tcp_info_is_cut_to_any_length: any_length,
                 tcp_info_counts_ring_bytes_in_a_child_and_on_a_proxy_socket: other_holders,
                 tcp_info_counts_ring_bytes_after_exec_and_passing: other_programs,
+                tcp_info_counts_once_on_a_proxy_in_another_network: proxy_in_another_network,
+                tcp_info_counts_ring_bytes_in_a_sandbox: sandbox,
+                tcp_info_counts_once_on_a_proxy_in_a_sandbox: proxy_in_a_sandbox,
+                tcp_info_counts_once_when_the_real_socket_has_gone: proxy_of_an_ended_connection,
                 tcp_info_times_bytes_that_nobody_has_read: times,
                 the_output_queue_holds_ring_bytes_that_wait_for_tcp: output_queue,
             }
@@ -148,6 +152,8 @@ macro_rules! c_catalog {
                 a_holder_in_another_network_follows_a_relay: another_holder_moves,
                 a_holder_in_a_sandbox_follows_a_relay: another_holder_enters_a_sandbox,
                 a_socket_of_another_network_stays_on_tcp: twins,
+                one_threads_move_keeps_the_other_threads_streams: one_thread_moves,
+                a_move_keeps_a_sockets_cookies_and_buffer_size: options_after_a_move,
             }
             proxies {
                 new_programs_see_the_real_addresses: addresses_in_programs,
@@ -158,6 +164,12 @@ macro_rules! c_catalog {
                 a_remote_peer_never_looks_local: remote_peer,
                 a_remote_peer_never_looks_local_where_namespaces_are_denied: remote_peer_with_no_namespaces,
                 a_shutdown_for_reading_is_not_the_peers_close: shut_for_reading,
+                a_disconnected_proxy_keeps_the_real_port: port_after_a_disconnect,
+                another_holders_disconnect_ends_the_old_addresses: another_holder_connects_elsewhere,
+                a_filter_that_rules_a_proxy_out_keeps_the_stream: calls_of_a_proxy_are_denied,
+                an_unreachable_relay_never_gives_an_end_of_file: unreachable_relay,
+                a_proxy_needs_no_loopback: loopback_is_down,
+                a_relay_ends_with_its_connection: relay_ends_with_its_connection,
             }
             own_names {
                 a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,
@@ -246,6 +258,8 @@ macro_rules! c_catalog {
                 timestamps_start_beside_unread_bytes: timestamps,
                 signatures_and_filters_act_on_the_real_connection: packet_options,
                 a_proxy_socket_has_the_programs_options: options_of_a_proxy,
+                a_proxy_socket_shows_the_real_buffer_sizes: autotuned_buffers_of_a_proxy,
+                privileged_options_outlast_a_proxy_socket: privileged_options_of_a_proxy,
                 bad_buffers_discard_or_fault_as_on_linux: bad_buffers,
                 each_read_flag_sees_unread_bytes: read_flags,
             }
