@@ -187,6 +187,8 @@ static void connect_to_a_remote_peer(void)
 {
     enter_network_with_addresses();
     connect_with_unread("192.0.2.1", "198.51.100.7");
+    /* A relay would otherwise go on sending to it for a quarter of an hour. */
+    REQUIRE(setsockopt(server, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){ 30000 }, sizeof(int)) == 0);
     set_interface_flags("lo:2", 0);
 }
 
