@@ -36,6 +36,43 @@ static void write_from_it(void)
     }
 }
 
+static void send_urgent_data_from_it(void)
+{
+    OBSERVE(send(client, map_file(0), 1, MSG_OOB));
+    put_text(client, "next");
+    take_text(server, "next");
+}
+
+/* The good bytes are more than the ring has room for, and less than the page that Linux copies at once. */
+static void write_from_part_of_it(void)
+{
+    static char unread[6000];
+    REQUIRE(write(client, unread, sizeof unread) == sizeof unread);
+    OBSERVE(write(client, map_file(4096) + 1096, LENGTH / 2));
+    REQUIRE(recv(server, unread, sizeof unread, MSG_WAITALL) == sizeof unread);
+    put_text(client, "next");
+    take_text(server, "next");
+    prove_ring();
+}
+
+static void read_into_part_of_it(void)
+{
+    char start[2];
+    struct iovec parts[] = { { start, sizeof start }, { map_file(0), 10 } };
+    for (int is_left_over = 0; is_left_over < 2; is_left_over++) {
+        deliver("kept");
+        REQUIRE(!is_left_over || shutdown(server, SHUT_RD) == 0);
+        OBSERVE(recvmsg(server, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 2 }, MSG_PEEK));
+        OBSERVE(readv(server, parts, 2));
+        take_text(server, "kept");
+        if (!is_left_over) {
+            deliver("ok");
+            OBSERVE(readv(server, parts, 2));
+            prove_ring();
+        }
+    }
+}
+
 static void read_into_it(void)
 {
     char *gone = map_file(0);
@@ -133,6 +170,9 @@ static void die_of_its_own_faults(void)
 
 const struct scenario scenarios[] = {
     { "write_from_it", write_from_it },
+    { "send_urgent_data_from_it", send_urgent_data_from_it },
+    { "write_from_part_of_it", write_from_part_of_it },
+    { "read_into_part_of_it", read_into_part_of_it },
     { "read_into_it", read_into_it },
     { "read_leftovers_into_it", read_leftovers_into_it },
     { "write_while_it_is_truncated", write_while_it_is_truncated },

@@ -173,12 +173,6 @@ impl Leftover {
         })
     }
 
-    /// Adds bytes after the last ring byte. No other holder may have the leftover yet.
-    pub fn append(&mut self, bytes: &[u8]) {
-        self.rest.bytes.extend(bytes);
-        self.rest.lanes.extend(bytes.len());
-    }
-
     pub fn unread(&mut self) -> usize {
         self.with(|rest| rest.bytes.len() - rest.taken)
     }
@@ -214,7 +208,8 @@ impl Leftover {
     pub fn absorb(&mut self, fd: RawFd) {
         let queued = tcp::queued(fd);
         let mut bytes = vec![0; self.rest.lanes.deliverable(queued)];
-        let len = merge::read(&mut self.rest, fd, queued, &mut Scatter::new(&mut bytes)).total();
+        let into = &mut Scatter::new(&mut bytes);
+        let len = merge::read(&mut self.rest, fd, queued, into, false).total();
         bytes.truncate(len);
         self.rest = Rest::new(bytes, Lanes::of_one_run(len));
     }

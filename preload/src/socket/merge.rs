@@ -66,14 +66,23 @@ fn from_kernel(fd: RawFd, into: &mut [u8], flags: RecvFlags) -> Option<usize> {
     }
 }
 
+/// `has_started` says that the program's call has taken bytes already.
 #[inline]
-pub fn read(source: &mut impl Source, fd: RawFd, queued: usize, into: &mut Scatter<'_>) -> Copied {
+pub fn read(
+    source: &mut impl Source,
+    fd: RawFd,
+    queued: usize,
+    into: &mut Scatter<'_>,
+    has_started: bool,
+) -> Copied {
     let mut copied = Copied::default();
     while let Some(piece) = source.lanes().next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {
             Piece::Ring(_) => Some(source.peek(0, buffer)),
             // A read stops at the urgent mark, and the kernel takes this one to be starting there.
-            Piece::Tcp(_) if copied.ring > 0 && is_at_urgent_mark(fd) => Some(0),
+            Piece::Tcp(_) if (has_started || copied.total() > 0) && is_at_urgent_mark(fd) => {
+                Some(0)
+            }
             Piece::Tcp(_) => from_kernel(fd, buffer, RecvFlags::empty()),
         });
         if len == 0 {

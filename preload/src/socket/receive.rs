@@ -84,9 +84,14 @@ impl Handle<Socket> {
         flags: c_int,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
-        if flags & NOT_FROM_STREAM != 0 {
-            // Neither kind of read waits.
-            return self.lock().with_own_oob_inline(kernel);
+        // Neither of these kinds of read waits.
+        match flags & NOT_FROM_STREAM {
+            0 => {}
+            libc::MSG_OOB => return self.lock().receive_urgent(kernel),
+            _ => {
+                self.catch_up();
+                return kernel();
+            }
         }
         if flags & !KNOWN_FLAGS != 0 {
             self.lock()
@@ -276,7 +281,8 @@ impl State {
             return Some(result);
         }
         // TCP counts no bytes past an urgent mark, so only its own read can go on from there.
-        let at_urgent_mark = events.contains(PollFlags::IN) && !self.reads_ring() && tcp::queued(self.fd()) == 0
+        // That read passes the mark even if nothing follows.
+        let at_urgent_mark = events.intersects(PollFlags::IN | PollFlags::PRI) && !self.reads_ring() && tcp::queued(self.fd()) == 0
             // Otherwise the pull may have emptied the queue.
             && (request.got == 0 || tcp::is_at_urgent_mark(self.fd()));
         if !events.intersects(ENDED) && !at_urgent_mark {
@@ -288,20 +294,31 @@ impl State {
         self.kernel_verdict(request)
     }
 
-    /// Lets the kernel give the end of file or the error.
+    /// Lets the kernel give the end of file, the error, or the bytes that follow an urgent mark.
     fn kernel_verdict(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
-        let peek = if request.peeks {
-            RecvFlags::PEEK
-        } else {
-            RecvFlags::empty()
-        };
         let (fd, mut verdict) = (borrow(self.fd()), Ok(0));
-        let len = request.into.fill(usize::MAX, |buffer| {
-            verdict = recv(fd, buffer, RecvFlags::DONTWAIT | peek).map(|(len, _)| len);
+        if request.peeks {
+            let mut bytes = vec![0; request.room().min(LONG_READ)];
+            verdict =
+                recv(fd, &mut bytes, RecvFlags::DONTWAIT | RecvFlags::PEEK).map(|(len, _)| len);
+            if let Ok(len @ 1..) = verdict {
+                bytes.truncate(len);
+                copy(
+                    &mut Rest::new(bytes, Lanes::of_one_run(len)),
+                    -1,
+                    0,
+                    request,
+                );
+                return Some(partial(request.got, Errno::FAULT));
+            }
+        } else if let len @ 1.. = request.into.fill(usize::MAX, |buffer| {
+            verdict = recv(fd, buffer, RecvFlags::DONTWAIT).map(|(len, _)| len);
             Some(verdict.unwrap_or(0))
-        });
-        if len > 0 && !request.peeks {
+        }) {
             self.count_tcp_read(len);
+            request.got += len;
+            self.pull(request);
+            return request.result();
         }
         if verdict == Ok(0) && std::mem::take(&mut self.owes_reset) {
             return Some(Err(Errno::CONNRESET));
@@ -373,6 +390,9 @@ pub fn copy_from_ring(stream: &mut Stream, request: &mut Request<'_>) {
         copy(stream, -1, 0, request);
         return;
     }
+    if request.got == 0 {
+        request.into.probe(stream.inbound().unread());
+    }
     while stream.inbound().unread() > 0
         && let len @ 1.. = request
             .into
@@ -390,13 +410,17 @@ pub fn copy(
     queued: usize,
     request: &mut Request<'_>,
 ) -> Copied {
+    // With no ring bytes, nothing may have guarded against the fault.
+    if (request.got == 0 || request.peeks) && source.lanes().deliverable(0) > 0 {
+        request.into.probe(source.lanes().deliverable(queued));
+    }
     if request.peeks {
         let mut into = request.into;
         request.got = merge::preview(source, fd, queued, &mut into);
         request.into.has_faulted = into.has_faulted;
         return Copied::default();
     }
-    let copied = merge::read(source, fd, queued, &mut request.into);
+    let copied = merge::read(source, fd, queued, &mut request.into, request.got > 0);
     request.got += copied.total();
     copied
 }

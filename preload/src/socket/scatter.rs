@@ -4,9 +4,10 @@
 use std::marker::PhantomData;
 
 use libc::iovec;
+use rsocket::protocol::MAX_MESSAGE;
 
 use super::LONGEST_CALL;
-use crate::runtime::signals::catch_truncation;
+use crate::runtime::signals::{catch_truncation, is_readable};
 
 /// It is `Copy` so that a peek can start again; only one copy is written through at a time.
 #[derive(Clone, Copy)]
@@ -69,6 +70,17 @@ impl<'a> Scatter<'a> {
     #[inline]
     pub fn room(&self) -> usize {
         self.room
+    }
+
+    /// Faults now if the next `len` bytes would, up to one message. Linux takes a segment whole or
+    /// not at all, where we may copy it in several pieces.
+    pub fn probe(&mut self, len: usize) {
+        let (mut ahead, mut left) = (*self, len.min(MAX_MESSAGE));
+        while let len @ 1.. = ahead.fill(left, |buffer| is_readable(buffer).then_some(buffer.len()))
+        {
+            left -= len;
+        }
+        self.has_faulted = ahead.has_faulted;
     }
 
     /// Lets `fill` write to the start of the next buffer, up to `limit` bytes, and returns its count.

@@ -8,6 +8,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
+use super::copying::is_next_message_readable;
 use super::{Path, Socket, State, keep_alive};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -73,11 +74,11 @@ impl Handle<Socket> {
         if self.is_native {
             return self.send_native(&Shield::raise(), data, flags, 0);
         }
-        let mut state = self.lock();
         if flags & libc::MSG_OOB != 0 {
-            state.announce_urgent_data(&data);
-            return self.send_in_kernel(state, kernel);
-        } else if flags & !HARMLESS_FLAGS != 0 {
+            return self.send_urgent(data.len(), kernel);
+        }
+        let mut state = self.lock();
+        if flags & !HARMLESS_FLAGS != 0 {
             state.fall_back_with_unread(Reason::Feature("a special send flag"));
         }
         state.advance(self);
@@ -91,7 +92,12 @@ impl Handle<Socket> {
             state.show_counts();
             return Ok(sent);
         }
-        if !state.writes_ring() && (data.len() <= PIECE || !state.is_hopeful()) {
+        let is_for_kernel = match state.writes_ring() {
+            // Linux sends none of a segment that faults, where we might send its start.
+            true => !is_next_message_readable(&data),
+            false => data.len() <= PIECE || !state.is_hopeful(),
+        };
+        if is_for_kernel {
             return self.send_in_kernel(state, kernel);
         }
         let shield = Shield::raise();

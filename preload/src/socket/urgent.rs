@@ -2,76 +2,128 @@
 //!
 //! When a second urgent byte arrives, Linux makes the first an ordinary byte, unless it is the next
 //! to be read: then it is dropped. The kernel does not know of ring bytes, and so would drop too many.
-//! While any are left over, `SO_OOBINLINE` stops that. A reader that is still on its ring may be
-//! asleep, so the sender also puts a copy of each such byte on the ring.
+//! `SO_OOBINLINE` stops that, from when the ring is offered until its last byte has been read.
+//!
+//! The kernel then drops too few, for a reader that had nothing unread and made no call meanwhile.
+//! So the sender announces where its urgent bytes are, and that reader drops them itself.
 
 use std::os::fd::RawFd;
 
-use rsocket::engine::Stream;
-use rsocket::protocol::Gather;
+use rustix::io::Result;
 use rustix::net::sockopt::{set_socket_oobinline, socket_oobinline};
+use rustix::net::{RecvFlags, recv};
 
 use super::leftover::Leftover;
-use super::{Path, State};
+use super::link::Link;
+use super::{Path, Socket, State};
+use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::sys::{borrow, sandbox, tcp};
 
-impl Leftover {
-    fn force_oob_inline(&mut self, fd: RawFd) {
-        let is_off = socket_oobinline(borrow(fd)) == Ok(false);
-        self.set_oob_inline_forced(is_off && set_socket_oobinline(borrow(fd), true).is_ok());
+/// Returns false if the program has the option on itself.
+fn force_oob_inline(fd: RawFd) -> bool {
+    socket_oobinline(borrow(fd)) == Ok(false) && set_socket_oobinline(borrow(fd), true).is_ok()
+}
+
+impl Link {
+    /// Call this before the ring is offered.
+    pub(super) fn force_oob_inline(&mut self, fd: RawFd) {
+        self.is_oob_inline_forced = force_oob_inline(fd);
     }
 
-    /// Call this as the rings go. It also puts back the urgent bytes that have been dropped already.
-    pub(super) fn keep_urgent_bytes(&mut self, fd: RawFd, stream: &Stream) {
-        if self.unread() == 0 {
+    /// Call this once the rings have stopped.
+    pub(super) fn pass_on_oob_inline(&mut self, fd: RawFd, leftover: &mut Leftover) {
+        match leftover.unread() {
+            0 => self.restore_oob_inline(fd),
+            _ => _ = leftover.set_oob_inline_forced(self.is_oob_inline_forced),
+        }
+    }
+
+    /// It first drops the urgent bytes that the kernel would have.
+    fn restore_oob_inline(&mut self, fd: RawFd) {
+        if !std::mem::take(&mut self.is_oob_inline_forced) {
             return;
         }
-        self.force_oob_inline(fd);
-        let copies = stream.inbound().urgent_bytes();
-        if copies.is_empty() {
-            return;
+        for _ in 0..self.stream.inbound().urgent_bytes_next() {
+            let is_superseded = tcp::queued(fd) > 0 && !tcp::is_at_urgent_mark(fd);
+            if !is_superseded || recv(borrow(fd), &mut [0], RecvFlags::DONTWAIT).is_err() {
+                break;
+            }
         }
-        let dropped = dequeued(fd).map_or(0, |all| {
-            all.saturating_sub(stream.inbound().lanes().tcp_read())
-        });
-        self.append(&copies[..copies.len().min(dropped as usize)]);
+        let _ = set_socket_oobinline(borrow(fd), false);
     }
 }
 
-/// Bytes that have ever left the socket's queue. `None` if more keep arriving meanwhile.
-fn dequeued(fd: RawFd) -> Option<u64> {
-    (0..64).find_map(|_| {
-        let (before, queued, after) = (tcp::info(fd).ok()?, tcp::queued(fd), tcp::info(fd).ok()?);
-        let pending = queued as u64 + u64::from(tcp::has_received_fin(fd, &after));
-        (before.bytes_received == after.bytes_received)
-            .then(|| after.bytes_received.saturating_sub(pending))
-    })
+impl Handle<Socket> {
+    /// `kernel` sends `len` bytes with `MSG_OOB`.
+    #[cold]
+    pub(super) fn send_urgent(
+        &self,
+        len: usize,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        let mut state = self.lock();
+        state.poll_ring();
+        // Only a lone byte can be the next to be read, and only a mark has checked our count.
+        let offset = state.counters.tcp_written;
+        let is_counted =
+            state.kernel_writers == 0 && state.link().is_some_and(|link| link.has_marked);
+        if len > 1 || !is_counted {
+            state.hand_back(Reason::URGENT_DATA);
+        }
+        let result = self.send_in_kernel(state, kernel);
+
+        let mut state = self.lock();
+        let was_alone = state.kernel_writers == 0 && state.counters.tcp_written == offset + 1;
+        if let Some(link) = state.link().filter(|_| result.is_ok() && was_alone) {
+            link.stream.announce_urgent(offset);
+        }
+        // The rings stay until the next ordinary byte, to announce any urgent bytes before that.
+        state.explain(Reason::URGENT_DATA);
+        result
+    }
 }
 
 impl State {
-    /// Call this before `data` goes to TCP with `MSG_OOB`.
+    pub(super) fn hand_back_if_urgent(&mut self) {
+        if self.link().is_some() {
+            self.consult();
+        }
+    }
+
+    /// `kernel` reads with `MSG_OOB`.
     #[cold]
-    pub(super) fn announce_urgent_data(&mut self, data: &Gather<'_>) {
-        // An ordinary byte on TCP shields the urgent bytes after it.
-        let lone_byte = data.parts(1).find_map(|part| part.first().copied());
-        match (self.link(), lone_byte.filter(|_| data.len() == 1)) {
-            (Some(link), Some(byte)) if link.stream.may_send() => {
-                // The rings stay until the next ordinary byte, for the copies of any that follow.
-                link.stream.announce_urgent(byte);
-                self.explain(Reason::URGENT_DATA);
-            }
-            _ => self.hand_back(Reason::URGENT_DATA),
+    pub(super) fn receive_urgent(
+        &mut self,
+        kernel: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
+        self.hand_back_if_urgent();
+        match self.link() {
+            // There was no urgent data. With `SO_OOBINLINE` the kernel says that, even if some comes now.
+            Some(_) => kernel(),
+            None => self.with_own_oob_inline(kernel),
         }
     }
 
     /// Call this when a proxy socket's bytes are left over, and when the program has set the option.
     pub(super) fn force_oob_inline(&mut self) {
-        let fd = self.fd();
-        if let Path::Draining(leftover) = &mut self.path
-            && leftover.unread() > 0
+        let (fd, has_unread) = (self.fd(), self.unread() > 0);
+        match &mut self.path {
+            Path::Rings(link) if link.stream.inbound().is_offering() => link.force_oob_inline(fd),
+            Path::Draining(leftover) if has_unread => {
+                _ = leftover.set_oob_inline_forced(force_oob_inline(fd))
+            }
+            _ => {}
+        }
+    }
+
+    /// Only a `vfork` child still has the rings as it gives the socket away, perhaps as `fd` alone.
+    pub(super) fn restore_oob_inline_in_vfork_child(&mut self, fd: RawFd) {
+        if self.link().is_some()
+            && let Some(&real) = self.real_numbers(fd).first()
+            && let Some(link) = self.link()
         {
-            leftover.force_oob_inline(fd);
+            link.restore_oob_inline(real);
         }
     }
 
@@ -88,6 +140,7 @@ impl State {
     /// A sandbox that can kill may not allow the option to be switched, so there it counts as unforced.
     pub(super) fn is_oob_inline_forced(&mut self) -> bool {
         match &mut self.path {
+            Path::Rings(link) => link.is_oob_inline_forced,
             Path::Draining(leftover) => !sandbox::is_deadly() && leftover.is_oob_inline_forced(),
             _ => false,
         }
@@ -95,6 +148,7 @@ impl State {
 
     /// Makes a call whose result depends on the program's own `SO_OOBINLINE`.
     pub(super) fn with_own_oob_inline<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        self.hand_back_if_urgent();
         if !self.is_oob_inline_forced() {
             return call();
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rsocket_verbs::RemoteAddress;
 
 use super::ring::Ring;
-use super::wire::{GRANT_BYTES, Grant, VALUE_BITS};
+use super::wire::{GRANT_BYTES, Grant, OFFSET_MASK, VALUE_BITS};
 use super::{
     Dialect, Geometry, Hello, Lanes, Message, Piece, Refused, SLOTS, Transport, Violation,
 };
@@ -40,7 +40,9 @@ pub struct Inbound {
     /// Credits go back once so many have been spent.
     credit_batch: u16,
     mark_high: u32,
-    urgent_bytes: Vec<u8>,
+    /// The first run of lone urgent bytes on TCP: the low bits of its offset, and its length.
+    urgent_start: u32,
+    urgent_len: u32,
     received: u64,
     data_messages: u32,
     shut: bool,
@@ -75,7 +77,8 @@ impl Inbound {
             credited: 0,
             credit_batch: geometry.credits / 4,
             mark_high: 0,
-            urgent_bytes: Vec::new(),
+            urgent_start: 0,
+            urgent_len: 0,
             received: 0,
             data_messages: 0,
             shut: false,
@@ -163,10 +166,20 @@ impl Inbound {
         self.ring.unread()
     }
 
-    /// Copies of the urgent bytes that follow the last ring byte on TCP.
+    /// The sender has put urgent data on TCP.
     #[inline]
-    pub fn urgent_bytes(&self) -> &[u8] {
-        &self.urgent_bytes
+    pub fn has_urgent(&self) -> bool {
+        self.urgent_len > 0
+    }
+
+    /// How many of the next bytes of the stream were each sent alone, as urgent data.
+    pub fn urgent_bytes_next(&self) -> u32 {
+        let is_next = self.lanes.tcp_read() as u32 & OFFSET_MASK == self.urgent_start;
+        if is_next && self.unread() == 0 {
+            self.urgent_len
+        } else {
+            0
+        }
     }
 
     /// The sender has shut down its half.
@@ -219,10 +232,15 @@ impl Inbound {
                 self.lanes
                     .set_mark(u64::from(self.mark_high) << VALUE_BITS | u64::from(bits))?;
             }
-            Message::Urgent(byte) if self.urgent_bytes.len() < usize::from(u16::MAX) => {
+            Message::Urgent(offset) => {
                 self.spend_credit()?;
                 self.lanes.leave_ring();
-                self.urgent_bytes.push(byte);
+                if !self.has_urgent() {
+                    self.urgent_start = offset;
+                }
+                let follows =
+                    offset.wrapping_sub(self.urgent_start) & OFFSET_MASK == self.urgent_len;
+                self.urgent_len += u32::from(follows);
             }
             Message::Spill | Message::Detour if self.lanes.is_on_ring() => {
                 self.spend_credit()?;

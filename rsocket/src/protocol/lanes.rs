@@ -79,7 +79,7 @@ impl Lanes {
     }
 
     #[inline(always)]
-    pub fn extend(&mut self, len: usize) {
+    pub(super) fn extend(&mut self, len: usize) {
         match self.runs.back_mut() {
             Some(run) if run.mark == self.mark => run.len += len,
             _ if len == 0 => {}

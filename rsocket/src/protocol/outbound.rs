@@ -287,14 +287,14 @@ impl Outbound {
         self.announce(why, State::OnTcp, transport)
     }
 
-    /// As [`Self::spill`], before an urgent byte. Once off the ring it needs a credit to spare.
-    pub fn urgent(&mut self, byte: u8, transport: &mut impl Transport) -> Result<(), Refused> {
+    /// As [`Self::spill`], after an urgent byte at this TCP offset. Once off the ring it needs a credit to spare.
+    pub fn urgent(&mut self, offset: u64, transport: &mut impl Transport) -> Result<(), Refused> {
         let has_spare_credit = self.is_open() && self.limit != self.messages;
         if self.state != State::OnRing && !(has_spare_credit && transport.is_ready()) {
             return Ok(());
         }
         self.spend_credit();
-        self.announce(Message::Urgent(byte), State::OnTcp, transport)
+        self.announce(Message::Urgent(offset as u32), State::OnTcp, transport)
     }
 
     pub fn shutdown(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {

@@ -56,8 +56,9 @@ pub enum Message {
     MarkLow(u32),
     /// What follows is on TCP.
     Spill,
-    /// As [`Self::Spill`], and the next TCP byte is this urgent one.
-    Urgent(u8),
+    /// As [`Self::Spill`], and the TCP byte at this offset was sent alone, as urgent data.
+    /// Only the offset's low 28 bits are sent.
+    Urgent(u32),
     /// As [`Self::Spill`], but to keep TCP alive: the ring is not too small.
     Detour,
     /// The sender has left the rings for good, and asks its peer to do the same.
@@ -68,6 +69,8 @@ pub enum Message {
 
 pub const VALUE_BITS: u32 = 29;
 const VALUE_MASK: u32 = (1 << VALUE_BITS) - 1;
+const URGENT: u32 = 1 << (VALUE_BITS - 1);
+pub const OFFSET_MASK: u32 = URGENT - 1;
 
 impl Message {
     #[inline]
@@ -85,7 +88,7 @@ impl Message {
             Self::KeepAlive => (7, 1),
             Self::Shutdown => (7, 2),
             Self::Spill => (7, 16),
-            Self::Urgent(byte) => (7, 256 + u32::from(byte)),
+            Self::Urgent(offset) => (7, URGENT | offset),
             Self::End => (7, 17),
             Self::Settled => (7, 18),
             Self::Detour => (7, 19),
@@ -119,7 +122,7 @@ impl Message {
             (3, bits) if extended => Self::MarkHigh(bits),
             (5, bits) if extended => Self::MarkLow(bits),
             (7, 16) if extended => Self::Spill,
-            (7, value @ 256..512) if extended => Self::Urgent(value as u8),
+            (7, value @ URGENT..) if extended => Self::Urgent(value & OFFSET_MASK),
             (7, 17) if extended => Self::End,
             (7, 18) if extended => Self::Settled,
             (7, 19) if extended => Self::Detour,
