@@ -98,6 +98,8 @@ system_calls! {
             }
             tcp::SIOCATMARK => {
                 let mut state = socket.lock();
+                // Going back to TCP can move the kernel's position, so that comes first.
+                state.has_ring_bytes();
                 // Every ring byte comes before the mark.
                 from_c(kernel()).inspect(|_| if state.has_ring_bytes() { value.write_unaligned(0) })
             }

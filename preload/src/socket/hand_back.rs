@@ -100,7 +100,7 @@ impl State {
         let Some(link) = self.link() else { return };
         let is_whole = link.stop();
         let mut leftover = Box::new(Leftover::new(&link.stream, link.short_upgrades()));
-        leftover.keep_urgent_bytes(fd, &link.stream);
+        link.pass_on_oob_inline(fd, &mut leftover);
         let fault = link.stream.fault().map(Reason::Fault);
         if reset || !is_whole {
             // A reader that is in the kernel has no way to what we would take from there.

@@ -159,6 +159,7 @@ impl State {
     /// Gives `relay` any unread bytes. A `vfork` child has its stand-in at once; any other process
     /// takes it once the relay has started.
     fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<()> {
+        self.restore_oob_inline_in_vfork_child(fd);
         if self.unread() == 0 && self.successor().is_none() {
             return Ok(());
         }

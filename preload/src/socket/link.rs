@@ -46,6 +46,8 @@ pub struct Link {
     pub has_marked: bool,
     /// A write met a truncated file, which has stopped the rings.
     pub has_faulted: bool,
+    /// `SO_OOBINLINE` is on in the kernel, and off for the program.
+    pub is_oob_inline_forced: bool,
     /// Why we have not offered our ring, and how often that has happened.
     pub hindrance: Option<Hindrance>,
     pub hindered: u32,
@@ -75,6 +77,7 @@ impl Link {
             patience: Patience::default(),
             has_marked: false,
             has_faulted: false,
+            is_oob_inline_forced: false,
             hindrance: Some(Hindrance::NoCallYet),
             hindered: 0,
             reads: 0,
@@ -136,7 +139,7 @@ impl Link {
     #[inline(always)]
     pub fn needs_attention(&self) -> bool {
         self.stream.is_over()
-            || !self.stream.inbound().urgent_bytes().is_empty()
+            || self.stream.inbound().has_urgent()
             || self.stream.inbound().wants_bulk()
             || !self.has_marked && self.stream.room() > 0
     }

@@ -15,6 +15,8 @@ use crate::runtime::clock::Deadline;
 use crate::sys::option_table::{Home, OptionId, Policy};
 use crate::sys::{self, borrow, has_flag, sandbox, settings, tcp};
 
+const OOB_INLINE: OptionId = OptionId::new(libc::SOL_SOCKET, libc::SO_OOBINLINE);
+
 /// The kernel's values, kept while the connection is on its rings and so has no other holder.
 #[derive(Default)]
 pub struct Cache {
@@ -57,6 +59,10 @@ impl Socket {
         if self.is_native {
             settings::note_native_use(id);
         }
+        if id == OOB_INLINE {
+            // Urgent data that has arrived did so under the old value.
+            state.hand_back_if_urgent();
+        }
         if matches!(policy, Policy::ActsOnBytes(_) | Policy::Receives) && !policy.allows(value) {
             // Any other error may come only of the scratch socket's not being connected.
             let is_refused = |scratch| match kernel(scratch) {
@@ -98,9 +104,7 @@ impl Socket {
                 let real = state.borrow_real_socket(Home::Real);
                 kernel(real.as_ref().map_or(fd, AsRawFd::as_raw_fd))
             }
-            _ if id == OptionId::new(libc::SOL_SOCKET, libc::SO_OOBINLINE) => {
-                state.with_own_oob_inline(|| kernel(fd))
-            }
+            _ if id == OOB_INLINE => state.with_own_oob_inline(|| kernel(fd)),
             _ => kernel(fd),
         }
     }

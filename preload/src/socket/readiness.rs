@@ -124,6 +124,13 @@ impl State {
             return events;
         };
         (link.kernel, link.consulted) = (events, clock::last_tick());
+        if events.contains(PollFlags::PRI) {
+            self.hand_back(Reason::URGENT_DATA);
+            if self.link().is_none() {
+                // Under our `SO_OOBINLINE`, the urgent byte counted as input.
+                return self.consult();
+            }
+        }
         self.poll_ring();
         let Some(link) = self.link() else {
             return events;
@@ -134,8 +141,6 @@ impl State {
             events.contains(PollFlags::RDHUP) && !link.stream.inbound().is_shut();
         if events.intersects(PollFlags::ERR | PollFlags::NVAL) {
             self.hand_back(Reason::PeerLeft);
-        } else if events.contains(PollFlags::PRI) {
-            self.hand_back(Reason::URGENT_DATA);
         } else if link.stream.is_on_card() {
             if fin_is_unexplained && link.stream.may_lack_input() {
                 // It was killed, and its last writes may have gone with it.
@@ -171,7 +176,11 @@ impl State {
     pub(super) fn queued_before_polling(&mut self) -> usize {
         let fd = self.fd();
         let queued = self.link().map_or(0, |_| tcp::queued(fd));
-        self.poll_ring();
+        match queued {
+            0 => self.poll_ring(),
+            // Under our `SO_OOBINLINE`, the count may take in an urgent byte.
+            _ => _ = self.consult(),
+        }
         queued
     }
 
@@ -192,7 +201,7 @@ impl State {
     /// What `FIONREAD` should say, which stops at an urgent byte.
     pub fn readable_bytes(&mut self) -> usize {
         let (queued, fd) = (self.queued_bytes(), self.fd());
-        if !self.is_oob_inline_forced() {
+        if !self.is_draining() || !self.is_oob_inline_forced() {
             return queued;
         }
         let before_mark = self.with_own_oob_inline(|| tcp::queued(fd));

@@ -244,10 +244,13 @@ impl State {
                     .iter_mut()
                     .try_for_each(|watch| watch.adopt(socket, doorbell))
                 {
-                    Ok(()) => self
-                        .link()
-                        .into_iter()
-                        .for_each(|link| link.stream.offer(tcp_read)),
+                    Ok(()) => {
+                        let fd = self.fd();
+                        if let Some(link) = self.link() {
+                            link.force_oob_inline(fd);
+                            link.stream.offer(tcp_read);
+                        }
+                    }
                     Err(_) => self.hand_back(Reason::NO_REGISTRATIONS),
                 }
             }
@@ -309,7 +312,7 @@ impl State {
     #[inline(never)]
     fn attend(&mut self) {
         let Some(link) = self.link() else { return };
-        if !link.stream.inbound().urgent_bytes().is_empty() {
+        if link.stream.inbound().has_urgent() {
             return self.hand_back(Reason::URGENT_DATA);
         }
         if link.has_faulted {

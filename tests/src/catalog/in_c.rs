@@ -263,6 +263,9 @@ macro_rules! c_catalog {
             }
             truncation {
                 a_write_from_a_truncated_file_gives_efault: write_from_it,
+                urgent_data_from_a_truncated_file_gives_efault: send_urgent_data_from_it,
+                a_write_that_faults_part_way_sends_nothing: write_from_part_of_it,
+                a_read_that_faults_part_way_takes_nothing: read_into_part_of_it,
                 a_read_into_a_truncated_file_gives_efault_and_keeps_the_bytes: read_into_it,
                 leftover_bytes_outlast_a_read_into_a_truncated_file: read_leftovers_into_it,
                 a_file_may_be_truncated_during_a_write: write_while_it_is_truncated,
@@ -296,6 +299,15 @@ macro_rules! c_catalog {
                 cancelling_a_blocked_send_leaves_its_socket_usable: cancel_a_blocked_send,
                 only_cancellation_points_cancel_and_they_have_no_effect: cancel_calls_that_need_not_wait,
                 disabled_cancellation_stays_disabled: leave_cancellation_disabled,
+            }
+            urgent_marks {
+                a_read_stops_at_an_inline_mark: stop_at_an_inline_mark,
+                a_read_that_finds_nothing_passes_the_mark: pass_the_mark,
+                a_read_from_the_mark_fills_every_buffer: fill_every_buffer_past_the_mark,
+                no_urgent_byte_is_lost_once_the_sender_has_left_its_rings: outlast_the_senders_rings,
+                every_call_finds_a_superseded_urgent_byte_gone: make_each_call_first,
+                the_program_sees_its_own_oob_inline: keep_the_programs_option,
+                a_new_program_inherits_the_programs_own_oob_inline: leave_the_option_off_for_a_new_program,
             }
             vfork {
                 unread_bytes_reach_a_vfork_childs_program: inherit_in_place,

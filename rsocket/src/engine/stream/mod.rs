@@ -336,9 +336,9 @@ impl Stream {
         self.announce(Outbound::spill);
     }
 
-    /// See [`Outbound::urgent`]. The byte may not go to TCP until [`Self::has_landed`].
-    pub fn announce_urgent(&mut self, byte: u8) {
-        self.announce(|outbound, poster| outbound.urgent(byte, poster));
+    /// See [`Outbound::urgent`].
+    pub fn announce_urgent(&mut self, offset: u64) {
+        self.announce(|outbound, poster| outbound.urgent(offset, poster));
     }
 
     /// See [`Outbound::detour`] and [`Self::spill`].
