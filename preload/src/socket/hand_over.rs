@@ -164,6 +164,7 @@ impl State {
     /// takes it once the relay has started. A new one is returned for that, but a caller with many
     /// sockets could not keep an fd for each, and fetches them again.
     fn hand_over(&mut self, fd: RawFd, relay: &mut Relay) -> Result<Option<Descriptor>> {
+        self.restore_oob_inline_in_vfork_child(fd);
         if self.unread() == 0 && self.successor().is_none() {
             return Ok(None);
         }
