@@ -104,7 +104,7 @@ pub struct GapLock {
 
 impl GapLock {
     fn take(serial: u64, tagged: u32) -> Option<Self> {
-        if sandbox::has_met_deadly_filter() {
+        if sandbox::may_kill() {
             return None;
         }
         let mut file = new_eventfd().ok()?;

@@ -18,7 +18,22 @@ use survey::{File, Heirs};
 pub use survey::{Spawn, forget_spawns};
 
 use crate::reason::Reason;
-use crate::sys::inode;
+use crate::sys::sandbox::{self, Denial};
+use crate::sys::{inherited_filter, inode};
+
+/// Whether an inherited filter kills for a call of ours. Every relative has that filter too, so none
+/// upgrades, and none needs to know the holders.
+fn is_confined() -> bool {
+    sandbox::may_kill() && inherited_filter::UPGRADE.has_been_killed()
+}
+
+/// Call this before a socket is shared. Fails, with the reason, if its holders cannot be counted.
+pub fn prepare() -> Result<(), Reason> {
+    if is_confined() {
+        return Err(Reason::Sandbox(Denial::Deadly));
+    }
+    family::found().map_err(Reason::NoLocks)
+}
 
 /// What one process knows of a socket that others may hold. A forked child inherits it.
 pub struct Sharing {
@@ -43,6 +58,9 @@ impl Sharing {
     /// Shows this process as a holder. A child inherits no lock, and closing any copy of a
     /// descriptor drops the process's own, so both call for this again.
     pub fn show(&mut self, fd: RawFd) -> Result<(), Reason> {
+        if is_confined() {
+            return Err(Reason::Sandbox(Denial::Deadly));
+        }
         let shown = locks::hold(fd).inspect_err(|_| bar(fd));
         self.is_shown = shown.is_ok();
         shown.map_err(Reason::NoLocks)

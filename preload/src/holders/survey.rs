@@ -43,7 +43,7 @@ pub struct Heirs {
 
 /// Zero if it cannot be known.
 fn pid_namespace() -> u32 {
-    let known = (!sandbox::has_met_deadly_filter()).then(proc::pid_namespace);
+    let known = (!sandbox::may_kill()).then(proc::pid_namespace);
     known.and_then(Result::ok).unwrap_or(0)
 }
 
@@ -58,9 +58,12 @@ impl Heirs {
 
     /// Notes that a program which keeps no lock may get the file.
     pub fn add(&self, marks: Marks) {
+        if super::is_confined() {
+            return;
+        }
         if process::is_guest() {
             // A `vfork` child may have started long before its `exec` shows it to us.
-            let own = (!sandbox::has_met_deadly_filter()).then(|| proc::status("self"));
+            let own = (!sandbox::may_kill()).then(|| proc::status("self"));
             let start = own.and_then(Result::ok).map_or(0, |own| own.start);
             self.since.fetch_min(start, SeqCst);
         }

@@ -9,7 +9,7 @@ use once_cell::race::OnceRef;
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::{errno, records, sandbox};
+use super::{errno, inherited_filter, records, sandbox};
 
 #[repr(C)]
 struct Page<T> {
@@ -96,7 +96,10 @@ fn segment_status(id: libc::c_int) -> Option<libc::shmid_ds> {
 
 impl AttachCount {
     pub fn new() -> Option<Self> {
-        if sandbox::has_met_deadly_filter() || SEGMENTS.load(SeqCst) >= MOST_SEGMENTS {
+        if sandbox::may_kill()
+            || !inherited_filter::SYSTEM_V.passes()
+            || SEGMENTS.load(SeqCst) >= MOST_SEGMENTS
+        {
             return None;
         }
         let size = 1 + records::random_offset() as usize % 4096;

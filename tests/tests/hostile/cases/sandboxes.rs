@@ -157,6 +157,62 @@ fn under_a_filter_of_its_own_that_kills_a_program_stays_on_tcp() {
     }
 }
 
+/// What the library calls as it starts, or to start its probe, and so cannot try first.
+const UNPROBED: &[libc::c_long] = &[
+    libc::SYS_clock_gettime,
+    libc::SYS_clone,
+    libc::SYS_exit,
+    libc::SYS_fstat,
+    libc::SYS_futex,
+    libc::SYS_getpid,
+    libc::SYS_madvise,
+    libc::SYS_munlock,
+    libc::SYS_ppoll,
+    libc::SYS_pselect6,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_wait4,
+];
+
+#[test]
+fn an_inherited_filter_that_kills_for_any_call_of_ours_leaves_tcp() {
+    for waits in ["threads", "forks", "epoll"] {
+        let ([own, _], [all, _]) = (calls(waits, false), calls(waits, true));
+        let ours = (&all - &own).into_iter().map(libc::c_long::from);
+        for call in ours.filter(|call| !UNPROBED.contains(call)) {
+            println!("{waits}: killing for {call}");
+            let server = sandboxed(waits, &format!("exec kill {call}"));
+            assert_eq!(work(&server), ALL_OF_SECOND_LIST);
+        }
+        let server = sandboxed(waits, &format!("exec kill {}", libc::SYS_memfd_create));
+        work(&server);
+        server.assert_says(": on TCP, because the program entered a sandbox");
+    }
+}
+
+#[test]
+fn the_probe_works_where_it_must_not_share_memory() {
+    for (call, is_on_tcp) in [(libc::SYS_memfd_create, true), (libc::SYS_reboot, false)] {
+        let mut command = Launcher::LdPreload.command("setarch");
+        command.args(["--uname-2.6", env!("ECHO_SERVER"), "epoll", HOST]);
+        command.args(["exec", "kill", &call.to_string()]);
+        let by_tcp = work(&Server::start(&mut command, HOST));
+        assert_eq!(by_tcp == ALL_OF_SECOND_LIST, is_on_tcp);
+    }
+}
+
+#[test]
+fn an_inherited_filter_that_kills_for_calls_that_we_can_spare_leaves_the_rings() {
+    let calls = [
+        libc::SYS_reboot,
+        libc::SYS_shmget,
+        libc::SYS_get_robust_list,
+    ];
+    let filter = format!("exec kill {}", calls.map(|call| call.to_string()).join(" "));
+    for waits in ["forks", "epoll"] {
+        assert!(work(&sandboxed(waits, &filter)) < ALL_OF_SECOND_LIST);
+    }
+}
+
 #[test]
 fn a_filter_that_is_refused_or_a_helpers_own_leaves_the_connection_its_rings() {
     for how in ["refused", "helper"] {
