@@ -120,6 +120,8 @@ static void beside_a_udp_server(void)
     struct sockaddr_in any = { AF_INET, htons(443), { INADDR_ANY }, { 0 } };
     serve_itself();
     SHOW(bind(socket(AF_INET, SOCK_DGRAM, 0), &any, sizeof any));
+    any.sin_port = htons(1);
+    SHOW(bind(socket(AF_INET, SOCK_DGRAM, 0), &any, sizeof any));
 }
 
 static void set_first_unprivileged_port(int port)
@@ -144,6 +146,50 @@ static void with_a_lower_threshold(void)
     serve_itself();
 }
 
+/* The working folder has no /proc. */
+static void lose_proc(void)
+{
+    REQUIRE(chroot(".") == 0 && access("/proc/self", F_OK) != 0);
+}
+
+static void call_and_answer(int listener, int port)
+{
+    call(bound_to(0), port);
+    answer(listener);
+}
+
+static void in_a_chroot(void)
+{
+    int listener = bound_to(22);
+    lose_proc();
+    REQUIRE(setuid(USER) == 0 && listen(listener, 1) == 0);
+    call_and_answer(listener, 22);
+    SHOW(bound_to(23));
+}
+
+static void in_a_chroot_with_a_lower_threshold(void)
+{
+    set_first_unprivileged_port(443);
+    REQUIRE(seteuid(USER) == 0);
+    int listener = bound_to(600);
+    REQUIRE(listen(listener, 1) == 0 && seteuid(0) == 0);
+    lose_proc();
+    REQUIRE(setuid(USER) == 0);
+    call_and_answer(listener, 600);
+    SHOW(bound_to(442));
+    serve_itself();
+}
+
+static void after_the_threshold_rises(void)
+{
+    set_first_unprivileged_port(0);
+    REQUIRE(seteuid(USER) == 0);
+    int listener = bound_to(80);
+    REQUIRE(listen(listener, 1) == 0 && seteuid(0) == 0);
+    set_first_unprivileged_port(1024);
+    call_and_answer(listener, 80);
+}
+
 int main(int count, char **arguments)
 {
 #define SCENARIO(name) { #name, name }
@@ -152,7 +198,8 @@ int main(int count, char **arguments)
         void (*run)(void);
     } scenarios[] = { SCENARIO(without_the_right), SCENARIO(in_a_user_namespace), SCENARIO(with_only_the_capability),
         SCENARIO(after_dropping_privileges), SCENARIO(in_a_worker), SCENARIO(beside_a_udp_server),
-        SCENARIO(with_a_higher_threshold), SCENARIO(with_a_lower_threshold) };
+        SCENARIO(with_a_higher_threshold), SCENARIO(with_a_lower_threshold), SCENARIO(in_a_chroot),
+        SCENARIO(in_a_chroot_with_a_lower_threshold), SCENARIO(after_the_threshold_rises) };
     setvbuf(stdout, NULL, _IOLBF, 0);
     for (size_t index = 0; count == 2 && index < sizeof scenarios / sizeof *scenarios; index++) {
         if (strcmp(scenarios[index].name, arguments[1]) == 0) {

@@ -9,6 +9,7 @@ mod names;
 mod permit;
 pub(crate) mod ports;
 mod sys;
+mod udp_table;
 
 pub(crate) use connection::Connection;
 pub(crate) use listener::Listener;

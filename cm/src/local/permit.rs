@@ -2,11 +2,11 @@
 //!
 //! The holder of such a port also keeps a UDP socket bound to a privileged port, which the kernel
 //! allows by its own rule. That socket never carries a packet. Its addresses make a statement that
-//! only its holder can change, and that peers read in `/proc/net/udp`:
+//! only its holder can change, and that peers read in the kernel's table:
 //!
 //! | end | address | port |
 //! |---|---|---|
-//! | local | 127.114, then the port that is held | the first free one from 1, so that no TCP or UDP server loses its own |
+//! | local | 127.114, then the port that is held | one that is no higher, and so no less privileged |
 //! | remote | 127.114, then the high half of the user id that holds it | the low half |
 
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -16,7 +16,12 @@ use rsocket_verbs::Descriptor;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
+use super::udp_table::{self, Row};
 use crate::{Error, Result, host};
+
+const DEFAULT_THRESHOLD: u16 = 1024;
+/// UDP ports that no service has, so that no server loses its own to a permit.
+const UNASSIGNED: [u16; 8] = [4, 6, 8, 10, 12, 14, 15, 16];
 
 /// The right to a privileged port. As a bound TCP socket does, it outlasts `fork` and the
 /// privileges that it was got with.
@@ -32,24 +37,36 @@ impl Permit {
         if let Some(held) = held.filter(|held| held.port == port) {
             return Ok(Some(held.clone()));
         }
-        if port == 0 || port >= first_unprivileged_port() {
-            return Ok(None);
+        let unassigned = UNASSIGNED.into_iter().filter(|&number| number < port);
+        match read_threshold() {
+            _ if port == 0 => Ok(None),
+            Some(threshold) if port < threshold => {
+                Self::bind(port, unassigned.chain(last_resorts(port))).map(Some)
+            }
+            _ if port >= DEFAULT_THRESHOLD => Ok(None),
+            // The threshold may rise again, or a peer may be unable to read it.
+            Some(_) => Ok(Self::bind(port, unassigned).ok()),
+            None => Self::bind(port, unassigned.chain(last_resorts(port))).map(Some),
         }
-        let address = |number| SocketAddrV4::new(encode(port), number);
-        let socket = host::probe(address(0).into())?;
-        sockopt::set_socket_reuseaddr(&socket, true)
-            .and_then(|()| sockopt::set_ip_freebind(&socket, true))
-            .map_err(Error::from_call("setsockopt"))?;
-        (1..=port)
-            .map(|number| net::bind(&socket, &address(number)))
-            .find(|bound| *bound != Err(Errno::ADDRINUSE))
-            .unwrap_or(Err(Errno::ADDRINUSE))
-            .map_err(|errno| match errno {
-                Errno::ACCESS => Error::PrivilegedPort(port),
-                errno => Error::from_call("bind")(errno),
-            })?;
-        let socket = Arc::new(socket.keep().map_err(Error::from_call("dup"))?);
-        Ok(Some(Self { port, socket }))
+    }
+
+    /// Takes the first of these UDP ports that the kernel gives.
+    fn bind(port: u16, numbers: impl Iterator<Item = u16>) -> Result<Self> {
+        let socket = new_socket()?;
+        let mut refusal = Errno::ADDRINUSE;
+        for number in numbers {
+            match net::bind(&socket, &SocketAddrV4::new(encode(port), number)) {
+                Ok(()) => {
+                    let socket = Arc::new(socket.keep().map_err(Error::from_call("dup"))?);
+                    return Ok(Self { port, socket });
+                }
+                Err(errno) => refusal = errno,
+            }
+        }
+        Err(match refusal {
+            Errno::ACCESS => Error::PrivilegedPort(port),
+            errno => Error::from_call("bind")(errno),
+        })
     }
 
     /// Names this thread's user, whom `SO_PEERCRED` will show after its `listen` or `connect`.
@@ -60,29 +77,60 @@ impl Permit {
     }
 }
 
+/// The port itself comes last, so that the kernel's answer for it is the one that counts.
+fn last_resorts(port: u16) -> impl Iterator<Item = u16> {
+    (1..port).take(3).chain([port])
+}
+
+fn new_socket() -> Result<Descriptor> {
+    let socket = host::probe(SocketAddrV4::new(encode(0), 0).into())?;
+    sockopt::set_socket_reuseaddr(&socket, true)
+        .and_then(|()| sockopt::set_ip_freebind(&socket, true))
+        .map_err(Error::from_call("setsockopt"))?;
+    Ok(socket)
+}
+
 /// Whether the kernel's rule lets `user` have `port`.
 pub fn is_permitted(user: u32, port: u16) -> bool {
-    if port >= first_unprivileged_port() {
+    let threshold = read_threshold();
+    if port >= threshold.unwrap_or(DEFAULT_THRESHOLD) {
         return true;
     }
+    let is_permit = |row: &Row| {
+        *row.local.ip() == encode(port)
+            && (1..=port).contains(&row.local.port())
+            // Only the owner is translated for a reader in another user namespace.
+            && (row.owner == user || row.remote == encode_user(user))
+    };
     // The table is read in pieces, and can skip a row when another socket closes meanwhile.
-    (0..3).any(|_| {
-        let table = host::read_table(c"/proc/thread-self/net/udp");
-        let mut rows = table.lines().filter_map(parse_row);
-        // With no `/proc`, only root is known to have the right.
-        table.is_empty() && user == 0
-            || rows.any(|(local, remote, owner)| {
-                *local.ip() == encode(port)
-                    && (1..=port).contains(&local.port())
-                    // Only the owner is translated for a reader in another user namespace.
-                    && (owner == user || remote == encode_user(user))
-            })
+    let has_permit = (0..3).any(|_| match udp_table::from_proc() {
+        Some(rows) => rows.iter().any(is_permit),
+        None => user == 0 || udp_table::from_netlink().iter().flatten().any(is_permit),
+    });
+    has_permit || threshold.is_none() && is_open_to_all(port)
+}
+
+/// Finds out by trial. Being refused port 1 shows that no privilege of ours is at work.
+fn is_open_to_all(port: u16) -> bool {
+    let address = |number| SocketAddrV4::new(encode(0), number);
+    new_socket().is_ok_and(|socket| {
+        port != 0
+            && net::bind(&socket, &address(1)) == Err(Errno::ACCESS)
+            && matches!(
+                net::bind(&socket, &address(port)),
+                Ok(()) | Err(Errno::ADDRINUSE)
+            )
     })
 }
 
-pub fn first_unprivileged_port() -> u16 {
+/// The first unprivileged port. `None` with no `/proc`.
+fn read_threshold() -> Option<u16> {
     let setting = host::read_table(c"/proc/sys/net/ipv4/ip_unprivileged_port_start");
-    setting.trim().parse().unwrap_or(1024)
+    setting.trim().parse().ok()
+}
+
+pub fn first_unprivileged_port() -> u16 {
+    read_threshold().unwrap_or(DEFAULT_THRESHOLD)
 }
 
 fn encode(value: u16) -> Ipv4Addr {
@@ -92,17 +140,4 @@ fn encode(value: u16) -> Ipv4Addr {
 
 fn encode_user(user: u32) -> SocketAddrV4 {
     SocketAddrV4::new(encode((user >> 16) as u16), user as u16)
-}
-
-/// A socket's local address, its remote one and its owner.
-fn parse_row(row: &str) -> Option<(SocketAddrV4, SocketAddrV4, u32)> {
-    let address = |column: &str| {
-        let (ip, port) = column.split_once(':')?;
-        let ip = u32::from_str_radix(ip, 16).ok()?.to_ne_bytes();
-        let port = u16::from_str_radix(port, 16).ok()?;
-        Some(SocketAddrV4::new(ip.into(), port))
-    };
-    let mut columns = row.split_whitespace();
-    let (local, remote) = (address(columns.nth(1)?)?, address(columns.next()?)?);
-    Some((local, remote, columns.nth(4)?.parse().ok()?))
 }

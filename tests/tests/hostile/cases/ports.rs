@@ -34,6 +34,25 @@ fn a_caller_sends_nothing_to_an_unprivileged_listener() {
 }
 
 #[test]
+fn a_caller_with_no_proc_refuses_an_unprivileged_listener_too() {
+    if !has_root_for("a stranger's listener on a privileged port") {
+        return;
+    }
+    enter_private_network().unwrap();
+    let name = wire::abstract_name("rsocket/listen/127.0.0.1:22");
+    let _impostor = as_stranger(|| listen_at(&name)).unwrap();
+    // A trial bind succeeds for the first caller whatever the threshold is.
+    for wrapper in ["env", "setpriv --bounding-set=-net_bind_service"] {
+        let script =
+            format!("mount -t tmpfs none /proc && exec {wrapper} \"$0\" connect 127.0.0.1 22");
+        let mut command = Launcher::LdPreload.command("unshare");
+        command.args(["--mount", "sh", "-c", &script, env!("PEER_PROGRAM")]);
+        let call = Job::run(command.env("RSOCKET_MODE", "native"));
+        assert!(call.output().starts_with("> failed EACCES"));
+    }
+}
+
+#[test]
 fn an_unprivileged_caller_cannot_claim_a_privileged_source_port() {
     if !has_root_for("a stranger's call from a privileged port") {
         return;
