@@ -20,7 +20,10 @@ fn is_harmless(request: c_ulong) -> bool {
     // The upper half gives the argument's size, as in `SIOCGSTAMP_NEW`.
     let is_about_interfaces = (0x8901..=0x89ff).contains(&(request as u16));
     let is_for_terminals = (0x5401..=0x54ff).contains(&request);
-    is_about_interfaces || is_for_terminals
+    // `FIBMAP` and `FIGETBSZ`, then the types of `FS_IOC_GETFLAGS`, `FIFREEZE`, `FICLONE` and `FS_IOC_GETFSUUID`.
+    let is_for_file_systems =
+        matches!(request, 1 | 2) || matches!((request >> 8) as u8, b'f' | b'X' | 0x94 | 0x15);
+    is_about_interfaces || is_for_terminals || is_for_file_systems
 }
 
 /// Enough of an option's value to tell whether it turns the option off.

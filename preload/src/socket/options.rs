@@ -64,7 +64,12 @@ impl Socket {
                 Err(Errno::PERM | Errno::FAULT) => true,
                 result => result == Err(Errno::INVAL) && value.len() < size_of::<c_int>(),
             };
-            return state.call_on_whole_stream(Reason::Option(id), is_refused, || kernel(fd));
+            let done = state.call_on_whole_stream(Reason::Option(id), is_refused, || kernel(fd));
+            state.relaying.note_fallback_option();
+            if done.is_err() {
+                state.review_options();
+            }
+            return done;
         }
         let done = match (home, state.borrow_real_socket(home)) {
             (Home::Real, Some(real)) => kernel(real.as_raw_fd()),
@@ -73,7 +78,8 @@ impl Socket {
         }?;
         match policy {
             Policy::Emulated => state.emulate(id),
-            _ if policy.allows(value) => {}
+            Policy::Harmless => {}
+            _ if policy.allows(value) => state.review_options(),
             _ => state.hand_back(Reason::Option(id)),
         }
         Ok(done)
@@ -189,6 +195,18 @@ impl State {
         }
     }
 
+    /// Drops a reason whose option is off again. The search keeps its back-off, so that a program
+    /// that flips an option cannot make the connection churn.
+    fn review_options(&mut self) {
+        let is_passing =
+            |reason: &Reason| matches!(reason, Reason::Option(id) if id.is_reversible());
+        if is_passing(&self.reason) && !sandbox::is_deadly() {
+            self.legacy.take_if(|legacy| is_passing(legacy));
+            let found = settings::find_fallback_option(self.fd());
+            self.explain(found.map_or(Reason::NotBusy, Reason::Option));
+        }
+    }
+
     /// The real socket, if the program holds a proxy socket and the option is at home on the real one.
     fn borrow_real_socket(&self, home: Home) -> Option<Descriptor> {
         let ticket = self.relaying.stand_in.as_ref()?;
@@ -207,7 +225,7 @@ impl State {
                 // Only the kernel can hold a reader to the mark, so it must have every unread byte.
                 _ => {
                     self.leave_hooks(Reason::LowWaterMark);
-                    self.relaying.note_low_water_mark();
+                    self.relaying.note_fallback_option();
                 }
             },
             (libc::SOL_SOCKET, libc::SO_LINGER) if self.own_linger().is_some() => {

@@ -88,6 +88,11 @@ table! {
             IP_PKTOPTIONS = 9, IP_MTU = 14, IP_UNICAST_IF = 50, IP_PROTOCOL = 52,
             SO_ORIGINAL_DST = 80,
         }
+        // They are about the firewall's tables, and any socket serves for them.
+        Harmless, Local => {
+            IPT_SO_GET_INFO = 64, IPT_SO_GET_ENTRIES = 65, IPT_SO_GET_REVISION_MATCH = 66,
+            IPT_SO_GET_REVISION_TARGET = 67,
+        }
         // For other kinds of socket.
         Harmless, Local => {
             IP_HDRINCL = 3, IP_ROUTER_ALERT = 5, IP_NODEFRAG = 22, IP_RECVFRAGSIZE = 25,
@@ -263,7 +268,18 @@ impl OptionId {
 
     pub fn rules(self) -> (Policy, Home) {
         let entry = self.index().map(|index| &TABLE[index]);
-        entry.map_or((Receives, Local), |entry| (entry.policy, entry.home))
+        let unknown = match self.level {
+            // IP never sees the stream.
+            IPPROTO_IP | IPPROTO_IPV6 => (ActsOnPackets(Never), Real),
+            _ => (Receives, Local),
+        };
+        entry.map_or(unknown, |entry| (entry.policy, entry.home))
+    }
+
+    /// Whether turning it off leaves no trace. Repair mode and an upper layer protocol may leave some.
+    pub fn is_reversible(self) -> bool {
+        let (policy, home) = self.rules();
+        policy.can_be_off() && home != Local
     }
 }
 
