@@ -157,7 +157,7 @@ impl Place {
 
     /// Returns whether it has a board now.
     fn ensure(&mut self) -> bool {
-        if self.open.is_none() && !sandbox::is_deadly() {
+        if self.open.is_none() && sandbox::check_survival().is_ok() {
             let made = self.make();
             self.replace(made);
         }

@@ -65,6 +65,8 @@ pub unsafe fn entering_sandbox(
         });
     }
     errno::kept(leave_rings);
+    // The new filter cannot kill, but may deny the helper that would show that of older ones.
+    sandbox::may_kill();
     let result = enter();
     if let Some(denial) = sandbox::probe() {
         errno::kept(|| {

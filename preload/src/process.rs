@@ -10,7 +10,7 @@ use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
 use crate::socket::State;
-use crate::sys::{proc, sandbox};
+use crate::sys::{inherited_filter, proc, sandbox};
 
 /// What the descriptor table is to the calling thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +54,8 @@ pub fn take_ownership() -> bool {
 
 /// The calling thread is about to make a child that shares its memory.
 pub fn expect_guest() {
-    if has_robust_list() == Some(true) {
+    let is_safe = !sandbox::has_met_deadly_filter() && inherited_filter::ROBUST_LIST.passes();
+    if is_safe && has_robust_list() == Some(true) {
         local().has_vforked.set(true);
     }
 }

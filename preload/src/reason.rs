@@ -102,20 +102,10 @@ pub enum Reason {
     Feature(&'static str),
     #[error("the program uses {0} on it")]
     Option(OptionId),
-    #[error("the program made ioctl {} on it", ioctl_name(*.0))]
+    #[error("the program made ioctl {0:#x} on it")]
     Ioctl(u32),
     #[error("the program closed it")]
     Closed,
-}
-
-/// Of the requests that fall back, these are the ones that Linux does not refuse outright on a socket.
-fn ioctl_name(request: u32) -> String {
-    match request {
-        0x2 => "FIGETBSZ".into(),
-        0x4020_940d => "FICLONERANGE".into(),
-        0xc018_9436 => "FIDEDUPERANGE".into(),
-        _ => format!("{request:#x}"),
-    }
 }
 
 impl Reason {
@@ -183,6 +173,9 @@ impl Reason {
 
     /// Whether trying again is pointless, or unsafe.
     pub fn is_final(&self) -> bool {
+        if let Self::Option(id) = self {
+            return !id.is_reversible();
+        }
         !matches!(
             self,
             Self::NotBusy
@@ -215,7 +208,7 @@ impl Reason {
                 | Self::Submitted(_)
                 | Self::BlindSpot(_)
                 | Self::ShutForReading
-        )
+        ) && self.is_final()
     }
 
     /// Whether it passes from a listener to the connections that it accepts.

@@ -28,6 +28,7 @@ IS_ARM = os.uname().machine == "aarch64"
 CALLS = {
     "read": (0, 63),
     "write": (1, 64),
+    "ioctl": (16, 29),
     "socket": (41, 198),
     "shutdown": (48, 210),
     "fcntl": (72, 25),
@@ -38,7 +39,8 @@ DENY, KILL, ALLOW = 0x50001, 0x80000000, 0x7FFF0000
 CLONE_FILES, CLONE_NEWNET = 0x400, 0x40000000
 IO_URING_SETUP, IORING_SETUP_SQPOLL = 425, 2
 SO_TIMESTAMP = 29
-FIGETBSZ = 2
+SO_TXTIME = 61
+UNKNOWN_IOCTL = 0x7A7A
 BUSY = 300
 
 # What must stay open while the test looks.
@@ -143,7 +145,15 @@ after_upgrade("shut_for_reading", lambda end: end.shutdown(socket.SHUT_RD))
 after_upgrade("standard_stream", lambda end: os.dup2(end.fileno(), 0))
 after_upgrade("urgent_data", lambda end: end.send(b"now!", socket.MSG_OOB))
 after_upgrade("option", lambda end: end.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1))
-after_upgrade("ioctl", lambda end: fcntl.ioctl(end, FIGETBSZ, struct.pack("i", 0)))
+
+
+@situation
+def ioctl() -> Socket:
+    # A filter that gives error 0 plays a later kernel, which knows the request.
+    sandbox("ioctl", DENY & ~0xFFFF, (1, UNKNOWN_IOCTL))
+    end = chat(pair())[0]
+    fcntl.ioctl(end, UNKNOWN_IOCTL)
+    return end
 
 
 @situation
@@ -378,7 +388,7 @@ def idle_after_shortage() -> Socket:
 @situation
 def barred() -> Socket:
     ends = pair()
-    os.waitpid(fork(lambda: ends[0].setsockopt(socket.SOL_SOCKET, SO_TIMESTAMP, 1)), 0)
+    os.waitpid(fork(lambda: ends[0].setsockopt(socket.SOL_SOCKET, SO_TXTIME, struct.pack("iI", 1, 0))), 0)
     return chat(ends)[0]
 
 

@@ -134,4 +134,7 @@ privileged_ports! {
     beside_a_udp_server
     with_a_higher_threshold
     with_a_lower_threshold
+    in_a_chroot
+    in_a_chroot_with_a_lower_threshold
+    after_the_threshold_rises
 }

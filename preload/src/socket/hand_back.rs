@@ -18,6 +18,7 @@ impl State {
     /// Records why the connection is on TCP. A final reason is never replaced.
     pub(super) fn explain(&mut self, reason: Reason) {
         if reason.is_inherited() {
+            self.legacy.take_if(|legacy| !legacy.is_final());
             self.legacy.get_or_insert_with(|| reason.clone());
         }
         if self.reason.is_final() || self.reason == reason {

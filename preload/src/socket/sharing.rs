@@ -43,7 +43,7 @@ impl State {
         }
         let fd = self.fd();
         let sharing = self.shared.get_or_insert_with(Sharing::new);
-        let shown = family::found().map_err(Reason::NoLocks).and_then(|()| {
+        let shown = holders::prepare().and_then(|()| {
             // A `vfork` child's lock would be its own.
             if sharing.is_shown() || process::is_guest() {
                 Ok(())

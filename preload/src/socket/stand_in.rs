@@ -40,12 +40,12 @@ pub(super) struct Relaying {
     pub stranded: Option<Errno>,
     /// Set while its numbers are a stand-in's.
     pub stand_in: Option<Box<Ticket>>,
-    /// Times that a low-water mark has been set on a stand-in, or has called for one.
+    /// Times that an option that needs TCP has been set on a stand-in, or has called for one.
     pub relayed_marks: u8,
 }
 
 impl Relaying {
-    pub fn note_low_water_mark(&mut self) {
+    pub fn note_fallback_option(&mut self) {
         let is_relayed = self.stand_in.is_some();
         self.relayed_marks = self.relayed_marks.saturating_add(is_relayed.into());
     }

@@ -53,7 +53,13 @@ impl State {
         match &self.path {
             Path::Rings(_) => true,
             _ if self.reason.is_final() => false,
-            _ if matches!(self.reason, Reason::PeerElsewhere | Reason::NoProvider) => false,
+            _ if matches!(
+                self.reason,
+                Reason::PeerElsewhere | Reason::NoProvider | Reason::Option(_)
+            ) =>
+            {
+                false
+            }
             // Until the scan has passed, an inline call may have given its number to another file.
             Path::Tcp(search) => {
                 !search.has_given_up() && sandbox::is_permissive() && tcp::is_tcp(self.fd())
@@ -66,6 +72,10 @@ impl State {
     fn search(&mut self, socket: &Handle<Socket>) {
         if let Some(reason) = self.fds.iter().find_map(|&fd| Reason::for_streams_on(fd)) {
             return self.hand_back(reason);
+        }
+        // The `setsockopt` that turns the option off changes the reason.
+        if let (Reason::Option(_), Path::Tcp(search)) = (&self.reason, &mut self.path) {
+            return search.put_off();
         }
         // Most calls during the scan must cost nothing, so this comes before the probes.
         let fd = self.fd();
@@ -99,7 +109,7 @@ impl State {
             return self.hand_back(Reason::Sandbox(denial));
         }
         if self.relaying.relayed_marks >= MOST_RELAYED_MARKS {
-            return self.hand_back(Reason::Feature("ever-changing low-water marks"));
+            return self.hand_back(Reason::Feature("ever-changing socket options"));
         }
         let Path::Tcp(search) = &mut self.path else {
             return;

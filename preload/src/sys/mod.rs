@@ -6,6 +6,7 @@ pub mod diag;
 pub mod errno;
 pub mod filter;
 pub mod helper;
+pub mod inherited_filter;
 pub mod label;
 pub mod lease;
 pub mod network;

@@ -10,8 +10,8 @@ use libc::c_long;
 use rsocket::status::Flag;
 use rustix::io::Errno;
 
-use super::errno;
-use crate::runtime::real;
+use super::{errno, inherited_filter};
+use crate::runtime::{config, log, real};
 
 /// A call that does nothing: its name, number, second and third arguments, and error. Its first
 /// argument is no descriptor, and the others are zero.
@@ -65,6 +65,8 @@ pub enum Denial {
     Call(&'static str),
     #[error("{}", Flag::DeadlySandbox.cause().1)]
     Deadly,
+    #[error("a sandbox might kill it for a system call, and no process can be started to find out")]
+    Unprobed,
 }
 
 fn is_denied(&(_, number, [second, third], expected): &Probe) -> bool {
@@ -84,10 +86,38 @@ fn denial(verdict: isize) -> Option<Denial> {
     }
 }
 
+pub(super) fn make_probe_calls() {
+    PROBES.iter().for_each(|probe| _ = is_denied(probe));
+}
+
+/// Fails if a filter may kill for a call that an upgrade makes. The first time, it may start a helper.
+pub fn check_survival() -> Result<(), Denial> {
+    if is_deadly() {
+        return Err(Denial::Deadly);
+    } else if config::is_native() || inherited_filter::UPGRADE.passes() {
+        // Native mode has no TCP to fall back to.
+        return Ok(());
+    }
+    if !inherited_filter::UPGRADE.has_been_killed() {
+        return Err(Denial::Unprobed);
+    }
+    note_deadly_filter();
+    if VERDICT.swap(DEADLY, Relaxed) != DEADLY {
+        std::mem::forget(errno::kept(|| Flag::DeadlySandbox.raise()));
+        if !inherited_filter::LOGGING.passes() {
+            log::silence_by(|| 0);
+        }
+    }
+    Err(Denial::Deadly)
+}
+
 /// Asks the kernel again, since a filter may have come by a call that no hook saw.
 #[cold]
 pub fn probe() -> Option<Denial> {
     denial(VERDICT.load(Relaxed)).or_else(|| {
+        if let Err(denial) = check_survival() {
+            return Some(denial);
+        }
         let verdict = PROBES.iter().position(is_denied)?;
         VERDICT.fetch_min(verdict as isize, Relaxed);
         denial(verdict as isize)
@@ -118,6 +148,11 @@ pub fn is_restricted() -> bool {
 /// Whether any task with this memory has tried to install a filter that can kill.
 pub fn has_met_deadly_filter() -> bool {
     HAS_MET_DEADLY_FILTER.load(Relaxed)
+}
+
+/// As [`has_met_deadly_filter`], but counts an inherited filter too, which it may have to probe.
+pub fn may_kill() -> bool {
+    has_met_deadly_filter() || check_survival().is_err()
 }
 
 pub fn note_deadly_filter() {

@@ -233,6 +233,16 @@ macro_rules! c_catalog {
                 a_put_off_signal_keeps_its_information_and_flags: flags,
                 real_time_signals_arrive_in_order: real_time_order,
             }
+            inherited_filters {
+                an_inherited_filter_that_kills_for_a_spare_call_keeps_the_ring: spare_calls,
+                an_inherited_filter_that_kills_for_a_needed_call_leaves_tcp: needed_calls,
+            }
+            passing_options {
+                an_option_that_is_turned_off_gives_the_ring_back: off_again,
+                an_option_that_is_still_on_keeps_tcp: one_of_two_off,
+                a_passing_option_does_not_hide_a_listeners_filter: listeners_filter,
+                questions_about_files_and_firewalls_keep_the_ring: questions,
+            }
             socket_options {
                 options_that_ordinary_programs_set_keep_the_ring: ordinary_options,
                 a_connection_with_data_in_its_syn_upgrades: fast_open,

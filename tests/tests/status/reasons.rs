@@ -58,7 +58,7 @@ reasons! {
     every_call_missed_the_hooks: "wholly_unseen" => "unseen-calls" "through libc";
     it_carried_urgent_data: "urgent_data" => "feature" "urgent data";
     it_has_an_unknown_option: "option" => "option" "uses SO_TIMESTAMP on it";
-    it_had_an_unknown_ioctl: "ioctl" => "ioctl" "ioctl FIGETBSZ";
+    it_had_an_unknown_ioctl: "ioctl" => "ioctl" "ioctl 0x7a7a";
     an_object_makes_inline_calls: "inline_calls" => "inline-calls" "liburing.so.2 makes system calls inline";
     the_scan_is_under_way: "RSOCKET_UPGRADE=eager one_call" => "scanning" "still being searched";
     a_kernel_thread_polls_its_io_uring: "polling_thread" => "unseen-calls" "SQPOLL";
