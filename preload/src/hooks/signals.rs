@@ -76,6 +76,7 @@ system_calls! {
     }
 
     fn pthread_cancel(thread: libc::pthread_t) -> c_int {
+        signals::note_cancel_request();
         // A process with no socket has no call of ours for it to interrupt.
         if config::is_on() && tags::highest_tracked() >= 0 && thread != libc::pthread_self() {
             signals::prepare_to_cancel();

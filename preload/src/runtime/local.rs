@@ -7,6 +7,8 @@
 
 use std::arch::{asm, global_asm};
 use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr::NonNull;
 
 use rsocket::wait::spin;
 
@@ -20,6 +22,8 @@ use crate::wait::poll;
 #[repr(C)]
 pub struct Local {
     pub signals: Deferral,
+    /// Every hook needs it, and libc's own way to find it is a call.
+    pub errno: Cell<Option<NonNull<c_int>>>,
     pub standing: Cell<Standing>,
     /// It is the service thread, or is holding that thread still.
     pub holds_service: Cell<bool>,

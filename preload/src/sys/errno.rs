@@ -1,12 +1,22 @@
 //! Between C's `errno` and `Result`.
 
+use std::ptr::NonNull;
+
 use libc::c_int;
 use rustix::io::{Errno, Result};
 
+use crate::runtime::local::local;
+
 #[inline]
 pub fn location() -> *mut c_int {
-    // SAFETY: it has no preconditions.
-    unsafe { libc::__errno_location() }
+    #[cold]
+    fn find() -> NonNull<c_int> {
+        // SAFETY: it has no preconditions, and never returns null.
+        let found = unsafe { NonNull::new_unchecked(libc::__errno_location()) };
+        local().errno.set(Some(found));
+        found
+    }
+    local().errno.get().unwrap_or_else(find).as_ptr()
 }
 
 #[inline]

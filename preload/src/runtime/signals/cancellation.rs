@@ -25,6 +25,8 @@ const DISABLED: c_int = 1;
 
 /// A forked child inherits it with the handler.
 static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
+/// Most programs never cancel a thread, and their hooks need not ask libc.
+static HAS_BEEN_REQUESTED: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C-unwind" {
     safe fn pthread_setcanceltype(kind: c_int, before: Option<&mut c_int>) -> c_int;
@@ -48,7 +50,14 @@ pub(super) fn make_asynchronous() {
 
 #[inline(always)]
 pub(super) fn act_if_pending() {
-    pthread_testcancel();
+    if HAS_BEEN_REQUESTED.load(Acquire) {
+        pthread_testcancel();
+    }
+}
+
+/// Call this before any thread is cancelled.
+pub fn note_cancel_request() {
+    HAS_BEEN_REQUESTED.store(true, Release);
 }
 
 #[cold]

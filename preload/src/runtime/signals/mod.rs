@@ -14,7 +14,7 @@ mod interruptible;
 mod order;
 mod truncation;
 
-pub use cancellation::prepare_to_cancel;
+pub use cancellation::{note_cancel_request, prepare_to_cancel};
 pub use deferral::{Deferral, Shield};
 pub use handlers::{Installed, wrap, wrap_installed};
 pub use order::forget_pending;
