@@ -7,7 +7,7 @@ use libc::iovec;
 use rsocket::protocol::MAX_MESSAGE;
 
 use super::LONGEST_CALL;
-use crate::runtime::signals::{catch_truncation, is_readable};
+use crate::runtime::signals::{PAGE, catch_truncation, is_readable};
 
 /// It is `Copy` so that a peek can start again; only one copy is written through at a time.
 #[derive(Clone, Copy)]
@@ -74,7 +74,20 @@ impl<'a> Scatter<'a> {
 
     /// Faults now if the next `len` bytes would, up to one message. Linux takes a segment whole or
     /// not at all, where we may copy it in several pieces.
+    #[inline(always)]
     pub fn probe(&mut self, len: usize) {
+        // Within one page, the first byte faults if any does.
+        if len
+            > self
+                .first
+                .iov_len
+                .min(PAGE - self.first.iov_base.addr() % PAGE)
+        {
+            self.touch(len);
+        }
+    }
+
+    fn touch(&mut self, len: usize) {
         let (mut ahead, mut left) = (*self, len.min(MAX_MESSAGE));
         while let len @ 1.. = ahead.fill(left, |buffer| is_readable(buffer).then_some(buffer.len()))
         {

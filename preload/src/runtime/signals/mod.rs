@@ -18,7 +18,7 @@ pub use cancellation::{note_cancel_request, prepare_to_cancel};
 pub use deferral::{Deferral, Shield};
 pub use handlers::{Installed, wrap, wrap_installed};
 pub use order::forget_pending;
-pub use truncation::{catch_truncation, guard_against_truncation, is_readable};
+pub use truncation::{PAGE, catch_truncation, guard_against_truncation, is_readable};
 
 /// A signal's bit in the kernel's masks.
 const fn bit(signal: libc::c_int) -> u64 {

@@ -13,7 +13,7 @@ use libc::ucontext_t;
 use crate::runtime::local::local;
 
 /// The smallest that any processor has.
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 
 /// A forked child inherits it with the handler.
 static IS_GUARDED: AtomicBool = AtomicBool::new(false);
