@@ -94,6 +94,7 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         fd,
         kernel,
     } = target;
+    let read = state.ring_received().saturating_sub(state.unread() as u64);
     if let Some(index) = find(state, set, fd) {
         let watch = &mut state.watches[index];
         if watch.is_the_programs() {
@@ -102,7 +103,7 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         } else if watch.is_registered() {
             return Err(Errno::EXIST);
         }
-        watch.change(Some(interest));
+        watch.register(interest, read);
         return Ok(0);
     }
     state.watches.retain(Watch::is_live);
@@ -113,7 +114,7 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
         let mut watch = Watch::parked(set.clone(), fd, interest);
         match watch.adopt(socket, state.doorbell()) {
             Ok(()) => {
-                watch.change(Some(interest));
+                watch.register(interest, read);
                 state.watches.push(watch);
                 return Ok(0);
             }

@@ -125,13 +125,17 @@ impl Conduit {
     /// Passes on the program's own shutdown. FIN would also keep later bytes out, and close a socket
     /// that is shut down for writing, so it is left for bytes that the stand-in cannot take at once.
     fn shut_stand_in_for_reading(&self) -> bool {
-        let stand_in = self.ends.as_ref().and_then(|ends| ends.stand_in.as_ref());
-        stand_in.is_some_and(|stand_in| {
-            self.inbound.stage == Stage::Idle
-                && tcp::info(stand_in.as_raw_fd())
-                    .is_ok_and(|info| info.bytes_received == self.inbound.moved)
-                && shutdown(stand_in, Shutdown::Read).is_ok()
-        })
+        self.inbound.stage == Stage::Idle
+            && (self.up_to_date_stand_in())
+                .is_some_and(|stand_in| shutdown(stand_in, Shutdown::Read).is_ok())
+    }
+
+    /// The stand-in, if we still have it and it has received all that we have sent, acknowledged or not.
+    fn up_to_date_stand_in(&self) -> Option<&Descriptor> {
+        let stand_in = self.ends.as_ref()?.stand_in.as_ref()?;
+        let info = tcp::info(stand_in.as_raw_fd()).ok()?;
+        let fin = tcp::has_shut_writing(self.ends.as_ref()?.inner.socket.as_raw_fd());
+        (info.bytes_received == self.inbound.moved + u64::from(fin)).then_some(stand_in)
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -265,7 +269,9 @@ impl Conduit {
         // Bytes that the receiver has no room for are lost, as on TCP, if the stand-in has been
         // aborted or its holder is writing, and so must hear of the reset.
         let may_reset = survivor.is_none_or(|fd| {
-            is_drained && has_delivered_all(fd)
+            is_drained
+                && (has_delivered_all(fd)
+                    || ends.real.error.is_some() && self.up_to_date_stand_in().is_some())
                 || (ends.inner.error.is_some() || tcp::queued(fd) > 0) && pair::is_window_closed(fd)
         });
         if may_reset {

@@ -166,10 +166,10 @@ impl Flow {
             }
             // Ring bytes that follow missing TCP bytes can never be delivered.
             Ok(0) if self.has_backlog() => from.error = Some(Errno::CONNRESET),
-            // A holder has reset the socket, and taken the error too. A FIN would count as a byte.
+            // A holder has reset the socket, which clears its counts, and has taken the error too.
             Ok(0)
                 if tcp::info(from.socket.as_raw_fd())
-                    .is_ok_and(|info| info.bytes_received == 0) =>
+                    .is_ok_and(|info| info.segments_received == 0) =>
             {
                 from.error = Some(Errno::CONNRESET);
             }

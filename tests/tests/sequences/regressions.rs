@@ -97,6 +97,20 @@ sequences! {
          server watch other out edge; wait inner",
     a_nest_that_a_child_made_reports_only_the_programs_events:
         "fork 2 exit; server watch inner in level; nest level; upgrade; chat 69; wait outer",
+    bytes_that_were_read_meanwhile_are_still_an_outer_edge:
+        "upgrade; server watch inner in level; client watch inner out level; nest edge; \
+         wait outer; client send write 1",
+    adding_a_readable_socket_is_an_outer_edge:
+        "upgrade; client watch inner out level; nest edge; wait outer; client send write 1; \
+         server watch inner in level",
+    a_reset_that_has_come_is_on_a_new_proxy_socket_at_once:
+        "client watch other out exclusive; upgrade; grow; server send pwritev2 16385; server pass; \
+         server send sendfile 1; server shutdown both; client send send+more 0; \
+         client leave-to-child 2 exit; wait other",
+    a_proxy_socket_does_not_repeat_a_reset_that_has_been_reported:
+        "server interrupt jump ppoll asleep 5; upgrade; client sleep-in epollpwait 7264; \
+         client shutdown both; server send write 530; client send sendmsg+nosignal 1; \
+         client get-option tcp 35 3",
     recvmmsg_gives_the_error_of_a_reset_that_has_only_just_come:
         "client fill; chat 16; server send sendmsg 11; client send sendto 38; server close; \
          client recv batch 0",

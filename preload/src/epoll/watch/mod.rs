@@ -166,6 +166,17 @@ impl Watch {
         }
     }
 
+    /// For `EPOLL_CTL_ADD`. Ring bytes beyond the `read` ones are news to the set's watchers.
+    pub(super) fn register(&mut self, interest: Interest, read: u64) {
+        if let Entry::Ours(adopted) = &mut self.entry {
+            adopted.published = Published {
+                arrivals: read,
+                ..Published::default()
+            };
+        }
+        self.change(Some(interest));
+    }
+
     /// Takes events that the kernel reported on the socket.
     pub(super) fn note_kernel_events(&mut self, events: u32) {
         let wanted = self.wanted();
@@ -247,7 +258,8 @@ impl Watch {
         let has_arrival = wants_input && before.arrivals != arrivals;
         Glimpse {
             is_ready,
-            is_news: is_ready && (!before.is_ready || before.is_outdated || has_arrival),
+            // Bytes that have been read since still woke the watchers, who then find any other ready member.
+            is_news: has_arrival || is_ready && (!before.is_ready || before.is_outdated),
         }
     }
 
