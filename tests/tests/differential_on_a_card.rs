@@ -13,11 +13,14 @@ macro_rules! unless_left_out {
 
     // Their network namespaces have no card.
     (namespaces a_socket_of_another_network_stays_on_tcp $test:item) => {};
+    (namespaces one_threads_move_keeps_the_other_threads_streams $test:item) => {};
+    (proxies a_proxy_needs_no_loopback $test:item) => {};
     (proxies new_programs_see_addresses_of_each_family $test:item) => {};
     (proxies a_remote_peer_never_looks_local $test:item) => {};
     (proxies a_remote_peer_never_looks_local_where_namespaces_are_denied $test:item) => {};
 
     // On a card a killed peer gives a reset, not end of file. `two_hosts` tests that.
+    (counts a_socket_in_a_large_set_notices_a_killed_peer_between_waits $test:item) => {};
     (killed_peer wakes_a_survivor_in_recv $test:item) => {};
     (killed_peer wakes_a_survivor_in_poll $test:item) => {};
     (killed_peer wakes_a_survivor_in_select $test:item) => {};
