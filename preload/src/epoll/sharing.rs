@@ -188,8 +188,12 @@ impl Handle<Set> {
             inner.return_to_kernel(reason);
         }
         for socket in descriptors::all_sockets() {
-            let mut state = socket.lock();
             let is_adopted = |watch: &Watch| watch.is_in(self) && watch.adoption().is_some();
+            let is_member = socket.lock().watches.iter().any(is_adopted);
+            let mut state = match is_member {
+                true => socket.lock_off_card(),
+                false => socket.lock(),
+            };
             if state.watches.iter().any(is_adopted) {
                 match is_guest && !socket.is_native {
                     true => self.return_from_guest(&mut state, reason),
