@@ -12,7 +12,7 @@ MESSAGE_BYTES = 4096
 
 def serve(address: str) -> None:
     server = grpc.server(ThreadPoolExecutor(2))
-    echo = grpc.unary_unary_rpc_method_handler(lambda message, _: message)
+    echo: grpc.RpcMethodHandler[bytes, bytes] = grpc.unary_unary_rpc_method_handler(lambda message, _: message)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Mirror", {"Echo": echo})])
     server.add_insecure_port(address)
     server.start()
@@ -22,7 +22,7 @@ def serve(address: str) -> None:
 def call(address: str) -> None:
     """Prints how many bytes of payload went either way."""
     with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
-        echo = channel.unary_unary("/Mirror/Echo")
+        echo: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/Mirror/Echo")
         for _ in range(CALLS):
             message = os.urandom(MESSAGE_BYTES)
             assert echo(message, timeout=30) == message
