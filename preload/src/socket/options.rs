@@ -168,6 +168,10 @@ impl Socket {
         let done = kernel();
         rsocket_verbs::fault_point!("shutdown.done");
         state.expect_news();
+        // A change of state is an edge for all that is ready, and the kernel knows of no ring bytes.
+        if done.is_ok() && state.unread() > 0 {
+            crate::epoll::note_events(&mut state.watches, PollFlags::IN);
+        }
         done
     }
 }

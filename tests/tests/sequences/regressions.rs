@@ -111,6 +111,9 @@ sequences! {
         "server interrupt jump ppoll asleep 5; upgrade; client sleep-in epollpwait 7264; \
          client shutdown both; server send write 530; client send sendmsg+nosignal 1; \
          client get-option tcp 35 3",
+    a_shutdown_is_an_edge_for_unread_bytes:
+        "upgrade; server watch inner in edge; client send write 1; wait inner; \
+         server shutdown write; wait inner",
     recvmmsg_gives_the_error_of_a_reset_that_has_only_just_come:
         "client fill; chat 16; server send sendmsg 11; client send sendto 38; server close; \
          client recv batch 0",
