@@ -38,8 +38,9 @@ pub struct Id {
 enum Role {
     #[default]
     None,
-    Bound(Binding),
-    Listener(Listener),
+    // Boxed, or every connection would be as large.
+    Bound(Box<Binding>),
+    Listener(Box<Listener>),
     Connection(Box<dyn Connection>),
 }
 
@@ -131,7 +132,7 @@ impl Id {
         if let Address::Port(local) | Address::Connection { local, .. } = binding.address {
             self.details.local = Some(local);
         }
-        self.role = Role::Bound(binding);
+        self.role = Role::Bound(Box::new(binding));
         self.enter(Phase::Bound);
         Ok(())
     }
@@ -149,7 +150,7 @@ impl Id {
         let Role::Bound(binding) = &mut self.role else {
             return Err(self.phase.refuse("listen on"));
         };
-        self.role = Role::Listener(binding.listen(backlog, self.details.options)?);
+        self.role = Role::Listener(Box::new(binding.listen(backlog, self.details.options)?));
         self.enter(Phase::Listening);
         Ok(())
     }

@@ -87,8 +87,10 @@ fn reads_and_upgrades(workers: usize, round_trips: usize) -> (usize, usize) {
     strace.args(["/usr/bin/python3", &format!("{SOURCES}/workers.py")]);
     Job::run(strace.args([workers, round_trips].map(|count| count.to_string()))).assert_success();
     let count =
-        |path, words| fs::read_to_string(path).map_or(0, |text| text.matches(words).count());
-    (count(trace, "preadv2("), count(log, "upgraded, on shm"))
+        |path: &_, words| fs::read_to_string(path).map_or(0, |text| text.matches(words).count());
+    // strace's filter is an inherited one, which the library tries with calls on no file.
+    let reads = count(&trace, "preadv2(") - count(&trace, "preadv2(-1");
+    (reads, count(&log, "upgraded, on shm"))
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn it_says_why_the_rest_were_not() {
     assert!(
         summary("--ports 1", "busy").contains("2 connections, 11.7 KiB, on TCP: RSOCKET_PORTS")
     );
-    assert!(summary("", "back_on_tcp").contains("mostly on TCP: the program set SO_TIMESTAMP"));
+    assert!(summary("", "back_on_tcp").contains("mostly on TCP: the program uses SO_TIMESTAMP"));
     assert!(summary("", "received").contains("2 connections, 195.3 KiB, on TCP: it came from"));
     assert!(summary("--programs nginx", "busy").contains("RSOCKET_PROGRAMS"));
     assert!(summary("", "wholly_unseen").contains("[unseen-calls]"));
