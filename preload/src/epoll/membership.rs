@@ -24,8 +24,11 @@ pub(super) struct Adoption {
 #[derive(Default)]
 pub(super) struct Membership {
     pub fds: Vec<RawFd>,
-    pub sockets: Slab<Handle<Socket>>,
+    /// Each with the serial number of its adoption.
+    pub sockets: Slab<(Handle<Socket>, u64)>,
     serial: u64,
+    /// Adoptions that have ended since the hot registrations were last pruned.
+    pub dismissed: usize,
     /// An eventfd beside our other entries, for waking sleepers from inside this process.
     pub waker: Option<Bell>,
     pub side: Option<Side>,
@@ -58,9 +61,13 @@ impl Membership {
         }
         self.serial += 1;
         Ok(Adoption {
-            key: self.sockets.insert(socket.clone()),
+            key: self.sockets.insert((socket.clone(), self.serial)),
             serial: self.serial,
         })
+    }
+
+    pub fn has(&self, adoption: Adoption) -> bool {
+        (self.sockets.get(adoption.key)).is_some_and(|&(_, serial)| serial == adoption.serial)
     }
 
     pub fn descriptor(&self, home: Home) -> Result<RawFd> {

@@ -148,19 +148,40 @@ impl Set {
     }
 
     pub(super) fn member(&self, key: usize) -> Option<Handle<Socket>> {
-        self.membership.lock().sockets.get(key).cloned()
+        let membership = self.membership.lock();
+        Some(membership.sockets.get(key)?.0.clone())
     }
 
     pub(super) fn sockets(&self) -> Vec<Handle<Socket>> {
         let membership = self.membership.lock();
         let sockets = membership.sockets.iter();
-        sockets.map(|(_, socket)| socket.clone()).collect()
+        sockets.map(|(_, (socket, _))| socket.clone()).collect()
     }
 
     #[inline]
     pub(super) fn take_incoming(&self, scan: &mut Scan) {
         while !self.incoming.is_empty() {
             scan.hot.extend(self.incoming.pop());
+        }
+    }
+
+    /// Drops the hot registrations that have ended, each of which keeps its socket's memory. A wait
+    /// does that too, but none may ever come.
+    fn prune(&self) {
+        // The lock order forbids waiting here, and its holder is most likely such a wait.
+        let Some(mut scan) = self.scan.try_lock() else {
+            return;
+        };
+        self.membership.lock().dismissed = 0;
+        let is_current = |hot: &Hot| self.membership.lock().has(hot.adoption);
+        scan.hot.retain(is_current);
+        let incoming = (0..self.incoming.len()).filter_map(|_| self.incoming.pop());
+        for hot in incoming.filter(is_current) {
+            self.incoming.push(hot);
+        }
+        if !self.incoming.is_empty() {
+            // A thread that went to sleep just now may have found the queue empty.
+            self.wake();
         }
     }
 
@@ -272,16 +293,21 @@ impl Handle<Set> {
     pub(super) fn dismiss(&self, adoption: Adoption) {
         let mut membership = self.membership.lock();
         membership.sockets.try_remove(adoption.key);
+        membership.dismissed += 1;
         self.note_members(&membership);
-        if membership.sockets.is_empty() {
+        let (members, dismissed) = (membership.sockets.len(), membership.dismissed);
+        if members == 0 {
             membership.waker = None;
-            drop(membership);
-            if self.has_side() {
-                // Needing less cannot fail.
-                let _ = nesting::adjust(self);
-            }
+        }
+        drop(membership);
+        // Pruning looks at every member, so it is done once for as many dismissals.
+        if dismissed > members {
+            self.prune();
+        }
+        if self.has_side() && members == 0 {
+            // Needing less cannot fail.
+            let _ = nesting::adjust(self);
         } else if self.has_side() {
-            drop(membership);
             // The beacon may be lit for it.
             self.wake();
         }

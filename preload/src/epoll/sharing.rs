@@ -235,7 +235,13 @@ impl Handle<Set> {
 /// Call this before the program changes a registration in `set`, or closes its socket. Each holder
 /// reports the bytes left over from a fork by its own record, which would be stale or gone, so a relay takes them.
 pub(super) fn before_change(state: &mut State, set: &Set) {
-    if state.is_draining() && set.sharing.has_forked_holder() && state.unread() > 0 {
+    if !state.is_draining() || !set.sharing.has_crossed_fork() {
+        return;
+    }
+    if state.unread() == 0 {
+        // The holder that read them has given the registration back, so the change must reach the kernel.
+        state.finish_draining();
+    } else if set.sharing.has_forked_holder() {
         set.is_inherited.store(false, Relaxed);
         // An entry for the real socket that stayed in another set would be reported beside the stand-in's.
         for other in state.watches.iter().filter_map(Watch::adopting_set) {

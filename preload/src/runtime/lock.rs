@@ -52,6 +52,14 @@ impl<T> Lock<T> {
         }
     }
 
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let _shield = Shield::raise();
+        self.try_take().then(|| Guard {
+            lock: self,
+            _shield,
+        })
+    }
+
     #[inline]
     pub fn is_held(&self) -> bool {
         self.word.load(Relaxed) != FREE

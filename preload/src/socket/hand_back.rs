@@ -149,7 +149,7 @@ impl State {
     }
 
     /// Returns wholly to the kernel once nothing is left over.
-    pub(super) fn finish_draining(&mut self) {
+    pub fn finish_draining(&mut self) {
         if let Path::Draining(leftover) = &mut self.path
             && leftover.is_spent()
         {

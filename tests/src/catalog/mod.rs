@@ -119,6 +119,7 @@ macro_rules! catalog {
                 #[ignore = "long: tests/run --full runs it"]
                 shared none_after_three_thousand_upgraded_connections,
                 shared none_after_ten_thousand_sets_and_sockets,
+                shared none_in_a_set_that_nobody_waits_on,
                 #[ignore = "long: tests/run --full runs it"]
                 shared none_after_two_hundred_thousand_connections,
                 shared none_after_forks_and_programs_that_inherit_unread_bytes,

@@ -111,6 +111,10 @@ sequences! {
         "server interrupt jump ppoll asleep 5; upgrade; client sleep-in epollpwait 7264; \
          client shutdown both; server send write 530; client send sendmsg+nosignal 1; \
          client get-option tcp 35 3",
+    a_one_shot_is_armed_again_after_a_child_has_read_its_bytes:
+        "upgrade; client watch inner in+out edge-one-shot; server send sendmmsg 1; fork 5 exec; \
+         upgrade; server get-option socket 63 0; chat 0; server low-water 0; \
+         client close-copy newest; client watch inner in+out edge-one-shot",
     a_shutdown_is_an_edge_for_unread_bytes:
         "upgrade; server watch inner in edge; client send write 1; wait inner; \
          server shutdown write; wait inner",

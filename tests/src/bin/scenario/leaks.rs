@@ -89,6 +89,21 @@ pub fn none_after_ten_thousand_sets_and_sockets() {
     Lane::Ring.prove(&client, &server);
 }
 
+/// Closes sockets and deletes registrations, beside one that stays and must still be reported.
+pub fn none_in_a_set_that_nobody_waits_on() {
+    let ((client, lasting), set) = (upgraded_pair(), Epoll::create());
+    set.add(&lasting, EPOLLIN, 7).expect("EPOLL_CTL_ADD");
+    client.deliver(&lasting, "unread");
+    leaves_nothing_behind(scaled(1000, 9), |round| {
+        let (_client, server) = upgraded_pair();
+        set.add(&server, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
+        if round % 2 == 0 {
+            set.delete(&server).expect("EPOLL_CTL_DEL");
+        }
+    });
+    observe!(set.wait(2, 0).expect("epoll_wait"));
+}
+
 pub fn none_after_two_hundred_thousand_connections() {
     // An eager library makes a handshake for each one, which costs several times as much.
     let is_eager = std::env::var("RSOCKET_UPGRADE").is_ok_and(|when| when == "eager");
