@@ -12,6 +12,7 @@ mod pattern;
 pub mod ping_pong;
 pub mod requests;
 mod settle;
+mod slow_readers;
 pub mod stream;
 mod unix;
 mod verbs;
@@ -65,6 +66,7 @@ enum Exchange {
     Verbs,
     Connect,
     Idle,
+    SlowReaders,
     Calls,
     StartUp,
 }
@@ -170,6 +172,10 @@ impl Endpoint {
                 let listener = announce(TcpStream::listen(address), address)?;
                 idle::serve(&listener, self.connections)
             }
+            Exchange::SlowReaders => {
+                let listener = announce(TcpStream::listen(address), address)?;
+                slow_readers::serve(&listener, self.connections)
+            }
             Exchange::Calls | Exchange::StartUp => bail!("this exchange has no server"),
             Exchange::Tokio => requests::runtime()?.block_on(async {
                 let listener = announce(Async::listen(address).await, address)?;
@@ -214,6 +220,10 @@ impl Endpoint {
             Exchange::Idle => {
                 let crowd = idle::Crowd::connect(server, self.connections);
                 print(&crowd.with_context(cannot_connect)?.drive(&connected()?)?)
+            }
+            Exchange::SlowReaders => {
+                let clients = slow_readers::Clients::connect(server, self.connections, size);
+                print(&clients.with_context(cannot_connect)?.drive(&connected()?)?)
             }
             Exchange::Calls => print(&overhead::time_calls(connected()?.duration)?),
             Exchange::StartUp => print(&overhead::time_start_up(connected()?.duration)?),

@@ -10,12 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use super::pattern::Pattern;
 use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
+use crate::metric::Metric;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Timing {
     pub p50_ns: u64,
     pub p99_ns: u64,
     pub p999_ns: u64,
+}
+
+impl Timing {
+    pub fn figures(&self) -> Vec<(Metric, f64)> {
+        vec![
+            (Metric::RoundTripP50, self.p50_ns as f64),
+            (Metric::RoundTripP99, self.p99_ns as f64),
+            (Metric::RoundTripP999, self.p999_ns as f64),
+        ]
+    }
 }
 
 pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {

@@ -160,6 +160,16 @@ pub static IDLE: Workload = Workload {
     ..LOCAL
 };
 
+pub static SLOW_READERS: Workload = Workload {
+    name: "slow-readers",
+    about: "a prompt client of an event loop that also sends to slow ones",
+    cases: &[Parameters::of_size(1 << 20).times(32)],
+    sizes: SIZES,
+    connections: Some(1..=1024),
+    programs: exchange!("slow-readers", read_readings),
+    ..LOCAL
+};
+
 pub static CALLS: Workload = Workload {
     name: "calls",
     about: "one-byte calls on a file and on a pipe",
@@ -234,17 +244,9 @@ fn outcome<Timing>(tally: Tally<Timing>, figures: Vec<(Metric, f64)>, work: Work
     }
 }
 
-fn round_trips(timing: &ping_pong::Timing) -> Vec<(Metric, f64)> {
-    vec![
-        (Metric::RoundTripP50, timing.p50_ns as f64),
-        (Metric::RoundTripP99, timing.p99_ns as f64),
-        (Metric::RoundTripP999, timing.p999_ns as f64),
-    ]
-}
-
 fn read_ping_pong(output: &str) -> Result<Outcome> {
     let tally: Tally<ping_pong::Timing> = read_last_line(output)?;
-    let (figures, work) = (round_trips(&tally.timing), Work::RoundTrips(tally.messages));
+    let (figures, work) = (tally.timing.figures(), Work::RoundTrips(tally.messages));
     Ok(outcome(tally, figures, work))
 }
 
@@ -276,7 +278,7 @@ fn read_readings(output: &str) -> Result<Outcome> {
 
 fn read_requests(output: &str) -> Result<Outcome> {
     let tally: Tally<requests::Timing> = read_last_line(output)?;
-    let mut figures = round_trips(&tally.timing.round_trip);
+    let mut figures = tally.timing.round_trip.figures();
     let rate = tally.timing.requests as f64 / tally.timing.seconds;
     figures.push((Metric::RequestRate, rate));
     let work = Work::Requests(tally.messages);

@@ -20,7 +20,7 @@ use crate::transport::Transport;
 
 pub static DEFAULT: [&Workload; 2] = [&built_in::PING_PONG, &built_in::STREAM];
 
-pub static ALL: [&Workload; 14] = [
+pub static ALL: [&Workload; 15] = [
     &built_in::PING_PONG,
     &built_in::STREAM,
     &built_in::MESSAGES,
@@ -28,6 +28,7 @@ pub static ALL: [&Workload; 14] = [
     &built_in::VERBS,
     &built_in::CONNECT,
     &built_in::IDLE,
+    &built_in::SLOW_READERS,
     &built_in::CALLS,
     &built_in::START_UP,
     &sockperf::WORKLOAD,

@@ -88,6 +88,14 @@ fn idle_connections_that_stay_on_tcp_are_counted_so() {
 }
 
 #[test]
+fn the_prompt_client_is_timed_beside_slow_readers() {
+    let sides = results(&["slow-readers", "-P3"]);
+    assert_eq!(of_each(&sides, "path"), json!(["tcp", "tcp"]));
+    assert!(median(&sides[0], "round_trip_p99_ns") > 0.0);
+    assert!(sides[0]["payload_bytes"].as_u64() > Some(32 << 10));
+}
+
+#[test]
 fn workloads_that_no_upgrade_can_touch_claim_no_path() {
     let sides = results(&["connect", "calls", "start-up"]);
     assert_eq!(of_each(&sides, "path"), json!(vec![Value::Null; 6]));
