@@ -120,7 +120,8 @@ impl Set {
         let probe = |operation| membership.control(Home::Main, operation, fd, once, ignored);
         match probe(Operation::Add) {
             Ok(()) => probe(Operation::Delete).map(|()| None),
-            Err(Errno::EXIST) => listing::look_up(membership.descriptor(Home::Main)?, fd),
+            Err(Errno::EXIST) => listing::entries(membership.descriptor(Home::Main)?, fd)
+                .map(|entries| listing::find(&entries, fd)),
             Err(errno) => Err(errno),
         }
     }

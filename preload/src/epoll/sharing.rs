@@ -9,10 +9,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use once_cell::race::OnceBox;
 use rsocket_verbs::generation::generation;
+use rustix::io::Errno;
 
 use super::membership::{Home, Membership, Operation};
 use super::token::Token;
-use super::{Set, Watch};
+use super::watch::Interest;
+use super::{Set, Watch, listing};
 use crate::descriptors::{self, Handle};
 use crate::holders::{self, SetHolders};
 use crate::process;
@@ -265,7 +267,15 @@ pub fn before_close(state: &mut State, fd: RawFd) {
 pub fn reconcile_after_fork(watches: &mut Vec<Watch>, fds: &[RawFd]) -> bool {
     // What became of a registration in a set that we have closed cannot be known.
     watches.retain(Watch::is_in_open_set);
-    inherited_sets().all(|set| fds.iter().all(|&fd| reconcile(watches, &set, fd)))
+    inherited_sets().all(|set| {
+        let listed = (set.lock_membership().descriptor(Home::Main))
+            .and_then(|set| listing::entries(set, *fds.first().ok_or(Errno::BADF)?));
+        listed.is_ok_and(|entries| {
+            // An entry outlives the fd that the other process added it under, and we could not change it.
+            entries.iter().all(|(added, _)| fds.contains(added))
+                && (fds.iter()).all(|&fd| reconcile(watches, &set, fd, listing::find(&entries, fd)))
+        })
+    })
 }
 
 /// A socket that comes back from a relay may still have the entries of holders that have gone.
@@ -282,10 +292,12 @@ fn inherited_sets() -> impl Iterator<Item = Handle<Set>> {
         .filter(|set| set.sharing.has_crossed_fork())
 }
 
-fn reconcile(watches: &mut Vec<Watch>, set: &Handle<Set>, fd: RawFd) -> bool {
-    let Ok(entry) = set.look_up(fd) else {
-        return false;
-    };
+fn reconcile(
+    watches: &mut Vec<Watch>,
+    set: &Handle<Set>,
+    fd: RawFd,
+    entry: Option<Interest>,
+) -> bool {
     // What the program asked for was in the memory of the other process.
     let is_ours = |watch: &Watch| watch.fd() == fd && watch.is_in(set) && watch.is_aside();
     if entry.is_some_and(|entry| Token::decode(entry.data).is_some()) || watches.iter().any(is_ours)

@@ -144,6 +144,8 @@ impl State {
 
     fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
         rsocket_verbs::fault_point!("stand_in.fetched");
+        // An entry that was given back in an ancestor's set would be reported beside the stand-in's.
+        self.watches.iter_mut().for_each(Watch::withdraw);
         self.forget_rings();
         self.relaying.origin = Origin::attached_to(stand_in.as_raw_fd()).map(Box::new);
         self.replace_file(self.real_numbers(-1), stand_in);

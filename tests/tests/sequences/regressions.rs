@@ -115,6 +115,12 @@ sequences! {
         "upgrade; client watch inner in+out edge-one-shot; server send sendmmsg 1; fork 5 exec; \
          upgrade; server get-option socket 63 0; chat 0; server low-water 0; \
          client close-copy newest; client watch inner in+out edge-one-shot",
+    a_child_that_waits_after_taking_a_proxy_socket_gets_one_event:
+        "upgrade; server send write 1; client watch inner in+out level; fork 2 exit; \
+         client low-water 2; wait inner",
+    a_registration_under_a_dead_childs_fd_is_still_reported:
+        "fork 2 kill; server dup fcntl; server watch inner in level; upgrade; grow; \
+         client send write 1; wait inner",
     a_shutdown_is_an_edge_for_unread_bytes:
         "upgrade; server watch inner in edge; client send write 1; wait inner; \
          server shutdown write; wait inner",
