@@ -19,8 +19,8 @@ pub use scan::{CallsSinceSlice, check, is_complete, lock_for_fork, note_wait, pr
 
 use crate::descriptors::{self, TABLE};
 use crate::reason::Reason;
-use crate::runtime::config;
 use crate::runtime::log::{Level, log};
+use crate::runtime::{config, stack};
 use crate::{board, process, socket};
 
 /// The first that was found. It is set once, and a forked child inherits it.
@@ -49,7 +49,7 @@ pub fn record(blind_spot: BlindSpot) -> Reason {
 pub fn fall_back(blind_spot: BlindSpot) {
     // A native socket has no TCP to go back to.
     if !config::is_native() && !has_fallen_back() && process::owns_memory() {
-        expose_sockets(&record(blind_spot));
+        stack::run(|| expose_sockets(&record(blind_spot)));
     }
 }
 
@@ -68,10 +68,12 @@ pub fn has_fallen_back() -> bool {
 /// descriptors or our per-thread state would no longer describe.
 pub fn switch_off(blind_spot: BlindSpot) {
     if !config::is_native() && process::owns_memory() {
-        fall_back(blind_spot);
-        let _table = TABLE.lock();
-        descriptors::forget_all();
-        board::close();
-        config::switch_off();
+        stack::run(|| {
+            fall_back(blind_spot);
+            let _table = TABLE.lock();
+            descriptors::forget_all();
+            board::close();
+            config::switch_off();
+        });
     }
 }

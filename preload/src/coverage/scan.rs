@@ -14,10 +14,10 @@ use rsocket_verbs::generation::generation;
 use crate::holders::family;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos};
-use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
-use crate::sys::{self, errno, sandbox};
+use crate::runtime::{config, stack};
+use crate::sys::{self, sandbox};
 
 /// A slice ends with the first step that ends after this long. Two stay under a millisecond.
 const SLICE: Nanos = 300 * MICROSECOND;
@@ -138,7 +138,7 @@ impl Scanner {
 
 /// The loader calls this, with its lock held, before any code of a new object has run.
 extern "C" fn on_loader_event() {
-    errno::kept(|| {
+    stack::run(|| {
         if !config::is_on() || sandbox::is_deadly() {
             return;
         }

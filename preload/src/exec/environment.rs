@@ -17,7 +17,8 @@ use super::FileActions;
 use crate::process::is_guest;
 use crate::runtime::log::{Level, log};
 use crate::runtime::real::Strings;
-use crate::sys::{errno, sandbox};
+use crate::runtime::stack;
+use crate::sys::sandbox;
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 
@@ -73,7 +74,7 @@ impl Environment {
         let list_bytes: usize = lists.map(|variable| variable.count_bytes() + 1).sum();
         if list_bytes == 0
             || sandbox::has_met_deadly_filter()
-            || !errno::kept(|| is_unloadable(library, program, actions))
+            || !stack::run(|| is_unloadable(library, program, actions))
         {
             return start(self.0);
         }
@@ -121,8 +122,7 @@ fn list_with<'a>(library: &Library<'_>, variable: &'a CStr) -> Option<&'a [u8]> 
         .then_some(list)
 }
 
-/// Logs the reason if it is. It is not inlined, so that its buffers are off the stack during `exec`.
-#[inline(never)]
+/// Logs the reason if it is.
 fn is_unloadable(library: &Library<'_>, program: Program<'_>, actions: FileActions<'_>) -> bool {
     let Ok(cwd) = actions.open_cwd() else {
         return false;
@@ -141,19 +141,17 @@ fn is_unloadable(library: &Library<'_>, program: Program<'_>, actions: FileActio
 
 /// Lends `work` at least `words` zeroed words, or none if there is no memory.
 ///
-/// A mapping that a `vfork` child made would stay in its parent, so that child uses its stack.
+/// A mapping that a `vfork` child made would stay in its parent, so that child uses the library's stack.
 fn with_scratch<T>(words: usize, work: &mut dyn FnMut(&mut [usize]) -> T) -> T {
-    #[inline(never)]
-    fn on_stack<const WORDS: usize, T>(work: &mut dyn FnMut(&mut [usize]) -> T) -> T {
-        work(&mut [0; WORDS])
-    }
-    match words {
-        ..=256 => return on_stack::<256, T>(work),
-        _ if !is_guest() => {}
-        257..=1024 => return on_stack::<1024, T>(work),
-        1025..=4096 => return on_stack::<4096, T>(work),
-        4097..=16384 => return on_stack::<16384, T>(work),
-        _ => {}
+    let spare = stack::spare_words();
+    let on_stack = |work: &mut dyn FnMut(&mut [usize]) -> T| {
+        // SAFETY: the words are this thread's, and no frame reaches them.
+        let scratch = unsafe { &mut *spare }.get_mut(..words).unwrap_or_default();
+        scratch.fill(0);
+        work(scratch)
+    };
+    if words <= spare.len() && is_guest() {
+        return on_stack(work);
     }
     let (bytes, access) = (
         words * size_of::<usize>(),
@@ -162,7 +160,7 @@ fn with_scratch<T>(words: usize, work: &mut dyn FnMut(&mut [usize]) -> T) -> T {
     // SAFETY: the mapping is new and zeroed, and `work` cannot keep the slice.
     unsafe {
         let Ok(pages) = mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) else {
-            return work(&mut []);
+            return on_stack(work);
         };
         let result = work(slice::from_raw_parts_mut(pages.cast(), words));
         let _ = munmap(pages, bytes);

@@ -13,9 +13,9 @@ use crate::descriptors::{self, Handle, tags};
 use crate::holders::Spawn;
 use crate::process::{is_guest, owns_memory};
 use crate::reason::Reason;
-use crate::runtime::config;
+use crate::runtime::{config, stack};
 use crate::socket::{self, Heir, Native, Socket};
-use crate::sys::{self, errno};
+use crate::sys;
 use rustix::io::{FdFlags, fcntl_getfd};
 use std::os::fd::RawFd;
 
@@ -52,7 +52,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     }
     // A `vfork` child that succeeds would leave this in its parent's memory.
     let _spawn = (!is_guest()).then(Spawn::begin);
-    errno::kept(|| {
+    stack::run(|| {
         bequeath_sets(&[]);
         socket::bequeath(inheritable(&[]), Heir::Exec);
         if config::may_use_service() && owns_memory() {
@@ -70,7 +70,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
 /// Runs a call that starts a child by itself, and gives it `copied` besides what stays open.
 pub fn while_spawning<T>(copied: Vec<RawFd>, spawn: impl FnOnce() -> T) -> T {
     let _spawn = Spawn::begin();
-    errno::kept(|| {
+    stack::run(|| {
         bequeath_sets(&copied);
         socket::bequeath(inheritable(&copied), Heir::Child);
     });

@@ -15,8 +15,9 @@ use super::environment::LIBRARY;
 use super::{Environment, FileActions};
 use crate::relay::addresses;
 use crate::runtime::log::{Level, log};
+use crate::runtime::stack;
 use crate::socket::{self, Heir};
-use crate::sys::{self, errno};
+use crate::sys;
 
 /// A program that is about to start.
 #[derive(Clone, Copy)]
@@ -37,12 +38,10 @@ impl NewProgram<'_> {
 
     /// Runs the call that starts it, once its sockets have been handed over.
     pub fn start<T>(&self, heir: Heir, call: impl FnOnce() -> T) -> T {
-        errno::kept(|| self.withhold_misnamed(heir));
+        stack::run(|| self.withhold_misnamed(heir));
         call()
     }
 
-    /// It is not inlined, so that its buffers are off the stack during `exec`.
-    #[inline(never)]
     fn withhold_misnamed(&self, heir: Heir) {
         let stays_open = |fd| fcntl_getfd(sys::borrow(fd)) == Ok(FdFlags::empty());
         let mut misnamed = addresses::all_misnamed();
@@ -67,7 +66,6 @@ impl NewProgram<'_> {
     }
 
     /// Whether it is sure to run the hooks, or not to start at all.
-    #[inline(never)]
     fn is_safe(&self) -> Option<bool> {
         let (library, program) = (LIBRARY.get()?, self.program?);
         let cwd = self.actions.open_cwd().ok()?;

@@ -8,9 +8,9 @@ use crate::process::{self, Standing};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
-use crate::runtime::signals::{self, Shield};
-use crate::sys::{self, errno};
-use crate::{board, coverage, service};
+use crate::runtime::signals;
+use crate::runtime::stack;
+use crate::{board, coverage, service, sys};
 use std::any::Any;
 use std::cell::UnsafeCell;
 
@@ -34,7 +34,7 @@ pub unsafe extern "C" fn before_fork() {
         // SAFETY: see above.
         unsafe { &*std::ptr::from_ref(&**handle) }
     }
-    errno::kept(|| {
+    stack::run(|| {
         let (step, table) = (service::STEP.lock(), descriptors::TABLE.lock());
         let (sets, sockets) = (descriptors::all_sets(), descriptors::all_sockets());
         let scans: Vec<_> = sets.iter().map(|set| extend(set).lock_scan()).collect();
@@ -70,13 +70,14 @@ pub unsafe extern "C" fn before_fork() {
 /// # Safety
 /// The calling thread must have called [`before_fork`].
 pub unsafe extern "C" fn after_fork() {
-    errno::kept(|| {
+    stack::run(|| {
         let is_child = process::take_ownership();
-        let _shield = Shield::raise();
         rsocket_verbs::fault_point!("fork.forked");
         if is_child {
             tags::forget_pollers();
             signals::forget_pending();
+            // SAFETY: this is the child.
+            unsafe { stack::leave_parent() };
             holders::forget_spawns();
             tags::having(tags::PRIVATE)
                 .filter(|&fd| tags::get(fd) & tags::GHOST != 0)

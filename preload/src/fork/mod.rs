@@ -14,10 +14,9 @@ use crate::descriptors::{self, each_socket};
 use crate::holders::family;
 use crate::process;
 use crate::reason::Reason;
-use crate::runtime::config;
+use crate::runtime::{config, stack};
 use crate::service::{self, Stillness};
 use crate::socket::{Fork, State};
-use crate::sys::errno;
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
 pub struct Preparation {
@@ -29,7 +28,7 @@ pub struct Preparation {
 impl Preparation {
     /// `None` if there is nothing to prepare.
     pub fn begin() -> Option<Self> {
-        errno::kept(|| {
+        stack::run(|| {
             let mut stillness = service::hold_still()?;
             each_socket(State::start_leaving);
             each_socket(|state| state.leave_card(Reason::Forked));
@@ -48,7 +47,7 @@ impl Preparation {
 
     /// Call this in both processes.
     pub fn end(mut self) {
-        errno::kept(|| {
+        stack::run(|| {
             if !self.parent.is_this_process() && process::owns_memory() {
                 self.stillness.forget_parents();
                 self.fork.iter().for_each(|fork| fork.note_start());
@@ -62,7 +61,10 @@ impl Preparation {
 pub fn around<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     let preparation = Preparation::begin();
     let result = fork();
-    family::note_child(result.into());
-    preparation.into_iter().for_each(Preparation::end);
+    let child = result.into();
+    stack::run(|| {
+        family::note_child(child);
+        preparation.into_iter().for_each(Preparation::end);
+    });
     result
 }

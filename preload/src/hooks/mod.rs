@@ -73,7 +73,8 @@ macro_rules! jump {
 /// Defines and registers hooks for library functions, which run unshielded except under our locks.
 /// A name after a bar is that of a copy which libc keeps at another address; its plain aliases are
 /// found without. Hooks are `C-unwind` and catch nothing, so that `pthread_cancel` and a signal
-/// handler can leave them.
+/// handler can leave them. They start on the caller's stack, so all that goes deeper than a
+/// look-up belongs in [`stack::run`](crate::runtime::stack::run).
 macro_rules! hooks {
     (in $group:ident; $(
         $(#[$note:meta])*
@@ -95,7 +96,7 @@ macro_rules! hooks {
 }
 
 /// As `hooks!`, for system calls: each is [one step](crate::runtime::signals::call) to signal
-/// handlers and to cancellation. It is a cancellation point if the condition after `cancels` holds,
+/// handlers and to cancellation, and runs on the library's stack. It is a cancellation point if the condition after `cancels` holds,
 /// as glibc's is, and never when it is called as `NAME::bare`.
 ///
 /// Unless the condition after `where` holds, the call goes to libc by a jump. A frame of ours would
@@ -134,10 +135,17 @@ macro_rules! system_calls {
                 use crate::runtime::signals::call::{Kind, run};
                 let kind = if IS_POINT { Kind::CancellationPoint } else { Kind::Plain };
                 // SAFETY: as for any hook.
-                run(kind, || unsafe { Self::body($($argument),*) } as isize) as $result
+                run(kind, unsafe { Self::closure($($argument),*) }) as $result
             }
 
-            #[inline(never)]
+            /// It is apart from `shielded`, so that both forms of that share one copy of the body.
+            #[inline(always)]
+            unsafe fn closure($($argument: $kind),*) -> impl FnMut() -> isize {
+                // SAFETY: as for any hook.
+                move || unsafe { Self::body($($argument),*) } as isize
+            }
+
+            #[inline(always)]
             unsafe fn body($($argument: $kind),*) -> $result {
                 // SAFETY: as for any hook.
                 crate::runtime::signals::call::unwinding(move || unsafe { $body })
@@ -154,6 +162,7 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod locked_stacks;
 mod namespaces;
 mod options;
 mod polling;

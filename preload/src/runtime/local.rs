@@ -14,6 +14,7 @@ use rsocket::wait::spin;
 
 use super::clock::Nanos;
 use super::signals::Deferral;
+use super::stack::Stack;
 use crate::holders::family::Birth;
 use crate::process::Standing;
 use crate::wait::poll;
@@ -22,6 +23,7 @@ use crate::wait::poll;
 #[repr(C)]
 pub struct Local {
     pub signals: Deferral,
+    pub stack: Stack,
     /// Every hook needs it, and libc's own way to find it is a call.
     pub errno: Cell<Option<NonNull<c_int>>>,
     pub standing: Cell<Standing>,

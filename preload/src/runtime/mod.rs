@@ -9,5 +9,6 @@ pub mod log;
 pub mod real;
 pub mod signals;
 pub mod sleeping;
+pub mod stack;
 
 pub use rsocket::wait::clock;

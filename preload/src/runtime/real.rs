@@ -239,6 +239,7 @@ functions! {
     fn dlmopen(namespace: libc::Lmid_t, path: *const c_char, flags: c_int) -> *mut c_void;
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int;
 
+    fn mlockall(flags: c_int) -> c_int;
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int as Prctl;
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long as Syscall;
 }

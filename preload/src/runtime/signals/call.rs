@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use super::cancellation::{self, SIGCANCEL};
 use super::{Shield, bit, interruptible};
 use crate::runtime::local::local;
+use crate::runtime::stack::{self, Work};
 use crate::sys::{self, errno, sandbox};
 
 /// What the calling thread is in.
@@ -22,50 +23,85 @@ pub enum Kind {
     CancellationPoint,
 }
 
-/// Runs a hook's body, which fails with -1 and `errno`. On success `errno` is as it was.
+/// Runs a hook's body on the library's stack. The body fails with -1 and `errno`. On success `errno`
+/// is as it was.
 ///
 /// Cancellation can unwind from any instruction outside the shield. The frame that this is inlined
-/// into must therefore have nothing to drop, and `body` must not be inlined.
+/// into must therefore have nothing to drop.
 #[inline(always)]
-pub fn run(kind: Kind, body: impl Fn() -> isize) -> isize {
-    let signals = &local().signals;
-    if Shield::is_raised() {
-        let outer = signals.call.replace(Kind::None);
-        let result = body();
-        signals.call.set(outer);
-        return result;
-    }
-    let error = errno::location();
-    // SAFETY: the location is this thread's, and always valid.
-    let before = unsafe { *error };
-    loop {
-        if kind == Kind::CancellationPoint {
-            cancellation::act_if_pending();
+pub fn run(kind: Kind, mut body: impl FnMut() -> isize) -> isize {
+    let work = Work::new(&mut body);
+    // SAFETY: `body` outlives these calls.
+    unsafe {
+        if Shield::is_raised() {
+            return run_nested(work);
         }
-        signals.raise_first();
-        signals.call.set(kind);
-        let result = body();
-        signals.call.set(Kind::None);
-        let restarts = signals.restarts.take();
-        // SAFETY: as above.
-        let is_interrupted = unsafe {
-            if result != -1 {
-                *error = before;
-            }
-            result == -1 && *error == libc::EINTR
-        };
+        let before = errno::get();
+        match attempt(kind, work) {
+            -1 => finish_failed(kind, work, before),
+            result => finish(before, result),
+        }
+    }
+}
+
+/// It returns with the shield raised.
+#[inline(always)]
+unsafe fn attempt(kind: Kind, work: Work) -> isize {
+    let signals = &local().signals;
+    if kind == Kind::CancellationPoint {
+        cancellation::act_if_pending();
+    }
+    signals.raise_first();
+    signals.call.set(kind);
+    // SAFETY: the caller's closure is still borrowed.
+    let result = unsafe { stack::run_outermost(work) };
+    signals.call.set(Kind::None);
+    result
+}
+
+#[inline(always)]
+fn finish(before: c_int, result: isize) -> isize {
+    let signals = &local().signals;
+    signals.restarts.set(false);
+    errno::set(before);
+    signals.lower_last(false);
+    result
+}
+
+#[inline(never)]
+unsafe fn finish_failed(kind: Kind, work: Work, before: c_int) -> isize {
+    let signals = &local().signals;
+    loop {
+        let restarts = signals.restarts.replace(false);
+        let is_interrupted = errno::get() == libc::EINTR;
         signals.lower_last(is_interrupted && !restarts);
         if !is_interrupted {
-            return result;
-        } else if restarts {
-            errno::set(before);
-        } else {
+            return -1;
+        } else if !restarts {
             if kind == Kind::CancellationPoint {
                 cancellation::act_if_pending();
             }
-            return result;
+            return -1;
+        }
+        errno::set(before);
+        // SAFETY: the caller's closure is still borrowed.
+        match unsafe { attempt(kind, work) } {
+            -1 => {}
+            result => return finish(before, result),
         }
     }
+}
+
+/// For a hook that another has called.
+#[cold]
+#[inline(never)]
+unsafe fn run_nested(work: Work) -> isize {
+    let signals = &local().signals;
+    let outer = signals.call.replace(Kind::None);
+    // SAFETY: the caller's closure is still borrowed.
+    let result = unsafe { stack::run_nested(work) };
+    signals.call.set(outer);
+    result
 }
 
 /// Wraps a hook's body. A cancellation that is pending as it goes to sleep unwinds from there.
@@ -155,6 +191,45 @@ impl Drop for WaitMask {
 /// The arguments must be valid for that call.
 #[inline]
 pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
+    let (signals, words) = (&local().signals, [number as usize, a, b, c, d, e, f]);
+    let can_be_cancelled = !sys::is_single_threaded()
+        && (signals.call.get() == Kind::CancellationPoint || signals.was_asynchronous.get());
+    // SAFETY: the caller's promise.
+    let result = unsafe {
+        match sandbox::is_restricted() || stack::is_masked() {
+            true => sleep_on_callers_stack(&words, can_be_cancelled),
+            false => sleep(&words, can_be_cancelled),
+        }
+    };
+    match result {
+        interruptible::SKIPPED => None,
+        -4095..0 => {
+            errno::set(-result as c_int);
+            Some(-1)
+        }
+        _ => Some(result),
+    }
+}
+
+#[inline(always)]
+unsafe fn sleep(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
+    let signals = &local().signals;
+    if signals.wait_mask.load(Relaxed) != 0 {
+        signals.note_own_mask();
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match can_be_cancelled {
+            true => cancellable(words),
+            false => interruptible::syscall(words, signals),
+        }
+    }
+}
+
+/// For a sleep whose signals cannot come on the library's stack.
+#[cold]
+#[inline(never)]
+unsafe fn sleep_on_callers_stack(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
     /// Raises the shield again, even when a handler unwinds.
     struct Lowered {
         call: Kind,
@@ -170,41 +245,24 @@ pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -
             signals.wait_mask.store(self.wait_mask, Relaxed);
         }
     }
-    let (signals, words) = (&local().signals, [number as usize, a, b, c, d, e, f]);
-    let can_be_cancelled = !sys::is_single_threaded()
-        && (signals.call.get() == Kind::CancellationPoint || signals.was_asynchronous.get());
-    // A filter may forbid the calls that defer a signal, so there the handlers run in the sleep.
-    let lowered = (sandbox::is_restricted()
-        && signals.shields.load(Relaxed) == 1
-        && signals.deferred.load(Relaxed) == 0)
-        .then(|| {
-            let lowered = Lowered {
-                call: signals.call.replace(Kind::None),
-                was_asynchronous: signals.was_asynchronous.get(),
-                wait_mask: signals.wait_mask.swap(0, Relaxed),
-            };
-            signals.lower_last(false);
-            lowered
-        });
-    if signals.wait_mask.load(Relaxed) != 0 {
-        signals.note_own_mask();
-    }
-    // SAFETY: the caller's promise.
-    let result = unsafe {
-        match can_be_cancelled {
-            true => cancellable(&words),
-            false => interruptible::syscall(&words, signals),
-        }
-    };
-    drop(lowered);
-    match result {
-        interruptible::SKIPPED => None,
-        -4095..0 => {
-            errno::set(-result as c_int);
-            Some(-1)
-        }
-        _ => Some(result),
-    }
+    stack::sleep_on_callers(|| {
+        let signals = &local().signals;
+        // A filter may forbid the calls that defer a signal, so there the handlers run in the sleep.
+        let _lowered = (sandbox::is_restricted()
+            && signals.shields.load(Relaxed) == 1
+            && signals.deferred.load(Relaxed) == 0)
+            .then(|| {
+                let lowered = Lowered {
+                    call: signals.call.replace(Kind::None),
+                    was_asynchronous: signals.was_asynchronous.get(),
+                    wait_mask: signals.wait_mask.swap(0, Relaxed),
+                };
+                signals.lower_last(false);
+                lowered
+            });
+        // SAFETY: the caller's promise.
+        unsafe { sleep(words, can_be_cancelled) as isize }
+    }) as c_long
 }
 
 /// It has nothing to drop: if glibc's handler could not be wrapped, any instruction here can unwind.

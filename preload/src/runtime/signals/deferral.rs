@@ -62,6 +62,7 @@ impl Shield {
         Self(PhantomData)
     }
 
+    #[inline(always)]
     pub fn is_raised() -> bool {
         local().signals.shields.load(Relaxed) > 0
     }
@@ -149,7 +150,7 @@ impl Deferral {
     /// For a wait that is about to sleep under its own mask.
     #[cold]
     pub(super) fn note_own_mask(&self) {
-        let mask = change_mask(libc::SIG_BLOCK, 0);
+        let mask = change_mask(libc::SIG_BLOCK, 0).unwrap_or(0);
         let ours = self.deferred.load(Relaxed) & !self.let_in.load(Relaxed);
         self.own_mask.store(mask & !ours, Relaxed);
     }
@@ -202,11 +203,13 @@ pub(super) fn queue_again(info: &siginfo_t) -> bool {
     unsafe { real::syscall(call, process, thread, signal, info, 0, 0) == 0 }
 }
 
-/// Returns the mask as it was.
-fn change_mask(how: c_int, signals: u64) -> u64 {
+/// Returns the mask as it was, or `None` if a sandbox denies the call.
+pub(in crate::runtime) fn change_mask(how: c_int, signals: u64) -> Option<u64> {
     let (mut before, size) = (0u64, size_of_val(&signals));
     let (set, old) = (&raw const signals as usize, &raw mut before as usize);
     // SAFETY: the kernel reads `size` bytes at `set`, and writes as many at `old`.
-    unsafe { real::syscall(libc::SYS_rt_sigprocmask, how as usize, set, old, size, 0, 0) };
-    before
+    let result = errno::kept(|| unsafe {
+        real::syscall(libc::SYS_rt_sigprocmask, how as usize, set, old, size, 0, 0)
+    });
+    (result == 0).then_some(before)
 }

@@ -9,7 +9,7 @@ use libc::{SIG_DFL, SIGBUS, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
 use super::cancellation::{self, SIGCANCEL};
 use super::{deferral, truncation};
 use crate::runtime::local::local;
-use crate::runtime::real;
+use crate::runtime::{real, stack};
 use crate::sys::errno;
 
 /// libc adds it to every action that it installs.
@@ -37,24 +37,46 @@ pub(super) fn trampoline_address() -> sighandler_t {
     trampoline as *const () as sighandler_t
 }
 
-/// It ends in a jump, so the handler finds the stack as the kernel left it.
+type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+
+/// It ends in a jump, so the handler finds the stack as the kernel left it, unless that is ours.
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
     let address = handler_of(signal).map_or(SIG_DFL, |handler| handler.address.load(Acquire));
     // SAFETY: the kernel passed these for this signal, unless a handler that chains to us passed
     // null. The program gave the function as its handler, and one that takes a single argument
     // ignores the other two registers, which the kernel sets for it as well.
     unsafe {
+        let mut is_on_our_stack = false;
         if let (Some(info), Some(context)) = (info.as_mut(), context.cast::<ucontext_t>().as_mut())
             && info.si_signo == signal
-            && intercept(info, context, address)
         {
-            return;
+            if intercept(info, context, address) {
+                return;
+            }
+            is_on_our_stack = signal != SIGCANCEL && stack::note_handler(context);
         }
-        if let Some(function) = mem::transmute::<usize, Option<Function>>(address) {
-            function(signal, info, context);
+        match mem::transmute::<usize, Option<Function>>(address) {
+            Some(function) if is_on_our_stack => on_callers_stack(signal, info, context, function),
+            Some(function) => function(signal, info, context),
+            None => {}
         }
     }
+}
+
+/// For a signal that could not be put off, such as a fault.
+#[cold]
+#[inline(never)]
+unsafe fn on_callers_stack(
+    signal: c_int,
+    info: *mut siginfo_t,
+    context: *mut c_void,
+    handler: Function,
+) {
+    stack::on_callers(|| {
+        // SAFETY: these are the handler's own arguments.
+        unsafe { handler(signal, info, context) };
+        0
+    });
 }
 
 /// Returns whether the signal has been dealt with for now. A fault cannot wait, so it never is

@@ -15,12 +15,13 @@ mod order;
 mod truncation;
 
 pub use cancellation::{note_cancel_request, prepare_to_cancel};
+pub(super) use deferral::change_mask;
 pub use deferral::{Deferral, Shield};
 pub use handlers::{Installed, wrap, wrap_installed};
 pub use order::forget_pending;
 pub use truncation::{PAGE, catch_truncation, guard_against_truncation, is_readable};
 
 /// A signal's bit in the kernel's masks.
-const fn bit(signal: libc::c_int) -> u64 {
+pub(super) const fn bit(signal: libc::c_int) -> u64 {
     1 << (signal - 1)
 }

@@ -1,0 +1,325 @@
+//! The library's own stack, so that a hook takes almost none of its caller's.
+//!
+//! A thread gets one at its first need and keeps it until it ends. It is used only behind a
+//! [`Shield`], and the program's code that can run even so, such as the handler of a fault, is
+//! [moved back](on_callers) to the stack that the hook was called on. A thread that can have none
+//! runs our code where it is.
+#![allow(unsafe_code)]
+
+mod pool;
+mod switch;
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
+
+use libc::ucontext_t;
+
+use super::config;
+use super::local::local;
+use super::signals::{Shield, bit, change_mask};
+use crate::sys::{errno, sandbox};
+use pool::Slot;
+pub(super) use switch::Work;
+use switch::stack_pointer;
+
+/// A thread that found no stack asks again after so many calls.
+const CALLS_BEFORE_RETRY: u8 = u8::MAX;
+/// Every signal but those that a fault raises, for which a blocked thread would be killed.
+const MASKABLE: u64 = !(bit(libc::SIGSEGV)
+    | bit(libc::SIGBUS)
+    | bit(libc::SIGILL)
+    | bit(libc::SIGFPE)
+    | bit(libc::SIGTRAP)
+    | bit(libc::SIGSYS));
+
+/// One more than the key whose destructor frees a thread's stack. While it is zero no thread gets one.
+static KEY: AtomicU32 = AtomicU32::new(0);
+
+/// One thread's state. A `vfork` child shares its parent's, and has left the stack before `exec`.
+#[repr(C)]
+pub struct Stack {
+    /// The stack's top, or zero if the next switch needs a closer look.
+    top: Cell<usize>,
+    /// Where the hook left its caller's stack, or zero outside one.
+    left_at: Cell<usize>,
+    slot: Cell<Slot>,
+    /// The start and the size of the `sigaltstack` that a handler last ran on.
+    alternate: Cell<(usize, usize)>,
+    /// The mask to go back to, while `is_masked`.
+    mask: Cell<u64>,
+    is_masked: Cell<bool>,
+    /// Hooks must not switch: the stack holds frames that wait for the program, or is shared.
+    is_unusable: Cell<bool>,
+    /// The key's destructor has run, so each call must give the stack back itself.
+    is_exiting: Cell<bool>,
+    calls_before_retry: Cell<u8>,
+}
+
+/// Call this at start-up. Only glibc's first 32 keys can be set without `malloc`.
+pub fn enable() {
+    extern "C" fn on_thread_exit(_: *mut c_void) {
+        let (stack, _shield) = (&local().stack, Shield::raise());
+        stack.is_exiting.set(true);
+        stack.release();
+    }
+    let mut key = 0;
+    // SAFETY: libc fills in the key.
+    if unsafe { libc::pthread_key_create(&mut key, Some(on_thread_exit)) } == 0 && key < 32 {
+        KEY.store(key + 1, Relaxed);
+    }
+}
+
+/// Runs a part of an unshielded hook on our stack and behind a shield, and leaves `errno` as it was.
+/// `work` must not call the program back, or make the program's own call.
+#[inline(never)]
+pub fn run<T>(work: impl FnOnce() -> T) -> T {
+    let (mut work, mut result) = (Some(work), None);
+    let mut once = || {
+        result = work.take().map(|work| work());
+        0
+    };
+    // SAFETY: the closure outlives the call.
+    errno::kept(|| unsafe { run_nested(Work::new(&mut once)) });
+    result.expect("it has run")
+}
+
+/// A value that an unshielded hook holds across the program's call, and that is dropped on our stack.
+pub struct Owned<T>(Option<T>);
+
+impl<T> Owned<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        run(|| self.0 = None);
+    }
+}
+
+/// Runs `work` on our stack and behind a shield, for a caller that may be in a hook already.
+///
+/// # Safety
+/// The closure must still be borrowed.
+#[inline(never)]
+pub(super) unsafe fn run_nested(work: Work) -> isize {
+    // The stack pointer would not tell: a helper process runs elsewhere while its parent waits here.
+    let is_in_use = Shield::is_raised() && local().stack.left_at.get() != 0;
+    let _shield = Shield::raise();
+    // SAFETY: the caller's promise.
+    unsafe {
+        match is_in_use {
+            true => work.run_here(),
+            false => switch_with_care(work),
+        }
+    }
+}
+
+/// Runs `work` on our stack.
+///
+/// # Safety
+/// The closure must still be borrowed, and the caller has just raised the thread's first shield.
+#[inline(always)]
+pub(super) unsafe fn run_outermost(work: Work) -> isize {
+    let stack = &local().stack;
+    // SAFETY: with no shield before this one, the stack has frames only during `on_callers`, and
+    // `top` is then zero.
+    unsafe {
+        match stack.top.get() {
+            0 => switch_with_care(work),
+            top => stack.switch(top, work),
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe fn switch_with_care(work: Work) -> isize {
+    /// A cancellation unwinds through it.
+    struct Leaving(&'static Stack);
+    impl Drop for Leaving {
+        fn drop(&mut self) {
+            self.0.unmask();
+            if self.0.is_exiting.get() {
+                self.0.release();
+            }
+        }
+    }
+    let stack = &local().stack;
+    // Once we have left a `sigaltstack`, the kernel would put the next signal on the frames there.
+    // While the library is off, no trampoline puts signals off or notices such a stack.
+    let must_mask = stack.is_on_alternate() || !config::is_on();
+    let leaving = (!stack.is_unusable.get()).then(|| Leaving(stack));
+    let is_ready = leaving.is_some()
+        && (stack.slot.get().is_some() || stack.acquire())
+        && (!must_mask || stack.mask());
+    if !is_ready {
+        // SAFETY: the caller's closure is still borrowed.
+        return unsafe { work.run_here() };
+    }
+    let top = stack.slot.get().stack().end;
+    if !must_mask && !stack.is_exiting.get() {
+        stack.top.set(top);
+    }
+    // SAFETY: as above, and the stack is this thread's and has no frames.
+    unsafe { stack.switch(top, work) }
+}
+
+impl Stack {
+    #[inline(always)]
+    unsafe fn switch(&self, top: usize, work: Work) -> isize {
+        // SAFETY: the caller vouches for both.
+        let result = unsafe { work.run_at(top, &self.left_at) };
+        self.left_at.set(0);
+        result
+    }
+
+    #[inline(never)]
+    fn acquire(&self) -> bool {
+        let Some(key) = KEY.load(Relaxed).checked_sub(1) else {
+            return false;
+        };
+        if let Some(left) = self.calls_before_retry.get().checked_sub(1) {
+            self.calls_before_retry.set(left);
+            return false;
+        }
+        let Some(slot) = errno::kept(Slot::take) else {
+            self.calls_before_retry.set(CALLS_BEFORE_RETRY);
+            return false;
+        };
+        self.slot.set(slot);
+        if !self.is_exiting.get() {
+            // SAFETY: the key is ours, and its value only has the destructor run.
+            unsafe { libc::pthread_setspecific(key, ptr::dangling()) };
+        }
+        true
+    }
+
+    fn release(&self) {
+        self.top.set(0);
+        let slot = self.slot.take();
+        if slot.is_some() {
+            // SAFETY: the thread is not on it, and has just forgotten it.
+            unsafe { slot.release() };
+        }
+    }
+
+    fn is_on_alternate(&self) -> bool {
+        let (start, size) = self.alternate.get();
+        stack_pointer().wrapping_sub(start) < size
+    }
+
+    /// Returns false if a sandbox may not allow it.
+    fn mask(&self) -> bool {
+        let may_ask = !sandbox::has_met_deadly_filter();
+        let before = may_ask
+            .then(|| change_mask(libc::SIG_BLOCK, MASKABLE))
+            .flatten();
+        self.mask.set(before.unwrap_or(0));
+        self.is_masked.set(before.is_some());
+        before.is_some()
+    }
+
+    fn unmask(&self) {
+        if self.is_masked.take() {
+            change_mask(libc::SIG_UNBLOCK, MASKABLE & !self.mask.get());
+        }
+    }
+}
+
+/// Whether signals are blocked for as long as the thread is on our stack.
+#[inline(always)]
+pub(super) fn is_masked() -> bool {
+    local().stack.is_masked.get()
+}
+
+/// Runs `sleep` on the caller's stack and under the caller's mask.
+pub(super) fn sleep_on_callers(mut sleep: impl FnMut() -> isize) -> isize {
+    struct Unmasked(&'static Stack);
+    impl Drop for Unmasked {
+        fn drop(&mut self) {
+            self.0.mask();
+        }
+    }
+    on_callers(|| {
+        let stack = &local().stack;
+        let _unmasked = is_masked().then(|| Unmasked(stack));
+        stack.unmask();
+        sleep()
+    })
+}
+
+/// Runs `work`, which may run the program's code, off our stack. Hooks that it calls stay where they
+/// are. If it never returns they do so for good, since `siglongjmp` cannot be told from `swapcontext`.
+pub(super) fn on_callers(mut work: impl FnMut() -> isize) -> isize {
+    struct Away(&'static Stack, bool);
+    impl Drop for Away {
+        fn drop(&mut self) {
+            self.0.is_unusable.set(self.1);
+        }
+    }
+    let (stack, work) = (&local().stack, Work::new(&mut work));
+    let _away = Away(stack, stack.is_unusable.replace(true));
+    stack.top.set(0);
+    compiler_fence(SeqCst);
+    // SAFETY: the closure outlives the call, and the caller's stack is free below where it was left.
+    unsafe {
+        match stack.slot.get().stack().contains(&stack_pointer()) {
+            true => work.run_at(stack.left_at.get(), &Cell::new(0)),
+            false => work.run_here(),
+        }
+    }
+}
+
+/// For the trampoline, before a handler runs. Returns whether the signal found the thread on our stack.
+#[inline(always)]
+pub(super) fn note_handler(context: &ucontext_t) -> bool {
+    let stack = &local().stack;
+    let (start, size) = (context.uc_stack.ss_sp.addr(), context.uc_stack.ss_size);
+    if stack_pointer().wrapping_sub(start) < size {
+        stack.alternate.set((start, size));
+        stack.top.set(0);
+    }
+    #[cfg(target_arch = "x86_64")]
+    let interrupted = context.uc_mcontext.gregs[libc::REG_RSP as usize] as usize;
+    #[cfg(target_arch = "aarch64")]
+    let interrupted = context.uc_mcontext.sp as usize;
+    let own = stack.slot.get().stack();
+    own.start < interrupted && interrupted <= own.end
+}
+
+/// For a thread that is about to share its thread-local state with a task that runs beside it.
+pub fn stop_using() {
+    let stack = &local().stack;
+    stack.is_unusable.set(true);
+    stack.top.set(0);
+}
+
+/// The lower half of the thread's stack, which our frames do not reach. A `vfork` child can fill it
+/// and call `exec`, where a mapping would stay behind in its parent.
+pub fn spare_words() -> *mut [usize] {
+    let stack = local().stack.slot.get().stack();
+    let start = ptr::with_exposed_provenance_mut(stack.start.max(align_of::<usize>()));
+    ptr::slice_from_raw_parts_mut(start, stack.len() / 2 / size_of::<usize>())
+}
+
+/// # Safety
+/// The caller must be a child that has just been forked.
+pub unsafe fn leave_parent() {
+    // SAFETY: such a child has one thread.
+    unsafe { pool::release_all_but(local().stack.slot.get()) };
+}
+
+/// Call this after `mlockall`, from outside our stack.
+pub fn unlock_all() {
+    let (stack, _shield) = (&local().stack, Shield::raise());
+    pool::unlock_all();
+    if stack.slot.get().is_some() && stack.left_at.get() == 0 {
+        // SAFETY: it has no frames.
+        unsafe { pool::discard(stack.slot.get().stack()) };
+    }
+}

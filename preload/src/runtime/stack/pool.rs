@@ -1,0 +1,233 @@
+//! The memory for the threads' stacks.
+//!
+//! Stacks are mapped in chunks, since a mapping for each thread would spend the program's
+//! `vm.max_map_count`. The pool takes no lock, so a signal handler or a forked child can use it.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use rustix::io::Errno;
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mprotect,
+    mremap, munlock, munmap,
+};
+use rustix::process::{Resource, getrlimit};
+
+use crate::runtime::real;
+use crate::sys::sandbox;
+
+/// An upgrade takes 18 KiB. The rest is for libibverbs, and for signals that arrive together.
+const STACK: usize = 124 << 10;
+/// The largest page that the processor has.
+const GUARD: usize = if cfg!(target_arch = "x86_64") {
+    4 << 10
+} else {
+    64 << 10
+};
+const SLOT: usize = (GUARD + STACK).next_multiple_of(GUARD);
+/// These chunks keep their pages, so that a short-lived thread costs no system call.
+const WARM_CHUNKS: usize = 3;
+/// Before Linux 6.13 a guard page splits its mapping. Later chunks then have only their lowest.
+const SPLIT_CHUNKS: usize = 36;
+/// The stacks take at most one part in this many of `RLIMIT_AS` and `RLIMIT_DATA`.
+const SHARE_OF_LIMIT: u64 = 32;
+const MADV_GUARD_INSTALL: usize = 102;
+
+struct Chunk {
+    /// Zero while it is not mapped. Only a thread that has taken one of its slots changes it.
+    start: AtomicUsize,
+    /// A bit for each slot.
+    taken: AtomicU32,
+}
+
+static CHUNKS: [Chunk; 1024] = [const {
+    Chunk {
+        start: AtomicUsize::new(0),
+        taken: AtomicU32::new(0),
+    }
+}; _];
+/// No chunk from this one on has ever been used.
+static CHUNKS_USED: AtomicUsize = AtomicUsize::new(0);
+/// The program has called `mlockall`. Until then a seccomp filter may well kill for `munlock`.
+static MAY_BE_LOCKED: AtomicBool = AtomicBool::new(false);
+
+/// The first chunks double in size, so that a program with few threads maps little.
+fn slots_in(chunk: usize) -> usize {
+    1 << chunk.min(5)
+}
+
+fn every_slot_of(chunk: usize) -> u32 {
+    u32::MAX >> (32 - slots_in(chunk))
+}
+
+/// A stack, and the guard page below it. All zero stands for none.
+#[derive(Clone, Copy, Default)]
+pub struct Slot {
+    start: usize,
+    chunk: u16,
+    index: u8,
+}
+
+impl Slot {
+    /// `None` if none is free and none can be mapped.
+    pub fn take() -> Option<Self> {
+        let (chunk, index) = CHUNKS.iter().enumerate().find_map(|(number, chunk)| {
+            let take = |taken: u32| (taken != every_slot_of(number)).then(|| taken | (taken + 1));
+            let before = chunk.taken.fetch_update(SeqCst, SeqCst, take).ok()?;
+            Some((number, before.trailing_ones() as usize))
+        })?;
+        CHUNKS_USED.fetch_max(chunk + 1, SeqCst);
+        let Some(start) = ensure_mapped(chunk) else {
+            CHUNKS[chunk].taken.fetch_and(!(1 << index), SeqCst);
+            return None;
+        };
+        Some(Self {
+            start: start + index * SLOT,
+            chunk: chunk as u16,
+            index: index as u8,
+        })
+    }
+
+    pub fn is_some(self) -> bool {
+        self.start != 0
+    }
+
+    pub fn stack(self) -> Range<usize> {
+        match self.start {
+            0 => 0..0,
+            start => start + GUARD..start + SLOT,
+        }
+    }
+
+    /// # Safety
+    /// Nothing may use the stack again.
+    pub unsafe fn release(self) {
+        let (number, bit) = (usize::from(self.chunk), 1 << self.index);
+        let taken = &CHUNKS[number].taken;
+        if number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter() {
+            let closed = taken.compare_exchange(bit, every_slot_of(number), SeqCst, SeqCst);
+            // SAFETY: this slot is done with, and no other is taken if the chunk has been closed.
+            unsafe {
+                if closed.is_ok() {
+                    return unmap(number);
+                }
+                discard(self.stack());
+            }
+        }
+        taken.fetch_and(!bit, SeqCst);
+    }
+}
+
+fn ensure_mapped(number: usize) -> Option<usize> {
+    let start = &CHUNKS[number].start;
+    if let known @ 1.. = start.load(SeqCst) {
+        return Some(known);
+    }
+    if sandbox::has_met_deadly_filter() || number > 0 && !is_within_share(number) {
+        return None;
+    }
+    let new = map(number)?;
+    let Err(other) = start.compare_exchange(0, new.addr(), SeqCst, SeqCst) else {
+        return Some(new.addr());
+    };
+    // SAFETY: no other thread knows of it.
+    let _ = unsafe { munmap(new, slots_in(number) * SLOT) };
+    Some(other)
+}
+
+fn is_within_share(last_chunk: usize) -> bool {
+    let bytes = (0..=last_chunk).map(slots_in).sum::<usize>() * SLOT;
+    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    (limits.into_iter().flatten()).all(|limit| bytes as u64 <= limit / SHARE_OF_LIMIT)
+}
+
+fn map(number: usize) -> Option<*mut c_void> {
+    let bytes = slots_in(number) * SLOT;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
+    // After `mlockall`, a new mapping must fit under `RLIMIT_MEMLOCK` until it is unlocked.
+    let may_be_locked = MAY_BE_LOCKED.load(Relaxed);
+    let first = if may_be_locked { GUARD } else { bytes };
+    // SAFETY: the mapping is new, and every range lies in it.
+    unsafe {
+        let mut start = mmap_anonymous(ptr::null_mut(), first, ProtFlags::empty(), flags).ok()?;
+        if may_be_locked {
+            let _ = munlock(start, first);
+            let grown = mremap(start, first, bytes, MremapFlags::MAYMOVE);
+            start = grown.inspect_err(|_| _ = munmap(start, first)).ok()?;
+        }
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        let opened = mprotect(start.byte_add(GUARD), bytes - GUARD, access);
+        opened.inspect_err(|_| _ = munmap(start, bytes)).ok()?;
+        if number > 0 {
+            // `MAP_STACK` implies it only from Linux 6.7.
+            let _ = madvise(start, bytes, Advice::LinuxNoHugepage);
+        }
+        let _ = (1..slots_in(number))
+            .try_for_each(|index| install_guard(start.byte_add(index * SLOT), number));
+        Some(start)
+    }
+}
+
+unsafe fn install_guard(page: *mut c_void, chunk: usize) -> Result<(), Errno> {
+    let call = libc::SYS_madvise;
+    // SAFETY: the caller has just mapped the page.
+    unsafe {
+        match real::syscall(call, page.addr(), GUARD, MADV_GUARD_INSTALL, 0, 0, 0) {
+            0 => Ok(()),
+            _ if chunk < SPLIT_CHUNKS => mprotect(page, GUARD, MprotectFlags::empty()),
+            _ => Err(Errno::NOMEM),
+        }
+    }
+}
+
+/// The caller must have every slot of the chunk, and use none.
+unsafe fn unmap(number: usize) {
+    if let start @ 1.. = CHUNKS[number].start.swap(0, SeqCst) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { munmap(start as *mut c_void, slots_in(number) * SLOT) };
+    }
+    CHUNKS[number].taken.store(0, SeqCst);
+}
+
+/// The pages must hold nothing that is needed.
+pub(super) unsafe fn discard(pages: Range<usize>) {
+    // SAFETY: the caller's promise. Guard pages outlast it.
+    let _ = unsafe { madvise(pages.start as *mut _, pages.len(), Advice::LinuxDontNeed) };
+}
+
+/// Frees every slot but `kept`.
+///
+/// # Safety
+/// The caller must be the only thread, as in a forked child.
+pub unsafe fn release_all_but(kept: Slot) {
+    for (number, chunk) in CHUNKS[..CHUNKS_USED.load(SeqCst)].iter().enumerate() {
+        let is_kept = kept.is_some() && usize::from(kept.chunk) == number;
+        chunk.taken.store(u32::from(is_kept) << kept.index, SeqCst);
+        if !is_kept && number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter() {
+            // SAFETY: the threads that had its slots do not exist here.
+            unsafe { unmap(number) };
+        }
+    }
+}
+
+/// Undoes `mlockall` for every stack, now and to come, and discards the pages of the free ones.
+pub fn unlock_all() {
+    MAY_BE_LOCKED.store(true, Relaxed);
+    for (number, chunk) in CHUNKS[..CHUNKS_USED.load(SeqCst)].iter().enumerate() {
+        // Taking the free slots keeps other threads off them meanwhile.
+        let free = !chunk.taken.fetch_or(every_slot_of(number), SeqCst) & every_slot_of(number);
+        if let start @ 1.. = chunk.start.load(SeqCst) {
+            // SAFETY: unlocking changes no byte, and the slots that were free hold nothing.
+            unsafe {
+                let _ = munlock(start as *mut c_void, slots_in(number) * SLOT);
+                (0..slots_in(number))
+                    .filter(|index| free >> index & 1 != 0)
+                    .for_each(|index| discard(start + index * SLOT..start + (index + 1) * SLOT));
+            }
+        }
+        chunk.taken.fetch_and(!free, SeqCst);
+    }
+}
