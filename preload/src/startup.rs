@@ -6,13 +6,15 @@
 
 use std::ffi::c_int;
 
+use rsocket::settings::Mode;
 use rsocket_intercept::redirect::{LIBC, Library};
+use rsocket_intercept::tools::Tool;
 
 use crate::coverage::{self, BlindSpot};
 use crate::fork::handlers::{after_fork, before_fork};
 use crate::hooks::{self, Group};
 use crate::runtime::real::{self, Strings};
-use crate::runtime::{config, log};
+use crate::runtime::{config, log, stack};
 use crate::sys::{self, errno};
 use crate::{board, descriptors, exec, inherited, process};
 
@@ -37,9 +39,17 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
         unsafe { sys::publish_environment(arguments, environment) };
         prepare_process();
         report_settings();
+        // SAFETY: this is start-up.
+        let tool = unsafe { Tool::find() };
+        // A leak checker looks for pointers on the stacks that it knows.
+        if tool.is_none() {
+            stack::enable();
+        }
         let installed = bound
             .map_err(BlindSpot::Unhooked)
-            .and_then(|()| install_hooks(&libc));
+            .and_then(|()| install_hooks(&libc, tool));
+        // SAFETY: as above.
+        tool.inspect(|tool| unsafe { tool.yield_place() });
         match installed {
             _ if config::why_off().is_some() => {}
             Ok(()) => config::switch_on(),
@@ -69,7 +79,7 @@ fn prepare_process() {
     unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
 }
 
-fn install_hooks(libc: &Library) -> Result<(), BlindSpot> {
+fn install_hooks(libc: &Library, tool: Option<Tool>) -> Result<(), BlindSpot> {
     let redirect = |library: &Library, groups: &[Group]| {
         // SAFETY: each hook is declared with its function's type.
         unsafe { library.redirect(hooks::of(groups)) }.map_err(BlindSpot::Unhooked)
@@ -79,6 +89,10 @@ fn install_hooks(libc: &Library) -> Result<(), BlindSpot> {
     }
     if !libc.is_untouched() {
         return redirect(libc, &[Group::Exec]).and(Err(BlindSpot::LateStart));
+    }
+    // Native mode has no TCP to stay on.
+    if tool == Some(Tool::Valgrind) && config::settings().mode != Mode::Native {
+        return redirect(libc, &[Group::Exec]).and(Err(BlindSpot::Valgrind));
     }
     redirect(libc, &[Group::Exec, Group::Libc])?;
     // SAFETY: this is still start-up.

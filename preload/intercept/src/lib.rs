@@ -8,6 +8,8 @@
 //! | io_uring's submission queue | [`uring`] |
 //! | a new program, whose loader may refuse the library | [`program`] |
 //!
+//! [`tools`] finds the sanitizers and valgrind.
+//!
 //! It takes no lock, not even the loader's. Its caller keeps threads and forks apart.
 
 pub mod audit;
@@ -20,6 +22,7 @@ pub mod redirect;
 pub mod scan;
 mod symbols;
 mod text;
+pub mod tools;
 pub mod uring;
 
 pub use object::Object;

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 use std::{iter, ptr, slice};
 
@@ -28,6 +28,7 @@ struct LinkMap {
     name: *const c_char,
     dynamic: *const Dynamic,
     next: AtomicPtr<LinkMap>,
+    previous: AtomicPtr<LinkMap>,
 }
 
 #[repr(C)]
@@ -84,6 +85,23 @@ impl Object {
     fn map(self) -> &'static LinkMap {
         // SAFETY: whoever called `all` keeps the object loaded.
         unsafe { &*self.0 }
+    }
+
+    /// Changes the order of the list alone. The loader looks for symbols, and runs constructors, by others.
+    ///
+    /// # Safety
+    /// `later` must come after it, and nothing may be walking the list.
+    pub(crate) unsafe fn move_behind(self, later: Self) {
+        let link = |first: *const LinkMap, second: *const LinkMap| {
+            // SAFETY: each is one of the loader's records, or null at an end of the list.
+            let records = unsafe { (first.as_ref(), second.as_ref()) };
+            (records.0).inspect(|record| record.next.store(second.cast_mut(), Relaxed));
+            (records.1).inspect(|record| record.previous.store(first.cast_mut(), Relaxed));
+        };
+        let map = self.map();
+        link(map.previous.load(Relaxed), map.next.load(Relaxed));
+        link(self.0, later.map().next.load(Relaxed));
+        link(later.0, self.0);
     }
 
     /// What to add to an address in its file.

@@ -17,6 +17,8 @@ pub enum BlindSpot {
     PartialTask(&'static str),
     #[error("another library's constructor ran before this one's, and may call libc unseen")]
     LateStart,
+    #[error("valgrind makes the program's system calls, and could not check bytes on a ring")]
+    Valgrind,
     #[error("libc's functions cannot be redirected: {0}")]
     Unhooked(Errno),
 }
