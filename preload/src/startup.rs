@@ -34,13 +34,13 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
     // First, since any call to libc could reach the program's own function of that name.
     let bound = libc.bind_own_references();
     real::resolve(&libc);
+    // SAFETY: this is start-up.
+    let tool = unsafe { Tool::find().inspect(|tool| tool.yield_place()) };
     errno::kept(|| {
         // SAFETY: they are the process's own, from the loader.
         unsafe { sys::publish_environment(arguments, environment) };
         prepare_process();
         report_settings();
-        // SAFETY: this is start-up.
-        let tool = unsafe { Tool::find() };
         // A leak checker looks for pointers on the stacks that it knows.
         if tool.is_none() {
             stack::enable();
@@ -48,8 +48,6 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
         let installed = bound
             .map_err(BlindSpot::Unhooked)
             .and_then(|()| install_hooks(&libc, tool));
-        // SAFETY: as above.
-        tool.inspect(|tool| unsafe { tool.yield_place() });
         match installed {
             _ if config::why_off().is_some() => {}
             Ok(()) => config::switch_on(),

@@ -136,8 +136,9 @@ static sem_t awake;
 static void *sleep_in_read(void *unused)
 {
     char byte;
-    REQUIRE(recv(server, &byte, 1, MSG_DONTWAIT) == -1 && sem_post(&awake) == 0);
-    REQUIRE(read(server, &byte, 1) == 1);
+    int socket = server;
+    REQUIRE(recv(socket, &byte, 1, MSG_DONTWAIT) == -1 && sem_post(&awake) == 0);
+    REQUIRE(read(socket, &byte, 1) == 1);
     return unused;
 }
 
@@ -215,6 +216,10 @@ static void sleep_under_an_address_space_limit(void)
     REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){ limit, limit }) == 0);
     start_sleepers();
     REQUIRE(mmap(NULL, ROOM / 4 * 3, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+    /* No stack is left for this thread, so the upgrade waits for the main one. */
+    int first_client = client, first_server = server;
+    upgrade_on_the_smallest_stack();
+    client = first_client, server = first_server;
     wake_sleepers();
     prove_ring();
 }

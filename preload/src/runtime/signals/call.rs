@@ -31,15 +31,16 @@ pub enum Kind {
 #[inline(always)]
 pub fn run(kind: Kind, mut body: impl FnMut() -> isize) -> isize {
     let work = Work::new(&mut body);
-    // SAFETY: `body` outlives these calls.
+    // SAFETY: `body` outlives these calls. The location is this thread's, and always valid.
     unsafe {
         if Shield::is_raised() {
             return run_nested(work);
         }
-        let before = errno::get();
+        let error = errno::location();
+        let before = *error;
         match attempt(kind, work) {
             -1 => finish_failed(kind, work, before),
-            result => finish(before, result),
+            result => finish(error, before, result),
         }
     }
 }
@@ -60,10 +61,11 @@ unsafe fn attempt(kind: Kind, work: Work) -> isize {
 }
 
 #[inline(always)]
-fn finish(before: c_int, result: isize) -> isize {
+unsafe fn finish(error: *mut c_int, before: c_int, result: isize) -> isize {
     let signals = &local().signals;
     signals.restarts.set(false);
-    errno::set(before);
+    // SAFETY: the caller passes the location of `errno`.
+    unsafe { *error = before };
     signals.lower_last(false);
     result
 }
@@ -85,9 +87,11 @@ unsafe fn finish_failed(kind: Kind, work: Work, before: c_int) -> isize {
         }
         errno::set(before);
         // SAFETY: the caller's closure is still borrowed.
-        match unsafe { attempt(kind, work) } {
-            -1 => {}
-            result => return finish(before, result),
+        unsafe {
+            match attempt(kind, work) {
+                -1 => {}
+                result => return finish(errno::location(), before, result),
+            }
         }
     }
 }
@@ -196,7 +200,7 @@ pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -
         && (signals.call.get() == Kind::CancellationPoint || signals.was_asynchronous.get());
     // SAFETY: the caller's promise.
     let result = unsafe {
-        match sandbox::is_restricted() || stack::is_masked() {
+        match sandbox::is_restricted() || stack::is_unfit_for_sleep() {
             true => sleep_on_callers_stack(&words, can_be_cancelled),
             false => sleep(&words, can_be_cancelled),
         }

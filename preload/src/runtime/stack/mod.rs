@@ -55,6 +55,8 @@ pub struct Stack {
     is_unusable: Cell<bool>,
     /// The key's destructor has run, so each call must give the stack back itself.
     is_exiting: Cell<bool>,
+    /// Its last request for a stack failed.
+    is_missing: Cell<bool>,
     calls_before_retry: Cell<u8>,
 }
 
@@ -130,10 +132,19 @@ pub(super) unsafe fn run_outermost(work: Work) -> isize {
     // `top` is then zero.
     unsafe {
         match stack.top.get() {
+            0 if !config::is_on() => run_unswitched(work),
             0 => switch_with_care(work),
             top => stack.switch(top, work),
         }
     }
+}
+
+/// Once the library is off, a system call is only passed on, which is not worth masking signals for.
+#[cold]
+#[inline(never)]
+unsafe fn run_unswitched(work: Work) -> isize {
+    // SAFETY: the caller's closure is still borrowed.
+    unsafe { work.run_here() }
 }
 
 #[cold]
@@ -187,7 +198,9 @@ impl Stack {
             self.calls_before_retry.set(left);
             return false;
         }
-        let Some(slot) = errno::kept(Slot::take) else {
+        let slot = errno::kept(Slot::take);
+        self.is_missing.set(slot.is_none());
+        let Some(slot) = slot else {
             self.calls_before_retry.set(CALLS_BEFORE_RETRY);
             return false;
         };
@@ -231,10 +244,16 @@ impl Stack {
     }
 }
 
-/// Whether signals are blocked for as long as the thread is on our stack.
+/// Whether the thread has asked for a stack in vain, and so should start nothing that goes deep.
+pub fn is_missing() -> bool {
+    local().stack.is_missing.get()
+}
+
+/// Whether a sleep must be [elsewhere](sleep_on_callers) for signals to end it safely: they are
+/// blocked on our stack, or the library is off and new handlers have no trampoline.
 #[inline(always)]
-pub(super) fn is_masked() -> bool {
-    local().stack.is_masked.get()
+pub(super) fn is_unfit_for_sleep() -> bool {
+    local().stack.is_masked.get() || !config::is_on()
 }
 
 /// Runs `sleep` on the caller's stack and under the caller's mask.
@@ -247,7 +266,7 @@ pub(super) fn sleep_on_callers(mut sleep: impl FnMut() -> isize) -> isize {
     }
     on_callers(|| {
         let stack = &local().stack;
-        let _unmasked = is_masked().then(|| Unmasked(stack));
+        let _unmasked = stack.is_masked.get().then(|| Unmasked(stack));
         stack.unmask();
         sleep()
     })

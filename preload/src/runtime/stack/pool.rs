@@ -107,17 +107,20 @@ impl Slot {
     pub unsafe fn release(self) {
         let (number, bit) = (usize::from(self.chunk), 1 << self.index);
         let taken = &CHUNKS[number].taken;
-        if number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter() {
-            let closed = taken.compare_exchange(bit, every_slot_of(number), SeqCst, SeqCst);
-            // SAFETY: this slot is done with, and no other is taken if the chunk has been closed.
-            unsafe {
-                if closed.is_ok() {
-                    return unmap(number);
-                }
-                discard(self.stack());
-            }
+        let frees_memory = number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter();
+        if frees_memory {
+            // SAFETY: the caller's promise.
+            unsafe { discard(self.stack()) };
         }
         taken.fetch_and(!bit, SeqCst);
+        if frees_memory
+            && taken
+                .compare_exchange(0, every_slot_of(number), SeqCst, SeqCst)
+                .is_ok()
+        {
+            // SAFETY: no slot was in use, and this thread now has them all.
+            unsafe { unmap(number) };
+        }
     }
 }
 
