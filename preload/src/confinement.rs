@@ -5,7 +5,7 @@ use crate::descriptors::each_socket;
 use crate::process::{is_forking, owns_memory};
 use crate::reason::Reason;
 use crate::relay::addresses;
-use crate::runtime::{config, log};
+use crate::runtime::{config, log, stack};
 use crate::socket::{self, Native};
 use crate::sys::{errno, sandbox};
 use crate::{board, service};
@@ -16,11 +16,11 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
     if !errno::kept(|| config::may_use_service() && owns_memory()) {
         return change();
     }
-    errno::kept(|| {
+    stack::run(|| {
         each_socket(|state| state.leave_card(Reason::Interrupted("changed its credentials")))
     });
     let result = change();
-    errno::kept(|| {
+    stack::run(|| {
         service::replace_thread();
         each_socket(|state| _ = state.with_native(Native::renew_ids));
     });
@@ -40,10 +40,10 @@ pub unsafe fn entering_sandbox(
     let can_kill = unsafe { sandbox::can_kill(filter) };
     let may_act = config::is_on() && !config::is_native() && !is_forking() && !sandbox::is_deadly();
     let leave_rings = || socket::relay_unread_bytes(Reason::Interrupted("entered a sandbox"));
-    let is_guest = may_act && !errno::kept(owns_memory);
+    let is_guest = may_act && !stack::run(owns_memory);
     // The program that a `vfork` child is about to start may need a relay.
     if is_guest && !sandbox::has_met_deadly_filter() {
-        errno::kept(leave_rings);
+        stack::run(leave_rings);
     }
     if can_kill {
         sandbox::note_deadly_filter();
@@ -57,19 +57,19 @@ pub unsafe fn entering_sandbox(
     };
     if can_kill {
         return sandbox::expect_deadly(|| {
-            errno::kept(leave_rings);
-            errno::kept(addresses::read_all_labels);
-            errno::kept(board::close);
-            errno::kept(|| warn(sandbox::Denial::Deadly));
+            stack::run(leave_rings);
+            stack::run(addresses::read_all_labels);
+            stack::run(board::close);
+            stack::run(|| warn(sandbox::Denial::Deadly));
             log::silence_by(enter)
         });
     }
-    errno::kept(leave_rings);
+    stack::run(leave_rings);
     // The new filter cannot kill, but may deny the helper that would show that of older ones.
-    sandbox::may_kill();
+    stack::run(sandbox::may_kill);
     let result = enter();
-    if let Some(denial) = sandbox::probe() {
-        errno::kept(|| {
+    if let Some(denial) = stack::run(sandbox::probe) {
+        stack::run(|| {
             warn(denial);
             each_socket(|state| state.hand_back(Reason::Sandbox(denial)));
         });

@@ -18,9 +18,9 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::descriptors::each_socket;
 use crate::reason::Reason;
-use crate::runtime::config;
+use crate::runtime::{config, stack};
 use crate::sys::network::namespace_of;
-use crate::sys::{self, errno, sandbox};
+use crate::sys::{self, sandbox};
 use crate::{process, service, socket};
 
 const MOVING: Reason = Reason::Interrupted("changed a namespace, or made one for a child");
@@ -44,7 +44,7 @@ impl Move {
         if flags & (CLONE_NEWNET | CLONE_NEWPID) == 0 || !may_act() {
             return None;
         }
-        errno::kept(|| {
+        stack::run(|| {
             let started = process::owns_memory().then(Self::count);
             socket::relay_unread_bytes(MOVING);
             started
@@ -75,14 +75,14 @@ pub fn moving<T: Copy + Into<i64>>(flags: c_int, call: impl FnOnce() -> T) -> T 
         HAS_MOVED_THREAD.fetch_or(!sys::is_single_threaded(), SeqCst);
     }
     if started.is_some() && flags & CLONE_NEWPID != 0 && result.into() == 0 {
-        CHILDREN.store(find_children().unwrap_or(ELSEWHERE), SeqCst);
+        CHILDREN.store(stack::run(find_children).unwrap_or(ELSEWHERE), SeqCst);
     }
     result
 }
 
 /// Before a call that the kernel refuses to a process with several threads.
 pub fn end_service_thread() {
-    errno::kept(|| {
+    stack::run(|| {
         if config::may_use_service() && may_act() && process::owns_memory() {
             let _no_upgrades = Move::count();
             each_socket(|state| state.leave_card(MOVING));

@@ -109,10 +109,12 @@ pub fn is_forking() -> bool {
 pub fn before_exit() {
     // The handler of a fault in one of our own hooks may be calling, with a lock held.
     if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
-        if config::may_use_service() {
-            each_socket(State::start_leaving);
-        }
-        each_socket(State::prepare_to_exit);
-        crate::inherited::before_exit();
+        crate::runtime::stack::run(|| {
+            if config::may_use_service() {
+                each_socket(State::start_leaving);
+            }
+            each_socket(State::prepare_to_exit);
+            crate::inherited::before_exit();
+        });
     }
 }

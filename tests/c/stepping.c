@@ -179,6 +179,8 @@ static void wait_for_cancellation(void)
 
 static void *step_until_cancelled(void *call)
 {
+    /* A thread's first call takes a stack, in more steps than were counted. */
+    call_others();
     REQUIRE(pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL) == 0);
     bool was_reached = step_through(calls[*(int *)call], chosen_step) < 0;
     /* An asynchronous cancellation needs no cancellation point. */

@@ -49,6 +49,11 @@ macro_rules! unless_left_out {
     // A post to a NIC cannot be abandoned, so its buffer is checked only just before it.
     (truncation a_file_may_be_truncated_during_a_write $test:item) => {};
 
+    // Hundreds of threads take too long in the lab.
+    (own_stack threads_in_read_cost_little_and_leave_nothing_behind $test:item) => {};
+    (own_stack threads_in_read_leave_the_program_its_address_space $test:item) => {};
+    (own_stack mlockall_locks_no_stack_of_the_librarys $test:item) => {};
+
     // Single steps take too long in the lab.
     (stepping $name:ident $test:item) => {};
 

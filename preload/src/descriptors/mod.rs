@@ -22,7 +22,7 @@ use crate::runtime::heap;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
 use crate::socket::{self, Closing, Heir, Native, Socket, State};
-use crate::sys::{self, errno, proc, sandbox, tcp};
+use crate::sys::{self, proc, sandbox, tcp};
 use crate::{board, coverage, process};
 
 const REPLACING: Reason = Reason::Feature("dup2 onto a descriptor that other threads may be using");
@@ -276,7 +276,10 @@ pub fn track_queue(fd: RawFd, queue: SubmissionQueue) {
 
 /// Leaves the socket or epoll set that `fd` names, if any, to a caller that no hook sees.
 pub fn leave_hooks(fd: RawFd, reason: Reason) {
-    errno::kept(|| match (socket(fd), set(fd)) {
+    if !is_tracked(fd) {
+        return;
+    }
+    crate::runtime::stack::run(|| match (socket(fd), set(fd)) {
         (Some(socket), _) => socket.lock().leave_hooks(reason),
         (_, Some(set)) => set.leave_hooks(),
         _ => {}

@@ -192,8 +192,10 @@ hooks! {
             let first = first.max(0) as c_uint;
             if close_range(first, c_uint::MAX, 0) != 0 {
                 // libc falls back on closing each one that it finds, and ours must not be among them.
-                let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
-                descriptors::give_way();
+                crate::runtime::stack::run(|| {
+                    let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
+                    descriptors::give_way();
+                });
                 real::closefrom(first as c_int);
             }
         });

@@ -36,12 +36,12 @@ hooks! {
     }
 
     fn mq_close(fd: c_int) -> c_int {
-        files::close_with(fd, || real::mq_close(fd))
+        files::close::bare(fd)
     }
 
     fn closedir(folder: *mut DIR) -> c_int {
-        let _closing = errno::kept(|| descriptors::untrack(libc::dirfd(folder.as_mut()?)));
-        real::closedir(folder)
+        let fd = errno::kept(|| Some(libc::dirfd(folder.as_mut()?)));
+        super::stdio::closing_fd(fd, || real::closedir(folder))
     }
 
     fn backtrace_symbols_fd(frames: *const *mut c_void, count: c_int, fd: c_int) {

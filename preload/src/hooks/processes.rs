@@ -6,6 +6,7 @@ use crate::coverage::{self, BlindSpot};
 use crate::fork::{self, Preparation};
 use crate::holders::family;
 use crate::runtime::real::{self, CloneStart};
+use crate::runtime::stack;
 use crate::sys::{errno, proc, sandbox};
 use crate::{exec, process};
 
@@ -39,6 +40,7 @@ pub fn before_clone(flags: c_int) {
         flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
     if !is_like_fork(flags) && shared != libc::CLONE_VM | libc::CLONE_VFORK {
         errno::kept(|| coverage::switch_off(BlindSpot::PartialTask("clone")));
+        stack::stop_using();
     } else if shared != 0 {
         before_vfork();
     }
@@ -46,7 +48,7 @@ pub fn before_clone(flags: c_int) {
 
 /// Returns the address of libc's `vfork`.
 extern "C" fn before_vfork() -> usize {
-    errno::kept(|| {
+    stack::run(|| {
         process::expect_guest();
         // The child could not take our entries out of a set as well as its parent can.
         exec::bequeath_sets(&[]);
@@ -75,7 +77,7 @@ register!(Libc, vfork => vfork);
 
 pub fn before_unshare(flags: c_int) {
     if flags & libc::CLONE_FILES != 0 {
-        errno::kept(|| before_unsharing_files("unshare"));
+        stack::run(|| before_unsharing_files("unshare"));
     }
 }
 
@@ -126,7 +128,7 @@ hooks! {
         };
         let mut call: Call = (start, argument, Preparation::begin());
         let child = with_locks(|| kernel(Some(start_child), (&raw mut call).cast()));
-        family::note_child(child.into());
+        stack::run(|| family::note_child(child.into()));
         call.2.into_iter().for_each(Preparation::end);
         child
     }

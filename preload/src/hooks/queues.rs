@@ -13,6 +13,7 @@ use super::{epoll, vectors};
 use crate::coverage;
 use crate::descriptors::{self, tags};
 use crate::reason::Reason;
+use crate::runtime::stack;
 use crate::socket::Closing;
 use crate::sys::errno::{self, from_c, to_c};
 use crate::{process, sys};
@@ -29,7 +30,7 @@ pub unsafe fn note_setup(ring: c_long, parameters: *const Parameters) -> c_long 
         // SAFETY: the kernel has just filled them in.
         let parameters = unsafe { parameters.read_unaligned() };
         match SubmissionQueue::map(sys::borrow(ring as RawFd), &parameters) {
-            Ok(queue) => errno::kept(|| descriptors::track_queue(ring as RawFd, queue)),
+            Ok(queue) => stack::run(|| descriptors::track_queue(ring as RawFd, queue)),
             Err(opaque) => fall_back(opaque),
         }
     }
@@ -78,7 +79,7 @@ pub unsafe fn enter(
         })
     };
     let result = to_c(submit);
-    errno::kept(|| submission.finish());
+    stack::run(|| submission.finish());
     result as c_long
 }
 
@@ -105,7 +106,7 @@ impl Submission {
         for mut entry in queue.pending() {
             entry.is_independent &= seen < count;
             // SAFETY: the caller vouches for the entry.
-            let has_failed = !unsafe { self.prepare(seen, entry) };
+            let has_failed = !stack::run(|| unsafe { self.prepare(seen, entry) });
             seen += 1;
             // The kernel must fail it too, before a later entry changes the answer.
             if has_failed && seen < count {

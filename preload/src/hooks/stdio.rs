@@ -4,7 +4,7 @@ use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
 use crate::descriptors::{self, streams};
 use crate::reason::Reason;
-use crate::runtime::real;
+use crate::runtime::{real, stack};
 use crate::sys::errno;
 
 unsafe fn descriptor_of(stream: *mut FILE) -> Option<c_int> {
@@ -24,10 +24,17 @@ pub unsafe fn opened(stream: *mut FILE) -> *mut FILE {
 /// Runs a call that closes the stream's descriptor, whatever file that is by now.
 unsafe fn closing<T>(stream: *mut FILE, close: impl FnOnce() -> T) -> T {
     // SAFETY: the program gave an open stream, if any.
-    let _closing = unsafe { descriptor_of(stream) }.and_then(|fd| {
-        streams::note_closed(fd);
-        errno::kept(|| descriptors::untrack(fd))
-    });
+    let fd = unsafe { descriptor_of(stream) };
+    fd.inspect(|&fd| streams::note_closed(fd));
+    closing_fd(fd, close)
+}
+
+/// Runs a call in which libc closes `fd` by itself.
+pub fn closing_fd<T>(fd: Option<c_int>, close: impl FnOnce() -> T) -> T {
+    let Some(fd) = fd.filter(|&fd| descriptors::tags::get(fd) != 0) else {
+        return close();
+    };
+    let _closing = stack::Owned::new(stack::run(|| descriptors::untrack(fd)));
     close()
 }
 

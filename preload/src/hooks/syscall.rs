@@ -101,6 +101,7 @@ hooks! {
             libc::SYS_seccomp if a as u32 == libc::SECCOMP_SET_MODE_FILTER => apart(|| set_seccomp(libc::SECCOMP_MODE_FILTER, c, kernel)),
             libc::SYS_execve => apart(|| super::exec::execve(a as _, b as _, c as _).into()),
             libc::SYS_execveat => apart(|| super::exec::execveat(a as _, b as _, c as _, d as _, e as _).into()),
+            libc::SYS_mlockall => apart(|| super::locked_stacks::mlockall(a as _).into()),
             _ if !config::is_on() => kernel(),
             libc::SYS_socket => call!(sockets::socket, a, b, c),
             libc::SYS_accept => call!(sockets::accept, a, b, c),

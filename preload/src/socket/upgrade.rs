@@ -77,6 +77,12 @@ impl State {
         if let (Reason::Option(_), Path::Tcp(search)) = (&self.reason, &mut self.path) {
             return search.put_off();
         }
+        if let (true, Path::Tcp(search)) = (crate::runtime::stack::is_missing(), &mut self.path)
+            && !sandbox::is_restricted()
+        {
+            search.put_off();
+            return self.explain(Reason::Budget("address space for stacks"));
+        }
         // Most calls during the scan must cost nothing, so this comes before the probes.
         let fd = self.fd();
         if let (Reason::Scanning, Path::Tcp(search)) = (&self.reason, &mut self.path)

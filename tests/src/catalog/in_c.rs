@@ -180,6 +180,14 @@ macro_rules! c_catalog {
             own_names {
                 a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,
             }
+            own_stack {
+                a_thread_with_the_smallest_stack_upgrades_a_connection: upgrade_on_the_smallest_stack,
+                handlers_run_on_the_stack_of_the_call_that_they_interrupt: run_handlers_on_the_callers_stack,
+                a_second_signal_spares_the_frames_on_an_alternate_stack: nest_signals_on_an_alternate_stack,
+                threads_in_read_cost_little_and_leave_nothing_behind: sleep_in_many_threads,
+                mlockall_locks_no_stack_of_the_librarys: sleep_after_mlockall,
+                threads_in_read_leave_the_program_its_address_space: sleep_under_an_address_space_limit,
+            }
             port_reuse {
                 a_dead_socket_that_is_still_used_never_joins_a_new_connection: beside_a_busy_dead_socket,
                 an_idle_dead_socket_does_not_delay_a_new_connection: beside_an_idle_dead_socket,

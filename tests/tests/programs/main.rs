@@ -12,5 +12,6 @@ mod runtimes;
 mod site;
 mod socat;
 mod ssh;
+mod tools;
 mod tree;
 mod unhooked;
