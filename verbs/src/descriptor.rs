@@ -12,10 +12,10 @@ use once_cell::race::OnceRef;
 pub struct Keeper {
     /// Returns a duplicate to keep in place of the given descriptor.
     pub keep: fn(BorrowedFd<'_>) -> io::Result<OwnedFd>,
-    /// Keeps a descriptor where it is, because `keep` has found no room and it cannot be closed yet.
+    /// Keeps a descriptor where it is until another thread has closed it. It may be kept already.
     pub keep_in_place: fn(RawFd),
-    /// Runs just before a kept descriptor is closed.
-    pub release: fn(RawFd),
+    /// Closes a descriptor that was kept, by dropping it.
+    pub close: fn(Descriptor),
 }
 
 /// Set once and never blocks, so forks and signal handlers may read it at any time.
@@ -30,7 +30,7 @@ pub fn set_keeper(keeper: &'static Keeper) -> bool {
 #[derive(Debug)]
 pub struct Descriptor {
     raw: RawFd,
-    release: Option<fn(RawFd)>,
+    is_kept: bool,
     is_suspect: AtomicBool,
 }
 
@@ -39,7 +39,7 @@ impl Descriptor {
     pub fn transient(fd: OwnedFd) -> Self {
         Self {
             raw: fd.into_raw_fd(),
-            release: None,
+            is_kept: false,
             is_suspect: AtomicBool::new(false),
         }
     }
@@ -53,17 +53,17 @@ impl Descriptor {
     /// What [`Self::keep`] would put in its place, if anything.
     #[doc(hidden)]
     pub fn kept_copy(&self) -> io::Result<Option<Self>> {
-        let Some(keeper) = KEEPER.get().filter(|_| self.release.is_none()) else {
+        let Some(keeper) = KEEPER.get().filter(|_| !self.is_kept) else {
             return Ok(None);
         };
         Ok(Some(Self {
             raw: (keeper.keep)(self.as_fd())?.into_raw_fd(),
-            release: Some(keeper.release),
+            is_kept: true,
             is_suspect: AtomicBool::new(false),
         }))
     }
 
-    /// Leaves the closing of a socket to another thread, because a peer's descriptors wait in it.
+    /// Leaves the closing to another thread, because it is a peer's file or a socket with some in it.
     #[doc(hidden)]
     pub fn suspect(&self) {
         self.is_suspect.store(true, Relaxed);
@@ -85,20 +85,20 @@ impl AsRawFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
+        let (raw, keeper) = (self.raw, KEEPER.get());
+        let successor = |is_kept| Self {
+            raw,
+            is_kept,
+            is_suspect: AtomicBool::new(false),
+        };
         if *self.is_suspect.get_mut() {
-            if let (None, Some(keeper)) = (self.release, KEEPER.get()) {
-                (keeper.keep_in_place)(self.raw);
-                self.release = Some(keeper.release);
-            }
-            return crate::disposal::close_later(Self {
-                is_suspect: AtomicBool::new(false),
-                ..*self
-            });
+            keeper.inspect(|keeper| (keeper.keep_in_place)(raw));
+            crate::disposal::close_later(successor(true));
+        } else if let Some(keeper) = keeper.filter(|_| self.is_kept) {
+            (keeper.close)(successor(false));
+        } else {
+            // SAFETY: `self` owns `raw`, and nothing uses it after this.
+            unsafe { rustix::io::close(raw) }
         }
-        if let Some(release) = self.release {
-            release(self.raw);
-        }
-        // SAFETY: `self` owns `raw`, and nothing uses it after this.
-        unsafe { rustix::io::close(self.raw) }
     }
 }

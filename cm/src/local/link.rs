@@ -29,7 +29,7 @@ pub struct Link {
     maker: Maker,
     /// For a privileged source port. The listener may look for it at any time before it answers.
     _permit: Option<Permit>,
-    /// The peer has sent a file that is not memory, and nothing more may be read.
+    /// The peer is a stranger, or has sent a file that is not memory. No descriptor may be taken from it.
     is_blocked: bool,
 }
 
@@ -37,6 +37,10 @@ pub enum Received {
     Nothing,
     Message(Message),
     Hangup,
+}
+
+fn peer_user(socket: &Descriptor) -> Result<u32> {
+    super::sys::peer_user(socket.as_fd()).map_err(Error::from_call("SO_PEERCRED"))
 }
 
 impl Link {
@@ -113,27 +117,23 @@ impl Link {
 
     /// Checks who is at the other end, before anything is sent or received.
     pub fn vet(socket: Descriptor, options: Options) -> Result<Self> {
-        let link = Self::new(socket)?;
-        if let Some(expected) = options.peer_user
-            && let found = link.user()?
-            && found != expected
-        {
-            return Err(Error::Stranger { found, expected });
-        }
-        Ok(link)
-    }
-
-    pub fn new(socket: Descriptor) -> Result<Self> {
+        let trust = options
+            .peer_user
+            .map_or(Ok(()), |expected| match peer_user(&socket)? {
+                found if found == expected => Ok(()),
+                found => Err(Error::Stranger { found, expected }),
+            });
+        let is_blocked = trust.is_err();
         let wrap = |socket| Self {
             socket: Arc::new(socket),
             maker: Maker::this_process(),
             _permit: None,
-            is_blocked: false,
+            is_blocked,
         };
         // An urgent byte would make it readable with nothing to read, and hide a descriptor.
         let inline = sockopt::set_socket_oobinline(&socket, true);
-        let kept = inline
-            .map_err(Error::from_call("SO_OOBINLINE"))
+        let kept = trust
+            .and(inline.map_err(Error::from_call("SO_OOBINLINE")))
             .and_then(|()| socket.kept_copy().map_err(Error::from_call("dup")));
         match kept {
             Ok(kept) => Ok(wrap(kept.unwrap_or(socket))),
@@ -145,7 +145,7 @@ impl Link {
     }
 
     pub fn user(&self) -> Result<u32> {
-        super::sys::peer_user(self.socket.as_fd()).map_err(Error::from_call("SO_PEERCRED"))
+        peer_user(&self.socket)
     }
 
     /// A peer that has gone is no error here: the next `receive` reports it.
@@ -190,7 +190,11 @@ impl Link {
     /// descriptor where it is, since the last close of one can block.
     fn take(&mut self, bytes: &mut [u8]) -> Result<Option<(usize, Option<Descriptor>)>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
+        // A file that is left in the socket is never flushed, and one that is taken may need a thread.
+        let mut control = match self.is_blocked || disposal::is_congested() {
+            true => RecvAncillaryBuffer::default(),
+            false => RecvAncillaryBuffer::new(&mut space),
+        };
         let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::PEEK;
         let seen = net::recvmsg(
             &self.socket,
@@ -224,7 +228,7 @@ impl Link {
         if seen.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Error::from_call("receiving a descriptor")(Errno::MFILE));
         }
-        if self.is_blocked {
+        if self.is_blocked && !descriptors.is_empty() {
             return Err(Error::Handshake("a descriptor that is not memory"));
         }
         let (len, _) = net::recv(&self.socket, &mut bytes[..seen.bytes], RecvFlags::DONTWAIT)
@@ -242,6 +246,18 @@ impl Link {
             .is_some_and(|last| last.is_ok())
     }
 
+    /// Whether no descriptor waits in the socket. It reads nothing, so another holder loses nothing.
+    fn has_only_bytes(&self) -> bool {
+        let mut bytes = [0u8; 1024];
+        let seen = net::recvmsg(
+            &self.socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut RecvAncillaryBuffer::default(),
+            RecvFlags::DONTWAIT | RecvFlags::PEEK,
+        );
+        seen.is_ok_and(|seen| seen.bytes < bytes.len() && !seen.flags.contains(ReturnFlags::CTRUNC))
+    }
+
     /// Does not read, because the socket's bytes belong to the completion channel by now.
     pub fn has_hung_up(&self) -> bool {
         let mut watched = [PollFd::new(&self.socket, PollFlags::RDHUP)];
@@ -257,12 +273,17 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
-        if self.maker.is_this_process() {
+        let is_empty = |link: &Self| ioctl_fionread(&link.socket) == Ok(0);
+        let is_safe = if self.maker.is_this_process() {
+            // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
             self.hang_up();
-            if self.is_blocked || ioctl_fionread(&self.socket) != Ok(0) && !self.drain() {
-                self.socket.suspect();
-            }
+            is_empty(self) || self.drain()
+        } else {
+            // A forked child's copy is the last only if the parent has hung up, and left what it could not drain.
+            !self.has_hung_up() || is_empty(self) || self.has_only_bytes()
+        };
+        if !is_safe {
+            self.socket.suspect();
         }
     }
 }

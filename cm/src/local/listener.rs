@@ -27,6 +27,8 @@ pub struct Listener {
     callers: VecDeque<Link>,
     backlog: usize,
     maker: Maker,
+    /// For the callers that are left when it closes.
+    options: Options,
 }
 
 impl Listener {
@@ -45,6 +47,7 @@ impl Listener {
             callers: VecDeque::new(),
             backlog: backlog as usize,
             maker: Maker::this_process(),
+            options,
         })
     }
 
@@ -140,8 +143,9 @@ impl Drop for Listener {
         if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
             loop {
                 match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                    Ok(caller) => drop(Link::new(Descriptor::transient(caller))),
+                    Ok(caller) => drop(Link::vet(Descriptor::transient(caller), self.options)),
                     Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => break,
+                    Err(Errno::INTR | Errno::CONNABORTED) => {}
                     Err(_) => return,
                 }
                 if Link::check_room().is_err() {
