@@ -1,9 +1,10 @@
 //! Which of the program's descriptors are TCP sockets, epoll sets and io_urings.
 
 mod indexer;
+pub mod listing;
 mod pages;
 pub mod private;
-mod room;
+pub mod room;
 pub mod streams;
 pub mod tags;
 
@@ -11,7 +12,7 @@ use std::os::fd::RawFd;
 
 pub use indexer::Handle;
 use indexer::Indexer;
-pub use room::{close_range, give_way, surrender, with_room};
+pub use room::{close_range, surrender, with_room};
 
 use rsocket_intercept::uring::SubmissionQueue;
 use rustix::io::{Result, fcntl_getfd};

@@ -1,55 +1,185 @@
-//! Our own descriptors give way to the program's: when it runs short, or wants their numbers.
+//! Our own descriptors make room for the program's: when it comes near them, runs short, or wants
+//! their numbers.
+//!
+//! [`HEADROOM`] numbers stay free below the lowest of ours. So the program gets the numbers that it
+//! would on TCP, and whatever opens a file past the hooks finds room: libc, the loader, and we.
 
-use super::{all_sets, all_sockets, is_private, private, tags, untrack};
-use crate::runtime::local::local;
-use crate::{board, process};
-use rsocket_verbs::disposal;
-use rustix::io::{Errno, Result};
+use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// Runs a call that makes a descriptor. If ours have left it none, or few, they give way.
+use rustix::io::{Errno, Result, fcntl_getfd};
+
+use super::private::{self, HEADROOM, STEP};
+use super::{all_sets, all_sockets, is_private, tags, untrack};
+use crate::reason::Reason;
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::runtime::local::local;
+use crate::runtime::signals::{Shield, call};
+use crate::socket::{self, State};
+use crate::sys::{self, errno};
+use crate::{board, process};
+
+pub const SHORTAGE: Reason = Reason::Budget("descriptors");
+
+/// The most that one call takes without our knowing beforehand.
+const NEXT_CALL: RawFd = 4;
+const UPGRADE_PAUSE: Nanos = 10 * MILLISECOND;
+
+/// Until when no upgrade starts. It is only a hint, so forks and signals do it no harm.
+static SHORT_UNTIL: AtomicU64 = AtomicU64::new(0);
+
+/// Whether the program has just met its limit. An upgrade would borrow its last numbers for a moment.
+pub fn is_short() -> bool {
+    clock::now() < SHORT_UNTIL.load(Relaxed)
+}
+
+/// Fails unless an upgrade could have the descriptors that it needs. Connections often become busy
+/// together, and listeners that took every number would leave none to answer or to make a call with.
+pub fn check_upgrade(will_listen: bool) -> std::result::Result<(), Reason> {
+    let count = if will_listen { 20 } else { 5 };
+    private::has_spare(count).then_some(()).ok_or(SHORTAGE)
+}
+
+/// Runs a call that makes a descriptor at the lowest free number, and returns that number.
+#[inline(always)]
 pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
-    match call() {
-        Err(Errno::MFILE) if tags::having(tags::PRIVATE).next().is_some() => {
-            give_way();
-            call()
+    let mut cleared = 0;
+    loop {
+        match call() {
+            Err(Errno::MFILE) if clear_more(&mut cleared) => {}
+            result => return result.map(|fd| fd as RawFd).inspect(|&fd| note_new(fd)),
         }
-        other => other,
-    }
-    .map(|fd| fd as RawFd)
-    .inspect(|&fd| {
-        if private::is_crowded_by(fd) {
-            give_way();
-        }
-    })
-}
-
-/// Closes all our descriptors, by handing every connection back. They may upgrade again later.
-pub fn give_way() {
-    // The service thread gets here through libibverbs, and may hold a socket's lock.
-    if !process::owns_memory() || local().holds_service.get() {
-        return;
-    }
-    private::note_vacated();
-    let waiting = disposal::waiting();
-    disposal::resume();
-    for socket in all_sockets() {
-        socket.lock().give_way();
-    }
-    all_sets().iter().for_each(|set| set.close_waker());
-    board::give_way();
-    // With no number free, a link cannot be searched for a peer's descriptors, so a thread closes it.
-    for _ in 0..50 {
-        if disposal::waiting() <= waiting {
-            break;
-        }
-        pause();
     }
 }
 
-fn pause() {
-    let _ = rustix::thread::nanosleep(&Duration::from_millis(1).try_into().unwrap_or_default());
+/// The program has been given `fd`, which was the lowest free number.
+#[inline(always)]
+pub fn note_new(fd: RawFd) {
+    if private::note_given(fd) {
+        restore_headroom(fd);
+    }
+}
+
+/// The program has put a descriptor at a number of its choice.
+#[inline]
+pub fn note_placed(fd: RawFd) {
+    if fd < private::floor() {
+        note_new(fd);
+    }
+}
+
+/// The one way into the slow path, which keeps `errno`. libibverbs calls the hooks with our locks held.
+#[cold]
+#[inline(never)]
+fn slow_path(work: &mut dyn FnMut()) {
+    let holds_lock = Shield::is_raised() && !call::may_sleep() || local().holds_service.get();
+    if !holds_lock && tags::has_had_private() {
+        let _shield = Shield::raise();
+        errno::kept(|| process::owns_memory().then(work));
+    }
+}
+
+#[cold]
+fn restore_headroom(fd: RawFd) {
+    slow_path(&mut || {
+        // A step more than is needed spares most calls the search for the owners.
+        let end = fd.saturating_add(HEADROOM + STEP).min(private::top());
+        release(private::floor()..end, fd.saturating_add(NEXT_CALL));
+    });
+}
+
+/// After `EMFILE`: frees the lowest of our numbers from `cleared` on, and moves that past them.
+/// Returns whether the call should be made again.
+#[cold]
+pub fn clear_more(cleared: &mut RawFd) -> bool {
+    let before = *cleared;
+    slow_path(&mut || {
+        // Those beyond a limit that has been lowered are in nobody's way.
+        let top = private::top();
+        if let Some(lowest) = private::within(before..top).next() {
+            *cleared = (lowest + HEADROOM).min(top);
+            release(lowest..*cleared, *cleared);
+        } else if before != RawFd::MAX && !sys::is_single_threaded() {
+            // Another thread may have a number for a moment, under one of these locks.
+            SHORT_UNTIL.store(clock::now() + UPGRADE_PAUSE, Relaxed);
+            all_sockets().iter().for_each(|socket| socket.catch_up());
+            drop(board::lock());
+            private::await_closing(0..top);
+            *cleared = RawFd::MAX;
+        }
+    });
+    *cleared != before
+}
+
+/// Before a call that may make `count` descriptors, and cannot be made twice.
+#[cold]
+pub fn reserve(count: RawFd) {
+    slow_path(&mut || {
+        let (floor, top) = (private::floor(), private::top());
+        if floor < top
+            && let lacking @ 1.. = count - private::count_free_below(floor, count)
+        {
+            let end = (floor + lacking).min(top);
+            release(floor..end, end);
+        }
+    });
+}
+
+/// Runs an `F_DUPFD`, which takes the first number from `lowest` on that the program does not have.
+pub fn with_room_from(lowest: RawFd, call: impl Fn() -> Result<usize>) -> Result<RawFd> {
+    if lowest < private::floor() - HEADROOM {
+        return with_room(call);
+    }
+    slow_path(&mut || {
+        let is_free = |&fd: &RawFd| is_private(fd) || fcntl_getfd(sys::borrow(fd)).is_err();
+        if let Some(fd) = (lowest..private::top()).find(is_free) {
+            release(fd..fd + 1, fd + 1);
+        }
+    });
+    call().map(|fd| fd as RawFd).inspect(|&fd| note_placed(fd))
+}
+
+/// Closes all our descriptors. Connections may upgrade again later.
+pub fn release_all() {
+    slow_path(&mut || release(0..RawFd::MAX, RawFd::MAX));
+}
+
+/// Closes our descriptors in `numbers`, by making their owners fall back. A thread that sleeps on
+/// one closes it as it wakes, and is waited for only if the number is below `needed`.
+fn release(numbers: Range<RawFd>, needed: RawFd) {
+    let is_held = || private::held_within(numbers.clone()).next().is_some();
+    if is_held() {
+        rsocket_verbs::disposal::resume();
+        let sockets = all_sockets();
+        for socket in &sockets {
+            let mut state = socket.lock();
+            if state.doorbell().is_some_and(|fd| numbers.contains(&fd)) {
+                state.give_way();
+            }
+        }
+        let sets = all_sets();
+        if !(sets.iter()).fold(true, |all, set| set.release_fds(&numbers) & all) {
+            // Only the kernel can report unread bytes through a nest without descriptors of ours.
+            socket::relay_unread_bytes(SHORTAGE);
+        }
+        // What is left has an owner that does not show its numbers.
+        for is_owner in [State::is_searching, State::is_on_card] {
+            for socket in sockets.iter().rev().take_while(|_| is_held()) {
+                let mut state = socket.lock();
+                if is_owner(&state) {
+                    state.give_way();
+                }
+            }
+        }
+        if is_held() {
+            board::give_way();
+        }
+    }
+    private::await_closing(numbers.start..needed.min(numbers.end));
+    private::note_released(numbers);
 }
 
 /// Frees one of our numbers for the program, which is about to `dup2` onto it.
@@ -59,10 +189,11 @@ pub fn surrender(fd: RawFd) -> Result<()> {
         if !is_private(fd) || !process::owns_memory() {
             return Ok(());
         }
-        give_way();
+        slow_path(&mut || release(fd..fd + 1, fd + 1));
         if is_private(fd) {
-            // A thread that slept on it has been woken, and has yet to let go.
-            pause();
+            // The service thread closes a NIC's descriptors.
+            let pause = Duration::from_millis(1).try_into().unwrap_or_default();
+            let _ = rustix::thread::nanosleep(&pause);
         }
     }
     Err(Errno::BUSY)

@@ -8,6 +8,9 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
+use rustix::io::Errno;
+use rustix::thread::futex;
+
 use super::pages::Pages;
 
 pub const SOCKET: u32 = 1 << 31;
@@ -22,9 +25,11 @@ pub const QUEUE: u32 = 1 << 27;
 pub const NATIVE: u32 = 1 << 26;
 /// It is ours, and keeps a closed socket open for the calls that are waiting on it.
 pub const GHOST: u32 = 1 << 25;
+/// It is a doorbell whose rings are gone, and the last thread that sleeps on it closes it.
+pub const CLOSING: u32 = 1 << 24;
 /// It has an entry in one of the table's indexers.
 pub const TRACKED: u32 = SOCKET | EPOLL_SET | QUEUE;
-const POLLERS: u32 = GHOST - 1;
+const POLLERS: u32 = CLOSING - 1;
 
 static TAGS: Pages<AtomicU32> = Pages::new();
 static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);
@@ -99,6 +104,36 @@ pub fn forget_pollers() {
     having(POLLERS).for_each(|fd| clear(fd, POLLERS));
 }
 
+/// Waits until `fd` has lost [`CLOSING`]. It gives up on a thread that a debugger has stopped.
+pub fn await_closing(fd: RawFd) {
+    const PATIENCE: futex::Timespec = futex::Timespec {
+        tv_sec: 1,
+        tv_nsec: 0,
+    };
+    while let Some(word) = TAGS.get(fd)
+        && let tags = word.load(Acquire)
+        && tags & CLOSING != 0
+    {
+        if futex::wait(word, futex::Flags::PRIVATE, tags, Some(&PATIENCE)) == Err(Errno::TIMEDOUT) {
+            end_closing(fd);
+        }
+    }
+}
+
+pub fn end_closing(fd: RawFd) {
+    if let Some(word) = TAGS.get(fd)
+        && word.fetch_and(!CLOSING, AcqRel) & CLOSING != 0
+    {
+        let _ = futex::wake(word, futex::Flags::PRIVATE, i32::MAX as u32);
+    }
+}
+
+#[inline(always)]
+pub fn highest_private() -> RawFd {
+    HIGHEST_PRIVATE.load(Relaxed)
+}
+
+#[inline(always)]
 pub fn has_had_private() -> bool {
-    HIGHEST_PRIVATE.load(Relaxed) >= 0
+    highest_private() >= 0
 }

@@ -4,7 +4,7 @@ use libc::{c_int, c_uint};
 use rustix::io::Errno;
 
 use super::{processes, records};
-use crate::descriptors::{self, private, tags};
+use crate::descriptors::{self, private, room, tags};
 use crate::inherited;
 use crate::reason::Reason;
 use crate::runtime::{real, sleeping};
@@ -33,12 +33,12 @@ pub fn close_with(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
     }) as c_int
 }
 
-fn duplicate(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
+fn duplicate(fd: c_int, lowest: c_int, kernel: impl Fn() -> c_int) -> c_int {
     if descriptors::is_private(fd) {
         return not_open();
     }
     to_c(|| {
-        let copy = descriptors::with_room(|| from_c(kernel()))?;
+        let copy = room::with_room_from(lowest, || from_c(kernel()))?;
         descriptors::track_copy(fd, copy);
         Ok(copy as usize)
     }) as c_int
@@ -65,11 +65,13 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
                 descriptors::copy_with(fd, target, || from_c(kernel()))
             }
         })
+        .inspect(|_| room::note_placed(target))
     }) as c_int
 }
 
-/// Takes the result of `pidfd_getfd`, which is a `dup` if the process is this one.
-pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
+/// Runs `pidfd_getfd`, which is a `dup` if the process is this one.
+pub fn take(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
+    let copy = to_c(|| room::with_room(|| from_c(kernel())).map(|fd| fd as usize)) as c_int;
     if copy >= 0 {
         errno::kept(|| crate::relay::addresses::note(copy));
     }
@@ -84,13 +86,13 @@ pub fn note_taken(fd: c_int, copy: c_int) -> c_int {
     copy
 }
 
-fn is_copy(command: c_int) -> bool {
+pub fn is_copy(command: c_int) -> bool {
     matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC)
 }
 
 fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_int) -> c_int {
     if is_copy(command) {
-        return duplicate(fd, kernel);
+        return duplicate(fd, argument as c_int, kernel);
     }
     if tags::get(fd) == 0 {
         if records::is_lock(command) && argument != 0 && records::is_inherited_socket(fd) {
@@ -161,7 +163,7 @@ system_calls! {
     }
 
     fn dup(fd: c_int) -> c_int {
-        duplicate(fd, || real::dup(fd))
+        duplicate(fd, 0, || real::dup(fd))
     }
 
     fn dup2(fd: c_int, target: c_int) -> c_int {
@@ -182,7 +184,7 @@ system_calls! {
     }
 
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int {
-        note_taken(fd, real::pidfd_getfd(process, fd, flags))
+        take(fd, || real::pidfd_getfd(process, fd, flags))
     }
 }
 
@@ -193,7 +195,7 @@ hooks! {
             if close_range(first, c_uint::MAX, 0) != 0 {
                 // libc falls back on closing each one that it finds, and ours must not be among them.
                 let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
-                descriptors::give_way();
+                room::release_all();
                 real::closefrom(first as c_int);
             }
         });

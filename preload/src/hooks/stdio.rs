@@ -2,7 +2,8 @@
 
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
-use crate::descriptors::{self, streams};
+use super::opening::Makes;
+use crate::descriptors::{self, room, streams};
 use crate::reason::Reason;
 use crate::runtime::real;
 use crate::sys::errno;
@@ -12,8 +13,19 @@ unsafe fn descriptor_of(stream: *mut FILE) -> Option<c_int> {
     errno::kept(|| Some(unsafe { libc::fileno(stream.as_mut()?) }))
 }
 
+/// Runs a call that opens a stream on a new descriptor, again if that has failed for lack of numbers.
+#[inline(always)]
+pub unsafe fn opening(open: impl Fn() -> *mut FILE) -> *mut FILE {
+    // SAFETY: the call returns an open stream or null.
+    unsafe {
+        let stream = opened(Makes::Pointer.run([0; 5], || open() as usize) as *mut FILE);
+        descriptor_of(stream).into_iter().for_each(room::note_new);
+        stream
+    }
+}
+
 /// Takes a stream that libc has just opened, or null.
-pub unsafe fn opened(stream: *mut FILE) -> *mut FILE {
+unsafe fn opened(stream: *mut FILE) -> *mut FILE {
     // SAFETY: it is open.
     if let Some(fd) = unsafe { descriptor_of(stream) } {
         errno::kept(|| streams::note_opened(fd));
@@ -87,18 +99,20 @@ hooks! {
     }
 
     fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE {
-        opened(real::fopen(path, mode))
+        opening(|| real::fopen(path, mode))
     }
 
     fn setmntent(path: *const c_char, mode: *const c_char) -> *mut FILE {
-        opened(real::setmntent(path, mode))
+        opening(|| real::setmntent(path, mode))
     }
 
     fn tmpfile() -> *mut FILE {
-        opened(real::tmpfile())
+        opening(|| real::tmpfile())
     }
 
     fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+        // A failure closes the stream, so there is no second try.
+        room::reserve(1);
         opened(closing(stream, || real::freopen(path, mode, stream)))
     }
 

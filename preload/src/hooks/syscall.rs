@@ -3,6 +3,8 @@
 use libc::c_long;
 
 use super::credentials::set_seccomp;
+use super::listing::{self, Layout};
+use super::opening::{self, Makes};
 use super::{
     addresses, descriptors as files, epoll, options, polling, processes, queues, receive, send,
     signals, sockets,
@@ -26,8 +28,6 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_readv => call!(receive::readv, a, b, c),
             libc::SYS_preadv2 => call!(receive::preadv2, a, b, c, d, f),
             libc::SYS_recvfrom => call!(receive::recvfrom, a, b, c, d, e, f),
-            libc::SYS_recvmsg => call!(receive::recvmsg, a, b, c),
-            libc::SYS_recvmmsg => call!(receive::recvmmsg, a, b, c, d, e),
             libc::SYS_write => call!(send::write, a, b, c),
             libc::SYS_writev => call!(send::writev, a, b, c),
             libc::SYS_pwritev2 => call!(send::pwritev2, a, b, c, d, f),
@@ -37,7 +37,6 @@ unsafe fn on_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Optio
             libc::SYS_listen => call!(addresses::listen, a, b),
             libc::SYS_shutdown => call!(sockets::shutdown, a, b),
             libc::SYS_setsockopt => call!(options::setsockopt, a, b, c, d, e),
-            libc::SYS_dup => call!(files::dup, a),
             libc::SYS_fcntl => call!(files::fcntl, a, b, c),
             libc::SYS_ioctl => call!(options::ioctl, a, b, c),
             libc::SYS_epoll_pwait => call!(epoll::epoll_pwait, a, b, c, d, e),
@@ -93,6 +92,7 @@ hooks! {
 
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long {
         let kernel = || real::syscall(number, a, b, c, d, e, f);
+        let opening = |makes: Makes| makes.run([a, b, c, d, e], || kernel() as usize) as c_long;
         match number {
             libc::SYS_futex => kernel(),
             libc::SYS_prctl if a as i32 == libc::PR_SET_SECCOMP => apart(|| set_seccomp(b as u32, c, kernel)),
@@ -134,8 +134,8 @@ hooks! {
             libc::SYS_exit_group => after(crate::process::before_exit, kernel),
             libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid | libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => apart(|| changing_credentials(kernel)),
             libc::SYS_rt_sigaction => apart(|| signals::rt_sigaction(a as _, c as _, kernel)),
-            libc::SYS_pidfd_getfd => apart(|| files::note_taken(b as _, kernel() as _).into()),
-            libc::SYS_io_uring_setup => apart(|| queues::note_setup(kernel(), b as _)),
+            libc::SYS_pidfd_getfd => apart(|| files::take(b as _, || kernel() as _).into()),
+            libc::SYS_io_uring_setup => apart(|| queues::note_setup(opening(Makes::Fd), b as _)),
             libc::SYS_io_uring_enter => apart(|| queues::enter(a as _, (b as _, d as _), |count, flags| real::syscall(number, a, count as _, c, flags as _, e, f))),
             libc::SYS_io_uring_register => after(|| queues::before_register(b as _, c, d as _), kernel),
             libc::SYS_io_submit => after(|| queues::before_aio_submit(c as _, b as _), kernel),
@@ -149,8 +149,19 @@ hooks! {
             libc::SYS_poll => call!(polling::poll, a, b, c),
             #[cfg(target_arch = "x86_64")]
             libc::SYS_select => call!(polling::select, a, b, c, d, e),
-            _ if tags::get(a as i32) == 0 => kernel(),
-            _ => on_descriptor(number, [a, b, c, d, e, f]).unwrap_or_else(kernel),
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_getdents => listing::read_entries((a as _, b as _), Layout::Dirent, || kernel() as _) as _,
+            libc::SYS_getdents64 => listing::read_entries((a as _, b as _), Layout::Dirent64, || kernel() as _) as _,
+            // These may receive descriptors on a socket that has no tag.
+            libc::SYS_recvmsg => call!(receive::recvmsg, a, b, c),
+            libc::SYS_recvmmsg => call!(receive::recvmmsg, a, b, c, d, e),
+            libc::SYS_dup => call!(files::dup, a),
+            libc::SYS_fcntl if files::is_copy(b as _) => call!(files::fcntl, a, b, c),
+            _ => match opening::of_system_call(number) {
+                Some(makes) => opening(makes),
+                None if tags::get(a as i32) == 0 => kernel(),
+                None => on_descriptor(number, [a, b, c, d, e, f]).unwrap_or_else(kernel),
+            },
         }
     }
 }

@@ -57,6 +57,18 @@ impl State {
         self.fds.retain(|&other| other != fd);
     }
 
+    /// Whether it has descriptors open for finding its peer.
+    pub fn is_searching(&self) -> bool {
+        matches!(&self.path, Path::Tcp(search) if search.is_open())
+    }
+
+    /// Falls back if it has rings, or is about to.
+    pub fn close_links(&mut self, reason: Reason) {
+        if self.is_searching() || self.link().is_some() {
+            self.hand_back(reason);
+        }
+    }
+
     pub(super) fn close(&mut self) {
         self.log_ending("closed");
         self.stop_showing();
