@@ -125,6 +125,16 @@ static volatile int read_only = O_RDONLY;
 #define DEFINE(name, call) static int by_##name(void) { return call; }
 MAKERS(DEFINE)
 
+/* Makes as many calls as would take every number up to `last` on TCP, whatever they return. */
+static void fill_up_to(int last)
+{
+    int fd;
+    while ((fd = by_open()) < first)
+        REQUIRE(fd >= 0);
+    while (fd++ < last)
+        by_open();
+}
+
 static void every_way_to_open(void)
 {
     snprintf(name, sizeof name, "/room-%d", getpid());
@@ -152,7 +162,9 @@ static void retry_after_an_unseen_shortage(void)
         /* On TCP the table is full, and here a call must succeed for as long as the library has numbers. */
         while (errno = 0, makers[index]() >= 0)
             REQUIRE(errno == 0);
-        REQUIRE(errno == EMFILE && fcntl(LIMIT - 2, F_GETFD) >= 0);
+        REQUIRE(errno == EMFILE);
+        for (int fd = first; fd < LIMIT - 1; fd++)
+            REQUIRE(fcntl(fd, F_GETFD) >= 0);
         close_files();
         prove_ring();
     }
@@ -170,8 +182,7 @@ static void files_opened_inside_libc(void)
     struct dirent **entries;
     glob_t matches;
     make_pairs(PAIRS);
-    while (by_open() < LIMIT - 8)
-        ;
+    fill_up_to(LIMIT - 8);
     OBSERVE(getpwnam("root") != NULL);
     OBSERVE(getaddrinfo("localhost", "80", NULL, &addresses));
     OBSERVE(scandir("/", &entries, NULL, NULL) > 0);
@@ -194,8 +205,7 @@ static void many_passed_at_once(void)
     struct msghdr message = { .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control };
     REQUIRE(socketpair(AF_UNIX, SOCK_DGRAM, 0, channel) == 0 && sendmsg(channel[0], &message, 0) == 1);
     make_pairs(PAIRS);
-    while (by_open() < LIMIT - PASSED - 1)
-        ;
+    fill_up_to(LIMIT - PASSED - 1);
     REQUIRE(recvmsg(channel[1], &message, 0) == 1 && !(message.msg_flags & MSG_CTRUNC));
     memcpy(fds, CMSG_DATA(&control.header), sizeof fds);
     REQUIRE(fds[0] == LIMIT - PASSED && fds[PASSED - 1] == LIMIT - 1);
@@ -204,7 +214,8 @@ static void many_passed_at_once(void)
 static void copies_at_high_numbers(void)
 {
     make_pairs(PAIRS);
-    for (int lowest = LIMIT - 1; lowest > LIMIT - 80; lowest -= 7)
+    REQUIRE(fcntl(0, F_DUPFD, LIMIT - 30) == LIMIT - 30 && fcntl(0, F_DUPFD, LIMIT - 1) == LIMIT - 1);
+    for (int lowest = LIMIT - 8; lowest > LIMIT - 80; lowest -= 7)
         REQUIRE(fcntl(0, F_DUPFD, lowest) == lowest);
     OBSERVE(fcntl(0, F_DUPFD, LIMIT - 1));
     OBSERVE(fcntl(0, F_DUPFD, LIMIT - 8));
@@ -226,8 +237,7 @@ static int count_on_rings(void)
 static void only_as_many_as_needed(void)
 {
     make_pairs(PAIRS);
-    while (by_open() < LIMIT - 80)
-        ;
+    fill_up_to(LIMIT - 80);
     int left = count_on_rings();
     REQUIRE(!is_preloaded() || (left < PAIRS && left >= PAIRS / 3));
     /* Nor does a count of files that wavers cost any more. */
@@ -280,6 +290,40 @@ static void unread_bytes_in_sets(void)
     take_text(servers[0], "unread");
     take_text(servers[1], "unread");
     one_round_trip();
+}
+
+static void nesting_near_the_limit(void)
+{
+    make_pairs(1);
+    int set = watching(server, EPOLLIN);
+    deliver("unread");
+    fill_up_to(LIMIT - 24);
+    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1 && wait_on(set) == EPOLLIN);
+    take_text(server, "unread");
+}
+
+/* The child's new program needs a relay, and the parent then needs numbers to fetch its proxy socket with. */
+static void reading_after_a_relay_has_started(void)
+{
+    struct turn turn = new_turn();
+    make_pairs(PAIRS);
+    deliver("unread");
+    pid_t child = fork();
+    if (child == 0) {
+        for (int pair = 0; pair < PAIRS - 1; pair++)
+            REQUIRE(close(clients[pair]) == 0 && close(servers[pair]) == 0);
+        await(turn);
+        execlp("true", "true", NULL);
+        _exit(1);
+    }
+    for (int pair = 0; pair < PAIRS - 1; pair++) {
+        client = clients[pair], server = servers[pair];
+        prove_ring();
+    }
+    fill_up_to(LIMIT - 8);
+    give(turn);
+    join(child);
+    take_text(servers[PAIRS - 1], "unread");
 }
 
 static void *await_event(void *set)
@@ -423,6 +467,8 @@ const struct scenario scenarios[] = {
     { "only_as_many_as_needed", only_as_many_as_needed },
     { "a_lowered_limit", a_lowered_limit },
     { "unread_bytes_in_sets", unread_bytes_in_sets },
+    { "nesting_near_the_limit", nesting_near_the_limit },
+    { "reading_after_a_relay_has_started", reading_after_a_relay_has_started },
     { "rearming_under_a_sleeper", rearming_under_a_sleeper },
     { "threads_asleep_on_rings", threads_asleep_on_rings },
     { "several_threads_at_once", several_threads_at_once },

@@ -26,6 +26,7 @@ mod wire;
 
 mod cases {
     mod budgets;
+    mod files;
     mod floods;
     mod handshakes;
     mod lies;

@@ -1,14 +1,11 @@
 //! A peer that spoils the handshake, or stops in it. Beside TCP, its connection goes on there.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use rsocket_tests::harness::Scratch;
-use rsocket_tests::sys::family::has_root_for;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::net::sockopt::set_socket_linger;
 
@@ -26,7 +23,6 @@ against! {
     another_version_is_named
     a_peer_that_stops_at_any_step_holds_up_nothing
     a_descriptor_that_is_slow_to_close_holds_up_nothing
-    a_file_whose_fuse_server_never_answers_holds_up_nothing
 }
 
 against! {
@@ -307,50 +303,16 @@ fn a_descriptor_that_is_slow_to_close_holds_up_nothing(victim: &mut Victim) {
     }
 }
 
-/// Ends the FUSE server when dropped, which frees whoever waits for it.
-struct FuseServer(std::process::Child);
-
-impl Drop for FuseServer {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
-fn a_file_whose_fuse_server_never_answers_holds_up_nothing(victim: &mut Victim) {
-    if !has_root_for("a FUSE mount") {
-        return;
-    }
-    let (mut visitor, folder) = (victim.visit(Role::Caller), Scratch::create());
-    let path = folder.path().join("file");
-    File::create(&path).unwrap();
-    let mut fuse = None;
-    victim.server.while_stopped(|| {
-        let bell = OwnedFd::from(visitor.bell.try_clone().unwrap());
-        let mut command = Command::new(env!("STUCK_FILE"));
-        command.arg(path).stdin(bell).stdout(Stdio::piped());
-        let FuseServer(child) = fuse.insert(FuseServer(command.spawn().unwrap()));
-        let said = child.stdout.as_mut().unwrap().read_exact(&mut [0; 4]);
-        said.expect("the file is sent");
-    });
-    assert!(visitor.hear().0.is_empty());
-    victim.server.assert_says("not memory");
-    visitor.tcp.iter_mut().for_each(|tcp| tcp.chat(100));
-    victim.bystander.echo(BYSTANDERS_SECRET);
-    drop((victim.upgraded_rogue(), visitor, fuse));
-    victim.assert_recovers();
-}
-
 fn descriptors_that_are_slow_to_close_do_not_pile_up(victim: &mut Victim) {
     let (at_rest, mut held) = (victim.server.holdings().descriptors, Vec::new());
-    // The listener's queue holds one batch at a time.
-    for batch in [12, 12] {
-        victim.server.assert_rests();
-        let call = || held.extend((0..batch).map(|_| call_with_a_lingering_socket(victim)));
-        victim.server.while_stopped(call);
-    }
+    // The listener's queue holds that many. A second stop would cut the lingering short.
+    victim.server.assert_rests();
+    let call = || held.extend((0..17).map(|_| call_with_a_lingering_socket(victim)));
+    victim.server.while_stopped(call);
     victim.server.assert_says("closing earlier callers");
     victim.bystander.echo(BYSTANDERS_SECRET);
     assert!(victim.server.holdings().descriptors <= at_rest + 16);
+    assert!(victim.server.census().status("Threads:") <= 2 + 17);
     drop(held);
     victim.assert_recovers();
     victim.upgraded_rogue();
