@@ -214,7 +214,10 @@ static void many_passed_at_once(void)
 static void copies_at_high_numbers(void)
 {
     make_pairs(PAIRS);
-    REQUIRE(fcntl(0, F_DUPFD, LIMIT - 30) == LIMIT - 30 && fcntl(0, F_DUPFD, LIMIT - 1) == LIMIT - 1);
+    /* That leaves free numbers among the library's, above the one that is asked for. */
+    REQUIRE(close(clients[1]) == 0 && close(servers[1]) == 0);
+    REQUIRE(fcntl(0, F_DUPFD, LIMIT - 30) == LIMIT - 30);
+    REQUIRE(fcntl(0, F_DUPFD, LIMIT - 1) == LIMIT - 1);
     for (int lowest = LIMIT - 8; lowest > LIMIT - 80; lowest -= 7)
         REQUIRE(fcntl(0, F_DUPFD, lowest) == lowest);
     OBSERVE(fcntl(0, F_DUPFD, LIMIT - 1));

@@ -3,8 +3,6 @@
 #include "transcript.h"
 #include "relatives.h"
 
-#include <fcntl.h>
-
 enum { AN_HOUR = 3600, TOP_NUMBERS = 32 };
 
 /* Its far end never reads, and stays open in any new program. */
@@ -28,17 +26,18 @@ static int lingering_socket(void)
 /* Both ends of the pair's link are in this process, at the top of its range. TCP and a NIC have none. */
 static void send_on_each_link(void)
 {
-    int top = getdtablesize() < 1 << 16 ? getdtablesize() : 1 << 16, links = 0;
+    int top = getdtablesize() < 1 << 16 ? getdtablesize() : 1 << 16, links[TOP_NUMBERS], count = 0;
     for (int fd = top - TOP_NUMBERS; fd < top; fd++) {
         int family = 0;
-        if (getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){ sizeof family }) == 0 && family == AF_UNIX) {
-            int socket = lingering_socket();
-            send_descriptor(fd, socket);
-            REQUIRE(close(socket) == 0);
-            links++;
-        }
+        if (getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){ sizeof family }) == 0 && family == AF_UNIX)
+            links[count++] = fd;
     }
-    REQUIRE(links == (is_preloaded() && !card_address() ? 2 : 0));
+    REQUIRE(count == (is_preloaded() && !card_address() ? 2 : 0));
+    while (count-- > 0) {
+        int socket = lingering_socket();
+        send_descriptor(links[count], socket);
+        REQUIRE(close(socket) == 0);
+    }
 }
 
 static void before_exec(void)

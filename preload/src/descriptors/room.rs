@@ -19,7 +19,7 @@ use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::{Shield, call};
 use crate::socket::{self, State};
-use crate::sys::{self, errno};
+use crate::sys::{self, errno, sandbox};
 use crate::{board, process};
 
 pub const SHORTAGE: Reason = Reason::Budget("descriptors");
@@ -76,7 +76,12 @@ pub fn note_placed(fd: RawFd) {
 #[inline(never)]
 fn slow_path(work: &mut dyn FnMut()) {
     let holds_lock = Shield::is_raised() && !call::may_sleep() || local().holds_service.get();
-    if !holds_lock && tags::has_had_private() {
+    // A seccomp filter that kills has left us no descriptor, unless bytes were unread.
+    let has_work = match sandbox::is_deadly() {
+        true => private::within(0..RawFd::MAX).next().is_some(),
+        false => tags::has_had_private(),
+    };
+    if has_work && !holds_lock {
         let _shield = Shield::raise();
         errno::kept(|| process::owns_memory().then(work));
     }
