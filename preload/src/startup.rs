@@ -80,6 +80,7 @@ fn install_hooks(libc: &Library) -> Result<(), BlindSpot> {
     if !libc.is_untouched() {
         return redirect(libc, &[Group::Exec]).and(Err(BlindSpot::LateStart));
     }
+    hooks::resolve_opening(libc);
     redirect(libc, &[Group::Exec, Group::Libc])?;
     // SAFETY: this is still start-up.
     let liburing = unsafe { Library::find("liburing.so") }.filter(|liburing| {

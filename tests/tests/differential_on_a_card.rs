@@ -49,6 +49,9 @@ macro_rules! unless_left_out {
     // A post to a NIC cannot be abandoned, so its buffer is checked only just before it.
     (truncation a_file_may_be_truncated_during_a_write $test:item) => {};
 
+    // A connection on a NIC has two descriptors, which do not fit under these scenarios' limit.
+    (room $name:ident $test:item) => {};
+
     // Single steps take too long in the lab.
     (stepping $name:ident $test:item) => {};
 

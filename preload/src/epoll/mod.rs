@@ -13,6 +13,7 @@ mod listing;
 mod membership;
 mod nesting;
 mod publish;
+mod release;
 mod reports;
 mod scan;
 mod set;

@@ -186,7 +186,7 @@ pub fn nest(set: &Handle<Set>) {
     for socket in set.sockets() {
         super::sharing::before_change(&mut socket.lock(), set);
     }
-    let (_table, _scan) = (TABLE.lock(), set.lock_scan());
+    let locks = (TABLE.lock(), set.lock_scan());
     let membership = set.lock_membership();
     set.is_nested.store(true, SeqCst);
     drop(membership);
@@ -198,6 +198,11 @@ pub fn nest(set: &Handle<Set>) {
         if !has_side || watches.any(|watch| watch.move_aside(doorbell).is_err()) {
             state.hand_back(Reason::NO_REGISTRATIONS);
         }
+    }
+    drop(locks);
+    if !has_side && set.has_members() {
+        // Without a beacon, only the kernel can report the bytes that are left unread.
+        crate::socket::relay_unread_bytes(Reason::NO_REGISTRATIONS);
     }
     set.wake();
 }

@@ -164,11 +164,6 @@ impl Set {
         }
     }
 
-    /// It is made again when it is next needed.
-    pub fn close_waker(&self) {
-        self.membership.lock().waker = None;
-    }
-
     pub(super) fn move_waker(&self) -> Result<()> {
         let mut membership = self.membership.lock();
         let Some(waker) = membership.waker.take() else {
@@ -180,21 +175,19 @@ impl Set {
         membership.waker(self.home()).map(drop)
     }
 
-    /// Wakes a sleeper, if there is one, to look at the hot registrations.
+    /// Wakes a sleeper, if there is one, to look at the hot registrations. Returns false if there is
+    /// no descriptor to do that with.
     #[inline]
-    pub(super) fn wake(&self) {
+    pub(super) fn wake(&self) -> bool {
         // SeqCst: a sleeper counts itself in before it looks at `incoming` for the last time.
-        if self.sleepers.load(SeqCst) > 0 || self.is_nested.load(SeqCst) && self.is_awaited() {
-            self.ring_waker();
-        }
+        !(self.sleepers.load(SeqCst) > 0 || self.is_nested.load(SeqCst) && self.is_awaited())
+            || self.ring_waker()
     }
 
-    fn ring_waker(&self) {
+    fn ring_waker(&self) -> bool {
         let mut membership = self.membership.lock();
-        if !membership.sockets.is_empty() {
-            // It is edge-triggered, so nobody needs to read it.
-            let _ = membership.waker(self.home()).map(Bell::ring);
-        }
+        // It is edge-triggered, so nobody needs to read it.
+        membership.sockets.is_empty() || membership.waker(self.home()).map(Bell::ring).is_ok()
     }
 }
 
@@ -253,7 +246,11 @@ impl Handle<Set> {
         }
     }
 
-    pub(super) fn admit(&self, socket: &Handle<Socket>) -> Result<(Adoption, Home)> {
+    pub(super) fn admit(
+        &self,
+        socket: &Handle<Socket>,
+        needs_waker: bool,
+    ) -> Result<(Adoption, Home)> {
         let mut membership = self.membership.lock();
         let adoption = membership.admit(socket)?;
         self.note_members(&membership);
@@ -265,7 +262,9 @@ impl Handle<Set> {
         let home = self.home();
         let waker = membership.waker(home).map(drop);
         drop(membership);
-        waker.inspect_err(|_| self.dismiss(adoption))?;
+        if needs_waker {
+            waker.inspect_err(|_| self.dismiss(adoption))?;
+        }
         Ok((adoption, home))
     }
 

@@ -55,10 +55,11 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     errno::kept(|| {
         bequeath_sets(&[]);
         socket::bequeath(inheritable(&[]), Heir::Exec);
-        if config::may_use_service() && owns_memory() {
-            // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
+        if tags::has_had_private() && owns_memory() {
+            // The others are about to close. A card's peer takes FIN with no farewell for a reset,
+            // and the kernel would close a link with whatever its peer has sent there.
             each_socket(|state| {
-                state.leave_card(Reason::Interrupted("tried to start another program"));
+                state.close_links(Reason::Interrupted("tried to start another program"));
                 state.with_native(Native::flush);
             });
         }

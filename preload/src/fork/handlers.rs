@@ -79,8 +79,10 @@ pub unsafe extern "C" fn after_fork() {
             signals::forget_pending();
             holders::forget_spawns();
             tags::having(tags::PRIVATE)
-                .filter(|&fd| tags::get(fd) & tags::GHOST != 0)
+                .filter(|&fd| tags::get(fd) & (tags::GHOST | tags::CLOSING) != 0)
                 .for_each(sys::thread::close_orphan);
+            tags::having(tags::PRIVATE | tags::CLOSING)
+                .for_each(|fd| tags::clear(fd, tags::CLOSING));
         }
         local().standing.set(Standing::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.

@@ -6,11 +6,12 @@
 
 pub mod handlers;
 
+use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use rsocket_verbs::maker::Maker;
 
-use crate::descriptors::{self, each_socket};
+use crate::descriptors::{self, each_socket, private};
 use crate::holders::family;
 use crate::process;
 use crate::reason::Reason;
@@ -61,6 +62,10 @@ impl Preparation {
 /// `fork` returns as libc's does.
 pub fn around<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     let preparation = Preparation::begin();
+    // Closing a link starts a thread if the peer has left descriptors in it.
+    if private::floor() != RawFd::MAX && errno::kept(process::owns_memory) {
+        errno::kept(|| each_socket(|state| state.close_links(Reason::Forked)));
+    }
     let result = fork();
     family::note_child(result.into());
     preparation.into_iter().for_each(Preparation::end);

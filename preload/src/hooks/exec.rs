@@ -162,7 +162,7 @@ hooks! {
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        stdio::opened(with_shell(|| real::popen(command, mode)))
+        stdio::opening(|| with_shell(|| real::popen(command, mode)))
     }
 
     fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {

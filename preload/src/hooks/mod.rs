@@ -7,6 +7,7 @@
 use rsocket_intercept::redirect::Hook;
 
 pub use liburing::resolve as resolve_liburing;
+pub use opening::resolve as resolve_opening;
 
 /// When a hook is installed, and in which library.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,8 +155,11 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod listing;
 mod namespaces;
+mod opening;
 mod options;
+mod passed;
 mod polling;
 mod processes;
 mod queues;

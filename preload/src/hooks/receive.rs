@@ -8,9 +8,8 @@ use libc::{
 };
 use rustix::io::{Errno, Result};
 
-use super::vectors;
+use super::{passed, vectors};
 use crate::descriptors::{self, Handle};
-use crate::inherited;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::runtime::signals::call::noting_short;
@@ -222,9 +221,10 @@ system_calls! {
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t cancels (true) {
         let Some(socket) = descriptors::socket(fd) else {
+            passed::make_room(fd, message);
             let received = real::recvmsg(fd, message, flags);
             if received >= 0 {
-                vectors::each_passed(message, inherited::note);
+                vectors::each_passed(message, passed::note);
             }
             return received;
         };
@@ -234,9 +234,10 @@ system_calls! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int cancels (true) {
         let socket = descriptors::socket(fd).filter(|_| !messages.is_null());
         let Some((socket, mut deadline)) = socket.zip(Deadline::from_timespec(timeout.as_ref())) else {
+            passed::make_room_for_each(fd, messages, count);
             let received = real::recvmmsg(fd, messages, count, flags, timeout);
             for index in 0..received.max(0) as usize {
-                vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, inherited::note);
+                vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, passed::note);
             }
             return received;
         };

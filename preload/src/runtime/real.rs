@@ -233,6 +233,10 @@ functions! {
 
     fn mq_close(fd: c_int) -> c_int;
     fn closedir(folder: *mut libc::DIR) -> c_int;
+    fn readdir(directory: *mut libc::DIR) -> *mut libc::dirent64;
+    fn readdir_r(directory: *mut libc::DIR, entry: *mut libc::dirent64, result: *mut *mut libc::dirent64) -> c_int;
+    fn getdents64(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t;
+    fn getdirentries(fd: c_int, buffer: *mut c_void, len: size_t, position: *mut off_t) -> ssize_t;
     fn backtrace_symbols_fd(frames: *const *mut c_void, count: c_int, fd: c_int) -> ();
     fn clnttcp_create(address: *mut c_void, program: usize, version: usize, fd: *mut c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void;
     fn svcfd_create(fd: c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void;

@@ -8,6 +8,7 @@ use super::leftover::Leftover;
 use super::link::Link;
 use super::search::Search;
 use super::{Path, State};
+use crate::descriptors::tags;
 use crate::reason::Reason;
 use crate::runtime::log::Level;
 use crate::sys::sleep::glance_at;
@@ -142,7 +143,8 @@ impl State {
             .iter()
             .for_each(|watch| watch.forget_doorbell(doorbell));
         match (link.stream.is_on_card(), link.sleepers) {
-            (false, _) => {}
+            (false, 0) => {}
+            (false, _) => _ = doorbell.inspect(|&fd| tags::set(fd, tags::PRIVATE | tags::CLOSING)),
             (true, 0) => service::dispose(link),
             (true, _) => self.buried.push(link),
         }

@@ -17,7 +17,7 @@ use super::Socket;
 use super::budget::Ration;
 use super::quest::{Ends, Errand};
 use crate::coverage;
-use crate::descriptors::Handle;
+use crate::descriptors::{Handle, room};
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::service::Key;
@@ -244,6 +244,7 @@ impl Search {
     fn meet(&mut self, place: Address, user: u32) -> Result<Outcome, Reason> {
         rsocket_verbs::fault_point!("call.starting");
         let ration = Ration::take()?;
+        room::check_upgrade(false)?;
         match call(place, user).map_err(setback)? {
             Some(Step::Done(stream)) => return Ok(Outcome::Found(stream, ration)),
             Some(Step::Waiting(handshake)) => {
@@ -253,6 +254,7 @@ impl Search {
             None => {}
         }
         if !self.has_listened {
+            room::check_upgrade(true)?;
             let mut id = Box::new(new_id(user)?);
             id.bind(place)?;
             match id.listen(4) {

@@ -54,7 +54,7 @@ impl State {
         service::nudge(self.key());
     }
 
-    pub(super) fn is_on_card(&self) -> bool {
+    pub fn is_on_card(&self) -> bool {
         matches!(&self.path, Path::Rings(link) if link.stream.is_on_card())
     }
 

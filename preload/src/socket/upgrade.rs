@@ -8,7 +8,7 @@ use rsocket::settings::Upgrade;
 use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
-use crate::descriptors::{Handle, tags};
+use crate::descriptors::{Handle, room, tags};
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::config;
 use crate::runtime::log::Level;
@@ -76,6 +76,12 @@ impl State {
         // The `setsockopt` that turns the option off changes the reason.
         if let (Reason::Option(_), Path::Tcp(search)) = (&self.reason, &mut self.path) {
             return search.put_off();
+        }
+        if let Path::Tcp(search) = &mut self.path
+            && room::is_short()
+        {
+            search.put_off();
+            return self.explain(room::SHORTAGE);
         }
         // Most calls during the scan must cost nothing, so this comes before the probes.
         let fd = self.fd();

@@ -86,7 +86,8 @@ pub fn descriptors_are_kept_and_released_once(kind: ProviderKind) {
             Ok(fcntl_dupfd_cloexec(fd, FLOOR)?)
         },
         keep_in_place: |fd| panic!("{fd} had room"),
-        release: |fd| {
+        close: |file| {
+            let fd = std::os::fd::AsRawFd::as_raw_fd(&file);
             assert!(descriptors().contains(&fd), "{fd} has been closed already");
             RELEASED.lock().unwrap().push(fd);
         },

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::future::poll_fn;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::pin;
 use std::sync::{Arc, Weak};
@@ -39,7 +39,7 @@ impl Plain for crate::Listener {
 /// A socket in a runtime.
 pub struct Registered<P: Plain> {
     /// A socket that is not connected has none, and the service thread wakes its tasks.
-    doorbell: Option<AsyncFd<Arc<Descriptor>>>,
+    doorbell: Option<AsyncFd<Doorbell>>,
     /// The driver keeps one waker for a descriptor, and several tasks may be waiting.
     wakes_all: Waker,
     pub plain: P,
@@ -112,13 +112,30 @@ impl<P: Plain> Registered<P> {
     }
 }
 
+/// A copy is closed first, since only the original is checked for what the peer has left in it.
+struct Doorbell {
+    copy: Option<Descriptor>,
+    original: Arc<Descriptor>,
+}
+
+impl AsRawFd for Doorbell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.copy.as_ref().unwrap_or(&self.original).as_raw_fd()
+    }
+}
+
 /// A runtime takes a descriptor once, and a clone of the stream may have given it this one.
-fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Arc<Descriptor>>> {
-    // SAFETY: a `Descriptor` owns its number, and closes it only when dropped.
-    let attempt = |fd| Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?);
-    let first: io::Result<_> = attempt(Arc::clone(&doorbell));
+fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Doorbell>> {
+    let attempt = |copy| {
+        let original = Arc::clone(&doorbell);
+        // SAFETY: a `Descriptor` owns its number, and closes it only when dropped.
+        Ok(unsafe {
+            AsyncFd::register_with_interest(Doorbell { copy, original }, Interest::READABLE)
+        }?)
+    };
+    let first: io::Result<_> = attempt(None);
     match first {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt(Arc::new(
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => attempt(Some(
             Descriptor::transient(doorbell.as_fd().try_clone_to_owned()?),
         )),
         other => other,

@@ -1,6 +1,6 @@
 /* Steps that change the process that holds the connection. */
 #include "peer.h"
-#include <dirent.h>
+#include <sys/stat.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -150,10 +150,10 @@ static void descriptors_step(void)
 static void holdings_step(void)
 {
     uint64_t descriptors = 0, mappings = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    while (readdir(folder))
-        descriptors++;
-    closedir(folder);
+    /* A listing leaves the library's out. */
+    struct stat status;
+    for (int fd = 0, limit = getdtablesize(); fd < limit && fd < 1 << 16; fd++)
+        descriptors += fstat(fd, &status) == 0;
     FILE *maps = fopen("/proc/self/maps", "r");
     for (char line[4096]; fgets(line, sizeof line, maps);)
         mappings += strstr(line, " rw-s ") != NULL;

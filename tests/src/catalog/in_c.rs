@@ -27,6 +27,34 @@ macro_rules! c_catalog {
                 without_spare_memory_new_connections_work: no_memory_for_new_connections,
                 without_spare_memory_a_ring_stays_small: no_memory_for_a_larger_ring,
             }
+            room {
+                every_function_that_opens_gets_the_same_numbers: every_way_to_open,
+                a_call_is_retried_after_a_shortage_that_no_hook_saw: retry_after_an_unseen_shortage,
+                files_that_libc_opens_for_itself_find_room: files_opened_inside_libc,
+                a_message_full_of_descriptors_finds_room: many_passed_at_once,
+                f_dupfd_gets_the_number_that_it_asks_for: copies_at_high_numbers,
+                only_as_many_connections_fall_back_as_are_needed: only_as_many_as_needed,
+                a_lowered_limit_costs_no_ring: a_lowered_limit,
+                epoll_reports_unread_bytes_with_every_number_taken: unread_bytes_in_sets,
+                a_set_that_is_first_polled_near_the_limit_reports_unread_bytes: nesting_near_the_limit,
+                a_holder_near_the_limit_can_fetch_its_proxy_socket: reading_after_a_relay_has_started,
+                a_sleeper_in_epoll_is_woken_with_every_number_taken: rearming_under_a_sleeper,
+                threads_asleep_on_rings_keep_no_number: threads_asleep_on_rings,
+                several_threads_get_every_number: several_threads_at_once,
+                open_stays_cancellable_and_safe_in_a_handler: handlers_and_cancellation,
+                some_of_a_crowd_near_the_limit_upgrade: a_crowd_near_the_limit,
+            }
+            slow_closes {
+                a_peers_lingering_socket_does_not_hold_up_exec: before_exec,
+                a_peers_lingering_socket_does_not_hold_up_fork: before_fork,
+            }
+            listings {
+                every_listed_descriptor_can_be_used: each_way,
+                a_child_lists_only_the_programs_descriptors: in_children,
+                a_loop_can_close_all_that_is_listed: closing_all_that_is_listed,
+                glob_and_nftw_find_only_the_programs_descriptors: walks,
+                other_directories_keep_entries_with_such_names: other_directories_keep_such_names,
+            }
             forms {
                 the_64_forms_reach_the_ring: large_file_forms,
                 each_form_of_dprintf_reaches_the_ring: formatted_forms,

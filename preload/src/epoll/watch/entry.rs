@@ -80,7 +80,7 @@ impl Watch {
                 self.0.dismiss(self.1);
             }
         }
-        let (adoption, _) = self.set.admit(socket)?;
+        let (adoption, _) = self.set.admit(socket, true)?;
         Ok(Reservation(self.set.clone(), adoption))
     }
 
@@ -91,7 +91,9 @@ impl Watch {
             Entry::Withdrawn => false,
             Entry::Ours(_) => return Ok(()),
         };
-        let (adoption, home) = self.set.admit(socket)?;
+        // Bytes that are left over must be reported even with no descriptor to spare.
+        let needs_waker = doorbell.is_some() || socket.is_native;
+        let (adoption, home) = self.set.admit(socket, needs_waker)?;
         self.control_doorbell(home, doorbell, adoption)
             .and_then(|()| match self.entry {
                 Entry::Programs => self.replace(Home::Main, home, ours(adoption)),
@@ -111,6 +113,16 @@ impl Watch {
             published: Published::default(),
         });
         Ok(())
+    }
+
+    /// Wakes a sleeper without the waker: a change to an entry reports the socket's state anew.
+    #[cold]
+    pub(in crate::epoll) fn raise_event(&self) {
+        if let Entry::Ours(Adopted { adoption, home, .. }) = self.entry
+            && !self.was_returned_by_other(home)
+        {
+            let _ = self.replace(home, home, ours(adoption));
+        }
     }
 
     fn add(&self, home: Home, Interest { events, data }: Interest) -> Result<()> {

@@ -189,10 +189,11 @@ impl Watch {
     #[inline]
     pub(super) fn heat(&mut self) {
         // One that is published as ready stays hot even while its watchers sleep.
-        if self.make_hot()
-            || matches!(&self.entry, Entry::Ours(adopted) if adopted.published.is_ready)
+        if (self.make_hot()
+            || matches!(&self.entry, Entry::Ours(adopted) if adopted.published.is_ready))
+            && !self.set.wake()
         {
-            self.set.wake();
+            self.raise_event();
         }
     }
 

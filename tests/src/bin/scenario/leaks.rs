@@ -5,17 +5,20 @@ use crate::lane::{Lane, round_trip, upgraded_pair};
 use crate::stages::scaled;
 use crate::steps::MoreSteps;
 use libc::{EPOLLIN, SOCK_STREAM};
-use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::harness::census::Census;
+use rsocket_tests::sys::process::{descriptor_limit, fork, system};
 use rsocket_tests::sys::{Epoll, Fd};
 use rsocket_tests::wait_until;
 use std::fs;
 
+/// With the library's own, which it leaves out of a listing and not out of a look-up.
 pub fn open_descriptors() -> Vec<i32> {
-    let entries = fs::read_dir("/proc/self/fd").expect("the descriptor table");
-    let names = entries.map(|entry| entry.expect("an entry").file_name());
-    names
-        .map(|name| name.to_string_lossy().parse().expect("a number"))
-        .collect()
+    let table = Census(std::process::id()).status("FDSize:") as i32;
+    let is_open = |fd: &i32| fs::symlink_metadata(format!("/proc/self/fd/{fd}")).is_ok();
+    // The program's are at the bottom of the table, and the library's at the top of its range.
+    let top = descriptor_limit().min(table);
+    let ends = (0..top).filter(|&fd| fd < 1024 || fd >= top - 1024);
+    ends.filter(is_open).collect()
 }
 
 #[derive(Debug)]

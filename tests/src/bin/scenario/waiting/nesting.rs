@@ -302,11 +302,7 @@ pub fn a_hang_up_and_room_to_write_reach_the_outer_set() {
 }
 
 pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
-    let count = || {
-        std::fs::read_dir("/proc/self/fd")
-            .expect("the descriptors")
-            .count()
-    };
+    let count = || crate::leaks::open_descriptors().len();
     let (client, server) = upgraded_pair();
     let before = count();
     for call in WATCHERS {
