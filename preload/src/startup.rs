@@ -92,6 +92,7 @@ fn install_hooks(libc: &Library, tool: Option<Tool>) -> Result<(), BlindSpot> {
     if tool == Some(Tool::Valgrind) && config::settings().mode != Mode::Native {
         return redirect(libc, &[Group::Exec]).and(Err(BlindSpot::Valgrind));
     }
+    hooks::resolve_opening(libc);
     redirect(libc, &[Group::Exec, Group::Libc])?;
     // SAFETY: this is still start-up.
     let liburing = unsafe { Library::find("liburing.so") }.filter(|liburing| {

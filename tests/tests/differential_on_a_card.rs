@@ -54,6 +54,9 @@ macro_rules! unless_left_out {
     (own_stack threads_in_read_leave_the_program_its_address_space $test:item) => {};
     (own_stack mlockall_locks_no_stack_of_the_librarys $test:item) => {};
 
+    // A connection on a NIC has two descriptors, which do not fit under these scenarios' limit.
+    (room $name:ident $test:item) => {};
+
     // Single steps take too long in the lab.
     (stepping $name:ident $test:item) => {};
 

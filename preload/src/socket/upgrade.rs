@@ -8,7 +8,7 @@ use rsocket::settings::Upgrade;
 use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
-use crate::descriptors::{Handle, tags};
+use crate::descriptors::{Handle, room, tags};
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::config;
 use crate::runtime::log::Level;
@@ -82,6 +82,12 @@ impl State {
         {
             search.put_off();
             return self.explain(Reason::Budget("address space for stacks"));
+        }
+        if let Path::Tcp(search) = &mut self.path
+            && room::is_short()
+        {
+            search.put_off();
+            return self.explain(room::SHORTAGE);
         }
         // Most calls during the scan must cost nothing, so this comes before the probes.
         let fd = self.fd();
