@@ -1,4 +1,4 @@
-//! Runs a function in a short-lived child, which raises no `SIGCHLD` and which `wait` does not see.
+//! Runs a function in a child process, which raises no `SIGCHLD` and which a plain `wait` does not see.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -7,46 +7,62 @@ use std::ptr;
 use libc::c_int;
 use rsocket_verbs::thread::without_signals;
 use rustix::io::{Errno, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::errno;
 use crate::runtime::real;
 
 const STACK: usize = 256 << 10;
+/// `clone` flags for a child that shares our memory, while this thread waits for it to end.
+pub const LIKE_VFORK: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
 
-pub fn new_stack() -> Box<[MaybeUninit<u128>]> {
+pub type Stack = [MaybeUninit<u128>];
+
+pub fn new_stack() -> Box<Stack> {
     Box::new_uninit_slice(STACK / size_of::<u128>())
 }
 
+/// Enough for work that only makes a few system calls.
+pub fn new_small_stack() -> Box<Stack> {
+    Box::new_uninit_slice(STACK / 8 / size_of::<u128>())
+}
+
 /// The child shares our memory, and what the `clone` flags add. `work` runs with every signal
-/// blocked. It must not allocate or take any lock, since a seccomp filter may kill it.
-pub fn run<T, Work: FnMut() -> Result<T>>(
-    stack: &mut [MaybeUninit<u128>],
-    flags: c_int,
-    work: Work,
-) -> Result<T> {
-    unsafe extern "C" fn start<T, Work: FnMut() -> Result<T>>(call: *mut c_void) -> c_int {
-        // SAFETY: `run` passed its own local, and waits.
-        let (work, result) = unsafe { &mut *call.cast::<(Work, Result<T>)>() };
-        *result = work();
-        0
+/// blocked. It must not allocate or take any lock, since a seccomp filter may kill it, which gives `ECHILD`.
+pub fn run<T>(stack: &mut Stack, flags: c_int, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut result = Err(Errno::CHILD);
+    without_signals(|| start(stack, flags | LIKE_VFORK, || result = work()).map(reap)).and(result)
+}
+
+/// Returns the child's pid. No signal handler may be able to run in the child.
+pub fn start<Work: FnMut()>(stack: &mut Stack, flags: c_int, mut work: Work) -> Result<usize> {
+    unsafe extern "C" fn enter<Work: FnMut()>(work: *mut c_void) -> c_int {
+        // A limit of one byte also stops a core that would go to a pipe.
+        let hard = getrlimit(Resource::Core).maximum;
+        set_own_limit(Resource::Core, hard.map_or(1, |hard| hard.min(1)));
+        // SAFETY: `start` passed its own local, and either waits or has given us a copy.
+        unsafe { (*work.cast::<Work>())() };
+        // SAFETY: it ends the child alone. libc would use `exit`, which a filter may not allow.
+        unsafe { real::syscall(libc::SYS_exit_group, 0, 0, 0, 0, 0, 0) as c_int }
     }
-    let mut call: (Work, Result<T>) = (work, Err(Errno::CHILD));
-    let top = stack.as_mut_ptr_range().end.cast();
-    let (flags, null) = (flags | libc::CLONE_VM | libc::CLONE_VFORK, ptr::null_mut());
-    // SAFETY: this thread is suspended while the child uses its memory, and the stack is the child's own.
-    without_signals(|| unsafe {
-        let (start, call) = (Some(start::<T, Work> as _), (&raw mut call).cast());
-        let child = errno::from_c(real::clone(
-            start,
-            top,
-            flags,
-            call,
-            null,
-            null.cast(),
-            null,
-        ))?;
-        real::syscall(libc::SYS_wait4, child, 0, libc::__WCLONE as usize, 0, 0, 0);
-        Ok(())
-    })
-    .and(call.1)
+    assert!([0, LIKE_VFORK].contains(&(flags & LIKE_VFORK)));
+    let (top, null) = (stack.as_mut_ptr_range().end.cast(), ptr::null_mut());
+    let (enter, work) = (Some(enter::<Work> as _), (&raw mut work).cast());
+    // SAFETY: this thread is suspended for as long as the child shares its memory, and the stack is the child's own.
+    errno::from_c(unsafe { real::clone(enter, top, flags, work, null, null.cast(), null) })
+}
+
+/// Waits for a child to end, and returns its status.
+pub fn reap(child: usize) -> c_int {
+    let mut status: c_int = -1;
+    let (status_at, flags) = (&raw mut status as usize, libc::__WCLONE as usize);
+    // SAFETY: the kernel writes one number there.
+    unsafe { real::syscall(libc::SYS_wait4, child, status_at, flags, 0, 0, 0) };
+    status
+}
+
+/// For a child. It does nothing if `limit` is above the hard limit.
+pub fn set_own_limit(resource: Resource, limit: u64) {
+    let (current, maximum) = (Some(limit), getrlimit(resource).maximum);
+    let _ = setrlimit(resource, Rlimit { current, maximum });
 }

@@ -1,221 +1,182 @@
 //! Finds out whether a seccomp filter that we did not see installed kills for a call of ours.
 //!
-//! Such a filter cannot be read, so a helper process makes the calls first. That happens only when
-//! they are first needed, and only under a filter. A forked child inherits the answers with the filter.
+//! Such a filter cannot be read, so a helper process makes [the calls](super::probed_calls) first.
+//! That happens only under a filter: at start-up, or when the calls are first needed if an inline
+//! call has installed it since. A forked child inherits the answers with the filter.
+//!
+//! Up to the helper's `clone`, this makes only calls that the loader has survived.
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::*;
+use libc::{CLONE_FILES, PR_GET_SECCOMP, SYS_prctl};
 use rsocket_verbs::Descriptor;
+use rsocket_verbs::thread::without_signals;
 use rustix::fs::{CWD, Mode, OFlags};
-use rustix::io::{Errno, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::Resource;
 
-use super::{errno, helper, sandbox};
+use super::probed_calls::CALLS;
+use super::{errno, helper};
 use crate::runtime::real;
 
-/// A system call's number and first arguments. The others are zero.
-type Call = (c_long, [c_int; 3]);
+/// Names calls that are of use only together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Probe(usize);
 
-/// Calls that are of use only together, and what is known of them.
-pub struct Probe {
-    make_calls: fn(),
-    verdict: AtomicU8,
-}
+/// It is first, since a helper that a later probe kills must be reaped.
+pub(super) const REAP_HELPER: Probe = Probe(0);
+/// All that the library cannot do without.
+pub const UPGRADE: Probe = Probe(1);
+pub const LOGGING: Probe = Probe(2);
+pub const SYSTEM_V: Probe = Probe(3);
+pub const ROBUST_LIST: Probe = Probe(4);
+pub const MEMORY_LOCKS: Probe = Probe(5);
+const PROBES: usize = 6;
 
+static VERDICTS: [AtomicU8; PROBES] = [const { AtomicU8::new(UNKNOWN) }; PROBES];
 const UNKNOWN: u8 = 0;
 const SURVIVED: u8 = 1;
 const KILLED: u8 = 2;
 
-/// What it takes to count a socket's holders, to upgrade, and to start a relay.
-pub static UPGRADE: Probe = Probe::new(make_upgrade_calls);
-pub static SYSTEM_V: Probe = Probe::new(|| {
-    let _ = make((SYS_shmget, [IPC_PRIVATE, 0, 0o444]));
-    let _ = make((SYS_shmat, [-1, 0, SHM_RDONLY]));
-    let _ = make((SYS_shmctl, [-1, IPC_RMID, 0]));
-    let _ = make((SYS_shmctl, [-1, IPC_STAT, 0]));
-});
-pub static LOGGING: Probe = Probe::new(|| {
-    #[cfg(target_arch = "x86_64")]
-    let _ = make((SYS_open, [0; 3]));
-    for number in [
-        SYS_getsockopt,
-        SYS_rt_sigpending,
-        SYS_rt_sigtimedwait,
-        SYS_write,
-    ] {
-        let _ = make((number, [-1, 0, 0]));
-    }
-});
-pub static ROBUST_LIST: Probe = Probe::new(|| _ = make((SYS_get_robust_list, [0; 3])));
-
-/// Each of these fails on a bad fd or a null pointer, or changes only the helper.
-const BARE_CALLS: &[c_long] = &[
-    #[cfg(target_arch = "x86_64")]
-    SYS_open,
-    SYS_accept4,
-    SYS_bind,
-    SYS_chdir,
-    SYS_close_range,
-    SYS_dup3,
-    SYS_epoll_ctl,
-    SYS_fstatfs,
-    SYS_ftruncate,
-    SYS_getdents64,
-    SYS_geteuid,
-    SYS_getppid,
-    SYS_getrandom,
-    SYS_gettid,
-    SYS_listen,
-    SYS_memfd_create,
-    SYS_mremap,
-    SYS_newfstatat,
-    SYS_pread64,
-    SYS_preadv2,
-    SYS_pwritev2,
-    SYS_readlinkat,
-    SYS_rt_tgsigqueueinfo,
-    SYS_setsid,
-    SYS_write,
-    SYS_writev,
-];
-
-/// Filters often look at these calls' arguments.
-const CALLS: &[Call] = &[
-    (SYS_fcntl, [-1, F_ADD_SEALS, 0]),
-    (SYS_fcntl, [-1, F_DUPFD_CLOEXEC, 0]),
-    (SYS_fcntl, [-1, F_GET_SEALS, 0]),
-    (SYS_fcntl, [-1, F_GETLK, 0]),
-    (SYS_fcntl, [-1, F_OFD_SETLK, 0]),
-    (SYS_fcntl, [-1, F_SETLK, 0]),
-    (SYS_ioctl, [-1, TIOCOUTQ as c_int, 0]),
-    (SYS_prctl, [PR_SET_NAME, 0, 0]),
-    (SYS_socketpair, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0]),
-];
-
-const CALLS_THAT_OPEN: &[Call] = &[
-    (SYS_epoll_create1, [EPOLL_CLOEXEC, 0, 0]),
-    (SYS_eventfd2, [0, EFD_CLOEXEC, 0]),
-    (SYS_socket, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0]),
-    (
-        SYS_socket,
-        [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG],
-    ),
-];
-
-fn make((number, arguments): Call) -> Result<usize> {
-    let [first, second, third] = arguments.map(|argument| argument as usize);
-    // SAFETY: no call in this file is given a valid pointer, or an fd that is not its own.
-    errno::from_c(unsafe { real::syscall(number, first, second, third, 0, 0, 0) })
-}
-
-fn make_upgrade_calls() {
-    sandbox::make_probe_calls();
-    let bare = BARE_CALLS.iter().map(|&number| (number, [-1, 0, 0]));
-    bare.chain(CALLS.iter().copied())
-        .for_each(|call| _ = make(call));
-    for fd in CALLS_THAT_OPEN.iter().copied().flat_map(make) {
-        let _ = make((SYS_close, [fd as c_int, 0, 0]));
-    }
-}
-
 impl Probe {
-    const fn new(make_calls: fn()) -> Self {
-        Self {
-            make_calls,
-            verdict: AtomicU8::new(UNKNOWN),
-        }
-    }
-
     /// Whether the calls are known to be safe. The first time, it may start a helper, so the caller
     /// must not be under a deadly filter of the program's own.
-    pub fn passes(&self) -> bool {
-        if self.verdict.load(Relaxed) == UNKNOWN {
-            errno::kept(|| self.run());
+    pub fn passes(self) -> bool {
+        if self.verdict() == UNKNOWN {
+            errno::kept(probe_late);
         }
-        self.verdict.load(Relaxed) == SURVIVED
+        self.verdict() == SURVIVED
     }
 
-    pub fn has_been_killed(&self) -> bool {
-        self.verdict.load(Relaxed) == KILLED
+    /// It makes no call and takes no lock. It knows of every filter that the program started under.
+    pub fn has_been_killed(self) -> bool {
+        self.verdict() == KILLED
     }
 
-    /// Leaves the verdict unknown if no helper can start.
-    #[cold]
-    fn run(&self) {
-        let from_proc = read_is_filtered();
-        if !from_proc.unwrap_or_else(|| make((SYS_prctl, [PR_GET_SECCOMP, 0, 0])) != Ok(0)) {
-            for probe in [&UPGRADE, &SYSTEM_V, &LOGGING, &ROBUST_LIST] {
-                probe.verdict.store(SURVIVED, Relaxed);
+    fn verdict(self) -> u8 {
+        VERDICTS[self.0].load(Relaxed)
+    }
+
+    fn settle(self, verdict: u8) {
+        VERDICTS[self.0].store(verdict, Relaxed);
+    }
+
+    fn make_calls(self) {
+        let calls = CALLS.iter().filter(|call| call.probe == self);
+        calls.for_each(|call| _ = call.make());
+    }
+}
+
+fn unknown_probes() -> impl Iterator<Item = Probe> {
+    let all = (0..PROBES).map(Probe);
+    all.filter(|probe| probe.verdict() == UNKNOWN)
+}
+
+/// Returns whether there is a filter. Signals need not be blocked, since no handler is installed yet.
+pub fn probe_at_start_up() -> bool {
+    let is_filtered = is_filtered();
+    if is_filtered {
+        run_probes();
+    }
+    is_filtered
+}
+
+#[cold]
+fn probe_late() {
+    if is_filtered() {
+        without_signals(run_probes);
+    } else {
+        unknown_probes().for_each(|probe| probe.settle(SURVIVED));
+    }
+}
+
+/// Leaves the verdicts unknown if no helper can start.
+fn run_probes() {
+    // The helper could be a new PID namespace's init, and end it.
+    if are_children_elsewhere() {
+        return;
+    }
+    let mut stack = helper::new_small_stack();
+    let half = stack.len() / 2;
+    let (stack, inner_stack) = stack.split_at_mut(half);
+    while let Some(first) = unknown_probes().next() {
+        let mut under_way = Some(first);
+        let work = || {
+            helper::set_own_limit(Resource::Nofile, 0);
+            let dies_alone = dies_alone();
+            for probe in unknown_probes() {
+                // SAFETY: it is a valid place. The store must not be put off past a call that kills.
+                unsafe { (&raw mut under_way).write_volatile(Some(probe)) };
+                let has_survived = match dies_alone {
+                    true => {
+                        probe.make_calls();
+                        Ok(true)
+                    }
+                    false => helper::start(inner_stack, CLONE_FILES, || probe.make_calls())
+                        .map(|child| helper::reap(child) == 0),
+                };
+                match has_survived {
+                    Ok(true) => probe.settle(SURVIVED),
+                    Ok(false) => probe.settle(KILLED),
+                    Err(_) => break,
+                }
             }
-            return;
-        }
-        // The helper could be a new PID namespace's init, and end it.
-        let may_be_init = match from_proc {
-            Some(_) => {
-                inode_at(c"/proc/thread-self/ns/pid")
-                    != inode_at(c"/proc/thread-self/ns/pid_for_children")
-            }
-            None => crate::namespaces::are_children_elsewhere(),
+            under_way = None;
         };
-        if may_be_init {
+        let Ok(child) = helper::start(stack, CLONE_FILES | helper::LIKE_VFORK, work) else {
             return;
+        };
+        if REAP_HELPER.verdict() == SURVIVED {
+            helper::reap(child);
         }
-        let work = || survive(self.make_calls);
-        match helper::run(&mut helper::new_stack(), CLONE_FILES, work) {
-            Ok(()) => self.verdict.store(SURVIVED, Relaxed),
-            Err(Errno::CHILD) => self.verdict.store(KILLED, Relaxed),
-            Err(_) => {}
-        }
+        let Some(fatal) = under_way else { return };
+        fatal.settle(KILLED);
     }
 }
 
-/// Uses `openat`, which the loader has survived. rustix's `open` is another system call.
-fn open(path: &CStr) -> Result<Descriptor> {
+/// rustix's `open` is another system call than the loader's.
+fn open(path: &CStr) -> Option<Descriptor> {
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    rustix::fs::openat(CWD, path, flags, Mode::empty()).map(Descriptor::transient)
+    let file = rustix::fs::openat(CWD, path, flags, Mode::empty());
+    file.map(Descriptor::transient).ok()
 }
 
-fn inode_at(path: &CStr) -> Result<u64> {
-    Ok(rustix::fs::fstat(open(path)?)?.st_ino)
+/// libc's `fstat` makes the same system call as its loader.
+fn inode_at(path: &CStr) -> Option<u64> {
+    let (file, mut status) = (open(path)?, MaybeUninit::uninit());
+    // SAFETY: libc fills the record if it succeeds.
+    unsafe {
+        (libc::fstat(file.as_raw_fd(), status.as_mut_ptr()) == 0)
+            .then(|| status.assume_init().st_ino)
+    }
 }
 
-/// `PR_GET_SECCOMP` is faster, but a filter may kill for it.
+fn are_children_elsewhere() -> bool {
+    match inode_at(c"/proc/thread-self/ns/pid") {
+        Some(own) => inode_at(c"/proc/thread-self/ns/pid_for_children") != Some(own),
+        None => crate::namespaces::has_sent_children_elsewhere(),
+    }
+}
+
+/// `PR_GET_SECCOMP` is faster than `/proc`, but a filter may kill for it.
+fn is_filtered() -> bool {
+    read_is_filtered().unwrap_or_else(|| {
+        // SAFETY: it takes no pointer.
+        unsafe { real::syscall(SYS_prctl, PR_GET_SECCOMP as usize, 0, 0, 0, 0, 0) != 0 }
+    })
+}
+
 fn read_is_filtered() -> Option<bool> {
     const FIELD: &[u8] = b"\nSeccomp:\t";
     let mut space = Box::<[u8]>::new_uninit_slice(4096);
-    let status = open(c"/proc/thread-self/status").ok()?;
+    let status = open(c"/proc/thread-self/status")?;
     let space: &mut [MaybeUninit<u8>] = &mut space;
     let (text, _) = rustix::io::read(&status, space).ok()?;
     let mut windows = text.windows(FIELD.len() + 1);
     windows.find_map(|window| Some(window.strip_prefix(FIELD)? != b"0"))
-}
-
-/// Runs in the helper. Fails with `ECHILD` if the calls kill, as [`helper::run`] does.
-fn survive(make_calls: fn()) -> Result<()> {
-    // A limit of one byte also stops a core that would go to a pipe.
-    let limit = getrlimit(Resource::Core)
-        .maximum
-        .map_or(1, |hard| hard.min(1));
-    let (current, maximum) = (Some(limit), Some(limit));
-    let _ = setrlimit(Resource::Core, Rlimit { current, maximum });
-    if dies_alone() {
-        make_calls();
-        return Ok(());
-    }
-    let child = make((SYS_clone, [CLONE_FILES, 0, 0]))?;
-    if child == 0 {
-        make_calls();
-        let _ = make((SYS_exit_group, [0; 3]));
-    }
-    let mut status: c_int = -1;
-    let (status_at, flags) = (&raw mut status as usize, __WCLONE as usize);
-    // SAFETY: the kernel writes one number there.
-    errno::from_c(unsafe { real::syscall(SYS_wait4, child, status_at, flags, 0, 0, 0) })?;
-    (status == 0).then_some(()).ok_or(Errno::CHILD)
 }
 
 /// Before Linux 5.16, `SIGSYS` ends every process that shares the victim's memory.

@@ -7,56 +7,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use libc::*;
+use rsocket::settings::{Mode, Settings};
 use rsocket::status::Flag;
 use rustix::io::Errno;
 
+use super::probed_calls::{CALLS, Call};
 use super::{errno, inherited_filter};
-use crate::runtime::{config, log, real};
+use crate::runtime::{config, log};
 
-/// A call that does nothing: its name, number, first three arguments and error. The others are zero.
-type Probe = (&'static str, c_long, [c_int; 3], Option<Errno>);
-
-const fn on_no_file(name: &'static str, number: c_long, [second, third]: [c_int; 2]) -> Probe {
-    (name, number, [-1, second, third], Some(Errno::BADF))
-}
-
-#[rustfmt::skip]
-const PROBES: [Probe; 26] = [
-    ("ppoll", SYS_ppoll, [-1, 1, 0], Some(Errno::FAULT)),
-    on_no_file("sendto", SYS_sendto, [0; 2]),
-    on_no_file("sendmsg", SYS_sendmsg, [0; 2]),
-    on_no_file("recvfrom", SYS_recvfrom, [0; 2]),
-    on_no_file("recvmsg", SYS_recvmsg, [0; 2]),
-    on_no_file("ioctl", SYS_ioctl, [FIONREAD as c_int, 0]),
-    on_no_file("fcntl", SYS_fcntl, [F_GETFL, 0]),
-    on_no_file("getsockopt", SYS_getsockopt, [IPPROTO_TCP, TCP_INFO]),
-    on_no_file("setsockopt", SYS_setsockopt, [SOL_SOCKET, SO_LINGER]),
-    on_no_file("connect", SYS_connect, [0; 2]),
-    on_no_file("shutdown", SYS_shutdown, [0; 2]),
-    on_no_file("getsockname", SYS_getsockname, [0; 2]),
-    on_no_file("getpeername", SYS_getpeername, [0; 2]),
-    on_no_file("fstat", SYS_fstat, [0; 2]),
-    on_no_file("epoll_pwait", SYS_epoll_pwait, [0, 1]),
-    ("sched_yield", SYS_sched_yield, [0; 3], None),
-    ("getpid", SYS_getpid, [0; 3], None),
-    // A proxy socket needs the rest. Filters often go by a socket's family and type, so those are real.
-    ("socket", SYS_socket, [AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, -1], Some(Errno::INVAL)),
-    ("socketpair", SYS_socketpair, [AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0], Some(Errno::FAULT)),
-    on_no_file("bind", SYS_bind, [0; 2]),
-    on_no_file("listen", SYS_listen, [0; 2]),
-    on_no_file("accept4", SYS_accept4, [0; 2]),
-    on_no_file("dup3", SYS_dup3, [-2, 0]),
-    ("memfd_create", SYS_memfd_create, [0, MFD_CLOEXEC as c_int, 0], Some(Errno::FAULT)),
-    ("madvise", SYS_madvise, [0, 0, MADV_DONTFORK], None),
-    ("getrandom", SYS_getrandom, [0; 3], None),
-];
-
-/// The index of a probe that failed, or one of the values below. A filter is never lifted.
+/// The index of a call that is denied, or one of the values below. A filter is never lifted.
 static VERDICT: AtomicIsize = AtomicIsize::new(UNKNOWN);
 /// Unlike the verdict, it is kept up while the library is off and in a `vfork` child.
 static HAS_MET_DEADLY_FILTER: AtomicBool = AtomicBool::new(false);
 const UNKNOWN: isize = isize::MAX;
-const ALLOWED: isize = PROBES.len() as isize;
+const ALLOWED: isize = CALLS.len() as isize;
 const DEADLY: isize = -1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -69,13 +33,11 @@ pub enum Denial {
     Unprobed,
 }
 
-fn is_denied(&(_, number, arguments, expected): &Probe) -> bool {
-    let [first, second, third] = arguments.map(|argument| argument as usize);
-    // SAFETY: each of these calls fails on an argument, or has nothing to act on.
-    let result = errno::kept(|| unsafe {
-        errno::from_c(real::syscall(number, first, second, third, 0, 0, 0))
-    });
-    match result {
+fn is_denied(call: &Call) -> bool {
+    let Some((_, expected)) = call.vital else {
+        return false;
+    };
+    match errno::kept(|| call.make()) {
         // A shortage passes, and a verdict does not.
         Ok(_) | Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => false,
         // Kernels differ in which of two bad arguments they name.
@@ -86,13 +48,26 @@ fn is_denied(&(_, number, arguments, expected): &Probe) -> bool {
 
 fn denial(verdict: isize) -> Option<Denial> {
     match usize::try_from(verdict) {
-        Ok(index) => PROBES.get(index).map(|probe| Denial::Call(probe.0)),
+        Ok(index) => Some(Denial::Call(CALLS.get(index)?.vital?.0)),
         Err(_) => Some(Denial::Deadly),
     }
 }
 
-pub(super) fn make_probe_calls() {
-    PROBES.iter().for_each(|probe| _ = is_denied(probe));
+/// Whether the library may start. If not, it has said why, and must make no further system call.
+pub fn allows_start_up() -> bool {
+    // Native mode has no TCP to fall back to, and switching the library off must also spare the probe.
+    let is_auto = Settings::from_env().is_ok_and(|settings| settings.mode == Mode::Auto);
+    if !is_auto || !inherited_filter::probe_at_start_up() {
+        return true;
+    }
+    let Err(denial) = check_survival() else {
+        return true;
+    };
+    if denial == Denial::Unprobed {
+        std::mem::forget(Flag::DeadlySandbox.raise());
+    }
+    log::log(log::Level::Warn, format_args!("on TCP, because {denial}"));
+    false
 }
 
 /// Fails if a filter may kill for a call that an upgrade makes. The first time, it may start a helper.
@@ -123,7 +98,7 @@ pub fn probe() -> Option<Denial> {
         if let Err(denial) = check_survival() {
             return Some(denial);
         }
-        let verdict = PROBES.iter().position(is_denied)?;
+        let verdict = CALLS.iter().position(is_denied)?;
         VERDICT.fetch_min(verdict as isize, Relaxed);
         denial(verdict as isize)
     })

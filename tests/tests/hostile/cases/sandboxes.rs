@@ -157,28 +157,13 @@ fn under_a_filter_of_its_own_that_kills_a_program_stays_on_tcp() {
     }
 }
 
-/// What the library calls as it starts, or to start its probe, and so cannot try first.
-const UNPROBED: &[libc::c_long] = &[
-    libc::SYS_clock_gettime,
-    libc::SYS_clone,
-    libc::SYS_exit,
-    libc::SYS_fstat,
-    libc::SYS_futex,
-    libc::SYS_getpid,
-    libc::SYS_madvise,
-    libc::SYS_munlock,
-    libc::SYS_ppoll,
-    libc::SYS_pselect6,
-    libc::SYS_rt_sigprocmask,
-    libc::SYS_wait4,
-];
-
 #[test]
 fn an_inherited_filter_that_kills_for_any_call_of_ours_leaves_tcp() {
     for waits in ["threads", "forks", "epoll"] {
         let ([own, _], [all, _]) = (calls(waits, false), calls(waits, true));
         let ours = (&all - &own).into_iter().map(libc::c_long::from);
-        for call in ours.filter(|call| !UNPROBED.contains(call)) {
+        // The first starts the probe, and the library can spare the second.
+        for call in ours.filter(|call| ![libc::SYS_clone, libc::SYS_munlock].contains(call)) {
             println!("{waits}: killing for {call}");
             let server = sandboxed(waits, &format!("exec kill {call}"));
             assert_eq!(work(&server), ALL_OF_SECOND_LIST);
@@ -204,6 +189,7 @@ fn the_probe_works_where_it_must_not_share_memory() {
 fn an_inherited_filter_that_kills_for_calls_that_we_can_spare_leaves_the_rings() {
     let calls = [
         libc::SYS_reboot,
+        libc::SYS_munlock,
         libc::SYS_shmget,
         libc::SYS_get_robust_list,
     ];
