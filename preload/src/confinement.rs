@@ -8,7 +8,7 @@ use crate::relay::addresses;
 use crate::runtime::{config, log};
 use crate::socket::{self, Native};
 use crate::sys::{errno, sandbox};
-use crate::{board, service};
+use crate::{board, limits, service};
 use libc::c_long;
 
 /// Runs a call after which the kernel refuses commands for the cards that are open.
@@ -25,6 +25,11 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
         each_socket(|state| _ = state.with_native(Native::renew_ids));
     });
     result
+}
+
+/// As [`changing_credentials`], for a call that can change the real user.
+pub fn changing_user<T>(change: impl FnOnce() -> T) -> T {
+    limits::changing_user(|| changing_credentials(change))
 }
 
 /// Runs a call that installs a seccomp filter, which may deny what leaving the rings needs. With no

@@ -2,24 +2,31 @@
 
 use libc::{c_char, c_int, c_long, gid_t, size_t, uid_t};
 
-use crate::confinement::{changing_credentials, entering_sandbox};
+use crate::confinement::{changing_credentials, changing_user, entering_sandbox};
+use crate::relay::reaper;
 use crate::runtime::real;
+use crate::sys::errno;
 
 macro_rules! changes {
-    ($($name:ident($($argument:ident: $kind:ty),*);)*) => {
+    ($around:ident: $($name:ident($($argument:ident: $kind:ty),*);)*) => {
         hooks! {$(
             fn $name($($argument: $kind),*) -> c_int {
-                changing_credentials(|| real::$name($($argument),*))
+                $around(|| real::$name($($argument),*))
             }
         )*}
     };
 }
 
 changes! {
+    changing_user:
     setuid(user: uid_t);
-    seteuid(user: uid_t);
     setreuid(real_user: uid_t, effective: uid_t);
     setresuid(real_user: uid_t, effective: uid_t, saved: uid_t);
+}
+
+changes! {
+    changing_credentials:
+    seteuid(user: uid_t);
     setgid(group: gid_t);
     setegid(group: gid_t);
     setregid(real_group: gid_t, effective: gid_t);
@@ -42,11 +49,21 @@ pub unsafe fn set_seccomp(mode: u32, filter: usize, kernel: impl FnOnce() -> c_l
     }
 }
 
+pub fn set_subreaper(kernel: impl FnOnce() -> c_long) -> c_long {
+    let result = kernel();
+    errno::kept(reaper::check_role);
+    result
+}
+
 hooks! {
     in Exec;
 
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int {
         let kernel = || real::prctl(option, a, b, c, d);
-        if option == libc::PR_SET_SECCOMP { set_seccomp(a as u32, b, || kernel().into()) as c_int } else { kernel() }
+        match option {
+            libc::PR_SET_SECCOMP => set_seccomp(a as u32, b, || kernel().into()) as c_int,
+            libc::PR_SET_CHILD_SUBREAPER => set_subreaper(|| kernel().into()) as c_int,
+            _ => kernel(),
+        }
     }
 }

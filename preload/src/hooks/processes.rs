@@ -5,9 +5,10 @@ use libc::{c_char, c_int, c_void, pid_t};
 use crate::coverage::{self, BlindSpot};
 use crate::fork::{self, Preparation};
 use crate::holders::family;
+use crate::relay::reaper;
 use crate::runtime::real::{self, CloneStart};
 use crate::sys::{errno, proc, sandbox};
-use crate::{exec, process};
+use crate::{exec, limits, process};
 
 /// For a fork that runs no handlers.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
@@ -101,7 +102,18 @@ unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
 
 hooks! {
     fn fork() -> pid_t {
-        fork::around(|| real::fork())
+        let errno_before = errno::get();
+        let is_refused = |child| child < 0 && errno::get() == libc::EAGAIN;
+        let child = limits::with_process(|| fork::around(|| real::fork()), is_refused);
+        if child >= 0 {
+            errno::set(errno_before);
+        }
+        reaper::note_child(child);
+        child
+    }
+
+    fn pthread_create(thread: *mut libc::pthread_t, attributes: *const libc::pthread_attr_t, start: *const c_void, argument: *mut c_void) -> c_int {
+        limits::with_process(|| real::pthread_create(thread, attributes, start, argument), |error| error == libc::EAGAIN)
     }
 
     fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int {
@@ -133,6 +145,7 @@ hooks! {
 
     fn _exit(status: c_int) {
         process::before_exit();
+        reaper::before_exit();
         real::_exit(status);
     }
 }

@@ -1,21 +1,27 @@
 //! Starts a process that the program does not notice, and that keeps nothing of the program's.
 //!
-//! It runs no `exec`, since there may be nothing to run. A [first child](helper) forks it and ends.
+//! It runs no `exec`, since there may be nothing to run. A [first child](helper) forks it and ends,
+//! so that it is an orphan. It is our own child if it would come back to us as one, or if only one process can start.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 
-use rustix::io::Result;
+use rsocket_verbs::Descriptor;
+use rsocket_verbs::thread::without_signals;
+use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, madvise, munmap};
+use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
 use rustix::process::{Resource, getrlimit};
 
-use super::span;
+use super::{reaper, span};
+use crate::limits::past_soft_limit;
 use crate::runtime::local::local;
 use crate::runtime::real;
-use crate::sys::{errno, helper, proc};
+use crate::sys::helper::{self, Stack};
+use crate::sys::{errno, proc};
 
 /// Reaches over libc's thread block from our own, and over any library's zeroed statics.
 const MARGIN: usize = 1 << 20;
@@ -39,28 +45,70 @@ pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
         .push(span(&kept.memory).start..span(&kept.memory).end + size_of::<Range<usize>>());
     kept.memory.sort_unstable_by_key(|range| range.start);
     kept.descriptors.sort_unstable();
-    helper::run(&mut stack, 0, || launch(&kept, work))
+    if reaper::may_have_relays() {
+        reaper::sweep();
+    }
+    if !reaper::adopts_orphans() {
+        match start_orphan(&mut stack, &kept, work) {
+            Err(Errno::AGAIN) => {}
+            started => return started,
+        }
+    }
+    past_soft_limit(&mut || start_child(&mut stack, &kept, work)).map(|()| reaper::note_own_relay())
 }
 
-fn launch(kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
-    close_all_but(&kept.descriptors);
+fn start_orphan(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
+    helper::run(stack, 0, || {
+        leave_program(kept.descriptors.iter().copied());
+        // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
+        let forked =
+            unsafe { real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0) };
+        if errno::from_c(forked)? == 0 {
+            live(kept, work);
+        }
+        Ok(())
+    })
+}
+
+/// Returns once the child has closed the program's fds.
+fn start_child(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
+    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+    let (ours, theirs) = socketpair(AddressFamily::UNIX, kind, flags, None)?;
+    let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
+    let (fds, last) = (&kept.descriptors, theirs.as_raw_fd());
+    let (below, above) = fds.split_at(fds.partition_point(|&fd| fd < last));
+    without_signals(|| {
+        helper::start(stack, 0, || {
+            leave_program(below.iter().chain([&last]).chain(above).copied());
+            // Another thread's child may have a copy, which would outlast a mere close.
+            let _ = shutdown(&theirs, Shutdown::Both);
+            close_all_but(fds.iter().copied());
+            live(kept, work);
+        })?;
+        drop(theirs);
+        while rustix::io::read(&ours, &mut [0]) == Err(Errno::INTR) {}
+        Ok(())
+    })
+}
+
+fn leave_program(kept: impl Iterator<Item = RawFd>) {
+    close_all_but(kept);
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
     let _ = rustix::thread::set_name(super::NAME);
     rsocket_verbs::fault_point!("relay.launching");
-    // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
-    let forked = unsafe { real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0) };
-    if errno::from_c(forked)? == 0 {
-        shed_memory(kept);
-        rsocket_verbs::fault_point!("relay.started");
-        work();
-    }
-    Ok(())
 }
 
-fn close_all_but(kept: &[RawFd]) {
+fn live(kept: &Kept, work: &mut dyn FnMut()) {
+    shed_memory(kept);
+    rsocket_verbs::fault_point!("relay.started");
+    work();
+}
+
+/// `kept` is in order.
+fn close_all_but(kept: impl Iterator<Item = RawFd>) {
     let mut first = 0;
-    for end in kept.iter().copied().chain([RawFd::MAX]) {
+    for end in kept.chain([RawFd::MAX]) {
         // SAFETY: this process has its own table, and nothing in it uses these numbers again.
         unsafe {
             if first < end

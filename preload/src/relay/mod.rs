@@ -4,10 +4,12 @@
 //! unread bytes to the other end, and then passes both directions on. It needs nothing of the peer.
 
 pub mod addresses;
+mod children;
 mod conduit;
 mod detach;
 mod flow;
 mod origin;
+pub mod reaper;
 mod ticket;
 
 pub use conduit::{Claim, Conduit};
@@ -21,6 +23,7 @@ pub use ticket::Ticket;
 use crate::holders::family;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::{Level, log};
+use crate::sys::helper;
 use crate::sys::sleep::{doze, watch};
 
 /// Each connection costs its maker several descriptors until the relay starts.
@@ -39,14 +42,9 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Finds out by starting a process with nothing to do.
+    /// Finds out by starting a process with nothing to do, which is gone before this returns.
     pub fn can_start() -> bool {
-        let nothing = detach::Kept {
-            descriptors: Vec::new(),
-            memory: Vec::new(),
-            shared_page: family::address(),
-        };
-        detach::run(nothing, &mut || {}).is_ok()
+        helper::run(&mut helper::new_small_stack(), libc::CLONE_FILES, || Ok(())).is_ok()
     }
 
     /// Starts a process for the connections so far.

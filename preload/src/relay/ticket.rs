@@ -17,6 +17,7 @@ use rustix::net::{
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
+use crate::limits::past_soft_limit;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::sys::network::namespace_of;
 use crate::sys::settings::OptionSet;
@@ -132,8 +133,7 @@ impl Ticket {
 
     /// Waits until the relay answers or is gone. While it is stopped, no byte could move anyway.
     pub fn fetch_stand_in(&self) -> Result<Descriptor> {
-        let stand_in = self
-            .ask([0; 3], self.stand_in, None)?
+        let stand_in = past_soft_limit(&mut || self.ask([0; 3], self.stand_in, None))?
             .ok_or(Errno::CONNREFUSED)?;
         super::addresses::note(stand_in.as_raw_fd());
         Ok(stand_in)

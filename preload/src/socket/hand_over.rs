@@ -10,7 +10,7 @@ use crate::reason::Reason;
 use crate::relay::{Claim, Conduit, Origin, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
-use crate::{namespaces, process};
+use crate::{limits, namespaces, process};
 use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -72,6 +72,15 @@ pub fn relay_unread_bytes(reason: Reason) {
     }
     drop((relay, no_forks));
     sockets.iter().for_each(|socket| socket.catch_up());
+}
+
+/// Takes back every real socket whose relay can be spared. Returns whether there was any.
+pub fn recall_from_idle_relays() -> bool {
+    let sockets = descriptors::all_sockets();
+    let recalled = sockets
+        .iter()
+        .filter(|socket| socket.lock().leave_idle_relay(socket));
+    recalled.count() > 0
 }
 
 /// Leaves every socket to callers that no hook sees. `reason` must be the process's already.
@@ -216,7 +225,7 @@ impl State {
         let (conduit, claim) = Conduit::new(real, addresses, since).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
-            Conduit::new(real, addresses, since)
+            limits::past_soft_limit(&mut || Conduit::new(real, addresses, since))
         })?;
         let Claim {
             ticket,

@@ -15,8 +15,8 @@ use super::search::Search;
 use super::{Path, Socket, State};
 use crate::descriptors::{Handle, tags};
 use crate::epoll::{self, Watch};
-use crate::holders::Sharing;
 use crate::holders::family::Gap;
+use crate::holders::{Sharing, has_others_registration};
 use crate::reason::Reason;
 use crate::relay::addresses::Endpoint;
 use crate::relay::{Origin, Ticket};
@@ -24,7 +24,7 @@ use crate::runtime::log::Level;
 use crate::sys::lease::Lease;
 use crate::sys::option_table::OptionId;
 use crate::sys::{self, pair, sandbox, tcp};
-use crate::{namespaces, process};
+use crate::{limits, namespaces, process};
 
 /// Which file a socket's numbers name, the real socket or a stand-in, and any change that is due.
 #[derive(Default)]
@@ -171,6 +171,23 @@ impl State {
         socket: &Handle<Socket>,
     ) -> std::result::Result<(), Reason> {
         namespaces::check_relay()?;
+        limits::check_relay(self.fd())?;
+        self.take_real_socket(socket)
+    }
+
+    /// Leaves a relay that has nothing to deliver, if no other holder or reader needs it. Returns whether it has.
+    pub(super) fn leave_idle_relay(&mut self, socket: &Handle<Socket>) -> bool {
+        let fd = self.fd();
+        let is_alone =
+            |sharing: &Sharing| sharing.check_alone(fd).is_ok() && !has_others_registration(fd);
+        self.relaying.stand_in.is_some()
+            && !self.reason.is_final()
+            && tcp::queued(fd) == 0
+            && self.shared.iter().all(is_alone)
+            && self.take_real_socket(socket).is_ok()
+    }
+
+    fn take_real_socket(&mut self, socket: &Handle<Socket>) -> std::result::Result<(), Reason> {
         let fd = self.fd();
         // A program that inherited it may have started kernel TLS, whose state cannot be copied.
         if let Some(id) = sys::settings::find_fallback_option(fd) {

@@ -1,0 +1,39 @@
+//! Changes to the process's resource limits.
+
+use libc::{c_int, pid_t, rlimit};
+
+use crate::runtime::real;
+use crate::sys::sandbox;
+use crate::{limits, process};
+
+/// Runs a call that gives process `pid`, or the caller if that is zero, the limit at `new`, unless that is null.
+pub unsafe fn set_limit<T>(
+    pid: pid_t,
+    resource: u32,
+    new: *const rlimit,
+    kernel: impl FnOnce() -> T,
+) -> T {
+    let is_own = || pid == 0 || !sandbox::has_met_deadly_filter() && pid == process::this_process();
+    // SAFETY: the program gave this limit, if any.
+    match unsafe { new.as_ref() } {
+        Some(&new) if new.rlim_cur <= new.rlim_max && is_own() => changing(resource, new, kernel),
+        _ => kernel(),
+    }
+}
+
+/// Every change that the process makes to its own limits passes through here. The caller may be a
+/// `vfork` child, and `change` may fail.
+#[inline(never)]
+fn changing<T>(resource: u32, new: rlimit, change: impl FnOnce() -> T) -> T {
+    limits::setting(resource, new.rlim_cur, change)
+}
+
+hooks! {
+    fn setrlimit(resource: u32, new: *const rlimit) -> c_int {
+        set_limit(0, resource, new, || real::setrlimit(resource, new))
+    }
+
+    fn prlimit(pid: pid_t, resource: u32, new: *const rlimit, old: *mut rlimit) -> c_int {
+        set_limit(pid, resource, new, || real::prlimit(pid, resource, new, old))
+    }
+}

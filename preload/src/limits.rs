@@ -1,0 +1,239 @@
+//! Resource limits under which a relay could not be started.
+//!
+//! A hard limit cannot be raised again. So unread ring bytes go to a relay before a limit falls
+//! that far, and no connection upgrades while it could not have another.
+#![allow(unsafe_code)]
+
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use libc::CLONE_FILES;
+use rustix::io::{Errno, Result, fcntl_getfd};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::descriptors::{each_socket, tags};
+use crate::reason::Reason;
+use crate::relay::reaper;
+use crate::runtime::clock::{self, MILLISECOND, SECOND};
+use crate::runtime::config;
+use crate::runtime::signals::Shield;
+use crate::sys::sleep::doze;
+use crate::sys::{self, errno, helper, sandbox};
+use crate::{namespaces, process, socket};
+
+/// What it takes to make a proxy socket, start its relay and fetch the socket from there.
+const RELAY_FDS: usize = 12;
+const RELAY_BYTES: usize = 1 << 20;
+/// A user who may have this many processes is taken to have some to spare.
+const MANY_PROCESSES: u64 = 1024;
+const REAPING_MILLISECONDS: u32 = 200;
+
+const NO_PROCESSES: Reason = Reason::Budget("processes");
+const NO_FDS: Reason = Reason::Budget("descriptors");
+const NO_MEMORY: Reason = Reason::Budget("memory");
+
+/// Until this time, no connection upgrades for lack of processes. A forked child inherits it with the limits.
+static SHORT_UNTIL: AtomicU64 = AtomicU64::new(UNKNOWN);
+const NOT_SHORT: u64 = 0;
+const UNKNOWN: u64 = 1;
+/// Whether the program has lowered its limit on fds or memory. A forked child inherits it.
+static HAS_LOWERED: AtomicBool = AtomicBool::new(false);
+
+fn soft_limit(resource: Resource) -> u64 {
+    getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+/// Runs `attempt` in a helper process that has this limit. `false` if the helper cannot start.
+fn succeeds_under(
+    (resource, limit): (Resource, u64),
+    mut attempt: impl FnMut(&mut helper::Stack) -> Result<()>,
+) -> bool {
+    let mut stack = helper::new_small_stack();
+    let half = stack.len() / 2;
+    let (stack, inner_stack) = stack.split_at_mut(half);
+    let result = helper::run(stack, CLONE_FILES, || {
+        helper::set_own_limit(resource, limit);
+        attempt(inner_stack)
+    });
+    !matches!(result, Err(Errno::AGAIN | Errno::NOMEM))
+}
+
+/// Whether two more processes could start under this `RLIMIT_NPROC` and the pids cgroup.
+fn has_two_processes(limit: u64) -> bool {
+    let start_second = |stack: &mut _| helper::run(stack, CLONE_FILES, || Ok(()));
+    succeeds_under((Resource::Nproc, limit), start_second)
+}
+
+fn map_relays_memory() -> Result<()> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: the mapping is new, and is never used.
+    unsafe {
+        let pages = mmap_anonymous(ptr::null_mut(), RELAY_BYTES, access, flags)?;
+        munmap(pages, RELAY_BYTES)
+    }
+}
+
+/// Whether a socket with this number could be replaced by a proxy socket under this `RLIMIT_NOFILE`.
+fn has_fds(socket: RawFd, limit: u64) -> bool {
+    let limit = limit.min(RawFd::MAX as u64) as RawFd;
+    let is_free = |&fd: &RawFd| fcntl_getfd(sys::borrow(fd)).is_err();
+    socket < limit
+        && (0..limit)
+            .rev()
+            .filter(is_free)
+            .nth(RELAY_FDS - 1)
+            .is_some()
+}
+
+/// Fails, with the reason, if bytes that are taken from the kernel now might find no relay later, or
+/// one that takes the program's last process. It may start a helper, so check the namespaces first.
+pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
+    if HAS_LOWERED.load(SeqCst) {
+        if !has_fds(socket, soft_limit(Resource::Nofile)) {
+            return Err(NO_FDS);
+        }
+        map_relays_memory().map_err(|_| NO_MEMORY)?;
+    }
+    let until = SHORT_UNTIL.load(SeqCst);
+    if until != NOT_SHORT && clock::now() >= until {
+        let next = match has_two_processes(soft_limit(Resource::Nproc)) {
+            true => NOT_SHORT,
+            false => clock::now() + SECOND,
+        };
+        let _ = SHORT_UNTIL.compare_exchange(until, next, SeqCst, SeqCst);
+    }
+    match SHORT_UNTIL.load(SeqCst) {
+        NOT_SHORT => Ok(()),
+        _ => Err(NO_PROCESSES),
+    }
+}
+
+/// Runs a step towards a relay. If a soft limit stops it, it runs again with that limit raised for the moment.
+pub fn past_soft_limit<T>(step: &mut dyn FnMut() -> Result<T>) -> Result<T> {
+    let (resource, failure) = match step() {
+        Err(Errno::MFILE) => (Resource::Nofile, Errno::MFILE),
+        Err(Errno::AGAIN) => (Resource::Nproc, Errno::AGAIN),
+        Err(Errno::NOMEM) => (Resource::As, Errno::NOMEM),
+        other => return other,
+    };
+    let before = getrlimit(resource);
+    let (current, maximum) = (before.maximum, before.maximum);
+    let raised = Rlimit { current, maximum };
+    if raised == before || sandbox::has_met_deadly_filter() || setrlimit(resource, raised).is_err()
+    {
+        return Err(failure);
+    }
+    let result = past_soft_limit(step);
+    // Another thread may have set it meanwhile.
+    if getrlimit(resource) == raised {
+        let _ = setrlimit(resource, before);
+    }
+    result
+}
+
+/// Runs a call that starts a process or a thread. If `is_refused` says that it has met a limit, the
+/// relays that can be spared end, and it is made again.
+pub fn with_process<T: Copy>(start: impl Fn() -> T, is_refused: impl Fn(T) -> bool) -> T {
+    let mut result = start();
+    if is_refused(result) && errno::kept(end_idle_relays) {
+        // A relay counts until its parent has reaped it.
+        for _ in 0..REAPING_MILLISECONDS {
+            result = start();
+            if !is_refused(result) {
+                break;
+            }
+            doze(&mut [], Some(MILLISECOND));
+            if reaper::may_have_relays() {
+                reaper::sweep();
+            }
+        }
+    }
+    result
+}
+
+#[cold]
+#[inline(never)]
+fn end_idle_relays() -> bool {
+    let _shield = Shield::raise();
+    if !process::owns_memory() || !may_have_rings() {
+        return false;
+    }
+    SHORT_UNTIL.store(clock::now() + SECOND, SeqCst);
+    socket::recall_from_idle_relays()
+}
+
+/// Whether any connection may have ring bytes, now or before a limit has fallen.
+fn may_have_rings() -> bool {
+    !config::is_native()
+        && tags::has_had_private()
+        && !sandbox::may_kill()
+        && !namespaces::are_children_elsewhere()
+}
+
+fn prepare_for(resource: Resource, limit: u64) {
+    if limit >= soft_limit(resource) {
+        return;
+    }
+    HAS_LOWERED.fetch_or(resource != Resource::Nproc, SeqCst);
+    if !may_have_rings() {
+        return;
+    }
+    let highest_socket = || tags::having(tags::SOCKET).last().unwrap_or(-1);
+    match resource {
+        Resource::Nofile if !has_fds(highest_socket(), limit) => socket::relay_unread_bytes(NO_FDS),
+        Resource::As | Resource::Data
+            if !succeeds_under((resource, limit), |_| map_relays_memory()) =>
+        {
+            socket::relay_unread_bytes(NO_MEMORY);
+        }
+        Resource::Nproc if !has_two_processes(limit) => match has_two_processes(limit + 1) {
+            // The one process that is left stays the program's, unless a reader comes to need it.
+            true => each_socket(|state| state.hand_back(NO_PROCESSES)),
+            false => socket::relay_unread_bytes(NO_PROCESSES),
+        },
+        _ => {}
+    }
+}
+
+/// Runs `prepare` and then `change`, with no upgrade in between, nor afterwards until the limits have been checked.
+fn changing<T>(prepare: impl FnOnce(), change: impl FnOnce() -> T) -> T {
+    if !config::is_on()
+        || config::is_native()
+        || sandbox::has_met_deadly_filter()
+        || process::is_forking()
+    {
+        return change();
+    }
+    let _shield = Shield::raise();
+    SHORT_UNTIL.store(clock::now() + SECOND, SeqCst);
+    errno::kept(prepare);
+    let result = change();
+    SHORT_UNTIL.store(UNKNOWN, SeqCst);
+    result
+}
+
+/// Runs a call that sets one of this process's limits, with `limit` as the soft one.
+pub fn setting<T>(resource: u32, limit: u64, set: impl FnOnce() -> T) -> T {
+    let resource = match resource {
+        libc::RLIMIT_NPROC => Resource::Nproc,
+        libc::RLIMIT_NOFILE => Resource::Nofile,
+        libc::RLIMIT_AS => Resource::As,
+        libc::RLIMIT_DATA => Resource::Data,
+        _ => return set(),
+    };
+    changing(|| prepare_for(resource, limit), set)
+}
+
+/// Runs a call that may change the real user, whose other processes then count against `RLIMIT_NPROC`.
+pub fn changing_user<T>(change: impl FnOnce() -> T) -> T {
+    let prepare = || {
+        if may_have_rings() && soft_limit(Resource::Nproc) < MANY_PROCESSES {
+            socket::relay_unread_bytes(Reason::Interrupted("changed its user"));
+        }
+    };
+    changing(prepare, change)
+}
