@@ -1,15 +1,15 @@
 //! Resource limits under which a relay could not be started.
 //!
-//! A hard limit cannot be raised again. So unread ring bytes go to a relay before a limit falls
-//! that far, and no connection upgrades while it could not have another.
+//! A soft limit is raised for a moment when a relay needs that. A hard one cannot be, so unread ring
+//! bytes go to a relay before it falls that far, and no connection upgrades while it could not have another.
 #![allow(unsafe_code)]
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use libc::CLONE_FILES;
+use libc::{CLONE_FILES, rlimit};
 use rustix::io::{Errno, Result, fcntl_getfd};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -39,8 +39,12 @@ const NO_MEMORY: Reason = Reason::Budget("memory");
 static SHORT_UNTIL: AtomicU64 = AtomicU64::new(UNKNOWN);
 const NOT_SHORT: u64 = 0;
 const UNKNOWN: u64 = 1;
-/// Whether the program has lowered its limit on fds or memory. A forked child inherits it.
+/// Whether the program has lowered its hard limit on fds or memory. A forked child inherits it.
 static HAS_LOWERED: AtomicBool = AtomicBool::new(false);
+
+fn hard_limit(resource: Resource) -> u64 {
+    getrlimit(resource).maximum.unwrap_or(u64::MAX)
+}
 
 fn soft_limit(resource: Resource) -> u64 {
     getrlimit(resource).current.unwrap_or(u64::MAX)
@@ -93,10 +97,10 @@ fn has_fds(socket: RawFd, limit: u64) -> bool {
 /// one that takes the program's last process. It may start a helper, so check the namespaces first.
 pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
     if HAS_LOWERED.load(SeqCst) {
-        if !has_fds(socket, soft_limit(Resource::Nofile)) {
+        if !has_fds(socket, hard_limit(Resource::Nofile)) {
             return Err(NO_FDS);
         }
-        map_relays_memory().map_err(|_| NO_MEMORY)?;
+        past_soft_limit(&mut map_relays_memory).map_err(|_| NO_MEMORY)?;
     }
     let until = SHORT_UNTIL.load(SeqCst);
     if until != NOT_SHORT && clock::now() >= until {
@@ -133,6 +137,16 @@ pub fn past_soft_limit<T>(step: &mut dyn FnMut() -> Result<T>) -> Result<T> {
         let _ = setrlimit(resource, before);
     }
     result
+}
+
+/// As [`sys::replace`], for a number that may be above the soft limit by now.
+pub fn replace_fd(target: RawFd, file: impl AsFd) {
+    let _ = past_soft_limit(&mut || {
+        let is_allowed = (target as u64) < soft_limit(Resource::Nofile);
+        is_allowed
+            .then(|| sys::replace(target, &file))
+            .ok_or(Errno::MFILE)
+    });
 }
 
 /// Runs a call that starts a process or a thread. If `is_refused` says that it has met a limit, the
@@ -174,28 +188,30 @@ fn may_have_rings() -> bool {
         && !namespaces::are_children_elsewhere()
 }
 
-fn prepare_for(resource: Resource, limit: u64) {
-    if limit >= soft_limit(resource) {
-        return;
-    }
-    HAS_LOWERED.fetch_or(resource != Resource::Nproc, SeqCst);
-    if !may_have_rings() {
-        return;
-    }
+fn prepare_for(resource: Resource, new: rlimit) {
+    let (soft, hard) = (new.rlim_cur, new.rlim_max);
+    let falls_for_good = hard < hard_limit(resource);
+    HAS_LOWERED.fetch_or(falls_for_good && resource != Resource::Nproc, SeqCst);
     let highest_socket = || tags::having(tags::SOCKET).last().unwrap_or(-1);
-    match resource {
-        Resource::Nofile if !has_fds(highest_socket(), limit) => socket::relay_unread_bytes(NO_FDS),
-        Resource::As | Resource::Data
-            if !succeeds_under((resource, limit), |_| map_relays_memory()) =>
-        {
-            socket::relay_unread_bytes(NO_MEMORY);
-        }
-        Resource::Nproc if !has_two_processes(limit) => match has_two_processes(limit + 1) {
-            // The one process that is left stays the program's, unless a reader comes to need it.
-            true => each_socket(|state| state.hand_back(NO_PROCESSES)),
-            false => socket::relay_unread_bytes(NO_PROCESSES),
-        },
-        _ => {}
+    let rules_out_relay = || match resource {
+        Resource::Nofile => !has_fds(highest_socket(), hard),
+        // One process is enough for a relay.
+        Resource::Nproc => !has_two_processes(hard + 1),
+        _ => !succeeds_under((resource, hard), |_| map_relays_memory()),
+    };
+    if falls_for_good && may_have_rings() && rules_out_relay() {
+        socket::relay_unread_bytes(match resource {
+            Resource::Nofile => NO_FDS,
+            Resource::Nproc => NO_PROCESSES,
+            _ => NO_MEMORY,
+        });
+    } else if resource == Resource::Nproc
+        && soft < soft_limit(resource)
+        && may_have_rings()
+        && !has_two_processes(soft)
+    {
+        // The last process stays the program's, unless a reader comes to need the bytes that are unread now.
+        each_socket(|state| state.hand_back(NO_PROCESSES));
     }
 }
 
@@ -216,8 +232,8 @@ fn changing<T>(prepare: impl FnOnce(), change: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Runs a call that sets one of this process's limits, with `limit` as the soft one.
-pub fn setting<T>(resource: u32, limit: u64, set: impl FnOnce() -> T) -> T {
+/// Runs a call that sets one of this process's limits.
+pub fn setting<T>(resource: u32, new: rlimit, set: impl FnOnce() -> T) -> T {
     let resource = match resource {
         libc::RLIMIT_NPROC => Resource::Nproc,
         libc::RLIMIT_NOFILE => Resource::Nofile,
@@ -225,7 +241,7 @@ pub fn setting<T>(resource: u32, limit: u64, set: impl FnOnce() -> T) -> T {
         libc::RLIMIT_DATA => Resource::Data,
         _ => return set(),
     };
-    changing(|| prepare_for(resource, limit), set)
+    changing(|| prepare_for(resource, new), set)
 }
 
 /// Runs a call that may change the real user, whose other processes then count against `RLIMIT_NPROC`.

@@ -98,6 +98,17 @@ static void lower_processes(void)
     in_both_orders(one_process_to_spare_by_syscall);
 }
 
+static void limit_softly(int resource, rlim_t value)
+{
+    struct rlimit now;
+    REQUIRE(getrlimit(resource, &now) == 0 && setrlimit(resource, &(struct rlimit){ value, now.rlim_max }) == 0);
+}
+
+static void no_fds_softly(void)
+{
+    limit_softly(RLIMIT_NOFILE, 0);
+}
+
 static void no_fds(void)
 {
     limit(RLIMIT_NOFILE, 0);
@@ -120,21 +131,33 @@ static void a_limit_below_the_socket(void)
 static void lower_fds(void)
 {
     in_both_orders(no_fds);
+    in_both_orders(no_fds_softly);
     in_both_orders(two_fds_to_spare);
     in_both_orders(a_limit_below_the_socket);
 }
 
-static void no_address_space(void)
+/* A stream takes memory from what the heap has already. */
+static void start_the_heap(void)
 {
-    /* The stream will need memory that the heap has already. */
     void *volatile memory = malloc(64 << 10);
     free(memory);
+}
+
+static void no_address_space(void)
+{
     limit(RLIMIT_AS, 0);
+}
+
+static void no_address_space_softly(void)
+{
+    limit_softly(RLIMIT_AS, 0);
 }
 
 static void lower_address_space(void)
 {
+    start_the_heap();
     in_both_orders(no_address_space);
+    in_both_orders(no_address_space_softly);
 }
 
 static void openssh_sandbox(void)
@@ -176,8 +199,8 @@ static void exec_with_no_processes(void)
     upgrade_as_a_new_user();
     deliver("read by the new program\n");
     no_processes();
-    REQUIRE(dup2(server, STDIN_FILENO) == STDIN_FILENO && dup(client) >= 0);
-    execlp("head", "head", "-n1", NULL);
+    REQUIRE(dup2(server, STDIN_FILENO) == STDIN_FILENO && dup2(client, 9) == 9);
+    execlp("sh", "sh", "-c", "read first && echo later >&9 && read second && echo $first, $second", NULL);
     REQUIRE(false);
 }
 
@@ -189,7 +212,9 @@ static void pass_on_with_no_processes(void)
     deliver("unread");
     no_processes();
     send_fd(channel[0], server);
-    take_text(receive_fd(channel[1]), "unread");
+    server = receive_fd(channel[1]);
+    take_text(server, "unread");
+    one_round_trip();
 }
 
 static void fork_and_reap(void)
@@ -234,7 +259,8 @@ static void want_a_relays_process(void)
     /* The relay is then reaped here, and not whenever process 1 comes to it. */
     REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
     deliver("unread");
-    REQUIRE(setrlimit(RLIMIT_NPROC, &(struct rlimit){ 0, 4 }) == 0);
+    /* Unread bytes go to a relay before any filter. */
+    filter_call(SYS_reboot, SECCOMP_RET_ERRNO | EPERM);
     limit(RLIMIT_NPROC, 4);
     take_text(server, "unread");
     REQUIRE(start_threads_until_refused() == 3);

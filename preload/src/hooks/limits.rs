@@ -25,7 +25,7 @@ pub unsafe fn set_limit<T>(
 /// `vfork` child, and `change` may fail.
 #[inline(never)]
 fn changing<T>(resource: u32, new: rlimit, change: impl FnOnce() -> T) -> T {
-    limits::setting(resource, new.rlim_cur, change)
+    limits::setting(resource, new, change)
 }
 
 hooks! {

@@ -34,13 +34,12 @@ pub struct Kept {
 }
 
 /// `work` runs with every signal blocked. It must not allocate, or take any lock.
-pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
-    let mut stack = helper::new_stack();
+pub fn run(mut kept: Kept, stack: &mut Stack, work: &mut dyn FnMut()) -> Result<()> {
     let (thread, frame) = (ptr::from_ref(local()).addr(), (&raw const kept).addr());
     kept.memory.reserve(4);
     kept.memory
         .extend([thread, frame].map(|address| address.saturating_sub(MARGIN)..address + MARGIN));
-    kept.memory.push(span(&stack));
+    kept.memory.push(span(stack));
     kept.memory
         .push(span(&kept.memory).start..span(&kept.memory).end + size_of::<Range<usize>>());
     kept.memory.sort_unstable_by_key(|range| range.start);
@@ -49,12 +48,12 @@ pub fn run(mut kept: Kept, work: &mut dyn FnMut()) -> Result<()> {
         reaper::sweep();
     }
     if !reaper::adopts_orphans() {
-        match start_orphan(&mut stack, &kept, work) {
+        match start_orphan(stack, &kept, work) {
             Err(Errno::AGAIN) => {}
             started => return started,
         }
     }
-    past_soft_limit(&mut || start_child(&mut stack, &kept, work)).map(|()| reaper::note_own_relay())
+    past_soft_limit(&mut || start_child(stack, &kept, work)).map(|()| reaper::note_own_relay())
 }
 
 fn start_orphan(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
@@ -93,6 +92,8 @@ fn start_child(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result
 
 fn leave_program(kept: impl Iterator<Item = RawFd>) {
     close_all_but(kept);
+    let most_fds = getrlimit(Resource::Nofile).maximum;
+    helper::set_own_limit(Resource::Nofile, most_fds.unwrap_or(u64::MAX));
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
     let _ = rustix::thread::set_name(super::NAME);

@@ -12,15 +12,19 @@ mod origin;
 pub mod reaper;
 mod ticket;
 
+use std::mem::MaybeUninit;
+
 pub use conduit::{Claim, Conduit};
 pub use flow::Backlog;
 use libc::pollfd;
 pub use origin::Origin;
 pub use rsocket::status::RELAY as NAME;
 use rustix::event::PollFlags;
+use rustix::io::{Errno, Result};
 pub use ticket::Ticket;
 
 use crate::holders::family;
+use crate::limits::past_soft_limit;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::{Level, log};
 use crate::sys::helper;
@@ -39,17 +43,32 @@ const LONGEST_PAUSE: Nanos = 32 * MILLISECOND;
 pub struct Relay {
     conduits: Vec<Conduit>,
     buffer: Vec<u8>,
+    stack: Vec<MaybeUninit<u128>>,
 }
 
 impl Relay {
     /// Finds out by starting a process with nothing to do, which is gone before this returns.
     pub fn can_start() -> bool {
-        helper::run(&mut helper::new_small_stack(), libc::CLONE_FILES, || Ok(())).is_ok()
+        let mut stack = helper::new_small_stack();
+        past_soft_limit(&mut || helper::run(&mut stack, libc::CLONE_FILES, || Ok(()))).is_ok()
     }
 
     /// Starts a process for the connections so far.
     pub fn start(&mut self) {
-        *self = Self::default();
+        self.launch();
+        self.conduits.clear();
+    }
+
+    /// Takes the memory that [`Self::add`] and the process will need.
+    pub fn reserve(&mut self) -> Result<()> {
+        fn fill<T: Clone>(items: &mut Vec<T>, bytes: usize, item: T) -> Result<()> {
+            let len = bytes / size_of::<T>();
+            (items.try_reserve_exact(len - items.len())).map_err(|_| Errno::NOMEM)?;
+            items.resize(len, item);
+            Ok(())
+        }
+        fill(&mut self.buffer, BUFFER, 0)?;
+        fill(&mut self.stack, helper::STACK, MaybeUninit::uninit())
     }
 
     /// What fits in the stand-in is there to be read as soon as this returns.
@@ -57,15 +76,16 @@ impl Relay {
         if self.conduits.len() == MOST_CONDUITS {
             self.start();
         }
-        self.buffer.resize(BUFFER, 0);
         conduit.prime(backlog, &mut self.buffer);
         self.conduits.push(conduit);
     }
-}
 
-impl Drop for Relay {
-    fn drop(&mut self) {
-        let Self { conduits, buffer } = self;
+    fn launch(&mut self) {
+        let Self {
+            conduits,
+            buffer,
+            stack,
+        } = self;
         if conduits.is_empty() {
             return;
         }
@@ -77,7 +97,8 @@ impl Drop for Relay {
                 .collect(),
             shared_page: family::address(),
         };
-        if let Err(errno) = detach::run(kept, &mut || serve(conduits, buffer, &mut watched)) {
+        if let Err(errno) = detach::run(kept, stack, &mut || serve(conduits, buffer, &mut watched))
+        {
             let count = conduits.len();
             log(
                 Level::Error,
@@ -87,6 +108,12 @@ impl Drop for Relay {
             );
             conduits.iter().for_each(Conduit::reset);
         }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.launch();
     }
 }
 

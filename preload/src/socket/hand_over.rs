@@ -203,7 +203,7 @@ impl State {
         }
         numbers
             .into_iter()
-            .for_each(|fd| sys::replace(fd, &stand_in));
+            .for_each(|fd| limits::replace_fd(fd, &stand_in));
         Ok(None)
     }
 
@@ -222,10 +222,14 @@ impl State {
             .shared
             .as_ref()
             .map_or_else(Epoch::now, |sharing| sharing.since);
-        let (conduit, claim) = Conduit::new(real, addresses, since).or_else(|_| {
+        let open = |relay: &mut Relay| {
+            relay.reserve()?;
+            Conduit::new(real, addresses, since)
+        };
+        let (conduit, claim) = open(relay).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
-            limits::past_soft_limit(&mut || Conduit::new(real, addresses, since))
+            limits::past_soft_limit(&mut || open(relay))
         })?;
         let Claim {
             ticket,

@@ -267,7 +267,9 @@ impl State {
         let gap = Gap::open();
         self.relaying.former_inode = numbers.first().and_then(|&fd| sys::inode(fd));
         self.watches.iter_mut().for_each(Watch::withdraw);
-        numbers.into_iter().for_each(|fd| sys::replace(fd, &file));
+        numbers
+            .into_iter()
+            .for_each(|fd| limits::replace_fd(fd, &file));
         drop(file);
         self.show_again();
         if self.relaying.stand_in.is_some() {

@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use super::errno;
 use crate::runtime::real;
 
-const STACK: usize = 256 << 10;
+pub const STACK: usize = 256 << 10;
 /// `clone` flags for a child that shares our memory, while this thread waits for it to end.
 pub const LIKE_VFORK: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
 
