@@ -1,7 +1,7 @@
 //! Whether the caller is the process that this memory belongs to, and what that process does at exit.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use rsocket_verbs::generation::generation;
 
@@ -26,10 +26,21 @@ pub enum Standing {
 /// The process that this memory belongs to, or zero before start-up.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 static OWNERS_GENERATION: AtomicU32 = AtomicU32::new(0);
+/// Whether any thread has made a child that shares our memory. A forked child inherits it.
+static HAS_HAD_GUEST: AtomicBool = AtomicBool::new(false);
 
 /// The caller's pid in its own PID namespace. A parent or child in another may have the same one.
 pub fn this_process() -> i32 {
     rustix::process::getpid().as_raw_pid()
+}
+
+/// As [`this_process`], unless a filter could kill for asking and no `vfork` child can exist. The
+/// generation alone then tells processes apart, and the owner's pid stands for all of them.
+fn pid_to_compare() -> i32 {
+    match sandbox::is_deadly() && !HAS_HAD_GUEST.load(Relaxed) {
+        true => owner(),
+        false => this_process(),
+    }
 }
 
 /// The process whose memory this is: the caller, or its `vfork` parent.
@@ -39,7 +50,7 @@ pub fn owner() -> i32 {
 
 /// At start-up and after a fork. Returns whether the caller is the child.
 pub fn take_ownership() -> bool {
-    let (pid, generation) = (this_process(), generation());
+    let (pid, generation) = (pid_to_compare(), generation());
     let before = (
         OWNER.swap(pid, Relaxed),
         OWNERS_GENERATION.swap(generation, Relaxed),
@@ -54,6 +65,10 @@ pub fn take_ownership() -> bool {
 
 /// The calling thread is about to make a child that shares its memory.
 pub fn expect_guest() {
+    if sandbox::is_deadly() && !HAS_HAD_GUEST.load(Relaxed) {
+        OWNER.store(this_process(), Relaxed);
+    }
+    HAS_HAD_GUEST.store(true, Relaxed);
     let is_safe = !sandbox::has_met_deadly_filter() && inherited_filter::ROBUST_LIST.passes();
     if is_safe && has_robust_list() == Some(true) {
         local().has_vforked.set(true);
@@ -70,7 +85,7 @@ fn has_robust_list() -> Option<bool> {
 pub fn is_guest() -> bool {
     // A `vfork` child in another PID namespace can have its parent's pid.
     let is_owner = local().has_vforked.get().then(has_robust_list).flatten();
-    !is_owner.unwrap_or_else(|| owner() == this_process())
+    !is_owner.unwrap_or_else(|| owner() == pid_to_compare())
         || OWNERS_GENERATION.load(Relaxed) != generation()
 }
 

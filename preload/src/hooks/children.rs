@@ -28,13 +28,12 @@ fn wait_for_any(options: c_int, mut take: impl FnMut(pid_t) -> pid_t) -> pid_t {
                 _ => return child,
             },
             Ok(None) if options & WNOHANG != 0 => return 0,
-            // SAFETY: zeros are a valid record, which libc fills.
-            Ok(None)
-                if unsafe { real::waitid(P_ALL, 0, &mut mem::zeroed(), options | WNOWAIT) } < 0 =>
-            {
-                return -1;
+            Ok(None) => {
+                // SAFETY: zeros are a valid record, which libc fills.
+                if unsafe { real::waitid(P_ALL, 0, &mut mem::zeroed(), options | WNOWAIT) } < 0 {
+                    return -1;
+                }
             }
-            Ok(None) => {}
             Err(error) => {
                 errno::set(Errno::raw_os_error(error));
                 return -1;

@@ -135,7 +135,7 @@ fn a_filter_that_denies_nothing_of_ours_costs_only_a_moment_on_tcp() {
 
 #[test]
 fn under_a_filter_of_its_own_that_kills_a_program_stays_on_tcp() {
-    let allowed = [libc::SYS_getpid, libc::SYS_mmap, libc::SYS_munmap];
+    let allowed = [libc::SYS_mmap, libc::SYS_munmap];
     for waits in ["threads", "forks", "poll", "epoll"] {
         let ([all_own, own], [all, serving]) = (calls(waits, false), calls(waits, true));
         let late = BYTES_OF_FIRST_LIST.to_string();
@@ -162,8 +162,9 @@ fn an_inherited_filter_that_kills_for_any_call_of_ours_leaves_tcp() {
     for waits in ["threads", "forks", "epoll"] {
         let ([own, _], [all, _]) = (calls(waits, false), calls(waits, true));
         let ours = (&all - &own).into_iter().map(libc::c_long::from);
-        // The first starts the probe, and the library can spare the second.
-        for call in ours.filter(|call| ![libc::SYS_clone, libc::SYS_munlock].contains(call)) {
+        // The first two start and end the probe, and the library can spare the third.
+        let others = [libc::SYS_clone, libc::SYS_exit_group, libc::SYS_munlock];
+        for call in ours.filter(|call| !others.contains(call)) {
             println!("{waits}: killing for {call}");
             let server = sandboxed(waits, &format!("exec kill {call}"));
             assert_eq!(work(&server), ALL_OF_SECOND_LIST);
