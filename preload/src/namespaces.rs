@@ -109,6 +109,11 @@ pub fn are_children_elsewhere() -> bool {
         let found = find_children().unwrap_or(HERE);
         let _ = CHILDREN.compare_exchange(UNKNOWN, found, SeqCst, SeqCst);
     }
+    has_sent_children_elsewhere()
+}
+
+/// As [`are_children_elsewhere`], as far as that is known with no system call.
+pub fn has_sent_children_elsewhere() -> bool {
     CHILDREN.load(SeqCst) == ELSEWHERE
 }
 

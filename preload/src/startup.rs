@@ -35,6 +35,9 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
     errno::kept(|| {
         // SAFETY: they are the process's own, from the loader.
         unsafe { sys::publish_environment(arguments, environment) };
+        if !sys::sandbox::allows_start_up() {
+            return;
+        }
         prepare_process();
         report_settings();
         let installed = bound
@@ -47,11 +50,13 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
         }
         board::join_summary();
         inherited::note_all();
+        crate::relay::reaper::check_role();
     });
 }
 
 extern "C" fn destruct() {
     process::before_exit();
+    crate::relay::reaper::after_destructors();
 }
 
 fn prepare_process() {

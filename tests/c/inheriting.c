@@ -41,7 +41,7 @@ static void reply_then_close_after_a_half_close(void)
     usleep(300000);
     REQUIRE(fgets(block, BLOCK, input) && strcmp(block, "reply\n") == 0 && fgetc(input) == EOF);
     REQUIRE(fclose(input) == 0);
-    while (wait(NULL) > 0)
+    while (waitpid(-1, NULL, __WALL) > 0)
         ;
     REQUIRE(getrusage(RUSAGE_CHILDREN, &relay) == 0);
     REQUIRE(card_address() || relay.ru_utime.tv_usec + relay.ru_stime.tv_usec < 100000);

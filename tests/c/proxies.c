@@ -418,7 +418,7 @@ static void relay_ends_with_its_connection(void)
         REQUIRE(close(server) == 0 && close(client) == 0);
     }
     alarm(PATIENCE_SECONDS);
-    while (wait(NULL) > 0)
+    while (waitpid(-1, NULL, __WALL) > 0)
         ;
     REQUIRE(errno == ECHILD);
 }

@@ -34,6 +34,12 @@ macro_rules! unless_left_out {
     (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
+    // They count the user's processes, and with a NIC the service thread is one more.
+    (lowered_limits a_lower_limit_on_processes_costs_no_reset $test:item) => {};
+    (lowered_limits the_last_process_is_the_programs $test:item) => {};
+    (lowered_limits an_idle_relay_gives_its_process_to_the_program $test:item) => {};
+    (lowered_limits soft_limits_that_are_used_up_cost_no_reset $test:item) => {};
+
     // The lab would take hours over 8 GiB.
     (long_calls each_call_is_cut_at_the_same_length $test:item) => {};
 

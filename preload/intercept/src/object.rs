@@ -7,13 +7,11 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicI32, AtomicPtr};
 use std::{iter, ptr, slice};
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_DYNAMIC};
-use rustix::io::Errno;
-use rustix::mm::{MsyncFlags, msync};
-use rustix::thread::futex;
+use rustix::mm::{MprotectFlags, mprotect};
 
 use crate::text;
 
@@ -200,21 +198,32 @@ impl Object {
 pub(crate) fn page_size() -> usize {
     // The kernel takes only the start of a page, and does nothing with no bytes.
     // SAFETY: the range is empty.
-    let is_aligned = |&size: &usize| unsafe { msync(size as *mut _, 0, MsyncFlags::ASYNC) }.is_ok();
+    let is_aligned =
+        |&size: &usize| unsafe { mprotect(size as *mut _, 0, MprotectFlags::READ) }.is_ok();
     match cfg!(target_arch = "x86_64") {
         true => 4096,
         false => [4096, 16384].into_iter().find(is_aligned).unwrap_or(65536),
     }
 }
 
-/// Asks the kernel to compare the word at an aligned address, which cannot fault.
+/// Asks the kernel to take the 16 bytes at an aligned address as a limit on no resource, which cannot
+/// fault. libc's start-up makes that system call too, so no seccomp filter kills for it.
 pub(crate) fn is_readable(address: usize) -> bool {
-    let no_time = futex::Timespec::default();
-    address != 0 && {
-        // SAFETY: the reference goes to the kernel alone.
-        let word = unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(address)) };
-        futex::wait(word, futex::Flags::PRIVATE, 0x5eed_f00d, Some(&no_time)) != Err(Errno::FAULT)
+    let (call, no_resource) = (libc::SYS_prlimit64, u32::MAX as usize);
+    address != 0 && raw_call(call, [0, no_resource, address & !15, 0]) != -libc::EFAULT as isize
+}
+
+/// libc's `syscall` cannot be used before our references to it are bound.
+fn raw_call(number: libc::c_long, [a, b, c, d]: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: the one caller's system call only reads memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, out("rcx") _, out("r11") _, options(nostack, readonly));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d, options(nostack, readonly));
     }
+    result
 }
 
 #[cfg(test)]

@@ -147,6 +147,7 @@ macro_rules! system_calls {
 }
 
 mod addresses;
+mod children;
 mod credentials;
 mod descriptors;
 mod epoll;
@@ -154,6 +155,7 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod limits;
 mod namespaces;
 mod options;
 mod polling;

@@ -30,8 +30,10 @@ pub fn is_short() -> bool {
     let _heap = HEAP.lock();
     if RESERVE.load(Relaxed).is_null() {
         let pages = map(RESERVE_BYTES);
+        let locked =
+            pages.filter(|_| !crate::sys::inherited_filter::MEMORY_LOCKS.has_been_killed());
         // SAFETY: they are ours. After `mlockall` they would count against the program's limit.
-        pages.inspect(|pages| _ = unsafe { munlock(pages.cast(), RESERVE_BYTES) });
+        locked.inspect(|pages| _ = unsafe { munlock(pages.cast(), RESERVE_BYTES) });
         RESERVE.store(pages.unwrap_or_default(), Relaxed);
     }
     RESERVE.load(Relaxed).is_null()

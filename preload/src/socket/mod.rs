@@ -46,7 +46,9 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
-pub use hand_over::{Heir, bequeath, expose_all, relay_unread_bytes, withhold};
+pub use hand_over::{
+    Heir, bequeath, expose_all, recall_from_idle_relays, relay_unread_bytes, withhold,
+};
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};

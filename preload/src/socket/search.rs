@@ -224,6 +224,7 @@ impl Search {
         let route = route(subject.fd, local, peer)?;
         // Last, so that a process whose connections cannot upgrade never scans.
         coverage::check(subject.fd, &mut self.scan_calls)?;
+        crate::limits::check_relay(subject.fd)?;
         match route {
             Route::Later => Ok(Outcome::Nothing),
             Route::SharedMemory { user, place } => self.meet(place, user),

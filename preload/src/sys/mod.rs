@@ -13,6 +13,7 @@ pub mod network;
 pub mod option_table;
 pub mod pair;
 pub mod pipe;
+pub mod probed_calls;
 pub mod proc;
 pub mod records;
 pub mod sandbox;

@@ -255,6 +255,34 @@ macro_rules! c_catalog {
                 an_inherited_filter_that_kills_for_a_spare_call_keeps_the_ring: spare_calls,
                 an_inherited_filter_that_kills_for_a_needed_call_leaves_tcp: needed_calls,
             }
+            reapers {
+                a_subreaper_sees_nothing_of_a_relay_that_it_starts: start_a_relay,
+                a_subreapers_signalfd_shows_no_relay_that_it_starts: read_a_signalfd,
+                a_subreaper_sees_nothing_of_a_forked_childs_relay: adopt_from_a_forked_child,
+                a_subreaper_sees_nothing_of_a_vfork_childs_relay: adopt_from_a_vfork_child,
+                a_subreaper_finds_its_own_orphans_beside_a_relay: wait_beside_a_relay,
+                a_signal_that_a_child_shares_with_a_relay_names_the_child: share_a_signal_with_a_relay,
+                sigtimedwait_gives_no_relays_signal: wait_for_the_signal,
+                a_subreapers_next_program_sees_no_relay: exec_afterwards,
+                relays_do_not_pile_up_as_zombies: never_wait_for_any_child,
+                process_1_sees_no_relay: be_process_1,
+                the_exit_of_process_1_loses_no_relayed_bytes: exit_as_process_1,
+            }
+            lowered_limits {
+                a_lower_limit_on_processes_costs_no_reset: lower_processes,
+                a_lower_limit_on_fds_costs_no_reset: lower_fds,
+                a_lower_limit_on_address_space_costs_no_reset: lower_address_space,
+                opensshs_rlimit_sandbox_costs_no_reset: enter_opensshs_sandbox,
+                other_lower_limits_cost_no_reset_or_signal: lower_other_limits,
+                a_change_to_a_user_with_no_processes_costs_no_reset: change_user_under_a_limit,
+                a_new_program_gets_unread_bytes_with_no_process_to_spare: exec_with_no_processes,
+                a_passed_socket_has_its_unread_bytes_with_no_process_to_spare: pass_on_with_no_processes,
+                the_last_process_is_the_programs: want_the_last_process,
+                an_idle_relay_gives_its_process_to_the_program: want_a_relays_process,
+                soft_limits_that_are_used_up_cost_no_reset: use_up_soft_limits,
+                the_last_process_of_a_cgroup_is_the_programs: start_in_a_small_cgroup,
+                a_limit_with_room_to_spare_keeps_the_ring: lower_with_room_to_spare,
+            }
             passing_options {
                 an_option_that_is_turned_off_gives_the_ring_back: off_again,
                 an_option_that_is_still_on_keeps_tcp: one_of_two_off,

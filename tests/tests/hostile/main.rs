@@ -28,6 +28,7 @@ mod cases {
     mod budgets;
     mod floods;
     mod handshakes;
+    mod inherited_filters;
     mod lies;
     mod ports;
     mod privacy;

@@ -8,6 +8,7 @@ use libc::{SIG_DFL, SIGBUS, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
 
 use super::cancellation::{self, SIGCANCEL};
 use super::{deferral, truncation};
+use crate::relay::reaper;
 use crate::runtime::local::local;
 use crate::runtime::real;
 use crate::sys::errno;
@@ -72,6 +73,9 @@ fn intercept(info: &mut siginfo_t, context: &mut ucontext_t, handler: sighandler
     } else if signal == SIGBUS && (is_fault || handler == SIG_DFL) {
         return on_bus_error(info, context, handler);
     } else if !is_fault && signals.is_deferring() && defer(info, context) {
+        return true;
+    } else if signal == libc::SIGCHLD && !signals.is_deferring() && reaper::takes_signal(info) {
+        errno::kept(|| query(signal).map(|action| undo_reset(signal, action)));
         return true;
     } else if !is_fault {
         signals.order.restore(info);
