@@ -156,6 +156,7 @@ macro_rules! system_calls {
 }
 
 mod addresses;
+mod children;
 mod credentials;
 mod descriptors;
 mod epoll;
@@ -163,6 +164,7 @@ mod exec;
 mod fortified;
 mod internal;
 mod liburing;
+mod limits;
 mod listing;
 mod locked_stacks;
 mod namespaces;

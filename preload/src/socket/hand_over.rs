@@ -10,7 +10,7 @@ use crate::reason::Reason;
 use crate::relay::{Claim, Conduit, Origin, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
-use crate::{namespaces, process};
+use crate::{limits, namespaces, process};
 use rsocket_verbs::Descriptor;
 use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -72,6 +72,15 @@ pub fn relay_unread_bytes(reason: Reason) {
     }
     drop((relay, no_forks));
     sockets.iter().for_each(|socket| socket.catch_up());
+}
+
+/// Takes back every real socket whose relay can be spared. Returns whether there was any.
+pub fn recall_from_idle_relays() -> bool {
+    let sockets = descriptors::all_sockets();
+    let recalled = sockets
+        .iter()
+        .filter(|socket| socket.lock().leave_idle_relay(socket));
+    recalled.count() > 0
 }
 
 /// Leaves every socket to callers that no hook sees. `reason` must be the process's already.
@@ -194,7 +203,7 @@ impl State {
         }
         numbers
             .into_iter()
-            .for_each(|fd| sys::replace(fd, &stand_in));
+            .for_each(|fd| limits::replace_fd(fd, &stand_in));
         Ok(None)
     }
 
@@ -213,10 +222,14 @@ impl State {
             .shared
             .as_ref()
             .map_or_else(Epoch::now, |sharing| sharing.since);
-        let (conduit, claim) = Conduit::new(real, addresses, since).or_else(|_| {
+        let open = |relay: &mut Relay| {
+            relay.reserve()?;
+            Conduit::new(real, addresses, since)
+        };
+        let (conduit, claim) = open(relay).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
-            Conduit::new(real, addresses, since)
+            limits::past_soft_limit(&mut || open(relay))
         })?;
         let Claim {
             ticket,

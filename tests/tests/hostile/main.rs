@@ -29,6 +29,7 @@ mod cases {
     mod files;
     mod floods;
     mod handshakes;
+    mod inherited_filters;
     mod lies;
     mod ports;
     mod privacy;
