@@ -1,7 +1,8 @@
 //! The library's one thread, which exists only while an RDMA card or native mode is in use.
 //!
 //! It does what cannot wait for the program's next call, or would hold that call up: handshakes
-//! between hosts, native listening and connecting, and watching for a dead link, peer or device.
+//! between hosts, native listening and connecting, the round trips of a `close`, a `shutdown` or a
+//! fall-back, and watching for a dead link, peer or device.
 //! It blocks every signal. A fork waits for its current step, and the child starts with no tasks.
 
 use std::collections::BTreeMap;
@@ -16,13 +17,16 @@ use rsocket::wait::bell::Bell;
 use rsocket_cm::Id;
 use rsocket_verbs::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 
+use crate::descriptors::Handle;
 use crate::process;
-use crate::runtime::clock::{self, Nanos, SECOND};
+use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
+use crate::socket::Socket;
 use crate::sys;
 use crate::wait::settle::settle;
 
@@ -71,6 +75,8 @@ pub struct Desk {
     /// A thread that finds another's station here, or none, ends.
     station: Option<Arc<Station>>,
     orders: Vec<(Key, Option<Box<dyn Task>>)>,
+    /// The sockets that have a task. Those that the program has closed can be found only here.
+    pub sockets: BTreeMap<Key, Handle<Socket>>,
     /// During a fork, what has been disposed of. No thread is started then either.
     put_off: Option<Vec<Box<dyn Send>>>,
 }
@@ -87,6 +93,7 @@ static THREAD_ID: AtomicI32 = AtomicI32::new(0);
 static DESK: Lock<Desk> = Lock::new(Desk {
     station: None,
     orders: Vec::new(),
+    sockets: BTreeMap::new(),
     put_off: None,
 });
 
@@ -190,6 +197,7 @@ impl Stillness {
     pub fn forget_parents(&mut self) {
         let mut desk = DESK.lock();
         let (station, orders) = (desk.station.take(), mem::take(&mut desk.orders));
+        let sockets = mem::take(&mut desk.sockets);
         drop(desk);
         // The thread's count of its station is never given up here, so its descriptors are closed by hand.
         if let Some(station) = station {
@@ -197,7 +205,7 @@ impl Stillness {
             sys::thread::close_orphan(station.waker.descriptor().as_raw_fd());
             mem::forget(station);
         }
-        drop(orders);
+        drop((orders, sockets));
         self.0.0.clear();
     }
 }
@@ -223,7 +231,13 @@ fn serve(station: &Arc<Station>) {
     let mut woken: Vec<Key> = TASKS.lock().0.keys().copied().collect();
     while let Some(due) = take_steps(station, &mut woken) {
         let mut space = [MaybeUninit::uninit(); 64];
-        let timeout = clock::to_timespec(due.saturating_sub(clock::now()));
+        let left = due.saturating_sub(clock::now());
+        let mut timeout = clock::to_timespec(left);
+        // `epoll_wait` rounds up to a millisecond, which is many round trips.
+        let mut set = [PollFd::new(&station.epoll, PollFlags::IN)];
+        if (1..MILLISECOND).contains(&left) && poll(&mut set, Some(&timeout)).is_ok() {
+            timeout = clock::to_timespec(0);
+        }
         match epoll::wait(&station.epoll, &mut space, Some(&timeout)) {
             Ok((ready, _)) => woken.extend(ready.iter().map(|event| event.data.u64() as Key)),
             Err(Errno::INTR) => {}

@@ -49,7 +49,8 @@ impl State {
         self.show();
     }
 
-    /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first.
+    /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first. On a
+    /// card this waits for the peer's, which [`Self::start_hand_back`] does not.
     #[cold]
     pub fn hand_back(&mut self, reason: Reason) {
         let fd = self.fd();
@@ -99,7 +100,7 @@ impl State {
     pub(super) fn retire(&mut self, reset: bool) {
         let fd = self.fd();
         let Some(link) = self.link() else { return };
-        let is_whole = link.stop();
+        let (is_whole, was_leaving) = (link.stop(), link.is_leaving());
         let mut leftover = Box::new(Leftover::new(&link.stream, link.short_upgrades()));
         link.pass_on_oob_inline(fd, &mut leftover);
         let fault = link.stream.fault().map(Reason::Fault);
@@ -113,6 +114,7 @@ impl State {
             self.owes_reset =
                 lacks_input && !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR);
         }
+        self.send_owed_fin();
         if let Path::Rings(mut link) = std::mem::replace(&mut self.path, Path::Draining(leftover)) {
             link.stream.disconnect();
             self.counters.ring_received += link.stream.inbound().received();
@@ -124,6 +126,9 @@ impl State {
             self.bury(link);
         }
         if let Some(reason) = fault.or((!is_whole).then_some(Reason::Cut)) {
+            if was_leaving && self.reason.is_final() {
+                self.log(Level::Error, format_args!("on TCP, because {reason}"));
+            }
             self.explain(reason);
         }
         rsocket_verbs::fault_point!("hand_back.rings_dropped");
@@ -134,8 +139,8 @@ impl State {
         rsocket_verbs::fault_point!("hand_back.done");
     }
 
-    /// Drops rings that have stopped. A card takes back the event that wakes their sleepers when
-    /// its queue is destroyed, so the last of those does it.
+    /// Drops rings once they have stopped, which native ones may not have yet. A card takes back the
+    /// event that wakes their sleepers when its queue is destroyed, so the last of those does it.
     pub(super) fn bury(&mut self, link: Box<Link>) {
         let doorbell = link.doorbell().map(|doorbell| doorbell.as_raw_fd());
         self.watches
@@ -143,7 +148,7 @@ impl State {
             .for_each(|watch| watch.forget_doorbell(doorbell));
         match (link.stream.is_on_card(), link.sleepers) {
             (false, _) => {}
-            (true, 0) => service::dispose(link),
+            (true, 0) if link.stream.is_stopped() => service::dispose(link),
             (true, _) => self.buried.push(link),
         }
     }
@@ -170,13 +175,6 @@ impl State {
             Path::Tcp(_) | Path::Native(_) => 0,
             Path::Rings(link) => link.stream.inbound().unread(),
             Path::Draining(leftover) => leftover.unread(),
-        }
-    }
-
-    /// Says the farewell of a hand-back that is about to follow, so that many can wait together.
-    pub fn start_leaving(&mut self) {
-        if let Some(link) = self.link().filter(|link| link.stream.is_on_card()) {
-            let _ = link.stream.stop();
         }
     }
 

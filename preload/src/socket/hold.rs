@@ -1,11 +1,17 @@
-//! Keeps a connection open for the calls that are waiting on it when another thread closes it.
+//! Keeps a connection open after its `close`: for the calls that are waiting on it, and until its
+//! last bytes have crossed the NIC.
 
 use std::os::fd::{AsRawFd, RawFd};
+
+use rsocket_verbs::Descriptor;
 
 use super::{Socket, State};
 use crate::descriptors::tags;
 use crate::reason::Reason;
-use crate::sys;
+use crate::runtime::clock::Nanos;
+use crate::service;
+use crate::sys::{self, tcp};
+use crate::wait::settle::settle;
 
 /// Stands for the reference that a system call has on its file.
 pub struct Hold<'a>(&'a Socket);
@@ -24,12 +30,8 @@ impl Drop for Hold<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.holds -= 1;
-        if state.holds == 0
-            && let Some(ghost) = state.ghost.take()
-        {
-            state.close();
-            state.fds.clear();
-            tags::clear(ghost.as_raw_fd(), tags::GHOST);
+        if state.holds == 0 && state.ghost.is_some() && !state.is_on_card() {
+            state.close_ghost();
         }
     }
 }
@@ -45,9 +47,11 @@ impl State {
         }
     }
 
-    /// As its last number is closed, gives it one of ours if calls are waiting. Returns whether it did.
+    /// As its last number is closed, gives it one of ours if calls are waiting or its NIC has yet to
+    /// finish. Returns whether it did.
     pub(super) fn keep_open(&mut self) -> bool {
-        if self.holds == 0 {
+        let is_leaving = self.start_leaving();
+        if self.holds == 0 && !is_leaving {
             return false;
         }
         let Some(ghost) = sys::duplicate(self.fd())
@@ -57,10 +61,66 @@ impl State {
             return false;
         };
         tags::set(ghost.as_raw_fd(), tags::PRIVATE | tags::GHOST);
-        // This wakes them, and they go on with the new number.
-        self.hand_back(Reason::Closed);
+        if is_leaving {
+            self.report_close();
+            self.reason = Reason::Closed;
+            self.note_linger();
+            let doorbell = self.doorbell();
+            (self.watches.drain(..)).for_each(|watch| watch.unregister(doorbell));
+        } else {
+            // This wakes them, and they go on with the new number.
+            self.hand_back(Reason::Closed);
+        }
         self.fds.push(ghost.as_raw_fd());
         self.ghost = Some(ghost);
         true
+    }
+
+    /// Ends the connection. The kernel closes it when the result is dropped.
+    pub(super) fn close_ghost(&mut self) -> Option<Descriptor> {
+        let ghost = self.ghost.take()?;
+        self.close();
+        self.fds.clear();
+        tags::clear(ghost.as_raw_fd(), tags::GHOST);
+        Some(ghost)
+    }
+
+    /// Whether the program has ended a connection whose NIC has yet to finish.
+    pub(super) fn is_closing(&self) -> bool {
+        self.ghost.is_some() && self.is_on_card()
+            || self.buried.iter().any(|link| !link.stream.is_stopped())
+    }
+
+    /// Stops the native rings that can be, and closes a socket that nothing needs any more. Returns
+    /// when to call it again, if any of those rings are left.
+    pub(super) fn go_on_closing(&mut self) -> Option<Nanos> {
+        for link in &mut self.buried {
+            if !link.stream.is_stopped() && link.try_stop() {
+                link.stream.disconnect();
+            }
+        }
+        self.buried
+            .extract_if(.., |link| link.stream.is_stopped() && link.sleepers == 0)
+            .for_each(service::dispose);
+        if self.holds == 0 && self.ghost.is_some() && self.linger.is_none() && !self.is_on_card() {
+            // The program's `close` has done any waiting that it asked for.
+            if tcp::lingers(self.fd()) {
+                tcp::swap_linger(self.fd(), tcp::NO_LINGER);
+            }
+            self.close_ghost();
+        }
+        let pending = self.buried.iter().filter(|link| !link.stream.is_stopped());
+        pending.filter_map(|link| link.next_step()).min()
+    }
+
+    /// Waits for what [`Self::is_closing`] is about. Returns whether there was a connection to finish.
+    pub(super) fn finish_closing(&mut self) -> bool {
+        let had_any = self.ghost.is_some() || self.is_closing();
+        if self.ghost.is_some() {
+            self.retire(false);
+        }
+        // Each connection gives up by itself when its time is over.
+        while !settle(|| self.go_on_closing().is_none()) {}
+        had_any
     }
 }

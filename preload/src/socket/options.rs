@@ -86,7 +86,7 @@ impl Socket {
             Policy::Emulated => state.emulate(id),
             Policy::Harmless => {}
             _ if policy.allows(value) => state.review_options(),
-            _ => state.hand_back(Reason::Option(id)),
+            _ => state.start_hand_back(Reason::Option(id)),
         }
         Ok(done)
     }
@@ -156,16 +156,18 @@ impl Socket {
                 // The message comes first, so that the peer does not take our FIN for a death.
                 if let Some(link) = state.link() {
                     link.stream.shutdown();
-                    link.let_land();
                 }
                 state.poll_ring();
                 state.write_shut = true;
             }
-            libc::SHUT_RD | libc::SHUT_RDWR => state.hand_back(Reason::ShutForReading),
+            libc::SHUT_RD | libc::SHUT_RDWR => state.start_hand_back(Reason::ShutForReading),
             _ => {}
         }
         rsocket_verbs::fault_point!("shutdown.announced");
-        let done = kernel();
+        let done = match state.defer_shutdown(how) {
+            true => Ok(0),
+            false => kernel(),
+        };
         rsocket_verbs::fault_point!("shutdown.done");
         state.expect_news();
         // A change of state is an edge for all that is ready, and the kernel knows of no ring bytes.

@@ -4,6 +4,7 @@ use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
 use crate::process;
 use crate::reason::Reason;
+use crate::runtime::config;
 use crate::runtime::lock::Guard;
 use crate::service::{self, Agenda, Key, Task};
 use crate::wait::settle::settle;
@@ -13,11 +14,50 @@ struct Tending(Handle<Socket>);
 impl Task for Tending {
     fn step(&mut self, agenda: &mut Agenda<'_>) -> bool {
         let mut state = self.0.lock();
-        match state.with_native(|native| native.tend(agenda)) {
+        let goes_on = match state.with_native(|native| native.tend(agenda)) {
             Some(goes_on) => goes_on,
             None => state.tend_link(agenda),
+        };
+        let next_step = state.go_on_closing();
+        next_step.inspect(|&time| agenda.wake_at(time));
+        let goes_on = goes_on || next_step.is_some();
+        if !goes_on {
+            service::lock_desk().sockets.remove(&state.key());
         }
+        goes_on
     }
+}
+
+/// The sockets that may be using a card, though the program may have closed them.
+fn tended_sockets() -> Vec<Handle<Socket>> {
+    let may_have_any = config::may_use_service() && process::owns_memory();
+    let sockets = may_have_any.then(|| service::lock_desk().sockets.values().cloned().collect());
+    sockets.unwrap_or_default()
+}
+
+/// Takes every connection off its card, and waits for them all together.
+pub fn leave_cards(reason: Reason) {
+    let sockets = [descriptors::all_sockets(), tended_sockets()].concat();
+    for socket in &sockets {
+        socket.lock().start_leaving();
+    }
+    for socket in &sockets {
+        let mut state = socket.lock();
+        state.leave_card(reason.clone());
+        state.finish_closing();
+    }
+}
+
+/// Waits for the closes that the service thread has yet to finish: all, or those of connections
+/// with `port` at either end. Returns whether there were any.
+pub fn finish_closes(port: Option<u16>) -> bool {
+    let finish = |socket: &Handle<Socket>| {
+        let mut state = socket.lock();
+        let ports = state.addresses.map(|ends| [ends.0.port(), ends.1.port()]);
+        port.is_none_or(|port| ports.is_some_and(|ports| ports.contains(&port)))
+            && state.finish_closing()
+    };
+    tended_sockets().into_iter().filter(finish).count() > 0
 }
 
 impl Socket {
@@ -47,7 +87,13 @@ impl State {
         else {
             return Ok(());
         };
-        service::submit(self.key(), Box::new(Tending(socket)))
+        service::submit(self.key(), Box::new(Tending(socket.clone())))?;
+        service::lock_desk().sockets.insert(self.key(), socket);
+        Ok(())
+    }
+
+    pub(super) fn is_tended(&self) -> bool {
+        service::lock_desk().sockets.contains_key(&self.key())
     }
 
     pub(super) fn nudge_service(&self) {
@@ -59,7 +105,7 @@ impl State {
     }
 
     /// Hands back a connection that is on a card, or is looking for its peer through one.
-    pub fn leave_card(&mut self, reason: Reason) {
+    fn leave_card(&mut self, reason: Reason) {
         if self.is_on_card() || matches!(&self.path, Path::Tcp(search) if search.is_away()) {
             self.hand_back(reason);
         }
@@ -77,8 +123,12 @@ impl State {
             }
         }
         self.poll_ring();
-        self.link()
-            .map(|link| agenda.watch(link.stream.id()))
-            .is_some()
+        self.send_fin_if_landed();
+        let Some(link) = self.link() else {
+            return false;
+        };
+        agenda.watch(link.stream.id());
+        link.next_step().inspect(|&time| agenda.wake_at(time));
+        true
     }
 }

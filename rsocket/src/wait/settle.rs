@@ -13,6 +13,11 @@ pub fn settle(mut is_done: impl FnMut() -> bool) -> bool {
     is_done() || keep_asking(&mut is_done)
 }
 
+/// How long to leave a card alone, having waited so long for it. That adds a quarter at most.
+pub fn pause_after(waited: Nanos) -> Nanos {
+    if waited < SPIN { 0 } else { waited / 4 }
+}
+
 #[cold]
 fn keep_asking(is_done: &mut dyn FnMut() -> bool) -> bool {
     let start = clock::now();
@@ -22,13 +27,10 @@ fn keep_asking(is_done: &mut dyn FnMut() -> bool) -> bool {
         if is_done() {
             return true;
         }
-        match waited {
-            ..SPIN => std::hint::spin_loop(),
-            SPIN..LIMIT => {
-                let pause = clock::to_timespec((waited / 4).min(5 * MILLISECOND));
-                let _ = rustix::thread::nanosleep(&pause);
-            }
-            LIMIT.. => return false,
+        match pause_after(waited).min(5 * MILLISECOND) {
+            _ if waited >= LIMIT => return false,
+            0 => std::hint::spin_loop(),
+            pause => _ = rustix::thread::nanosleep(&clock::to_timespec(pause)),
         }
     }
 }

@@ -28,6 +28,7 @@ mod program;
 #[path = "cases"]
 mod two_hosts_on_device {
     mod doctor;
+    mod endings;
     mod faults;
     mod hand_back;
     mod keys;

@@ -21,7 +21,7 @@ use listener::Listener;
 use rsocket::engine::{IdOptions, Stream};
 use rsocket::status::Facts;
 use rsocket_cm::Id;
-use rsocket_verbs::{Descriptor, Freeze};
+use rsocket_verbs::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
@@ -196,20 +196,17 @@ impl Native {
     }
 
     /// Lets go of the stream, and so of its device. With no farewell, the peer gets a reset.
+    /// What a card cannot finish at once is left to the service thread.
     #[cold]
     fn end(&mut self, says_farewell: bool) {
         self.totals = self.totals();
-        let Some(Link { stream, .. }) = self.link() else {
-            return;
-        };
-        let is_ours = !stream.is_over();
-        if says_farewell {
-            settle(|| stream.stop() == Freeze::Done);
-        } else {
-            settle(|| stream.flush());
+        let Some(link) = self.link() else { return };
+        let is_ours = !link.stream.is_over();
+        link.leaving.resets = !says_farewell;
+        if link.try_stop() {
+            link.stream.disconnect();
         }
-        stream.abort();
-        stream.disconnect();
+        let stream = &link.stream;
         let (rest, fault) = (Rest::of(stream), stream.fault());
         if !is_ours && !stream.inbound().is_shut() {
             let cause = fault.map_or("the peer went without closing".into(), |fault| {

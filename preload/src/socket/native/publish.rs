@@ -70,6 +70,9 @@ impl State {
         }
         if let Some(link) = news.retired {
             self.bury(link);
+            if !self.is_tended() {
+                self.finish_closing();
+            }
             self.nudge_service();
         }
         epoll::note_events(&mut self.watches, news.events);

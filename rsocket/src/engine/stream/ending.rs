@@ -105,6 +105,11 @@ impl Stream {
         Freeze::Done
     }
 
+    /// Whether [`Self::stop`] is done, or [`Self::abort`] has been called.
+    pub fn is_stopped(&self) -> bool {
+        self.ending.is_stopped
+    }
+
     /// Takes the next step, and returns whether there is nothing more to wait for.
     fn leave_card(&mut self) -> bool {
         self.attend();
