@@ -65,6 +65,9 @@ impl State {
             self.report_close();
             self.reason = Reason::Closed;
             self.note_linger();
+            if self.holds == 0 {
+                self.owe_fin_for_close();
+            }
             let doorbell = self.doorbell();
             (self.watches.drain(..)).for_each(|watch| watch.unregister(doorbell));
         } else {

@@ -14,7 +14,7 @@ use super::link::Link;
 use super::{Path, State};
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Nanos};
-use crate::sys::{self, borrow};
+use crate::sys::{self, borrow, tcp};
 use crate::wait::settle::{LIMIT, pause_after, settle};
 use crate::{epoll, process};
 
@@ -26,6 +26,8 @@ pub struct Leaving {
     fin_owed: Option<Nanos>,
     /// The kernel reports an end of file because of our own `SHUT_RD`.
     is_read_shut: bool,
+    /// Urgent data has come, which the kernel can deliver rightly only once the rings have gone.
+    pub hides_tcp_input: bool,
     /// A native connection ends with no close message, which its peer takes for a reset.
     pub resets: bool,
 }
@@ -63,8 +65,11 @@ impl Link {
         self.leaving.is_read_shut && !self.kernel.contains(PollFlags::ERR)
     }
 
-    /// The kernel's events, as they will be once it has been told of a deferred shutdown.
-    pub(super) fn with_owed_fin(&self, events: PollFlags) -> PollFlags {
+    /// What the program should see of the kernel's events.
+    pub(super) fn amend(&self, mut events: PollFlags) -> PollFlags {
+        if self.leaving.hides_tcp_input {
+            events &= PollFlags::OUT;
+        }
         match (self.leaving.fin_owed, events.contains(PollFlags::RDHUP)) {
             (None, _) => events,
             (Some(_), false) => events | PollFlags::OUT,
@@ -82,6 +87,23 @@ impl State {
         } else {
             self.hand_back(reason);
         }
+    }
+
+    /// Falls back because of urgent data. Until that is done, nothing seems to have come by TCP.
+    #[cold]
+    pub(super) fn start_hand_back_for_urgent_data(&mut self) {
+        match self.is_leaving() {
+            true => self.go_on_leaving(),
+            false => self.start_hand_back(Reason::URGENT_DATA),
+        }
+        self.explain(Reason::URGENT_DATA);
+        if let Some(link) = self.link().filter(|link| link.is_leaving()) {
+            link.leaving.hides_tcp_input = true;
+        }
+    }
+
+    pub(super) fn hides_tcp_input(&mut self) -> bool {
+        self.link().is_some_and(|link| link.leaving.hides_tcp_input)
     }
 
     /// Posts `End` if the connection is on a NIC. Returns whether the service thread has the rest to do.
@@ -110,13 +132,16 @@ impl State {
 
     /// Waits until bytes may go to TCP, and sends any FIN that comes before them.
     pub(super) fn let_end_land(&mut self) {
-        while self.is_leaving() && self.link().is_some_and(|link| !link.stream.has_landed()) {
-            if !settle(|| {
+        let is_free = |state: &mut Self| {
+            !state.is_leaving() || state.link().is_some_and(|link| link.stream.has_landed())
+        };
+        let has_landed = is_free(self)
+            || settle(|| {
                 self.go_on_leaving();
-                self.link().is_none_or(|link| link.stream.has_landed())
-            }) {
-                return self.hand_back(Reason::PeerLeft);
-            }
+                is_free(self)
+            });
+        if !has_landed {
+            self.hand_back(Reason::PeerLeft);
         }
         self.send_fin_if_landed();
     }
@@ -142,6 +167,19 @@ impl State {
         self.nudge_service();
         epoll::note_events(&mut self.watches, PollFlags::OUT);
         true
+    }
+
+    /// For a `close` that is deferred. Linux sends FIN unless bytes are unread at that moment, and
+    /// the reset for any that come later follows it.
+    pub(super) fn owe_fin_for_close(&mut self) {
+        let fd = self.fd();
+        if self.unread() == 0
+            && tcp::queued(fd) == 0
+            && !tcp::resets_on_close(fd)
+            && let Some(link) = self.link()
+        {
+            link.leaving.fin_owed.get_or_insert_with(clock::now);
+        }
     }
 
     pub(super) fn send_fin_if_landed(&mut self) {

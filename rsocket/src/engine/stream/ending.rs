@@ -50,6 +50,11 @@ impl Stream {
     /// Whether the last spill, shutdown or farewell had reached the peer's queue at the last poll.
     #[inline]
     pub fn has_landed(&mut self) -> bool {
+        self.has_last_message_landed() || self.ending.said == Said::Settled
+    }
+
+    #[inline]
+    fn has_last_message_landed(&mut self) -> bool {
         if let (Some(card), Some(awaited)) = (&self.resources.poster.card, self.ending.awaited)
             && card.outbox.has_completed(awaited)
         {
@@ -136,7 +141,9 @@ impl Stream {
                 self.say(Said::Settled, Message::Settled);
             }
             (Dialect::BesideTcp, Said::Farewell) => {}
-            (Dialect::BesideTcp, Said::Settled) => return has_peer_left || self.has_landed(),
+            (Dialect::BesideTcp, Said::Settled) => {
+                return has_peer_left || self.has_last_message_landed();
+            }
         }
         false
     }
