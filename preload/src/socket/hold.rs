@@ -116,14 +116,12 @@ impl State {
         pending.filter_map(|link| link.next_step()).min()
     }
 
-    /// Waits for what [`Self::is_closing`] is about. Returns whether there was a connection to finish.
-    pub(super) fn finish_closing(&mut self) -> bool {
-        let had_any = self.ghost.is_some() || self.is_closing();
+    /// Waits for what [`Self::is_closing`] is about.
+    pub(super) fn finish_closing(&mut self) {
         if self.ghost.is_some() {
             self.retire(false);
         }
         // Each connection gives up by itself when its time is over.
         while !settle(|| self.go_on_closing().is_none()) {}
-        had_any
     }
 }

@@ -60,6 +60,12 @@ impl Link {
         Some(now + pause_after(now - since))
     }
 
+    /// Whether a byte for TCP could overtake our `End`. On a connection that has ended, none can.
+    pub(super) fn holds_back_tcp(&mut self) -> bool {
+        let has_ended = self.kernel.contains(PollFlags::HUP) && self.leaving.fin_owed.is_none();
+        self.is_leaving() && !has_ended && !self.stream.has_landed()
+    }
+
     /// Whether the end of file that the kernel reports says nothing of the peer.
     pub(super) fn is_only_read_shut(&self) -> bool {
         self.leaving.is_read_shut && !self.kernel.contains(PollFlags::ERR)
@@ -132,9 +138,7 @@ impl State {
 
     /// Waits until bytes may go to TCP, and sends any FIN that comes before them.
     pub(super) fn let_end_land(&mut self) {
-        let is_free = |state: &mut Self| {
-            !state.is_leaving() || state.link().is_some_and(|link| link.stream.has_landed())
-        };
+        let is_free = |state: &mut Self| !state.link().is_some_and(Link::holds_back_tcp);
         let has_landed = is_free(self)
             || settle(|| {
                 self.go_on_leaving();

@@ -49,15 +49,15 @@ pub fn leave_cards(reason: Reason) {
 }
 
 /// Waits for the closes that the service thread has yet to finish: all, or those of connections
-/// with `port` at either end. Returns whether there were any.
-pub fn finish_closes(port: Option<u16>) -> bool {
-    let finish = |socket: &Handle<Socket>| {
+/// with `port` at either end.
+pub fn finish_closes(port: Option<u16>) {
+    for socket in tended_sockets() {
         let mut state = socket.lock();
         let ports = state.addresses.map(|ends| [ends.0.port(), ends.1.port()]);
-        port.is_none_or(|port| ports.is_some_and(|ports| ports.contains(&port)))
-            && state.finish_closing()
-    };
-    tended_sockets().into_iter().filter(finish).count() > 0
+        if port.is_none_or(|port| ports.is_some_and(|ports| ports.contains(&port))) {
+            state.finish_closing();
+        }
+    }
 }
 
 impl Socket {
