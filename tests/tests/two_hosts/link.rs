@@ -1,7 +1,7 @@
 //! Harm to a Soft-RoCE link, undone on drop. A card's own traffic never passes through `tc`.
 
 use crate::host::{BOTH_HOSTS, Host, eventually, variable};
-use crate::program::Program;
+use crate::program::{Program, TIME_LIMIT};
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 
@@ -115,6 +115,40 @@ impl Filter {
         let change = Change::make(host, &format!("tc qdisc add {place}"), undo);
         host.run(&format!("tc filter add {place} {ROCE} {rule}"));
         Self(change)
+    }
+}
+
+/// Drops the RoCE packets that arrive at a host, while TCP goes on. A NIC retransmits for only a few
+/// seconds, so one `tc` is kept running: starting another to end the outage could take longer.
+pub struct Outage {
+    tc: Program,
+    place: String,
+    _queue: Change,
+}
+
+impl Outage {
+    pub fn start(host: Host) -> Self {
+        let place = format!("dev {} ingress", variable("TEST_NETDEV"));
+        let undo = vec![format!("tc qdisc del {place}")];
+        let mut outage = Self {
+            _queue: Change::make(host, &format!("tc qdisc add {place}"), undo),
+            tc: host.start(&[], "tc -batch -"),
+            place,
+        };
+        outage.filter("add", &format!("{ROCE} action drop"));
+        outage
+    }
+
+    pub fn end(&mut self) {
+        self.filter("del", "");
+    }
+
+    /// Returns once the change has been made.
+    fn filter(&mut self, verb: &str, rule: &str) {
+        let Self { tc, place, .. } = self;
+        tc.type_line(&format!("filter {verb} {place} {rule}"));
+        tc.type_line("qdisc show");
+        tc.next_line("qdisc ingress", TIME_LIMIT);
     }
 }
 

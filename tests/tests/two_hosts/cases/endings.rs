@@ -2,7 +2,7 @@
 
 use crate::host::{Family::V4, Host, eventually};
 use crate::library::Provider;
-use crate::link::Filter;
+use crate::link::Outage;
 use crate::peer::{MIB, Pair, Peer};
 use std::time::{Duration, Instant};
 
@@ -55,17 +55,12 @@ fn without_waiting(peer: &mut Peer, steps: &str) -> Vec<u64> {
     others.to_vec()
 }
 
-/// Drops what the client's NIC sends, while TCP goes on. The NIC retransmits for some seconds.
-fn start_outage() -> Filter {
-    Filter::dropping_all(Host::Far)
-}
-
 /// A FIN that went before the NIC's last message would give the peer a reset.
 fn end_in_outage(provider: Provider, connect: Connect, steps: &str) {
     let mut pair = connect(provider);
-    let outage = start_outage();
+    let mut outage = Outage::start(Host::Far);
     without_waiting(&mut pair.client, steps);
-    drop(outage);
+    outage.end();
     pair.server.run("eof");
 }
 
@@ -73,11 +68,11 @@ fn end_in_outage(provider: Provider, connect: Connect, steps: &str) {
 fn fall_back_in_outage(provider: Provider, waiting: &str) {
     let mut pair = Pair::upgraded(provider);
     pair.run(waiting, waiting);
-    let outage = start_outage();
+    let mut outage = Outage::start(Host::Far);
     without_waiting(&mut pair.server, "pace nothing-to-read");
     let taken = without_waiting(&mut pair.client, "nothing-to-read try-send 1000")[0];
     pair.client.begin("send 2000");
-    drop(outage);
+    outage.end();
     pair.server.run(&format!("receive {}", taken + 2000));
     pair.client.finish();
     pair.exchange(MIB);
@@ -89,10 +84,10 @@ fn urgent_data_in_outage(provider: Provider) {
     let mut pair = Pair::upgraded(provider);
     pair.client.program.signal(libc::SIGSTOP);
     pair.server.run("send-urgent");
-    let outage = start_outage();
+    let mut outage = Outage::start(Host::Far);
     pair.client.program.signal(libc::SIGCONT);
     without_waiting(&mut pair.client, "not-readable");
-    drop(outage);
+    outage.end();
     pair.client.run("receive-urgent");
     pair.chat();
     pair.close();
@@ -106,7 +101,7 @@ fn holdings(peer: &mut Peer) -> Vec<u64> {
 fn close_on_dead_link(provider: Provider, connect: Connect) {
     let mut pair = connect(provider);
     let fresh = holdings(&mut Peer::start(Host::Near, &provider.auto(V4)));
-    let _outage = start_outage();
+    let _outage = Outage::start(Host::Far);
     without_waiting(&mut pair.client, "close-and-reuse");
     eventually("the client has let go", || {
         let held = holdings(&mut pair.client);
@@ -118,10 +113,10 @@ fn close_on_dead_link(provider: Provider, connect: Connect) {
 /// The wait ends before the NIC gives up, so the stream can still end well.
 fn lingers(provider: Provider, connect: Connect) {
     let mut pair = connect(provider);
-    let (outage, start) = (start_outage(), Instant::now());
+    let (mut outage, start) = (Outage::start(Host::Far), Instant::now());
     pair.client.run("linger 1 close");
     let waited = start.elapsed();
-    drop(outage);
+    outage.end();
     assert!(waited >= Duration::from_secs(1), "it waited {waited:?}");
     pair.server.run("eof");
 }
