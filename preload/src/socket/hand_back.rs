@@ -136,8 +136,8 @@ impl State {
         self.reset_on_close_if_unread();
         self.finish_draining();
         if was_leaving {
-            // Some of the kernel's events may have been held back.
-            epoll::note_events(&mut self.watches, PollFlags::all());
+            // A write may have been refused meanwhile.
+            epoll::note_events(&mut self.watches, PollFlags::OUT);
         }
         epoll::notify_all(&mut self.watches);
         rsocket_verbs::fault_point!("hand_back.done");

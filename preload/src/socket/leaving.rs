@@ -26,8 +26,6 @@ pub struct Leaving {
     fin_owed: Option<Nanos>,
     /// The kernel reports an end of file because of our own `SHUT_RD`.
     is_read_shut: bool,
-    /// Urgent data has come, which the kernel can deliver rightly only once the rings have gone.
-    pub hides_tcp_input: bool,
     /// A native connection ends with no close message, which its peer takes for a reset.
     pub resets: bool,
 }
@@ -71,11 +69,8 @@ impl Link {
         self.leaving.is_read_shut && !self.kernel.contains(PollFlags::ERR)
     }
 
-    /// What the program should see of the kernel's events.
-    pub(super) fn amend(&self, mut events: PollFlags) -> PollFlags {
-        if self.leaving.hides_tcp_input {
-            events &= PollFlags::OUT;
-        }
+    /// The kernel's events, as they will be once it has been told of a deferred shutdown.
+    pub(super) fn with_owed_fin(&self, events: PollFlags) -> PollFlags {
         match (self.leaving.fin_owed, events.contains(PollFlags::RDHUP)) {
             (None, _) => events,
             (Some(_), false) => events | PollFlags::OUT,
@@ -93,23 +88,6 @@ impl State {
         } else {
             self.hand_back(reason);
         }
-    }
-
-    /// Falls back because of urgent data. Until that is done, nothing seems to have come by TCP.
-    #[cold]
-    pub(super) fn start_hand_back_for_urgent_data(&mut self) {
-        match self.is_leaving() {
-            true => self.go_on_leaving(),
-            false => self.start_hand_back(Reason::URGENT_DATA),
-        }
-        self.explain(Reason::URGENT_DATA);
-        if let Some(link) = self.link().filter(|link| link.is_leaving()) {
-            link.leaving.hides_tcp_input = true;
-        }
-    }
-
-    pub(super) fn hides_tcp_input(&mut self) -> bool {
-        self.link().is_some_and(|link| link.leaving.hides_tcp_input)
     }
 
     /// Posts `End` if the connection is on a NIC. Returns whether the service thread has the rest to do.

@@ -31,20 +31,6 @@ static void pace_step(void)
     checked(setsockopt(connection, SOL_SOCKET, SO_MAX_PACING_RATE, &rate, sizeof rate));
 }
 
-static void send_urgent_step(void)
-{
-    checked(send(connection, "!", 1, MSG_OOB));
-}
-
-static void receive_urgent_step(void)
-{
-    char byte;
-    struct pollfd entry = { .fd = connection, .events = POLLPRI };
-    checked(poll(&entry, 1, -1));
-    if (checked(recv(connection, &byte, 1, MSG_OOB)) != 1 || byte != '!')
-        fail("wrong-bytes");
-}
-
 static void not_readable_step(void)
 {
     struct pollfd entry = { .fd = connection, .events = POLLIN };
@@ -91,9 +77,6 @@ const struct step ending_steps[] = {
     { "shutdown-both", shutdown_both_step },
     { "linger", linger_step },
     { "pace", pace_step },
-    { "send-urgent", send_urgent_step },
-    { "receive-urgent", receive_urgent_step },
-    { "not-readable", not_readable_step },
     { "nothing-to-read", nothing_to_read_step },
     { "broken-pipe", broken_pipe_step },
     { "close-and-reuse", close_and_reuse_step },

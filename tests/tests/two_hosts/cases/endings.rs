@@ -32,7 +32,6 @@ mod disruptive_on_soft_roce {
         native_full_shutdown_in_an_outage [rxe_full_run] |provider| end_in_outage(provider, Pair::native, "shutdown-both broken-pipe eof");
         fall_back_in_an_outage_by_poll [ibverbs_full_run] |provider| fall_back_in_outage(provider, "use-poll");
         fall_back_in_an_outage_by_epoll [rxe_full_run] |provider| fall_back_in_outage(provider, "use-epoll");
-        urgent_data_in_an_outage [kernel_tcp_full_run, rxe_full_run] urgent_data_in_outage;
         close_on_a_dead_link [ibverbs_full_run] |provider| close_on_dead_link(provider, Pair::upgraded);
         native_close_on_a_dead_link [rxe_full_run] |provider| close_on_dead_link(provider, Pair::native);
         close_lingers_if_asked [rxe_full_run] |provider| lingers(provider, Pair::upgraded);
@@ -76,20 +75,6 @@ fn fall_back_in_outage(provider: Provider, waiting: &str) {
     pair.server.run(&format!("receive {}", taken + 2000));
     pair.client.finish();
     pair.exchange(MIB);
-    pair.close();
-}
-
-/// A peer's urgent byte makes the connection fall back, at a time of the peer's choice.
-fn urgent_data_in_outage(provider: Provider) {
-    let mut pair = Pair::upgraded(provider);
-    pair.client.program.signal(libc::SIGSTOP);
-    pair.server.run("send-urgent");
-    let mut outage = Outage::start(Host::Far);
-    pair.client.program.signal(libc::SIGCONT);
-    without_waiting(&mut pair.client, "not-readable");
-    outage.end();
-    pair.client.run("receive-urgent");
-    pair.chat();
     pair.close();
 }
 
