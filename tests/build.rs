@@ -74,6 +74,7 @@ fn main() {
         "c/peer/connect.c",
         "c/peer/transfer.c",
         "c/peer/process.c",
+        "c/peer/endings.c",
     ];
     compile(&output("peer", "PEER_PROGRAM"), &peer);
     let planted = ["-shared", "c/planted/short_peek.c"];

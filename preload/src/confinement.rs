@@ -16,9 +16,7 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
     if !errno::kept(|| config::may_use_service() && owns_memory()) {
         return change();
     }
-    errno::kept(|| {
-        each_socket(|state| state.leave_card(Reason::Interrupted("changed its credentials")))
-    });
+    errno::kept(|| socket::leave_cards(Reason::Interrupted("changed its credentials")));
     let result = change();
     errno::kept(|| {
         service::replace_thread();

@@ -85,7 +85,7 @@ pub fn end_service_thread() {
     errno::kept(|| {
         if config::may_use_service() && may_act() && process::owns_memory() {
             let _no_upgrades = Move::count();
-            each_socket(|state| state.leave_card(MOVING));
+            crate::socket::leave_cards(MOVING);
             service::await_end();
         }
     });

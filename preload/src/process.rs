@@ -110,9 +110,10 @@ pub fn before_exit() {
     // The handler of a fault in one of our own hooks may be calling, with a lock held.
     if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
         if config::may_use_service() {
-            each_socket(State::start_leaving);
+            each_socket(|state| _ = state.start_leaving());
         }
         each_socket(State::prepare_to_exit);
+        crate::socket::finish_closes(None);
         crate::inherited::before_exit();
     }
 }

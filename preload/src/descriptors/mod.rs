@@ -143,7 +143,9 @@ fn remove(fd: RawFd, is_open: bool, meanwhile: impl FnOnce(bool)) -> Option<Clos
         let had_ring = state.reads_ring();
         state.remove_descriptor(fd, is_open);
         closing = Closing::new(&socket, &state);
-        meanwhile(state.is_closed() && (!had_ring || is_open && tcp::lingers(fd)));
+        meanwhile(
+            state.is_closed() && !state.is_leaving() && (!had_ring || is_open && tcp::lingers(fd)),
+        );
     } else {
         SETS.remove(fd).inspect(|set| set.remove_descriptor(fd));
         QUEUES.remove(fd);

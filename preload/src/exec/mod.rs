@@ -57,10 +57,8 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
         socket::bequeath(inheritable(&[]), Heir::Exec);
         if config::may_use_service() && owns_memory() {
             // The others are about to close, and a card's peer takes FIN with no farewell for a reset.
-            each_socket(|state| {
-                state.leave_card(Reason::Interrupted("tried to start another program"));
-                state.with_native(Native::flush);
-            });
+            socket::leave_cards(Reason::Interrupted("tried to start another program"));
+            each_socket(|state| _ = state.with_native(Native::flush));
         }
     });
     rsocket_verbs::fault_point!("exec.prepared");

@@ -16,7 +16,7 @@ use crate::process;
 use crate::reason::Reason;
 use crate::runtime::config;
 use crate::service::{self, Stillness};
-use crate::socket::{Fork, State};
+use crate::socket::{Fork, leave_cards};
 use crate::sys::errno;
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
@@ -31,8 +31,7 @@ impl Preparation {
     pub fn begin() -> Option<Self> {
         errno::kept(|| {
             let mut stillness = service::hold_still()?;
-            each_socket(State::start_leaving);
-            each_socket(|state| state.leave_card(Reason::Forked));
+            leave_cards(Reason::Forked);
             stillness.shun_allocator();
             // Passing every lock also waits for the threads that were in the allocator already.
             drop(descriptors::TABLE.lock());

@@ -10,9 +10,9 @@ use rustix::net::SocketAddrAny;
 use super::real_addresses;
 use crate::descriptors;
 use crate::relay::addresses::Endpoint;
-use crate::runtime::real;
-use crate::socket::{Socket, State};
-use crate::sys::errno::{self, to_c};
+use crate::runtime::{config, real};
+use crate::socket::{Socket, State, finish_closes};
+use crate::sys::errno::{self, from_c, to_c};
 
 /// `None` for an address with no family.
 pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
@@ -72,19 +72,28 @@ fn on_native(fd: c_int, work: impl FnOnce(&mut State) -> Result<usize>) -> Optio
 }
 
 /// Runs `call` unless a native socket that should become an ordinary one cannot. `port` gives the
-/// server's port that the socket is about to have, if the call names one.
+/// server's port that the socket is about to have, if the call names one. A closed socket holds its
+/// port until its NIC has finished, so a call that finds the port taken is made again after that.
 pub fn heeding_ports(
     fd: c_int,
-    port: impl FnOnce() -> Option<Option<u16>>,
-    call: impl FnOnce() -> c_int,
+    port: impl Fn() -> Option<Option<u16>>,
+    call: impl Fn() -> c_int,
 ) -> c_int {
     let heed = |socket: descriptors::Handle<Socket>| {
         port().map_or(0, |port| to_c(|| socket.heed_ports(port).map(|()| 0)))
     };
-    match descriptors::native_socket(fd).map(heed) {
-        Some(-1) => -1,
-        _ => call(),
+    if descriptors::native_socket(fd).map(heed) == Some(-1) {
+        return -1;
     }
+    to_c(|| match from_c(call()) {
+        Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL) if config::may_use_service() => {
+            if let Some(port @ Some(_)) = port() {
+                finish_closes(port);
+            }
+            from_c(call())
+        }
+        result => result,
+    }) as c_int
 }
 
 /// `None` if the address has none, which the call itself deals with.

@@ -57,6 +57,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
 /// Hands every socket back, before a seccomp filter or a namespace that may rule a relay out, and
 /// starts one for their unread bytes. The hooks go on seeing the sockets, so if none can start we do without.
 pub fn relay_unread_bytes(reason: Reason) {
+    super::finish_closes(None);
     let (no_forks, mut relay) = (descriptors::TABLE.lock(), Relay::default());
     let (sockets, can_relay) = (
         descriptors::all_sockets(),

@@ -7,6 +7,7 @@ use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
 use super::budget::{Ration, Share};
+use super::leaving::Leaving;
 use super::options::Cache;
 use super::patience::Patience;
 use crate::reason::{Hindrance, Reason};
@@ -56,6 +57,7 @@ pub struct Link {
     made: Nanos,
     /// A `vfork` child has asked the service thread to hand it back.
     pub is_evicted: bool,
+    pub leaving: Leaving,
     /// `None` in native mode, which has no TCP to stay on.
     _ration: Option<Ration>,
     large_blocks: Option<Share>,
@@ -84,6 +86,7 @@ impl Link {
             upgrades,
             made: clock::now(),
             is_evicted: false,
+            leaving: Leaving::default(),
             _ration: ration,
             large_blocks: None,
         }

@@ -2,7 +2,7 @@
 //!
 //! Its [`Path`] starts as TCP, becomes rings once the connection is busy and the peer is found, and
 //! goes back through draining when either end hands back. Waiting for the peer's program happens outside a
-//! socket's lock. Under it are only brief work, a card's round trip, a word with a relay or a forked
+//! socket's lock. Under it are only brief work, a card's round trip that cannot be put off, a word with a relay or a forked
 //! child, and a survey of `/proc`.
 
 mod blocking;
@@ -12,6 +12,7 @@ mod hand_back;
 mod hand_over;
 mod hold;
 mod keep_alive;
+mod leaving;
 mod leftover;
 mod linger;
 mod link;
@@ -56,6 +57,7 @@ pub use send::{HARMLESS_FLAGS, LONGEST_CALL};
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
+pub use tending::{finish_closes, leave_cards};
 
 use rsocket_verbs::Descriptor;
 
@@ -118,7 +120,7 @@ pub struct State {
     pub is_listener: bool,
     /// Ring bytes were lost, and the kernel's socket was past being reset. End of file must not show.
     owes_reset: bool,
-    /// Rings on a card that have stopped, kept until those who sleep on their doorbells have woken.
+    /// Rings on a card that have ended, kept until they have stopped and their sleepers have woken.
     #[allow(clippy::vec_box)]
     buried: Vec<Box<Link>>,
     /// Set while another process may hold it too.
@@ -127,6 +129,9 @@ pub struct State {
     /// Calls that are waiting on it, and the number that keeps it open for them after its `close`.
     holds: u32,
     ghost: Option<Descriptor>,
+    is_close_reported: bool,
+    /// Until when its `close` waits for the NIC, because of `SO_LINGER`.
+    linger: Option<crate::runtime::clock::Nanos>,
     /// The program's `SO_LINGER`, while bytes that are unread on the rings at exit have us set it to reset.
     linger_at_exit: Option<Linger>,
     /// What a listener passes on to the connections that it accepts.
@@ -157,6 +162,8 @@ impl Socket {
             relaying: Relaying::default(),
             holds: 0,
             ghost: None,
+            is_close_reported: false,
+            linger: None,
             linger_at_exit: None,
             watches: Vec::new(),
         };

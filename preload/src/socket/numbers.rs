@@ -57,9 +57,16 @@ impl State {
         self.fds.retain(|&other| other != fd);
     }
 
+    /// Does nothing the second time.
+    pub(super) fn report_close(&mut self) {
+        if !std::mem::replace(&mut self.is_close_reported, true) {
+            self.log_ending("closed");
+            self.stop_showing();
+        }
+    }
+
     pub(super) fn close(&mut self) {
-        self.log_ending("closed");
-        self.stop_showing();
+        self.report_close();
         self.close_native();
         self.retire(false);
         rsocket_verbs::fault_point!("close.retired");
@@ -73,6 +80,9 @@ impl State {
             .is_some()
         {
             self.nudge_service();
+            if self.is_closing() {
+                self.note_linger();
+            }
         }
     }
 }

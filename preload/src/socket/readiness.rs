@@ -135,19 +135,27 @@ impl State {
         let Some(link) = self.link() else {
             return events;
         };
+        let events = link.with_owed_fin(events);
+        link.kernel = events;
 
         // A peer that closes or hands back says so first, and the poll has dealt with that.
         let fin_is_unexplained =
             events.contains(PollFlags::RDHUP) && !link.stream.inbound().is_shut();
-        if events.intersects(PollFlags::ERR | PollFlags::NVAL) {
-            self.hand_back(Reason::PeerLeft);
-        } else if link.stream.is_on_card() {
-            if fin_is_unexplained && link.stream.may_lack_input() {
-                // It was killed, and its last writes may have gone with it.
+        let is_reset = events.contains(PollFlags::ERR | PollFlags::HUP);
+        if link.stream.is_on_card()
+            && (is_reset || !events.intersects(PollFlags::ERR | PollFlags::NVAL))
+        {
+            if fin_is_unexplained && link.stream.may_lack_input() && !link.is_only_read_shut() {
+                // It was killed or TCP was reset, and its last writes may have gone too.
                 link.stream.abort();
                 self.retire(true);
                 return self.consult();
             }
+            if is_reset {
+                self.start_hand_back(Reason::PeerLeft);
+            }
+        } else if events.intersects(PollFlags::ERR | PollFlags::NVAL) {
+            self.hand_back(Reason::PeerLeft);
         } else if has_hung_up || fin_is_unexplained {
             let sent = link.stream.outbound().sent();
             if link
@@ -166,7 +174,7 @@ impl State {
         }
         // With no shutdown of ours, it is a reset whose error a call in the kernel has taken.
         if events.contains(PollFlags::HUP) && !self.write_shut && self.link().is_some() {
-            self.hand_back(Reason::PeerLeft);
+            self.start_hand_back(Reason::PeerLeft);
         }
         events
     }

@@ -296,6 +296,10 @@ impl State {
 
     /// Lets the kernel give the end of file, the error, or the bytes that follow an urgent mark.
     fn kernel_verdict(&mut self, request: &mut Request<'_>) -> Option<Result<usize>> {
+        // Bytes are still arriving on both lanes, and the kernel's could overtake the ring's.
+        if self.link().is_some_and(|link| link.is_only_read_shut()) {
+            return Some(Ok(0));
+        }
         let (fd, mut verdict) = (borrow(self.fd()), Ok(0));
         if request.peeks {
             let mut bytes = vec![0; request.room().min(LONG_READ)];

@@ -69,6 +69,7 @@ impl Handle<Socket> {
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
         if data.is_empty() && !self.is_native {
+            self.lock().check_not_shut(flags)?;
             return kernel();
         }
         if self.is_native {
@@ -92,6 +93,7 @@ impl Handle<Socket> {
             state.show_counts();
             return Ok(sent);
         }
+        state.check_not_shut(flags)?;
         let is_for_kernel = match state.writes_ring() {
             // Linux sends none of a segment that faults, where we might send its start.
             true => !is_next_message_readable(&data),
@@ -334,6 +336,7 @@ impl State {
             if link.stream.is_over() {
                 self.poll_ring();
             }
+            self.let_end_land();
         }
     }
 

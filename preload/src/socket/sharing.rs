@@ -11,12 +11,14 @@ use crate::sys::{errno, tcp};
 use crate::{epoll, process};
 
 /// Lasts while one of a shared socket's several numbers is closed, which drops the process's lock.
+/// After a last `close`, dropping it does the waiting that `SO_LINGER` asks for.
 pub struct Closing(Handle<Socket>, Option<Gap>);
 
 impl Closing {
     pub fn new(socket: &Handle<Socket>, state: &State) -> Option<Self> {
-        (state.shared.is_some() && !state.fds.is_empty())
-            .then(|| Self(socket.clone(), Some(Gap::open())))
+        let is_shared = state.shared.is_some() && !state.fds.is_empty();
+        (is_shared || state.linger.is_some())
+            .then(|| Self(socket.clone(), is_shared.then(Gap::open)))
     }
 }
 
@@ -26,6 +28,8 @@ impl Drop for Closing {
             let mut state = self.0.lock();
             state.show_again();
             self.1 = None;
+            drop(state);
+            self.0.linger();
         });
     }
 }

@@ -139,7 +139,9 @@ impl Drop for Sleeper<'_> {
         }
         state
             .buried
-            .extract_if(.., |link| !self.withdraw(doorbell, link))
+            .extract_if(.., |link| {
+                !self.withdraw(doorbell, link) && link.stream.is_stopped()
+            })
             .for_each(service::dispose);
     }
 }

@@ -176,7 +176,7 @@ impl State {
         // A peer that found us by our addresses is ours only if we still had them after hearing it.
         if !self.is_connected() {
             self.path = Path::Rings(link);
-            return self.hand_back(Reason::PeerLeft);
+            return self.start_hand_back(Reason::PeerLeft);
         }
         self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
@@ -189,7 +189,10 @@ impl State {
     /// `rearmed` is a one-shot registration that the program is arming at this moment.
     #[cold]
     pub fn try_offer(&mut self, socket: &Handle<Socket>, rearmed: Option<usize>) {
-        if !self.link().is_some_and(|link| link.is_offer_pending()) {
+        if !self
+            .link()
+            .is_some_and(|link| link.is_offer_pending() && !link.is_leaving())
+        {
             return;
         }
         let hindrance = self.offer(socket, rearmed).err();
@@ -325,19 +328,22 @@ impl State {
         if link.stream.inbound().has_urgent() {
             return self.hand_back(Reason::URGENT_DATA);
         }
+        if link.is_leaving() {
+            return self.go_on_leaving();
+        }
         if link.has_faulted {
-            return self.hand_back(Reason::Interrupted("wrote from a truncated file"));
+            return self.start_hand_back(Reason::Interrupted("wrote from a truncated file"));
         }
         if link.stream.is_over() {
             let shortage = link.stream.take_shortage();
-            return self.hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));
+            return self.start_hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));
         }
         if link.stream.inbound().wants_bulk()
             && let Err(reason) = link.go_bulk()
             && (link.stream.inbound().lanes().expects_tcp() || link.stream.is_on_card())
         {
             // The sender would wait in vain for room before each large message.
-            return self.hand_back(reason);
+            return self.start_hand_back(reason);
         }
         // Marking before there is anything to send spares the peer asking TCP about an idle direction.
         if !link.has_marked && link.stream.room() > 0 {

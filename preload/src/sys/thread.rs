@@ -11,6 +11,16 @@ pub fn close_orphan(fd: RawFd) {
     unsafe { rustix::io::close(fd) }
 }
 
+/// Sends a signal to the calling thread.
+pub fn raise(signal: i32) {
+    let process = rustix::process::getpid().as_raw_pid() as usize;
+    let thread = rustix::thread::gettid().as_raw_pid() as usize;
+    // SAFETY: it takes no pointers.
+    unsafe {
+        crate::runtime::real::syscall(libc::SYS_tgkill, process, thread, signal as usize, 0, 0, 0)
+    };
+}
+
 /// Whether this process has a thread with the kernel's id `thread`.
 pub fn exists(thread: i32) -> bool {
     let (process, thread) = (

@@ -82,7 +82,7 @@ long checked(long result)
 
 static const struct step *find_step(void)
 {
-    const struct step *lists[] = { connect_steps, transfer_steps, process_steps };
+    const struct step *lists[] = { connect_steps, transfer_steps, process_steps, ending_steps };
     for (size_t list = 0; list < sizeof lists / sizeof *lists; list++)
         for (const struct step *step = lists[list]; step->name; step++)
             if (strcmp(step->name, step_name) == 0)

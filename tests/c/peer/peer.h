@@ -22,7 +22,7 @@ struct step {
 };
 
 /* Each list ends with an empty entry. */
-extern const struct step connect_steps[], transfer_steps[], process_steps[];
+extern const struct step connect_steps[], transfer_steps[], process_steps[], ending_steps[];
 
 extern int connection;
 /* How far each direction is into the pattern. */

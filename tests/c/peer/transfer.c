@@ -147,6 +147,23 @@ static void fill_step(void)
     report(sent - before);
 }
 
+/* BYTES. One write that may not wait, and so may take nothing. Reports how much it took. */
+static void try_send_step(void)
+{
+    ssize_t count = send(connection, pattern(sent), next_number(), MSG_DONTWAIT);
+    count = count < 0 && errno == EAGAIN ? 0 : checked(count);
+    sent += count;
+    report(count);
+}
+
+/* Requires that the program's epoll set has nothing to report. */
+static void no_events_step(void)
+{
+    struct epoll_event event;
+    if (checked(epoll_wait(epoll_set, &event, 1, 0)) != 0)
+        fail("stray-event");
+}
+
 static void eof_step(void)
 {
     char byte;
@@ -215,6 +232,8 @@ const struct step transfer_steps[] = {
     { "ping", ping_step },
     { "pong", pong_step },
     { "fill", fill_step },
+    { "try-send", try_send_step },
+    { "no-events", no_events_step },
     { "eof", eof_step },
     { "drain", drain_step },
     { "await-input", await_input_step },

@@ -350,6 +350,18 @@ impl Watch {
         self.abandon();
     }
 
+    /// As [`Self::close`], when a private fd is to keep the file open, and with it the kernel's entry.
+    pub fn unregister(self, doorbell: Option<RawFd>) {
+        self.forget_doorbell(doorbell);
+        // It fails only if there is no entry.
+        let _ = self.delete(if self.is_aside() {
+            Home::Side
+        } else {
+            Home::Main
+        });
+        self.abandon();
+    }
+
     /// As [`Self::close`], while the socket has another number here. No later wait could give it back.
     pub fn outlive(mut self) {
         if !self.set.is_foreign() {
