@@ -16,9 +16,7 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
     if !errno::kept(|| config::may_use_service() && owns_memory()) {
         return change();
     }
-    stack::run(|| {
-        each_socket(|state| state.leave_card(Reason::Interrupted("changed its credentials")))
-    });
+    stack::run(|| socket::leave_cards(Reason::Interrupted("changed its credentials")));
     let result = change();
     stack::run(|| {
         service::replace_thread();

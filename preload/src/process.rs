@@ -126,9 +126,10 @@ pub fn before_exit() {
     if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
         crate::runtime::stack::run(|| {
             if config::may_use_service() {
-                each_socket(State::start_leaving);
+                each_socket(|state| _ = state.start_leaving());
             }
             each_socket(State::prepare_to_exit);
+            crate::socket::finish_closes(None);
             crate::inherited::before_exit();
         });
     }

@@ -58,8 +58,10 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
         if tags::has_had_private() && owns_memory() {
             // The others are about to close. A card's peer takes FIN with no farewell for a reset,
             // and the kernel would close a link with whatever its peer has sent there.
+            let reason = Reason::Interrupted("tried to start another program");
+            socket::leave_cards(reason.clone());
             each_socket(|state| {
-                state.close_links(Reason::Interrupted("tried to start another program"));
+                state.close_links(reason.clone());
                 state.with_native(Native::flush);
             });
         }

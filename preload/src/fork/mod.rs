@@ -17,7 +17,7 @@ use crate::process;
 use crate::reason::Reason;
 use crate::runtime::{config, stack};
 use crate::service::{self, Stillness};
-use crate::socket::{Fork, State};
+use crate::socket::{Fork, leave_cards};
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
 pub struct Preparation {
@@ -31,8 +31,7 @@ impl Preparation {
     pub fn begin() -> Option<Self> {
         stack::run(|| {
             let mut stillness = service::hold_still()?;
-            each_socket(State::start_leaving);
-            each_socket(|state| state.leave_card(Reason::Forked));
+            leave_cards(Reason::Forked);
             stillness.shun_allocator();
             // Passing every lock also waits for the threads that were in the allocator already.
             drop(descriptors::TABLE.lock());

@@ -50,6 +50,11 @@ impl Stream {
     /// Whether the last spill, shutdown or farewell had reached the peer's queue at the last poll.
     #[inline]
     pub fn has_landed(&mut self) -> bool {
+        self.has_last_message_landed() || self.ending.said == Said::Settled
+    }
+
+    #[inline]
+    fn has_last_message_landed(&mut self) -> bool {
         if let (Some(card), Some(awaited)) = (&self.resources.poster.card, self.ending.awaited)
             && card.outbox.has_completed(awaited)
         {
@@ -105,6 +110,11 @@ impl Stream {
         Freeze::Done
     }
 
+    /// Whether [`Self::stop`] is done, or [`Self::abort`] has been called.
+    pub fn is_stopped(&self) -> bool {
+        self.ending.is_stopped
+    }
+
     /// Takes the next step, and returns whether there is nothing more to wait for.
     fn leave_card(&mut self) -> bool {
         self.attend();
@@ -131,7 +141,9 @@ impl Stream {
                 self.say(Said::Settled, Message::Settled);
             }
             (Dialect::BesideTcp, Said::Farewell) => {}
-            (Dialect::BesideTcp, Said::Settled) => return has_peer_left || self.has_landed(),
+            (Dialect::BesideTcp, Said::Settled) => {
+                return has_peer_left || self.has_last_message_landed();
+            }
         }
         false
     }
