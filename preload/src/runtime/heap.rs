@@ -3,46 +3,108 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout};
+use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use dlmalloc::Dlmalloc;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munlock, munmap};
+use rsocket_providers::mapping;
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap, munlock, munmap};
+use rustix::process::Resource;
 
 use super::lock::Lock;
+use super::ranges::Ranges;
+use crate::sys::{memory, sandbox};
 
 /// Enough for the connections that are tracked already to go on, once no more can be mapped.
-const RESERVE_BYTES: usize = 2 << 20;
+const LARGEST_RESERVE: usize = 2 << 20;
+/// Under a limit the reserve is one part in this many of what is left, in dlmalloc's units.
+const RESERVE_PARTS: usize = 32;
+const RESERVE_UNIT: usize = 64 << 10;
 
 pub type Heap = Dlmalloc<Pages>;
 
 /// Held across `fork`, and so never half-changed in the child.
 pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(Pages));
-/// Spare pages, which change hands only under the heap's lock.
+/// Spare pages and their length, which change only under the heap's lock.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+static RESERVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// Where the heap and the reserve are. It is locked only inside the heap's lock.
+static MAPPED: Lock<Ranges> = Lock::new(Ranges::new());
 
 /// Whether memory has run out, so that nothing new should be taken on.
 pub fn is_short() -> bool {
     if !RESERVE.load(Relaxed).is_null() {
         return false;
     }
+    let bytes = reserve_to_keep(0).unwrap_or(LARGEST_RESERVE);
     let _heap = HEAP.lock();
     if RESERVE.load(Relaxed).is_null() {
-        let pages = map(RESERVE_BYTES);
-        // SAFETY: they are ours. After `mlockall` they would count against the program's limit.
-        pages.inspect(|pages| _ = unsafe { munlock(pages.cast(), RESERVE_BYTES) });
-        RESERVE.store(pages.unwrap_or_default(), Relaxed);
+        RESERVE_BYTES.store(bytes, Relaxed);
+        RESERVE.store(map(bytes).unwrap_or_default(), Relaxed);
     }
     RESERVE.load(Relaxed).is_null()
 }
 
+/// `None` if there is no limit, or if the program is past one even without the `held` bytes.
+fn reserve_to_keep(held: usize) -> Option<usize> {
+    let limits = [Resource::As, Resource::Data].into_iter();
+    let left = limits.filter_map(|limit| memory::left_under(limit, held));
+    let part = left.min().filter(|&left| left > 0)? / RESERVE_PARTS;
+    Some((part / RESERVE_UNIT * RESERVE_UNIT).clamp(2 * RESERVE_UNIT, LARGEST_RESERVE))
+}
+
+/// For when a limit has been lowered.
+pub fn shrink_reserve() {
+    let Some(kept) = reserve_to_keep(RESERVE_BYTES.load(Relaxed)) else {
+        return;
+    };
+    let _heap = HEAP.lock();
+    let (start, bytes) = (RESERVE.load(Relaxed), RESERVE_BYTES.load(Relaxed));
+    // SAFETY: nothing uses the reserve.
+    if !start.is_null() && kept < bytes && unsafe { unmap(start.add(kept), bytes - kept) } {
+        RESERVE_BYTES.store(kept, Relaxed);
+    }
+}
+
+/// The addresses of the heap and the reserve.
+pub fn ranges() -> Vec<Range<usize>> {
+    // Allocated first, since that takes the locks.
+    let mut ranges = Vec::with_capacity(Ranges::CAPACITY);
+    let _heap = HEAP.lock();
+    ranges.extend(MAPPED.lock().iter());
+    ranges
+}
+
+/// Under `MCL_FUTURE` it maps one page, unlocks that and grows it, as [`mapping::map_unlocked`] does.
 fn map(bytes: usize) -> Option<*mut u8> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the mapping is new.
-    unsafe { mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) }
-        .ok()
-        .map(<*mut _>::cast)
+    let may_be_locked = mapping::may_be_locked() && !sandbox::has_met_deadly_filter();
+    let first = if may_be_locked { 1 } else { bytes };
+    // SAFETY: the mapping is new, and nothing points into it.
+    let pages = unsafe {
+        let pages = mmap_anonymous(ptr::null_mut(), first, access, MapFlags::PRIVATE).ok()?;
+        match may_be_locked {
+            true => munlock(pages, first)
+                .and_then(|()| mremap(pages, first, bytes, MremapFlags::MAYMOVE))
+                .inspect_err(|_| _ = munmap(pages, first))
+                .ok()?,
+            false => pages,
+        }
+    };
+    MAPPED.lock().insert(pages.addr()..pages.addr() + bytes);
+    Some(pages.cast())
+}
+
+/// # Safety
+/// They must be whole pages from [`map`] that nothing uses.
+unsafe fn unmap(start: *mut u8, bytes: usize) -> bool {
+    // SAFETY: the caller's promise.
+    let unmapped = unsafe { munmap(start.cast(), bytes) };
+    unmapped
+        .inspect(|()| MAPPED.lock().remove(start.addr()..start.addr() + bytes))
+        .is_ok()
 }
 
 pub struct Pages;
@@ -50,11 +112,10 @@ pub struct Pages;
 // SAFETY: each region is a mapping of zeroed pages that nothing else uses.
 unsafe impl dlmalloc::Allocator for Pages {
     fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
+        let reserved = RESERVE_BYTES.load(Relaxed);
         match map(bytes) {
             Some(pages) => (pages, bytes, 0),
-            None if bytes <= RESERVE_BYTES => {
-                (RESERVE.swap(ptr::null_mut(), Relaxed), RESERVE_BYTES, 0)
-            }
+            None if bytes <= reserved => (RESERVE.swap(ptr::null_mut(), Relaxed), reserved, 0),
             None => (ptr::null_mut(), 0, 0),
         }
     }
@@ -71,7 +132,7 @@ unsafe impl dlmalloc::Allocator for Pages {
     #[allow(clippy::not_unsafe_ptr_arg_deref)]
     fn free(&self, start: *mut u8, bytes: usize) -> bool {
         // SAFETY: dlmalloc passes whole pages that it has done with.
-        !RESERVE.load(Relaxed).is_null() && unsafe { munmap(start.cast(), bytes) }.is_ok()
+        !RESERVE.load(Relaxed).is_null() && unsafe { unmap(start, bytes) }
     }
 
     fn can_release_part(&self, _: u32) -> bool {

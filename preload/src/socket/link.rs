@@ -9,16 +9,21 @@ use rustix::event::PollFlags;
 use super::budget::{Ration, Share};
 use super::options::Cache;
 use super::patience::Patience;
+use super::reclaim::{self, Activity};
+use super::search::PEER_MEMORY;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals;
-use crate::sys;
 use crate::wait::settle::settle;
+use crate::{process, sys};
 
 /// Rings that have reached any of these were worth making.
 const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
+/// Rings that were shed may be again, so they must have saved more than their handshake and page faults.
+const PAYING_MESSAGES_IF_SHED: u32 = 1000;
+const PAYING_BYTES_IF_SHED: u64 = 16 << 20;
 
 /// Polls in a row, which take about a microsecond.
 const STARE: u32 = 24;
@@ -53,17 +58,24 @@ pub struct Link {
     pub hindered: u32,
     reads: u8,
     upgrades: u32,
-    made: Nanos,
+    pub made_at_tick: Nanos,
+    pub activity: Activity,
+    /// It is being given up for its memory.
+    pub is_shed: bool,
     /// A `vfork` child has asked the service thread to hand it back.
     pub is_evicted: bool,
     /// `None` in native mode, which has no TCP to stay on.
-    _ration: Option<Ration>,
+    ration: Option<Ration>,
     large_blocks: Option<Share>,
+    /// What writing to the peer's large ring costs us, and the size of ring that this covers.
+    peer_ring: Option<Share>,
+    peer_ring_bytes: usize,
 }
 
 impl Link {
     pub fn new(stream: Box<Stream>, upgrades: u32, ration: Option<Ration>) -> Self {
         signals::guard_against_truncation();
+        reclaim::schedule();
         Self {
             stream,
             kernel: PollFlags::IN,
@@ -82,19 +94,28 @@ impl Link {
             hindered: 0,
             reads: 0,
             upgrades,
-            made: clock::now(),
+            made_at_tick: clock::last_tick(),
+            activity: Activity::default(),
+            is_shed: false,
             is_evicted: false,
-            _ration: ration,
+            ration,
             large_blocks: None,
+            peer_ring: None,
+            peer_ring_bytes: 0,
         }
     }
 
     /// How many upgrades in a row, counting this one, have not paid for themselves. It is at least one.
     pub fn short_upgrades(&self) -> u32 {
         let bytes = self.stream.inbound().received() + self.stream.outbound().sent();
-        let has_paid = self.stream.inbound().messages() >= PAYING_MESSAGES
-            || bytes >= PAYING_BYTES
-            || bytes > 0 && clock::now() - self.made >= PAYING_TIME;
+        let has_paid = if self.is_shed {
+            self.stream.inbound().data_messages() >= PAYING_MESSAGES_IF_SHED
+                || bytes >= PAYING_BYTES_IF_SHED
+        } else {
+            self.stream.inbound().messages() >= PAYING_MESSAGES
+                || bytes >= PAYING_BYTES
+                || bytes > 0 && clock::last_tick() - self.made_at_tick >= PAYING_TIME
+        };
         if has_paid { 1 } else { self.upgrades }
     }
 
@@ -141,6 +162,7 @@ impl Link {
         self.stream.is_over()
             || self.stream.inbound().has_urgent()
             || self.stream.inbound().wants_bulk()
+            || self.has_peer_ring_grown()
             || !self.has_marked && self.stream.room() > 0
     }
 
@@ -160,11 +182,42 @@ impl Link {
     /// Fails if the budget, or the memory that the process may lock, is used up.
     pub fn go_bulk(&mut self) -> Result<(), Reason> {
         if self.large_blocks.is_none() {
-            let share = Share::of_memory(self.stream.plan().geometry.large_bytes())?;
+            let share = Share::for_own_ring(self.stream.is_on_card())?;
             self.stream.go_bulk()?;
             self.large_blocks = Some(share);
+            reclaim::schedule();
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn has_peer_ring_grown(&self) -> bool {
+        self.stream.peer_ring_bytes() > self.peer_ring_bytes
+    }
+
+    /// Takes from the budget what writing to the peer's windows will cost. Nothing may be written if it fails.
+    #[cold]
+    pub fn budget_for_peer_ring(&mut self) -> Result<(), Reason> {
+        let large_bytes = self.stream.plan().geometry.large_bytes().max(1);
+        let bytes = (self.stream.peer_ring_bytes().min(PEER_MEMORY)).next_multiple_of(large_bytes);
+        if self.ration.is_some() {
+            self.peer_ring = None;
+            self.peer_ring = Some(match self.stream.is_on_card() {
+                true => Share::for_nic_send_buffer(),
+                false => Share::for_peer_ring(bytes),
+            }?);
+            reclaim::schedule();
+        }
+        self.peer_ring_bytes = if bytes < PEER_MEMORY {
+            bytes
+        } else {
+            usize::MAX
+        };
+        Ok(())
+    }
+
+    pub fn has_large_ring(&self) -> bool {
+        self.large_blocks.is_some() || self.peer_ring.is_some()
     }
 
     /// Waits until a spill or a shutdown has landed, or the stream is over.
@@ -183,9 +236,19 @@ impl Link {
 
     /// Leaves the rings, and returns whether no byte was lost.
     pub fn stop(&mut self) -> bool {
+        self.stream.discard_peer_ring();
         if !settle(|| self.stream.stop() == Freeze::Done) {
             self.stream.abort();
         }
         self.stream.is_whole()
+    }
+}
+
+impl Drop for Link {
+    /// The peer keeps our ring mapped until its next call, which may be long in coming.
+    fn drop(&mut self) {
+        if self.large_blocks.is_some() && !process::is_guest() {
+            self.stream.discard_own_ring();
+        }
     }
 }

@@ -14,7 +14,7 @@ use super::leftover::Rest;
 use super::link::Link;
 use super::merge::{self, Copied, Source};
 use super::readiness::ENDED;
-use super::{Path, Scatter, Socket, State};
+use super::{Path, Scatter, Socket, State, reclaim};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
 use crate::runtime::clock::{Deadline, MILLISECOND};
@@ -106,9 +106,15 @@ impl Handle<Socket> {
             };
         }
 
+        reclaim::sweep_if_due();
         let mut state = self.lock();
         state.advance(self);
         if !state.reads_ring() && (enough <= LONG_READ || peeks || !state.is_hopeful()) {
+            if reclaim::has_large_rings() && flags & libc::MSG_DONTWAIT == 0 && request.room() > 0 {
+                drop(state);
+                self.await_input(false)?;
+                state = self.lock();
+            }
             return self.receive_in_kernel(state, peeks, kernel);
         }
         if request.into.room() == 0 {

@@ -150,7 +150,7 @@ impl State {
     }
 
     fn take_outcome(&mut self, socket: &Socket, outcome: Outcome) {
-        let (stream, ration, search) = match (outcome, &self.path) {
+        let (stream, mut ration, search) = match (outcome, &self.path) {
             (Outcome::Found(stream, ration), Path::Tcp(search)) => (stream, ration, search),
             (Outcome::Setback(reason), _) => return self.explain(reason),
             _ => return,
@@ -159,6 +159,11 @@ impl State {
         // With the fence in `expose_all`: either that sees the store, or this sees its reason.
         fence(SeqCst);
         if let Some(reason) = coverage::reason() {
+            return self.explain(reason);
+        }
+        if stream.is_on_card()
+            && let Err(reason) = ration.add_nic_buffers()
+        {
             return self.explain(reason);
         }
         if stream.is_on_card()
@@ -332,12 +337,17 @@ impl State {
             let shortage = link.stream.take_shortage();
             return self.hand_back(shortage.map_or(Reason::PeerLeft, Reason::from));
         }
+        if link.has_peer_ring_grown()
+            && let Err(reason) = link.budget_for_peer_ring()
+        {
+            return self.shed(reason);
+        }
         if link.stream.inbound().wants_bulk()
             && let Err(reason) = link.go_bulk()
             && (link.stream.inbound().lanes().expects_tcp() || link.stream.is_on_card())
         {
             // The sender would wait in vain for room before each large message.
-            return self.hand_back(reason);
+            return self.shed(reason);
         }
         // Marking before there is anything to send spares the peer asking TCP about an idle direction.
         if !link.has_marked && link.stream.room() > 0 {

@@ -13,7 +13,7 @@ use std::slice;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
 use rsocket_verbs::{Access, Descriptor, Error, Result, Window, memfd};
 use rustix::fs::{self, SealFlags};
 
@@ -117,7 +117,7 @@ impl Arena {
     }
 
     fn map(memfd: &Descriptor, size: usize) -> Result<Self> {
-        let mapped = MmapOptions::new().len(size).map_raw(memfd);
+        let mapped = super::mapping::map_unlocked(memfd, 0, size, true);
         mapped.map(Self).map_err(Error::from_call("mmap"))
     }
 

@@ -14,6 +14,7 @@ mod bulk;
 mod channel;
 mod domain;
 mod inbox;
+pub mod mapping;
 mod pair;
 mod queue;
 mod receiver;

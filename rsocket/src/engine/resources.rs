@@ -25,7 +25,7 @@ pub struct Resources {
     pub channel: CompletionChannel<Any>,
     pub small_blocks: MemoryRegion<Any>,
     /// Registered only for bulk traffic, since a card locks every page.
-    large_blocks: Option<MemoryRegion<Any>>,
+    pub large_blocks: Option<MemoryRegion<Any>>,
     pub domain: ProtectionDomain<Any>,
     pub plan: Box<Plan>,
 }

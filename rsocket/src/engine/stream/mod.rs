@@ -2,6 +2,7 @@
 
 mod ending;
 mod in_place;
+mod large_rings;
 mod mapped;
 mod reading;
 mod timing;
@@ -17,7 +18,7 @@ use super::poster::Poster;
 use super::resources::Resources;
 use super::{Error, Fault, Plan};
 use crate::protocol::{
-    Dialect, Endpoint, Gather, Hello, Inbound, Message, Outbound, Refused, Transport,
+    Dialect, Endpoint, Gather, Grant, Hello, Inbound, Message, Outbound, Refused, Transport,
 };
 use crate::wait::flood::Flood;
 
@@ -46,6 +47,7 @@ pub struct Stream {
     ending: ending::Ending,
     alarm: watching::Alarm,
     flood: Flood,
+    peer_ring: large_rings::PeerRing,
 }
 
 impl Stream {
@@ -68,6 +70,7 @@ impl Stream {
             ending: ending::Ending::default(),
             alarm: watching::Alarm::default(),
             flood: Flood::default(),
+            peer_ring: large_rings::PeerRing::default(),
         });
         stream.grant();
         stream
@@ -205,8 +208,12 @@ impl Stream {
     fn handle(&mut self, completion: Completion) -> Result<(), Fault> {
         let Poster { card, control, .. } = &mut self.resources.poster;
         match (completion.outcome?, card) {
-            (CompletionKind::WriteArrived { bytes, immediate }, _) => {
-                let read_slot = |index| control.slot(index);
+            (CompletionKind::WriteArrived { bytes, immediate }, card) => {
+                let read_slot = |index| {
+                    let slot = control.slot(index);
+                    (self.peer_ring).note_window(Grant::from_slot(slot), card.is_some());
+                    slot
+                };
                 if let Some(message) = self.endpoint.handle(immediate, bytes, read_slot)? {
                     self.handle_mapped(message)?;
                 }
