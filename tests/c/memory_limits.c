@@ -8,7 +8,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-enum { CONNECTIONS = 24, NOBODY = 65534 };
+enum { CONNECTIONS = 24, SOCKETS = 900, NOBODY = 65534 };
 
 static struct sockaddr_in address;
 
@@ -185,6 +185,21 @@ static void send_from_a_small_cgroup(void)
     in_cgroup(16 * MIB, send_on_many);
 }
 
+static void open_many(void)
+{
+    limit(RLIMIT_NOFILE, SOCKETS + 100);
+    memset(allocate(8 * MIB), 1, 8 * MIB);
+    long before = status_bytes(getpid(), "RssAnon");
+    for (int count = 0; count < SOCKETS; count++)
+        REQUIRE(socket(AF_INET, SOCK_STREAM, 0) >= 0);
+    REQUIRE(status_bytes(getpid(), "RssAnon") - before < 400 * KIB);
+}
+
+static void open_many_in_a_small_cgroup(void)
+{
+    in_cgroup(14 * MIB, open_many);
+}
+
 static void grow_under_a_lowered_limit(void)
 {
     int sockets[CONNECTIONS];
@@ -215,6 +230,7 @@ const struct scenario scenarios[] = {
     { "limit_address_space_later", limit_address_space_later },
     { "limit_data_later", limit_data_later },
     { "send_from_a_small_cgroup", send_from_a_small_cgroup },
+    { "open_many_in_a_small_cgroup", open_many_in_a_small_cgroup },
     { "grow_in_a_cgroup", grow_in_a_cgroup },
     { 0 },
 };

@@ -1,6 +1,7 @@
 //! What all of a process's upgrades together may use: what the settings allow, and a small part of
 //! what its cgroup, its host and its resource limits have left.
 
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
@@ -20,7 +21,12 @@ const LARGE_RING: usize = Geometry::DEFAULT.large_bytes();
 const CONNECTION_HEAP: usize = 8 << 10;
 /// A Unix socket, a memfd, two mappings and their page tables.
 const CONNECTION_IN_KERNEL: usize = 12 << 10;
+const CONNECTION_RESIDENT: usize = 2 * SMALL_RING + CONNECTION_HEAP + CONNECTION_IN_KERNEL;
 const CONNECTION_MAPPINGS: usize = 2 * (2 * SMALL_RING + LARGE_RING);
+/// The state and the status record of a socket that is on TCP.
+const TRACKED_SOCKET: usize = 1600;
+/// Sockets are paid for in batches of this many fds, and the first batch is free.
+const TRACKING_BATCH: usize = 64;
 const NIC_SMALL_BUFFERS: usize = 28 << 10;
 const NIC_SEND_BUFFER: usize = 256 << 10;
 
@@ -139,11 +145,10 @@ pub struct Ration(Box<[Share; 2]>);
 
 impl Ration {
     pub fn take() -> Result<Self, Reason> {
-        let resident = 2 * SMALL_RING + CONNECTION_HEAP + CONNECTION_IN_KERNEL;
         let share = Share::take(&[
             (Connections, 1),
             (OwnRings, SMALL_RING),
-            (Resident, resident),
+            (Resident, CONNECTION_RESIDENT),
             (AddressSpace, CONNECTION_MAPPINGS),
             (Heap, CONNECTION_HEAP),
         ])?;
@@ -153,6 +158,25 @@ impl Ration {
     pub fn add_nic_buffers(&mut self) -> Result<(), Reason> {
         self.0[1] = Share::take(&[(Pinned, NIC_SMALL_BUFFERS)])?;
         Ok(())
+    }
+}
+
+/// Whether there is memory to follow a new socket. Linux gives out the lowest free number, so `fd`
+/// bounds how many there are, and a socket below the highest so far reuses the memory of an earlier one.
+#[inline]
+pub fn may_track(fd: RawFd) -> bool {
+    static PAID_FOR: AtomicUsize = AtomicUsize::new(TRACKING_BATCH);
+    static ASKED_FOR: AtomicUsize = AtomicUsize::new(0);
+    (fd as usize) < PAID_FOR.load(Relaxed) || {
+        let count = (fd as usize + 1).next_multiple_of(TRACKING_BATCH);
+        if ASKED_FOR.fetch_max(count, Relaxed) < count {
+            expire();
+        }
+        measure_if_stale();
+        let has_room = |resource: Resource| count * TRACKED_SOCKET <= resource.allowed() / 2;
+        let is_allowed = [Resident, AddressSpace, Heap].into_iter().all(has_room);
+        PAID_FOR.fetch_max(if is_allowed { count } else { 0 }, Relaxed);
+        is_allowed
     }
 }
 
@@ -236,7 +260,11 @@ fn allowance(level: &Level, processes: usize, ours: usize) -> usize {
     let shared_by_others = level.shared.saturating_sub(ours);
     let theirs = shared_by_others.min(ours.saturating_mul(processes - 1));
     let for_all = (level.free + ours + theirs) / PARTS;
-    (for_all / processes).max(for_all.saturating_sub(shared_by_others))
+    // The kernel's count is too coarse to take an eighth of what is left in a very small cgroup.
+    let one_connection = CONNECTION_RESIDENT.min((level.free + 2 * ours) / 2);
+    (for_all / processes)
+        .max(for_all.saturating_sub(shared_by_others))
+        .max(one_connection)
 }
 
 #[cfg(test)]
