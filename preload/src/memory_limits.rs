@@ -26,7 +26,7 @@ pub fn note_new_limit(resource: libc::__rlimit_resource_t) {
         let _shield = Shield::raise();
         errno::kept(|| {
             reclaim::review_budget();
-            heap::shrink_reserve();
+            heap::follow_limits();
         });
     }
 }

@@ -6,7 +6,7 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use dlmalloc::Dlmalloc;
 use rsocket_providers::mapping;
@@ -30,6 +30,8 @@ pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(Pages));
 /// Spare pages and their length, which change only under the heap's lock.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 static RESERVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// Whether `RLIMIT_AS` or `RLIMIT_DATA` is set, which spares the first socket the question.
+static IS_LIMITED: AtomicBool = AtomicBool::new(false);
 /// Where the heap and the reserve are. It is locked only inside the heap's lock.
 static MAPPED: Lock<Ranges> = Lock::new(Ranges::new());
 
@@ -38,7 +40,8 @@ pub fn is_short() -> bool {
     if !RESERVE.load(Relaxed).is_null() {
         return false;
     }
-    let bytes = reserve_to_keep(0).unwrap_or(LARGEST_RESERVE);
+    let bytes = IS_LIMITED.load(Relaxed).then(|| reserve_to_keep(0));
+    let bytes = bytes.flatten().unwrap_or(LARGEST_RESERVE);
     let _heap = HEAP.lock();
     if RESERVE.load(Relaxed).is_null() {
         RESERVE_BYTES.store(bytes, Relaxed);
@@ -55,9 +58,11 @@ fn reserve_to_keep(held: usize) -> Option<usize> {
     Some((part / RESERVE_UNIT * RESERVE_UNIT).clamp(2 * RESERVE_UNIT, LARGEST_RESERVE))
 }
 
-/// For when a limit has been lowered.
-pub fn shrink_reserve() {
-    let Some(kept) = reserve_to_keep(RESERVE_BYTES.load(Relaxed)) else {
+/// Shrinks the reserve to fit the limits. It is for start-up, and for when one has changed.
+pub fn follow_limits() {
+    let kept = reserve_to_keep(RESERVE_BYTES.load(Relaxed));
+    IS_LIMITED.store(kept.is_some(), Relaxed);
+    let Some(kept) = kept else {
         return;
     };
     let _heap = HEAP.lock();

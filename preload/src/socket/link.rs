@@ -24,6 +24,7 @@ const PAYING_TIME: Nanos = 100 * MILLISECOND;
 /// Rings that were shed may be again, so they must have saved more than their handshake and page faults.
 const PAYING_MESSAGES_IF_SHED: u32 = 1000;
 const PAYING_BYTES_IF_SHED: u64 = 16 << 20;
+const FEW_BYTES: u64 = 8 << 10;
 
 /// Polls in a row, which take about a microsecond.
 const STARE: u32 = 24;
@@ -216,8 +217,10 @@ impl Link {
         Ok(())
     }
 
+    /// The peer's counts only once we have written enough there to be worth freeing.
     pub fn has_large_ring(&self) -> bool {
-        self.large_blocks.is_some() || self.peer_ring.is_some()
+        self.large_blocks.is_some()
+            || self.peer_ring.is_some() && self.stream.outbound().sent() > FEW_BYTES
     }
 
     /// Waits until a spill or a shutdown has landed, or the stream is over.
