@@ -25,8 +25,8 @@ const CONNECTION_RESIDENT: usize = 2 * SMALL_RING + CONNECTION_HEAP + CONNECTION
 const CONNECTION_MAPPINGS: usize = 2 * (2 * SMALL_RING + LARGE_RING);
 /// The state and the status record of a socket that is on TCP.
 const TRACKED_SOCKET: usize = 1600;
-/// Sockets are paid for in batches of this many fds, and the first batch is free.
-const TRACKING_BATCH: usize = 64;
+/// Sockets with lower fds are always tracked.
+const FREE_SOCKETS: usize = 64;
 const NIC_SMALL_BUFFERS: usize = 28 << 10;
 const NIC_SEND_BUFFER: usize = 256 << 10;
 
@@ -34,6 +34,8 @@ const NIC_SEND_BUFFER: usize = 256 << 10;
 const PARTS: usize = 8;
 /// The program is taken to touch new memory no faster than this, which sets how often to measure.
 const BYTES_PER_NANOSECOND: u64 = 2;
+/// The process may have been moved or its limit lowered, so it measures again before it takes much more.
+const LITTLE_GROWTH: usize = 256 << 10;
 const SHORTEST_INTERVAL: Nanos = 20 * MILLISECOND;
 
 #[derive(Clone, Copy)]
@@ -94,9 +96,8 @@ pub struct Share([u32; RESOURCES]);
 
 impl Share {
     fn take(costs: &[(Resource, usize)]) -> Result<Self, Reason> {
-        // The process may have been moved or its limit lowered, so one figure is good for little growth.
         let least = LEAST_RESIDENT.fetch_min(Resident.used(), Relaxed);
-        if Resident.used() > least + (least / PARTS).max(LARGE_RING / 2) {
+        if Resident.used() > least + (least / PARTS).max(LITTLE_GROWTH) {
             expire();
         }
         measure_if_stale();
@@ -165,16 +166,20 @@ impl Ration {
 /// bounds how many there are, and a socket below the highest so far reuses the memory of an earlier one.
 #[inline]
 pub fn may_track(fd: RawFd) -> bool {
-    static PAID_FOR: AtomicUsize = AtomicUsize::new(TRACKING_BATCH);
+    static PAID_FOR: AtomicUsize = AtomicUsize::new(FREE_SOCKETS);
     static ASKED_FOR: AtomicUsize = AtomicUsize::new(0);
     (fd as usize) < PAID_FOR.load(Relaxed) || {
-        let count = (fd as usize + 1).next_multiple_of(TRACKING_BATCH);
-        if ASKED_FOR.fetch_max(count, Relaxed) < count {
+        let count = (fd as usize + 1).next_power_of_two();
+        let bytes = count * TRACKED_SOCKET;
+        if ASKED_FOR.fetch_max(count, Relaxed) < count && bytes > LITTLE_GROWTH {
             expire();
         }
-        measure_if_stale();
-        let has_room = |resource: Resource| count * TRACKED_SOCKET <= resource.allowed() / 2;
-        let is_allowed = [Resident, AddressSpace, Heap].into_iter().all(has_room);
+        let has_room = |resource: Resource| bytes <= resource.allowed() / 2;
+        let fits = || [Resident, AddressSpace, Heap].into_iter().all(has_room);
+        if STALE_AT.load(Relaxed) == 0 || !fits() {
+            measure_if_stale();
+        }
+        let is_allowed = fits();
         PAID_FOR.fetch_max(if is_allowed { count } else { 0 }, Relaxed);
         is_allowed
     }
