@@ -265,11 +265,10 @@ fn allowance(level: &Level, processes: usize, ours: usize) -> usize {
     let shared_by_others = level.shared.saturating_sub(ours);
     let theirs = shared_by_others.min(ours.saturating_mul(processes - 1));
     let for_all = (level.free + ours + theirs) / PARTS;
-    // The kernel's count is too coarse to take an eighth of what is left in a very small cgroup.
-    let one_connection = CONNECTION_RESIDENT.min((level.free + 2 * ours) / 2);
+    // The kernel charges 256 KiB ahead for each core, so even a cgroup that seems full has room for one small ring.
     (for_all / processes)
         .max(for_all.saturating_sub(shared_by_others))
-        .max(one_connection)
+        .max(CONNECTION_RESIDENT)
 }
 
 #[cfg(test)]
