@@ -23,6 +23,7 @@ mod holders;
 #[cfg(not(test))]
 mod hooks;
 mod inherited;
+mod memory_limits;
 mod namespaces;
 mod process;
 mod reason;

@@ -45,6 +45,9 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
             Ok(()) => config::switch_on(),
             Err(blind_spot) => _ = coverage::record(blind_spot),
         }
+        if config::is_on() {
+            crate::runtime::heap::follow_limits();
+        }
         board::join_summary();
         inherited::note_all();
     });

@@ -18,7 +18,7 @@ mod uverbs;
 pub use any::Any;
 pub use selection::{Selection, Unusable};
 #[doc(hidden)]
-pub use shm::Shm;
+pub use shm::{Shm, mapping};
 pub use table::ProviderKind;
 #[doc(hidden)]
 pub use {kernel::Process, per_process::PerProcess};

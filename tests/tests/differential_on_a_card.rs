@@ -34,6 +34,10 @@ macro_rules! unless_left_out {
     (streams a_transfer_outlasts_32_bit_counters $test:item) => {};
     (bulk a_stream_upgrades_within_4_mib $test:item) => {};
 
+    // They measure memory that two ends share, with as many connections as a NIC in the lab would take minutes over.
+    (idle_rings $name:ident $test:item) => {};
+    (memory_limits $name:ident $test:item) => {};
+
     // The lab would take hours over 8 GiB.
     (long_calls each_call_is_cut_at_the_same_length $test:item) => {};
 

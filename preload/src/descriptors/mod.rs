@@ -201,7 +201,7 @@ pub fn track_socket(fd: RawFd, reason: Reason) {
     if sandbox::is_deadly() {
         return note_other(fd);
     }
-    if process::may_track() && heap::is_short() {
+    if process::may_track() && (heap::is_short() || !socket::may_track(fd)) {
         log(
             Level::Warn,
             format_args!(

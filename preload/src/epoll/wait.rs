@@ -13,7 +13,7 @@ use super::{Set, publish};
 use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
-use crate::socket::State;
+use crate::socket::{State, reclaim};
 use crate::wait::Spin;
 use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 use crate::{coverage, sys};
@@ -149,7 +149,7 @@ impl<'a> Wait<'a> {
             }
             // A registration may have become hot before we counted as asleep.
             let timeout = if set.incoming.is_empty() {
-                deadline.left()
+                reclaim::before_wait(deadline.left())
             } else {
                 Some(0)
             };

@@ -8,7 +8,7 @@ use super::addresses::{heeding_ports, port_of, read_address, write_address};
 use crate::descriptors;
 use crate::reason::Reason;
 use crate::runtime::{config, real};
-use crate::socket::Native;
+use crate::socket::{Native, reclaim};
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::{label, sandbox, tcp};
 
@@ -29,6 +29,12 @@ unsafe fn accept_from(
                 let _ = unsafe { write_address(peer, address, len) };
             }
             return Ok(fd as usize);
+        }
+        if reclaim::has_large_rings()
+            && let Some(listener) = descriptors::socket(listener)
+        {
+            reclaim::sweep_if_due();
+            listener.await_input(true)?;
         }
         let fd = descriptors::with_room(|| from_c(kernel()))?;
         if !descriptors::is_socket(listener) && config::is_on() && !sandbox::is_deadly() {

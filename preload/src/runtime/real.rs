@@ -239,6 +239,14 @@ functions! {
     fn dlmopen(namespace: libc::Lmid_t, path: *const c_char, flags: c_int) -> *mut c_void;
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int;
 
+    fn mlockall(flags: c_int) -> c_int;
+    fn setrlimit(resource: libc::__rlimit_resource_t, limit: *const libc::rlimit) -> c_int;
+    fn prlimit(process: pid_t, resource: libc::__rlimit_resource_t, new: *const libc::rlimit, old: *mut libc::rlimit) -> c_int;
+    fn sleep(seconds: c_uint) -> c_uint;
+    fn usleep(microseconds: libc::useconds_t) -> c_int;
+    fn nanosleep(span: *const timespec, left: *mut timespec) -> c_int;
+    fn clock_nanosleep(clock: libc::clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int;
+
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int as Prctl;
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long as Syscall;
 }

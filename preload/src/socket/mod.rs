@@ -24,6 +24,7 @@ mod patience;
 mod quest;
 mod readiness;
 mod receive;
+pub mod reclaim;
 mod reconnect;
 mod ring_totals;
 mod room;
@@ -46,6 +47,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
+pub use budget::may_track;
 pub use hand_over::{Heir, bequeath, expose_all, relay_unread_bytes, withhold};
 use leftover::Leftover;
 use link::Link;

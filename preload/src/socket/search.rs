@@ -39,7 +39,7 @@ const LONGEST_SILENCE: u64 = 8192;
 /// of a program's calls in turn.
 const SHARED_PAUSE: u64 = 31;
 /// The largest ring that we let a peer have. Our writes to it take pages that count as ours.
-const PEER_MEMORY: usize = 8 << 20;
+pub const PEER_MEMORY: usize = 8 << 20;
 
 enum Stage {
     /// Until `work` reaches `next_call`.

@@ -77,6 +77,7 @@ impl Handle<Socket> {
         if flags & libc::MSG_OOB != 0 {
             return self.send_urgent(data.len(), kernel);
         }
+        super::reclaim::sweep_if_due();
         let mut state = self.lock();
         if flags & !HARMLESS_FLAGS != 0 {
             state.fall_back_with_unread(Reason::Feature("a special send flag"));

@@ -168,7 +168,7 @@ impl Socket {
         ];
         if !is_ready && fd >= 0 {
             // The caller looks at the shield and the socket again, whatever ended the sleep.
-            let _ = sleep(shield, &mut fds, timeout, None);
+            let _ = sleep(shield, &mut fds, super::reclaim::before_wait(timeout), None);
             sleeper.woke(&fds[0], &fds[1]);
         }
         events_of(&fds[0])

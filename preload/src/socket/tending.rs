@@ -77,6 +77,7 @@ impl State {
             }
         }
         self.poll_ring();
+        self.shed_if_idle().inspect(|&time| agenda.wake_at(time));
         self.link()
             .map(|link| agenda.watch(link.stream.id()))
             .is_some()

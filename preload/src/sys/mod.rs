@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod alone;
+pub mod cgroup;
 pub mod diag;
 pub mod errno;
 pub mod filter;
@@ -9,6 +10,8 @@ pub mod helper;
 pub mod inherited_filter;
 pub mod label;
 pub mod lease;
+pub mod lines;
+pub mod memory;
 pub mod network;
 pub mod option_table;
 pub mod pair;

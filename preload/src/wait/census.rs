@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::os::fd::RawFd;
 
 use crate::descriptors::{self, tags};
+use crate::socket::reclaim;
 use crate::{coverage, epoll, process, sys};
 
 #[inline(always)]
@@ -20,16 +21,28 @@ pub fn is_needed(fds: impl Iterator<Item = RawFd>) -> bool {
     }
     found & (tags::RING | tags::EPOLL_SET) != 0
         || found & tags::SOCKET != 0 && !sys::is_single_threaded()
+        || reclaim::has_large_rings()
 }
 
 /// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
 /// them, because a thread that sleeps on those in the kernel would not hear it.
-#[derive(Default)]
 pub struct Census {
     pub(super) entered: Vec<RawFd>,
     pub has_rings: bool,
     /// The wait has found every descriptor open, so any that is closed now was closed under it.
     pub(super) were_open: Cell<bool>,
+}
+
+impl Default for Census {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            entered: Vec::new(),
+            // Only a wait of ours can wake to shed them once they are idle.
+            has_rings: reclaim::has_large_rings(),
+            were_open: Cell::new(false),
+        }
+    }
 }
 
 impl Census {

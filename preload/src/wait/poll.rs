@@ -15,7 +15,7 @@ use crate::epoll::{self, Asleep, Set};
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
-use crate::socket::{Sleeper, Socket, State};
+use crate::socket::{Sleeper, Socket, State, reclaim};
 use crate::sys;
 use crate::sys::sleep::{self, glance};
 
@@ -202,7 +202,7 @@ impl<'a, 'm> Poll<'a, 'm> {
                 if !std::mem::replace(&mut self.has_slept, true) {
                     hold();
                 }
-                let others = self.sleep(shield, deadline.left(), mask)?;
+                let others = self.sleep(shield, reclaim::before_wait(deadline.left()), mask)?;
                 history
                     .asked
                     .set(if others == 0 { clock::now() } else { 0 });
@@ -220,7 +220,7 @@ impl<'a, 'm> Poll<'a, 'm> {
     /// Fills in the members' events. Returns how many have some, and whether all are quiet.
     #[inline]
     fn scan(&mut self) -> (usize, bool) {
-        let (mut ready, mut is_quiet) = (0, true);
+        let (mut ready, mut is_quiet) = (0, self.members.len() + self.sets.len() > 0);
         for member in self.members {
             let mut state = member.socket.lock();
             let entry = &mut self.fds[member.index];

@@ -45,7 +45,12 @@ impl Mapping {
     /// Zeroed memory that a fork shares. It is never copied on write, so a device and both
     /// processes go on seeing the same pages.
     pub fn shared(len: usize) -> Result<Self> {
-        Self::anonymous(len, MapFlags::SHARED)
+        let mapping = Self::anonymous(len, MapFlags::SHARED)?;
+        if crate::mapping::may_be_locked() {
+            // SAFETY: the range is ours. Locked, it would count against the program's limit.
+            let _ = unsafe { rustix::mm::munlock(mapping.start.as_ptr().cast(), len) };
+        }
+        Ok(mapping)
     }
 
     /// A driver's queue. A child does not get it, since it would hold the device open.

@@ -23,7 +23,7 @@ pub use outbound::Outbound;
 pub use ring::Geometry;
 use rsocket_verbs::RemoteAddress;
 pub use staging::{STAGING_BYTES, STAGING_HEADER, StagingReader, StagingWriter};
-pub use wire::{Dialect, GRANT_BYTES, Hello, Message};
+pub use wire::{Dialect, GRANT_BYTES, Grant, Hello, Message};
 
 /// Slots in our table of windows.
 pub const SLOTS: u32 = 16;

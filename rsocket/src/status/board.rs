@@ -4,14 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
-use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::MmapRaw;
 use once_cell::race::OnceBox;
+use rsocket_providers::mapping::map_unlocked;
 use rsocket_verbs::{Descriptor, memfd};
 use rustix::fs::{self, SealFlags};
 use rustix::io::Errno;
@@ -173,13 +173,11 @@ impl Board {
 }
 
 fn map_chunk(file: &Descriptor, number: usize, is_writable: bool) -> Result<MmapRaw, Errno> {
-    let mut options = MmapOptions::new();
-    options
-        .offset((number * CHUNK_BYTES) as u64)
-        .len(CHUNK_BYTES);
-    let mapped = match is_writable {
-        true => options.map_raw(file.as_raw_fd()),
-        false => options.map_raw_read_only(file.as_raw_fd()),
-    };
+    let mapped = map_unlocked(
+        file,
+        (number * CHUNK_BYTES) as u64,
+        CHUNK_BYTES,
+        is_writable,
+    );
     mapped.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))
 }

@@ -46,6 +46,21 @@ macro_rules! c_catalog {
                 an_old_process_reads_a_socket_that_an_heir_sent_it: send_on_to_an_old_process,
                 a_new_program_can_lock_all_of_an_inherited_socket: lock_an_inherited_socket,
             }
+            idle_rings {
+                every_wait_sheds_an_idle_connections_large_rings: shed_in_every_wait,
+                a_close_frees_the_large_rings_of_a_stopped_peer: close_under_a_stopped_peer,
+                shedding_a_large_ring_keeps_its_unread_bytes: keep_unread_bytes,
+            }
+            memory_limits {
+                mlockall_locks_only_the_programs_memory: lock_in_every_way,
+                mlockall_fails_as_on_linux: refuse_to_lock,
+                rings_take_little_of_a_limit_on_address_space: limit_address_space_first,
+                rings_give_way_to_a_lowered_limit_on_address_space: limit_address_space_later,
+                the_reserve_gives_way_to_a_lowered_limit_on_data: limit_data_later,
+                a_small_cgroup_can_send_to_a_peer_with_no_limit: send_from_a_small_cgroup,
+                a_small_cgroup_pays_for_few_of_its_sockets: open_many_in_a_small_cgroup,
+                rings_give_way_to_a_program_that_grows_in_its_cgroup: grow_in_a_cgroup,
+            }
             inheriting {
                 a_stream_reads_the_reply_to_a_half_close: reply_then_close_after_a_half_close,
                 a_parents_stream_follows_its_childs_output: print_after_a_childs_output,

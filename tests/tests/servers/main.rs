@@ -26,6 +26,7 @@ macro_rules! cases {
 }
 
 mod haproxy;
+mod limited;
 mod memcached;
 mod nginx;
 mod postgresql;
