@@ -24,6 +24,7 @@ mod holders;
 mod hooks;
 mod inherited;
 mod limits;
+mod memory_limits;
 mod namespaces;
 mod process;
 mod reason;

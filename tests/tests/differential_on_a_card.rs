@@ -40,6 +40,10 @@ macro_rules! unless_left_out {
     (lowered_limits an_idle_relay_gives_its_process_to_the_program $test:item) => {};
     (lowered_limits soft_limits_that_are_used_up_cost_no_reset $test:item) => {};
 
+    // They measure memory that two ends share, with as many connections as a NIC in the lab would take minutes over.
+    (idle_rings $name:ident $test:item) => {};
+    (memory_limits $name:ident $test:item) => {};
+
     // The lab would take hours over 8 GiB.
     (long_calls each_call_is_cut_at_the_same_length $test:item) => {};
 

@@ -1,10 +1,11 @@
-//! Changes to the process's resource limits.
+//! Changes to the process's resource limits, and locks on its memory.
 
 use libc::{c_int, pid_t, rlimit};
 
-use crate::runtime::real;
+use crate::runtime::{real, stack};
+use crate::sys::errno::to_c;
 use crate::sys::sandbox;
-use crate::{limits, process};
+use crate::{limits, memory_limits, process};
 
 /// Runs a call that gives process `pid`, or the caller if that is zero, the limit at `new`, unless that is null.
 pub unsafe fn set_limit<T>(
@@ -25,10 +26,16 @@ pub unsafe fn set_limit<T>(
 /// `vfork` child, and `change` may fail.
 #[inline(never)]
 fn changing<T>(resource: u32, new: rlimit, change: impl FnOnce() -> T) -> T {
-    limits::setting(resource, new, change)
+    let result = limits::setting(resource, new, change);
+    memory_limits::note_new_limit(resource);
+    result
 }
 
 hooks! {
+    fn mlockall(flags: c_int) -> c_int {
+        to_c(|| stack::run(|| memory_limits::lock_all(flags)).map(|()| 0)) as c_int
+    }
+
     fn setrlimit(resource: u32, new: *const rlimit) -> c_int {
         set_limit(0, resource, new, || real::setrlimit(resource, new))
     }

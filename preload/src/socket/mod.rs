@@ -25,6 +25,7 @@ mod patience;
 mod quest;
 mod readiness;
 mod receive;
+pub mod reclaim;
 mod reconnect;
 mod ring_totals;
 mod room;
@@ -47,6 +48,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
+pub use budget::may_track;
 pub use hand_over::{
     Heir, bequeath, expose_all, recall_from_idle_relays, relay_unread_bytes, withhold,
 };

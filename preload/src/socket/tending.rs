@@ -124,6 +124,7 @@ impl State {
         }
         self.poll_ring();
         self.send_fin_if_landed();
+        self.shed_if_idle().inspect(|&time| agenda.wake_at(time));
         let Some(link) = self.link() else {
             return false;
         };

@@ -109,6 +109,7 @@ pub const CALLS: &[Call] = &[
     call(UPGRADE, SYS_ioctl, [-1, TIOCOUTQ as c_int, 0]),
     call(UPGRADE, SYS_madvise, [0, 0, MADV_DONTNEED]),
     call(UPGRADE, SYS_madvise, [0, 0, MADV_POPULATE_WRITE]),
+    call(UPGRADE, SYS_madvise, [0, 0, MADV_REMOVE]),
     call(UPGRADE, SYS_madvise, [0, 0, MADV_WIPEONFORK]),
     bare(UPGRADE, SYS_mremap),
     bare(UPGRADE, SYS_nanosleep),
@@ -164,7 +165,10 @@ pub const CALLS: &[Call] = &[
 
     call(ROBUST_LIST, SYS_get_robust_list, [0; 3]),
 
+    call(MEMORY_LOCKS, SYS_mlock, [0; 3]),
+    call(MEMORY_LOCKS, SYS_mlock2, [0; 3]),
     call(MEMORY_LOCKS, SYS_munlock, [0; 3]),
+    call(MEMORY_LOCKS, SYS_munlockall, [0; 3]),
 ];
 
 impl Call {

@@ -22,6 +22,7 @@ use super::local::local;
 use super::signals::{Shield, bit, change_mask};
 use crate::sys::{errno, sandbox};
 use pool::Slot;
+pub use pool::ranges;
 pub(super) use switch::Work;
 use switch::stack_pointer;
 
@@ -331,14 +332,4 @@ pub fn spare_words() -> *mut [usize] {
 pub unsafe fn leave_parent() {
     // SAFETY: such a child has one thread.
     unsafe { pool::release_all_but(local().stack.slot.get()) };
-}
-
-/// Call this after `mlockall`, from outside our stack.
-pub fn unlock_all() {
-    let (stack, _shield) = (&local().stack, Shield::raise());
-    pool::unlock_all();
-    if stack.slot.get().is_some() && stack.left_at.get() == 0 {
-        // SAFETY: it has no frames.
-        unsafe { pool::discard(stack.slot.get().stack()) };
-    }
 }

@@ -6,8 +6,8 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use rustix::io::Errno;
 use rustix::mm::{
@@ -51,8 +51,6 @@ static CHUNKS: [Chunk; 1024] = [const {
 }; _];
 /// No chunk from this one on has ever been used.
 static CHUNKS_USED: AtomicUsize = AtomicUsize::new(0);
-/// The program has called `mlockall`. Until then a seccomp filter may well kill for `munlock`.
-static MAY_BE_LOCKED: AtomicBool = AtomicBool::new(false);
 
 /// The first chunks double in size, so that a program with few threads maps little.
 fn slots_in(chunk: usize) -> usize {
@@ -151,7 +149,7 @@ fn map(number: usize) -> Option<*mut c_void> {
     let bytes = slots_in(number) * SLOT;
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
     // After `mlockall`, a new mapping must fit under `RLIMIT_MEMLOCK` until it is unlocked.
-    let may_be_locked = MAY_BE_LOCKED.load(Relaxed);
+    let may_be_locked = rsocket_providers::mapping::may_be_locked();
     let first = if may_be_locked { GUARD } else { bytes };
     // SAFETY: the mapping is new, and every range lies in it.
     unsafe {
@@ -196,7 +194,7 @@ unsafe fn unmap(number: usize) {
 }
 
 /// The pages must hold nothing that is needed.
-pub(super) unsafe fn discard(pages: Range<usize>) {
+unsafe fn discard(pages: Range<usize>) {
     // SAFETY: the caller's promise. Guard pages outlast it.
     let _ = unsafe { madvise(pages.start as *mut _, pages.len(), Advice::LinuxDontNeed) };
 }
@@ -216,21 +214,10 @@ pub unsafe fn release_all_but(kept: Slot) {
     }
 }
 
-/// Undoes `mlockall` for every stack, now and to come, and discards the pages of the free ones.
-pub fn unlock_all() {
-    MAY_BE_LOCKED.store(true, Relaxed);
-    for (number, chunk) in CHUNKS[..CHUNKS_USED.load(SeqCst)].iter().enumerate() {
-        // Taking the free slots keeps other threads off them meanwhile.
-        let free = !chunk.taken.fetch_or(every_slot_of(number), SeqCst) & every_slot_of(number);
-        if let start @ 1.. = chunk.start.load(SeqCst) {
-            // SAFETY: unlocking changes no byte, and the slots that were free hold nothing.
-            unsafe {
-                let _ = munlock(start as *mut c_void, slots_in(number) * SLOT);
-                (0..slots_in(number))
-                    .filter(|index| free >> index & 1 != 0)
-                    .for_each(|index| discard(start + index * SLOT..start + (index + 1) * SLOT));
-            }
-        }
-        chunk.taken.fetch_and(!free, SeqCst);
-    }
+/// The addresses of every stack.
+pub fn ranges() -> impl Iterator<Item = Range<usize>> {
+    (0..CHUNKS_USED.load(SeqCst)).filter_map(|number| match CHUNKS[number].start.load(SeqCst) {
+        0 => None,
+        start => Some(start..start + slots_in(number) * SLOT),
+    })
 }
