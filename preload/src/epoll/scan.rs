@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::membership::Adoption;
+use super::timers::Timers;
 use crate::descriptors::Handle;
 use crate::runtime::clock::{MICROSECOND, Nanos};
 use crate::socket::Socket;
@@ -16,6 +17,7 @@ const IDLE_TIME: Nanos = 200 * MICROSECOND;
 #[derive(Default)]
 pub struct Scan {
     pub(super) hot: VecDeque<Hot>,
+    pub(super) timers: Timers,
     /// When the kernel last had nothing for the program.
     pub(super) kernel_idle_at: Nanos,
     /// Who goes first when there is not room for every event.

@@ -8,6 +8,7 @@ use rustix::io::{Errno, Result};
 use super::membership::Adoption;
 use super::reports::Reports;
 use super::scan::{Hot, Scan};
+use super::timers::{Timers, needs_doorbell, next_timer};
 use super::token::Token;
 use super::{Set, publish};
 use crate::descriptors::Handle;
@@ -15,7 +16,7 @@ use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::State;
 use crate::wait::Spin;
-use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
+use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, shorten};
 use crate::{coverage, sys};
 
 /// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.
@@ -51,7 +52,12 @@ pub fn wait(
         has_returned: false,
         levels: 0,
     };
-    if wait.run(deadline, kernel)? > 0 && wait.has_returned {
+    let found = wait.run(deadline, kernel);
+    // A thread that fell asleep before a timer was set must take it over.
+    if set.sleepers.load(SeqCst) > 0 && set.has_members() && next_timer(set).is_some() {
+        set.wake();
+    }
+    if found? > 0 && wait.has_returned {
         wait.ask_about_returned();
     }
     Ok(wait.found)
@@ -66,12 +72,13 @@ impl<'a> Asleep<'a> {
         Self(set)
     }
 
-    /// Arms the rings of nested sets. No lock may be held.
+    /// Arms the rings of nested sets, and returns when the sleep must end. No lock may be held.
     #[inline]
-    pub fn prepare(&self) {
+    pub fn prepare(&self) -> Option<Nanos> {
         if self.0.has_side() {
             publish::prepare_to_sleep(self.0);
         }
+        self.0.has_members().then(|| next_timer(self.0))?
     }
 }
 
@@ -142,14 +149,14 @@ impl<'a> Wait<'a> {
             } else {
                 Asleep::new(set)
             };
-            asleep.prepare();
+            let timer = asleep.prepare();
             if set.is_closed.load(SeqCst) {
                 // Its number may be another file's by now.
                 return Err(Errno::BADF);
             }
             // A registration may have become hot before we counted as asleep.
             let timeout = if set.incoming.is_empty() {
-                deadline.left()
+                shorten(deadline.left(), timer)
             } else {
                 Some(0)
             };
@@ -334,6 +341,7 @@ impl<'a> Wait<'a> {
     /// Looks at each hot registration once, while there is room. Those that were looked at go to
     /// the back, so that all get their turn.
     fn harvest(&mut self, scan: &mut Scan, now: Nanos, cools_all: bool) {
+        scan.timers.expire(self.set, now);
         self.set.take_incoming(scan);
         for _ in 0..scan.hot.len() {
             if self.found == self.events.len() {
@@ -342,7 +350,7 @@ impl<'a> Wait<'a> {
             let Some(mut hot) = scan.hot.pop_front() else {
                 break;
             };
-            if self.examine(&mut hot, now, cools_all) {
+            if self.examine(&mut hot, &mut scan.timers, now, cools_all) {
                 scan.hot.push_back(hot);
             }
         }
@@ -353,7 +361,7 @@ impl<'a> Wait<'a> {
 
     /// Reports the registration if it is ready. Returns whether it stays hot.
     #[inline]
-    fn examine(&mut self, hot: &mut Hot, now: Nanos, cools_all: bool) -> bool {
+    fn examine(&mut self, hot: &mut Hot, timers: &mut Timers, now: Nanos, cools_all: bool) -> bool {
         let mut state = hot.socket.lock();
         for is_armed in [false, true] {
             let readiness = state.readiness();
@@ -376,9 +384,8 @@ impl<'a> Wait<'a> {
                 return true;
             }
             // The kernel tells of everything else, unless the socket is native.
-            let needs_doorbell = hot.socket.is_native || state.watches[index].wants_input();
-            if is_armed || !needs_doorbell {
-                state.watches[index].cool();
+            if is_armed || !hot.socket.is_native && !needs_doorbell(&state, index) {
+                timers.cool(&mut state, index, hot.adoption.key);
                 break;
             }
             state.arm();

@@ -46,11 +46,14 @@ impl State {
     #[inline]
     fn readiness_beside_tcp(&mut self) -> PollFlags {
         self.poll_ring();
-        let events = if self.is_quiet() {
+        let mut events = if self.is_quiet() {
             PollFlags::OUT
         } else {
             self.consult()
         };
+        if self.update_backpressure() {
+            events -= PollFlags::OUT;
+        }
         let has_ring_bytes = match &mut self.path {
             Path::Tcp(_) | Path::Native(_) => false,
             Path::Rings(link) => link.stream.lanes().next(0).is_some(),

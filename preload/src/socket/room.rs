@@ -9,51 +9,71 @@ use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals::Shield;
 use crate::wait::Spin;
 
-/// A wait for a card ends with its doorbell, unless another thread has taken the completion.
-const CARD_RECHECK: Nanos = 10 * MILLISECOND;
+/// A wait for a NIC ends with its doorbell, unless another thread has taken the completion.
+pub const NIC_RECHECK: Nanos = 10 * MILLISECOND;
 
 /// One wait, across its sleeps.
-struct Wait {
+pub struct RoomWait {
     needed: usize,
-    may_block: bool,
     /// When the reader became the one to wait for, and when to look at it again.
     start: Nanos,
     end: Nanos,
     /// Where the reader last stood, and how long it was then given.
     seen: Option<(Cursor, Nanos)>,
-    /// When a card was asked for the reader's cursor.
+    /// When a NIC was asked for the reader's cursor.
     asked: Option<Nanos>,
 }
 
-impl Wait {
+impl RoomWait {
+    pub fn new(needed: usize, now: Nanos) -> Self {
+        Self {
+            needed,
+            start: now,
+            end: now,
+            seen: None,
+            asked: None,
+        }
+    }
+
+    /// Charges the wait to the connection, now that there is room.
+    pub fn finish(&self, link: &mut Link, now: Nanos) {
+        // The reader is not to blame for a NIC's round trip, or for a program that looks late.
+        let end = self.asked.unwrap_or(now).min(self.end);
+        link.spill_policy.got_room(end.saturating_sub(self.start));
+    }
+
     /// How long to wait before judging again, or `None` to give up.
-    fn judge(&mut self, link: &mut Link, now: Nanos, may_go_on: bool) -> Option<Nanos> {
+    pub fn judge(&mut self, link: &mut Link, now: Nanos, may_go_on: bool) -> Option<Nanos> {
         if link.stream.outbound().room() >= self.needed {
-            // Our own card is behind. A spill would have to wait for it too.
+            // Our own NIC is behind. A spill would have to wait for it too.
             (self.start, self.end, self.seen, self.asked) = (now, now, None, None);
-            return Some(CARD_RECHECK);
+            return Some(NIC_RECHECK);
+        }
+        if link.stream.outbound().has_credit() && !link.stream.outbound().is_ring_large() {
+            // A small ring is not worth a wait, unless it lacks only credits.
+            return None;
         }
         if now < self.end {
             return Some(self.end - now);
         }
-        let (stream, patience) = (&mut link.stream, &mut link.patience);
+        let (stream, policy) = (&mut link.stream, &mut link.spill_policy);
         let cursor = match stream.peer_cursor() {
             None if stream.is_on_card() => {
                 self.asked.get_or_insert(now);
-                patience.note_question(now);
+                policy.note_question(now);
                 // For a reader that had stopped, a later write takes the answer.
-                return (!patience.has_given_up()).then_some(CARD_RECHECK);
+                return (!policy.has_given_up()).then_some(NIC_RECHECK);
             }
             cursor => cursor.unwrap_or_default(),
         };
-        patience.note_answer(now);
+        policy.note_answer(now);
         self.start += self.asked.take().map_or(0, |asked| now - asked);
-        let has_moved = (self.seen).map(|(seen, time)| patience.is_keeping_up(seen, cursor, time));
+        let has_moved = (self.seen).map(|(seen, time)| policy.is_keeping_up(seen, cursor, time));
         let allowance = match has_moved {
-            None => patience.allowance(cursor, self.may_block)?,
-            Some(true) if self.may_block && may_go_on => patience.extension(),
+            None => policy.allowance(cursor)?,
+            Some(true) if may_go_on => policy.extension(),
             Some(has_moved) => {
-                patience.gave_up(now - self.start, cursor, has_moved);
+                policy.gave_up(now - self.start, cursor, has_moved);
                 return None;
             }
         };
@@ -63,8 +83,8 @@ impl Wait {
 }
 
 impl Socket {
-    /// Waits briefly for the reader to free the ring. Returns whether it did.
-    pub(super) fn wait_for_room(&self, shield: &Shield, needed: usize, may_block: bool) -> bool {
+    /// For a blocking call: waits briefly for the reader to free the ring. Returns whether it did.
+    pub(super) fn wait_for_room(&self, shield: &Shield, needed: usize) -> bool {
         let has_room = |state: &mut State| {
             state.poll_ring();
             !state.writes_ring()
@@ -73,15 +93,7 @@ impl Socket {
                     .is_some_and(|link| link.stream.room() >= needed)
         };
         rsocket_verbs::fault_point!("spill.ring_full");
-        let (start, mut spin) = (clock::now(), Spin::new());
-        let mut wait = Wait {
-            needed,
-            may_block,
-            start,
-            end: start,
-            seen: None,
-            asked: None,
-        };
+        let (mut wait, mut spin) = (RoomWait::new(needed, clock::now()), Spin::new());
         loop {
             let (mut state, now) = (self.lock(), clock::now());
             let is_ready = has_room(&mut state);
@@ -89,9 +101,7 @@ impl Socket {
                 return false;
             };
             if is_ready {
-                // Time that a card took over its answer was not the reader's.
-                let waited = wait.asked.unwrap_or(now).saturating_sub(wait.start);
-                link.patience.got_room(waited, may_block);
+                wait.finish(link, now);
                 spin.paid();
                 return true;
             }

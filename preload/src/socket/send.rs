@@ -9,6 +9,7 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
 use super::copying::is_next_message_readable;
+use super::link::Link;
 use super::{Path, Socket, State, keep_alive};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
@@ -45,6 +46,10 @@ struct Request<'a> {
 }
 
 impl Request<'_> {
+    fn may_block(&self, state: &mut State) -> bool {
+        self.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking()
+    }
+
     /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
     fn needs(&self) -> usize {
         self.whole_or(1)
@@ -86,6 +91,7 @@ impl Handle<Socket> {
         if !state.needs_keep_alive()
             && let Some(link) = state.link()
             && data.len() <= link.stream.room()
+            && !link.is_near_spill(data.len())
             && !self.turn.is_held()
             && let sent @ 1.. = link.send(&mut data)
         {
@@ -189,22 +195,38 @@ impl Handle<Socket> {
 
     /// Writes until the call is over, or until TCP is full and the call may block.
     fn take_turn(&self, shield: &Shield, request: &mut Request<'_>) -> Option<Result<usize>> {
+        // The thread that has the turn may be waiting for the reader.
+        if self.turn.is_held()
+            && let mut state = self.lock()
+            && !request.may_block(&mut state)
+            && state.update_backpressure()
+        {
+            return Some(partial(request.sent, Errno::AGAIN));
+        }
         let (mut turn, start) = (Some(self.turn.lock()), clock::now());
         let mut may_wait = true;
         loop {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
+            let avoids_nic_wait = state.is_on_card() && !request.may_block(&mut state);
+            if avoids_nic_wait {
+                state.poll_ring();
+            }
             if state.needs_keep_alive()
+                && !(avoids_nic_wait && state.link().is_some_and(Link::would_spill_wait))
                 && let Err(errno) = state.send_keep_alive(request)
             {
                 return Some(partial(request.sent, errno));
             }
-            let sent = state.send_on_ring(request);
+            let sent = state.send_on_ring(request, avoids_nic_wait);
+            if avoids_nic_wait && sent > 0 {
+                state.leave_ring_early();
+            }
             if request.data.is_empty() {
                 return Some(Ok(request.sent));
             }
-            let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
+            let may_block = request.may_block(&mut state);
             if request.sent >= TCP_HOLDS {
                 turn.take();
                 if may_block && shield.is_signalled() {
@@ -215,11 +237,15 @@ impl Handle<Socket> {
                 may_wait = true;
                 continue;
             }
+            if !may_block && state.update_backpressure() {
+                return Some(partial(request.sent, Errno::AGAIN));
+            }
             // TCP would have buffered these bytes, and let the other threads go on.
             may_wait &=
                 turn.is_none() || !self.turn.is_contended() || clock::now() - start < LONGEST_TURN;
-            may_wait &= state.writes_ring() && state.kernel_writers == 0;
-            if may_wait && may_block {
+            may_wait &= may_block && state.writes_ring() && state.kernel_writers == 0;
+            may_wait = may_wait && !state.skip_small_ring(|| request.data.len());
+            if may_wait {
                 may_wait = request
                     .deadline
                     .get_or_insert_with(|| state.send_timeout())
@@ -228,7 +254,7 @@ impl Handle<Socket> {
             }
             if may_wait {
                 drop(state);
-                may_wait = self.wait_for_room(shield, request.needs(), may_block);
+                may_wait = self.wait_for_room(shield, request.needs());
                 continue;
             }
             let limit = if state.is_hopeful() {
@@ -253,17 +279,20 @@ impl State {
     }
 
     /// Sends what there is room for, up to a piece, and returns how much that was.
-    fn send_on_ring(&mut self, request: &mut Request<'_>) -> usize {
-        if let Some(link) = self.link().filter(|_| !request.data.is_empty())
-            && std::mem::take(&mut link.is_on_detour)
-        {
-            // The poll marks even if this write does not fit, since only a spill gets a larger ring.
-            link.has_marked = false;
-        }
+    fn send_on_ring(&mut self, request: &mut Request<'_>, avoids_nic_wait: bool) -> usize {
         self.poll_ring();
+        let is_too_large = self.skip_small_ring(|| request.data.len());
+        let mut takes_any_room = false;
+        if let Some(link) = self.link() {
+            if avoids_nic_wait && link.would_spill_wait() {
+                takes_any_room = !link.is_backlogged();
+            } else if is_too_large || avoids_nic_wait && link.is_near_spill(request.data.len()) {
+                return 0;
+            }
+        }
         let before = request.sent;
         while let Some(link) = self.link()
-            && link.stream.room() >= request.needs().max(1)
+            && link.stream.room() >= if takes_any_room { 1 } else { request.needs() }
             && !request.data.is_empty()
             && request.sent - before < PIECE
         {
@@ -287,9 +316,6 @@ impl State {
     fn send_keep_alive(&mut self, request: &mut Request<'_>) -> Result<()> {
         let limit = request.whole_or(keep_alive::SHARE);
         let result = self.send_on_tcp(request, limit, Stream::detour);
-        if let Some(link) = self.link() {
-            link.is_on_detour = true;
-        }
         self.keep_alive.restart();
         result.or_else(|errno| (errno == Errno::AGAIN).then_some(()).ok_or(errno))
     }
@@ -304,7 +330,7 @@ impl State {
         let mut flags = SendFlags::from_bits_retain(request.flags as u32) | SendFlags::DONTWAIT;
         if request.sent > 0 {
             // A write that has moved bytes reports them, and leaves the error to the next call.
-            if self.consult().contains(PollFlags::ERR) {
+            if self.consult().intersects(PollFlags::ERR | PollFlags::HUP) {
                 return Err(Errno::PIPE);
             }
             flags |= SendFlags::NOSIGNAL;
@@ -348,7 +374,7 @@ impl State {
             Path::Tcp(search) if len > 0 => search.note_transfer(len),
             Path::Rings(link) => {
                 link.kernel -= PollFlags::OUT;
-                link.patience.earn(len);
+                link.spill_policy.earn(len);
             }
             _ => {}
         }

@@ -6,7 +6,7 @@ use libc::{SPLICE_F_NONBLOCK, c_uint};
 use rsocket::protocol::Gather;
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, Result, ioctl_fionread};
 
 use super::blocking::{partial, time_left};
 use super::receive::Request;
@@ -16,7 +16,17 @@ use crate::descriptors::Handle;
 use crate::runtime::clock::{Deadline, SECOND};
 use crate::runtime::signals::Shield;
 use crate::sys::sleep::{doze, glance_at, sleep, watch};
-use crate::sys::{self, pipe};
+use crate::sys::{self, borrow, pipe};
+
+/// How much of a `splice` the ring took.
+enum Spliced {
+    /// All that was asked for, or that the pipe had.
+    All,
+    /// The socket is not writable.
+    UntilBlocked,
+    /// The kernel must do the rest.
+    UntilSpill,
+}
 
 impl Handle<Socket> {
     /// Moves up to `len` bytes into `pipe`. `kernel` makes the program's own call.
@@ -86,11 +96,12 @@ impl Handle<Socket> {
         }
         let mut sent = 0;
         loop {
-            match self.splice_onto_ring(pipe, len, &mut sent) {
-                Ok(true) => return Ok(sent),
+            match self.splice_onto_ring(pipe, len, flags, &mut sent) {
+                Ok(Spliced::All) => return Ok(sent),
+                Ok(Spliced::UntilBlocked) => return partial(sent, Errno::AGAIN),
                 Err(Errno::AGAIN) if sent == 0 => wait_for_pipe(pipe, PollFlags::IN, flags)?,
                 Err(errno) => return partial(sent, errno),
-                Ok(false) => break,
+                Ok(Spliced::UntilSpill) => break,
             }
         }
         // A call that has moved bytes does not wait for the pipe again.
@@ -101,9 +112,14 @@ impl Handle<Socket> {
         }
     }
 
-    /// Takes only what the ring has room for, since bytes cannot be put back in a pipe. Returns
-    /// false if the kernel must do the rest.
-    fn splice_onto_ring(&self, pipe: RawFd, len: usize, sent: &mut usize) -> Result<bool> {
+    /// Takes only what the ring has room for, since bytes cannot be put back in a pipe.
+    fn splice_onto_ring(
+        &self,
+        pipe: RawFd,
+        len: usize,
+        flags: c_uint,
+        sent: &mut usize,
+    ) -> Result<Spliced> {
         let (shield, mut buffer) = (Shield::raise(), Vec::new());
         while *sent < len {
             let mut state = self.lock();
@@ -111,22 +127,48 @@ impl Handle<Socket> {
             state.consult_if_due();
             state.poll_ring();
             if !state.writes_ring() || state.kernel_writers > 0 {
-                return Ok(false);
+                return Ok(Spliced::UntilSpill);
             }
-            let room = state.link().map_or(0, |link| link.stream.room());
-            if room == 0 {
-                let may_block = !state.is_nonblocking();
+            let in_pipe = || (len - *sent).min(ioctl_fionread(borrow(pipe)).unwrap_or(0) as usize);
+            if !state.is_on_card() && state.skip_small_ring(in_pipe) {
+                return Ok(Spliced::UntilSpill);
+            }
+            let room = state.link().map_or(0, |link| {
+                let prefers_tcp = link.is_near_spill(0) && !link.would_spill_wait();
+                if prefers_tcp { 0 } else { link.stream.room() }
+            });
+            let is_nonblocking = state.is_nonblocking();
+            // If the ring closes under bytes that have left the pipe, TCP must take them at once.
+            let is_tcp_full = is_nonblocking
+                && state
+                    .link()
+                    .is_some_and(|link| !link.kernel.contains(PollFlags::OUT))
+                && !state.consult().contains(PollFlags::OUT);
+            if room == 0 || is_tcp_full {
+                let is_blocked = is_tcp_full || is_nonblocking && state.update_backpressure();
                 drop(state);
-                if !glance_at(pipe, PollFlags::IN).contains(PollFlags::IN) && *sent > 0 {
+                let pipe_events = glance_at(pipe, PollFlags::IN);
+                let has_input = pipe_events.contains(PollFlags::IN);
+                if !has_input && *sent > 0 {
                     break;
-                } else if self.wait_for_room(&shield, 1, may_block) {
+                } else if pipe_events.is_empty()
+                    && is_a(FileType::Fifo, pipe)
+                    && !pipe::is_writer(pipe)
+                {
+                    return Err(Errno::AGAIN);
+                } else if is_blocked && has_input {
+                    return Ok(Spliced::UntilBlocked);
+                } else if !is_nonblocking
+                    && flags & SPLICE_F_NONBLOCK == 0
+                    && self.wait_for_room(&shield, 1)
+                {
                     continue;
                 }
-                return Ok(false);
+                return Ok(Spliced::UntilSpill);
             }
             buffer.resize(room.min(BUFFER).min(len - *sent), 0);
             let taken = match pipe::read_now(pipe, &mut buffer) {
-                Err(errno) if errno != Errno::AGAIN => return Ok(false),
+                Err(errno) if errno != Errno::AGAIN => return Ok(Spliced::UntilSpill),
                 taken => taken?,
             };
             drop(state);
@@ -138,7 +180,7 @@ impl Handle<Socket> {
                 break;
             }
         }
-        Ok(true)
+        Ok(Spliced::All)
     }
 
     /// As [`Self::send_in_steps`], but only a broken connection makes it stop short.

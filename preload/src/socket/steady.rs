@@ -48,7 +48,7 @@ impl Socket {
         let is_sent =
             link.written == clock::last_tick() && !self.turn.is_held() && link.send_short(bytes);
         if is_sent {
-            link.patience.earn(bytes.len());
+            link.spill_policy.earn(bytes.len());
             let sent = link.stream.outbound().sent();
             state.show_sent(sent);
         }

@@ -6,8 +6,8 @@ use rsocket::protocol::Gather;
 use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
 use rustix::io::{Errno, Result, pread};
 
-use super::Socket;
 use super::send::{LONGEST_CALL, PIECE};
+use super::{Socket, State};
 use crate::descriptors::Handle;
 
 use crate::runtime::signals::Shield;
@@ -43,8 +43,8 @@ impl Handle<Socket> {
         loop {
             let mut state = self.lock();
             state.advance(self);
-            let (left, on_ring) = (len - sent, state.writes_ring());
-            let (wanted, result) = if on_ring && left > 0 && is_a(FileType::RegularFile, file) {
+            let left = len - sent;
+            let (wanted, result) = if left > 0 && state.sends_file_by_copy(file, left) {
                 drop(state);
                 match self.send_file_on_ring(file, offset.as_deref_mut(), left) {
                     Some(result) => (left, result),
@@ -110,6 +110,21 @@ impl Handle<Socket> {
             None => _ = seek(file, SeekFrom::Start(end)),
         }
         Some(Ok(sent))
+    }
+}
+
+impl State {
+    /// Whether to read `len` bytes of `file` for the ring, or else leave them to the kernel.
+    fn sends_file_by_copy(&mut self, file: RawFd, len: usize) -> bool {
+        let stat = self.writes_ring().then(|| fstat(borrow(file)));
+        let Some(Ok(stat)) = stat else { return false };
+        if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+            return false;
+        }
+        self.consult_if_due();
+        self.poll_ring();
+        // On a NIC, only our own write can spill without a wait.
+        self.is_on_card() || !self.skip_small_ring(|| len.min(stat.st_size as usize))
     }
 }
 

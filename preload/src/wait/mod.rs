@@ -6,4 +6,13 @@ pub mod select;
 
 pub use rsocket::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, settle};
 
+use crate::runtime::clock::{self, Nanos};
+
 pub type Spin = rsocket::wait::spin::Spin<crate::runtime::local::Local>;
+
+/// Cuts a sleep's timeout so that it ends by the time `timer`.
+#[inline]
+pub fn shorten(timeout: Option<Nanos>, timer: Option<Nanos>) -> Option<Nanos> {
+    let left = timer.map(|timer| timer.saturating_sub(clock::now()));
+    timeout.into_iter().chain(left).min()
+}

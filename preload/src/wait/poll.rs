@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 
 use super::Spin;
 use super::census::Census;
-use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
+use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, shorten};
 use crate::descriptors::{self, Handle, tags};
 use crate::epoll::{self, Asleep, Set};
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
@@ -18,6 +18,8 @@ use crate::runtime::signals::Shield;
 use crate::socket::{Sleeper, Socket, State};
 use crate::sys;
 use crate::sys::sleep::{self, glance};
+
+const OUTPUT: i16 = libc::POLLOUT | libc::POLLWRNORM;
 
 /// When this thread last asked the kernel and found nothing, and about which descriptors.
 #[derive(Default)]
@@ -278,7 +280,9 @@ impl<'a, 'm> Poll<'a, 'm> {
     ) -> Result<usize> {
         self.list_for_kernel();
         let asleep: Vec<_> = self.sets.iter().map(|(_, set)| Asleep::new(set)).collect();
-        asleep.iter().for_each(Asleep::prepare);
+        for asleep in &asleep {
+            timeout = shorten(timeout, asleep.prepare());
+        }
         self.kernel
             .extend(self.sets.iter().map(|&(index, _)| self.fds[index]));
         let first_doorbell = self.kernel.len();
@@ -290,6 +294,10 @@ impl<'a, 'm> Poll<'a, 'm> {
                 timeout = Some(0);
             }
             self.kernel[place].fd = member.kernel_fd();
+            if entry.events & OUTPUT != 0 && state.send_blocked_until().is_some() {
+                self.kernel[place].events &= !OUTPUT;
+                timeout = shorten(timeout, state.send_blocked_until());
+            }
             drop(state);
             sleepers.extend(sleeper.map(|sleeper| (place, sleeper)));
         }

@@ -7,6 +7,11 @@ use rsocket_verbs::RemoteAddress;
 use super::wire::{GRANT_BYTES, Grant, VALUE_BITS};
 use super::{Dialect, Gather, Hello, MAX_MESSAGE, Message, Refused, SLOTS, Transport, Violation};
 
+/// More than any reserve, and enough to leave the ring and return a few times.
+const FEW_CREDITS: u16 = 16;
+/// Just over one small block.
+const LITTLE_ROOM: usize = 2 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// The next ring bytes need a mark.
@@ -22,6 +27,10 @@ pub struct Outbound {
     windows: VecDeque<Grant>,
     /// The sum of `windows`.
     room: usize,
+    /// The most room that there has been since the last small window, which the ring is sure to hold.
+    capacity: usize,
+    /// See [`Self::low_water_mark`].
+    low_water_mark: usize,
     next_slot: usize,
     /// Messages that took a credit, and the count at which credits run out. Both wrap.
     messages: u16,
@@ -45,6 +54,8 @@ impl Outbound {
         Self {
             state: if native { State::OnRing } else { State::OnTcp },
             room: peer.first_window.len as usize,
+            capacity: 0,
+            low_water_mark: 1,
             next_slot: windows.len(),
             windows,
             messages: 0,
@@ -95,6 +106,33 @@ impl Outbound {
         }
     }
 
+    /// Whether the peer's latest window was one of its large blocks.
+    pub fn is_ring_large(&self) -> bool {
+        self.low_water_mark > 1
+    }
+
+    /// With less [`Self::room`] than this, the ring counts as full.
+    #[inline]
+    pub fn low_water_mark(&self) -> usize {
+        self.low_water_mark
+    }
+
+    /// Bytes that are known to lie in large blocks which the peer has not freed.
+    pub fn backlog(&self) -> usize {
+        self.capacity.saturating_sub(self.room)
+    }
+
+    /// Whether `len` more bytes would leave few credits, or little of a small ring.
+    pub fn is_nearly_spent(&self, len: usize) -> bool {
+        self.credits() <= FEW_CREDITS
+            || !self.is_ring_large() && self.room.saturating_sub(len) < LITTLE_ROOM
+    }
+
+    #[inline]
+    fn credits(&self) -> u16 {
+        self.limit.wrapping_sub(self.messages)
+    }
+
     #[inline]
     pub fn has_credit(&self) -> bool {
         let credits_needed = match self.state {
@@ -102,7 +140,7 @@ impl Outbound {
             State::OnTcp => 3,
             State::Shut | State::Ended => return false,
         };
-        self.limit.wrapping_sub(self.messages) >= credits_needed + self.reserve
+        self.credits() >= credits_needed + self.reserve
     }
 
     /// For a message that the caller posts itself.
@@ -179,11 +217,15 @@ impl Outbound {
         self.next_slot = (self.next_slot + 1) % SLOTS as usize;
         self.room += window.len as usize;
         self.windows.push_back(window);
+        (self.capacity, self.low_water_mark) = match window.len as usize {
+            MAX_MESSAGE.. => (self.capacity.max(self.room), MAX_MESSAGE),
+            _ => (0, 1),
+        };
         Ok(())
     }
 
-    /// The usual message, which fits in the first window with room to spare. It sends all of
-    /// `bytes`, or returns false.
+    /// The usual message, which fits in the first window with room and credits to spare. It sends
+    /// all of `bytes`, or returns false.
     #[inline(always)]
     pub fn send_short(
         &mut self,
@@ -192,7 +234,7 @@ impl Outbound {
     ) -> Result<bool, Refused> {
         let (len, may_send) = (
             bytes.len(),
-            self.state == State::OnRing && self.has_credit(),
+            self.state == State::OnRing && self.credits() > FEW_CREDITS,
         );
         let fits = |window: &&mut Grant| {
             may_send

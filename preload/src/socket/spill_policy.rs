@@ -1,4 +1,5 @@
-//! How long a sender with a full ring waits for room before it spills to TCP.
+//! How long a sender with a full ring waits for room before it spills to TCP. A blocking call
+//! waits by itself. A non-blocking one gives `EAGAIN`, and the socket is not writable for that long.
 //!
 //! Waiting too little leaves a fast sender on TCP. Waiting too long stalls a program that TCP would
 //! have served from its buffers. So a connection may lose to waiting about as much time as TCP
@@ -19,20 +20,18 @@ const EARNED_PER_BYTE: Nanos = 1;
 /// A reader that takes less than this during a wait is too slow to wait for.
 const PROGRESS: u64 = 16 << 10;
 const SLOWEST_PER_BYTE: Nanos = 10;
-/// A blocking call pays nothing for a wait this short: TCP would soon have made it wait as long.
+/// A wait this short costs nothing: TCP would soon have made the sender wait as long.
 const FREE_WAIT: Nanos = MILLISECOND;
 /// After this many stalls the reader is taken to read only once the whole write is over. It is then
 /// tried briefly, and after twice as many chances each time.
-const HABIT: u32 = 3;
+const STALL_THRESHOLD: u32 = 3;
 const MOST_STALLS: u32 = 7;
 const QUICK_ROUND_TRIP: Nanos = 20 * MICROSECOND;
 const MOST_STRETCH: u64 = 128;
 
 #[derive(Default)]
-pub struct Patience {
-    savings: Nanos,
-    /// A call that must not block has waited for longer than its savings.
-    is_overdrawn: bool,
+pub struct SpillPolicy {
+    wait_budget: Nanos,
     /// Where the reader stood when we last chose not to wait for it any more.
     gave_up_at: Option<Cursor>,
     /// Recent waits in which the reader stood still, and the chances to pass up because of them.
@@ -49,7 +48,7 @@ fn progress(from: Cursor, to: Cursor) -> u64 {
         .saturating_add(to.tcp.wrapping_sub(from.tcp))
 }
 
-impl Patience {
+impl SpillPolicy {
     pub fn note_question(&mut self, now: Nanos) {
         self.asked.get_or_insert(now);
     }
@@ -80,12 +79,12 @@ impl Patience {
 
     #[inline]
     pub fn earn(&mut self, bytes: usize) {
-        self.savings =
-            (self.savings + EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE).min(MOST);
+        self.wait_budget =
+            (self.wait_budget + EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE).min(MOST);
     }
 
     /// How long to wait for a reader at `cursor`, if at all.
-    pub fn allowance(&mut self, cursor: Cursor, may_block: bool) -> Option<Nanos> {
+    pub fn allowance(&mut self, cursor: Cursor) -> Option<Nanos> {
         if self
             .gave_up_at
             .is_some_and(|stalled| progress(stalled, cursor) < PROGRESS)
@@ -97,25 +96,18 @@ impl Patience {
             return None;
         }
         Some(match self.stalls {
-            HABIT.. => BASE * self.stretch(),
-            // One slow client must not hold up an event loop.
-            _ if self.is_overdrawn && !may_block => self.savings * self.stretch(),
+            STALL_THRESHOLD.. => BASE * self.stretch(),
             _ => self.extension(),
         })
     }
 
-    /// How much longer a call that may block waits for a reader that is moving.
+    /// How much longer to wait for a reader that is moving.
     pub fn extension(&self) -> Nanos {
-        (BASE + self.savings) * self.stretch()
+        (BASE + self.wait_budget) * self.stretch()
     }
 
-    pub fn got_room(&mut self, waited: Nanos, may_block: bool) {
-        let waited = waited / self.stretch();
-        self.spend(if may_block {
-            waited.saturating_sub(FREE_WAIT)
-        } else {
-            waited
-        });
+    pub fn got_room(&mut self, waited: Nanos) {
+        self.spend((waited / self.stretch()).saturating_sub(FREE_WAIT));
         (self.gave_up_at, self.stalls) = (None, self.stalls.saturating_sub(1));
     }
 
@@ -131,8 +123,7 @@ impl Patience {
     }
 
     fn spend(&mut self, waited: Nanos) {
-        self.is_overdrawn = waited > self.savings;
-        self.savings = self.savings.saturating_sub(waited);
+        self.wait_budget = self.wait_budget.saturating_sub(waited);
     }
 }
 
@@ -146,31 +137,28 @@ mod tests {
 
     #[test]
     fn a_reader_that_has_stopped_is_waited_for_once() {
-        let mut patience = Patience::default();
-        assert_eq!(patience.allowance(at(0), true), Some(BASE));
-        patience.gave_up(BASE, at(5), false);
-        patience.earn(1 << 20);
-        assert_eq!(patience.allowance(at(6), true), None);
+        let mut policy = SpillPolicy::default();
+        assert_eq!(policy.allowance(at(0)), Some(BASE));
+        policy.gave_up(BASE, at(5), false);
+        policy.earn(1 << 20);
+        assert_eq!(policy.allowance(at(6)), None);
         assert!(
-            patience.allowance(
-                Cursor {
-                    ring: 5,
-                    tcp: PROGRESS
-                },
-                true
-            ) > Some(BASE)
+            policy.allowance(Cursor {
+                ring: 5,
+                tcp: PROGRESS
+            }) > Some(BASE)
         );
     }
 
     #[test]
     fn a_reader_that_always_waits_for_the_whole_write_costs_little() {
-        let (mut patience, mut lost) = (Patience::default(), 0);
+        let (mut policy, mut lost) = (SpillPolicy::default(), 0);
         for round in 0..1000 {
             let cursor = at(round << 20);
-            patience.earn(1 << 20);
-            if let Some(allowance) = patience.allowance(cursor, true) {
+            policy.earn(1 << 20);
+            if let Some(allowance) = policy.allowance(cursor) {
                 lost += allowance;
-                patience.gave_up(allowance, cursor, false);
+                policy.gave_up(allowance, cursor, false);
             }
         }
         assert!((1..15 * MICROSECOND).contains(&(lost / 1000)), "{lost}");
@@ -178,40 +166,41 @@ mod tests {
 
     #[test]
     fn a_slow_link_stretches_the_waits_by_its_quickest_round_trip() {
-        let mut patience = Patience::default();
-        patience.note_round_trip(50 * MILLISECOND);
-        assert_eq!(patience.allowance(at(0), true), Some(BASE * MOST_STRETCH));
-        patience.note_round_trip(10 * QUICK_ROUND_TRIP);
-        patience.note_round_trip(MILLISECOND);
-        assert_eq!(patience.allowance(at(0), true), Some(BASE * 10));
-        patience.note_round_trip(MICROSECOND);
-        assert_eq!(patience.allowance(at(0), true), Some(BASE));
+        let mut policy = SpillPolicy::default();
+        policy.note_round_trip(50 * MILLISECOND);
+        assert_eq!(policy.allowance(at(0)), Some(BASE * MOST_STRETCH));
+        policy.note_round_trip(10 * QUICK_ROUND_TRIP);
+        policy.note_round_trip(MILLISECOND);
+        assert_eq!(policy.allowance(at(0)), Some(BASE * 10));
+        policy.note_round_trip(MICROSECOND);
+        assert_eq!(policy.allowance(at(0)), Some(BASE));
     }
 
     #[test]
     fn a_long_stream_earns_a_bounded_wait() {
-        let mut patience = Patience::default();
-        patience.earn(1 << 30);
-        assert_eq!(patience.allowance(at(0), false), Some(BASE + MOST));
+        let mut policy = SpillPolicy::default();
+        policy.earn(1 << 30);
+        assert_eq!(policy.allowance(at(0)), Some(BASE + MOST));
     }
 
     #[test]
-    fn a_reader_that_trickles_uses_up_a_blocking_senders_savings_too() {
-        let mut patience = Patience::default();
-        let keeps_up = |time| patience.is_keeping_up(at(0), at(48 << 10), time);
+    fn a_reader_that_trickles_uses_up_the_budget() {
+        let mut policy = SpillPolicy::default();
+        let keeps_up = |time| policy.is_keeping_up(at(0), at(48 << 10), time);
         assert!(!keeps_up(MOST) && keeps_up(BASE));
-        patience.earn(1 << 30);
-        (0..2).for_each(|_| patience.got_room(6 * MILLISECOND, true));
-        assert_eq!(patience.allowance(at(0), true), Some(BASE));
+        policy.earn(1 << 30);
+        (0..2).for_each(|_| policy.got_room(6 * MILLISECOND));
+        assert_eq!(policy.allowance(at(0)), Some(BASE));
     }
 
     #[test]
-    fn short_waits_use_up_the_savings_of_an_event_loop_but_not_of_a_blocking_sender() {
-        for (may_block, expected) in [(false, 0), (true, BASE + 100 * MICROSECOND)] {
-            let mut patience = Patience::default();
-            patience.earn(99_000);
-            patience.got_room(200 * MICROSECOND, may_block);
-            assert_eq!(patience.allowance(at(1 << 20), may_block), Some(expected));
-        }
+    fn short_waits_cost_nothing() {
+        let mut policy = SpillPolicy::default();
+        policy.earn(99_000);
+        policy.got_room(200 * MICROSECOND);
+        assert_eq!(
+            policy.allowance(at(1 << 20)),
+            Some(BASE + 100 * MICROSECOND)
+        );
     }
 }
