@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, getrlimit};
 
-use super::errno;
-use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use super::{errno, select};
+use crate::runtime::clock::{self, Nanos};
 use crate::runtime::real;
 use crate::runtime::signals::Shield;
 use crate::runtime::sleeping::{self, MASK_BYTES};
@@ -29,6 +29,14 @@ pub fn events_of(watched: &pollfd) -> PollFlags {
     PollFlags::from_bits_retain(watched.revents as u16)
 }
 
+/// A length of array that `poll` has been seen to take. It is only a hint, so a fork cannot spoil it.
+static ALLOWED: AtomicUsize = AtomicUsize::new(0);
+
+/// Call this when `RLIMIT_NOFILE` may have been lowered.
+pub fn forget_poll_limit() {
+    ALLOWED.store(0, Relaxed);
+}
+
 fn most_entries() -> usize {
     getrlimit(Resource::Nofile)
         .current
@@ -38,7 +46,6 @@ fn most_entries() -> usize {
 /// Whether Linux takes an array of that length, or has taken one before.
 #[inline]
 pub fn poll_allows(count: libc::nfds_t) -> bool {
-    static ALLOWED: AtomicUsize = AtomicUsize::new(0);
     let count = count as usize;
     count <= ALLOWED.load(Relaxed) || {
         let is_allowed = count <= most_entries().min(i32::MAX as usize);
@@ -57,7 +64,13 @@ pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
             other => other,
         };
     match once(fds) {
-        Err(Errno::INVAL) => fds.chunks_mut(most_entries().max(1)).map(once).sum(),
+        Err(Errno::INVAL) => {
+            forget_poll_limit();
+            match most_entries() {
+                0 => select::poll_nowait(fds),
+                most => fds.chunks_mut(most).map(once).sum(),
+            }
+        }
         other => other,
     }
 }
@@ -65,7 +78,11 @@ pub fn glance(fds: &mut [pollfd]) -> Result<usize> {
 /// As [`glance`], but waits.
 pub fn doze(fds: &mut [pollfd], timeout: Option<Nanos>) {
     // The caller looks at everything again, whatever ended the wait.
-    let _ = rustix::event::poll(for_rustix(fds), timeout.map(clock::to_timespec).as_ref());
+    let time = timeout.map(clock::to_timespec);
+    if rustix::event::poll(for_rustix(fds), time.as_ref()) == Err(Errno::INVAL) {
+        select::wait_uninterrupted(fds, timeout);
+        let _ = glance(fds);
+    }
 }
 
 fn for_rustix(fds: &mut [pollfd]) -> &mut [PollFd<'static>] {
@@ -105,7 +122,7 @@ pub fn sleep(
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
     match ppoll(fds, timeout, mask) {
-        Err(Errno::INVAL) => sleep_on_too_many(fds, timeout, mask),
+        Err(Errno::INVAL) => select::wait(fds, timeout, mask).and_then(|()| glance(fds)),
         other => other,
     }
 }
@@ -117,30 +134,4 @@ fn ppoll(fds: &mut [pollfd], timeout: Option<Nanos>, mask: Option<&sigset_t>) ->
     );
     // SAFETY: the array has that length, and the mask is a reference.
     errno::from_c(unsafe { sleeping::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, mask) })
-}
-
-/// Linux takes no more entries than `RLIMIT_NOFILE`. One for each descriptor fits, unless the
-/// program has lowered that limit; the sleep then ends early, for the caller to look at the rest.
-#[cold]
-fn sleep_on_too_many(
-    fds: &mut [pollfd],
-    mut timeout: Option<Nanos>,
-    mask: Option<&sigset_t>,
-) -> Result<usize> {
-    let mut distinct: Vec<_> = fds.iter().filter(|entry| entry.fd >= 0).copied().collect();
-    distinct.sort_unstable_by_key(|entry| entry.fd);
-    distinct.dedup_by(|later, first| {
-        first.events |= if later.fd == first.fd {
-            later.events
-        } else {
-            0
-        };
-        later.fd == first.fd
-    });
-    if distinct.len() > most_entries() {
-        distinct.truncate(most_entries());
-        timeout = Some(timeout.map_or(MILLISECOND, |timeout| timeout.min(MILLISECOND)));
-    }
-    ppoll(&mut distinct, timeout, mask)?;
-    glance(fds)
 }
