@@ -49,8 +49,7 @@ impl RoomWait {
             (self.start, self.end, self.seen, self.asked) = (now, now, None, None);
             return Some(NIC_RECHECK);
         }
-        if link.stream.outbound().has_credit() && !link.stream.outbound().is_ring_large() {
-            // A small ring is not worth a wait, unless it lacks only credits.
+        if !link.is_worth_waiting_for(self.needed) {
             return None;
         }
         if now < self.end {

@@ -147,7 +147,7 @@ impl Handle<Socket> {
         let (result, mut state) = self.call_kernel(kernel, |state| {
             state.kernel_writers = state.kernel_writers.saturating_sub(1)
         });
-        state.count_tcp_written(result.unwrap_or(0));
+        state.count_tcp_written(result);
         if result.is_ok() {
             state.hurry(self);
         }
@@ -244,7 +244,9 @@ impl Handle<Socket> {
             may_wait &=
                 turn.is_none() || !self.turn.is_contended() || clock::now() - start < LONGEST_TURN;
             may_wait &= may_block && state.writes_ring() && state.kernel_writers == 0;
-            may_wait = may_wait && !state.skip_small_ring(|| request.data.len());
+            may_wait &= state
+                .link()
+                .is_some_and(|link| link.is_worth_waiting_for(request.needs()));
             if may_wait {
                 may_wait = request
                     .deadline
@@ -344,7 +346,7 @@ impl State {
             flags,
         );
         rsocket_verbs::fault_point!("spill.written");
-        self.count_tcp_written(result.unwrap_or(0));
+        self.count_tcp_written(result);
         request.data.skip(result?);
         request.sent += result?;
         Ok(())
@@ -363,7 +365,12 @@ impl State {
         }
     }
 
-    fn count_tcp_written(&mut self, len: usize) {
+    fn count_tcp_written(&mut self, result: Result<usize>) {
+        if result.is_err_and(|errno| errno != Errno::AGAIN) && self.link().is_some() {
+            // If the connection is over, the next write must not succeed on the ring.
+            self.consult();
+        }
+        let len = result.unwrap_or(0);
         self.counters.tcp_written += len as u64;
         self.show_counts();
         if len > 0 {

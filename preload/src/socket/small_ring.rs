@@ -5,6 +5,7 @@
 //! long as small messages make that pay.
 
 use super::State;
+use super::link::Link;
 use crate::reason::Reason;
 use crate::runtime::clock::{Nanos, SECOND};
 use crate::runtime::log::Level;
@@ -24,9 +25,19 @@ pub struct Growth {
     trial: Option<(u64, u32)>,
 }
 
+impl Link {
+    /// A sender waits for a large ring, for credits or for its own NIC, but not for a small ring.
+    pub(super) fn is_worth_waiting_for(&self, needed: usize) -> bool {
+        let outbound = self.stream.outbound();
+        outbound.is_ring_large()
+            || !outbound.has_credit()
+            || self.stream.room() < needed && outbound.room() >= needed
+    }
+}
+
 impl State {
-    /// Whether a write of `len` bytes should spill at once. It makes sure that the reader will
-    /// hear of that. Poll the ring first.
+    /// Whether a write of `len` bytes should pass the ring by. One a second does not, so that its
+    /// spill asks for a large ring. Poll the ring first.
     pub(super) fn skip_small_ring(&mut self, len: impl FnOnce() -> usize) -> bool {
         let Some(link) = self.link().filter(|link| link.stream.may_send()) else {
             return false;
@@ -39,6 +50,7 @@ impl State {
             link.growth.next_request = link.consulted + RETRY;
             // Only a sender that is on the ring can spill.
             self.try_mark();
+            return false;
         }
         true
     }

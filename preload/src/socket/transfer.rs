@@ -45,6 +45,11 @@ impl Handle<Socket> {
             state.advance(self);
             let left = len - sent;
             let (wanted, result) = if left > 0 && state.sends_file_by_copy(file, left) {
+                let is_large = state
+                    .link()
+                    .is_some_and(|link| link.stream.outbound().is_ring_large());
+                // If a small ring does not grow, the kernel sends the rest with no copy.
+                let left = if is_large { left } else { left.min(PIECE) };
                 drop(state);
                 match self.send_file_on_ring(file, offset.as_deref_mut(), left) {
                     Some(result) => (left, result),
