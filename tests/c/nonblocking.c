@@ -234,6 +234,22 @@ static void take_turns_with_the_reader(void)
     REQUIRE(!is_preloaded() || tcp_bytes(client) - before < BLOCK);
 }
 
+/* On a NIC, a keep-alive must follow a round trip that no write may wait for. */
+static void keep_tcp_alive(void)
+{
+    struct tcp_info before, now;
+    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    fill_bytes();
+    kernel_tcp_info(client, &before);
+    do {
+        REQUIRE(by_flag(0, 10) == 10 && by_flag(10, SMALL) == SMALL && time(NULL) < deadline);
+        take(10 + SMALL);
+        usleep(20000);
+        kernel_tcp_info(client, &now);
+    } while (now.tcpi_bytes_sent == before.tcpi_bytes_sent);
+    prove_ring();
+}
+
 static void *take_blocks(void *count)
 {
     for (int block = 0; block < *(int *)count; block++)
@@ -242,21 +258,37 @@ static void *take_blocks(void *count)
 }
 
 /* Both ends are in this process, and its budget has room for their small rings alone. */
-static void mix_sizes_with_the_budget_spent(void)
+static void restart_with_a_small_budget(const char *scenario)
 {
     if (!getenv("RSOCKET_MAX_MEMORY")) {
         REQUIRE(setenv("RSOCKET_MAX_MEMORY", "400K", true) == 0);
-        REQUIRE(execl("/proc/self/exe", program_invocation_name, __func__, (char *)NULL) == 0);
+        REQUIRE(execl("/proc/self/exe", program_invocation_name, scenario, (char *)NULL) == 0);
     }
+}
+
+static void mix_sizes_with_the_budget_spent(void)
+{
+    restart_with_a_small_budget(__func__);
     pthread_t reader;
-    int count = 8;
+    int count = 4;
     fill_bytes();
     unsigned long long before = tcp_bytes(client);
     REQUIRE(pthread_create(&reader, NULL, take_blocks, &count) == 0);
     for (int block = 0; block < count; block++)
         REQUIRE(by_write(0, 4 * BLOCK) == 4 * BLOCK);
-    REQUIRE(pthread_join(reader, NULL) == 0 && tcp_bytes(client) - before >= 2 * MIB - 8 * KIB);
+    REQUIRE(pthread_join(reader, NULL) == 0 && tcp_bytes(client) - before >= MIB - 64 * KIB);
     prove_prompt_upgrade();
+}
+
+static void write_only_large_with_the_budget_spent(void)
+{
+    restart_with_a_small_budget(__func__);
+    fill_bytes();
+    for (int block = 0; block < 100; block++) {
+        REQUIRE(by_write(0, 16 * KIB) == 16 * KIB);
+        take(16 * KIB);
+    }
+    prove_tcp_by(client, one_round_trip);
 }
 
 const struct scenario scenarios[] = {
@@ -265,6 +297,8 @@ const struct scenario scenarios[] = {
     { "block_on_a_small_ring", block_on_a_small_ring },
     { "wait_for_output", wait_for_output },
     { "take_turns_with_the_reader", take_turns_with_the_reader },
+    { "keep_tcp_alive", keep_tcp_alive },
     { "mix_sizes_with_the_budget_spent", mix_sizes_with_the_budget_spent },
+    { "write_only_large_with_the_budget_spent", write_only_large_with_the_budget_spent },
     { 0 },
 };

@@ -12,17 +12,31 @@ use crate::runtime::log::Level;
 
 /// How often a sender that stays on TCP asks again.
 const RETRY: Nanos = SECOND;
-/// A reader weighs its small ring each time that this much has come by TCP.
-const TRIAL_BYTES: u64 = 8 << 20;
-/// A ring message saves about what it costs to read this much from TCP beside a ring.
-const BYTES_PER_MESSAGE: u64 = 16 << 10;
+/// About this many ring messages save what one read from TCP costs extra beside a ring.
+const MESSAGES_PER_READ: u32 = 8;
+/// By then the reads have cost about as much as a fallback does.
+const MOST_DEBT: u32 = 64 * MESSAGES_PER_READ;
 
 #[derive(Default)]
 pub struct Growth {
     /// The tick from which the sender may ask for a large ring again.
     next_request: Nanos,
-    /// The reader's TCP bytes and ring messages when it refused, or last weighed the ring.
-    trial: Option<(u64, u32)>,
+    /// Set once the reader has refused to grow.
+    debt: Option<Debt>,
+}
+
+/// What reads from TCP have cost that ring messages have not made up for, in messages.
+struct Debt {
+    amount: u32,
+    /// The count of ring messages when it was last updated.
+    messages: u32,
+}
+
+impl Growth {
+    /// Whether the ring has cost more than it saved, so that another upgrade should not come soon.
+    pub fn has_lost(&self) -> bool {
+        (self.debt.as_ref()).is_some_and(|debt| debt.amount > MOST_DEBT)
+    }
 }
 
 impl Link {
@@ -58,26 +72,38 @@ impl State {
     /// The reader cannot have the large ring that its traffic calls for.
     #[cold]
     pub(super) fn refuse_growth(&mut self, reason: Reason) {
-        let tcp_read = self.counters.tcp_read;
         let Some(link) = self.link() else { return };
         if link.stream.is_on_card() {
             // Each spill would cost a round trip.
             return self.hand_back(reason);
         }
         link.stream.refuse_bulk();
-        let messages = link.stream.inbound().data_messages();
-        let Some((tcp_before, messages_before)) = link.growth.trial else {
-            link.growth.trial = Some((tcp_read, messages));
-            return self.log(
+        if link.growth.debt.is_none() {
+            let messages = link.stream.inbound().data_messages();
+            link.growth.debt = Some(Debt {
+                amount: 0,
+                messages,
+            });
+            self.log(
                 Level::Warn,
                 format_args!("large writes come by TCP, because {reason}"),
             );
+        }
+    }
+
+    /// After a read from TCP: gives up a ring that cannot grow and does not pay.
+    pub(super) fn charge_small_ring(&mut self) {
+        let Some(link) = self.link() else { return };
+        let Some(debt) = &mut link.growth.debt else {
+            return;
         };
-        let by_tcp = tcp_read.saturating_sub(tcp_before);
-        if by_tcp >= TRIAL_BYTES {
-            link.growth.trial = Some((tcp_read, messages));
-            if u64::from(messages.wrapping_sub(messages_before)) < by_tcp / BYTES_PER_MESSAGE {
-                self.hand_back(reason);
+        let messages = link.stream.inbound().data_messages();
+        let earned = messages.wrapping_sub(std::mem::replace(&mut debt.messages, messages));
+        debt.amount = debt.amount.saturating_sub(earned) + MESSAGES_PER_READ;
+        if debt.amount > MOST_DEBT {
+            match link.go_bulk() {
+                Ok(()) => link.growth.debt = None,
+                Err(reason) => self.hand_back(reason),
             }
         }
     }
