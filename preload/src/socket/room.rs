@@ -35,15 +35,21 @@ impl RoomWait {
         }
     }
 
-    /// Charges the wait to the connection, now that there is room.
-    pub fn finish(&self, link: &mut Link, now: Nanos) {
-        // The reader is not to blame for a NIC's round trip, or for a program that looks late.
-        let end = self.asked.unwrap_or(now).min(self.end);
-        link.spill_policy.got_room(end.saturating_sub(self.start));
+    /// Gives a reader that is being waited for at least `time` in all.
+    pub fn extend_to(&mut self, time: Nanos) {
+        if self.seen.is_some() {
+            self.end = self.end.max(self.start + time);
+        }
     }
 
     /// How long to wait before judging again, or `None` to give up.
-    pub fn judge(&mut self, link: &mut Link, now: Nanos, may_go_on: bool) -> Option<Nanos> {
+    pub fn judge(
+        &mut self,
+        link: &mut Link,
+        tcp_written: u64,
+        now: Nanos,
+        may_go_on: bool,
+    ) -> Option<Nanos> {
         if link.stream.outbound().room() >= self.needed {
             // Our own NIC is behind. A spill would have to wait for it too.
             (self.start, self.end, self.seen, self.asked) = (now, now, None, None);
@@ -66,6 +72,7 @@ impl RoomWait {
             cursor => cursor.unwrap_or_default(),
         };
         policy.note_answer(now);
+        policy.note_tcp_backlog(tcp_written.saturating_sub(cursor.tcp));
         self.start += self.asked.take().map_or(0, |asked| now - asked);
         let has_moved = (self.seen).map(|(seen, time)| policy.is_keeping_up(seen, cursor, time));
         let allowance = match has_moved {
@@ -96,18 +103,22 @@ impl Socket {
         loop {
             let (mut state, now) = (self.lock(), clock::now());
             let is_ready = has_room(&mut state);
+            let tcp_written = state.counters.tcp_written;
             let Some(link) = state.link() else {
                 return false;
             };
             if is_ready {
-                wait.finish(link, now);
+                // Time that a NIC took over its answer was not the reader's.
+                let waited = wait.asked.unwrap_or(now).saturating_sub(wait.start);
+                link.spill_policy.got_room(waited);
                 spin.paid();
                 return true;
             }
             if shield.is_signalled() {
                 return false;
             }
-            let Some(timeout) = wait.judge(link, now, !self.turn.is_contended()) else {
+            let Some(timeout) = wait.judge(link, tcp_written, now, !self.turn.is_contended())
+            else {
                 return false;
             };
             drop(state);

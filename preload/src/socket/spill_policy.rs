@@ -83,6 +83,14 @@ impl SpillPolicy {
             (self.wait_budget + EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE).min(MOST);
     }
 
+    /// A reader that has made room since a spill, and has yet to read the spilled bytes, reads while
+    /// we write. If it were not waited for, TCP would stay full and the ring would carry little.
+    pub fn note_tcp_backlog(&mut self, unread: u64) {
+        if unread >= PROGRESS {
+            (self.stalls, self.skips) = (0, 0);
+        }
+    }
+
     /// How long to wait for a reader at `cursor`, if at all.
     pub fn allowance(&mut self, cursor: Cursor) -> Option<Nanos> {
         if self
@@ -162,6 +170,16 @@ mod tests {
             }
         }
         assert!((1..15 * MICROSECOND).contains(&(lost / 1000)), "{lost}");
+    }
+
+    #[test]
+    fn a_reader_that_is_busy_with_spilled_bytes_is_waited_for_again() {
+        let mut policy = SpillPolicy::default();
+        (0..MOST_STALLS).for_each(|_| policy.gave_up(BASE, at(0), false));
+        policy.earn(1 << 30);
+        policy.note_tcp_backlog(1 << 20);
+        assert_eq!(policy.allowance(at(0)), None);
+        assert_eq!(policy.allowance(at(1 << 20)), Some(BASE + MOST));
     }
 
     #[test]
