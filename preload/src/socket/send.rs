@@ -13,7 +13,7 @@ use super::link::Link;
 use super::{Path, Socket, State, keep_alive};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
+use crate::runtime::clock::{self, Deadline, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::borrow;
@@ -24,6 +24,8 @@ pub const PIECE: usize = 256 << 10;
 const TCP_HOLDS: usize = 4 << 20;
 /// How long a write may wait for the ring while another thread waits for it.
 const LONGEST_TURN: Nanos = MILLISECOND;
+/// Several times what it takes to copy a message.
+const SLOW_POST: Nanos = 8 * MICROSECOND;
 /// The most that Linux moves in one call.
 pub const LONGEST_CALL: usize = 0x7fff_f000;
 
@@ -43,11 +45,30 @@ struct Request<'a> {
     sent: usize,
     /// Read from the socket when the write first has to wait.
     deadline: Option<Deadline>,
+    /// How many of its messages in a row have been slow to post.
+    slow_posts: u8,
 }
 
 impl Request<'_> {
     fn may_block(&self, state: &mut State) -> bool {
         self.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking()
+    }
+
+    /// A reader that shares our core is woken by each message, runs, and sleeps again. Once that
+    /// shows, the rest of the write goes in long messages.
+    fn send_message(&mut self, link: &mut Link) -> usize {
+        if self.data.len() <= MAX_MESSAGE || link.stream.is_on_card() {
+            return link.send(&mut self.data);
+        } else if self.slow_posts >= 2 && link.written == link.consulted {
+            return link.send_up_to(PIECE, &mut self.data);
+        }
+        let start = clock::now();
+        let sent = link.send(&mut self.data);
+        self.slow_posts = match clock::now() - start {
+            SLOW_POST.. => self.slow_posts.saturating_add(1),
+            _ => 0,
+        };
+        sent
     }
 
     /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
@@ -171,6 +192,7 @@ impl Handle<Socket> {
             flags,
             sent,
             deadline: None,
+            slow_posts: 0,
         };
         let mut hold = None;
         loop {
@@ -302,7 +324,7 @@ impl State {
                 self.try_mark();
             }
             let Some(link) = self.link() else { break };
-            let sent = link.send(&mut request.data);
+            let sent = request.send_message(link);
             if sent == 0 {
                 self.poll_ring();
                 break;

@@ -276,13 +276,27 @@ impl Outbound {
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
     ) -> Result<usize, Refused> {
-        let len = data.len().min(self.room()).min(transport.room());
-        if len == 0 || self.needs_mark() {
+        self.send_up_to(self.room().min(transport.room()), data, transport)
+    }
+
+    /// As [`Self::send`], for a message of up to `most` bytes, which may be more than [`MAX_MESSAGE`]
+    /// if the transport has no send buffer to fill.
+    pub fn send_up_to(
+        &mut self,
+        most: usize,
+        data: &mut Gather<'_>,
+        transport: &mut impl Transport,
+    ) -> Result<usize, Refused> {
+        let len = data.len().min(self.room).min(most);
+        if len == 0 || self.needs_mark() || !self.has_credit() {
             return Ok(0);
         }
         let (mut rest, mut left) = (*data, len);
         while let (Some(window), 1..) = (self.windows.front(), left) {
-            let (to, part) = (window.start, rest.take(left.min(window.len as usize)));
+            let (to, part) = (
+                window.start,
+                rest.take(left.min(window.len as usize).min(MAX_MESSAGE)),
+            );
             self.fill_window(part.len());
             left -= part.len();
             let message = (left == 0).then_some(Message::Data { bytes: len as u32 });
