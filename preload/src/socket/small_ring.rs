@@ -75,6 +75,10 @@ impl State {
         let Some(link) = self.link() else { return };
         if link.stream.is_on_card() {
             // Each spill would cost a round trip.
+            link.growth.debt = Some(Debt {
+                amount: u32::MAX,
+                messages: 0,
+            });
             return self.hand_back(reason);
         }
         link.stream.refuse_bulk();
@@ -99,7 +103,7 @@ impl State {
         };
         let messages = link.stream.inbound().data_messages();
         let earned = messages.wrapping_sub(std::mem::replace(&mut debt.messages, messages));
-        debt.amount = debt.amount.saturating_sub(earned) + MESSAGES_PER_READ;
+        debt.amount = (debt.amount.saturating_sub(earned)).saturating_add(MESSAGES_PER_READ);
         if debt.amount > MOST_DEBT {
             match link.go_bulk() {
                 Ok(()) => link.growth.debt = None,
