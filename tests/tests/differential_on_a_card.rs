@@ -49,6 +49,10 @@ macro_rules! unless_left_out {
     // A post to a NIC cannot be abandoned, so its buffer is checked only just before it.
     (truncation a_file_may_be_truncated_during_a_write $test:item) => {};
 
+    // On a NIC a ring that cannot grow is given up, and a blocking write waits for its spill to land.
+    (nonblocking with_the_budget_spent_only_large_writes_use_tcp $test:item) => {};
+    (nonblocking a_blocking_write_does_not_wait_for_a_small_ring $test:item) => {};
+
     // Single steps take too long in the lab.
     (stepping $name:ident $test:item) => {};
 

@@ -17,6 +17,7 @@ mod reports;
 mod scan;
 mod set;
 mod sharing;
+mod timers;
 mod token;
 mod wait;
 mod watch;

@@ -10,7 +10,8 @@ use rustix::event::PollFlags;
 
 use super::Set;
 use super::membership::Home;
-use super::scan::Hot;
+use super::scan::{Hot, Scan};
+use super::timers::{Timers, needs_doorbell};
 use super::token::Token;
 use crate::descriptors::Handle;
 use crate::runtime::clock::{self, Nanos};
@@ -100,9 +101,10 @@ fn publish(set: &Handle<Set>) -> Outlook {
     if set.is_nested.load(SeqCst) {
         // Read first: a sleeper counts itself in before it comes here, to arm what we leave.
         let arms = set.is_awaited();
+        scan.timers.expire(set, now);
         set.take_incoming(&mut scan);
-        scan.hot
-            .retain_mut(|hot| glimpse(set, hot, now, arms, &mut all));
+        let Scan { hot, timers, .. } = &mut *scan;
+        hot.retain_mut(|hot| glimpse(set, hot, timers, now, arms, &mut all));
     }
     if let Some(side) = &mut set.lock_membership().side {
         if set.sharing.has_crossed_fork() {
@@ -126,7 +128,14 @@ fn publish(set: &Handle<Set>) -> Outlook {
 
 /// Adds a registration to `all`, and leaves its event to be reported. Returns whether it stays hot,
 /// as a ready one does: nothing tells us when the program has read it dry.
-fn glimpse(set: &Handle<Set>, hot: &mut Hot, now: Nanos, arms: bool, all: &mut Glimpse) -> bool {
+fn glimpse(
+    set: &Handle<Set>,
+    hot: &mut Hot,
+    timers: &mut Timers,
+    now: Nanos,
+    arms: bool,
+    all: &mut Glimpse,
+) -> bool {
     let mut state = hot.socket.lock();
     let mut is_armed = false;
     loop {
@@ -145,9 +154,9 @@ fn glimpse(set: &Handle<Set>, hot: &mut Hot, now: Nanos, arms: bool, all: &mut G
         {
             return true;
         }
-        if is_armed || !hot.socket.is_native && !state.watches[index].wants_input() {
+        if is_armed || !hot.socket.is_native && !needs_doorbell(&state, index) {
             if !glimpse.is_ready {
-                state.watches[index].cool();
+                timers.cool(&mut state, index, hot.adoption.key);
             }
             return glimpse.is_ready;
         }

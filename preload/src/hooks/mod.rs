@@ -151,6 +151,7 @@ mod credentials;
 mod descriptors;
 mod epoll;
 mod exec;
+mod fd_limit;
 mod fortified;
 mod internal;
 mod liburing;

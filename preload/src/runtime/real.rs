@@ -104,6 +104,8 @@ functions! {
         => restartable(libc::SYS_accept4, words![fd, address, len, flags], false);
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int
         => restartable(libc::SYS_connect, words![fd, address, len], false);
+    fn setrlimit(resource: c_uint, new: *const libc::rlimit) -> c_int;
+    fn prlimit(process: pid_t, resource: c_uint, new: *const libc::rlimit, old: *mut libc::rlimit) -> c_int;
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;
     fn listen(fd: c_int, backlog: c_int) -> c_int;
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int;

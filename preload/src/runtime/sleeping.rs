@@ -165,6 +165,22 @@ pub unsafe fn pselect(
     unsafe { or_restart(libc::SYS_pselect6, words) }
 }
 
+/// As [`pselect`], in place of a `ppoll`: a signal that is waiting gives `EINTR`, and no restart.
+pub unsafe fn select_in_wait(
+    count: c_int,
+    [read, write, except]: [*mut fd_set; 3],
+    mut timeout: Option<timespec>,
+    mask: *const sigset_t,
+) -> c_long {
+    let (mask, mut no_time) = ([mask as usize, MASK_BYTES], NO_TIME);
+    let with =
+        |timeout: *mut timespec, mask: usize| words![count, read, write, except, timeout, mask];
+    let words = with(address_of(&mut timeout), &raw const mask as usize);
+    let number = libc::SYS_pselect6;
+    // SAFETY: the caller vouches for the sets and the mask.
+    unsafe { wait(number, words, (number, with(&raw mut no_time, 0))) }
+}
+
 /// `words` are those of any form of `epoll_wait`.
 #[inline]
 pub unsafe fn epoll(number: c_long, words: [usize; 6]) -> c_long {

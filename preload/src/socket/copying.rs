@@ -23,8 +23,15 @@ impl Link {
         }
         let sent = self.post(*data, |stream| stream.send(data));
         if sent > 0 {
-            self.patience.earn(sent);
+            self.spill_policy.earn(sent);
         }
+        sent
+    }
+
+    /// As [`Stream::send_up_to`], later in a write that has used [`Self::send`].
+    pub fn send_up_to(&mut self, most: usize, data: &mut Gather<'_>) -> usize {
+        let sent = self.post(*data, |stream| stream.send_up_to(most, data));
+        self.spill_policy.earn(sent);
         sent
     }
 

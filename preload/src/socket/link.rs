@@ -6,9 +6,11 @@ use rsocket::engine::Stream;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
+use super::backpressure::Backpressure;
 use super::budget::{Ration, Share};
 use super::options::Cache;
-use super::patience::Patience;
+use super::small_ring::Growth;
+use super::spill_policy::SpillPolicy;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals;
@@ -19,6 +21,8 @@ use crate::wait::settle::settle;
 const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
+/// A small ring that was given up for its large writes counts as this many more that did not pay.
+const LOST_RING_PENALTY: u32 = 5;
 
 /// Polls in a row, which take about a microsecond.
 const STARE: u32 = 24;
@@ -36,13 +40,13 @@ pub struct Link {
     pub spared_ticks: u8,
     /// The tick of the last ring write. Only the first of a tick need look at the time.
     pub written: Nanos,
-    /// The last write was a keep-alive.
-    pub is_on_detour: bool,
+    pub growth: Growth,
     /// Threads asleep on the doorbell. It is not silenced under them, or they could miss it.
     pub sleepers: u32,
     pub has_rung: bool,
     pub options: Cache,
-    pub patience: Patience,
+    pub spill_policy: SpillPolicy,
+    pub backpressure: Backpressure,
     pub has_marked: bool,
     /// A write met a truncated file, which has stopped the rings.
     pub has_faulted: bool,
@@ -70,11 +74,12 @@ impl Link {
             consulted: 0,
             spared_ticks: 0,
             written: 0,
-            is_on_detour: false,
+            growth: Growth::default(),
             sleepers: 0,
             has_rung: false,
             options: Cache::default(),
-            patience: Patience::default(),
+            spill_policy: SpillPolicy::default(),
+            backpressure: Backpressure::default(),
             has_marked: false,
             has_faulted: false,
             is_oob_inline_forced: false,
@@ -95,6 +100,9 @@ impl Link {
         let has_paid = self.stream.inbound().messages() >= PAYING_MESSAGES
             || bytes >= PAYING_BYTES
             || bytes > 0 && clock::now() - self.made >= PAYING_TIME;
+        if self.growth.has_lost() {
+            return self.upgrades + LOST_RING_PENALTY;
+        }
         if has_paid { 1 } else { self.upgrades }
     }
 

@@ -5,6 +5,7 @@
 //! socket's lock. Under it are only brief work, a card's round trip, a word with a relay or a forked
 //! child, and a survey of `/proc`.
 
+mod backpressure;
 mod blocking;
 mod budget;
 mod copying;
@@ -20,7 +21,6 @@ mod merge;
 mod native;
 mod numbers;
 mod options;
-mod patience;
 mod quest;
 mod readiness;
 mod receive;
@@ -33,6 +33,8 @@ mod send;
 mod sharing;
 mod showing;
 mod sleeper;
+mod small_ring;
+mod spill_policy;
 mod splice;
 mod stand_in;
 mod steady;
@@ -63,6 +65,7 @@ use crate::coverage;
 use crate::epoll::Watch;
 use crate::holders::Sharing;
 use crate::reason::Reason;
+use crate::runtime::clock::Nanos;
 use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
 use crate::sys::tcp::{self, Linger};
@@ -113,6 +116,8 @@ pub struct State {
     kernel_readers: u32,
     kernel_writers: u32,
     write_shut: bool,
+    /// Set while we make it not writable: when a wait for output must check it again.
+    send_blocked_until: Option<Nanos>,
     /// It came from `accept`, and so is the end that calls the other through a card.
     pub was_accepted: bool,
     pub is_listener: bool,
@@ -149,6 +154,7 @@ impl Socket {
             kernel_readers: 0,
             kernel_writers: 0,
             write_shut: false,
+            send_blocked_until: None,
             was_accepted: false,
             owes_reset: false,
             buried: Vec::new(),

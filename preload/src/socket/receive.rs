@@ -370,6 +370,7 @@ impl State {
         };
         if copied.tcp > 0 {
             self.count_tcp_read(copied.tcp);
+            self.charge_small_ring();
         }
         self.finish_draining();
     }

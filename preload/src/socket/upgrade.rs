@@ -334,10 +334,8 @@ impl State {
         }
         if link.stream.inbound().wants_bulk()
             && let Err(reason) = link.go_bulk()
-            && (link.stream.inbound().lanes().expects_tcp() || link.stream.is_on_card())
         {
-            // The sender would wait in vain for room before each large message.
-            return self.hand_back(reason);
+            return self.refuse_growth(reason);
         }
         // Marking before there is anything to send spares the peer asking TCP about an idle direction.
         if !link.has_marked && link.stream.room() > 0 {

@@ -93,6 +93,7 @@ const CALLS: &[Call] = &[
     (SYS_fcntl, [-1, F_SETLK, 0]),
     (SYS_ioctl, [-1, TIOCOUTQ as c_int, 0]),
     (SYS_prctl, [PR_SET_NAME, 0, 0]),
+    (SYS_pselect6, [-1, 0, 0]),
     (SYS_socketpair, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0]),
 ];
 

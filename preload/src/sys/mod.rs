@@ -16,6 +16,7 @@ pub mod pipe;
 pub mod proc;
 pub mod records;
 pub mod sandbox;
+mod select;
 pub mod settings;
 pub mod shared;
 pub mod sleep;

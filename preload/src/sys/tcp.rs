@@ -19,9 +19,9 @@ pub const SIOCOUTQNSD: libc::c_ulong = 0x894b;
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT: [u8; 2] = [4, 5];
 pub const CLOSED: u8 = 7;
-const CLOSE_WAIT: u8 = 8;
-const LAST_ACK: u8 = 9;
-const CLOSING: u8 = 11;
+pub const CLOSE_WAIT: u8 = 8;
+pub const LAST_ACK: u8 = 9;
+pub const CLOSING: u8 = 11;
 
 pub fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut value = mem::MaybeUninit::<T>::zeroed();

@@ -130,6 +130,11 @@ impl Inbound {
         self.crowded && !self.ring.bulk && self.geometry.large_blocks > 0
     }
 
+    /// Stays on the small blocks, until they prove too small again.
+    pub fn refuse_bulk(&mut self) {
+        self.crowded = false;
+    }
+
     /// Offers the large blocks, which start at `start`, from now on.
     pub fn go_bulk(&mut self, start: RemoteAddress) {
         (self.ring.bulk, self.may_grant, self.large_start) = (true, true, start);

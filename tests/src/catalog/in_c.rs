@@ -27,6 +27,13 @@ macro_rules! c_catalog {
                 without_spare_memory_new_connections_work: no_memory_for_new_connections,
                 without_spare_memory_a_ring_stays_small: no_memory_for_a_larger_ring,
             }
+            fd_limit {
+                a_wait_for_input_sleeps_until_it_comes: wait_for_a_byte,
+                end_of_file_and_a_reset_end_a_wait: wait_for_an_ending,
+                a_long_write_gets_through: write_more_than_fits,
+                poll_refuses_more_entries_than_the_limit: poll_around_the_limit,
+                a_new_connection_works_on_tcp: stay_on_tcp_with_no_fds,
+            }
             forms {
                 the_64_forms_reach_the_ring: large_file_forms,
                 each_form_of_dprintf_reaches_the_ring: formatted_forms,
@@ -176,6 +183,16 @@ macro_rules! c_catalog {
                 an_unreachable_relay_never_gives_an_end_of_file: unreachable_relay,
                 a_proxy_needs_no_loopback: loopback_is_down,
                 a_relay_ends_with_its_connection: relay_ends_with_its_connection,
+            }
+            nonblocking {
+                no_kind_of_large_write_sleeps: write_large_blocks,
+                small_writes_do_not_sleep: write_small_messages,
+                a_blocking_write_does_not_wait_for_a_small_ring: block_on_a_small_ring,
+                every_wait_ends_and_the_next_write_succeeds: wait_for_output,
+                a_bulk_sender_stays_on_the_ring: take_turns_with_the_reader,
+                a_keep_alive_refuses_no_write: keep_tcp_alive,
+                a_small_ring_that_does_not_pay_is_given_up: write_only_large_with_the_budget_spent,
+                with_the_budget_spent_only_large_writes_use_tcp: mix_sizes_with_the_budget_spent,
             }
             own_names {
                 a_programs_own_definitions_get_only_its_own_calls: signals_and_sockets_work,

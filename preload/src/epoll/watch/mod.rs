@@ -238,6 +238,10 @@ impl Watch {
         self.wanted() & INPUT != 0
     }
 
+    pub(super) fn wants_output(&self) -> bool {
+        self.wanted() & (EPOLLOUT | EPOLLWRNORM) as u32 != 0
+    }
+
     /// As [`Self::fire`], but the event stays to be reported.
     pub(super) fn glimpse(&mut self, readiness: u32, arrivals: u64) -> Glimpse {
         let (events, wants_input) = (readiness & self.wanted(), self.wants_input());

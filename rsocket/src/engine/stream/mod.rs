@@ -295,6 +295,11 @@ impl Stream {
         self.grant();
     }
 
+    /// See [`Inbound::refuse_bulk`].
+    pub fn refuse_bulk(&mut self) {
+        self.endpoint.inbound.refuse_bulk();
+    }
+
     /// See [`Inbound::go_bulk`].
     pub fn go_bulk(&mut self) -> Result<(), Error> {
         let bytes = self.inbound().geometry().large_bytes();
@@ -311,6 +316,11 @@ impl Stream {
         let sent = self.write(|endpoint, poster| endpoint.outbound.send(data, poster));
         rsocket_verbs::fault_point!("send.committed");
         sent
+    }
+
+    /// See [`Outbound::send_up_to`]. It is for shared memory alone.
+    pub fn send_up_to(&mut self, most: usize, data: &mut Gather<'_>) -> usize {
+        self.write(|endpoint, poster| endpoint.outbound.send_up_to(most, data, poster))
     }
 
     /// See [`Outbound::send_short`].

@@ -6,6 +6,7 @@ use rsocket_cm::Event;
 use rsocket_verbs::{ChannelEvent, Descriptor, Failure};
 
 use rustix::event::{PollFd, Timespec, poll};
+use rustix::io::Errno;
 
 use super::Stream;
 use crate::engine::Fault;
@@ -97,7 +98,8 @@ impl Stream {
             .map(|(fd, flags)| PollFd::new(fd, flags))
             .collect();
         self.id.deadline().is_some()
-            || poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+            // `poll` refuses more entries than `RLIMIT_NOFILE`.
+            || matches!(poll(&mut watched, Some(&Timespec::default())), Ok(1..) | Err(Errno::INVAL))
     }
 
     /// A card learns of a dead link only by sending. This sends nothing of substance, if nothing has

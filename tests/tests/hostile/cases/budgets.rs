@@ -65,7 +65,7 @@ fn a_handshake_that_stalls_counts_against_the_budget() {
 }
 
 #[test]
-fn bulk_traffic_that_may_not_have_a_large_ring_goes_back_to_tcp() {
+fn bulk_traffic_that_may_not_have_a_large_ring_uses_tcp() {
     let server = server_with("RSOCKET_MAX_MEMORY", "500K");
     let mut rogue = upgraded(&server);
     rogue.post(wire::SPILL);
