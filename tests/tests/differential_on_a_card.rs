@@ -67,6 +67,10 @@ macro_rules! unless_left_out {
     // A connection on a NIC has two descriptors, which do not fit under these scenarios' limit.
     (room $name:ident $test:item) => {};
 
+    // On a NIC a ring that cannot grow is given up, and a blocking write waits for its spill to land.
+    (nonblocking with_the_budget_spent_only_large_writes_use_tcp $test:item) => {};
+    (nonblocking a_blocking_write_does_not_wait_for_a_small_ring $test:item) => {};
+
     // Single steps take too long in the lab.
     (stepping $name:ident $test:item) => {};
 

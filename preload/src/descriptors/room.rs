@@ -183,7 +183,11 @@ fn release(numbers: Range<RawFd>, needed: RawFd) {
             board::give_way();
         }
     }
-    private::await_closing(numbers.start..needed.min(numbers.end));
+    let needed = numbers.start..needed.min(numbers.end);
+    if private::within(needed.clone()).next().is_some() {
+        socket::finish_leaving();
+    }
+    private::await_closing(needed);
     private::note_released(numbers);
 }
 

@@ -4,7 +4,7 @@ use libc::{c_int, pid_t, rlimit};
 
 use crate::runtime::{real, stack};
 use crate::sys::errno::to_c;
-use crate::sys::sandbox;
+use crate::sys::{sandbox, sleep};
 use crate::{limits, memory_limits, process};
 
 /// Runs a call that gives process `pid`, or the caller if that is zero, the limit at `new`, unless that is null.
@@ -27,6 +27,7 @@ pub unsafe fn set_limit<T>(
 #[inline(never)]
 fn changing<T>(resource: u32, new: rlimit, change: impl FnOnce() -> T) -> T {
     let result = limits::setting(resource, new, change);
+    sleep::forget_poll_limit();
     memory_limits::note_new_limit(resource);
     result
 }

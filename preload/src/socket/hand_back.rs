@@ -87,11 +87,11 @@ impl State {
         self.explain(reason);
     }
 
-    /// Closes every descriptor of ours that the connection holds.
+    /// Closes every descriptor of ours that the connection holds. A card's go a round trip later.
     pub fn give_way(&mut self) {
         match &mut self.path {
             Path::Tcp(search) => search.pause(),
-            Path::Rings(_) => self.hand_back(Reason::Budget("descriptors")),
+            Path::Rings(_) => self.start_hand_back(Reason::Budget("descriptors")),
             Path::Draining(_) | Path::Native(_) => {}
         }
     }

@@ -4,6 +4,8 @@
 //! later call on the socket, takes the remaining steps. Meanwhile the ring is read as before, and
 //! neither a byte nor FIN goes to TCP until that message has landed.
 
+use std::os::fd::AsRawFd;
+
 use libc::c_int;
 use rsocket_verbs::Freeze;
 use rustix::event::PollFlags;
@@ -12,6 +14,7 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::link::Link;
 use super::{Path, State};
+use crate::descriptors::tags;
 use crate::reason::Reason;
 use crate::runtime::clock::{self, Nanos};
 use crate::sys::{self, borrow, tcp};
@@ -51,6 +54,14 @@ impl Link {
         has_stopped
     }
 
+    /// Spares other connections from falling back for the sake of these numbers.
+    fn tag_fds_as_closing(&self) {
+        let interests = self.stream.id().interests().into_iter().map(|(fd, _)| fd);
+        for fd in interests.chain(self.doorbell().map(|doorbell| &**doorbell)) {
+            tags::set(fd.as_raw_fd(), tags::PRIVATE | tags::CLOSING);
+        }
+    }
+
     /// When the service thread should take the next step, if there is one.
     pub(super) fn next_step(&self) -> Option<Nanos> {
         let since = self.leaving.started.max(self.leaving.fin_owed)?;
@@ -58,9 +69,13 @@ impl Link {
         Some(now + pause_after(now - since))
     }
 
+    pub(super) fn owes_fin(&self) -> bool {
+        self.leaving.fin_owed.is_some()
+    }
+
     /// Whether a byte for TCP could overtake our `End`. On a connection that has ended, none can.
     pub(super) fn holds_back_tcp(&mut self) -> bool {
-        let has_ended = self.kernel.contains(PollFlags::HUP) && self.leaving.fin_owed.is_none();
+        let has_ended = self.kernel.contains(PollFlags::HUP) && !self.owes_fin();
         self.is_leaving() && !has_ended && !self.stream.has_landed()
     }
 
@@ -96,6 +111,7 @@ impl State {
             && process::owns_memory()
             && self.link().is_some_and(|link| !link.try_stop());
         if is_pending {
+            self.link().inspect(|link| link.tag_fds_as_closing());
             self.nudge_service();
         }
         is_pending
@@ -189,7 +205,7 @@ impl State {
     /// Fails a write as the kernel will once it has been told of a deferred shutdown.
     #[inline]
     pub(super) fn check_not_shut(&mut self, flags: c_int) -> Result<()> {
-        if (self.link()).is_none_or(|link| link.leaving.fin_owed.is_none()) {
+        if (self.link()).is_none_or(|link| !link.owes_fin()) {
             return Ok(());
         }
         if flags & libc::MSG_NOSIGNAL == 0 {

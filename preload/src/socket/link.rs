@@ -6,12 +6,14 @@ use rsocket::engine::Stream;
 use rsocket_verbs::{Descriptor, Freeze};
 use rustix::event::PollFlags;
 
+use super::backpressure::Backpressure;
 use super::budget::{Ration, Share};
 use super::leaving::Leaving;
 use super::options::Cache;
-use super::patience::Patience;
 use super::reclaim::{self, Activity};
 use super::search::PEER_MEMORY;
+use super::small_ring::Growth;
+use super::spill_policy::SpillPolicy;
 use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals;
@@ -26,6 +28,8 @@ const PAYING_TIME: Nanos = 100 * MILLISECOND;
 const PAYING_MESSAGES_IF_SHED: u32 = 1000;
 const PAYING_BYTES_IF_SHED: u64 = 16 << 20;
 const FEW_BYTES: u64 = 8 << 10;
+/// A small ring that was given up for its large writes counts as this many more that did not pay.
+const LOST_RING_PENALTY: u32 = 5;
 
 /// Polls in a row, which take about a microsecond.
 const STARE: u32 = 24;
@@ -43,13 +47,13 @@ pub struct Link {
     pub spared_ticks: u8,
     /// The tick of the last ring write. Only the first of a tick need look at the time.
     pub written: Nanos,
-    /// The last write was a keep-alive.
-    pub is_on_detour: bool,
+    pub growth: Growth,
     /// Threads asleep on the doorbell. It is not silenced under them, or they could miss it.
     pub sleepers: u32,
     pub has_rung: bool,
     pub options: Cache,
-    pub patience: Patience,
+    pub spill_policy: SpillPolicy,
+    pub backpressure: Backpressure,
     pub has_marked: bool,
     /// A write met a truncated file, which has stopped the rings.
     pub has_faulted: bool,
@@ -85,11 +89,12 @@ impl Link {
             consulted: 0,
             spared_ticks: 0,
             written: 0,
-            is_on_detour: false,
+            growth: Growth::default(),
             sleepers: 0,
             has_rung: false,
             options: Cache::default(),
-            patience: Patience::default(),
+            spill_policy: SpillPolicy::default(),
+            backpressure: Backpressure::default(),
             has_marked: false,
             has_faulted: false,
             is_oob_inline_forced: false,
@@ -112,6 +117,9 @@ impl Link {
     /// How many upgrades in a row, counting this one, have not paid for themselves. It is at least one.
     pub fn short_upgrades(&self) -> u32 {
         let bytes = self.stream.inbound().received() + self.stream.outbound().sent();
+        if self.growth.has_lost() {
+            return self.upgrades + LOST_RING_PENALTY;
+        }
         let has_paid = if self.is_shed {
             self.stream.inbound().data_messages() >= PAYING_MESSAGES_IF_SHED
                 || bytes >= PAYING_BYTES_IF_SHED

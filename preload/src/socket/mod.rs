@@ -5,6 +5,7 @@
 //! socket's lock. Under it are only brief work, a card's round trip that cannot be put off, a word with a relay or a forked
 //! child, and a survey of `/proc`.
 
+mod backpressure;
 mod blocking;
 mod budget;
 mod copying;
@@ -21,7 +22,6 @@ mod merge;
 mod native;
 mod numbers;
 mod options;
-mod patience;
 mod quest;
 mod readiness;
 mod receive;
@@ -35,6 +35,8 @@ mod send;
 mod sharing;
 mod showing;
 mod sleeper;
+mod small_ring;
+mod spill_policy;
 mod splice;
 mod stand_in;
 mod steady;
@@ -61,7 +63,7 @@ pub use send::{HARMLESS_FLAGS, LONGEST_CALL};
 pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
-pub use tending::{finish_closes, leave_cards};
+pub use tending::{finish_closes, finish_leaving, leave_cards};
 
 use rsocket_verbs::Descriptor;
 
@@ -69,6 +71,7 @@ use crate::coverage;
 use crate::epoll::Watch;
 use crate::holders::Sharing;
 use crate::reason::Reason;
+use crate::runtime::clock::Nanos;
 use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
 use crate::sys::tcp::{self, Linger};
@@ -119,6 +122,8 @@ pub struct State {
     kernel_readers: u32,
     kernel_writers: u32,
     write_shut: bool,
+    /// Set while we make it not writable: when a wait for output must check it again.
+    send_blocked_until: Option<Nanos>,
     /// It came from `accept`, and so is the end that calls the other through a card.
     pub was_accepted: bool,
     pub is_listener: bool,
@@ -158,6 +163,7 @@ impl Socket {
             kernel_readers: 0,
             kernel_writers: 0,
             write_shut: false,
+            send_blocked_until: None,
             was_accepted: false,
             owes_reset: false,
             buried: Vec::new(),

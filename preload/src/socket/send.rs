@@ -9,10 +9,11 @@ use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
 use super::blocking::{partial, time_left};
 use super::copying::is_next_message_readable;
+use super::link::Link;
 use super::{Path, Socket, State, keep_alive};
 use crate::descriptors::Handle;
 use crate::reason::Reason;
-use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
+use crate::runtime::clock::{self, Deadline, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
 use crate::sys::borrow;
@@ -23,6 +24,8 @@ pub const PIECE: usize = 256 << 10;
 const TCP_HOLDS: usize = 4 << 20;
 /// How long a write may wait for the ring while another thread waits for it.
 const LONGEST_TURN: Nanos = MILLISECOND;
+/// Several times what it takes to copy a message.
+const SLOW_POST: Nanos = 8 * MICROSECOND;
 /// The most that Linux moves in one call.
 pub const LONGEST_CALL: usize = 0x7fff_f000;
 
@@ -42,9 +45,32 @@ struct Request<'a> {
     sent: usize,
     /// Read from the socket when the write first has to wait.
     deadline: Option<Deadline>,
+    /// How many of its messages in a row have been slow to post.
+    slow_posts: u8,
 }
 
 impl Request<'_> {
+    fn may_block(&self, state: &mut State) -> bool {
+        self.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking()
+    }
+
+    /// A reader that shares our core is woken by each message, runs, and sleeps again. Once that
+    /// shows, the rest of the write goes in long messages.
+    fn send_message(&mut self, link: &mut Link) -> usize {
+        if self.data.len() <= MAX_MESSAGE || link.stream.is_on_card() {
+            return link.send(&mut self.data);
+        } else if self.slow_posts >= 2 && link.written == link.consulted {
+            return link.send_up_to(PIECE, &mut self.data);
+        }
+        let start = clock::now();
+        let sent = link.send(&mut self.data);
+        self.slow_posts = match clock::now() - start {
+            SLOW_POST.. => self.slow_posts.saturating_add(1),
+            _ => 0,
+        };
+        sent
+    }
+
     /// The room to wait for. A write that one message can hold arrives whole, as on loopback.
     fn needs(&self) -> usize {
         self.whole_or(1)
@@ -88,6 +114,7 @@ impl Handle<Socket> {
         if !state.needs_keep_alive()
             && let Some(link) = state.link()
             && data.len() <= link.stream.room()
+            && !link.is_near_spill(data.len())
             && !self.turn.is_held()
             && let sent @ 1.. = link.send(&mut data)
         {
@@ -100,7 +127,7 @@ impl Handle<Socket> {
             true => !is_next_message_readable(&data),
             false => data.len() <= PIECE || !state.is_hopeful(),
         };
-        if is_for_kernel {
+        if is_for_kernel && !state.is_leaving() {
             return self.send_in_kernel(state, kernel);
         }
         let shield = Shield::raise();
@@ -138,13 +165,17 @@ impl Handle<Socket> {
         mut state: Guard<'_, State>,
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
+        state.poll_ring();
+        if state.is_leaving() && state.is_nonblocking() && state.update_backpressure() {
+            return Err(Errno::AGAIN);
+        }
         state.leave_ring(Stream::spill);
         state.kernel_writers += 1;
         drop(state);
         let (result, mut state) = self.call_kernel(kernel, |state| {
             state.kernel_writers = state.kernel_writers.saturating_sub(1)
         });
-        state.count_tcp_written(result.unwrap_or(0));
+        state.count_tcp_written(result);
         if result.is_ok() {
             state.hurry(self);
         }
@@ -168,6 +199,7 @@ impl Handle<Socket> {
             flags,
             sent,
             deadline: None,
+            slow_posts: 0,
         };
         let mut hold = None;
         loop {
@@ -192,22 +224,38 @@ impl Handle<Socket> {
 
     /// Writes until the call is over, or until TCP is full and the call may block.
     fn take_turn(&self, shield: &Shield, request: &mut Request<'_>) -> Option<Result<usize>> {
+        // The thread that has the turn may be waiting for the reader.
+        if self.turn.is_held()
+            && let mut state = self.lock()
+            && !request.may_block(&mut state)
+            && state.update_backpressure()
+        {
+            return Some(partial(request.sent, Errno::AGAIN));
+        }
         let (mut turn, start) = (Some(self.turn.lock()), clock::now());
         let mut may_wait = true;
         loop {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
+            let avoids_nic_wait = state.is_on_card() && !request.may_block(&mut state);
+            if avoids_nic_wait {
+                state.poll_ring();
+            }
             if state.needs_keep_alive()
+                && !(avoids_nic_wait && state.link().is_some_and(Link::would_spill_wait))
                 && let Err(errno) = state.send_keep_alive(request)
             {
                 return Some(partial(request.sent, errno));
             }
-            let sent = state.send_on_ring(request);
+            let sent = state.send_on_ring(request, avoids_nic_wait);
+            if avoids_nic_wait && sent > 0 {
+                state.leave_ring_early();
+            }
             if request.data.is_empty() {
                 return Some(Ok(request.sent));
             }
-            let may_block = request.flags & libc::MSG_DONTWAIT == 0 && !state.is_nonblocking();
+            let may_block = request.may_block(&mut state);
             if request.sent >= TCP_HOLDS {
                 turn.take();
                 if may_block && shield.is_signalled() {
@@ -218,11 +266,17 @@ impl Handle<Socket> {
                 may_wait = true;
                 continue;
             }
+            if !may_block && state.update_backpressure() {
+                return Some(partial(request.sent, Errno::AGAIN));
+            }
             // TCP would have buffered these bytes, and let the other threads go on.
             may_wait &=
                 turn.is_none() || !self.turn.is_contended() || clock::now() - start < LONGEST_TURN;
-            may_wait &= state.writes_ring() && state.kernel_writers == 0;
-            if may_wait && may_block {
+            may_wait &= may_block && state.writes_ring() && state.kernel_writers == 0;
+            may_wait &= state
+                .link()
+                .is_some_and(|link| link.is_worth_waiting_for(request.needs()));
+            if may_wait {
                 may_wait = request
                     .deadline
                     .get_or_insert_with(|| state.send_timeout())
@@ -231,7 +285,7 @@ impl Handle<Socket> {
             }
             if may_wait {
                 drop(state);
-                may_wait = self.wait_for_room(shield, request.needs(), may_block);
+                may_wait = self.wait_for_room(shield, request.needs());
                 continue;
             }
             let limit = if state.is_hopeful() {
@@ -256,17 +310,20 @@ impl State {
     }
 
     /// Sends what there is room for, up to a piece, and returns how much that was.
-    fn send_on_ring(&mut self, request: &mut Request<'_>) -> usize {
-        if let Some(link) = self.link().filter(|_| !request.data.is_empty())
-            && std::mem::take(&mut link.is_on_detour)
-        {
-            // The poll marks even if this write does not fit, since only a spill gets a larger ring.
-            link.has_marked = false;
-        }
+    fn send_on_ring(&mut self, request: &mut Request<'_>, avoids_nic_wait: bool) -> usize {
         self.poll_ring();
+        let is_too_large = self.skip_small_ring(|| request.data.len());
+        let mut takes_any_room = false;
+        if let Some(link) = self.link() {
+            if avoids_nic_wait && link.would_spill_wait() {
+                takes_any_room = !link.is_backlogged();
+            } else if is_too_large || avoids_nic_wait && link.is_near_spill(request.data.len()) {
+                return 0;
+            }
+        }
         let before = request.sent;
         while let Some(link) = self.link()
-            && link.stream.room() >= request.needs().max(1)
+            && link.stream.room() >= if takes_any_room { 1 } else { request.needs() }
             && !request.data.is_empty()
             && request.sent - before < PIECE
         {
@@ -274,7 +331,7 @@ impl State {
                 self.try_mark();
             }
             let Some(link) = self.link() else { break };
-            let sent = link.send(&mut request.data);
+            let sent = request.send_message(link);
             if sent == 0 {
                 self.poll_ring();
                 break;
@@ -290,9 +347,6 @@ impl State {
     fn send_keep_alive(&mut self, request: &mut Request<'_>) -> Result<()> {
         let limit = request.whole_or(keep_alive::SHARE);
         let result = self.send_on_tcp(request, limit, Stream::detour);
-        if let Some(link) = self.link() {
-            link.is_on_detour = true;
-        }
         self.keep_alive.restart();
         result.or_else(|errno| (errno == Errno::AGAIN).then_some(()).ok_or(errno))
     }
@@ -307,7 +361,7 @@ impl State {
         let mut flags = SendFlags::from_bits_retain(request.flags as u32) | SendFlags::DONTWAIT;
         if request.sent > 0 {
             // A write that has moved bytes reports them, and leaves the error to the next call.
-            if self.consult().contains(PollFlags::ERR) {
+            if self.consult().intersects(PollFlags::ERR | PollFlags::HUP) {
                 return Err(Errno::PIPE);
             }
             flags |= SendFlags::NOSIGNAL;
@@ -321,7 +375,7 @@ impl State {
             flags,
         );
         rsocket_verbs::fault_point!("spill.written");
-        self.count_tcp_written(result.unwrap_or(0));
+        self.count_tcp_written(result);
         request.data.skip(result?);
         request.sent += result?;
         Ok(())
@@ -341,7 +395,12 @@ impl State {
         }
     }
 
-    fn count_tcp_written(&mut self, len: usize) {
+    fn count_tcp_written(&mut self, result: Result<usize>) {
+        if result.is_err_and(|errno| errno != Errno::AGAIN) && self.link().is_some() {
+            // If the connection is over, the next write must not succeed on the ring.
+            self.consult();
+        }
+        let len = result.unwrap_or(0);
         self.counters.tcp_written += len as u64;
         self.show_counts();
         if len > 0 {
@@ -352,7 +411,7 @@ impl State {
             Path::Tcp(search) if len > 0 => search.note_transfer(len),
             Path::Rings(link) => {
                 link.kernel -= PollFlags::OUT;
-                link.patience.earn(len);
+                link.spill_policy.earn(len);
             }
             _ => {}
         }

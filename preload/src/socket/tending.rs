@@ -48,6 +48,17 @@ pub fn leave_cards(reason: Reason) {
     }
 }
 
+/// Waits for every connection that has begun to leave its card, and so for their descriptors.
+pub fn finish_leaving() {
+    for socket in tended_sockets() {
+        let mut state = socket.lock();
+        if state.is_leaving() {
+            state.retire(false);
+        }
+        state.finish_closing();
+    }
+}
+
 /// Waits for the closes that the service thread has yet to finish: all, or those of connections
 /// with `port` at either end.
 pub fn finish_closes(port: Option<u16>) {

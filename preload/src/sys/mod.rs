@@ -20,6 +20,7 @@ pub mod probed_calls;
 pub mod proc;
 pub mod records;
 pub mod sandbox;
+mod select;
 pub mod settings;
 pub mod shared;
 pub mod sleep;
