@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use dlmalloc::Dlmalloc;
 use rsocket_providers::mapping;
-use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap, munlock, munmap};
+use rustix::mm::{
+    Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mremap, munlock, munmap,
+};
 use rustix::process::Resource;
 
 use super::lock::Lock;
@@ -22,6 +24,8 @@ const LARGEST_RESERVE: usize = 2 << 20;
 /// Under a limit the reserve is one part in this many of what is left, in dlmalloc's units.
 const RESERVE_PARTS: usize = 32;
 const RESERVE_UNIT: usize = 64 << 10;
+/// The largest block whose pages stay for the next, as those of `sendfile`'s buffer must.
+const LARGEST_KEPT_BLOCK: usize = 64 << 10;
 
 pub type Heap = Dlmalloc<Pages>;
 
@@ -166,7 +170,25 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: see the impl.
-        unsafe { HEAP.lock().free(memory, layout.size(), layout.align()) }
+        // SAFETY: see the impl. The block is still ours while its pages are discarded.
+        unsafe {
+            if layout.size() > LARGEST_KEPT_BLOCK {
+                discard(memory, layout.size());
+            }
+            HEAP.lock().free(memory, layout.size(), layout.align());
+        }
+    }
+}
+
+/// Frees the pages inside a block. dlmalloc gives back only the end of its heap, so the process would
+/// otherwise stay as large as its rarest burst of unread ring bytes.
+#[cold]
+unsafe fn discard(block: *mut u8, bytes: usize) {
+    let page = rustix::param::page_size();
+    let skipped = block.align_offset(page);
+    if !sandbox::has_met_deadly_filter() {
+        let len = bytes.saturating_sub(skipped) / page * page;
+        // SAFETY: the caller has done with the block, and the range lies inside it.
+        let _ = unsafe { madvise(block.add(skipped).cast(), len, Advice::LinuxDontNeed) };
     }
 }
