@@ -263,6 +263,7 @@ impl Drop for Link {
     fn drop(&mut self) {
         if self.large_blocks.is_some() && !process::is_guest() {
             self.stream.discard_own_ring();
+            self.settle_growth();
         }
     }
 }

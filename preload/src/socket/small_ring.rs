@@ -4,6 +4,9 @@
 //! until a large window comes. A reader with no memory says nothing, and keeps its small ring for as
 //! long as small messages make that pay.
 
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::State;
 use super::link::Link;
 use crate::reason::Reason;
@@ -16,6 +19,13 @@ const RETRY: Nanos = SECOND;
 const MESSAGES_PER_READ: u32 = 8;
 /// By then the reads have cost about as much as a fallback does.
 const MOST_DEBT: u32 = 64 * MESSAGES_PER_READ;
+/// A large ring saves about as much on this many bytes as its pages cost to fault in and free.
+const PAYING_BYTES: u64 = 4 << 20;
+/// Past this many large rings that have not paid, a connection must show its need before it grows.
+const MOST_UNPAID: u32 = 64;
+
+/// Only a hint, so neither a race, a fork nor a signal can spoil it.
+static UNPAID: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Default)]
 pub struct Growth {
@@ -40,6 +50,44 @@ impl Growth {
 }
 
 impl Link {
+    /// Takes a large ring at once while those have been paying. Otherwise the connection gets one
+    /// when its reads from TCP have [added up](State::charge_small_ring).
+    #[cold]
+    pub(super) fn grow_or_defer(&mut self) -> Result<(), Reason> {
+        if self.has_paid_for_growth() || self.stream.is_on_card() {
+            self.go_bulk()?;
+        } else if UNPAID.load(Relaxed) < MOST_UNPAID {
+            self.go_bulk()?;
+            UNPAID.fetch_add(1, Relaxed);
+        } else {
+            self.stay_small();
+        }
+        Ok(())
+    }
+
+    fn has_paid_for_growth(&self) -> bool {
+        self.stream.inbound().received() >= PAYING_BYTES
+    }
+
+    /// Call this as a large ring goes. One that has paid also makes up for one that did not.
+    pub(super) fn settle_growth(&self) {
+        if self.has_paid_for_growth() {
+            let _ = UNPAID.fetch_update(Relaxed, Relaxed, |count| Some(count.saturating_sub(2)));
+        }
+    }
+
+    /// Returns whether this is the first time.
+    fn stay_small(&mut self) -> bool {
+        self.stream.refuse_bulk();
+        let is_first = self.growth.debt.is_none();
+        let messages = self.stream.inbound().data_messages();
+        self.growth.debt.get_or_insert(Debt {
+            amount: 0,
+            messages,
+        });
+        is_first
+    }
+
     /// A sender waits for a large ring, for credits or for its own NIC, but not for a small ring.
     pub(super) fn is_worth_waiting_for(&self, needed: usize) -> bool {
         let outbound = self.stream.outbound();
@@ -81,13 +129,7 @@ impl State {
             });
             return self.shed(reason);
         }
-        link.stream.refuse_bulk();
-        if link.growth.debt.is_none() {
-            let messages = link.stream.inbound().data_messages();
-            link.growth.debt = Some(Debt {
-                amount: 0,
-                messages,
-            });
+        if link.stay_small() {
             self.log(
                 Level::Warn,
                 format_args!("large writes come by TCP, because {reason}"),

@@ -361,7 +361,7 @@ impl State {
             return self.shed(reason);
         }
         if link.stream.inbound().wants_bulk()
-            && let Err(reason) = link.go_bulk()
+            && let Err(reason) = link.grow_or_defer()
         {
             return self.refuse_growth(reason);
         }
