@@ -20,8 +20,11 @@ use rsocket_tests::{PATIENCE, Random, exit_on_panic, wait_until};
 const THREADS: u64 = 6;
 const LONGEST_MESSAGE: usize = 100_000;
 const MORTAL_CLIENTS: usize = 2;
-/// A leak of a page for each connection would pass this within a minute. In KiB.
-const MEMORY_SLACK: usize = 2 << 10;
+/// In KiB. It is for the pages of a few more connections at once, which heaps keep for the next.
+const MEMORY_SLACK: usize = 96;
+/// glibc otherwise keeps an arena and a stack for the most threads that ever ran at once, a record
+/// that goes on being broken and would pass for a slow leak.
+const NO_THREAD_CACHES: &str = "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0";
 
 fn main() -> ExitCode {
     exit_on_panic();
@@ -52,7 +55,7 @@ fn echo(mut stream: &TcpStream) {
 
 fn own_program(launcher: Launcher, role: &str) -> Command {
     let mut command = launcher.command(std::env::current_exe().unwrap());
-    command.arg(role);
+    command.arg(role).env("GLIBC_TUNABLES", NO_THREAD_CACHES);
     command
 }
 
