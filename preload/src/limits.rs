@@ -1,20 +1,21 @@
 //! Resource limits under which a relay could not be started.
 //!
 //! A soft limit is raised for a moment when a relay needs that. A hard one cannot be, so unread ring
-//! bytes go to a relay before it falls that far, and no connection upgrades while it could not have another.
+//! bytes go to a relay before it falls that far or the program takes its last fds, and no connection
+//! upgrades while it could not have another.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, RawFd};
 use std::ptr;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 use libc::{CLONE_FILES, rlimit};
 use rustix::io::{Errno, Result, fcntl_getfd};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::descriptors::{each_socket, tags};
+use crate::descriptors::{all_sockets, each_socket, tags};
 use crate::reason::Reason;
 use crate::relay::reaper;
 use crate::runtime::clock::{self, MILLISECOND, SECOND};
@@ -26,6 +27,11 @@ use crate::{namespaces, process, socket};
 
 /// What it takes to make a proxy socket, start its relay and fetch the socket from there.
 const RELAY_FDS: usize = 12;
+/// It leaves a relay enough after the program's next call or two.
+const SPARE_FDS: usize = RELAY_FDS + 4;
+/// With so few fds a relay takes only two or three connections, and a busy server that accepts
+/// up to its limit must not be stalled by hundreds of forks.
+const MOST_RELAYED_AHEAD: usize = 16;
 const RELAY_BYTES: usize = 1 << 20;
 /// A user who may have this many processes is taken to have some to spare.
 const MANY_PROCESSES: u64 = 1024;
@@ -39,8 +45,10 @@ const NO_MEMORY: Reason = Reason::Budget("memory");
 static SHORT_UNTIL: AtomicU64 = AtomicU64::new(UNKNOWN);
 const NOT_SHORT: u64 = 0;
 const UNKNOWN: u64 = 1;
-/// Whether the program has lowered its hard limit on fds or memory. A forked child inherits it.
-static HAS_LOWERED: AtomicBool = AtomicBool::new(false);
+/// Whether the program has lowered its hard limit on fds or memory, or come near the first. A forked child inherits it.
+static MAY_BE_TIGHT: AtomicBool = AtomicBool::new(false);
+/// The first of the last fds under the hard limit, while there may be ring bytes that would need them.
+static LAST_FDS: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 fn hard_limit(resource: Resource) -> u64 {
     getrlimit(resource).maximum.unwrap_or(u64::MAX)
@@ -81,7 +89,7 @@ fn map_relays_memory() -> Result<()> {
     }
 }
 
-/// Whether a socket with this number could be replaced by a proxy socket under this `RLIMIT_NOFILE`.
+/// Whether a socket with this number could be replaced by a proxy socket under this `RLIMIT_NOFILE`, with fds to spare.
 fn has_fds(socket: RawFd, limit: u64) -> bool {
     let limit = limit.min(RawFd::MAX as u64) as RawFd;
     let is_free = |&fd: &RawFd| fcntl_getfd(sys::borrow(fd)).is_err();
@@ -89,19 +97,51 @@ fn has_fds(socket: RawFd, limit: u64) -> bool {
         && (0..limit)
             .rev()
             .filter(is_free)
-            .nth(RELAY_FDS - 1)
+            .nth(SPARE_FDS - 1)
             .is_some()
+}
+
+fn first_of_last_fds(limit: u64) -> RawFd {
+    limit.min(RawFd::MAX as u64) as RawFd - SPARE_FDS as RawFd
+}
+
+/// Whether the program, which has just been given `fd`, may soon leave too few for a relay.
+#[inline(always)]
+pub fn is_among_last_fds(fd: RawFd) -> bool {
+    fd >= LAST_FDS.load(Relaxed)
+}
+
+/// Gives unread ring bytes to a relay while there are still fds to start one with.
+pub fn before_last_fds() {
+    if !may_have_rings() {
+        return;
+    }
+    // The limit may have been raised, or the program may have chosen a high number.
+    let most_fds = hard_limit(Resource::Nofile);
+    if has_fds(0, most_fds) {
+        return LAST_FDS.store(first_of_last_fds(most_fds), Relaxed);
+    }
+    MAY_BE_TIGHT.store(true, SeqCst);
+    LAST_FDS.store(RawFd::MAX, Relaxed);
+    each_socket(|state| state.give_way());
+    let sockets = all_sockets().into_iter();
+    let with_ring_bytes = sockets.filter(|socket| socket.lock().reads_ring()).count();
+    if (1..=MOST_RELAYED_AHEAD).contains(&with_ring_bytes) {
+        socket::relay_unread_bytes(NO_FDS);
+    }
 }
 
 /// Fails, with the reason, if bytes that are taken from the kernel now might find no relay later, or
 /// one that takes the program's last process. It may start a helper, so check the namespaces first.
 pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
-    if HAS_LOWERED.load(SeqCst) {
-        if !has_fds(socket, hard_limit(Resource::Nofile)) {
+    let most_fds = hard_limit(Resource::Nofile);
+    if MAY_BE_TIGHT.load(SeqCst) {
+        if !has_fds(socket, most_fds) {
             return Err(NO_FDS);
         }
         past_soft_limit(&mut map_relays_memory).map_err(|_| NO_MEMORY)?;
     }
+    LAST_FDS.store(first_of_last_fds(most_fds), Relaxed);
     let until = SHORT_UNTIL.load(SeqCst);
     if until != NOT_SHORT && clock::now() >= until {
         let next = match has_two_processes(soft_limit(Resource::Nproc)) {
@@ -190,7 +230,13 @@ fn may_have_rings() -> bool {
 fn prepare_for(resource: Resource, new: rlimit) {
     let (soft, hard) = (new.rlim_cur, new.rlim_max);
     let falls_for_good = hard < hard_limit(resource);
-    HAS_LOWERED.fetch_or(falls_for_good && resource != Resource::Nproc, SeqCst);
+    MAY_BE_TIGHT.fetch_or(falls_for_good && resource != Resource::Nproc, SeqCst);
+    if resource == Resource::Nofile
+        && LAST_FDS.load(Relaxed) != RawFd::MAX
+        && process::owns_memory()
+    {
+        LAST_FDS.fetch_min(first_of_last_fds(hard), Relaxed);
+    }
     let highest_socket = || tags::having(tags::SOCKET).last().unwrap_or(-1);
     let rules_out_relay = || match resource {
         Resource::Nofile => !has_fds(highest_socket(), hard),

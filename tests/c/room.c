@@ -13,6 +13,7 @@
 #include <stdatomic.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
@@ -24,6 +25,7 @@ enum { LIMIT = 256, PAIRS = 24, THREADS = 4 };
 static int clients[PAIRS], servers[PAIRS];
 /* The program's lowest free number, once its connections are made. */
 static int first;
+static atomic_int opened;
 
 static void set_limit(rlim_t most)
 {
@@ -305,6 +307,70 @@ static void nesting_near_the_limit(void)
     take_text(server, "unread");
 }
 
+static void adding_to_a_nested_set(void)
+{
+    make_pairs(1);
+    int inner = epoll_create1(0), outer = watching(inner, EPOLLIN);
+    deliver("unread");
+    fill_up_to(LIMIT - 24);
+    REQUIRE(epoll_ctl(inner, EPOLL_CTL_ADD, server, &(struct epoll_event){ .events = EPOLLIN }) == 0);
+    REQUIRE(wait_on(outer) == EPOLLIN && wait_on(inner) == EPOLLIN);
+    take_text(server, "unread");
+    one_round_trip();
+}
+
+static void set_hard_limit(rlim_t most)
+{
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ most, most }) == 0);
+}
+
+static void use_up_a_hard_limit(rlim_t most)
+{
+    char line[16];
+    make_pairs(2);
+    int set = watching(servers[0], EPOLLIN);
+    set_hard_limit(most);
+    /* A high number of the program's choice leaves the others free. */
+    REQUIRE(most == LIMIT || (dup2(0, most - 1) >= 0 && close(most - 1) == 0));
+    for (int pair = 0; pair < 2; pair++) {
+        client = clients[pair], server = servers[pair];
+        prove_ring();
+        deliver("unread\n");
+    }
+    while (dup(server) >= 0)
+        opened++;
+    OBSERVE(opened);
+    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1);
+    take_text(servers[0], "unread\n");
+    REQUIRE(fgets(line, sizeof line, fdopen(server, "r")) && strcmp(line, "unread\n") == 0);
+    one_round_trip();
+}
+
+static void a_full_table_under_a_hard_limit(void)
+{
+    use_up_a_hard_limit(LIMIT);
+}
+
+/* The library's numbers are then beyond the limit, and the program never comes near them. */
+static void a_full_table_under_a_lowered_hard_limit(void)
+{
+    use_up_a_hard_limit(LIMIT / 2);
+}
+
+static void a_backlog_under_a_hard_limit(void)
+{
+    make_pairs(PAIRS);
+    set_hard_limit(LIMIT);
+    /* Relays are then its children. */
+    REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
+    for (int pair = 0; pair < PAIRS; pair++)
+        put_text(clients[pair], "unread");
+    fill_by("open", by_open);
+    REQUIRE(waitpid(-1, NULL, WNOHANG | __WALL) == -1 && errno == ECHILD);
+    for (int pair = 0; pair < PAIRS; pair++)
+        take_text(servers[pair], "unread");
+}
+
 /* The child's new program needs a relay, and the parent then needs numbers to fetch its proxy socket with. */
 static void reading_after_a_relay_has_started(void)
 {
@@ -383,8 +449,6 @@ static void threads_asleep_on_rings(void)
         REQUIRE(pthread_join(sleepers[pair], NULL) == 0);
     }
 }
-
-static atomic_int opened;
 
 static void *open_all(void *unused)
 {
@@ -471,6 +535,10 @@ const struct scenario scenarios[] = {
     { "a_lowered_limit", a_lowered_limit },
     { "unread_bytes_in_sets", unread_bytes_in_sets },
     { "nesting_near_the_limit", nesting_near_the_limit },
+    { "adding_to_a_nested_set", adding_to_a_nested_set },
+    { "a_full_table_under_a_hard_limit", a_full_table_under_a_hard_limit },
+    { "a_full_table_under_a_lowered_hard_limit", a_full_table_under_a_lowered_hard_limit },
+    { "a_backlog_under_a_hard_limit", a_backlog_under_a_hard_limit },
     { "reading_after_a_relay_has_started", reading_after_a_relay_has_started },
     { "rearming_under_a_sleeper", rearming_under_a_sleeper },
     { "threads_asleep_on_rings", threads_asleep_on_rings },

@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::io::{Errno, Result, fcntl_getfd};
 
 use super::private::{self, HEADROOM, STEP};
-use super::{all_sets, all_sockets, is_private, tags, untrack};
+use super::{TABLE, all_sets, all_sockets, is_private, tags, untrack};
 use crate::reason::Reason;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::local::local;
@@ -21,7 +21,7 @@ use crate::runtime::signals::{Shield, call};
 use crate::runtime::stack;
 use crate::socket::{self, State};
 use crate::sys::{self, sandbox};
-use crate::{board, process};
+use crate::{board, limits, process};
 
 pub const SHORTAGE: Reason = Reason::Budget("descriptors");
 
@@ -62,6 +62,14 @@ pub fn note_new(fd: RawFd) {
     if private::note_given(fd) {
         restore_headroom(fd);
     }
+    if limits::is_among_last_fds(fd) {
+        relay_in_time();
+    }
+}
+
+#[cold]
+fn relay_in_time() {
+    slow_path(&mut limits::before_last_fds);
 }
 
 /// The program has put a descriptor at a number of its choice.
@@ -110,6 +118,7 @@ pub fn clear_more(cleared: &mut RawFd) -> bool {
         } else if before != RawFd::MAX && !sys::is_single_threaded() {
             // Another thread may have a number for a moment, under one of these locks.
             SHORT_UNTIL.store(clock::now() + UPGRADE_PAUSE, Relaxed);
+            drop(TABLE.lock());
             all_sockets().iter().for_each(|socket| socket.catch_up());
             drop(board::lock());
             private::await_closing(0..top);
