@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <fts.h>
 #include <ftw.h>
 #include <glob.h>
 #include <sys/resource.h>
@@ -137,6 +138,13 @@ static void walks(void)
     OBSERVE(matches.gl_pathc);
     prove_ring();
     REQUIRE(nftw("/proc/self/fd", visit, 4, FTW_PHYS) == 0);
+    OBSERVE(listed);
+    prove_ring();
+    FTS *walk = fts_open((char *[]){ "/dev/null", "/proc/self/fd", NULL }, FTS_PHYSICAL, NULL);
+    for (FTSENT *entry; (entry = fts_read(walk));)
+        if (entry->fts_level == 1)
+            use_afterwards(entry->fts_name);
+    REQUIRE(fts_close(walk) == 0);
     OBSERVE(listed);
     prove_ring();
 }

@@ -37,6 +37,8 @@ pub enum Makes {
     List(usize),
     /// It walks the path in its first argument, and the index gives how many directories it may keep open.
     Walk(Option<usize>),
+    /// `fts_open`, which starts a walk of each path in a list that ends with null.
+    Walks,
 }
 
 use Makes::*;
@@ -45,7 +47,7 @@ impl Makes {
     #[inline(always)]
     fn has_failed(self, result: usize) -> bool {
         match self {
-            Directory | Pointer => result == 0,
+            Directory | Pointer | Walks => result == 0,
             // It has called the program back, and so cannot be run again.
             Walk(_) => false,
             _ => result as c_int == -1,
@@ -77,6 +79,12 @@ impl Makes {
                 descriptors::listing::before_walk(CStr::from_ptr(words[0] as _));
                 depth.inspect(|&at| room::reserve((words[at] as c_int).clamp(1, DEEPEST_WALK)));
             }
+            if let (Walks, 1..) = (self, words[0]) {
+                let paths = (0..).map(|at| *(words[0] as *const *const c_char).add(at));
+                for path in paths.take_while(|path| !path.is_null()) {
+                    descriptors::listing::before_walk(CStr::from_ptr(path));
+                }
+            }
             let mut result = call();
             while self.has_failed(result) {
                 if errno::get() != libc::EMFILE || !room::clear_more(&mut cleared) {
@@ -99,7 +107,7 @@ impl Makes {
                     };
                     return listing::filter_list(start, words[at] as _, words[at + 1] as _, result);
                 }
-                Status | Pointer | Walk(_) => {}
+                Status | Pointer | Walk(_) | Walks => {}
             }
             result
         }
@@ -167,6 +175,7 @@ table! {
     List(1) => scandirat;
     Walk(None) => glob;
     Walk(Some(2)) => ftw nftw;
+    Walks => fts_open;
 }
 
 /// What the system call with this number makes, unless it has a hook of its own.
