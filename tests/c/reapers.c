@@ -293,7 +293,28 @@ static void exit_as_process_1(void)
     REQUIRE(status_of(child) == 0);
 }
 
+/* Children then leave no zombies, and a wait ends when the last has gone. */
+static void ignore_the_signal(void)
+{
+    struct sigaction actions[] = { { .sa_handler = SIG_IGN }, { .sa_flags = SA_NOCLDWAIT } };
+    become_subreaper();
+    pid_t starter = give_unread_bytes_to_a_program(false);
+    REQUIRE(wait(NULL) == starter);
+    for (size_t index = 0; index < sizeof actions / sizeof *actions; index++) {
+        REQUIRE(sigaction(SIGCHLD, &actions[index], NULL) == 0);
+        pid_t slow = fork();
+        if (slow == 0)
+            usleep(2 * SETTLE_MICROSECONDS), _exit(0);
+        if (fork() == 0)
+            usleep(SETTLE_MICROSECONDS), _exit(0);
+        REQUIRE(wait(NULL) == -1 && errno == ECHILD);
+        REQUIRE(waitpid(slow, NULL, WNOHANG) == -1 && errno == ECHILD);
+    }
+    take_text(server, "unread");
+}
+
 const struct scenario scenarios[] = {
+    { "ignore_the_signal", ignore_the_signal },
     { "start_a_relay", start_a_relay },
     { "read_a_signalfd", read_a_signalfd },
     { "adopt_from_a_forked_child", adopt_from_a_forked_child },

@@ -29,8 +29,12 @@ fn wait_for_any(options: c_int, mut take: impl FnMut(pid_t) -> pid_t) -> pid_t {
             },
             Ok(None) if options & WNOHANG != 0 => return 0,
             Ok(None) => {
+                let (kind, id) = reaper::children_to_await(options);
                 // SAFETY: zeros are a valid record, which libc fills.
-                if unsafe { real::waitid(P_ALL, 0, &mut mem::zeroed(), options | WNOWAIT) } < 0 {
+                let slept = unsafe {
+                    real::waitid(kind, id as id_t, &mut mem::zeroed(), options | WNOWAIT)
+                };
+                if slept < 0 && (kind == P_ALL || errno::get() != libc::ECHILD) {
                     return -1;
                 }
             }

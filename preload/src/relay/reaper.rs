@@ -156,6 +156,40 @@ pub fn next_child(options: c_int) -> Result<Option<i32>> {
     })
 }
 
+/// The children to sleep on when [`next_child`] has found no news, as `waitid` names them.
+///
+/// If children leave no zombies, a wait for any of them lasts until the last has gone, relays included.
+#[inline(never)]
+pub fn children_to_await(options: c_int) -> (idtype_t, i32) {
+    let own_child = || {
+        let known = KNOWN_CHILD.load(Relaxed);
+        let search = || list_children(options).into_iter().find(|child| !child.1);
+        if has_child(P_PID, known, options) {
+            return Some(known);
+        }
+        match search() {
+            Some((pid, _)) => Some(pid),
+            // They have just gone, and a wait for a process that is no child ends at once.
+            None => has_only_relays(options).then(process::owner),
+        }
+    };
+    stack::run(|| {
+        // Any of the others might stop or continue first.
+        let is_for_exits = options & (WSTOPPED | WCONTINUED) == 0;
+        let child = (is_for_exits && leaves_no_zombies()).then(own_child);
+        child.flatten().map_or((P_ALL, 0), |pid| (P_PID, pid))
+    })
+}
+
+fn leaves_no_zombies() -> bool {
+    // SAFETY: zeros are a valid record, which libc fills.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        real::sigaction(libc::SIGCHLD, ptr::null(), &raw mut action);
+        action.sa_sigaction == libc::SIG_IGN || action.sa_flags & libc::SA_NOCLDWAIT != 0
+    }
+}
+
 /// Reaps the relays that have ended, for a program that may never wait for just any child.
 #[inline(never)]
 pub fn sweep() {
