@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
@@ -48,6 +49,50 @@ static void supervise(void)
         REQUIRE(wait(&status) > 0 && status == 0);
 }
 
+enum { THREADS = 12, BLOCK = 48 << 10 };
+
+static pthread_barrier_t all_started;
+
+static void *make_a_call(void *unused)
+{
+    REQUIRE(recv(server, &(char){ 0 }, 1, MSG_DONTWAIT) == -1);
+    pthread_barrier_wait(&all_started);
+    return unused;
+}
+
+static void move_blocks(void)
+{
+    static char block[BLOCK];
+    for (int round = 0; round < 100; round++)
+        REQUIRE(write(client, block, BLOCK) == BLOCK && recv(server, block, BLOCK, MSG_WAITALL) == BLOCK);
+}
+
+/* Makes the library take memory and stacks, and give them back. */
+static void use_memory(void)
+{
+    pthread_t threads[THREADS];
+    connect_pair();
+    REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){ 1ul << 40, 1ul << 40 }) == 0);
+    round_trips(WARM_UP_ROUND_TRIPS);
+    move_blocks();
+    REQUIRE(signal(SIGALRM, ignore) != SIG_ERR);
+    /* Large rings are shed before a long sleep, which the timer cuts short. */
+    ualarm(1000, 1000);
+    sleep(3);
+    ualarm(0, 0);
+    /* Only root may lock the threads' stacks. */
+    REQUIRE(geteuid() != 0 || mlockall(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) == 0);
+    round_trips(WARM_UP_ROUND_TRIPS);
+    move_blocks();
+    REQUIRE(pthread_barrier_init(&all_started, NULL, THREADS) == 0);
+    for (int thread = 0; thread < THREADS; thread++)
+        REQUIRE(pthread_create(&threads[thread], NULL, make_a_call, NULL) == 0);
+    for (int thread = 0; thread < THREADS; thread++)
+        REQUIRE(pthread_join(threads[thread], NULL) == 0);
+    REQUIRE(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 0, 256 }) == 0);
+    round_trips(WARM_UP_ROUND_TRIPS);
+}
+
 /* These run before `main`, which requires the ring. */
 __attribute__((constructor)) static void run_on_either_lane(int count, char **arguments)
 {
@@ -55,6 +100,8 @@ __attribute__((constructor)) static void run_on_either_lane(int count, char **ar
         serve();
     else if (count == 2 && strcmp(arguments[1], "supervise") == 0)
         supervise();
+    else if (count == 2 && strcmp(arguments[1], "use_memory") == 0)
+        use_memory();
     else
         return;
     exit(0);

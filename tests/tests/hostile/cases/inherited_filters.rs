@@ -10,7 +10,7 @@ use rsocket_tests::harness::{Finished, Job, Launcher, Scratch};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 const PROGRAM: &str = concat!(env!("C_PROGRAMS"), "/confined");
-const WORKLOADS: [&str; 2] = ["serve", "supervise"];
+const WORKLOADS: [&str; 3] = ["serve", "supervise", "use_memory"];
 const DEADLY: [u32; 3] = [
     SECCOMP_RET_KILL_PROCESS,
     SECCOMP_RET_KILL_THREAD,
@@ -142,7 +142,7 @@ fn a_filter_that_kills_for_all_that_the_program_does_not_call_spares_it() {
 }
 
 #[test]
-#[ignore = "runs about 900 programs"]
+#[ignore = "runs about 1,300 programs"]
 fn no_single_call_that_the_program_does_not_make_can_kill_it() {
     for workload in WORKLOADS {
         let allowed = allowed_calls(workload);
