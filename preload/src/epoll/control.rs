@@ -120,6 +120,10 @@ fn add(state: &mut State, target: Target<'_>, interest: Interest) -> Result<usiz
             }
             Err(errno) => {
                 state.hand_back(Reason::NO_REGISTRATIONS);
+                if errno == Errno::MFILE && state.reads_ring() && !socket.is_native {
+                    // A nested set has no room for its beacon, so only the kernel can report unread bytes.
+                    state.leave_hooks(Reason::NO_REGISTRATIONS);
+                }
                 if state.reads_ring() {
                     // The kernel's own registration would never report what is left over.
                     return Err(if errno == Errno::MFILE {

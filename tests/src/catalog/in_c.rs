@@ -37,6 +37,10 @@ macro_rules! c_catalog {
                 a_lowered_limit_costs_no_ring: a_lowered_limit,
                 epoll_reports_unread_bytes_with_every_number_taken: unread_bytes_in_sets,
                 a_set_that_is_first_polled_near_the_limit_reports_unread_bytes: nesting_near_the_limit,
+                unread_bytes_can_be_added_to_a_nested_set_near_the_limit: adding_to_a_nested_set,
+                a_hard_limit_that_is_used_up_costs_no_reset: a_full_table_under_a_hard_limit,
+                a_lowered_hard_limit_that_is_used_up_costs_no_reset: a_full_table_under_a_lowered_hard_limit,
+                a_busy_server_at_its_hard_limit_starts_no_relays: a_backlog_under_a_hard_limit,
                 a_holder_near_the_limit_can_fetch_its_proxy_socket: reading_after_a_relay_has_started,
                 a_sleeper_in_epoll_is_woken_with_every_number_taken: rearming_under_a_sleeper,
                 threads_asleep_on_rings_keep_no_number: threads_asleep_on_rings,
@@ -52,7 +56,7 @@ macro_rules! c_catalog {
                 every_listed_descriptor_can_be_used: each_way,
                 a_child_lists_only_the_programs_descriptors: in_children,
                 a_loop_can_close_all_that_is_listed: closing_all_that_is_listed,
-                glob_and_nftw_find_only_the_programs_descriptors: walks,
+                glob_nftw_and_fts_find_only_the_programs_descriptors: walks,
                 other_directories_keep_entries_with_such_names: other_directories_keep_such_names,
             }
             fd_limit {
@@ -333,6 +337,7 @@ macro_rules! c_catalog {
                 sigtimedwait_gives_no_relays_signal: wait_for_the_signal,
                 a_subreapers_next_program_sees_no_relay: exec_afterwards,
                 relays_do_not_pile_up_as_zombies: never_wait_for_any_child,
+                a_subreaper_that_ignores_sigchld_does_not_wait_for_a_relay: ignore_the_signal,
                 process_1_sees_no_relay: be_process_1,
                 the_exit_of_process_1_loses_no_relayed_bytes: exit_as_process_1,
             }
