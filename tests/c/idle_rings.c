@@ -8,7 +8,7 @@
 
 enum { IDLE_BYTES = 32 * KIB };
 
-static int bulk, quiet, listener;
+static int bulk, quiet, quiet_peer, listener;
 
 static int in_read_of_itself(void)
 {
@@ -47,17 +47,94 @@ static int in_nanosleep(void)
 
 static volatile sig_atomic_t is_woken;
 
-static int in_calls_on_another_connection(void)
+static int until_woken(void (*call)(void))
 {
-    for (; !is_woken; sched_yield()) {
-        REQUIRE(recv(quiet, &(char){ 0 }, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
+    while (!is_woken) {
+        call();
         sigtimedwait(&(sigset_t){ 0 }, NULL, &(struct timespec){ .tv_nsec = 20000000 });
     }
     errno = EINTR;
     return -1;
 }
 
+static void read_another_connection(void)
+{
+    REQUIRE(recv(quiet, &(char){ 0 }, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
+}
+
+static void poll_at_once(void)
+{
+    poll(&(struct pollfd){ .fd = bulk, .events = POLLIN }, 1, 0);
+}
+
+static void epoll_at_once(void)
+{
+    epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 0);
+}
+
+static int in_calls_on_another_connection(void) { return until_woken(read_another_connection); }
+static int in_polls_at_once(void) { return until_woken(poll_at_once); }
+
+static int in_epolls_at_once(void)
+{
+    epoll_set = epoll_create1(0);
+    REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_ADD, bulk, &(struct epoll_event){ .events = EPOLLIN }) == 0);
+    return until_woken(epoll_at_once);
+}
+
+static int in_accept_after_many_reads(void)
+{
+    static char bytes[1000];
+    REQUIRE(write(quiet_peer, bytes, sizeof bytes) == sizeof bytes);
+    for (size_t count = 0; count < sizeof bytes;)
+        count += read(quiet, bytes, 1) == 1;
+    return in_accept();
+}
+
+static int in_poll_of_nothing(void)
+{
+    return poll(NULL, 0, -1);
+}
+
+static int in_sigsuspend(void)
+{
+    return sigsuspend(&(sigset_t){ 0 });
+}
+
+static void *return_at_once(void *unused)
+{
+    return unused;
+}
+
+/* libc takes a process for multi-threaded from its first thread on. */
+static int in_nanosleep_with_threads(void)
+{
+    struct timespec left = { 0 };
+    run_in_thread(return_at_once, NULL);
+    int result = nanosleep(&(struct timespec){ .tv_sec = 1000 }, &left);
+    REQUIRE(left.tv_sec > 900 && left.tv_sec < 1000);
+    return result;
+}
+
+static int in_sleep_with_threads(void)
+{
+    run_in_thread(return_at_once, NULL);
+    return sleep(1000) > 900 ? -1 : 0;
+}
+
+static int in_clock_nanosleep_with_threads(void)
+{
+    struct timespec end;
+    run_in_thread(return_at_once, NULL);
+    REQUIRE(clock_gettime(CLOCK_MONOTONIC, &end) == 0);
+    end.tv_sec += 1000;
+    errno = clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL);
+    return -1;
+}
+
 static int (*const WAITS[])(void) = {
+    pause, in_sigsuspend, in_poll_of_nothing, in_polls_at_once, in_epolls_at_once, in_accept_after_many_reads,
+    in_nanosleep_with_threads, in_sleep_with_threads, in_clock_nanosleep_with_threads,
     in_read_of_itself, in_read_on_tcp, in_accept, in_poll, in_select, in_epoll, in_nanosleep, in_calls_on_another_connection,
 };
 enum { WORKERS = sizeof WAITS / sizeof *WAITS };
@@ -79,7 +156,7 @@ static void work(int (*wait)(void), struct progress *progress)
     pid_t peer = start_peer(&address, true);
     listener = open_listener(&unused);
     quiet = dial(&unused);
-    REQUIRE(accept(listener, NULL, NULL) >= 0);
+    REQUIRE((quiet_peer = accept(listener, NULL, NULL)) >= 0);
     prove_ring_to_peer(bulk = dial_busy(&address));
     send_blocks(bulk, BLOCK);
     send_blocks(bulk, BLOCK);
@@ -151,7 +228,21 @@ static void keep_unread_bytes(void)
     }
 }
 
+static void shed_despite_heartbeats(void)
+{
+    struct sockaddr_in address;
+    start_peer(&address, true);
+    prove_ring_to_peer(bulk = dial_busy(&address));
+    send_blocks(bulk, BLOCK);
+    REQUIRE(!is_preloaded() || status_bytes(getpid(), "RssShmem") > RING_BYTES / 2);
+    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    for (; status_bytes(getpid(), "RssShmem") > IDLE_BYTES; ping())
+        REQUIRE(time(NULL) < deadline && usleep(50000) == 0);
+    prove_ring_to_peer(bulk);
+}
+
 const struct scenario scenarios[] = {
+    { "shed_despite_heartbeats", shed_despite_heartbeats },
     { "shed_in_every_wait", shed_in_every_wait },
     { "close_under_a_stopped_peer", close_under_a_stopped_peer },
     { "keep_unread_bytes", keep_unread_bytes },

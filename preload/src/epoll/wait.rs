@@ -57,7 +57,10 @@ pub fn wait(
     if set.sleepers.load(SeqCst) > 0 && set.has_members() && next_timer(set).is_some() {
         set.wake();
     }
-    if found? > 0 && wait.has_returned {
+    if found? == 0 {
+        // A program that only polls never reaches the sweep before a sleep.
+        reclaim::sweep_if_due();
+    } else if wait.has_returned {
         wait.ask_about_returned();
     }
     Ok(wait.found)

@@ -16,6 +16,9 @@ use crate::wait::select::{self as selecting, Sets};
 
 /// `None` for an array that the kernel will refuse.
 unsafe fn entries<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {
+    if count == 0 {
+        return Some(&mut []);
+    }
     // SAFETY: the program gave this array for the length of the call.
     (!fds.is_null() && poll_allows(count))
         .then(|| unsafe { slice::from_raw_parts_mut(fds, count as usize) })

@@ -1,10 +1,15 @@
-//! Plain sleeps, before which idle connections give their memory back.
+//! Plain sleeps, before or during which idle connections give their memory back.
 
-use libc::{c_int, c_uint, clockid_t, timespec, useconds_t};
+use std::ptr;
 
-use crate::runtime::clock::{Deadline, MICROSECOND, Nanos, SECOND};
+use libc::{c_int, c_uint, clockid_t, sigset_t, timespec, useconds_t};
+
+use super::polling;
+use crate::runtime::clock::{Deadline, MICROSECOND, Nanos, SECOND, to_c_timespec};
 use crate::runtime::real::direct;
-use crate::socket::reclaim::{before_sleep, is_scheduled};
+use crate::runtime::signals::call::{self, Kind};
+use crate::runtime::sleeping;
+use crate::socket::reclaim::{before_sleep, before_wait, has_large_rings, is_scheduled};
 use crate::sys::errno;
 
 /// Zero for a time that the kernel will refuse.
@@ -16,7 +21,7 @@ fn to_nanos(time: Option<&timespec>) -> Nanos {
 }
 
 fn time_on(clock: clockid_t) -> Nanos {
-    let mut now = crate::runtime::clock::to_c_timespec(0);
+    let mut now = to_c_timespec(0);
     // SAFETY: it writes one `timespec`.
     match errno::kept(|| unsafe { libc::clock_gettime(clock, &raw mut now) }) {
         0 => to_nanos(Some(&now)),
@@ -24,33 +29,81 @@ fn time_on(clock: clockid_t) -> Nanos {
     }
 }
 
+/// Sleeps for `span`, and wakes to shed connections. If a signal ends it, it returns -1 with `EINTR`
+/// and fills in `left`, unless that is null.
+#[inline(never)]
+unsafe fn sleep_in_steps(span: Nanos, left: *mut timespec) -> c_int {
+    let mut deadline = Deadline::After(span);
+    let mut steps = || {
+        while let Some(rest @ 1..) = deadline.left() {
+            let step = before_wait(Some(rest)).unwrap_or(rest);
+            if !sleeping::sleep_for(to_c_timespec(step)) {
+                // SAFETY: the program gave this record to be filled.
+                if let Some(left) = unsafe { left.as_mut() } {
+                    *left = to_c_timespec(deadline.left().unwrap_or(0));
+                }
+                errno::set(libc::EINTR);
+                return -1;
+            }
+        }
+        0
+    };
+    call::run(Kind::CancellationPoint, || call::unwinding(&mut steps)) as c_int
+}
+
 hooks! {
     fn sleep(seconds: c_uint) -> c_uint {
-        if is_scheduled() {
-            before_sleep(Nanos::from(seconds) * SECOND);
+        let span = Nanos::from(seconds) * SECOND;
+        if is_scheduled() && before_sleep(span) {
+            let mut left = to_c_timespec(0);
+            sleep_in_steps(span, &raw mut left);
+            return left.tv_sec as c_uint;
         }
         direct::sleep(seconds)
     }
 
     fn usleep(microseconds: useconds_t) -> c_int {
-        if is_scheduled() {
-            before_sleep(Nanos::from(microseconds) * MICROSECOND);
+        let span = Nanos::from(microseconds) * MICROSECOND;
+        match is_scheduled() && before_sleep(span) {
+            true => sleep_in_steps(span, ptr::null_mut()),
+            false => direct::usleep(microseconds),
         }
-        direct::usleep(microseconds)
     }
 
     fn nanosleep(span: *const timespec, left: *mut timespec) -> c_int {
-        if is_scheduled() {
-            before_sleep(to_nanos(span.as_ref()));
+        match is_scheduled() && before_sleep(to_nanos(span.as_ref())) {
+            true => sleep_in_steps(to_nanos(span.as_ref()), left),
+            false => direct::nanosleep(span, left),
         }
-        direct::nanosleep(span, left)
     }
 
     fn clock_nanosleep(clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int {
         if is_scheduled() {
-            let start = if flags & libc::TIMER_ABSTIME == 0 { 0 } else { time_on(clock) };
-            before_sleep(to_nanos(time.as_ref()).saturating_sub(start));
+            let is_relative = flags & libc::TIMER_ABSTIME == 0;
+            let span = to_nanos(time.as_ref()).saturating_sub(if is_relative { 0 } else { time_on(clock) });
+            // Linux times only these by the monotonic clock.
+            if before_sleep(span) && (clock == libc::CLOCK_MONOTONIC || clock == libc::CLOCK_REALTIME && is_relative) {
+                let left = if is_relative { left } else { ptr::null_mut() };
+                let before = errno::get();
+                let result = sleep_in_steps(span, left);
+                errno::set(before);
+                return if result == 0 { 0 } else { libc::EINTR };
+            }
         }
         direct::clock_nanosleep(clock, flags, time, left)
+    }
+
+    fn pause() -> c_int {
+        match has_large_rings() {
+            true => polling::ppoll(ptr::null_mut(), 0, ptr::null(), ptr::null()),
+            false => direct::pause(),
+        }
+    }
+
+    fn sigsuspend(mask: *const sigset_t) -> c_int {
+        match has_large_rings() && !mask.is_null() {
+            true => polling::ppoll(ptr::null_mut(), 0, ptr::null(), mask),
+            false => direct::sigsuspend(mask),
+        }
     }
 }

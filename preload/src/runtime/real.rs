@@ -251,6 +251,8 @@ functions! {
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int;
 
     fn mlockall(flags: c_int) -> c_int;
+    fn pause() -> c_int;
+    fn sigsuspend(mask: *const sigset_t) -> c_int;
     fn sleep(seconds: c_uint) -> c_uint;
     fn usleep(microseconds: libc::useconds_t) -> c_int;
     fn nanosleep(span: *const timespec, left: *mut timespec) -> c_int;

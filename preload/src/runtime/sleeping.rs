@@ -181,6 +181,13 @@ pub unsafe fn select_in_wait(
     unsafe { wait(number, words, (number, with(&raw mut no_time, 0))) }
 }
 
+/// Returns false if a signal ended the sleep.
+pub fn sleep_for(span: timespec) -> bool {
+    let words = words![libc::CLOCK_MONOTONIC, 0, &raw const span];
+    // SAFETY: the kernel only reads the span.
+    unsafe { unless_signalled(libc::SYS_clock_nanosleep, words) == Some(0) }
+}
+
 /// `words` are those of any form of `epoll_wait`.
 #[inline]
 pub unsafe fn epoll(number: c_long, words: [usize; 6]) -> c_long {

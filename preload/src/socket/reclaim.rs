@@ -35,7 +35,11 @@ const BATCH: Nanos = 100 * MILLISECOND;
 const BACKLOG: usize = 16 << 10;
 /// How far the budget may shrink under what is held before connections pay for it.
 const TOLERATED_PERCENT: usize = 25;
-/// How many calls on plain TCP between two sweeps may pay the system calls of [`Socket::await_input`].
+/// Once a connection has carried this much, up to [`HEARTBEATS`] more bytes do not count as use.
+const BULK: u64 = 64 << 10;
+const HEARTBEATS: u64 = 8 << 10;
+/// How many reads on plain TCP between two sweeps, and how many `accept`s, may pay the system calls
+/// of [`Socket::await_input`].
 const MOST_TIMED_CALLS: u32 = 256;
 const NEVER: Nanos = Nanos::MAX;
 
@@ -43,14 +47,17 @@ const NEVER: Nanos = Nanos::MAX;
 /// These are hints: a race or a fork costs at most a needless sweep.
 static DUE: AtomicU64 = AtomicU64::new(NEVER);
 static IDLE_DUE: AtomicU64 = AtomicU64::new(NEVER);
-static TIMED_CALLS: AtomicU32 = AtomicU32::new(0);
+static TIMED_CALLS: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
 
-/// When a connection's rings last received, as sweeps have seen it.
+/// When a connection's rings were last used, as sweeps have seen it.
 #[derive(Default)]
 pub struct Activity {
     checked: Nanos,
     received: u64,
     last_arrival: Nanos,
+    last_use: Nanos,
+    /// The ring bytes of both directions by then.
+    carried: u64,
 }
 
 /// Call this when a connection has taken more of the budget.
@@ -85,14 +92,20 @@ pub fn before_wait(timeout: Option<Nanos>) -> Option<Nanos> {
     Some(until_due.clamp(SLICE, IDLE).min(timeout.unwrap_or(NEVER)))
 }
 
-/// For a sleep that nothing but a signal ends. With one thread, no connection is used before it is over.
+/// For a sleep that nothing but a signal ends. With one thread, no connection is used before it is
+/// over, so it sheds now. With more it returns true if the sleep must be made [in steps](before_wait).
 #[inline(never)]
-pub fn before_sleep(span: Nanos) {
-    let ahead = if sys::is_single_threaded() { span } else { 0 };
+pub fn before_sleep(span: Nanos) -> bool {
+    let now = clock::last_tick();
     // A NIC's library may sleep under one of our locks.
-    if !Shield::is_raised() && clock::last_tick().saturating_add(ahead) >= DUE.load(Relaxed) {
-        sweep(ahead);
+    if Shield::is_raised() || now.saturating_add(span) < DUE.load(Relaxed) {
+        return false;
+    } else if sys::is_single_threaded() {
+        sweep(span);
+        return false;
     }
+    sweep_if_due();
+    span > BATCH && has_large_rings()
 }
 
 /// A resource limit has changed.
@@ -112,7 +125,7 @@ fn sweep(ahead: Nanos) -> bool {
             return false;
         }
         DUE.store(NEVER, Relaxed);
-        TIMED_CALLS.store(0, Relaxed);
+        TIMED_CALLS.iter().for_each(|calls| calls.store(0, Relaxed));
         let horizon = clock::last_tick().saturating_add(ahead).min(NEVER - 1);
         if horizon >= IDLE_DUE.load(Relaxed) {
             IDLE_DUE.store(NEVER, Relaxed);
@@ -174,6 +187,7 @@ fn shed_excess() {
 impl Link {
     fn last_use(&mut self) -> Nanos {
         let (now, received) = (clock::last_tick(), self.stream.inbound().received());
+        let carried = received + self.stream.outbound().sent();
         let activity = &mut self.activity;
         let checked = std::mem::replace(&mut activity.checked, now).max(self.made_at_tick);
         if std::mem::replace(&mut activity.received, received) != received {
@@ -182,7 +196,11 @@ impl Link {
             let plausible = claimed.filter(|time| (checked..=now).contains(time));
             activity.last_arrival = plausible.unwrap_or(now);
         }
-        (activity.last_arrival).max(self.written.max(self.made_at_tick))
+        if activity.carried < BULK || carried - activity.carried > HEARTBEATS {
+            activity.carried = carried;
+            activity.last_use = (activity.last_arrival).max(self.written.max(self.made_at_tick));
+        }
+        activity.last_use
     }
 }
 
@@ -230,7 +248,8 @@ impl Socket {
     #[cold]
     #[inline(never)]
     pub fn await_input(&self, is_accept: bool) -> Result<()> {
-        if !sys::is_single_threaded() || TIMED_CALLS.fetch_add(1, Relaxed) >= MOST_TIMED_CALLS {
+        let calls = &TIMED_CALLS[usize::from(is_accept)];
+        if !sys::is_single_threaded() || calls.fetch_add(1, Relaxed) >= MOST_TIMED_CALLS {
             return Ok(());
         }
         let (shield, mut state) = (Shield::raise(), self.lock());

@@ -198,6 +198,7 @@ impl<'a, 'm> Poll<'a, 'm> {
             }
             // A mask may let in a signal that was pending before the call.
             if is_last_turn && mask.is_none() {
+                reclaim::sweep_if_due();
                 return Ok(0);
             }
             if is_last_turn || !is_quiet || !spin.again() {
