@@ -4,9 +4,14 @@
 #include "isolation.h"
 #include "loading.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <linux/io_uring.h>
 #include <spawn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <ucontext.h>
 
@@ -209,6 +214,131 @@ static void leave_bytes_unread(void)
     deliver("unread");
 }
 
+/* It is long enough for the library to shed the large rings, before it or during it. */
+static void interrupted_sleep(void)
+{
+    sigset_t alarm;
+    sigemptyset(&alarm), sigaddset(&alarm, SIGALRM);
+    REQUIRE(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 50000 }, { 0, 5000 } }, NULL) == 0);
+    REQUIRE(pthread_sigmask(SIG_UNBLOCK, &alarm, NULL) == 0 && pause() == -1 && sleep(100) > 0);
+    REQUIRE(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL) == 0);
+}
+
+static DIR *directory;
+
+static void reads_a_directory(void)
+{
+    while (readdir(directory)) {}
+}
+
+static void gets_entries(void)
+{
+    rewinddir(directory);
+    REQUIRE(getdents64(dirfd(directory), bytes, sizeof bytes) > 0);
+    rewinddir(directory);
+    REQUIRE(syscall(SYS_getdents64, dirfd(directory), bytes, sizeof bytes) > 0);
+}
+
+static void scans_a_directory(void)
+{
+    static struct dirent **list;
+    REQUIRE(scandir("/proc/self/fd", &list, NULL, NULL) > 0);
+}
+
+static void globs(void)
+{
+    static glob_t found;
+    REQUIRE(glob("/proc/self/fd/*", 0, NULL, &found) == 0);
+}
+
+static void set_soft_limit(int resource, rlim_t soft)
+{
+    static struct rlimit limit;
+    REQUIRE(getrlimit(resource, &limit) == 0);
+    limit.rlim_cur = soft < limit.rlim_max ? soft : limit.rlim_max;
+    REQUIRE(setrlimit(resource, &limit) == 0);
+}
+
+static void sets_soft_limits(void)
+{
+    set_soft_limit(RLIMIT_AS, 1ul << 40), set_soft_limit(RLIMIT_NPROC, 100000), set_soft_limit(RLIMIT_NOFILE, 256);
+}
+
+static void sets_hard_limits(void)
+{
+    REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){ 1ul << 40, 1ul << 40 }) == 0);
+    REQUIRE(syscall(SYS_prlimit64, 0, RLIMIT_NOFILE, &(struct rlimit){ 256, 256 }, NULL) == 0);
+}
+
+static void opens_to_the_limit(void)
+{
+    static int opened[256];
+    size_t count = 0;
+    while ((opened[count] = count % 2 ? open("/dev/null", O_RDONLY) : syscall(SYS_eventfd2, 0, 0)) >= 0)
+        count++;
+    while (count > 0)
+        REQUIRE(close(opened[--count]) == 0);
+}
+
+static void locks_memory(void)
+{
+    /* The library does its part even if the limit then makes the call fail. */
+    mlockall(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT);
+    REQUIRE(munlockall() == 0);
+}
+
+static void becomes_a_subreaper(void)
+{
+    REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
+}
+
+static void waits_for_children(void)
+{
+    static siginfo_t info;
+    REQUIRE(syscall(SYS_waitid, P_ALL, 0, &info, WEXITED | WNOWAIT, NULL) == 0 && wait(NULL) > 0);
+}
+
+static void waits_for_a_signal(void)
+{
+    static sigset_t set;
+    static int received;
+    REQUIRE(sigaddset(&set, SIGCHLD) == 0 && pthread_sigmask(SIG_BLOCK, &set, NULL) == 0);
+    REQUIRE(raise(SIGCHLD) == 0 && sigwait(&set, &received) == 0 && pthread_sigmask(SIG_UNBLOCK, &set, NULL) == 0);
+}
+
+static void *return_at_once(void *unused)
+{
+    return unused;
+}
+
+static void starts_a_thread(void)
+{
+    run_in_thread(return_at_once, NULL);
+}
+
+/* These hooks start on the caller's stack, unlike those of system calls. */
+static void measure_unshielded_hooks(void)
+{
+    connect_pair();
+    prove_ring();
+    large_transfers();
+    REQUIRE((directory = opendir("/proc/self/fd")));
+    MEASURE(reads_a_directory), MEASURE(gets_entries), MEASURE(scans_a_directory), MEASURE(locks_memory);
+    MEASURE(interrupted_sleep), MEASURE(closes), MEASURE(sets_soft_limits);
+    leave_bytes_unread();
+    MEASURE(globs), MEASURE(reads_unread_bytes), MEASURE(closes);
+    leave_bytes_unread();
+    MEASURE(opens_to_the_limit), MEASURE(reads_unread_bytes), MEASURE(closes);
+    leave_bytes_unread();
+    MEASURE(sets_hard_limits), MEASURE(becomes_a_subreaper);
+    pass_to_a_process();
+    pid_t ended = fork();
+    if (ended == 0)
+        _exit(0);
+    MEASURE(waits_for_children), MEASURE(waits_for_a_signal), MEASURE(reads_unread_bytes), MEASURE(closes);
+    MEASURE(starts_a_thread);
+}
+
 static void measure_all(void (*runner)(void))
 {
     void (*const hand_overs[])(void) = { pass_to_a_process, forks, vfork_and_exec, spawns, sets_up_a_ring, unshares };
@@ -230,6 +360,7 @@ static void measure_all(void (*runner)(void))
     }
     leave_bytes_unread();
     MEASURE(open_a_stream), MEASURE(close_a_stream);
+    measure_unshielded_hooks();
     leave_bytes_unread();
     MEASURE(enters_a_sandbox), MEASURE(reads_unread_bytes), MEASURE(waits), MEASURE(interrupted_read);
 }
