@@ -9,7 +9,8 @@ use rustix::fs::{AtFlags, Mode, OFlags, fstat, openat, statat};
 use rustix::io::fcntl_getfd;
 
 use super::{is_private, private};
-use crate::sys::{self, errno, sandbox};
+use crate::runtime::stack;
+use crate::sys::{self, sandbox};
 
 /// The number that an entry is named after, if that may be one of ours.
 #[inline]
@@ -34,22 +35,26 @@ fn is_own_table(directory: BorrowedFd<'_>) -> bool {
 /// We may have closed it since libc read the entry.
 #[cold]
 fn is_not_the_programs(fd: RawFd) -> bool {
-    errno::kept(|| is_private(fd)) || fcntl_getfd(sys::borrow(fd)).is_err()
+    is_private(fd) || fcntl_getfd(sys::borrow(fd)).is_err()
 }
 
 /// Whether the program must not see this entry of an open directory.
 #[inline]
 pub fn is_hidden(directory: RawFd, name: &CStr, kind: u8) -> bool {
-    suspect(name, kind).is_some_and(is_not_the_programs) && is_own_table(sys::borrow(directory))
+    let is_hidden = |fd| is_not_the_programs(fd) && is_own_table(sys::borrow(directory));
+    suspect(name, kind).is_some_and(|fd| stack::run(|| is_hidden(fd)))
 }
 
 /// As [`is_hidden`], for the directory at `path`.
 pub fn is_hidden_at(start: BorrowedFd<'_>, path: &CStr, name: &CStr, kind: u8) -> bool {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    suspect(name, kind).is_some_and(is_not_the_programs)
-        && openat(start, path, flags, Mode::empty())
-            .map(rsocket_verbs::Descriptor::transient)
-            .is_ok_and(|directory| is_own_table(directory.as_fd()))
+    let is_hidden = |fd| {
+        is_not_the_programs(fd)
+            && openat(start, path, flags, Mode::empty())
+                .map(rsocket_verbs::Descriptor::transient)
+                .is_ok_and(|directory| is_own_table(directory.as_fd()))
+    };
+    suspect(name, kind).is_some_and(|fd| stack::run(|| is_hidden(fd)))
 }
 
 /// Before libc walks `path` with calls to itself, whose entries cannot be left out.

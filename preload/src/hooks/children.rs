@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use crate::relay::reaper;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
+use crate::socket::reclaim::{before_wait, has_large_rings};
 use crate::sys::errno;
 
 const WAIT4_OPTIONS: c_int = WNOHANG | WUNTRACED | WCONTINUED | __WNOTHREAD;
@@ -146,9 +147,12 @@ hooks! {
     }
 
     fn sigwait(set: *const sigset_t, signal: *mut c_int) -> c_int {
+        let errno_before = errno::get();
         loop {
-            match wait_for_signal(set, ptr::null_mut(), ptr::null()) {
-                -1 if errno::get() == libc::EINTR => {}
+            // It wakes to shed idle connections.
+            let timeout = has_large_rings().then(|| before_wait(None)).flatten().map(clock::to_c_timespec);
+            match wait_for_signal(set, ptr::null_mut(), timeout.as_ref().map_or(ptr::null(), ptr::from_ref)) {
+                -1 if matches!(errno::get(), libc::EINTR | libc::EAGAIN) => errno::set(errno_before),
                 -1 => return errno::get(),
                 received => break *signal = received,
             }

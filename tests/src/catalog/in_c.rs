@@ -87,6 +87,7 @@ macro_rules! c_catalog {
             }
             idle_rings {
                 every_wait_sheds_an_idle_connections_large_rings: shed_in_every_wait,
+                heartbeats_do_not_keep_a_large_ring: shed_despite_heartbeats,
                 a_close_frees_the_large_rings_of_a_stopped_peer: close_under_a_stopped_peer,
                 shedding_a_large_ring_keeps_its_unread_bytes: keep_unread_bytes,
             }
