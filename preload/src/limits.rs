@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use libc::{CLONE_FILES, rlimit};
 use rustix::io::{Errno, Result, fcntl_getfd};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::descriptors::{all_sockets, each_socket, tags};
 use crate::reason::Reason;
@@ -21,6 +21,7 @@ use crate::relay::reaper;
 use crate::runtime::clock::{self, MILLISECOND, SECOND};
 use crate::runtime::signals::Shield;
 use crate::runtime::{config, stack};
+use crate::sys::getrlimit;
 use crate::sys::sleep::doze;
 use crate::sys::{self, helper, sandbox};
 use crate::{namespaces, process, socket};
@@ -143,7 +144,11 @@ pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
     }
     LAST_FDS.store(first_of_last_fds(most_fds), Relaxed);
     let until = SHORT_UNTIL.load(SeqCst);
-    if until != NOT_SHORT && clock::now() >= until {
+    // Event loops often forbid themselves processes, and their sockets are of no use to stdio or a new program.
+    if until == NOT_SHORT || sys::is_nonblocking(socket) {
+        return Ok(());
+    }
+    if clock::now() >= until {
         let next = match has_two_processes(soft_limit(Resource::Nproc)) {
             true => NOT_SHORT,
             false => clock::now() + SECOND,

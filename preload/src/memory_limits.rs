@@ -7,12 +7,13 @@ use std::ops::Range;
 use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT, RLIMIT_AS, RLIMIT_DATA, RLIMIT_MEMLOCK};
 use rsocket_providers::mapping;
 use rustix::io::{Errno, Result};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use crate::process;
 use crate::runtime::signals::Shield;
 use crate::runtime::{heap, real, stack};
 use crate::socket::reclaim;
+use crate::sys::getrlimit;
 use crate::sys::inherited_filter::MEMORY_LOCKS;
 use crate::sys::lines::each_line;
 use crate::sys::{errno, sandbox};

@@ -215,7 +215,8 @@ static void sleep_under_an_address_space_limit(void)
     rlim_t limit = status_kib("VmSize:") * 1024 + ROOM;
     REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){ limit, limit }) == 0);
     start_sleepers();
-    REQUIRE(mmap(NULL, ROOM / 4 * 3, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+    void *most = mmap(NULL, ROOM / 4 * 3, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(most != MAP_FAILED && munmap(most, ROOM / 4 * 3) == 0);
     /* No stack is left for this thread, so the upgrade waits for the main one. */
     int first_client = client, first_server = server;
     upgrade_on_the_smallest_stack();

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rsocket::status::{self, Board, BoardError, Cause, Counts, Facts, Flag};
 use rsocket_verbs::Descriptor;
-use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
+use rustix::fs::{Dir, Mode, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
 use crate::library::{self, FILE_NAME};
@@ -109,8 +109,12 @@ fn is_board(link: &Path) -> bool {
 /// Its sockets, and the path of its board.
 fn descriptors(folder: &Path) -> Option<(BTreeMap<u64, i32>, Option<PathBuf>)> {
     let (mut sockets, mut board) = (BTreeMap::new(), None);
-    for entry in fs::read_dir(folder.join("fd")).ok()?.flatten() {
-        let Ok(link) = fs::read_link(entry.path()) else {
+    // `doctor`'s probe looks at itself, where the library hides the board from libc's listings.
+    let (folder, flags) = (folder.join("fd"), OFlags::DIRECTORY | OFlags::CLOEXEC);
+    let listing = rustix::fs::open(&folder, flags, Mode::empty()).and_then(Dir::new);
+    for entry in listing.ok()?.map_while(Result::ok) {
+        let path = folder.join(OsStr::from_bytes(entry.file_name().to_bytes()));
+        let Ok(link) = fs::read_link(&path) else {
             continue;
         };
         let inode = || {
@@ -123,7 +127,7 @@ fn descriptors(folder: &Path) -> Option<(BTreeMap<u64, i32>, Option<PathBuf>)> {
         if let Some((inode, fd)) = inode().zip(entry.file_name().to_string_lossy().parse().ok()) {
             sockets.entry(inode).or_insert(fd);
         } else if is_board(&link) {
-            board = Some(entry.path());
+            board = Some(path);
         }
     }
     Some((sockets, board))

@@ -176,7 +176,7 @@ fn a_missing_program_is_named_with_its_package() {
     let results = report["results"].as_array().unwrap().iter();
     let mut workloads: Vec<_> = results.map(|result| &result["workload"]).collect();
     workloads.dedup();
-    assert_eq!(workloads.len(), 9, "{workloads:?}");
+    assert_eq!(workloads.len(), 10, "{workloads:?}");
     assert_eq!(ended.stderr.matches("is not installed").count(), 5 + 1);
     assert!(
         ended.stderr.contains("package ucx-utils"),

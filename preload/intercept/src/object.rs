@@ -228,7 +228,8 @@ pub(crate) fn page_size() -> usize {
 /// fault. libc's start-up makes that system call too, so no seccomp filter kills for it.
 pub(crate) fn is_readable(address: usize) -> bool {
     let (call, no_resource) = (libc::SYS_prlimit64, u32::MAX as usize);
-    address != 0 && raw_call(call, [0, no_resource, address & !15, 0]) != -libc::EFAULT as isize
+    // A null pointer would stand for no limit.
+    address >= 16 && raw_call(call, [0, no_resource, address & !15, 0]) != -libc::EFAULT as isize
 }
 
 /// libc's `syscall` cannot be used before our references to it are bound.

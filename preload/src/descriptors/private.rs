@@ -12,9 +12,10 @@ use rsocket_verbs::Descriptor;
 use rsocket_verbs::descriptor::Keeper;
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::tags;
+use crate::sys::getrlimit;
 use crate::sys::sleep::{events_of, glance, watch};
 
 /// The kernel's table grows to the highest number in use, and `fork` copies it.

@@ -12,10 +12,11 @@ use once_cell::race::OnceBox;
 use rustix::event::PollFlags;
 use rustix::io::Result;
 use rustix::net::{self, sockopt};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::runtime::log::{Level, log};
+use crate::sys::getrlimit;
 use crate::sys::sleep::{events_of, glance, watch};
 use crate::sys::{self, borrow, label, sandbox, tcp};
 

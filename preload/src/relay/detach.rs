@@ -14,12 +14,13 @@ use rsocket_verbs::thread::without_signals;
 use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, madvise, munmap};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::{reaper, span};
 use crate::limits::past_soft_limit;
 use crate::runtime::local::local;
 use crate::runtime::real;
+use crate::sys::getrlimit;
 use crate::sys::helper::{self, Stack};
 use crate::sys::{errno, proc};
 

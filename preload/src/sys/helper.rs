@@ -7,10 +7,11 @@ use std::ptr;
 use libc::c_int;
 use rsocket_verbs::thread::without_signals;
 use rustix::io::{Errno, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::errno;
 use crate::runtime::real;
+use crate::sys::getrlimit;
 
 pub const STACK: usize = 256 << 10;
 /// `clone` flags for a child that shares our memory, while this thread waits for it to end.

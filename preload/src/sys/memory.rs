@@ -1,8 +1,9 @@
 //! How much memory the host has left, and the process under its resource limits.
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::lines::{each_line, fields};
+use crate::sys::getrlimit;
 
 const STATUS: &str = "/proc/self/status";
 const CAP_IPC_LOCK: u32 = 14;

@@ -36,12 +36,23 @@ use std::sync::atomic::{AtomicPtr, AtomicU8};
 use rsocket_verbs::Descriptor;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
+use rustix::process::{Resource, Rlimit};
 
 use crate::runtime::real::{self, Strings};
 
 /// Moves a new descriptor of ours out of the program's way.
 pub fn keep(fd: OwnedFd) -> Result<Descriptor> {
     Descriptor::transient(fd).keep().map_err(|_| Errno::MFILE)
+}
+
+/// A limit that a seccomp filter keeps from us counts as none. rustix takes the call never to fail.
+pub fn getrlimit(resource: Resource) -> Rlimit {
+    let mut limit = [libc::RLIM_INFINITY; 2];
+    let (call, place) = (libc::SYS_prlimit64, limit.as_mut_ptr().expose_provenance());
+    // SAFETY: the kernel writes two words there.
+    errno::kept(|| unsafe { real::syscall(call, 0, resource as usize, 0, place, 0, 0) });
+    let [current, maximum] = limit.map(|value| (value != libc::RLIM_INFINITY).then_some(value));
+    Rlimit { current, maximum }
 }
 
 /// One of the program's descriptors. If the program has closed it, calls on it merely fail.

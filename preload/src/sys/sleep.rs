@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{pollfd, sigset_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use super::{errno, select};
 use crate::runtime::clock::{self, Nanos};
 use crate::runtime::real;
 use crate::runtime::signals::Shield;
 use crate::runtime::sleeping::{self, MASK_BYTES};
+use crate::sys::getrlimit;
 
 /// A negative `fd` is skipped.
 pub fn watch(fd: RawFd, interest: PollFlags) -> pollfd {

@@ -15,9 +15,10 @@ use rsocket_tests::wait_until;
 use rustix::process::{Pid, Signal, kill_process};
 
 /// The steps of `c/peer` for each end, side by side.
-const STAGES: [[&str; 2]; 9] = [
+const STAGES: [[&str; 2]; 10] = [
     ["ping 400 64", "pong 200 64 tcp pong 200 64 tcp"],
-    // The ring fills, spills and grows.
+    // The small ring spills and grows, and then the large one fills.
+    ["send 100000 receive 1", "receive 100000 send 1"],
     ["send 1500000 receive 1", "pause 15 receive 1500000 send 1"],
     // The reader sleeps, and is woken.
     ["pause 2 ping 20 40000", "pong 20 40000"],

@@ -14,9 +14,10 @@ use rustix::mm::{
     Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mprotect,
     mremap, munlock, munmap,
 };
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
 use crate::runtime::real;
+use crate::sys::getrlimit;
 use crate::sys::sandbox;
 
 /// An upgrade takes 18 KiB. The rest is for libibverbs, and for signals that arrive together.

@@ -71,8 +71,13 @@ fn bulk_traffic_that_may_not_have_a_large_ring_uses_tcp() {
     rogue.post(wire::SPILL);
     let mut tcp = rogue.tcp.take().unwrap();
     server.assert_logs(rogue.port, "RSOCKET_MAX_MEMORY");
-    let (sent, mut got) = ([7; 50_000], [0; 50_000]);
+    let (sent, mut by_tcp) = ([7; 50_000], Vec::new());
     tcp.stream.write_all(&sent).unwrap();
-    tcp.stream.read_exact(&mut got).unwrap();
-    assert!(sent == got);
+    tcp.stream.set_nonblocking(true).unwrap();
+    eventually("the echo has come", || {
+        rogue.poll();
+        let _ = tcp.stream.read_to_end(&mut by_tcp);
+        (rogue.unread.len() + by_tcp.len() == sent.len()).then_some(())
+    });
+    assert!(by_tcp.len() > 40_000 && by_tcp.iter().all(|&byte| byte == 7));
 }
