@@ -161,8 +161,6 @@ impl Gap {
         };
         Self(WORDS.get().map(|_| open_gap(tagged())))
     }
-
-    pub fn close(self) {}
 }
 
 impl Drop for Gap {

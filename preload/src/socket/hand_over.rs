@@ -192,7 +192,7 @@ impl State {
                 if !process::is_guest() {
                     self.show_again();
                 }
-                gap.close();
+                drop(gap);
                 match started? {
                     Some(stand_in) => stand_in,
                     None => return self.hand_over(fd, relay),

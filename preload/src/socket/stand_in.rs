@@ -261,7 +261,7 @@ impl State {
             let gap = Gap::open();
             sys::replace(copy, sys::borrow(self.fd()));
             self.show_again();
-            gap.close();
+            drop(gap);
         }
     }
 
@@ -281,7 +281,7 @@ impl State {
         if !self.watches.is_empty() {
             self.note_shared_registration();
         }
-        gap.close();
+        drop(gap);
         self.show_new_file();
     }
 
