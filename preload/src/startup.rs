@@ -5,10 +5,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket::settings::Mode;
 use rsocket_intercept::redirect::{LIBC, Library};
-use rsocket_intercept::tools::Tool;
+use rsocket_intercept::tools::{Tool, is_under_valgrind};
 
 use crate::coverage::{self, BlindSpot};
 use crate::fork::handlers::{after_fork, before_fork};
@@ -36,6 +37,8 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
     real::resolve(&libc);
     // SAFETY: this is start-up.
     let tool = unsafe { Tool::find().inspect(|tool| tool.yield_place()) };
+    // SAFETY: as above.
+    sys::helper::CANNOT_SHARE_MEMORY.store(unsafe { is_under_valgrind() }, Relaxed);
     errno::kept(|| {
         // SAFETY: they are the process's own, from the loader.
         unsafe { sys::publish_environment(arguments, environment) };

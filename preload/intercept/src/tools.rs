@@ -6,6 +6,8 @@ use crate::symbols::Definitions;
 
 /// Valgrind's name for a replacement of libc's `malloc`. Its profilers, such as callgrind, have none.
 const VALGRIND_MALLOC: &[u8] = b"_vgr10010ZU_libcZdsoZa_malloc";
+/// Valgrind loads an object with this name under each of its tools.
+const VALGRIND_CORE: &[u8] = b"_vgnU_freeres";
 /// Every sanitizer's runtime has it.
 const SANITIZER: &[u8] = b"__sanitizer_set_report_path";
 /// A runtime that is linked into the program exports only the functions that it replaces.
@@ -17,6 +19,14 @@ pub enum Tool {
     Valgrind,
     /// The object holds the runtime.
     Sanitizer(Object),
+}
+
+/// # Safety
+/// It may be called only at start-up.
+pub unsafe fn is_under_valgrind() -> bool {
+    // SAFETY: nothing is unloaded at start-up.
+    let mut all = unsafe { Object::all() }.filter_map(Definitions::of);
+    all.any(|definitions| definitions.find(VALGRIND_CORE).is_some())
 }
 
 impl Tool {

@@ -50,7 +50,7 @@ pub fn run(mut kept: Kept, stack: &mut Stack, work: &mut dyn FnMut()) -> Result<
     }
     if !reaper::adopts_orphans() {
         match start_orphan(stack, &kept, work) {
-            Err(Errno::AGAIN) => {}
+            Err(Errno::AGAIN | Errno::NOSYS) => {}
             started => return started,
         }
     }

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
 use rsocket_verbs::thread::without_signals;
@@ -18,6 +20,9 @@ pub const STACK: usize = 256 << 10;
 pub const LIKE_VFORK: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
 
 pub type Stack = [MaybeUninit<u128>];
+
+/// Set at start-up under valgrind, which ends the program for such a child or gives it a copy of the memory.
+pub static CANNOT_SHARE_MEMORY: AtomicBool = AtomicBool::new(false);
 
 pub fn new_stack() -> Box<Stack> {
     Box::new_uninit_slice(STACK / size_of::<u128>())
@@ -47,6 +52,9 @@ pub fn start<Work: FnMut()>(stack: &mut Stack, flags: c_int, mut work: Work) -> 
         unsafe { real::syscall(libc::SYS_exit_group, 0, 0, 0, 0, 0, 0) as c_int }
     }
     assert!([0, LIKE_VFORK].contains(&(flags & LIKE_VFORK)));
+    if flags != 0 && CANNOT_SHARE_MEMORY.load(Relaxed) {
+        return Err(Errno::NOSYS);
+    }
     let (top, null) = (stack.as_mut_ptr_range().end.cast(), ptr::null_mut());
     let (enter, work) = (Some(enter::<Work> as _), (&raw mut work).cast());
     // SAFETY: this thread is suspended for as long as the child shares its memory, and the stack is the child's own.

@@ -87,6 +87,13 @@ fn memcheck_reports_only_the_programs_own_errors() {
 }
 
 #[test]
+fn valgrinds_profilers_see_the_upgraded_program() {
+    let site = build("");
+    assert_clean(&site, "valgrind --quiet --tool=none ./checked");
+    site.assert_logged(&["upgraded"]);
+}
+
+#[test]
 #[ignore = "long: tests/run --full runs it"]
 fn valgrinds_checkers_report_nothing_in_a_program_or_its_child() {
     let site = build("");
