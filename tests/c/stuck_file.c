@@ -14,9 +14,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#define REQUIRE(condition) ((condition) ? (void)0 : (perror(#condition), _exit(1)))
+static int device = -1;
 
-static int device;
+/* With the device open, the exit would wait for ever for the file's last flush. */
+#define REQUIRE(condition) ((condition) ? (void)0 : (perror(#condition), close(device), _exit(1)))
 
 static void reply(const struct fuse_in_header *request, int error, const void *body, size_t length)
 {
@@ -63,7 +64,7 @@ int main(int count, char **arguments)
     memcpy(CMSG_DATA(&control.header), &file, sizeof file);
     struct iovec part = { message, sizeof message };
     struct msghdr header = { .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control };
-    REQUIRE(sendmsg(0, &header, 0) == sizeof message && close(file) == 0 && pthread_join(server, NULL) == 0);
+    REQUIRE(sendmsg(0, &header, MSG_NOSIGNAL) == sizeof message && close(file) == 0 && pthread_join(server, NULL) == 0);
     REQUIRE(puts("sent") >= 0 && fflush(stdout) == 0);
     pause();
 }

@@ -55,6 +55,15 @@ fn close(fd: Descriptor) {
     tags::end_closing(number);
 }
 
+/// Closes a socket that lingers for the program, whose signals and cancellation end that sleep.
+pub fn close_as_the_programs(socket: Descriptor) {
+    let number = std::mem::ManuallyDrop::new(socket).as_raw_fd();
+    tags::clear(number, tags::PRIVATE);
+    tags::end_closing(number);
+    // SAFETY: we owned it, and nothing else will close it.
+    unsafe { crate::runtime::real::close(number) };
+}
+
 /// The first number that we may not have.
 pub fn top() -> RawFd {
     getrlimit(Resource::Nofile)

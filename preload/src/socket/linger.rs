@@ -3,6 +3,7 @@
 //! option is the only thing that makes `close` wait for a NIC.
 
 use super::{Path, Socket, State};
+use crate::descriptors::private;
 use crate::runtime::clock::{self, Nanos, SECOND};
 use crate::runtime::signals::Shield;
 use crate::sys::tcp::{self, Linger};
@@ -23,8 +24,8 @@ impl Socket {
         }
         // The kernel lingers in turn, for the bytes on TCP.
         let ghost = state.close_ghost();
-        drop(state);
-        drop(ghost);
+        drop((state, shield));
+        ghost.into_iter().for_each(private::close_as_the_programs);
     }
 }
 

@@ -88,12 +88,15 @@ fn a_strangers_file_is_never_taken_and_so_holds_up_no_thread() {
     }
     let mut victim = Victim::named("epoll");
     let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
-    let bell = tcp.chat_until("it listens", || {
-        as_stranger(|| UnixStream::connect_addr(&place).ok())
+    // A running server could turn the caller away before the file had been sent.
+    let (file, bell) = tcp.chat_until("it listens", || {
+        let mut sent = None;
+        victim.server.while_stopped(|| {
+            let bell = as_stranger(|| UnixStream::connect_addr(&place).ok());
+            sent = bell.map(|bell| (StuckFile::send(&bell), bell));
+        });
+        sent
     });
-    // The server looks at its callers only in its own calls on the connection.
-    let mut file = None;
-    (victim.server).while_stopped(|| file = Some(StuckFile::send(&bell)));
     tcp.chat_until("it hangs up", || wire::receive(&bell));
     tcp.chat(1);
     eventually("it has one thread", || {
