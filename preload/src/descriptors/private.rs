@@ -61,7 +61,7 @@ pub fn close_as_the_programs(socket: Descriptor) {
     tags::clear(number, tags::PRIVATE);
     tags::end_closing(number);
     // SAFETY: we owned it, and nothing else will close it.
-    unsafe { crate::runtime::real::close(number) };
+    unsafe { crate::runtime::sleeping::close(number) };
 }
 
 /// The first number that we may not have.
