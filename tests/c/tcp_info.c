@@ -272,7 +272,8 @@ static void output_queue(void)
     struct tcp_info writer = settled_info(), reader = info_of(server);
     long written = 0, taken = 0;
     for (int round = 0; round < 4; round++) {
-        written += fill();
+        /* On a NIC, a write that needs TCP is refused for one round trip. */
+        EVENTUALLY((written += fill()) >= taken + (long)sizeof block);
         EVENTUALLY(adds_up(writer, reader, written, taken));
         REQUIRE(recv(server, block, sizeof block, MSG_WAITALL) == sizeof block);
         taken += sizeof block;

@@ -22,6 +22,9 @@ const LONGEST_MESSAGE: usize = 100_000;
 const MORTAL_CLIENTS: usize = 2;
 /// In KiB. It is for the pages of a few more connections at once, which heaps keep for the next.
 const MEMORY_SLACK: usize = 96;
+/// With fewer samples, the connections of the moment decide the medians, and only a gross leak shows.
+const MANY_SAMPLES: usize = 2000;
+const SHORT_RUNS_SLACK: usize = 2 << 10;
 /// glibc otherwise keeps an arena and a stack for the most threads that ever ran at once, a record
 /// that goes on being broken and would pass for a slow leak.
 const NO_THREAD_CACHES: &str = "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0";
@@ -211,7 +214,11 @@ impl Survivor {
             "{:<16} private KiB {memory:?}, descriptors {descriptors:?}",
             self.name
         );
-        memory[3] <= memory[1] + MEMORY_SLACK
+        let slack = match self.samples.len() {
+            MANY_SAMPLES.. => MEMORY_SLACK,
+            _ => SHORT_RUNS_SLACK,
+        };
+        memory[3] <= memory[1] + slack
             && descriptors[3] <= descriptors[1] + 4 * THREADS as usize
     }
 }
