@@ -67,9 +67,9 @@ impl Scene {
             mut waiting_to_read,
             mut waiting_to_write,
         ] = [provider; 4].map(connect);
-        waiting_to_read.server.run("send 10000");
-        keep_on(&mut waiting_to_read.client, "receive 10000", "receive");
-        keep_on(&mut waiting_to_write.client, "fill", "send");
+        // An idle connection with a large ring soon goes back to TCP, so this one keeps its small one.
+        waiting_to_read.server.run("send 1000");
+        keep_on(&mut waiting_to_read.client, "receive 1000", "receive");
         for (writer, reader) in [
             (&mut download.server, &mut download.client),
             (&mut upload.client, &mut upload.server),
@@ -77,6 +77,7 @@ impl Scene {
             writer.begin(&format!("send {ENDLESS}"));
             keep_on(reader, "receive 500000", "receive");
         }
+        keep_on(&mut waiting_to_write.client, "fill", "send");
         let mut scene = Self {
             download,
             upload,
