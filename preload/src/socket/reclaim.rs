@@ -207,13 +207,14 @@ impl Link {
 impl State {
     /// When a connection with a large ring will count as idle. One with a backlog does not by `horizon`.
     fn idle_at(&mut self, horizon: Nanos) -> Option<Nanos> {
-        self.link().filter(|link| link.has_large_ring())?;
+        (self.link()).filter(|link| link.has_large_ring() && !link.is_leaving())?;
         self.poll_ring();
         let link = self.link()?;
         let idle_at = link.last_use() + IDLE;
         let has_backlog = idle_at <= horizon
             && (link.stream.inbound().unread() > BACKLOG
-                || link.stream.unread_by_peer() > Some(BACKLOG as u64));
+                || (link.stream.unread_by_peer())
+                    .map_or(link.is_backlogged(), |unread| unread > BACKLOG as u64));
         Some(match has_backlog {
             true => horizon.saturating_add(IDLE / 2),
             false => idle_at,

@@ -382,7 +382,7 @@ impl State {
     }
 
     /// No byte may go to TCP until those on the ring have landed, or it could overtake them.
-    fn leave_ring(&mut self, announce: fn(&mut Stream)) {
+    pub(super) fn leave_ring(&mut self, announce: fn(&mut Stream)) {
         if let Some(link) = self.link() {
             rsocket_verbs::fault_point!("spill.starting");
             announce(&mut link.stream);

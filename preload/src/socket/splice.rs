@@ -138,6 +138,10 @@ impl Handle<Socket> {
                 if prefers_tcp { 0 } else { link.stream.room() }
             });
             let is_nonblocking = state.is_nonblocking();
+            if !is_nonblocking && state.is_on_card() && state.needs_keep_alive() {
+                // The write below never waits, and so would put the keep-alive off.
+                state.leave_ring(rsocket::engine::Stream::detour);
+            }
             // If the ring closes under bytes that have left the pipe, TCP must take them at once.
             let is_tcp_full = is_nonblocking
                 && state
