@@ -38,14 +38,20 @@ fn written_to_tcp(port: u16, sockets: usize) -> u64 {
     written
 }
 
-/// `work` returns how many bytes of payload are known to have moved while it ran.
+/// `work` returns how many bytes of payload are known to have moved while it ran. Each socket also
+/// sends `keep_alive` bytes by TCP once a second, however slowly the hosts run.
 #[track_caller]
-fn assert_off_tcp(port: u16, sockets: usize, work: impl FnOnce() -> u64) {
+fn assert_off_tcp(port: u16, sockets: usize, keep_alive: usize, work: impl FnOnce() -> u64) {
+    let start = std::time::Instant::now();
     let before = written_to_tcp(port, sockets);
     let payload = work();
     let on_tcp = written_to_tcp(port, sockets) - before;
     println!("{on_tcp} bytes crossed TCP for a payload of {payload}");
-    assert!(on_tcp < payload / 20, "5% or more crossed TCP");
+    let keep_alives = start.elapsed().as_secs() * (sockets * keep_alive) as u64;
+    assert!(
+        on_tcp < payload / 20 + keep_alives,
+        "5% or more crossed TCP"
+    );
 }
 
 /// The bytes in iperf3's next report of an interval.
@@ -92,7 +98,7 @@ fn iperf3(provider: Provider, family: Family, reverse: bool) {
     });
     let receiver = if reverse { &mut client } else { &mut server };
     // A control connection and a data connection.
-    assert_off_tcp(port, 4, || {
+    assert_off_tcp(port, 4, 0, || {
         receiver.skip_output();
         // This one began before the count was taken.
         next_interval(receiver);
@@ -143,7 +149,7 @@ fn redis(provider: Provider, family: Family) {
         sum_of("total_net_input_bytes", &statistics) + sum_of("total_net_output_bytes", &statistics)
     };
     let replies_before = witness.count(&value);
-    assert_off_tcp(port, 2 * (LOAD_CLIENTS + 1), || {
+    assert_off_tcp(port, 2 * (LOAD_CLIENTS + 1), value.len(), || {
         let (before, mut payload) = (served(), 0);
         eventually("enough is served", || {
             payload = served() - before;
