@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result, fcntl_getfd};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::descriptors::{all_sockets, each_socket, tags};
+use crate::descriptors::{all_sockets, each_socket, room, tags};
 use crate::reason::Reason;
 use crate::relay::reaper;
 use crate::runtime::clock::{self, MILLISECOND, SECOND};
@@ -39,7 +39,6 @@ const MANY_PROCESSES: u64 = 1024;
 const REAPING_MILLISECONDS: u32 = 200;
 
 const NO_PROCESSES: Reason = Reason::Budget("processes");
-const NO_FDS: Reason = Reason::Budget("descriptors");
 const NO_MEMORY: Reason = Reason::Budget("memory");
 
 /// Until this time, no connection upgrades for lack of processes. A forked child inherits it with the limits.
@@ -128,7 +127,7 @@ pub fn before_last_fds() {
     let sockets = all_sockets().into_iter();
     let with_ring_bytes = sockets.filter(|socket| socket.lock().reads_ring()).count();
     if (1..=MOST_RELAYED_AHEAD).contains(&with_ring_bytes) {
-        socket::relay_unread_bytes(NO_FDS);
+        socket::relay_unread_bytes(room::SHORTAGE);
     }
 }
 
@@ -138,7 +137,7 @@ pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
     let most_fds = hard_limit(Resource::Nofile);
     if MAY_BE_TIGHT.load(SeqCst) {
         if !has_fds(socket, most_fds) {
-            return Err(NO_FDS);
+            return Err(room::SHORTAGE);
         }
         past_soft_limit(&mut map_relays_memory).map_err(|_| NO_MEMORY)?;
     }
@@ -251,7 +250,7 @@ fn prepare_for(resource: Resource, new: rlimit) {
     };
     if falls_for_good && may_have_rings() && rules_out_relay() {
         socket::relay_unread_bytes(match resource {
-            Resource::Nofile => NO_FDS,
+            Resource::Nofile => room::SHORTAGE,
             Resource::Nproc => NO_PROCESSES,
             _ => NO_MEMORY,
         });

@@ -91,7 +91,7 @@ impl State {
     pub fn give_way(&mut self) {
         match &mut self.path {
             Path::Tcp(search) => search.pause(),
-            Path::Rings(_) => self.start_hand_back(Reason::Budget("descriptors")),
+            Path::Rings(_) => self.start_hand_back(crate::descriptors::room::SHORTAGE),
             Path::Draining(_) | Path::Native(_) => {}
         }
     }
