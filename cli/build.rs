@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "Cargo.lock",
     "Cargo.toml",
     "cm/src",
     "preload",
     "providers/src",
-    "rsocket/src",
+    "rsocket/core/src",
+    "sys/src",
     "verbs/src",
 ];
 

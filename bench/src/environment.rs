@@ -1,12 +1,13 @@
 //! The variables that put a program on each transport.
 
-use anyhow::{Context, Result, ensure};
-use rsocket::settings::{MODE, Mode, NETWORKS, Settings};
 use std::env;
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use rsocket_core::config::settings::{MODE, Mode, NETWORKS, Settings};
 
 use crate::transport::Transport;
 

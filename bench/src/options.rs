@@ -42,7 +42,7 @@ pub struct Options {
     pub(crate) transports: Vec<Transport>,
 
     /// Sizes of a message, such as 64,4K,1M
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = rsocket::settings::size)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = rsocket_core::config::settings::size)]
     pub(crate) sizes: Vec<usize>,
 
     /// Sizes from 16 bytes to 1 MiB

@@ -75,7 +75,7 @@ impl Family {
     }
 
     pub fn write(self, address: SocketAddr, answer: Answer<'_>) {
-        let address = SocketAddrAny::from(rsocket::engine::in_family(
+        let address = SocketAddrAny::from(rsocket_core::engine::in_family(
             address,
             matches!(self, Self::V6),
         ));

@@ -7,8 +7,8 @@ use std::cell::Cell;
 use std::ptr;
 
 use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
-use rsocket::settings::Level;
-use rsocket::socket::{Error, KernelPoll, Result, sleep_with};
+use rsocket_core::config::settings::Level;
+use rsocket_core::engine::native::{Error, KernelPoll, Result, sleep_with};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use libc::{c_int, sockaddr, socklen_t};
-use rsocket::settings::Level;
-use rsocket::socket::{Attempt, Error, Handle, Parting, Patience, Result, State};
+use rsocket_core::config::settings::Level;
+use rsocket_core::engine::native::{Attempt, Error, Handle, Parting, Patience, Result, State};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, SocketType, sockopt};
@@ -155,7 +155,7 @@ extern "C" fn rclose(fd: c_int) -> c_int {
         let placeholder = unsafe { OwnedFd::from_raw_fd(fd) };
         let linger = sockopt::socket_linger(&placeholder);
         // Not by libc, whose `close` may be hooked.
-        drop(rsocket_verbs::Descriptor::transient(placeholder));
+        drop(rsocket_sys::Descriptor::transient(placeholder));
         if let Some(Object::Socket(socket)) = found.object() {
             log_traffic(&socket.handle);
             socket.handle.close(match linger {

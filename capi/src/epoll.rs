@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
-use rsocket::socket::{Result, Set, Trigger, Watch};
-use rsocket::wait::clock::Deadline;
+use rsocket_core::engine::native::{Result, Set, Trigger, Watch};
+use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};

@@ -1,6 +1,6 @@
 //! `librsocket.so`: librdmacm's rsocket calls, as `include/rsocket.h` declares them.
 //!
-//! Each call checks its arguments and hands them to `rsocket::socket`. None hooks libc, panics into
+//! Each call checks its arguments and hands them to `rsocket_core::engine::native`. None hooks libc, panics into
 //! its caller, raises `SIGPIPE`, writes to standard output, or changes `errno` when it succeeds.
 //!
 //! # Safety

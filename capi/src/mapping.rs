@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use libc::{c_int, c_void, off_t, size_t, ssize_t};
-use rsocket::socket::{Error, Result};
+use rsocket_core::engine::native::{Error, Result};
 use rsocket_verbs::Window;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};

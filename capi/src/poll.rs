@@ -1,19 +1,19 @@
 //! `rpoll` and `rselect`.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{c_int, c_ulong, fd_set, nfds_t, pollfd, timeval};
-use rsocket::socket::{Entry, Error, Result, Source, poll};
-use rsocket::wait::clock::Deadline;
+use rsocket_core::engine::native::{Entry, Error, Result, Source, poll};
+use rsocket_core::engine::wait::select::{MEANINGS, WORD_BITS};
+use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use crate::arguments::items_mut;
-use rsocket::wait::select::{MEANINGS, WORD_BITS};
-
 use crate::boundary::waiting_call;
 use crate::table::{self, Found, Object};
 

@@ -3,9 +3,9 @@
 use std::fmt::Arguments;
 
 use once_cell::race::OnceBox;
-use rsocket::log::Log;
-use rsocket::settings::{self, Level, Settings};
-use rsocket::socket::{Options, Result};
+use rsocket_core::config::log::Log;
+use rsocket_core::config::settings::{self, Level, Settings};
+use rsocket_core::engine::native::{Options, Result};
 
 use crate::table;
 

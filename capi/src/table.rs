@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::{ArcSwapOption, Guard};
 use once_cell::race::OnceBox;
-use rsocket::socket::{Handle, Locked, Result, Set};
+use rsocket_core::engine::native::{Handle, Locked, Result, Set};
 use rsocket_providers::Process;
 use rustix::fs::fstat;
 use rustix::io::Errno;

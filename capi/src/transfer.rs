@@ -3,8 +3,8 @@
 use std::io::IoSliceMut;
 
 use libc::{c_int, c_void, iovec, msghdr, size_t, sockaddr, socklen_t, ssize_t};
-use rsocket::protocol::Gather;
-use rsocket::socket::{Error, Patience, Receive, Result};
+use rsocket_core::engine::native::{Error, Patience, Receive, Result};
+use rsocket_core::protocol::Gather;
 use rustix::io::Errno;
 
 use crate::arguments::{Answer, items, items_mut, sources, targets};

@@ -1,8 +1,8 @@
 //! `rsocket bench`: gives the benchmarks the library, and prints what they found.
 
 use anyhow::Result;
-use rsocket::settings::Settings;
 use rsocket_bench::{Options, PreloadLists};
+use rsocket_core::config::settings::Settings;
 
 use crate::library::Library;
 use crate::output::{self, complain};

@@ -19,7 +19,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file: path }: &Arguments) -> Result<()> {
-    let text = rsocket::key::generate().context("cannot get random bytes")?;
+    let text = rsocket_core::protocol::key::generate().context("cannot get random bytes")?;
     if path.as_os_str() == "-" {
         // Not through the buffer of `Stdout`, which a core dump would hold.
         let stdout = io::stdout().as_fd().try_clone_to_owned();

@@ -8,7 +8,7 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
-use rsocket::settings::{VARIABLES, Variable};
+use rsocket_core::config::settings::{VARIABLES, Variable};
 
 use crate::output;
 

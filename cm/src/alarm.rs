@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::event::{Timespec, epoll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 

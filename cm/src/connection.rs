@@ -4,7 +4,8 @@ use std::fmt::Debug;
 use std::net::SocketAddr;
 
 use rsocket_providers::Any;
-use rsocket_verbs::{Descriptor, Device, QueuePair};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Device, QueuePair};
 use rustix::event::PollFlags;
 
 use crate::options::Options;

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::net::SocketAddr;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 

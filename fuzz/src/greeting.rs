@@ -1,7 +1,7 @@
 //! The records of a fixed size: the greeting, immediate data and the path.
 
-use rsocket::protocol::{Dialect, Hello, Message};
 use rsocket_cm::PathRecord;
+use rsocket_core::protocol::{Dialect, Hello, Message};
 
 use crate::target::{Target, reach};
 

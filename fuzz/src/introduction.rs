@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use rsocket::key::Key;
-use rsocket::protocol::introduction::{Distrust, Introduction, Side};
+use rsocket_core::protocol::introduction::{Distrust, Introduction, Side};
+use rsocket_core::protocol::key::Key;
 
 use crate::target::{Target, reach, reach_if};
 

@@ -1,7 +1,7 @@
 //! What the stateful targets share: how an input becomes a list of steps.
 
 use arbitrary::{Arbitrary, Unstructured};
-use rsocket::protocol::Geometry;
+use rsocket_core::protocol::Geometry;
 
 /// Reads a value from the input. `FUZZ_SHOW=1` prints it, which explains a crash.
 pub fn decode<'a, T: Arbitrary<'a> + std::fmt::Debug>(input: &'a [u8]) -> Option<T> {

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use rsocket::key::Key;
-use rsocket::settings::{Settings, VARIABLES};
+use rsocket_core::config::settings::{Settings, VARIABLES};
+use rsocket_core::protocol::key::Key;
 
 use crate::target::{Target, reach, reach_if};
 

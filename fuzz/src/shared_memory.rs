@@ -14,9 +14,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use arbitrary::Arbitrary;
-use rsocket::engine::{Handshake, Plan, Step as Progress, Stream};
-use rsocket::protocol::{Dialect, Gather, Piece};
 use rsocket_cm::{Event, Id};
+use rsocket_core::engine::{Handshake, Plan, Step as Progress, Stream};
+use rsocket_core::protocol::{Dialect, Gather, Piece};
 use rsocket_verbs::Window;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use rsocket::settings::{self, SUMMARY};
-use rsocket::status::{Board, BoardError, Entry, Flag, Raised};
-use rsocket_verbs::Descriptor;
+use rsocket_core::config::settings::{self, SUMMARY};
+use rsocket_core::config::stats::{Board, BoardError, Entry, Flag, Raised};
+use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
@@ -121,7 +121,10 @@ pub fn join_summary() {
 fn open_summary(path: &OsString) -> Result<(Board, Descriptor), BoardError> {
     // If the command has gone, its path may have become another process's file.
     let link = rustix::fs::readlink(path, Vec::new())?;
-    if !link.to_string_lossy().contains(rsocket::status::NAME) {
+    if !link
+        .to_string_lossy()
+        .contains(rsocket_core::config::stats::NAME)
+    {
         return Err(BoardError::Foreign);
     }
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;

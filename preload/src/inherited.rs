@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket::status::{Counts, Entry, Facts, Flag};
+use rsocket_core::config::stats::{Counts, Entry, Facts, Flag};
 
 use crate::relay::addresses::{self, Endpoint};
 use crate::runtime::config;

@@ -13,10 +13,9 @@ use crate::process;
 use crate::runtime::signals::Shield;
 use crate::runtime::{heap, real, stack};
 use crate::socket::reclaim;
-use crate::sys::getrlimit;
 use crate::sys::inherited_filter::MEMORY_LOCKS;
 use crate::sys::lines::each_line;
-use crate::sys::{errno, sandbox};
+use crate::sys::{errno, getrlimit, sandbox};
 
 #[inline(never)]
 pub fn note_new_limit(resource: libc::__rlimit_resource_t) {
@@ -104,7 +103,7 @@ impl Mappings {
         each_line("/proc/self/maps", |line| {
             let is_ours = line.split_once(" /memfd:").is_some_and(|(_, name)| {
                 let name = name.trim_end_matches(" (deleted)");
-                name == "rsocket" || name == rsocket::status::NAME
+                name == "rsocket" || name == rsocket_core::config::stats::NAME
             });
             match parse_range(line) {
                 // The kernel does not count this one.

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
 use libc::{CLONE_NEWNET, CLONE_NEWPID};
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::RawDir;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};

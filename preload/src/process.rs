@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
-use rsocket_verbs::generation::generation;
+use rsocket_sys::generation::generation;
 
 use crate::descriptors::{each_socket, tags};
 use crate::runtime::config;

@@ -2,11 +2,11 @@
 
 use std::os::fd::RawFd;
 
-use rsocket::engine::Fault;
-use rsocket::key::KeyFileError;
-use rsocket::protocol::Violation;
-use rsocket::protocol::introduction::Distrust;
-use rsocket::status::{Cause, NOT_BUSY, UNSEEN_CALLS};
+use rsocket_core::config::stats::{Cause, NOT_BUSY, UNSEEN_CALLS};
+use rsocket_core::engine::Fault;
+use rsocket_core::protocol::Violation;
+use rsocket_core::protocol::introduction::Distrust;
+use rsocket_core::protocol::key::KeyFileError;
 use rsocket_intercept::loader::WatchError;
 use rustix::io::Errno;
 
@@ -274,12 +274,12 @@ impl From<rsocket_cm::Error> for Reason {
     }
 }
 
-impl From<rsocket::engine::Error> for Reason {
-    fn from(error: rsocket::engine::Error) -> Self {
+impl From<rsocket_core::engine::Error> for Reason {
+    fn from(error: rsocket_core::engine::Error) -> Self {
         match error {
-            rsocket::engine::Error::Manager(error) => error.into(),
-            rsocket::engine::Error::Distrust(distrust) => Self::Distrust(distrust),
-            rsocket::engine::Error::Fault(Fault::Violation(
+            rsocket_core::engine::Error::Manager(error) => error.into(),
+            rsocket_core::engine::Error::Distrust(distrust) => Self::Distrust(distrust),
+            rsocket_core::engine::Error::Fault(Fault::Violation(
                 version @ Violation::Version { .. },
             )) => Self::OtherRelease(version.to_string()),
             other => Self::Failed(other.to_string()),

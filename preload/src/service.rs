@@ -13,22 +13,21 @@ use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use rsocket::wait::bell::Bell;
 use rsocket_cm::Id;
-use rsocket_verbs::Descriptor;
+use rsocket_core::engine::wait::bell::Bell;
+use rsocket_sys::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 
 use crate::descriptors::Handle;
-use crate::process;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
-use crate::sys;
 use crate::wait::settle::settle;
+use crate::{process, sys};
 
 /// Every task takes a step at least this often.
 const TICK: Nanos = SECOND;
@@ -109,7 +108,7 @@ impl Desk {
         );
         epoll::add(&station.epoll, station.waker.descriptor(), data, flags)?;
         let own = Arc::clone(&station);
-        rsocket_verbs::thread::spawn(Box::new(move || serve(&own)))?;
+        rsocket_sys::thread::spawn(Box::new(move || serve(&own)))?;
         self.station
             .replace(station)
             .inspect(|old| old.waker.ring());

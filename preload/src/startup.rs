@@ -7,7 +7,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket::settings::Mode;
+use rsocket_core::config::settings::Mode;
 use rsocket_intercept::redirect::{LIBC, Library};
 use rsocket_intercept::tools::{Tool, is_under_valgrind};
 
@@ -81,7 +81,7 @@ fn prepare_process() {
         std::process::abort();
     }));
     exec::note_own_name();
-    rsocket_verbs::descriptor::set_keeper(&descriptors::private::KEEPER);
+    rsocket_sys::descriptor::set_keeper(&descriptors::private::KEEPER);
     // Ours are the first handlers, and so the innermost: no other one runs, and waits for a lock of
     // its own, while we hold all of ours.
     // SAFETY: the three handlers are made to be called around `fork`.
@@ -124,7 +124,7 @@ fn report_settings() {
     if let Some(error) = config::error() {
         log::complain(format_args!("{error}; running on TCP"));
     }
-    for unknown in rsocket::settings::unknown_names() {
+    for unknown in rsocket_core::config::settings::unknown_names() {
         log::complain(format_args!("{unknown}"));
     }
     if let Some(flag) = config::why_off() {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use rsocket_sys::Descriptor;
 use rsocket_verbs::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
-    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys,
-    RemoteAddress, Result, Segment, SendRequest, Sharing, State, Transition, Window,
+    Access, Capacities, ChannelEvent, Completion, DeviceAttributes, DeviceEvent, DomainOptions,
+    Endpoint, Freeze, PortAttributes, PostError, Provider, RegionKeys, RemoteAddress, Result,
+    Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 use crate::Shm;

@@ -4,12 +4,12 @@ use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use rsocket_core::config::settings::{Settings, providers_named};
+use rsocket_core::engine::LONGEST_BACKLOG;
+use rsocket_core::engine::native::{Error, Handle, Options, Patience, State};
+use rsocket_sys::clock::Deadline;
 use rustix::io::Errno;
 
-use crate::engine::LONGEST_BACKLOG;
-use crate::settings::{Settings, providers_named};
-use crate::socket::{Error, Handle, Options, Patience, State};
-use crate::wait::clock::Deadline;
 use crate::{Listener, Stream};
 
 /// Makes listeners and streams with other than the default options. A listener's streams get its options.

@@ -4,9 +4,9 @@
 use std::io;
 use std::mem::ManuallyDrop;
 
+use rsocket_core::engine::native::{Patience, State};
 use rustix::event::PollFlags;
 
-use crate::socket::{Patience, State};
 use crate::{Stream, View};
 
 /// Room for the next bytes of a stream; see [`Stream::reserve`]. Dropping it sends nothing.

@@ -46,7 +46,6 @@
 #![warn(missing_docs)]
 
 mod builder;
-mod counters;
 mod in_place;
 mod listener;
 mod poller;
@@ -57,28 +56,11 @@ pub mod tokio;
 mod view;
 
 pub use builder::Builder;
-pub use counters::Counters;
 pub use in_place::{Received, Reservation};
 pub use listener::{Incoming, Listener};
 pub use poller::{Event, Interest, Pollable, Poller};
 pub use region::Region;
+#[doc(inline)]
+pub use rsocket_core::engine::native::Counters;
 pub use stream::Stream;
 pub use view::View;
-
-// These serve the other crates of the workspace, and may change in any release.
-#[doc(hidden)]
-pub mod engine;
-#[doc(hidden)]
-pub mod key;
-#[doc(hidden)]
-pub mod log;
-#[doc(hidden)]
-pub mod protocol;
-#[doc(hidden)]
-pub mod settings;
-#[doc(hidden)]
-pub mod socket;
-#[doc(hidden)]
-pub mod status;
-#[doc(hidden)]
-pub mod wait;

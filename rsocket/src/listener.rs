@@ -4,9 +4,9 @@ use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
 
+use rsocket_core::engine::native::Handle;
 use rustix::io::Errno;
 
-use crate::socket::Handle;
 use crate::{Builder, Stream};
 
 /// Takes connections from every provider at once. It has the methods of [`std::net::TcpListener`].

@@ -5,11 +5,11 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rsocket_core::engine::native::{Set, Trigger, Watch};
+use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 
 use self::sealed::{Sealed, Target};
-use crate::socket::{Set, Trigger, Watch};
-use crate::wait::clock::Deadline;
 use crate::{Listener, Stream};
 
 const MOST_EVENTS: usize = 1024;
@@ -162,7 +162,7 @@ mod sealed {
     use std::sync::Arc;
 
     pub enum Target<'a> {
-        Socket(&'a Arc<crate::socket::Socket>),
+        Socket(&'a Arc<rsocket_core::engine::native::Socket>),
         Descriptor(BorrowedFd<'a>),
     }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use rsocket_core::engine::native::{Patience, Socket};
 use rsocket_providers::Any;
 use rsocket_verbs::MemoryRegion;
 
-use crate::socket::{Patience, Socket};
 use crate::{Stream, View};
 
 /// Memory that the peer writes with no call at this end; see [`Stream::map`].

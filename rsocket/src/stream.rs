@@ -5,11 +5,11 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use rsocket_core::engine::native::{Handle, Patience, Receive};
+use rsocket_core::protocol::Gather;
 use rustix::io::Errno;
 
 use crate::builder::check_timeout;
-use crate::protocol::Gather;
-use crate::socket::{Handle, Patience, Receive};
 use crate::{Builder, Counters};
 
 /// A connected byte stream. It has the methods of [`std::net::TcpStream`], with the same errors.

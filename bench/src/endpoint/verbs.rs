@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rsocket::settings::Settings;
 use rsocket_cm::{Event, Id};
+use rsocket_core::config::settings::Settings;
 use rsocket_providers::Any;
 use rsocket_verbs::{
     Access, Capacities, CompletionKind, CompletionQueue, DomainOptions, MemoryRegion, Operation,

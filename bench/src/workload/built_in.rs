@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rsocket::settings::INLINE_CALLS;
+use rsocket_core::config::settings::INLINE_CALLS;
 use serde::de::DeserializeOwned;
 
 use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload, ucx};

@@ -6,7 +6,7 @@ mod route;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::*;
-use rsocket::socket::{Error, Result, Socket, State};
+use rsocket_core::engine::native::{Error, Result, Socket, State};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 

@@ -1,7 +1,7 @@
 //! The options of `SOL_RDMA`. As in librdmacm, a size out of range becomes the nearest in range.
 
 use libc::c_int;
-use rsocket::socket::{Error, Result, State};
+use rsocket_core::engine::native::{Error, Result, State};
 use rustix::io::Errno;
 
 use super::{number, route};

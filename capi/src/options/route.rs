@@ -1,7 +1,7 @@
 //! The value of `RDMA_ROUTE`: an array of libibverbs's `ibv_path_data`.
 
-use rsocket::socket::{Error, Result};
 use rsocket_cm::PathRecord;
+use rsocket_core::engine::native::{Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, native_endian};
 

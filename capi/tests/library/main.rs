@@ -8,5 +8,5 @@ mod support;
 
 /// Stands in for the library's, which the boundary in `panics` calls.
 mod settings {
-    pub fn log(_: rsocket::settings::Level, _: std::fmt::Arguments<'_>) {}
+    pub fn log(_: rsocket_core::config::settings::Level, _: std::fmt::Arguments<'_>) {}
 }

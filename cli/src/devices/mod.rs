@@ -6,14 +6,14 @@ use std::fmt::{self, Display, Formatter};
 use std::net::Ipv6Addr;
 
 use anyhow::Result;
-use rsocket::settings::Settings;
+use rsocket_core::config::settings::Settings;
 use rsocket_providers::ProviderKind;
 use rsocket_verbs::{DeviceAttributes, LinkLayer, PortAttributes, PortState};
 use serde_json::{Value, json};
-
-use crate::output;
 use survey::{Device, is_chosen};
 pub use survey::{Hitch, Provider};
+
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {

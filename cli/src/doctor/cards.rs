@@ -4,8 +4,8 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use rsocket::settings::Settings;
 use rsocket_cm::Id;
+use rsocket_core::config::settings::Settings;
 use rsocket_providers::{ProviderKind, Selection};
 use rustix::fs::Access;
 

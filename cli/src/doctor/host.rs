@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rsocket::key::Key;
-use rsocket::settings::{self, Mode, Settings, VARIABLES};
-use rsocket::status::diag;
+use rsocket_core::config::settings::{self, Mode, Settings, VARIABLES};
+use rsocket_core::config::stats::diag;
+use rsocket_core::protocol::key::Key;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use rsocket::settings::Settings;
+use rsocket_core::config::settings::Settings;
 
 use super::finding::Findings;
 use crate::library::FILE_NAME;

@@ -4,7 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use rsocket::settings::{INLINE_CALLS, MODE, Mode, NETWORKS, PROVIDERS, Settings, VARIABLES};
+use rsocket_core::config::settings::{
+    INLINE_CALLS, MODE, Mode, NETWORKS, PROVIDERS, Settings, VARIABLES,
+};
 
 use super::cards::{Card, device_towards};
 use super::finding::Findings;

@@ -1,7 +1,7 @@
 //! A flag for each setting, made from their table.
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueHint};
-use rsocket::settings::{KEY_FILE, Settings, VARIABLES, Variable};
+use rsocket_core::config::settings::{KEY_FILE, Settings, VARIABLES, Variable};
 
 use crate::{manual, sys};
 

@@ -9,16 +9,16 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use rsocket::key::Key;
-use rsocket::log::Log;
-use rsocket::settings::{self, KEY_FILE, LOG, Level, MODE, Mode, REPORTED, Settings};
+pub use flags::Flags;
+pub use program::linking;
+use rsocket_core::config::log::Log;
+use rsocket_core::config::settings::{self, KEY_FILE, LOG, Level, MODE, Mode, REPORTED, Settings};
+use rsocket_core::protocol::key::Key;
 use rsocket_intercept::program::Mismatch;
 
 use crate::library::Library;
 use crate::output::{complain, escape};
 use crate::sys;
-pub use flags::Flags;
-pub use program::linking;
 
 // The statuses of `env` and the shells.
 const OWN_FAILURE: u8 = 125;

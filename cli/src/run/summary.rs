@@ -7,9 +7,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use rsocket::settings::{Mode, SUMMARY, Settings};
-use rsocket::status::{Board, Cause, Counts, Facts, Flag, NOT_BUSY, Record};
-use rsocket_verbs::Descriptor;
+use rsocket_core::config::settings::{Mode, SUMMARY, Settings};
+use rsocket_core::config::stats::{Board, Cause, Counts, Facts, Flag, NOT_BUSY, Record};
+use rsocket_sys::Descriptor;
 
 use crate::output::{complain, escape, plural, size};
 use crate::sys::{self, Child};

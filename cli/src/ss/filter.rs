@@ -1,6 +1,6 @@
 //! Which sockets to show. A socket must pass every filter.
 
-use rsocket::settings::{Ports, Programs};
+use rsocket_core::config::settings::{Ports, Programs};
 
 use super::survey::Socket;
 

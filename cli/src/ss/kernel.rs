@@ -5,7 +5,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use rsocket::status::{Counts, diag};
+use rsocket_core::config::stats::{Counts, diag};
 
 pub const LISTEN: &str = "LISTEN";
 pub const ESTABLISHED: &str = "ESTAB";

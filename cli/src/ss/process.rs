@@ -7,8 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rsocket::status::{self, Board, BoardError, Cause, Counts, Facts, Flag};
-use rsocket_verbs::Descriptor;
+use rsocket_core::config::stats::{self, Board, BoardError, Cause, Counts, Facts, Flag};
+use rsocket_sys::Descriptor;
 use rustix::fs::{Dir, Mode, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
@@ -44,7 +44,7 @@ impl Process {
         let (sockets, board) = descriptors(&folder)?;
         let name = fs::read(folder.join("comm")).ok()?;
         let name = name.strip_suffix(b"\n")?;
-        if sockets.is_empty() || name == status::RELAY.to_bytes() {
+        if sockets.is_empty() || name == stats::RELAY.to_bytes() {
             return None;
         }
         let maps = read_lossily(&folder.join("maps"))?;
@@ -103,7 +103,7 @@ fn read_lossily(path: &Path) -> Option<String> {
 }
 
 fn is_board(link: &Path) -> bool {
-    link.as_os_str() == format!("/memfd:{} (deleted)", status::NAME).as_str()
+    link.as_os_str() == format!("/memfd:{} (deleted)", stats::NAME).as_str()
 }
 
 /// Its sockets, and the path of its board.

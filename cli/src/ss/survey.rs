@@ -5,7 +5,7 @@ use std::fs;
 use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
-use rsocket::status::{Cause, Counts, Facts, Flag, NOT_BUSY, UNSEEN_CALLS};
+use rsocket_core::config::stats::{Cause, Counts, Facts, Flag, NOT_BUSY, UNSEEN_CALLS};
 
 use super::kernel::{CLOSED, ESTABLISHED, LISTEN, Tables, TcpSocket};
 use super::process::Process;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rsocket::status::Counts;
+use rsocket_core::config::stats::Counts;
 use serde_json::{Value, json};
 
 use super::filter::Filter;

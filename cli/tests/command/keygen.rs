@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use rsocket::key::Key;
+use rsocket_core::protocol::key::Key;
 
 use crate::install::{Install, finish};
 

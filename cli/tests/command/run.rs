@@ -149,7 +149,7 @@ fn good_settings_are_passed_on_in_silence() {
 #[test]
 fn each_setting_has_a_flag_that_wins_over_its_variable() {
     let install = Install::new();
-    for variable in rsocket::settings::VARIABLES
+    for variable in rsocket_core::config::settings::VARIABLES
         .iter()
         .filter(|each| !each.default.is_empty())
     {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 
 use crate::local::ports::{self, Port};
 use crate::options::Options;

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rsocket_providers::Any;
-use rsocket_verbs::{Descriptor, Device};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::Device;
 use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::io::Errno;
 

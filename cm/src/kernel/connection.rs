@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rsocket_providers::Any;
-use rsocket_verbs::{Descriptor, Device, QueuePair, Transition};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Device, QueuePair, Transition};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
+use rsocket_sys::process_id::ProcessId;
 use rustix::io::{Errno, Result};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::{abi, records, sys};
 use crate::{Error, PathRecord};
-use rsocket_verbs::maker::Maker;
 
 /// The kernel reports nothing of an id whose tag is zero, as a request's is until it is accepted.
 const TAG: u64 = 1;
@@ -19,7 +19,7 @@ const TAG: u64 = 1;
 pub struct Handle {
     pub file: Descriptor,
     id: u32,
-    maker: Maker,
+    maker: ProcessId,
 }
 
 /// For `map_err` on the result of a command.
@@ -47,7 +47,7 @@ impl Handle {
             ..FromZeros::new_zeroed()
         })
         .map_err(failure("creating an id"))?;
-        let maker = Maker::this_process();
+        let maker = ProcessId::current();
         Ok(Some(Self { file, id, maker }))
     }
 
@@ -200,7 +200,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // Closing would do, but for a forked child that holds the same file.
-        if self.maker.is_this_process() {
+        if self.maker.is_current() {
             destroy(&self.file, self.id);
         }
     }

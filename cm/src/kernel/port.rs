@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::io::Errno;
 
 use super::abi::{self, event};

@@ -1,7 +1,7 @@
 //! Writes commands to the kernel, which answers through a pointer inside them.
 #![allow(unsafe_code)]
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Result, retry_on_intr, write};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rsocket_providers::{Any, ProviderKind, Unusable};
-use rsocket_verbs::{Descriptor, Device, Endpoint, Path, QueuePair, Retries, Transition};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Device, Endpoint, Path, QueuePair, Retries, Transition};
 use rustix::event::PollFlags;
 
 use super::link::{Link, Received};

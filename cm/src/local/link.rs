@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use rsocket_verbs::{Descriptor, disposal};
+use rsocket_sys::process_id::ProcessId;
+use rsocket_sys::{Descriptor, disposal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fcntl_get_seals;
 use rustix::io::{Errno, ioctl_fionread};
@@ -21,12 +22,11 @@ use super::permit::{Permit, is_permitted};
 use super::ports::Port;
 use crate::options::Options;
 use crate::{Address, Error, Rejection, Result};
-use rsocket_verbs::maker::Maker;
 
 #[derive(Debug)]
 pub struct Link {
     pub socket: Arc<Descriptor>,
-    maker: Maker,
+    maker: ProcessId,
     /// For a privileged source port. The listener may look for it at any time before it answers.
     _permit: Option<Permit>,
     /// The peer is a stranger, or has sent a file that is not memory. No descriptor may be taken from it.
@@ -126,7 +126,7 @@ impl Link {
         let is_blocked = trust.is_err();
         let wrap = |socket| Self {
             socket: Arc::new(socket),
-            maker: Maker::this_process(),
+            maker: ProcessId::current(),
             _permit: None,
             is_blocked,
         };
@@ -274,7 +274,7 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         let is_empty = |link: &Self| ioctl_fionread(&link.socket) == Ok(0);
-        let is_safe = if self.maker.is_this_process() {
+        let is_safe = if self.maker.is_current() {
             // Closing tells the peer nothing while a queue pair or a forked child holds the socket.
             self.hang_up();
             is_empty(self) || self.drain()

@@ -3,18 +3,17 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
+use rsocket_sys::process_id::ProcessId;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, SocketFlags};
 
-use super::Connection;
 use super::link::{Link, Received};
 use super::message::{Kind, Message};
-use super::names;
 use super::permit::is_permitted;
+use super::{Connection, names};
 use crate::options::Options;
 use crate::{Address, Error, Event, Result, host};
-use rsocket_verbs::maker::Maker;
 
 /// An honest caller is silent only while it makes its queue pair.
 const MOST_SILENT: usize = 128;
@@ -26,7 +25,7 @@ pub struct Listener {
     /// Oldest first. Callers that never speak push each other out.
     callers: VecDeque<Link>,
     backlog: usize,
-    maker: Maker,
+    maker: ProcessId,
     /// For the callers that are left when it closes.
     options: Options,
 }
@@ -38,7 +37,7 @@ impl Listener {
             other => other.map_err(Error::from_call("bind"))?,
         };
         let socket = socket.keep().map_err(Error::from_call("dup"))?;
-        rsocket_verbs::fault_point!("answer.name_taken");
+        rsocket_sys::fault_point!("answer.name_taken");
         let backlog = backlog.clamp(1, 4096);
         net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
         Ok(Self {
@@ -46,7 +45,7 @@ impl Listener {
             address,
             callers: VecDeque::new(),
             backlog: backlog as usize,
-            maker: Maker::this_process(),
+            maker: ProcessId::current(),
             options,
         })
     }
@@ -104,7 +103,7 @@ impl Listener {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 other => Descriptor::transient(other.map_err(Error::from_call("accept"))?),
             };
-            rsocket_verbs::fault_point!("answer.caller_taken");
+            rsocket_sys::fault_point!("answer.caller_taken");
             if let Some(request) = self.hear(Link::vet(socket, options)?)? {
                 return Ok(Some(request));
             }
@@ -140,7 +139,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
-        if self.maker.is_this_process() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
+        if self.maker.is_current() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
             loop {
                 match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
                     Ok(caller) => drop(Link::vet(Descriptor::transient(caller), self.options)),

@@ -82,7 +82,7 @@ impl Message {
     pub fn encode(&self) -> Wire {
         let mut wire = Wire {
             magic: MAGIC,
-            version: rsocket_verbs::fault_version!("handshake", VERSION).into(),
+            version: rsocket_sys::fault_version!("handshake", VERSION).into(),
             kind: self.kind as u8,
             private_len: self.private_data.len() as u8,
             number: self.endpoint.number.into(),
@@ -100,7 +100,7 @@ impl Message {
             return Err(Error::Handshake("it is not an rsocket peer"));
         };
         let theirs = u16::from_le_bytes([low, high]);
-        let ours = rsocket_verbs::fault_version!("handshake", VERSION);
+        let ours = rsocket_sys::fault_version!("handshake", VERSION);
         if theirs != ours {
             return Err(Error::Version { theirs, ours });
         }

@@ -12,7 +12,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 

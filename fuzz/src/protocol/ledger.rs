@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rsocket::protocol::{
+use rsocket_core::protocol::{
     GRANT_BYTES, Geometry, Hello, Inbound, MAX_MESSAGE, Message, Refused, SLOTS, STAGING_BYTES,
     Transport,
 };

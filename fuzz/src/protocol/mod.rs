@@ -3,7 +3,7 @@
 mod ledger;
 
 use arbitrary::Arbitrary;
-use rsocket::protocol::{
+use rsocket_core::protocol::{
     Dialect, Endpoint, GRANT_BYTES, Gather, Hello, Inbound, MAPPING_BYTES, MAX_MESSAGE, Mappings,
     Message, Piece, SLOTS, STAGING_BYTES, STAGING_HEADER, StagingReader, StagingWriter, Violation,
 };

@@ -1,6 +1,6 @@
 //! The ways to the kernel that keep a whole process on TCP.
 
-use rsocket::status::Flag;
+use rsocket_core::config::stats::Flag;
 use rsocket_intercept::audit::Finding;
 use rsocket_intercept::uring::Opaque;
 use rustix::io::Errno;

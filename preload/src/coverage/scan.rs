@@ -6,10 +6,10 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rsocket::settings::InlineCalls;
+use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit::{Audit, Finding, Slice};
 use rsocket_intercept::{Object, loader};
-use rsocket_verbs::generation::generation;
+use rsocket_sys::generation::generation;
 
 use crate::holders::family;
 use crate::reason::Reason;

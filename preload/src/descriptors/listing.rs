@@ -51,7 +51,7 @@ pub fn is_hidden_at(start: BorrowedFd<'_>, path: &CStr, name: &CStr, kind: u8) -
     let is_hidden = |fd| {
         is_not_the_programs(fd)
             && openat(start, path, flags, Mode::empty())
-                .map(rsocket_verbs::Descriptor::transient)
+                .map(rsocket_sys::Descriptor::transient)
                 .is_ok_and(|directory| is_own_table(directory.as_fd()))
     };
     suspect(name, kind).is_some_and(|fd| stack::run(|| is_hidden(fd)))

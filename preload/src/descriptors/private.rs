@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket_verbs::Descriptor;
-use rsocket_verbs::descriptor::Keeper;
+use rsocket_sys::Descriptor;
+use rsocket_sys::descriptor::Keeper;
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::io::Errno;
 use rustix::process::Resource;

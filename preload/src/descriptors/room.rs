@@ -166,7 +166,7 @@ pub fn release_all() {
 fn release(numbers: Range<RawFd>, needed: RawFd) {
     let is_held = || private::held_within(numbers.clone()).next().is_some();
     if is_held() {
-        rsocket_verbs::disposal::resume();
+        rsocket_sys::disposal::resume();
         let sockets = all_sockets();
         for socket in &sockets {
             let mut state = socket.lock();

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use rsocket::wait::bell::Bell;
+use rsocket_core::engine::wait::bell::Bell;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use slab::Slab;

@@ -12,8 +12,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLLET, EPOLLIN, c_int};
-use rsocket::wait::bell::Bell;
-use rsocket_verbs::Descriptor;
+use rsocket_core::engine::wait::bell::Bell;
+use rsocket_sys::Descriptor;
 use rustix::event::epoll::{self, CreateFlags};
 use rustix::io::Result;
 

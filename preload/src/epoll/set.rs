@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 use crossbeam_queue::SegQueue;
-use rsocket::wait::bell::Bell;
+use rsocket_core::engine::wait::bell::Bell;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 

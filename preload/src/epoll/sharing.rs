@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use once_cell::race::OnceBox;
-use rsocket_verbs::generation::generation;
+use rsocket_sys::generation::generation;
 use rustix::io::Errno;
 
 use super::membership::{Home, Membership, Operation};

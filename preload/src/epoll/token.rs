@@ -1,6 +1,6 @@
 //! The `data` of our own kernel registrations, which a wait must tell from the program's.
 
-use rsocket::wait::cookie;
+use rsocket_core::engine::wait::cookie;
 
 const KEY_BITS: u32 = cookie::VALUE_BITS - 2;
 pub const MAX_KEY: usize = (1 << KEY_BITS) - 1;

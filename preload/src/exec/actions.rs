@@ -6,7 +6,7 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, RawFd};
 
 use libc::{c_char, c_int, posix_spawn_file_actions_t};
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Result;
 

@@ -4,20 +4,20 @@ mod actions;
 mod environment;
 mod new_program;
 
+use std::os::fd::RawFd;
+
 pub use actions::FileActions;
 pub use environment::{Environment, note_own_name};
 pub use new_program::NewProgram;
+use rustix::io::{FdFlags, fcntl_getfd};
 
-use crate::descriptors::each_socket;
-use crate::descriptors::{self, Handle, tags};
+use crate::descriptors::{self, Handle, each_socket, tags};
 use crate::holders::Spawn;
 use crate::process::{is_guest, owns_memory};
 use crate::reason::Reason;
 use crate::runtime::{config, stack};
 use crate::socket::{self, Heir, Native, Socket};
 use crate::sys;
-use rustix::io::{FdFlags, fcntl_getfd};
-use std::os::fd::RawFd;
 
 /// The descriptors of sockets that a new program would get.
 fn inheritable(copied: &[RawFd]) -> Vec<(RawFd, Handle<Socket>)> {
@@ -66,7 +66,7 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
             });
         }
     });
-    rsocket_verbs::fault_point!("exec.prepared");
+    rsocket_sys::fault_point!("exec.prepared");
     exec()
 }
 

@@ -5,7 +5,7 @@ use std::ffi::{CStr, OsStr};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
-use rsocket::settings::{Mode, Settings};
+use rsocket_core::config::settings::{Mode, Settings};
 use rsocket_intercept::program::{Library, Program, Verdict, preload_list};
 use rustix::fs::{self, Access, AtFlags, CWD};
 use rustix::io::{FdFlags, fcntl_getfd};

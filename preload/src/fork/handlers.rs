@@ -1,18 +1,17 @@
 //! The `pthread_atfork` handlers.
 #![allow(unsafe_code)]
 
+use std::any::Any;
+use std::cell::UnsafeCell;
+
 use crate::descriptors::{self, Handle, tags};
-use crate::holders;
 use crate::holders::family::{self, GapLock};
 use crate::process::{self, Standing};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
-use crate::runtime::signals;
-use crate::runtime::stack;
-use crate::{board, coverage, service, sys};
-use std::any::Any;
-use std::cell::UnsafeCell;
+use crate::runtime::{signals, stack};
+use crate::{board, coverage, holders, service, sys};
 
 /// The guards that a fork holds: the heap's, and all the others with the handles that they borrow,
 /// and the lock that stands for the child until it has taken its own.
@@ -60,7 +59,7 @@ pub unsafe extern "C" fn before_fork() {
             table,
             step,
         ));
-        rsocket_verbs::fault_point!("fork.prepared");
+        rsocket_sys::fault_point!("fork.prepared");
         local().standing.set(Standing::Forking);
         // SAFETY: this thread holds the table's lock.
         unsafe { *HELD.0.get() = Some((HEAP.lock(), others, birth)) };
@@ -72,7 +71,7 @@ pub unsafe extern "C" fn before_fork() {
 pub unsafe extern "C" fn after_fork() {
     stack::run(|| {
         let is_child = process::take_ownership();
-        rsocket_verbs::fault_point!("fork.forked");
+        rsocket_sys::fault_point!("fork.forked");
         if is_child {
             tags::forget_pollers();
             signals::forget_pending();
@@ -96,7 +95,7 @@ pub unsafe extern "C" fn after_fork() {
         drop(held);
         // Before any other handler can close a socket, which would end the parent's connection.
         if is_child {
-            rsocket_verbs::fault_point!("fork.child_started");
+            rsocket_sys::fault_point!("fork.child_started");
             board::leave_parent();
             crate::inherited::leave_parent();
             descriptors::all_sockets()

@@ -9,7 +9,7 @@ pub mod handlers;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use rsocket_verbs::maker::Maker;
+use rsocket_sys::process_id::ProcessId;
 
 use crate::descriptors::{self, each_socket, private};
 use crate::holders::family;
@@ -21,7 +21,7 @@ use crate::socket::{Fork, leave_cards};
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
 pub struct Preparation {
-    parent: Maker,
+    parent: ProcessId,
     fork: Option<Arc<Fork>>,
     stillness: Stillness,
 }
@@ -38,7 +38,7 @@ impl Preparation {
             let fork = config::is_native().then(Fork::new);
             each_socket(|state| fork.iter().for_each(|fork| state.expect_child(fork)));
             Some(Self {
-                parent: Maker::this_process(),
+                parent: ProcessId::current(),
                 fork,
                 stillness,
             })
@@ -48,7 +48,7 @@ impl Preparation {
     /// Call this in both processes.
     pub fn end(mut self) {
         stack::run(|| {
-            if !self.parent.is_this_process() && process::owns_memory() {
+            if !self.parent.is_current() && process::owns_memory() {
                 self.stillness.forget_parents();
                 self.fork.iter().for_each(|fork| fork.note_start());
             }

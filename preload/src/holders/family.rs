@@ -13,8 +13,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{F_OFD_SETLK, F_RDLCK};
-use rsocket_verbs::Descriptor;
-use rsocket_verbs::generation::generation;
+use rsocket_sys::Descriptor;
+use rsocket_sys::generation::generation;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Result, fcntl_dupfd_cloexec};
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rsocket_verbs::generation::generation;
+use rsocket_sys::generation::generation;
 use rustix::io::{Errno, Result};
 use rustix::time::{ClockId, clock_gettime};
 

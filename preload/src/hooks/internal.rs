@@ -2,7 +2,7 @@
 //! redirection reaches. stdio's are in [`super::stdio`].
 
 use libc::{DIR, Lmid_t, c_char, c_int, c_uint, c_void, size_t, ssize_t};
-use rsocket::settings::InlineCalls;
+use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit::Finding;
 
 use super::{descriptors as files, receive, send};

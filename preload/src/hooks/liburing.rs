@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
-use rsocket::settings::InlineCalls;
+use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit;
 use rsocket_intercept::redirect::Library;
 

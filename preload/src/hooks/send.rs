@@ -5,7 +5,7 @@ use std::{ptr, slice};
 use libc::{
     c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t, ssize_t,
 };
-use rsocket::protocol::Gather;
+use rsocket_core::protocol::Gather;
 use rustix::io::{Errno, Result};
 
 use super::vectors;

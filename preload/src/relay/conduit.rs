@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use libc::pollfd;
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Result;
 use rustix::net::{Shutdown, connect_unspec, shutdown, sockopt};
@@ -14,7 +14,8 @@ use rustix::net::{Shutdown, connect_unspec, shutdown, sockopt};
 use super::addresses;
 use super::flow::{Backlog, End, Flow, Stage};
 use super::ticket::{Desk, Ticket, Wish};
-use crate::holders::{self, family::Epoch};
+use crate::holders::family::Epoch;
+use crate::holders::{self};
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::lease::{self, Lease};
 use crate::sys::settings::OptionSet;
@@ -228,7 +229,7 @@ impl Conduit {
         let Some((wish, reply)) = ends.desk.take_request() else {
             return;
         };
-        rsocket_verbs::fault_point!("relay.asked");
+        rsocket_sys::fault_point!("relay.asked");
         match wish {
             Wish::StandIn => _ = ends.stand_in.as_ref().map(|stand_in| reply.give(stand_in)),
             Wish::Loan => _ = reply.give(&ends.real.socket),

@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 
-use rsocket_verbs::Descriptor;
-use rsocket_verbs::thread::without_signals;
+use rsocket_sys::Descriptor;
+use rsocket_sys::thread::without_signals;
 use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, madvise, munmap};
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
@@ -20,9 +20,8 @@ use super::{reaper, span};
 use crate::limits::past_soft_limit;
 use crate::runtime::local::local;
 use crate::runtime::real;
-use crate::sys::getrlimit;
 use crate::sys::helper::{self, Stack};
-use crate::sys::{errno, proc};
+use crate::sys::{errno, getrlimit, proc};
 
 /// Reaches over libc's thread block from our own, and over any library's zeroed statics.
 const MARGIN: usize = 1 << 20;
@@ -98,12 +97,12 @@ fn leave_program(kept: impl Iterator<Item = RawFd>) {
     // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
     let _ = rustix::thread::set_name(super::NAME);
-    rsocket_verbs::fault_point!("relay.launching");
+    rsocket_sys::fault_point!("relay.launching");
 }
 
 fn live(kept: &Kept, work: &mut dyn FnMut()) {
     shed_memory(kept);
-    rsocket_verbs::fault_point!("relay.started");
+    rsocket_sys::fault_point!("relay.started");
     work();
 }
 

@@ -5,8 +5,8 @@
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use rsocket::protocol::Piece;
-use rsocket_verbs::Descriptor;
+use rsocket_core::protocol::Piece;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
@@ -149,7 +149,7 @@ impl Flow {
         match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
             Ok(len @ 1..) => {
                 let sent = put(to, &buffer[..len], SendFlags::empty())?;
-                rsocket_verbs::fault_point!("relay.forwarded");
+                rsocket_sys::fault_point!("relay.forwarded");
                 // It drops the bytes that were peeked at, which are still there.
                 let _ = recv(
                     &from.socket,

@@ -18,7 +18,7 @@ pub use conduit::{Claim, Conduit};
 pub use flow::Backlog;
 use libc::pollfd;
 pub use origin::Origin;
-pub use rsocket::status::RELAY as NAME;
+pub use rsocket_core::config::stats::RELAY as NAME;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 pub use ticket::Ticket;

@@ -4,7 +4,7 @@
 use std::os::fd::RawFd;
 
 use libc::{SO_COOKIE, SO_NETNS_COOKIE, SO_RCVBUF, SO_SNDBUF, SOL_SOCKET, c_int};
-use rsocket::status::diag::Info;
+use rsocket_core::config::stats::diag::Info;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::sys::network::namespace_of;

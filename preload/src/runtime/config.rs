@@ -4,9 +4,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
-use rsocket::key::{Key, KeyFileError};
-use rsocket::settings::{Mode, SettingError, Settings};
-use rsocket::status::Flag;
+use rsocket_core::config::settings::{Mode, SettingError, Settings};
+use rsocket_core::config::stats::Flag;
+use rsocket_core::protocol::key::{Key, KeyFileError};
 
 use crate::sys;
 

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 
-use rsocket::wait::spin;
+use rsocket_core::engine::wait::spin;
 
 use super::clock::Nanos;
 use super::signals::Deferral;

@@ -5,8 +5,8 @@ use std::fmt::Arguments;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket::log::Log;
-pub use rsocket::settings::Level;
+use rsocket_core::config::log::Log;
+pub use rsocket_core::config::settings::Level;
 
 use super::config;
 use crate::descriptors;

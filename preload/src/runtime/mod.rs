@@ -12,4 +12,4 @@ pub mod signals;
 pub mod sleeping;
 pub mod stack;
 
-pub use rsocket::wait::clock;
+pub use rsocket_sys::clock;

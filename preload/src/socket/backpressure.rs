@@ -114,7 +114,7 @@ impl Link {
             return Some(NIC_RECHECK);
         }
         if has_sent && self.is_backlogged() {
-            rsocket_verbs::fault_point!("spill.ring_full");
+            rsocket_sys::fault_point!("spill.ring_full");
             self.backpressure.count_as_full(now);
             self.backpressure.full_at = sent;
             self.backpressure.wait = Some(RoomWait::new(needed, now));

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use rsocket::protocol::Geometry;
+use rsocket_core::protocol::Geometry;
 use rustix::process::Resource as Rlimit;
 
 use crate::board;

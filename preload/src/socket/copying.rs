@@ -3,8 +3,8 @@
 //! A fault stops the rings with the message uncommitted. The write then goes to the kernel, whose
 //! result is the right one.
 
-use rsocket::engine::Stream;
-use rsocket::protocol::{Gather, MAX_MESSAGE};
+use rsocket_core::engine::Stream;
+use rsocket_core::protocol::{Gather, MAX_MESSAGE};
 
 use super::link::Link;
 use crate::runtime::signals::{catch_truncation, is_readable};

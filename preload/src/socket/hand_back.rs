@@ -132,7 +132,7 @@ impl State {
             }
             self.explain(reason);
         }
-        rsocket_verbs::fault_point!("hand_back.rings_dropped");
+        rsocket_sys::fault_point!("hand_back.rings_dropped");
         self.show();
         self.reset_on_close_if_unread();
         self.finish_draining();
@@ -141,7 +141,7 @@ impl State {
             epoll::note_events(&mut self.watches, PollFlags::OUT);
         }
         epoll::notify_all(&mut self.watches);
-        rsocket_verbs::fault_point!("hand_back.done");
+        rsocket_sys::fault_point!("hand_back.done");
     }
 
     /// Drops rings once they have stopped, which native ones may not have yet. A card takes back the
@@ -203,7 +203,7 @@ impl State {
         if self.link().is_some() {
             self.reset_on_close_if_unread();
         }
-        rsocket_verbs::fault_point!("exit.prepared");
+        rsocket_sys::fault_point!("exit.prepared");
     }
 
     pub(super) fn discard(&mut self) {

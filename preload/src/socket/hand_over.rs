@@ -2,6 +2,16 @@
 //!
 //! With ring bytes unread, that reader gets a [stand-in](crate::relay).
 
+use std::cell::LazyCell;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
+
+use rsocket_sys::Descriptor;
+use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
 use super::leftover::Rest;
 use super::{Path, Socket, State};
 use crate::descriptors::{self, Handle};
@@ -11,14 +21,6 @@ use crate::relay::{Claim, Conduit, Origin, Relay};
 use crate::runtime::log::Level;
 use crate::sys::{self, tcp};
 use crate::{limits, namespaces, process};
-use rsocket_verbs::Descriptor;
-use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use std::cell::LazyCell;
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 
 /// How a new program comes by the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +43,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
         socket.lock_off_card().bequeath(*fd, heir, &mut relay);
     }
     drop((relay, no_forks));
-    rsocket_verbs::fault_point!("stand_in.relay_started");
+    rsocket_sys::fault_point!("stand_in.relay_started");
     for (fd, socket) in &sockets {
         // Taking the lock has put any stand-in in place.
         let mut state = socket.lock();
@@ -237,7 +239,7 @@ impl State {
             lease,
             stand_in,
         } = claim;
-        rsocket_verbs::fault_point!("stand_in.made");
+        rsocket_sys::fault_point!("stand_in.made");
         self.own_linger()
             .inspect(|&linger| _ = tcp::swap_linger(stand_in.as_raw_fd(), linger));
         let backlog = match &mut self.path {
@@ -251,7 +253,7 @@ impl State {
             Origin::new(real, self.tcp_bytes_moved(real), backlog.ring_bytes.len())
                 .attach(stand_in.as_raw_fd());
             relay.add(conduit, backlog);
-            rsocket_verbs::fault_point!("stand_in.primed");
+            rsocket_sys::fault_point!("stand_in.primed");
             stand_in
         }))
     }

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 
 use super::{Socket, State};
 use crate::descriptors::tags;

@@ -2,12 +2,11 @@
 
 use std::os::fd::RawFd;
 
-use rsocket::engine::Stream;
-use rsocket::protocol::{Lanes, Piece};
+use rsocket_core::engine::Stream;
+use rsocket_core::protocol::{Lanes, Piece};
 use rustix::io::Result;
 
 use super::Scatter;
-
 use super::merge::{self, Source};
 use crate::relay::{Backlog, Ticket};
 use crate::sys::shared::Shared;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use rsocket::engine::Stream;
-use rsocket_verbs::{Descriptor, Freeze};
+use rsocket_core::engine::Stream;
+use rsocket_sys::Descriptor;
+use rsocket_verbs::Freeze;
 use rustix::event::PollFlags;
 
 use super::backpressure::Backpressure;

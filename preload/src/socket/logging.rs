@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use rsocket::status::Counts;
+use rsocket_core::config::stats::Counts;
 
 use super::{Path, State};
 use crate::runtime::log::{Level, log};

@@ -4,8 +4,8 @@
 
 use std::os::fd::RawFd;
 
-use rsocket::engine::Stream;
-use rsocket::protocol::{Lanes, Piece};
+use rsocket_core::engine::Stream;
+use rsocket_core::protocol::{Lanes, Piece};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 

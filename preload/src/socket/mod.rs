@@ -57,6 +57,7 @@ pub use hand_over::{
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};
+use rsocket_sys::Descriptor;
 pub use scatter::Scatter;
 use search::Search;
 pub use send::{HARMLESS_FLAGS, LONGEST_CALL};
@@ -64,8 +65,6 @@ pub use sharing::Closing;
 pub use sleeper::Sleeper;
 use stand_in::Relaying;
 pub use tending::{finish_closes, finish_leaving, leave_cards};
-
-use rsocket_verbs::Descriptor;
 
 use crate::coverage;
 use crate::epoll::Watch;

@@ -81,7 +81,7 @@ impl State {
         self.report_close();
         self.close_native();
         self.retire(false);
-        rsocket_verbs::fault_point!("close.retired");
+        rsocket_sys::fault_point!("close.retired");
         (self.path, self.reason) = (Path::Tcp(Search::new(0)), Reason::Closed);
     }
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use libc::c_int;
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
@@ -163,12 +163,12 @@ impl Socket {
             libc::SHUT_RD | libc::SHUT_RDWR => state.start_hand_back(Reason::ShutForReading),
             _ => {}
         }
-        rsocket_verbs::fault_point!("shutdown.announced");
+        rsocket_sys::fault_point!("shutdown.announced");
         let done = match state.defer_shutdown(how) {
             true => Ok(0),
             false => kernel(),
         };
-        rsocket_verbs::fault_point!("shutdown.done");
+        rsocket_sys::fault_point!("shutdown.done");
         state.expect_news();
         // A change of state is an edge for all that is ready, and the kernel knows of no ring bytes.
         if done.is_ok() && state.unread() > 0 {

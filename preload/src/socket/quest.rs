@@ -7,11 +7,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use rsocket::engine::{self, Fault, Handshake, Step, Stream};
-use rsocket::key;
-use rsocket::protocol::Geometry;
-use rsocket::protocol::introduction::{Distrust, Introduction};
 use rsocket_cm::{Event, Id, Rejection, Setting};
+use rsocket_core::engine::{self, Fault, Handshake, Step, Stream};
+use rsocket_core::protocol::introduction::{Distrust, Introduction};
+use rsocket_core::protocol::{Geometry, key};
 
 use super::Socket;
 use super::budget::Ration;

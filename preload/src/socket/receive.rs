@@ -3,8 +3,8 @@
 use std::os::fd::RawFd;
 
 use libc::c_int;
-use rsocket::engine::Stream;
-use rsocket::protocol::Lanes;
+use rsocket_core::engine::Stream;
+use rsocket_core::protocol::Lanes;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, recv, sockopt};

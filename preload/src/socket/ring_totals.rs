@@ -4,7 +4,7 @@
 
 use std::os::fd::RawFd;
 
-use rsocket::status::diag::Info;
+use rsocket_core::config::stats::diag::Info;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::keep_alive;

@@ -1,6 +1,6 @@
 //! A sender's wait for room on the ring, which ends in room or in a spill to TCP.
 
-use rsocket::engine::Cursor;
+use rsocket_core::engine::Cursor;
 use rustix::event::PollFlags;
 
 use super::link::Link;
@@ -98,7 +98,7 @@ impl Socket {
                     .link()
                     .is_some_and(|link| link.stream.room() >= needed)
         };
-        rsocket_verbs::fault_point!("spill.ring_full");
+        rsocket_sys::fault_point!("spill.ring_full");
         let (mut wait, mut spin) = (RoomWait::new(needed, clock::now()), Spin::new());
         loop {
             let (mut state, now) = (self.lock(), clock::now());

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 
 use libc::iovec;
-use rsocket::protocol::MAX_MESSAGE;
+use rsocket_core::protocol::MAX_MESSAGE;
 
 use super::LONGEST_CALL;
 use crate::runtime::signals::{PAGE, catch_truncation, is_readable};

@@ -8,10 +8,10 @@
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use rsocket::engine::{self, Handshake, Step, Stream};
-use rsocket::protocol::{Dialect, Geometry};
-use rsocket::settings::Upgrade;
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
+use rsocket_core::config::settings::Upgrade;
+use rsocket_core::engine::{self, Handshake, Step, Stream};
+use rsocket_core::protocol::{Dialect, Geometry};
 
 use super::Socket;
 use super::budget::Ration;
@@ -243,7 +243,7 @@ impl Search {
     }
 
     fn meet(&mut self, place: Address, user: u32) -> Result<Outcome, Reason> {
-        rsocket_verbs::fault_point!("call.starting");
+        rsocket_sys::fault_point!("call.starting");
         let ration = Ration::take()?;
         room::check_upgrade(false)?;
         match call(place, user).map_err(setback)? {
@@ -266,7 +266,7 @@ impl Search {
                     let until = self.work() + LISTENING_WORK.max(2 * self.work());
                     let probe = Some((self.work() + ANSWERING_WORK, user));
                     self.enter(Stage::Listening { id, until, probe });
-                    rsocket_verbs::fault_point!("answer.listening");
+                    rsocket_sys::fault_point!("answer.listening");
                 }
             }
         }

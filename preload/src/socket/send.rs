@@ -1,8 +1,8 @@
 //! Writing: to the ring while it has room, and to TCP otherwise.
 
 use libc::c_int;
-use rsocket::engine::Stream;
-use rsocket::protocol::{Gather, MAX_MESSAGE};
+use rsocket_core::engine::Stream;
+use rsocket_core::protocol::{Gather, MAX_MESSAGE};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
@@ -374,7 +374,7 @@ impl State {
             &mut SendAncillaryBuffer::default(),
             flags,
         );
-        rsocket_verbs::fault_point!("spill.written");
+        rsocket_sys::fault_point!("spill.written");
         self.count_tcp_written(result);
         request.data.skip(result?);
         request.sent += result?;
@@ -384,10 +384,10 @@ impl State {
     /// No byte may go to TCP until those on the ring have landed, or it could overtake them.
     pub(super) fn leave_ring(&mut self, announce: fn(&mut Stream)) {
         if let Some(link) = self.link() {
-            rsocket_verbs::fault_point!("spill.starting");
+            rsocket_sys::fault_point!("spill.starting");
             announce(&mut link.stream);
             link.let_land();
-            rsocket_verbs::fault_point!("spill.announced");
+            rsocket_sys::fault_point!("spill.announced");
             if link.stream.is_over() {
                 self.poll_ring();
             }

@@ -3,7 +3,7 @@
 //! A socket gets one when it first becomes busy, so a short connection pays nothing, and a reader
 //! takes a socket with none not to have been busy. From then on its counts are plain stores.
 
-use rsocket::status::{Counts, Entry, Facts};
+use rsocket_core::config::stats::{Counts, Entry, Facts};
 
 use super::{Path, State};
 use crate::reason::Reason;

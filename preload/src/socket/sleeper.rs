@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use libc::pollfd;
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 
 use super::link::Link;

@@ -7,7 +7,7 @@
 //!
 //! The times here suit a link that answers within microseconds. On a slower one they are stretched.
 
-use rsocket::engine::Cursor;
+use rsocket_core::engine::Cursor;
 
 use crate::runtime::clock::{MICROSECOND, MILLISECOND, Nanos};
 

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use libc::{SPLICE_F_NONBLOCK, c_uint};
-use rsocket::protocol::Gather;
+use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result, ioctl_fionread};
@@ -140,7 +140,7 @@ impl Handle<Socket> {
             let is_nonblocking = state.is_nonblocking();
             if !is_nonblocking && state.is_on_card() && state.needs_keep_alive() {
                 // The write below never waits, and so would put the keep-alive off.
-                state.leave_ring(rsocket::engine::Stream::detour);
+                state.leave_ring(rsocket_core::engine::Stream::detour);
             }
             // If the ring closes under bytes that have left the pipe, TCP must take them at once.
             let is_tcp_full = is_nonblocking

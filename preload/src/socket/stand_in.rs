@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown};
 
@@ -143,14 +143,14 @@ impl State {
     }
 
     fn take_stand_in(&mut self, ticket: Ticket, stand_in: Descriptor) {
-        rsocket_verbs::fault_point!("stand_in.fetched");
+        rsocket_sys::fault_point!("stand_in.fetched");
         // An entry that was given back in an ancestor's set would be reported beside the stand-in's.
         self.watches.iter_mut().for_each(Watch::withdraw);
         self.forget_rings();
         self.relaying.origin = Origin::attached_to(stand_in.as_raw_fd()).map(Box::new);
         self.replace_file(self.real_numbers(-1), stand_in);
         self.relaying.stand_in = Some(Box::new(ticket));
-        rsocket_verbs::fault_point!("stand_in.in_place");
+        rsocket_sys::fault_point!("stand_in.in_place");
         self.log(
             Level::Info,
             format_args!("a relay delivers its unread bytes, through a stand-in"),
@@ -205,7 +205,7 @@ impl State {
             self.clear_ring_tags();
             return Err(Reason::StandIn);
         };
-        rsocket_verbs::fault_point!("recall.fetched");
+        rsocket_sys::fault_point!("recall.fetched");
         // The relay has closed its end, after the last bytes that it took.
         let unread = pair::read_to_end(fd);
         let uncopied = self
@@ -216,7 +216,7 @@ impl State {
         sys::settings::copy_all(fd, real.as_raw_fd(), uncopied.unwrap_or_default());
         self.replace_file(self.fds.clone(), real);
         (self.relaying.stand_in, self.relaying.origin) = (None, None);
-        rsocket_verbs::fault_point!("recall.in_place");
+        rsocket_sys::fault_point!("recall.in_place");
         let kept = unread.and_then(|bytes| {
             let is_empty = bytes.is_empty();
             self.path = Path::Draining(Box::new(Leftover::of_bytes(bytes)));

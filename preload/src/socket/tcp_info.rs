@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket::status::diag::{self, Info};
+use rsocket_core::config::stats::diag::{self, Info};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::link::Link;

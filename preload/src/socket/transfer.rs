@@ -2,14 +2,13 @@
 
 use std::os::fd::RawFd;
 
-use rsocket::protocol::Gather;
+use rsocket_core::protocol::Gather;
 use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
 use rustix::io::{Errno, Result, pread};
 
 use super::send::{LONGEST_CALL, PIECE};
 use super::{Socket, State};
 use crate::descriptors::Handle;
-
 use crate::runtime::signals::Shield;
 use crate::sys::borrow;
 

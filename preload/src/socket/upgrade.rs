@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use rsocket::settings::Upgrade;
+use rsocket_core::config::settings::Upgrade;
 
 use super::link::Link;
 use super::search::{Outcome, Subject};
@@ -198,7 +198,7 @@ impl State {
         self.relaying.inode = sys::inode(self.fd());
         (self.path, self.reason) = (Path::Rings(link), Reason::NotBusy);
         self.start_showing();
-        rsocket_verbs::fault_point!("offer.linked");
+        rsocket_sys::fault_point!("offer.linked");
         self.log(Level::Info, format_args!("upgraded, on {provider}"));
     }
 
@@ -261,7 +261,7 @@ impl State {
             }
             (self.counters.tcp_read, self.counters.lacks_reads) = (*bounds.start(), false);
         }
-        rsocket_verbs::fault_point!("offer.input_claimed");
+        rsocket_sys::fault_point!("offer.input_claimed");
         let (tcp_read, doorbell) = (self.counters.tcp_read, self.doorbell());
         match bounds {
             Ok(None) => {
@@ -323,10 +323,10 @@ impl State {
         let Some(link) = self.link() else { return };
         // The reader cannot pass the mark while the kernel holds bytes back for more to come.
         tcp::push(fd);
-        rsocket_verbs::fault_point!("mark.counted");
+        rsocket_sys::fault_point!("mark.counted");
         link.has_marked = true;
         link.stream.mark(counted);
-        rsocket_verbs::fault_point!("mark.sent");
+        rsocket_sys::fault_point!("mark.sent");
     }
 
     /// Takes in what the peer has sent, and does what that calls for.

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 
 use once_cell::race::OnceNonZeroUsize;
-use rsocket::status::diag::{self, Info};
+use rsocket_core::config::stats::diag::{self, Info};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::socket_cookie;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::c_int;
-use rsocket_verbs::thread::without_signals;
+use rsocket_sys::thread::without_signals;
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, setrlimit};
 

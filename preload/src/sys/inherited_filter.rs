@@ -13,8 +13,8 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{CLONE_FILES, PR_GET_SECCOMP, SYS_prctl};
-use rsocket_verbs::Descriptor;
-use rsocket_verbs::thread::without_signals;
+use rsocket_sys::Descriptor;
+use rsocket_sys::thread::without_signals;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::process::Resource;
 

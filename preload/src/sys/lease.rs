@@ -7,7 +7,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::{Errno, Result};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};

@@ -1,9 +1,8 @@
 //! Reads the kernel's text files a line at a time, so that a long one takes little memory.
 
+use rsocket_sys::Descriptor;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::{Result, read};
-
-use rsocket_verbs::Descriptor;
 
 /// A longer line is cut short.
 const LONGEST_LINE: usize = 4096;

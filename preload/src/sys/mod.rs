@@ -33,7 +33,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU8};
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{Errno, FdFlags, Result, fcntl_getfd};
 use rustix::process::{Resource, Rlimit};

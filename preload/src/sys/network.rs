@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::IntoBytes;

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags, RawDir, open, readlinkat_raw};
 use rustix::io::{Errno, Result, read};
 

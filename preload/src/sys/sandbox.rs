@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicIsize};
 
 use libc::*;
-use rsocket::settings::{Mode, Settings};
-use rsocket::status::Flag;
+use rsocket_core::config::settings::{Mode, Settings};
+use rsocket_core::config::stats::Flag;
 use rustix::io::Errno;
 
 use super::probed_calls::{CALLS, Call};

@@ -8,7 +8,7 @@ use libc::{
     POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM, c_int, c_ulong,
     fd_set, pollfd, sigset_t,
 };
-use rsocket::wait::select::WORD_BITS;
+use rsocket_core::engine::wait::select::WORD_BITS;
 use rustix::io::{Errno, Result, fcntl_getfd, ioctl_fionread};
 
 use super::{borrow, errno, sandbox, tcp};

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use rsocket_verbs::Descriptor;
+use rsocket_sys::Descriptor;
 use rustix::net::{self, SocketFlags, SocketType, sockopt};
 
 use super::option_table::{Home, OptionId, TABLE};

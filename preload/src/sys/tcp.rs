@@ -4,7 +4,7 @@ use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use rsocket::status::diag::Info;
+use rsocket_core::config::stats::diag::Info;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown, ipproto, sockopt};

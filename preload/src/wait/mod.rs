@@ -4,11 +4,11 @@ pub mod census;
 pub mod poll;
 pub mod select;
 
-pub use rsocket::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, settle};
+pub use rsocket_core::engine::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, settle};
 
 use crate::runtime::clock::{self, Nanos};
 
-pub type Spin = rsocket::wait::spin::Spin<crate::runtime::local::Local>;
+pub type Spin = rsocket_core::engine::wait::spin::Spin<crate::runtime::local::Local>;
 
 /// Cuts a sleep's timeout so that it ends by the time `timer`.
 #[inline]

@@ -5,18 +5,16 @@ use std::cell::Cell;
 use std::os::fd::RawFd;
 
 use libc::{POLLNVAL, c_ulong, fd_set, pollfd, sigset_t};
+use rsocket_core::engine::wait::select::{MEANINGS, WORD_BITS};
+use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
 use super::census::{self, Census};
-use rsocket::wait::select::MEANINGS;
-use rsocket::wait::select::WORD_BITS;
-
 use super::poll::{poll, wants_input};
 use crate::descriptors::{private, tags};
 use crate::runtime::clock::Deadline;
 use crate::sys;
 use crate::sys::sleep::{glance, watch};
-use rustix::event::PollFlags;
 
 /// The program's three sets. They are cells because it may pass one set twice.
 pub struct Sets<'a> {

@@ -8,7 +8,8 @@
 use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 
-use rsocket_verbs::{Descriptor, Result};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::Result;
 
 use super::abi::{CompChannel, Context, Cq, Mr, Pd, Qp};
 use super::library::{Call, Library};

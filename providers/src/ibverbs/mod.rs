@@ -12,7 +12,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment, Window};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 

@@ -3,7 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, RegionKeys, Result, Segment, Window};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Access, Capacities, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 
 use super::abi::{GidEntry, WorkCompletion};

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rsocket_sys::Descriptor;
 use rsocket_verbs::{
-    Access, Capacities, CompletionQueue, Descriptor, Device, DeviceEvent, DomainOptions, Error,
-    Gid, LinkLayer, ProtectionDomain, QueuePair, RegionKeys, Result, Segment, State, Window,
+    Access, Capacities, CompletionQueue, Device, DeviceEvent, DomainOptions, Error, Gid, LinkLayer,
+    ProtectionDomain, QueuePair, RegionKeys, Result, Segment, State, Window,
 };
 use rustix::io::Errno;
 

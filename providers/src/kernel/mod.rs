@@ -19,10 +19,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use rsocket_sys::Descriptor;
 use rsocket_verbs::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
-    DomainOptions, Endpoint, Error, Freeze, PortAttributes, PostError, Provider, RegionKeys,
-    RemoteAddress, Result, Segment, SendRequest, Sharing, State, Transition, Window,
+    Access, Capacities, ChannelEvent, Completion, DeviceAttributes, DeviceEvent, DomainOptions,
+    Endpoint, Error, Freeze, PortAttributes, PostError, Provider, RegionKeys, RemoteAddress,
+    Result, Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
 pub use self::change::Change;

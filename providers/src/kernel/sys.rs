@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use once_cell::race::OnceBox;
-use rsocket_verbs::{Descriptor, Error, Result, Window};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Error, Result, Window};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};

@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 use std::net::Ipv6Addr;
 
-use rsocket_verbs::{Descriptor, DeviceAttributes, Error, Gid, Result};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{DeviceAttributes, Error, Gid, Result};
 use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::Errno;
 

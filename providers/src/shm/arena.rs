@@ -14,7 +14,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::MmapRaw;
-use rsocket_verbs::{Access, Descriptor, Error, Result, Window, memfd};
+use rsocket_sys::{Descriptor, memfd};
+use rsocket_verbs::{Access, Error, Result, Window};
 use rustix::fs::{self, SealFlags};
 
 const MAGIC: u32 = u32::from_be_bytes(*b"rshm");
@@ -83,7 +84,7 @@ impl Arena {
             .map_err(|(call, errno)| Error::from_call(call)(errno))?;
         let arena = Self::map(&memfd, size)?;
         let identity =
-            u64::from(MAGIC) << 32 | u64::from(rsocket_verbs::fault_version!("layout", VERSION));
+            u64::from(MAGIC) << 32 | u64::from(rsocket_sys::fault_version!("layout", VERSION));
         arena.word(0).store(identity, Relaxed);
         let free = Extent {
             offset: HEADER as u32,
@@ -108,7 +109,7 @@ impl Arena {
             .ok_or(Error::PeerMemory("its size is out of range"))?;
         let arena = Self::map(memfd, size)?;
         let identity = arena.word(0).load(Relaxed);
-        let ours = rsocket_verbs::fault_version!("layout", VERSION);
+        let ours = rsocket_sys::fault_version!("layout", VERSION);
         match ((identity >> 32) as u32, identity as u32) {
             (MAGIC, theirs) if theirs == ours => Ok(arena),
             (MAGIC, theirs) => Err(Error::Version { theirs, ours }),

@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use once_cell::race::OnceBox;
 use parking_lot::Mutex;
-use rsocket_verbs::{ChannelEvent, Descriptor, Error, Result, Sharing};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{ChannelEvent, Error, Result, Sharing};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendFlags, Shutdown};
@@ -44,7 +45,7 @@ pub struct Attachment {
 
 #[cold]
 pub fn ring(doorbell: &Descriptor) {
-    rsocket_verbs::fault_point!("wake.before_doorbell");
+    rsocket_sys::fault_point!("wake.before_doorbell");
     // A full socket has rung already, and a closed one has nobody to wake.
     let _ = rustix::net::send(doorbell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rsocket_verbs::maker::Maker;
-use rsocket_verbs::{Access, Descriptor, DomainOptions, Error, RegionKeys, Result, Window};
+use rsocket_sys::Descriptor;
+use rsocket_sys::process_id::ProcessId;
+use rsocket_verbs::{Access, DomainOptions, Error, RegionKeys, Result, Window};
 use slab::Slab;
 
 use super::allocator::Allocator;
@@ -13,7 +14,7 @@ use super::arena::{Arena, Extent, MAX_REGIONS, make_key, row_of};
 pub struct Domain {
     pub arena: Arena,
     single_peer: bool,
-    maker: Maker,
+    maker: ProcessId,
     /// Taken on set-up paths only.
     books: Mutex<Books>,
 }
@@ -45,7 +46,7 @@ impl Domain {
         Ok(Self {
             arena,
             single_peer: options.single_peer,
-            maker: Maker::this_process(),
+            maker: ProcessId::current(),
             books,
         })
     }
@@ -53,7 +54,7 @@ impl Domain {
     /// A forked child shares the arena, and must leave it as it is when it drops its handles.
     /// Nor may it wait for the books, which another of its parent's threads may have held.
     pub fn is_inherited(&self) -> bool {
-        !self.maker.is_this_process()
+        !self.maker.is_current()
     }
 
     /// A descriptor of the arena, for a peer.

@@ -6,7 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use memmap2::{MmapOptions, MmapRaw, RemapOptions};
-use rsocket_verbs::{Descriptor, Window};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::Window;
 use rustix::mm::{Advice, madvise};
 use rustix::param::page_size;
 

@@ -22,11 +22,12 @@ mod sender;
 
 use std::sync::Arc;
 
+use rsocket_sys::Descriptor;
 use rsocket_verbs::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, Device, DeviceAttributes,
-    DeviceEvent, DomainOptions, Endpoint, Error, Freeze, Gid, LinkLayer, PortAttributes, PortState,
-    PostError, Provider, RegionKeys, RemoteAddress, Result, Segment, SendRequest, Sharing, State,
-    Transition, Window,
+    Access, Capacities, ChannelEvent, Completion, Device, DeviceAttributes, DeviceEvent,
+    DomainOptions, Endpoint, Error, Freeze, Gid, LinkLayer, PortAttributes, PortState, PostError,
+    Provider, RegionKeys, RemoteAddress, Result, Segment, SendRequest, Sharing, State, Transition,
+    Window,
 };
 
 const MAX_REQUESTS: u32 = (1 << 16) - 1;

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crossbeam_queue::SegQueue;
 use parking_lot::Mutex;
-use rsocket_verbs::{Completion, Descriptor, Result};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Completion, Result};
 
 use super::channel::{Attachment, Channel};
 use super::receiver::Receiver;

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use once_cell::race::OnceBox;
+use rsocket_sys::prefetch;
 use rsocket_verbs::{
     Access, Capacities, Completion, CompletionKind, Failure, PostError, Result, Segment, State,
-    prefetch,
 };
 
 use super::arena::{Arena, Extent};
@@ -117,7 +117,7 @@ impl Receiver {
     pub fn freeze(&self) {
         self.frozen.store(true, Relaxed);
         self.set_gate(Gate::frozen(self.incarnation()));
-        rsocket_verbs::fault_point!("freeze.gate_shut");
+        rsocket_sys::fault_point!("freeze.gate_shut");
         self.stop();
     }
 

@@ -4,9 +4,10 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
+use rsocket_sys::{Descriptor, prefetch};
 use rsocket_verbs::{
-    Access, CompletionKind, Descriptor, Error, Failure, Operation, Path, Payload, RemoteAddress,
-    Result, Segment, Window, prefetch,
+    Access, CompletionKind, Error, Failure, Operation, Path, Payload, RemoteAddress, Result,
+    Segment, Window,
 };
 
 use super::arena::{Arena, Extent};
@@ -92,7 +93,7 @@ impl Sender {
                 }
                 if bytes > 0 {
                     let target = reach(&self.peer, to, bytes, Access::REMOTE_WRITE, allowed)?;
-                    rsocket_verbs::fault_point!("send.before_copy");
+                    rsocket_sys::fault_point!("send.before_copy");
                     match payload {
                         Payload::Inline(bytes) if bytes.len() >= bulk::LARGE => {
                             self.writer.write(target, bytes)
@@ -104,7 +105,7 @@ impl Sender {
                     prefetch::for_writing(target.as_ptr().wrapping_add(target.len() + AHEAD));
                 }
                 if let Some(immediate) = immediate {
-                    rsocket_verbs::fault_point!("send.before_commit");
+                    rsocket_sys::fault_point!("send.before_commit");
                     self.commit(Slot::Write { bytes, immediate })?;
                 }
                 Ok(CompletionKind::Written)

@@ -6,7 +6,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use rsocket_verbs::{Descriptor, Error, Result};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Error, Result};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Updater, ioctl};

@@ -8,7 +8,8 @@ use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
-use rsocket_verbs::{Access, Capacities, Descriptor, Error, RegionKeys, Result, Segment, Window};
+use rsocket_sys::Descriptor;
+use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 

@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use rsocket_providers::ProviderKind;
-use rsocket_verbs::descriptor::{Keeper, set_keeper};
+use rsocket_sys::descriptor::{Keeper, set_keeper};
 use rsocket_verbs::{
     Access, ChannelEvent, CompletionKind, DomainOptions, Error, MemoryRegion, Operation, Payload,
     PostError, ProtectionDomain, SendRequest, State, Transition,

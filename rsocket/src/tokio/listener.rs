@@ -5,12 +5,12 @@ use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
+use rsocket_core::engine::native::{Handle, State};
 use rustix::event::PollFlags;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::Stream;
 use super::waiting::{Registered, Wait};
-use crate::socket::{Handle, State};
 
 /// The asynchronous [`crate::Listener`].
 pub struct Listener {

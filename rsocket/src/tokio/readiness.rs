@@ -2,13 +2,13 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 
+use rsocket_core::engine::native::{Attempt, Patience, Receive, State};
+use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use tokio::io::{Interest, Ready};
 
 use super::stream::Io;
 use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, Stream, WriteHalf};
-use crate::protocol::Gather;
-use crate::socket::{Attempt, Patience, Receive, State};
 
 impl Io {
     async fn until(&self, interest: PollFlags) -> io::Result<PollFlags> {

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::ptr;
 
-use crate::wait::clock::{self, Nanos};
-use crate::wait::spin::{Backoff, limit_over};
+use rsocket_core::engine::wait::spin::{Backoff, limit_over};
+use rsocket_sys::clock::{self, Nanos};
 
 /// So many looks cost less than one sleep, however long the other tasks take in between.
 const FEWEST_LOOKS: u32 = 4;

@@ -7,6 +7,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use rsocket_core::engine::native::State;
+use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -14,8 +16,6 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 use super::waiting::{Registered, Wait};
 use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
 use crate::builder::no_address;
-use crate::protocol::Gather;
-use crate::socket::State;
 use crate::{Builder, Counters};
 
 /// The asynchronous [`crate::Stream`]. Dropping it closes it without waiting.

@@ -9,15 +9,15 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::{fmt, io};
 
-use rsocket_verbs::Descriptor;
+use rsocket_core::engine::native::{Attempt, Handle, Key, Socket, State};
+use rsocket_sys::Descriptor;
+use rsocket_sys::clock::Nanos;
 use rustix::event::PollFlags;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::{coop, yield_now};
 
 use super::spin::{self, Spin};
-use crate::socket::{Attempt, Handle, Key, Socket, State};
-use crate::wait::clock::Nanos;
 
 /// A [`crate::Stream`] or a [`crate::Listener`].
 pub trait Plain: fmt::Debug {

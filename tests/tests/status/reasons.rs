@@ -103,8 +103,8 @@ fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
 
     let sources = [
         include_str!("../../../preload/src/reason.rs"),
-        include_str!("../../../rsocket/src/status/flag.rs"),
-        include_str!("../../../rsocket/src/status/mod.rs"),
+        include_str!("../../../rsocket/core/src/config/stats/flag.rs"),
+        include_str!("../../../rsocket/core/src/config/stats/mod.rs"),
     ];
     let texts = sources
         .iter()

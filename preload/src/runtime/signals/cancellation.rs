@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use libc::ucontext_t;
-use rsocket_verbs::thread::without_signals;
+use rsocket_sys::thread::without_signals;
 
 use super::{Shield, handlers};
 use crate::runtime::local::local;

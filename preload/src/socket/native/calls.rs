@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::c_int;
-use rsocket::engine::{Acceptor, IdOptions, in_family};
+use rsocket_core::engine::{Acceptor, IdOptions, in_family};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net;

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use rsocket::engine::{self, IdOptions};
-use rsocket::protocol::{Geometry, Lanes};
-use rsocket::wait::bell::Bell;
+use rsocket_core::engine::wait::bell::Bell;
+use rsocket_core::engine::{self, IdOptions};
+use rsocket_core::protocol::{Geometry, Lanes};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 

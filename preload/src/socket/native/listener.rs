@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rsocket::engine::{Acceptor, IdOptions};
-use rsocket::protocol::Geometry;
-use rsocket::wait::bell::Bell;
-use rsocket_verbs::Descriptor;
+use rsocket_core::engine::wait::bell::Bell;
+use rsocket_core::engine::{Acceptor, IdOptions};
+use rsocket_core::protocol::Geometry;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Result;
 

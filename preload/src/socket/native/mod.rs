@@ -18,12 +18,13 @@ use std::sync::Arc;
 use dial::Dial;
 pub use holders::Fork;
 use listener::Listener;
-use rsocket::engine::{IdOptions, Stream};
-use rsocket::status::Facts;
 use rsocket_cm::Id;
-use rsocket_verbs::Descriptor;
+use rsocket_core::config::stats::Facts;
+use rsocket_core::engine::{IdOptions, Stream};
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
+use rustix::thread::{Pid, gettid};
 
 use super::leftover::Rest;
 use super::link::Link;
@@ -33,7 +34,6 @@ use crate::runtime::log::Level;
 use crate::service::{self, Agenda};
 use crate::sys::tcp;
 use crate::wait::settle::settle;
-use rustix::thread::{Pid, gettid};
 
 const ENDED: PollFlags = PollFlags::IN.union(PollFlags::RDHUP);
 
@@ -369,7 +369,7 @@ impl Native {
     }
 
     /// Logs the cause, which `errno` alone would not tell.
-    fn refuse(&mut self, call: &str, error: impl Into<rsocket::engine::Error>) -> Errno {
+    fn refuse(&mut self, call: &str, error: impl Into<rsocket_core::engine::Error>) -> Errno {
         let error = error.into();
         self.news
             .say(Level::Warn, format!("{call} failed: {error}"));

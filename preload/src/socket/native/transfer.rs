@@ -1,7 +1,7 @@
 //! Reading and writing a native socket. With no TCP to spill to, a full ring waits for credits.
 
 use libc::c_int;
-use rsocket::protocol::Gather;
+use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{SendFlags, send};
