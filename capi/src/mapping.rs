@@ -40,7 +40,7 @@ fn check_writable(start: NonNull<u8>, len: usize) -> Result<()> {
 /// The memory must not be freed while it is mapped.
 unsafe fn map(socket: &Rsocket, start: NonNull<u8>, len: usize, offset: u64) -> Result<()> {
     // Outside the lock, since it can take long. A length that is too great is refused below.
-    if !socket.handle.lock()?.is_on_card() && u32::try_from(len).is_ok() {
+    if !socket.handle.lock()?.is_on_nic() && u32::try_from(len).is_ok() {
         check_writable(start, len)?;
     }
     let (mut state, mut notes) = socket.lock_with_notes()?;

@@ -309,13 +309,13 @@ static void a_route_has_the_layout_of_libibverbs(void) {
 /* Shared memory has no route, and takes no notice of one. */
 static void a_route_can_be_given_to_another_connection(void) {
     struct ibv_path_data route = {.path.mtu = IBV_MTU_1024}, got;
-    int is_on_card = getenv("CASE_ADDRESS") != NULL, fd = new_socket(0);
-    CHECK(route_of(new_pair().client, &route) == (is_on_card ? sizeof route : 0));
+    int is_on_nic = getenv("CASE_ADDRESS") != NULL, fd = new_socket(0);
+    CHECK(route_of(new_pair().client, &route) == (is_on_nic ? sizeof route : 0));
     route.path.mtu = 0x80 | IBV_MTU_512;
     CHECK(rsetsockopt(fd, SOL_RDMA, RDMA_ROUTE, &route, sizeof route) == 0);
     struct pair pair = join(fd, listening(new_socket(0)));
     CHECK(rwrite(pair.client, "x", 1) == 1 && rread(pair.server, &got, 1) == 1);
-    CHECK(!is_on_card || (route_of(pair.server, &got) && got.path.mtu == route.path.mtu));
+    CHECK(!is_on_nic || (route_of(pair.server, &got) && got.path.mtu == route.path.mtu));
 }
 
 MAIN(CASE(what_is_not_offered), CASE(numbers_that_are_not_rsockets), CASE(no_such_provider),

@@ -180,7 +180,7 @@ fn release(numbers: Range<RawFd>, needed: RawFd) {
             socket::relay_unread_bytes(SHORTAGE);
         }
         // What is left has an owner that does not show its numbers.
-        for is_owner in [State::is_searching, State::is_on_card] {
+        for is_owner in [State::is_searching, State::is_on_nic] {
             for socket in sockets.iter().rev().take_while(|_| is_held()) {
                 let mut state = socket.lock();
                 if is_owner(&state) {

@@ -73,13 +73,13 @@ impl Link {
     /// Whether a byte for TCP would have to wait for the NIC, so as not to overtake ring bytes.
     pub(super) fn would_spill_wait(&mut self) -> bool {
         let stream = &mut self.stream;
-        stream.is_on_card() && !(stream.outbound().needs_mark() && stream.has_landed())
+        stream.is_on_nic() && !(stream.outbound().needs_mark() && stream.has_landed())
     }
 
     /// Whether `len` more bytes bring a NIC's sender near a spill that it could not refuse to make.
     #[inline]
     pub(super) fn is_near_spill(&self, len: usize) -> bool {
-        self.stream.is_on_card()
+        self.stream.is_on_nic()
             && self.stream.outbound().is_nearly_spent(len)
             && !self.is_backlogged()
     }

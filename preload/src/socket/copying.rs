@@ -45,7 +45,7 @@ impl Link {
     #[inline(always)]
     fn post<T: Default>(&mut self, data: Gather<'_>, post: impl FnOnce(&mut Stream) -> T) -> T {
         let stream = &mut *self.stream;
-        let posted = match stream.is_on_card() {
+        let posted = match stream.is_on_nic() {
             true => is_next_message_readable(&data).then(|| post(stream)),
             false => catch_truncation(|| post(stream)),
         };

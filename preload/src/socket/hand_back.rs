@@ -70,7 +70,7 @@ impl State {
             // A `vfork` child must not close its parent's descriptors. Stopping wakes the parent,
             // which does the rest.
             match self.link() {
-                Some(link) if link.stream.is_on_card() => {
+                Some(link) if link.stream.is_on_nic() => {
                     link.is_evicted = true;
                     self.nudge_service();
                 }
@@ -110,7 +110,7 @@ impl State {
             if link.stream.inbound().is_offering() {
                 leftover.absorb(fd);
             }
-            let lacks_input = link.stream.is_on_card() && link.stream.may_lack_input();
+            let lacks_input = link.stream.is_on_nic() && link.stream.may_lack_input();
             tcp::reset(fd);
             self.owes_reset =
                 lacks_input && !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR);
@@ -121,7 +121,7 @@ impl State {
             self.counters.ring_received += link.stream.inbound().received();
             self.counters.ring_sent += link.stream.outbound().sent();
             self.history.add(&link);
-            if link.stream.is_on_card() {
+            if link.stream.is_on_nic() {
                 self.nudge_service();
             }
             self.bury(link);
@@ -151,7 +151,7 @@ impl State {
         self.watches
             .iter()
             .for_each(|watch| watch.forget_doorbell(doorbell));
-        match (link.stream.is_on_card(), link.sleepers) {
+        match (link.stream.is_on_nic(), link.sleepers) {
             (false, 0) => {}
             (false, _) => _ = doorbell.inspect(|&fd| tags::set(fd, tags::PRIVATE | tags::CLOSING)),
             (true, 0) if link.stream.is_stopped() => service::dispose(link),

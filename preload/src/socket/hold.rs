@@ -30,7 +30,7 @@ impl Drop for Hold<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.holds -= 1;
-        if state.holds == 0 && state.ghost.is_some() && !state.is_on_card() {
+        if state.holds == 0 && state.ghost.is_some() && !state.is_on_nic() {
             state.close_ghost();
         }
     }
@@ -90,7 +90,7 @@ impl State {
 
     /// Whether the program has ended a connection whose NIC has yet to finish.
     pub(super) fn is_closing(&self) -> bool {
-        self.ghost.is_some() && self.is_on_card()
+        self.ghost.is_some() && self.is_on_nic()
             || self.buried.iter().any(|link| !link.stream.is_stopped())
     }
 
@@ -105,7 +105,7 @@ impl State {
         self.buried
             .extract_if(.., |link| link.stream.is_stopped() && link.sleepers == 0)
             .for_each(service::dispose);
-        if self.holds == 0 && self.ghost.is_some() && self.linger.is_none() && !self.is_on_card() {
+        if self.holds == 0 && self.ghost.is_some() && self.linger.is_none() && !self.is_on_nic() {
             // The program's `close` has done any waiting that it asked for.
             if tcp::lingers(self.fd()) {
                 tcp::swap_linger(self.fd(), tcp::NO_LINGER);

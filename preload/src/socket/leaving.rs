@@ -107,7 +107,7 @@ impl State {
 
     /// Posts `End` if the connection is on a NIC. Returns whether the service thread has the rest to do.
     pub fn start_leaving(&mut self) -> bool {
-        let is_pending = self.is_on_card()
+        let is_pending = self.is_on_nic()
             && process::owns_memory()
             && self.link().is_some_and(|link| !link.try_stop());
         if is_pending {

@@ -165,7 +165,7 @@ impl Link {
         self.reads = self.reads.wrapping_add(1);
         self.stream.inbound().unread() <= wanted
             || self.reads.is_multiple_of(READS_PER_LOOK)
-            || self.stream.is_on_card()
+            || self.stream.is_on_nic()
             || self.stream.is_over()
     }
 
@@ -195,7 +195,7 @@ impl Link {
     /// Fails if the budget, or the memory that the process may lock, is used up.
     pub fn go_bulk(&mut self) -> Result<(), Reason> {
         if self.large_blocks.is_none() {
-            let share = Share::for_own_ring(self.stream.is_on_card())?;
+            let share = Share::for_own_ring(self.stream.is_on_nic())?;
             self.stream.go_bulk()?;
             self.large_blocks = Some(share);
             reclaim::schedule();
@@ -215,7 +215,7 @@ impl Link {
         let bytes = (self.stream.peer_ring_bytes().min(PEER_MEMORY)).next_multiple_of(large_bytes);
         if self.ration.is_some() {
             self.peer_ring = None;
-            self.peer_ring = Some(match self.stream.is_on_card() {
+            self.peer_ring = Some(match self.stream.is_on_nic() {
                 true => Share::for_nic_send_buffer(),
                 false => Share::for_peer_ring(bytes),
             }?);

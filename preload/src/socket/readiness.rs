@@ -145,7 +145,7 @@ impl State {
         let fin_is_unexplained =
             events.contains(PollFlags::RDHUP) && !link.stream.inbound().is_shut();
         let is_reset = events.contains(PollFlags::ERR | PollFlags::HUP);
-        if link.stream.is_on_card()
+        if link.stream.is_on_nic()
             && (is_reset || !events.intersects(PollFlags::ERR | PollFlags::NVAL))
         {
             if fin_is_unexplained && link.stream.may_lack_input() && !link.is_only_read_shut() {

@@ -63,7 +63,7 @@ impl RoomWait {
         }
         let (stream, policy) = (&mut link.stream, &mut link.spill_policy);
         let cursor = match stream.peer_cursor() {
-            None if stream.is_on_card() => {
+            None if stream.is_on_nic() => {
                 self.asked.get_or_insert(now);
                 policy.note_question(now);
                 // For a reader that had stopped, a later write takes the answer.

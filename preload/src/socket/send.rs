@@ -57,7 +57,7 @@ impl Request<'_> {
     /// A reader that shares our core is woken by each message, runs, and sleeps again. Once that
     /// shows, the rest of the write goes in long messages.
     fn send_message(&mut self, link: &mut Link) -> usize {
-        if self.data.len() <= MAX_MESSAGE || link.stream.is_on_card() {
+        if self.data.len() <= MAX_MESSAGE || link.stream.is_on_nic() {
             return link.send(&mut self.data);
         } else if self.slow_posts >= 2 && link.written == link.consulted {
             return link.send_up_to(PIECE, &mut self.data);
@@ -238,7 +238,7 @@ impl Handle<Socket> {
             let mut state = self.lock();
             state.advance(self);
             state.consult_if_due();
-            let avoids_nic_wait = state.is_on_card() && !request.may_block(&mut state);
+            let avoids_nic_wait = state.is_on_nic() && !request.may_block(&mut state);
             if avoids_nic_wait {
                 state.poll_ring();
             }

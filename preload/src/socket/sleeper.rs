@@ -42,7 +42,7 @@ impl State {
             link.has_rung = false;
             if !link.stream.answer_doorbell() {
                 link.kernel |= PollFlags::IN;
-                if is_native || link.stream.is_on_card() {
+                if is_native || link.stream.is_on_nic() {
                     link.stream.attend();
                 }
             }
@@ -110,7 +110,7 @@ impl<'a> Sleeper<'a> {
         {
             link.sleepers -= 1;
             link.has_rung |= self.has_rung;
-            if self.has_consulted && link.stream.is_on_card() {
+            if self.has_consulted && link.stream.is_on_nic() {
                 link.consulted = clock::last_tick();
             }
         }
@@ -130,7 +130,7 @@ impl Drop for Sleeper<'_> {
         };
         let is_left_ringing = state.any_link().is_some_and(|link| {
             !self.withdraw(doorbell, link)
-                && link.stream.is_on_card()
+                && link.stream.is_on_nic()
                 && (link.has_rung || link.stream.may_have_rung())
         });
         if is_left_ringing {

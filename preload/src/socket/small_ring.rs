@@ -54,7 +54,7 @@ impl Link {
     /// when its reads from TCP have [added up](State::charge_small_ring).
     #[cold]
     pub(super) fn grow_or_defer(&mut self) -> Result<(), Reason> {
-        if self.has_paid_for_growth() || self.stream.is_on_card() {
+        if self.has_paid_for_growth() || self.stream.is_on_nic() {
             self.go_bulk()?;
         } else if UNPAID.load(Relaxed) < MOST_UNPAID {
             self.go_bulk()?;
@@ -121,7 +121,7 @@ impl State {
     #[cold]
     pub(super) fn refuse_growth(&mut self, reason: Reason) {
         let Some(link) = self.link() else { return };
-        if link.stream.is_on_card() {
+        if link.stream.is_on_nic() {
             // Each spill would cost a round trip.
             link.growth.debt = Some(Debt {
                 amount: u32::MAX,

@@ -130,7 +130,7 @@ impl Handle<Socket> {
                 return Ok(Spliced::UntilSpill);
             }
             let in_pipe = || (len - *sent).min(ioctl_fionread(borrow(pipe)).unwrap_or(0) as usize);
-            if !state.is_on_card() && state.skip_small_ring(in_pipe) {
+            if !state.is_on_nic() && state.skip_small_ring(in_pipe) {
                 return Ok(Spliced::UntilSpill);
             }
             let room = state.link().map_or(0, |link| {
@@ -138,7 +138,7 @@ impl Handle<Socket> {
                 if prefers_tcp { 0 } else { link.stream.room() }
             });
             let is_nonblocking = state.is_nonblocking();
-            if !is_nonblocking && state.is_on_card() && state.needs_keep_alive() {
+            if !is_nonblocking && state.is_on_nic() && state.needs_keep_alive() {
                 // The write below never waits, and so would put the keep-alive off.
                 state.leave_ring(rsocket_core::engine::Stream::detour);
             }

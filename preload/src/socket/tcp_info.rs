@@ -149,7 +149,7 @@ impl State {
         };
         // An acknowledgement may be delayed while the reader goes far ahead.
         if let Path::Rings(link) = &mut self.path
-            && !link.stream.is_on_card()
+            && !link.stream.is_on_nic()
             && let Some(cursor) = link.stream.peer_cursor()
         {
             history.peer_read = history.totals.sent.bytes.saturating_add(cursor.ring);

@@ -75,9 +75,9 @@ impl Socket {
     /// Locks a socket that a `vfork` child is about to hand back. The kernel takes no command for
     /// a card from that child, so its parent's service thread does the work.
     pub fn lock_off_card(&self) -> Guard<'_, State> {
-        if self.lock().is_on_card() && !process::owns_memory() {
+        if self.lock().is_on_nic() && !process::owns_memory() {
             self.lock().hand_back(Reason::Inherited);
-            settle(|| !self.lock().is_on_card());
+            settle(|| !self.lock().is_on_nic());
         }
         self.lock()
     }
@@ -111,19 +111,19 @@ impl State {
         service::nudge(self.key());
     }
 
-    pub fn is_on_card(&self) -> bool {
-        matches!(&self.path, Path::Rings(link) if link.stream.is_on_card())
+    pub fn is_on_nic(&self) -> bool {
+        matches!(&self.path, Path::Rings(link) if link.stream.is_on_nic())
     }
 
     /// Hands back a connection that is on a card, or is looking for its peer through one.
     fn leave_card(&mut self, reason: Reason) {
-        if self.is_on_card() || matches!(&self.path, Path::Tcp(search) if search.is_away()) {
+        if self.is_on_nic() || matches!(&self.path, Path::Tcp(search) if search.is_away()) {
             self.hand_back(reason);
         }
     }
 
     fn tend_link(&mut self, agenda: &mut Agenda<'_>) -> bool {
-        if !self.is_on_card() {
+        if !self.is_on_nic() {
             return false;
         }
         if let Some(link) = self.link() {

@@ -128,7 +128,7 @@ impl State {
         self.consult_if_due();
         self.poll_ring();
         // On a NIC, only our own write can spill without a wait.
-        self.is_on_card() || !self.skip_small_ring(|| len.min(stat.st_size as usize))
+        self.is_on_nic() || !self.skip_small_ring(|| len.min(stat.st_size as usize))
     }
 }
 

@@ -173,12 +173,12 @@ impl State {
         if let Some(reason) = coverage::reason() {
             return self.explain(reason);
         }
-        if stream.is_on_card()
+        if stream.is_on_nic()
             && let Err(reason) = ration.add_nic_buffers()
         {
             return self.explain(reason);
         }
-        if stream.is_on_card()
+        if stream.is_on_nic()
             && let Err(errno) = self.call_service()
         {
             return self.explain(Reason::from_service(errno));

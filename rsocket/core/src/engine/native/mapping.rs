@@ -28,8 +28,8 @@ impl State {
     }
 
     /// Whether [`Self::map_memory`] has a card to check the memory.
-    pub fn is_on_card(&self) -> bool {
-        (self.stream.as_ref()).is_some_and(|stream| stream.is_on_card())
+    pub fn is_on_nic(&self) -> bool {
+        (self.stream.as_ref()).is_some_and(|stream| stream.is_on_nic())
     }
 
     /// Maps the caller's memory, which is written until [`Self::unmap`] or a close has returned.

@@ -128,7 +128,7 @@ impl State {
             (Stage::Listening(backlog), _) => backlog.tend(agenda, &self.options),
             (Stage::Connecting(dial), _) => dial.id().into_iter().for_each(|id| agenda.watch(id)),
             (Stage::Open, _) => {}
-            (Stage::Over, Some(stream)) if stream.is_on_card() => {
+            (Stage::Over, Some(stream)) if stream.is_on_nic() => {
                 stream.attend();
                 self.release_stream();
             }
@@ -150,7 +150,7 @@ impl State {
             self.answer_doorbell();
             self.doorbell()
                 .inspect(|doorbell| agenda.listen_to(doorbell));
-        } else if agenda.has_news || probes && stream.is_on_card() {
+        } else if agenda.has_news || probes && stream.is_on_nic() {
             stream.attend();
             agenda.watch(stream.id());
             if probes {

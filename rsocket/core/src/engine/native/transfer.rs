@@ -94,7 +94,7 @@ impl State {
     #[inline]
     pub(super) fn check_writable(&mut self) -> Attempt<()> {
         // Shared memory needs a poll only when room is short, and tells of a close as it is written.
-        if (self.stream.as_ref()).is_some_and(|stream| stream.is_on_card() || stream.room() == 0) {
+        if (self.stream.as_ref()).is_some_and(|stream| stream.is_on_nic() || stream.room() == 0) {
             self.poll();
         }
         match self.stage {

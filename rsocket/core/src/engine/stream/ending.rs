@@ -93,7 +93,7 @@ impl Stream {
             return Freeze::Done;
         }
         self.over = true;
-        if self.is_on_card() {
+        if self.is_on_nic() {
             if !self.leave_card() {
                 return Freeze::Pending;
             }
@@ -173,7 +173,7 @@ impl Stream {
         if std::mem::replace(&mut self.ending.is_stopped, true) {
             return;
         }
-        if self.is_on_card() {
+        if self.is_on_nic() {
             // It fails only on a device that has gone, whose doorbell has hung up.
             let _ = self.resources.poster.pair.modify(Transition::Error);
         } else {

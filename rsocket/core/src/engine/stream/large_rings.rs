@@ -41,7 +41,7 @@ impl Stream {
 
     /// On shared memory, how many of the bytes that we sent the peer has yet to read.
     pub fn unread_by_peer(&mut self) -> Option<u64> {
-        let cursor = (!self.is_on_card()).then(|| self.peer_cursor())??;
+        let cursor = (!self.is_on_nic()).then(|| self.peer_cursor())??;
         self.outbound().sent().checked_sub(cursor.ring)
     }
 
@@ -63,7 +63,7 @@ impl Stream {
     pub fn discard_own_ring(&mut self) {
         if let Some(blocks) = &self.resources.large_blocks
             && self.ending.is_stopped
-            && !self.is_on_card()
+            && !self.is_on_nic()
         {
             discard(blocks.memory());
         }

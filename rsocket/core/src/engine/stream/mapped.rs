@@ -161,10 +161,10 @@ impl Stream {
     /// Maps the caller's memory, which is written until it is unmapped or the stream is dropped.
     /// While [`Self::is_staging`], writes land only when the stream is polled.
     pub fn map_memory(&mut self, offset: u64, memory: Window<'static>) -> Result<u16, MapError> {
-        let (is_on_card, domain) = (self.is_on_card(), &self.resources.domain);
+        let (is_on_nic, domain) = (self.is_on_nic(), &self.resources.domain);
         let mapped = self.mapped.as_mut().ok_or(MapError::NoSlot(0))?;
         let (slot, mapping) = mapped.plan(offset, memory.len())?;
-        let (start, backing) = if is_on_card || !mapped.mappings.peer_stages() {
+        let (start, backing) = if is_on_nic || !mapped.mappings.peer_stages() {
             let keys = Registration::new(domain, memory, WRITABLE)?;
             (keys.remote_address(), Backing::Registered { _keys: keys })
         } else {
@@ -212,7 +212,7 @@ impl Stream {
     /// Writes to the peer's region at `offset`, as much as it can at once. `None` if there is none.
     #[inline]
     pub fn write_mapped(&mut self, offset: u64, bytes: &[u8]) -> Option<usize> {
-        let may_stage = self.may_write_mapped() && !self.is_on_card();
+        let may_stage = self.may_write_mapped() && !self.is_on_nic();
         let mapped = self.mapped.as_mut()?;
         let (target, position) = mapped.mappings.find_target(offset)?;
         let room = (self.resources.poster.room()).min(MAX_MESSAGE);

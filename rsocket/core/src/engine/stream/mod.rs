@@ -84,7 +84,7 @@ impl Stream {
     pub fn greet(&mut self, is_shut: bool) {
         if is_shut {
             self.shutdown();
-        } else if self.is_on_card() {
+        } else if self.is_on_nic() {
             let greeting = Some(Message::KeepAlive);
             self.write(|_, poster| poster.write(RemoteAddress::default(), &[], greeting));
         }
@@ -110,7 +110,7 @@ impl Stream {
 
     /// Whether its device works in its own time, so that a write lands after its post has returned.
     #[inline]
-    pub fn is_on_card(&self) -> bool {
+    pub fn is_on_nic(&self) -> bool {
         self.resources.poster.card.is_some()
     }
 
@@ -183,7 +183,7 @@ impl Stream {
         }
         rsocket_sys::fault_point!("receive.polled");
         self.alarm.note_completion();
-        if has_data && self.is_on_card() {
+        if has_data && self.is_on_nic() {
             self.note_arrival();
         }
         if !was_all_data {

@@ -13,7 +13,7 @@ impl Stream {
     /// Comes before a poll by a reader that wants more than it has. See [`crate::engine::wait::flood`].
     #[inline(always)]
     pub fn prepare_to_read(&mut self) {
-        if !self.is_on_card() {
+        if !self.is_on_nic() {
             let Endpoint {
                 inbound, outbound, ..
             } = &self.endpoint;

@@ -11,7 +11,7 @@ use crate::engine::control::Control;
 impl Stream {
     /// Call this before the first data of each tick, so that the time never lags the data.
     pub fn announce_time(&mut self, tick: Nanos) {
-        if !self.is_on_card() {
+        if !self.is_on_nic() {
             let to = Control::arrival_word(self.peer_words);
             self.write(|_, poster| poster.write_alone(to, &tick.to_le_bytes()));
         }

@@ -32,7 +32,7 @@ impl Stream {
     /// Asks that the next completion make [`Self::doorbell`] readable. Poll again afterwards.
     #[inline]
     pub fn arm(&mut self) {
-        if self.is_on_card() {
+        if self.is_on_nic() {
             if std::mem::replace(&mut self.alarm.is_armed, true) {
                 return;
             }
