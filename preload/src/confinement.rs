@@ -1,15 +1,17 @@
 //! Calls by which a process gives something up: its credentials, or system calls.
 #![allow(unsafe_code)]
 
-use crate::descriptors::each_socket;
-use crate::process::{is_forking, owns_memory};
-use crate::reason::Reason;
-use crate::relay::addresses;
-use crate::runtime::{config, log, stack};
-use crate::socket::{self, Native};
-use crate::sys::{errno, sandbox};
-use crate::{board, limits, service};
 use libc::c_long;
+
+use crate::descriptors::each_socket;
+use crate::runtime::process::{is_forking, owns_memory};
+use crate::runtime::{config, log, stack};
+use crate::share::relay::addresses;
+use crate::socket::{self, Native};
+use crate::stats::board;
+use crate::stats::reason::Reason;
+use crate::sys::{errno, sandbox};
+use crate::{limits, service};
 
 /// Runs a call after which the kernel refuses commands for the cards that are open.
 pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {

@@ -9,12 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket_core::config::stats::{Counts, Entry, Facts, Flag};
 
-use crate::relay::addresses::{self, Endpoint};
-use crate::runtime::config;
+use crate::descriptors;
 use crate::runtime::lock::Lock;
 use crate::runtime::log::{Level, log};
+use crate::runtime::{config, process};
+use crate::share::relay::addresses::{self, Endpoint};
+use crate::stats::board;
 use crate::sys::{self, errno, sandbox, tcp};
-use crate::{board, descriptors, process};
 
 /// A forked child keeps it, as it does the flag itself.
 static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);

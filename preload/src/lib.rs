@@ -12,27 +12,27 @@
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]
 
-mod board;
 mod confinement;
+mod connection;
 mod coverage;
 mod descriptors;
 mod epoll;
 mod exec;
+mod exit;
+mod fd;
 mod fork;
-mod holders;
 #[cfg(not(test))]
 mod hooks;
 mod inherited;
 mod limits;
 mod memory_limits;
 mod namespaces;
-mod process;
-mod reason;
-mod relay;
 mod runtime;
 mod service;
+mod share;
 mod socket;
 #[cfg(not(test))]
 mod startup;
+mod stats;
 mod sys;
 mod wait;

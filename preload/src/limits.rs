@@ -5,7 +5,7 @@
 //! upgrades while it could not have another.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::RawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
@@ -13,18 +13,19 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use libc::{CLONE_FILES, rlimit};
 use rustix::io::{Errno, Result, fcntl_getfd};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::Resource;
 
-use crate::descriptors::{all_sockets, each_socket, room, tags};
-use crate::reason::Reason;
-use crate::relay::reaper;
+use crate::descriptors::{all_sockets, each_socket, room};
+use crate::fd::tags;
 use crate::runtime::clock::{self, MILLISECOND, SECOND};
 use crate::runtime::signals::Shield;
-use crate::runtime::{config, stack};
-use crate::sys::getrlimit;
+use crate::runtime::{config, process, stack};
+use crate::share::relay::reaper;
+use crate::stats::reason::Reason;
+use crate::sys::rlimit::{hard_limit, past_soft_limit, soft_limit};
 use crate::sys::sleep::doze;
 use crate::sys::{self, helper, sandbox};
-use crate::{namespaces, process, socket};
+use crate::{namespaces, socket};
 
 /// What it takes to make a proxy socket, start its relay and fetch the socket from there.
 const RELAY_FDS: usize = 12;
@@ -49,14 +50,6 @@ const UNKNOWN: u64 = 1;
 static MAY_BE_TIGHT: AtomicBool = AtomicBool::new(false);
 /// The first of the last fds under the hard limit, while there may be ring bytes that would need them.
 static LAST_FDS: AtomicI32 = AtomicI32::new(RawFd::MAX);
-
-fn hard_limit(resource: Resource) -> u64 {
-    getrlimit(resource).maximum.unwrap_or(u64::MAX)
-}
-
-fn soft_limit(resource: Resource) -> u64 {
-    getrlimit(resource).current.unwrap_or(u64::MAX)
-}
 
 /// Runs `attempt` in a helper process that has this limit. `false` if the helper cannot start.
 fn succeeds_under(
@@ -158,39 +151,6 @@ pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
         NOT_SHORT => Ok(()),
         _ => Err(NO_PROCESSES),
     }
-}
-
-/// Runs a step towards a relay. If a soft limit stops it, it runs again with that limit raised for the moment.
-pub fn past_soft_limit<T>(step: &mut dyn FnMut() -> Result<T>) -> Result<T> {
-    let (resource, failure) = match step() {
-        Err(Errno::MFILE) => (Resource::Nofile, Errno::MFILE),
-        Err(Errno::AGAIN) => (Resource::Nproc, Errno::AGAIN),
-        Err(Errno::NOMEM) => (Resource::As, Errno::NOMEM),
-        other => return other,
-    };
-    let before = getrlimit(resource);
-    let (current, maximum) = (before.maximum, before.maximum);
-    let raised = Rlimit { current, maximum };
-    if raised == before || sandbox::has_met_deadly_filter() || setrlimit(resource, raised).is_err()
-    {
-        return Err(failure);
-    }
-    let result = past_soft_limit(step);
-    // Another thread may have set it meanwhile.
-    if getrlimit(resource) == raised {
-        let _ = setrlimit(resource, before);
-    }
-    result
-}
-
-/// As [`sys::replace`], for a number that may be above the soft limit by now.
-pub fn replace_fd(target: RawFd, file: impl AsFd) {
-    let _ = past_soft_limit(&mut || {
-        let is_allowed = (target as u64) < soft_limit(Resource::Nofile);
-        is_allowed
-            .then(|| sys::replace(target, &file))
-            .ok_or(Errno::MFILE)
-    });
 }
 
 /// Runs a call that starts a process or a thread. If `is_refused` says that it has met a limit, the

@@ -9,9 +9,8 @@ use rsocket_providers::mapping;
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;
 
-use crate::process;
 use crate::runtime::signals::Shield;
-use crate::runtime::{heap, real, stack};
+use crate::runtime::{heap, process, real, stack};
 use crate::socket::reclaim;
 use crate::sys::inherited_filter::MEMORY_LOCKS;
 use crate::sys::lines::each_line;

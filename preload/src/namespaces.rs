@@ -17,11 +17,11 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::descriptors::each_socket;
-use crate::reason::Reason;
-use crate::runtime::{config, stack};
+use crate::runtime::{config, process, stack};
+use crate::stats::reason::Reason;
 use crate::sys::network::namespace_of;
 use crate::sys::{self, sandbox};
-use crate::{process, service, socket};
+use crate::{service, socket};
 
 const MOVING: Reason = Reason::Interrupted("changed a namespace, or made one for a child");
 

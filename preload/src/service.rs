@@ -15,19 +15,19 @@ use std::time::Instant;
 
 use rsocket_cm::Id;
 use rsocket_core::engine::wait::bell::Bell;
+use rsocket_core::engine::wait::settle::settle;
 use rsocket_sys::Descriptor;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
-use crate::runtime::config;
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
+use crate::runtime::{config, process};
 use crate::socket::Socket;
-use crate::wait::settle::settle;
-use crate::{process, sys};
+use crate::sys;
 
 /// Every task takes a step at least this often.
 const TICK: Nanos = SECOND;

@@ -15,9 +15,10 @@ use crate::coverage::{self, BlindSpot};
 use crate::fork::handlers::{after_fork, before_fork};
 use crate::hooks::{self, Group};
 use crate::runtime::real::{self, Strings};
-use crate::runtime::{config, log, stack};
+use crate::runtime::{config, log, process, stack};
+use crate::stats::board;
 use crate::sys::{self, errno};
-use crate::{board, descriptors, exec, inherited, process};
+use crate::{exec, inherited};
 
 #[unsafe(link_section = ".init_array")]
 #[used]
@@ -64,13 +65,13 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
         }
         board::join_summary();
         inherited::note_all();
-        crate::relay::reaper::check_role();
+        crate::share::relay::reaper::check_role();
     });
 }
 
 extern "C" fn destruct() {
-    process::before_exit();
-    crate::relay::reaper::after_destructors();
+    crate::exit::before_exit();
+    crate::share::relay::reaper::after_destructors();
 }
 
 fn prepare_process() {
@@ -81,7 +82,7 @@ fn prepare_process() {
         std::process::abort();
     }));
     exec::note_own_name();
-    rsocket_sys::descriptor::set_keeper(&descriptors::private::KEEPER);
+    rsocket_sys::descriptor::set_keeper(&crate::fd::private::KEEPER);
     // Ours are the first handlers, and so the innermost: no other one runs, and waits for a lock of
     // its own, while we hold all of ours.
     // SAFETY: the three handlers are made to be called around `fork`.

@@ -11,17 +11,17 @@ mod scan;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use once_cell::race::OnceBox;
-
 pub use blind_spot::BlindSpot;
+use once_cell::race::OnceBox;
 pub use record_locks::note_record_lock;
 pub use scan::{CallsSinceSlice, check, is_complete, lock_for_fork, note_wait, prepare};
 
 use crate::descriptors::{self, TABLE};
-use crate::reason::Reason;
 use crate::runtime::log::{Level, log};
-use crate::runtime::{config, stack};
-use crate::{board, process, socket};
+use crate::runtime::{config, process, stack};
+use crate::socket;
+use crate::stats::board;
+use crate::stats::reason::Reason;
 
 /// The first that was found. It is set once, and a forked child inherits it.
 static BLIND_SPOT: OnceBox<BlindSpot> = OnceBox::new();

@@ -11,12 +11,12 @@ use rsocket_intercept::audit::{Audit, Finding, Slice};
 use rsocket_intercept::{Object, loader};
 use rsocket_sys::generation::generation;
 
-use crate::holders::family;
-use crate::reason::Reason;
 use crate::runtime::clock::{self, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::{config, stack};
+use crate::share::holders::family;
+use crate::stats::reason::Reason;
 use crate::sys::{self, sandbox};
 
 /// A slice ends with the first step that ends after this long. Two stay under a millisecond.

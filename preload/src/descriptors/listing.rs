@@ -8,7 +8,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use rustix::fs::{AtFlags, Mode, OFlags, fstat, openat, statat};
 use rustix::io::fcntl_getfd;
 
-use super::{is_private, private};
+use super::is_private;
+use crate::fd::private;
 use crate::runtime::stack;
 use crate::sys::{self, sandbox};
 

@@ -1,30 +1,24 @@
 //! Which of the program's descriptors are TCP sockets, epoll sets and io_urings.
 
-mod indexer;
 pub mod listing;
-mod pages;
-pub mod private;
 pub mod room;
-pub mod streams;
-pub mod tags;
 
 use std::os::fd::RawFd;
 
-pub use indexer::Handle;
-use indexer::Indexer;
 pub use room::{close_range, surrender, with_room};
-
 use rsocket_intercept::uring::SubmissionQueue;
 use rustix::io::{Result, fcntl_getfd};
 
+use crate::coverage;
 use crate::epoll::Set;
-use crate::reason::Reason;
-use crate::runtime::heap;
+use crate::fd::{Handle, Indexer, tags};
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
+use crate::runtime::{heap, process};
 use crate::socket::{self, Closing, Heir, Native, Socket, State};
+use crate::stats::board;
+use crate::stats::reason::Reason;
 use crate::sys::{self, proc, sandbox, tcp};
-use crate::{board, coverage, process};
 
 const REPLACING: Reason = Reason::Feature("dup2 onto a descriptor that other threads may be using");
 

@@ -12,16 +12,18 @@ use std::time::Duration;
 
 use rustix::io::{Errno, Result, fcntl_getfd};
 
-use super::private::{self, HEADROOM, STEP};
-use super::{TABLE, all_sets, all_sockets, is_private, tags, untrack};
-use crate::reason::Reason;
+use super::{TABLE, all_sets, all_sockets, is_private, untrack};
+use crate::fd::private::{self, HEADROOM, STEP};
+use crate::fd::tags;
+use crate::limits;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::{Shield, call};
-use crate::runtime::stack;
+use crate::runtime::{process, stack};
 use crate::socket::{self, State};
+use crate::stats::board;
+use crate::stats::reason::Reason;
 use crate::sys::{self, sandbox};
-use crate::{board, limits, process};
 
 pub const SHORTAGE: Reason = Reason::Budget("descriptors");
 

@@ -11,9 +11,9 @@ use rustix::io::{Errno, Result};
 
 use super::watch::Interest;
 use super::{Set, Watch};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::socket::{Socket, State};
+use crate::stats::reason::Reason;
 
 /// All that Linux allows in a registration with `EPOLLEXCLUSIVE`.
 const EXCLUSIVE_EVENTS: u32 =

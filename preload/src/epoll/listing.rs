@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use rustix::fs::{self};
+use rustix::fs;
 use rustix::io::{self, Errno, Result};
 
 use super::watch::Interest;

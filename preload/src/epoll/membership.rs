@@ -10,7 +10,7 @@ use slab::Slab;
 use super::Set;
 use super::nesting::Side;
 use super::token::{MAX_KEY, Token};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::socket::Socket;
 use crate::sys::borrow;
 

@@ -20,9 +20,10 @@ use rustix::io::Result;
 use super::Set;
 use super::membership::{Home, Membership, Operation};
 use super::token::Token;
-use crate::descriptors::{Handle, TABLE};
-use crate::reason::Reason;
+use crate::descriptors::TABLE;
+use crate::fd::Handle;
 use crate::runtime::lock::Lock;
+use crate::stats::reason::Reason;
 use crate::sys;
 
 /// Held while sides are made, joined and dropped. It is taken only under the table's lock or an

@@ -13,7 +13,7 @@ use super::membership::Home;
 use super::scan::{Hot, Scan};
 use super::timers::{Timers, needs_doorbell};
 use super::token::Token;
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, Nanos};
 use crate::sys::sleep::{epoll_glance, glance_at};
 

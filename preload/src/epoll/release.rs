@@ -5,8 +5,8 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::Set;
-use crate::descriptors::Handle;
 use crate::descriptors::room::SHORTAGE;
+use crate::fd::Handle;
 
 impl Handle<Set> {
     fn has_fd_in(&self, numbers: &Range<RawFd>) -> bool {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::membership::Adoption;
 use super::timers::Timers;
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{MICROSECOND, Nanos};
 use crate::socket::Socket;
 

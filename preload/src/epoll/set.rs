@@ -15,11 +15,11 @@ use super::sharing::Sharing;
 use super::token::Token;
 use super::watch::Interest;
 use super::{listing, nesting};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Guard, Lock};
 use crate::socket::Socket;
+use crate::stats::reason::Reason;
 use crate::sys;
 
 const LARGE: usize = 128;

@@ -15,13 +15,13 @@ use super::membership::{Home, Membership, Operation};
 use super::token::Token;
 use super::watch::Interest;
 use super::{Set, Watch, listing};
-use crate::descriptors::{self, Handle};
-use crate::holders::{self, SetHolders};
-use crate::process;
-use crate::reason::Reason;
-use crate::runtime::config;
+use crate::descriptors;
+use crate::fd::Handle;
 use crate::runtime::lock::Guard;
+use crate::runtime::{config, process};
+use crate::share::holders::{self, SetHolders};
 use crate::socket::State;
+use crate::stats::reason::Reason;
 
 /// A process that waited on a set would take our entries' events, and know nothing of the rings.
 pub const SHARED_SET: Reason = Reason::Interrupted("shared an epoll set with another process");
@@ -175,7 +175,7 @@ impl Handle<Set> {
 
     /// A new program is about to get it as `fd`.
     pub fn bequeath(&self, fd: RawFd) {
-        self.sharing.holders().bequeath(fd);
+        self.sharing.holders().bar(fd);
         self.return_to_kernel(&SHARED_SET);
     }
 

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::Set;
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::Nanos;
 use crate::socket::State;
 

@@ -11,12 +11,11 @@ use super::scan::{Hot, Scan};
 use super::timers::{Timers, needs_doorbell, next_timer};
 use super::token::Token;
 use super::{Set, publish};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::signals::Shield;
 use crate::socket::{State, reclaim};
-use crate::wait::Spin;
-use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, shorten};
+use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, Spin, shorten};
 use crate::{coverage, sys};
 
 /// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.

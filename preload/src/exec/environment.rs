@@ -14,8 +14,8 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use zerocopy::IntoBytes;
 
 use super::FileActions;
-use crate::process::is_guest;
 use crate::runtime::log::{Level, log};
+use crate::runtime::process::is_guest;
 use crate::runtime::real::Strings;
 use crate::runtime::stack;
 use crate::sys::sandbox;

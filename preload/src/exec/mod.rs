@@ -11,12 +11,12 @@ pub use environment::{Environment, note_own_name};
 pub use new_program::NewProgram;
 use rustix::io::{FdFlags, fcntl_getfd};
 
-use crate::descriptors::{self, Handle, each_socket, tags};
-use crate::holders::Spawn;
-use crate::process::{is_guest, owns_memory};
-use crate::reason::Reason;
+use crate::descriptors::{self, each_socket};
+use crate::fd::{Handle, tags};
+use crate::runtime::process::owns_memory;
 use crate::runtime::{config, stack};
 use crate::socket::{self, Heir, Native, Socket};
+use crate::stats::reason::Reason;
 use crate::sys;
 
 /// The descriptors of sockets that a new program would get.
@@ -50,8 +50,6 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
     if !config::is_on() {
         return exec();
     }
-    // A `vfork` child that succeeds would leave this in its parent's memory.
-    let _spawn = (!is_guest()).then(Spawn::begin);
     stack::run(|| {
         bequeath_sets(&[]);
         socket::bequeath(inheritable(&[]), Heir::Exec);
@@ -72,7 +70,6 @@ pub fn while_executing<T>(exec: impl FnOnce() -> T) -> T {
 
 /// Runs a call that starts a child by itself, and gives it `copied` besides what stays open.
 pub fn while_spawning<T>(copied: Vec<RawFd>, spawn: impl FnOnce() -> T) -> T {
-    let _spawn = Spawn::begin();
     stack::run(|| {
         bequeath_sets(&copied);
         socket::bequeath(inheritable(&copied), Heir::Child);

@@ -13,10 +13,10 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use super::environment::LIBRARY;
 use super::{Environment, FileActions};
-use crate::relay::addresses;
 use crate::runtime::log::{Level, log};
 use crate::runtime::stack;
-use crate::socket::{self, Heir};
+use crate::share::relay::addresses;
+use crate::socket::Heir;
 use crate::sys;
 
 /// A program that is about to start.
@@ -58,7 +58,7 @@ impl NewProgram<'_> {
                         "descriptors {misnamed:?}: withheld from a new program, because {cause}"
                     ),
                 );
-                socket::withhold(misnamed);
+                crate::share::withhold::withhold(misnamed);
             }
             // Until the child has started, its fds are the caller's.
             Heir::Child => misnamed.into_iter().for_each(addresses::reset_if_misnamed),

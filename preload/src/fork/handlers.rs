@@ -4,14 +4,15 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 
-use crate::descriptors::{self, Handle, tags};
-use crate::holders::family::{self, GapLock};
-use crate::process::{self, Standing};
+use crate::fd::{Handle, tags};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::local::local;
 use crate::runtime::lock::Guard;
+use crate::runtime::process::{self, Standing};
 use crate::runtime::{signals, stack};
-use crate::{board, coverage, holders, service, sys};
+use crate::share::holders::family::{self, GapLock};
+use crate::stats::board;
+use crate::{coverage, descriptors, service, sys};
 
 /// The guards that a fork holds: the heap's, and all the others with the handles that they borrow,
 /// and the lock that stands for the child until it has taken its own.
@@ -77,7 +78,6 @@ pub unsafe extern "C" fn after_fork() {
             signals::forget_pending();
             // SAFETY: this is the child.
             unsafe { stack::leave_parent() };
-            holders::forget_spawns();
             tags::having(tags::PRIVATE)
                 .filter(|&fd| tags::get(fd) & (tags::GHOST | tags::CLOSING) != 0)
                 .for_each(sys::thread::close_orphan);

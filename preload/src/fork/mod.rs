@@ -11,13 +11,13 @@ use std::sync::Arc;
 
 use rsocket_sys::process_id::ProcessId;
 
-use crate::descriptors::{self, each_socket, private};
-use crate::holders::family;
-use crate::process;
-use crate::reason::Reason;
-use crate::runtime::{config, stack};
+use crate::descriptors::{self, each_socket};
+use crate::fd::private;
+use crate::runtime::{config, process, stack};
 use crate::service::{self, Stillness};
+use crate::share::holders::family;
 use crate::socket::{Fork, leave_cards};
+use crate::stats::reason::Reason;
 
 /// While it lasts, nothing that holds a lock of ours enters the program's allocator.
 pub struct Preparation {

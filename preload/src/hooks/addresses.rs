@@ -9,8 +9,8 @@ use rustix::net::SocketAddrAny;
 
 use super::real_addresses;
 use crate::descriptors;
-use crate::relay::addresses::Endpoint;
 use crate::runtime::{config, real};
+use crate::share::relay::addresses::Endpoint;
 use crate::socket::{Socket, State, finish_closes};
 use crate::sys::errno::{self, from_c, to_c};
 
@@ -79,7 +79,7 @@ pub fn heeding_ports(
     port: impl Fn() -> Option<Option<u16>>,
     call: impl Fn() -> c_int,
 ) -> c_int {
-    let heed = |socket: descriptors::Handle<Socket>| {
+    let heed = |socket: crate::fd::Handle<Socket>| {
         port().map_or(0, |port| to_c(|| socket.heed_ports(port).map(|()| 0)))
     };
     if descriptors::native_socket(fd).map(heed) == Some(-1) {

@@ -1,16 +1,18 @@
-//! Waiting for children and for `SIGCHLD`, in a process that may have [relays](crate::relay::reaper) among them.
+//! Waiting for children and for `SIGCHLD`, in a process that may have [relays](crate::share::relay::reaper) among them.
 //!
 //! These hooks own nothing, so a handler or a cancellation can leave them while they sleep in libc.
 
 use std::{mem, ptr};
 
-use libc::{__WALL, __WCLONE, __WNOTHREAD, WCONTINUED, WEXITED, WNOHANG, WNOWAIT, WUNTRACED};
-use libc::{P_ALL, P_PID, c_int, id_t, idtype_t, pid_t, rusage, siginfo_t, sigset_t, timespec};
+use libc::{
+    __WALL, __WCLONE, __WNOTHREAD, P_ALL, P_PID, WCONTINUED, WEXITED, WNOHANG, WNOWAIT, WUNTRACED,
+    c_int, id_t, idtype_t, pid_t, rusage, siginfo_t, sigset_t, timespec,
+};
 use rustix::io::Errno;
 
-use crate::relay::reaper;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
+use crate::share::relay::reaper;
 use crate::socket::reclaim::{before_wait, has_large_rings};
 use crate::sys::errno;
 
@@ -87,7 +89,13 @@ pub unsafe fn waitid_by(
     let child = wait_for_any(options, take);
     if child <= 0 {
         // Linux clears the record when there is no news, as it does for a wait that fails. No process is its own child.
-        errno::kept(|| kernel(P_PID, crate::process::this_process() as id_t, WEXITED));
+        errno::kept(|| {
+            kernel(
+                P_PID,
+                crate::runtime::process::this_process() as id_t,
+                WEXITED,
+            )
+        });
     }
     child.min(0)
 }

@@ -3,8 +3,8 @@
 use libc::{c_char, c_int, c_long, gid_t, size_t, uid_t};
 
 use crate::confinement::{changing_credentials, changing_user, entering_sandbox};
-use crate::relay::reaper;
 use crate::runtime::real;
+use crate::share::relay::reaper;
 use crate::sys::errno;
 
 macro_rules! changes {

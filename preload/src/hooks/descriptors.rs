@@ -4,12 +4,12 @@ use libc::{c_int, c_uint};
 use rustix::io::Errno;
 
 use super::{processes, records};
-use crate::descriptors::{self, private, room, tags};
-use crate::inherited;
-use crate::reason::Reason;
-use crate::runtime::{real, sleeping};
+use crate::descriptors::{self, room};
+use crate::fd::{private, tags};
+use crate::runtime::{process, real, sleeping};
+use crate::stats::reason::Reason;
 use crate::sys::errno::{self, from_c, to_c};
-use crate::{coverage, process, service, sys};
+use crate::{coverage, inherited, service, sys};
 
 fn not_open() -> c_int {
     to_c(|| Err(Errno::BADF)) as c_int
@@ -73,7 +73,7 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 pub fn take(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
     let copy = to_c(|| room::with_room(|| from_c(kernel())).map(|fd| fd as usize)) as c_int;
     if copy >= 0 {
-        errno::kept(|| crate::relay::addresses::note(copy));
+        errno::kept(|| crate::share::relay::addresses::note(copy));
     }
     if copy >= 0 && tags::get(fd) != 0 {
         errno::kept(|| match sys::inode(copy) {

@@ -4,13 +4,13 @@ use std::{ptr, slice};
 
 use libc::{c_int, epoll_event, sigset_t, timespec};
 
-use crate::descriptors::{self, tags};
-use crate::epoll;
-use crate::reason::Reason;
+use crate::fd::tags;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::real;
 use crate::runtime::signals::call::WaitMask;
+use crate::stats::reason::Reason;
 use crate::sys::errno::{from_c, to_c};
+use crate::{descriptors, epoll};
 
 /// Linux refuses a longer array.
 const MOST_EVENTS: c_int = c_int::MAX / size_of::<epoll_event>() as c_int;

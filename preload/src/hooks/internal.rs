@@ -6,8 +6,8 @@ use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit::Finding;
 
 use super::{descriptors as files, receive, send};
-use crate::reason::Reason;
 use crate::runtime::{config, real};
+use crate::stats::reason::Reason;
 use crate::sys::errno;
 use crate::{coverage, descriptors};
 

@@ -2,10 +2,10 @@
 
 use libc::{c_int, pid_t, rlimit};
 
-use crate::runtime::{real, stack};
+use crate::runtime::{process, real, stack};
 use crate::sys::errno::to_c;
 use crate::sys::{sandbox, sleep};
-use crate::{limits, memory_limits, process};
+use crate::{limits, memory_limits};
 
 /// Runs a call that gives process `pid`, or the caller if that is zero, the limit at `new`, unless that is null.
 pub unsafe fn set_limit<T>(

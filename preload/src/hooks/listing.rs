@@ -5,7 +5,8 @@ use std::mem::offset_of;
 
 use libc::{DIR, dirent64, off_t, size_t, ssize_t};
 
-use crate::descriptors::{listing, tags};
+use crate::descriptors::listing;
+use crate::fd::tags;
 use crate::runtime::real;
 use crate::sys;
 

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use rsocket_intercept::redirect::Library;
 
 use super::listing;
-use crate::descriptors::{self, room, tags};
+use crate::descriptors::room;
+use crate::fd::tags;
 use crate::sys::errno;
 
 type Words = [usize; 5];
@@ -76,13 +77,13 @@ impl Makes {
         // SAFETY: the caller vouches for the kind, which says what the arguments and the result are.
         unsafe {
             if let (Walk(depth), 1..) = (self, words[0]) {
-                descriptors::listing::before_walk(CStr::from_ptr(words[0] as _));
+                crate::descriptors::listing::before_walk(CStr::from_ptr(words[0] as _));
                 depth.inspect(|&at| room::reserve((words[at] as c_int).clamp(1, DEEPEST_WALK)));
             }
             if let (Walks, 1..) = (self, words[0]) {
                 let paths = (0..).map(|at| *(words[0] as *const *const c_char).add(at));
                 for path in paths.take_while(|path| !path.is_null()) {
-                    descriptors::listing::before_walk(CStr::from_ptr(path));
+                    crate::descriptors::listing::before_walk(CStr::from_ptr(path));
                 }
             }
             let mut result = call();

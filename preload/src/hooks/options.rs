@@ -7,9 +7,9 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::real_addresses;
-use crate::reason::Reason;
 use crate::runtime::real;
 use crate::socket::{Socket, tcp_info};
+use crate::stats::reason::Reason;
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::option_table::{OptionId, Policy};
 use crate::sys::tcp;

@@ -4,7 +4,8 @@
 use libc::{c_int, c_uint, cmsghdr, mmsghdr, msghdr};
 use rustix::net::{AddressFamily, sockopt};
 
-use crate::descriptors::{private, room};
+use crate::descriptors::room;
+use crate::fd::private;
 use crate::{inherited, sys};
 
 /// The kernel's `SCM_MAX_FD`.

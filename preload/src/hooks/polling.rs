@@ -12,7 +12,9 @@ use crate::sys::errno::{from_c, to_c};
 use crate::sys::sleep::poll_allows;
 use crate::wait::census::{self, Census};
 use crate::wait::poll::{poll as poll_rings, wants_input};
-use crate::wait::select::{self as selecting, Sets};
+use crate::wait::select::{
+    Sets, {self as selecting},
+};
 
 /// `None` for an array that the kernel will refuse.
 unsafe fn entries<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {

@@ -4,12 +4,12 @@ use libc::{c_char, c_int, c_void, pid_t};
 
 use crate::coverage::{self, BlindSpot};
 use crate::fork::{self, Preparation};
-use crate::holders::family;
-use crate::relay::reaper;
 use crate::runtime::real::{self, CloneStart};
-use crate::runtime::stack;
+use crate::runtime::{process, stack};
+use crate::share::holders::family;
+use crate::share::relay::reaper;
 use crate::sys::{errno, proc, sandbox};
-use crate::{exec, limits, process};
+use crate::{exec, limits};
 
 /// For a fork that runs no handlers.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
@@ -146,7 +146,7 @@ hooks! {
     }
 
     fn _exit(status: c_int) {
-        process::before_exit();
+        crate::exit::before_exit();
         reaper::before_exit();
         real::_exit(status);
     }

@@ -10,13 +10,12 @@ use rsocket_intercept::uring::{self, Entry, Opaque, Parameters, Request, Submiss
 use rustix::io::Result;
 
 use super::{epoll, vectors};
-use crate::coverage;
-use crate::descriptors::{self, tags};
-use crate::reason::Reason;
-use crate::runtime::stack;
+use crate::fd::tags;
+use crate::runtime::{process, stack};
 use crate::socket::Closing;
+use crate::stats::reason::Reason;
 use crate::sys::errno::{self, from_c, to_c};
-use crate::{process, sys};
+use crate::{coverage, descriptors, sys};
 
 const URING: Reason = Reason::Submitted("io_uring");
 

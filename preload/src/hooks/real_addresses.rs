@@ -7,8 +7,8 @@ use rustix::io::Errno;
 
 use super::addresses::write_address;
 use crate::descriptors;
-use crate::relay::Origin;
-use crate::relay::addresses::{Endpoint, is_proxy};
+use crate::share::relay::Origin;
+use crate::share::relay::addresses::{Endpoint, is_proxy};
 use crate::sys::errno::{self, to_c};
 
 /// Puts any proxy socket in place.

@@ -9,7 +9,8 @@ use libc::{
 use rustix::io::{Errno, Result};
 
 use super::{passed, vectors};
-use crate::descriptors::{self, Handle};
+use crate::descriptors;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::real;
 use crate::runtime::signals::call::noting_short;

@@ -2,9 +2,9 @@
 
 use libc::{c_int, off_t};
 
-use crate::holders::FIRST_OFFSET;
-use crate::relay::addresses;
 use crate::runtime::real;
+use crate::share::holders::FIRST_OFFSET;
+use crate::share::relay::addresses;
 use crate::{coverage, descriptors, inherited, sys};
 
 pub fn is_lock(command: c_int) -> bool {

@@ -9,12 +9,12 @@ use rsocket_core::protocol::Gather;
 use rustix::io::{Errno, Result};
 
 use super::vectors;
-use crate::descriptors::{self, Handle};
-use crate::holders;
-use crate::reason::Reason;
+use crate::descriptors;
+use crate::fd::Handle;
+use crate::runtime::real;
 use crate::runtime::signals::call::noting_short;
-use crate::runtime::{config, real};
 use crate::socket::{HARMLESS_FLAGS, LONGEST_CALL, Socket};
+use crate::stats::reason::Reason;
 use crate::sys::errno::{self, from_c, to_c};
 
 const SPLICE_FLAGS: c_uint =
@@ -110,10 +110,7 @@ unsafe fn send_message(
 /// For a descriptor that a message is about to carry to another process.
 pub fn release(fd: c_int) {
     descriptors::leave_hooks(fd, Reason::Passed);
-    errno::kept(|| crate::relay::addresses::reset_if_misnamed(fd));
-    if !descriptors::is_socket(fd) && config::is_on() {
-        errno::kept(|| holders::note_passing(fd));
-    }
+    errno::kept(|| crate::share::relay::addresses::reset_if_misnamed(fd));
 }
 
 /// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.

@@ -4,7 +4,7 @@ use std::ptr;
 
 use libc::{c_int, c_long, sighandler_t};
 
-use crate::descriptors::tags;
+use crate::fd::tags;
 use crate::runtime::signals::{self, Installed};
 use crate::runtime::{config, real};
 use crate::sys::errno;

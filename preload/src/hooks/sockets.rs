@@ -1,14 +1,13 @@
 //! Making sockets, and changing them.
 
 use libc::{c_int, sockaddr, socklen_t};
-
 use rustix::io::Errno;
 
 use super::addresses::{heeding_ports, port_of, read_address, write_address};
 use crate::descriptors;
-use crate::reason::Reason;
 use crate::runtime::{config, real};
 use crate::socket::{Native, reclaim};
+use crate::stats::reason::Reason;
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::{label, sandbox, tcp};
 

@@ -3,9 +3,10 @@
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
 use super::opening::Makes;
-use crate::descriptors::{self, room, streams};
-use crate::reason::Reason;
+use crate::descriptors::{self, room};
+use crate::fd::streams;
 use crate::runtime::{real, stack};
+use crate::stats::reason::Reason;
 use crate::sys::errno;
 
 unsafe fn descriptor_of(stream: *mut FILE) -> Option<c_int> {
@@ -43,7 +44,7 @@ unsafe fn closing<T>(stream: *mut FILE, close: impl FnOnce() -> T) -> T {
 
 /// Runs a call in which libc closes `fd` by itself.
 pub fn closing_fd<T>(fd: Option<c_int>, close: impl FnOnce() -> T) -> T {
-    let Some(fd) = fd.filter(|&fd| descriptors::tags::get(fd) != 0) else {
+    let Some(fd) = fd.filter(|&fd| crate::fd::tags::get(fd) != 0) else {
         return close();
     };
     let _closing = stack::Owned::new(stack::run(|| descriptors::untrack(fd)));

@@ -10,7 +10,7 @@ use super::{
     signals, sockets,
 };
 use crate::confinement::changing_credentials;
-use crate::descriptors::tags;
+use crate::fd::tags;
 use crate::runtime::clock::{self, Deadline};
 use crate::runtime::{config, real};
 
@@ -132,7 +132,7 @@ hooks! {
             libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
             libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
             libc::SYS_getsockopt => call!(options::getsockopt, a, b, c, d, e),
-            libc::SYS_exit_group => after(|| { crate::process::before_exit(); crate::relay::reaper::before_exit() }, kernel),
+            libc::SYS_exit_group => after(|| { crate::exit::before_exit(); crate::share::relay::reaper::before_exit() }, kernel),
             libc::SYS_wait4 => super::children::wait4_by(a as _, c as _, |pid, options| real::syscall(number, pid as _, b, options as _, d, e, f) as _).into(),
             libc::SYS_waitid => super::children::waitid_by((a as _, b as _), c as _, d as _, |kind, id, options| real::syscall(number, kind as _, id as _, c, options as _, e, f) as _).into(),
             libc::SYS_prctl if a as i32 == libc::PR_SET_CHILD_SUBREAPER => apart(|| super::credentials::set_subreaper(kernel)),

@@ -15,8 +15,8 @@ use rsocket_core::engine::wait::spin;
 use super::clock::Nanos;
 use super::signals::Deferral;
 use super::stack::Stack;
-use crate::holders::family::Birth;
-use crate::process::Standing;
+use crate::runtime::process::Standing;
+use crate::share::holders::family::Birth;
 use crate::wait::poll;
 
 /// A thread starts with all of it zero, which must be a valid value of every field.

@@ -9,9 +9,9 @@ use rsocket_core::config::log::Log;
 pub use rsocket_core::config::settings::Level;
 
 use super::config;
-use crate::descriptors;
+use crate::fd::tags;
 
-const LOG: Log = Log(descriptors::is_socket);
+const LOG: Log = Log(|fd| tags::get(fd) & tags::SOCKET != 0);
 static IS_SILENCED: AtomicBool = AtomicBool::new(false);
 
 /// Runs a call after which a message could kill the program, unless it is negative and so has failed.

@@ -6,6 +6,7 @@ pub mod heap;
 pub mod local;
 pub mod lock;
 pub mod log;
+pub mod process;
 mod ranges;
 pub mod real;
 pub mod signals;

@@ -13,7 +13,6 @@ use libc::{
     sigevent, sighandler_t, sigset_t, size_t, sockaddr, socklen_t, ssize_t, timespec, timeval,
     uid_t,
 };
-
 use rsocket_intercept::redirect::Library;
 
 use super::sleeping::{self, restartable, words};

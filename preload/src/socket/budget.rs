@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use rsocket_core::protocol::Geometry;
 use rustix::process::Resource as Rlimit;
 
-use crate::board;
-use crate::reason::Reason;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::config;
+use crate::stats::board;
+use crate::stats::reason::Reason;
 use crate::sys::cgroup::{self, Level};
 use crate::sys::memory;
 

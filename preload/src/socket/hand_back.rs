@@ -8,12 +8,13 @@ use super::leftover::Leftover;
 use super::link::Link;
 use super::search::Search;
 use super::{Path, State};
-use crate::descriptors::tags;
-use crate::reason::Reason;
+use crate::fd::tags;
 use crate::runtime::log::Level;
+use crate::runtime::process;
+use crate::stats::reason::Reason;
 use crate::sys::sleep::glance_at;
 use crate::sys::tcp;
-use crate::{epoll, process, service};
+use crate::{epoll, service};
 
 impl State {
     /// Records why the connection is on TCP. A final reason is never replaced.

@@ -1,6 +1,6 @@
 //! Giving a socket to a reader that the hooks cannot follow.
 //!
-//! With ring bytes unread, that reader gets a [stand-in](crate::relay).
+//! With ring bytes unread, that reader gets a [stand-in](crate::share::relay).
 
 use std::cell::LazyCell;
 use std::net::SocketAddr;
@@ -9,18 +9,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
 use rsocket_sys::Descriptor;
-use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::io::{Errno, Result};
 
 use super::leftover::Rest;
 use super::{Path, Socket, State};
-use crate::descriptors::{self, Handle};
-use crate::holders::family::{Epoch, Gap};
-use crate::reason::Reason;
-use crate::relay::{Claim, Conduit, Origin, Relay};
+use crate::fd::Handle;
 use crate::runtime::log::Level;
+use crate::runtime::process;
+use crate::share::holders::family::{Epoch, Gap};
+use crate::share::relay::{Claim, Conduit, Origin, Relay};
+use crate::share::withhold::withhold;
+use crate::stats::reason::Reason;
 use crate::sys::{self, tcp};
-use crate::{limits, namespaces, process};
+use crate::{descriptors, namespaces};
 
 /// How a new program comes by the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +43,7 @@ pub fn bequeath(mut sockets: Vec<(RawFd, Handle<Socket>)>, heir: Heir) {
     for (fd, socket) in &sockets {
         socket.lock_off_card().bequeath(*fd, heir, &mut relay);
     }
+    relay.start();
     drop((relay, no_forks));
     rsocket_sys::fault_point!("stand_in.relay_started");
     for (fd, socket) in &sockets {
@@ -73,6 +75,7 @@ pub fn relay_unread_bytes(reason: Reason) {
             let _ = state.hand_over(fd, &mut relay);
         }
     }
+    relay.start();
     drop((relay, no_forks));
     sockets.iter().for_each(|socket| socket.catch_up());
 }
@@ -100,6 +103,7 @@ pub fn expose_all(reason: &Reason) {
             .lock()
             .start_leaving_hooks(reason.clone(), &mut relay);
     }
+    relay.start();
     drop((relay, no_forks));
     for socket in &sockets {
         // Taking the lock puts any stand-in in place.
@@ -107,19 +111,6 @@ pub fn expose_all(reason: &Reason) {
         state.disconnect_if_stranded(-1);
         if state.is_listener {
             state.start_showing();
-        }
-    }
-}
-
-/// Gives the program that the caller is about to become an unconnected socket under these numbers.
-pub fn withhold(fds: Vec<RawFd>) {
-    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
-    let unconnected =
-        net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
-    for fd in fds {
-        match &unconnected {
-            Ok(unconnected) => sys::replace(fd, unconnected),
-            Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
         }
     }
 }
@@ -135,7 +126,9 @@ impl State {
 
     /// Hands back a socket that will be read beyond the hooks, here or in the process that it is sent to.
     pub fn leave_hooks(&mut self, reason: Reason) {
-        let proxy = self.start_leaving_hooks(reason.clone(), &mut Relay::default());
+        let mut relay = Relay::default();
+        let proxy = self.start_leaving_hooks(reason.clone(), &mut relay);
+        relay.start();
         self.follow_with(proxy);
         self.disconnect_if_stranded(-1);
         self.warn_holders(&reason);
@@ -206,7 +199,7 @@ impl State {
         }
         numbers
             .into_iter()
-            .for_each(|fd| limits::replace_fd(fd, &stand_in));
+            .for_each(|fd| crate::sys::rlimit::replace_fd(fd, &stand_in));
         Ok(None)
     }
 
@@ -232,7 +225,7 @@ impl State {
         let (conduit, claim) = open(relay).or_else(|_| {
             // The descriptors that it lacks may be those of the connections before it.
             relay.start();
-            limits::past_soft_limit(&mut || open(relay))
+            crate::sys::rlimit::past_soft_limit(&mut || open(relay))
         })?;
         let Claim {
             ticket,

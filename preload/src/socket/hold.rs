@@ -3,15 +3,15 @@
 
 use std::os::fd::{AsRawFd, RawFd};
 
+use rsocket_core::engine::wait::settle::settle;
 use rsocket_sys::Descriptor;
 
 use super::{Socket, State};
-use crate::descriptors::tags;
-use crate::reason::Reason;
+use crate::fd::tags;
 use crate::runtime::clock::Nanos;
 use crate::service;
+use crate::stats::reason::Reason;
 use crate::sys::{self, tcp};
-use crate::wait::settle::settle;
 
 /// Stands for the reference that a system call has on its file.
 pub struct Hold<'a>(&'a Socket);

@@ -7,6 +7,7 @@
 use std::os::fd::AsRawFd;
 
 use libc::c_int;
+use rsocket_core::engine::wait::settle::{LIMIT, pause_after, settle};
 use rsocket_verbs::Freeze;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -14,12 +15,12 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::link::Link;
 use super::{Path, State};
-use crate::descriptors::tags;
-use crate::reason::Reason;
+use crate::epoll;
+use crate::fd::tags;
 use crate::runtime::clock::{self, Nanos};
+use crate::runtime::process;
+use crate::stats::reason::Reason;
 use crate::sys::{self, borrow, tcp};
-use crate::wait::settle::{LIMIT, pause_after, settle};
-use crate::{epoll, process};
 
 #[derive(Default)]
 pub struct Leaving {

@@ -8,7 +8,8 @@ use rustix::io::Result;
 
 use super::Scatter;
 use super::merge::{self, Source};
-use crate::relay::{Backlog, Ticket};
+use crate::connection::Backlog;
+use crate::share::relay::Ticket;
 use crate::sys::shared::Shared;
 use crate::sys::tcp::{self, Linger};
 

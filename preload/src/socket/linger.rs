@@ -2,12 +2,13 @@
 //! not know of ring bytes, so `SO_LINGER` is set to zero while any are left over. A time in that
 //! option is the only thing that makes `close` wait for a NIC.
 
+use rsocket_core::engine::wait::settle::settle;
+
 use super::{Path, Socket, State};
-use crate::descriptors::private;
+use crate::fd::private;
 use crate::runtime::clock::{self, Nanos, SECOND};
 use crate::runtime::signals::Shield;
 use crate::sys::tcp::{self, Linger};
-use crate::wait::settle::settle;
 
 impl Socket {
     /// Waits for the NIC as long as `SO_LINGER` asks. Call this after the last `close`, with no lock held.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rsocket_core::engine::Stream;
+use rsocket_core::engine::wait::settle::settle;
 use rsocket_sys::Descriptor;
 use rsocket_verbs::Freeze;
 use rustix::event::PollFlags;
@@ -15,11 +16,10 @@ use super::reclaim::{self, Activity};
 use super::search::PEER_MEMORY;
 use super::small_ring::Growth;
 use super::spill_policy::SpillPolicy;
-use crate::reason::{Hindrance, Reason};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
-use crate::runtime::signals;
-use crate::wait::settle::settle;
-use crate::{process, sys};
+use crate::runtime::{process, signals};
+use crate::stats::reason::{Hindrance, Reason};
+use crate::sys;
 
 /// Rings that have reached any of these were worth making.
 const PAYING_MESSAGES: u16 = 48;

@@ -51,9 +51,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 
 pub use budget::may_track;
-pub use hand_over::{
-    Heir, bequeath, expose_all, recall_from_idle_relays, relay_unread_bytes, withhold,
-};
+pub use hand_over::{Heir, bequeath, expose_all, recall_from_idle_relays, relay_unread_bytes};
 use leftover::Leftover;
 use link::Link;
 pub use native::{Fork, Native};
@@ -68,11 +66,11 @@ pub use tending::{finish_closes, finish_leaving, leave_cards};
 
 use crate::coverage;
 use crate::epoll::Watch;
-use crate::holders::Sharing;
-use crate::reason::Reason;
 use crate::runtime::clock::Nanos;
 use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
+use crate::share::holders::Sharing;
+use crate::stats::reason::Reason;
 use crate::sys::tcp::{self, Linger};
 
 pub struct Socket {

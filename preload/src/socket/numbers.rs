@@ -4,9 +4,9 @@ use std::os::fd::RawFd;
 
 use super::search::Search;
 use super::{Path, State};
-use crate::descriptors::tags;
 use crate::epoll::Watch;
-use crate::reason::Reason;
+use crate::fd::tags;
+use crate::stats::reason::Reason;
 
 impl State {
     pub fn add_descriptor(&mut self, fd: RawFd) {

@@ -10,8 +10,8 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 
 use super::{Socket, State};
-use crate::reason::Reason;
 use crate::runtime::clock::Deadline;
+use crate::stats::reason::Reason;
 use crate::sys::option_table::{Home, OptionId, Policy};
 use crate::sys::{self, borrow, has_flag, sandbox, settings, tcp};
 

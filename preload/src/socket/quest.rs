@@ -15,11 +15,11 @@ use rsocket_core::protocol::{Geometry, key};
 use super::Socket;
 use super::budget::Ration;
 use super::search::Outcome;
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::config;
 use crate::service::{self, Agenda, Key, Task};
+use crate::stats::reason::Reason;
 
 /// The two ends become busy at about the same time, and the caller tries for half of this.
 const LISTENING: Nanos = 60 * SECOND;

@@ -6,8 +6,8 @@ use rustix::event::PollFlags;
 
 use super::merge::Source;
 use super::{Native, Path, State};
-use crate::reason::Reason;
 use crate::runtime::clock;
+use crate::stats::reason::Reason;
 use crate::sys::sleep::{events_of, glance, watch};
 use crate::sys::tcp;
 

@@ -15,11 +15,11 @@ use super::link::Link;
 use super::merge::{self, Copied, Source};
 use super::readiness::ENDED;
 use super::{Path, Scatter, Socket, State, reclaim};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::runtime::clock::{Deadline, MILLISECOND};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
+use crate::stats::reason::Reason;
 use crate::sys::{borrow, sleep, tcp};
 use crate::wait::Spin;
 

@@ -8,22 +8,21 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+pub use budget::has_large_rings;
 use rustix::event::PollFlags;
 use rustix::io::Result;
 
 use super::blocking::time_left;
 use super::link::Link;
 use super::{Socket, State, budget};
-use crate::reason::Reason;
+use crate::descriptors;
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos, SECOND};
 use crate::runtime::log::Level;
 use crate::runtime::signals::Shield;
-use crate::runtime::stack;
+use crate::runtime::{process, stack};
+use crate::stats::reason::Reason;
 use crate::sys::sleep::{sleep, watch};
 use crate::sys::{self, tcp};
-use crate::{descriptors, process};
-
-pub use budget::has_large_rings;
 
 const IDLE: Nanos = 2 * SECOND;
 /// A sweep stops after one slice of time, to keep an event loop going, but leaves nothing that is overdue.

@@ -4,8 +4,8 @@ use rustix::io::{Errno, Result};
 
 use super::search::Search;
 use super::{Counters, Path, Socket, State};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
+use crate::stats::reason::Reason;
 use crate::sys::{self, label, sandbox, tcp};
 
 impl Handle<Socket> {

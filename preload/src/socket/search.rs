@@ -17,10 +17,11 @@ use super::Socket;
 use super::budget::Ration;
 use super::quest::{Ends, Errand};
 use crate::coverage;
-use crate::descriptors::{Handle, room};
-use crate::reason::Reason;
+use crate::descriptors::room;
+use crate::fd::Handle;
 use crate::runtime::config;
 use crate::service::Key;
+use crate::stats::reason::Reason;
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::tcp;
 

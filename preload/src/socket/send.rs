@@ -11,11 +11,11 @@ use super::blocking::{partial, time_left};
 use super::copying::is_next_message_readable;
 use super::link::Link;
 use super::{Path, Socket, State, keep_alive};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::runtime::clock::{self, Deadline, MICROSECOND, MILLISECOND, Nanos};
 use crate::runtime::lock::Guard;
 use crate::runtime::signals::Shield;
+use crate::stats::reason::Reason;
 use crate::sys::borrow;
 
 /// A longer write goes to TCP in pieces, so that it can move to the ring on the way.

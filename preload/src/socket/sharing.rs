@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::{Fork, Path, Socket, State};
-use crate::descriptors::Handle;
-use crate::holders::family::{self, Gap};
-use crate::holders::{self, Sharing};
-use crate::reason::Reason;
+use crate::epoll;
+use crate::fd::Handle;
+use crate::runtime::process;
+use crate::share::holders::family::{self, Gap};
+use crate::share::holders::{self, Sharing};
+use crate::stats::reason::Reason;
 use crate::sys::{errno, tcp};
-use crate::{epoll, process};
 
 /// Lasts while one of a shared socket's several numbers is closed, which drops the process's lock.
 /// After a last `close`, dropping it does the waiting that `SO_LINGER` asks for.

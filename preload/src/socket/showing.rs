@@ -1,4 +1,4 @@
-//! Keeps a socket's record on the [board](crate::board) up to date.
+//! Keeps a socket's record on the [board](crate::stats::board) up to date.
 //!
 //! A socket gets one when it first becomes busy, so a short connection pays nothing, and a reader
 //! takes a socket with none not to have been busy. From then on its counts are plain stores.
@@ -6,9 +6,10 @@
 use rsocket_core::config::stats::{Counts, Entry, Facts};
 
 use super::{Path, State};
-use crate::reason::Reason;
+use crate::runtime::process;
+use crate::stats::board;
+use crate::stats::reason::Reason;
 use crate::sys::{self, sandbox, tcp};
-use crate::{board, process};
 
 #[derive(Default)]
 pub struct Showing {

@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::State;
 use super::link::Link;
-use crate::reason::Reason;
 use crate::runtime::clock::{Nanos, SECOND};
 use crate::runtime::log::Level;
+use crate::stats::reason::Reason;
 
 /// How often a sender that stays on TCP asks again.
 const RETRY: Nanos = SECOND;

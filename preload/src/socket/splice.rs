@@ -12,7 +12,7 @@ use super::blocking::{partial, time_left};
 use super::receive::Request;
 use super::transfer::{BUFFER, is_a};
 use super::{Scatter, Socket, State};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{Deadline, SECOND};
 use crate::runtime::signals::Shield;
 use crate::sys::sleep::{doze, glance_at, sleep, watch};

@@ -1,4 +1,4 @@
-//! Holding a [stand-in](crate::relay) in place of the real socket.
+//! Holding a [stand-in](crate::share::relay) in place of the real socket.
 //!
 //! Once a relay has started, every holder takes it at its next call. The last one left asks for the
 //! real socket back.
@@ -13,18 +13,19 @@ use rustix::net::{self, Shutdown};
 use super::leftover::Leftover;
 use super::search::Search;
 use super::{Path, Socket, State};
-use crate::descriptors::{Handle, tags};
 use crate::epoll::{self, Watch};
-use crate::holders::family::Gap;
-use crate::holders::{Sharing, has_others_registration};
-use crate::reason::Reason;
-use crate::relay::addresses::Endpoint;
-use crate::relay::{Origin, Ticket};
+use crate::fd::{Handle, tags};
 use crate::runtime::log::Level;
+use crate::runtime::process;
+use crate::share::holders::family::Gap;
+use crate::share::holders::{Sharing, has_others_registration};
+use crate::share::relay::addresses::Endpoint;
+use crate::share::relay::{Origin, Ticket};
+use crate::stats::reason::Reason;
 use crate::sys::lease::Lease;
 use crate::sys::option_table::OptionId;
 use crate::sys::{self, pair, sandbox, tcp};
-use crate::{limits, namespaces, process};
+use crate::{limits, namespaces};
 
 /// Which file a socket's numbers name, the real socket or a stand-in, and any change that is due.
 #[derive(Default)]
@@ -271,7 +272,7 @@ impl State {
         self.watches.iter_mut().for_each(Watch::withdraw);
         numbers
             .into_iter()
-            .for_each(|fd| limits::replace_fd(fd, &file));
+            .for_each(|fd| crate::sys::rlimit::replace_fd(fd, &file));
         drop(file);
         self.show_again();
         if self.relaying.stand_in.is_some() {

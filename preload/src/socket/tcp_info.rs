@@ -14,8 +14,8 @@ use super::link::Link;
 use super::merge::Source;
 use super::ring_totals::{Totals, Waiting};
 use super::{Path, Socket, State};
-use crate::relay::Origin;
-use crate::relay::addresses::{Endpoint, is_proxy};
+use crate::share::relay::Origin;
+use crate::share::relay::addresses::{Endpoint, is_proxy};
 use crate::sys::{sandbox, tcp};
 
 /// A reader stops giving credits at about this many unread runs.

@@ -1,13 +1,14 @@
 //! What the service thread does for a socket, and for a process whose cards are about to fail it.
 
+use rsocket_core::engine::wait::settle::settle;
+
 use super::{Path, Socket, State};
-use crate::descriptors::{self, Handle};
-use crate::process;
-use crate::reason::Reason;
-use crate::runtime::config;
+use crate::descriptors;
+use crate::fd::Handle;
 use crate::runtime::lock::Guard;
+use crate::runtime::{config, process};
 use crate::service::{self, Agenda, Key, Task};
-use crate::wait::settle::settle;
+use crate::stats::reason::Reason;
 
 struct Tending(Handle<Socket>);
 

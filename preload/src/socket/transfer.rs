@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result, pread};
 
 use super::send::{LONGEST_CALL, PIECE};
 use super::{Socket, State};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::signals::Shield;
 use crate::sys::borrow;
 

@@ -8,11 +8,12 @@ use rsocket_core::config::settings::Upgrade;
 use super::link::Link;
 use super::search::{Outcome, Subject};
 use super::{Path, Socket, State};
-use crate::descriptors::{Handle, room, tags};
-use crate::reason::{Hindrance, Reason};
+use crate::descriptors::room;
+use crate::fd::{Handle, tags};
 use crate::runtime::config;
 use crate::runtime::log::Level;
 use crate::service::Key;
+use crate::stats::reason::{Hindrance, Reason};
 use crate::sys::{self, sandbox, tcp};
 use crate::{coverage, epoll};
 

@@ -16,8 +16,8 @@ use rustix::net::{RecvFlags, recv};
 use super::leftover::Leftover;
 use super::link::Link;
 use super::{Path, Socket, State};
-use crate::descriptors::Handle;
-use crate::reason::Reason;
+use crate::fd::Handle;
+use crate::stats::reason::Reason;
 use crate::sys::{borrow, sandbox, tcp};
 
 /// Returns false if the program has the option on itself.

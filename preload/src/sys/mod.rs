@@ -19,6 +19,7 @@ pub mod pipe;
 pub mod probed_calls;
 pub mod proc;
 pub mod records;
+pub mod rlimit;
 pub mod sandbox;
 mod select;
 pub mod settings;

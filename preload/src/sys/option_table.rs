@@ -5,11 +5,10 @@
 
 use std::fmt;
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
-
 use Home::*;
 use Off::*;
 use Policy::*;
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET, c_int};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Policy {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 
+use rsocket_core::engine::wait::settle::settle;
 use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -11,7 +12,6 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, socko
 use super::sleep::{doze, watch};
 use super::{borrow, network, tcp};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
-use crate::wait::settle::settle;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// A local handshake is over when `connect` returns, unless a firewall drops it, loopback is down or

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use once_cell::race::OnceRef;
-
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use crate::descriptors::tags;
+use crate::fd::tags;
 
 /// Closes a descriptor whose owner was another thread, and is never dropped.
 pub fn close_orphan(fd: RawFd) {

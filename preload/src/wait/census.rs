@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::os::fd::RawFd;
 
-use crate::descriptors::{self, tags};
+use crate::fd::tags;
+use crate::runtime::process;
 use crate::socket::reclaim;
-use crate::{coverage, epoll, process, sys};
+use crate::{coverage, descriptors, epoll, sys};
 
 #[inline(always)]
 pub fn is_ever_needed() -> bool {

@@ -4,7 +4,7 @@ pub mod census;
 pub mod poll;
 pub mod select;
 
-pub use rsocket_core::engine::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, settle};
+pub use rsocket_core::engine::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING};
 
 use crate::runtime::clock::{self, Nanos};
 

@@ -7,17 +7,16 @@ use libc::{pollfd, sigset_t};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
-use super::Spin;
 use super::census::Census;
-use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, shorten};
-use crate::descriptors::{self, Handle, tags};
+use super::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, Spin, shorten};
 use crate::epoll::{self, Asleep, Set};
+use crate::fd::{Handle, tags};
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
 use crate::runtime::local::local;
 use crate::runtime::signals::Shield;
 use crate::socket::{Sleeper, Socket, State, reclaim};
-use crate::sys;
 use crate::sys::sleep::{self, glance};
+use crate::{descriptors, sys};
 
 const OUTPUT: i16 = libc::POLLOUT | libc::POLLWRNORM;
 

@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::census::{self, Census};
 use super::poll::{poll, wants_input};
-use crate::descriptors::{private, tags};
+use crate::fd::{private, tags};
 use crate::runtime::clock::Deadline;
 use crate::sys;
 use crate::sys::sleep::{glance, watch};

@@ -6,7 +6,7 @@
 
 pub mod shm;
 
-#[path = "../../../preload/src/descriptors/indexer.rs"]
+#[path = "../../../preload/src/fd/indexer.rs"]
 pub mod indexer;
 
 mod pages {

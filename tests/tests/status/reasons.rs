@@ -102,7 +102,7 @@ fn the_source_the_manual_and_these_tests_have_the_same_reasons() {
     assert_eq!(BTreeSet::from_iter(listed.filter(is_code)), tested);
 
     let sources = [
-        include_str!("../../../preload/src/reason.rs"),
+        include_str!("../../../preload/src/stats/reason.rs"),
         include_str!("../../../rsocket/core/src/config/stats/flag.rs"),
         include_str!("../../../rsocket/core/src/config/stats/mod.rs"),
     ];

@@ -10,13 +10,14 @@ use libc::{
 use rustix::io::{Errno, Result};
 
 use super::{Adopted, Entry, Interest, Published, Watch};
-use crate::descriptors::Handle;
 use crate::epoll::Set;
 use crate::epoll::membership::{Adoption, Home, Operation};
 use crate::epoll::sharing::HAS_WITHDRAWN;
 use crate::epoll::token::Token;
+use crate::fd::Handle;
+use crate::share::holders;
 use crate::socket::Socket;
-use crate::{holders, sys};
+use crate::sys;
 
 const SOCKET_EVENTS: u32 =
     (EPOLLIN | EPOLLRDNORM | EPOLLOUT | EPOLLWRNORM | EPOLLPRI | EPOLLRDHUP | EPOLLET) as u32;

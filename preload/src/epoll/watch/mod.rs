@@ -12,7 +12,7 @@ use super::Set;
 use super::membership::{Adoption, Home};
 use super::publish::Glimpse;
 use super::scan::{Hot, Idleness};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::socket::Socket;
 
 mod entry;

@@ -8,9 +8,9 @@ use libc::{SIG_DFL, SIGBUS, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
 
 use super::cancellation::{self, SIGCANCEL};
 use super::{deferral, truncation};
-use crate::relay::reaper;
 use crate::runtime::local::local;
 use crate::runtime::{real, stack};
+use crate::share::relay::reaper;
 use crate::sys::errno;
 
 /// libc adds it to every action that it installs.
@@ -192,7 +192,8 @@ pub(super) fn record(signal: c_int, address: sighandler_t, added_flags: c_int) -
         SIG_DFL => signal == SIGBUS && truncation::is_guarded(),
         _ => ![libc::SIG_IGN, libc::SIG_ERR, trampoline_address()].contains(&address),
     };
-    let handler = handler_of(signal).filter(|_| is_wrapped && crate::process::owns_memory())?;
+    let handler =
+        handler_of(signal).filter(|_| is_wrapped && crate::runtime::process::owns_memory())?;
     handler.added_flags.store(added_flags, Relaxed);
     handler.address.store(address, Release);
     Some(())

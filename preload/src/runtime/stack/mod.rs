@@ -16,15 +16,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use libc::ucontext_t;
+use pool::Slot;
+pub use pool::ranges;
+pub(super) use switch::Work;
+use switch::stack_pointer;
 
 use super::config;
 use super::local::local;
 use super::signals::{Shield, bit, change_mask};
 use crate::sys::{errno, sandbox};
-use pool::Slot;
-pub use pool::ranges;
-pub(super) use switch::Work;
-use switch::stack_pointer;
 
 /// A thread that found no stack asks again after so many calls.
 const CALLS_BEFORE_RETRY: u8 = u8::MAX;

@@ -17,8 +17,7 @@ use rustix::mm::{
 use rustix::process::Resource;
 
 use crate::runtime::real;
-use crate::sys::getrlimit;
-use crate::sys::sandbox;
+use crate::sys::{getrlimit, sandbox};
 
 /// An upgrade takes 18 KiB. The rest is for libibverbs, and for signals that arrive together.
 const STACK: usize = 124 << 10;

@@ -12,12 +12,13 @@ use rustix::net;
 use super::dial::options_of;
 use super::listener::Listener;
 use super::{Native, Stage};
-use crate::descriptors::{self, Handle};
+use crate::descriptors;
 use crate::epoll::Watch;
-use crate::reason::Reason;
+use crate::fd::Handle;
 use crate::runtime::signals::Shield;
 use crate::socket::blocking::time_left;
 use crate::socket::{Socket, State};
+use crate::stats::reason::Reason;
 use crate::sys::{self, tcp};
 
 impl Native {

@@ -7,17 +7,17 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use rsocket_core::engine::wait::settle::settle;
 use rustix::event::PollFlags;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Flock, FlockType, fcntl_getlk};
 
-use crate::holders::family::Epoch;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::share::holders::family::Epoch;
 use crate::sys::borrow;
 use crate::sys::shared::SharedCounter;
 use crate::sys::sleep::glance_at;
-use crate::wait::settle::settle;
 
 /// A child that is going to close the socket, or to `exec`, has this long after the fork to do so.
 const GRACE: Nanos = 100 * MILLISECOND;

@@ -20,6 +20,7 @@ pub use holders::Fork;
 use listener::Listener;
 use rsocket_cm::Id;
 use rsocket_core::config::stats::Facts;
+use rsocket_core::engine::wait::settle::settle;
 use rsocket_core::engine::{IdOptions, Stream};
 use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
@@ -33,7 +34,6 @@ use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::Level;
 use crate::service::{self, Agenda};
 use crate::sys::tcp;
-use crate::wait::settle::settle;
 
 const ENDED: PollFlags = PollFlags::IN.union(PollFlags::RDHUP);
 

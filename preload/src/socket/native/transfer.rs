@@ -8,7 +8,7 @@ use rustix::net::{SendFlags, send};
 use rustix::thread::gettid;
 
 use super::{Native, Stage};
-use crate::descriptors::Handle;
+use crate::fd::Handle;
 use crate::runtime::clock::{Deadline, Nanos};
 use crate::runtime::log::Level;
 use crate::runtime::signals::Shield;

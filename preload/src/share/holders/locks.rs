@@ -23,7 +23,7 @@ const MARKS_LEN: i64 = 4 * KIND_LEN;
 pub enum Mark {
     /// It has gone where its holders cannot be known.
     Barred = 1,
-    /// A new program may have got it. The value is the PID namespace of the process that started that.
+    /// A new program may have got it.
     Bequeathed,
     /// Its epoll registrations have been changed. The value is the id of the family's member that did it.
     Registered,

@@ -17,9 +17,9 @@ use rustix::net::{
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
-use crate::limits::past_soft_limit;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::sys::network::namespace_of;
+use crate::sys::rlimit::past_soft_limit;
 use crate::sys::settings::OptionSet;
 use crate::sys::sleep::{doze, watch};
 use crate::sys::{filter, inode};
@@ -226,9 +226,10 @@ fn take(through: &Descriptor, bytes: &mut [u8]) -> Result<Option<Descriptor>> {
 
 #[cfg(test)]
 mod tests {
+    use rsocket_core::engine::wait::settle::settle;
+
     use super::*;
     use crate::sys::sleep::glance_at;
-    use crate::wait::settle::settle;
 
     #[test]
     fn only_the_secret_gets_an_answer_and_only_the_right_socket_is_taken() {

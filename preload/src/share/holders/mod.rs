@@ -1,12 +1,12 @@
 //! Learns whether any other process holds a socket or an epoll set, with no help from one that has gone.
 //!
 //! A forked holder keeps a record lock on the socket, which the kernel drops at its `close`, `exec`
-//! or death. A program that inherits the socket keeps none, so it is looked for in `/proc`.
+//! or death. A program that inherits the socket keeps none, and may pass the socket on, so a
+//! socket that one may have got stays on TCP for good.
 
 pub mod family;
 mod locks;
 mod sets;
-mod survey;
 
 use std::os::fd::RawFd;
 
@@ -14,10 +14,8 @@ use family::Epoch;
 pub use locks::{FIRST_OFFSET, is_held};
 use locks::{Mark, Marks};
 pub use sets::SetHolders;
-use survey::{File, Heirs};
-pub use survey::{Spawn, forget_spawns};
 
-use crate::reason::Reason;
+use crate::stats::reason::Reason;
 use crate::sys::sandbox::{self, Denial};
 use crate::sys::{inherited_filter, inode};
 
@@ -38,7 +36,6 @@ pub fn prepare() -> Result<(), Reason> {
 /// What one process knows of a socket that others may hold. A forked child inherits it.
 pub struct Sharing {
     pub since: Epoch,
-    heirs: Heirs,
     is_shown: bool,
 }
 
@@ -46,7 +43,6 @@ impl Sharing {
     pub fn new() -> Self {
         Self {
             since: Epoch::now(),
-            heirs: Heirs::new(),
             is_shown: false,
         }
     }
@@ -68,19 +64,21 @@ impl Sharing {
 
     /// Notes that a program which keeps no lock may get the socket.
     pub fn bequeath(&self, fd: RawFd) {
-        self.heirs.add(Marks::of_socket(fd));
+        if !is_confined() {
+            Marks::of_socket(fd).add(Mark::Bequeathed, 0);
+        }
     }
 
     /// Fails, with the reason, unless this process is the only holder.
     pub fn check_alone(&self, fd: RawFd) -> Result<(), Reason> {
         let marks = Marks::of_socket(fd);
+        // A holder leaves its marks before its lock goes, so the lock is asked about first.
         let check = || {
-            if marks.has(Mark::Barred) {
-                Err(Reason::Barred)
-            } else if is_held(fd) {
+            if is_held(fd) {
                 Err(Reason::Forked)
-            } else if inode(fd).is_none_or(|inode| self.heirs.may_hold(File::Socket(inode), marks))
-            {
+            } else if marks.has(Mark::Barred) {
+                Err(Reason::Barred)
+            } else if marks.has(Mark::Bequeathed) || inode(fd).is_none() {
                 Err(Reason::Inherited)
             } else {
                 Ok(())
@@ -110,13 +108,6 @@ pub fn clear_marks(fd: RawFd) -> bool {
 /// Keeps every holder on TCP for good.
 pub fn bar(fd: RawFd) {
     Marks::of_socket(fd).add(Mark::Barred, 0);
-}
-
-/// A descriptor that we do not track is about to be sent to a process that a survey may not look at.
-pub fn note_passing(fd: RawFd) {
-    if inode(fd).is_some() && Marks::of_socket(fd).has(Mark::Bequeathed) {
-        bar(fd);
-    }
 }
 
 /// Warns the other holders that their records of the socket's epoll registrations may be stale.

@@ -11,7 +11,7 @@ use rsocket_intercept::loader::WatchError;
 use rustix::io::Errno;
 
 use crate::coverage::BlindSpot;
-use crate::descriptors::streams;
+use crate::fd::streams;
 use crate::runtime::config;
 use crate::sys::option_table::OptionId;
 use crate::sys::sandbox::Denial;
@@ -78,7 +78,7 @@ pub enum Reason {
     NotTcp,
     #[error("another process holds it too, since a fork")]
     Forked,
-    #[error("a program that inherited it may still hold it")]
+    #[error("another program may have inherited it")]
     Inherited,
     #[error("another holder passed it on, or set it up in a way that the rings cannot follow")]
     Barred,
@@ -197,7 +197,6 @@ impl Reason {
                 | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Forked
-                | Self::Inherited
                 | Self::StandIn
                 | Self::LowWaterMark
                 | Self::Distrust(_)

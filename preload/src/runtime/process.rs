@@ -1,15 +1,12 @@
-//! Whether the caller is the process that this memory belongs to, and what that process does at exit.
+//! Whether the caller is the process that this memory belongs to.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use rsocket_sys::generation::generation;
 
-use crate::descriptors::{each_socket, tags};
 use crate::runtime::config;
 use crate::runtime::local::local;
-use crate::runtime::signals::Shield;
-use crate::socket::State;
 use crate::sys::{inherited_filter, proc, sandbox};
 
 /// What the descriptor table is to the calling thread.
@@ -118,19 +115,4 @@ pub fn trusts_table() -> bool {
 
 pub fn is_forking() -> bool {
     local().standing.get() == Standing::Forking
-}
-
-/// Leaves the rings as `close` would, so that peers need not find out that we have gone.
-pub fn before_exit() {
-    // The handler of a fault in one of our own hooks may be calling, with a lock held.
-    if tags::has_had_private() && !Shield::is_raised() && owns_memory() {
-        crate::runtime::stack::run(|| {
-            if config::may_use_service() {
-                each_socket(|state| _ = state.start_leaving());
-            }
-            each_socket(State::prepare_to_exit);
-            crate::socket::finish_closes(None);
-            crate::inherited::before_exit();
-        });
-    }
 }

@@ -12,18 +12,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 use std::{mem, ptr};
 
-use libc::{__WALL, __WCLONE, WCONTINUED, WEXITED, WNOHANG, WNOWAIT, WSTOPPED, siginfo_t};
-use libc::{P_ALL, P_PGID, P_PID, idtype_t};
+use libc::{
+    __WALL, __WCLONE, P_ALL, P_PGID, P_PID, WCONTINUED, WEXITED, WNOHANG, WNOWAIT, WSTOPPED,
+    idtype_t, siginfo_t,
+};
 use rustix::io::{Errno, Result};
 
 use super::addresses;
 use super::children::Children;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::signals::Shield;
-use crate::runtime::{config, real, stack};
+use crate::runtime::{config, process, real, stack};
 use crate::sys::sleep::doze;
 use crate::sys::{self, errno, sandbox};
-use crate::{process, socket};
 
 /// How long process 1 puts off its exit, for relays whose connections something keeps open.
 const EXIT_TIMEOUT: Nanos = SECOND;
@@ -251,7 +252,7 @@ fn await_relays() {
         return;
     }
     let _ = sys::table::each_socket(|fd, _| proxies.extend(addresses::is_proxy(fd).then_some(fd)));
-    socket::withhold(proxies);
+    crate::share::withhold::withhold(proxies);
     let deadline = clock::now() + EXIT_TIMEOUT;
     while !relays.is_empty() && clock::now() < deadline {
         doze(&mut [], Some(MILLISECOND));

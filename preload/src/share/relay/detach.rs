@@ -17,10 +17,10 @@ use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, so
 use rustix::process::Resource;
 
 use super::{reaper, span};
-use crate::limits::past_soft_limit;
 use crate::runtime::local::local;
 use crate::runtime::real;
 use crate::sys::helper::{self, Stack};
+use crate::sys::rlimit::past_soft_limit;
 use crate::sys::{errno, getrlimit, proc};
 
 /// Reaches over libc's thread block from our own, and over any library's zeroed statics.

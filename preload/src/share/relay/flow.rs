@@ -12,15 +12,8 @@ use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 
 use super::span;
+use crate::connection::Backlog;
 use crate::sys::tcp;
-
-/// What comes before the rest of a socket's TCP stream.
-#[derive(Default)]
-pub struct Backlog {
-    pub ring_bytes: Vec<u8>,
-    /// In order. The last is on the ring.
-    pub pieces: Vec<Piece>,
-}
 
 pub struct End {
     pub socket: Descriptor,

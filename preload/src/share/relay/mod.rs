@@ -15,7 +15,6 @@ mod ticket;
 use std::mem::MaybeUninit;
 
 pub use conduit::{Claim, Conduit};
-pub use flow::Backlog;
 use libc::pollfd;
 pub use origin::Origin;
 pub use rsocket_core::config::stats::RELAY as NAME;
@@ -23,11 +22,12 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 pub use ticket::Ticket;
 
-use crate::holders::family;
-use crate::limits::past_soft_limit;
+use crate::connection::Backlog;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::{Level, log};
+use crate::share::holders::family;
 use crate::sys::helper;
+use crate::sys::rlimit::past_soft_limit;
 use crate::sys::sleep::{doze, watch};
 
 /// Each connection costs its maker several descriptors until the relay starts.
@@ -36,10 +36,11 @@ const BUFFER: usize = 256 << 10;
 /// A conduit that waits for something that no descriptor reports looks again within this time.
 const LONGEST_PAUSE: Nanos = 32 * MILLISECOND;
 
-/// The connections that one process will relay. It starts when this is dropped.
+/// The connections that one process will relay. Nothing is relayed until [`Self::start`].
 ///
 /// No thread may fork meanwhile, or the child would keep their descriptors open.
 #[derive(Default)]
+#[must_use]
 pub struct Relay {
     conduits: Vec<Conduit>,
     buffer: Vec<u8>,
@@ -108,12 +109,6 @@ impl Relay {
             );
             conduits.iter().for_each(Conduit::reset);
         }
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        self.launch();
     }
 }
 

@@ -16,9 +16,8 @@ use rustix::process::Resource;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::runtime::log::{Level, log};
-use crate::sys::getrlimit;
 use crate::sys::sleep::{events_of, glance, watch};
-use crate::sys::{self, borrow, label, sandbox, tcp};
+use crate::sys::{self, borrow, getrlimit, label, sandbox, tcp};
 
 /// Until it is set, no fd is asked for a label. A forked child keeps it.
 static MAY_HOLD_PROXY: AtomicBool = AtomicBool::new(false);

@@ -27,9 +27,13 @@ pub const NATIVE: u32 = 1 << 26;
 pub const GHOST: u32 = 1 << 25;
 /// It is a doorbell whose rings are gone, and the last thread that sleeps on it closes it.
 pub const CLOSING: u32 = 1 << 24;
+/// It is a listening socket.
+pub const LISTENER: u32 = 1 << 23;
+/// It is a TCP socket that has had rings, and may have them still.
+pub const UPGRADED: u32 = 1 << 22;
 /// It has an entry in one of the table's indexers.
-pub const TRACKED: u32 = SOCKET | EPOLL_SET | QUEUE;
-const POLLERS: u32 = CLOSING - 1;
+pub const TRACKED: u32 = SOCKET | LISTENER | EPOLL_SET | QUEUE;
+const POLLERS: u32 = UPGRADED - 1;
 
 static TAGS: Pages<AtomicU32> = Pages::new();
 static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);

@@ -13,13 +13,13 @@ use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::descriptors::tags;
+use crate::coverage;
+use crate::fd::tags;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
-use crate::runtime::config;
 use crate::runtime::lock::{Guard, Lock};
 use crate::runtime::log::{Level, log};
+use crate::runtime::{config, process};
 use crate::sys::sandbox;
-use crate::{coverage, process};
 
 pub struct Place {
     open: Option<(Arc<Board>, Descriptor)>,

@@ -18,15 +18,14 @@ use rsocket_sys::generation::generation;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Result, fcntl_dupfd_cloexec};
 
-use crate::descriptors::tags;
-use crate::process;
+use crate::fd::tags;
 use crate::runtime::local::local;
+use crate::runtime::process;
 use crate::sys::records::{is_locked, random_offset, set_lock};
 use crate::sys::shared::SharedWords;
 use crate::sys::{self, sandbox};
 
 const GAPS_OPENED: usize = 0;
-const BEQUESTS: usize = 1;
 const MEMBERS: usize = 2;
 /// Where the family's locks start in the inode that the whole host shares.
 const LOCK_BASE: usize = 3;
@@ -68,15 +67,6 @@ fn count(which: usize) -> u64 {
 fn add(which: usize, step: i64) -> u64 {
     let add = |words: &[AtomicU64; _]| words[which].fetch_add(step as u64, SeqCst);
     WORDS.get().map_or(0, add)
-}
-
-/// Grows whenever a new program may have got a socket or an epoll set.
-pub fn bequests() -> u64 {
-    count(BEQUESTS)
-}
-
-pub fn note_bequest() {
-    add(BEQUESTS, 1);
 }
 
 /// A number that no relative has, in any PID namespace. Call [`found`] first.
@@ -223,11 +213,10 @@ impl Epoch {
 
     /// The answer of `look`, if every holder had its lock for the whole time that it took.
     pub fn while_settled<T>(self, look: impl FnOnce() -> T) -> Option<T> {
-        let changes = || count(GAPS_OPENED) + bequests();
-        let before = changes();
+        let before = count(GAPS_OPENED);
         (!self.has_open_gap())
             .then(look)
-            .filter(|_| changes() == before)
+            .filter(|_| count(GAPS_OPENED) == before)
     }
 }
 

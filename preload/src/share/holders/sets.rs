@@ -2,7 +2,7 @@
 //!
 //! A process's record lock on a set would end as it closed any eventfd or timerfd, since they share
 //! one inode. So the kernel counts forked holders by a System V segment that each has attached.
-//! New programs are marked and looked for as with sockets.
+//! A set that a new program may have got is barred for good, by a lock on its open file.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,9 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use once_cell::race::OnceBox;
 
-use super::family;
 use super::locks::{self, Mark, Marks};
-use super::survey::{File, Heirs};
 use crate::runtime::clock;
 use crate::sys::sandbox;
 use crate::sys::shared::AttachCount;
@@ -20,7 +18,6 @@ use crate::sys::shared::AttachCount;
 /// What one process knows of a set that others may hold. A forked child inherits it.
 pub struct SetHolders {
     base: i64,
-    heirs: Heirs,
     /// Holds `None` if the kernel would make no segment, so that they can never be counted.
     forked: OnceBox<Option<AttachCount>>,
     /// The times that this process has given the set to another, and that count when it was last found alone.
@@ -36,13 +33,11 @@ impl SetHolders {
     pub fn new() -> Self {
         Self {
             base: locks::new_set_base(),
-            heirs: Heirs::new(),
             forked: OnceBox::new(),
             shares: AtomicU64::new(0),
             shares_when_alone: AtomicU64::new(0),
             shared_at: AtomicU64::new(0),
-            // Without the family's count of bequests, an old survey could not be told from a true one.
-            is_barred: AtomicBool::new(family::found().is_err()),
+            is_barred: AtomicBool::new(false),
         }
     }
 
@@ -51,23 +46,18 @@ impl SetHolders {
         self.shares.fetch_add(1, SeqCst);
     }
 
-    /// Notes that a new program may get the set, which `fd` names.
-    pub fn bequeath(&self, fd: RawFd) {
-        self.heirs.add(Marks::of_set(fd, self.base));
-        self.shares.fetch_add(1, SeqCst);
-    }
-
     /// Tells every holder that the set has gone where its waiters cannot be known.
     pub fn bar(&self, fd: RawFd) {
         self.is_barred.store(true, SeqCst);
-        Marks::of_set(fd, self.base).add(Mark::Barred, 0);
+        if !super::is_confined() {
+            Marks::of_set(fd, self.base).add(Mark::Barred, 0);
+        }
     }
 
     /// This process is about to close `fd`, its last number for the set.
     pub fn leave(&self, fd: RawFd) {
         let marks = Marks::of_set(fd, self.base);
-        let is_marked =
-            || sandbox::is_deadly() || marks.has(Mark::Barred) || marks.has(Mark::Bequeathed);
+        let is_marked = || sandbox::is_deadly() || marks.has(Mark::Barred);
         if self.shares_when_alone.load(SeqCst) != self.shares.load(SeqCst) && is_marked() {
             self.is_barred.store(true, SeqCst);
         }
@@ -96,17 +86,12 @@ impl SetHolders {
         let tick = clock::last_tick();
         let has_others = self.shared_at.load(SeqCst) == tick
             || self.has_forked_holder()
-            || fd().is_some_and(|fd| self.has_unhooked_holder(fd));
+            || fd().is_some_and(|fd| Marks::of_set(fd, self.base).has(Mark::Barred));
         if has_others {
             self.shared_at.store(tick, SeqCst);
         } else {
             self.shares_when_alone.store(shares, SeqCst);
         }
         has_others
-    }
-
-    fn has_unhooked_holder(&self, fd: RawFd) -> bool {
-        let marks = Marks::of_set(fd, self.base);
-        marks.has(Mark::Barred) || self.heirs.may_hold(File::Set(self.base), marks)
     }
 }

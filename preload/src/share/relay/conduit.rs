@@ -12,10 +12,11 @@ use rustix::io::Result;
 use rustix::net::{Shutdown, connect_unspec, shutdown, sockopt};
 
 use super::addresses;
-use super::flow::{Backlog, End, Flow, Stage};
+use super::flow::{End, Flow, Stage};
 use super::ticket::{Desk, Ticket, Wish};
-use crate::holders::family::Epoch;
-use crate::holders::{self};
+use crate::connection::Backlog;
+use crate::share::holders;
+use crate::share::holders::family::Epoch;
 use crate::sys::diag::{self, FarEnd};
 use crate::sys::lease::{self, Lease};
 use crate::sys::settings::OptionSet;

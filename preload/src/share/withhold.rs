@@ -1,0 +1,22 @@
+//! Keeps a socket from a new program that would read wrong bytes from it.
+
+use std::os::fd::RawFd;
+
+use rsocket_sys::Descriptor;
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+
+use crate::sys;
+
+/// Gives the program that the caller is about to become an unconnected socket under these numbers.
+pub fn withhold(fds: Vec<RawFd>) {
+    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
+    let unconnected =
+        net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
+    for fd in fds {
+        match &unconnected {
+            Ok(unconnected) => sys::replace(fd, unconnected),
+            Err(_) => _ = fcntl_setfd(sys::borrow(fd), FdFlags::CLOEXEC),
+        }
+    }
+}
