@@ -3,20 +3,10 @@
 //! `CARRIED_LIBRARY` names a built one to carry instead, or none if it is empty. A debug build
 //! carries none, and looks beside itself.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+mod preload_build;
 
-const SOURCES: [&str; 8] = [
-    "Cargo.lock",
-    "Cargo.toml",
-    "cm/src",
-    "preload",
-    "providers/src",
-    "rsocket/core/src",
-    "sys/src",
-    "verbs/src",
-];
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo has not set {name}"))
@@ -41,31 +31,13 @@ fn main() {
 }
 
 fn build(out: &Path) -> PathBuf {
-    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..");
-    for source in SOURCES {
-        println!(
-            "cargo::rerun-if-changed={}",
-            workspace.join(source).display()
-        );
-    }
+    let package = PathBuf::from(variable("CARGO_MANIFEST_DIR"));
+    let workspace = package.parent().expect("the package is in a workspace");
     // The outer build holds the lock on its own folders.
-    let (folder, target) = (out.join("target"), variable("TARGET"));
-    let status = Command::new(variable("CARGO"))
-        .current_dir(&workspace)
-        .args([
-            "build",
-            "--release",
-            "--locked",
-            "--package",
-            "rsocket-preload",
-        ])
-        .args(["--target", &target])
-        .env("CARGO_TARGET_DIR", &folder)
-        .env("CARGO_BUILD_BUILD_DIR", &folder)
-        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
-        .status()
-        .expect("cargo can be started");
-    assert!(status.success(), "the preloaded library did not build");
-    folder.join(target).join("release/librsocket_preload.so")
+    let folder = out.join("target");
+    let library = preload_build::build(workspace, &folder, Some(&variable("TARGET")));
+    for input in preload_build::inputs(workspace, &folder, &library) {
+        println!("cargo::rerun-if-changed={}", input.display());
+    }
+    library
 }

@@ -21,7 +21,7 @@ use rsocket_verbs::{
 };
 
 const ROUNDS: u64 = 1000;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn main() -> Result<()> {
     let words: Vec<_> = env::args().skip(1).collect();
@@ -49,8 +49,8 @@ fn serve(mut listener: Id, address: SocketAddr) -> Result<()> {
     id.accept(&mut end.pair, &[])?;
     expect(&mut id, |event| matches!(event, Event::Established))?;
     for _ in 0..ROUNDS {
-        let ball = end.receive()?;
-        end.send(ball + 1)?;
+        let counter = end.receive()?;
+        end.send(counter + 1)?;
     }
     expect(&mut id, |event| matches!(event, Event::Disconnected))
 }
@@ -68,9 +68,9 @@ fn call(mut id: Id, server: SocketAddr) -> Result<()> {
     id.establish(&mut end.pair)?;
 
     let start = Instant::now();
-    for ball in 0..ROUNDS {
-        end.send(ball)?;
-        ensure!(end.receive()? == ball + 1, "the wrong ball came back");
+    for counter in 0..ROUNDS {
+        end.send(counter)?;
+        ensure!(end.receive()? == counter + 1, "the wrong counter came back");
     }
     println!(
         "{ROUNDS} round trips, {:.1?} each",
@@ -80,7 +80,7 @@ fn call(mut id: Id, server: SocketAddr) -> Result<()> {
 }
 
 fn expect(id: &mut Id, is_wanted: fn(&Event) -> bool) -> Result<()> {
-    let event = id.wait(Some(PATIENCE))?.context("the peer is silent")?;
+    let event = id.wait(Some(TIMEOUT))?.context("the peer is silent")?;
     ensure!(is_wanted(&event), "unexpected {event:?}");
     Ok(())
 }
@@ -88,7 +88,7 @@ fn expect(id: &mut Id, is_wanted: fn(&Event) -> bool) -> Result<()> {
 struct End {
     pair: QueuePair<Any>,
     queue: CompletionQueue<Any>,
-    inbox: MemoryRegion<Any>,
+    buffer: MemoryRegion<Any>,
 }
 
 impl End {
@@ -99,15 +99,19 @@ impl End {
         let mut capacities = Capacities::default();
         capacities.inline_bytes = 8;
         let mut pair = QueuePair::new(&domain, &queue, &queue, capacities)?;
-        let inbox = MemoryRegion::allocate(&domain, 8, Access::LOCAL_WRITE)?;
+        let buffer = MemoryRegion::allocate(&domain, 8, Access::LOCAL_WRITE)?;
         id.prepare(&mut pair)?;
-        pair.post_receive(0, &[inbox.segment(0, 8)])?;
-        Ok(Self { pair, queue, inbox })
+        pair.post_receive(0, &[buffer.segment(0, 8)])?;
+        Ok(Self {
+            pair,
+            queue,
+            buffer,
+        })
     }
 
-    fn send(&mut self, ball: u64) -> Result<()> {
-        let (send, bytes) = (Operation::Send { immediate: None }, ball.to_be_bytes());
-        let request = SendRequest::new(send, Payload::Inline(&bytes)).signalled(ball);
+    fn send(&mut self, counter: u64) -> Result<()> {
+        let (send, bytes) = (Operation::Send { immediate: None }, counter.to_be_bytes());
+        let request = SendRequest::new(send, Payload::Inline(&bytes)).signalled(counter);
         Ok(self.pair.post_send(request)?)
     }
 
@@ -116,17 +120,17 @@ impl End {
         loop {
             match self.queue.poll().map(|done| done.outcome).transpose()? {
                 Some(CompletionKind::Received { .. }) => break,
-                _ if start.elapsed() > PATIENCE => bail!("the peer is silent"),
+                _ if start.elapsed() > TIMEOUT => bail!("the peer is silent"),
                 // The peer may need this core.
                 _ => thread::yield_now(),
             }
         }
-        let mut ball = [0; 8];
-        self.inbox
+        let mut counter = [0; 8];
+        self.buffer
             .memory()
-            .read(0, &mut ball)
-            .context("the inbox is too short")?;
-        self.pair.post_receive(0, &[self.inbox.segment(0, 8)])?;
-        Ok(u64::from_be_bytes(ball))
+            .read(0, &mut counter)
+            .context("the buffer is too short")?;
+        self.pair.post_receive(0, &[self.buffer.segment(0, 8)])?;
+        Ok(u64::from_be_bytes(counter))
     }
 }

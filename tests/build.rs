@@ -26,15 +26,21 @@ fn output(name: &str, variable: &str) -> PathBuf {
 /// Each file in `c/` that includes `connection.h` becomes a program of the same name, and each
 /// in `c/plugins/` a shared object beside them.
 fn compile_scenarios(folder: &Path) {
+    let mut names = Vec::new();
     fs::create_dir_all(folder).expect("a folder for the programs");
     for entry in fs::read_dir("c").expect("the C sources") {
         let source = entry.expect("a source").path();
         let text = fs::read_to_string(&source).unwrap_or_default();
         if source.extension() == Some("c".as_ref()) && text.contains("#include \"connection.h\"") {
-            let program = folder.join(source.file_stem().expect("a name"));
-            compile(&program, &[source.to_str().expect("a plain name")]);
+            let name = source.file_stem().expect("a name");
+            compile(
+                &folder.join(name),
+                &[source.to_str().expect("a plain name")],
+            );
+            names.push(name.display().to_string());
         }
     }
+    println!("cargo::rustc-env=C_PROGRAM_NAMES={}", names.join(" "));
     for entry in fs::read_dir("c/plugins").expect("the plug-ins' sources") {
         let source = entry.expect("a source").path();
         let plugin = folder

@@ -1,4 +1,4 @@
-//! The whole run: alternates the rounds of each case, and shows progress.
+//! Runs the whole comparison: every case, with its transports taking turns in each round.
 
 use std::collections::BTreeMap;
 use std::fs::Permissions;
@@ -13,17 +13,18 @@ use crate::environment::{Environment, NO_LIBRDMACM, PreloadLists};
 use crate::machine::Machine;
 use crate::measurement::Measurement;
 use crate::options::Options;
-use crate::remote::RemoteServers;
+use crate::remote::client::RemoteServers;
 use crate::report::{Report, Skipped};
-use crate::round::{Conditions, Sample};
-use crate::saving::Folder;
+use crate::round::RoundRunner;
+use crate::sample::Sample;
 use crate::selection::{self, transports};
-use crate::server::{LocalServers, Servers};
+use crate::server::{LocalServers, ServerControl};
 use crate::transport::Transport;
 use crate::workload::{Case, Setup};
-use crate::{interruption, sys, table};
+use crate::{interruption, saving, sys, table};
 
-pub struct Findings {
+/// What a comparison has to print.
+pub struct RunOutput {
     /// The table or the JSON, for standard output.
     pub text: String,
     /// For standard error.
@@ -34,8 +35,8 @@ pub struct Findings {
 
 struct Run<'a> {
     options: &'a Options,
-    conditions: Conditions,
-    /// The servers' host. The port means nothing.
+    runner: RoundRunner,
+    /// The servers' address. Each round chooses its own port.
     address: SocketAddr,
     report: Report,
     /// Why a transport cannot run, where that is known beforehand.
@@ -43,17 +44,17 @@ struct Run<'a> {
 }
 
 /// Runs the comparison. Children die with the calling thread, so call it from the main one.
-pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
+pub fn compare(options: &Options, preload: &PreloadLists) -> Result<RunOutput> {
     let mut warnings = Vec::new();
     let cases = selection::cases(options, &mut warnings)?;
-    let folder = options.save.as_deref().map(Folder::claim).transpose()?;
+    options.save.as_deref().map_or(Ok(()), saving::prepare)?;
     let mut run = Run::prepare(options, preload, &cases)?;
-    sys::prepare_to_be_a_parent();
-    interruption::catch();
+    sys::prepare_for_children();
+    interruption::install_handlers();
 
-    let sides = cases.iter().flat_map(|case| transports(case, options));
-    // Draws only on a terminal, and only between rounds.
-    let progress = ProgressBar::new(sides.count() as u64 * u64::from(options.rounds))
+    let turns = cases.iter().flat_map(|case| transports(case, options));
+    // The bar draws only on a terminal, and only between rounds.
+    let progress = ProgressBar::new(turns.count() as u64 * u64::from(options.rounds))
         .with_style(ProgressStyle::with_template("[{bar:30}] {msg}")?.progress_chars("=> "))
         .with_finish(ProgressFinish::AndClear);
     let mut outcome = Ok(());
@@ -64,7 +65,7 @@ pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
         if let Err(earlier) = std::mem::replace(&mut outcome, Err(error)) {
             warnings.push(format!("{earlier:#}"));
         }
-        let can_go_on = interruption::check().and_then(|()| run.conditions.servers.check_alive());
+        let can_go_on = interruption::check().and_then(|()| run.runner.servers.check_alive());
         if !options.all || can_go_on.is_err() {
             break;
         }
@@ -78,10 +79,11 @@ pub fn compare(options: &Options, preload: &PreloadLists) -> Result<Findings> {
         true => run.report.to_json()?,
         false => table::render(&run.report),
     };
-    Ok(Findings {
+    let save = |folder| saving::save(folder, &run.report);
+    Ok(RunOutput {
         text,
         warnings,
-        outcome: outcome.and(folder.map_or(Ok(()), |folder| folder.save(&run.report))),
+        outcome: outcome.and(options.save.as_deref().map_or(Ok(()), save)),
     })
 }
 
@@ -105,7 +107,7 @@ impl<'a> Run<'a> {
             let reason = "it never yields, and so needs a core for each end";
             missing.insert(Transport::Ucx, reason.to_owned());
         }
-        let (address, servers): (SocketAddr, Box<dyn Servers>) = match &options.client {
+        let (address, servers): (SocketAddr, Box<dyn ServerControl>) = match &options.client {
             Some(host) => {
                 let remote = RemoteServers::connect(host, options.port)?;
                 let address = remote.address;
@@ -131,10 +133,11 @@ impl<'a> Run<'a> {
         }
         Ok(Self {
             options,
-            conditions: Conditions {
+            runner: RoundRunner {
                 servers,
                 environment,
                 machine,
+                has_connected: false,
             },
             address,
             report,
@@ -148,12 +151,13 @@ impl<'a> Run<'a> {
             _ => Default::default(),
         };
         Setup {
+            workload: case.workload,
             address: self.address,
             transport,
             parameters: case.parameters,
             duration: self.options.duration,
-            // Through a card, an upgrade runs in the background and may take long.
-            settle: self.options.leaves_loopback().then_some(wait),
+            // Through a NIC, an upgrade runs in the background and may take long.
+            upgrade_wait: self.options.leaves_loopback().then_some(wait),
             folder: folder.iter().map(TempDir::path).collect(),
         }
     }
@@ -179,34 +183,35 @@ impl<'a> Run<'a> {
         progress.set_message(preparing.clone());
         let folder = self.prepare_folder(case).context(preparing)?;
         let transports = transports(case, self.options).into_iter();
-        let mut sides: Vec<_> = transports
+        let mut series: Vec<_> = transports
             .map(|transport| (self.setup(case, transport, &folder), Vec::new()))
             .collect();
         for round in 1..=rounds {
-            for (setup, samples) in &mut sides {
+            for (setup, samples) in &mut series {
                 let step = format!(
                     "{name} on {}, round {round} of {rounds}{}",
                     setup.transport.name(),
                     case.parameters.in_brackets()
                 );
                 progress.set_message(step.clone());
-                let sample = self.sample(case, setup, round == 1);
-                samples.extend(sample.map_err(|error| error.context(step))?);
+                let sample = self.run_or_skip(setup, round == 1).context(step)?;
+                samples.extend(sample);
                 progress.inc(1);
             }
-            sides.retain(|(_, samples)| !samples.is_empty());
+            series.retain(|(_, samples)| !samples.is_empty());
         }
-        let mut results: Vec<_> = sides
+        let mut results: Vec<_> = series
             .iter()
             .map(|(setup, samples)| Measurement::new(case, setup.transport, samples))
             .collect();
-        Measurement::compare(&mut results);
+        Measurement::add_gains(&mut results);
         self.report.results.extend(results);
         Ok(())
     }
 
-    /// `None` if the transport needs RDMA, was not asked for by name, and cannot connect at all.
-    fn sample(&mut self, case: &Case, setup: &Setup, is_first: bool) -> Result<Option<Sample>> {
+    /// Runs one round. Records the transport as skipped, and returns `None`, if it is missing, or
+    /// if it needs RDMA, was not asked for by name and cannot connect in the first round.
+    fn run_or_skip(&mut self, setup: &Setup, is_first: bool) -> Result<Option<Sample>> {
         let (options, transport) = (self.options, setup.transport);
         let is_optional = match transport {
             Transport::Native | Transport::Librdmacm => options.transports.is_empty(),
@@ -218,18 +223,18 @@ impl<'a> Run<'a> {
         };
         let reason = match self.missing.get(&transport) {
             Some(reason) => reason.clone(),
-            None => match self.conditions.run_round(case.workload, setup.clone()) {
+            None => match self.runner.run(setup) {
                 Ok(sample) => return Ok(Some(sample)),
-                Err(failure) if is_optional && is_first && !failure.had_connected => {
+                Err(error) if is_optional && is_first && !self.runner.has_connected => {
                     interruption::check()?;
-                    self.conditions.servers.check_alive()?;
-                    format!("{:#}", failure.error)
+                    self.runner.servers.check_alive()?;
+                    format!("{error:#}")
                 }
-                Err(failure) => return Err(failure.error),
+                Err(error) => return Err(error),
             },
         };
         let skipped = Skipped {
-            workload: case.workload.name,
+            workload: setup.workload.name,
             transport,
             reason,
         };

@@ -1,4 +1,4 @@
-//! The variables that put a program on each transport.
+//! Sets the environment variables that put a child program on each transport.
 
 use std::env;
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use rsocket_core::config::settings::{MODE, Mode, NETWORKS, Settings};
 
 use crate::transport::Transport;
 
-/// Our library is in one of these two values of `LD_PRELOAD`.
+/// The values of `LD_PRELOAD` for children that run with and without `librsocket_preload.so`.
 #[derive(Clone)]
 pub struct PreloadLists {
     pub with_library: OsString,
@@ -37,12 +37,10 @@ impl Environment {
             "with RSOCKET_MODE=native, native mode would be reported as auto mode; \
              unset it and use --transports native"
         );
+        let named = librdmacm.map(preloadable_path).transpose()?;
         Ok(Self {
             lists: lists.clone(),
-            librdmacm: librdmacm
-                .map(check_named)
-                .transpose()?
-                .or_else(find_librdmacm),
+            librdmacm: named.or_else(find_librdmacm),
             peer: None,
         })
     }
@@ -51,23 +49,20 @@ impl Environment {
         self.librdmacm.is_some()
     }
 
-    /// Makes `command` use `transport`, as [`Transport::at`] gives it.
+    /// Makes `command` use `transport`, which [`Transport::at`] has resolved for that end.
     pub fn apply(&self, transport: Transport, command: &mut Command) -> Result<()> {
-        let PreloadLists {
-            with_library,
-            without_library,
-        } = &self.lists;
-        // Off stops a copy of ours that is loaded under another name, or for the whole system.
+        let lists = &self.lists;
+        // Mode `off` stops a copy of the library that is loaded under another name, or system-wide.
         let (list, mode) = match transport {
-            Transport::Rsocket => (with_library.clone(), None),
-            Transport::Native => (with_library.clone(), Some("native")),
+            Transport::Rsocket => (lists.with_library.clone(), None),
+            Transport::Native => (lists.with_library.clone(), Some("native")),
             Transport::Librdmacm => {
-                let mut list = without_library.clone();
+                let mut list = lists.without_library.clone();
                 list.push(":");
                 list.push(self.librdmacm.as_ref().context(NO_LIBRDMACM)?);
                 (list, Some("off"))
             }
-            _ => (without_library.clone(), Some("off")),
+            _ => (lists.without_library.clone(), Some("off")),
         };
         command.env("LD_PRELOAD", list);
         command.envs(mode.map(|mode| (MODE, mode)));
@@ -81,22 +76,18 @@ impl Environment {
     }
 }
 
-fn check_named(library: &Path) -> Result<PathBuf> {
+fn preloadable_path(library: &Path) -> Result<PathBuf> {
+    let (absolute, name) = (path::absolute(library)?, library.display());
+    ensure!(library.is_file(), "--librdmacm: {name} is not a file");
     ensure!(
-        library.is_file(),
-        "--librdmacm: {} is not a file",
-        library.display()
-    );
-    let library = path::absolute(library)?;
-    ensure!(
-        !library.to_string_lossy().contains([' ', ':', '$']),
+        !absolute.to_string_lossy().contains([' ', ':', '$']),
         "LD_PRELOAD cannot name {}, because the path has a space, a colon or a dollar sign",
-        library.display()
+        absolute.display()
     );
-    Ok(library)
+    Ok(absolute)
 }
 
-/// rdma-core installs it in a folder that the loader does not search.
+/// rdma-core installs `librspreload.so` in a folder that the loader does not search.
 fn find_librdmacm() -> Option<PathBuf> {
     let multiarch = format!("lib/{}-linux-gnu", env::consts::ARCH);
     let places = ["/usr/local", "/usr"].into_iter().flat_map(|prefix| {

@@ -1,11 +1,18 @@
 //! `rsocket bench`: runs the same programs on TCP, under the preloaded library and on the Rust
-//! API, and compares.
+//! API, and compares them.
 //!
-//! It never links that library and never takes its word: the kernel says which bytes crossed TCP.
-//! The servers run on this host, or under the server half on another.
+//! This crate never links the preloaded library and never trusts its statistics: the kernel says
+//! which bytes crossed TCP. The Rust interface is internal to the `rsocket` command and may change
+//! in any release. The command's flags and its JSON are the stable interface.
 //!
-//! **This Rust interface is internal to the `rsocket` command** and may change in any release.
-//! The command's flags and its JSON are the stable interface.
+//! | term | meaning |
+//! |---|---|
+//! | workload | a server and a client to measure, such as `ping-pong` or `redis` |
+//! | case | a workload with one message size and number of connections |
+//! | transport | what carries the bytes, such as TCP or the preloaded library |
+//! | round | one run of a case on one transport, which yields a sample |
+//! | measurement | all the rounds of a case on one transport |
+//! | server half, client half | `rsocket bench --server` and `--client`, usually on two hosts |
 
 mod comparison;
 mod endpoint;
@@ -21,6 +28,7 @@ mod process;
 mod remote;
 mod report;
 mod round;
+mod sample;
 mod saving;
 mod selection;
 mod server;
@@ -30,12 +38,10 @@ mod traffic;
 mod transport;
 mod workload;
 
-#[doc(hidden)]
-pub use {
-    comparison::{Findings, compare},
-    endpoint::Endpoint,
-    environment::PreloadLists,
-    interruption::obey_any_signal,
-    options::Options,
-    remote::{restate_message, serve},
-};
+pub use comparison::{RunOutput, compare};
+pub use endpoint::Endpoint;
+pub use environment::PreloadLists;
+pub use interruption::reraise_caught_signal;
+pub use options::Options;
+pub use remote::protocol::restate_message;
+pub use remote::server::serve;

@@ -1,13 +1,13 @@
-//! One case on one transport, over all its rounds: the figures, the gains, and the way that the
-//! bytes really went.
+//! The result of one case on one transport, over all its rounds: the figures, the gains over
+//! other transports, and the path that the bytes really took.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
 use crate::metric::{Metric, Summary};
-use crate::round::{Sample, Traffic};
-use crate::traffic::Source;
+use crate::sample::{CountSource, Sample};
 use crate::transport::Transport;
 use crate::workload::{Case, Parameters};
 
@@ -20,11 +20,11 @@ pub struct Measurement {
     #[serde(skip)]
     pub about: &'static str,
     pub parameters: Parameters,
-    /// What was asked for. The route is what happened.
+    /// The transport that was requested. `traffic` says which path the bytes took.
     pub transport: Transport,
     /// `None` where no byte could leave TCP, or none could enter it.
     #[serde(flatten)]
-    pub route: Option<Route>,
+    pub traffic: Option<Traffic>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     /// For the Rust API: every provider that carried a connection, in any round.
@@ -33,17 +33,18 @@ pub struct Measurement {
     pub metrics: BTreeMap<Metric, Summary>,
 }
 
+/// The path that the bytes took, and the counts that show it.
 #[derive(Serialize)]
-pub struct Route {
-    pub path: Path,
+pub struct Traffic {
+    pub path: DataPath,
     pub payload_bytes: u64,
     pub tcp_bytes: u64,
-    pub tcp_bytes_source: Source,
+    pub tcp_bytes_source: CountSource,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Path {
+pub enum DataPath {
     Tcp,
     Rsocket,
     Mixed,
@@ -54,67 +55,56 @@ pub enum Path {
 
 impl Measurement {
     pub fn new(case: &Case, transport: Transport, samples: &[Sample]) -> Self {
-        let mut rounds: BTreeMap<Metric, Vec<f64>> = BTreeMap::new();
-        for (&metric, &value) in samples.iter().flat_map(|sample| &sample.figures) {
-            rounds.entry(metric).or_default().push(value);
-        }
-        let traffic: Option<Vec<_>> = samples.iter().map(|sample| sample.traffic).collect();
+        let figures = samples.iter().flat_map(|sample| sample.figures.clone());
+        let summarize = |(metric, rounds)| Some((metric, Summary::of(rounds)?));
+        let rounds = figures.into_group_map().into_iter();
+        let providers = samples.iter().flat_map(|sample| sample.providers.clone());
         Self {
             workload: case.workload.name,
             about: case.workload.about,
             parameters: case.parameters,
             transport,
-            route: traffic.map(|rounds| Route::of(transport, &rounds)),
+            traffic: Traffic::of(transport, samples),
             device: samples.first().and_then(|sample| sample.device.clone()),
-            providers: samples
-                .iter()
-                .flat_map(|sample| sample.providers.clone())
-                .collect(),
-            metrics: rounds
-                .into_iter()
-                .filter_map(|(metric, values)| Some((metric, Summary::of(values)?)))
-                .collect(),
+            providers: providers.collect(),
+            metrics: rounds.filter_map(summarize).collect(),
         }
     }
 
-    /// Works out the gains among the sides of one case.
-    pub fn compare(sides: &mut [Self]) {
-        let mut baselines = Vec::new();
-        for side in &*sides {
-            let medians = side
-                .metrics
-                .iter()
-                .map(|(&metric, summary)| (metric, summary.median));
-            baselines.push((side.transport, side.alarm(), BTreeMap::from_iter(medians)));
-        }
-        for side in sides {
-            for (baseline, alarm, medians) in &baselines {
-                // Where TCP is the faster, a fall-back on one side would decide any other ratio.
-                let is_fair = *baseline == Transport::Tcp || alarm.or(side.alarm()).is_none();
-                if !is_fair || !side.transport.is_compared_with(*baseline) {
-                    continue;
-                }
-                for (metric, summary) in &mut side.metrics {
-                    let gain = medians
-                        .get(metric)
-                        .and_then(|&theirs| metric.gain(summary.median, theirs));
-                    summary.gains.extend(gain.map(|gain| (*baseline, gain)));
+    /// Fills in the gains among the measurements of one case.
+    pub fn add_gains(results: &mut [Self]) {
+        for pair in iproduct!(0..results.len(), 0..results.len()) {
+            let Ok([ours, baseline]) = results.get_disjoint_mut(pair.into()) else {
+                continue;
+            };
+            // Where TCP is the faster, a fallback in one of the two would decide any other ratio.
+            let is_fair = baseline.transport == Transport::Tcp
+                || baseline.wrong_path().or(ours.wrong_path()).is_none();
+            if !is_fair || !ours.transport.is_compared_with(baseline.transport) {
+                continue;
+            }
+            for (metric, summary) in &mut ours.metrics {
+                if let Some(theirs) = baseline.metrics.get(metric)
+                    && let Some(gain) = metric.gain(summary.median, theirs.median)
+                {
+                    summary.gains.insert(baseline.transport, gain);
                 }
             }
         }
     }
 
-    /// What to shout if the bytes did not go the way that was asked for.
-    pub fn alarm(&self) -> Option<&'static str> {
+    /// A label for the table and the plots, if the bytes did not take the requested path.
+    pub fn wrong_path(&self) -> Option<&'static str> {
         let off_tcp = self.metrics.get(&Metric::ConnectionsOffTcp);
-        let lacks_some =
-            off_tcp.is_some_and(|count| count.min < self.parameters.connections as f64);
-        match (self.transport, self.route.as_ref()?.path) {
-            (_, Path::Rsocket) if lacks_some => Some("PARTLY ON TCP"),
-            (transport, path) if path == Path::meant_by(transport) => None,
-            (transport, _) if Path::meant_by(transport) == Path::Tcp => Some("NOT ON TCP"),
-            (Transport::Librdmacm, Path::Tcp) => Some("FELL BACK TO TCP"),
-            (_, Path::Tcp) => Some("STAYED ON TCP"),
+        let connections = self.parameters.connections as f64;
+        let some_stayed = off_tcp.is_some_and(|count| count.min < connections);
+        let expected = DataPath::expected_of(self.transport);
+        match self.traffic.as_ref()?.path {
+            DataPath::Rsocket if some_stayed => Some("PARTLY ON TCP"),
+            path if path == expected => None,
+            _ if expected == DataPath::Tcp => Some("NOT ON TCP"),
+            DataPath::Tcp if self.transport == Transport::Librdmacm => Some("FELL BACK TO TCP"),
+            DataPath::Tcp => Some("STAYED ON TCP"),
             _ => Some("PARTLY ON TCP"),
         }
     }
@@ -125,41 +115,42 @@ impl Measurement {
             Transport::Librdmacm => ("librdmacm", "librdmacm"),
             other => (other.name(), "rsocket"),
         };
-        let (name, alarm, route) = (self.workload, self.alarm()?, self.route.as_ref()?);
-        let verb = if route.path == Path::Tcp { "" } else { "was " };
+        let (name, label, traffic) = (self.workload, self.wrong_path()?, self.traffic.as_ref()?);
+        let is_on_tcp = traffic.path == DataPath::Tcp;
+        let verb = if is_on_tcp { "" } else { "was " };
         Some(format!(
-            "{name}: the {side} side {verb}{alarm} (TCP carried {} of its bytes), \
+            "{name}: the {side} side {verb}{label} (TCP carried {} of its bytes), \
              so the gains are not {owner}'s{}",
-            route.tcp_share(),
+            traffic.tcp_share(),
             self.parameters.in_brackets()
         ))
     }
 }
 
-impl Route {
+/// Every metric that any of `results` has, in the table's order.
+pub fn metrics_of(results: &[Measurement]) -> BTreeSet<Metric> {
+    let metrics = results.iter().flat_map(|result| result.metrics.keys());
+    metrics.copied().collect()
+}
+
+impl Traffic {
     /// Judges each round alone: a slow round moves few bytes, and would hide in the totals.
-    fn of(transport: Transport, rounds: &[Traffic]) -> Self {
-        let shares = || {
-            rounds
-                .iter()
-                .map(|round| share(round.tcp.bytes, round.payload_bytes))
+    fn of(transport: Transport, samples: &[Sample]) -> Option<Self> {
+        let counts = |sample: &Sample| sample.tcp.zip(sample.payload_bytes);
+        let rounds: Vec<_> = samples.iter().map(counts).collect::<Option<_>>()?;
+        let mut shares = rounds.iter().map(|&(tcp, all)| share(tcp.bytes, all));
+        let path = match DataPath::expected_of(transport) {
+            _ if shares.clone().all(|on_tcp| on_tcp > DOMINANT_SHARE) => DataPath::Tcp,
+            _ if shares.any(|on_tcp| 1.0 - on_tcp <= DOMINANT_SHARE) => DataPath::Mixed,
+            DataPath::Tcp => DataPath::Rsocket,
+            expected => expected,
         };
-        let path = if shares().all(|on_tcp| on_tcp > DOMINANT_SHARE) {
-            Path::Tcp
-        } else if shares().any(|on_tcp| 1.0 - on_tcp <= DOMINANT_SHARE) {
-            Path::Mixed
-        } else if Path::meant_by(transport) == Path::Tcp {
-            Path::Rsocket
-        } else {
-            Path::meant_by(transport)
-        };
-        let sources = rounds.iter().map(|round| round.tcp.source);
-        Self {
+        Some(Self {
             path,
-            payload_bytes: rounds.iter().map(|round| round.payload_bytes).sum(),
-            tcp_bytes: rounds.iter().map(|round| round.tcp.bytes).sum(),
-            tcp_bytes_source: sources.max().unwrap_or(Source::TcpInfo),
-        }
+            payload_bytes: rounds.iter().map(|(_, payload)| payload).sum(),
+            tcp_bytes: rounds.iter().map(|(tcp, _)| tcp.bytes).sum(),
+            tcp_bytes_source: rounds.iter().map(|(tcp, _)| tcp.source).max()?,
+        })
     }
 
     /// The share of the bytes that crossed TCP, in words.
@@ -168,15 +159,15 @@ impl Route {
         let percent = 100.0 * share(self.tcp_bytes, self.payload_bytes).min(1.0);
         match (self.tcp_bytes_source, percent) {
             (_, ..0.01) => "under 0.01%".to_owned(),
-            (Source::TcpInfo, 99.995..) => "100%".to_owned(),
-            (Source::TcpInfo, _) => format!("{percent:.2}%"),
-            (Source::LoopbackCounter, _) => format!("at most {percent:.2}%"),
+            (CountSource::TcpInfo, 99.995..) => "100%".to_owned(),
+            (CountSource::TcpInfo, _) => format!("{percent:.2}%"),
+            (CountSource::LoopbackCounter, _) => format!("at most {percent:.2}%"),
         }
     }
 }
 
-impl Path {
-    fn meant_by(transport: Transport) -> Self {
+impl DataPath {
+    fn expected_of(transport: Transport) -> Self {
         match transport {
             Transport::Tcp | Transport::ClientOnly | Transport::ServerOnly => Self::Tcp,
             Transport::Unix => Self::Unix,
@@ -196,25 +187,15 @@ pub mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::traffic::TcpCount;
     use crate::workload::DEFAULT;
 
     /// Rounds of (median round trip, bytes on TCP out of 10,000).
     pub fn measurement(transport: Transport, rounds: &[(f64, u64)]) -> Measurement {
+        let provider = (transport == Transport::Direct).then(|| "shm".to_owned());
         let sample = |&(nanoseconds, bytes)| Sample {
-            figures: [(Metric::RoundTripP50, nanoseconds)].into(),
-            traffic: Some(Traffic {
-                payload_bytes: 10_000,
-                tcp: TcpCount {
-                    bytes,
-                    source: Source::TcpInfo,
-                },
-            }),
-            device: None,
-            providers: (transport == Transport::Direct)
-                .then(|| "shm".to_owned())
-                .into_iter()
-                .collect(),
+            payload_bytes: Some(10_000),
+            providers: provider.iter().cloned().collect(),
+            ..Sample::of_figures(vec![(Metric::RoundTripP50, nanoseconds)]).with_tcp_bytes(bytes)
         };
         let samples: Vec<_> = rounds.iter().map(sample).collect();
         let case = Case {
@@ -226,17 +207,17 @@ pub mod tests {
 
     #[test]
     fn one_round_on_tcp_makes_the_path_mixed() {
-        let path = |rounds: &[_]| measurement(Transport::Rsocket, rounds).route.unwrap().path;
+        let traffic = |rounds: &[_]| measurement(Transport::Rsocket, rounds).traffic.unwrap();
         let mut rounds = vec![(1.0, 0); 20];
-        assert_eq!(path(&rounds), Path::Rsocket);
+        assert_eq!(traffic(&rounds).path, DataPath::Rsocket);
         rounds.push((1.0, 10_000));
-        assert_eq!(path(&rounds), Path::Mixed);
+        assert_eq!(traffic(&rounds).path, DataPath::Mixed);
     }
 
     #[test]
     fn a_library_at_one_end_is_meant_to_stay_on_tcp() {
-        let alarm = |on_tcp| measurement(Transport::ServerOnly, &[(1.0, on_tcp)]).alarm();
-        assert_eq!([alarm(10_000), alarm(0)], [None, Some("NOT ON TCP")]);
+        let label = |on_tcp| measurement(Transport::ServerOnly, &[(1.0, on_tcp)]).wrong_path();
+        assert_eq!([label(10_000), label(0)], [None, Some("NOT ON TCP")]);
     }
 
     #[test]
@@ -246,11 +227,9 @@ pub mod tests {
                 measurement(Transport::Native, &[(100.0, ours_on_tcp)]),
                 measurement(Transport::Librdmacm, &[(150.0, theirs_on_tcp)]),
             ];
-            Measurement::compare(&mut sides);
-            sides[0].metrics[&Metric::RoundTripP50]
-                .gains
-                .get(&Transport::Librdmacm)
-                .copied()
+            Measurement::add_gains(&mut sides);
+            let gains = &sides[0].metrics[&Metric::RoundTripP50].gains;
+            gains.get(&Transport::Librdmacm).copied()
         };
         assert_eq!(gain(0, 0), Some(1.5));
         assert_eq!([gain(0, 10_000), gain(10_000, 0), gain(2000, 0)], [None; 3]);
@@ -264,7 +243,7 @@ pub mod tests {
                 measurement(Transport::Native, &[(150.0, 0)]),
                 measurement(Transport::Direct, &[(100.0, 0)]),
             ];
-            Measurement::compare(&mut sides);
+            Measurement::add_gains(&mut sides);
             serde_json::to_value(sides).unwrap()
         };
         let mut expected = json!({"round_trip_p50_ns": {
@@ -279,10 +258,9 @@ pub mod tests {
 
     #[test]
     fn an_upper_bound_is_called_one() {
-        let mut route = measurement(Transport::Rsocket, &[(1.0, 150)])
-            .route
-            .unwrap();
-        route.tcp_bytes_source = Source::LoopbackCounter;
-        assert_eq!(route.tcp_share(), "at most 1.50%");
+        let result = measurement(Transport::Rsocket, &[(1.0, 150)]);
+        let mut traffic = result.traffic.unwrap();
+        traffic.tcp_bytes_source = CountSource::LoopbackCounter;
+        assert_eq!(traffic.tcp_share(), "at most 1.50%");
     }
 }

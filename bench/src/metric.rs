@@ -1,4 +1,4 @@
-//! The figures that a round can yield, and their summary over the rounds.
+//! The quantities that a round can measure, and their summary over the rounds.
 
 use std::collections::BTreeMap;
 
@@ -6,113 +6,77 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use crate::transport::Transport;
 
-/// The names are JSON keys, kept for good. The order is that of the table's rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Metric {
-    #[serde(rename = "round_trip_p50_ns")]
-    RoundTripP50,
-    #[serde(rename = "round_trip_p99_ns")]
-    RoundTripP99,
-    #[serde(rename = "round_trip_p999_ns")]
-    RoundTripP999,
-    #[serde(rename = "throughput_bits_per_second")]
-    Throughput,
-    #[serde(rename = "requests_per_second")]
-    RequestRate,
-    #[serde(rename = "messages_per_second")]
-    MessageRate,
-    #[serde(rename = "file_call_ns")]
-    FileCall,
-    #[serde(rename = "file_call_added_ns")]
-    AddedToFileCall,
-    #[serde(rename = "pipe_call_ns")]
-    PipeCall,
-    #[serde(rename = "pipe_call_added_ns")]
-    AddedToPipeCall,
-    #[serde(rename = "start_up_ns")]
-    StartUp,
-    #[serde(rename = "empty_epoll_wait_ns")]
-    EmptyEpollWait,
-    #[serde(rename = "connections_off_tcp")]
-    ConnectionsOffTcp,
-    #[serde(rename = "resident_bytes_per_connection")]
-    ResidentPerConnection,
-    #[serde(rename = "idle_cpu_share")]
-    IdleCpu,
-    #[serde(rename = "cpu_ns_per_message")]
-    CpuPerMessage,
-    #[serde(rename = "cpu_ns_per_round_trip")]
-    CpuPerRoundTrip,
-    #[serde(rename = "cpu_ns_per_request")]
-    CpuPerRequest,
-    #[serde(rename = "cpu_ns_per_gib")]
-    CpuPerGib,
+/// Defines [`Metric`] from rows of JSON key, label, displayed unit, scale and category.
+macro_rules! metrics {
+    ($($name:ident: $key:literal, $label:literal, $unit:literal, $scale:literal, $is:ident;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Metric {
+            $(#[serde(rename = $key)] $name,)*
+        }
+
+        const METRICS: &[MetricInfo] = &[
+            $(MetricInfo { label: $label, unit: $unit, scale: $scale, category: Category::$is },)*
+        ];
+    };
 }
 
-/// How the table shows a metric.
-pub struct Presentation {
+// The JSON keys never change. The order is that of the printed table's rows.
+metrics! {
+    RoundTripP50: "round_trip_p50_ns", "round trip p50", "us", 1e3, Time;
+    RoundTripP99: "round_trip_p99_ns", "round trip p99", "us", 1e3, Time;
+    RoundTripP999: "round_trip_p999_ns", "round trip p99.9", "us", 1e3, Time;
+    Throughput: "throughput_bits_per_second", "throughput", "Gbit/s", 1e9, Rate;
+    RequestRate: "requests_per_second", "requests", "k/s", 1e3, Rate;
+    MessageRate: "messages_per_second", "messages", "M/s", 1e6, Rate;
+    FileCall: "file_call_ns", "call on a file", "ns", 1.0, NoisyTime;
+    AddedToFileCall: "file_call_added_ns", "added on a file", "ns", 1.0, Amount;
+    PipeCall: "pipe_call_ns", "call on a pipe", "ns", 1.0, NoisyTime;
+    AddedToPipeCall: "pipe_call_added_ns", "added on a pipe", "ns", 1.0, Amount;
+    StartUp: "start_up_ns", "start-up", "us", 1e3, Time;
+    EmptyEpollWait: "empty_epoll_wait_ns", "empty epoll_wait", "ns", 1.0, Time;
+    ConnectionsOffTcp: "connections_off_tcp", "off TCP", "connections", 1.0, Amount;
+    ResidentPerConnection:
+        "resident_bytes_per_connection", "resident per connection", "KiB", 1024.0, Amount;
+    IdleCpu: "idle_cpu_share", "CPU at rest", "% of a core", 0.01, Amount;
+    CpuPerMessage: "cpu_ns_per_message", "CPU per message", "ns", 1.0, Time;
+    CpuPerRoundTrip: "cpu_ns_per_round_trip", "CPU per round trip", "us", 1e3, Time;
+    CpuPerRequest: "cpu_ns_per_request", "CPU per request", "us", 1e3, Time;
+    CpuPerGib: "cpu_ns_per_gib", "CPU per GiB", "ms", 1e6, Time;
+}
+
+pub struct MetricInfo {
     pub label: &'static str,
     pub unit: &'static str,
-    /// How many of the metric's own units make one `unit`.
+    /// How many of the JSON's units make one displayed `unit`.
     pub scale: f64,
+    pub category: Category,
+}
+
+/// How two values of a metric are compared.
+#[derive(PartialEq)]
+pub enum Category {
+    /// Higher is better.
+    Rate,
+    /// Lower is better.
+    Time,
+    /// Has no ratio: it differs more between two processes than between two transports.
+    NoisyTime,
+    /// Has no ratio: it is near zero on TCP.
+    Amount,
 }
 
 impl Metric {
-    pub fn presentation(self) -> Presentation {
-        let (label, unit, scale) = match self {
-            Self::RoundTripP50 => ("round trip p50", "us", 1e3),
-            Self::RoundTripP99 => ("round trip p99", "us", 1e3),
-            Self::RoundTripP999 => ("round trip p99.9", "us", 1e3),
-            Self::Throughput => ("throughput", "Gbit/s", 1e9),
-            Self::RequestRate => ("requests", "k/s", 1e3),
-            Self::MessageRate => ("messages", "M/s", 1e6),
-            Self::FileCall => ("call on a file", "ns", 1.0),
-            Self::AddedToFileCall => ("added on a file", "ns", 1.0),
-            Self::AddedToPipeCall => ("added on a pipe", "ns", 1.0),
-            Self::PipeCall => ("call on a pipe", "ns", 1.0),
-            Self::StartUp => ("start-up", "us", 1e3),
-            Self::EmptyEpollWait => ("empty epoll_wait", "ns", 1.0),
-            Self::ConnectionsOffTcp => ("off TCP", "connections", 1.0),
-            Self::ResidentPerConnection => ("resident per connection", "KiB", 1024.0),
-            Self::IdleCpu => ("CPU at rest", "% of a core", 0.01),
-            Self::CpuPerMessage => ("CPU per message", "ns", 1.0),
-            Self::CpuPerRoundTrip => ("CPU per round trip", "us", 1e3),
-            Self::CpuPerRequest => ("CPU per request", "us", 1e3),
-            Self::CpuPerGib => ("CPU per GiB", "ms", 1e6),
-        };
-        Presentation { label, unit, scale }
-    }
-
-    /// Whether more is better.
-    pub fn is_speed(self) -> bool {
-        matches!(
-            self,
-            Self::Throughput | Self::RequestRate | Self::MessageRate
-        )
-    }
-
-    /// Whether it is an amount that is near zero on TCP, so that a ratio would say nothing.
-    pub fn is_amount(self) -> bool {
-        matches!(
-            self,
-            Self::AddedToFileCall
-                | Self::AddedToPipeCall
-                | Self::ConnectionsOffTcp
-                | Self::ResidentPerConnection
-                | Self::IdleCpu
-        )
+    pub fn info(self) -> &'static MetricInfo {
+        &METRICS[self as usize]
     }
 
     /// How many times better `value` is than `baseline`: above 1 is a gain for every metric.
     pub fn gain(self, value: f64, baseline: f64) -> Option<f64> {
-        let gain = if self.is_speed() {
-            value / baseline
-        } else {
-            baseline / value
-        };
-        // Two processes differ by more than a hook adds to a call.
-        let is_noise = matches!(self, Self::FileCall | Self::PipeCall);
-        (!self.is_amount() && !is_noise).then_some(gain)
+        match self.info().category {
+            Category::Rate => Some(value / baseline),
+            Category::Time => Some(baseline / value),
+            Category::NoisyTime | Category::Amount => None,
+        }
     }
 }
 

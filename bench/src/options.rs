@@ -1,15 +1,16 @@
-//! The flags of `rsocket bench`. Each is kept for good.
+//! The flags of `rsocket bench`. They are a stable interface: none may be removed or renamed.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use rsocket_core::config::settings;
 
 use crate::transport::Transport;
 use crate::workload::{self, Workload};
 
-/// What the client half decides.
+/// The flags that conflict with `--server`, because the client half decides them.
 const CLIENT_FLAGS: [&str; 13] = [
     "workloads",
     "all",
@@ -42,7 +43,7 @@ pub struct Options {
     pub(crate) transports: Vec<Transport>,
 
     /// Sizes of a message, such as 64,4K,1M
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = rsocket_core::config::settings::size)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = settings::size)]
     pub(crate) sizes: Vec<usize>,
 
     /// Sizes from 16 bytes to 1 MiB
@@ -119,16 +120,14 @@ impl Options {
 fn workload_parser() -> impl TypedValueParser<Value = &'static Workload> {
     let choices = workload::ALL.map(|known| PossibleValue::new(known.name).help(known.about));
     PossibleValuesParser::new(choices)
-        .try_map(|name| Workload::named(&name).ok_or("no such workload"))
+        .try_map(|name| workload::named(&name).ok_or("no such workload"))
 }
 
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|seconds| (0.01..=3600.0).contains(seconds))
-        .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds from 0.01 to 3600")
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    match text.trim().parse() {
+        Ok(seconds @ 0.01..=3600.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("give a number of seconds from 0.01 to 3600"),
+    }
 }
 
 #[cfg(test)]

@@ -1,19 +1,18 @@
-//! A workload's results as SVG: its speed on the left, and its processor time on the right.
+//! Draws a workload's results as SVG: its speed on the left, and its CPU time on the right.
 //!
 //! A sweep of sizes is drawn as lines, and anything else as bars. Whiskers span the rounds.
 
-use std::collections::BTreeSet;
-
 use anyhow::Result;
+use itertools::Itertools;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::measurement::Measurement;
-use crate::metric::Metric;
+use crate::measurement::{Measurement, metrics_of};
+use crate::metric::{Category, Metric};
 use crate::table::three_digits;
 use crate::transport::Transport;
-use crate::workload::{Parameters, size_in_words};
+use crate::workload::size_in_words;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
@@ -23,28 +22,26 @@ const BAR_HEIGHT: u32 = 22;
 const FONT: (&str, u32) = ("sans-serif", 15);
 const TITLE_FONT: (&str, u32) = ("sans-serif", 20);
 /// Fewer sizes than this are clearer as bars.
-const SWEEP: usize = 3;
+const SWEEP_SIZES: usize = 3;
 
-/// `sides` are all the results of one workload.
-pub fn render(sides: &[Measurement]) -> Result<String> {
-    let sizes = BTreeSet::from_iter(sides.iter().map(|side| side.parameters.message_bytes));
-    let is_sweep = sizes.len() >= SWEEP;
+/// Takes all the measurements of one workload.
+pub fn render(results: &[Measurement]) -> Result<String> {
+    let sizes = results.iter().map(|result| result.parameters.message_bytes);
+    let is_sweep = sizes.unique().count() >= SWEEP_SIZES;
     let height = match is_sweep {
         true => LINES_HEIGHT,
-        false => 110 + BAR_HEIGHT * bar_rows(sides).len() as u32,
+        false => 110 + BAR_HEIGHT * bar_rows(results).len() as u32,
     };
     let mut svg = String::new();
     let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
     page.fill(&WHITE)?;
-    let body = page.titled(
-        &format!("{}: {}", sides[0].workload, sides[0].about),
-        TITLE_FONT,
-    )?;
-    let metrics = shown_metrics(sides);
+    let title = format!("{}: {}", results[0].workload, results[0].about);
+    let body = page.titled(&title, TITLE_FONT)?;
+    let metrics = shown_metrics(results);
     for (area, &metric) in body.split_evenly((1, metrics.len())).iter().zip(&metrics) {
         match is_sweep {
-            true => draw_lines(area, sides, metric)?,
-            false => draw_bars(area, sides, metric)?,
+            true => draw_lines(area, results, metric)?,
+            false => draw_bars(area, results, metric)?,
         }
     }
     page.present()?;
@@ -52,34 +49,31 @@ pub fn render(sides: &[Measurement]) -> Result<String> {
     Ok(svg)
 }
 
-/// Two figures: those that the workload exists for, or else its speed and its processor time.
-fn shown_metrics(sides: &[Measurement]) -> Vec<Metric> {
+/// The two metrics to plot: those that the workload exists for, or else its speed and CPU time.
+fn shown_metrics(results: &[Measurement]) -> Vec<Metric> {
     use Metric::{AddedToFileCall, AddedToPipeCall, ResidentPerConnection};
-    let all = BTreeSet::from_iter(sides.iter().flat_map(|side| side.metrics.keys().copied()));
-    let is_first = |metric: &&Metric| metric.is_speed() || **metric == AddedToFileCall;
+    let all = metrics_of(results);
+    let is_first = |it: &&Metric| it.info().category == Category::Rate || **it == AddedToFileCall;
     let is_second = |metric: &&Metric| matches!(metric, AddedToPipeCall | ResidentPerConnection);
     let first = all.iter().find(is_first).or(all.first());
     let second = all.iter().find(is_second).or(all.last());
-    let mut shown = Vec::from_iter(first.into_iter().chain(second).copied());
-    shown.dedup();
-    shown
+    first.into_iter().chain(second).copied().dedup().collect()
 }
 
 fn axis_title(metric: Metric) -> String {
-    let shown = metric.presentation();
-    let better = if metric.is_speed() { "higher" } else { "lower" };
+    let shown = metric.info();
+    let is_rate = shown.category == Category::Rate;
+    let better = if is_rate { "higher" } else { "lower" };
     format!("{}, {} ({better} is better)", shown.label, shown.unit)
 }
 
 /// The lowest round, the median and the highest, in the metric's shown unit.
-fn spread(side: &Measurement, metric: Metric) -> Option<[f64; 3]> {
-    let summary = side.metrics.get(&metric)?;
-    Some(
-        [summary.min, summary.median, summary.max].map(|value| value / metric.presentation().scale),
-    )
+fn spread(result: &Measurement, metric: Metric) -> Option<[f64; 3]> {
+    let summary = result.metrics.get(&metric)?;
+    Some([summary.min, summary.median, summary.max].map(|value| value / metric.info().scale))
 }
 
-/// Ours are blue and green, the kernel's grey, and the rest warm.
+/// rsocket's transports are blue and green, the kernel's grey, and the rest warm.
 fn colour(transport: Transport) -> RGBColor {
     match transport {
         Transport::Tcp => RGBColor(110, 110, 110),
@@ -96,10 +90,10 @@ fn colour(transport: Transport) -> RGBColor {
     }
 }
 
-fn name(side: &Measurement) -> String {
-    match side.alarm() {
-        Some(alarm) => format!("{} ({alarm})", side.transport.name()),
-        None => side.transport.name().to_owned(),
+fn name(result: &Measurement) -> String {
+    match result.wrong_path() {
+        Some(label) => format!("{} ({label})", result.transport.name()),
+        None => result.transport.name().to_owned(),
     }
 }
 
@@ -108,31 +102,29 @@ enum Row<'a> {
     Bar(&'a Measurement),
 }
 
-fn bar_rows(sides: &[Measurement]) -> Vec<Row<'_>> {
+fn bar_rows(results: &[Measurement]) -> Vec<Row<'_>> {
     let mut rows = Vec::new();
-    for case in sides.chunk_by(|a, b| a.parameters == b.parameters) {
-        let heading = case[0].parameters.to_string();
-        let needs_one = heading.is_empty() && case.len() < sides.len();
-        rows.push(Row::Heading(if needs_one {
-            "1 connection".into()
-        } else {
-            heading
-        }));
+    for case in results.chunk_by(|a, b| a.parameters == b.parameters) {
+        let mut heading = case[0].parameters.to_string();
+        if heading.is_empty() && case.len() < results.len() {
+            heading += "1 connection";
+        }
+        rows.push(Row::Heading(heading));
         rows.extend(case.iter().map(Row::Bar));
     }
     rows
 }
 
-fn draw_bars(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<()> {
-    let rows = bar_rows(sides);
-    let spreads = sides.iter().filter_map(|side| spread(side, metric));
+fn draw_bars(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result<()> {
+    let rows = bar_rows(results);
+    let spreads = results.iter().filter_map(|result| spread(result, metric));
     let longest = spreads.fold(f64::EPSILON, |longest, [.., high]| high.max(longest));
     let mut chart = ChartBuilder::on(area)
         .margin(12)
         .x_label_area_size(45)
         .build_cartesian_2d(0.0..longest * 1.5, -(rows.len() as f64)..0.0)?;
     (chart.configure_mesh().disable_mesh().x_labels(6))
-        .x_label_formatter(&|&value| plain(value))
+        .x_label_formatter(&|&value| tick_label(value))
         .label_style(FONT)
         .x_desc(axis_title(metric))
         .draw()?;
@@ -142,17 +134,15 @@ fn draw_bars(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<(
         let y = -0.5 - index as f64;
         let (text, x) = match row {
             Row::Heading(heading) => (heading.clone(), 0.0),
-            Row::Bar(side) => {
-                let Some([low, median, high]) = spread(side, metric) else {
+            Row::Bar(result) => {
+                let Some([low, median, high]) = spread(result, metric) else {
                     continue;
                 };
                 let corners = [(0.0, y - 0.4), (median, y + 0.4)];
-                canvas.draw(&Rectangle::new(corners, colour(side.transport).filled()))?;
+                canvas.draw(&Rectangle::new(corners, colour(result.transport).filled()))?;
                 canvas.draw(&PathElement::new([(low, y), (high, y)], BLACK))?;
-                (
-                    format!("{}  {}", name(side), three_digits(median)),
-                    high + longest * 0.02,
-                )
+                let label = format!("{}  {}", name(result), three_digits(median));
+                (label, high + longest * 0.02)
             }
         };
         canvas.draw(&Text::new(text, (x, y), &left))?;
@@ -160,13 +150,17 @@ fn draw_bars(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<(
     Ok(())
 }
 
-fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<()> {
-    let point =
-        |side: &Measurement| Some((side.parameters.message_bytes? as f64, spread(side, metric)?));
-    let points: Vec<_> = sides.iter().filter_map(point).collect();
-    let sizes = span(points.iter().map(|&(size, _)| size));
-    let values = span(points.iter().flat_map(|&(_, spread)| spread));
-    // The axis has no marks below its first power of ten.
+fn draw_lines(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result<()> {
+    let point = |result: &Measurement| {
+        Some((
+            result.parameters.message_bytes? as f64,
+            spread(result, metric)?,
+        ))
+    };
+    let points: Vec<_> = results.iter().filter_map(point).collect();
+    let sizes = log_range(points.iter().map(|&(size, _)| size));
+    let values = log_range(points.iter().flat_map(|&(_, spread)| spread));
+    // The axis has no ticks below its first power of ten.
     let values = 10f64.powf(values.start.log10().floor())..values.end;
     let mut chart = ChartBuilder::on(area)
         .margin(12)
@@ -175,55 +169,40 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
         .build_cartesian_2d(sizes.log_scale().base(4.0), values.log_scale())?;
     (chart.configure_mesh().max_light_lines(0))
         .x_label_formatter(&|&size| size_in_words(size.round() as usize))
-        .y_label_formatter(&|&value| plain(value))
+        .y_label_formatter(&|&value| tick_label(value))
         .label_style(FONT)
         .y_desc(axis_title(metric))
         .draw()?;
 
-    let line_of = |side: &Measurement| {
-        let Parameters {
-            connections,
-            one_core,
-            ..
-        } = side.parameters;
-        (connections, one_core, side.transport)
-    };
-    let lines = BTreeSet::from_iter(sides.iter().map(line_of));
-    for &line in &lines {
-        // Lines of one transport have its colour, and so differ in width.
-        let thinner = lines
-            .range(..line)
-            .filter(|other| other.2 == line.2)
-            .count();
-        let members: Vec<_> = sides.iter().filter(|side| line_of(side) == line).collect();
+    // A line joins the measurements that differ only in size.
+    let lines = results.iter().into_group_map_by(|result| {
+        let mut parameters = result.parameters;
+        parameters.message_bytes = None;
+        (parameters, result.transport)
+    });
+    let mut drawn = Vec::new();
+    for ((parameters, transport), members) in lines.into_iter().sorted_by_key(|line| line.0) {
+        // Lines of one transport share its colour, and so differ in width.
+        drawn.push(transport);
+        let count = drawn.iter().filter(|&&other| other == transport).count();
+        let style = colour(transport).stroke_width(2 * count as u32);
         let mut points: Vec<_> = members.iter().copied().filter_map(point).collect();
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let named = members
-            .iter()
-            .find(|side| side.alarm().is_some())
-            .unwrap_or(&members[0]);
-        let rest = Parameters {
-            message_bytes: None,
-            ..named.parameters
-        };
-        let style = colour(named.transport).stroke_width(2 + 2 * thinner as u32);
+        let wrong = members.iter().find(|result| result.wrong_path().is_some());
+        let label = format!("{} {parameters}", name(wrong.unwrap_or(&members[0])));
         let whisker = |&(size, [low, _, high]): &(f64, [f64; 3])| {
             PathElement::new([(size, low), (size, high)], style.stroke_width(1))
         };
         chart.draw_series(points.iter().map(whisker))?;
         let medians = points.iter().map(|&(size, [_, median, _])| (size, median));
         (chart.draw_series(LineSeries::new(medians, style))?)
-            .label(format!("{} {rest}", name(named)))
+            .label(label)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
     }
-    let rises = points
-        .first()
-        .zip(points.last())
-        .is_some_and(|(first, last)| first.1[1] < last.1[1]);
-    let corner = if rises {
-        SeriesLabelPosition::LowerRight
-    } else {
-        SeriesLabelPosition::UpperRight
+    // The legend goes in the corner that the lines leave empty.
+    let corner = match points[..] {
+        [(_, first), .., (_, last)] if first[1] < last[1] => SeriesLabelPosition::LowerRight,
+        _ => SeriesLabelPosition::UpperRight,
     };
     (chart.configure_series_labels().position(corner))
         .background_style(WHITE.mix(0.8))
@@ -233,13 +212,13 @@ fn draw_lines(area: &Area<'_>, sides: &[Measurement], metric: Metric) -> Result<
 }
 
 /// A range for a logarithmic axis that holds these values, with a margin.
-fn span(values: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
+fn log_range(values: impl Iterator<Item = f64> + Clone) -> std::ops::Range<f64> {
     let least = values.clone().fold(f64::MAX, f64::min);
     least.max(f64::EPSILON) / 1.3..values.fold(f64::EPSILON, f64::max) * 1.3
 }
 
-/// Without the noise that arithmetic leaves in an axis's marks.
-fn plain(value: f64) -> String {
+/// Formats an axis tick without floating-point noise.
+fn tick_label(value: f64) -> String {
     ((value * 1e6).round() / 1e6).to_string()
 }
 
@@ -249,12 +228,12 @@ mod tests {
     use crate::measurement::tests::measurement;
 
     #[test]
-    fn bars_name_each_side_with_its_median_and_any_alarm() {
-        let sides = [
+    fn bars_name_each_side_with_its_median_and_any_wrong_path() {
+        let results = [
             measurement(Transport::Tcp, &[(20e3, 10_000), (22e3, 10_000)]),
             measurement(Transport::Rsocket, &[(19e3, 10_000)]),
         ];
-        let svg = render(&sides).unwrap();
+        let svg = render(&results).unwrap();
         for words in [
             "<svg",
             "TCP  21.0",
@@ -267,15 +246,15 @@ mod tests {
 
     #[test]
     fn a_sweep_has_a_line_through_every_size_for_each_transport() {
-        let mut sides = Vec::new();
+        let mut results = Vec::new();
         for size in [64, 1024, 4096, 16_384] {
             for (transport, on_tcp) in [(Transport::Tcp, 10_000), (Transport::Rsocket, 0)] {
-                let mut side = measurement(transport, &[((size + on_tcp) as f64, on_tcp)]);
-                side.parameters.message_bytes = Some(size as usize);
-                sides.push(side);
+                let mut result = measurement(transport, &[((size + on_tcp) as f64, on_tcp)]);
+                result.parameters.message_bytes = Some(size as usize);
+                results.push(result);
             }
         }
-        let svg = render(&sides).unwrap();
+        let svg = render(&results).unwrap();
         let lines = svg.lines().filter(|line| line.starts_with("<polyline"));
         assert_eq!(
             lines.filter(|line| line.matches(',').count() == 4).count(),

@@ -1,4 +1,4 @@
-//! A child that is pinned to one CPU, is waited for with a time-out, and cannot outlive us.
+//! A child process that is pinned to one CPU, is waited for with a timeout, and dies with this one.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -16,23 +16,23 @@ use crate::{interruption, sys};
 
 /// How much of a failed child's output an error quotes.
 const QUOTED_LINES: usize = 8;
-const STOP_LIMIT: Duration = Duration::from_secs(20);
-pub const LOOK_INTERVAL: Duration = Duration::from_millis(5);
+const STOP_TIMEOUT: Duration = Duration::from_secs(20);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-pub struct Process {
+pub struct PinnedChild {
     role: &'static str,
     child: Child,
     // Files, not pipes: nobody has to wake up to drain them while a round is timed.
     stdout: File,
     stderr: File,
-    /// What ends it, until it has been reaped.
+    /// The signal that ends the child. `None` once the child has been reaped.
     stop: Option<Signal>,
-    /// Known once the child is reaped.
+    /// Zero until the child has been reaped.
     cpu_time: Duration,
     uncounted_cpu_time: Duration,
 }
 
-impl Process {
+impl PinnedChild {
     pub fn spawn(
         role: &'static str,
         mut command: Command,
@@ -63,39 +63,39 @@ impl Process {
         self.child.id()
     }
 
-    /// Sleeps until the child ends, and says whether it did. It fails if the run is interrupted.
-    pub fn ends_within(&self, limit: Duration) -> Result<bool> {
-        self.await_end(limit, interruption::check)
+    /// Sleeps until the child ends, and says whether it did. Fails if the run is interrupted.
+    pub fn ends_within(&self, timeout: Duration) -> Result<bool> {
+        self.poll_exit(timeout, interruption::check)
     }
 
-    fn await_end(&self, limit: Duration, may_go_on: fn() -> Result<()>) -> Result<bool> {
+    fn poll_exit(&self, timeout: Duration, check_interrupt: fn() -> Result<()>) -> Result<bool> {
         let pidfd = pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())
             .context("cannot watch a child process (pidfd_open)")?;
-        let limit = limit.try_into()?;
+        let timeout = timeout.try_into()?;
         loop {
-            may_go_on()?;
-            match poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&limit)) {
+            check_interrupt()?;
+            match poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&timeout)) {
                 Err(Errno::INTR) => {}
                 ready => return Ok(ready? > 0),
             }
         }
     }
 
-    /// Waits for a line of output that starts with `word`, and returns the rest of that line.
-    pub fn await_word(&mut self, word: &str, limit: Duration) -> Result<String> {
+    /// Waits for a line of output that starts with `prefix`, and returns the rest of that line.
+    pub fn wait_for_line(&mut self, prefix: &str, timeout: Duration) -> Result<String> {
         let started = Instant::now();
-        while started.elapsed() < limit {
-            let has_ended = self.ends_within(LOOK_INTERVAL)?;
+        while started.elapsed() < timeout {
+            let has_ended = self.ends_within(POLL_INTERVAL)?;
             let output = start_of(&self.stdout)?;
-            let mut lines = output.split_inclusive('\n');
-            if let Some(rest) = lines.find_map(|line| line.strip_prefix(word)?.strip_suffix('\n')) {
+            let mut lines = output.split_inclusive('\n').filter(|it| it.ends_with('\n'));
+            if let Some(rest) = lines.find_map(|line| line.strip_prefix(prefix)) {
                 return Ok(rest.trim().to_owned());
             }
             if has_ended {
-                return Err(self.failure(&format!("ended before it {word}")));
+                return Err(self.stop_with_error(&format!("ended before it {prefix}")));
             }
         }
-        Err(self.failure(&format!("had not {word} after {limit:.0?}")))
+        Err(self.stop_with_error(&format!("had not {prefix} after {timeout:.0?}")))
     }
 
     pub fn has_logged(&self, words: &str) -> bool {
@@ -113,28 +113,28 @@ impl Process {
         self.cpu_time.saturating_sub(self.uncounted_cpu_time)
     }
 
-    /// Ends the child's input, waits for it to succeed, and returns its standard output.
-    pub fn finish(&mut self, limit: Duration) -> Result<String> {
+    /// Closes the child's standard input, waits for it to succeed, and returns its standard output.
+    pub fn finish(&mut self, timeout: Duration) -> Result<String> {
         self.child.stdin = None;
-        if !self.ends_within(limit)? {
-            return Err(self.failure(&format!("did not finish in {limit:.0?}")));
+        if !self.ends_within(timeout)? {
+            return Err(self.stop_with_error(&format!("did not finish in {timeout:.0?}")));
         }
         let status = self.reap()?;
         if !status.success() {
-            return Err(self.failure(&format!("failed ({status})")));
+            return Err(self.stop_with_error(&format!("failed ({status})")));
         }
         Ok(contents(&self.stdout))
     }
 
-    /// Ends the child, and describes `problem` with the child's last words.
-    pub fn failure(&mut self, problem: &str) -> anyhow::Error {
+    /// Ends the child, and describes `problem` with the end of the child's output.
+    pub fn stop_with_error(&mut self, problem: &str) -> anyhow::Error {
         self.stop();
         let output = contents(&self.stdout) + &contents(&self.stderr);
         anyhow!("the {} {problem}{}", self.role, quote_end(&output))
     }
 
-    /// What the child wrote to standard error, quoted, once it has been ended.
-    pub fn last_complaints(&mut self) -> String {
+    /// Ends the child, and quotes the end of its standard error.
+    pub fn stop_and_quote_stderr(&mut self) -> String {
         self.stop();
         quote_end(&contents(&self.stderr))
     }
@@ -142,7 +142,7 @@ impl Process {
     fn stop(&mut self) {
         let Some(signal) = self.stop else { return };
         let _ = kill_process(Pid::from_child(&self.child), signal);
-        if !self.await_end(STOP_LIMIT, || Ok(())).unwrap_or(false) {
+        if !self.poll_exit(STOP_TIMEOUT, || Ok(())).unwrap_or(false) {
             let _ = self.child.kill();
         }
         let _ = self.reap();
@@ -157,19 +157,20 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for PinnedChild {
     fn drop(&mut self) {
         self.stop();
     }
 }
 
+/// Reads the start of a running child's output, without moving the shared offset.
 fn start_of(file: &File) -> Result<String> {
     let mut start = [0; 4096];
     let length = file.read_at(&mut start, 0)?;
     Ok(String::from_utf8_lossy(&start[..length]).into_owned())
 }
 
-/// Only for a child that has ended: it shares the file's offset.
+/// Reads all of an ended child's output. A running child shares the offset that this moves.
 fn contents(mut file: &File) -> String {
     let mut bytes = Vec::new();
     match file.rewind().and_then(|()| file.read_to_end(&mut bytes)) {
@@ -192,30 +193,25 @@ mod tests {
     use super::*;
     use crate::machine::Machine;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const TIMEOUT: Duration = Duration::from_secs(60);
 
-    fn shell(script: &str) -> Process {
+    fn shell(script: &str) -> PinnedChild {
         let mut command = Command::new("sh");
         command.args(["-c", script]);
-        Process::spawn(
-            "client",
-            command,
-            Machine::inspect().unwrap().client_cpu,
-            Signal::KILL,
-        )
-        .unwrap()
+        let cpu = Machine::inspect().unwrap().client_cpu;
+        PinnedChild::spawn("client", command, cpu, Signal::KILL).unwrap()
     }
 
     #[test]
     fn a_child_runs_on_its_cpu_alone() {
-        let output = shell("grep Cpus_allowed_list /proc/self/status").finish(PATIENCE);
+        let output = shell("grep Cpus_allowed_list /proc/self/status").finish(TIMEOUT);
         let cpu = Machine::inspect().unwrap().client_cpu;
         assert_eq!(output.unwrap(), format!("Cpus_allowed_list:\t{cpu}\n"));
     }
 
     #[test]
-    fn a_failure_has_the_status_and_the_last_words() {
-        let error = shell("echo broken >&2; exit 3").finish(PATIENCE);
+    fn a_failure_has_the_status_and_the_end_of_the_output() {
+        let error = shell("echo broken >&2; exit 3").finish(TIMEOUT);
         assert_eq!(
             error.unwrap_err().to_string(),
             "the client failed (exit status: 3)\n  | broken"
@@ -225,13 +221,13 @@ mod tests {
     #[test]
     fn only_a_whole_line_is_an_announcement() {
         let mut child = shell("echo noise; echo listened 80; printf 'connected 1'");
-        assert_eq!(child.await_word("listened", PATIENCE).unwrap(), "80");
-        let error = child.await_word("connected", PATIENCE).unwrap_err();
+        assert_eq!(child.wait_for_line("listened", TIMEOUT).unwrap(), "80");
+        let error = child.wait_for_line("connected", TIMEOUT).unwrap_err();
         assert!(error.to_string().contains("ended before it connected"));
     }
 
     #[test]
-    fn a_child_that_overstays_is_killed_and_reaped() {
+    fn a_child_that_times_out_is_killed_and_reaped() {
         let mut child = shell("exec sleep 600");
         let entry = format!("/proc/{}", child.id());
         let error = child.finish(Duration::from_millis(20)).unwrap_err();

@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::machine::Machine;
 use crate::measurement::Measurement;
 use crate::options::Options;
-use crate::remote::Host;
+use crate::remote::protocol::ServerHost;
 use crate::transport::Transport;
 
 const FORMAT_VERSION: u32 = 1;
@@ -22,11 +22,11 @@ const FORMAT_VERSION: u32 = 1;
 pub struct Report {
     pub format_version: u32,
     pub rsocket_version: &'static str,
-    /// Between two halves it is the client's, but for `server_cpu`.
+    /// With `--client`, every field but `server_cpu` describes the client's host.
     pub machine: Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<ServerHalf>,
-    /// The `RSOCKET_` variables that the preloaded side ran with.
+    /// The `RSOCKET_` variables that the preloaded programs ran with.
     pub settings: BTreeMap<String, String>,
     pub rounds: u32,
     pub seconds_per_round: f64,
@@ -37,6 +37,7 @@ pub struct Report {
     is_one_core_asked: bool,
 }
 
+/// The host of `rsocket bench --server`.
 #[derive(Serialize)]
 pub struct ServerHalf {
     pub address: IpAddr,
@@ -79,7 +80,7 @@ impl Report {
         }
     }
 
-    pub fn describe_server(&mut self, host: &Host, address: IpAddr, same_host: bool) {
+    pub fn describe_server(&mut self, host: &ServerHost, address: IpAddr, same_host: bool) {
         self.machine.server_cpu = host.machine.server_cpu;
         self.server = Some(ServerHalf {
             address,
@@ -100,11 +101,11 @@ impl Report {
             && self.machine.server_cpu == self.machine.client_cpu
     }
 
-    /// Whatever makes the figures mean less than they seem to.
+    /// Warns of skipped transports, wrong paths and a shared CPU, which all weaken the figures.
     pub fn warnings(&self) -> Vec<String> {
         let skipped = self.skipped.iter().map(|skipped| {
-            let (name, way) = (skipped.workload, skipped.transport.name());
-            format!("skipped {name} on {way}: {}", skipped.reason)
+            let (name, transport) = (skipped.workload, skipped.transport.name());
+            format!("skipped {name} on {transport}: {}", skipped.reason)
         });
         let paths = self.results.iter().filter_map(Measurement::path_warning);
         let mut warnings: Vec<_> = skipped.chain(paths).collect();
@@ -130,7 +131,7 @@ pub mod tests {
             &[(700.0, tcp_bytes), (900.0, tcp_bytes)],
         );
         let mut results = vec![tcp, rsocket];
-        Measurement::compare(&mut results);
+        Measurement::add_gains(&mut results);
         Report {
             format_version: FORMAT_VERSION,
             rsocket_version: "0.1.0",

@@ -1,173 +1,126 @@
-//! One round: a fresh server and a fresh client of one workload, on one transport.
+//! Runs one round: a fresh server and a fresh client of one workload, on one transport.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rustix::process::Signal;
 
-use crate::endpoint::{CONNECTED, SETTLED};
+use crate::endpoint::{CONNECTED, UPGRADE_WAIT_OVER};
 use crate::environment::Environment;
 use crate::machine::Machine;
-use crate::metric::Metric;
-use crate::process::{self, Process};
-use crate::server::Servers;
-use crate::traffic::{PortWatch, Source, TcpCount};
+use crate::metric::Category;
+use crate::process::{self, PinnedChild};
+use crate::sample::Sample;
+use crate::server::ServerControl;
+use crate::traffic::PortWatch;
 use crate::transport::{End, Transport};
-use crate::workload::{Outcome, Programs, Setup, Workload};
+use crate::workload::Setup;
 
 /// What any step may take beyond its planned length. librdmacm waits for ever for a dead peer.
-pub const SLACK: Duration = Duration::from_secs(30);
+pub const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
-/// What one round measured.
-pub struct Sample {
-    pub figures: BTreeMap<Metric, f64>,
-    pub traffic: Option<Traffic>,
-    pub device: Option<String>,
-    pub providers: BTreeSet<String>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Traffic {
-    /// The bytes that the programs moved, both ways.
-    pub payload_bytes: u64,
-    pub tcp: TcpCount,
-}
-
-pub struct Failure {
-    pub error: anyhow::Error,
-    /// If not, the transport may simply not reach the server.
-    pub had_connected: bool,
-}
-
-/// What all rounds have in common.
-pub struct Conditions {
-    pub servers: Box<dyn Servers>,
+pub struct RoundRunner {
+    pub servers: Box<dyn ServerControl>,
     pub environment: Environment,
     pub machine: Machine,
+    /// Whether the last round's client connected. If not, the transport may not reach the server.
+    pub has_connected: bool,
 }
 
-/// How long the client may take, once it has connected. A client that counts its requests runs
-/// long on a slow machine.
-pub fn time_limit(programs: &Programs, setup: &Setup) -> Duration {
+/// How long the client may take, once it has connected. A client that runs for a count of
+/// requests takes long on a slow machine.
+pub fn client_timeout(setup: &Setup) -> Duration {
     let connections = setup.parameters.connections as u32;
-    let times_the_round = if programs.are_built_in() {
-        2
-    } else {
-        30 + connections / 10
+    let factor = match setup.programs().are_built_in() {
+        true => 2,
+        false => 30 + connections / 10,
     };
-    SLACK + times_the_round * setup.duration + connections * Duration::from_millis(20)
+    GRACE_PERIOD + factor * setup.duration + connections * Duration::from_millis(20)
 }
 
-impl Conditions {
-    pub fn run_round(&mut self, workload: &Workload, setup: Setup) -> Result<Sample, Failure> {
-        let mut had_connected = false;
-        let sample = self.sample(workload, setup, &mut had_connected);
-        sample.map_err(|error| Failure {
-            error,
-            had_connected,
-        })
-    }
-
-    fn sample(
-        &mut self,
-        workload: &Workload,
-        mut setup: Setup,
-        had_connected: &mut bool,
-    ) -> Result<Sample> {
-        let programs = workload.programs_for(setup.transport);
-        if programs.server.is_none() {
-            let (outcome, cpu_time) = self.run_client(programs, &setup, had_connected)?;
-            return Ok(Sample::new(outcome, None, cpu_time));
-        }
-        let port = self.servers.start(workload, &setup)?;
-        setup.address.set_port(port);
-        let is_watched = !programs.are_built_in() && setup.transport != Transport::Ucx;
-        let watch = is_watched.then(|| PortWatch::start(port)).transpose()?;
-
-        let result = self.run_client(programs, &setup, had_connected);
-        let server = self.servers.stop(result.is_err());
-        let (outcome, client_time) = result.map_err(|error| match &server {
-            Ok(server) if server.complaints.is_empty() => error,
-            Ok(server) => anyhow!("{error:#}\nthe server said:{}", server.complaints),
-            Err(lost) => anyhow!("{error:#}\n{lost:#}"),
-        })?;
-        let cpu_time = client_time + Duration::from_nanos(server?.cpu_ns);
-
-        let tcp = match watch {
-            Some(watch) if setup.transport == Transport::Unix => Some(watch.finish(0)?),
-            Some(watch) => Some(watch.finish(setup.parameters.connections)?),
-            None => outcome.tcp_bytes.map(|bytes| TcpCount {
-                bytes,
-                source: Source::TcpInfo,
-            }),
+impl RoundRunner {
+    pub fn run(&mut self, setup: &Setup) -> Result<Sample> {
+        self.has_connected = false;
+        let (mut sample, cpu_time) = match setup.programs().server {
+            Some(_) => self.run_both_ends(setup)?,
+            None => self.run_client(setup)?,
         };
-        let with_tcp = |payload_bytes| tcp.map(|tcp| Traffic { payload_bytes, tcp });
-        let traffic = outcome.payload_bytes.map(with_tcp);
-        let traffic = traffic.map(|found| found.context("the client did not count TCP's bytes"));
         ensure!(
-            !setup.transport.is_linked() || !outcome.providers.is_empty(),
+            sample.payload_bytes.is_none() || sample.tcp.is_some(),
+            "the client did not count TCP's bytes"
+        );
+        ensure!(
+            !setup.transport.is_rust_api() || !sample.providers.is_empty(),
             "the client named no provider"
         );
-        Ok(Sample::new(outcome, traffic.transpose()?, cpu_time))
+        if let Some((metric, units)) = sample.work.map(|work| work.cpu_metric()) {
+            let nanos = cpu_time.as_nanos() as f64;
+            sample.figures.push((metric, nanos / units));
+        }
+        Ok(sample)
     }
 
-    /// Returns what the client measured, and its processor time.
-    fn run_client(
-        &mut self,
-        programs: &Programs,
-        setup: &Setup,
-        had_connected: &mut bool,
-    ) -> Result<(Outcome, Duration)> {
+    /// Returns the client's sample, and the CPU time of both processes.
+    fn run_both_ends(&mut self, setup: &Setup) -> Result<(Sample, Duration)> {
+        let setup = setup.on_port(self.servers.start(setup)?);
+        let is_watched = !setup.programs().are_built_in() && setup.transport != Transport::Ucx;
+        let watch = is_watched.then(|| PortWatch::start(setup.address.port()));
+        let watch = watch.transpose()?;
+
+        let result = self.run_client(&setup);
+        let server = self.servers.stop(result.is_err());
+        let (mut sample, client_time) = result.map_err(|error| match &server {
+            Ok(server) if server.stderr.is_empty() => error,
+            Ok(server) => anyhow!("{error:#}\nthe server said:{}", server.stderr),
+            Err(lost) => anyhow!("{error:#}\n{lost:#}"),
+        })?;
+        let server_time = Duration::from_nanos(server?.cpu_ns);
+        if let Some(watch) = watch {
+            sample.tcp = Some(watch.finish(match setup.transport {
+                Transport::Unix => 0,
+                _ => setup.parameters.connections,
+            })?);
+        }
+        Ok((sample, client_time + server_time))
+    }
+
+    /// Returns the client's sample, and its CPU time.
+    fn run_client(&mut self, setup: &Setup) -> Result<(Sample, Duration)> {
+        let (programs, transport) = (setup.programs(), setup.transport.at(End::Client));
         let mut command = (programs.client)(setup);
-        self.environment
-            .apply(setup.transport.at(End::Client), &mut command)?;
+        self.environment.apply(transport, &mut command)?;
         let cpu = match setup.parameters.one_core {
             true => self.machine.server_cpu,
             false => self.machine.client_cpu,
         };
-        let mut client = Process::spawn("client", command, cpu, Signal::KILL)?;
+        let mut client = PinnedChild::spawn("client", command, cpu, Signal::KILL)?;
         if programs.are_built_in() {
-            client.await_word(CONNECTED, SLACK)?;
-            *had_connected = true;
+            client.wait_for_line(CONNECTED, GRACE_PERIOD)?;
+            self.has_connected = true;
         }
-        if let Some(settle) = setup.settle {
-            client.await_word(SETTLED, settle + SLACK)?;
+        if let Some(upgrade_wait) = setup.upgrade_wait {
+            client.wait_for_line(UPGRADE_WAIT_OVER, upgrade_wait + GRACE_PERIOD)?;
             client.restart_cpu_time()?;
             self.servers.restart_cpu_time()?;
         }
-        let output = client.finish(time_limit(programs, setup))?;
-        let outcome = (programs.read_outcome)(&output, setup)
-            .and_then(check)
+        let output = client.finish(client_timeout(setup))?;
+        let sample = (programs.parse_output)(&output, setup)
+            .and_then(reject_zeros)
             .map_err(|error| anyhow!("{error:#}{}", process::quote_end(&output)))?;
-        Ok((outcome, client.cpu_time()))
+        Ok((sample, client.cpu_time()))
     }
 }
 
-impl Sample {
-    fn new(outcome: Outcome, traffic: Option<Traffic>, cpu_time: Duration) -> Self {
-        let mut figures = BTreeMap::from_iter(outcome.figures);
-        if let Some((metric, units)) = outcome.work.map(|work| work.cpu_metric()) {
-            figures.insert(metric, cpu_time.as_nanos() as f64 / units);
-        }
-        Self {
-            figures,
-            traffic,
-            device: outcome.device,
-            providers: outcome.providers,
-        }
-    }
-}
-
-/// Every figure but an amount ends up as a divisor.
-fn check(outcome: Outcome) -> Result<Outcome> {
+/// The counts, and every figure but an amount, end up as divisors.
+fn reject_zeros(sample: Sample) -> Result<Sample> {
     let usable = |value: f64| value.is_finite() && value > 0.0;
-    let mut figures = outcome.figures.iter();
+    let figures = sample.figures.iter();
+    let mut divisors = figures.filter(|(metric, _)| metric.info().category != Category::Amount);
     ensure!(
-        outcome.payload_bytes != Some(0)
-            && outcome.work.is_none_or(|work| usable(work.cpu_metric().1))
-            && figures.all(|&(metric, value)| metric.is_amount() || usable(value)),
+        sample.payload_bytes != Some(0)
+            && sample.work.is_none_or(|work| usable(work.cpu_metric().1))
+            && divisors.all(|&(_, value)| usable(value)),
         "the client measured nothing; try more --seconds"
     );
-    Ok(outcome)
+    Ok(sample)
 }

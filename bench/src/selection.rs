@@ -1,27 +1,16 @@
-//! Turns the flags into what a run measures: its cases, and the transports of each.
+//! Turns the flags into what a run measures: its cases (a workload with a size and a number of
+//! connections), and the transports of each.
 
-use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
+use itertools::{Itertools, iproduct};
 
 use crate::options::Options;
 use crate::transport::Transport;
 use crate::workload::{self, Case, Parameters, Workload};
 
-const SWEEP: [usize; 9] = [
-    16,
-    64,
-    256,
-    1 << 10,
-    4 << 10,
-    16 << 10,
-    64 << 10,
-    256 << 10,
-    1 << 20,
-];
-
-/// Looks for missing programs and unfit flags now, not minutes into the run.
+/// Lists the cases to run. Missing programs and unfit flags are found now, not minutes into a run.
 pub fn cases(options: &Options, warnings: &mut Vec<String>) -> Result<Vec<Case>> {
     let wanted: &[_] = match options.workloads.as_slice() {
         [] if options.all => &workload::ALL,
@@ -29,15 +18,13 @@ pub fn cases(options: &Options, warnings: &mut Vec<String>) -> Result<Vec<Case>>
         named => named,
     };
     check_flags_apply(wanted, options)?;
-    let mut chosen: Vec<Case> = Vec::new();
-    for &workload in wanted {
+    let mut chosen = Vec::new();
+    for &workload in wanted.iter().unique_by(|workload| workload.name) {
         let name = workload.name;
-        if chosen.iter().any(|earlier| earlier.workload.name == name) {
-            continue;
-        }
         match cases_of(workload, options) {
             Ok(mut cases) => {
-                warnings.extend(transports_left_out(&cases, options));
+                let left_out = cases.iter().filter_map(|case| left_out(case, options));
+                warnings.extend(left_out.dedup().map(|words| format!("{name} {words}")));
                 cases.retain(|case| !transports(case, options).is_empty());
                 chosen.extend(cases);
             }
@@ -55,146 +42,110 @@ fn cases_of(workload: &'static Workload, options: &Options) -> Result<Vec<Case>>
         "it does not run with --client or --bind"
     );
     workload.programs.check_installed()?;
-    let cases = parameters_of(workload, options)?.into_iter();
-    let cases = Vec::from_iter(cases.map(|parameters| Case {
+    let parameters = parameters_of(workload, options)?.into_iter().unique();
+    let cases = Vec::from_iter(parameters.map(|parameters| Case {
         workload,
         parameters,
     }));
-    let has_no_way = |case: &Case| transports(case, options).is_empty();
-    if let Some(case) = cases.first().filter(|_| cases.iter().all(has_no_way)) {
-        bail!("it {}", refusal(case, &options.transports));
+    if cases.iter().all(|it| transports(it, options).is_empty()) {
+        bail!("it {}", left_out(&cases[0], options).unwrap_or_default());
     }
     Ok(cases)
 }
 
 /// A flag that suits only some of the workloads is meant for those, but it must suit one.
 fn check_flags_apply(workloads: &[&Workload], options: &Options) -> Result<()> {
-    let has_sizes = workloads.iter().any(|workload| workload.sizes.is_some());
-    let has_counts = workloads
-        .iter()
-        .any(|workload| workload.connections.is_some());
+    let has_sizes = workloads.iter().any(|it| it.sizes.is_some());
+    let has_counts = workloads.iter().any(|it| it.connections.is_some());
+    let names = workloads.iter().map(|it| it.name).join(" or ");
     for (flag, is_given, applies) in [
         ("--sizes", !options.sizes.is_empty(), has_sizes),
         ("--sweep", options.sweep, has_sizes),
         ("--connections", !options.connections.is_empty(), has_counts),
     ] {
-        let names = Vec::from_iter(workloads.iter().map(|workload| workload.name));
-        ensure!(
-            applies || !is_given,
-            "{flag} does not apply to {}",
-            names.join(" or ")
-        );
+        ensure!(applies || !is_given, "{flag} does not apply to {names}");
     }
     Ok(())
 }
 
+/// The workload's own cases, crossed with any counts and sizes that the flags give.
 fn parameters_of(workload: &Workload, options: &Options) -> Result<Vec<Parameters>> {
-    let mut sizes = choose("--sizes", &options.sizes, &workload.sizes)?;
-    if options.sweep {
-        let fit = |size: &usize| {
-            workload
-                .sizes
-                .as_ref()
-                .is_some_and(|all| all.contains(size))
-        };
-        sizes = SWEEP.into_iter().filter(fit).collect();
+    let mut sizes = in_range("--sizes", &options.sizes, &workload.sizes)?;
+    if let (true, Some(allowed)) = (options.sweep, &workload.sizes) {
+        // From 16 bytes to 1 MiB.
+        sizes = (2..=10).map(|power| 4usize.pow(power)).collect();
+        sizes.retain(|size| allowed.contains(size));
     }
-    let counts = choose("--connections", &options.connections, &workload.connections)?;
+    let counts = in_range("--connections", &options.connections, &workload.connections)?;
 
-    let usual = if options.all {
-        workload.cases
-    } else {
-        &workload.cases[..1]
-    };
-    let usual = usual
-        .iter()
-        .filter(|case| !case.one_core || options.client.is_none());
-    let mut chosen = Vec::new();
-    for case in usual {
-        for connections in or_usual(counts.iter().copied(), case.connections) {
-            for message_bytes in or_usual(sizes.iter().copied().map(Some), case.message_bytes) {
-                let one_core = case.one_core || options.one_core;
-                let parameters = Parameters {
-                    message_bytes,
-                    connections,
-                    one_core,
-                };
-                if !chosen.contains(&parameters) {
-                    chosen.push(parameters);
-                }
-            }
-        }
+    let mut cases = workload.cases.to_vec();
+    if !options.all {
+        cases.truncate(1);
     }
-    Ok(chosen)
+    cases.retain(|case| !case.one_core || options.client.is_none());
+    if options.one_core {
+        cases = cases.into_iter().map(Parameters::on_one_core).collect();
+    }
+    if !counts.is_empty() {
+        cases = Vec::from_iter(iproduct!(cases, counts).map(|(case, count)| case.times(count)));
+    }
+    if !sizes.is_empty() {
+        cases = Vec::from_iter(iproduct!(cases, sizes).map(|(case, size)| case.with_size(size)));
+    }
+    Ok(cases)
 }
 
-fn or_usual<T>(chosen: impl Iterator<Item = T>, usual: T) -> Vec<T> {
-    let chosen: Vec<_> = chosen.collect();
-    if chosen.is_empty() {
-        vec![usual]
-    } else {
-        chosen
-    }
-}
-
-fn choose(
-    flag: impl Display,
-    asked: &[usize],
+/// Checks a flag's values. Returns none of them if the workload does not take the flag.
+fn in_range(
+    flag: &str,
+    values: &[usize],
     allowed: &Option<RangeInclusive<usize>>,
 ) -> Result<Vec<usize>> {
     let Some(allowed) = allowed else {
         return Ok(Vec::new());
     };
-    if let Some(unfit) = asked.iter().find(|&value| !allowed.contains(value)) {
+    if let Some(unfit) = values.iter().find(|&value| !allowed.contains(value)) {
         let (least, most) = (allowed.start(), allowed.end());
         bail!("it takes {flag} from {least} to {most}, and not {unfit}");
     }
-    Ok(asked.to_vec())
+    Ok(values.to_vec())
 }
 
-/// In the order of the rounds.
+/// The transports that a case runs on, in the order in which they take turns.
 pub fn transports(case: &Case, options: &Options) -> Vec<Transport> {
-    use Transport::{Direct, Librdmacm, Native, Rsocket, Tcp, Verbs};
-    let workload = case.workload;
+    use Transport::{ClientOnly, Direct, Librdmacm, Native, Rsocket, ServerOnly, Tcp, Verbs};
+    let supported = case.workload.transports;
+    let is_part_of_all = |transport: &Transport| match transport {
+        Native | Librdmacm => false,
+        ClientOnly | ServerOnly => case.workload.programs.are_built_in(),
+        _ => true,
+    };
     let mut chosen = match options.transports.as_slice() {
         [] if options.client.is_some() => vec![Tcp, Rsocket, Native, Direct, Librdmacm],
-        [] if options.all => {
-            let all = workload.transports.iter().copied();
-            all.filter(|way| !workload.on_request.contains(way))
-                .collect()
-        }
-        [] => workload.transports[..2].to_vec(),
+        [] if options.all => supported.iter().copied().filter(is_part_of_all).collect(),
+        [] => supported[..2].to_vec(),
         named => named.to_vec(),
     };
+    // No flag can name `Verbs`. It stays only for the one workload that supports it.
     chosen.push(Verbs);
-    chosen.retain(|&way| case.runs_on(way) && (way.crosses_hosts() || !options.leaves_loopback()));
-    chosen.sort();
-    chosen.dedup();
-    chosen
+    chosen.retain(|&it| case.runs_on(it) && (it.crosses_hosts() || !options.leaves_loopback()));
+    chosen.into_iter().sorted().dedup().collect()
 }
 
-fn transports_left_out(cases: &[Case], options: &Options) -> Vec<String> {
-    let mut warnings = Vec::from_iter(cases.iter().filter_map(|case| {
-        let (running, mut left_out) = (transports(case, options), options.transports.clone());
-        left_out.retain(|way| !running.contains(way));
-        (!left_out.is_empty())
-            .then(|| format!("{} {}", case.workload.name, refusal(case, &left_out)))
-    }));
-    warnings.dedup();
-    warnings
-}
-
-/// It names the case's parameters if they are the cause.
-fn refusal(case: &Case, ways: &[Transport]) -> String {
-    let is_unfit = |&way: &Transport| case.workload.transports.contains(&way) && !case.runs_on(way);
-    match ways.iter().any(is_unfit) {
-        true => format!("does not run on {} with {}", names(ways), case.parameters),
-        false => format!("does not run on {}", names(ways)),
+/// Says which of `--transports` a case does not run on, and its parameters if they are the cause.
+fn left_out(case: &Case, options: &Options) -> Option<String> {
+    let (running, mut left_out) = (transports(case, options), options.transports.clone());
+    left_out.retain(|transport| !running.contains(transport));
+    let is_unfit = |&it: &Transport| case.workload.transports.contains(&it) && !case.runs_on(it);
+    let mut words = format!("does not run on {}", names(&left_out));
+    if left_out.iter().any(is_unfit) {
+        words += &format!(" with {}", case.parameters);
     }
+    (!left_out.is_empty()).then_some(words)
 }
 
 fn names(transports: &[Transport]) -> String {
-    Vec::from_iter(transports.iter().map(|transport| transport.name())).join(" or ")
+    transports.iter().map(|it| it.name()).join(" or ")
 }
 
 #[cfg(test)]
@@ -230,7 +181,7 @@ mod tests {
             "stream 5 B, 3 connections",
         ];
         assert_eq!(described("--sizes 1k,5,1024 -P 2,3").unwrap(), expected);
-        assert_eq!(described("stream --sweep").unwrap().len(), SWEEP.len());
+        assert_eq!(described("stream --sweep").unwrap().len(), 9);
         assert_eq!(
             described("connect --one-core").unwrap(),
             ["connect 64 B, one core"]

@@ -1,4 +1,5 @@
-//! The server end of each round, which runs on this host or under the server half on another.
+//! Starts and stops each round's server. [`LocalServers`] does so on this host, and
+//! `remote::client` asks another host to.
 
 use std::time::Duration;
 
@@ -7,35 +8,37 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::LISTENED;
 use crate::environment::Environment;
-use crate::listener::{self, START_LIMIT};
-use crate::process::Process;
+use crate::listener::{self, START_TIMEOUT};
+use crate::process::PinnedChild;
 use crate::transport::End;
-use crate::workload::{Setup, Workload};
+use crate::workload::Setup;
 
 /// Runs one server at a time.
-pub trait Servers {
+pub trait ServerControl {
     /// Returns the server's port, once it listens.
-    fn start(&mut self, workload: &Workload, setup: &Setup) -> Result<u16>;
-    /// Leaves what the server has used so far out of its processor time.
+    fn start(&mut self, setup: &Setup) -> Result<u16>;
+    /// Leaves what the server has used so far out of its CPU time.
     fn restart_cpu_time(&mut self) -> Result<()>;
-    fn stop(&mut self, client_failed: bool) -> Result<Stopped>;
+    fn stop(&mut self, client_failed: bool) -> Result<ServerExit>;
     /// Fails if no further server can be started, on any transport.
     fn check_alive(&self) -> Result<()> {
         Ok(())
     }
 }
 
+/// What a stopped server used and logged.
 #[derive(Serialize, Deserialize)]
-pub struct Stopped {
+pub struct ServerExit {
     pub cpu_ns: u64,
-    /// The end of its standard error, quoted.
-    pub complaints: String,
+    /// The end of the server's standard error, quoted.
+    #[serde(rename = "complaints")]
+    pub stderr: String,
 }
 
 pub struct LocalServers {
     environment: Environment,
     cpu: usize,
-    running: Option<Process>,
+    running: Option<PinnedChild>,
 }
 
 const NO_ROUND: &str = "no round is running";
@@ -50,24 +53,23 @@ impl LocalServers {
     }
 }
 
-impl Servers for LocalServers {
-    fn start(&mut self, workload: &Workload, setup: &Setup) -> Result<u16> {
+impl ServerControl for LocalServers {
+    fn start(&mut self, setup: &Setup) -> Result<u16> {
         self.running = None;
-        let programs = workload.programs_for(setup.transport);
+        let programs = setup.programs();
         let recipe = programs.server.context("the workload has no server")?;
-        let mut setup = setup.clone();
-        setup.address.set_port(match programs.are_built_in() {
+        let setup = setup.on_port(match programs.are_built_in() {
             true => 0,
             false => listener::free_port()?,
         });
         let mut command = (recipe.command)(&setup);
-        self.environment
-            .apply(setup.transport.at(End::Server), &mut command)?;
-        let mut server = Process::spawn("server", command, self.cpu, recipe.stop)?;
+        let transport = setup.transport.at(End::Server);
+        self.environment.apply(transport, &mut command)?;
+        let mut server = PinnedChild::spawn("server", command, self.cpu, recipe.stop)?;
         let port = if !programs.are_built_in() {
-            listener::await_port(&mut server, recipe.ready)?
+            listener::wait_for_port(&mut server, recipe.ready)?
         } else {
-            let port = server.await_word(LISTENED, START_LIMIT)?;
+            let port = server.wait_for_line(LISTENED, START_TIMEOUT)?;
             port.parse().context("the server announced no port")?
         };
         self.running = Some(server);
@@ -78,7 +80,7 @@ impl Servers for LocalServers {
         self.running.as_mut().context(NO_ROUND)?.restart_cpu_time()
     }
 
-    fn stop(&mut self, client_failed: bool) -> Result<Stopped> {
+    fn stop(&mut self, client_failed: bool) -> Result<ServerExit> {
         let mut server = self.running.take().context(NO_ROUND)?;
         if client_failed {
             // A server that fails closes its socket first, and says why only afterwards.
@@ -87,12 +89,12 @@ impl Servers for LocalServers {
         ensure!(
             !server.has_logged("cannot be preloaded"),
             "the server ran without the library, which its user must be able to read{}",
-            server.last_complaints()
+            server.stop_and_quote_stderr()
         );
-        let complaints = server.last_complaints();
-        Ok(Stopped {
+        let stderr = server.stop_and_quote_stderr();
+        Ok(ServerExit {
             cpu_ns: server.cpu_time().as_nanos() as u64,
-            complaints,
+            stderr,
         })
     }
 }

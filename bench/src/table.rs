@@ -1,23 +1,20 @@
-//! The report as a table: a block of rows for each case.
+//! Formats the report as text: a preamble, and then a table for each case.
 
-use std::collections::BTreeSet;
+use comfy_table::{Table, presets};
+use itertools::Itertools;
 
-use crate::measurement::Measurement;
+use crate::measurement::{Measurement, metrics_of};
 use crate::metric::{Metric, Summary};
 use crate::report::Report;
 use crate::transport::Transport;
-
-/// Rows of cells. A row of one cell is a heading, which may be of any width.
-type Rows = Vec<Vec<String>>;
 
 const UNNAMED: &str = "unnamed processor";
 const ON_TCP: &str = "  bytes on TCP";
 
 pub fn render(report: &Report) -> String {
-    let blocks = report
-        .results
-        .chunk_by(|a, b| (a.workload, a.parameters) == (b.workload, b.parameters));
-    preamble(report) + &String::from_iter(blocks.map(|sides| align(&block(sides))))
+    let case = |result: &Measurement| (result.workload, result.parameters);
+    let cases = report.results.chunk_by(|a, b| case(a) == case(b));
+    preamble(report) + &cases.map(render_case).join("")
 }
 
 fn preamble(report: &Report) -> String {
@@ -50,84 +47,72 @@ fn preamble(report: &Report) -> String {
     text
 }
 
-fn block(sides: &[Measurement]) -> Rows {
-    let mut heading = format!("{}: {}", sides[0].workload, sides[0].about);
-    heading += &sides[0].parameters.in_brackets();
-    if let Some(device) = sides.iter().find_map(|side| side.device.as_ref()) {
+fn render_case(results: &[Measurement]) -> String {
+    let mut heading = format!("{}: {}", results[0].workload, results[0].about);
+    heading += &results[0].parameters.in_brackets();
+    if let Some(device) = results.iter().find_map(|result| result.device.as_ref()) {
         heading += &format!(", on {device}");
     }
-    for side in sides.iter().filter(|side| !side.providers.is_empty()) {
-        let providers = Vec::from_iter(side.providers.iter().cloned()).join(" and ");
-        heading += &format!("; {} on {providers}", side.transport.name());
+    for result in results.iter().filter(|it| !it.providers.is_empty()) {
+        let providers = result.providers.iter().join(" and ");
+        heading += &format!("; {} on {providers}", result.transport.name());
     }
-    let mut rows = vec![vec![String::new()], vec![heading]];
-    rows.extend(match sides {
-        [tcp, other] if tcp.transport == Transport::Tcp => side_by_side(tcp, other),
-        _ => one_below_another(sides),
-    });
-    rows
+    let mut table = Table::new();
+    match results {
+        [tcp, other] if tcp.transport == Transport::Tcp => side_by_side(&mut table, tcp, other),
+        _ => row_per_transport(&mut table, results),
+    }
+    for column in table.load_style(presets::NOTHING).column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    format!("\n{heading}\n{}\n", table.trim_fmt())
 }
 
-fn side_by_side(tcp: &Measurement, other: &Measurement) -> Rows {
-    let titles = ["", tcp.transport.name(), other.transport.name(), "gain"];
-    let mut rows = vec![titles.map(str::to_owned).to_vec()];
+fn side_by_side(table: &mut Table, tcp: &Measurement, other: &Measurement) {
+    table.add_row(["", tcp.transport.name(), other.transport.name(), "gain"]);
     for (&metric, summary) in &other.metrics {
-        rows.push(vec![
-            format!("  {}", metric.presentation().label),
-            tcp.metrics
-                .get(&metric)
-                .map_or_else(String::new, |tcp| figure(metric, tcp)),
+        let baseline = tcp.metrics.get(&metric).map(|tcp| figure(metric, tcp));
+        table.add_row([
+            format!("  {}", metric.info().label),
+            baseline.unwrap_or_default(),
             figure(metric, summary),
             ratio(summary, Transport::Tcp),
         ]);
     }
     if let (Some(baseline), Some(share)) = (on_tcp(tcp), on_tcp(other)) {
-        rows.push(vec![ON_TCP.to_owned(), baseline, share]);
+        table.add_row([ON_TCP, &baseline, &share]);
     }
-    rows
 }
 
-/// A column for each transport and its ratios would not fit a terminal.
-fn one_below_another(sides: &[Measurement]) -> Rows {
-    let name = |side: &Measurement| format!("    {}", side.transport.name());
-    let mut rows = Rows::new();
-    for metric in BTreeSet::from_iter(sides.iter().flat_map(|side| side.metrics.keys().copied())) {
-        let summaries = || {
-            sides
-                .iter()
-                .filter_map(|side| Some((side, side.metrics.get(&metric)?)))
-        };
-        let columns =
-            BTreeSet::from_iter(summaries().flat_map(|(_, summary)| summary.gains.keys()));
-        let mut titles = vec![format!("  {}", metric.presentation().label), String::new()];
-        titles.extend(
-            columns
-                .iter()
-                .map(|baseline| format!("over {}", baseline.name())),
-        );
-        rows.push(titles);
-        rows.extend(summaries().map(|(side, summary)| {
-            let mut row = vec![name(side), figure(metric, summary)];
-            row.extend(columns.iter().map(|&&baseline| ratio(summary, baseline)));
-            row
+/// The layout for many transports, whose columns and ratios would not fit a terminal.
+fn row_per_transport(table: &mut Table, results: &[Measurement]) {
+    let name = |result: &Measurement| format!("    {}", result.transport.name());
+    for metric in metrics_of(results) {
+        let summaries = results.iter().filter_map(|it| it.metrics.get(&metric));
+        let baselines = summaries.flat_map(|summary| summary.gains.keys().copied());
+        let baselines = baselines.sorted().dedup().collect_vec();
+        let mut titles = vec![format!("  {}", metric.info().label), String::new()];
+        titles.extend(baselines.iter().map(|it| format!("over {}", it.name())));
+        table.add_row(titles);
+        table.add_rows(results.iter().filter_map(|result| {
+            let summary = result.metrics.get(&metric)?;
+            let mut row = vec![name(result), figure(metric, summary)];
+            row.extend(baselines.iter().map(|&baseline| ratio(summary, baseline)));
+            Some(row)
         }));
     }
-    let shares: Rows = sides
-        .iter()
-        .filter_map(|side| Some(vec![name(side), on_tcp(side)?]))
-        .collect();
-    if !shares.is_empty() {
-        rows.push(vec![ON_TCP.to_owned()]);
+    if results.iter().any(|result| result.traffic.is_some()) {
+        let shares = results
+            .iter()
+            .filter_map(|it| Some([name(it), on_tcp(it)?]));
+        table.add_row([ON_TCP]).add_rows(shares);
     }
-    [rows, shares].concat()
 }
 
-fn on_tcp(side: &Measurement) -> Option<String> {
-    let share = side.route.as_ref()?.tcp_share();
-    Some(match side.alarm() {
-        Some(alarm) => format!("{share}  {alarm}"),
-        None => share,
-    })
+fn on_tcp(result: &Measurement) -> Option<String> {
+    let share = result.traffic.as_ref()?.tcp_share();
+    let label = result.wrong_path().map(|label| format!("  {label}"));
+    Some(share + &label.unwrap_or_default())
 }
 
 fn ratio(summary: &Summary, baseline: Transport) -> String {
@@ -136,12 +121,12 @@ fn ratio(summary: &Summary, baseline: Transport) -> String {
 }
 
 fn figure(metric: Metric, summary: &Summary) -> String {
-    let shown = metric.presentation();
+    let (unit, scale) = (metric.info().unit, metric.info().scale);
     let [median, min, max] =
-        [summary.median, summary.min, summary.max].map(|value| three_digits(value / shown.scale));
+        [summary.median, summary.min, summary.max].map(|value| three_digits(value / scale));
     match summary.rounds.len() {
-        1 => format!("{median} {}", shown.unit),
-        _ => format!("{median} {} ({min}-{max})", shown.unit),
+        1 => format!("{median} {unit}"),
+        _ => format!("{median} {unit} ({min}-{max})"),
     }
 }
 
@@ -153,23 +138,6 @@ pub fn three_digits(value: f64) -> String {
         _ => 4,
     };
     format!("{value:.decimals$}")
-}
-
-fn align(rows: &Rows) -> String {
-    let width = |column: usize| {
-        let cells = rows.iter().filter(|row| row.len() > 1);
-        cells
-            .filter_map(|row| row.get(column).map(String::len))
-            .max()
-    };
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().enumerate();
-        let padded: Vec<_> = cells
-            .map(|(column, cell)| format!("{cell:0$}", width(column).unwrap_or(0)))
-            .collect();
-        padded.join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
 }
 
 #[cfg(test)]
@@ -203,7 +171,7 @@ ping-pong: messages there and back, one at a time (64 B)
             measurement(Transport::Native, &[(2e3, 0)]),
             measurement(Transport::Librdmacm, &[(4e3, 0)]),
         ];
-        Measurement::compare(&mut report.results);
+        Measurement::add_gains(&mut report.results);
         let expected = "
   round trip p50                       over TCP  over librdmacm
     TCP           1.00 us
@@ -228,7 +196,7 @@ ping-pong: messages there and back, one at a time (64 B)
             measurement(Transport::Native, &[(2e3, 0)]),
             measurement(Transport::Direct, &[(1e3, 0)]),
         ];
-        Measurement::compare(&mut report.results);
+        Measurement::add_gains(&mut report.results);
         let expected = "
 ping-pong: messages there and back, one at a time (64 B); direct on shm
   round trip p50               over rsocket  over native

@@ -1,8 +1,8 @@
-//! The kernel's count of the bytes that crossed TCP.
+//! Gets the kernel's count of the bytes that crossed TCP.
 //!
-//! Our own programs ask their socket. For other programs we subscribe to `sock_diag`, which
-//! announces the final `TCP_INFO` of every socket that closes, to any user, and at no cost while
-//! the socket is open.
+//! A built-in client reads `TCP_INFO` from its own sockets. For other programs, [`PortWatch`]
+//! subscribes to `sock_diag`, which announces the final `TCP_INFO` of every socket that closes, to
+//! any user, and at no cost while the socket is open.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{OwnedFd, RawFd};
@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use rsocket_core::config::stats::diag::{self, Info};
+use rsocket_core::config::stats::diag::{self, TcpInfo};
 use rustix::io::Errno;
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
-use serde::Serialize;
 
+use crate::sample::{CountSource, TcpCount};
 use crate::sys;
 
 /// The mask of `SKNLGRP_INET_TCP_DESTROY`.
@@ -26,40 +26,25 @@ const CLOSED_TCP_SOCKETS: u32 = 1;
 /// A work queue sends the announcements, so they trail the closing.
 const ANNOUNCEMENT_DELAY: Duration = Duration::from_millis(200);
 
-/// Where a count comes from, the more exact first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Source {
-    TcpInfo,
-    /// An upper bound: it has headers, and other programs' traffic, in it.
-    LoopbackCounter,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TcpCount {
-    pub bytes: u64,
-    pub source: Source,
-}
-
 /// The kernel TCP sockets, if there are any, that are behind this process's connections to a port.
-pub struct TcpLane(Vec<RawFd>);
+pub struct KernelSockets(Vec<RawFd>);
 
-impl TcpLane {
-    /// Searches every descriptor: when librspreload falls back, its TCP socket is not the one
+impl KernelSockets {
+    /// Searches every fd: when librspreload falls back, its TCP socket is not the one
     /// that the program holds.
     pub fn to_port(port: u16) -> Result<Self> {
         let entries = fs::read_dir("/proc/self/fd").context("cannot list /proc/self/fd")?;
-        let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        // A socket with several descriptors counts once.
+        let fds = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        // A socket with several fds counts once.
         let mut seen = HashSet::new();
-        let leads_there = |&number: &RawFd| {
-            sys::kernel_addresses(number)
+        let leads_there = |&fd: &RawFd| {
+            sys::kernel_addresses(fd)
                 .is_some_and(|(own, peer)| peer.port() == port && seen.insert(own))
         };
-        Ok(Self(numbers.filter(leads_there).collect()))
+        Ok(Self(fds.filter(leads_there).collect()))
     }
 
-    /// The bytes that they have received or been given to send.
+    /// The bytes that the sockets have received or been given to send.
     pub fn bytes(&self) -> Result<u64> {
         Ok(self.bytes_of_each()?.iter().sum())
     }
@@ -71,7 +56,7 @@ impl TcpLane {
 
 fn bytes_of_socket(socket: RawFd) -> Result<u64> {
     let info = sys::tcp_info(socket).context("cannot read TCP_INFO")?;
-    let info = Info::parse(&info).context("this kernel's TCP_INFO has no byte counts")?;
+    let info = TcpInfo::parse(&info).context("this kernel's TCP_INFO has no byte counts")?;
     Ok(info.written() + info.bytes_received)
 }
 
@@ -82,7 +67,7 @@ pub struct PortWatch {
     subscriber: Option<(Sender<()>, JoinHandle<Option<Connections>>)>,
 }
 
-/// Bytes by client port.
+/// The bytes of each connection, by the client's port.
 type Connections = HashMap<u16, u64>;
 
 impl PortWatch {
@@ -103,7 +88,7 @@ impl PortWatch {
     pub fn finish(self, expected: usize) -> Result<TcpCount> {
         let upper_bound = TcpCount {
             bytes: loopback_bytes()?.saturating_sub(self.loopback_before),
-            source: Source::LoopbackCounter,
+            source: CountSource::LoopbackCounter,
         };
         let connections = self.subscriber.and_then(|(stop, thread)| {
             drop(stop);
@@ -112,7 +97,7 @@ impl PortWatch {
         Ok(match connections {
             Some(connections) if connections.len() >= expected => TcpCount {
                 bytes: connections.values().sum(),
-                source: Source::TcpInfo,
+                source: CountSource::TcpInfo,
             },
             _ => upper_bound,
         })
@@ -174,14 +159,9 @@ fn parse_announcement(message: &[u8]) -> Option<((u16, u16), u64)> {
 }
 
 fn loopback_bytes() -> Result<u64> {
-    let table = fs::read_to_string("/proc/net/dev").context("cannot read /proc/net/dev")?;
-    parse_loopback_bytes(&table).context("/proc/net/dev has no loopback interface")
-}
-
-fn parse_loopback_bytes(table: &str) -> Option<u64> {
-    let mut rows = table.lines();
-    let counters = rows.find_map(|row| row.trim_start().strip_prefix("lo:"))?;
-    counters.split_whitespace().next()?.parse().ok()
+    let devices = procfs::net::dev_status().context("cannot read /proc/net/dev")?;
+    let loopback = devices.get("lo").map(|device| device.recv_bytes);
+    loopback.context("/proc/net/dev has no loopback interface")
 }
 
 #[cfg(test)]
@@ -224,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn a_connection_counts_once_without_retransmissions_or_strangers() {
+    fn a_connection_counts_once_without_retransmissions_or_other_ports() {
         let mut connections = Connections::new();
         for message in [
             announcement(80, 5000, 130, 30, 7),
@@ -250,8 +230,8 @@ mod tests {
     #[test]
     fn a_socket_reports_both_directions_and_the_fin() {
         let client = exchange(&TcpListener::bind("127.0.0.1:0").unwrap());
-        let lane = TcpLane::to_port(client.peer_addr().unwrap().port()).unwrap();
-        assert_eq!(lane.bytes().unwrap(), 1011);
+        let sockets = KernelSockets::to_port(client.peer_addr().unwrap().port()).unwrap();
+        assert_eq!(sockets.bytes().unwrap(), 1011);
     }
 
     #[test]
@@ -259,8 +239,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let clients = [exchange(&listener), exchange(&listener)];
         let _copy = clients[0].try_clone().unwrap();
-        let lane = TcpLane::to_port(listener.local_addr().unwrap().port()).unwrap();
-        assert_eq!(lane.bytes().unwrap(), 2 * 1011);
+        let sockets = KernelSockets::to_port(listener.local_addr().unwrap().port()).unwrap();
+        assert_eq!(sockets.bytes().unwrap(), 2 * 1011);
     }
 
     #[test]
@@ -269,13 +249,7 @@ mod tests {
         let watch = PortWatch::start(listener.local_addr().unwrap().port()).unwrap();
         exchange(&listener);
         let count = watch.finish(1000).unwrap();
-        assert_eq!(count.source, Source::LoopbackCounter);
+        assert_eq!(count.source, CountSource::LoopbackCounter);
         assert!(count.bytes >= 1010, "{count:?}");
-    }
-
-    #[test]
-    fn the_loopback_row_is_found() {
-        let table = "Inter-| Receive\n face |bytes\n  wlo: 5 1 0\n    lo:53388054640 416634 0\n";
-        assert_eq!(parse_loopback_bytes(table), Some(53_388_054_640));
     }
 }

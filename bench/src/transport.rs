@@ -1,10 +1,20 @@
-//! The ways of carrying a workload's bytes that are compared.
+//! The transports: the ways of carrying a workload's bytes that a run compares.
 
 use serde::{Deserialize, Serialize};
 
-/// In the order of the rounds and of the report.
+/// The variants are in the order of the rounds and of the report.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Transport {
@@ -57,23 +67,23 @@ impl Transport {
         !matches!(self, Self::Unix | Self::Ucx | Self::Bare)
     }
 
-    pub fn is_linked(self) -> bool {
+    pub fn is_rust_api(self) -> bool {
         matches!(self, Self::Direct | Self::InPlace)
     }
 
-    /// Whether the report gives its gain over `baseline`.
+    /// Whether the report gives this transport's gain over `baseline`.
     pub fn is_compared_with(self, baseline: Self) -> bool {
         match baseline {
             Self::Tcp => self != Self::Tcp,
             Self::Unix | Self::Librdmacm | Self::Ucx | Self::Bare => {
-                self.is_linked() || matches!(self, Self::Rsocket | Self::Native)
+                self.is_rust_api() || matches!(self, Self::Rsocket | Self::Native)
             }
-            Self::Rsocket | Self::Native => self.is_linked(),
+            Self::Rsocket | Self::Native => self.is_rust_api(),
             _ => false,
         }
     }
 
-    /// What it comes to at one end.
+    /// The transport that one end is started on, which differs for the two one-sided transports.
     pub fn at(self, end: End) -> Self {
         match (self, end) {
             (Self::ClientOnly, End::Client) | (Self::ServerOnly, End::Server) => Self::Rsocket,
@@ -83,7 +93,7 @@ impl Transport {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 pub enum End {
     Client,
     Server,

@@ -1,12 +1,12 @@
 //! Socket addresses in C's layouts, with the checks of Linux's TCP.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use libc::{c_int, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketAddrAny};
 
-use crate::arguments::{self, Answer};
+use crate::arguments::{self, OutParameter};
 
 /// A `sockaddr_in6` may lack its last field, the scope.
 const SHORTEST_V6: usize = size_of::<sockaddr_in6>() - size_of::<u32>();
@@ -33,13 +33,8 @@ impl Family {
         }
     }
 
-    pub fn wildcard(self) -> SocketAddr {
-        match self {
-            Self::V4 => (Ipv4Addr::UNSPECIFIED, 0).into(),
-            Self::V6 => (Ipv6Addr::UNSPECIFIED, 0).into(),
-        }
-    }
-
+    /// Reads the program's address, which must be of this family.
+    ///
     /// # Safety
     /// `address` is null, or valid for `length` bytes.
     pub unsafe fn read(self, address: *const sockaddr, length: socklen_t) -> Result<SocketAddr> {
@@ -73,14 +68,12 @@ impl Family {
             }
         })
     }
+}
 
-    pub fn write(self, address: SocketAddr, answer: Answer<'_>) {
-        let address = SocketAddrAny::from(rsocket_core::engine::in_family(
-            address,
-            matches!(self, Self::V6),
-        ));
-        let (start, length) = (address.as_ptr().cast(), address.addr_len() as usize);
-        // SAFETY: so many bytes of it are initialised.
-        answer.give_with_full_length(unsafe { std::slice::from_raw_parts(start, length) });
-    }
+/// Gives the program an address, cut to its buffer, and the address's whole length.
+pub fn write_address(address: SocketAddr, answer: OutParameter<'_>) {
+    let address = SocketAddrAny::from(address);
+    let (start, length) = (address.as_ptr().cast(), address.addr_len() as usize);
+    // SAFETY: so many bytes of the address are initialised.
+    answer.write_with_full_length(unsafe { std::slice::from_raw_parts(start, length) });
 }

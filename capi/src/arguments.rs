@@ -6,7 +6,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::slice;
 
-use libc::{c_void, iovec, socklen_t};
+use libc::{c_int, c_void, iovec, socklen_t};
 use rustix::io::{Errno, Result};
 
 fn check<T>(start: *const T, count: usize) -> Result<()> {
@@ -63,12 +63,12 @@ pub unsafe fn targets<'a>(parts: *const iovec, count: usize) -> Result<Vec<IoSli
 }
 
 /// Room for an answer, with a length that says how much there is and then how much was needed.
-pub struct Answer<'a> {
+pub struct OutParameter<'a> {
     pub room: &'a mut [u8],
     length: &'a mut socklen_t,
 }
 
-impl Answer<'_> {
+impl OutParameter<'_> {
     pub unsafe fn new(start: *mut c_void, length: *mut socklen_t) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -87,16 +87,22 @@ impl Answer<'_> {
     }
 
     /// As for an option: the length is that of the part that fitted.
-    pub fn give(self, bytes: &[u8]) {
+    pub fn write(self, bytes: &[u8]) {
         let fitted = bytes.len().min(self.room.len());
         self.room[..fitted].copy_from_slice(&bytes[..fitted]);
         *self.length = fitted as socklen_t;
     }
 
     /// As for an address: the length is that of the whole.
-    pub fn give_with_full_length(self, bytes: &[u8]) {
+    pub fn write_with_full_length(self, bytes: &[u8]) {
         let Self { room, length } = self;
-        Answer { room, length }.give(bytes);
+        OutParameter { room, length }.write(bytes);
         *length = bytes.len() as socklen_t;
     }
+}
+
+/// The `int` that an option's value starts with.
+pub fn int_value(value: &[u8]) -> Result<c_int> {
+    let bytes = value.first_chunk().ok_or(Errno::INVAL)?;
+    Ok(c_int::from_ne_bytes(*bytes))
 }

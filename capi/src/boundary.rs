@@ -8,7 +8,8 @@ use std::ptr;
 
 use libc::{c_int, nfds_t, pollfd, sigset_t, timespec};
 use rsocket_core::config::settings::Level;
-use rsocket_core::engine::native::{Error, KernelPoll, Result, sleep_with};
+use rsocket_core::engine::api::{KernelPoll, set_sleep_function};
+use rsocket_core::engine::native::{Error, Result};
 use rustix::event::{PollFd, Timespec};
 use rustix::io::Errno;
 
@@ -32,16 +33,16 @@ thread_local! {
     static CANCEL_STATE: Cell<c_int> = const { Cell::new(PTHREAD_CANCEL_DISABLE) };
 }
 
-/// Returns the state before.
+/// Returns the previous state.
 #[inline]
 fn set_cancel_state(state: c_int) -> c_int {
     let mut before = 0;
-    // SAFETY: it concerns this thread alone, and fills a local.
+    // SAFETY: the call concerns this thread alone, and fills a local.
     unsafe { pthread_setcancelstate(state, &mut before) };
     before
 }
 
-/// It is forgotten unless the call unwinds.
+/// Aborts if a panic drops it. A call that returns forgets it.
 struct AbortOnPanic;
 
 impl Drop for AbortOnPanic {
@@ -65,7 +66,7 @@ pub fn call<T: From<i8>>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     let cancel_state = set_cancel_state(PTHREAD_CANCEL_DISABLE);
     CANCEL_STATE.set(cancel_state);
     let result = body().unwrap_or_else(|error| {
-        explain(name, &error);
+        log_cause(name, &error);
         value = error.errno().raw_os_error();
         T::from(-1)
     });
@@ -76,11 +77,11 @@ pub fn call<T: From<i8>>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     result
 }
 
-/// As [`call`], for a cancellation point. It acts as the call begins, and while it sleeps.
+/// As [`call`], for a cancellation point. Cancellation acts as the call begins, and while it sleeps.
 #[inline]
 pub fn waiting_call<T: From<i8>>(name: &str, body: impl FnOnce() -> Result<T>) -> T {
     pthread_testcancel();
-    sleep_with(&(cancellable_poll as KernelPoll));
+    set_sleep_function(&(cancellable_poll as KernelPoll));
     call(name, body)
 }
 
@@ -100,7 +101,7 @@ fn cancellable_poll(
 
 /// Logs the cause that an `errno` cannot carry, if there is one.
 #[inline]
-pub fn explain(name: &str, error: &Error) {
+pub fn log_cause(name: &str, error: &Error) {
     if let Some(cause) = error.cause() {
         let errno = error.errno();
         log(Level::Error, format_args!("{name}: {cause}: {errno}"));

@@ -1,18 +1,18 @@
-//! Making, naming, connecting and closing sockets.
+//! The calls that make, name, connect and close rsockets. `table` explains their placeholders.
 
 use std::net::Shutdown;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
-use std::time::Duration;
 
 use libc::{c_int, sockaddr, socklen_t};
 use rsocket_core::config::settings::Level;
-use rsocket_core::engine::native::{Attempt, Error, Handle, Parting, Patience, Result, State};
+use rsocket_core::engine::api::{SocketHandle, SocketState, WaitLimit};
+use rsocket_core::engine::native::{Attempt, Error, Result, UnreadBytes};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, SocketType, sockopt};
 
-use crate::address::Family;
-use crate::arguments::Answer;
+use crate::address::{Family, write_address};
+use crate::arguments::OutParameter;
 use crate::boundary::{call, waiting_call};
 use crate::options;
 use crate::settings::{default_options, log};
@@ -43,9 +43,10 @@ extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
         check_kind(kind & !flags, protocol)?;
         let mut options = default_options()?;
         let placeholder = new_placeholder(family, SocketFlags::from_bits_retain(flags as u32))?;
+        options.is_ipv6 = family == Family::V6;
         options.is_nonblocking = flags & libc::SOCK_NONBLOCK != 0;
         options.id.is_ipv6_only = family == Family::V6 && sockopt::ipv6_v6only(&placeholder)?;
-        table::add_socket(placeholder, Handle::new(options)?, family)
+        table::add_socket(placeholder, SocketHandle::new(options)?, family)
     })
 }
 
@@ -61,19 +62,12 @@ unsafe extern "C" fn rbind(fd: c_int, address: *const sockaddr, length: socklen_
 
 #[unsafe(no_mangle)]
 extern "C" fn rlisten(fd: c_int, backlog: c_int) -> c_int {
-    let listen = |socket: &Rsocket| {
-        let mut state = socket.handle.lock()?;
-        if state.local_address().is_none() && !state.has_connection() {
-            state.bind(socket.family.wildcard())?;
-        }
-        // As in the kernel, a negative backlog is the longest.
-        state.listen(backlog as u32)
-    };
+    let listen = |socket: &Rsocket| socket.handle.lock()?.listen(backlog);
     call("rlisten", || with_socket(fd, listen).map(|()| 0))
 }
 
 /// The placeholder comes first, so that a lack of descriptors leaves the caller in the backlog.
-fn try_accept(state: &mut State, family: Family) -> Attempt<(OwnedFd, Handle)> {
+fn try_accept(state: &mut SocketState, family: Family) -> Attempt<(OwnedFd, SocketHandle)> {
     if state.is_listening() && state.readiness(PollFlags::IN).is_empty() {
         return Attempt::Blocked;
     }
@@ -89,15 +83,18 @@ unsafe extern "C-unwind" fn raccept(
 ) -> c_int {
     let accept = |listener: &Rsocket| {
         // SAFETY: the caller's promise.
-        let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
+        let answer = unsafe { OutParameter::if_wanted(address.cast(), length) }?;
         let family = listener.family;
-        let attempt = |state: &mut State| try_accept(state, family);
+        let attempt = |state: &mut SocketState| try_accept(state, family);
         let (placeholder, handle) =
-            (listener.handle).persist(PollFlags::IN, &mut Patience::Usual, attempt)?;
-        options::pass_on(listener, &handle, placeholder.as_fd())?;
+            (listener.handle).retry(PollFlags::IN, &mut WaitLimit::SocketDefault, attempt)?;
+        options::inherit_options(listener, &handle, placeholder.as_fd())?;
         if let Some(answer) = answer {
-            let peer = handle.lock()?.first_peer_address();
-            family.write(peer.unwrap_or(family.wildcard()), answer);
+            let state = handle.lock()?;
+            write_address(
+                state.first_peer_address().unwrap_or(state.wildcard()),
+                answer,
+            );
         }
         table::add_socket(placeholder, handle, family)
     };
@@ -113,10 +110,7 @@ unsafe extern "C-unwind" fn rconnect(
     let connect = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
         let address = unsafe { socket.family.read(address, length) }?;
-        if address.ip().to_canonical().is_ipv4() && socket.handle.lock()?.options.id.is_ipv6_only {
-            return Err(Errno::NETUNREACH.into());
-        }
-        socket.handle.connect(address, Patience::Usual)
+        socket.handle.connect(address, WaitLimit::SocketDefault)
     };
     waiting_call("rconnect", || with_socket(fd, connect).map(|()| 0))
 }
@@ -134,10 +128,10 @@ extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
     call("rshutdown", || with_socket(fd, shut_down).map(|()| 0))
 }
 
-fn log_traffic(socket: &Handle) -> Option<()> {
+fn log_traffic(socket: &SocketHandle) -> Option<()> {
     let state = socket.lock().ok()?;
     let (peer, provider) = (state.first_peer_address()?, state.provider());
-    let counters = state.counters();
+    let counters = state.counters;
     drop(state);
     let message = format_args!(
         "closing the connection with {peer} over {provider}: {} bytes sent, {} received, {} written to mappings",
@@ -151,17 +145,13 @@ fn log_traffic(socket: &Handle) -> Option<()> {
 extern "C" fn rclose(fd: c_int) -> c_int {
     call("rclose", || {
         let found = table::remove(fd).ok_or(Errno::BADF)?;
-        // SAFETY: the table owned it, and has given it to this thread alone.
+        // SAFETY: the table owned the fd, and has given it to this thread alone.
         let placeholder = unsafe { OwnedFd::from_raw_fd(fd) };
-        let linger = sockopt::socket_linger(&placeholder);
-        // Not by libc, whose `close` may be hooked.
+        // Closed by the system call itself, since libc's `close` may be hooked.
         drop(rsocket_sys::Descriptor::transient(placeholder));
         if let Some(Object::Socket(socket)) = found.object() {
             log_traffic(&socket.handle);
-            socket.handle.close(match linger {
-                Ok(Some(Duration::ZERO)) => Parting::Reset,
-                _ => Parting::EndOfStream,
-            });
+            socket.handle.close(UnreadBytes::Ignore, true);
         }
         Ok(0)
     })
@@ -169,10 +159,10 @@ extern "C" fn rclose(fd: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rgetsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
-    let tell = |Rsocket { handle, family, .. }: &Rsocket| {
-        let address = handle.lock()?.local_address().unwrap_or(family.wildcard());
+    let tell = |Rsocket { handle, .. }: &Rsocket| {
+        let address = handle.lock()?.local_address();
         // SAFETY: the caller's promise.
-        family.write(address, unsafe { Answer::new(name.cast(), length) }?);
+        write_address(address, unsafe { OutParameter::new(name.cast(), length) }?);
         Ok(0)
     };
     call("rgetsockname", || with_socket(fd, tell))
@@ -180,10 +170,12 @@ unsafe extern "C" fn rgetsockname(fd: c_int, name: *mut sockaddr, length: *mut s
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rgetpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
-    let tell = |Rsocket { handle, family, .. }: &Rsocket| {
-        let address = handle.lock()?.peer_address()?;
+    let tell = |Rsocket { handle, .. }: &Rsocket| {
+        let mut state = handle.lock()?;
+        state.poll();
+        let address = state.peer_address()?;
         // SAFETY: the caller's promise.
-        family.write(address, unsafe { Answer::new(name.cast(), length) }?);
+        write_address(address, unsafe { OutParameter::new(name.cast(), length) }?);
         Ok(0)
     };
     call("rgetpeername", || with_socket(fd, tell))

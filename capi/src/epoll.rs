@@ -1,9 +1,10 @@
-//! The `repoll_` calls.
+//! The `repoll_` calls: epoll for rsockets and ordinary fds together.
 
 use std::os::fd::BorrowedFd;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
-use rsocket_core::engine::native::{Result, Set, Trigger, Watch};
+use rsocket_core::engine::api::{PollSet, Registration, Trigger};
+use rsocket_core::engine::native::Result;
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -15,12 +16,12 @@ use crate::poll::refuse_nesting;
 use crate::table::{self, Object};
 
 #[inline]
-fn with_set<T>(number: c_int, work: impl FnOnce(&Set) -> Result<T>) -> Result<T> {
-    match table::find(number).object() {
+fn with_set<T>(fd: c_int, work: impl FnOnce(&PollSet) -> Result<T>) -> Result<T> {
+    match table::find(fd).object() {
         Some(Object::Set(set)) => work(set),
         _ => {
-            // SAFETY: it only asks whether the number is open.
-            checked(unsafe { libc::fcntl(number, libc::F_GETFD) })?;
+            // SAFETY: the call only asks whether the fd is open.
+            checked(unsafe { libc::fcntl(fd, libc::F_GETFD) })?;
             Err(Errno::INVAL.into())
         }
     }
@@ -35,15 +36,15 @@ extern "C" fn repoll_create(flags: c_int) -> c_int {
             libc::EPOLL_CLOEXEC => SocketFlags::CLOEXEC,
             _ => return Err(Errno::INVAL.into()),
         };
-        // A socket has an inode of its own, and a kernel set has not.
+        // The table tells placeholders apart by inode, which a socket has and an epoll set has not.
         let placeholder = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        table::add(placeholder, Object::Set(Box::new(Set::new()?)))
+        table::add(placeholder, Object::Set(Box::new(PollSet::new()?)))
     })
 }
 
-fn to_watch(event: epoll_event) -> Watch {
+fn to_registration(event: epoll_event) -> Registration {
     let has = |flag: c_int| event.events & flag as u32 != 0;
-    Watch {
+    Registration {
         token: event.u64,
         interest: PollFlags::from_bits_truncate(event.events as u16),
         trigger: Trigger {
@@ -53,23 +54,23 @@ fn to_watch(event: epoll_event) -> Watch {
     }
 }
 
-fn control(set: &Set, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
-    let watch = || event.map(to_watch).ok_or(Errno::FAULT);
+fn control(set: &PollSet, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
+    let registration = || event.map(to_registration).ok_or(Errno::FAULT);
     match table::find(fd).object() {
         Some(Object::Socket(socket)) => match operation {
-            EPOLL_CTL_ADD => set.add(socket.handle.socket(), watch()?),
-            EPOLL_CTL_MOD => set.modify(&socket.handle, watch()?),
+            EPOLL_CTL_ADD => set.add(socket.handle.socket(), registration()?),
+            EPOLL_CTL_MOD => set.modify(&socket.handle, registration()?),
             EPOLL_CTL_DEL => set.remove(&socket.handle),
             _ => Err(Errno::INVAL.into()),
         },
         Some(Object::Set(_)) => Err(refuse_nesting()),
         None if fd < 0 => Err(Errno::BADF.into()),
         None => {
-            // SAFETY: it goes only to the kernel's `epoll_ctl`, which answers for one that is not open.
+            // SAFETY: the fd goes only to the kernel's `epoll_ctl`, which answers for one that is not open.
             let fd = unsafe { BorrowedFd::borrow_raw(fd) };
             match operation {
-                EPOLL_CTL_ADD => set.add_descriptor(fd, watch()?),
-                EPOLL_CTL_MOD => set.modify_descriptor(fd, watch()?),
+                EPOLL_CTL_ADD => set.add_descriptor(fd, registration()?),
+                EPOLL_CTL_MOD => set.modify_descriptor(fd, registration()?),
                 EPOLL_CTL_DEL => set.remove_descriptor(fd),
                 _ => Err(Errno::INVAL.into()),
             }
@@ -102,7 +103,7 @@ unsafe extern "C-unwind" fn repoll_wait(
     most: c_int,
     milliseconds: c_int,
 ) -> c_int {
-    let wait = |set: &Set| {
+    let wait = |set: &PollSet| {
         let most = (usize::try_from(most).ok().filter(|&most| most > 0)).ok_or(Errno::INVAL)?;
         // SAFETY: the caller's promise.
         let mut places = unsafe { items_mut(events, most) }?.iter_mut();

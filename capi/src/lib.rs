@@ -1,7 +1,7 @@
 //! `librsocket.so`: librdmacm's rsocket calls, as `include/rsocket.h` declares them.
 //!
-//! Each call checks its arguments and hands them to `rsocket_core::engine::native`. None hooks libc, panics into
-//! its caller, raises `SIGPIPE`, writes to standard output, or changes `errno` when it succeeds.
+//! Each call checks its arguments and hands them to `rsocket_core::engine::api`. None hooks libc,
+//! panics into its caller, raises `SIGPIPE`, writes to standard output, or changes `errno` when it succeeds.
 //!
 //! # Safety
 //! Every exported call asks what its libc namesake does: a pointer is null, or valid for the

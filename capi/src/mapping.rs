@@ -1,4 +1,4 @@
-//! Memory that the peer writes directly.
+//! `riomap`, `riounmap` and `riowrite`: the program's memory, which the peer writes directly.
 
 use std::ptr::NonNull;
 
@@ -10,17 +10,10 @@ use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 
 use crate::arguments::items;
 use crate::boundary::{call, waiting_call};
-use crate::table::{Rsocket, with_socket};
-use crate::transfer::patience;
+use crate::table::{Mapping, Rsocket, with_socket};
+use crate::transfer::wait_limit;
 
-pub struct Mapping {
-    /// The memory's address and length, by which `riounmap` names it.
-    range: (usize, usize),
-    /// `None` if the peer may not write it.
-    slot: Option<u16>,
-}
-
-/// Faults the pages in and fails where a card's registration would, so that no later copy crashes.
+/// Faults the pages in and fails where a NIC's registration would, so that no later copy crashes.
 fn check_writable(start: NonNull<u8>, len: usize) -> Result<()> {
     let before = start.addr().get() % rustix::param::page_size();
     let first_page = start.as_ptr().wrapping_sub(before).cast();
@@ -39,15 +32,15 @@ fn check_writable(start: NonNull<u8>, len: usize) -> Result<()> {
 /// # Safety
 /// The memory must not be freed while it is mapped.
 unsafe fn map(socket: &Rsocket, start: NonNull<u8>, len: usize, offset: u64) -> Result<()> {
-    // Outside the lock, since it can take long. A length that is too great is refused below.
+    // The check is outside the lock, since it can take long. A length that is too great is refused below.
     if !socket.handle.lock()?.is_on_nic() && u32::try_from(len).is_ok() {
         check_writable(start, len)?;
     }
-    let (mut state, mut notes) = socket.lock_with_notes()?;
-    // SAFETY: it is checked above or by the card before any use, and the caller keeps it.
+    let (mut state, mut extras) = socket.lock_with_extras()?;
+    // SAFETY: the memory is checked above or by the NIC before any use, and the caller keeps it.
     let slot = Some(state.map_memory(offset, unsafe { Window::new(start, len) })?);
     let range = (start.addr().get(), len);
-    notes.mappings.push(Mapping { range, slot });
+    extras.mappings.push(Mapping { range, slot });
     Ok(())
 }
 
@@ -73,7 +66,7 @@ unsafe extern "C" fn riomap(
             // In librdmacm this registers memory that no call then uses.
             libc::PROT_NONE => {
                 let (range, slot) = ((memory.addr(), len), None);
-                (socket.lock_with_notes()?.1.mappings).push(Mapping { range, slot });
+                (socket.lock_with_extras()?.1.mappings).push(Mapping { range, slot });
             }
             _ => {
                 let cause = "the protection is PROT_WRITE or PROT_NONE";
@@ -88,10 +81,10 @@ unsafe extern "C" fn riomap(
 #[unsafe(no_mangle)]
 extern "C" fn riounmap(fd: c_int, memory: *mut c_void, len: size_t) -> c_int {
     let unmap = |socket: &Rsocket| {
-        let (mut state, mut notes) = socket.lock_with_notes()?;
+        let (mut state, mut extras) = socket.lock_with_extras()?;
         let is_it = |mapping: &Mapping| mapping.range == (memory.addr(), len);
-        let index = notes.mappings.iter().position(is_it).ok_or(Errno::INVAL)?;
-        if let Some(slot) = notes.mappings.remove(index).slot {
+        let index = extras.mappings.iter().position(is_it).ok_or(Errno::INVAL)?;
+        if let Some(slot) = extras.mappings.remove(index).slot {
             state.unmap(slot);
         }
         Ok(0)
@@ -110,7 +103,7 @@ unsafe extern "C-unwind" fn riowrite(
     let write = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
         let bytes = unsafe { items(bytes.cast(), len) }?;
-        let written = (socket.handle).write_mapped(offset as u64, bytes, patience(flags))?;
+        let written = (socket.handle).write_mapped(offset as u64, bytes, wait_limit(flags))?;
         Ok(written as ssize_t)
     };
     waiting_call("riowrite", || with_socket(fd, write)) as size_t

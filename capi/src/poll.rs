@@ -1,4 +1,4 @@
-//! `rpoll` and `rselect`.
+//! `rpoll` and `rselect`, which wait for rsockets and ordinary fds together.
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicUsize;
@@ -6,8 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{c_int, c_ulong, fd_set, nfds_t, pollfd, timeval};
-use rsocket_core::engine::native::{Entry, Error, Result, Source, poll};
-use rsocket_core::engine::wait::select::{MEANINGS, WORD_BITS};
+use rsocket_core::engine::api::{PollEntry, PollSource, poll_entries};
+use rsocket_core::engine::native::{Error, Result};
+use rsocket_core::engine::wait::select::{SET_EVENTS, WORD_BITS};
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -15,15 +16,17 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::arguments::items_mut;
 use crate::boundary::waiting_call;
-use crate::table::{self, Found, Object};
+use crate::table::{self, Object, TableEntry};
 
 /// `found` is what the table has for `fd`, which is not negative.
-fn source(fd: RawFd, found: &Found) -> Result<Source<'_>> {
+fn source(fd: RawFd, found: &TableEntry) -> Result<PollSource<'_>> {
     match found.object() {
-        Some(Object::Socket(socket)) => Ok(Source::Socket(&socket.handle)),
+        Some(Object::Socket(socket)) => Ok(PollSource::Socket(&socket.handle)),
         Some(Object::Set(_)) => Err(refuse_nesting()),
-        // SAFETY: it goes only to the kernel's `poll`, which answers for one that is not open.
-        None => Ok(Source::Descriptor(unsafe { BorrowedFd::borrow_raw(fd) })),
+        // SAFETY: the fd goes only to the kernel's `poll`, which answers for one that is not open.
+        None => Ok(PollSource::Descriptor(unsafe {
+            BorrowedFd::borrow_raw(fd)
+        })),
     }
 }
 
@@ -31,18 +34,18 @@ pub fn refuse_nesting() -> Error {
     Error::caused(Errno::INVAL, "only repoll_wait can wait for a repoll set")
 }
 
-fn wait(wishes: &mut [pollfd], deadline: Deadline) -> Result<usize> {
-    let wanted = || wishes.iter().filter(|wish| wish.fd >= 0);
-    let objects: Vec<_> = wanted().map(|wish| table::find(wish.fd)).collect();
+fn wait(fds: &mut [pollfd], deadline: Deadline) -> Result<usize> {
+    let wanted = || fds.iter().filter(|entry| entry.fd >= 0);
+    let objects: Vec<_> = wanted().map(|entry| table::find(entry.fd)).collect();
     let mut entries = Vec::with_capacity(objects.len());
-    for (wish, object) in wanted().zip(&objects) {
-        let interest = PollFlags::from_bits_retain(wish.events as u16);
-        entries.push(Entry::new(source(wish.fd, object)?, interest));
+    for (entry, object) in wanted().zip(&objects) {
+        let interest = PollFlags::from_bits_retain(entry.events as u16);
+        entries.push(PollEntry::new(source(entry.fd, object)?, interest));
     }
-    let count = poll(&mut entries, deadline)?;
+    let count = poll_entries(&mut entries, deadline)?;
     let mut answers = entries.iter().map(|entry| entry.ready.bits() as i16);
-    for wish in wishes {
-        wish.revents = (wish.fd >= 0)
+    for entry in fds {
+        entry.revents = (entry.fd >= 0)
             .then(|| answers.next())
             .flatten()
             .unwrap_or(0);
@@ -58,22 +61,18 @@ fn limit_below(count: usize) -> Option<usize> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rpoll(
-    wishes: *mut pollfd,
-    count: nfds_t,
-    milliseconds: c_int,
-) -> c_int {
+unsafe extern "C-unwind" fn rpoll(fds: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int {
     waiting_call("rpoll", || {
         if limit_below(count as usize).is_some() {
             return Err(Errno::INVAL.into());
         }
         // SAFETY: the caller's promise.
-        let wishes = unsafe { items_mut(wishes, count as usize) }?;
-        Ok(wait(wishes, Deadline::from_millis(milliseconds))? as c_int)
+        let fds = unsafe { items_mut(fds, count as usize) }?;
+        Ok(wait(fds, Deadline::from_millis(milliseconds))? as c_int)
     })
 }
 
-/// As the kernel does, stops at the end of the table of descriptors. Programs that give
+/// Cuts `limit` to the size of the process's fd table, as the kernel does. Programs that give
 /// `getdtablesize()` with a plain `fd_set` rely on that.
 fn within_table(limit: usize) -> usize {
     /// A table never shrinks. A forked child starts with its parent's figure.
@@ -93,12 +92,12 @@ fn table_size() -> Option<usize> {
 }
 
 /// The descriptors below `limit` that are in any of the sets. Each set is empty or long enough.
-fn wishes_of(sets: &[Vec<c_ulong>; 3], limit: usize) -> Vec<pollfd> {
-    let wish = |fd: usize| {
+fn to_poll_fds(sets: &[Vec<c_ulong>; 3], limit: usize) -> Vec<pollfd> {
+    let entry = |fd: usize| {
         let has = |set: &[c_ulong]| {
             (set.get(fd / WORD_BITS)).is_some_and(|word| word >> (fd % WORD_BITS) & 1 != 0)
         };
-        let asked = sets.iter().zip(MEANINGS).filter(|(set, _)| has(set));
+        let asked = sets.iter().zip(SET_EVENTS).filter(|(set, _)| has(set));
         let events = asked.fold(0, |events, (_, (event, _))| events | event);
         (events != 0).then_some(pollfd {
             fd: fd as RawFd,
@@ -106,22 +105,22 @@ fn wishes_of(sets: &[Vec<c_ulong>; 3], limit: usize) -> Vec<pollfd> {
             revents: 0,
         })
     };
-    (0..limit).filter_map(wish).collect()
+    (0..limit).filter_map(entry).collect()
 }
 
 /// Leaves only the ready descriptors in the sets, and returns how many bits that is.
 fn select(sets: &mut [Vec<c_ulong>; 3], limit: usize, deadline: Deadline) -> Result<c_int> {
-    let mut wishes = wishes_of(sets, limit);
+    let mut fds = to_poll_fds(sets, limit);
     sets.iter_mut().for_each(|set| set.fill(0));
     loop {
-        let (woken, mut count) = (wait(&mut wishes, deadline)?, 0);
-        for wish in &wishes {
-            if wish.revents & libc::POLLNVAL != 0 {
+        let (woken, mut count) = (wait(&mut fds, deadline)?, 0);
+        for entry in &fds {
+            if entry.revents & libc::POLLNVAL != 0 {
                 return Err(Errno::BADF.into());
             }
-            for (set, (asked, answers)) in sets.iter_mut().zip(MEANINGS) {
-                if wish.events & asked != 0 && wish.revents & answers != 0 {
-                    set[wish.fd as usize / WORD_BITS] |= 1 << (wish.fd as usize % WORD_BITS);
+            for (set, (asked, answers)) in sets.iter_mut().zip(SET_EVENTS) {
+                if entry.events & asked != 0 && entry.revents & answers != 0 {
+                    set[entry.fd as usize / WORD_BITS] |= 1 << (entry.fd as usize % WORD_BITS);
                     count += 1;
                 }
             }
@@ -130,7 +129,7 @@ fn select(sets: &mut [Vec<c_ulong>; 3], limit: usize, deadline: Deadline) -> Res
             return Ok(count);
         }
         // These have a hang-up that their sets do not report, which would end every wait at once.
-        wishes.retain(|wish| wish.revents == 0);
+        fds.retain(|entry| entry.revents == 0);
     }
 }
 

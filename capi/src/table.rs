@@ -1,21 +1,21 @@
-//! What each number stands for.
+//! The table from the fds that the program holds to rsockets and repoll sets.
 //!
-//! A number is a real descriptor, the *placeholder*, so no file can have it too. It is a socket
-//! that never connects. An rsocket's is a TCP one, which checks and stores the ordinary options.
+//! Each such fd is a real one, the *placeholder*, so that no file can have it too. A placeholder is a
+//! socket that never connects. An rsocket's is a TCP socket, which checks and stores the ordinary options.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use arc_swap::{ArcSwapOption, Guard};
+use libc::c_int;
 use once_cell::race::OnceBox;
-use rsocket_core::engine::native::{Handle, Locked, Result, Set};
-use rsocket_providers::Process;
+use rsocket_core::engine::api::{PollSet, SocketGuard, SocketHandle};
+use rsocket_core::engine::native::Result;
+use rsocket_sys::generation::ForkGeneration;
 use rustix::fs::fstat;
 use rustix::io::Errno;
 
 use crate::address::Family;
-use crate::mapping::Mapping;
-use crate::options::Setting;
 
 const FIRST_PAGE: usize = 256;
 const PAGE_COUNT: usize = (RawFd::BITS - FIRST_PAGE.ilog2()) as usize;
@@ -28,15 +28,15 @@ static PAGES: [OnceBox<Box<[Slot]>>; PAGE_COUNT] = [const { OnceBox::new() }; PA
 
 struct Record {
     object: Object,
-    maker: Process,
+    maker: ForkGeneration,
     /// The placeholder's device and inode.
     identity: (u64, u64),
 }
 
-/// It keeps the object's memory, even if another thread closes the number.
-pub struct Found(Guard<Option<Arc<Record>>>);
+/// The result of a look-up. It keeps the object's memory, even if another thread closes the fd.
+pub struct TableEntry(Guard<Option<Arc<Record>>>);
 
-impl Found {
+impl TableEntry {
     #[inline]
     pub fn object(&self) -> Option<&Object> {
         self.0.as_ref().map(|record| &record.object)
@@ -45,50 +45,65 @@ impl Found {
 
 pub enum Object {
     Socket(Rsocket),
-    Set(Box<Set>),
+    Set(Box<PollSet>),
 }
 
 pub struct Rsocket {
-    pub handle: Handle,
+    pub handle: SocketHandle,
     pub family: Family,
-    number: RawFd,
-    notes: Mutex<Notes>,
+    fd: RawFd,
+    extras: Mutex<Extras>,
 }
 
 /// What only the C calls need to remember.
 #[derive(Default)]
-pub struct Notes {
+pub struct Extras {
     /// The placeholder's options that the program has set, for a listener to pass on.
-    pub settings: Vec<Setting>,
+    pub settings: Vec<StoredOption>,
     pub mappings: Vec<Mapping>,
+}
+
+/// Memory that `riomap` has been given.
+pub struct Mapping {
+    /// The memory's address and length, by which `riounmap` names it.
+    pub range: (usize, usize),
+    /// `None` if the peer may not write it.
+    pub slot: Option<u16>,
+}
+
+/// An ordinary option with its value.
+#[derive(Clone)]
+pub struct StoredOption {
+    pub option: (c_int, c_int),
+    pub value: Box<[u8]>,
 }
 
 impl Rsocket {
     pub fn placeholder(&self) -> BorrowedFd<'_> {
-        // SAFETY: it is open until `rclose`. A call that races with that is the program's mistake,
+        // SAFETY: the placeholder is open until `rclose`. A call that races with that is the program's mistake,
         // as it is with `close`, and reaches no memory.
-        unsafe { BorrowedFd::borrow_raw(self.number) }
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 
-    /// The notes are locked second, so a forked child never waits for them.
-    pub fn lock_with_notes(&self) -> Result<(Locked<'_>, MutexGuard<'_, Notes>)> {
+    /// The extras are locked second, so a forked child never waits for them.
+    pub fn lock_with_extras(&self) -> Result<(SocketGuard<'_>, MutexGuard<'_, Extras>)> {
         let state = self.handle.lock()?;
-        let notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok((state, notes))
+        let extras = self.extras.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok((state, extras))
     }
 }
 
-/// A number's page, and its place in that.
+/// An fd's page, and its place in that.
 #[inline]
-fn locate(number: RawFd) -> Option<(usize, usize)> {
-    let shifted = usize::try_from(number).ok()? + FIRST_PAGE;
+fn locate(fd: RawFd) -> Option<(usize, usize)> {
+    let shifted = usize::try_from(fd).ok()? + FIRST_PAGE;
     let page = (shifted / FIRST_PAGE).ilog2() as usize;
     Some((page, shifted - (FIRST_PAGE << page)))
 }
 
 #[inline]
-fn slot(number: RawFd) -> Option<&'static Slot> {
-    let (page, place) = locate(number)?;
+fn slot(fd: RawFd) -> Option<&'static Slot> {
+    let (page, place) = locate(fd)?;
     PAGES.get(page)?.get()?.get(place)
 }
 
@@ -97,53 +112,51 @@ fn identity(fd: BorrowedFd<'_>) -> Result<(u64, u64)> {
 }
 
 impl Record {
-    /// A forked child may `close` all that it inherits, and give the numbers to other files.
+    /// A forked child may `close` all that it inherits, and give the fds to other files.
     #[inline]
-    fn still_has(&self, number: RawFd) -> bool {
-        // SAFETY: it goes only to `fstat`, which answers for one that is not open.
-        let fd = unsafe { BorrowedFd::borrow_raw(number) };
+    fn still_has(&self, fd: RawFd) -> bool {
+        // SAFETY: the fd goes only to `fstat`, which answers for one that is not open.
+        let fd = unsafe { BorrowedFd::borrow_raw(fd) };
         self.maker.is_current() || identity(fd) == Ok(self.identity)
     }
 }
 
 #[inline]
-pub fn find(number: RawFd) -> Found {
+pub fn find(fd: RawFd) -> TableEntry {
     let is_valid = |record: &Guard<Option<Arc<Record>>>| {
-        record
-            .as_ref()
-            .is_some_and(|record| record.still_has(number))
+        record.as_ref().is_some_and(|record| record.still_has(fd))
     };
-    let record = slot(number).map(Slot::load).filter(is_valid);
-    Found(record.unwrap_or_else(|| Guard::from_inner(None)))
+    let record = slot(fd).map(Slot::load).filter(is_valid);
+    TableEntry(record.unwrap_or_else(|| Guard::from_inner(None)))
 }
 
 #[inline]
-pub fn with_socket<T>(number: RawFd, work: impl FnOnce(&Rsocket) -> Result<T>) -> Result<T> {
-    match find(number).object() {
+pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Rsocket) -> Result<T>) -> Result<T> {
+    match find(fd).object() {
         Some(Object::Socket(socket)) => work(socket),
         Some(Object::Set(_)) => Err(Errno::NOTSOCK.into()),
         None => Err(Errno::BADF.into()),
     }
 }
 
-pub fn add_socket(placeholder: OwnedFd, handle: Handle, family: Family) -> Result<RawFd> {
+pub fn add_socket(placeholder: OwnedFd, handle: SocketHandle, family: Family) -> Result<RawFd> {
     let socket = Rsocket {
         handle,
         family,
-        number: placeholder.as_raw_fd(),
-        notes: Mutex::default(),
+        fd: placeholder.as_raw_fd(),
+        extras: Mutex::default(),
     };
     add(placeholder, Object::Socket(socket))
 }
 
-/// An object that is there already was given to `close` by mistake, and is closed now. An
-/// inherited one is not, since the numbers of its own descriptors may be other files' by now.
+/// Puts `object` under the placeholder's fd. An object that is there already was given to `close` by mistake, and is closed now. An
+/// inherited one is not, since its own fds may be other files' by now.
 pub fn add(placeholder: OwnedFd, object: Object) -> Result<RawFd> {
     let (page, place) = locate(placeholder.as_raw_fd()).ok_or(Errno::BADF)?;
     let new_page = || Box::new((0..FIRST_PAGE << page).map(|_| Slot::empty()).collect());
     let record = Arc::new(Record {
         object,
-        maker: Process::current()?,
+        maker: ForkGeneration::current(),
         identity: identity(placeholder.as_fd())?,
     });
     let earlier = PAGES[page].get_or_init(new_page)[place].swap(Some(record));
@@ -151,9 +164,9 @@ pub fn add(placeholder: OwnedFd, object: Object) -> Result<RawFd> {
     Ok(placeholder.into_raw_fd())
 }
 
-/// The caller then owns the placeholder.
-pub fn remove(number: RawFd) -> Option<Found> {
-    find(number).object()?;
-    let record = slot(number)?.swap(None)?;
-    Some(Found(Guard::from_inner(Some(record))))
+/// Takes the object out of the table. The caller then owns the placeholder.
+pub fn remove(fd: RawFd) -> Option<TableEntry> {
+    find(fd).object()?;
+    let record = slot(fd)?.swap(None)?;
+    Some(TableEntry(Guard::from_inner(Some(record))))
 }

@@ -1,21 +1,23 @@
-//! The calls that send and receive.
+//! The calls that send and receive on an rsocket, with the flags and errors of Linux's TCP.
 
 use std::io::IoSliceMut;
 
 use libc::{c_int, c_void, iovec, msghdr, size_t, sockaddr, socklen_t, ssize_t};
-use rsocket_core::engine::native::{Error, Patience, Receive, Result};
+use rsocket_core::engine::api::{ReceiveOptions, WaitLimit};
+use rsocket_core::engine::native::{Error, Result};
 use rsocket_core::protocol::Gather;
 use rustix::io::Errno;
 
-use crate::arguments::{Answer, items, items_mut, sources, targets};
+use crate::address::write_address;
+use crate::arguments::{OutParameter, items, items_mut, sources, targets};
 use crate::boundary::waiting_call;
 use crate::table::{Rsocket, with_socket};
 
 #[inline]
-pub fn patience(flags: c_int) -> Patience {
+pub fn wait_limit(flags: c_int) -> WaitLimit {
     match flags & libc::MSG_DONTWAIT {
-        0 => Patience::Usual,
-        _ => Patience::NONE,
+        0 => WaitLimit::SocketDefault,
+        _ => WaitLimit::NO_WAIT,
     }
 }
 
@@ -30,17 +32,17 @@ fn send(socket: &Rsocket, data: Gather<'_>, flags: c_int) -> Result<usize> {
         let cause = "MSG_OOB and MSG_FASTOPEN are not offered";
         return Err(Error::caused(Errno::OPNOTSUPP, cause));
     }
-    socket.handle.send(data, patience(flags))
+    socket.handle.send(data, wait_limit(flags))
 }
 
 #[inline]
-fn manner(flags: c_int) -> Result<Receive> {
+fn receive_options(flags: c_int) -> Result<ReceiveOptions> {
     // There is never a queued error, or urgent data.
     match flags & (libc::MSG_ERRQUEUE | libc::MSG_OOB) {
-        0 => Ok(Receive {
+        0 => Ok(ReceiveOptions {
             peeks: flags & libc::MSG_PEEK != 0,
             waits_for_all: flags & libc::MSG_WAITALL != 0,
-            patience: patience(flags),
+            limit: wait_limit(flags),
         }),
         libc::MSG_OOB => Err(Errno::INVAL.into()),
         _ => Err(Errno::AGAIN.into()),
@@ -50,11 +52,12 @@ fn manner(flags: c_int) -> Result<Receive> {
 #[inline]
 fn receive(socket: &Rsocket, parts: &mut [IoSliceMut<'_>], flags: c_int) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return socket
-            .handle
-            .discard(parts.iter().map(|part| part.len()).sum(), manner(flags)?);
+        return socket.handle.discard(
+            parts.iter().map(|part| part.len()).sum(),
+            receive_options(flags)?,
+        );
     }
-    socket.handle.receive(parts, manner(flags)?)
+    socket.handle.receive(parts, receive_options(flags)?)
 }
 
 /// # Safety
@@ -67,7 +70,7 @@ unsafe fn receive_one(
     flags: c_int,
 ) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return socket.handle.discard(count, manner(flags)?);
+        return socket.handle.discard(count, receive_options(flags)?);
     }
     // SAFETY: the caller's promise.
     let bytes = unsafe { items_mut(bytes.cast(), count) }?;
@@ -171,13 +174,13 @@ unsafe extern "C-unwind" fn rrecvfrom(
 ) -> ssize_t {
     transfer("rrecvfrom", fd, |socket| {
         // SAFETY: the caller's promise.
-        let answer = unsafe { Answer::if_wanted(address.cast(), length) }?;
+        let answer = unsafe { OutParameter::if_wanted(address.cast(), length) }?;
         // SAFETY: the caller's promise.
         let received = unsafe { receive_one(socket, bytes, len, flags) }?;
         if let Some(answer) = answer {
             match socket.handle.lock()?.first_peer_address() {
-                Some(peer) => socket.family.write(peer, answer),
-                None => answer.give(&[]),
+                Some(peer) => write_address(peer, answer),
+                None => answer.write(&[]),
             }
         }
         Ok(received)

@@ -1,33 +1,32 @@
-//! `rsocket bench`: gives the benchmarks the library, and prints what they found.
+//! `rsocket bench`: gives `rsocket_bench` the preloaded library, and prints its results.
 
 use anyhow::Result;
 use rsocket_bench::{Options, PreloadLists};
 use rsocket_core::config::settings::Settings;
 
-use crate::library::Library;
-use crate::output::{self, complain};
+use crate::library::{self, Library};
+use crate::output::{self, print_error};
 
 pub fn run(options: &Options) -> Result<()> {
     // With a bad setting the library would turn itself off, and TCP be compared with TCP.
     Settings::from_env()?;
-    crate::run::report_unknown_names();
+    crate::settings::report_unknown_names();
     let library = Library::find()?;
-    let inherited = Library::inherited_list();
     let preload = PreloadLists {
-        with_library: library.added_to(&inherited),
-        without_library: library.removed_from(&inherited),
+        with_library: library.preload_list(),
+        without_library: library::preload_list_without_library(),
     };
     if options.is_server() {
-        return rsocket_bench::serve(options, &preload, &|line| complain(line));
+        return rsocket_bench::serve(options, &preload, &|line| print_error(line));
     }
-    let findings = rsocket_bench::compare(options, &preload)?;
+    let results = rsocket_bench::compare(options, &preload)?;
 
-    output::print(&findings.text)?;
-    for warning in findings.warnings {
-        complain(format_args!("warning: {warning}"));
+    output::print(&results.text)?;
+    for warning in results.warnings {
+        print_error(format_args!("warning: {warning}"));
     }
     if cfg!(debug_assertions) {
-        complain("warning: this is a debug build; build with --release for figures that count");
+        print_error("warning: this is a debug build; build with --release for figures that count");
     }
-    findings.outcome
+    results.outcome
 }

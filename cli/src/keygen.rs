@@ -1,4 +1,4 @@
-//! `rsocket keygen`: a new key, in a file that only its owner can read.
+//! `rsocket keygen`: writes a new key for connections between hosts, readable only by its owner.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -19,20 +19,16 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file: path }: &Arguments) -> Result<()> {
-    let text = rsocket_core::protocol::key::generate().context("cannot get random bytes")?;
+    let text = rsocket_core::config::key_file::generate().context("cannot get random bytes")?;
     if path.as_os_str() == "-" {
-        // Not through the buffer of `Stdout`, which a core dump would hold.
+        // Bypasses the buffer of `Stdout`, where a core dump would find the key.
         let stdout = io::stdout().as_fd().try_clone_to_owned();
         return (stdout.and_then(|stdout| File::from(stdout).write_all(&text)))
             .context("cannot write the results");
     }
     let name = path.display();
-    let mut file = match File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)
-    {
+    let mut options = File::options();
+    let mut file = match options.write(true).create_new(true).mode(0o600).open(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("{name} exists, and may be a key that other hosts have; remove it first")
         }

@@ -1,10 +1,10 @@
 //! The `rsocket` command: starts programs under the preloaded library, shows what it does, and
 //! measures the gain.
 //!
-//! It never links that library. Only for a summary does it stand between a program and its caller.
+//! The command never links that library. It stays as a program's parent only for `run --summary`.
 
 // Rust's own start-up ignores SIGPIPE and reopens closed standard descriptors. A program that we
-// exec would inherit both, so we start from C's `main` (in `sys`).
+// exec would inherit both, so we start from C's `main`.
 #![cfg_attr(not(test), no_main)]
 
 mod bench;
@@ -14,16 +14,18 @@ mod keygen;
 mod library;
 mod manual;
 mod output;
+mod program;
 mod run;
+mod settings;
 mod ss;
 mod sys;
-mod unit;
+mod systemd;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use rsocket_bench::Endpoint;
 
 use crate::library::Library;
@@ -63,6 +65,13 @@ enum Action {
     DoctorProbe(doctor::Probe),
 }
 
+// SAFETY: the crate is `no_main`, so nothing else defines this symbol.
+#[allow(unsafe_code)]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> std::ffi::c_int {
+    dispatch().into()
+}
+
 /// Does what the command line asks, and returns the exit status.
 fn dispatch() -> u8 {
     let result = match Arguments::parse().action {
@@ -73,19 +82,19 @@ fn dispatch() -> u8 {
         Action::Keygen(arguments) => keygen::run(&arguments),
         Action::Bench(options) => {
             let result = bench::run(&options);
-            rsocket_bench::obey_any_signal();
+            rsocket_bench::reraise_caught_signal();
             result
         }
         Action::Library => print_library(),
-        Action::Completions { shell } => manual::print_completions(shell),
-        Action::Manual { folder } => manual::write_pages(&folder),
+        Action::Completions { shell } => manual::print_completions(&Arguments::command(), shell),
+        Action::Manual { folder } => manual::write_pages(&Arguments::command(), &folder),
         Action::BenchEndpoint(endpoint) => endpoint.run(),
         Action::DoctorProbe(probe) => probe.run(),
     };
     match result {
         Ok(()) => 0,
         Err(error) => {
-            output::complain(format_args!("{error:#}"));
+            output::print_error(format_args!("{error:#}"));
             1
         }
     }

@@ -1,24 +1,25 @@
-//! Writing for people: results, complaints, tables, sizes and other processes' text.
+//! Output for people: results, error messages, sizes, and safe display of untrusted text.
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 
-/// A closed pipe ends the command with SIGPIPE. If the caller ignores that, it is an error.
+/// Writes to standard output. A closed pipe ends the command with SIGPIPE.
+/// If that signal is ignored, it is an error.
 pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout();
     let written = stdout.write_all(text.as_ref());
     (written.and_then(|()| stdout.flush())).context("cannot write the results")
 }
 
-/// Unlike `eprintln!`, does not panic when nobody reads standard error.
-pub fn complain(message: impl Display) {
+/// Writes a line to standard error. Unlike `eprintln!`, does not panic when nobody reads it.
+pub fn print_error(message: impl Display) {
     let line = format!("rsocket: {message}\n");
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// Text that cannot move a terminal's cursor, start a line or change its direction.
+/// Escapes text so that it cannot move a terminal's cursor, start a line or change its direction.
 pub fn escape(bytes: impl AsRef<[u8]>) -> String {
     let mut text = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
@@ -46,24 +47,6 @@ pub fn size(bytes: u64) -> String {
 
 pub fn plural(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// Lines up the columns, those in `numbers` to the right.
-pub fn table<const N: usize>(rows: &[[String; N]], numbers: std::ops::Range<usize>) -> String {
-    let width_of = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| width_of(column).unwrap_or(0));
-    let mut text = String::new();
-    for row in rows {
-        for (column, (cell, width)) in row.iter().zip(widths).enumerate() {
-            let _ = match numbers.contains(&column) {
-                true => write!(text, "{cell:>width$}  "),
-                false => write!(text, "{cell:width$}  "),
-            };
-        }
-        text.truncate(text.trim_end_matches(' ').len());
-        text.push('\n');
-    }
-    text
 }
 
 #[cfg(test)]

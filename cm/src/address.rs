@@ -1,4 +1,4 @@
-//! Where two ids meet.
+//! The addresses on which an id listens, or to which it connects, and their canonical forms.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
@@ -7,8 +7,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 pub enum Address {
     /// An address and port in the manager's own port space, which is apart from TCP's.
     Port(SocketAddr),
-    /// A rendezvous named after a TCP connection's addresses. Each end names it from its own side.
-    /// A socket that has died and a later one with its addresses name the same one.
+    /// A rendezvous named after a TCP connection's addresses, each end giving its own view. A later
+    /// connection with the same addresses names the same rendezvous.
     Connection { local: SocketAddr, peer: SocketAddr },
     /// The rendezvous of two sockets on this host, by their `SO_COOKIE`s in either order. The kernel
     /// never gives a cookie to a second socket.
@@ -36,7 +36,7 @@ pub(crate) fn scoped(address: SocketAddr) -> SocketAddr {
     }
 }
 
-/// As on TCP, a call to the wildcard address goes to the loopback one.
+/// The address to connect to. As on TCP, the wildcard address means the loopback one.
 pub(crate) fn destination(address: SocketAddr) -> SocketAddr {
     match scoped(address) {
         SocketAddr::V4(v4) if v4.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, v4.port()).into(),

@@ -1,4 +1,4 @@
-//! One descriptor and one stream of events for many ids.
+//! The event channel: one descriptor and one stream of events for many [`Id`]s.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
@@ -6,12 +6,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rsocket_sys::Descriptor;
-use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use slab::Slab;
 
-use crate::alarm::Alarm;
-use crate::{Error, Event, Id, Result};
+use crate::deadlines::Deadlines;
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::id::Id;
+use crate::wait::sleep;
 
 /// Names an id in its channel. It is never given to another id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,8 +30,8 @@ pub struct EventChannel {
     ids: Slab<(Key, Id)>,
     generation: u64,
     /// Ids that may have an event, or new descriptors to watch.
-    touched: VecDeque<usize>,
-    alarm: Alarm,
+    pending: VecDeque<usize>,
+    deadlines: Deadlines,
 }
 
 impl EventChannel {
@@ -38,12 +40,12 @@ impl EventChannel {
             epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::from_call("epoll_create"))?;
         Ok(Self {
             epoll: Descriptor::transient(epoll)
-                .keep()
+                .into_long_lived()
                 .map_err(Error::from_call("dup"))?,
             ids: Slab::new(),
             generation: 0,
-            touched: VecDeque::new(),
-            alarm: Alarm::default(),
+            pending: VecDeque::new(),
+            deadlines: Deadlines::default(),
         })
     }
 
@@ -51,14 +53,14 @@ impl EventChannel {
         self.generation += 1;
         let (index, generation) = (self.ids.vacant_key(), self.generation);
         let key = Key { index, generation };
-        self.touched.push_back(self.ids.insert((key, id)));
+        self.pending.push_back(self.ids.insert((key, id)));
         key
     }
 
     pub fn get_mut(&mut self, key: Key) -> Option<&mut Id> {
         let (_, id) = self.ids.get_mut(key.index).filter(|(own, _)| *own == key)?;
-        if self.touched.back() != Some(&key.index) {
-            self.touched.push_back(key.index);
+        if self.pending.back() != Some(&key.index) {
+            self.pending.push_back(key.index);
         }
         Some(id)
     }
@@ -67,9 +69,9 @@ impl EventChannel {
     pub fn remove(&mut self, key: Key) -> Option<Id> {
         self.ids.get(key.index).filter(|(own, _)| *own == key)?;
         let (_, id) = self.ids.remove(key.index);
-        self.alarm.set(key.index, None);
+        self.deadlines.set(key.index, None);
         for (descriptor, _) in id.interests() {
-            // It fails for a descriptor that was not watched yet.
+            // This fails, harmlessly, for a descriptor that was not in the set yet.
             let _ = epoll::delete(&self.epoll, descriptor);
         }
         Some(id)
@@ -80,21 +82,21 @@ impl EventChannel {
         let mut space = [MaybeUninit::uninit(); 64];
         let (ready, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
             .map_err(Error::from_call("epoll_wait"))?;
-        self.touched
+        self.pending
             .extend(ready.iter().map(|event| event.data.u64() as usize));
-        self.touched.extend(self.alarm.due());
-        while let Some(index) = self.touched.pop_front() {
+        self.pending.extend(self.deadlines.take_expired());
+        while let Some(index) = self.pending.pop_front() {
             let Some((key, id)) = self.ids.get_mut(index) else {
                 continue;
             };
             if let Some(event) = id.next_event() {
-                self.touched.push_back(index);
+                self.pending.push_back(index);
                 return Ok(Some((*key, event)));
             }
             id.watch(&self.epoll, index as u64)?;
-            self.alarm.set(index, id.deadline());
+            self.deadlines.set(index, id.deadline());
         }
-        self.alarm.wind(&self.epoll)?;
+        self.deadlines.arm_timer(&self.epoll)?;
         Ok(None)
     }
 
@@ -115,18 +117,5 @@ impl EventChannel {
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
-    }
-}
-
-/// Returns false, without sleeping, once `deadline` has passed.
-pub(crate) fn sleep(watched: &mut [PollFd<'_>], deadline: Option<Instant>) -> Result<bool> {
-    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    if left.is_some_and(|left| left.is_zero()) {
-        return Ok(false);
-    }
-    let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-    match poll(watched, timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(true),
-        Err(errno) => Err(Error::from_call("poll")(errno)),
     }
 }

@@ -1,11 +1,11 @@
-//! Why a call, or a connection attempt, failed.
+//! Why a call to the connection manager, or a connection attempt, failed.
 
 use std::io;
 use std::net::IpAddr;
 
 use rustix::io::Errno;
 
-use crate::Address;
+use crate::address::Address;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -76,4 +76,24 @@ impl Error {
         };
         errno.raw_os_error()
     }
+}
+
+/// Why a connection was rejected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rejection {
+    NobodyListens,
+    /// The listener's backlog is full, or the peer's device lacks resources.
+    Overloaded,
+    /// The peer called [`crate::Id::reject`], or dropped the request. A kernel also says this when the
+    /// port has a listener, but for another of its addresses.
+    ByPeer,
+    /// The peer stopped waiting for our answer.
+    TimedOut,
+    /// The peer still has an earlier connection with this queue pair's number.
+    Stale,
+    /// The peer cannot use the path: its addresses, MTU, rate or class.
+    BadPath,
+    /// Another of InfiniBand's reason codes.
+    Other(u16),
 }

@@ -1,6 +1,8 @@
-//! What happens to an id.
+//! The events that an [`Id`] gives its owner.
 
-use crate::{Error, Id};
+use crate::backend::BackendEvent;
+use crate::error::{Error, Rejection};
+use crate::id::Id;
 
 #[derive(Debug)]
 #[non_exhaustive]
@@ -14,7 +16,7 @@ pub enum Event {
         id: Box<Id>,
         private_data: Vec<u8>,
     },
-    /// On a listener, which goes on listening: a caller was sent away for this reason.
+    /// On a listener, which goes on listening: a connection request was refused for this reason.
     TurnedAway(Error),
     /// The peer has accepted. Call [`Id::establish`].
     #[non_exhaustive]
@@ -28,7 +30,8 @@ pub enum Event {
         reason: Rejection,
         private_data: Vec<u8>,
     },
-    /// Resolving or connecting has failed, or the kernel has disowned the id, and it is of no more use.
+    /// Resolving or connecting has failed, or the kernel refuses the id after a fork or a change of
+    /// credentials. The id is of no more use.
     Failed(Error),
     /// The peer has disconnected or died. On the side that accepted it may come instead of
     /// [`Self::Established`]. The queue pair is left as it is, until [`Id::disconnect`].
@@ -38,29 +41,24 @@ pub enum Event {
 }
 
 impl Event {
-    pub(crate) fn rejected(reason: Rejection, private_data: Vec<u8>) -> Self {
-        Self::Rejected {
-            reason,
-            private_data,
+    pub(crate) fn new(event: BackendEvent) -> Self {
+        match event {
+            BackendEvent::AddressResolved => Self::AddressResolved,
+            BackendEvent::RouteResolved => Self::RouteResolved,
+            BackendEvent::ConnectRequest(request, private_data) => {
+                let id = Box::new(Id::requested(*request));
+                Self::ConnectRequest { id, private_data }
+            }
+            BackendEvent::TurnedAway(error) => Self::TurnedAway(error),
+            BackendEvent::ConnectResponse(private_data) => Self::ConnectResponse { private_data },
+            BackendEvent::Established => Self::Established,
+            BackendEvent::Rejected(reason, private_data) => Self::Rejected {
+                reason,
+                private_data,
+            },
+            BackendEvent::Failed(error) => Self::Failed(error),
+            BackendEvent::Disconnected => Self::Disconnected,
+            BackendEvent::DeviceRemoved => Self::DeviceRemoved,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Rejection {
-    NobodyListens,
-    /// The listener's backlog is full, or the peer's device lacks resources.
-    Overloaded,
-    /// The peer called [`Id::reject`], or dropped the request. A kernel also says this when the
-    /// port has a listener, but for another of its addresses.
-    ByPeer,
-    /// The peer stopped waiting for our answer.
-    TimedOut,
-    /// The peer still has an earlier connection with this queue pair's number.
-    Stale,
-    /// The peer cannot use the path: its addresses, MTU, rate or class.
-    BadPath,
-    /// Another of InfiniBand's reason codes.
-    Other(u16),
 }

@@ -1,4 +1,5 @@
-//! What the kernel says of this host's addresses and sockets. Nothing is sent.
+//! Asks the kernel about this host's addresses, through UDP sockets and `/proc`. No
+//! packet is sent.
 
 use std::ffi::CStr;
 use std::net::SocketAddr;
@@ -8,23 +9,23 @@ use rustix::fs::{Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::address::scoped;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Whether a socket could bind to `address`.
 pub fn has_address(address: SocketAddr) -> Result<bool> {
     let mut address = scoped(address);
     address.set_port(0);
-    Ok(!address.ip().is_multicast() && net::bind(&probe(address)?, &address).is_ok())
+    Ok(!address.ip().is_multicast() && net::bind(&udp_socket(address)?, &address).is_ok())
 }
 
-/// Whether a call to `peer` stays on this host. Binding alone cannot tell, since `ip_nonlocal_bind`
-/// allows it for any address. Connecting a datagram socket only looks up the route.
+/// Whether a connection to `peer` stays on this host. Binding alone cannot tell, since
+/// `ip_nonlocal_bind` allows it for any address. Connecting a UDP socket only looks up the route.
 pub fn is_this_host(mut peer: SocketAddr) -> Result<bool> {
     if peer.ip().is_loopback() || peer.ip().is_multicast() {
         return has_address(peer);
     }
     peer.set_port(0);
-    let probe = probe(peer)?;
+    let probe = udp_socket(peer)?;
     Ok(if peer.is_ipv4() {
         // There is no route from an address that is not ours.
         net::bind(&probe, &peer).is_ok() && net::connect(&probe, &peer).is_ok()
@@ -36,8 +37,8 @@ pub fn is_this_host(mut peer: SocketAddr) -> Result<bool> {
     })
 }
 
-/// A UDP socket of that family.
-pub fn probe(address: SocketAddr) -> Result<Descriptor> {
+/// A new UDP socket of the family of `address`.
+pub fn udp_socket(address: SocketAddr) -> Result<Descriptor> {
     let family = if address.is_ipv4() {
         AddressFamily::INET
     } else {
@@ -48,8 +49,8 @@ pub fn probe(address: SocketAddr) -> Result<Descriptor> {
         .map_err(Error::from_call("socket"))
 }
 
-/// A request names no interface. Gives its link-local ends that of our own address, unless
-/// several interfaces have that address.
+/// Gives a request's link-local addresses their scope, which the request does not carry: the
+/// interface that has `local`, unless several have it.
 pub fn add_scopes(local: &mut SocketAddr, peer: &mut SocketAddr) {
     let (SocketAddr::V6(local), SocketAddr::V6(peer)) = (local, peer) else {
         return;
@@ -72,7 +73,7 @@ pub fn add_scopes(local: &mut SocketAddr, peer: &mut SocketAddr) {
     }
 }
 
-/// Empty without `/proc`.
+/// Reads a file in `/proc`. The result is empty if that is not mounted.
 pub fn read_table(path: &CStr) -> String {
     let mut table = Vec::new();
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;

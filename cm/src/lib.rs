@@ -14,7 +14,7 @@
 //! | [`Id::disconnect`] | [`Event::Disconnected`] |
 //!
 //! There are two back ends. The local one joins processes on one host through shared memory. The
-//! kernel's reaches other hosts, and other RDMA programs, through a device. A listener takes calls
+//! kernel's reaches other hosts, and other RDMA programs, through a device. A listener takes requests
 //! from both, and [`Id::resolve_address`] chooses between them. On a device:
 //!
 //! - Private data arrives padded with zeros to its limit. A rejection's is empty if it is all zeros.
@@ -23,9 +23,10 @@
 //!   a change of user, the id gives [`Error::Disowned`] once and is closed.
 
 mod address;
-mod alarm;
+mod backend;
+mod binding;
 mod channel;
-mod connection;
+mod deadlines;
 mod error;
 mod event;
 mod host;
@@ -34,14 +35,14 @@ mod kernel;
 mod local;
 mod options;
 mod path;
+mod wait;
 
 pub use address::Address;
+pub use backend::HandshakeNumbers;
 pub use channel::{EventChannel, Key};
-#[doc(hidden)]
-pub use connection::Pairing;
-pub use error::{Error, Result};
-pub use event::{Event, Rejection};
+pub use error::{Error, Rejection, Result};
+pub use event::Event;
 pub use id::Id;
-pub use local::Permit;
+pub use local::permit::Permit;
 pub use options::Setting;
 pub use path::PathRecord;

@@ -1,8 +1,8 @@
-//! An id's options.
+//! The options of an id: the public [`Setting`], and the record in which an id keeps them.
 
 use std::time::Duration;
 
-use crate::PathRecord;
+use crate::path::PathRecord;
 
 /// One option and its value, for [`crate::Id::set`]. A listener's requests inherit its options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +20,7 @@ pub enum Setting {
     PeerUser(u32),
     /// Refuses a peer on shared memory whose protection domain has more bytes than this. The pages
     /// that we write there count as our own memory.
-    #[doc(hidden)]
-    PeerMemory(usize),
+    PeerMemoryLimit(usize),
     /// How long each step that waits for the network or the peer may take: resolving, connecting
     /// and accepting. Without it, resolving may take 5 s and the others as long as the kernel tries.
     Timeout(Duration),
@@ -36,7 +35,7 @@ pub(crate) struct Options {
     pub reuse_address: bool,
     pub ipv6_only: bool,
     pub peer_user: Option<u32>,
-    pub peer_memory: Option<usize>,
+    pub peer_memory_limit: Option<usize>,
     pub timeout: Option<Duration>,
     pub providers: rsocket_providers::Selection,
 }

@@ -1,10 +1,11 @@
-//! A route through an InfiniBand or RoCE fabric.
+//! The path record, which describes a route through an InfiniBand or RoCE fabric, and its wire
+//! form.
 
 use rsocket_verbs::Gid;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
-use crate::Result;
+use crate::error::Result;
 
 /// The fields of an InfiniBand path record that shape a connection. Read one with
 /// [`crate::Id::path`], and give one with [`crate::Setting::Path`].
@@ -50,8 +51,8 @@ impl PathRecord {
         }
     }
 
-    /// InfiniBand's own form of a path whose fields are in range.
-    #[doc(hidden)]
+    /// Encodes the path as InfiniBand's PathRecord attribute (`struct ibv_path_record`). A field
+    /// that is out of range spoils the result.
     pub fn to_bytes(self) -> [u8; 64] {
         transmute!(Record {
             destination_gid: self.destination_gid.0,
@@ -70,8 +71,7 @@ impl PathRecord {
         })
     }
 
-    /// An MTU that has no meaning becomes zero.
-    #[doc(hidden)]
+    /// Decodes what [`Self::to_bytes`] encodes. An unknown MTU code becomes zero.
     pub fn from_bytes(bytes: [u8; 64]) -> Self {
         let record: Record = transmute!(bytes);
         Self {
@@ -134,7 +134,7 @@ const ONE_REVERSIBLE_PATH: u8 = 0x81;
 const EXACTLY: u8 = 2 << 6;
 const VALUE: u8 = (1 << 6) - 1;
 
-/// A request carries the peer's choice of code, which may be one that has no meaning.
+/// Decodes InfiniBand's MTU code, which comes from a peer and may be unknown.
 pub fn mtu_bytes(code: u32) -> Option<u32> {
     (1..=5).contains(&code).then(|| 128 << code)
 }

@@ -1,6 +1,12 @@
 //! Peers in other processes, and copies of ids in forked children, on every back end.
+//!
+//! These tests have a binary of their own. A new process holds copies of all its parent's fds until
+//! its `exec`, which would keep another test's port in use after that test has freed it.
 #![allow(unsafe_code)]
 
+#[macro_use]
+#[allow(dead_code, reason = "these tests use only a part")]
+#[path = "cm/support.rs"]
 mod support;
 
 use std::io::{Read, Write};
@@ -12,7 +18,8 @@ use std::process::{Command, Stdio};
 use rsocket_cm::{Error, Event, Rejection};
 use rsocket_verbs::CompletionKind;
 use rustix::process::{Pid, WaitOptions, waitpid};
-use support::{End, PATIENCE, Rig, SEND, expect_nothing, join, rejection, request};
+
+use crate::support::{End, Fixture, SEND, TIMEOUT, expect_nothing, join, rejection, request};
 
 on_every_provider!(
     a_message_from_another_process_arrives_and_its_death_disconnects,
@@ -32,12 +39,12 @@ fn this_test(part: &str) -> Command {
     command
 }
 
-/// A fork beside other tests would copy their descriptors, and the locks that they hold.
-fn alone(test: impl FnOnce()) {
+/// Runs `test` in a new process: a fork beside other tests would copy their descriptors and locks.
+fn in_own_process(test: impl FnOnce()) {
     if std::env::var_os(PART).is_some() {
         return test();
     }
-    let output = this_test("alone").output().unwrap();
+    let output = this_test("in_own_process").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(report.contains("ok. 1 passed"), "{report}");
 }
@@ -48,8 +55,8 @@ struct Child(Pid, UnixStream);
 impl Child {
     fn fork(work: impl FnOnce()) -> Self {
         let (mut ours, mut theirs) = UnixStream::pair().unwrap();
-        ours.set_read_timeout(PATIENCE).unwrap();
-        theirs.set_read_timeout(PATIENCE).unwrap();
+        ours.set_read_timeout(TIMEOUT).unwrap();
+        theirs.set_read_timeout(TIMEOUT).unwrap();
         // SAFETY: the only other thread waits for this test, and the child leaves by `_exit`.
         let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
             let has_passed = catch_unwind(AssertUnwindSafe(work)).is_ok();
@@ -73,15 +80,15 @@ impl Drop for Child {
     }
 }
 
-fn a_message_from_another_process_arrives_and_its_death_disconnects(rig: Rig) {
+fn a_message_from_another_process_arrives_and_its_death_disconnects(fixture: Fixture) {
     if let Ok(address) = std::env::var(PART) {
-        let mut client = rig.call(address.parse::<SocketAddr>().unwrap(), &[]);
+        let mut client = fixture.call(address.parse::<SocketAddr>().unwrap(), &[]);
         client.establish();
         client.side.fill(8192, &std::process::id().to_le_bytes());
         client.side.post(3, SEND, 8192, 4);
-        return drop(client.id.wait(PATIENCE));
+        return drop(client.id.wait(TIMEOUT));
     }
-    let (mut listener, address) = rig.listener();
+    let (mut listener, address) = fixture.listener();
     let mut command = this_test(&address.to_string());
     let mut child = command.stdout(Stdio::null()).spawn().unwrap();
     let mut server = End::accept(request(&mut listener).0, &[]);
@@ -96,13 +103,13 @@ fn a_message_from_another_process_arrives_and_its_death_disconnects(rig: Rig) {
     assert_eq!(server.side.bytes(0, 4), child.id().to_le_bytes());
 }
 
-fn a_child_that_drops_its_copies_disturbs_nothing(rig: Rig) {
-    alone(|| {
-        let (mut listener, address) = rig.listener();
-        let (mut client, mut server) = join(rig.call(address, &[]), &mut listener);
-        let waiting = rig.call(address, &[]);
+fn a_child_that_drops_its_copies_disturbs_nothing(fixture: Fixture) {
+    in_own_process(|| {
+        let (mut listener, address) = fixture.listener();
+        let (mut client, mut server) = join(fixture.call(address, &[]), &mut listener);
+        let waiting = fixture.call(address, &[]);
         drop(Child::fork(|| {
-            if !rig.is_local() {
+            if !fixture.is_local() {
                 for id in [&mut listener, &mut server.id] {
                     expect!(*id, Event::Failed(Error::Disowned));
                     assert!(id.next_event().is_none() && id.interests().is_empty());
@@ -120,16 +127,16 @@ fn a_child_that_drops_its_copies_disturbs_nothing(rig: Rig) {
     });
 }
 
-fn a_child_that_keeps_its_copies_does_not_keep_the_ids_alive(rig: Rig) {
-    alone(|| {
-        let (mut listener, address) = rig.listener();
-        let (client, mut server) = join(rig.call(address, &[]), &mut listener);
-        let mut waiting = rig.call(address, &[]);
+fn a_child_that_keeps_its_copies_does_not_keep_the_ids_alive(fixture: Fixture) {
+    in_own_process(|| {
+        let (mut listener, address) = fixture.listener();
+        let (client, mut server) = join(fixture.call(address, &[]), &mut listener);
+        let mut waiting = fixture.call(address, &[]);
         let _child = Child::fork(|| ());
         drop((client.id, listener));
         expect!(server.id, Event::Disconnected);
         expect!(waiting.id, Event::Rejected { .. });
-        let (reason, _) = rejection(&mut rig.call(address, &[]).id);
+        let (reason, _) = rejection(&mut fixture.call(address, &[]).id);
         assert_eq!(reason, Rejection::NobodyListens);
     });
 }

@@ -8,17 +8,22 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket_core::config::settings::Mode;
-use rsocket_intercept::redirect::{LIBC, Library};
-use rsocket_intercept::tools::{Tool, is_under_valgrind};
+use rsocket_intercept::redirect::{LIBC, LoadedLibrary};
+use rsocket_intercept::tools::{self, Tool};
 
-use crate::coverage::{self, BlindSpot};
-use crate::fork::handlers::{after_fork, before_fork};
-use crate::hooks::{self, Group};
-use crate::runtime::real::{self, Strings};
-use crate::runtime::{config, log, process, stack};
-use crate::stats::board;
-use crate::sys::{self, errno};
-use crate::{exec, inherited};
+use crate::eligibility::{namespaces, scan};
+use crate::hooks::Group;
+use crate::lifecycle::fork::handlers::{after_fork, before_fork};
+use crate::lifecycle::{blind_spots, exec, inherited};
+use crate::registry::table;
+use crate::runtime::real::Strings;
+use crate::runtime::upcalls::{self, Upcalls};
+use crate::runtime::{config, log, process, real, sandbox, stack};
+use crate::share::relay::reaper;
+use crate::stats::coverage::BlindSpot;
+use crate::stats::{board, coverage};
+use crate::sys::errno;
+use crate::{hooks, sys};
 
 #[unsafe(link_section = ".init_array")]
 #[used]
@@ -30,20 +35,26 @@ static DESTRUCTOR: extern "C" fn() = destruct;
 
 unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: Strings) {
     // SAFETY: the loader runs this, and unloads nothing meanwhile.
-    let Some(libc) = (unsafe { Library::find(LIBC) }) else {
+    let Some(libc) = (unsafe { LoadedLibrary::find(LIBC) }) else {
         return;
     };
     // First, since any call to libc could reach the program's own function of that name.
     let bound = libc.bind_own_references();
     real::resolve(&libc);
+    upcalls::register(&Upcalls {
+        is_socket: table::is_socket,
+        filter_sigchld: reaper::filter_sigchld,
+        has_sent_children_elsewhere: namespaces::has_sent_children_elsewhere,
+    });
     // SAFETY: this is start-up.
-    let tool = unsafe { Tool::find().inspect(|tool| tool.yield_place()) };
-    // SAFETY: as above.
-    sys::helper::CANNOT_SHARE_MEMORY.store(unsafe { is_under_valgrind() }, Relaxed);
+    let (tool, is_under_valgrind) = unsafe { tools::detect() };
+    // SAFETY: this is start-up.
+    tool.inspect(|tool| unsafe { tool.move_library_behind() });
+    sys::subprocess::CANNOT_SHARE_MEMORY.store(is_under_valgrind, Relaxed);
     errno::kept(|| {
         // SAFETY: they are the process's own, from the loader.
         unsafe { sys::publish_environment(arguments, environment) };
-        if !sys::sandbox::allows_start_up() {
+        if !sandbox::probe_allows_start_up() {
             return;
         }
         prepare_process();
@@ -61,17 +72,17 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
             Err(blind_spot) => _ = coverage::record(blind_spot),
         }
         if config::is_on() {
-            crate::runtime::heap::follow_limits();
+            crate::runtime::heap::fit_reserve_to_limits();
         }
         board::join_summary();
         inherited::note_all();
-        crate::share::relay::reaper::check_role();
+        reaper::note_if_subreaper();
     });
 }
 
 extern "C" fn destruct() {
-    crate::exit::before_exit();
-    crate::share::relay::reaper::after_destructors();
+    crate::lifecycle::exit::before_exit();
+    reaper::after_destructors();
 }
 
 fn prepare_process() {
@@ -82,22 +93,22 @@ fn prepare_process() {
         std::process::abort();
     }));
     exec::note_own_name();
-    rsocket_sys::descriptor::set_keeper(&crate::fd::private::KEEPER);
+    rsocket_sys::descriptor::set_placement(&crate::fd::private::KEEPER);
     // Ours are the first handlers, and so the innermost: no other one runs, and waits for a lock of
     // its own, while we hold all of ours.
     // SAFETY: the three handlers are made to be called around `fork`.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
 }
 
-fn install_hooks(libc: &Library, tool: Option<Tool>) -> Result<(), BlindSpot> {
-    let redirect = |library: &Library, groups: &[Group]| {
+fn install_hooks(libc: &LoadedLibrary, tool: Option<Tool>) -> Result<(), BlindSpot> {
+    let redirect = |library: &LoadedLibrary, groups: &[Group]| {
         // SAFETY: each hook is declared with its function's type.
         unsafe { library.redirect(hooks::of(groups)) }.map_err(BlindSpot::Unhooked)
     };
     if config::why_off().is_some() {
         return redirect(libc, &[Group::Exec]);
     }
-    if !libc.is_untouched() {
+    if !libc.is_initialised_after_us() {
         return redirect(libc, &[Group::Exec]).and(Err(BlindSpot::LateStart));
     }
     // Native mode has no TCP to stay on.
@@ -107,16 +118,17 @@ fn install_hooks(libc: &Library, tool: Option<Tool>) -> Result<(), BlindSpot> {
     hooks::resolve_opening(libc);
     redirect(libc, &[Group::Exec, Group::Libc])?;
     // SAFETY: this is still start-up.
-    let liburing = unsafe { Library::find("liburing.so") }.filter(|liburing| {
+    let liburing = unsafe { LoadedLibrary::find("liburing.so") }.filter(|liburing| {
         hooks::resolve_liburing(liburing);
         // If that fails, it is scanned like any other object.
         redirect(liburing, &[Group::Liburing]).is_ok()
     });
-    coverage::prepare(
+    scan::prepare(
         [Some(libc), liburing.as_ref()]
             .into_iter()
             .flatten()
-            .map(Library::object),
+            .map(LoadedLibrary::object),
+        blind_spots::fall_back_for_recorded,
     );
     Ok(())
 }
@@ -129,7 +141,7 @@ fn report_settings() {
         log::complain(format_args!("{unknown}"));
     }
     if let Some(flag) = config::why_off() {
-        std::mem::forget(flag.raise());
+        std::mem::forget(flag.publish());
         log::log(
             log::Level::Debug,
             format_args!("on TCP, because {}", flag.cause().1),

@@ -1,4 +1,5 @@
-//! Dispatch to the provider that an object came from: one `match`, and no allocation.
+//! [`Any`], the provider that dispatches at run time to whichever provider an object came from.
+//! Each call costs one `match`, and no allocation.
 
 use std::sync::Arc;
 
@@ -9,9 +10,9 @@ use rsocket_verbs::{
     Segment, SendRequest, Sharing, State, Transition, Window,
 };
 
-use crate::Shm;
 use crate::ibverbs::Ibverbs;
 use crate::rxe::Rxe;
+use crate::shm::Shm;
 
 /// The provider of the devices that [`crate::ProviderKind`] and [`crate::Selection`] open.
 pub enum Any {}

@@ -2,22 +2,24 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rsocket_verbs::{Device, Result, WeakDevice};
+use rsocket_sys::per_process::PerProcess;
+use rsocket_verbs::{Device, WeakDevice};
 
-use crate::any::OneOf;
-use crate::{Any, PerProcess, ProviderKind};
+use crate::any::{Any, OneOf};
+use crate::table::ProviderKind;
 
 static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
 
 #[derive(Default)]
 pub struct Cache(Vec<(ProviderKind, WeakDevice<Any>)>);
 
-pub fn lock() -> Result<MutexGuard<'static, Cache>> {
-    Ok(CACHE.get()?.lock().unwrap_or_else(PoisonError::into_inner))
+pub fn lock() -> MutexGuard<'static, Cache> {
+    CACHE.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Cache {
-    /// A device may be here more than once, since threads can differ in their credentials.
+    /// Finds an open device that this thread can use. A device may be cached more than once, since
+    /// threads can differ in their credentials.
     pub fn find(&self, kind: ProviderKind, guid: u64) -> Option<Device<Any>> {
         let entries = self.0.iter().filter(|entry| entry.0 == kind);
         entries

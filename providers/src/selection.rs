@@ -1,9 +1,11 @@
-//! Which providers a process may use, and the device that one of them has for a route.
+//! Which providers a process may use, and opening a NIC with the first of them that can drive it.
 
 use rsocket_verbs::{Device, DeviceAttributes};
 
+use crate::any::Any;
+use crate::cache;
 use crate::kernel::sysfs;
-use crate::{Any, ProviderKind, cache};
+use crate::table::ProviderKind;
 
 /// Providers in order of preference. The default is `shm` and `ibverbs`, without software devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,25 +60,23 @@ impl Selection {
         self.kinds.into_iter().flatten()
     }
 
-    #[doc(hidden)]
+    /// Whether shared memory is among the providers.
     pub fn has_shm(self) -> bool {
         self.kinds().any(|kind| kind == ProviderKind::Shm)
     }
 
-    /// Whether any of them drives the kernel's RDMA devices.
-    #[doc(hidden)]
-    pub fn has_devices(self) -> bool {
+    /// Whether any of the providers drives the kernel's RDMA devices: NICs, and Soft-RoCE.
+    pub fn has_nics(self) -> bool {
         self.kinds().any(|kind| kind != ProviderKind::Shm)
     }
 
-    /// Whether shared memory comes before every provider of devices.
-    #[doc(hidden)]
+    /// Whether shared memory is the first choice.
     pub fn prefers_shm(self) -> bool {
         self.kinds[0] == Some(ProviderKind::Shm)
     }
 
+    /// The same providers in the same order, except shared memory.
     #[must_use]
-    #[doc(hidden)]
     pub fn without_shm(self) -> Self {
         let kinds = Self::named(self.kinds().filter(|&kind| kind != ProviderKind::Shm)).kinds;
         Self { kinds, ..self }
@@ -88,7 +88,7 @@ impl Selection {
     /// afresh after a fork, after a change of credentials, and once it is lost.
     pub fn device(self, guid: u64) -> Result<Device<Any>, Unusable> {
         let kinds = self.without_shm();
-        let mut cache = cache::lock()?;
+        let mut cache = cache::lock();
         if let Some(device) = kinds.kinds().find_map(|kind| cache.find(kind, guid)) {
             self.check(device.attributes())?;
             return Ok(device);
@@ -99,12 +99,9 @@ impl Selection {
             .filter(|listing| listing.guid == guid);
         let listing = listings.next().ok_or(Unusable::NoProvider(guid))?;
         if let Some(twin) = listings.next() {
-            return Err(Unusable::SameGuid(
-                listing.attributes().name,
-                twin.attributes().name,
-            ));
+            return Err(Unusable::SameGuid(listing.name, twin.name));
         }
-        // Before opening it, so that a device which will not be used loads no library.
+        // Checked before the device is opened, so that one which will not be used loads no library.
         self.check(&listing.attributes())?;
         let mut first_error = None;
         for kind in kinds.kinds().filter(|kind| kind.drives(&listing)) {
@@ -129,4 +126,10 @@ impl Selection {
         }
         Ok(())
     }
+}
+
+#[test]
+fn a_device_without_immediate_data_is_refused() {
+    let refusal = Selection::default().check(&DeviceAttributes::default());
+    assert!(matches!(refusal, Err(Unusable::NoImmediateData(_))));
 }

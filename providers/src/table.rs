@@ -1,19 +1,19 @@
-//! The provider table.
+//! The list of providers: their names, and how each finds and opens its devices.
 
 use rsocket_verbs::{Device, Error, Result};
 
-use crate::any::OneOf;
+use crate::any::{Any, OneOf};
 use crate::ibverbs::Ibverbs;
 use crate::kernel::sysfs::{self, Listing};
 use crate::rxe::Rxe;
-use crate::{Any, Shm};
+use crate::shm::Shm;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ProviderKind {
     /// Shared memory, between processes on one host.
     Shm,
-    /// Any card, through libibverbs and its vendor's driver.
+    /// Any NIC, through libibverbs and its vendor's driver.
     Ibverbs,
     /// Soft-RoCE, through the kernel's own interface.
     Rxe,
@@ -50,7 +50,7 @@ impl ProviderKind {
         let mut listings = sysfs::list()?.into_iter();
         match listings.find(|listing| listing.name == name && self.drives(listing)) {
             Some(listing) => self.open_listed(&listing),
-            None => Err(self.has_no(name)),
+            None => Err(self.no_such_device(name)),
         }
     }
 
@@ -70,13 +70,13 @@ impl ProviderKind {
 
     pub(crate) fn open_listed(self, listing: &Listing) -> Result<Device<Any>> {
         Device::new(match self {
-            Self::Shm => return Err(self.has_no(&listing.name)),
+            Self::Shm => return Err(self.no_such_device(&listing.name)),
             Self::Ibverbs => OneOf::Ibverbs(Ibverbs::open(listing)?),
             Self::Rxe => OneOf::Rxe(Rxe::open(listing)?),
         })
     }
 
-    fn has_no(self, name: &str) -> Error {
+    fn no_such_device(self, name: &str) -> Error {
         Error::Driver(format!("{} has no device named {name}", self.name()))
     }
 }

@@ -1,16 +1,13 @@
-//! Options that must be chosen before a socket is made.
+//! Options that must be chosen before a socket is made. The methods that make one are beside `Listener` and `Stream`.
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use rsocket_core::config::settings::{Settings, providers_named};
-use rsocket_core::engine::LONGEST_BACKLOG;
-use rsocket_core::engine::native::{Error, Handle, Options, Patience, State};
-use rsocket_sys::clock::Deadline;
+use rsocket_core::engine::api::SocketHandle;
+use rsocket_core::engine::native::{Error, Options};
 use rustix::io::Errno;
-
-use crate::{Listener, Stream};
 
 /// Makes listeners and streams with other than the default options. A listener's streams get its options.
 ///
@@ -39,7 +36,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// The options of [`Listener::bind`] and [`Stream::connect`].
+    /// The options of [`Listener::bind`](crate::Listener::bind) and [`Stream::connect`](crate::Stream::connect).
     pub fn new() -> Self {
         Self::default()
     }
@@ -60,14 +57,14 @@ impl Builder {
         self
     }
 
-    /// How many bytes a card may have on their way: up to 256 MiB, and 256 KiB by default. It is
+    /// How many bytes a NIC may have on their way: up to 256 MiB, and 256 KiB by default. It is
     /// rounded up to a power of two of at least 64 KiB. Shared memory needs no such buffer.
     pub fn send_buffer(mut self, bytes: usize) -> Self {
         self.send_buffer = Some(bytes);
         self
     }
 
-    /// How many bytes [`Stream::map`] may have mapped at once: up to 256 MiB, and 16 MiB by default.
+    /// How many bytes [`Stream::map`](crate::Stream::map) may have mapped at once: up to 256 MiB, and 16 MiB by default.
     /// Until they are mapped, they cost address space at most.
     pub fn mappable_bytes(mut self, bytes: usize) -> Self {
         self.mappable_bytes = Some(bytes);
@@ -75,13 +72,13 @@ impl Builder {
     }
 
     /// How long each wait polls before it sleeps. By default that is up to about 60 µs, and only
-    /// while it has been paying.
+    /// while that has been saving sleeps.
     pub fn spin(mut self, time: Duration) -> Self {
         self.spin = Some(time);
         self
     }
 
-    /// The traffic class of a card's packets, as `IP_TOS` sets TCP's.
+    /// The traffic class of a NIC's packets, as `IP_TOS` sets TCP's.
     pub fn type_of_service(mut self, class: u8) -> Self {
         self.type_of_service = Some(class);
         self
@@ -100,60 +97,16 @@ impl Builder {
         self
     }
 
-    /// As [`Listener::bind`].
-    pub fn bind<A: ToSocketAddrs>(&self, addr: A) -> io::Result<Listener> {
-        let options = self.options()?;
-        first_success(addr, |address| {
-            let socket = Handle::new(options)?;
-            socket.lock()?.bind(address)?;
-            socket.lock()?.listen(LONGEST_BACKLOG as u32)?;
-            Ok(Listener(socket))
-        })
-    }
-
-    /// As [`Stream::connect`].
-    pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<Stream> {
-        first_success(addr, |address| {
-            self.connect_within(address, Deadline::Never)
-        })
-    }
-
-    /// As [`Stream::connect_timeout`].
-    pub fn connect_timeout(&self, addr: &SocketAddr, timeout: Duration) -> io::Result<Stream> {
-        self.connect_within(
-            *addr,
-            Deadline::from_duration(check_timeout(Some(timeout))?),
-        )
-    }
-
-    fn connect_within(&self, to: SocketAddr, deadline: Deadline) -> io::Result<Stream> {
-        let (socket, mut patience) = (self.start_connect(to)?, Patience::Until(deadline));
-        loop {
-            match socket
-                .finish_connect(&mut patience)
-                .map_err(io::Error::from)
-            {
-                Ok(()) => return Ok(Stream(socket)),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    return Err(io::Error::new(ErrorKind::TimedOut, "connection timed out"));
-                }
-                Err(error) => return Err(error),
-            }
+    pub(crate) fn start_connect(&self, to: SocketAddr) -> io::Result<SocketHandle> {
+        let socket = SocketHandle::new(self.options()?)?;
+        if let Some(from) = self.local_addr {
+            socket.lock()?.bind(from)?;
         }
-    }
-
-    pub(crate) fn start_connect(&self, to: SocketAddr) -> io::Result<Handle> {
-        let socket = Handle::new(self.options()?)?;
-        let start = |state: &mut State| {
-            self.local_addr.map_or(Ok(()), |from| state.bind(from))?;
-            state.start_connect(to)
-        };
-        start(&mut *socket.lock()?)?;
+        socket.lock()?.start_connect(to)?;
         Ok(socket)
     }
 
-    fn options(&self) -> Result<Options, Error> {
+    pub(crate) fn options(&self) -> Result<Options, Error> {
         let mut options = Options::new(match &self.providers {
             None => Settings::providers_from_env()?,
             Some(names) if !names.contains(char::is_alphanumeric) => {
@@ -175,7 +128,7 @@ impl Builder {
             options.set_send_buffer(check_size("send_buffer", bytes, 1, most)?);
         }
         if let Some(bytes) = self.mappable_bytes {
-            options.plan.mappable_bytes =
+            options.params.mappable_bytes =
                 check_size("mappable_bytes", bytes, 0, Options::MOST_MAPPABLE)?;
         }
         options.spin = self.spin;
@@ -207,8 +160,8 @@ pub(crate) fn no_address() -> io::Error {
     io::Error::new(ErrorKind::InvalidInput, "the name has no address")
 }
 
-/// If every address fails, the error is the last one's.
-fn first_success<T>(
+/// Tries each address in turn. If every one fails, the error is the last one's.
+pub(crate) fn first_success<T>(
     addresses: impl ToSocketAddrs,
     mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {

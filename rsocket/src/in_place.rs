@@ -1,13 +1,15 @@
-//! Writing and reading in the rings' own memory.
+//! Writing and reading a stream in its rings' own memory, which saves a copy at each end.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::mem::ManuallyDrop;
 
-use rsocket_core::engine::native::{Patience, State};
+use rsocket_core::engine::api::{SocketState, WaitLimit};
+use rsocket_core::engine::native::SEND_ROOM;
 use rustix::event::PollFlags;
 
-use crate::{Stream, View};
+use crate::stream::Stream;
+use crate::view::View;
 
 /// Room for the next bytes of a stream; see [`Stream::reserve`]. Dropping it sends nothing.
 #[derive(Debug)]
@@ -27,7 +29,7 @@ pub struct Received<'a> {
 
 impl Stream {
     /// Waits, as a write would, for room to make the next bytes in. On shared memory that room is
-    /// in the peer's ring, and on a card it is the send buffer, so either way it saves a copy.
+    /// in the peer's ring, and on a NIC it is the send buffer, so either way it saves a copy.
     ///
     /// The room has at most `most` bytes, and at least one if `most` allows. As a write can be
     /// short, so can it: ask again for the rest. Until it is committed or dropped, writes through
@@ -53,10 +55,10 @@ impl Stream {
     /// ```
     pub fn reserve(&mut self, most: usize) -> io::Result<Reservation<'_>> {
         // SAFETY: the reservation borrows the stream, and lends the window only until it commits.
-        let attempt = |state: &mut State| unsafe { state.try_reserve(most) };
+        let attempt = |state: &mut SocketState| unsafe { state.try_reserve(most) };
         let room = self
             .0
-            .persist(PollFlags::OUT, &mut Patience::Usual, attempt)?;
+            .retry(SEND_ROOM, &mut WaitLimit::SocketDefault, attempt)?;
         Ok(Reservation {
             stream: self,
             room: View(room),
@@ -70,10 +72,10 @@ impl Stream {
     /// consumed. Until then, or until they are dropped, reads through clones of the stream wait.
     pub fn borrow_received(&mut self) -> io::Result<Option<Received<'_>>> {
         // SAFETY: the loan borrows the stream, and lends the window only until it is given back.
-        let attempt = |state: &mut State| unsafe { state.try_lend() };
+        let attempt = |state: &mut SocketState| unsafe { state.try_lend() };
         let bytes = self
             .0
-            .persist(PollFlags::IN, &mut Patience::Usual, attempt)?;
+            .retry(PollFlags::IN, &mut WaitLimit::SocketDefault, attempt)?;
         Ok(bytes.map(|bytes| Received {
             stream: self,
             bytes: View(bytes),
@@ -125,18 +127,18 @@ impl Received<'_> {
     pub fn consume(self, len: usize) {
         let lent = self.bytes.len();
         assert!(len <= lent, "{len} bytes were consumed, and {lent} lent");
-        ManuallyDrop::new(self).give_back(len);
+        ManuallyDrop::new(self).end_loan(len);
     }
 
-    fn give_back(&self, len: usize) {
+    fn end_loan(&self, len: usize) {
         if let Ok(mut state) = self.stream.0.lock() {
-            state.give_back(len);
+            state.end_loan(len);
         }
     }
 }
 
 impl Drop for Received<'_> {
     fn drop(&mut self) {
-        self.give_back(0);
+        self.end_loan(0);
     }
 }

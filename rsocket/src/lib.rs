@@ -38,8 +38,8 @@
 //! # Where it differs from TCP
 //!
 //! - A writer can be at most one receive ring ahead of its reader, and then waits.
-//! - A peer that is killed gives [`ConnectionReset`](std::io::ErrorKind::ConnectionReset), never
-//!   the end of the stream. A write after the peer has closed fails at once.
+//! - Between hosts, a peer that is killed gives [`ConnectionReset`](std::io::ErrorKind::ConnectionReset),
+//!   never the end of the stream.
 //! - A socket has no descriptor, and cannot be used in a forked child.
 //! - An error with a cause that TCP does not have, such as a missing device, names that cause and
 //!   has no [`raw_os_error`](std::io::Error::raw_os_error).

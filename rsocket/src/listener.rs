@@ -4,20 +4,37 @@ use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
 
-use rsocket_core::engine::native::Handle;
+use rsocket_core::engine::api::SocketHandle;
 use rustix::io::Errno;
 
-use crate::{Builder, Stream};
+use crate::builder::{Builder, first_success};
+use crate::stream::Stream;
+
+/// The backlog that `std::net` asks for.
+const BACKLOG: i32 = 128;
 
 /// Takes connections from every provider at once. It has the methods of [`std::net::TcpListener`].
 ///
-/// Up to 128 callers are connected before they are accepted. Further ones wait, for up to 30 s.
-pub struct Listener(pub(crate) Handle);
+/// About 128 callers are connected before they are accepted. Further ones wait, for up to 30 s.
+pub struct Listener(pub(crate) SocketHandle);
 
 /// The endless iterator of [`Listener::incoming`].
 #[derive(Debug)]
 #[must_use = "iterators do nothing until they are used"]
 pub struct Incoming<'a>(&'a Listener);
+
+impl Builder {
+    /// As [`Listener::bind`].
+    pub fn bind<A: ToSocketAddrs>(&self, addr: A) -> io::Result<Listener> {
+        let options = self.options()?;
+        first_success(addr, |address| {
+            let socket = SocketHandle::new(options)?;
+            socket.lock()?.bind(address)?;
+            socket.lock()?.listen(BACKLOG)?;
+            Ok(Listener(socket))
+        })
+    }
+}
 
 impl Listener {
     /// Listens on the first of the addresses that can be bound. Port 0 picks a free port.
@@ -42,7 +59,7 @@ impl Listener {
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.0.lock()?.local_address().ok_or(Errno::NOTCONN)?)
+        Ok(self.0.lock()?.local_address())
     }
 
     /// Another handle to the same listener, which closes with the last of them.

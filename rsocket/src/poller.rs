@@ -5,12 +5,13 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rsocket_core::engine::native::{Set, Trigger, Watch};
+use rsocket_core::engine::api::{PollSet, Registration, Trigger};
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 
 use self::sealed::{Sealed, Target};
-use crate::{Listener, Stream};
+use crate::listener::Listener;
+use crate::stream::Stream;
 
 const MOST_EVENTS: usize = 1024;
 
@@ -41,7 +42,7 @@ const MOST_EVENTS: usize = 1024;
 /// # Ok(())
 /// # }
 /// ```
-pub struct Poller(Set);
+pub struct Poller(PollSet);
 
 /// What a [`Poller`] can watch: a [`Stream`], a [`Listener`], or any descriptor that epoll can.
 pub trait Pollable: Sealed {}
@@ -58,25 +59,25 @@ pub struct Event {
 }
 
 impl Poller {
-    /// An empty one.
+    /// Makes an empty poller.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Set::new()?))
+        Ok(Self(PollSet::new()?))
     }
 
     /// Watches `source`, and reports it as `token`, until it is removed or its last clone is closed.
     /// Adding it again, or a clone of a stream or listener, gives [`io::ErrorKind::AlreadyExists`].
     pub fn add(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
         Ok(match source.target() {
-            Target::Socket(socket) => self.0.add(socket, interest.watch(token)),
-            Target::Descriptor(fd) => self.0.add_descriptor(fd, interest.watch(token)),
+            Target::Socket(socket) => self.0.add(socket, interest.with_token(token)),
+            Target::Descriptor(fd) => self.0.add_descriptor(fd, interest.with_token(token)),
         }?)
     }
 
     /// Changes a member's token and interest. Anything else gives [`io::ErrorKind::NotFound`].
     pub fn modify(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
         Ok(match source.target() {
-            Target::Socket(socket) => self.0.modify(socket, interest.watch(token)),
-            Target::Descriptor(fd) => self.0.modify_descriptor(fd, interest.watch(token)),
+            Target::Socket(socket) => self.0.modify(socket, interest.with_token(token)),
+            Target::Descriptor(fd) => self.0.modify_descriptor(fd, interest.with_token(token)),
         }?)
     }
 
@@ -108,11 +109,11 @@ impl fmt::Debug for Poller {
 impl Interest {
     /// A read or an accept would not wait.
     pub const READABLE: Self = Self(PollFlags::IN.union(PollFlags::RDHUP));
-    /// A write would not wait before its first byte.
+    /// A write would not wait: by default, 128 KiB of the peer's ring are free.
     pub const WRITABLE: Self = Self(PollFlags::OUT);
 
-    fn watch(self, token: u64) -> Watch {
-        Watch {
+    fn with_token(self, token: u64) -> Registration {
+        Registration {
             token,
             interest: self.0,
             trigger: Trigger::default(),
@@ -162,7 +163,7 @@ mod sealed {
     use std::sync::Arc;
 
     pub enum Target<'a> {
-        Socket(&'a Arc<rsocket_core::engine::native::Socket>),
+        Socket(&'a Arc<rsocket_core::engine::api::SharedSocket>),
         Descriptor(BorrowedFd<'a>),
     }
 

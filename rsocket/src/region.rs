@@ -1,13 +1,14 @@
-//! Memory that the peer writes directly.
+//! Mapped regions: memory that a stream's peer writes directly, as with librdmacm's `riomap`.
 
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rsocket_core::engine::native::{Patience, Socket};
+use rsocket_core::engine::api::{SharedSocket, WaitLimit};
 use rsocket_providers::Any;
 use rsocket_verbs::MemoryRegion;
 
-use crate::{Stream, View};
+use crate::stream::Stream;
+use crate::view::View;
 
 /// Memory that the peer writes with no call at this end; see [`Stream::map`].
 ///
@@ -17,7 +18,7 @@ pub struct Region {
     memory: MemoryRegion<Any>,
     offset: u64,
     slot: u16,
-    socket: Arc<Socket>,
+    socket: Arc<SharedSocket>,
 }
 
 impl Stream {
@@ -67,7 +68,7 @@ impl Stream {
     /// It waits as [`io::Write::write`] does, and stops where the regions do. If none has `offset`,
     /// the error is [`io::ErrorKind::InvalidInput`].
     pub fn write_mapped(&self, offset: u64, buf: &[u8]) -> io::Result<usize> {
-        Ok(self.0.write_mapped(offset, buf, Patience::Usual)?)
+        Ok(self.0.write_mapped(offset, buf, WaitLimit::SocketDefault)?)
     }
 }
 

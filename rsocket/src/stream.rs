@@ -1,23 +1,55 @@
 //! The counterpart of [`std::net::TcpStream`].
 
 use std::fmt;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use rsocket_core::engine::native::{Handle, Patience, Receive};
+use rsocket_core::engine::api::{ReceiveOptions, SocketHandle, WaitLimit};
+use rsocket_core::engine::native::Counters;
 use rsocket_core::protocol::Gather;
+use rsocket_sys::clock::Deadline;
 use rustix::io::Errno;
 
-use crate::builder::check_timeout;
-use crate::{Builder, Counters};
+use crate::builder::{Builder, check_timeout, first_success};
 
 /// A connected byte stream. It has the methods of [`std::net::TcpStream`], with the same errors.
 ///
 /// A write is on its way when it returns, so there is nothing to flush. Dropping the last clone
-/// closes the stream, and on a card waits for the round trip that delivers the last bytes. As on
+/// closes the stream, and on a NIC waits for the round trip that delivers the last bytes. As on
 /// TCP, closing it with bytes unread resets it.
-pub struct Stream(pub(crate) Handle);
+pub struct Stream(pub(crate) SocketHandle);
+
+impl Builder {
+    /// As [`Stream::connect`].
+    pub fn connect<A: ToSocketAddrs>(&self, addr: A) -> io::Result<Stream> {
+        first_success(addr, |address| {
+            self.connect_within(address, Deadline::Never)
+        })
+    }
+
+    /// As [`Stream::connect_timeout`].
+    pub fn connect_timeout(&self, addr: &SocketAddr, timeout: Duration) -> io::Result<Stream> {
+        self.connect_within(
+            *addr,
+            Deadline::from_duration(check_timeout(Some(timeout))?),
+        )
+    }
+
+    fn connect_within(&self, to: SocketAddr, deadline: Deadline) -> io::Result<Stream> {
+        let (socket, mut limit) = (self.start_connect(to)?, WaitLimit::Until(deadline));
+        loop {
+            match socket.finish_connect(&mut limit).map_err(io::Error::from) {
+                Ok(()) => return Ok(Stream(socket)),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Err(io::Error::new(ErrorKind::TimedOut, "connection timed out"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
 
 impl Stream {
     /// Connects to the first of the addresses that answers.
@@ -30,19 +62,21 @@ impl Stream {
         Builder::new().connect_timeout(addr, timeout)
     }
 
-    pub(crate) fn with_peer(accepted: Handle) -> io::Result<(Self, SocketAddr)> {
+    pub(crate) fn with_peer(accepted: SocketHandle) -> io::Result<(Self, SocketAddr)> {
         let peer = accepted.lock()?.first_peer_address();
         Ok((Self(accepted), peer.ok_or(Errno::NOTCONN)?))
     }
 
     /// The address of the other end.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.0.lock()?.peer_address()?)
+        let mut state = self.0.lock()?;
+        state.poll();
+        Ok(state.peer_address()?)
     }
 
     /// The address of this end.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        Ok(self.0.lock()?.local_address().ok_or(Errno::NOTCONN)?)
+        Ok(self.0.lock()?.local_address())
     }
 
     /// Ends reading, writing or both, and wakes the threads that wait to do so.
@@ -57,9 +91,9 @@ impl Stream {
 
     /// Reads bytes, and leaves them to be read again.
     pub fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        let how = Receive {
+        let how = ReceiveOptions {
             peeks: true,
-            ..Receive::default()
+            ..ReceiveOptions::default()
         };
         Ok(self.0.receive(&mut [IoSliceMut::new(buf)], how)?)
     }
@@ -128,7 +162,7 @@ impl Stream {
     pub fn counters(&self) -> Counters {
         self.0
             .lock()
-            .map(|state| state.counters())
+            .map(|state| state.counters)
             .unwrap_or_default()
     }
 }
@@ -140,17 +174,19 @@ impl Read for &Stream {
     }
 
     fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        Ok(self.0.receive(bufs, Receive::default())?)
+        Ok(self.0.receive(bufs, ReceiveOptions::default())?)
     }
 }
 
 impl Write for &Stream {
     fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
-        Ok(self.0.send(Gather::new(buf), Patience::Usual)?)
+        Ok(self.0.send(Gather::new(buf), WaitLimit::SocketDefault)?)
     }
 
     fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(self.0.send(Gather::vectored(bufs), Patience::Usual)?)
+        Ok(self
+            .0
+            .send(Gather::vectored(bufs), WaitLimit::SocketDefault)?)
     }
 
     fn flush(&mut self) -> io::Result<()> {

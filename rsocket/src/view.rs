@@ -1,4 +1,4 @@
-//! Memory that a peer can write too.
+//! Checked access to memory that the peer can write too, and that so cannot be a slice.
 #![allow(unsafe_code)]
 
 use std::ops::{Bound, RangeBounds};

@@ -1,4 +1,4 @@
-//! Monotonic time, as plain nanoseconds.
+//! Monotonic time as plain nanoseconds, and the deadline of a blocking call.
 
 use std::time::Duration;
 
@@ -49,6 +49,7 @@ pub enum Deadline {
 }
 
 impl Deadline {
+    /// A negative timeout means no limit, as in `poll`.
     pub fn from_millis(timeout: i32) -> Self {
         Nanos::try_from(timeout).map_or(Self::Never, |millis| Self::After(millis * MILLISECOND))
     }
@@ -58,7 +59,7 @@ impl Deadline {
         span.map_or(Self::Never, Self::After)
     }
 
-    /// `None` for a value that the kernel would refuse.
+    /// Returns `None` for a timeout that the kernel would refuse with `EINVAL`.
     pub fn from_timespec(timeout: Option<&libc::timespec>) -> Option<Self> {
         let Some(timeout) = timeout else {
             return Some(Self::Never);
@@ -86,7 +87,7 @@ impl Deadline {
         }
     }
 
-    /// As [`Self::left`], for a caller that knows the time.
+    /// Whether the deadline is past at `now`. Starts the count, as [`Self::left`] does.
     #[inline]
     pub fn has_passed(&mut self, now: Nanos) -> bool {
         if let Self::After(span) = *self {

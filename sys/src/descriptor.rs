@@ -1,4 +1,5 @@
-//! File descriptors that are safe to hold inside someone else's process.
+//! File descriptors that are safe to hold inside someone else's process: they stay out of the range
+//! of fds that the program uses, and closing them bypasses the preload's libc hooks.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -8,65 +9,68 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceRef;
 
-/// Decides where long-lived descriptors sit. The preload moves them out of the program's way.
-pub struct Keeper {
-    /// Returns a duplicate to keep in place of the given descriptor.
-    pub keep: fn(BorrowedFd<'_>) -> io::Result<OwnedFd>,
-    /// Keeps a descriptor where it is until another thread has closed it. It may be kept already.
-    pub keep_in_place: fn(RawFd),
-    /// Closes a descriptor that was kept, by dropping it.
+use crate::deferred_close::close_later;
+
+/// Callbacks with which the preload keeps long-lived descriptors out of the program's range of fds.
+pub struct FdPlacement {
+    /// Returns a duplicate, at a private fd, to use in place of the given descriptor.
+    pub relocate: fn(BorrowedFd<'_>) -> io::Result<OwnedFd>,
+    /// Makes an fd private where it is, until another thread has closed it. It may be so already.
+    pub pin: fn(RawFd),
+    /// Closes a relocated or pinned descriptor, by dropping it.
     pub close: fn(Descriptor),
 }
 
 /// Set once and never blocks, so forks and signal handlers may read it at any time.
-static KEEPER: OnceRef<'static, Keeper> = OnceRef::new();
+static PLACEMENT: OnceRef<'static, FdPlacement> = OnceRef::new();
 
-/// Installs the process's keeper. Returns false if it already has one.
-pub fn set_keeper(keeper: &'static Keeper) -> bool {
-    KEEPER.set(keeper).is_ok()
+/// Installs the process's callbacks. Returns false if it already has some.
+pub fn set_placement(placement: &'static FdPlacement) -> bool {
+    PLACEMENT.set(placement).is_ok()
 }
 
 /// An owned descriptor that is closed by a direct system call, which no hook sees.
 #[derive(Debug)]
 pub struct Descriptor {
     raw: RawFd,
-    is_kept: bool,
-    is_suspect: AtomicBool,
+    /// Whether closing must go through [`FdPlacement::close`].
+    is_placed: bool,
+    defers_close: AtomicBool,
 }
 
 impl Descriptor {
-    /// Takes a descriptor that will be closed before control returns to the program.
-    pub fn transient(fd: OwnedFd) -> Self {
+    fn new(raw: RawFd, is_placed: bool) -> Self {
         Self {
-            raw: fd.into_raw_fd(),
-            is_kept: false,
-            is_suspect: AtomicBool::new(false),
+            raw,
+            is_placed,
+            defers_close: AtomicBool::new(false),
         }
     }
 
-    /// Lets the keeper place a descriptor that will stay open for the long term.
-    #[doc(hidden)]
-    pub fn keep(self) -> io::Result<Self> {
-        Ok(self.kept_copy()?.unwrap_or(self))
+    /// Takes a descriptor that will be closed before control returns to the program.
+    pub fn transient(fd: OwnedFd) -> Self {
+        Self::new(fd.into_raw_fd(), false)
     }
 
-    /// What [`Self::keep`] would put in its place, if anything.
-    #[doc(hidden)]
-    pub fn kept_copy(&self) -> io::Result<Option<Self>> {
-        let Some(keeper) = KEEPER.get().filter(|_| !self.is_kept) else {
+    /// Prepares a descriptor to stay open. Inside the preload library this moves it to an fd that
+    /// the program does not use. Anywhere else it changes nothing.
+    pub fn into_long_lived(self) -> io::Result<Self> {
+        Ok(self.long_lived_copy()?.unwrap_or(self))
+    }
+
+    /// As [`Self::into_long_lived`], but leaves `self` open. `None` means that no move is needed.
+    pub fn long_lived_copy(&self) -> io::Result<Option<Self>> {
+        let Some(placement) = PLACEMENT.get().filter(|_| !self.is_placed) else {
             return Ok(None);
         };
-        Ok(Some(Self {
-            raw: (keeper.keep)(self.as_fd())?.into_raw_fd(),
-            is_kept: true,
-            is_suspect: AtomicBool::new(false),
-        }))
+        let copy = (placement.relocate)(self.as_fd())?;
+        Ok(Some(Self::new(copy.into_raw_fd(), true)))
     }
 
-    /// Leaves the closing to another thread, because it is a peer's file or a socket with some in it.
-    #[doc(hidden)]
-    pub fn suspect(&self) {
-        self.is_suspect.store(true, Relaxed);
+    /// Makes the drop close this descriptor on another thread. Call it for a file from an untrusted
+    /// peer, or a Unix socket with such files unread in it, since the peer can make `close` block.
+    pub fn defer_close(&self) {
+        self.defers_close.store(true, Relaxed);
     }
 }
 
@@ -85,17 +89,12 @@ impl AsRawFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        let (raw, keeper) = (self.raw, KEEPER.get());
-        let successor = |is_kept| Self {
-            raw,
-            is_kept,
-            is_suspect: AtomicBool::new(false),
-        };
-        if *self.is_suspect.get_mut() {
-            keeper.inspect(|keeper| (keeper.keep_in_place)(raw));
-            crate::disposal::close_later(successor(true));
-        } else if let Some(keeper) = keeper.filter(|_| self.is_kept) {
-            (keeper.close)(successor(false));
+        let (raw, placement) = (self.raw, PLACEMENT.get());
+        if *self.defers_close.get_mut() {
+            placement.inspect(|placement| (placement.pin)(raw));
+            close_later(raw, |raw| drop(Self::new(raw, true)));
+        } else if let Some(placement) = placement.filter(|_| self.is_placed) {
+            (placement.close)(Self::new(raw, false));
         } else {
             // SAFETY: `self` owns `raw`, and nothing uses it after this.
             unsafe { rustix::io::close(raw) }

@@ -1,7 +1,7 @@
-//! The tests' own build, made with `--cfg fault_points`, which can die at a named step or claim
-//! another version. In any other build both macros leave no trace.
+//! Fault injection. A build made with `--cfg fault_points` can be killed or stopped at a named
+//! step, or claim another protocol version. In any other build both macros leave no trace.
 
-/// Marks a step at which the tests kill or stop the process. They find the names in the source.
+/// Names a step at which a test may kill or stop the process. Tests find the names in the source.
 #[macro_export]
 macro_rules! fault_point {
     ($name:literal) => {
@@ -32,18 +32,20 @@ mod armed {
     use rustix::fs::{self, Mode, OFlags};
     use rustix::process::{Signal, getpid, kill_process};
 
-    use crate::Descriptor;
+    use crate::descriptor::Descriptor;
 
-    /// `FAULT_POINT`, which is `NAME:kill:NTH:FILE` or the same with `stop`. It is kept off the
-    /// heap, which a relay discards. The first point comes before any fork that reaches another.
+    /// A copy of `FAULT_POINT`, which is `NAME:kill:NTH:FILE` or the same with `stop`. It is kept
+    /// off the heap, which the preload's relay process discards. The first point, which fills it,
+    /// comes before any fork that reaches another.
     static PLAN: LazyLock<[u8; 512]> = LazyLock::new(|| {
         let (mut plan, text) = ([0; 512], std::env::var("FAULT_POINT").unwrap_or_default());
         plan[..511][..text.len()].copy_from_slice(text.as_bytes());
         plan
     });
 
-    /// Hits count only once the file exists. Each adds its process id there, so a family of
-    /// processes has one count, and the test learns which of them was struck.
+    /// Sends the planned signal at the NTH hit of `point`. Hits count only once FILE exists. Each
+    /// appends its process id, so forked processes share one count, and the test learns which of
+    /// them was signalled.
     pub fn reach(point: &str) {
         let plan = CStr::from_bytes_until_nul(&*PLAN).map(CStr::to_str);
         let Ok(Ok(plan)) = plan else { return };

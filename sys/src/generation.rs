@@ -1,5 +1,6 @@
-//! Counts the forks that led to this process. A pid cannot tell a child from its ancestors: it is
-//! reused, and process 1 has the same one as its child in a new PID namespace.
+//! The fork generation: a count of the forks that led to this process. A pid cannot tell a child
+//! from its ancestors: it is reused, and process 1 has the same one as its child in a new PID
+//! namespace.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -8,12 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceRef;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+use rustix::process::{Pid, getpid};
 
-/// In a page that the kernel zeroes in a child, however that was forked. Lock-free, and so safe under signals.
+/// The generation, in a page that the kernel zeroes in a child however that was forked. Lock-free,
+/// and so safe under signals.
 static CURRENT: OnceRef<'static, AtomicU32> = OnceRef::new();
 /// The highest generation so far, which a child inherits.
 static HIGHEST: AtomicU32 = AtomicU32::new(0);
-/// Stands in for the page if there is no memory, which leaves only the pid to go by.
+/// Replaces the page if that cannot be mapped, which leaves only the pid to go by.
 static NEVER_ZEROED: AtomicU32 = AtomicU32::new(0);
 
 #[cold]
@@ -27,8 +30,8 @@ fn map_page() -> &'static AtomicU32 {
     }
 }
 
-/// Never zero, and higher than in any ancestor. Siblings may have the same one, and a `vfork` child
-/// has its parent's. Only the first call makes a system call.
+/// This process's generation: never zero, and higher than in any ancestor. Siblings may have the
+/// same one, and a `vfork` child has its parent's. Only the first call makes a system call.
 pub fn generation() -> u32 {
     let current = CURRENT.get_or_init(map_page);
     if current.load(Relaxed) == 0 {
@@ -36,4 +39,32 @@ pub fn generation() -> u32 {
         let _ = current.compare_exchange(0, next, Relaxed, Relaxed);
     }
     current.load(Relaxed)
+}
+
+/// A remembered generation, which tells a process from its forked descendants with one load.
+#[derive(Clone, Copy, Debug)]
+pub struct ForkGeneration {
+    word: &'static AtomicU32,
+    generation: u32,
+    /// Set only if there is no page that a fork zeroes. `generation` then never matches.
+    fallback: Option<Pid>,
+}
+
+impl ForkGeneration {
+    pub fn current() -> Self {
+        let (generation, word) = (generation(), CURRENT.get_or_init(map_page));
+        let fallback = ptr::eq(word, &NEVER_ZEROED).then(getpid);
+        Self {
+            word,
+            generation: fallback.map_or(generation, |_| 0),
+            fallback,
+        }
+    }
+
+    /// False in a child that was forked after [`Self::current`] returned.
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.word.load(Relaxed) == self.generation
+            || self.fallback.is_some_and(|pid| pid == getpid())
+    }
 }

@@ -1,17 +1,17 @@
-//! Shared memory files whose size never changes, so that no holder can fault another.
+//! Shared memory files whose size is sealed, so that no holder can cause `SIGBUS` in another.
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use crate::Descriptor;
+use crate::descriptor::Descriptor;
 
-/// Growing a file past this raises SIGXFSZ, which would kill the program.
+/// `RLIMIT_FSIZE`. Growing a file past it raises `SIGXFSZ`, which would kill the program.
 pub fn largest() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
 }
 
-/// `size` is at most [`largest`]. An error names its call.
+/// Creates a memfd sealed at `size`, which is at most [`largest`]. An error names the failed call.
 pub fn sealed(name: &str, size: usize) -> Result<Descriptor, (&'static str, Errno)> {
     let from = |call| move |errno| (call, errno);
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);

@@ -1,4 +1,4 @@
-//! Hints that start a cache line on its way from the other core. No address can make one fault.
+//! Prefetch hints, for cache lines that another core has written. No address can make one fault.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
@@ -18,7 +18,8 @@ pub fn for_reading<T>(address: *const T) {
 
 #[inline(always)]
 pub fn for_writing<T>(address: *const T) {
-    // SAFETY: as above. An x86-64 processor that lacks the instruction skips it.
+    // SAFETY: a hint changes nothing that a program can see.
+    // An x86-64 processor that lacks the instruction skips it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));

@@ -1,9 +1,11 @@
-//! Tells the process that made something from a forked child that holds a copy.
+//! Tells the process that created an object from a forked child that holds a copy of it.
 
 use rustix::process::getpid;
 
 use crate::generation::generation;
 
+/// A pid and a fork generation. Unlike the generation alone it also tells siblings and `vfork`
+/// children apart, at the cost of a system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessId(u64);
 
@@ -16,7 +18,7 @@ impl ProcessId {
         self == Self::current()
     }
 
-    /// For keeping in an atomic. It is never zero.
+    /// The id as one word, for storing in an atomic. It is never zero.
     pub fn to_bits(self) -> u64 {
         self.0
     }

@@ -8,7 +8,8 @@ use rustix::io::{Errno, Result};
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// `std::thread` would use thread-local destructors and the signal stack, which are the program's.
+/// Runs `work` on a detached thread. `std::thread` would use thread-local destructors and the
+/// signal stack, which are the program's.
 pub fn spawn(work: Work) -> Result<()> {
     extern "C" fn start(work: *mut c_void) -> *mut c_void {
         let _ = rustix::thread::set_name(c"rsocket");
@@ -32,7 +33,7 @@ pub fn spawn(work: Work) -> Result<()> {
     Ok(())
 }
 
-/// Blocks every signal meanwhile, which a thread or a process that `start` makes inherits.
+/// Runs `start` with every signal blocked, so that a thread or process that it makes inherits that.
 pub fn without_signals<T>(start: impl FnOnce() -> T) -> T {
     // SAFETY: the sets are locals that libc fills, and the mask is put back as it was.
     unsafe {

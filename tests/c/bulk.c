@@ -1,4 +1,4 @@
-/* Large writes. */
+/* Scenarios of large writes: how soon they upgrade a connection, and their send timeouts. */
 #include "connection.h"
 
 enum { BLOCK = 64 << 10, MIB = 1 << 20 };
@@ -50,7 +50,8 @@ static void time_out_while_the_reader_goes_on(void)
 }
 
 const struct scenario scenarios[] = {
-    { "upgrade_within_4_mib", upgrade_within_4_mib },
-    { "time_out_while_the_reader_goes_on", time_out_while_the_reader_goes_on },
+    { SCENARIO(upgrade_within_4_mib), .test = "a_stream_upgrades_within_4_mib",
+        .not_on_nic = "a NIC upgrades in the background, within no promised number of bytes" },
+    { SCENARIO(time_out_while_the_reader_goes_on), .test = "a_send_timeout_ends_a_write_to_a_reader_that_goes_on" },
     { 0 },
 };

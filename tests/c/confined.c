@@ -93,7 +93,7 @@ static void use_memory(void)
     round_trips(WARM_UP_ROUND_TRIPS);
 }
 
-/* These run before `main`, which requires the ring. */
+/* These workloads run before `main`, which requires the ring. */
 __attribute__((constructor)) static void run_on_either_lane(int count, char **arguments)
 {
     if (count == 2 && strcmp(arguments[1], "serve") == 0)
@@ -108,6 +108,6 @@ __attribute__((constructor)) static void run_on_either_lane(int count, char **ar
 }
 
 const struct scenario scenarios[] = {
-    { "accelerate", read_by_a_stream },
+    { .name = "accelerate", .run = read_by_a_stream },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* What the C scenarios share. They follow the rules of src/bin/scenario. */
+/* The `main` of each file of C scenarios, with a connected pair and proofs of its lane. See ../README.md. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -23,8 +23,8 @@
 
 /* On one host, a new connection upgrades within this many. */
 enum { PROMISED_ROUND_TRIPS = 64 };
-enum { WARM_UP_ROUND_TRIPS = 200, PROOF_ROUND_TRIPS = 50, SETTLE_MICROSECONDS = 50000 };
-enum { PATIENCE_SECONDS = 20 };
+enum { WARM_UP_ROUND_TRIPS = 200, PROOF_ROUND_TRIPS = 50, QUIET_MICROSECONDS = 50000 };
+enum { TIMEOUT_SECONDS = 20 };
 
 static int client, server, epoll_set;
 
@@ -34,8 +34,8 @@ static void fail(int line, const char *condition)
     _exit(1);
 }
 
-/* The address of the RDMA card that connections are made on, or null for loopback. */
-static const char *card_address(void)
+/* The address of the RDMA NIC that connections are made on, or null for loopback. */
+static const char *nic_address(void)
 {
     return getenv("SCENARIO_ADDRESS");
 }
@@ -45,7 +45,7 @@ static int open_listener(struct sockaddr_in *address)
     socklen_t length = sizeof *address;
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     *address = (struct sockaddr_in){ .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
-    REQUIRE(!card_address() || inet_pton(AF_INET, card_address(), &address->sin_addr) == 1);
+    REQUIRE(!nic_address() || inet_pton(AF_INET, nic_address(), &address->sin_addr) == 1);
     REQUIRE(bind(listener, address, length) == 0 && listen(listener, 1) == 0);
     REQUIRE(getsockname(listener, address, &length) == 0);
     return listener;
@@ -111,12 +111,12 @@ static void prove_ring_within(int seconds, int socket, void (*round_trip)(void))
 }
 
 /*
- * Each round trip passes one byte each way through `socket`. An upgrade through a card, or after a
+ * Each round trip passes one byte each way through `socket`. An upgrade through a NIC, or after a
  * fork, takes time as well as calls, so their number varies: the far end must not count them.
  */
 static inline void prove_ring_by(int socket, void (*round_trip)(void))
 {
-    prove_ring_within(PATIENCE_SECONDS, socket, round_trip);
+    prove_ring_within(TIMEOUT_SECONDS, socket, round_trip);
 }
 
 static void one_round_trip(void)
@@ -134,7 +134,7 @@ static inline void prove_ring(void)
 /* For a new pair, which on one host must upgrade within the promised round trips. */
 static inline void prove_prompt_upgrade(void)
 {
-    prove_ring_within(card_address() ? PATIENCE_SECONDS : 0, client, one_round_trip);
+    prove_ring_within(nic_address() ? TIMEOUT_SECONDS : 0, client, one_round_trip);
 }
 
 /* Makes enough calls, for long enough, that the connection would have upgraded if it could. */
@@ -147,18 +147,50 @@ static inline void prove_tcp_by(int socket, void (*round_trip)(void))
     puts("lane proved: Tcp");
 }
 
+/* For a pair of which a new program may have inherited an end. */
+static inline void prove_tcp(void)
+{
+    prove_tcp_by(client, one_round_trip);
+}
+
 struct scenario {
+    /* The argument that makes the program run this scenario. */
     const char *name;
     void (*run)(void);
+    /* The name of its differential test, or null if another suite runs the scenario. */
+    const char *test;
+    /* The options of src/scenario.rs. */
+    bool nic_sample;
+    const char *not_on_nic;
 };
+
+#define SCENARIO(function) .name = #function, .run = function
 
 /* Each file's list, which ends with an empty entry. Each starts with the pair on the ring, unless STARTS_ON_TCP is set. */
 extern const struct scenario scenarios[];
+
+/* Prints the lines that `Scenario::parse` reads, and exits without running a scenario's destructors. */
+static void list_scenarios(void)
+{
+    for (const struct scenario *scenario = scenarios; scenario->name; scenario++) {
+        if (!scenario->test)
+            continue;
+        printf("%s\t%s", scenario->test, scenario->name);
+        if (scenario->nic_sample)
+            printf("\tnic_sample");
+        if (scenario->not_on_nic)
+            printf("\tnot_on_nic=%s", scenario->not_on_nic);
+        putchar('\n');
+    }
+    _exit(fflush(stdout) != 0);
+}
 
 int main(int count, char **arguments)
 {
     const struct scenario *scenario = scenarios;
     REQUIRE(count == 2);
+    if (strcmp(arguments[1], "--list") == 0)
+        list_scenarios();
     while (scenario->name && strcmp(scenario->name, arguments[1]) != 0)
         scenario++;
     REQUIRE(scenario->name);

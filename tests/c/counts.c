@@ -1,4 +1,4 @@
-/* The counts that waits take, and the memory beyond what they report. */
+/* The count arguments of poll, select and epoll_wait, and the memory beyond the entries that they report. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -78,7 +78,7 @@ static void select_with_the_limit_as_its_count(void)
     OBSERVE(select_for_input(LIMIT, plain, server, server));
     OBSERVE(select_for_input(2000, plain, server, server));
     OBSERVE(select_for_input(INT_MAX, plain, server, server));
-    /* The library has no hook on this way to a high number. */
+    /* The library has no hook on this way to a high fd. */
     REQUIRE(dup2(eventfd(1, 0), HIGH) == HIGH);
     usleep(1000);
     OBSERVE(select_for_input(LIMIT, large, HIGH, HIGH));
@@ -165,11 +165,14 @@ static void read_past_a_large_set_from_a_killed_peer(void)
 }
 
 const struct scenario scenarios[] = {
-    { "read_past_a_large_set_from_a_killed_peer", read_past_a_large_set_from_a_killed_peer },
-    { "leave_the_rest_of_an_epoll_array", leave_the_rest_of_an_epoll_array },
-    { "claim_more_room_than_an_epoll_array_has", claim_more_room_than_an_epoll_array_has },
-    { "select_with_the_limit_as_its_count", select_with_the_limit_as_its_count },
-    { "poll_one_socket_in_every_entry", poll_one_socket_in_every_entry },
-    { "select_more_descriptors_than_a_lowered_limit", select_more_descriptors_than_a_lowered_limit },
+    { SCENARIO(read_past_a_large_set_from_a_killed_peer),
+        .test = "a_socket_in_a_large_set_notices_a_killed_peer_between_waits",
+        .not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests" },
+    { SCENARIO(leave_the_rest_of_an_epoll_array), .test = "epoll_writes_nothing_beyond_its_count" },
+    { SCENARIO(claim_more_room_than_an_epoll_array_has), .test = "epoll_takes_any_room_that_linux_does" },
+    { SCENARIO(select_with_the_limit_as_its_count), .test = "select_reads_as_much_of_a_set_as_linux_does" },
+    { SCENARIO(poll_one_socket_in_every_entry), .test = "poll_takes_one_socket_in_every_entry" },
+    { SCENARIO(select_more_descriptors_than_a_lowered_limit),
+        .test = "select_takes_more_descriptors_than_a_lowered_limit" },
     { 0 },
 };

@@ -111,7 +111,7 @@ static bool is_writing(const struct client *client)
 /* Makes one read or write. Returns 1 if it moved bytes, 0 if it would block, and -1 once closed. */
 static int step(struct client *client)
 {
-    /* It waits for bytes to be unread, which is the harder case. */
+    /* The sandbox is entered only with bytes unread, which is the harder case. */
     if (sandbox && echoed >= strtoul(sandbox[0], NULL, 10) && recv(client->fd, &(char){ 0 }, 1, MSG_PEEK) > 0)
         enter_sandbox();
     bool writes = is_writing(client);

@@ -14,7 +14,7 @@ static void limit(int resource, rlim_t most)
     REQUIRE(setrlimit(resource, &limits) == 0);
 }
 
-/* Returns the first of the numbers that it took. Only inherited descriptors may leave gaps. */
+/* Returns the first of the fds that it took. Only inherited descriptors may leave gaps. */
 static int take_every_descriptor(void)
 {
     int first = dup(STDIN_FILENO), last = first;
@@ -103,17 +103,17 @@ static void no_memory_for_a_larger_ring(void)
         REQUIRE(recv(server, received, sizeof sent, MSG_WAITALL) == sizeof sent);
         REQUIRE(memcmp(sent, received, sizeof sent) == 0);
     }
-    /* On a card a ring that cannot grow is given up, since each spill costs a round trip. */
-    if (!card_address())
+    /* On a NIC a ring that cannot grow is given up, since each spill costs a round trip. */
+    if (!nic_address())
         prove_ring();
 }
 
 const struct scenario scenarios[] = {
-    { "no_descriptor_for_an_upgrade", no_descriptor_for_an_upgrade },
-    { "the_program_wants_every_descriptor", the_program_wants_every_descriptor },
-    { "no_descriptor_for_a_fork", no_descriptor_for_a_fork },
-    { "no_memory_for_an_upgrade", no_memory_for_an_upgrade },
-    { "no_memory_for_new_connections", no_memory_for_new_connections },
-    { "no_memory_for_a_larger_ring", no_memory_for_a_larger_ring },
+    { SCENARIO(no_descriptor_for_an_upgrade), .test = "without_a_spare_descriptor_a_connection_stays_on_tcp" },
+    { SCENARIO(the_program_wants_every_descriptor), .test = "the_program_can_have_every_descriptor" },
+    { SCENARIO(no_descriptor_for_a_fork), .test = "without_a_spare_descriptor_a_fork_shares_unread_bytes" },
+    { SCENARIO(no_memory_for_an_upgrade), .test = "without_spare_memory_a_connection_stays_on_tcp" },
+    { SCENARIO(no_memory_for_new_connections), .test = "without_spare_memory_new_connections_work" },
+    { SCENARIO(no_memory_for_a_larger_ring), .test = "without_spare_memory_a_ring_stays_small" },
     { 0 },
 };

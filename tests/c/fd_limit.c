@@ -62,7 +62,7 @@ static int select_on(int fd, bool for_output)
     fd_set set;
     FD_ZERO(&set);
     FD_SET(fd, &set);
-    return select(fd + 1, for_output ? NULL : &set, for_output ? &set : NULL, NULL, &(struct timeval){ PATIENCE_SECONDS, 0 });
+    return select(fd + 1, for_output ? NULL : &set, for_output ? &set : NULL, NULL, &(struct timeval){ TIMEOUT_SECONDS, 0 });
 }
 
 static void select_then_read(void)
@@ -74,7 +74,7 @@ static void select_then_read(void)
 static void epoll_then_read(void)
 {
     struct epoll_event event;
-    REQUIRE(epoll_wait(epoll_set, &event, 1, PATIENCE_SECONDS * 1000) == 1 && event.events == EPOLLIN);
+    REQUIRE(epoll_wait(epoll_set, &event, 1, TIMEOUT_SECONDS * 1000) == 1 && event.events == EPOLLIN);
     read_byte();
 }
 
@@ -99,7 +99,7 @@ static void epoll_for_end_of_file(void)
 {
     struct epoll_event event = { .events = EPOLLIN | EPOLLRDHUP };
     REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_MOD, server, &event) == 0);
-    REQUIRE(epoll_wait(epoll_set, &event, 1, PATIENCE_SECONDS * 1000) == 1 && event.events == (EPOLLIN | EPOLLRDHUP));
+    REQUIRE(epoll_wait(epoll_set, &event, 1, TIMEOUT_SECONDS * 1000) == 1 && event.events == (EPOLLIN | EPOLLRDHUP));
     read_end_of_file();
 }
 
@@ -163,10 +163,10 @@ static void stay_on_tcp_with_no_fds(void)
 }
 
 const struct scenario scenarios[] = {
-    { "wait_for_a_byte", wait_for_a_byte },
-    { "wait_for_an_ending", wait_for_an_ending },
-    { "write_more_than_fits", write_more_than_fits },
-    { "poll_around_the_limit", poll_around_the_limit },
-    { "stay_on_tcp_with_no_fds", stay_on_tcp_with_no_fds },
+    { SCENARIO(wait_for_a_byte), .test = "a_wait_for_input_sleeps_until_it_comes" },
+    { SCENARIO(wait_for_an_ending), .test = "end_of_file_and_a_reset_end_a_wait" },
+    { SCENARIO(write_more_than_fits), .test = "a_long_write_gets_through" },
+    { SCENARIO(poll_around_the_limit), .test = "poll_refuses_more_entries_than_the_limit" },
+    { SCENARIO(stay_on_tcp_with_no_fds), .test = "a_new_connection_works_on_tcp" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* Connections behind a stateful firewall, which tests/firewall.rs sets up. */
+/* Connections behind a stateful firewall, which tests/system/firewall.rs sets up. */
 #include "connection.h"
 #include "transcript.h"
 #include <linux/sockios.h>
@@ -9,7 +9,7 @@ enum { BUSY_MILLISECONDS = 4000 };
 
 static void stream_for_longer_than_it_remembers(void)
 {
-    struct timeval limit = { .tv_sec = PATIENCE_SECONDS / 2 };
+    struct timeval limit = { .tv_sec = TIMEOUT_SECONDS / 2 };
     char byte;
     REQUIRE(setsockopt(server, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) == 0);
     unsigned long long before = tcp_bytes(client);
@@ -43,7 +43,7 @@ static void block_a_stream(void)
     char byte = 0;
     connect_and_block();
     REQUIRE(getsockopt(server, IPPROTO_TCP, TCP_INFO, &at_start, &(socklen_t){ sizeof at_start }) == 0);
-    for (time_t deadline = time(NULL) + PATIENCE_SECONDS / 2; send(client, &byte, 1, MSG_NOSIGNAL) == 1; written++) {
+    for (time_t deadline = time(NULL) + TIMEOUT_SECONDS / 2; send(client, &byte, 1, MSG_NOSIGNAL) == 1; written++) {
         REQUIRE(time(NULL) < deadline);
         usleep(5000);
         while (recv(server, &byte, 1, MSG_DONTWAIT) == 1)
@@ -69,7 +69,7 @@ static void block_requests(void)
     char byte = 0;
     connect_and_block();
     REQUIRE(pthread_create(&thread, NULL, echo, NULL) == 0);
-    time_t deadline = time(NULL) + PATIENCE_SECONDS / 2;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS / 2;
     while (write(client, &byte, 1) == 1 && read(client, &byte, 1) == 1)
         REQUIRE(time(NULL) < deadline && usleep(5000) == 0);
     REQUIRE(errno == ETIMEDOUT);
@@ -92,9 +92,9 @@ static void block_output_for_a_while(void)
 }
 
 const struct scenario scenarios[] = {
-    { "stream_for_longer_than_it_remembers", stream_for_longer_than_it_remembers },
-    { "block_a_stream", block_a_stream },
-    { "block_requests", block_requests },
-    { "block_output_for_a_while", block_output_for_a_while },
+    { SCENARIO(stream_for_longer_than_it_remembers) },
+    { SCENARIO(block_a_stream) },
+    { SCENARIO(block_requests) },
+    { SCENARIO(block_output_for_a_while) },
     { 0 },
 };

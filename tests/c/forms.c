@@ -1,4 +1,4 @@
-/* The less usual names and arguments under which programs reach a socket. */
+/* The less usual forms of socket calls: `64` and `_chk` variants, libc's `syscall`, and wrong arguments. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -289,14 +289,14 @@ static void sleep_with_no_descriptors(void)
 }
 
 const struct scenario scenarios[] = {
-    { "large_file_forms", large_file_forms },
-    { "formatted_forms", formatted_forms },
-    { "fortified_forms", fortified_forms },
-    { "a_whole_life_through_syscall", a_whole_life_through_syscall },
-    { "wrong_arguments", wrong_arguments },
-    { "null_buffers", null_buffers },
-    { "message_headers", message_headers },
-    { "control_calls", control_calls },
-    { "sleep_with_no_descriptors", sleep_with_no_descriptors },
+    { SCENARIO(large_file_forms), .test = "the_64_forms_reach_the_ring" },
+    { SCENARIO(formatted_forms), .test = "each_form_of_dprintf_reaches_the_ring" },
+    { SCENARIO(fortified_forms), .test = "the_fortified_forms_still_catch_an_overflow" },
+    { SCENARIO(a_whole_life_through_syscall), .test = "a_connection_made_and_used_through_libcs_syscall_upgrades" },
+    { SCENARIO(wrong_arguments), .test = "wrong_arguments_fail_as_on_linux" },
+    { SCENARIO(null_buffers), .test = "a_null_buffer_gives_efault" },
+    { SCENARIO(message_headers), .test = "message_headers_come_back_as_on_linux" },
+    { SCENARIO(control_calls), .test = "fcntl_and_ioctl_pass_each_kind_of_argument" },
+    { SCENARIO(sleep_with_no_descriptors), .test = "waits_with_no_descriptors_sleep" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* Holders that neither a time-out nor a pid could keep track of. */
+/* Processes that hold a socket where neither a timeout nor a pid could track them: stopped, or with a duplicate pid. */
 #include "connection.h"
 #include "relatives.h"
 
@@ -6,18 +6,18 @@
 #include <spawn.h>
 #include <sys/ptrace.h>
 
-enum { HEIRS_SOCKET = 100, HEIRS_CHANNEL, LONG_STOP_SECONDS = 11 };
+enum { INHERITORS_SOCKET = 100, INHERITORS_CHANNEL, LONG_STOP_SECONDS = 11 };
 
-__attribute__((constructor)) static void act_as_heir(void)
+__attribute__((constructor)) static void act_as_inheritor(void)
 {
-    if (getenv("IS_HEIR")) {
-        send_descriptor(HEIRS_CHANNEL, HEIRS_SOCKET);
+    if (getenv("IS_INHERITOR")) {
+        send_descriptor(INHERITORS_CHANNEL, INHERITORS_SOCKET);
         _exit(0);
     } else if (getenv("IS_LOCKER")) {
         struct flock all = { .l_type = F_WRLCK };
-        REQUIRE(fcntl(HEIRS_SOCKET, F_GETLK, &all) == 0 && all.l_type == F_UNLCK && all.l_len == 0);
-        REQUIRE(fcntl(HEIRS_SOCKET, F_SETLK, &(struct flock){ .l_type = F_WRLCK }) == 0);
-        REQUIRE(lockf(HEIRS_SOCKET, F_TLOCK, 0) == 0);
+        REQUIRE(fcntl(INHERITORS_SOCKET, F_GETLK, &all) == 0 && all.l_type == F_UNLCK && all.l_len == 0);
+        REQUIRE(fcntl(INHERITORS_SOCKET, F_SETLK, &(struct flock){ .l_type = F_WRLCK }) == 0);
+        REQUIRE(lockf(INHERITORS_SOCKET, F_TLOCK, 0) == 0);
         _exit(0);
     }
 }
@@ -131,21 +131,21 @@ static void vfork_with_the_same_pid(void)
     as_process_one(let_a_vfork_child_close_the_socket);
 }
 
-static void run_heir(char *const environment[])
+static void run_inheritor(char *const environment[])
 {
-    pid_t heir;
+    pid_t inheritor;
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, server, HEIRS_SOCKET);
-    REQUIRE(posix_spawn(&heir, "/proc/self/exe", &actions, NULL, heir_arguments, environment) == 0);
-    join(heir);
+    posix_spawn_file_actions_adddup2(&actions, server, INHERITORS_SOCKET);
+    REQUIRE(posix_spawn(&inheritor, "/proc/self/exe", &actions, NULL, inheritor_arguments, environment) == 0);
+    join(inheritor);
 }
 
 static void send_on_to_an_old_process(void)
 {
     int channel[2];
     struct turn received = new_turn(), sent = new_turn();
-    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, channel) == 0 && dup2(channel[0], HEIRS_CHANNEL) == HEIRS_CHANNEL);
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, channel) == 0 && dup2(channel[0], INHERITORS_CHANNEL) == INHERITORS_CHANNEL);
     pid_t elder = fork();
     if (elder == 0) {
         int socket = receive_descriptor(channel[1]);
@@ -157,28 +157,28 @@ static void send_on_to_an_old_process(void)
     sleep(is_preloaded() ? LONG_STOP_SECONDS : 0);
     connect_pair();
     prove_ring();
-    run_heir(heir_environment);
+    run_inheritor(inheritor_environment);
     await(received);
     keep_busy();
     REQUIRE(write(client, "!", 1) == 1);
     give(sent);
     join(elder);
-    prove_ring();
+    prove_tcp();
 }
 
 static void lock_an_inherited_socket(void)
 {
     setenv("IS_LOCKER", "1", 1);
-    run_heir(environ);
-    prove_ring();
+    run_inheritor(environ);
+    prove_tcp();
 }
 
 const struct scenario scenarios[] = {
-    { "stop_a_child_for_long", stop_a_child_for_long },
-    { "kill_both_sides_of_a_fork", kill_both_sides_of_a_fork },
-    { "fork_with_the_same_pid", fork_with_the_same_pid },
-    { "vfork_with_the_same_pid", vfork_with_the_same_pid },
-    { "send_on_to_an_old_process", send_on_to_an_old_process },
-    { "lock_an_inherited_socket", lock_an_inherited_socket },
-    { NULL, NULL },
+    { SCENARIO(stop_a_child_for_long), .test = "a_child_that_is_stopped_before_it_runs_still_holds_the_socket" },
+    { SCENARIO(kill_both_sides_of_a_fork), .test = "killing_both_sides_of_a_fork_does_not_cost_the_ring" },
+    { SCENARIO(fork_with_the_same_pid), .test = "a_forked_child_with_its_parents_pid_holds_the_socket" },
+    { SCENARIO(vfork_with_the_same_pid), .test = "a_vfork_child_with_its_parents_pid_closes_only_its_own_socket" },
+    { SCENARIO(send_on_to_an_old_process), .test = "an_old_process_reads_a_socket_that_an_inheritor_sent_it" },
+    { SCENARIO(lock_an_inherited_socket), .test = "a_new_program_can_lock_all_of_an_inherited_socket" },
+    { 0 },
 };

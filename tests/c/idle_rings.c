@@ -182,7 +182,7 @@ static void shed_in_every_wait(void)
     for (int index = 0; index < WORKERS; index++)
         if ((workers[index] = fork_bound_child()) == 0)
             work(WAITS[index], &progress[index]);
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     for (int index = 0; index < WORKERS; index++) {
         pid_t peer;
         /* Each also has a page of its status board, and the one that `progress` is in. */
@@ -235,16 +235,20 @@ static void shed_despite_heartbeats(void)
     prove_ring_to_peer(bulk = dial_busy(&address));
     send_blocks(bulk, BLOCK);
     REQUIRE(!is_preloaded() || status_bytes(getpid(), "RssShmem") > RING_BYTES / 2);
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     for (; status_bytes(getpid(), "RssShmem") > IDLE_BYTES; ping())
         REQUIRE(time(NULL) < deadline && usleep(50000) == 0);
     prove_ring_to_peer(bulk);
 }
 
+#define NOT_ON_NIC "it measures shared memory, over too many connections for the lab"
+
 const struct scenario scenarios[] = {
-    { "shed_despite_heartbeats", shed_despite_heartbeats },
-    { "shed_in_every_wait", shed_in_every_wait },
-    { "close_under_a_stopped_peer", close_under_a_stopped_peer },
-    { "keep_unread_bytes", keep_unread_bytes },
+    { SCENARIO(shed_despite_heartbeats), .test = "heartbeats_do_not_keep_a_large_ring", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(shed_in_every_wait),
+        .test = "every_wait_sheds_an_idle_connections_large_rings", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(close_under_a_stopped_peer),
+        .test = "a_close_frees_the_large_rings_of_a_stopped_peer", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(keep_unread_bytes), .test = "shedding_a_large_ring_keeps_its_unread_bytes", .not_on_nic = NOT_ON_NIC },
     { 0 },
 };

@@ -28,14 +28,6 @@ static void run_under_filter(unsigned call, const char *part)
     REQUIRE(status_of(child) == 0);
 }
 
-static void fork_and_reap(void)
-{
-    pid_t child = fork();
-    if (child == 0)
-        _exit(0);
-    REQUIRE(child > 0 && status_of(child) == 0);
-}
-
 static void start_children(void)
 {
     pid_t child;
@@ -66,12 +58,12 @@ static void start_a_pid_namespace(void)
     fork_and_reap();
 }
 
-/* It runs before `main`, which would upgrade a connection first. */
+/* This constructor runs before `main`, which would upgrade a connection first. */
 __attribute__((constructor)) static void run_part(int count, char **arguments)
 {
     if (count != 3 || strcmp(arguments[1], "child") != 0)
         return;
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     if (strcmp(arguments[2], "start_children_and_upgrade") == 0)
         start_children_and_upgrade();
     else if (strcmp(arguments[2], "start_children_on_tcp") == 0)
@@ -96,7 +88,7 @@ static void needed_calls(void)
 }
 
 const struct scenario scenarios[] = {
-    { "spare_calls", spare_calls },
-    { "needed_calls", needed_calls },
+    { SCENARIO(spare_calls), .test = "an_inherited_filter_that_kills_for_a_spare_call_keeps_the_ring" },
+    { SCENARIO(needed_calls), .test = "an_inherited_filter_that_kills_for_a_needed_call_leaves_tcp" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* Other holders of a socket that lock it, die, write past the hooks or lack descriptors. */
+/* Processes that inherit a socket, and then lock it, die, write past the hooks or run out of fds. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -44,7 +44,7 @@ static void reply_then_close_after_a_half_close(void)
     while (waitpid(-1, NULL, __WALL) > 0)
         ;
     REQUIRE(getrusage(RUSAGE_CHILDREN, &relay) == 0);
-    REQUIRE(card_address() || relay.ru_utime.tv_usec + relay.ru_stime.tv_usec < 100000);
+    REQUIRE(nic_address() || relay.ru_utime.tv_usec + relay.ru_stime.tv_usec < 100000);
 }
 
 static void *expect_zeroes_then_a_trailer(void *unused)
@@ -201,13 +201,15 @@ static void kill_the_last_holder_after_it_read(void)
 }
 
 const struct scenario scenarios[] = {
-    { "reply_then_close_after_a_half_close", reply_then_close_after_a_half_close },
-    { "print_after_a_childs_output", print_after_a_childs_output },
-    { "close_with_no_descriptor_to_spare", close_with_no_descriptor_to_spare },
-    { "inherit_many_with_few_descriptors_to_spare", inherit_many_with_few_descriptors_to_spare },
-    { "use_a_socket_as_a_mutex", use_a_socket_as_a_mutex },
-    { "kill_the_last_holder", kill_the_last_holder },
-    { "close_on_exec_in_the_last_holder", close_on_exec_in_the_last_holder },
-    { "kill_the_last_holder_after_it_read", kill_the_last_holder_after_it_read },
+    { SCENARIO(reply_then_close_after_a_half_close), .test = "a_stream_reads_the_reply_to_a_half_close" },
+    { SCENARIO(print_after_a_childs_output), .test = "a_parents_stream_follows_its_childs_output" },
+    { SCENARIO(close_with_no_descriptor_to_spare), .test = "a_close_at_the_descriptor_limit_spares_other_holders" },
+    { SCENARIO(inherit_many_with_few_descriptors_to_spare),
+        .test = "a_program_inherits_many_connections_near_the_limit" },
+    { SCENARIO(use_a_socket_as_a_mutex), .test = "holders_can_lock_a_socket" },
+    { SCENARIO(kill_the_last_holder), .test = "a_killed_last_holders_unread_bytes_reset_the_peer" },
+    { SCENARIO(close_on_exec_in_the_last_holder), .test = "unread_bytes_that_close_on_exec_reset_the_peer" },
+    { SCENARIO(kill_the_last_holder_after_it_read),
+        .test = "a_last_holder_that_is_killed_after_reading_gives_end_of_file" },
     { 0 },
 };

@@ -33,10 +33,10 @@ static void wait_for_input(void)
     int set = inline_call(SYS_epoll_create1, 0, 0, 0, 0);
     REQUIRE(inline_call(SYS_epoll_ctl, set, EPOLL_CTL_ADD, server, (long)&event) == 0);
     put_text(client, "x");
-    REQUIRE(inline_call(SYS_epoll_pwait, set, (long)&event, 1, 1000 * PATIENCE_SECONDS) == 1 && event.data.u64 == 7);
+    REQUIRE(inline_call(SYS_epoll_pwait, set, (long)&event, 1, 1000 * TIMEOUT_SECONDS) == 1 && event.data.u64 == 7);
 }
 
-/* Closes the client's socket, and writes to the file that gets its number. */
+/* Closes the client's socket, and writes to the file that gets its fd. */
 static void write_to_the_next_file(size_t length)
 {
     static char bytes[1 << 20];
@@ -61,7 +61,7 @@ __attribute__((constructor)) static void before_any_scan(int count, char **argum
     }
 }
 
-/* Any descriptor of the library's goes too, and its number becomes the program's. */
+/* Any descriptor of the library's goes too, and its fd becomes the program's. */
 static void close_everything_then_open(void)
 {
     struct rlimit limit;
@@ -86,11 +86,12 @@ static void in_a_child(void)
 }
 
 const struct scenario scenarios[] = {
-    { "read_and_write", read_and_write },
-    { "wait_for_input", wait_for_input },
-    { "close_then_open", close_then_open },
-    { "close_then_open_before_the_scan", close_then_open },
-    { "close_everything_then_open", close_everything_then_open },
-    { "in_a_child", in_a_child },
+    { SCENARIO(read_and_write), .test = "inline_reads_and_writes_keep_their_order" },
+    { SCENARIO(wait_for_input), .test = "an_inline_wait_hears_every_byte" },
+    { SCENARIO(close_then_open), .test = "after_an_inline_close_a_write_reaches_the_next_file" },
+    { .name = "close_then_open_before_the_scan", .run = close_then_open,
+        .test = "before_any_scan_a_long_write_reaches_the_next_file" },
+    { SCENARIO(close_everything_then_open), .test = "after_an_inline_close_range_every_fd_is_the_programs" },
+    { SCENARIO(in_a_child), .test = "the_child_of_a_program_with_inline_calls_stays_on_tcp" },
     { 0 },
 };

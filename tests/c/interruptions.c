@@ -96,7 +96,7 @@ static void share_one_core(void)
     REQUIRE(sched_setaffinity(0, sizeof cores, &cores) == 0);
 }
 
-/* It then runs only once the thread that woke it waits. */
+/* At its low priority, this thread runs only once the thread that woke it waits. */
 static void *expect_interruption_late(void *call)
 {
     REQUIRE(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){ 0 }) == 0);
@@ -161,7 +161,7 @@ static void cancel_a_thread_that_an_event_has_woken(void)
         pthread_t thread = start_sleeper(wait_for_ever, NULL);
         put_text(client, "x");
         REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, NULL) == 0);
-        REQUIRE(epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 1000 * PATIENCE_SECONDS) == 1);
+        REQUIRE(epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 1000 * TIMEOUT_SECONDS) == 1);
         take_text(server, "x");
     }
     prove_ring();
@@ -317,7 +317,7 @@ static void two_signals_under_a_mask(void)
 }
 
 /* A wait that finds nothing arms the doorbell, which the next byte then leaves rung. */
-static void let_a_signal_into_a_glance(void)
+static void let_a_signal_into_a_zero_timeout_wait(void)
 {
     catch_and_block(SIGUSR1);
     for (int round = 0; round < 20; round++) {
@@ -408,17 +408,19 @@ static void cancellation_type_in_a_sandbox(void)
 }
 
 const struct scenario scenarios[] = {
-    { "queue_values_of_three_numbers", queue_values_of_three_numbers },
-    { "two_signals_under_a_mask", two_signals_under_a_mask },
-    { "let_a_signal_into_a_glance", let_a_signal_into_a_glance },
-    { "handle_under_a_waits_mask", handle_under_a_waits_mask },
-    { "half_done_calls", half_done_calls },
-    { "cancellation_type_in_a_sandbox", cancellation_type_in_a_sandbox },
-    { "every_signal", every_signal },
-    { "signal_as_the_library_wakes_the_sleeper", signal_as_the_library_wakes_the_sleeper },
-    { "restarts", restarts },
-    { "cancel_a_thread_that_an_event_has_woken", cancel_a_thread_that_an_event_has_woken },
-    { "no_cancellation_points", no_cancellation_points },
-    { "queue_values_for_a_handler_on_its_own_stack", queue_values_for_a_handler_on_its_own_stack },
+    { SCENARIO(queue_values_of_three_numbers), .test = "real_time_signals_of_several_numbers_keep_their_order" },
+    { SCENARIO(two_signals_under_a_mask), .test = "two_signals_that_a_mask_lets_in_are_blocked_again" },
+    { SCENARIO(let_a_signal_into_a_zero_timeout_wait), .test = "a_mask_lets_a_signal_into_a_wait_with_no_time" },
+    { SCENARIO(handle_under_a_waits_mask), .test = "a_handler_runs_under_the_waits_mask" },
+    { SCENARIO(half_done_calls), .test = "cancellation_ends_a_call_that_is_half_done" },
+    { SCENARIO(cancellation_type_in_a_sandbox), .test = "a_sandboxed_thread_keeps_its_cancellation_type" },
+    { SCENARIO(every_signal), .test = "every_signal_interrupts_every_wait" },
+    { SCENARIO(signal_as_the_library_wakes_the_sleeper),
+        .test = "a_signal_interrupts_a_wait_that_the_library_has_just_woken" },
+    { SCENARIO(restarts), .test = "a_restarted_read_keeps_errno" },
+    { SCENARIO(cancel_a_thread_that_an_event_has_woken), .test = "cancelling_a_woken_thread_loses_no_event" },
+    { SCENARIO(no_cancellation_points), .test = "sendfile_and_libcs_syscall_are_no_cancellation_points" },
+    { SCENARIO(queue_values_for_a_handler_on_its_own_stack),
+        .test = "real_time_signals_keep_their_order_and_context_on_their_own_stack" },
     { 0 },
 };

@@ -40,7 +40,7 @@ static size_t pass(enum call call, ssize_t length)
 
 static void pass_until_on_the_ring(ssize_t length)
 {
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     for (int in_a_row = 0; in_a_row < 4 && is_preloaded(); in_a_row = pass(WRITE, length) ? 0 : in_a_row + 1)
         REQUIRE(time(NULL) < deadline);
 }
@@ -77,7 +77,7 @@ static void long_writes(void)
     write_after_a_second(LONG, LITTLE);
 }
 
-/* They do not fit the first ring, and the sender is on TCP already when it finds that out. */
+/* The larger writes do not fit the first ring, and the sender is on TCP already when it finds that out. */
 static void larger_writes_follow(void)
 {
     usleep(OVER_A_SECOND);
@@ -87,8 +87,8 @@ static void larger_writes_follow(void)
 }
 
 const struct scenario scenarios[] = {
-    { "short_writes", short_writes },
-    { "long_writes", long_writes },
-    { "larger_writes_follow", larger_writes_follow },
+    { SCENARIO(short_writes), .test = "a_short_write_after_a_second_crosses_tcp_whole" },
+    { SCENARIO(long_writes), .test = "a_long_write_after_a_second_puts_little_on_tcp" },
+    { SCENARIO(larger_writes_follow), .test = "a_ring_can_grow_after_a_keep_alive" },
     { 0 },
 };

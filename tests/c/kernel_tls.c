@@ -81,6 +81,7 @@ static void start_with_unread_records(void)
 }
 
 const struct scenario scenarios[] = {
-    { "start_with_unread_records", start_with_unread_records },
+    { SCENARIO(start_with_unread_records),
+        .test = "records_that_are_unread_on_the_ring_are_decrypted", .nic_sample = true },
     { 0 },
 };

@@ -4,12 +4,12 @@
 
 #include <spawn.h>
 
-enum { HEIRS_SET = 100, HEIRS_SOCKET, HEIRS_TURN, DATA = 42, NEW_DATA };
+enum { INHERITORS_SET = 100, INHERITORS_SOCKET, INHERITORS_TURN, DATA = 42, NEW_DATA };
 
 static void expect_event(int set, uint64_t data)
 {
     struct epoll_event events[4];
-    REQUIRE(epoll_wait(set, events, 4, PATIENCE_SECONDS * 1000) == 1);
+    REQUIRE(epoll_wait(set, events, 4, TIMEOUT_SECONDS * 1000) == 1);
     REQUIRE(events[0].events == EPOLLIN && events[0].data.u64 == data);
 }
 
@@ -23,16 +23,16 @@ static void control(int set, int operation, int fd, uint32_t events, uint64_t da
     REQUIRE(epoll_ctl(set, operation, fd, &(struct epoll_event){ events, { .u64 = data } }) == 0);
 }
 
-__attribute__((constructor)) static void act_as_heir(void)
+__attribute__((constructor)) static void act_as_inheritor(void)
 {
-    if (!getenv("IS_HEIR"))
+    if (!getenv("IS_INHERITOR"))
         return;
-    await((struct turn){ { HEIRS_TURN } });
-    if (fcntl(HEIRS_SOCKET, F_GETFD) == 0) {
-        expect_silence(HEIRS_SET);
-        control(HEIRS_SET, EPOLL_CTL_MOD, HEIRS_SOCKET, EPOLLIN, DATA);
+    await((struct turn){ { INHERITORS_TURN } });
+    if (fcntl(INHERITORS_SOCKET, F_GETFD) == 0) {
+        expect_silence(INHERITORS_SET);
+        control(INHERITORS_SET, EPOLL_CTL_MOD, INHERITORS_SOCKET, EPOLLIN, DATA);
     }
-    expect_event(HEIRS_SET, DATA);
+    expect_event(INHERITORS_SET, DATA);
     _exit(0);
 }
 
@@ -108,12 +108,15 @@ static void wait_on_a_set_that_the_parent_closed(bool is_outer)
 {
     struct turn go = new_turn();
     int set = epoll_create1(0);
-    control(set, EPOLL_CTL_ADD, is_outer ? epoll_set : server, EPOLLIN, DATA);
     watch_on_the_ring();
+    control(set, EPOLL_CTL_ADD, is_outer ? epoll_set : server, EPOLLIN, DATA);
+    if (!is_outer)
+        watch_on_the_ring();
     pid_t waiter = fork_waiter(set, go);
     close(set);
     send_to_waiters(go, &waiter, 1);
-    watch_on_the_ring();
+    if (!is_outer)
+        watch_on_the_ring();
 }
 
 static void wait_on_a_closed_set(void)
@@ -161,32 +164,38 @@ static void change_a_registration_with_bytes_unread(void)
 
 enum start { BY_FORK, BY_VFORK, BY_SPAWN, STARTS };
 
-static pid_t start_heir(enum start start, struct turn go)
+static pid_t start_inheritor(enum start start, struct turn go)
 {
-    pid_t heir;
-    REQUIRE(dup2(go.ends[0], HEIRS_TURN) == HEIRS_TURN);
+    pid_t inheritor;
+    REQUIRE(dup2(go.ends[0], INHERITORS_TURN) == INHERITORS_TURN);
     if (start == BY_SPAWN) {
         posix_spawn_file_actions_t actions;
         posix_spawn_file_actions_init(&actions);
-        posix_spawn_file_actions_adddup2(&actions, epoll_set, HEIRS_SET);
-        REQUIRE(posix_spawn(&heir, "/proc/self/exe", &actions, NULL, heir_arguments, heir_environment) == 0);
-    } else if ((heir = start == BY_FORK ? fork() : vfork()) == 0) {
-        dup2(epoll_set, HEIRS_SET);
-        execve("/proc/self/exe", heir_arguments, heir_environment);
+        posix_spawn_file_actions_adddup2(&actions, epoll_set, INHERITORS_SET);
+        REQUIRE(posix_spawn(&inheritor, "/proc/self/exe", &actions, NULL, inheritor_arguments, inheritor_environment) == 0);
+    } else if ((inheritor = start == BY_FORK ? fork() : vfork()) == 0) {
+        dup2(epoll_set, INHERITORS_SET);
+        execve("/proc/self/exe", inheritor_arguments, inheritor_environment);
         _exit(1);
     }
-    return heir;
+    return inheritor;
+}
+
+/* A set that a new program has had keeps its sockets on TCP, so each round needs another. */
+static void watch_a_new_pair_on_the_ring(void)
+{
+    connect_pair();
+    watch_on_the_ring();
 }
 
 static void wait_in_a_new_program(void)
 {
     for (enum start start = 0; start < STARTS; start++) {
         struct turn go = new_turn();
-        watch_on_the_ring();
-        pid_t heir = start_heir(start, go);
-        send_to_waiters(go, &heir, 1);
+        watch_a_new_pair_on_the_ring();
+        pid_t inheritor = start_inheritor(start, go);
+        send_to_waiters(go, &inheritor, 1);
     }
-    watch_on_the_ring();
 }
 
 static void wait_in_a_new_program_at_once(void)
@@ -194,36 +203,35 @@ static void wait_in_a_new_program_at_once(void)
     for (int round = 0; round < 2 * STARTS; round++) {
         struct turn go = new_turn();
         bool sends_first = round % 2;
-        watch_on_the_ring();
+        watch_a_new_pair_on_the_ring();
         REQUIRE(!sends_first || write(client, "!", 1) == 1);
-        pid_t heir = start_heir(round / 2, go);
+        pid_t inheritor = start_inheritor(round / 2, go);
         REQUIRE(sends_first || write(client, "!", 1) == 1);
         give(go);
-        join(heir);
+        join(inheritor);
         expect_event(epoll_set, DATA);
         take_byte(server, '!');
     }
-    watch_on_the_ring();
 }
 
 static void rearm_in_a_new_program(void)
 {
-    control(epoll_set, EPOLL_CTL_DEL, server, 0, 0);
-    REQUIRE(dup2(server, HEIRS_SOCKET) == HEIRS_SOCKET && close(server) == 0);
-    server = HEIRS_SOCKET;
-    control(epoll_set, EPOLL_CTL_ADD, server, EPOLLIN, DATA);
     for (enum start start = 0; start < STARTS; start++) {
         struct turn go = new_turn();
+        connect_pair();
+        control(epoll_set, EPOLL_CTL_DEL, server, 0, 0);
+        REQUIRE(dup2(server, INHERITORS_SOCKET) == INHERITORS_SOCKET && close(server) == 0);
+        server = INHERITORS_SOCKET;
+        control(epoll_set, EPOLL_CTL_ADD, server, EPOLLIN, DATA);
         watch_on_the_ring();
         control(epoll_set, EPOLL_CTL_MOD, server, EPOLLIN | EPOLLONESHOT, DATA);
         round_trip_through_the_set();
-        pid_t heir = start_heir(start, go);
+        pid_t inheritor = start_inheritor(start, go);
         REQUIRE(write(client, "!", 1) == 1);
         give(go);
-        join(heir);
+        join(inheritor);
         take_byte(server, '!');
     }
-    watch_on_the_ring();
 }
 
 static void wait_on_a_set_that_a_child_sent(void)
@@ -244,15 +252,18 @@ static void wait_on_a_set_that_a_child_sent(void)
 }
 
 const struct scenario scenarios[] = {
-    { "wait_in_three_children", wait_in_three_children },
-    { "wait_for_a_later_connection", wait_for_a_later_connection },
-    { "wait_on_a_closed_set", wait_on_a_closed_set },
-    { "wait_on_a_closed_outer_set", wait_on_a_closed_outer_set },
-    { "wait_for_bytes_from_before_the_fork", wait_for_bytes_from_before_the_fork },
-    { "change_a_registration_with_bytes_unread", change_a_registration_with_bytes_unread },
-    { "wait_in_a_new_program", wait_in_a_new_program },
-    { "wait_in_a_new_program_at_once", wait_in_a_new_program_at_once },
-    { "rearm_in_a_new_program", rearm_in_a_new_program },
-    { "wait_on_a_set_that_a_child_sent", wait_on_a_set_that_a_child_sent },
-    { NULL, NULL },
+    { SCENARIO(wait_in_three_children), .test = "three_children_that_keep_only_the_set_all_hear" },
+    { SCENARIO(wait_for_a_later_connection), .test = "a_child_hears_of_a_connection_made_after_the_fork" },
+    { SCENARIO(wait_on_a_closed_set), .test = "a_child_hears_through_a_set_that_its_parent_closed" },
+    { SCENARIO(wait_on_a_closed_outer_set), .test = "a_child_hears_through_an_outer_set_that_its_parent_closed" },
+    { SCENARIO(wait_for_bytes_from_before_the_fork),
+        .test = "a_child_that_closed_the_socket_hears_of_bytes_from_before_the_fork" },
+    { SCENARIO(change_a_registration_with_bytes_unread),
+        .test = "a_child_sees_its_parents_changes_while_bytes_are_unread" },
+    { SCENARIO(wait_in_a_new_program), .test = "a_new_program_hears_through_the_set_however_busy_its_parent_was" },
+    { SCENARIO(wait_in_a_new_program_at_once),
+        .test = "a_new_program_hears_through_the_set_while_its_parent_makes_no_call" },
+    { SCENARIO(rearm_in_a_new_program), .test = "a_new_program_rearms_a_one_shot_that_fired_on_the_ring" },
+    { SCENARIO(wait_on_a_set_that_a_child_sent), .test = "a_set_that_a_child_sent_away_reports_its_parents_socket" },
+    { 0 },
 };

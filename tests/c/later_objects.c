@@ -1,4 +1,4 @@
-/* Objects that are loaded, or first used, once a connection has upgraded. */
+/* Shared objects that are loaded, or first used, once a connection has upgraded. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -193,15 +193,19 @@ __attribute__((constructor)) static void load_and_protect(int count, char **argu
 }
 
 const struct scenario scenarios[] = {
-    { "with_inline_calls", with_inline_calls },
-    { "harmless_ones", harmless_ones },
-    { "in_the_place_of_a_harmless_one", in_the_place_of_a_harmless_one },
-    { "in_a_new_namespace", in_a_new_namespace },
-    { "under_an_auditor", under_an_auditor },
-    { "with_broken_unwind_tables", with_broken_unwind_tables },
-    { "trusted", trusted },
-    { "while_another_thread_is_busy", while_another_thread_is_busy },
-    { "set_up_liburing", set_up_liburing },
-    { "record_locks_stay", record_locks_stay },
+    { SCENARIO(with_inline_calls), .test = "an_object_with_inline_calls_takes_connections_back_before_it_runs" },
+    { SCENARIO(harmless_ones), .test = "loading_harmless_objects_puts_no_byte_on_tcp" },
+    { SCENARIO(in_the_place_of_a_harmless_one), .test = "an_object_in_the_place_of_an_unloaded_one_is_scanned" },
+    { SCENARIO(in_a_new_namespace), .test = "a_second_libc_keeps_the_process_on_tcp" },
+    { SCENARIO(under_an_auditor), .test = "an_auditor_keeps_the_process_on_tcp" },
+    { SCENARIO(with_broken_unwind_tables), .test = "a_broken_object_keeps_the_process_on_tcp" },
+    { SCENARIO(trusted), .test = "trusted_inline_calls_do_not_stop_an_upgrade" },
+    { SCENARIO(while_another_thread_is_busy), .test = "objects_come_and_go_while_another_thread_is_busy" },
+    { SCENARIO(set_up_liburing), .test = "liburing_counts_once_a_ring_is_set_up" },
+    { SCENARIO(record_locks_stay), .test = "the_scan_spares_record_locks_on_loaded_files" },
+    /* Constructors run these, before `main` would start a scan. */
+    { .name = "harmless_in_memory", .test = "a_harmless_object_whose_file_is_replaced_stays_harmless" },
+    { .name = "harmless_on_disk", .test = "replacing_an_objects_file_does_not_hide_its_calls" },
+    { .name = "with_unreadable_code", .test = "code_that_cannot_be_read_keeps_the_process_on_tcp" },
     { 0 },
 };

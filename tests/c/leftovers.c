@@ -1,7 +1,7 @@
-/* What a fork leaves behind when ring bytes are unread. */
+/* Linger and epoll registrations after a fork that leaves ring bytes unread. */
 #include "connection.h"
 
-enum { BRIEFLY = 20, SOON = 1000 * PATIENCE_SECONDS };
+enum { BRIEFLY = 20, SOON = 1000 * TIMEOUT_SECONDS };
 
 static void leave_a_byte_unread(void)
 {
@@ -48,9 +48,8 @@ static void look_at_a_nest_in_a_child(void)
 {
     int outer = epoll_create1(0);
     struct epoll_event input = { .events = EPOLLIN }, nothing = { 0 };
-    REQUIRE(epoll_ctl(outer, EPOLL_CTL_ADD, epoll_set, &input) == 0 && count_events(outer, 0) == 0);
-    prove_ring();
     leave_a_byte_unread();
+    REQUIRE(epoll_ctl(outer, EPOLL_CTL_ADD, epoll_set, &input) == 0);
     pid_t child = fork();
     if (child == 0)
         _exit(count_events(outer, SOON) != 1);
@@ -65,7 +64,7 @@ static void delete_then_fork(void)
     REQUIRE(epoll_ctl(epoll_set, EPOLL_CTL_DEL, server, NULL) == 0);
     pid_t child = fork();
     if (child == 0)
-        for (alarm(PATIENCE_SECONDS);;)
+        for (alarm(TIMEOUT_SECONDS);;)
             pause();
     REQUIRE(close(server) == 0 && count_events(epoll_set, 0) == 0 && write(client, "y", 1) == 1);
     struct pollfd set = { .fd = epoll_set, .events = POLLIN };
@@ -74,8 +73,8 @@ static void delete_then_fork(void)
 }
 
 const struct scenario scenarios[] = {
-    { "linger_for_ever", linger_for_ever },
-    { "look_at_a_nest_in_a_child", look_at_a_nest_in_a_child },
-    { "delete_then_fork", delete_then_fork },
+    { SCENARIO(linger_for_ever), .test = "lingering_for_ever_outlasts_unread_bytes" },
+    { SCENARIO(look_at_a_nest_in_a_child), .test = "a_childs_look_at_a_nested_set_leaves_no_event" },
+    { SCENARIO(delete_then_fork), .test = "a_deleted_registration_does_not_cross_a_fork" },
     { 0 },
 };

@@ -171,12 +171,12 @@ static void on_a_small_stack(void)
 }
 
 const struct scenario scenarios[] = {
-    { "use_an_early_connection", use_an_early_connection },
-    { "jemalloc_first", jemalloc_first },
-    { "jemalloc_last", jemalloc_last },
-    { "a_threads_first_act", a_threads_first_act },
-    { "after_thread_locals_are_gone", after_thread_locals_are_gone },
-    { "in_a_destructor", in_a_destructor },
-    { "on_a_small_stack", on_a_small_stack },
+    { SCENARIO(use_an_early_connection), .test = "a_connection_from_an_earlier_constructor_upgrades" },
+    { SCENARIO(jemalloc_first), .test = "jemalloc_starts_when_loaded_first" },
+    { SCENARIO(jemalloc_last), .test = "jemalloc_starts_when_loaded_last" },
+    { SCENARIO(a_threads_first_act), .test = "any_call_can_be_a_threads_first_act" },
+    { SCENARIO(after_thread_locals_are_gone), .test = "sockets_work_after_thread_locals_are_gone" },
+    { SCENARIO(in_a_destructor), .test = "sockets_work_in_the_programs_destructor" },
+    { SCENARIO(on_a_small_stack), .test = "sockets_work_on_a_small_stack" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* What /proc lists of a process's descriptors is what its calls find open. */
+/* /proc/self/fd lists the program's own fds, and none of the library's. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -23,7 +23,7 @@ static void use(const char *name)
     }
 }
 
-/* libc has closed the directory, which had a low number, before the program sees these names. */
+/* libc has closed the directory, which had a low fd, before the program sees these names. */
 static void use_afterwards(const char *name)
 {
     if (atoi(name) > 64)
@@ -169,10 +169,10 @@ static void other_directories_keep_such_names(void)
 }
 
 const struct scenario scenarios[] = {
-    { "each_way", each_way },
-    { "in_children", in_children },
-    { "closing_all_that_is_listed", closing_all_that_is_listed },
-    { "walks", walks },
-    { "other_directories_keep_such_names", other_directories_keep_such_names },
+    { SCENARIO(each_way), .test = "every_listed_descriptor_can_be_used" },
+    { SCENARIO(in_children), .test = "a_child_lists_only_the_programs_descriptors" },
+    { SCENARIO(closing_all_that_is_listed), .test = "a_loop_can_close_all_that_is_listed" },
+    { SCENARIO(walks), .test = "glob_nftw_and_fts_find_only_the_programs_descriptors" },
+    { SCENARIO(other_directories_keep_such_names), .test = "other_directories_keep_entries_with_such_names" },
     { 0 },
 };

@@ -88,8 +88,9 @@ static void bad_addresses(void)
 }
 
 const struct scenario scenarios[] = {
-    { "cut_at_the_limit", cut_at_the_limit },
-    { "overflowing_ranges", overflowing_ranges },
-    { "bad_addresses", bad_addresses },
+    { SCENARIO(cut_at_the_limit), .test = "each_call_is_cut_at_the_same_length",
+        .not_on_nic = "the lab would take hours over 8 GiB" },
+    { SCENARIO(overflowing_ranges), .test = "ranges_that_overflow_fail_as_on_linux" },
+    { SCENARIO(bad_addresses), .test = "a_write_with_a_bad_address_moves_nothing" },
     { 0 },
 };

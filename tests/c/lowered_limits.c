@@ -60,7 +60,7 @@ static void in_a_child(void (*order)(void (*)(void)), void (*lower)(void))
 {
     pid_t child = fork();
     if (child == 0) {
-        alarm(PATIENCE_SECONDS);
+        alarm(TIMEOUT_SECONDS);
         upgrade_as_a_new_user();
         order(lower);
         exit(0);
@@ -217,14 +217,6 @@ static void pass_on_with_no_processes(void)
     one_round_trip();
 }
 
-static void fork_and_reap(void)
-{
-    pid_t child = fork();
-    if (child == 0)
-        _exit(0);
-    REQUIRE(child > 0 && status_of(child) == 0);
-}
-
 static void want_the_last_process(void)
 {
     upgrade_as_a_new_user();
@@ -314,11 +306,11 @@ static void start_in_a_small_cgroup(void)
     }
     int status = status_of(child);
     for (int tries = 0; rmdir(folder) != 0; usleep(10000))
-        REQUIRE(++tries < 100 * PATIENCE_SECONDS);
+        REQUIRE(++tries < 100 * TIMEOUT_SECONDS);
     REQUIRE(status == 0);
 }
 
-/* It runs before `main`, which requires the ring. */
+/* This constructor runs before `main`, which requires the ring. */
 __attribute__((constructor)) static void run_in_the_cgroup(int count, char **arguments)
 {
     if (count != 3 || strcmp(arguments[1], "in") != 0)
@@ -350,18 +342,22 @@ static void lower_with_room_to_spare(void)
 }
 
 const struct scenario scenarios[] = {
-    { "lower_processes", lower_processes },
-    { "lower_fds", lower_fds },
-    { "lower_address_space", lower_address_space },
-    { "enter_opensshs_sandbox", enter_opensshs_sandbox },
-    { "lower_other_limits", lower_other_limits },
-    { "change_user_under_a_limit", change_user_under_a_limit },
-    { "exec_with_no_processes", exec_with_no_processes },
-    { "pass_on_with_no_processes", pass_on_with_no_processes },
-    { "want_the_last_process", want_the_last_process },
-    { "want_a_relays_process", want_a_relays_process },
-    { "use_up_soft_limits", use_up_soft_limits },
-    { "start_in_a_small_cgroup", start_in_a_small_cgroup },
-    { "lower_with_room_to_spare", lower_with_room_to_spare },
+    { SCENARIO(lower_processes), .test = "a_lower_limit_on_processes_costs_no_reset",
+        .not_on_nic = "the service thread of a NIC counts as one more of the user's processes" },
+    { SCENARIO(lower_fds), .test = "a_lower_limit_on_fds_costs_no_reset" },
+    { SCENARIO(lower_address_space), .test = "a_lower_limit_on_address_space_costs_no_reset" },
+    { SCENARIO(enter_opensshs_sandbox), .test = "opensshs_rlimit_sandbox_costs_no_reset" },
+    { SCENARIO(lower_other_limits), .test = "other_lower_limits_cost_no_reset_or_signal" },
+    { SCENARIO(change_user_under_a_limit), .test = "a_change_to_a_user_with_no_processes_costs_no_reset" },
+    { SCENARIO(exec_with_no_processes), .test = "a_new_program_gets_unread_bytes_with_no_process_to_spare" },
+    { SCENARIO(pass_on_with_no_processes), .test = "a_passed_socket_has_its_unread_bytes_with_no_process_to_spare" },
+    { SCENARIO(want_the_last_process), .test = "the_last_process_is_the_programs",
+        .not_on_nic = "the service thread of a NIC counts as one more of the user's processes" },
+    { SCENARIO(want_a_relays_process), .test = "an_idle_relay_gives_its_process_to_the_program",
+        .not_on_nic = "the service thread of a NIC counts as one more of the user's processes" },
+    { SCENARIO(use_up_soft_limits), .test = "soft_limits_that_are_used_up_cost_no_reset",
+        .not_on_nic = "the service thread of a NIC counts as one more of the user's processes" },
+    { SCENARIO(start_in_a_small_cgroup), .test = "the_last_process_of_a_cgroup_is_the_programs" },
+    { SCENARIO(lower_with_room_to_spare), .test = "a_limit_with_room_to_spare_keeps_the_ring" },
     { 0 },
 };

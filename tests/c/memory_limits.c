@@ -78,7 +78,7 @@ static void lock_in_every_way(void)
         pid_t child = fork_bound_child();
         if (child == 0) {
             lock_memory(ways[way / 2], way % 2);
-            /* Its peer could not be told of its death under another user. */
+            /* Under another user, this child could not signal its death to its peer. */
             _exit(seteuid(getuid()));
         }
         REQUIRE(status_of(child) == 0);
@@ -223,14 +223,22 @@ static void grow_in_a_cgroup(void)
     in_cgroup(512 * MIB, grow_under_a_lowered_limit);
 }
 
+#define NOT_ON_NIC "it measures shared memory, over too many connections for the lab"
+
 const struct scenario scenarios[] = {
-    { "lock_in_every_way", lock_in_every_way },
-    { "refuse_to_lock", refuse_to_lock },
-    { "limit_address_space_first", limit_address_space_first },
-    { "limit_address_space_later", limit_address_space_later },
-    { "limit_data_later", limit_data_later },
-    { "send_from_a_small_cgroup", send_from_a_small_cgroup },
-    { "open_many_in_a_small_cgroup", open_many_in_a_small_cgroup },
-    { "grow_in_a_cgroup", grow_in_a_cgroup },
+    { SCENARIO(lock_in_every_way), .test = "mlockall_locks_only_the_programs_memory", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(refuse_to_lock), .test = "mlockall_fails_as_on_linux", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(limit_address_space_first),
+        .test = "rings_take_little_of_a_limit_on_address_space", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(limit_address_space_later),
+        .test = "rings_give_way_to_a_lowered_limit_on_address_space", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(limit_data_later),
+        .test = "the_reserve_gives_way_to_a_lowered_limit_on_data", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(send_from_a_small_cgroup),
+        .test = "a_small_cgroup_can_send_to_a_peer_with_no_limit", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(open_many_in_a_small_cgroup),
+        .test = "a_small_cgroup_pays_for_few_of_its_sockets", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(grow_in_a_cgroup),
+        .test = "rings_give_way_to_a_program_that_grows_in_its_cgroup", .not_on_nic = NOT_ON_NIC },
     { 0 },
 };

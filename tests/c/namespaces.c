@@ -80,7 +80,7 @@ static int by_unshare(void)
     return after_the_move(NULL);
 }
 
-/* Its child is process 1 of any new PID namespace, and the only holder. */
+/* The forked child is process 1 of any new PID namespace, and the only holder. */
 static int by_the_bare_unshare_and_a_fork(void)
 {
     REQUIRE(syscall(SYS_unshare, with_privilege(kinds)) == 0);
@@ -115,7 +115,7 @@ static int by_setns(void)
 
 static int idle(void *unused)
 {
-    /* It reaps the orphans of its PID namespace, which could not end otherwise. */
+    /* Process 1 reaps the orphans of its PID namespace, which could not end otherwise. */
     signal(SIGCHLD, SIG_IGN);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     return pause() || unused;
@@ -128,7 +128,7 @@ static void check(int (*move)(void))
     int listener = open_listener(&address);
     pid_t child = fork();
     if (child == 0) {
-        alarm(PATIENCE_SECONDS);
+        alarm(TIMEOUT_SECONDS);
         server = dial(&address);
         prove_ring_by(server, ask_the_peer);
         if (!delivers_after_the_move)
@@ -201,7 +201,7 @@ static void move_in_a_vfork_child(void)
         _exit(unshare(kinds) != 0 || echo_in_a_program());
     REQUIRE(status_of(child) == 0);
     take_text(client, "unread\n");
-    prove_ring_after_fork();
+    prove_tcp();
 }
 
 /* The child changes, and only then does its parent start a program that needs a relay. */
@@ -224,7 +224,7 @@ static void outlast_a_parents_program(void (*change)(void))
     put_text(turn[0], "!");
     take_text(client, "answer");
     REQUIRE(status_of(child) == 0);
-    prove_ring_after_fork();
+    prove_tcp();
 }
 
 static void leave_the_network(void)
@@ -272,7 +272,7 @@ static void one_thread_moves(void)
     put_text(turns[0], "!");
     REQUIRE(pthread_join(thread, NULL) == 0);
     take_text(server, "unread");
-    prove_ring_after_fork();
+    prove_tcp();
 }
 
 static unsigned long long value_of(int fd, int name)
@@ -321,15 +321,17 @@ static void twins(void)
 }
 
 const struct scenario scenarios[] = {
-    { "new_network", new_network },
-    { "new_processes", new_processes },
-    { "new_user_and_mounts", new_user_and_mounts },
-    { "no_proc", no_proc },
-    { "move_in_a_vfork_child", move_in_a_vfork_child },
-    { "another_holder_moves", another_holder_moves },
-    { "another_holder_enters_a_sandbox", another_holder_enters_a_sandbox },
-    { "one_thread_moves", one_thread_moves },
-    { "options_after_a_move", options_after_a_move },
-    { "twins", twins },
+    { SCENARIO(new_network), .test = "a_new_network_namespace_keeps_the_stream" },
+    { SCENARIO(new_processes), .test = "a_new_pid_namespace_keeps_the_stream" },
+    { SCENARIO(new_user_and_mounts), .test = "new_user_and_mount_namespaces_keep_the_stream" },
+    { SCENARIO(no_proc), .test = "a_root_with_no_proc_keeps_the_stream" },
+    { SCENARIO(move_in_a_vfork_child), .test = "a_vfork_childs_move_keeps_the_stream" },
+    { SCENARIO(another_holder_moves), .test = "a_holder_in_another_network_follows_a_relay" },
+    { SCENARIO(another_holder_enters_a_sandbox), .test = "a_holder_in_a_sandbox_follows_a_relay" },
+    { SCENARIO(one_thread_moves), .test = "one_threads_move_keeps_the_other_threads_streams",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
+    { SCENARIO(options_after_a_move), .test = "a_move_keeps_a_sockets_cookies_and_buffer_size" },
+    { SCENARIO(twins), .test = "a_socket_of_another_network_stays_on_tcp",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
     { 0 },
 };

@@ -23,7 +23,7 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 #define SHOW(call) show(#call, (call))
 
-enum { PATIENCE = 30000, QUIET = 50, ALL_EVENTS = POLLIN | POLLOUT | POLLRDHUP, LARGE = 3 << 20 };
+enum { TIMEOUT = 30000, QUIET = 50, ALL_EVENTS = POLLIN | POLLOUT | POLLRDHUP, LARGE = 3 << 20 };
 
 static struct sockaddr_in address;
 static int listener, client, server;
@@ -59,7 +59,7 @@ static int events_within(int socket, int wanted, int limit)
 /* Waits for one of `awaited`, and returns every event. */
 static int events(int socket, int awaited)
 {
-    REQUIRE(events_within(socket, awaited, PATIENCE));
+    REQUIRE(events_within(socket, awaited, TIMEOUT));
     return events_within(socket, ALL_EVENTS, 0);
 }
 
@@ -163,19 +163,19 @@ static void connect_without_blocking(void)
         int set = set_of(caller, EPOLLIN | EPOLLOUT | EPOLLET), callers = set_of(listener, EPOLLIN);
         SHOW(next_event(set, 0));
         SHOW(connect(caller, &address, sizeof address));
-        SHOW(next_event(set, PATIENCE));
+        SHOW(next_event(set, TIMEOUT));
         SHOW(option(caller, SO_ERROR));
         SHOW(option(caller, SO_ERROR));
         if (round == 1)
             break;
         SHOW(read(caller, received, 1));
-        SHOW(next_event(callers, PATIENCE));
+        SHOW(next_event(callers, TIMEOUT));
         REQUIRE((server = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) >= 0);
         SHOW(fcntl(server, F_GETFL) & O_NONBLOCK);
         SHOW(next_event(callers, 0));
         SHOW(next_event(set, QUIET));
         REQUIRE(write(server, sent, 9) == 9);
-        SHOW(next_event(set, PATIENCE));
+        SHOW(next_event(set, TIMEOUT));
         SHOW(next_event(set, QUIET));
         SHOW(shutdown(listener, SHUT_RDWR));
     }
@@ -228,7 +228,7 @@ static void fill_and_drain(void)
     SHOW(events_within(client, POLLOUT, 0));
     for (long length; total > 0; total -= length)
         REQUIRE((length = read(server, received, LARGE)) > 0);
-    SHOW(next_event(set, PATIENCE));
+    SHOW(next_event(set, TIMEOUT));
 }
 
 static void note_signal(int number)
@@ -296,7 +296,7 @@ static void forks(void)
     open_listener();
     int set = set_of(listener, EPOLLIN);
     if ((child = fork()) == 0) {
-        REQUIRE(next_event(set, PATIENCE) == EPOLLIN);
+        REQUIRE(next_event(set, TIMEOUT) == EPOLLIN);
         exit(write(accept(listener, NULL, NULL), "worker", 6) != 6);
     }
     /* A call that comes while the port changes hands is refused or reset. */
@@ -304,12 +304,12 @@ static void forks(void)
         client = socket(AF_INET, SOCK_STREAM, 0);
         if (connect(client, &address, sizeof address) == 0 && read(client, received, 6) == 6)
             break;
-        REQUIRE(is_native && tries < PATIENCE / QUIET && close(client) == 0 && usleep(QUIET * 1000) == 0);
+        REQUIRE(is_native && tries < TIMEOUT / QUIET && close(client) == 0 && usleep(QUIET * 1000) == 0);
     }
     reap(child);
 }
 
-/* TCP's kernel would close for it. Here nothing shows that the stream is whole, so it must not look so. */
+/* TCP's kernel closes for it. On a NIC nothing shows that the stream is whole, so it must not look so. */
 static void killed_peer(void)
 {
     pid_t child = fork();
@@ -319,7 +319,8 @@ static void killed_peer(void)
     }
     REQUIRE((server = accept(listener, NULL, NULL)) >= 0 && recv(server, received, 9, MSG_WAITALL) == 9);
     REQUIRE(kill(child, SIGKILL) == 0);
-    REQUIRE(is_native ? read(server, received, 1) == -1 && errno == ECONNRESET : read(server, received, 1) == 0);
+    bool is_on_nic = is_native && strcmp(getenv("RSOCKET_PROVIDERS"), "shm") != 0;
+    REQUIRE(is_on_nic ? read(server, received, 1) == -1 && errno == ECONNRESET : read(server, received, 1) == 0);
 }
 
 /* The child cannot serve it in native mode, so the client must not be told that it has had everything. */
@@ -401,8 +402,8 @@ static void exit_beside_busy_threads(void)
     }
 }
 
-/* The library's thread opens descriptors for each caller, at the lowest free number. */
-static void take_free_numbers_while_callers_come(void)
+/* The library's thread opens descriptors for each caller, at the lowest free fd. */
+static void take_free_fds_while_callers_come(void)
 {
     REQUIRE(listen(listener, 100) == 0);
     pid_t child = fork();
@@ -467,7 +468,7 @@ int main(int count, char **arguments)
         SCENARIO(stream_and_half_close), SCENARIO(fill_and_drain), SCENARIO(endings),
         SCENARIO(interruptions), SCENARIO(forks), SCENARIO(killed_peer), SCENARIO(child_serves),
         SCENARIO(close_while_registered), SCENARIO(callers_beyond_the_backlog),
-        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_numbers_while_callers_come),
+        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_fds_while_callers_come),
         SCENARIO(fork_handlers) };
     address.sin_family = AF_INET;
     REQUIRE(count == 3 && inet_pton(AF_INET, arguments[2], &address.sin_addr) == 1);

@@ -27,7 +27,7 @@ static void take(int length)
 
 static void grow_ring(void)
 {
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     unsigned long long before;
     do {
         before = tcp_bytes(client);
@@ -98,12 +98,12 @@ static ssize_t by_splice(int start, int length)
 /* Retries without ever polling. Returns how often the thread slept. */
 static long push(ssize_t (*call)(int, int), int size, int total)
 {
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     long before = sleeps();
     for (int sent = 0; sent < total;) {
         ssize_t moved = call(sent, total - sent < size ? total - sent : size);
         /* On a NIC, a burst is refused while its spill is on the way. */
-        REQUIRE(moved > 0 || (errno == EAGAIN && (sent >= DEFAULT_BUFFERS || card_address()) && time(NULL) < deadline));
+        REQUIRE(moved > 0 || (errno == EAGAIN && (sent >= DEFAULT_BUFFERS || nic_address()) && time(NULL) < deadline));
         sent += moved > 0 ? moved : 0;
     }
     return sleeps() - before;
@@ -130,7 +130,7 @@ static void write_large_blocks(void)
             require_no_sleep(calls[index], index < 4 ? O_NONBLOCK : 0, is_large, BLOCK, MIB);
 }
 
-/* They fill a small ring, and use up a large one's credits. */
+/* Small messages fill a small ring, and use up a large one's credits. */
 static void write_small_messages(void)
 {
     fill_bytes();
@@ -149,7 +149,7 @@ static int inner_set, outer_set;
 
 static bool by_poll(void)
 {
-    return poll(&(struct pollfd){ client, POLLOUT, 0 }, 1, PATIENCE_SECONDS * 1000) == 1;
+    return poll(&(struct pollfd){ client, POLLOUT, 0 }, 1, TIMEOUT_SECONDS * 1000) == 1;
 }
 
 static bool by_select(void)
@@ -157,7 +157,7 @@ static bool by_select(void)
     fd_set set;
     FD_ZERO(&set);
     FD_SET(client, &set);
-    return select(client + 1, NULL, &set, NULL, &(struct timeval){ PATIENCE_SECONDS, 0 }) == 1;
+    return select(client + 1, NULL, &set, NULL, &(struct timeval){ TIMEOUT_SECONDS, 0 }) == 1;
 }
 
 static bool has_output_event(int milliseconds)
@@ -168,12 +168,12 @@ static bool has_output_event(int milliseconds)
 
 static bool by_epoll(void)
 {
-    return has_output_event(PATIENCE_SECONDS * 1000);
+    return has_output_event(TIMEOUT_SECONDS * 1000);
 }
 
 static bool by_poll_on_the_set(void)
 {
-    while (poll(&(struct pollfd){ inner_set, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1)
+    while (poll(&(struct pollfd){ inner_set, POLLIN, 0 }, 1, TIMEOUT_SECONDS * 1000) == 1)
         if (has_output_event(0))
             return true;
     return false;
@@ -183,7 +183,7 @@ static bool by_outer_set(void)
 {
     struct epoll_event event = { .events = EPOLLIN };
     REQUIRE(epoll_ctl(outer_set, EPOLL_CTL_ADD, inner_set, &event) == 0 || errno == EEXIST);
-    while (epoll_wait(outer_set, &event, 1, PATIENCE_SECONDS * 1000) == 1)
+    while (epoll_wait(outer_set, &event, 1, TIMEOUT_SECONDS * 1000) == 1)
         if (has_output_event(0))
             return true;
     return false;
@@ -197,7 +197,7 @@ static void write_when_writable(bool (*wait)(void), unsigned mode, bool is_large
     REQUIRE(epoll_ctl(inner_set, EPOLL_CTL_ADD, client, &(struct epoll_event){ .events = EPOLLOUT | mode }) == 0);
     for (int sent = 0; sent < MIB;) {
         time_t start = time(NULL);
-        REQUIRE(wait() && time(NULL) - start < PATIENCE_SECONDS - 1);
+        REQUIRE(wait() && time(NULL) - start < TIMEOUT_SECONDS - 1);
         ssize_t moved = by_write(sent, MIB - sent < size ? MIB - sent : size);
         REQUIRE(moved > 0);
         while ((sent += moved) < MIB && mode == EPOLLET && (moved = by_write(sent, MIB - sent < size ? MIB - sent : size)) > 0)
@@ -238,7 +238,7 @@ static void take_turns_with_the_reader(void)
 static void keep_tcp_alive(void)
 {
     struct tcp_info before, now;
-    time_t deadline = time(NULL) + PATIENCE_SECONDS;
+    time_t deadline = time(NULL) + TIMEOUT_SECONDS;
     fill_bytes();
     kernel_tcp_info(client, &before);
     do {
@@ -292,13 +292,15 @@ static void write_only_large_with_the_budget_spent(void)
 }
 
 const struct scenario scenarios[] = {
-    { "write_large_blocks", write_large_blocks },
-    { "write_small_messages", write_small_messages },
-    { "block_on_a_small_ring", block_on_a_small_ring },
-    { "wait_for_output", wait_for_output },
-    { "take_turns_with_the_reader", take_turns_with_the_reader },
-    { "keep_tcp_alive", keep_tcp_alive },
-    { "mix_sizes_with_the_budget_spent", mix_sizes_with_the_budget_spent },
-    { "write_only_large_with_the_budget_spent", write_only_large_with_the_budget_spent },
+    { SCENARIO(write_large_blocks), .test = "no_kind_of_large_write_sleeps" },
+    { SCENARIO(write_small_messages), .test = "small_writes_do_not_sleep" },
+    { SCENARIO(block_on_a_small_ring), .test = "a_blocking_write_does_not_wait_for_a_small_ring",
+        .not_on_nic = "a NIC gives up a ring that cannot grow, and a blocking write waits for its spill" },
+    { SCENARIO(wait_for_output), .test = "every_wait_ends_and_the_next_write_succeeds" },
+    { SCENARIO(take_turns_with_the_reader), .test = "a_bulk_sender_stays_on_the_ring" },
+    { SCENARIO(keep_tcp_alive), .test = "a_keep_alive_refuses_no_write" },
+    { SCENARIO(mix_sizes_with_the_budget_spent), .test = "with_the_budget_spent_only_large_writes_use_tcp",
+        .not_on_nic = "a NIC gives up a ring that cannot grow, and a blocking write waits for its spill" },
+    { SCENARIO(write_only_large_with_the_budget_spent), .test = "a_small_ring_that_does_not_pay_is_given_up" },
     { 0 },
 };

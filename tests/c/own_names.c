@@ -76,6 +76,7 @@ static void signals_and_sockets_work(void)
 }
 
 const struct scenario scenarios[] = {
-    { "signals_and_sockets_work", signals_and_sockets_work },
+    { SCENARIO(signals_and_sockets_work), .test = "a_programs_own_definitions_get_only_its_own_calls",
+        .not_on_nic = "libibverbs calls libc by name, and so reaches the program's definitions" },
     { 0 },
 };

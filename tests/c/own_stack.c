@@ -142,7 +142,7 @@ static void *sleep_in_read(void *unused)
     return unused;
 }
 
-/* Their stacks are mapped beforehand, so that what they add is the library's. */
+/* The sleepers' stacks are mapped beforehand, so that what the threads add is the library's. */
 static void prepare_for_sleepers(void)
 {
     sleepers_stacks = mmap(NULL, SLEEPERS * THREAD_STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
@@ -226,11 +226,15 @@ static void sleep_under_an_address_space_limit(void)
 }
 
 const struct scenario scenarios[] = {
-    { "upgrade_on_the_smallest_stack", upgrade_on_the_smallest_stack },
-    { "run_handlers_on_the_callers_stack", run_handlers_on_the_callers_stack },
-    { "nest_signals_on_an_alternate_stack", nest_signals_on_an_alternate_stack },
-    { "sleep_in_many_threads", sleep_in_many_threads },
-    { "sleep_after_mlockall", sleep_after_mlockall },
-    { "sleep_under_an_address_space_limit", sleep_under_an_address_space_limit },
+    { SCENARIO(upgrade_on_the_smallest_stack), .test = "a_thread_with_the_smallest_stack_upgrades_a_connection" },
+    { SCENARIO(run_handlers_on_the_callers_stack),
+        .test = "handlers_run_on_the_stack_of_the_call_that_they_interrupt" },
+    { SCENARIO(nest_signals_on_an_alternate_stack), .test = "a_second_signal_spares_the_frames_on_an_alternate_stack" },
+    { SCENARIO(sleep_in_many_threads), .test = "threads_in_read_cost_little_and_leave_nothing_behind",
+        .not_on_nic = "hundreds of threads take too long in the lab" },
+    { SCENARIO(sleep_after_mlockall), .test = "mlockall_locks_no_stack_of_the_librarys",
+        .not_on_nic = "hundreds of threads take too long in the lab" },
+    { SCENARIO(sleep_under_an_address_space_limit), .test = "threads_in_read_leave_the_program_its_address_space",
+        .not_on_nic = "hundreds of threads take too long in the lab" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* Options that are turned off again, and calls that touch no bytes: neither costs the ring for good. */
+/* Socket options that are turned off again, and calls that touch no bytes: neither keeps a connection on TCP. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -84,9 +84,9 @@ static void questions(void)
 }
 
 const struct scenario scenarios[] = {
-    { "off_again", off_again },
-    { "one_of_two_off", one_of_two_off },
-    { "listeners_filter", listeners_filter },
-    { "questions", questions },
+    { SCENARIO(off_again), .test = "an_option_that_is_turned_off_gives_the_ring_back" },
+    { SCENARIO(one_of_two_off), .test = "an_option_that_is_still_on_keeps_tcp" },
+    { SCENARIO(listeners_filter), .test = "a_passing_option_does_not_hide_a_listeners_filter" },
+    { SCENARIO(questions), .test = "questions_about_files_and_firewalls_keep_the_ring" },
     { 0 },
 };

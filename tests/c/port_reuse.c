@@ -23,7 +23,7 @@ static void close_with_reset(int socket)
 
 static void await(int socket, short events)
 {
-    REQUIRE(poll(&(struct pollfd){ socket, events, 0 }, 1, 1000 * PATIENCE_SECONDS) == 1);
+    REQUIRE(poll(&(struct pollfd){ socket, events, 0 }, 1, 1000 * TIMEOUT_SECONDS) == 1);
 }
 
 static void accept_server(void)
@@ -76,7 +76,7 @@ static int zombie;
 static void round_trip_beside_the_zombie(void)
 {
     char byte;
-    REQUIRE(write(zombie, "z", 1) < 0 || card_address());
+    REQUIRE(write(zombie, "z", 1) < 0 || nic_address());
     REQUIRE(recv(zombie, &byte, 1, MSG_DONTWAIT) <= 0 || byte == 'p');
     one_round_trip();
 }
@@ -84,7 +84,7 @@ static void round_trip_beside_the_zombie(void)
 static void at_every_step(bool is_busy)
 {
     for (int variant = 0; variant < 4; variant++)
-        for (int calls = FIRST_STEP; calls <= LAST_STEP; calls += card_address() ? 5 : 1) {
+        for (int calls = FIRST_STEP; calls <= LAST_STEP; calls += nic_address() ? 5 : 1) {
             zombie = kill_after(variant & 1, calls, variant & 2 ? calls - 2 : 0);
             connect_same_ports();
             if (is_busy)
@@ -170,11 +170,11 @@ static void connect_to_itself(void)
 }
 
 const struct scenario scenarios[] = {
-    { "beside_a_busy_dead_socket", beside_a_busy_dead_socket },
-    { "beside_an_idle_dead_socket", beside_an_idle_dead_socket },
-    { "connect_again_after_a_disconnect", connect_again_after_a_disconnect },
-    { "connect_again_after_a_reset", connect_again_after_a_reset },
-    { "connect_again_after_a_refusal", connect_again_after_a_refusal },
-    { "connect_to_itself", connect_to_itself },
+    { SCENARIO(beside_a_busy_dead_socket), .test = "a_dead_socket_that_is_still_used_never_joins_a_new_connection" },
+    { SCENARIO(beside_an_idle_dead_socket), .test = "an_idle_dead_socket_does_not_delay_a_new_connection" },
+    { SCENARIO(connect_again_after_a_disconnect), .test = "a_disconnected_socket_connects_and_upgrades_again" },
+    { SCENARIO(connect_again_after_a_reset), .test = "a_reset_socket_connects_and_upgrades_again" },
+    { SCENARIO(connect_again_after_a_refusal), .test = "a_refused_socket_reaches_a_listener_that_listens_again" },
+    { SCENARIO(connect_to_itself), .test = "a_self_connection_works_on_tcp" },
     { 0 },
 };

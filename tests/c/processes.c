@@ -1,4 +1,4 @@
-/* Processes that start and end in ways that Rust cannot express soundly. */
+/* `vfork`, `clone`, fork handlers and socket calls during exit, which Rust cannot express soundly. */
 #include "connection.h"
 
 #include <sched.h>
@@ -79,7 +79,7 @@ static void fork_beside_an_earlier_handler(void)
 {
     pthread_t thread;
     REQUIRE(pthread_create(&thread, NULL, talk_under_early_lock, NULL) == 0);
-    for (int round = 0; round < (card_address() ? 20 : 300); round++) {
+    for (int round = 0; round < (nic_address() ? 20 : 300); round++) {
         pid_t child = fork();
         if (child == 0)
             _exit(0);
@@ -131,7 +131,7 @@ static int accept_and_upgrade(int listener)
 /* A peer that leaves with nothing unread is no cause for a reset, however soon we write to it. */
 static void write_just_after_the_peer_exits(void)
 {
-    for (int round = 0; round < (card_address() ? 2 : 10); round++) {
+    for (int round = 0; round < (nic_address() ? 2 : 10); round++) {
         char byte = 0;
         struct sockaddr_in address;
         int listener = open_listener(&address);
@@ -198,12 +198,12 @@ static void read_during_exit(void)
 }
 
 const struct scenario scenarios[] = {
-    { "close_in_vfork_child", close_in_vfork_child },
-    { "write_from_cloned_child", write_from_cloned_child },
-    { "fork_beside_an_earlier_handler", fork_beside_an_earlier_handler },
-    { "close_in_child_after_parent_modifies", close_in_child_after_parent_modifies },
-    { "write_just_after_the_peer_exits", write_just_after_the_peer_exits },
-    { "read_and_answer_during_exit", read_and_answer_during_exit },
-    { "read_during_exit", read_during_exit },
+    { SCENARIO(close_in_vfork_child), .test = "a_vfork_child_closes_only_its_own_descriptors" },
+    { SCENARIO(write_from_cloned_child), .test = "a_cloned_childs_bytes_come_before_its_parents" },
+    { SCENARIO(fork_beside_an_earlier_handler), .test = "an_earlier_fork_handler_does_not_deadlock_with_ours" },
+    { SCENARIO(close_in_child_after_parent_modifies), .test = "a_childs_close_leaves_its_parents_registration_alone" },
+    { SCENARIO(write_just_after_the_peer_exits), .test = "a_peer_that_exits_without_closing_gives_end_of_file" },
+    { SCENARIO(read_and_answer_during_exit), .test = "bytes_read_during_exit_cause_no_reset", .nic_sample = true },
+    { SCENARIO(read_during_exit), .test = "bytes_read_during_exit_with_no_answer_cause_no_reset" },
     { 0 },
 };

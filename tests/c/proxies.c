@@ -1,4 +1,5 @@
-/* What a socket shows once it has gone to another reader with bytes unread. */
+/* A proxy socket replaces a socket that goes to another reader with ring bytes unread. It must show the real one's
+ * addresses and endings. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -70,7 +71,7 @@ __attribute__((constructor)) static void play_role(void)
     description text;
     if (!role)
         return;
-    /* It has the true peer or none. */
+    /* The socket must show the true peer's address, or none. */
     if (strcmp(role, "wary") == 0)
         _exit(strcmp(describe_hosts(INHERITED, text), getenv("HOSTS")) != 0 && strchr(text, ';')[1] != 0);
     if (strcmp(role, "last") == 0) {
@@ -116,7 +117,7 @@ static void addresses_in_programs(void)
 {
     deliver("unread");
     run_programs("first");
-    prove_ring_after_fork();
+    prove_tcp();
 }
 
 static void add_ipv4_address(const char *alias, const char *text)
@@ -257,7 +258,7 @@ static void expect_only_a_local_address(int fd, const char *addresses)
     struct sockaddr_in address;
     socklen_t length = sizeof address;
     description text = "";
-    REQUIRE(poll(&(struct pollfd){ .fd = fd }, 1, 1000 * PATIENCE_SECONDS) == 1);
+    REQUIRE(poll(&(struct pollfd){ .fd = fd }, 1, 1000 * TIMEOUT_SECONDS) == 1);
     REQUIRE(getpeername(fd, &address, &length) == -1 && errno == ENOTCONN && getsockname(fd, &address, &length) == 0);
     append(text, &address, length, true);
     REQUIRE(strstr(addresses, text) == addresses);
@@ -373,7 +374,7 @@ static void unreachable_relay(void)
         deliver("unread");
         REQUIRE(fcntl(server, F_SETFD, 0) == 0 && system("true") == 0);
         FILE *stream = round % 2 ? fdopen(server, "r") : NULL;
-        usleep(SETTLE_MICROSECONDS);
+        usleep(QUIET_MICROSECONDS);
         if (stream)
             REQUIRE(fgets(text, sizeof text, stream) ? strcmp(text, "unread") == 0 : ferror(stream));
         else
@@ -391,7 +392,7 @@ static void loopback_is_down(void)
     prove_ring();
     deliver("unread");
     set_interface_flags("lo", 0);
-    alarm(PATIENCE_SECONDS / 3);
+    alarm(TIMEOUT_SECONDS / 3);
     REQUIRE(fdopen(server, "r"));
     alarm(0);
     set_interface_flags("lo", IFF_UP);
@@ -417,7 +418,7 @@ static void relay_ends_with_its_connection(void)
         recv(server, block, 1, MSG_DONTWAIT);
         REQUIRE(close(server) == 0 && close(client) == 0);
     }
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     while (waitpid(-1, NULL, __WALL) > 0)
         ;
     REQUIRE(errno == ECHILD);
@@ -432,7 +433,7 @@ static void shut_for_reading(void)
     REQUIRE(read(server, &byte, 1) == 0);
     /* Linux goes on receiving. */
     put_text(client, "!");
-    for (time_t deadline = time(NULL) + PATIENCE_SECONDS; read(server, &byte, 1) == 0; usleep(1000))
+    for (time_t deadline = time(NULL) + TIMEOUT_SECONDS; read(server, &byte, 1) == 0; usleep(1000))
         REQUIRE(time(NULL) < deadline);
     REQUIRE(shutdown(server, SHUT_WR) == 0 && read(client, &byte, 1) == 0);
     OBSERVE(shutdown(server, SHUT_RDWR));
@@ -440,19 +441,23 @@ static void shut_for_reading(void)
 }
 
 const struct scenario scenarios[] = {
-    { "addresses_in_programs", addresses_in_programs },
-    { "addresses_of_each_family", addresses_of_each_family },
-    { "addresses_in_a_receiver", addresses_in_a_receiver },
-    { "addresses_after_a_reset", addresses_after_a_reset },
-    { "addresses_after_a_disconnect", addresses_after_a_disconnect },
-    { "port_after_a_disconnect", port_after_a_disconnect },
-    { "another_holder_connects_elsewhere", another_holder_connects_elsewhere },
-    { "calls_of_a_proxy_are_denied", calls_of_a_proxy_are_denied },
-    { "unreachable_relay", unreachable_relay },
-    { "loopback_is_down", loopback_is_down },
-    { "relay_ends_with_its_connection", relay_ends_with_its_connection },
-    { "remote_peer", remote_peer },
-    { "remote_peer_with_no_namespaces", remote_peer_with_no_namespaces },
-    { "shut_for_reading", shut_for_reading },
+    { SCENARIO(addresses_in_programs), .test = "new_programs_see_the_real_addresses" },
+    { SCENARIO(addresses_of_each_family), .test = "new_programs_see_addresses_of_each_family",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
+    { SCENARIO(addresses_in_a_receiver), .test = "a_receiver_sees_the_real_addresses" },
+    { SCENARIO(addresses_after_a_reset), .test = "a_reset_takes_the_peers_address_only" },
+    { SCENARIO(addresses_after_a_disconnect), .test = "a_disconnect_ends_the_old_addresses" },
+    { SCENARIO(port_after_a_disconnect), .test = "a_disconnected_proxy_keeps_the_real_port" },
+    { SCENARIO(another_holder_connects_elsewhere), .test = "another_holders_disconnect_ends_the_old_addresses" },
+    { SCENARIO(calls_of_a_proxy_are_denied), .test = "a_filter_that_rules_a_proxy_out_keeps_the_stream" },
+    { SCENARIO(unreachable_relay), .test = "an_unreachable_relay_never_gives_an_end_of_file" },
+    { SCENARIO(loopback_is_down), .test = "a_proxy_needs_no_loopback",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
+    { SCENARIO(relay_ends_with_its_connection), .test = "a_relay_ends_with_its_connection" },
+    { SCENARIO(remote_peer), .test = "a_remote_peer_never_looks_local",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
+    { SCENARIO(remote_peer_with_no_namespaces), .test = "a_remote_peer_never_looks_local_where_namespaces_are_denied",
+        .not_on_nic = "the scenario's network namespaces have no NIC" },
+    { SCENARIO(shut_for_reading), .test = "a_shutdown_for_reading_is_not_the_peers_close" },
     { 0 },
 };

@@ -1,4 +1,4 @@
-/* io_uring and Linux AIO, through libc's `syscall`. */
+/* Sockets that are used through io_uring and Linux AIO, by way of libc's `syscall`. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -183,7 +183,7 @@ static void expect_event(unsigned long long data)
 {
     struct epoll_event event;
     put_text(client, "x");
-    REQUIRE(epoll_wait(epoll_set, &event, 1, 1000 * PATIENCE_SECONDS) == 1 && event.data.u64 == data);
+    REQUIRE(epoll_wait(epoll_set, &event, 1, 1000 * TIMEOUT_SECONDS) == 1 && event.data.u64 == data);
     take_text(server, "x");
 }
 
@@ -298,21 +298,21 @@ static void linux_aio(void)
 }
 
 const struct scenario scenarios[] = {
-    { "send_between_writes", send_between_writes },
-    { "receive_through_a_copy_of_the_ring", receive_through_a_copy_of_the_ring },
-    { "splice_from_a_socket", splice_from_a_socket },
-    { "register_a_socket", register_a_socket },
-    { "with_a_polling_thread", with_a_polling_thread },
-    { "through_a_registered_ring", through_a_registered_ring },
-    { "sleep_on_a_socket", sleep_on_a_socket },
-    { "sleep_on_a_set", sleep_on_a_set },
-    { "change_a_set", change_a_set },
-    { "change_a_set_in_one_batch", change_a_set_in_one_batch },
-    { "change_a_set_in_a_chain", change_a_set_in_a_chain },
-    { "close_then_open", close_then_open },
-    { "close_in_vain", close_in_vain },
-    { "queue_more_than_is_submitted", queue_more_than_is_submitted },
-    { "close_a_ring", close_a_ring },
-    { "linux_aio", linux_aio },
+    { SCENARIO(send_between_writes), .test = "a_send_through_io_uring_keeps_its_order" },
+    { SCENARIO(receive_through_a_copy_of_the_ring), .test = "a_receive_through_a_copy_of_a_ring_gets_unread_bytes" },
+    { SCENARIO(splice_from_a_socket), .test = "a_splice_through_io_uring_gets_unread_bytes" },
+    { SCENARIO(register_a_socket), .test = "a_registered_socket_gets_unread_bytes" },
+    { SCENARIO(with_a_polling_thread), .test = "sqpoll_keeps_the_process_on_tcp" },
+    { SCENARIO(through_a_registered_ring), .test = "a_registered_ring_keeps_the_process_on_tcp" },
+    { SCENARIO(sleep_on_a_socket), .test = "io_uring_hears_every_byte_of_a_socket" },
+    { SCENARIO(sleep_on_a_set), .test = "io_uring_hears_every_event_of_a_set" },
+    { SCENARIO(change_a_set), .test = "epoll_ctl_through_io_uring_stays_accelerated" },
+    { SCENARIO(change_a_set_in_one_batch), .test = "a_batch_of_epoll_ctl_has_linuxs_results" },
+    { SCENARIO(change_a_set_in_a_chain), .test = "a_cancelled_epoll_ctl_has_no_effect" },
+    { SCENARIO(close_then_open), .test = "after_a_close_through_io_uring_a_write_reaches_the_next_file" },
+    { SCENARIO(close_in_vain), .test = "a_close_that_io_uring_refuses_loses_no_byte" },
+    { SCENARIO(queue_more_than_is_submitted), .test = "entries_that_are_not_submitted_yet_have_no_effect" },
+    { SCENARIO(close_a_ring), .test = "a_closed_ring_lets_go_of_its_files" },
+    { SCENARIO(linux_aio), .test = "linux_aio_sees_unread_bytes_and_keeps_its_order" },
     { 0 },
 };

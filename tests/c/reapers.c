@@ -32,7 +32,7 @@ static sigset_t block_the_signal(void)
 
 static void become_subreaper(void)
 {
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
 }
 
@@ -190,7 +190,7 @@ static void exec_afterwards(void)
     REQUIRE(false);
 }
 
-/* It runs before `main`, which would make another connection. */
+/* This constructor runs before `main`, which would make another connection. */
 __attribute__((constructor)) static void run_after_exec(int count, char **arguments)
 {
     if (count != 3 || strcmp(arguments[1], "after") != 0)
@@ -238,7 +238,7 @@ static pid_t start_as_process_1(void (*body)(void))
         body();
         exit(0);
     }
-    alarm(PATIENCE_SECONDS);
+    alarm(TIMEOUT_SECONDS);
     return child;
 }
 
@@ -304,9 +304,9 @@ static void ignore_the_signal(void)
         REQUIRE(sigaction(SIGCHLD, &actions[index], NULL) == 0);
         pid_t slow = fork();
         if (slow == 0)
-            usleep(2 * SETTLE_MICROSECONDS), _exit(0);
+            usleep(2 * QUIET_MICROSECONDS), _exit(0);
         if (fork() == 0)
-            usleep(SETTLE_MICROSECONDS), _exit(0);
+            usleep(QUIET_MICROSECONDS), _exit(0);
         REQUIRE(wait(NULL) == -1 && errno == ECHILD);
         REQUIRE(waitpid(slow, NULL, WNOHANG) == -1 && errno == ECHILD);
     }
@@ -314,17 +314,17 @@ static void ignore_the_signal(void)
 }
 
 const struct scenario scenarios[] = {
-    { "ignore_the_signal", ignore_the_signal },
-    { "start_a_relay", start_a_relay },
-    { "read_a_signalfd", read_a_signalfd },
-    { "adopt_from_a_forked_child", adopt_from_a_forked_child },
-    { "adopt_from_a_vfork_child", adopt_from_a_vfork_child },
-    { "wait_beside_a_relay", wait_beside_a_relay },
-    { "share_a_signal_with_a_relay", share_a_signal_with_a_relay },
-    { "wait_for_the_signal", wait_for_the_signal },
-    { "exec_afterwards", exec_afterwards },
-    { "never_wait_for_any_child", never_wait_for_any_child },
-    { "be_process_1", be_process_1 },
-    { "exit_as_process_1", exit_as_process_1 },
+    { SCENARIO(ignore_the_signal), .test = "a_subreaper_that_ignores_sigchld_does_not_wait_for_a_relay" },
+    { SCENARIO(start_a_relay), .test = "a_subreaper_sees_nothing_of_a_relay_that_it_starts" },
+    { SCENARIO(read_a_signalfd), .test = "a_subreapers_signalfd_shows_no_relay_that_it_starts" },
+    { SCENARIO(adopt_from_a_forked_child), .test = "a_subreaper_sees_nothing_of_a_forked_childs_relay" },
+    { SCENARIO(adopt_from_a_vfork_child), .test = "a_subreaper_sees_nothing_of_a_vfork_childs_relay" },
+    { SCENARIO(wait_beside_a_relay), .test = "a_subreaper_finds_its_own_orphans_beside_a_relay" },
+    { SCENARIO(share_a_signal_with_a_relay), .test = "a_signal_that_a_child_shares_with_a_relay_names_the_child" },
+    { SCENARIO(wait_for_the_signal), .test = "sigtimedwait_gives_no_relays_signal" },
+    { SCENARIO(exec_afterwards), .test = "a_subreapers_next_program_sees_no_relay" },
+    { SCENARIO(never_wait_for_any_child), .test = "relays_do_not_pile_up_as_zombies" },
+    { SCENARIO(be_process_1), .test = "process_1_sees_no_relay" },
+    { SCENARIO(exit_as_process_1), .test = "the_exit_of_process_1_loses_no_relayed_bytes" },
     { 0 },
 };

@@ -1,4 +1,5 @@
-/* For scenarios in which relatives take turns. Include it after connection.h. */
+/* Helpers for scenarios in which a parent, its children and their programs take turns. Include it after
+ * connection.h. */
 #include <fcntl.h>
 
 /* A pipe on which one process lets another go on. */
@@ -33,7 +34,7 @@ static inline void join(pid_t child)
 static inline void take_byte(int socket, char expected)
 {
     char received;
-    REQUIRE(poll(&(struct pollfd){ socket, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1);
+    REQUIRE(poll(&(struct pollfd){ socket, POLLIN, 0 }, 1, TIMEOUT_SECONDS * 1000) == 1);
     REQUIRE(read(socket, &received, 1) == 1 && received == expected);
 }
 
@@ -67,6 +68,6 @@ static inline int receive_descriptor(int channel)
     return fd;
 }
 
-/* This program again, as an heir that lacks the library. It runs the file's constructor, and never `main`. */
-static char *const heir_arguments[] = { "heir", NULL };
-static char *const heir_environment[] = { "IS_HEIR=1", NULL };
+/* This program again, as an inheritor that lacks the library. It runs the file's constructor, and never `main`. */
+static char *const inheritor_arguments[] = { "inheritor", NULL };
+static char *const inheritor_environment[] = { "IS_INHERITOR=1", NULL };

@@ -1,4 +1,4 @@
-/* `dup2` and `close` on a number that another thread is using. */
+/* `dup2` and `close` on an fd that another thread is using. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -29,7 +29,7 @@ static void *take_rising_records(void *socket)
     }
 }
 
-/* Writes to a number that names each source in turn. Returns how many records the far ends got. */
+/* Writes to an fd that names each source in turn. Returns how many records the far ends got. */
 static long write_while_replaced(int first, int second, const int *far_ends, int count)
 {
     pthread_t replacer, readers[2];
@@ -99,9 +99,9 @@ static void read_while_replaced(void)
 }
 
 const struct scenario scenarios[] = {
-    { "with_the_same_connection", with_the_same_connection },
-    { "with_another_connection", with_another_connection },
-    { "with_another_file", with_another_file },
-    { "read_while_replaced", read_while_replaced },
+    { SCENARIO(with_the_same_connection), .test = "dup2_of_the_same_connection_keeps_a_writers_order" },
+    { SCENARIO(with_another_connection), .test = "dup2_of_another_connection_keeps_a_writers_order" },
+    { SCENARIO(with_another_file), .test = "dup2_of_another_file_keeps_a_writers_order" },
+    { SCENARIO(read_while_replaced), .test = "dup2_keeps_a_readers_order" },
     { 0 },
 };

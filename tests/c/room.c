@@ -1,4 +1,4 @@
-/* Near its limit, a program gets the descriptors and the numbers that it would on TCP. */
+/* Near RLIMIT_NOFILE, a program gets as many fds, and the same ones, as it would on TCP. */
 #include "connection.h"
 #include "transcript.h"
 #include "relatives.h"
@@ -23,7 +23,7 @@
 enum { LIMIT = 256, PAIRS = 24, THREADS = 4 };
 
 static int clients[PAIRS], servers[PAIRS];
-/* The program's lowest free number, once its connections are made. */
+/* The program's lowest free fd, once its connections are made. */
 static int first;
 static atomic_int opened;
 
@@ -56,7 +56,7 @@ static void close_files(void)
     REQUIRE(close_range(first, LIMIT, 0) == 0);
 }
 
-/* Each number must follow the last, or the one before it if `make` takes two. Only a hole may come first. */
+/* Each fd must follow the last, or the one before it if `make` takes two. Only a hole may come first. */
 static void fill_by(const char *name, int (*make)(void))
 {
     int fd, last = make(), count = 1;
@@ -127,7 +127,7 @@ static volatile int read_only = O_RDONLY;
 #define DEFINE(name, call) static int by_##name(void) { return call; }
 MAKERS(DEFINE)
 
-/* Makes as many calls as would take every number up to `last` on TCP, whatever they return. */
+/* Makes as many calls as would take every fd up to `last` on TCP, whatever they return. */
 static void fill_up_to(int last)
 {
     int fd;
@@ -145,7 +145,7 @@ static void every_way_to_open(void)
     MAKERS(TRY)
 }
 
-/* libc opens this stream's file past the hooks, so only the failure shows that the numbers have run out. */
+/* libc opens this stream's file past the hooks, so only the failure shows that the fds have run out. */
 static void fill_unseen(void)
 {
     static FILE *(*open_inside)(FILE *, const char *, const char *, int);
@@ -161,7 +161,7 @@ static void retry_after_an_unseen_shortage(void)
     make_pairs(2);
     for (size_t index = 0; index < sizeof makers / sizeof *makers; index++) {
         fill_unseen();
-        /* On TCP the table is full, and here a call must succeed for as long as the library has numbers. */
+        /* On TCP the table is full, and here a call must succeed for as long as the library has fds. */
         while (errno = 0, makers[index]() >= 0)
             REQUIRE(errno == 0);
         REQUIRE(errno == EMFILE);
@@ -177,7 +177,7 @@ static int count_entry(const char *path, const struct stat *status, int kind, st
     return (void)path, (void)status, (void)place, kind == FTW_DNR;
 }
 
-/* With a few numbers left on TCP. */
+/* With a few fds left on TCP. */
 static void files_opened_inside_libc(void)
 {
     struct addrinfo *addresses;
@@ -213,10 +213,10 @@ static void many_passed_at_once(void)
     REQUIRE(fds[0] == LIMIT - PASSED && fds[PASSED - 1] == LIMIT - 1);
 }
 
-static void copies_at_high_numbers(void)
+static void copies_at_high_fds(void)
 {
     make_pairs(PAIRS);
-    /* That leaves free numbers among the library's, above the one that is asked for. */
+    /* Closing a pair leaves free fds among the library's, above the one that is asked for. */
     REQUIRE(close(clients[1]) == 0 && close(servers[1]) == 0);
     REQUIRE(fcntl(0, F_DUPFD, LIMIT - 30) == LIMIT - 30);
     REQUIRE(fcntl(0, F_DUPFD, LIMIT - 1) == LIMIT - 1);
@@ -259,7 +259,7 @@ static void a_lowered_limit(void)
     while (by_open() >= 0)
         ;
     REQUIRE(errno == EMFILE && fcntl(LIMIT / 2 - 1, F_GETFD) == 0);
-    /* The library's numbers are beyond the limit, and so in nobody's way. */
+    /* The library's fds are beyond the limit, and so in nobody's way. */
     prove_ring();
     set_limit(LIMIT);
     fill_by("open", by_open);
@@ -275,19 +275,20 @@ static int watching(int fd, int events)
 static int wait_on(int set)
 {
     struct epoll_event event;
-    return epoll_wait(set, &event, 1, PATIENCE_SECONDS * 1000) == 1 ? (int)event.events : 0;
+    return epoll_wait(set, &event, 1, TIMEOUT_SECONDS * 1000) == 1 ? (int)event.events : 0;
 }
 
 static void unread_bytes_in_sets(void)
 {
     make_pairs(2);
     int plain = watching(servers[0], EPOLLIN), inner = watching(servers[1], EPOLLIN);
-    int outer = watching(inner, EPOLLIN), later = epoll_create1(0);
+    int outer = epoll_create1(0), later = epoll_create1(0);
     for (int pair = 0; pair < 2; pair++) {
         client = clients[pair], server = servers[pair];
         prove_ring();
         deliver("unread");
     }
+    REQUIRE(epoll_ctl(outer, EPOLL_CTL_ADD, inner, &(struct epoll_event){ .events = EPOLLIN }) == 0);
     fill_by("open", by_open);
     OBSERVE(epoll_ctl(later, EPOLL_CTL_ADD, servers[0], &(struct epoll_event){ .events = EPOLLIN }));
     REQUIRE(wait_on(plain) == EPOLLIN && wait_on(later) == EPOLLIN);
@@ -303,7 +304,7 @@ static void nesting_near_the_limit(void)
     int set = watching(server, EPOLLIN);
     deliver("unread");
     fill_up_to(LIMIT - 24);
-    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1 && wait_on(set) == EPOLLIN);
+    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, TIMEOUT_SECONDS * 1000) == 1 && wait_on(set) == EPOLLIN);
     take_text(server, "unread");
 }
 
@@ -330,7 +331,7 @@ static void use_up_a_hard_limit(rlim_t most)
     make_pairs(2);
     int set = watching(servers[0], EPOLLIN);
     set_hard_limit(most);
-    /* A high number of the program's choice leaves the others free. */
+    /* A high fd of the program's choice leaves the others free. */
     REQUIRE(most == LIMIT || (dup2(0, most - 1) >= 0 && close(most - 1) == 0));
     for (int pair = 0; pair < 2; pair++) {
         client = clients[pair], server = servers[pair];
@@ -340,7 +341,7 @@ static void use_up_a_hard_limit(rlim_t most)
     while (dup(server) >= 0)
         opened++;
     OBSERVE(opened);
-    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, PATIENCE_SECONDS * 1000) == 1);
+    REQUIRE(poll(&(struct pollfd){ set, POLLIN, 0 }, 1, TIMEOUT_SECONDS * 1000) == 1);
     take_text(servers[0], "unread\n");
     REQUIRE(fgets(line, sizeof line, fdopen(server, "r")) && strcmp(line, "unread\n") == 0);
     one_round_trip();
@@ -351,7 +352,7 @@ static void a_full_table_under_a_hard_limit(void)
     use_up_a_hard_limit(LIMIT);
 }
 
-/* The library's numbers are then beyond the limit, and the program never comes near them. */
+/* The library's fds are then beyond the limit, and the program never comes near them. */
 static void a_full_table_under_a_lowered_hard_limit(void)
 {
     use_up_a_hard_limit(LIMIT / 2);
@@ -371,7 +372,7 @@ static void a_backlog_under_a_hard_limit(void)
         take_text(servers[pair], "unread");
 }
 
-/* The child's new program needs a relay, and the parent then needs numbers to fetch its proxy socket with. */
+/* The child's new program needs a relay, and the parent then needs fds to fetch its proxy socket with. */
 static void reading_after_a_relay_has_started(void)
 {
     struct turn turn = new_turn();
@@ -410,7 +411,7 @@ static void rearming_under_a_sleeper(void)
     deliver("unread");
     REQUIRE(wait_on(set) == EPOLLIN && pthread_create(&sleeper, NULL, await_event, (void *)(long)set) == 0);
     fill_by("open", by_open);
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     REQUIRE(epoll_ctl(set, EPOLL_CTL_MOD, server, &interest) == 0 && pthread_join(sleeper, NULL) == 0);
     take_text(server, "unread");
 }
@@ -427,7 +428,7 @@ static void threads_asleep_on_rings(void)
     make_pairs(PAIRS);
     for (int pair = 0; pair < PAIRS; pair++)
         REQUIRE(pthread_create(&sleepers[pair], NULL, await_text, &servers[pair]) == 0);
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     /* A child has their doorbells, and not the threads that would close them. */
     pid_t child = fork();
     if (child == 0) {
@@ -442,7 +443,7 @@ static void threads_asleep_on_rings(void)
         prove_ring();
         REQUIRE(pthread_create(&sleepers[pair], NULL, await_text, &servers[pair]) == 0);
     }
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     fill_by("open", by_open);
     for (int pair = 0; pair < PAIRS; pair++) {
         put_text(clients[pair], "wake");
@@ -454,7 +455,7 @@ static void *open_all(void *unused)
 {
     while (by_open() >= 0)
         opened++;
-    /* No thread may be refused while a number is left. Another's call may still be under way. */
+    /* No thread may be refused while an fd is left. Another's call may still be under way. */
     REQUIRE(errno == EMFILE && by_open() < 0);
     return unused;
 }
@@ -489,7 +490,7 @@ static void handlers_and_cancellation(void)
     snprintf(name, sizeof name, "/tmp/room-%d", getpid());
     make_pairs(2);
     REQUIRE(mkfifo(name, 0600) == 0 && pthread_create(&thread, NULL, open_for_ever, name) == 0);
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && unlink(name) == 0);
     REQUIRE(result == PTHREAD_CANCELED && signal(SIGALRM, fill_in_handler) != SIG_ERR);
     ualarm(1000, 0);
@@ -499,7 +500,7 @@ static void handlers_and_cancellation(void)
     REQUIRE(fcntl(LIMIT - 1, F_GETFD) == 0);
 }
 
-/* They all become busy at once, and the library has numbers for only a few. */
+/* All connections become busy at once, and the library has fds for only a few. */
 static void a_crowd_near_the_limit(void)
 {
     enum { CROWD = 75 };
@@ -525,25 +526,40 @@ static void a_crowd_near_the_limit(void)
     REQUIRE(!is_preloaded() || on_rings >= 5);
 }
 
+#define NOT_ON_NIC "a connection on a NIC has two fds, which do not fit under the limit"
+
 const struct scenario scenarios[] = {
-    { "every_way_to_open", every_way_to_open },
-    { "retry_after_an_unseen_shortage", retry_after_an_unseen_shortage },
-    { "files_opened_inside_libc", files_opened_inside_libc },
-    { "many_passed_at_once", many_passed_at_once },
-    { "copies_at_high_numbers", copies_at_high_numbers },
-    { "only_as_many_as_needed", only_as_many_as_needed },
-    { "a_lowered_limit", a_lowered_limit },
-    { "unread_bytes_in_sets", unread_bytes_in_sets },
-    { "nesting_near_the_limit", nesting_near_the_limit },
-    { "adding_to_a_nested_set", adding_to_a_nested_set },
-    { "a_full_table_under_a_hard_limit", a_full_table_under_a_hard_limit },
-    { "a_full_table_under_a_lowered_hard_limit", a_full_table_under_a_lowered_hard_limit },
-    { "a_backlog_under_a_hard_limit", a_backlog_under_a_hard_limit },
-    { "reading_after_a_relay_has_started", reading_after_a_relay_has_started },
-    { "rearming_under_a_sleeper", rearming_under_a_sleeper },
-    { "threads_asleep_on_rings", threads_asleep_on_rings },
-    { "several_threads_at_once", several_threads_at_once },
-    { "handlers_and_cancellation", handlers_and_cancellation },
-    { "a_crowd_near_the_limit", a_crowd_near_the_limit },
+    { SCENARIO(every_way_to_open),
+        .test = "every_function_that_opens_gets_the_same_fds", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(retry_after_an_unseen_shortage),
+        .test = "a_call_is_retried_after_a_shortage_that_no_hook_saw", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(files_opened_inside_libc),
+        .test = "files_that_libc_opens_for_itself_find_room", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(many_passed_at_once), .test = "a_message_full_of_descriptors_finds_room", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(copies_at_high_fds), .test = "f_dupfd_gets_the_fd_that_it_asks_for", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(only_as_many_as_needed),
+        .test = "only_as_many_connections_fall_back_as_are_needed", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(a_lowered_limit), .test = "a_lowered_limit_costs_no_ring", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(unread_bytes_in_sets),
+        .test = "epoll_reports_unread_bytes_with_every_fd_taken", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(nesting_near_the_limit),
+        .test = "a_set_that_is_first_polled_near_the_limit_reports_unread_bytes", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(adding_to_a_nested_set),
+        .test = "unread_bytes_can_be_added_to_a_nested_set_near_the_limit", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(a_full_table_under_a_hard_limit),
+        .test = "a_hard_limit_that_is_used_up_costs_no_reset", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(a_full_table_under_a_lowered_hard_limit),
+        .test = "a_lowered_hard_limit_that_is_used_up_costs_no_reset", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(a_backlog_under_a_hard_limit),
+        .test = "a_busy_server_at_its_hard_limit_starts_no_relays", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(reading_after_a_relay_has_started),
+        .test = "a_holder_near_the_limit_can_fetch_its_proxy_socket", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(rearming_under_a_sleeper),
+        .test = "a_sleeper_in_epoll_is_woken_with_every_fd_taken", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(threads_asleep_on_rings), .test = "threads_asleep_on_rings_keep_no_fd", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(several_threads_at_once), .test = "several_threads_get_every_fd", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(handlers_and_cancellation),
+        .test = "open_stays_cancellable_and_safe_in_a_handler", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(a_crowd_near_the_limit), .test = "some_of_a_crowd_near_the_limit_upgrade", .not_on_nic = NOT_ON_NIC },
     { 0 },
 };

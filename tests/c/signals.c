@@ -204,10 +204,10 @@ static void jump_past_a_queued_signal(void)
     pid_t parent = getpid(), child = fork();
     if (child == 0) {
         REQUIRE(close(client) == 0 && close(server) == 0 && close(epoll_set) == 0 && read(start[0], &byte, 1) == 1);
-        usleep(SETTLE_MICROSECONDS);
+        usleep(QUIET_MICROSECONDS);
         /* Stopping the parent makes both signals reach it during one call. */
         REQUIRE(kill(parent, SIGSTOP) == 0);
-        usleep(SETTLE_MICROSECONDS);
+        usleep(QUIET_MICROSECONDS);
         REQUIRE(sigqueue(parent, SIGRTMIN, (union sigval){ 0 }) == 0 && kill(parent, SIGALRM) == 0);
         _exit(kill(parent, SIGCONT));
     }
@@ -220,10 +220,10 @@ static void jump_past_a_queued_signal(void)
 }
 
 const struct scenario scenarios[] = {
-    { "jump_past_a_queued_signal", jump_past_a_queued_signal },
-    { "masks", masks },
-    { "during_the_spin", during_the_spin },
-    { "flags", flags },
-    { "real_time_order", real_time_order },
+    { SCENARIO(jump_past_a_queued_signal), .test = "a_jump_from_one_handler_spares_a_queued_signal" },
+    { SCENARIO(masks), .test = "a_waits_mask_decides_which_signals_interrupt_it" },
+    { SCENARIO(during_the_spin), .test = "a_signal_interrupts_a_wait_during_its_spin" },
+    { SCENARIO(flags), .test = "a_put_off_signal_keeps_its_information_and_flags" },
+    { SCENARIO(real_time_order), .test = "real_time_signals_arrive_in_order" },
     { 0 },
 };

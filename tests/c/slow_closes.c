@@ -5,7 +5,7 @@
 
 enum { AN_HOUR = 3600, TOP_NUMBERS = 32 };
 
-/* Its far end never reads, and stays open in any new program. */
+/* The socket's peer never reads, and stays open in any new program. */
 static int lingering_socket(void)
 {
     static char bytes[1 << 16];
@@ -32,7 +32,7 @@ static void send_on_each_link(void)
         if (getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){ sizeof family }) == 0 && family == AF_UNIX)
             links[count++] = fd;
     }
-    REQUIRE(count == (is_preloaded() && !card_address() ? 2 : 0));
+    REQUIRE(count == (is_preloaded() && !nic_address() ? 2 : 0));
     while (count-- > 0) {
         int socket = lingering_socket();
         send_descriptor(links[count], socket);
@@ -82,7 +82,7 @@ static void before_fork(void)
 }
 
 const struct scenario scenarios[] = {
-    { "before_exec", before_exec },
-    { "before_fork", before_fork },
+    { SCENARIO(before_exec), .test = "a_peers_lingering_socket_does_not_hold_up_exec" },
+    { SCENARIO(before_fork), .test = "a_peers_lingering_socket_does_not_hold_up_fork" },
     { 0 },
 };

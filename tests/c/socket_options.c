@@ -30,7 +30,7 @@ static int get(int socket, int level, int name)
 
 static void wait_for_event(int socket, short event)
 {
-    REQUIRE(poll(&(struct pollfd){ socket, event, 0 }, 1, 1000 * PATIENCE_SECONDS) == 1);
+    REQUIRE(poll(&(struct pollfd){ socket, event, 0 }, 1, 1000 * TIMEOUT_SECONDS) == 1);
 }
 
 static void new_upgraded_pair(void)
@@ -189,14 +189,6 @@ static void inq_at_the_end(void)
 }
 
 /* The pair has ring bytes left over, since a process that forks leaves its rings. */
-static void fork_and_reap(void)
-{
-    pid_t child = fork();
-    if (child == 0)
-        _exit(0);
-    REQUIRE(status_of(child) == 0);
-}
-
 /* The server's end becomes a proxy socket, if it has unread ring bytes. */
 static void start_proxy(void)
 {
@@ -262,7 +254,7 @@ static void zero_copy_receive(void)
 static void look_at_the_queue(void)
 {
     char queued[16] = "";
-    /* It needs CAP_NET_ADMIN. */
+    /* Repair mode needs CAP_NET_ADMIN. */
     if (OBSERVE(set(server, IPPROTO_TCP, TCP_REPAIR, 1)) == 0) {
         OBSERVE(recv(server, queued, sizeof queued, 0));
         REQUIRE(set(server, IPPROTO_TCP, TCP_REPAIR_QUEUE, TCP_RECV_QUEUE) == 0);
@@ -316,7 +308,7 @@ static void filter_everything(void)
     REQUIRE(setsockopt(server, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) == 0);
     take_text(server, "unread");
     put_text(client, "held back");
-    REQUIRE(poll(&(struct pollfd){ server, POLLIN, 0 }, 1, SETTLE_MICROSECONDS / 1000) == 0);
+    REQUIRE(poll(&(struct pollfd){ server, POLLIN, 0 }, 1, QUIET_MICROSECONDS / 1000) == 0);
     REQUIRE(set(server, SOL_SOCKET, SO_DETACH_FILTER, 0) == 0);
     take_text(server, "held back");
 }
@@ -377,7 +369,7 @@ static void privileged_options_of_a_proxy(void)
         for (int index = 0; index < 4; index++)
             REQUIRE(get(server, SOL_SOCKET, names[index]) == before[index]);
         take_text(server, "unread");
-        for (int pause = 0; pause < 5; pause++, usleep(SETTLE_MICROSECONDS))
+        for (int pause = 0; pause < 5; pause++, usleep(QUIET_MICROSECONDS))
             round_trips(WARM_UP_ROUND_TRIPS);
         for (int index = 0; index < 4; index++)
             REQUIRE(get(server, SOL_SOCKET, names[index]) == before[index]);
@@ -429,21 +421,21 @@ static void read_flags(void)
 }
 
 const struct scenario scenarios[] = {
-    { "ordinary_options", ordinary_options },
-    { "fast_open", fast_open },
-    { "new_timeouts", new_timeouts },
-    { "refused_calls", refused_calls },
-    { "inq_counts", inq_counts },
-    { "inq_at_the_end", inq_at_the_end },
-    { "peek_offset", peek_offset },
-    { "zero_copy_receive", zero_copy_receive },
-    { "repair_mode", repair_mode },
-    { "timestamps", timestamps },
-    { "packet_options", packet_options },
-    { "options_of_a_proxy", options_of_a_proxy },
-    { "autotuned_buffers_of_a_proxy", autotuned_buffers_of_a_proxy },
-    { "privileged_options_of_a_proxy", privileged_options_of_a_proxy },
-    { "bad_buffers", bad_buffers },
-    { "read_flags", read_flags },
+    { SCENARIO(ordinary_options), .test = "options_that_ordinary_programs_set_keep_the_ring" },
+    { SCENARIO(fast_open), .test = "a_connection_with_data_in_its_syn_upgrades" },
+    { SCENARIO(new_timeouts), .test = "the_new_form_of_a_timeout_is_obeyed" },
+    { SCENARIO(refused_calls), .test = "a_call_that_linux_refuses_keeps_the_ring" },
+    { SCENARIO(inq_counts), .test = "tcp_inq_counts_ring_bytes" },
+    { SCENARIO(inq_at_the_end), .test = "tcp_inq_is_inherited_and_counts_the_end_of_file" },
+    { SCENARIO(peek_offset), .test = "a_peek_offset_applies_to_unread_bytes" },
+    { SCENARIO(zero_copy_receive), .test = "a_zero_copy_receive_takes_unread_bytes" },
+    { SCENARIO(repair_mode), .test = "repair_mode_shows_unread_bytes" },
+    { SCENARIO(timestamps), .test = "timestamps_start_beside_unread_bytes" },
+    { SCENARIO(packet_options), .test = "signatures_and_filters_act_on_the_real_connection" },
+    { SCENARIO(options_of_a_proxy), .test = "a_proxy_socket_has_the_programs_options" },
+    { SCENARIO(autotuned_buffers_of_a_proxy), .test = "a_proxy_socket_shows_the_real_buffer_sizes" },
+    { SCENARIO(privileged_options_of_a_proxy), .test = "privileged_options_outlast_a_proxy_socket" },
+    { SCENARIO(bad_buffers), .test = "bad_buffers_discard_or_fault_as_on_linux" },
+    { SCENARIO(read_flags), .test = "each_read_flag_sees_unread_bytes" },
     { 0 },
 };

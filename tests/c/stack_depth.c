@@ -1,4 +1,4 @@
-/* Prints how much of a painted stack each kind of call takes. tests/stack.rs compares the two runs. */
+/* Prints how much of a painted stack each kind of call takes. tests/system/stack.rs compares the two runs. */
 #include "connection.h"
 #include "transcript.h"
 #include "isolation.h"
@@ -214,7 +214,7 @@ static void leave_bytes_unread(void)
     deliver("unread");
 }
 
-/* It is long enough for the library to shed the large rings, before it or during it. */
+/* The sleep is long enough for the library to shed the large rings, before it or during it. */
 static void interrupted_sleep(void)
 {
     sigset_t alarm;
@@ -410,8 +410,8 @@ static void thread(void) { measure_all(run_in_a_thread); }
 static void handler(void) { measure_all(run_in_a_handler); }
 
 const struct scenario scenarios[] = {
-    { "coroutine", coroutine },
-    { "thread", thread },
-    { "handler", handler },
+    { SCENARIO(coroutine) },
+    { SCENARIO(thread) },
+    { SCENARIO(handler) },
     { 0 },
 };

@@ -104,7 +104,7 @@ static void fork_forms(void)
     }
 }
 
-/* The child gets the socket under another number, and then loses every number above that. */
+/* The child gets the socket under another fd, and then loses every fd above that. */
 static void spawn_with_several_actions(void)
 {
     pid_t child;
@@ -120,7 +120,7 @@ static void spawn_with_several_actions(void)
         REQUIRE(posix_spawnp(&child, "sh", &actions, NULL, words, environ) == 0 && status_of(child) == 0);
         take_text(client, "unread");
         take_text(server, ", kept");
-        prove_ring();
+        prove_tcp();
     }
 }
 
@@ -150,7 +150,7 @@ static void spawn_a_missing_program(void)
     REQUIRE(posix_spawn(&child, "/nonexistent/program", NULL, NULL, words, environ) == ENOENT);
     REQUIRE(waitpid(-1, NULL, WNOHANG | __WALL) == -1 && errno == ECHILD);
     take_text(server, "unread");
-    prove_ring();
+    prove_tcp();
 }
 
 static void mark_a_range_then_close_it(void)
@@ -167,11 +167,11 @@ static void mark_a_range_then_close_it(void)
 }
 
 const struct scenario scenarios[] = {
-    { "exec_forms", exec_forms },
-    { "fork_forms", fork_forms },
-    { "spawn_with_several_actions", spawn_with_several_actions },
-    { "reuse_actions_for_the_next_connection", reuse_actions_for_the_next_connection },
-    { "spawn_a_missing_program", spawn_a_missing_program },
-    { "mark_a_range_then_close_it", mark_a_range_then_close_it },
+    { SCENARIO(exec_forms), .test = "unread_bytes_cross_each_form_of_exec" },
+    { SCENARIO(fork_forms), .test = "unread_bytes_cross_each_form_of_fork" },
+    { SCENARIO(spawn_with_several_actions), .test = "unread_bytes_follow_a_chain_of_spawn_actions" },
+    { SCENARIO(reuse_actions_for_the_next_connection), .test = "spawn_actions_serve_the_next_connection" },
+    { SCENARIO(spawn_a_missing_program), .test = "a_failed_spawn_spares_the_holder" },
+    { SCENARIO(mark_a_range_then_close_it), .test = "close_range_marks_and_closefrom_closes" },
     { 0 },
 };

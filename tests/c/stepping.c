@@ -104,7 +104,7 @@ static void check_and_drain(void)
     char byte;
     put_text(client, "!");
     do {
-        REQUIRE(epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 1000 * PATIENCE_SECONDS) == 1);
+        REQUIRE(epoll_wait(epoll_set, &(struct epoll_event){ 0 }, 1, 1000 * TIMEOUT_SECONDS) == 1);
         REQUIRE(read(server, &byte, 1) == 1);
     } while (byte != '!');
     REQUIRE(recv(server, &byte, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
@@ -214,8 +214,12 @@ static void cancel_at_each_step(void)
     check_ending();
 }
 
+#define NOT_ON_NIC "single steps take too long in the lab"
+
 const struct scenario scenarios[] = {
-    { "jump_at_each_step", jump_at_each_step },
-    { "cancel_at_each_step", cancel_at_each_step },
+    { SCENARIO(jump_at_each_step),
+        .test = "a_jump_at_any_instruction_of_a_call_loses_nothing", .not_on_nic = NOT_ON_NIC },
+    { SCENARIO(cancel_at_each_step),
+        .test = "a_cancellation_at_any_instruction_of_a_call_loses_nothing", .not_on_nic = NOT_ON_NIC },
     { 0 },
 };

@@ -45,7 +45,7 @@ static void *serve(void *unused)
     return unused;
 }
 
-/* Its argument is a file to mount over. */
+/* The program's argument is a file to mount over. */
 int main(int count, char **arguments)
 {
     char options[128], message[248] = "rscm\1\0\1";

@@ -26,7 +26,7 @@ static void go_on_after(void *(*other)(void *))
     struct epoll_event event;
     deliver("unread");
     run_in_thread(other, NULL);
-    REQUIRE(epoll_wait(epoll_set, &event, 1, 1000 * PATIENCE_SECONDS) == 1 && event.data.u64 == 0);
+    REQUIRE(epoll_wait(epoll_set, &event, 1, 1000 * TIMEOUT_SECONDS) == 1 && event.data.u64 == 0);
     take_text(server, "unread");
     prove_tcp_by(client, one_round_trip);
     REQUIRE(close(client) == 0 && read(server, stack, 1) == 0);
@@ -97,12 +97,13 @@ static void take_a_descriptor_from_itself(void)
 }
 
 const struct scenario scenarios[] = {
-    { "a_thread_unshares_its_descriptors", a_thread_unshares_its_descriptors },
-    { "a_thread_closes_a_range_of_its_own", a_thread_closes_a_range_of_its_own },
-    { "the_only_thread_unshares", the_only_thread_unshares },
-    { "share_memory_and_descriptors", share_memory_and_descriptors },
-    { "share_memory", share_memory },
-    { "share_descriptors", share_descriptors },
-    { "take_a_descriptor_from_itself", take_a_descriptor_from_itself },
+    { SCENARIO(a_thread_unshares_its_descriptors), .test = "a_thread_that_unshares_closes_only_its_own_sockets" },
+    { SCENARIO(a_thread_closes_a_range_of_its_own), .test = "close_range_that_unshares_closes_only_its_own_sockets" },
+    { SCENARIO(the_only_thread_unshares), .test = "unsharing_with_one_thread_stays_accelerated",
+        .not_on_nic = "a NIC adds a second thread, with which this call falls back to TCP" },
+    { SCENARIO(share_memory_and_descriptors), .test = "a_bare_thread_uses_a_socket" },
+    { SCENARIO(share_memory), .test = "a_task_with_the_same_memory_uses_a_socket" },
+    { SCENARIO(share_descriptors), .test = "a_task_with_the_same_descriptors_uses_a_socket" },
+    { SCENARIO(take_a_descriptor_from_itself), .test = "pidfd_getfd_copies_a_socket" },
     { 0 },
 };

@@ -11,7 +11,7 @@
 #include <sys/syscall.h>
 
 #define EVENTUALLY(condition)                                                       \
-    for (time_t deadline = time(NULL) + PATIENCE_SECONDS; !(condition); usleep(1000)) \
+    for (time_t deadline = time(NULL) + TIMEOUT_SECONDS; !(condition); usleep(1000)) \
     REQUIRE(time(NULL) < deadline && #condition)
 
 /* The kernel's tick is at most 10 ms, and two clocks are read by it. */
@@ -48,7 +48,7 @@ static void require_trips_since(struct tcp_info before, unsigned trips)
     REQUIRE(now.tcpi_delivered - before.tcpi_delivered >= trips);
 }
 
-static struct tcp_info settled_info(void)
+static struct tcp_info stable_info(void)
 {
     EVENTUALLY(queue_of(client, SIOCOUTQ) == 0);
     return info_of(client);
@@ -56,7 +56,7 @@ static struct tcp_info settled_info(void)
 
 static void counts(void)
 {
-    struct tcp_info before = settled_info();
+    struct tcp_info before = stable_info();
     round_trips(TRIPS);
     require_trips_since(before, TRIPS);
     pid_t child = fork();
@@ -159,7 +159,7 @@ static void proxy_of_an_ended_connection(void)
     REQUIRE(fdopen(server, "r"));
     take_text(server, "unread");
     REQUIRE(close(client) == 0 && read(server, &(char){ 0 }, 1) == 0 && shutdown(server, SHUT_WR) == 0);
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     OBSERVE(info_of(server).tcpi_bytes_received - before.tcpi_bytes_received);
 }
 
@@ -170,7 +170,7 @@ static void print_counts(int socket)
     printf("sent %llu\n", sent_once(info) - strtoull(getenv("SENT"), NULL, 10));
 }
 
-__attribute__((constructor)) static void count_as_an_heir(void)
+__attribute__((constructor)) static void count_as_an_inheritor(void)
 {
     if (getenv("SENT")) {
         print_counts(STDIN_FILENO);
@@ -205,7 +205,7 @@ static void other_programs(void)
         pid_t child = fork();
         if (child == 0) {
             REQUIRE(dup2(server, STDIN_FILENO) == 0);
-            execv("/proc/self/exe", heir_arguments);
+            execv("/proc/self/exe", inheritor_arguments);
             _exit(1);
         }
         join(child);
@@ -228,7 +228,7 @@ static void require_last_write_between(long earliest, long latest)
     REQUIRE(writer.tcpi_last_data_sent >= least && writer.tcpi_last_data_sent <= most);
     REQUIRE(writer.tcpi_last_ack_recv <= most && reader.tcpi_last_data_recv <= most);
     /* A NIC does not say when bytes came. */
-    REQUIRE(reader.tcpi_last_data_recv >= least || card_address());
+    REQUIRE(reader.tcpi_last_data_recv >= least || nic_address());
     REQUIRE(writer.tcpi_last_data_recv >= least);
 }
 
@@ -269,7 +269,7 @@ static bool adds_up(struct tcp_info writer_before, struct tcp_info reader_before
 static void output_queue(void)
 {
     static char block[16 << 10];
-    struct tcp_info writer = settled_info(), reader = info_of(server);
+    struct tcp_info writer = stable_info(), reader = info_of(server);
     long written = 0, taken = 0;
     for (int round = 0; round < 4; round++) {
         /* On a NIC, a write that needs TCP is refused for one round trip. */
@@ -281,15 +281,15 @@ static void output_queue(void)
 }
 
 const struct scenario scenarios[] = {
-    { "counts", counts },
-    { "any_length", any_length },
-    { "other_holders", other_holders },
-    { "other_programs", other_programs },
-    { "proxy_in_another_network", proxy_in_another_network },
-    { "sandbox", sandbox },
-    { "proxy_in_a_sandbox", proxy_in_a_sandbox },
-    { "proxy_of_an_ended_connection", proxy_of_an_ended_connection },
-    { "times", times },
-    { "output_queue", output_queue },
+    { SCENARIO(counts), .test = "tcp_info_counts_both_lanes" },
+    { SCENARIO(any_length), .test = "tcp_info_is_cut_to_any_length" },
+    { SCENARIO(other_holders), .test = "tcp_info_counts_ring_bytes_in_a_child_and_on_a_proxy_socket" },
+    { SCENARIO(other_programs), .test = "tcp_info_counts_ring_bytes_after_exec_and_passing" },
+    { SCENARIO(proxy_in_another_network), .test = "tcp_info_counts_once_on_a_proxy_in_another_network" },
+    { SCENARIO(sandbox), .test = "tcp_info_counts_ring_bytes_in_a_sandbox" },
+    { SCENARIO(proxy_in_a_sandbox), .test = "tcp_info_counts_once_on_a_proxy_in_a_sandbox" },
+    { SCENARIO(proxy_of_an_ended_connection), .test = "tcp_info_counts_once_when_the_real_socket_has_gone" },
+    { SCENARIO(times), .test = "tcp_info_times_bytes_that_nobody_has_read" },
+    { SCENARIO(output_queue), .test = "the_output_queue_holds_ring_bytes_that_wait_for_tcp" },
     { 0 },
 };

@@ -55,6 +55,14 @@ static inline int status_of(pid_t child)
     return status;
 }
 
+static inline void fork_and_reap(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(0);
+    REQUIRE(child > 0 && status_of(child) == 0);
+}
+
 /* After a fork, a set belongs to the process that waits on it next. */
 static inline void prove_ring_after_fork(void)
 {

@@ -169,14 +169,15 @@ static void die_of_its_own_faults(void)
 }
 
 const struct scenario scenarios[] = {
-    { "write_from_it", write_from_it },
-    { "send_urgent_data_from_it", send_urgent_data_from_it },
-    { "write_from_part_of_it", write_from_part_of_it },
-    { "read_into_part_of_it", read_into_part_of_it },
-    { "read_into_it", read_into_it },
-    { "read_leftovers_into_it", read_leftovers_into_it },
-    { "write_while_it_is_truncated", write_while_it_is_truncated },
-    { "handle_its_own_faults", handle_its_own_faults },
-    { "die_of_its_own_faults", die_of_its_own_faults },
+    { SCENARIO(write_from_it), .test = "a_write_from_a_truncated_file_gives_efault" },
+    { SCENARIO(send_urgent_data_from_it), .test = "urgent_data_from_a_truncated_file_gives_efault" },
+    { SCENARIO(write_from_part_of_it), .test = "a_write_that_faults_part_way_sends_nothing" },
+    { SCENARIO(read_into_part_of_it), .test = "a_read_that_faults_part_way_takes_nothing" },
+    { SCENARIO(read_into_it), .test = "a_read_into_a_truncated_file_gives_efault_and_keeps_the_bytes" },
+    { SCENARIO(read_leftovers_into_it), .test = "leftover_bytes_outlast_a_read_into_a_truncated_file" },
+    { SCENARIO(write_while_it_is_truncated), .test = "a_file_may_be_truncated_during_a_write",
+        .not_on_nic = "a post to a NIC cannot be abandoned, so its buffer is checked only beforehand" },
+    { SCENARIO(handle_its_own_faults), .test = "a_programs_sigbus_handler_gets_only_its_own_faults" },
+    { SCENARIO(die_of_its_own_faults), .test = "a_programs_own_sigbus_still_kills_it" },
     { 0 },
 };

@@ -107,7 +107,7 @@ static void put_a_socket_under_a_reopened_stream(void)
     take_text(server, "ring, printed, written");
 }
 
-/* The new server's socket gets the number that was closed under the stream. */
+/* The new server's socket gets the fd that was closed under the stream. */
 static void connect_under_a_stream(void)
 {
     struct sockaddr_in address;
@@ -163,7 +163,7 @@ static void close_under_a_folder(void)
     REQUIRE(read(server, line, 1) == 0);
 }
 
-/* Takes the number last. No scan sees code that is made at run time. */
+/* Takes the fd last. No scan sees code that is made at run time. */
 static long (*generated)(long, long, long, long);
 static int raw, hooked;
 
@@ -230,22 +230,23 @@ static void raw_transfers_on_a_socket_from_libc(void)
 }
 
 const struct scenario scenarios[] = {
-    { "put_a_socket_under_a_stream", put_a_socket_under_a_stream },
-    { "put_a_socket_under_a_reopened_stream", put_a_socket_under_a_reopened_stream },
-    { "connect_under_a_stream", connect_under_a_stream },
-    { "connect_after_streams_have_closed", connect_after_streams_have_closed },
-    { "write_counters", write_counters },
-    { "print_a_backtrace", print_a_backtrace },
-    { "close_under_a_folder", close_under_a_folder },
-    { "a_stream_each_way", a_stream_each_way },
-    { "a_wide_stream", a_wide_stream },
-    { "a_writing_stream_leaves_input_to_read", a_writing_stream_leaves_input_to_read },
-    { "reopen_a_stream", reopen_a_stream },
-    { "print_to_standard_output", print_to_standard_output },
-    { "write_asynchronously", write_asynchronously },
-    { "read_and_write_in_one_list", read_and_write_in_one_list },
-    { "raw_client", raw_client },
-    { "raw_server", raw_server },
-    { "raw_transfers_on_a_socket_from_libc", raw_transfers_on_a_socket_from_libc },
+    { SCENARIO(put_a_socket_under_a_stream), .test = "a_stream_reads_a_socket_that_dup2_puts_under_it" },
+    { SCENARIO(put_a_socket_under_a_reopened_stream),
+        .test = "a_reopened_stream_writes_in_order_to_a_socket_put_under_it" },
+    { SCENARIO(connect_under_a_stream), .test = "a_socket_that_gets_a_streams_fd_stays_on_tcp" },
+    { SCENARIO(connect_after_streams_have_closed), .test = "a_socket_that_gets_a_closed_streams_fd_upgrades" },
+    { SCENARIO(write_counters), .test = "the_eventfd_functions_reach_the_ring" },
+    { SCENARIO(print_a_backtrace), .test = "a_backtrace_reaches_a_socket_in_order" },
+    { SCENARIO(close_under_a_folder), .test = "closedir_closes_a_socket" },
+    { SCENARIO(a_stream_each_way), .test = "two_stdio_streams_share_a_socket" },
+    { SCENARIO(a_wide_stream), .test = "a_wide_stream_gets_unread_bytes" },
+    { SCENARIO(a_writing_stream_leaves_input_to_read), .test = "a_writing_stream_leaves_input_to_read" },
+    { SCENARIO(reopen_a_stream), .test = "freopen_closes_a_socket" },
+    { SCENARIO(print_to_standard_output), .test = "printf_reaches_a_socket_in_order" },
+    { SCENARIO(write_asynchronously), .test = "aio_write_reaches_a_socket_in_order" },
+    { SCENARIO(read_and_write_in_one_list), .test = "lio_listio_reads_and_writes_in_order" },
+    { SCENARIO(raw_client), .test = "a_raw_client_works_on_tcp" },
+    { SCENARIO(raw_server), .test = "a_raw_server_works_on_tcp" },
+    { SCENARIO(raw_transfers_on_a_socket_from_libc), .test = "raw_transfers_keep_a_socket_from_libc_on_tcp" },
     { 0 },
 };

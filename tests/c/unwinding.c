@@ -1,4 +1,4 @@
-/* Leaving a call in ways that Rust cannot express soundly. */
+/* Leaving a socket call by thread cancellation or `siglongjmp`, which Rust cannot express soundly. */
 #include "connection.h"
 #include "transcript.h"
 
@@ -43,7 +43,7 @@ static void cancel_waits(void)
             pthread_t thread;
             void *result;
             REQUIRE(pthread_create(&thread, NULL, cancellable_wait, &call) == 0);
-            usleep(settled * SETTLE_MICROSECONDS);
+            usleep(settled * QUIET_MICROSECONDS);
             REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0);
             REQUIRE(result == PTHREAD_CANCELED);
             prove_ring();
@@ -60,7 +60,7 @@ static void jump_out(int signal)
 
 static void jump_out_of_waits(void)
 {
-    struct itimerval timer = { .it_value = { .tv_usec = SETTLE_MICROSECONDS } };
+    struct itimerval timer = { .it_value = { .tv_usec = QUIET_MICROSECONDS } };
     signal(SIGALRM, jump_out);
     for (volatile enum wait_call call = 0; call < WAIT_CALLS; call++) {
         if (sigsetjmp(escape, true) == 0) {
@@ -73,7 +73,7 @@ static void jump_out_of_waits(void)
 
 static void jump_out_before_the_upgrade(void)
 {
-    struct itimerval timer = { .it_value = { .tv_usec = SETTLE_MICROSECONDS } };
+    struct itimerval timer = { .it_value = { .tv_usec = QUIET_MICROSECONDS } };
     signal(SIGALRM, jump_out);
     for (volatile enum wait_call call = 0; call < WAIT_CALLS; call++) {
         connect_pair();
@@ -88,7 +88,7 @@ static void jump_out_before_the_upgrade(void)
 static void cancel_and_join(pthread_t thread)
 {
     void *result;
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     REQUIRE(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
 }
 
@@ -191,12 +191,12 @@ static void leave_cancellation_disabled(void)
 }
 
 const struct scenario scenarios[] = {
-    { "cancel_waits", cancel_waits },
-    { "jump_out_of_waits", jump_out_of_waits },
-    { "jump_out_before_the_upgrade", jump_out_before_the_upgrade },
-    { "cancel_before_the_upgrade", cancel_before_the_upgrade },
-    { "cancel_a_blocked_send", cancel_a_blocked_send },
-    { "cancel_calls_that_need_not_wait", cancel_calls_that_need_not_wait },
-    { "leave_cancellation_disabled", leave_cancellation_disabled },
+    { SCENARIO(cancel_waits), .test = "cancelling_a_waiting_thread_leaves_its_socket_usable", .nic_sample = true },
+    { SCENARIO(jump_out_of_waits), .test = "jumping_out_of_a_wait_leaves_its_socket_usable" },
+    { SCENARIO(jump_out_before_the_upgrade), .test = "a_socket_upgrades_after_a_jump_out_of_its_wait" },
+    { SCENARIO(cancel_before_the_upgrade), .test = "a_socket_upgrades_after_its_waiter_is_cancelled" },
+    { SCENARIO(cancel_a_blocked_send), .test = "cancelling_a_blocked_send_leaves_its_socket_usable" },
+    { SCENARIO(cancel_calls_that_need_not_wait), .test = "only_cancellation_points_cancel_and_they_have_no_effect" },
+    { SCENARIO(leave_cancellation_disabled), .test = "disabled_cancellation_stays_disabled" },
     { 0 },
 };

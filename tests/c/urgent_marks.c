@@ -19,7 +19,7 @@ static void send_piece(const char *text)
     ssize_t length = strlen(text);
     int unacknowledged;
     REQUIRE(send(client, text, length, text[length - 1] <= '9' ? MSG_OOB : 0) == length);
-    for (time_t deadline = time(NULL) + PATIENCE_SECONDS;; usleep(1000)) {
+    for (time_t deadline = time(NULL) + TIMEOUT_SECONDS;; usleep(1000)) {
         REQUIRE(ioctl(client, TIOCOUTQ, &unacknowledged) == 0 && time(NULL) < deadline);
         if (unacknowledged == 0)
             return;
@@ -173,12 +173,12 @@ static void leave_the_option_off_for_a_new_program(void)
 }
 
 const struct scenario scenarios[] = {
-    { "stop_at_an_inline_mark", stop_at_an_inline_mark },
-    { "pass_the_mark", pass_the_mark },
-    { "fill_every_buffer_past_the_mark", fill_every_buffer_past_the_mark },
-    { "outlast_the_senders_rings", outlast_the_senders_rings },
-    { "make_each_call_first", make_each_call_first },
-    { "keep_the_programs_option", keep_the_programs_option },
-    { "leave_the_option_off_for_a_new_program", leave_the_option_off_for_a_new_program },
+    { SCENARIO(stop_at_an_inline_mark), .test = "a_read_stops_at_an_inline_mark" },
+    { SCENARIO(pass_the_mark), .test = "a_read_that_finds_nothing_passes_the_mark" },
+    { SCENARIO(fill_every_buffer_past_the_mark), .test = "a_read_from_the_mark_fills_every_buffer" },
+    { SCENARIO(outlast_the_senders_rings), .test = "no_urgent_byte_is_lost_once_the_sender_has_left_its_rings" },
+    { SCENARIO(make_each_call_first), .test = "every_call_finds_a_superseded_urgent_byte_gone" },
+    { SCENARIO(keep_the_programs_option), .test = "the_program_sees_its_own_oob_inline" },
+    { SCENARIO(leave_the_option_off_for_a_new_program), .test = "a_new_program_inherits_the_programs_own_oob_inline" },
     { 0 },
 };

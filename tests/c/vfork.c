@@ -93,7 +93,7 @@ static void ignore_the_socket(void)
     REQUIRE(fcntl(server, F_GETFD) == FD_CLOEXEC);
     REQUIRE(epoll_wait(epoll_set, &event, 1, 20000) == 1 && read(server, &byte, 1) == 1 && byte == 'u');
     REQUIRE(epoll_wait(epoll_set, &event, 1, 0) == 0);
-    prove_ring();
+    prove_tcp();
     REQUIRE(write(client, "v", 1) == 1 && epoll_wait(epoll_set, &event, 1, 20000) == 1);
 }
 
@@ -112,14 +112,14 @@ static void leave_a_grandchild(void)
     puts("lane proved: Tcp");
     REQUIRE(write(client, "!", 1) == 1);
     REQUIRE(recv(client, word, 4, MSG_WAITALL) == 4 && memcmp(word, "late", 4) == 0);
-    prove_ring();
+    prove_tcp();
 }
 
 const struct scenario scenarios[] = {
-    { "inherit_in_place", inherit_in_place },
-    { "inherit_a_copy", inherit_a_copy },
-    { "inherit_as_input", inherit_as_input },
-    { "ignore_the_socket", ignore_the_socket },
-    { "leave_a_grandchild", leave_a_grandchild },
+    { SCENARIO(inherit_in_place), .test = "unread_bytes_reach_a_vfork_childs_program", .nic_sample = true },
+    { SCENARIO(inherit_a_copy), .test = "unread_bytes_reach_a_vfork_childs_program_through_a_copy" },
+    { SCENARIO(inherit_as_input), .test = "unread_bytes_reach_a_vfork_childs_standard_input" },
+    { SCENARIO(ignore_the_socket), .test = "an_uninterested_program_from_vfork_spares_the_parent" },
+    { SCENARIO(leave_a_grandchild), .test = "a_program_from_vfork_ends_before_its_own_child" },
     { 0 },
 };

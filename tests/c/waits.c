@@ -61,7 +61,7 @@ static void upgrade_under_a_watchdog(void)
     pthread_t watchdog;
     connect_pair();
     REQUIRE(pthread_create(&watchdog, NULL, watch_for_hang_up, NULL) == 0);
-    usleep(SETTLE_MICROSECONDS);
+    usleep(QUIET_MICROSECONDS);
     prove_ring();
     REQUIRE(close(client) == 0 && pthread_join(watchdog, NULL) == 0);
 }
@@ -99,10 +99,10 @@ static void write_on_edges_under_signals(void)
 }
 
 const struct scenario scenarios[] = {
-    { "poll_as_many_entries_as_the_limit_allows", poll_as_many_entries_as_the_limit_allows },
-    { "wait_through_syscall", wait_through_syscall },
-    { "register_only_while_waiting", register_only_while_waiting },
-    { "upgrade_under_a_watchdog", upgrade_under_a_watchdog },
-    { "write_on_edges_under_signals", write_on_edges_under_signals },
+    { SCENARIO(poll_as_many_entries_as_the_limit_allows), .test = "poll_takes_as_many_entries_as_the_limit_allows" },
+    { SCENARIO(wait_through_syscall), .test = "waits_through_libcs_syscall_see_the_ring" },
+    { SCENARIO(register_only_while_waiting), .test = "a_socket_that_is_registered_only_while_waiting_upgrades" },
+    { SCENARIO(upgrade_under_a_watchdog), .test = "a_thread_that_polls_for_a_hang_up_does_not_block_the_upgrade" },
+    { SCENARIO(write_on_edges_under_signals), .test = "a_signal_does_not_cost_a_writer_its_edge" },
     { 0 },
 };

@@ -28,7 +28,7 @@ static void *converse(void *unused)
     return unused;
 }
 
-/* It is still asleep at exit, with its only pointers to these blocks in registers. */
+/* This thread is still asleep at exit, with its only pointers to these blocks in registers. */
 static void *hold_blocks(void *started)
 {
     void *(*volatile allocate)(size_t) = malloc;

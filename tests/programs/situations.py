@@ -393,10 +393,11 @@ def barred() -> Socket:
 
 
 @situation
-def stand_in() -> Socket:
+def proxy_socket() -> Socket:
     near, far = chat(pair())
     far.send(b"unread")
-    subprocess.run(["/bin/true"], pass_fds=[near.fileno()], check=True)
+    for mark in (2, 1):
+        near.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
     near.shutdown(socket.SHUT_WR)
     near.recv(6, socket.MSG_WAITALL)
     for _ in range(4 * BUSY):

@@ -2,42 +2,42 @@
 //!
 //! Nothing here links the product: it is only ever reached through `LD_PRELOAD` or the command.
 
-mod catalog;
 pub mod harness;
+pub mod scenario;
 pub mod supervision;
 pub mod sys;
 
 use std::time::{Duration, Instant};
 
-/// Starts each transcript line that records which lane the bytes were proved to take.
+/// Starts each transcript line that records a proof of the *lane*: whether bytes took TCP or the ring.
 pub const LANE_PROOF: &str = "lane proved:";
 
 /// The file name of the preloaded library.
 pub const LIBRARY: &str = "librsocket_preload.so";
 
-/// Variables that make scenarios connect on an RDMA card's addresses instead of loopback.
-pub const CARD_ADDRESS: &str = "SCENARIO_ADDRESS";
-pub const CARD_ADDRESS6: &str = "SCENARIO_ADDRESS6";
+/// Variables that make scenarios connect on an RDMA NIC's addresses instead of loopback.
+pub const NIC_ADDRESS: &str = "SCENARIO_ADDRESS";
+pub const NIC_ADDRESS6: &str = "SCENARIO_ADDRESS6";
 
-/// A variable that gives a sequence so many seconds for a step, instead of [`PATIENCE`].
-pub const SEQUENCE_PATIENCE: &str = "SEQUENCE_PATIENCE";
+/// A variable that gives a sequence so many seconds for a step, instead of [`TIMEOUT`].
+pub const SEQUENCE_TIMEOUT: &str = "SEQUENCE_TIMEOUT";
 
 /// Starts each line of a sequence's transcript that lists edge-triggered events. The number of
-/// hand-backs so far comes next, and then the events.
+/// fallbacks so far comes next, and then the events.
 pub const EDGES: &str = "  edges";
 
 /// Starts the last line of a sequence's transcript, which goes on with `BYTES of BYTES`.
 pub const RING_BYTES: &str = "# bytes on the ring:";
 
 /// Long enough for anything that happens at once on an idle machine to happen on a loaded one.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Polls until `condition` holds, and fails the test if it never does.
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

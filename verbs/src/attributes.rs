@@ -1,4 +1,5 @@
-//! What a device and its ports say of themselves.
+//! The attributes of a device and of its ports, as `ibv_query_device` and `ibv_query_port` give
+//! them.
 
 /// A device's name and limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -8,7 +9,7 @@ pub struct DeviceAttributes {
     pub provider: &'static str,
     /// The node's identifier, by which the kernel's connection manager names the device.
     pub guid: u64,
-    /// The kernel does the card's work, as Soft-RoCE does, which is slower than its TCP.
+    /// The kernel does the NIC's work, as Soft-RoCE does, which is slower than its TCP.
     pub is_software: bool,
     /// False on iWARP, which therefore cannot carry a stream.
     pub writes_with_immediate: bool,
@@ -25,7 +26,8 @@ pub struct DeviceAttributes {
     pub max_reads: u8,
     /// Regions in one protection domain.
     pub max_regions: u32,
-    /// A request has taken effect, or failed, by the time that its post returns.
+    /// Whether a request has taken effect, or failed, by the time that its post returns. True for
+    /// shared memory, and false for a NIC.
     pub synchronous: bool,
 }
 
@@ -37,7 +39,7 @@ pub struct PortAttributes {
     pub mtu: u32,
     pub max_message: u32,
     pub lid: u16,
-    /// The table by index, with `None` for its unused entries.
+    /// The GID table by index, with `None` for its unused entries.
     pub gids: Vec<Option<Gid>>,
 }
 

@@ -2,28 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::{Completion, Descriptor, Device, Error, Provider, Result};
+use rsocket_sys::Descriptor;
 
-/// How many completion queues a channel serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Sharing {
-    Shared,
-    /// One queue of one queue pair, which can save descriptors. The channel may have no descriptor
-    /// until the pair is ready to receive, and may raise no event for a completion that the
-    /// program's own call made before it returned.
-    Dedicated,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ChannelEvent {
-    /// The queue with this tag was armed and may have completions now.
-    Completions { tag: u64 },
-    /// A peer of the queue with this tag has gone. Only some providers can tell. A dedicated
-    /// channel repeats this, and stays readable, for ever.
-    Hangup { tag: u64 },
-}
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::events::ChannelEvent;
+use crate::parameters::Sharing;
+use crate::provider::Provider;
+use crate::work::Completion;
 
 /// A descriptor that becomes readable when an armed completion queue has work.
 pub struct CompletionChannel<P: Provider>(Arc<Channel<P>>);
@@ -41,7 +27,7 @@ impl<P: Provider> CompletionChannel<P> {
         })))
     }
 
-    /// A sleeper clones this, so that it stays open whatever other threads do.
+    /// The descriptor to wait on. Clone it first, so that it stays open whatever other threads do.
     pub fn descriptor(&self) -> Option<&Arc<Descriptor>> {
         P::channel_descriptor(&self.0.raw)
     }
@@ -52,6 +38,7 @@ impl<P: Provider> CompletionChannel<P> {
     }
 }
 
+/// Where the work requests of one or more queue pairs complete (`ibv_cq`).
 pub struct CompletionQueue<P: Provider> {
     poller: P::Poller,
     pub(crate) shared: Arc<Queue<P>>,
@@ -94,6 +81,7 @@ impl<P: Provider> CompletionQueue<P> {
         Ok(Self { poller, shared })
     }
 
+    /// Takes the oldest completion without blocking.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         P::poll(&self.shared.raw, &mut self.poller)

@@ -1,4 +1,4 @@
-//! The copies behind a [`crate::Window`].
+//! The memory copies behind a [`crate::Window`]: one through the cache, and one that bypasses it.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -10,11 +10,13 @@ const VECTOR_LIMIT: usize = 2048;
 /// The steps must then go backwards too, or the processor cannot prefetch.
 const BACKWARD_DISTANCE: usize = 256;
 
+/// An ordinary copy, split into steps where that is faster.
+///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
 #[inline(always)]
 pub unsafe fn cached(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller vouches for both ranges.
     unsafe {
         match len <= VECTOR_LIMIT || !cfg!(target_arch = "x86_64") {
             true => ptr::copy_nonoverlapping(from, to, len),
@@ -27,7 +29,7 @@ pub unsafe fn cached(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn in_steps(from: *const u8, to: *mut u8, len: usize) {
     let distance = to.addr().wrapping_sub(from.addr());
     if distance.is_multiple_of(64) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for both ranges.
         return unsafe { ptr::copy_nonoverlapping(from, to, len) };
     }
     let copy_step = |start: usize| {
@@ -42,7 +44,7 @@ unsafe fn in_steps(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Writes past the cache. The bytes are visible to other processors before any later store is.
+/// Copies with non-temporal stores, which other processors see before any later store.
 ///
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].

@@ -1,34 +1,23 @@
-//! An open device.
+//! An open RDMA device (`ibv_context`): its attributes, its ports and its asynchronous events.
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use crate::{DeviceAttributes, Error, PortAttributes, Provider, Result};
-
-/// Something that has happened to a device outside any request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DeviceEvent {
-    /// The port's state, addresses or tables have changed.
-    PortChanged { port: u8 },
-    /// The queue pair is now in [`crate::State::Error`], and flushes its requests.
-    PairFailed { number: u32 },
-    /// A completion queue has overflowed or broken.
-    QueueFailed,
-    /// The device has failed or been removed. Drop everything made from it: its removal may wait.
-    Lost,
-}
+use crate::attributes::{DeviceAttributes, PortAttributes};
+use crate::error::{Error, Result};
+use crate::events::DeviceEvent;
+use crate::provider::Provider;
 
 /// An open device. Clones share it, and so does everything made from it.
 pub struct Device<P: Provider>(Arc<Opened<P>>);
 
-/// Finds a device again without keeping it open.
-#[doc(hidden)]
+/// A reference to a [`Device`] that does not keep it open, for a cache of open devices.
 pub struct WeakDevice<P: Provider>(Weak<Opened<P>>);
 
 impl<P: Provider> WeakDevice<P> {
+    /// The device, unless everything that shared it has been dropped.
     pub fn upgrade(&self) -> Option<Device<P>> {
         self.0.upgrade().map(Device)
     }
@@ -61,11 +50,11 @@ impl<P: Provider> Device<P> {
         P::query_port(self.raw(), port)
     }
 
-    /// Takes one event without blocking. They queue up in the kernel until somebody does.
+    /// Takes one event without blocking. Events queue up in the kernel until they are taken.
     pub fn next_event(&self) -> Result<Option<DeviceEvent>> {
         let event = P::next_device_event(self.raw())?;
         if event == Some(DeviceEvent::Lost) {
-            self.mark_lost();
+            self.set_lost();
         }
         Ok(event)
     }
@@ -75,13 +64,13 @@ impl<P: Provider> Device<P> {
         self.0.is_lost.load(Relaxed)
     }
 
-    /// For a connection manager, which hears of removals that some drivers do not report.
-    #[doc(hidden)]
-    pub fn mark_lost(&self) {
+    /// Makes [`Self::is_lost`] true for every holder. A connection manager calls this, since it
+    /// hears of removals that some drivers do not report.
+    pub fn set_lost(&self) {
         self.0.is_lost.store(true, Relaxed);
     }
 
-    #[doc(hidden)]
+    /// A reference that does not keep the device open.
     pub fn downgrade(&self) -> WeakDevice<P> {
         WeakDevice(Arc::downgrade(&self.0))
     }
@@ -101,8 +90,7 @@ impl<P: Provider> Device<P> {
         Ok(())
     }
 
-    /// For the device's provider.
-    #[doc(hidden)]
+    /// The provider's own object, as it was given to [`Self::new`].
     pub fn raw(&self) -> &P::Device {
         &self.0.raw
     }

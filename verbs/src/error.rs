@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::io::Errno;
 
-use crate::State;
+use crate::state::State;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -82,7 +82,7 @@ impl Error {
 pub enum PostError {
     #[error("the queue pair is in state {0:?}")]
     State(State),
-    /// A card frees a request's place only when its completion, or a later one, has been polled.
+    /// A NIC frees a request's place only when its completion, or a later one, has been polled.
     #[error("the queue is full")]
     QueueFull,
     #[error("the scatter list has {count} entries, and the limit is {limit}")]
@@ -95,8 +95,8 @@ pub enum PostError {
     /// though the bytes of a write may have reached the memory that it had offered.
     #[error("the peer has frozen its queue pair")]
     Frozen,
-    /// The driver or the kernel said no, as it does in a forked child. Unlike the others, this may
-    /// leave the request in the queue, so give the queue pair up.
+    /// The driver or the kernel refused, as it does in a forked child. Unlike the other errors,
+    /// this may leave the request in the queue, so stop using the queue pair.
     #[error("the device refused the request: {}", io::Error::from_raw_os_error(*errno))]
     Device { errno: i32 },
 }

@@ -12,23 +12,29 @@ pub mod conformance;
 mod copy;
 mod device;
 mod error;
+mod events;
 mod memory;
+mod parameters;
 mod path;
 mod provider;
 mod queue_pair;
+mod state;
 mod window;
 mod work;
 
 pub use attributes::{DeviceAttributes, Gid, LinkLayer, PortAttributes, PortState};
-pub use completion::{ChannelEvent, CompletionChannel, CompletionQueue, Sharing};
-pub use device::{Device, DeviceEvent, WeakDevice};
+pub use completion::{CompletionChannel, CompletionQueue};
+pub use device::{Device, WeakDevice};
 pub use error::{Error, PostError, Result};
-pub use memory::{Access, DomainOptions, MemoryRegion, ProtectionDomain, RegionKeys, Registration};
-pub use path::{Endpoint, Path, Retries, Transition};
+pub use events::{ChannelEvent, DeviceEvent};
+pub use memory::{MemoryRegion, ProtectionDomain, Registration};
+pub use parameters::{Access, Capacities, DomainOptions, RegionKeys, Sharing};
+pub use path::{Endpoint, Path, Retries};
 pub use provider::Provider;
-pub use queue_pair::{Capacities, Freeze, QueuePair, State};
+pub use queue_pair::QueuePair;
 #[doc(inline)]
 pub use rsocket_sys::Descriptor;
+pub use state::{Freeze, State, Transition};
 pub use window::Window;
 pub use work::{
     Completion, CompletionKind, Failure, Operation, Payload, RemoteAddress, Segment, SendRequest,

@@ -1,37 +1,13 @@
-//! Protection domains and memory regions.
+//! Protection domains (`ibv_pd`) and the memory regions (`ibv_mr`) that are registered in them.
 
 use std::sync::Arc;
 
-use crate::{Device, Error, Provider, RemoteAddress, Result, Segment, Window};
-
-bitflags::bitflags! {
-    /// What may be done to a region, beside reading it locally.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Access: u32 {
-        const LOCAL_WRITE = 1;
-        const REMOTE_WRITE = 2;
-        const REMOTE_READ = 4;
-    }
-}
-
-/// What a protection domain will be used for. A provider that needs no such hints ignores them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DomainOptions {
-    /// Room for all its regions and receive queues. Only the pages in use cost memory.
-    pub capacity: usize,
-    /// Only one endpoint will be taken from it, after which it holds no descriptor.
-    pub single_peer: bool,
-}
-
-impl Default for DomainOptions {
-    fn default() -> Self {
-        Self {
-            capacity: 256 << 20,
-            single_peer: false,
-        }
-    }
-}
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::parameters::{Access, DomainOptions, RegionKeys};
+use crate::provider::Provider;
+use crate::window::Window;
+use crate::work::{RemoteAddress, Segment};
 
 /// The boundary of trust: a queue pair reaches only the regions of its own domain.
 pub struct ProtectionDomain<P: Provider>(pub(crate) Arc<Domain<P>>);
@@ -52,33 +28,6 @@ impl<P: Provider> ProtectionDomain<P> {
 
     pub fn device(&self) -> &Device<P> {
         &self.0.device
-    }
-}
-
-/// How requests name a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RegionKeys {
-    pub address: u64,
-    pub local: u32,
-    pub remote: u32,
-}
-
-impl RegionKeys {
-    pub fn new(address: u64, local: u32, remote: u32) -> Self {
-        Self {
-            address,
-            local,
-            remote,
-        }
-    }
-
-    #[inline]
-    fn remote_address(self) -> RemoteAddress {
-        RemoteAddress {
-            address: self.address,
-            key: self.remote,
-        }
     }
 }
 
@@ -123,7 +72,7 @@ impl<P: Provider> MemoryRegion<P> {
     }
 }
 
-/// The caller's own memory, opened to a device. Dropping it revokes its keys.
+/// The caller's own memory, registered with a device. Dropping it revokes its keys.
 pub struct Registration<P: Provider> {
     _raw: P::Registration,
     keys: RegionKeys,
@@ -131,7 +80,8 @@ pub struct Registration<P: Provider> {
 }
 
 impl<P: Provider> Registration<P> {
-    /// A synchronous device refuses: its peers could reach those bytes only by sharing their pages.
+    /// Registers `memory`. The shared-memory device refuses, since a peer could reach those bytes
+    /// only by sharing their whole pages.
     pub fn new(
         domain: &ProtectionDomain<P>,
         memory: Window<'static>,

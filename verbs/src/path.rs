@@ -1,8 +1,11 @@
-//! How one queue pair is told about another.
+//! What a queue pair needs in order to connect: the peer's endpoint, the path to it, and how often
+//! to retry.
 
 use std::sync::Arc;
 
-use crate::{Access, Descriptor, Gid, State};
+use rsocket_sys::Descriptor;
+
+use crate::attributes::Gid;
 
 /// What a peer must learn of a queue pair. A connection manager carries it across.
 #[derive(Debug, Default)]
@@ -22,7 +25,7 @@ pub struct Endpoint {
 #[non_exhaustive]
 pub struct Path {
     pub peer: Endpoint,
-    /// The port's own when `None`.
+    /// In bytes. `None` means the port's active MTU.
     pub mtu: Option<u32>,
     pub source_gid_index: u8,
     pub traffic_class: u8,
@@ -41,9 +44,8 @@ pub struct Path {
     pub reads_out: u8,
     /// On a shared-memory link, a connected stream socket on which each end wakes the other.
     pub doorbell: Option<Arc<Descriptor>>,
-    /// On a shared-memory link, the most that the peer may make us map.
-    #[doc(hidden)]
-    pub peer_memory: usize,
+    /// On a shared-memory link, the most bytes that the peer may make us map.
+    pub peer_memory_limit: usize,
 }
 
 impl Path {
@@ -64,19 +66,19 @@ impl Path {
             reads_in: 1,
             reads_out: 1,
             doorbell: None,
-            peer_memory: usize::MAX,
+            peer_memory_limit: usize::MAX,
         }
     }
 }
 
-/// How long a sender persists, in InfiniBand's encodings. A synchronous device never retries.
+/// How long a sender retries, in InfiniBand's encodings. The shared-memory device never retries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Retries {
     /// Waits 4.096 µs times two to this power for an acknowledgement.
     pub timeout: u8,
     pub transport: u8,
-    /// While the peer has no receive posted; 7 means for ever.
+    /// Retries while the peer has no receive posted; 7 means for ever.
     pub receiver_not_ready: u8,
 }
 
@@ -87,36 +89,6 @@ impl Default for Retries {
             // Some devices take 7 to mean for ever, and would hang on a dead link.
             transport: 6,
             receiver_not_ready: 7,
-        }
-    }
-}
-
-/// A step of the queue pair's state machine, with what that step needs.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Transition {
-    /// Drops the path and every posted request, without completions. Poll earlier failures first:
-    /// one that is polled later counts against the next connection.
-    Reset,
-    /// `access` is what the peer may do through this queue pair.
-    Init {
-        port: u8,
-        access: Access,
-    },
-    ReadyToReceive(Path),
-    ReadyToSend(Retries),
-    /// Flushes every posted request. What has already arrived can still be polled.
-    Error,
-}
-
-impl Transition {
-    pub fn target(&self) -> State {
-        match self {
-            Self::Reset => State::Reset,
-            Self::Init { .. } => State::Init,
-            Self::ReadyToReceive(_) => State::ReadyToReceive,
-            Self::ReadyToSend(_) => State::ReadyToSend,
-            Self::Error => State::Error,
         }
     }
 }

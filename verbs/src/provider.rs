@@ -1,18 +1,23 @@
-//! What a provider implements.
+//! The trait that a provider implements: the unchecked operations under this crate's safe types.
 
 use std::sync::Arc;
 
-use crate::{
-    Access, Capacities, ChannelEvent, Completion, Descriptor, DeviceAttributes, DeviceEvent,
-    DomainOptions, Endpoint, Freeze, PortAttributes, PostError, RegionKeys, RemoteAddress, Result,
-    Segment, SendRequest, Sharing, State, Transition, Window,
-};
+use rsocket_sys::Descriptor;
+
+use crate::attributes::{DeviceAttributes, PortAttributes};
+use crate::error::{PostError, Result};
+use crate::events::{ChannelEvent, DeviceEvent};
+use crate::parameters::{Access, Capacities, DomainOptions, RegionKeys, Sharing};
+use crate::path::Endpoint;
+use crate::state::{Freeze, State, Transition};
+use crate::window::Window;
+use crate::work::{Completion, RemoteAddress, Segment, SendRequest};
 
 /// One implementation of the verbs. Programs use the safe types instead, which document each
 /// operation, check it against the device's limits and the state machine before it comes here, and
 /// drop every object before those that it was made from.
 ///
-/// It is implemented only in this workspace, and any release may add to it.
+/// The trait is implemented only in this workspace, and any release may add to it.
 pub trait Provider: Sized + 'static {
     type Device: Send + Sync;
     type Domain: Send + Sync;

@@ -1,59 +1,19 @@
-//! Reliable connected queue pairs.
+//! Reliable connected queue pairs (`ibv_qp`). This layer checks each state change and each post,
+//! and the provider carries it out.
 
 use std::sync::Arc;
 
-use crate::completion::Queue;
-use crate::memory::Domain;
-use crate::{
-    CompletionQueue, Endpoint, Error, Operation, Payload, PostError, ProtectionDomain, Provider,
-    RemoteAddress, Result, Segment, SendRequest, Transition, Window,
-};
+use crate::completion::{CompletionQueue, Queue};
+use crate::error::{Error, PostError, Result};
+use crate::memory::{Domain, ProtectionDomain};
+use crate::parameters::Capacities;
+use crate::path::Endpoint;
+use crate::provider::Provider;
+use crate::state::{Freeze, State, Transition};
+use crate::window::Window;
+use crate::work::{Operation, Payload, RemoteAddress, Segment, SendRequest};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    Reset,
-    Init,
-    ReadyToReceive,
-    ReadyToSend,
-    Error,
-}
-
-/// The sizes of a queue pair's queues and requests.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Capacities {
-    pub send_requests: u32,
-    pub receive_requests: u32,
-    pub send_segments: u32,
-    /// With zero, every receive is empty.
-    pub receive_segments: u32,
-    pub inline_bytes: u32,
-}
-
-impl Default for Capacities {
-    fn default() -> Self {
-        Self {
-            send_requests: 64,
-            receive_requests: 64,
-            send_segments: 1,
-            receive_segments: 1,
-            inline_bytes: 0,
-        }
-    }
-}
-
-/// The result of [`QueuePair::freeze`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-#[non_exhaustive]
-pub enum Freeze {
-    /// Each of the peer's requests has either completed here already or is refused at its post.
-    Done,
-    /// The device cannot do that. Requests keep arriving until the peer agrees to stop.
-    Pending,
-}
-
+/// One end of a reliable connection: a send queue and a receive queue.
 pub struct QueuePair<P: Provider> {
     raw: P::Pair,
     capacities: Capacities,
@@ -74,19 +34,12 @@ impl<P: Provider> QueuePair<P> {
             domain.device().check_same(&queue.device)?;
         }
         let limits = domain.device().attributes();
+        let (requests, segments) = (limits.max_requests, limits.max_segments);
         for (what, requested, limit) in [
-            ("send_requests", wanted.send_requests, limits.max_requests),
-            (
-                "receive_requests",
-                wanted.receive_requests,
-                limits.max_requests,
-            ),
-            ("send_segments", wanted.send_segments, limits.max_segments),
-            (
-                "receive_segments",
-                wanted.receive_segments,
-                limits.max_segments,
-            ),
+            ("send_requests", wanted.send_requests, requests),
+            ("receive_requests", wanted.receive_requests, requests),
+            ("send_segments", wanted.send_segments, segments),
+            ("receive_segments", wanted.receive_segments, segments),
             ("inline_bytes", wanted.inline_bytes, limits.max_inline),
         ] {
             Error::check_limit(what, requested.into(), limit.into())?;
@@ -105,7 +58,7 @@ impl<P: Provider> QueuePair<P> {
         P::number(&self.raw)
     }
 
-    /// At least what was asked for.
+    /// The capacities that the device gave, which are at least those asked for.
     pub fn capacities(&self) -> Capacities {
         self.capacities
     }
@@ -139,7 +92,7 @@ impl<P: Provider> QueuePair<P> {
         P::modify(&mut self.raw, transition)
     }
 
-    /// In [`State::Error`] a request is accepted, and completes as flushed.
+    /// Posts a send, write or read. In [`State::Error`] it is accepted, and completes as flushed.
     #[inline(always)]
     pub fn post_send(&mut self, request: SendRequest<'_>) -> Result<(), PostError> {
         let state = self.state();
@@ -168,7 +121,7 @@ impl<P: Provider> QueuePair<P> {
     }
 
     /// Posts receives with no buffer and id 0, which is all that a write with immediate data needs.
-    /// If they do not all fit, a card may have taken some of them.
+    /// If they do not all fit, a NIC may have taken some of them.
     #[inline]
     pub fn post_empty_receives(&mut self, count: u32) -> Result<(), PostError> {
         self.check_can_receive()?;

@@ -53,7 +53,7 @@ impl<'a> Window<'a> {
         self.len == 0
     }
 
-    /// For a system call or a driver.
+    /// The address of the first byte, for a system call or a driver.
     #[inline]
     pub fn as_ptr(self) -> *mut u8 {
         self.start.as_ptr()
@@ -89,9 +89,9 @@ impl<'a> Window<'a> {
         Some(())
     }
 
-    /// As [`Self::write`], but past the cache where the processor can do that.
+    /// As [`Self::write`], but with non-temporal stores where the processor has them. That is
+    /// faster for large writes whose reader shares no cache with this core.
     #[must_use]
-    #[doc(hidden)]
     pub fn write_uncached(self, offset: usize, bytes: &[u8]) -> Option<()> {
         let to = self.slice(offset, bytes.len())?;
         // SAFETY: both ranges are valid for this length, and no slice points into a window.
@@ -110,10 +110,9 @@ impl<'a> Window<'a> {
         Some(())
     }
 
-    /// As [`Self::copy`], for a reader that watches the end of the range, as it might with a card.
+    /// As [`Self::copy`], for a reader that watches the end of the range, as it might with a NIC.
     /// The last word, or the last byte if that is not aligned, is stored once and after the rest.
     #[must_use]
-    #[doc(hidden)]
     pub fn copy_in_order(self, offset: usize, from: Window<'_>) -> Option<()> {
         let to = self.slice(offset, from.len)?;
         let last_word = to.len.checked_sub(8).and_then(|at| to.word(at));

@@ -1,4 +1,4 @@
-//! Work requests and their completions.
+//! Work requests (`ibv_send_wr`) and their completions (`ibv_wc`).
 
 /// A range of a local memory region; see [`crate::MemoryRegion::segment`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::Immutable, zerocopy::IntoBytes)]
@@ -17,7 +17,8 @@ pub struct RemoteAddress {
 }
 
 impl RemoteAddress {
-    /// Wraps, since the address comes from a peer and its owner checks it in the end.
+    /// The place `bytes` further on. The sum wraps, since the address comes from a peer, whose
+    /// device checks it in the end.
     #[inline]
     #[must_use]
     pub fn offset(self, bytes: u64) -> Self {
@@ -28,7 +29,7 @@ impl RemoteAddress {
     }
 }
 
-/// Immediate data is in host byte order here; providers convert it for the wire.
+/// What a request does. Immediate data is in host byte order here; providers convert it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operation {
@@ -36,7 +37,7 @@ pub enum Operation {
     Send {
         immediate: Option<u32>,
     },
-    /// With immediate data it also completes the peer's oldest posted receive.
+    /// An RDMA write. With immediate data it also completes the peer's oldest posted receive.
     Write {
         to: RemoteAddress,
         immediate: Option<u32>,
@@ -51,7 +52,7 @@ pub enum Operation {
 pub enum Payload<'a> {
     /// Copied before the post returns, so it needs no registration.
     Inline(&'a [u8]),
-    /// In use until the request, or a later one on the same queue, has completed.
+    /// Registered memory, in use until the request, or a later one on the same queue, completes.
     Segments(&'a [Segment]),
 }
 

@@ -1,26 +1,26 @@
-//! What the tokio workload asks of a socket, answered by `tokio::net` and by `rsocket::tokio`.
+//! The socket operations that the `tokio` workload needs, for `tokio::net` and `rsocket::tokio`.
 
 use std::io;
 use std::net::SocketAddr;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::account::Account;
+use super::providers::{self, StreamUsage};
 
 /// Each connection is made with `TCP_NODELAY`.
 pub trait AsyncConnection: AsyncRead + AsyncWrite + Unpin + Send + Sized + 'static {
     type Listener;
 
-    /// Also returns the port that it took.
+    /// Returns the listener and its port.
     async fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
     async fn accept(listener: &Self::Listener) -> io::Result<Self>;
     async fn connect(server: SocketAddr) -> io::Result<Self>;
-    fn account(&self) -> Option<Account>;
+    fn usage(&self) -> Option<StreamUsage>;
 }
 
-/// One text for both, so that they cannot come to differ.
+/// Gives both socket types the same implementation, so that the comparison stays fair.
 macro_rules! async_connection {
-    ($stream:ty, $listener:ty, $account:expr) => {
+    ($stream:ty, $listener:ty, $usage:expr) => {
         impl AsyncConnection for $stream {
             type Listener = $listener;
 
@@ -42,8 +42,8 @@ macro_rules! async_connection {
                 Ok(stream)
             }
 
-            fn account(&self) -> Option<Account> {
-                $account(self)
+            fn usage(&self) -> Option<StreamUsage> {
+                $usage(self)
             }
         }
     };
@@ -53,5 +53,5 @@ async_connection!(tokio::net::TcpStream, tokio::net::TcpListener, |_| None);
 async_connection!(
     rsocket::tokio::Stream,
     rsocket::tokio::Listener,
-    |stream: &Self| Some(Account::new(stream.provider(), stream.counters()))
+    |stream: &Self| Some(providers::usage(stream.provider(), stream.counters()))
 );

@@ -1,6 +1,7 @@
-//! The floor: a ring in shared memory for each direction, with one copy in and one out.
+//! The `bare` transport, which shows the least that shared memory can cost: a ring for each
+//! direction, with one copy in and one out.
 //!
-//! It has no lock, no check of the peer, no readiness and no way to sleep.
+//! The rings have no lock, no check of the peer, no readiness and no way to sleep.
 #![allow(unsafe_code)]
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
@@ -24,54 +25,54 @@ use rustix::net::{
 use super::connection::Connection;
 
 /// The sizes of rsocket's own ring and of its longest message.
-const RING: usize = 512 << 10;
-const PIECE: usize = 32 << 10;
-/// Where a ring's two counts and its bytes lie. Processors fetch cache lines in pairs.
-const WRITTEN: usize = 0;
-const READ: usize = 128;
-const BYTES: usize = 4096;
-const HALF: usize = BYTES + RING;
+const RING_BYTES: usize = 512 << 10;
+const LONGEST_COPY: usize = 32 << 10;
+/// The offsets of a ring's two counts and of its data. Processors fetch cache lines in pairs.
+const WRITTEN_AT: usize = 0;
+const READ_AT: usize = 128;
+const DATA_AT: usize = 4096;
+const RING_SPAN: usize = DATA_AT + RING_BYTES;
 /// Set in the count of written bytes once there will be no more.
 const ENDED: u64 = 1 << 63;
 /// Empty polls between yields. The peer may need this core.
 const SPINS: u32 = 256;
 
 pub struct Rings {
-    outgoing: Half,
-    incoming: Half,
+    outgoing: RingEnd,
+    incoming: RingEnd,
 }
 
 /// One end's view of one ring.
-struct Half {
+struct RingEnd {
     bytes: Window<'static>,
     own_count: &'static AtomicU64,
     peer_count: &'static AtomicU64,
     done: u64,
-    /// The peer's count when last read, which spares its cache line.
-    known: u64,
+    /// The peer's count when last read, which saves fetching its cache line again.
+    peer_cached: u64,
 }
 
-impl Half {
+impl RingEnd {
     fn new(memory: Window<'static>, start: usize, [own, peer]: [usize; 2]) -> Option<Self> {
         Some(Self {
-            bytes: memory.slice(start + BYTES, RING)?,
+            bytes: memory.slice(start + DATA_AT, RING_BYTES)?,
             own_count: memory.word(start + own)?,
             peer_count: memory.word(start + peer)?,
             done: 0,
-            known: 0,
+            peer_cached: 0,
         })
     }
 
     /// Spins until the peer's count is no longer `count`.
     #[inline]
-    fn await_change_from(&mut self, count: u64) {
+    fn spin_while_peer_at(&mut self, count: u64) {
         let mut spins = 0u32;
-        while self.known == count {
+        while self.peer_cached == count {
             // Acquire: pairs with the Release in `advance`.
-            self.known = self.peer_count.load(Acquire);
+            self.peer_cached = self.peer_count.load(Acquire);
             spins = spins.wrapping_add(1);
             match spins % SPINS {
-                _ if self.known != count => {}
+                _ if self.peer_cached != count => {}
                 0 => thread::yield_now(),
                 _ => hint::spin_loop(),
             }
@@ -85,8 +86,8 @@ impl Half {
         most: usize,
         copy: impl FnOnce(usize, usize) -> Option<()>,
     ) -> io::Result<usize> {
-        let offset = self.done as usize % RING;
-        let len = most.min(PIECE).min(RING - offset);
+        let offset = self.done as usize % RING_BYTES;
+        let len = most.min(LONGEST_COPY).min(RING_BYTES - offset);
         copy(offset, len).ok_or(ErrorKind::InvalidData)?;
         self.done += len as u64;
         self.own_count.store(self.done, Release);
@@ -97,27 +98,30 @@ impl Half {
 impl Rings {
     /// The memory stays mapped until the process ends.
     fn map(memory: &OwnedFd, [outgoing, incoming]: [usize; 2]) -> io::Result<Self> {
-        let mapping = Box::leak(Box::new(MmapOptions::new().len(2 * HALF).map_raw(memory)?));
+        let mapping = Box::leak(Box::new(
+            MmapOptions::new().len(2 * RING_SPAN).map_raw(memory)?,
+        ));
         let start = NonNull::new(mapping.as_mut_ptr()).ok_or(ErrorKind::InvalidData)?;
         // SAFETY: the mapping is never dropped, and is reached through this window alone.
         let memory = unsafe { Window::new(start, mapping.len()) };
-        let halves = Half::new(memory, outgoing, [WRITTEN, READ]).zip(Half::new(
-            memory,
-            incoming,
-            [READ, WRITTEN],
-        ));
-        let (outgoing, incoming) = halves.ok_or(ErrorKind::InvalidData)?;
-        Ok(Self { outgoing, incoming })
+        let end = |start, counts| RingEnd::new(memory, start, counts).ok_or(ErrorKind::InvalidData);
+        Ok(Self {
+            outgoing: end(outgoing, [WRITTEN_AT, READ_AT])?,
+            incoming: end(incoming, [READ_AT, WRITTEN_AT])?,
+        })
     }
 }
 
 impl Read for Rings {
     #[inline]
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let half = &mut self.incoming;
-        half.await_change_from(half.done);
-        let (bytes, unread) = (half.bytes, ((half.known & !ENDED) - half.done) as usize);
-        half.advance(unread.min(into.len()), |offset, len| {
+        let ring = &mut self.incoming;
+        ring.spin_while_peer_at(ring.done);
+        let (bytes, unread) = (
+            ring.bytes,
+            ((ring.peer_cached & !ENDED) - ring.done) as usize,
+        );
+        ring.advance(unread.min(into.len()), |offset, len| {
             bytes.read(offset, &mut into[..len])
         })
     }
@@ -126,10 +130,13 @@ impl Read for Rings {
 impl Write for Rings {
     #[inline]
     fn write(&mut self, from: &[u8]) -> io::Result<usize> {
-        let half = &mut self.outgoing;
-        half.await_change_from(half.done.wrapping_sub(RING as u64));
-        let (bytes, room) = (half.bytes, RING - (half.done - half.known) as usize);
-        half.advance(room.min(from.len()), |offset, len| {
+        let ring = &mut self.outgoing;
+        ring.spin_while_peer_at(ring.done.wrapping_sub(RING_BYTES as u64));
+        let (bytes, room) = (
+            ring.bytes,
+            RING_BYTES - (ring.done - ring.peer_cached) as usize,
+        );
+        ring.advance(room.min(from.len()), |offset, len| {
             bytes.write(offset, &from[..len])
         })
     }
@@ -139,7 +146,7 @@ impl Write for Rings {
     }
 }
 
-/// The memory comes through a Unix socket, which has no further use.
+/// The server passes the shared memory over a Unix socket, which is then closed.
 impl Connection for Rings {
     type Listener = UnixListener;
 
@@ -149,34 +156,27 @@ impl Connection for Rings {
 
     fn accept(listener: &Self::Listener) -> io::Result<Self> {
         let memory = memfd_create("rings", MemfdFlags::CLOEXEC)?;
-        ftruncate(&memory, 2 * HALF as u64)?;
+        ftruncate(&memory, 2 * RING_SPAN as u64)?;
         let (passed, mut space) = ([memory.as_fd()], [MaybeUninit::uninit(); 64]);
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&passed));
-        sendmsg(
-            listener.accept()?.0,
-            &[IoSlice::new(&[0])],
-            &mut control,
-            SendFlags::empty(),
-        )?;
-        Self::map(&memory, [0, HALF])
+        let (socket, byte) = (listener.accept()?.0, [IoSlice::new(&[0])]);
+        sendmsg(socket, &byte, &mut control, SendFlags::empty())?;
+        Self::map(&memory, [0, RING_SPAN])
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {
         let socket = <UnixStream as Connection>::connect(server)?;
         let mut space = [MaybeUninit::uninit(); 64];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut [0])],
-            &mut control,
-            RecvFlags::empty(),
-        )?;
+        let byte = &mut [0];
+        let into = &mut [IoSliceMut::new(byte)];
+        recvmsg(socket, into, &mut control, RecvFlags::empty())?;
         let memory = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut passed) => passed.next(),
             _ => None,
         });
-        Self::map(&memory.ok_or(ErrorKind::UnexpectedEof)?, [HALF, 0])
+        Self::map(&memory.ok_or(ErrorKind::UnexpectedEof)?, [RING_SPAN, 0])
     }
 
     fn finish_sending(&self) -> io::Result<()> {
@@ -194,7 +194,7 @@ mod tests {
         let mut address = SocketAddr::from(([127, 0, 0, 1], 0));
         let (listener, port) = Rings::listen(address).unwrap();
         address.set_port(port);
-        let sent: Vec<u8> = (0..3 * RING + 5).map(|at| (at % 251) as u8).collect();
+        let sent: Vec<u8> = (0..3 * RING_BYTES + 5).map(|at| (at % 251) as u8).collect();
         let mut received = Vec::new();
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -203,10 +203,8 @@ mod tests {
                     .for_each(|part| sender.write_all(part).unwrap());
                 sender.finish_sending().unwrap();
             });
-            Rings::accept(&listener)
-                .unwrap()
-                .read_to_end(&mut received)
-                .unwrap();
+            let mut receiver = Rings::accept(&listener).unwrap();
+            receiver.read_to_end(&mut received).unwrap();
         });
         assert!(received == sent);
     }

@@ -1,15 +1,17 @@
-//! One request on each connection, which is too few for an upgrade: it shows what the hooks cost.
+//! The `connect` workload: one request on each new connection. No connection lasts long enough to
+//! leave TCP, so this shows what the library's hooks cost.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
 use super::connection::Connection;
 use super::pattern::Pattern;
-use super::{Readings, WARM_UP_DIVISOR};
+use super::plan::Plan;
 use crate::metric::Metric;
+use crate::sample::{Sample, Work};
 
-/// It closes first, so that the client never runs out of ports.
+/// The server closes first, so that the client never runs out of ports.
 pub fn serve<Socket: Connection>(listener: &Socket::Listener, size: usize) -> Result<()> {
     let mut request = vec![0; size];
     loop {
@@ -22,8 +24,8 @@ pub fn serve<Socket: Connection>(listener: &Socket::Listener, size: usize) -> Re
 pub fn drive<Socket: Connection>(
     connect: impl Fn() -> Result<Socket>,
     size: usize,
-    duration: Duration,
-) -> Result<Readings> {
+    plan: &Plan,
+) -> Result<Sample> {
     let (mut pattern, mut reply, mut requests) = (Pattern::new(size), Vec::new(), 0);
     let mut rate_for = |duration| -> Result<f64> {
         let (started, first) = (Instant::now(), requests);
@@ -37,10 +39,7 @@ pub fn drive<Socket: Connection>(
         }
         Ok((requests - first) as f64 / started.elapsed().as_secs_f64())
     };
-    rate_for(duration / WARM_UP_DIVISOR)?;
-    Ok(Readings {
-        figures: vec![(Metric::RequestRate, rate_for(duration)?)],
-        requests: Some(requests),
-        ..Readings::default()
-    })
+    rate_for(plan.warm_up())?;
+    let figures = vec![(Metric::RequestRate, rate_for(plan.duration)?)];
+    Ok(Sample::new(figures, Work::Requests(requests), None))
 }

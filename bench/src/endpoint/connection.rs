@@ -1,55 +1,79 @@
-//! What the blocking workloads ask of a socket, answered by `std::net` and by rsocket's public API.
+//! The socket operations that the blocking workloads need, for TCP sockets, Unix sockets and
+//! rsocket's Rust API.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixListener, UnixStream};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use super::account::Account;
-use super::read_message;
-use crate::sys;
+use super::providers::{self, StreamUsage};
 
 pub trait Connection: Read + Write + Sized {
     type Listener;
 
-    /// Also returns the port that it took.
+    /// Returns the listener and its port.
     fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
     fn accept(listener: &Self::Listener) -> io::Result<Self>;
     fn connect(server: SocketAddr) -> io::Result<Self>;
     fn finish_sending(&self) -> io::Result<()>;
 
-    fn send_without_delay(&self) -> io::Result<()> {
+    fn disable_nagle(&self) -> io::Result<()> {
         Ok(())
     }
 
-    fn account(&self) -> Option<Account> {
+    fn usage(&self) -> Option<StreamUsage> {
         None
     }
 
-    /// As [`read_message`]. If `stamps_suffice`, it need fill in no more of the block than those.
+    /// As [`read_message`]. If `stamps_suffice`, only the stamps (see `pattern`) must be filled in.
     fn receive_block(&mut self, block: &mut [u8], _stamps_suffice: bool) -> Result<bool> {
         read_message(self, block)
     }
 }
 
+pub fn with_nodelay<Socket: Connection>(socket: Socket) -> Result<Socket> {
+    socket.disable_nagle().context("cannot set TCP_NODELAY")?;
+    Ok(socket)
+}
+
+/// Fills `message`, or returns false if the stream ends where it would begin.
+pub fn read_message(socket: &mut impl Read, message: &mut [u8]) -> Result<bool> {
+    let first = socket.read(message).context("cannot receive")?;
+    if first > 0 {
+        let rest = socket.read_exact(&mut message[first..]);
+        rest.context("cannot receive the rest of a message")?;
+    }
+    Ok(first > 0)
+}
+
+/// `std::net` asks for `SOCK_CLOEXEC`, with which librspreload silently makes a TCP socket, and
+/// calls `accept4`, which librspreload does not always hook. socket2's raw calls do neither.
 impl Connection for TcpStream {
     type Listener = TcpListener;
 
     fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
-        let listener = sys::listen(address)?;
+        let socket = Socket::new_raw(Domain::for_address(address), Type::STREAM, None)?;
+        socket.bind(&address.into())?;
+        socket.listen(libc::SOMAXCONN)?;
+        let listener = TcpListener::from(socket);
         let port = listener.local_addr()?.port();
         Ok((listener, port))
     }
 
     fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        sys::accept(listener)
+        Ok(SockRef::from(listener).accept_raw()?.0.into())
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {
-        sys::connect(server)
+        let socket = Socket::new_raw(Domain::for_address(server), Type::STREAM, None)?;
+        socket.connect(&server.into())?;
+        Ok(socket.into())
     }
 
-    fn send_without_delay(&self) -> io::Result<()> {
+    fn disable_nagle(&self) -> io::Result<()> {
         self.set_nodelay(true)
     }
 
@@ -75,7 +99,7 @@ impl Connection for rsocket::Stream {
         rsocket::Stream::connect(server)
     }
 
-    fn send_without_delay(&self) -> io::Result<()> {
+    fn disable_nagle(&self) -> io::Result<()> {
         self.set_nodelay(true)
     }
 
@@ -83,7 +107,53 @@ impl Connection for rsocket::Stream {
         self.shutdown(Shutdown::Write)
     }
 
-    fn account(&self) -> Option<Account> {
-        Some(Account::new(self.provider(), self.counters()))
+    fn usage(&self) -> Option<StreamUsage> {
+        Some(providers::usage(self.provider(), self.counters()))
+    }
+}
+
+/// An abstract name that ends in a number, which stands for the port.
+fn unix_address(port: u16) -> io::Result<net::SocketAddr> {
+    net::SocketAddr::from_abstract_name(format!("rsocket-bench/{port}"))
+}
+
+impl Connection for UnixStream {
+    type Listener = UnixListener;
+
+    fn listen(_: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+        for port in 1..=u16::MAX {
+            match UnixListener::bind_addr(&unix_address(port)?) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+                bound => return Ok((bound?, port)),
+            }
+        }
+        Err(ErrorKind::AddrInUse.into())
+    }
+
+    fn accept(listener: &Self::Listener) -> io::Result<Self> {
+        Ok(listener.accept()?.0)
+    }
+
+    fn connect(server: SocketAddr) -> io::Result<Self> {
+        Self::connect_addr(&unix_address(server.port())?)
+    }
+
+    fn finish_sending(&self) -> io::Result<()> {
+        self.shutdown(Shutdown::Write)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_may_end_between_messages_only() {
+        let mut message = [0; 4];
+        let mut pieces = b"ab".chain(&b"cde"[..]);
+        assert!(read_message(&mut pieces, &mut message).unwrap());
+        assert_eq!(&message, b"abcd");
+        assert!(read_message(&mut pieces, &mut message).is_err());
+        assert!(!read_message(&mut pieces, &mut message).unwrap());
     }
 }

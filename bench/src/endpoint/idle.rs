@@ -1,8 +1,9 @@
-//! Many connections, in an epoll set at each end. All are kept busy for a while, then one alone,
-//! and then none.
+//! The `idle` workload: many connections, in an epoll set at each end. All are kept busy for a
+//! while, then one alone, and then none. It measures memory, and CPU time with and without traffic.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
+use std::iter::zip;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
@@ -12,18 +13,20 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::connection::Connection;
-use super::overhead::median_nanos;
-use super::{Plan, Readings};
+use super::latency::median_nanos;
+use super::plan::Plan;
 use crate::metric::Metric;
+use crate::sample::Sample;
 use crate::sys;
 
-/// A number, which is echoed, and then room for the server's [`Usage`].
+/// A sequence number, which is echoed, and then room for the server's [`Usage`].
 type Message = [[u8; 8]; 8];
-/// In place of the number, it asks for that.
+/// The sequence number that asks the server for its [`Usage`].
 const USAGE: u64 = u64::MAX;
 /// Round trips on every connection: enough to upgrade it and then go all round its first ring.
 const BUSY_ROUND_TRIPS: u64 = 200;
-/// With fewer, one direction on TCP could pass for two keep-alives.
+/// Round trips that show whether a connection has left TCP. With fewer, one direction on TCP
+/// could pass for two keep-alives.
 const PROOF_ROUND_TRIPS: u64 = 3;
 
 /// What one end has used so far.
@@ -36,10 +39,7 @@ struct Usage {
 impl Usage {
     fn now() -> Result<Self> {
         let statm = fs::read_to_string("/proc/self/statm")?;
-        let pages = statm
-            .split(' ')
-            .nth(1)
-            .and_then(|pages| pages.parse::<u64>().ok());
+        let pages = statm.split(' ').nth(1).unwrap_or_default().parse::<u64>();
         let pages = pages.context("/proc/self/statm has no resident size")?;
         Ok(Self {
             cpu_nanos: sys::cpu_time_of(std::process::id())?.as_nanos() as u64,
@@ -53,22 +53,22 @@ fn cpu_nanos([server, client]: [Usage; 2]) -> u64 {
 }
 
 /// One end's connections.
-pub struct Crowd {
+pub struct EpollSet {
     sockets: Vec<TcpStream>,
     poll: Poll,
     events: Events,
     resident_before: u64,
 }
 
-impl Crowd {
+impl EpollSet {
     pub fn connect(server: SocketAddr, connections: u32) -> Result<Self> {
-        Self::gather(connections, || {
+        Self::open_all(connections, || {
             Ok(<TcpStream as Connection>::connect(server)?)
         })
     }
 
-    fn gather(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
-        let mut crowd = Self {
+    fn open_all(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
+        let mut set = Self {
             sockets: Vec::new(),
             poll: Poll::new()?,
             events: Events::with_capacity(1024),
@@ -79,16 +79,14 @@ impl Crowd {
             socket.set_nodelay(true)?;
             socket.set_nonblocking(true)?;
             let source = &mut SourceFd(&socket.as_raw_fd());
-            crowd
-                .poll
-                .registry()
-                .register(source, Token(index), Interest::READABLE)?;
-            crowd.sockets.push(socket);
+            let registry = set.poll.registry();
+            registry.register(source, Token(index), Interest::READABLE)?;
+            set.sockets.push(socket);
         }
-        Ok(crowd)
+        Ok(set)
     }
 
-    /// Its memory is counted from before the first connection.
+    /// Resident memory is counted from before the first connection.
     fn usage(&self) -> Result<Usage> {
         let mut usage = Usage::now()?;
         usage.resident_bytes = usage.resident_bytes.saturating_sub(self.resident_before);
@@ -121,7 +119,7 @@ impl Crowd {
     }
 
     /// One round trip on each of the first `count` connections. Returns the last reply.
-    fn ask(&mut self, count: usize, number: u64) -> Result<Message> {
+    fn round_trip(&mut self, count: usize, number: u64) -> Result<Message> {
         let mut last = [number.to_le_bytes(); 8];
         (0..count).try_for_each(|index| self.send(index, last))?;
         let mut replies = 0;
@@ -136,40 +134,32 @@ impl Crowd {
     }
 
     fn usage_of_both(&mut self) -> Result<[Usage; 2]> {
-        let [_, cpu_nanos, resident_bytes, ..] = self.ask(1, USAGE)?.map(u64::from_le_bytes);
-        Ok([
-            Usage {
-                cpu_nanos,
-                resident_bytes,
-            },
-            self.usage()?,
-        ])
+        let [_, cpu_nanos, resident_bytes, ..] = self.round_trip(1, USAGE)?.map(u64::from_le_bytes);
+        let server = Usage {
+            cpu_nanos,
+            resident_bytes,
+        };
+        Ok([server, self.usage()?])
     }
 
-    pub fn drive(mut self, plan: &Plan) -> Result<Readings> {
+    pub fn drive(mut self, plan: &Plan) -> Result<Sample> {
         let count = self.sockets.len();
-        (0..BUSY_ROUND_TRIPS).try_for_each(|number| self.ask(count, number).map(drop))?;
-        let before = plan.lane.bytes_of_each()?;
-        (0..PROOF_ROUND_TRIPS).try_for_each(|_| self.ask(count, BUSY_ROUND_TRIPS).map(drop))?;
-        let after = plan.lane.bytes_of_each()?;
-        let on_tcp: Vec<_> = after
-            .iter()
-            .zip(before)
-            .map(|(after, before)| after - before)
-            .collect();
+        (0..BUSY_ROUND_TRIPS).try_for_each(|number| self.round_trip(count, number).map(drop))?;
+        let before = plan.tcp.bytes_of_each()?;
+        (0..PROOF_ROUND_TRIPS)
+            .try_for_each(|_| self.round_trip(count, BUSY_ROUND_TRIPS).map(drop))?;
+        let after = plan.tcp.bytes_of_each()?;
+        let on_tcp = Vec::from_iter(zip(after, before).map(|(after, before)| after - before));
         // Each end may have sent one message by TCP, to keep it alive.
         let round_trip_bytes = 2 * size_of::<Message>() as u64;
-        let off_tcp = on_tcp
-            .iter()
-            .filter(|&&bytes| bytes <= round_trip_bytes)
-            .count();
+        let off_tcp = on_tcp.iter().filter(|&&bytes| bytes <= round_trip_bytes);
         let usage = self.usage_of_both()?;
-        let [server, client] = usage.map(|usage| usage.resident_bytes);
+        let resident = usage[0].resident_bytes.max(usage[1].resident_bytes) as f64;
 
         let mut round_trips = 0.0;
         let round_trip = median_nanos(plan.duration, || {
             round_trips += 1.0;
-            self.ask(1, 0).map(drop)
+            self.round_trip(1, 0).map(drop)
         })?;
         let cpu_time = cpu_nanos(self.usage_of_both()?) - cpu_nanos(usage);
         let empty_wait = median_nanos(plan.duration / 4, || self.expect_nothing(Duration::ZERO))?;
@@ -177,18 +167,13 @@ impl Crowd {
             (Metric::RoundTripP50, round_trip),
             (Metric::CpuPerRoundTrip, cpu_time as f64 / round_trips),
             (Metric::EmptyEpollWait, empty_wait),
-            (Metric::ConnectionsOffTcp, off_tcp as f64),
-            (
-                Metric::ResidentPerConnection,
-                server.max(client) as f64 / count as f64,
-            ),
+            (Metric::ConnectionsOffTcp, off_tcp.count() as f64),
+            (Metric::ResidentPerConnection, resident / count as f64),
             (Metric::IdleCpu, self.cpu_share_at_rest(plan.duration)?),
         ];
-        Ok(Readings {
-            figures,
-            requests: None,
+        Ok(Sample {
             payload_bytes: Some(PROOF_ROUND_TRIPS * count as u64 * round_trip_bytes),
-            tcp_bytes: Some(on_tcp.iter().sum()),
+            ..Sample::of_figures(figures).with_tcp_bytes(on_tcp.iter().sum())
         })
     }
 
@@ -196,7 +181,7 @@ impl Crowd {
         self.receive(Some(wait), |_, _, _| bail!("a reply came unasked"))
     }
 
-    /// Both ends' processor time, as a share of the time that they wait in vain.
+    /// Both ends' CPU time, as a share of the time that they wait with no traffic.
     fn cpu_share_at_rest(&mut self, duration: Duration) -> Result<f64> {
         let (before, started) = (cpu_nanos(self.usage_of_both()?), Instant::now());
         while let Some(left) = duration.checked_sub(started.elapsed()) {
@@ -209,15 +194,15 @@ impl Crowd {
 
 pub fn serve(listener: &TcpListener, connections: u32) -> Result<()> {
     let accept = || TcpStream::accept(listener).context("cannot accept");
-    let mut crowd = Crowd::gather(connections, accept)?;
+    let mut set = EpollSet::open_all(connections, accept)?;
     loop {
-        crowd.receive(None, |crowd, index, mut message| {
+        set.receive(None, |set, index, mut message| {
             if message[0] == USAGE.to_le_bytes() {
-                let usage = crowd.usage()?;
+                let usage = set.usage()?;
                 [message[1], message[2]] =
                     [usage.cpu_nanos, usage.resident_bytes].map(u64::to_le_bytes);
             }
-            crowd.send(index, message)
+            set.send(index, message)
         })?;
     }
 }

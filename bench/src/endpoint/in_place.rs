@@ -1,5 +1,5 @@
-//! The Rust API's calls that save a copy. The sender copies each block into the peer's ring, and
-//! the receiver reads there only what it checks.
+//! The `in-place` transport: the Rust API's calls that save a copy. The sender copies each block
+//! into the peer's ring, and the receiver reads from the ring only the stamps (see `pattern`).
 
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
@@ -7,10 +7,9 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use rsocket::{Stream, View};
 
-use super::account::Account;
-use super::connection::Connection;
+use super::connection::{Connection, read_message};
 use super::pattern::{STAMP_BYTES, STAMP_SPACING};
-use super::read_message;
+use super::providers::StreamUsage;
 
 pub struct InPlace(Stream);
 
@@ -52,8 +51,8 @@ impl Connection for InPlace {
         self.0.finish_sending()
     }
 
-    fn account(&self) -> Option<Account> {
-        self.0.account()
+    fn usage(&self) -> Option<StreamUsage> {
+        self.0.usage()
     }
 
     fn receive_block(&mut self, block: &mut [u8], stamps_suffice: bool) -> Result<bool> {
@@ -75,7 +74,7 @@ impl Connection for InPlace {
     }
 }
 
-/// `part` holds the bytes of `block` from `start` on.
+/// Copies the stamps in `part`, which holds the bytes of `block` from `start` on, into `block`.
 fn copy_stamps(part: View<'_>, block: &mut [u8], start: usize) {
     let end = start + part.len();
     for page in (start - start % STAMP_SPACING..end).step_by(STAMP_SPACING) {

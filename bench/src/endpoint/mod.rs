@@ -1,67 +1,61 @@
-//! The program that the built-in workloads run. Only the type of its sockets knows of rsocket.
+//! The server and the client of every built-in workload, which run as `rsocket bench-endpoint`.
+//!
+//! The workloads are generic over their socket type, and only that type knows of rsocket.
 
-mod account;
 mod async_connection;
 mod bare;
 mod connect;
 mod connection;
 mod idle;
 mod in_place;
+mod latency;
 mod overhead;
 mod pattern;
-pub mod ping_pong;
-pub mod requests;
-mod settle;
+mod ping_pong;
+mod plan;
+mod providers;
+mod requests;
 mod slow_readers;
-pub mod stream;
-mod unix;
+mod stream;
 mod verbs;
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
-use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
 
 use self::async_connection::AsyncConnection;
-use self::connection::Connection;
-use self::requests::Clients;
-use self::settle::Plan;
+use self::connection::{Connection, with_nodelay};
+pub use self::plan::{CONNECTED, LISTENED, UPGRADE_WAIT_OVER};
+use self::plan::{Plan, tell_parent};
 use crate::metric::Metric;
-use crate::options::parse_seconds;
-use crate::traffic::TcpLane;
-
-/// The server's first line, with its port. Listeners on RDMA are in no table of `/proc`.
-pub const LISTENED: &str = "listened";
-/// The client's first line.
-pub const CONNECTED: &str = "connected";
-/// The client's second line, if it was told to settle.
-pub const SETTLED: &str = "settled";
-
-/// An untimed warm-up of a tenth of the round's length comes first.
-const WARM_UP_DIVISOR: u32 = 10;
+use crate::sample::Sample;
+use crate::traffic::KernelSockets;
+use crate::transport::End;
 
 /// One end of a built-in workload. Only `rsocket bench` starts it.
 #[derive(clap::Args)]
 pub struct Endpoint {
-    exchange: Exchange,
-    sockets: Sockets,
+    workload: BuiltIn,
+    sockets: SocketType,
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
     message_bytes: u32,
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     connections: u32,
-    #[command(subcommand)]
-    role: Role,
+    role: End,
+    /// Where the server listens
+    address: SocketAddr,
+    #[arg(required_if_eq("role", "client"))]
+    round_nanos: Option<u64>,
+    upgrade_wait_nanos: Option<u64>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Exchange {
+enum BuiltIn {
     PingPong,
     Stream,
+    Messages,
     Tokio,
     Verbs,
     Connect,
@@ -72,7 +66,7 @@ enum Exchange {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Sockets {
+enum SocketType {
     Tcp,
     Unix,
     Direct,
@@ -80,239 +74,117 @@ enum Sockets {
     Bare,
 }
 
-#[derive(clap::Subcommand)]
-enum Role {
-    Server {
-        address: SocketAddr,
-    },
-    Client {
-        server: SocketAddr,
-        #[arg(value_parser = parse_seconds)]
-        duration: Duration,
-        settle_milliseconds: Option<u64>,
-    },
-}
-
-/// What a client prints. The counts include the warm-up but not the settling; the timing has neither.
-#[derive(Serialize, Deserialize)]
-pub struct Tally<Timing> {
-    pub timing: Timing,
-    pub messages: u64,
-    pub payload_bytes: u64,
-    pub tcp_bytes: u64,
-    pub device: Option<String>,
-    #[serde(default)]
-    pub providers: BTreeSet<String>,
-}
-
-impl<Timing> Tally<Timing> {
-    fn carried_by<Socket: Connection>(self, sockets: &[Socket]) -> Result<Self> {
-        let accounts = sockets.iter().filter_map(Socket::account);
-        let providers = account::providers(accounts, self.payload_bytes)?;
-        Ok(Self { providers, ..self })
-    }
-}
-
-/// What a client prints that works its figures out itself.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Readings {
-    pub figures: Vec<(Metric, f64)>,
-    /// With the warm-up.
-    pub requests: Option<u64>,
-    pub payload_bytes: Option<u64>,
-    pub tcp_bytes: Option<u64>,
-}
-
 impl Endpoint {
-    /// The hidden subcommand that must lead to [`Self::run`].
+    /// The name of the hidden subcommand that must lead to [`Self::run`].
     pub const COMMAND: &str = "bench-endpoint";
 
+    /// Runs this end of the round. A client then prints its sample, as one line of JSON.
     pub fn run(&self) -> Result<()> {
         type KernelAsync = tokio::net::TcpStream;
         match self.sockets {
-            Sockets::Tcp => self.run_on::<TcpStream, KernelAsync>(),
-            Sockets::Unix => self.run_on::<UnixStream, KernelAsync>(),
-            Sockets::Bare => self.run_on::<bare::Rings, KernelAsync>(),
-            Sockets::Direct => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
-            Sockets::InPlace => self.run_on::<in_place::InPlace, rsocket::tokio::Stream>(),
+            SocketType::Tcp => self.run_on::<TcpStream, KernelAsync>(),
+            SocketType::Unix => self.run_on::<UnixStream, KernelAsync>(),
+            SocketType::Bare => self.run_on::<bare::Rings, KernelAsync>(),
+            SocketType::Direct => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
+            SocketType::InPlace => self.run_on::<in_place::InPlace, rsocket::tokio::Stream>(),
         }
     }
 
     fn run_on<Blocking: Connection, Async: AsyncConnection>(&self) -> Result<()> {
         match self.role {
-            Role::Server { address } => self.serve::<Blocking, Async>(address),
-            Role::Client {
-                server,
-                duration,
-                settle_milliseconds,
-            } => self.drive::<Blocking, Async>(
-                server,
-                duration,
-                settle_milliseconds.map(Duration::from_millis),
-            ),
+            End::Server => self.serve::<Blocking, Async>(),
+            End::Client => tell_parent(serde_json::to_string(&self.drive::<Blocking, Async>()?)?),
         }
     }
 
-    fn serve<Blocking: Connection, Async: AsyncConnection>(
-        &self,
-        address: SocketAddr,
-    ) -> Result<()> {
-        let size = self.message_bytes as usize;
-        let listen = || announce(Blocking::listen(address), address);
+    fn serve<Blocking: Connection, Async: AsyncConnection>(&self) -> Result<()> {
+        let (address, size, count) = (self.address, self.message_bytes as usize, self.connections);
+        let listen = || self.announce(Blocking::listen(address));
+        let listen_on_tcp = || self.announce(TcpStream::listen(address));
         let accept = |listener: &_| Blocking::accept(listener).context("cannot accept");
-        match self.exchange {
-            Exchange::PingPong => ping_pong::serve(without_delay(accept(&listen()?)?)?, size),
-            Exchange::Stream => {
+        match self.workload {
+            BuiltIn::PingPong => ping_pong::serve(with_nodelay(accept(&listen()?)?)?, size),
+            BuiltIn::Stream | BuiltIn::Messages => {
                 let listener = listen()?;
-                let sockets = (0..self.connections).map(|_| accept(&listener));
+                let sockets = (0..count).map(|_| accept(&listener));
                 stream::serve(&mut sockets.collect::<Result<Vec<_>>>()?, size)
             }
-            Exchange::Connect => connect::serve::<Blocking>(&listen()?, size),
-            Exchange::Idle => {
-                let listener = announce(TcpStream::listen(address), address)?;
-                idle::serve(&listener, self.connections)
-            }
-            Exchange::SlowReaders => {
-                let listener = announce(TcpStream::listen(address), address)?;
-                slow_readers::serve(&listener, self.connections)
-            }
-            Exchange::Calls | Exchange::StartUp => bail!("this exchange has no server"),
-            Exchange::Tokio => requests::runtime()?.block_on(async {
-                let listener = announce(Async::listen(address).await, address)?;
-                requests::serve::<Async>(listener, self.connections, size).await
+            BuiltIn::Connect => connect::serve::<Blocking>(&listen()?, size),
+            BuiltIn::Idle => idle::serve(&listen_on_tcp()?, count),
+            BuiltIn::SlowReaders => slow_readers::serve(&listen_on_tcp()?, count),
+            BuiltIn::Calls | BuiltIn::StartUp => bail!("this workload has no server"),
+            BuiltIn::Tokio => requests::runtime()?.block_on(async {
+                let listener = self.announce(Async::listen(address).await)?;
+                requests::serve::<Async>(listener, count, size).await
             }),
-            Exchange::Verbs => {
-                let listener = announce(verbs::listen(address), address)?;
+            BuiltIn::Verbs => {
+                let listener = self.announce(verbs::listen(address))?;
                 ping_pong::serve(verbs::accept(listener, self.message_bytes)?, size)
             }
         }
     }
 
-    fn drive<Blocking: Connection, Async: AsyncConnection>(
-        &self,
-        server: SocketAddr,
-        duration: Duration,
-        settle: Option<Duration>,
-    ) -> Result<()> {
-        let size = self.message_bytes as usize;
+    fn drive<Blocking: Connection, Async: AsyncConnection>(&self) -> Result<Sample> {
+        let (server, size, count) = (self.address, self.message_bytes as usize, self.connections);
         let cannot_connect = || format!("cannot connect to {server}");
-        let connected = || -> Result<Plan> {
-            let lane = TcpLane::to_port(server.port())?;
-            say(CONNECTED)?;
-            Ok(Plan {
-                duration,
-                settle,
-                lane,
-            })
-        };
         let connect = || Blocking::connect(server).with_context(cannot_connect);
-        match self.exchange {
-            Exchange::PingPong => {
-                let mut socket = without_delay(connect()?)?;
-                print(&ping_pong::drive(&mut socket, size, &connected()?)?.carried_by(&[socket])?)
+        let stream = |metric| {
+            let mut sockets = (0..count).map(|_| connect()).collect::<Result<Vec<_>>>()?;
+            let sample = stream::drive(&mut sockets, size, metric, &self.connected()?)?;
+            providers::add_to(sample, sockets.iter().filter_map(Blocking::usage))
+        };
+        match self.workload {
+            BuiltIn::PingPong => {
+                let mut socket = with_nodelay(connect()?)?;
+                let sample = ping_pong::drive(&mut socket, size, &self.connected()?)?;
+                providers::add_to(sample, socket.usage())
             }
-            Exchange::Stream => {
-                let sockets = (0..self.connections).map(|_| connect());
-                let mut sockets = sockets.collect::<Result<Vec<_>>>()?;
-                print(&stream::drive(&mut sockets, size, &connected()?)?.carried_by(&sockets)?)
+            BuiltIn::Stream => stream(Metric::Throughput),
+            BuiltIn::Messages => stream(Metric::MessageRate),
+            BuiltIn::Connect => connect::drive(connect, size, &self.connected()?),
+            BuiltIn::Idle => {
+                let set = idle::EpollSet::connect(server, count);
+                set.with_context(cannot_connect)?.drive(&self.connected()?)
             }
-            Exchange::Connect => print(&connect::drive(connect, size, connected()?.duration)?),
-            Exchange::Idle => {
-                let crowd = idle::Crowd::connect(server, self.connections);
-                print(&crowd.with_context(cannot_connect)?.drive(&connected()?)?)
+            BuiltIn::SlowReaders => {
+                let clients = slow_readers::Clients::connect(server, count, size);
+                let clients = clients.with_context(cannot_connect)?;
+                clients.drive(&self.connected()?)
             }
-            Exchange::SlowReaders => {
-                let clients = slow_readers::Clients::connect(server, self.connections, size);
-                print(&clients.with_context(cannot_connect)?.drive(&connected()?)?)
-            }
-            Exchange::Calls => print(&overhead::time_calls(connected()?.duration)?),
-            Exchange::StartUp => print(&overhead::time_start_up(connected()?.duration)?),
-            Exchange::Tokio => {
+            BuiltIn::Calls => overhead::time_calls(self.connected()?.duration),
+            BuiltIn::StartUp => overhead::time_start_up(self.connected()?.duration),
+            BuiltIn::Tokio => {
                 let runtime = requests::runtime()?;
-                let connecting = Clients::<Async>::connect(server, self.connections, size);
+                let connecting = requests::Clients::<Async>::connect(server, count, size);
                 let clients = runtime.block_on(connecting).with_context(cannot_connect)?;
-                print(&clients.drive(&runtime, &connected()?)?)
+                clients.drive(&runtime, &self.connected()?)
             }
-            Exchange::Verbs => {
+            BuiltIn::Verbs => {
                 let link =
                     verbs::connect(server, self.message_bytes).with_context(cannot_connect)?;
-                let device = Some(link.device_name());
-                let tally = ping_pong::drive(link, size, &connected()?)?;
-                print(&Tally { device, ..tally })
+                let device = Some(link.device_name.clone());
+                let sample = ping_pong::drive(link, size, &self.connected()?)?;
+                Ok(Sample { device, ..sample })
             }
         }
     }
-}
 
-/// Tells our parent a new listener's port.
-fn announce<Listener>(
-    listening: Result<(Listener, u16), impl Into<anyhow::Error>>,
-    address: SocketAddr,
-) -> Result<Listener> {
-    let listening = listening.map_err(Into::into);
-    let (listener, port) =
-        listening.with_context(|| format!("cannot listen on {}", address.ip()))?;
-    say(format_args!("{LISTENED} {port}"))?;
-    Ok(listener)
-}
-
-fn without_delay<Socket: Connection>(socket: Socket) -> Result<Socket> {
-    socket
-        .send_without_delay()
-        .context("cannot set TCP_NODELAY")?;
-    Ok(socket)
-}
-
-fn say(line: impl Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{line}")?)
-}
-
-fn print(tally: &impl Serialize) -> Result<()> {
-    say(serde_json::to_string(tally)?)
-}
-
-/// Fills `message`, or returns false if the stream ends where it would begin.
-fn read_message(socket: &mut impl Read, message: &mut [u8]) -> Result<bool> {
-    let first = socket.read(message).context("cannot receive")?;
-    if first > 0 {
-        let rest = socket.read_exact(&mut message[first..]);
-        rest.context("cannot receive the rest of a message")?;
-    }
-    Ok(first > 0)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::TcpListener;
-
-    use super::*;
-
-    pub fn brief_plan(client: &TcpStream) -> Plan {
-        Plan {
-            duration: Duration::from_millis(10),
-            settle: None,
-            lane: TcpLane::to_port(client.peer_addr().unwrap().port()).unwrap(),
-        }
+    /// Tells the parent process a new listener's port, and returns the listener.
+    fn announce<T>(&self, listening: Result<(T, u16), impl Into<anyhow::Error>>) -> Result<T> {
+        let cannot_listen = || format!("cannot listen on {}", self.address.ip());
+        let (listener, port) = listening.map_err(Into::into).with_context(cannot_listen)?;
+        tell_parent(format_args!("{LISTENED} {port}"))?;
+        Ok(listener)
     }
 
-    /// A connected client and server, whose reads cannot hang a test.
-    pub fn socket_pair() -> (TcpStream, TcpStream) {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (server, _) = listener.accept().unwrap();
-        for end in [&client, &server] {
-            end.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        }
-        (client, server)
-    }
-
-    #[test]
-    fn a_stream_may_end_between_messages_only() {
-        let mut message = [0; 4];
-        let mut pieces = b"ab".chain(&b"cde"[..]);
-        assert!(read_message(&mut pieces, &mut message).unwrap());
-        assert_eq!(&message, b"abcd");
-        assert!(read_message(&mut pieces, &mut message).is_err());
-        assert!(!read_message(&mut pieces, &mut message).unwrap());
+    /// Tells the parent process that the client has connected, and returns the plan of its round.
+    fn connected(&self) -> Result<Plan> {
+        let tcp = KernelSockets::to_port(self.address.port())?;
+        tell_parent(CONNECTED)?;
+        Ok(Plan {
+            duration: Duration::from_nanos(self.round_nanos.unwrap_or_default()),
+            upgrade_wait: self.upgrade_wait_nanos.map(Duration::from_nanos),
+            tcp,
+        })
     }
 }

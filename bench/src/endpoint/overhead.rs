@@ -1,4 +1,4 @@
-//! What the library costs a program that has no sockets.
+//! The `calls` and `start-up` workloads: what the library costs a program that has no sockets.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -9,15 +9,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::Readings;
-use crate::metric::{Metric, Summary};
-use crate::sys::Calls;
+use super::latency::{median, median_nanos};
+use crate::metric::Metric;
+use crate::sample::Sample;
+use crate::sys::IoFunctions;
 
-/// Few enough that most batches meet no interrupt.
+/// A batch is short enough that most batches meet no interrupt.
 const CALLS_PER_BATCH: u32 = 200;
 const DOES_NOTHING: &str = "/bin/true";
 
-pub fn time_calls(duration: Duration) -> Result<Readings> {
+pub fn time_calls(duration: Duration) -> Result<Sample> {
     let file = File::open("/dev/zero").context("cannot open /dev/zero")?;
     let (reader, writer) = io::pipe()?;
     let [file, reader, writer] = [file.as_fd(), reader.as_fd(), writer.as_fd()];
@@ -27,22 +28,22 @@ pub fn time_calls(duration: Duration) -> Result<Readings> {
     let [on_pipe, added_on_pipe] = compare_with_libc(duration / 2, |calls| {
         calls.write_byte(writer) && calls.read_byte(reader)
     })?;
-    Ok(Readings {
-        figures: vec![
-            (Metric::FileCall, on_file),
-            (Metric::PipeCall, on_pipe),
-            (Metric::AddedToFileCall, added_on_file),
-            (Metric::AddedToPipeCall, added_on_pipe),
-        ],
-        ..Readings::default()
-    })
+    Ok(Sample::of_figures(vec![
+        (Metric::FileCall, on_file),
+        (Metric::PipeCall, on_pipe),
+        (Metric::AddedToFileCall, added_on_file),
+        (Metric::AddedToPipeCall, added_on_pipe),
+    ]))
 }
 
 /// Returns the time of a call, and how much more that is than with libc's own function. Two
-/// processes differ by more than a hook costs, so the two kinds take turns in this one.
-fn compare_with_libc(duration: Duration, two_calls: impl Fn(Calls) -> bool) -> Result<[f64; 2]> {
-    let own = Calls::of_libc().context("cannot find libc's own read and write")?;
-    let time = |calls: Calls| {
+/// processes differ by more than a hook costs, so the two kinds take turns in one process.
+fn compare_with_libc(
+    duration: Duration,
+    two_calls: impl Fn(IoFunctions) -> bool,
+) -> Result<[f64; 2]> {
+    let own = IoFunctions::of_libc().context("cannot find libc's own read and write")?;
+    let time = |calls: IoFunctions| {
         let (calls, start) = (black_box(calls), Instant::now());
         let has_worked = (0..CALLS_PER_BATCH / 2).all(|_| two_calls(calls));
         ensure!(has_worked, "a call failed: {}", io::Error::last_os_error());
@@ -50,36 +51,19 @@ fn compare_with_libc(duration: Duration, two_calls: impl Fn(Calls) -> bool) -> R
     };
     let (deadline, mut times, mut added) = (Instant::now() + duration, Vec::new(), Vec::new());
     while times.is_empty() || Instant::now() < deadline {
-        let (usual, plain) = (time(Calls::usual())?, time(own)?);
-        times.push(usual);
-        added.push(usual - plain);
+        let (hooked, plain) = (time(IoFunctions::as_linked())?, time(own)?);
+        times.push(hooked);
+        added.push(hooked - plain);
     }
-    let median = |values| Summary::of(values).context("nothing was timed");
-    Ok([median(times)?.median, median(added)?.median])
+    Ok([median(times)?, median(added)?])
 }
 
-pub fn time_start_up(duration: Duration) -> Result<Readings> {
+pub fn time_start_up(duration: Duration) -> Result<Sample> {
     let nanos = median_nanos(duration, || {
         let status = Command::new(DOES_NOTHING).status();
         let status = status.with_context(|| format!("cannot start {DOES_NOTHING}"))?;
         ensure!(status.success(), "{DOES_NOTHING} failed ({status})");
         Ok(())
     })?;
-    Ok(Readings {
-        figures: vec![(Metric::StartUp, nanos)],
-        ..Readings::default()
-    })
-}
-
-/// Repeats `step` for `duration`, and returns the time that it usually takes.
-pub fn median_nanos(duration: Duration, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    let (mut times, mut last) = (Vec::new(), Instant::now());
-    let deadline = last + duration;
-    while last < deadline {
-        step()?;
-        let now = Instant::now();
-        times.push((now - last).as_nanos() as f64);
-        last = now;
-    }
-    Ok(Summary::of(times).context("nothing was timed")?.median)
+    Ok(Sample::of_figures(vec![(Metric::StartUp, nanos)]))
 }

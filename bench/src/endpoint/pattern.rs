@@ -1,7 +1,7 @@
-//! Messages that show loss, repetition, reordering and damage, at a cost that does not show.
+//! Test messages that reveal loss, repetition, reordering and damage, and cost little to check.
 //!
-//! A message is fixed noise with a stamp at the start of every page. Only the stamps change from
-//! one message to the next.
+//! A message is fixed noise with an 8-byte *stamp* at the start of every page, which depends on the
+//! numbers of the message and the page. Only the stamps change from one message to the next.
 
 use memmap2::MmapMut;
 
@@ -12,7 +12,7 @@ pub struct Pattern {
     bytes: MmapMut,
 }
 
-/// Zeros that start on a page. The speed of a copy can halve with where the heap puts its ends.
+/// A zeroed, page-aligned buffer. The speed of a copy can halve with its alignment.
 pub fn aligned_buffer(size: usize) -> MmapMut {
     MmapMut::map_anon(size).expect("memory for a message")
 }
@@ -20,9 +20,9 @@ pub fn aligned_buffer(size: usize) -> MmapMut {
 impl Pattern {
     pub fn new(size: usize) -> Self {
         let mut bytes = aligned_buffer(size);
-        (0..)
-            .zip(&mut *bytes)
-            .for_each(|(offset, byte)| *byte = (scramble(offset) >> 56) as u8);
+        for (offset, byte) in (0..).zip(&mut *bytes) {
+            *byte = (scramble(offset) >> 56) as u8;
+        }
         Self { bytes }
     }
 

@@ -1,33 +1,16 @@
-//! One message out, the same message back, each round trip timed.
+//! The `ping-pong` workload: one message out and the same message back, with each round trip timed.
 
-use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
-use serde::{Deserialize, Serialize};
 
+use super::connection::read_message;
+use super::latency::{histogram, percentiles};
 use super::pattern::Pattern;
-use super::{Plan, Tally, WARM_UP_DIVISOR, read_message};
-use crate::metric::Metric;
-
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Timing {
-    pub p50_ns: u64,
-    pub p99_ns: u64,
-    pub p999_ns: u64,
-}
-
-impl Timing {
-    pub fn figures(&self) -> Vec<(Metric, f64)> {
-        vec![
-            (Metric::RoundTripP50, self.p50_ns as f64),
-            (Metric::RoundTripP99, self.p99_ns as f64),
-            (Metric::RoundTripP999, self.p999_ns as f64),
-        ]
-    }
-}
+use super::plan::Plan;
+use crate::sample::{Sample, Work};
 
 pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
     let mut message = vec![0; size];
@@ -37,7 +20,7 @@ pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Tally<Timing>> {
+pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Sample> {
     let mut client = Client {
         socket,
         pattern: Pattern::new(size),
@@ -45,19 +28,14 @@ pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Tall
         messages: 0,
     };
     let bytes_in = |messages: u64| 2 * messages * size as u64;
-    let tcp_before = plan.settle(|slice| Ok(bytes_in(client.exchange_for(slice)?.len())))?;
+    let tcp_before =
+        plan.wait_for_upgrade(|time| Ok(bytes_in(client.exchange_for(time)?.len())))?;
     let uncounted = client.messages;
-    client.exchange_for(plan.duration / WARM_UP_DIVISOR)?;
-    let times = client.exchange_for(plan.duration)?;
-    let messages = client.messages - uncounted;
-    Ok(Tally {
-        timing: percentiles(&times),
-        messages,
-        payload_bytes: bytes_in(messages),
-        tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
-        device: None,
-        providers: BTreeSet::new(),
-    })
+    client.exchange_for(plan.warm_up())?;
+    let figures = percentiles(&client.exchange_for(plan.duration)?);
+    let count = client.messages - uncounted;
+    let sample = Sample::new(figures, Work::RoundTrips(count), Some(bytes_in(count)));
+    Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
 }
 
 struct Client<Socket> {
@@ -89,54 +67,29 @@ impl<Socket: Read + Write> Client<Socket> {
     }
 }
 
-/// Nanoseconds up to a minute, to three digits. With fixed bounds, recording never allocates.
-pub fn histogram() -> Result<Histogram<u64>> {
-    Ok(Histogram::new_with_max(60_000_000_000, 3)?)
-}
-
-pub fn percentiles(times: &Histogram<u64>) -> Timing {
-    Timing {
-        p50_ns: times.value_at_quantile(0.5),
-        p99_ns: times.value_at_quantile(0.99),
-        p999_ns: times.value_at_quantile(0.999),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::thread;
 
     use super::*;
-    use crate::endpoint::tests::{brief_plan, socket_pair};
-
-    #[test]
-    fn percentiles_are_those_of_the_recorded_times() {
-        let mut times = histogram().unwrap();
-        (1..=2000).for_each(|time| times.saturating_record(time));
-        let expected = Timing {
-            p50_ns: 1000,
-            p99_ns: 1980,
-            p999_ns: 1998,
-        };
-        assert_eq!(percentiles(&times), expected);
-    }
+    use crate::endpoint::plan::tests::socket_pair;
 
     #[test]
     fn the_program_and_the_kernel_count_the_same_bytes() {
-        let (client, server) = socket_pair();
+        let (client, server, plan) = socket_pair();
         let server = thread::spawn(|| serve(server, 64));
-        let plan = brief_plan(&client);
-        let tally = drive(client, 64, &plan).unwrap();
+        let sample = drive(client, 64, &plan).unwrap();
         server.join().unwrap().unwrap();
-        assert_eq!(tally.payload_bytes, tally.messages * 128);
-        assert_eq!(tally.tcp_bytes, tally.payload_bytes);
+        let bytes = sample.tcp.unwrap().bytes;
+        assert_eq!(sample.payload_bytes, Some(bytes));
+        assert_eq!(sample.work, Some(Work::RoundTrips(bytes / 128)));
     }
 
     #[test]
     fn a_wrong_echo_is_an_error() {
-        let (client, mut server) = socket_pair();
+        let (client, mut server, plan) = socket_pair();
         server.write_all(&[0xff; 64]).unwrap();
-        let error = drive(&client, 64, &brief_plan(&client)).err().unwrap();
+        let error = drive(&client, 64, &plan).err().unwrap();
         assert_eq!(error.to_string(), "message 0 came back damaged");
     }
 }

@@ -1,4 +1,4 @@
-//! Many connections in one tokio runtime, each a task with one request under way at a time.
+//! The `tokio` workload: many connections in one runtime, each a task with one request in flight.
 
 use std::mem;
 use std::net::SocketAddr;
@@ -7,24 +7,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{self, Runtime};
 use tokio::task::JoinSet;
 
 use super::async_connection::AsyncConnection;
+use super::latency::{histogram, percentiles};
 use super::pattern::Pattern;
-use super::ping_pong::{self, histogram, percentiles};
-use super::{Plan, Tally, WARM_UP_DIVISOR, account};
+use super::plan::Plan;
+use super::providers;
+use crate::metric::Metric;
+use crate::sample::{Sample, Work};
 
 const POISONED: &str = "a task has panicked";
-
-#[derive(Serialize, Deserialize)]
-pub struct Timing {
-    pub requests: u64,
-    pub seconds: f64,
-    pub round_trip: ping_pong::Timing,
-}
 
 /// The process is pinned to one core, so more threads could only take turns.
 pub fn runtime() -> Result<Runtime> {
@@ -70,7 +65,7 @@ struct Client<Socket> {
     socket: Socket,
     pattern: Pattern,
     reply: Vec<u8>,
-    /// No two connections share a number, so a reply on the wrong one shows.
+    /// No two connections share a message number, so a reply on the wrong connection is noticed.
     next_number: u64,
 }
 
@@ -88,28 +83,21 @@ impl<Socket: AsyncConnection> Clients<Socket> {
         Ok(Self { idle, size })
     }
 
-    pub fn drive(mut self, runtime: &Runtime, plan: &Plan) -> Result<Tally<Timing>> {
+    pub fn drive(mut self, runtime: &Runtime, plan: &Plan) -> Result<Sample> {
         let bytes_each = 2 * self.size as u64;
         let mut request_for = |duration| runtime.block_on(self.request_for(duration));
-        let tcp_before = plan.settle(|slice| Ok(request_for(slice)?.requests * bytes_each))?;
-        let untimed = request_for(plan.duration / WARM_UP_DIVISOR)?;
-        let timing = request_for(plan.duration)?;
+        let tcp_before = plan.wait_for_upgrade(|time| Ok(request_for(time)?.0 * bytes_each))?;
+        let (untimed, _) = request_for(plan.warm_up())?;
+        let (timed, figures) = request_for(plan.duration)?;
 
-        let messages = untimed.requests + timing.requests;
-        let payload_bytes = messages * bytes_each;
-        let sockets = self.idle.iter().map(|client| &client.socket);
-        Ok(Tally {
-            timing,
-            messages,
-            payload_bytes,
-            tcp_bytes: plan.lane.bytes()?.saturating_sub(tcp_before),
-            device: None,
-            providers: account::providers(sockets.filter_map(Socket::account), payload_bytes)?,
-        })
+        let count = untimed + timed;
+        let sample = Sample::new(figures, Work::Requests(count), Some(count * bytes_each));
+        let sample = sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?);
+        providers::add_to(sample, self.idle.iter().filter_map(|it| it.socket.usage()))
     }
 
-    /// The clock stops when the last connection has its last reply.
-    async fn request_for(&mut self, duration: Duration) -> Result<Timing> {
+    /// Returns the number of requests, and their figures. The clock stops at the last reply.
+    async fn request_for(&mut self, duration: Duration) -> Result<(u64, Vec<(Metric, f64)>)> {
         let times = Arc::new(Mutex::new(histogram()?));
         let stride = self.idle.len() as u64;
         let started = Instant::now();
@@ -122,11 +110,9 @@ impl<Socket: AsyncConnection> Clients<Socket> {
         }
         let seconds = started.elapsed().as_secs_f64();
         let times = times.lock().expect(POISONED);
-        Ok(Timing {
-            requests: times.len(),
-            seconds,
-            round_trip: percentiles(&times),
-        })
+        let mut figures = percentiles(&times);
+        figures.push((Metric::RequestRate, times.len() as f64 / seconds));
+        Ok((times.len(), figures))
     }
 }
 
@@ -166,17 +152,12 @@ mod tests {
     use tokio::net::TcpStream;
 
     use super::*;
-    use crate::traffic::TcpLane;
+    use crate::endpoint::plan::tests::brief_plan;
 
-    fn drive_briefly(server: SocketAddr, connections: u32) -> Result<Tally<Timing>> {
+    fn drive_briefly(server: SocketAddr, connections: u32) -> Result<Sample> {
         let runtime = runtime()?;
         let clients = runtime.block_on(Clients::<TcpStream>::connect(server, connections, 64))?;
-        let plan = Plan {
-            duration: Duration::from_millis(10),
-            settle: None,
-            lane: TcpLane::to_port(server.port())?,
-        };
-        clients.drive(&runtime, &plan)
+        clients.drive(&runtime, &brief_plan(server.port()))
     }
 
     #[test]
@@ -186,11 +167,15 @@ mod tests {
         let (listener, port) = runtime.block_on(TcpStream::listen(address)).unwrap();
         address.set_port(port);
         let server = thread::spawn(move || runtime.block_on(serve::<TcpStream>(listener, 5, 64)));
-        let tally = drive_briefly(address, 5).unwrap();
+        let sample = drive_briefly(address, 5).unwrap();
         server.join().unwrap().unwrap();
-        assert!((5..=tally.messages - 5).contains(&tally.timing.requests));
-        assert_eq!(tally.payload_bytes, tally.messages * 128);
-        assert_eq!(tally.tcp_bytes, tally.payload_bytes);
+        let bytes = sample.tcp.unwrap().bytes;
+        assert_eq!(sample.payload_bytes, Some(bytes));
+        assert_eq!(sample.work, Some(Work::Requests(bytes / 128)));
+        // The rate leaves out the warm-up, in which each connection makes at least one request.
+        let (metric, rate) = sample.figures[3];
+        assert_eq!(metric, Metric::RequestRate);
+        assert!(rate > 0.0 && rate * 0.01 <= (bytes / 128 - 5) as f64);
     }
 
     #[test]

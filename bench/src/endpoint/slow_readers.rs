@@ -1,5 +1,5 @@
-//! One event loop sends large replies to clients that read slowly, and small ones to a prompt client.
-//! The prompt client's round trips show whether the others hold the loop up.
+//! The `slow-readers` workload: one event loop sends large replies to clients that read slowly, and
+//! small ones to a prompt client, whose round trips show whether the others hold the loop up.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -9,61 +9,68 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
+use itertools::Itertools;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::ping_pong::{histogram, percentiles};
-use super::{Plan, Readings, WARM_UP_DIVISOR, without_delay};
+use super::connection::with_nodelay;
+use super::latency::{histogram, percentiles};
+use super::plan::Plan;
+use crate::sample::{Sample, Work};
 
 /// A request is the length of the reply that it wants.
 type Request = [u8; 8];
 const PROMPT_REPLY: usize = 64;
 /// The most that the server writes, and a slow client reads, in one call.
-const PIECE: usize = 32 << 10;
-/// Enough to upgrade a connection.
+const CHUNK: usize = 32 << 10;
+/// Round trips that are enough to move a connection off TCP.
 const BUSY_ROUND_TRIPS: usize = 200;
-/// Back to back, the requests between two stalls would be so many that no percentile showed a stall.
+/// The prompt client's pause before each request. Without it, the requests between two stalls
+/// would be so many that no percentile showed a stall.
 const PROMPT_PAUSE: Duration = Duration::from_micros(250);
-/// Each slow client reads a piece this often, which is 3 MB a second.
+/// Each slow client reads a chunk this often, which is 3 MB a second.
 const SLOW_PAUSE: Duration = Duration::from_millis(10);
 
 /// A connection, and the bytes of its reply that are still to be written or read.
 struct Transfer {
     socket: TcpStream,
-    owed: usize,
+    remaining: usize,
 }
 
 impl Transfer {
     fn new(socket: TcpStream) -> Result<Self> {
-        let socket = without_delay(socket)?;
-        Ok(Self { socket, owed: 0 })
+        let socket = with_nodelay(socket)?;
+        Ok(Self {
+            socket,
+            remaining: 0,
+        })
     }
 
     /// Takes any request, and writes until the reply is done or the socket is full.
-    fn serve(&mut self, piece: &[u8]) -> std::io::Result<()> {
-        if self.owed == 0 {
+    fn serve(&mut self, chunk: &[u8]) -> std::io::Result<()> {
+        if self.remaining == 0 {
             let mut request = Request::default();
             self.socket.read_exact(&mut request)?;
-            self.owed = u64::from_le_bytes(request) as usize;
+            self.remaining = u64::from_le_bytes(request) as usize;
         }
-        while self.owed > 0 {
-            self.owed -= self.socket.write(&piece[..self.owed.min(PIECE)])?;
+        while self.remaining > 0 {
+            self.remaining -= self.socket.write(&chunk[..self.remaining.min(CHUNK)])?;
         }
         Ok(())
     }
 
-    /// Reads the next piece of a reply of `size` bytes, after asking for a new one if need be.
-    fn fetch(&mut self, size: usize, piece: &mut [u8]) -> Result<u64> {
+    /// Reads the next chunk of a reply of `size` bytes, after asking for a new one if need be.
+    fn fetch(&mut self, size: usize, chunk: &mut [u8]) -> Result<u64> {
         let mut moved = 0;
-        if self.owed == 0 {
+        if self.remaining == 0 {
             let request: Request = (size as u64).to_le_bytes();
             self.socket.write_all(&request).context("cannot send")?;
-            (self.owed, moved) = (size, request.len());
+            (self.remaining, moved) = (size, request.len());
         }
-        let piece = &mut piece[..self.owed.min(PIECE)];
-        self.socket.read_exact(piece).context("cannot receive")?;
-        self.owed -= piece.len();
-        Ok((moved + piece.len()) as u64)
+        let chunk = &mut chunk[..self.remaining.min(CHUNK)];
+        self.socket.read_exact(chunk).context("cannot receive")?;
+        self.remaining -= chunk.len();
+        Ok((moved + chunk.len()) as u64)
     }
 }
 
@@ -76,11 +83,11 @@ pub fn serve(listener: &TcpListener, slow_clients: u32) -> Result<()> {
         (poll.registry()).register(&mut SourceFd(&socket.as_raw_fd()), Token(index), interest)?;
         transfers.push(Transfer::new(socket)?);
     }
-    let piece = vec![1; PIECE];
+    let chunk = vec![1; CHUNK];
     loop {
         poll.poll(&mut events, None)?;
         for Token(index) in events.iter().map(|event| event.token()) {
-            match transfers[index].serve(&piece).map_err(|error| error.kind()) {
+            match transfers[index].serve(&chunk).map_err(|error| error.kind()) {
                 Ok(()) | Err(ErrorKind::WouldBlock) => {}
                 // The client leaves with replies unread, and is the one to report any other end.
                 Err(_) => return Ok(()),
@@ -100,28 +107,23 @@ impl Clients {
         let connect = || Transfer::new(TcpStream::connect(server)?);
         Ok(Self {
             prompt: connect()?,
-            slow: (0..slow_clients)
-                .map(|_| connect())
-                .collect::<Result<_>>()?,
+            slow: (0..slow_clients).map(|_| connect()).try_collect()?,
             reply_size,
         })
     }
 
-    pub fn drive(mut self, plan: &Plan) -> Result<Readings> {
+    pub fn drive(mut self, plan: &Plan) -> Result<Sample> {
         for transfer in self.slow.iter_mut().chain([&mut self.prompt]) {
             for _ in 0..BUSY_ROUND_TRIPS {
                 transfer.fetch(PROMPT_REPLY, &mut [0; PROMPT_REPLY])?;
             }
         }
-        let (untimed, _) = self.run_for(plan.duration / WARM_UP_DIVISOR)?;
-        let tcp_before = plan.lane.bytes()?;
+        let (untimed, _) = self.run_for(plan.warm_up())?;
+        let tcp_before = plan.tcp.bytes()?;
         let (times, payload_bytes) = self.run_for(plan.duration)?;
-        Ok(Readings {
-            figures: percentiles(&times).figures(),
-            requests: Some(untimed.len() + times.len()),
-            payload_bytes: Some(payload_bytes),
-            tcp_bytes: Some(plan.lane.bytes()?.saturating_sub(tcp_before)),
-        })
+        let work = Work::Requests(untimed.len() + times.len());
+        let sample = Sample::new(percentiles(&times), work, Some(payload_bytes));
+        Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
     }
 
     /// Returns the prompt client's round trips, and the bytes that all the clients moved.
@@ -145,10 +147,10 @@ impl Clients {
 
 /// The clients take turns, evenly spread, so that the prompt one seldom waits for their core.
 fn read_slowly(clients: &mut [Transfer], size: usize, deadline: Instant) -> Result<u64> {
-    let (mut piece, mut bytes, mut due) = (vec![0; PIECE], 0, Instant::now());
+    let (mut chunk, mut bytes, mut due) = (vec![0; CHUNK], 0, Instant::now());
     let interval = SLOW_PAUSE / clients.len() as u32;
     for index in (0..clients.len()).cycle() {
-        bytes += clients[index].fetch(size, &mut piece)?;
+        bytes += clients[index].fetch(size, &mut chunk)?;
         due += interval;
         if due.max(Instant::now()) >= deadline {
             break;

@@ -1,4 +1,5 @@
-//! Messages of one size as RDMA writes with immediate data, on a queue pair that is polled.
+//! The socket of the `verbs` workload: messages of one size as RDMA writes with immediate data, on
+//! a queue pair that is polled.
 //!
 //! Each end has room for one message, so the two must take turns.
 
@@ -22,15 +23,16 @@ const SIGNAL_INTERVAL: u32 = 16;
 /// Empty polls between yields. The peer may need this core.
 const SPINS: u32 = 512;
 const EVENT_INTERVAL: Duration = Duration::from_millis(10);
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// One end of a connected queue pair.
 pub struct Link {
     pair: QueuePair<Any>,
     queue: CompletionQueue<Any>,
-    /// The message that arrives, and then the one that leaves.
+    /// Holds the incoming message, and then the outgoing one.
     region: MemoryRegion<Any>,
     id: Id,
-    device_name: String,
+    pub device_name: String,
     spins: u32,
     size: u32,
     peer_inbox: RemoteAddress,
@@ -59,8 +61,7 @@ pub fn accept(mut listener: Id, size: u32) -> Result<Link> {
     };
     let mut link = Link::new(id, size)?;
     link.peer_inbox = decode(&private_data)?;
-    link.id
-        .accept(&mut link.pair, &encode(link.region.remote_address()))?;
+    link.id.accept(&mut link.pair, &encode(&link.region))?;
     expect(&mut link.id, |event| matches!(event, Event::Established))?;
     Ok(link)
 }
@@ -72,9 +73,8 @@ pub fn connect(server: SocketAddr, size: u32) -> Result<Link> {
     id.resolve_route()?;
     expect(&mut id, |event| matches!(event, Event::RouteResolved))?;
     let mut link = Link::new(id, size)?;
-    link.id
-        .connect(&link.pair, &encode(link.region.remote_address()))?;
-    link.peer_inbox = match link.id.wait(Some(PATIENCE))? {
+    link.id.connect(&link.pair, &encode(&link.region))?;
+    link.peer_inbox = match link.id.wait(Some(TIMEOUT))? {
         Some(Event::ConnectResponse { private_data, .. }) => decode(&private_data)?,
         other => return Err(unexpected(other)),
     };
@@ -87,7 +87,7 @@ fn new_id() -> Result<Id> {
 }
 
 fn expect(id: &mut Id, is_wanted: fn(&Event) -> bool) -> Result<()> {
-    match id.wait(Some(PATIENCE))? {
+    match id.wait(Some(TIMEOUT))? {
         Some(event) if is_wanted(&event) => Ok(()),
         other => Err(unexpected(other)),
     }
@@ -95,7 +95,7 @@ fn expect(id: &mut Id, is_wanted: fn(&Event) -> bool) -> Result<()> {
 
 fn unexpected(event: Option<Event>) -> anyhow::Error {
     match event {
-        None => anyhow!("the peer did not answer in {PATIENCE:?}"),
+        None => anyhow!("the peer did not answer in {TIMEOUT:?}"),
         Some(Event::Failed(error) | Event::TurnedAway(error)) => error.into(),
         Some(Event::Rejected { reason, .. }) => anyhow!("the connection was rejected ({reason:?})"),
         Some(Event::DeviceRemoved) => anyhow!("the device was removed"),
@@ -103,7 +103,9 @@ fn unexpected(event: Option<Event>) -> anyhow::Error {
     }
 }
 
-fn encode(inbox: RemoteAddress) -> Vec<u8> {
+/// The private data that tells the peer where to write.
+fn encode(region: &MemoryRegion<Any>) -> Vec<u8> {
+    let inbox = region.remote_address();
     [&inbox.address.to_be_bytes()[..], &inbox.key.to_be_bytes()].concat()
 }
 
@@ -149,10 +151,6 @@ impl Link {
         })
     }
 
-    pub fn device_name(&self) -> String {
-        self.device_name.clone()
-    }
-
     fn send(&mut self, message: &[u8]) -> Result<()> {
         ensure!(
             self.poll_until(|link| link.unconfirmed < QUEUE_DEPTH)?,
@@ -180,7 +178,7 @@ impl Link {
     /// Returns false if the peer disconnects first.
     fn poll_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<bool> {
         let mut empty_polls = 0;
-        // When the first yield was, and how long after it to look for events next.
+        // When the first yield was, and how long after it to poll for events next.
         let mut waiting = None;
         while !is_done(self) {
             if let Some(completion) = self.queue.poll() {
@@ -194,14 +192,14 @@ impl Link {
             }
             empty_polls = 0;
             thread::yield_now();
-            let (since, next_look) =
+            let (since, next_poll) =
                 waiting.get_or_insert_with(|| (Instant::now(), EVENT_INTERVAL));
             let waited = since.elapsed();
-            if waited >= *next_look {
-                *next_look = waited + EVENT_INTERVAL;
+            if waited >= *next_poll {
+                *next_poll = waited + EVENT_INTERVAL;
                 match self.id.next_event() {
                     Some(Event::Disconnected) => return Ok(false),
-                    None if waited < PATIENCE => {}
+                    None if waited < TIMEOUT => {}
                     other => return Err(unexpected(other)),
                 }
             }
@@ -229,10 +227,8 @@ impl Link {
 /// Reads one whole message, or nothing once the peer has disconnected.
 impl Read for Link {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        if !self
-            .poll_until(|link| link.has_message)
-            .map_err(io::Error::other)?
-        {
+        let has_arrived = self.poll_until(|link| link.has_message);
+        if !has_arrived.map_err(io::Error::other)? {
             return Ok(0);
         }
         self.has_message = false;
@@ -246,9 +242,8 @@ impl Read for Link {
 /// Writes one whole message.
 impl Write for Link {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let message = bytes
-            .get(..self.size as usize)
-            .ok_or(io::ErrorKind::InvalidInput)?;
+        let message = bytes.get(..self.size as usize);
+        let message = message.ok_or(io::ErrorKind::InvalidInput)?;
         self.send(message).map_err(io::Error::other)?;
         Ok(message.len())
     }

@@ -1,10 +1,6 @@
-//! The two halves. The client half runs the comparison, and asks the server half, over a TCP
-//! connection of their own, to start and stop the server of each round.
+//! Benchmarks between two hosts. The client half (`--client`) runs the comparison, and asks the
+//! server half (`--server`), over a TCP control connection, to start and stop each round's server.
 
-mod client;
-mod protocol;
-mod server;
-
-pub use client::RemoteServers;
-pub use protocol::{Host, restate_message};
-pub use server::serve;
+pub mod client;
+pub mod protocol;
+pub mod server;

@@ -1,10 +1,12 @@
-//! What the halves say to each other: one line of JSON for each request, and one for its reply.
+//! The control protocol between `rsocket bench --client` and `--server`, which are called halves:
+//! one line of JSON for each request, and one for its reply.
 //!
 //! Unknown fields are ignored, so adding one needs no new version. `hello` and `refused` keep
 //! their shape in every version.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
@@ -14,44 +16,44 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::machine::Machine;
-use crate::server::Stopped;
+use crate::server::ServerExit;
 use crate::transport::Transport;
 use crate::workload::Parameters;
 
-/// Covers these messages and what the built-in workloads send.
+/// The version covers these messages and what the built-in workloads send.
 pub const VERSION: u32 = 2;
 const LONGEST_LINE: usize = 64 << 10;
-const SEND_LIMIT: Duration = Duration::from_secs(10);
+const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "request")]
 pub enum Request {
-    Hello {
-        version: u32,
-    },
-    /// The two lengths only tell the server how long to wait for the client.
-    Start {
-        workload: String,
-        transport: Transport,
-        parameters: Parameters,
-        round_ms: u64,
-        settle_ms: u64,
-    },
+    Hello { version: u32 },
+    Start(RoundRequest),
     RestartCpuTime,
-    Stop {
-        client_failed: bool,
-    },
+    Stop { client_failed: bool },
+}
+
+/// Asks for a round's server. The two durations only say how long to wait for the client.
+#[derive(Serialize, Deserialize)]
+pub struct RoundRequest {
+    pub workload: String,
+    pub transport: Transport,
+    pub parameters: Parameters,
+    pub round_ms: u64,
+    #[serde(rename = "settle_ms")]
+    pub upgrade_wait_ms: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "reply")]
 pub enum Reply {
-    Welcome(Host),
+    Welcome(ServerHost),
     Listening {
         port: u16,
     },
     Restarted,
-    Stopped(Stopped),
+    Stopped(ServerExit),
     /// The round's server failed. The client may ask for another round.
     Failed {
         reason: String,
@@ -62,33 +64,33 @@ pub enum Reply {
     },
 }
 
-/// What the server half says of itself.
+/// The server half's description of its host.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Host {
+pub struct ServerHost {
     pub rsocket_version: String,
     pub machine: Machine,
     pub settings: BTreeMap<String, String>,
     pub has_librdmacm: bool,
 }
 
+/// One end of the control connection.
 pub struct Channel(BufReader<TcpStream>);
 
 impl Channel {
     pub fn new(socket: TcpStream) -> Result<Self> {
         socket.set_nodelay(true)?;
-        socket.set_write_timeout(Some(SEND_LIMIT))?;
+        socket.set_write_timeout(Some(SEND_TIMEOUT))?;
         Ok(Self(BufReader::new(socket)))
     }
 
     /// This end's address and the peer's. An IPv4-mapped one becomes IPv4.
     pub fn addresses(&self) -> Result<[SocketAddr; 2]> {
         let socket = self.0.get_ref();
-        Ok(
-            [socket.local_addr()?, socket.peer_addr()?].map(|mut address| {
-                address.set_ip(address.ip().to_canonical());
-                address
-            }),
-        )
+        let mut ends = [socket.local_addr()?, socket.peer_addr()?];
+        for end in &mut ends {
+            end.set_ip(end.ip().to_canonical());
+        }
+        Ok(ends)
     }
 
     pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
@@ -96,26 +98,19 @@ impl Channel {
         Ok(self.0.get_mut().write_all(line.as_bytes())?)
     }
 
-    /// `None` if the peer has hung up. `limit` is for the whole message, however it is cut up.
-    pub fn receive<Message: DeserializeOwned>(
-        &mut self,
-        limit: Duration,
-    ) -> Result<Option<Message>> {
-        let deadline = Instant::now() + limit;
+    /// `None` if the peer has hung up. `timeout` is for the whole message, however it is cut up.
+    pub fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<Option<T>> {
+        let deadline = Instant::now() + timeout;
         let mut line = Vec::new();
         while line.last() != Some(&b'\n') {
             let left = deadline.saturating_duration_since(Instant::now());
-            ensure!(!left.is_zero(), "no message came in {limit:.0?}");
+            ensure!(!left.is_zero(), "no message came in {timeout:.0?}");
             self.0.get_ref().set_read_timeout(Some(left))?;
             let arrived = match self.0.fill_buf() {
                 Ok([]) if line.is_empty() => return Ok(None),
                 Ok([]) => bail!("the connection ended inside a message"),
                 Ok(arrived) => arrived,
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-                {
-                    continue;
-                }
+                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => continue,
                 Err(error) => return Err(error.into()),
             };
             let end = arrived.iter().position(|&byte| byte == b'\n');
@@ -136,7 +131,9 @@ fn parse<Message: DeserializeOwned>(line: &[u8]) -> Result<Option<Message>> {
     Ok(Some(serde_json::from_value(value)?))
 }
 
-/// For the fuzzer: a request or a reply, as we would send what we understood of it.
+/// Parses a control message of either direction, and encodes it again. `None` if it is refused.
+///
+/// This is the entry point for fuzzing the parser.
 pub fn restate_message(line: &[u8]) -> Option<String> {
     fn restate<Message: Serialize + DeserializeOwned>(line: &[u8]) -> Option<String> {
         serde_json::to_string(&parse::<Message>(line).ok()??).ok()
@@ -144,19 +141,15 @@ pub fn restate_message(line: &[u8]) -> Option<String> {
     restate::<Request>(line).or_else(|| restate::<Reply>(line))
 }
 
-/// The peer's words end up on a terminal.
+/// Replaces control characters in every string, since the peer's text ends up on a terminal.
 fn printable(value: Value) -> Value {
     let clean =
         |text: String| text.replace(|letter: char| letter.is_control() && letter != '\n', " ");
+    let clean_field = |(name, value)| (clean(name), printable(value));
     match value {
         Value::String(text) => clean(text).into(),
         Value::Array(items) => items.into_iter().map(printable).collect(),
-        Value::Object(fields) => {
-            let fields = fields.into_iter();
-            fields
-                .map(|(name, value)| (clean(name), printable(value)))
-                .collect()
-        }
+        Value::Object(fields) => fields.into_iter().map(clean_field).collect(),
         other => other,
     }
 }

@@ -1,5 +1,7 @@
-//! The server half. A client picks a built-in workload and a transport by name, and two bounded
-//! numbers. Nothing else that it sends reaches a command line or an environment.
+//! `rsocket bench --server`, the server half: starts round servers for clients on other hosts.
+//!
+//! Clients are not authenticated. A client picks a built-in workload and a transport by name, and
+//! two bounded numbers. Nothing else that it sends reaches a command line or an environment.
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -7,32 +9,31 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use socket2::{Domain, Socket, Type};
 
-use super::protocol::{Channel, Host, Reply, Request, VERSION};
+use super::protocol::{Channel, Reply, Request, RoundRequest, ServerHost, VERSION};
 use crate::environment::{Environment, PreloadLists};
 use crate::machine::Machine;
 use crate::options::Options;
-use crate::round::{self, SLACK};
-use crate::server::{LocalServers, Servers};
-use crate::workload::{Setup, Workload};
+use crate::round::{self, GRACE_PERIOD};
+use crate::server::{LocalServers, ServerControl};
+use crate::workload::{self, Setup};
 use crate::{report, sys};
 
-const HELLO_LIMIT: Duration = Duration::from_secs(5);
-/// For a round, and for the wait before it.
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// The limit on a round, and on the upgrade wait before it.
 const LONGEST_STEP: Duration = Duration::from_secs(60);
-/// The size of a message, times the connections.
+/// The limit on the size of a message times the connections.
 const MOST_BUFFERED: usize = 256 << 20;
-const LONGEST_VISIT: Duration = Duration::from_secs(3600);
-/// The other settings name files and networks, which are not a stranger's business.
+const LONGEST_SESSION: Duration = Duration::from_secs(3600);
+/// The other settings name files and networks, which an unknown client must not learn.
 const PUBLIC_SETTINGS: [&str; 3] = ["RSOCKET_MODE", "RSOCKET_PROVIDERS", "RSOCKET_UPGRADE"];
 
 /// Serves clients one after another. Children die with the calling thread, so call it from the
 /// main one.
 pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> Result<()> {
     let environment = Environment::new(preload, options.librdmacm.as_deref())?;
-    let mut host = Host {
+    let mut host = ServerHost {
         rsocket_version: env!("CARGO_PKG_VERSION").to_owned(),
         machine: Machine::inspect()?,
         settings: report::settings(),
@@ -40,7 +41,7 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
     };
     host.settings
         .retain(|name, _| PUBLIC_SETTINGS.contains(&name.as_str()));
-    sys::prepare_to_be_a_parent();
+    sys::prepare_for_children();
     let listener = listen(options)?;
     writeln!(io::stdout(), "Listening on {}", listener.local_addr()?)?;
     loop {
@@ -60,14 +61,13 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
                 run_rounds(&mut channel, environment.clone(), host.machine.server_cpu)
             });
             result.inspect_err(|error| {
-                // It may have gone.
-                let _ = channel.send(&Reply::Refused {
-                    reason: format!("{error:#}"),
-                });
+                let reason = format!("{error:#}");
+                // Sending fails if the client has gone.
+                let _ = channel.send(&Reply::Refused { reason });
             })
         });
         match result.with_context(|| format!("dropped {client}")) {
-            // A port scan is not the one client.
+            // A port scan, which is never welcomed, does not count for `--once`.
             result if options.once && was_welcomed => return result,
             Ok(()) => log(&format!("served {client}")),
             Err(error) => log(&format!("{error:#}")),
@@ -85,24 +85,21 @@ fn listen(options: &Options) -> Result<TcpListener> {
 }
 
 fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
-    let socket = match rustix::net::socket_with(
-        AddressFamily::INET6,
-        SocketType::STREAM,
-        SocketFlags::CLOEXEC,
-        None,
-    ) {
-        Err(Errno::AFNOSUPPORT) => return TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
+    let socket = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            return TcpListener::bind((Ipv4Addr::UNSPECIFIED, port));
+        }
         other => other?,
     };
-    sockopt::set_ipv6_v6only(&socket, false)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    rustix::net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))?;
-    rustix::net::listen(&socket, 16)?;
+    socket.set_only_v6(false)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
+    socket.listen(16)?;
     Ok(socket.into())
 }
 
-fn greet(channel: &mut Channel, host: &Host) -> Result<()> {
-    match channel.receive(HELLO_LIMIT)? {
+fn greet(channel: &mut Channel, host: &ServerHost) -> Result<()> {
+    match channel.receive(HELLO_TIMEOUT)? {
         Some(Request::Hello { version: VERSION }) => channel.send(&Reply::Welcome(host.clone())),
         Some(Request::Hello { version }) => bail!(
             "the client speaks version {version} of the protocol, and the server version {VERSION}"
@@ -112,7 +109,7 @@ fn greet(channel: &mut Channel, host: &Host) -> Result<()> {
     }
 }
 
-/// However this ends, it leaves no server running.
+/// Serves one client's requests. No round's server is left running when this returns.
 fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -> Result<()> {
     let [address, client] = channel.addresses()?;
     environment.peer = Some(client.ip());
@@ -122,41 +119,19 @@ fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -
     let mut deadline: Option<Instant> = None;
     loop {
         ensure!(
-            arrival.elapsed() < LONGEST_VISIT,
-            "a client may stay for {LONGEST_VISIT:?}"
+            arrival.elapsed() < LONGEST_SESSION,
+            "a client may stay for {LONGEST_SESSION:?}"
         );
-        let limit = deadline.map_or(SLACK, |end| end.saturating_duration_since(Instant::now()));
-        let reply = match (channel.receive(limit)?, deadline) {
+        let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
+        let reply = match (channel.receive(left.unwrap_or(GRACE_PERIOD))?, deadline) {
             (None, None) => return Ok(()),
             (None, Some(_)) => bail!("the client hung up during a round"),
-            (
-                Some(Request::Start {
-                    workload,
-                    transport,
-                    parameters,
-                    round_ms,
-                    settle_ms,
-                }),
-                None,
-            ) => {
-                let [duration, settle] = [round_ms, settle_ms].map(Duration::from_millis);
-                let setup = Setup {
-                    address,
-                    transport,
-                    parameters,
-                    duration,
-                    settle: None,
-                    folder: Default::default(),
-                };
-                let workload = check_round(&workload, &setup, duration.max(settle))?;
-                servers.start(workload, &setup).map(|port| {
-                    // The client has slack to connect and to settle, and we outwait it.
-                    deadline = Some(
-                        Instant::now()
-                            + 3 * SLACK
-                            + settle
-                            + round::time_limit(&workload.programs, &setup),
-                    );
+            (Some(Request::Start(request)), None) => {
+                let setup = validate(&request, address)?;
+                // The client has a grace period to connect and one to upgrade. A third outlasts it.
+                let waits = 3 * GRACE_PERIOD + Duration::from_millis(request.upgrade_wait_ms);
+                servers.start(&setup).map(|port| {
+                    deadline = Some(Instant::now() + waits + round::client_timeout(&setup));
                     Reply::Listening { port }
                 })
             }
@@ -175,33 +150,38 @@ fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -
     }
 }
 
-fn check_round(name: &str, setup: &Setup, longest_step: Duration) -> Result<&'static Workload> {
-    let workload = Workload::named(name)
+fn validate(request: &RoundRequest, address: SocketAddr) -> Result<Setup> {
+    let (name, transport, parameters) = (&request.workload, request.transport, request.parameters);
+    let workload = workload::named(name)
         .filter(|workload| workload.crosses_hosts)
         .with_context(|| format!("{name:?} is not a workload that runs between hosts"))?;
     ensure!(
-        workload.transports.contains(&setup.transport) && setup.transport.crosses_hosts(),
+        workload.transports.contains(&transport) && transport.crosses_hosts(),
         "{name} does not run on {}",
-        setup.transport.name()
+        transport.name()
     );
     let (size, count) = (
-        setup.parameters.message_bytes.unwrap_or(0),
-        setup.parameters.connections,
+        parameters.message_bytes.unwrap_or(0),
+        parameters.connections,
     );
+    let is_size_allowed = workload.sizes.as_ref().is_some_and(|it| it.contains(&size));
     let counts = workload.connections.clone().unwrap_or(1..=1);
     ensure!(
-        workload
-            .sizes
-            .as_ref()
-            .is_some_and(|sizes| sizes.contains(&size))
-            && counts.contains(&count)
-            && size * count <= MOST_BUFFERED,
+        is_size_allowed && counts.contains(&count) && size * count <= MOST_BUFFERED,
         "{name} does not run between hosts with {count} connections and {size} bytes"
     );
     ensure!(
-        longest_step <= LONGEST_STEP,
+        Duration::from_millis(request.round_ms.max(request.upgrade_wait_ms)) <= LONGEST_STEP,
         "--seconds and --upgrade-wait may each be at most {}",
         LONGEST_STEP.as_secs()
     );
-    Ok(workload)
+    Ok(Setup {
+        workload,
+        address,
+        transport,
+        parameters,
+        duration: Duration::from_millis(request.round_ms),
+        upgrade_wait: None,
+        folder: Default::default(),
+    })
 }

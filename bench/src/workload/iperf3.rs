@@ -1,51 +1,45 @@
-//! `iperf3`: streams, as their receiver measures them.
+//! The `iperf3` workload: the throughput of one-way streams, as their receiver measures it.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
-use super::programs::Program;
-use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
+use super::definition::{Programs, Server, Setup, Workload};
+use super::external::{Executable, whole_seconds};
+use super::parameters::Parameters;
 use crate::metric::Metric;
-use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp};
+use crate::sample::{Sample, Work};
 
-const IPERF3: Program = Program {
-    name: "iperf3",
-    debian_package: "iperf3",
-};
+const IPERF3: Executable = Executable::new("iperf3", "iperf3");
 
 pub static WORKLOAD: Workload = Workload {
-    name: "iperf3",
-    about: "iperf3, one way",
-    // Its default size, and its limits.
+    // These are iperf3's own default size and limits.
     cases: &[Parameters::of_size(128 << 10)],
     sizes: Some(1..=1 << 20),
     connections: Some(1..=128),
-    transports: &[Tcp, Rsocket, ClientOnly, ServerOnly],
-    on_request: &[ClientOnly, ServerOnly],
-    crosses_hosts: false,
-    programs: Programs {
-        needs: &[IPERF3],
-        prepare: None,
-        server: Server::new(|setup| {
-            IPERF3.command(&format!("-s -1 -B 127.0.0.1 -p {}", setup.address.port()))
-        }),
-        client,
-        read_outcome: |output, _| read_outcome(output),
-    },
-    ucx: None,
+    ..Workload::new("iperf3", "iperf3, one way", PROGRAMS)
+};
+
+const PROGRAMS: Programs = Programs {
+    needs: &[IPERF3],
+    prepare: None,
+    server: Some(Server::new(|setup| {
+        IPERF3.command(&format!("-s -1 -B 127.0.0.1 -p {}", setup.address.port()))
+    })),
+    client,
+    parse_output: |output, _| parse_output(output),
 };
 
 fn client(setup: &Setup) -> Command {
-    let (port, seconds) = (setup.address.port(), setup.whole_seconds());
+    let (port, seconds) = (setup.address.port(), whole_seconds(setup.duration));
     let (size, streams) = (setup.parameters.size(), setup.parameters.connections);
     IPERF3.command(&format!(
         "-c 127.0.0.1 -p {port} -t {seconds} -l {size} -P {streams} --json"
     ))
 }
 
-fn read_outcome(output: &str) -> Result<Outcome> {
+fn parse_output(output: &str) -> Result<Sample> {
     let report: Value = serde_json::from_str(output).context("iperf3 printed no JSON")?;
     // With `--json`, some versions exit with 0 after an error.
     if let Some(error) = report["error"].as_str() {
@@ -56,7 +50,7 @@ fn read_outcome(output: &str) -> Result<Outcome> {
         .zip(received["bits_per_second"].as_f64())
         .context("iperf3 did not say what was received")?;
     let figures = vec![(Metric::Throughput, rate)];
-    Ok(Outcome::new(figures, Work::Bytes(bytes), Some(bytes)))
+    Ok(Sample::new(figures, Work::Bytes(bytes), Some(bytes)))
 }
 
 #[cfg(test)]
@@ -69,13 +63,13 @@ mod tests {
             "sum_sent": {"bytes": 2000, "bits_per_second": 16000.5},
             "sum_received": {"bytes": 1000, "bits_per_second": 8000.5}}}"#;
         let figures = vec![(Metric::Throughput, 8000.5)];
-        let expected = Outcome::new(figures, Work::Bytes(1000), Some(1000));
-        assert_eq!(read_outcome(output).unwrap(), expected);
+        let expected = Sample::new(figures, Work::Bytes(1000), Some(1000));
+        assert_eq!(parse_output(output).unwrap(), expected);
     }
 
     #[test]
     fn its_own_error_is_passed_on() {
-        let error = read_outcome(r#"{"end": {}, "error": "unable to connect"}"#).unwrap_err();
+        let error = parse_output(r#"{"end": {}, "error": "unable to connect"}"#).unwrap_err();
         assert_eq!(error.to_string(), "iperf3 failed: unable to connect");
     }
 }

@@ -1,25 +1,20 @@
-//! `wrk` against nginx: one file, on connections that are kept alive.
+//! The `nginx` workload: `wrk` fetches one file, on connections that are kept alive.
 
 use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use super::programs::{Program, number_after};
-use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
+use super::definition::{Programs, Server, Setup, Workload};
+use super::external::{Executable, number_after, whole_seconds};
+use super::parameters::Parameters;
 use crate::metric::Metric;
-use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp};
+use crate::sample::{Sample, Work};
 
-const NGINX: Program = Program {
-    name: "nginx",
-    debian_package: "nginx",
-};
-const WRK: Program = Program {
-    name: "wrk",
-    debian_package: "wrk",
-};
+const NGINX: Executable = Executable::new("nginx", "nginx");
+const WRK: Executable = Executable::new("wrk", "wrk");
 
-/// One process, so that none can outlive it. Paths are relative to the case's folder.
+/// No worker processes, which could outlive the master. Paths are relative to the case's folder.
 const CONFIGURATION: &str = "
 daemon off;
 master_process off;
@@ -34,25 +29,21 @@ http {
 }";
 
 pub static WORKLOAD: Workload = Workload {
-    name: "nginx",
-    about: "wrk against nginx, one file",
     cases: &[Parameters::of_size(1 << 10).times(64)],
     sizes: Some(1..=16 << 20),
     connections: Some(1..=9000),
-    transports: &[Tcp, Rsocket, ClientOnly, ServerOnly],
-    on_request: &[ClientOnly, ServerOnly],
-    crosses_hosts: false,
-    programs: Programs {
-        needs: &[NGINX, WRK],
-        prepare: Some(|setup| {
-            let contents = vec![b'x'; setup.parameters.size()];
-            Ok(fs::write(setup.folder.join("file"), contents)?)
-        }),
-        server: Server::new(server),
-        client,
-        read_outcome: |output, setup| read_outcome(output, setup.address.port()),
-    },
-    ucx: None,
+    ..Workload::new("nginx", "wrk against nginx, one file", PROGRAMS)
+};
+
+const PROGRAMS: Programs = Programs {
+    needs: &[NGINX, WRK],
+    prepare: Some(|setup| {
+        let contents = vec![b'x'; setup.parameters.size()];
+        Ok(fs::write(setup.folder.join("file"), contents)?)
+    }),
+    server: Some(Server::new(server)),
+    client,
+    parse_output: |output, setup| parse_output(output, setup.address.port()),
 };
 
 fn server(setup: &Setup) -> Command {
@@ -65,35 +56,33 @@ fn server(setup: &Setup) -> Command {
 }
 
 fn client(setup: &Setup) -> Command {
-    let (port, seconds) = (setup.address.port(), setup.whole_seconds());
+    let (port, seconds) = (setup.address.port(), whole_seconds(setup.duration));
     let connections = setup.parameters.connections;
     WRK.command(&format!(
         "-t 1 -c {connections} -d {seconds} http://127.0.0.1:{port}/file"
     ))
 }
 
-fn read_outcome(output: &str, port: u16) -> Result<Outcome> {
-    let is_complaint = |line: &&str| line.contains("Socket errors") || line.contains("Non-2xx");
-    if let Some(complaint) = output.lines().find(is_complaint) {
-        bail!("wrk reported: {}", complaint.trim());
+fn parse_output(output: &str, port: u16) -> Result<Sample> {
+    let is_error = |line: &&str| line.contains("Socket errors") || line.contains("Non-2xx");
+    if let Some(error) = output.lines().find(is_error) {
+        bail!("wrk reported: {}", error.trim());
     }
     let (requests, read) = totals(output).context("wrk printed no totals")?;
     let request = format!("GET /file HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\n\r\n");
     let figures = vec![(Metric::RequestRate, number_after(output, "Requests/sec:")?)];
     let bytes = read + requests * request.len() as u64;
-    Ok(Outcome::new(figures, Work::Requests(requests), Some(bytes)))
+    Ok(Sample::new(figures, Work::Requests(requests), Some(bytes)))
 }
 
 /// The requests and the bytes in a line like "9 requests in 1.00s, 2.50KB read".
 fn totals(output: &str) -> Option<(u64, u64)> {
-    let (requests, rest) = output
-        .lines()
-        .find_map(|line| line.split_once(" requests in "))?;
+    let mut lines = output.lines();
+    let (requests, rest) = lines.find_map(|line| line.split_once(" requests in "))?;
     let amount = rest.split_once(", ")?.1.strip_suffix("B read")?;
     let number = amount.trim_end_matches(char::is_alphabetic);
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|&unit| unit == &amount[number.len()..])?;
+    let mut prefixes = ["", "K", "M", "G", "T"].into_iter();
+    let power = prefixes.position(|prefix| prefix == &amount[number.len()..])?;
     let bytes = number.parse::<f64>().ok()? * 1024f64.powi(power as i32);
     Some((requests.trim().parse().ok()?, bytes as u64))
 }
@@ -107,13 +96,13 @@ mod tests {
     #[test]
     fn requests_and_replies_both_count_as_bytes() {
         let figures = vec![(Metric::RequestRate, 9.09)];
-        let expected = Outcome::new(figures, Work::Requests(10), Some(2560 + 10 * 42));
-        assert_eq!(read_outcome(OUTPUT, 80).unwrap(), expected);
+        let expected = Sample::new(figures, Work::Requests(10), Some(2560 + 10 * 42));
+        assert_eq!(parse_output(OUTPUT, 80).unwrap(), expected);
     }
 
     #[test]
     fn a_failed_request_fails_the_round() {
-        let error = read_outcome(&format!("{OUTPUT}  Non-2xx or 3xx responses: 1\n"), 80);
+        let error = parse_output(&format!("{OUTPUT}  Non-2xx or 3xx responses: 1\n"), 80);
         let expected = "wrk reported: Non-2xx or 3xx responses: 1";
         assert_eq!(error.unwrap_err().to_string(), expected);
     }

@@ -1,4 +1,4 @@
-//! `pgbench -S` against a PostgreSQL cluster that is made for the run.
+//! The `pgbench` workload: read-only queries against a PostgreSQL cluster that is made for the run.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -9,62 +9,52 @@ use anyhow::{Context, Result};
 use rustix::process::{Signal, geteuid};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::programs::{Program, number_after};
-use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
+use super::definition::{Programs, Server, Setup, Workload};
+use super::external::{Executable, number_after, whole_seconds};
 use crate::listener;
 use crate::machine::Machine;
 use crate::metric::Metric;
-use crate::process::Process;
+use crate::process::PinnedChild;
+use crate::sample::{Sample, Work};
 use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};
 
-const fn program(name: &'static str) -> Program {
-    Program {
-        name,
-        debian_package: "postgresql",
-    }
-}
-const INITDB: Program = program("initdb");
-const POSTGRES: Program = program("postgres");
-const PGBENCH: Program = program("pgbench");
+const INITDB: Executable = Executable::new("initdb", "postgresql");
+const POSTGRES: Executable = Executable::new("postgres", "postgresql");
+const PGBENCH: Executable = Executable::new("pgbench", "postgresql");
 
 const SERVER: Server = Server {
     command: server,
     ready: Some("ready to accept connections"),
-    // Its fast shutdown, which reaps its children, whose processor time then counts.
+    // PostgreSQL's fast shutdown reaps its children, so that their CPU time is counted.
     stop: Signal::INT,
 };
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65_534;
-const STEP_LIMIT: Duration = Duration::from_secs(120);
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// Neither program counts bytes. The shortest query is 58 bytes, and the shortest reply 66.
 const LEAST_BYTES_PER_QUERY: u64 = 124;
 
 pub static WORKLOAD: Workload = Workload {
-    name: "pgbench",
-    about: "pgbench -S",
-    cases: &[Parameters::ONE_CONNECTION],
-    sizes: None,
-    // The server takes 100.
+    // PostgreSQL accepts 100 connections by default.
     connections: Some(1..=90),
     transports: &[Tcp, Rsocket, Unix, ClientOnly, ServerOnly],
-    on_request: &[ClientOnly, ServerOnly],
-    crosses_hosts: false,
-    programs: Programs {
-        needs: &[INITDB, POSTGRES, PGBENCH],
-        prepare: Some(prepare),
-        server: Some(SERVER),
-        client: |setup| {
-            let (clients, seconds) = (setup.parameters.connections, setup.whole_seconds());
-            pgbench(setup, &format!("-S -n -c {clients} -T {seconds}"))
-        },
-        read_outcome: |output, _| read_outcome(output),
-    },
-    ucx: None,
+    ..Workload::new("pgbench", "pgbench -S", PROGRAMS)
 };
 
-/// With a password, or any user could run commands through the server while it lasts.
-fn prepare(setup: &Setup) -> Result<()> {
+const PROGRAMS: Programs = Programs {
+    needs: &[INITDB, POSTGRES, PGBENCH],
+    prepare: Some(create_cluster),
+    server: Some(SERVER),
+    client: |setup| {
+        let (clients, seconds) = (setup.parameters.connections, whole_seconds(setup.duration));
+        pgbench(setup, &format!("-S -n -c {clients} -T {seconds}"))
+    },
+    parse_output: |output, _| parse_output(output),
+};
+
+/// The cluster gets a password, or any local user could run commands through the server.
+fn create_cluster(setup: &Setup) -> Result<()> {
     let mut secret = [0; 16];
     getrandom(&mut secret, GetRandomFlags::empty())?;
     let password = format!("{:x}", u128::from_ne_bytes(secret));
@@ -77,14 +67,13 @@ fn prepare(setup: &Setup) -> Result<()> {
         }
     }
     let cpu = Machine::inspect()?.server_cpu;
-    let run = |role, command| Process::spawn(role, command, cpu, Signal::KILL)?.finish(STEP_LIMIT);
+    let run = |role, it| PinnedChild::spawn(role, it, cpu, Signal::KILL)?.finish(STEP_TIMEOUT);
     let initdb = INITDB.command("-D data -U bench -A scram-sha-256 --pwfile password --no-sync");
     run("initdb command", as_owner(initdb, setup))?;
 
-    let mut setup = setup.clone();
-    setup.address.set_port(listener::free_port()?);
-    let mut postgres = Process::spawn("server", server(&setup), cpu, SERVER.stop)?;
-    listener::await_port(&mut postgres, SERVER.ready)?;
+    let setup = setup.on_port(listener::free_port()?);
+    let mut postgres = PinnedChild::spawn("server", server(&setup), cpu, SERVER.stop)?;
+    listener::wait_for_port(&mut postgres, SERVER.ready)?;
     run("pgbench -i command", pgbench(&setup, "-i -q")).map(drop)
 }
 
@@ -110,17 +99,17 @@ fn pgbench(setup: &Setup, flags: &str) -> Command {
         Unix => command.arg(&setup.folder),
         _ => command.arg("127.0.0.1"),
     };
-    // Without it, pgbench says that the password is wrong.
+    // If the file cannot be read, pgbench says that the password is wrong.
     let password = fs::read_to_string(setup.folder.join("password")).unwrap_or_default();
     command.arg("postgres").env("PGPASSWORD", password);
     command
 }
 
-fn read_outcome(output: &str) -> Result<Outcome> {
+fn parse_output(output: &str) -> Result<Sample> {
     let queries: u64 = number_after(output, "transactions actually processed:")?;
     let figures = vec![(Metric::RequestRate, number_after(output, "tps =")?)];
     let bytes = queries * LEAST_BYTES_PER_QUERY;
-    Ok(Outcome::new(figures, Work::Requests(queries), Some(bytes)))
+    Ok(Sample::new(figures, Work::Requests(queries), Some(bytes)))
 }
 
 #[cfg(test)]
@@ -132,7 +121,7 @@ mod tests {
         let output = "number of transactions actually processed: 100\n\
                       tps = 99.5 (without initial connection time)\n";
         let figures = vec![(Metric::RequestRate, 99.5)];
-        let expected = Outcome::new(figures, Work::Requests(100), Some(12_400));
-        assert_eq!(read_outcome(output).unwrap(), expected);
+        let expected = Sample::new(figures, Work::Requests(100), Some(12_400));
+        assert_eq!(parse_output(output).unwrap(), expected);
     }
 }

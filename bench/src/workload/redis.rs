@@ -1,4 +1,4 @@
-//! `redis-benchmark` against `redis-server`: many connections in two event loops.
+//! The `redis` workload: `redis-benchmark` against `redis-server`, an event loop at each end.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -7,19 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::programs::Program;
-use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
+use super::definition::{Programs, Server, Setup, Workload};
+use super::external::Executable;
+use super::parameters::Parameters;
 use crate::metric::Metric;
+use crate::sample::{Sample, Work};
 use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};
 
-const SERVER: Program = Program {
-    name: "redis-server",
-    debian_package: "redis-server",
-};
-const CLIENT: Program = Program {
-    name: "redis-benchmark",
-    debian_package: "redis-tools",
-};
+const SERVER: Executable = Executable::new("redis-server", "redis-server");
+const CLIENT: Executable = Executable::new("redis-benchmark", "redis-tools");
 const ONE: Parameters = Parameters::ONE_CONNECTION;
 
 /// `redis-benchmark` runs for a count, not a time. Every transport gets the same count, which
@@ -28,24 +24,20 @@ const REQUESTS_PER_SECOND_ASKED: usize = 400_000;
 const EACH_PER_SECOND_ASKED: usize = 1200;
 
 pub static WORKLOAD: Workload = Workload {
-    name: "redis",
-    about: "redis-benchmark -t get",
     cases: &[ONE.times(50), ONE, ONE.times(3000)],
-    sizes: None,
-    // The server takes 10,000.
+    // redis-server accepts 10,000 clients by default.
     connections: Some(1..=9000),
     transports: &[Tcp, Rsocket, Unix, ClientOnly, ServerOnly],
-    on_request: &[ClientOnly, ServerOnly],
-    crosses_hosts: false,
-    programs: Programs {
-        needs: &[SERVER, CLIENT],
-        // The folder is for the Unix socket.
-        prepare: Some(|_| Ok(())),
-        server: Server::new(server),
-        client,
-        read_outcome,
-    },
-    ucx: None,
+    ..Workload::new("redis", "redis-benchmark -t get", PROGRAMS)
+};
+
+const PROGRAMS: Programs = Programs {
+    needs: &[SERVER, CLIENT],
+    // The folder starts empty, and is only for the Unix socket.
+    prepare: Some(|_| Ok(())),
+    server: Some(Server::new(server)),
+    client,
+    parse_output,
 };
 
 fn server(setup: &Setup) -> Command {
@@ -73,16 +65,13 @@ fn requests(setup: &Setup) -> u64 {
     (setup.duration.as_secs_f64() * rate as f64).round() as u64
 }
 
-fn read_outcome(output: &str, setup: &Setup) -> Result<Outcome> {
+fn parse_output(output: &str, setup: &Setup) -> Result<Sample> {
     let rate = request_rate(output).context("redis-benchmark printed no rate for GET")?;
     let statistics =
         statistics(setup.address.port()).context("cannot ask redis-server for its counts")?;
     let bytes = bytes_moved(&statistics).context("redis-server gave no byte counts")?;
-    let (figures, work) = (
-        vec![(Metric::RequestRate, rate)],
-        Work::Requests(requests(setup)),
-    );
-    Ok(Outcome::new(figures, work, Some(bytes)))
+    let (figures, count) = (vec![(Metric::RequestRate, rate)], requests(setup));
+    Ok(Sample::new(figures, Work::Requests(count), Some(bytes)))
 }
 
 fn request_rate(csv: &str) -> Option<f64> {
@@ -91,9 +80,9 @@ fn request_rate(csv: &str) -> Option<f64> {
 }
 
 fn statistics(port: u16) -> std::io::Result<String> {
-    let limit = Duration::from_secs(10);
-    let mut server = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), limit)?;
-    server.set_read_timeout(Some(limit))?;
+    let timeout = Duration::from_secs(10);
+    let mut server = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port).into(), timeout)?;
+    server.set_read_timeout(Some(timeout))?;
     server.write_all(b"INFO stats\r\nQUIT\r\n")?;
     let mut reply = String::new();
     server.read_to_string(&mut reply)?;
@@ -102,11 +91,8 @@ fn statistics(port: u16) -> std::io::Result<String> {
 
 fn bytes_moved(statistics: &str) -> Option<u64> {
     let count = |label| -> Option<u64> {
-        let mut lines = statistics.lines();
-        lines
-            .find_map(|line| line.strip_prefix(label))?
-            .parse()
-            .ok()
+        let (_, rest) = statistics.split_once(label)?;
+        rest.lines().next()?.parse().ok()
     };
     Some(count("total_net_input_bytes:")? + count("total_net_output_bytes:")?)
 }

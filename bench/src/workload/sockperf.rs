@@ -1,61 +1,51 @@
-//! `sockperf pp`: round trips as another program measures them.
+//! The `sockperf` workload: round trips, as an independent program measures them.
 
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::programs::{Program, number_after};
-use super::{Outcome, Parameters, Programs, Server, Setup, Work, Workload};
+use super::definition::{Programs, Server, Setup, Workload};
+use super::external::{Executable, number_after, whole_seconds};
+use super::parameters::Parameters;
 use crate::metric::Metric;
-use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp};
+use crate::sample::{Sample, Work};
 
-const SOCKPERF: Program = Program {
-    name: "sockperf",
-    debian_package: "sockperf",
-};
+const SOCKPERF: Executable = Executable::new("sockperf", "sockperf");
 
 /// sockperf sizes its table of times for 600,000 round trips a second, and fails when the table
 /// is full. Naming a rate that no transport reaches enlarges the table and paces nothing.
 const RATE_CEILING: u32 = 4_000_000;
-/// That table takes 64 MB for each second.
+/// sockperf's enlarged table takes 64 MB for each second.
 const LONGEST_SECONDS: u64 = 10;
 
 pub static WORKLOAD: Workload = Workload {
-    name: "sockperf",
-    about: "sockperf pp --tcp, full round trips",
     cases: &[Parameters::of_size(64)],
-    // Its header, and the most that it takes.
+    // From the size of sockperf's header to its largest message.
     sizes: Some(14..=65_507),
-    connections: None,
-    transports: &[Tcp, Rsocket, ClientOnly, ServerOnly],
-    on_request: &[ClientOnly, ServerOnly],
-    crosses_hosts: false,
-    programs: Programs {
-        needs: &[SOCKPERF],
-        prepare: None,
-        server: Server::new(|setup| {
-            let port = setup.address.port();
-            SOCKPERF.command(&format!("sr --tcp -i 127.0.0.1 -p {port}"))
-        }),
-        client,
-        read_outcome: |output, setup| read_outcome(output, setup.parameters.size()),
-    },
-    ucx: None,
+    ..Workload::new("sockperf", "sockperf pp --tcp, full round trips", PROGRAMS)
+};
+
+const PROGRAMS: Programs = Programs {
+    needs: &[SOCKPERF],
+    prepare: None,
+    server: Some(Server::new(|setup| {
+        let port = setup.address.port();
+        SOCKPERF.command(&format!("sr --tcp -i 127.0.0.1 -p {port}"))
+    })),
+    client,
+    parse_output: |output, setup| parse_output(output, setup.parameters.size()),
 };
 
 fn client(setup: &Setup) -> Command {
-    let (port, seconds) = (
-        setup.address.port(),
-        setup.whole_seconds().min(LONGEST_SECONDS),
-    );
-    let size = setup.parameters.size();
+    let (port, size) = (setup.address.port(), setup.parameters.size());
+    let seconds = whole_seconds(setup.duration).min(LONGEST_SECONDS);
     SOCKPERF.command(&format!(
         "pp --tcp -i 127.0.0.1 -p {port} -m {size} -t {seconds} \
          --full-rtt --mps {RATE_CEILING}"
     ))
 }
 
-fn read_outcome(output: &str, size: usize) -> Result<Outcome> {
+fn parse_output(output: &str, size: usize) -> Result<Sample> {
     let nanoseconds = |percentile| -> Result<f64> {
         let microseconds: f64 = number_after(output, &format!("percentile {percentile} ="))?;
         Ok((microseconds * 1e3).round())
@@ -69,11 +59,8 @@ fn read_outcome(output: &str, size: usize) -> Result<Outcome> {
         (Metric::RoundTripP999, nanoseconds("99.900")?),
     ];
     let bytes = (sent + received) * size as u64;
-    Ok(Outcome::new(
-        figures,
-        Work::RoundTrips(received),
-        Some(bytes),
-    ))
+    let work = Work::RoundTrips(received);
+    Ok(Sample::new(figures, work, Some(bytes)))
 }
 
 #[cfg(test)]
@@ -96,13 +83,13 @@ sockperf: ---> percentile 50.000 =   28.212
             (Metric::RoundTripP99, 58_048.0),
             (Metric::RoundTripP999, 72_686.0),
         ];
-        let expected = Outcome::new(figures, Work::RoundTrips(33_089), Some(4_235_456));
-        assert_eq!(read_outcome(OUTPUT, 64).unwrap(), expected);
+        let expected = Sample::new(figures, Work::RoundTrips(33_089), Some(4_235_456));
+        assert_eq!(parse_output(OUTPUT, 64).unwrap(), expected);
     }
 
     #[test]
     fn a_missing_figure_is_named() {
-        let error = read_outcome(&OUTPUT.replace("50.000", "25.000"), 64).unwrap_err();
+        let error = parse_output(&OUTPUT.replace("50.000", "25.000"), 64).unwrap_err();
         assert!(error.to_string().contains("percentile 50.000"), "{error}");
     }
 }

@@ -1,4 +1,4 @@
-//! `rsetsockopt`, `rgetsockopt` and `rfcntl`. The placeholder checks and stores the ordinary options.
+//! `rsetsockopt`, `rgetsockopt` and `rfcntl`. An rsocket's placeholder (see `table`) checks and stores the ordinary options.
 
 mod rdma;
 mod route;
@@ -6,13 +6,14 @@ mod route;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::*;
-use rsocket_core::engine::native::{Error, Result, Socket, State};
+use rsocket_core::engine::api::{SharedSocket, SocketState};
+use rsocket_core::engine::native::{Error, Result};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 
-use crate::arguments::{Answer, items};
-use crate::boundary::{call, checked, explain};
-use crate::table::{Rsocket, with_socket};
+use crate::arguments::{OutParameter, int_value, items};
+use crate::boundary::{call, checked, log_cause};
+use crate::table::{Rsocket, StoredOption, with_socket};
 
 const SOL_RDMA: c_int = 0x10000;
 
@@ -58,14 +59,7 @@ const SETTABLE: [(c_int, &[c_int]); 4] = [
 /// No option in [`SETTABLE`] reads more, and none that the kernel reports is longer.
 const LONGEST_VALUE: usize = 512;
 
-/// An ordinary option with its value.
-#[derive(Clone)]
-pub struct Setting {
-    option: (c_int, c_int),
-    value: Box<[u8]>,
-}
-
-impl Setting {
+impl StoredOption {
     fn apply(&self, placeholder: BorrowedFd<'_>) -> Result<()> {
         let ((level, name), fd) = (self.option, placeholder.as_raw_fd());
         let (start, length) = (self.value.as_ptr().cast(), self.value.len() as socklen_t);
@@ -74,42 +68,45 @@ impl Setting {
     }
 }
 
-fn number(value: &[u8]) -> Result<c_int> {
-    let bytes = value.first_chunk().ok_or(Errno::INVAL)?;
-    Ok(c_int::from_ne_bytes(*bytes))
-}
-
-/// As the kernel and librdmacm do, it doubles what is asked for.
+/// Doubles the size that is asked for, as the kernel and librdmacm do.
 fn buffer_size(value: &[u8]) -> Result<usize> {
-    Ok((number(value)? as u32 as usize).saturating_mul(2))
+    Ok((int_value(value)? as u32 as usize).saturating_mul(2))
 }
 
 /// Gives the socket an option that its placeholder has accepted.
-fn heed(state: &mut State, placeholder: BorrowedFd<'_>, setting: &Setting) -> Result<()> {
-    let (is_planning, options) = (!state.has_connection(), &mut state.options);
+fn apply_to_socket(
+    state: &mut SocketState,
+    placeholder: BorrowedFd<'_>,
+    setting: &StoredOption,
+) -> Result<()> {
+    let (may_resize, options) = (state.is_idle() || state.is_listening(), &mut state.options);
     let timeout = |which| sockopt::socket_timeout(placeholder, which);
     match setting.option {
         (SOL_SOCKET, SO_RCVTIMEO) => options.read_timeout = timeout(Timeout::Recv)?,
         (SOL_SOCKET, SO_SNDTIMEO) => options.write_timeout = timeout(Timeout::Send)?,
-        (SOL_SOCKET, SO_REUSEADDR) => options.id.reuses_address = number(&setting.value)? != 0,
-        (SOL_SOCKET, SO_RCVBUF) if is_planning => {
+        (SOL_SOCKET, SO_REUSEADDR) => options.id.reuses_address = int_value(&setting.value)? != 0,
+        (SOL_SOCKET, SO_LINGER) => {
+            let linger = sockopt::socket_linger(placeholder)?;
+            state.set_resets_on_close(linger.is_some_and(|time| time.is_zero()));
+        }
+        (SOL_SOCKET, SO_RCVBUF) if may_resize => {
             options.set_receive_ring(buffer_size(&setting.value)?);
         }
-        (SOL_SOCKET, SO_SNDBUF) if is_planning => {
+        (SOL_SOCKET, SO_SNDBUF) if may_resize => {
             options.set_send_buffer(buffer_size(&setting.value)?);
         }
         (IPPROTO_IP, IP_TOS) => options.id.type_of_service = Some(sockopt::ip_tos(placeholder)?),
         (IPPROTO_IPV6, IPV6_TCLASS) => {
             options.id.type_of_service = Some(sockopt::ipv6_tclass(placeholder)? as u8);
         }
-        (IPPROTO_IPV6, IPV6_V6ONLY) => options.id.is_ipv6_only = number(&setting.value)? != 0,
+        (IPPROTO_IPV6, IPV6_V6ONLY) => options.id.is_ipv6_only = int_value(&setting.value)? != 0,
         _ => {}
     }
     Ok(())
 }
 
 fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -> Result<()> {
-    let (mut state, mut notes) = socket.lock_with_notes()?;
+    let (mut state, mut extras) = socket.lock_with_extras()?;
     if level == SOL_RDMA {
         return rdma::set(&mut state, name, value);
     }
@@ -117,40 +114,45 @@ fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -
         let cause = format_args!("option {name} of level {level} is not offered");
         return Err(Error::caused(Errno::NOPROTOOPT, cause));
     }
-    if option == (IPPROTO_IPV6, IPV6_V6ONLY) && state.local_address().is_some() {
+    if option == (IPPROTO_IPV6, IPV6_V6ONLY) && state.addresses().0.is_some() {
         return Err(Errno::INVAL.into());
     }
     let value = value[..value.len().min(LONGEST_VALUE)].into();
-    let setting = Setting { option, value };
+    let setting = StoredOption { option, value };
     setting.apply(socket.placeholder())?;
-    heed(&mut state, socket.placeholder(), &setting)?;
-    notes.settings.retain(|earlier| earlier.option != option);
-    notes.settings.push(setting);
+    apply_to_socket(&mut state, socket.placeholder(), &setting)?;
+    extras.settings.retain(|earlier| earlier.option != option);
+    extras.settings.push(setting);
     Ok(())
 }
 
 /// Gives a connection its listener's options, even those set while it was in the backlog.
-pub fn pass_on(listener: &Rsocket, connection: &Socket, placeholder: BorrowedFd<'_>) -> Result<()> {
-    let settings = listener.lock_with_notes()?.1.settings.clone();
+pub fn inherit_options(
+    listener: &Rsocket,
+    connection: &SharedSocket,
+    placeholder: BorrowedFd<'_>,
+) -> Result<()> {
+    let settings = listener.lock_with_extras()?.1.settings.clone();
     let mut state = connection.lock()?;
     for setting in &settings {
         // No option is worth a lost connection.
-        let _ = (setting.apply(placeholder)).and_then(|()| heed(&mut state, placeholder, setting));
+        let _ = (setting.apply(placeholder))
+            .and_then(|()| apply_to_socket(&mut state, placeholder, setting));
     }
     Ok(())
 }
 
-fn get(socket: &Rsocket, (level, name): (c_int, c_int), answer: Answer<'_>) -> Result<()> {
+fn get(socket: &Rsocket, (level, name): (c_int, c_int), answer: OutParameter<'_>) -> Result<()> {
     let mut state = socket.handle.lock()?;
     let number = match (level, name) {
         (SOL_RDMA, _) => return rdma::get(&state, name, answer),
         (SOL_SOCKET, SO_ACCEPTCONN) => state.is_listening().into(),
-        (SOL_SOCKET, SO_RCVBUF) => state.options.plan.geometry.bytes() as c_int,
-        (SOL_SOCKET, SO_SNDBUF) => state.options.plan.send_buffer as c_int,
+        (SOL_SOCKET, SO_RCVBUF) => state.options.params.geometry.bytes() as c_int,
+        (SOL_SOCKET, SO_SNDBUF) => state.options.params.send_buffer as c_int,
         (SOL_SOCKET, SO_ERROR) => {
             let error = state.take_error();
             drop(state);
-            (error.inspect(|error| explain("SO_ERROR", error)))
+            (error.inspect(|error| log_cause("SO_ERROR", error)))
                 .map_or(0, |error| error.errno().raw_os_error())
         }
         _ => {
@@ -165,11 +167,11 @@ fn get(socket: &Rsocket, (level, name): (c_int, c_int), answer: Answer<'_>) -> R
                 (IPPROTO_TCP, TCP_INFO) if state.peer_address().is_ok() => value[0] = ESTABLISHED,
                 _ => {}
             }
-            answer.give(&value[..LONGEST_VALUE.min(length as usize)]);
+            answer.write(&value[..LONGEST_VALUE.min(length as usize)]);
             return Ok(());
         }
     };
-    answer.give(&number.to_ne_bytes());
+    answer.write(&number.to_ne_bytes());
     Ok(())
 }
 
@@ -200,13 +202,13 @@ unsafe extern "C" fn rgetsockopt(
 ) -> c_int {
     let get = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
-        let answer = unsafe { Answer::new(value, length) }?;
+        let answer = unsafe { OutParameter::new(value, length) }?;
         get(socket, (level, name), answer)
     };
     call("rgetsockopt", || with_socket(fd, get).map(|()| 0))
 }
 
-/// It is variadic in C. On x86-64 and AArch64 Linux, an `int` arrives in the same place either way.
+/// `rfcntl` is variadic in C. On x86-64 and AArch64 Linux, an `int` arrives in the same place either way.
 #[unsafe(no_mangle)]
 extern "C" fn rfcntl(fd: c_int, command: c_int, argument: c_int) -> c_int {
     let control = |socket: &Rsocket| {

@@ -1,11 +1,12 @@
 //! The options of `SOL_RDMA`. As in librdmacm, a size out of range becomes the nearest in range.
 
 use libc::c_int;
-use rsocket_core::engine::native::{Error, Result, State};
+use rsocket_core::engine::api::SocketState;
+use rsocket_core::engine::native::{Error, Result};
 use rustix::io::Errno;
 
-use super::{number, route};
-use crate::arguments::Answer;
+use super::route;
+use crate::arguments::{OutParameter, int_value};
 
 const RDMA_SQSIZE: c_int = 0;
 const RDMA_RQSIZE: c_int = 1;
@@ -13,33 +14,35 @@ const RDMA_INLINE: c_int = 2;
 const RDMA_IOMAPSIZE: c_int = 3;
 const RDMA_ROUTE: c_int = 4;
 
-pub fn set(state: &mut State, name: c_int, value: &[u8]) -> Result<()> {
-    if state.has_connection() {
+pub fn set(state: &mut SocketState, name: c_int, value: &[u8]) -> Result<()> {
+    if !state.is_idle() && !state.is_listening() {
         let cause = "the options of SOL_RDMA are fixed once a socket starts to connect";
         return Err(Error::caused(Errno::INVAL, cause));
     }
-    let (options, size) = (&mut state.options, || number(value).map(|size| size as u32));
+    let (options, size) = (&mut state.options, || {
+        int_value(value).map(|size| size as u32)
+    });
     match name {
         RDMA_SQSIZE => options.set_send_queue(size()?),
         RDMA_RQSIZE => options.set_receive_queue(size()?),
         RDMA_INLINE => options.set_inline_bytes(size()?),
         RDMA_IOMAPSIZE => options.set_mapping_slots(size()?),
-        RDMA_ROUTE => options.plan.path = route::parse(value)?,
+        RDMA_ROUTE => options.params.path = route::parse(value)?,
         _ => return Err(Errno::NOPROTOOPT.into()),
     }
     Ok(())
 }
 
-pub fn get(state: &State, name: c_int, answer: Answer<'_>) -> Result<()> {
-    let plan = &state.options.plan;
+pub fn get(state: &SocketState, name: c_int, answer: OutParameter<'_>) -> Result<()> {
+    let plan = &state.options.params;
     let size = match name {
         RDMA_SQSIZE => plan.send_requests,
         RDMA_RQSIZE => state.options.receive_queue(),
         RDMA_INLINE => plan.inline_bytes,
         RDMA_IOMAPSIZE => plan.mapping_slots.into(),
-        RDMA_ROUTE => return route::give(state.path().or(plan.path), answer),
+        RDMA_ROUTE => return route::write(state.path().or(plan.path), answer),
         _ => return Err(Errno::NOPROTOOPT.into()),
     };
-    answer.give(&size.to_ne_bytes());
+    answer.write(&size.to_ne_bytes());
     Ok(())
 }

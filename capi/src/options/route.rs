@@ -5,7 +5,7 @@ use rsocket_core::engine::native::{Error, Result};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, native_endian};
 
-use crate::arguments::Answer;
+use crate::arguments::OutParameter;
 
 /// The flags of the record that the kernel would choose: primary, both ways, and for management too.
 const PRIMARY: u32 = 0x2b;
@@ -39,10 +39,10 @@ fn to_data(path: PathRecord) -> PathData {
     }
 }
 
-pub fn give(path: Option<PathRecord>, answer: Answer<'_>) -> Result<()> {
+pub fn write(path: Option<PathRecord>, answer: OutParameter<'_>) -> Result<()> {
     if answer.room.len() < size_of::<PathData>() {
         return Err(Errno::INVAL.into());
     }
-    answer.give(path.map(to_data).as_slice().as_bytes());
+    answer.write(path.map(to_data).as_slice().as_bytes());
     Ok(())
 }

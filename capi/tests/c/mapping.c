@@ -129,7 +129,7 @@ static void mapped_pages_stay_private(void) {
     watch(memory + 1, 'x');
 }
 
-static void a_killed_writer_gives_a_reset(void) {
+static void a_killed_writer_ends_the_stream(void) {
     int listener = listening(new_socket(0));
     struct address at = name_of(listener);
     static unsigned char byte;
@@ -144,7 +144,10 @@ static void a_killed_writer_gives_a_reset(void) {
     CHECK(riomap(fd, &byte, 1, PROT_WRITE, 0, 0) == 0 && rwrite(fd, "m", 1) == 1);
     watch(&byte, 'x');
     CHECK(kill(writer, SIGKILL) == 0 && wait(NULL) == writer);
-    FAILS(read_a_byte(fd), ECONNRESET);
+    if (getenv("CASE_ADDRESS"))
+        FAILS(read_a_byte(fd), ECONNRESET);
+    else
+        CHECK(read_a_byte(fd) == 0);
     FAILS(riomap(fd, &byte, 1, PROT_WRITE, 0, 1), EPIPE);
     CHECK(riounmap(fd, &byte, 1) == 0);
 }
@@ -182,4 +185,4 @@ MAIN(CASE(writes_land_with_no_call_and_touch_nothing_else),
      CASE(writes_land_while_a_thread_reads_and_afterwards),
      CASE(writes_keep_their_order_with_the_stream_and_its_end), CASE(regions_come_and_go),
      CASE(memory_is_left_alone_after_riounmap_or_rclose), CASE(mapped_pages_stay_private),
-     CASE(a_killed_writer_gives_a_reset), CASE(bad_arguments))
+     CASE(a_killed_writer_ends_the_stream), CASE(bad_arguments))

@@ -80,6 +80,7 @@ static void closing_is_an_end_of_stream_and_raises_no_signal(void) {
     CHECK(from.length == sizeof from.v4 && from.v4.sin_port == name_of(pair.client).v4.sin_port);
     CHECK(rclose(pair.server) == 0);
     CHECK(rread(pair.client, &byte, 1) == 0);
+    CHECK(rwrite(pair.client, "x", 1) == 1);
     FAILS(rwrite(pair.client, "x", 1), EPIPE);
 }
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use rsocket_tests::harness::{Finished, Job, compare_transcripts};
-use rsocket_tests::{PATIENCE, wait_until};
+use rsocket_tests::harness::{Finished, Job, Launcher, compare_transcripts};
+use rsocket_tests::{TIMEOUT, wait_until};
 
 use crate::support::{Installed, command, library, variable};
 
@@ -100,8 +100,8 @@ impl Site {
             caller.is_some()
         });
         let (mut stream, _) = caller.unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         assert_eq!(stream.provider(), self.0);
         let region = stream.map(2000, bytes.len()).unwrap();
         stream.write_all(b"m").unwrap();
@@ -128,6 +128,22 @@ fn connecting_names_and_options_behave_as_on_tcp() {
 #[test]
 fn waits_behave_as_on_tcp() {
     Site::shm().compare_with_tcp("waiting");
+}
+
+#[test]
+fn full_buffers_backlogs_ports_and_deaths_behave_as_on_tcp() {
+    Site::shm().compare_with_tcp("limits");
+}
+
+/// The C library and native mode share one socket, so they must give the same answers.
+#[test]
+fn full_buffers_backlogs_ports_and_deaths_behave_as_on_tcp_in_native_mode() {
+    let installed = Installed::new();
+    let program = installed.compile("cc -DON_KERNEL_TCP", "tests/c/limits.c", "tcp");
+    let mut native = Launcher::LdPreload.command(&program);
+    let run = Job::run(native.envs([("RSOCKET_MODE", "native"), ("RSOCKET_LOG", "info")]));
+    assert!(run.stderr.contains("connected, on shm"), "{}", run.stderr);
+    compare_transcripts(&Site::shm().transcript(&program), &run.output());
 }
 
 /// librdmacm's preload hooks libc calls that the library itself makes.

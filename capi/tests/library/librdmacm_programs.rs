@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rsocket_tests::PATIENCE;
+use rsocket_tests::TIMEOUT;
 use rsocket_tests::harness::{Job, Scratch};
 
 use self::End::{Librdmacm, Ours};
@@ -95,7 +96,7 @@ impl Ends {
         let server = Job::start(&mut self.server.command("", &format!("{line} -p {port}")));
         let start = Instant::now();
         while !self.is_listening(port) {
-            let may_yet = server.is_running() && start.elapsed() < 3 * PATIENCE;
+            let may_yet = server.is_running() && start.elapsed() < 3 * TIMEOUT;
             assert!(may_yet, "it never listened: {}", server.describe());
             std::thread::sleep(Duration::from_millis(20));
         }

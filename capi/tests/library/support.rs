@@ -3,10 +3,8 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
-use std::time::Duration;
 
-use rsocket_tests::harness::{Finished, Job, Launcher, Scratch};
+use rsocket_tests::harness::{Job, Launcher, Scratch};
 
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -22,18 +20,7 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
 }
 
 pub fn library() -> PathBuf {
-    static BUILD: OnceLock<Finished> = OnceLock::new();
-    let test = env::current_exe().unwrap();
-    let target = test.ancestors().nth(3).unwrap();
-    if env::var_os("TEST_PREBUILT").is_none() {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo.args(["build", "--release", "-p", "rsocket-capi", "--target-dir"]);
-        let build = || Job::start(cargo.arg(target)).finish_within(Duration::from_secs(900));
-        BUILD.get_or_init(build).assert_success();
-    }
-    let library = target.join("release/librsocket.so");
-    assert!(library.exists(), "there is no {}", library.display());
-    library
+    rsocket_tests::harness::c_library()
 }
 
 /// A prefix that `capi/install` has filled.

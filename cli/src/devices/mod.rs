@@ -1,6 +1,6 @@
-//! `rsocket devices`: what each provider finds, and why anything would not be used.
+//! `rsocket devices`: prints the devices of each RDMA provider, as text or JSON.
 
-mod survey;
+mod inventory;
 
 use std::fmt::{self, Display, Formatter};
 use std::net::Ipv6Addr;
@@ -10,9 +10,9 @@ use rsocket_core::config::settings::Settings;
 use rsocket_providers::ProviderKind;
 use rsocket_verbs::{DeviceAttributes, LinkLayer, PortAttributes, PortState};
 use serde_json::{Value, json};
-use survey::{Device, is_chosen};
-pub use survey::{Hitch, Provider};
 
+use self::inventory::{Device, is_chosen};
+pub use self::inventory::{Provider, Unused};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -24,11 +24,11 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let selection = Settings::from_env()?.providers;
-    crate::run::report_unknown_names();
+    crate::settings::report_unknown_names();
     let others = ProviderKind::ALL.iter().copied();
     let others = others.filter(|&kind| !is_chosen(selection, kind));
     let kinds = selection.kinds().chain(others);
-    let providers = kinds.map(|kind| Provider::survey(kind, selection));
+    let providers = kinds.map(|kind| Provider::inspect(kind, selection));
     let text = if arguments.json {
         let providers: Vec<_> = providers.map(|provider| provider.to_json()).collect();
         format!("{:#}\n", json!({ "providers": providers }))
@@ -54,8 +54,8 @@ impl Device {
     fn to_json(&self) -> Value {
         let mut device = json!({
             "name": self.name,
-            "usable": self.hitch.is_none(),
-            "reason": self.hitch.as_ref().map(|(_, reason)| reason),
+            "usable": self.why_unused.is_none(),
+            "reason": self.why_unused.as_ref().map(|(_, reason)| reason),
         });
         if let Some((attributes, ports)) = &self.details {
             device["guid"] = json!(guid(attributes));
@@ -93,7 +93,7 @@ impl Display for Provider {
 
 impl Display for Device {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        match &self.hitch {
+        match &self.why_unused {
             None => writeln!(f, "  {}: usable", self.name)?,
             Some((_, reason)) => writeln!(f, "  {}: not used: {reason}", self.name)?,
         }
@@ -101,25 +101,16 @@ impl Display for Device {
             return Ok(());
         };
         if let Some(guid) = guid(attributes) {
-            let note = if attributes.is_software {
-                ", software"
-            } else {
-                ""
-            };
-            writeln!(f, "    GUID {guid}{note}")?;
+            let note = attributes.is_software.then_some(", software");
+            writeln!(f, "    GUID {guid}{}", note.unwrap_or_default())?;
         }
         let limits =
             limits(attributes).map(|(name, value)| format!("{value} {}", name.replace('_', " ")));
         writeln!(f, "    limits: {}", limits.join(", "))?;
         for (number, port) in (1..).zip(ports) {
-            let lid = lid(port)
-                .map(|lid| format!(", LID {lid}"))
-                .unwrap_or_default();
-            let (state, link_layer, mtu) = (state(port), link_layer(port), port.mtu);
-            writeln!(
-                f,
-                "    port {number}: {state}, {link_layer}, MTU {mtu}{lid}"
-            )?;
+            let lid = lid(port).map_or(String::new(), |lid| format!(", LID {lid}"));
+            let (state, layer, mtu) = (state(port), link_layer(port), port.mtu);
+            writeln!(f, "    port {number}: {state}, {layer}, MTU {mtu}{lid}")?;
             for (index, gid) in gids(port) {
                 writeln!(f, "      GID {index}: {gid}")?;
             }
@@ -128,7 +119,7 @@ impl Display for Device {
     }
 }
 
-/// As `ibv_devinfo` and sysfs write it.
+/// Formats the GUID as `ibv_devinfo` and sysfs do.
 fn guid(device: &DeviceAttributes) -> Option<String> {
     let groups = [48, 32, 16, 0].map(|shift| format!("{:04x}", (device.guid >> shift) as u16));
     (device.guid != 0).then(|| groups.join(":"))

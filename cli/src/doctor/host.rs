@@ -1,12 +1,12 @@
-//! The checks that need no device: kernel, libc, library, settings, permissions and limits.
+//! The doctor's checks that need no NIC: kernel, libc, library, settings, permissions and limits.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use rsocket_core::config::key_file;
 use rsocket_core::config::settings::{self, Mode, Settings, VARIABLES};
 use rsocket_core::config::stats::diag;
-use rsocket_core::protocol::key::Key;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -17,8 +17,9 @@ use crate::sys;
 
 const OLDEST_KERNEL: [u32; 2] = [5, 3];
 const OLDEST_LIBC: [u32; 2] = [2, 34];
-/// What one connection locks on a card for bulk traffic; and on this host, its file and the least that it uses.
+/// The memory that one connection locks on a NIC for bulk traffic.
 const LOCKED_BYTES: u64 = 800 << 10;
+/// The size of one connection's shared memory file, and the least of it that is used.
 const FILE_BYTES: u64 = 532 << 10;
 const LEAST_BYTES: u64 = 12 << 10;
 /// A limit that allows fewer connections than this is worth a note.
@@ -26,16 +27,12 @@ const MANY: u64 = 64;
 
 fn is_at_least(version: &str, oldest: [u32; 2]) -> bool {
     let numbers = version.split(|letter: char| !letter.is_ascii_digit());
-    numbers
-        .map_while(|number| number.parse::<u32>().ok())
-        .ge(oldest)
+    numbers.map_while(|it| it.parse::<u32>().ok()).ge(oldest)
 }
 
 pub fn check_system(findings: &mut Findings) {
-    let kernel = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let system = rustix::system::uname();
+    let kernel = system.release().to_string_lossy().into_owned();
     for (check, name, version, oldest) in [
         ("kernel", "Linux", kernel, OLDEST_KERNEL),
         ("libc", "glibc", sys::libc_version(), OLDEST_LIBC),
@@ -72,21 +69,14 @@ fn is_open_to_all(file: &Path) -> bool {
     allows(&file, libc::S_IROTH) && file.ancestors().skip(1).all(|up| allows(up, libc::S_IXOTH))
 }
 
-/// Takes what is wrong out of the environment, so that the other checks can go on.
+/// Reports bad settings and removes them from the environment, so that the other checks can go on.
 pub fn check_settings(findings: &mut Findings) -> Settings {
-    let settings = loop {
-        match Settings::from_env() {
-            Ok(settings) => break settings,
-            Err(error) => {
-                findings.problem(
-                    "settings",
-                    &error,
-                    format_args!("correct or unset {}", error.name),
-                );
-                sys::remove_variable(error.name);
-            }
-        }
-    };
+    while let Err(error) = Settings::from_env() {
+        let fix = format_args!("correct or unset {}", error.name);
+        findings.problem("settings", &error, fix);
+        sys::remove_variable(error.name);
+    }
+    let settings = Settings::from_env().unwrap_or_default();
     for unknown in settings::unknown_names() {
         findings.problem("settings", &unknown, "correct its name, or unset it");
         sys::remove_variable(&unknown.name);
@@ -98,7 +88,7 @@ pub fn check_settings(findings: &mut Findings) -> Settings {
         (_, "") => findings.ok("settings", "the defaults"),
         (_, set) => findings.ok("settings", set),
     }
-    match settings.key_file.as_deref().map(Key::load) {
+    match settings.key_file.as_deref().map(key_file::load) {
         Some(Ok(_)) => findings.ok("key", "the key file is sound"),
         Some(Err(error)) => findings.problem(
             "key",
@@ -111,11 +101,8 @@ pub fn check_settings(findings: &mut Findings) -> Settings {
         && let Err(error) = fs::File::options().append(true).create(true).open(path)
     {
         let text = format_args!("RSOCKET_LOG names {path:?}, which cannot be written: {error}");
-        findings.problem(
-            "settings",
-            text,
-            "name a file in a folder that this user can write to",
-        );
+        let fix = "name a file in a folder that this user can write to";
+        findings.problem("settings", text, fix);
         sys::remove_variable(settings::LOG);
     }
     settings
@@ -138,18 +125,15 @@ pub fn check_permissions(findings: &mut Findings) {
             "run both ends as mapped users, or turn PrivateUsers= off",
         ),
         Err(error) if !Path::new("/proc/self").exists() => {
-            findings.problem(
-                CHECK,
-                format_args!("/proc cannot be read: {error}"),
-                "mount /proc",
-            );
+            let text = format_args!("/proc cannot be read: {error}");
+            findings.problem(CHECK, text, "mount /proc");
         }
         _ => {}
     }
 }
 
-pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: bool) {
-    let mut judge = |what: &str, room: u64, fix: &str| {
+pub fn check_limits(findings: &mut Findings, settings: &Settings, has_nics: bool) {
+    let mut report_room = |what: &str, room: u64, fix: &str| {
         let connections = plural(room, "connection");
         let text = format_args!("{what} leaves a process room to upgrade {connections}");
         match room {
@@ -160,40 +144,36 @@ pub fn check_limits(findings: &mut Findings, settings: &Settings, has_cards: boo
     };
     let (most, limit) = (settings.max_connections as u64, |of| getrlimit(of).current);
     let files = limit(Resource::Nofile).unwrap_or(u64::MAX);
-    // Ours are in the upper half, clear of the program's first, and one is the status board.
+    // The library's fds are in the upper half, clear of the program's first 68. One of them holds
+    // the statistics.
     let descriptors = (files.min(1 << 16) / 2)
         .min(files.saturating_sub(68))
         .saturating_sub(1);
     let by_memory = settings.max_memory as u64 / LEAST_BYTES;
     if descriptors <= most.min(by_memory) {
         let fix = "raise `ulimit -n`, or LimitNOFILE= in a service";
-        judge(&format!("a limit of {files} open files"), descriptors, fix);
+        report_room(&format!("a limit of {files} open files"), descriptors, fix);
     } else if most <= by_memory {
-        judge("RSOCKET_MAX_CONNECTIONS", most, "raise it");
+        report_room("RSOCKET_MAX_CONNECTIONS", most, "raise it");
     } else {
-        judge("RSOCKET_MAX_MEMORY", by_memory, "raise it");
+        report_room("RSOCKET_MAX_MEMORY", by_memory, "raise it");
     }
     let is_exempt =
         capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_cards && !is_exempt) {
-        let what = format!(
-            "for bulk traffic on a card, a limit of {} of locked memory",
-            size(bytes)
-        );
+    if let Some(bytes) = limit(Resource::Memlock).filter(|_| has_nics && !is_exempt) {
+        let amount = size(bytes);
+        let what = format!("for bulk traffic on a NIC, a limit of {amount} of locked memory");
         let fix = "raise `ulimit -l`, or set LimitMEMLOCK=infinity in a service";
-        judge(&what, bytes / LOCKED_BYTES, fix);
+        report_room(&what, bytes / LOCKED_BYTES, fix);
     }
     if let Some(bytes) = limit(Resource::Fsize).filter(|&bytes| bytes < FILE_BYTES) {
-        let what = format!(
-            "a limit of {} on a file's size, which shared memory counts against,",
-            size(bytes)
-        );
-        judge(&what, 0, "raise `ulimit -f`, or LimitFSIZE= in a service");
+        let size = size(bytes);
+        let what =
+            format!("a limit of {size} on a file's size, which shared memory counts against,");
+        report_room(&what, 0, "raise `ulimit -f`, or LimitFSIZE= in a service");
     }
-    let maps = fs::read_to_string("/proc/sys/vm/max_map_count").ok();
-    if let Some(maps) = maps
-        .and_then(|text| text.trim().parse::<u64>().ok())
-        .filter(|maps| maps / 3 < most)
+    if let Ok(maps) = procfs::sys::vm::max_map_count()
+        && maps / 3 < most
     {
         findings.note(
             "limits",

@@ -1,19 +1,18 @@
-//! `rsocket doctor`: checks what acceleration depends on, tries it, and says how to fix each problem.
+//! `rsocket doctor`: checks what acceleration depends on, tries it, and says how to fix each
+//! problem.
 
-mod cards;
 mod finding;
 mod host;
+mod nics;
 mod probe;
 mod services;
 mod transfers;
 
-use anyhow::{Result, bail};
-use serde_json::json;
+use anyhow::Result;
 
-use crate::output::plural;
-use crate::run::Flags;
-use finding::Findings;
-pub use probe::Probe;
+use self::finding::Findings;
+pub use self::probe::Probe;
+use crate::settings::SettingFlags;
 
 #[derive(clap::Args)]
 #[command(
@@ -35,33 +34,27 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    flags: Flags,
+    flags: SettingFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     arguments.flags.export();
-    let findings = &mut Findings::new(!arguments.json);
+    let mut all = Findings::new(arguments.json);
+    let findings = &mut all;
     host::check_system(findings);
     let library = host::check_library(findings);
     let settings = host::check_settings(findings);
     host::check_permissions(findings);
-    let cards = cards::check(findings, &settings);
-    host::check_limits(findings, &settings, !cards.is_empty());
+    let nics = nics::check(findings, &settings);
+    host::check_limits(findings, &settings, !nics.is_empty());
     services::check(findings, &arguments.service);
     if let Some(library) = &library {
-        transfers::on_this_host(findings, library, &settings, &cards);
+        transfers::on_this_host(findings, library, &settings, &nics);
         if let Some(peer) = &arguments.peer {
-            transfers::call(findings, library, &settings, peer);
+            transfers::connect_to_peer(findings, library, &settings, peer);
         } else if let Some(address) = &arguments.listen {
-            transfers::answer(findings, library, address);
+            transfers::wait_for_peer(findings, library, address);
         }
     }
-    if arguments.json {
-        let report = json!({ "format_version": 1, "findings": findings.to_json() });
-        crate::output::print(format!("{report:#}\n"))?;
-    }
-    match findings.problems()? {
-        0 => Ok(()),
-        problems => bail!("found {}", plural(problems, "problem")),
-    }
+    all.finish()
 }

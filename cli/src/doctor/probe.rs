@@ -1,5 +1,5 @@
-//! An ordinary TCP program, which the doctor runs under the library: an echo that goes on until it
-//! has left TCP, after which each end reads its own status and tells the other.
+//! The doctor's test program: an ordinary TCP echo that runs under the library. It goes on until
+//! the connection has left TCP, and then each end reads its own status and sends it to the other.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::output::{self, escape};
-use crate::ss::survey::{Socket, Survey};
+use crate::ss::snapshot::Snapshot;
 
 pub const PORT: u16 = 18531;
-/// For any one step. An emulated host takes seconds to find its peer.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+/// The limit on any one step. An emulated host takes seconds to find its peer.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 const GREETING: &[u8; 17] = b"rsocket doctor 1\n";
 const ECHO: u8 = b'e';
@@ -21,11 +21,13 @@ const STATUS: u8 = b's';
 const END: u8 = b'.';
 const SMALL: usize = 64;
 const LARGE: usize = 64 << 10;
-/// Round trips between two looks, enough to make a connection busy; and those of the proof.
+/// Small round trips between two status checks, enough to make a connection count as busy.
 const BATCH: usize = 64;
+/// Large round trips that follow, to prove that the data takes the rings.
 const PROOF: usize = 16;
-/// Reasons that the next batch may clear.
-const PASSING: [&str; 3] = ["not-busy", "no-answer", "input-on-tcp"];
+pub const PROOF_BYTES: u64 = (PROOF * LARGE) as u64;
+/// Codes of the reasons for staying on TCP that the next batch may clear.
+const TRANSIENT: [&str; 3] = ["not-busy", "no-answer", "input-on-tcp"];
 
 #[derive(clap::Args)]
 pub struct Probe {
@@ -41,19 +43,18 @@ enum Role {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Status {
+pub struct EndStatus {
     pub provider: Option<String>,
-    /// Its code and its words.
+    /// The code and the text of the reason for being on TCP.
     pub cause: Option<(String, String)>,
-    /// Sent and received.
+    /// The bytes sent and received through the rings.
     on_ring: [u64; 2],
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
-    pub ours: Status,
-    pub theirs: Status,
-    pub bytes: u64,
+    pub ours: EndStatus,
+    pub theirs: EndStatus,
     pub has_left_tcp: bool,
 }
 
@@ -62,49 +63,47 @@ impl Probe {
 
     pub fn run(&self) -> Result<()> {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
-        let outcome = self.converse().map_err(|error| format!("{error:#}"));
+        let outcome = self.exchange().map_err(|error| format!("{error:#}"));
         output::print(serde_json::to_string(&outcome)?)
     }
 
-    fn converse(&self) -> Result<Outcome> {
-        let listen = || {
-            TcpListener::bind(self.address)
-                .with_context(|| format!("cannot listen on {}", self.address))
-        };
-        let call = |address| {
-            let stream =
-                TcpStream::connect_timeout(&address, PATIENCE).context("cannot connect")?;
-            Line::new(stream)?.ask()
+    fn exchange(&self) -> Result<Outcome> {
+        let cannot_listen = || format!("cannot listen on {}", self.address);
+        let listen = || TcpListener::bind(self.address).with_context(cannot_listen);
+        let connect = |address| {
+            let stream = TcpStream::connect_timeout(&address, TIMEOUT).context("cannot connect")?;
+            Session::new(stream)?.run_client()
         };
         match self.role {
-            Role::Client => call(self.address),
+            Role::Client => connect(self.address),
             Role::Server => {
                 let listener = listen()?;
                 let address = listener.local_addr()?;
-                output::complain(format_args!("waiting on {address}"));
-                output::complain(format_args!(
+                output::print_error(format_args!("waiting on {address}"));
+                output::print_error(format_args!(
                     "run `rsocket doctor THIS_HOST:{}` on the other host",
                     address.port()
                 ));
-                Line::new(listener.accept()?.0)?.answer()
+                Session::new(listener.accept()?.0)?.run_server()
             }
             Role::Both => {
                 let listener = listen()?;
                 let address = listener.local_addr()?;
-                std::thread::spawn(move || Line::new(listener.accept()?.0)?.answer());
-                call(address)
+                std::thread::spawn(move || Session::new(listener.accept()?.0)?.run_server());
+                connect(address)
             }
         }
     }
 }
 
-struct Line(BufReader<TcpStream>);
+/// A connection between two probes. A message is a type byte, a 32-bit length and a body.
+struct Session(BufReader<TcpStream>);
 
-impl Line {
+impl Session {
     fn new(mut stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         stream.write_all(GREETING)?;
         let mut greeting = [0; GREETING.len()];
         let is_doctor = stream.read_exact(&mut greeting).is_ok() && greeting == *GREETING;
@@ -117,9 +116,8 @@ impl Line {
 
     fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
         let len = (body.len() as u32).to_be_bytes();
-        self.0
-            .get_mut()
-            .write_all(&[&[kind], &len[..], body].concat())
+        let message = [&[kind], &len[..], body].concat();
+        self.0.get_mut().write_all(&message)
     }
 
     fn receive(&mut self) -> Result<(u8, Vec<u8>)> {
@@ -146,73 +144,67 @@ impl Line {
         Ok(())
     }
 
-    fn own_status(&self) -> Result<Status> {
+    fn own_status(&self) -> Result<EndStatus> {
         let inode = rustix::fs::fstat(self.0.get_ref())?.st_ino;
-        let mut sockets = Survey::of([std::process::id()]).sockets.into_iter();
-        let Socket {
-            provider,
-            cause,
-            counts,
-            ..
-        } = (sockets.find(|socket| socket.inode == inode))
-            .context("the library did not load, or /proc does not show it")?;
-        Ok(Status {
-            provider,
-            cause: cause.map(|cause| (cause.code, cause.text)),
-            on_ring: counts.map_or([0; 2], |counts| [counts.ring_sent, counts.ring_received]),
+        let mut sockets = Snapshot::of([std::process::id()]).sockets.into_iter();
+        let socket = sockets.find(|socket| socket.inode == inode);
+        let socket = socket.context("the library did not load, or /proc does not show it")?;
+        let counts = socket.counts.unwrap_or_default();
+        Ok(EndStatus {
+            provider: socket.provider,
+            cause: socket.cause.map(|cause| (cause.code, cause.text)),
+            on_ring: [counts.ring_sent, counts.ring_received],
         })
     }
 
-    fn trade_status(&mut self) -> Result<[Status; 2]> {
+    fn exchange_status(&mut self) -> Result<[EndStatus; 2]> {
         let ours = self.own_status()?;
         self.send(STATUS, &serde_json::to_vec(&ours)?)?;
-        Ok([ours, Status::parse(&self.receive()?.1)?])
+        Ok([ours, EndStatus::parse(&self.receive()?.1)?])
     }
 
-    fn ask(mut self) -> Result<Outcome> {
+    fn run_client(mut self) -> Result<Outcome> {
         let start = Instant::now();
         let before = loop {
             self.echo(BATCH, SMALL)?;
-            let ends = self.trade_status()?;
+            let ends = self.exchange_status()?;
             let mut causes = ends.iter().filter_map(|end| end.cause.as_ref());
-            let is_settled = causes.clone().next().is_none()
-                || causes.any(|(code, _)| !PASSING.contains(&code.as_str()));
-            if is_settled || start.elapsed() > PATIENCE {
+            let is_final = causes.clone().next().is_none()
+                || causes.any(|(code, _)| !TRANSIENT.contains(&code.as_str()));
+            if is_final || start.elapsed() > TIMEOUT {
                 break ends[0].on_ring;
             }
         };
         self.echo(PROOF, LARGE)?;
-        let ([ours, theirs], bytes) = (self.trade_status()?, (PROOF * LARGE) as u64);
+        let [ours, theirs] = self.exchange_status()?;
         let has_left_tcp = ours.has_carried_proof_since(before);
         self.send(END, &[has_left_tcp.into()])?;
         Ok(Outcome {
             ours,
             theirs,
-            bytes,
             has_left_tcp,
         })
     }
 
-    fn answer(mut self) -> Result<Outcome> {
-        let (start, mut ends) = (Instant::now(), [Status::default(), Status::default()]);
+    fn run_server(mut self) -> Result<Outcome> {
+        let (start, mut ends) = (Instant::now(), [EndStatus::default(), EndStatus::default()]);
         loop {
             ensure!(
-                start.elapsed() < 4 * PATIENCE,
+                start.elapsed() < 4 * TIMEOUT,
                 "the other end did not finish"
             );
             match self.receive()? {
                 (ECHO, message) => self.send(ECHO, &message)?,
                 (STATUS, theirs) => {
-                    ends = [self.own_status()?, Status::parse(&theirs)?];
+                    ends = [self.own_status()?, EndStatus::parse(&theirs)?];
                     self.send(STATUS, &serde_json::to_vec(&ends[0])?)?;
                 }
                 (_, verdict) => {
-                    let ([ours, theirs], bytes) = (ends, (PROOF * LARGE) as u64);
+                    let [ours, theirs] = ends;
                     let has_left_tcp = verdict == [1] && ours.has_carried_proof_since([0; 2]);
                     return Ok(Outcome {
                         ours,
                         theirs,
-                        bytes,
                         has_left_tcp,
                     });
                 }
@@ -221,25 +213,20 @@ impl Line {
     }
 }
 
-impl Status {
-    /// A busy host may spill a part to TCP.
+impl EndStatus {
+    /// Half of the bytes suffice, since a busy host may send a part by TCP.
     fn has_carried_proof_since(&self, before: [u64; 2]) -> bool {
-        let half = (PROOF * LARGE / 2) as u64;
+        let half = PROOF_BYTES / 2;
         (self.on_ring.iter().zip(before)).all(|(now, before)| now.saturating_sub(before) > half)
     }
 
-    /// Its words are a stranger's.
+    /// Parses the peer's status, and escapes its untrusted text.
     fn parse(text: &[u8]) -> Result<Self> {
-        let status: Self = serde_json::from_slice(text)
-            .ok()
-            .context("the other end's status is garbled")?;
-        Ok(Self {
-            provider: status.provider.map(escape),
-            cause: status
-                .cause
-                .map(|(code, text)| (escape(code), escape(text))),
-            ..status
-        })
+        let status = serde_json::from_slice::<Self>(text).ok();
+        let mut status = status.context("the other end's status is garbled")?;
+        status.provider = status.provider.map(escape);
+        status.cause = status.cause.map(|it| (escape(it.0), escape(it.1)));
+        Ok(status)
     }
 }
 
@@ -250,9 +237,9 @@ mod tests {
     #[test]
     fn the_proof_needs_the_ring_in_both_directions() {
         let has_carried = |on_ring| {
-            Status {
+            EndStatus {
                 on_ring,
-                ..Status::default()
+                ..EndStatus::default()
             }
             .has_carried_proof_since([1 << 20, 0])
         };

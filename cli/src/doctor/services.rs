@@ -1,4 +1,4 @@
-//! The systemd services that preload the library, or that the user asks about.
+//! The doctor's checks of systemd services that preload the library, or that the user names.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -8,16 +8,16 @@ use rsocket_core::config::settings::Settings;
 use super::finding::Findings;
 use crate::library::FILE_NAME;
 use crate::output::escape;
-use crate::unit::{self, Unit};
+use crate::systemd::{self, Unit};
 
 const CHECK: &str = "services";
-/// Those that the packages have a drop-in for.
+/// The services for which rsocket's packages ship a drop-in file.
 const WITH_DROP_INS: [&str; 2] = ["memcached.service", "redis-server.service"];
 
 pub fn check(findings: &mut Findings, asked: &[String]) {
     let whole = |name: &String| format!("{}.service", name.trim_end_matches(".service"));
     let asked: BTreeSet<_> = asked.iter().map(whole).collect();
-    for name in unit::names().union(&asked) {
+    for name in systemd::names().union(&asked) {
         let is_asked = asked.contains(name);
         match Unit::load(name) {
             Some(unit) => check_unit(findings, name, &unit, is_asked),
@@ -44,11 +44,7 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
     }
     let name = escape(name);
     if let Err(error) = Settings::from_lookup(|variable| unit.variable(variable)) {
-        findings.problem(
-            CHECK,
-            format_args!("{name}: {error}"),
-            "correct it in the unit",
-        );
+        findings.problem(CHECK, format!("{name}: {error}"), "correct it in the unit");
     }
     if wrapper.is_some() && named.is_none() {
         findings.note(
@@ -57,24 +53,20 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
             "sudo install -m 644 \"$(rsocket library)\" /usr/lib, and name that in LD_PRELOAD in place of `rsocket run`",
         );
     }
-    if let Some(path) = named
-        .as_ref()
-        .filter(|path| path.is_absolute() && !path.exists())
-    {
-        let text = format_args!("{name} preloads {}, which is missing", path.display());
-        let fix = format_args!(
-            "sudo install -D -m 644 \"$(rsocket library)\" {}",
-            path.display()
+    if let Some(path) = named.as_ref().filter(|it| it.is_absolute() && !it.exists()) {
+        let path = path.display();
+        let fix = format_args!("sudo install -D -m 644 \"$(rsocket library)\" {path}");
+        findings.problem(
+            CHECK,
+            format_args!("{name} preloads {path}, which is missing"),
+            fix,
         );
-        findings.problem(CHECK, text, fix);
     }
     let library = named.unwrap_or_else(|| PathBuf::from("/usr/lib").join(FILE_NAME));
     let obstacles = unit.obstacles(&library);
     let causes: Vec<_> = obstacles.iter().map(|each| each.cause.as_str()).collect();
     let preload = (!is_preloaded).then(|| format!("Environment=LD_PRELOAD={}", library.display()));
-    let lines = preload
-        .iter()
-        .chain(obstacles.iter().map(|each| &each.remedy));
+    let lines = preload.iter().chain(obstacles.iter().map(|it| &it.remedy));
     let lines: String = lines.map(|line| format!("\n  {line}")).collect();
     let first = match is_preloaded || library.exists() {
         true => "",
@@ -83,25 +75,12 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
     let fix = format_args!(
         "{first}add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}"
     );
-    match (is_preloaded, causes.join("; ").as_str()) {
-        (true, "") => findings.ok(
-            CHECK,
-            format_args!("{name} preloads the library, and its sandbox allows it"),
-        ),
-        (true, causes) => {
-            findings.problem(CHECK, format_args!("{name} stays on TCP: {causes}"), fix)
-        }
-        (false, "") => findings.note(
-            CHECK,
-            format_args!("{name} does not preload the library"),
-            fix,
-        ),
-        (false, causes) => {
-            findings.note(
-                CHECK,
-                format_args!("{name} does not preload the library, and {causes}"),
-                fix,
-            );
-        }
+    let (causes, lacks_it) = (causes.join("; "), "does not preload the library");
+    let is_fine = "preloads the library, and its sandbox allows it";
+    match (is_preloaded, causes.is_empty()) {
+        (true, true) => findings.ok(CHECK, format!("{name} {is_fine}")),
+        (true, false) => findings.problem(CHECK, format!("{name} stays on TCP: {causes}"), fix),
+        (false, true) => findings.note(CHECK, format!("{name} {lacks_it}"), fix),
+        (false, false) => findings.note(CHECK, format!("{name} {lacks_it}, and {causes}"), fix),
     }
 }

@@ -1,4 +1,5 @@
-//! Real transfers, each by a [`Probe`] under the library.
+//! The doctor's test transfers, on this host and to a peer. Each runs a [`Probe`] under the
+//! library.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
@@ -8,20 +9,21 @@ use rsocket_core::config::settings::{
     INLINE_CALLS, MODE, Mode, NETWORKS, PROVIDERS, Settings, VARIABLES,
 };
 
-use super::cards::{Card, device_towards};
 use super::finding::Findings;
-use super::probe::{Outcome, PORT, Probe};
+use super::nics::{Nic, device_towards};
+use super::probe::{Outcome, PORT, PROOF_BYTES, Probe};
 use crate::library::Library;
 use crate::output::size;
 
 fn probe(library: &Library, role: &str, address: SocketAddr) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.args([Probe::COMMAND, role, &address.to_string()]);
-    command.env("LD_PRELOAD", library.added_to(&Library::inherited_list()));
-    // This command's inline calls never touch the probe's sockets.
+    command.env("LD_PRELOAD", library.preload_list());
+    // This command's inline system calls never touch the probe's sockets.
     command.env(INLINE_CALLS, "trust");
-    // They are meant for the user's programs, and would leave the probe out.
-    let choices = VARIABLES.iter().filter(|variable| variable.is_choice());
+    // The settings that choose programs and ports are meant for others, and would exclude the
+    // probe.
+    let choices = VARIABLES.iter().filter(|variable| variable.is_filter());
     choices.for_each(|variable| _ = command.env_remove(variable.name));
     command.stdin(Stdio::null()).stderr(Stdio::inherit());
     command
@@ -35,49 +37,27 @@ fn outcome_of(probe: &mut Command) -> Result<Outcome> {
     }
 }
 
-pub fn on_this_host(
-    findings: &mut Findings,
-    library: &Library,
-    settings: &Settings,
-    cards: &[Card],
-) {
+pub fn on_this_host(findings: &mut Findings, library: &Library, settings: &Settings, nics: &[Nic]) {
     let loopback = ("shm", "shm".to_owned(), Ipv4Addr::LOCALHOST.into());
-    let on_card = |card: &Card| {
-        let provider = card.provider.name();
-        (
-            provider,
-            format!("{} ({provider})", card.name),
-            card.address,
-        )
-    };
+    let on_nic = |nic: &Nic| (nic.provider.name(), nic.title.clone(), nic.address);
     let on_shm = settings.providers.has_shm().then_some(loopback);
-    for (provider, title, address) in on_shm.into_iter().chain(cards.iter().map(on_card)) {
+    let twice = |limit: usize| limit.saturating_mul(2).to_string();
+    for (provider, title, address) in on_shm.into_iter().chain(nics.iter().map(on_nic)) {
         let mut probe = probe(library, "both", SocketAddr::new(address, 0));
         probe.envs([
             (MODE, "auto"),
             (PROVIDERS, provider),
             (NETWORKS, &address.to_string()),
-            // It has both ends.
-            (
-                "RSOCKET_MAX_CONNECTIONS",
-                &settings.max_connections.saturating_mul(2).to_string(),
-            ),
-            (
-                "RSOCKET_MAX_MEMORY",
-                &settings.max_memory.saturating_mul(2).to_string(),
-            ),
+            // The one process holds both ends of the connection.
+            ("RSOCKET_MAX_CONNECTIONS", &twice(settings.max_connections)),
+            ("RSOCKET_MAX_MEMORY", &twice(settings.max_memory)),
         ]);
-        report(
-            findings,
-            "transfer",
-            &title,
-            outcome_of(&mut probe),
-            "run it again with --log debug, which names each step",
-        );
+        let fix = "run it again with --log debug, which names each step";
+        report(findings, "transfer", &title, outcome_of(&mut probe), fix);
     }
 }
 
-/// An address may lack its port.
+/// Resolves `HOST[:PORT]`, with the doctor's port as the default.
 fn resolve(text: &str) -> Result<SocketAddr> {
     let bare = text.trim_start_matches('[').trim_end_matches(']');
     let found = match bare.parse::<IpAddr>().is_ok() || !text.contains(':') {
@@ -88,15 +68,17 @@ fn resolve(text: &str) -> Result<SocketAddr> {
     found.with_context(context)?.next().with_context(context)
 }
 
-pub fn call(findings: &mut Findings, library: &Library, settings: &Settings, peer: &str) {
+pub fn connect_to_peer(
+    findings: &mut Findings,
+    library: &Library,
+    settings: &Settings,
+    peer: &str,
+) {
     let address = match resolve(peer) {
         Ok(address) => address,
         Err(error) => {
-            return findings.problem(
-                "peer",
-                format_args!("{error:#}"),
-                "give its name or address, and optionally :PORT",
-            );
+            let fix = "give its name or address, and optionally :PORT";
+            return findings.problem("peer", format_args!("{error:#}"), fix);
         }
     };
     let host = address.ip();
@@ -113,29 +95,22 @@ pub fn call(findings: &mut Findings, library: &Library, settings: &Settings, pee
             Err(error) => findings.problem(
                 "peer",
                 format_args!("no RDMA path leads to {host}: {error}"),
-                "use the address that is on the peer's card; `ip route get` must name our card's interface",
+                "use the address that is on the peer's NIC; `ip route get` must name our NIC's interface",
             ),
         }
     }
+    let port = address.port();
     let fix = format!(
-        "run `rsocket doctor --listen` there in the same mode, and let TCP port {} through",
-        address.port()
+        "run `rsocket doctor --listen` there in the same mode, and let TCP port {port} through"
     );
-    report(
-        findings,
-        "peer",
-        &address.to_string(),
-        outcome_of(&mut probe(library, "client", address)),
-        &fix,
-    );
+    let outcome = outcome_of(&mut probe(library, "client", address));
+    report(findings, "peer", &address.to_string(), outcome, &fix);
 }
 
-pub fn answer(findings: &mut Findings, library: &Library, address: &str) {
-    let has_ipv6 = std::net::UdpSocket::bind("[::]:0").is_ok();
-    let everywhere = if has_ipv6 {
-        Ipv6Addr::UNSPECIFIED.into()
-    } else {
-        Ipv4Addr::UNSPECIFIED.into()
+pub fn wait_for_peer(findings: &mut Findings, library: &Library, address: &str) {
+    let everywhere = match std::net::UdpSocket::bind("[::]:0") {
+        Ok(_) => Ipv6Addr::UNSPECIFIED.into(),
+        Err(_) => Ipv4Addr::UNSPECIFIED.into(),
     };
     let address = match address.parse::<u16>() {
         Ok(port) => Ok(SocketAddr::new(everywhere, port)),
@@ -143,63 +118,39 @@ pub fn answer(findings: &mut Findings, library: &Library, address: &str) {
         Err(_) => resolve(address),
     };
     let outcome = address.and_then(|address| outcome_of(&mut probe(library, "server", address)));
-    report(
-        findings,
-        "peer",
-        "the other host",
-        outcome,
-        "give --listen an address of this host and a free port",
-    );
+    let fix = "give --listen an address of this host and a free port";
+    report(findings, "peer", "the other host", outcome, fix);
 }
 
-fn report(
-    findings: &mut Findings,
-    check: &'static str,
-    title: &str,
-    outcome: Result<Outcome>,
-    fix_for_error: &str,
-) {
-    let outcome = match outcome {
-        Ok(outcome) => outcome,
-        Err(error) => {
-            return findings.problem(check, format_args!("{title}: {error:#}"), fix_for_error);
+/// `fix` is the advice for a transfer that could not run at all.
+fn report(findings: &mut Findings, check: &str, title: &str, outcome: Result<Outcome>, fix: &str) {
+    match outcome {
+        Err(error) => findings.problem(check, format_args!("{title}: {error:#}"), fix),
+        Ok(ref outcome)
+            if outcome.has_left_tcp
+                && let Some(provider) = &outcome.ours.provider =>
+        {
+            let amount = size(PROOF_BYTES);
+            let text = format_args!("{title}: {amount} went each way, intact, on {provider}");
+            findings.ok(check, text);
         }
-    };
-    let Some(provider) = &outcome
-        .ours
-        .provider
-        .as_ref()
-        .filter(|_| outcome.has_left_tcp)
-    else {
-        // These two know less than the end that caused them.
-        let is_vague = |code: &str| ["no-answer", "peer-left"].contains(&code);
-        let mut ends = [
-            ("here", outcome.ours.cause),
-            ("at the other end", outcome.theirs.cause),
-        ];
-        ends.sort_by_key(|(_, cause)| cause.as_ref().is_none_or(|(code, _)| is_vague(code)));
-        let causes = ends
-            .iter()
-            .filter_map(|(end, cause)| Some((end, cause.as_ref()?)));
-        let mut causes: Vec<_> = causes.collect();
-        causes.dedup_by_key(|(_, cause)| *cause);
-        let fix = fix_for(causes.first().map_or("", |(_, (code, _))| code));
-        let words = causes
-            .iter()
-            .map(|(end, (code, text))| format!("; {end}, {text} [{code}]"));
-        let text = format_args!(
-            "{title}: the data stayed on TCP{}",
-            words.collect::<String>()
-        );
-        return findings.problem(check, text, fix);
-    };
-    let amount = size(outcome.bytes);
-    findings.ok(
-        check,
-        format_args!("{title}: {amount} went each way, intact, on {provider}"),
-    );
+        Ok(Outcome { ours, theirs, .. }) => {
+            let ends = [("here", ours.cause), ("at the other end", theirs.cause)].into_iter();
+            let mut causes = Vec::from_iter(ends.filter_map(|(end, cause)| Some((end, cause?))));
+            // These two reasons only reflect the other end's, which therefore comes first.
+            causes.sort_by_key(|(_, (code, _))| ["no-answer", "peer-left"].contains(&&**code));
+            causes.dedup_by(|a, b| a.1 == b.1);
+            let fix = fix_for(causes.first().map_or("", |(_, (code, _))| code));
+            let mut text = format!("{title}: the data stayed on TCP");
+            for (end, (code, words)) in &causes {
+                text += &format!("; {end}, {words} [{code}]");
+            }
+            findings.problem(check, text, fix);
+        }
+    }
 }
 
+/// The advice for a reason code.
 fn fix_for(code: &str) -> &'static str {
     match code {
         "peer-elsewhere" => {

@@ -1,5 +1,5 @@
-//! A lasting path for a library that has none which `LD_PRELOAD` can hold: a copy of the one that
-//! the command carries, or a link to one whose path the loader would split.
+//! Gives the library a lasting path in the user's cache, for `LD_PRELOAD`: a copy of the library
+//! that the command embeds, or a link to one whose own path the loader would split.
 //!
 //! Whoever can replace either can run code in every program started under it. So neither goes in a
 //! shared temporary folder, where a cleaner could leave the name free for another user to take.
@@ -7,52 +7,71 @@
 use std::env;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, ErrorKind, Write};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, anyhow, bail, ensure};
+use rsocket_intercept::program::preload_list::SEPARATORS;
 use rustix::fs::{Mode, StatVfsMountFlags, statvfs};
 use rustix::process::{getegid, geteuid};
 
-use super::{FILE_NAME, loader_can_name};
+pub const FILE_NAME: &str = "librsocket_preload.so";
 
 /// Root's programs may start others as any user, and those cannot read root's home.
 const ROOTS_CACHE: &str = "/var/cache";
 
+/// Whether the loader takes `path` literally. It splits at separators, and expands `$LIB`.
+pub fn loader_can_name(path: &Path) -> bool {
+    let special = |byte| SEPARATORS.contains(byte) || *byte == b'$';
+    !path.as_os_str().as_bytes().iter().any(special)
+}
+
 /// Makes the link, or finds the one that an earlier run made.
-pub fn link_to(library: &Path) -> io::Result<PathBuf> {
-    in_first(caches(), &folder_name("link", library), |link| {
+pub fn link_to(library: &Path) -> Result<PathBuf> {
+    in_first_cache(caches(), &folder_name("link", library), |link| {
         let made = symlink(library, link);
-        if fs::read_link(link).is_ok_and(|target| target == library) {
-            return Ok(());
+        if !fs::read_link(link).is_ok_and(|target| target == library) {
+            made?;
+            bail!("it changed while it was being made");
         }
-        made.and(Err(io::Error::other("it changed while it was being made")))
+        Ok(())
+    })
+    .map_err(|error| {
+        anyhow!(
+            "LD_PRELOAD cannot name {}, because the path has a space, a colon or a dollar sign, \
+             and no link to it could be made ({error}); move the command and the library",
+            library.display()
+        )
     })
 }
 
 /// Makes the copy, or finds the one that an earlier run made. Each release has its own, since a
 /// running program's children go on loading the one that it was started with.
-pub fn unpack(library: &[u8]) -> io::Result<PathBuf> {
-    in_first(caches(), &folder_name("library", library), |path| {
-        put(library, path)
-    })
+pub fn unpack(library: &[u8]) -> Result<PathBuf> {
+    let fix = "set XDG_CACHE_HOME to a folder of your own";
+    unpack_in(caches(), library)
+        .map_err(|error| anyhow!("there is no safe place for the library ({error}); {fix}"))
 }
 
-fn put(library: &[u8], path: &Path) -> io::Result<()> {
+fn unpack_in(caches: Vec<PathBuf>, library: &[u8]) -> Result<PathBuf> {
+    let name = folder_name("library", library);
+    in_first_cache(caches, &name, |path| write_copy(library, path))
+}
+
+fn write_copy(library: &[u8], path: &Path) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
-    if statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC) {
-        return Err(io::Error::other("its file system is mounted noexec"));
-    }
+    let is_noexec = statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
+    ensure!(!is_noexec, "its file system is mounted noexec");
     let is_ours = |file: fs::Metadata| file.mode() == libc::S_IFREG | 0o644;
     if path.symlink_metadata().is_ok_and(is_ours) && fs::read(path)? == library {
         return Ok(());
     }
-    // A program may be loading it at this moment, so it appears whole or not at all.
+    // A program may be loading the file at this moment, so it appears whole or not at all.
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     draft.write_all(library)?;
-    draft
-        .as_file()
-        .set_permissions(Permissions::from_mode(0o644))?;
+    fs::set_permissions(&draft, Permissions::from_mode(0o644))?;
     draft.persist(path)?;
     Ok(())
 }
@@ -65,34 +84,27 @@ fn folder_name(kind: &str, content: impl Hash) -> String {
 
 /// A cache that the user has named is the only one tried, unless it is another user's under `sudo`.
 fn caches() -> Vec<PathBuf> {
-    let absolute = |name| {
-        env::var_os(name)
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute())
-    };
-    let is_anothers = |path: &PathBuf| {
-        path.metadata()
-            .is_ok_and(|folder| !is_trusted(folder.uid()))
-    };
-    if let Some(named) = absolute("XDG_CACHE_HOME").filter(|path| !is_anothers(path)) {
+    let absolute = |name| Some(PathBuf::from(env::var_os(name)?)).filter(|it| it.is_absolute());
+    let is_foreign = |path: &PathBuf| path.metadata().is_ok_and(|it| !is_trusted(it.uid()));
+    if let Some(named) = absolute("XDG_CACHE_HOME").filter(|path| !is_foreign(path)) {
         return vec![named];
     }
     let roots = geteuid().is_root().then(|| ROOTS_CACHE.into());
     let at_home = absolute("HOME").map(|home| home.join(".cache"));
-    [roots, at_home, absolute("XDG_RUNTIME_DIR")]
-        .into_iter()
-        .flatten()
-        .collect()
+    let caches = [roots, at_home, absolute("XDG_RUNTIME_DIR")];
+    caches.into_iter().flatten().collect()
 }
 
-fn in_first(
+/// Calls `make` with the library's path in folder `name` of each cache, until it works in one.
+fn in_first_cache(
     caches: Vec<PathBuf>,
     name: &str,
-    make: impl Fn(&Path) -> io::Result<()>,
-) -> io::Result<PathBuf> {
+    make: impl Fn(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    ensure!(!caches.is_empty(), "neither XDG_CACHE_HOME nor HOME is set");
     let mut refusals = Vec::new();
     for cache in caches {
-        let made = prepare(&cache.join(name)).and_then(|folder| {
+        let made = make_private_folder(&cache.join(name)).and_then(|folder| {
             let path = folder.join(FILE_NAME);
             make(&path).map(|()| path)
         });
@@ -101,17 +113,11 @@ fn in_first(
             Err(error) => refusals.push(format!("{}: {error}", cache.display())),
         }
     }
-    if refusals.is_empty() {
-        refusals.push("neither XDG_CACHE_HOME nor HOME is set".to_owned());
-    }
-    Err(io::Error::other(refusals.join("; ")))
+    bail!(refusals.join("; "))
 }
 
-fn prepare(folder: &Path) -> io::Result<PathBuf> {
-    let missing: Vec<_> = folder
-        .ancestors()
-        .take_while(|path| !path.exists())
-        .collect();
+fn make_private_folder(folder: &Path) -> Result<PathBuf> {
+    let missing: Vec<_> = folder.ancestors().take_while(|it| !it.exists()).collect();
     // Root must leave nothing in another user's home.
     let existing = folder.ancestors().nth(missing.len()).unwrap_or(folder);
     (existing.canonicalize()?.ancestors()).try_for_each(|path| check_is_private(path, true))?;
@@ -120,12 +126,12 @@ fn prepare(folder: &Path) -> io::Result<PathBuf> {
             // Whatever the umask, the programs that are started must get through.
             Ok(()) => fs::set_permissions(path, Permissions::from_mode(0o755))?,
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            Err(error) => return Err(error),
+            Err(error) => return Err(error.into()),
         }
     }
     let folder = folder.canonicalize()?;
     if !loader_can_name(&folder) {
-        return Err(io::Error::other("it has a space, a colon or a dollar sign"));
+        bail!("it has a space, a colon or a dollar sign");
     }
     for (height, path) in folder.ancestors().enumerate() {
         check_is_private(path, height > 0)?;
@@ -137,34 +143,28 @@ pub fn is_trusted(owner: u32) -> bool {
     [0, geteuid().as_raw()].contains(&owner)
 }
 
-fn check_is_private(folder: &Path, is_ancestor: bool) -> io::Result<()> {
+fn check_is_private(folder: &Path, is_ancestor: bool) -> Result<()> {
     let metadata = folder.metadata()?;
     let mode = Mode::from_raw_mode(metadata.mode());
     // Where each user has a group of their own, the usual umask lets that group write.
     let is_own_group = metadata.gid() == getegid().as_raw() && metadata.gid() == geteuid().as_raw();
     let is_open = mode.contains(Mode::WOTH) || mode.contains(Mode::WGRP) && !is_own_group;
-    // In a user namespace, root may go by another number.
+    // In a user namespace, root may have another uid.
     let is_roots = is_ancestor && metadata.uid() == fs::metadata("/")?.uid();
     if (is_roots || is_trusted(metadata.uid()))
         && (!is_open || is_ancestor && mode.contains(Mode::SVTX))
     {
         return Ok(());
     }
-    let folder = folder.display();
-    Err(io::Error::other(format!(
-        "another user can change {folder}"
-    )))
+    bail!("another user can change {}", folder.display())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn unpack_in(caches: &[&Path], library: &[u8]) -> io::Result<PathBuf> {
-        let caches = caches.iter().map(PathBuf::from).collect();
-        in_first(caches, &folder_name("library", library), |path| {
-            put(library, path)
-        })
+    fn unpack_in(caches: &[&Path], library: &[u8]) -> Result<PathBuf> {
+        super::unpack_in(caches.iter().map(PathBuf::from).collect(), library)
     }
 
     fn mode_of(path: &Path) -> u32 {

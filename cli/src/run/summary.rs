@@ -1,26 +1,28 @@
-//! `rsocket run --summary`: stays as the program's parent, and adds up the records that every
-//! process under it leaves on one board. The record of one that is killed is still there.
+//! `rsocket run --summary`: stays as the program's parent, and adds up the per-connection
+//! statistics that every process under it writes to one shared memory file. A killed process's
+//! records remain.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Write;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rsocket_core::config::settings::{Mode, SUMMARY, Settings};
-use rsocket_core::config::stats::{Board, Cause, Counts, Facts, Flag, NOT_BUSY, Record};
+use rsocket_core::config::stats::{
+    Board, Counts, FallbackCause, NOT_BUSY, ProcessFlag, Record, SocketStatus,
+};
 use rsocket_sys::Descriptor;
 
-use crate::output::{complain, escape, plural, size};
+use crate::output::{escape, plural, print_error, size};
 use crate::sys::{self, Child};
 
 /// How often the records of connections that have ended are freed for others.
-const SWEEP: Duration = Duration::from_millis(100);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 
-/// `execute` returns only if it fails, with the status for that.
+/// Calls `execute` in a child, where it returns only if it fails, with the exit status for that.
 pub fn run(execute: impl FnOnce() -> u8) -> io::Result<u8> {
     let (board, low) = Board::create()?;
-    // It may have the number of a standard descriptor that the caller has closed.
+    // The new file may have taken a standard fd that the caller had closed.
     let file = Descriptor::transient(rustix::io::fcntl_dupfd_cloexec(&low, 3)?);
     drop(low);
     let own_folder = std::fs::canonicalize("/proc/self")?;
@@ -28,7 +30,7 @@ pub fn run(execute: impl FnOnce() -> u8) -> io::Result<u8> {
 
     let (child, mut tally) = (Child::start(execute, file.as_raw_fd())?, Tally::default());
     let status = loop {
-        if let Some(status) = child.wait(SWEEP)? {
+        if let Some(status) = child.relay_signal_and_poll(SWEEP_INTERVAL)? {
             break status;
         }
         for record in board.records(&file).filter(|record| record.has_ended()) {
@@ -38,10 +40,10 @@ pub fn run(execute: impl FnOnce() -> u8) -> io::Result<u8> {
     };
     if child.has_started {
         board.records(&file).for_each(|record| tally.add(record));
-        complain(tally.report());
+        print_error(tally.report());
     }
-    board.abandon();
-    Ok(sys::end_like(status))
+    board.stop_collecting();
+    Ok(sys::mirror_exit(status))
 }
 
 #[derive(Default)]
@@ -51,18 +53,27 @@ struct Total {
     on_tcp: u64,
 }
 
+impl Total {
+    fn add(&mut self, connections: u64, on_ring: u64, on_tcp: u64) {
+        self.connections += connections;
+        self.on_ring = self.on_ring.saturating_add(on_ring);
+        self.on_tcp = self.on_tcp.saturating_add(on_tcp);
+    }
+}
+
 #[derive(Default)]
 struct Tally {
-    /// By whether they were accelerated, and the reason if most of their bytes were not.
-    totals: BTreeMap<(bool, Option<Cause>), Total>,
+    /// Keyed by whether the connections were accelerated, and the reason if most of their bytes
+    /// were not.
+    totals: BTreeMap<(bool, Option<FallbackCause>), Total>,
     /// Connections that several processes may report, by inode.
-    shared: HashMap<u64, (Facts, Counts)>,
+    shared: HashMap<u64, (SocketStatus, Counts)>,
 }
 
 impl Tally {
     fn add(&mut self, record: &Record) {
         let counts = record.counts();
-        let Some(facts) = record.facts().filter(|facts| !facts.is_listener) else {
+        let Some(facts) = record.status().filter(|facts| !facts.is_listener) else {
             return;
         };
         if !facts.is_shared {
@@ -70,28 +81,24 @@ impl Tally {
         }
         let first = || (facts.clone(), counts);
         let known = self.shared.entry(facts.inode).or_insert_with(first);
-        known.1 = known.1.or_more(counts);
+        known.1 = known.1.max_each(counts);
         if facts.relevance() >= known.0.relevance() {
             known.0 = facts;
         }
     }
 
-    fn count(&mut self, facts: Facts, counts: Counts) {
+    fn count(&mut self, facts: SocketStatus, counts: Counts) {
         let cause = facts.cause.unwrap_or_else(|| NOT_BUSY.into());
-        // It may never have connected.
+        // Such a socket may never have connected.
         if counts == Counts::default() && facts.peer.is_none() {
             return;
         }
         let is_accelerated = counts.on_ring() > 0;
         let is_explained =
             !is_accelerated || counts.on_tcp() > counts.on_ring() && cause.code != NOT_BUSY.0;
-        let total = self
-            .totals
-            .entry((is_accelerated, is_explained.then_some(cause)))
-            .or_default();
-        total.connections += 1;
-        total.on_ring = total.on_ring.saturating_add(counts.on_ring());
-        total.on_tcp = total.on_tcp.saturating_add(counts.on_tcp());
+        let key = (is_accelerated, is_explained.then_some(cause));
+        let total = self.totals.entry(key).or_default();
+        total.add(1, counts.on_ring(), counts.on_tcp());
     }
 
     fn report(mut self) -> String {
@@ -99,53 +106,37 @@ impl Tally {
             self.count(facts, counts);
         }
         if self.totals.is_empty() {
-            return match Settings::from_env() {
-                Ok(settings) if settings.mode == Mode::Off => {
-                    format!("no connection was accelerated, because {}", Flag::Off.cause().1)
-                }
-                Ok(settings) if !settings.programs.is_everything() => {
-                    "no connection was accelerated: none carried data in a program that RSOCKET_PROGRAMS chooses".into()
-                }
-                _ => "no connection was accelerated: the library saw none carry data".into(),
-            };
+            return format!("no connection was accelerated{}", why_no_records());
         }
-        let sum =
-            |part: fn(&Total) -> u64| self.totals.values().map(part).fold(0, u64::saturating_add);
-        let (on_ring, on_tcp) = (sum(|total| total.on_ring), sum(|total| total.on_tcp));
-        let all = on_ring.saturating_add(on_tcp);
+        let (mut all, mut accelerated, mut reasons) = (Total::default(), 0, Vec::new());
+        for ((is_accelerated, cause), total) in self.totals {
+            all.add(total.connections, total.on_ring, total.on_tcp);
+            accelerated += if is_accelerated { total.connections } else { 0 };
+            reasons.extend(cause.map(|cause| (is_accelerated, cause, total)));
+        }
+        let bytes = all.on_ring.saturating_add(all.on_tcp);
         // Rounded down, so that 100% means all.
-        let permille = u128::from(on_ring) * 1000 / u128::from(all.max(1));
-        let mut text = format!(
-            "accelerated {} of {}, and {} of {} ({}.{}%)",
-            self.totals
-                .iter()
-                .filter(|(key, _)| key.0)
-                .map(|(_, total)| total.connections)
-                .sum::<u64>(),
-            plural(sum(|total| total.connections), "connection"),
-            size(on_ring),
-            size(all),
-            permille / 10,
-            permille % 10
-        );
-        let rest = self
-            .totals
-            .iter()
-            .filter_map(|((is_accelerated, cause), total)| {
-                Some((is_accelerated, cause.as_ref()?, total))
-            });
-        let mut rest: Vec<_> = rest.collect();
-        rest.sort_by_key(|(.., total)| std::cmp::Reverse(total.on_tcp));
-        for (&is_accelerated, cause, total) in rest {
+        let percent = (u128::from(all.on_ring) * 1000 / u128::from(bytes.max(1))) as f64 / 10.0;
+        let (count, part) = (plural(all.connections, "connection"), size(all.on_ring));
+        let mut text = format!("accelerated {accelerated} of {count}, ");
+        text += &format!("and {part} of {} ({percent:.1}%)", size(bytes));
+        reasons.sort_by_key(|(.., total)| std::cmp::Reverse(total.on_tcp));
+        for (is_accelerated, cause, total) in reasons {
             let how = if is_accelerated { "mostly on" } else { "on" };
-            let (connections, bytes) =
-                (plural(total.connections, "connection"), size(total.on_tcp));
+            let (count, bytes) = (plural(total.connections, "connection"), size(total.on_tcp));
             let (why, code) = (escape(&cause.text), escape(&cause.code));
-            let _ = write!(
-                text,
-                "\n  {connections}, {bytes}, {how} TCP: {why} [{code}]"
-            );
+            text += &format!("\n  {count}, {bytes}, {how} TCP: {why} [{code}]");
         }
         text
+    }
+}
+
+fn why_no_records() -> String {
+    match Settings::from_env().unwrap_or_default() {
+        settings if settings.mode == Mode::Off => {
+            format!(", because {}", ProcessFlag::Off.cause().1)
+        }
+        settings if settings.programs.is_everything() => ": the library saw none carry data".into(),
+        _ => ": none carried data in a program that RSOCKET_PROGRAMS chooses".into(),
     }
 }

@@ -1,8 +1,8 @@
-//! Which sockets to show. A socket must pass every filter.
+//! The flags of `rsocket ss` that choose which sockets to show. A socket must pass every filter.
 
 use rsocket_core::config::settings::{Ports, Programs};
 
-use super::survey::Socket;
+use super::snapshot::Socket;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
@@ -51,14 +51,8 @@ impl Filter {
             && (!self.on_tcp || socket.cause.is_some())
             && (self.reason.is_empty() || self.reason.iter().any(has_reason))
             && (self.pid.is_empty() || holders().any(|holder| self.pid.contains(&holder.pid)))
-            && self
-                .program
-                .as_ref()
-                .is_none_or(|choice| choice.allows(&names))
-            && self
-                .port
-                .as_ref()
-                .is_none_or(|choice| choice.allows(&ports))
+            && self.program.as_ref().is_none_or(|it| it.allows(&names))
+            && self.port.as_ref().is_none_or(|it| it.allows(&ports))
             && (self.address.is_empty() || ends().any(|end| self.address.contains(&end.ip())))
     }
 }

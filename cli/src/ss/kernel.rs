@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use procfs::net::TcpNetEntry;
 use rsocket_core::config::stats::{Counts, diag};
 
 pub const LISTEN: &str = "LISTEN";
 pub const ESTABLISHED: &str = "ESTAB";
 pub const CLOSED: &str = "CLOSED";
-/// In the kernel's order, as `ss` spells them.
+/// The TCP states in the kernel's order, as `ss` spells them.
 const STATES: [&str; 11] = [
     ESTABLISHED,
     "SYN-SENT",
@@ -25,7 +26,8 @@ const STATES: [&str; 11] = [
     "CLOSING",
 ];
 
-/// Several times what makes the library call a connection busy, whatever the size of a segment.
+/// These limits are several times what makes the library call a connection busy, whatever the
+/// segment size.
 const BUSY_SEGMENTS: u32 = 4096;
 const BUSY_BYTES: u64 = 8 << 20;
 
@@ -38,10 +40,10 @@ pub struct TcpSocket {
     pub is_surely_busy: bool,
 }
 
-/// By inode.
+/// One network namespace's sockets, by inode.
 pub type Table = HashMap<u64, TcpSocket>;
 
-/// Reads each namespace once.
+/// Caches the table of each network namespace.
 #[derive(Default)]
 pub struct Tables(HashMap<Option<PathBuf>, Table>);
 
@@ -49,12 +51,9 @@ impl Tables {
     /// A socket stays in the namespace where it was made, which may be ours and not its holder's.
     pub fn find(&mut self, inode: u64, holder: u32) -> Option<&TcpSocket> {
         let is_with_holder = self.of_process(holder).contains_key(&inode);
-        self.of_process(if is_with_holder {
-            holder
-        } else {
-            std::process::id()
-        })
-        .get(&inode)
+        let ours = std::process::id();
+        let pid = if is_with_holder { holder } else { ours };
+        self.of_process(pid).get(&inode)
     }
 
     fn of_process(&mut self, pid: u32) -> &Table {
@@ -68,9 +67,8 @@ impl Tables {
 }
 
 fn state(number: u8) -> &'static str {
-    STATES
-        .get(usize::from(number).wrapping_sub(1))
-        .unwrap_or(&CLOSED)
+    let index = usize::from(number).wrapping_sub(1);
+    STATES.get(index).unwrap_or(&CLOSED)
 }
 
 fn from_netlink() -> Option<Table> {
@@ -92,39 +90,27 @@ fn from_netlink() -> Option<Table> {
 }
 
 fn from_proc(pid: u32) -> Table {
-    let texts = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/{pid}/net/{name}")));
-    let lines = texts.iter().flatten().flat_map(|text| text.lines());
-    lines.filter_map(parse_line).collect()
-}
-
-fn parse_line(line: &str) -> Option<(u64, TcpSocket)> {
-    let fields: Vec<_> = line.split_whitespace().collect();
-    let socket = TcpSocket {
-        local: parse_address(fields.get(1)?)?,
-        peer: parse_address(fields.get(2)?)?,
-        state: state(u8::from_str_radix(fields.get(3)?, 16).ok()?),
-        counts: None,
-        is_surely_busy: false,
+    let Ok(process) = procfs::process::Process::new(pid as i32) else {
+        return Table::new();
     };
-    Some((fields.get(9)?.parse().ok()?, socket))
-}
-
-/// The address is in 32-bit words of this processor's byte order.
-fn parse_address(text: &str) -> Option<SocketAddr> {
-    let (words, port) = text.split_once(':')?;
-    let mut bytes = Vec::new();
-    for start in (0..words.len()).step_by(8) {
-        bytes.extend(
-            u32::from_str_radix(words.get(start..start + 8)?, 16)
-                .ok()?
-                .to_ne_bytes(),
-        );
-    }
-    let ip = match <[u8; 4]>::try_from(&*bytes) {
-        Ok(ipv4) => IpAddr::from(ipv4),
-        Err(_) => IpAddr::from(<[u8; 16]>::try_from(&*bytes).ok()?).to_canonical(),
+    let canonical = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+    let convert = |entry: TcpNetEntry| {
+        let socket = TcpSocket {
+            state: state(entry.state.to_u8()),
+            local: canonical(entry.local_address),
+            peer: canonical(entry.remote_address),
+            counts: None,
+            is_surely_busy: false,
+        };
+        (entry.inode, socket)
     };
-    Some((ip, u16::from_str_radix(port, 16).ok()?).into())
+    let tables = [process.tcp(), process.tcp6()];
+    tables
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(convert)
+        .collect()
 }
 
 #[cfg(test)]

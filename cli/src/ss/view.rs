@@ -1,14 +1,15 @@
-//! A survey as a table or as JSON.
+//! Formats a snapshot of sockets as the table or the JSON of `rsocket ss`.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
+use comfy_table::{CellAlignment, Table, presets};
 use rsocket_core::config::stats::Counts;
 use serde_json::{Value, json};
 
 use super::filter::Filter;
-use super::survey::{Socket, Survey};
-use crate::output::{size, table};
+use super::snapshot::{Snapshot, Socket};
+use crate::output::size;
 
 const HEADINGS: [&str; 10] = [
     "State", "Local", "Peer", "Process", "Via", "Ring-out", "Ring-in", "TCP-out", "TCP-in",
@@ -16,15 +17,10 @@ const HEADINGS: [&str; 10] = [
 ];
 const COUNTS: [&str; 4] = ["ring_sent", "ring_received", "tcp_sent", "tcp_received"];
 
-/// The survey before this one, for rates.
-pub struct Earlier {
-    counts: HashMap<u64, Counts>,
-    age: Duration,
-}
-
 pub struct View<'a> {
-    sockets: Vec<&'a Socket>,
-    earlier: Option<Earlier>,
+    pub sockets: Vec<&'a Socket>,
+    /// With `--watch`: each socket's counts in the previous snapshot, and that snapshot's age.
+    previous: Option<(HashMap<u64, Counts>, Duration)>,
 }
 
 fn columns(counts: Counts) -> [u64; 4] {
@@ -36,55 +32,43 @@ fn columns(counts: Counts) -> [u64; 4] {
     ]
 }
 
-impl Earlier {
-    pub fn new(survey: &Survey, age: Duration) -> Self {
-        let counts = |socket: &Socket| Some((socket.inode, socket.counts?));
-        let counts = survey.sockets.iter().filter_map(counts).collect();
-        Self { counts, age }
-    }
-
-    /// In bytes a second. A socket that is new has moved all of its bytes since then.
-    fn rates(&self, socket: &Socket) -> Option<[u64; 4]> {
-        let now = columns(socket.counts?);
-        let before = self
-            .counts
-            .get(&socket.inode)
-            .copied()
-            .map(columns)
-            .unwrap_or_default();
-        let moved = |column: usize| now[column].saturating_sub(before[column]) as f64;
-        Some(std::array::from_fn(|column| {
-            (moved(column) / self.age.as_secs_f64()) as u64
-        }))
-    }
-}
-
 impl<'a> View<'a> {
-    pub fn new(survey: &'a Survey, filter: &Filter, earlier: Option<Earlier>) -> Self {
-        let sockets = survey
-            .sockets
-            .iter()
-            .filter(|socket| filter.passes(socket))
-            .collect();
-        Self { sockets, earlier }
+    pub fn new(now: &'a Snapshot, filter: &Filter, previous: Option<&Snapshot>) -> Self {
+        let counts = |socket: &Socket| Some((socket.inode, socket.counts?));
+        let remember = |then: &Snapshot| {
+            let counts = then.sockets.iter().filter_map(counts);
+            (counts.collect(), now.taken - then.taken)
+        };
+        Self {
+            sockets: now.sockets.iter().filter(|it| filter.passes(it)).collect(),
+            previous: previous.map(remember),
+        }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.sockets.is_empty()
+    /// In bytes a second. A new socket has moved all of its bytes since the previous snapshot.
+    fn rates(&self, socket: &Socket) -> Option<[u64; 4]> {
+        let ((counts, age), now) = (self.previous.as_ref()?, columns(socket.counts?));
+        let before = columns(counts.get(&socket.inode).copied().unwrap_or_default());
+        let moved = |column: usize| now[column].saturating_sub(before[column]) as f64;
+        Some([0, 1, 2, 3].map(|column| (moved(column) / age.as_secs_f64()) as u64))
     }
 
     pub fn to_table(&self) -> String {
-        let rows = self.sockets.iter().map(|socket| self.row(socket));
-        let rows: Vec<_> = [HEADINGS.map(String::from)]
-            .into_iter()
-            .chain(rows)
-            .collect();
-        table(&rows, 5..9)
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).add_row(HEADINGS);
+        table.add_rows(self.sockets.iter().map(|socket| self.row(socket)));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+            if (5..9).contains(&column.index) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        table.trim_fmt() + "\n"
     }
 
     fn row(&self, socket: &Socket) -> [String; 10] {
-        let (amounts, unit) = match &self.earlier {
-            Some(earlier) => (earlier.rates(socket), "/s"),
+        let (amounts, unit) = match self.previous {
+            Some(_) => (self.rates(socket), "/s"),
             None => (socket.counts.map(columns), ""),
         };
         let amount = |column: usize| amounts.map_or("-".into(), |all| size(all[column]) + unit);
@@ -98,10 +82,7 @@ impl<'a> View<'a> {
             (None, None) => "auto",
             (None, Some(_)) => "tcp",
         };
-        let reason = socket
-            .cause
-            .as_ref()
-            .map(|cause| format!("{} [{}]", cause.text, cause.code));
+        let reason = socket.cause.as_ref();
         [
             socket.state.into(),
             socket.local.to_string(),
@@ -112,7 +93,7 @@ impl<'a> View<'a> {
             amount(1),
             amount(2),
             amount(3),
-            reason.unwrap_or_default(),
+            reason.map_or(String::new(), |it| format!("{} [{}]", it.text, it.code)),
         ]
     }
 
@@ -136,8 +117,8 @@ impl<'a> View<'a> {
             "bytes": socket.counts.map(columns).map(named),
             "reason": socket.cause.as_ref().map(|cause| json!({ "code": cause.code, "text": cause.text })),
         });
-        if let Some(earlier) = &self.earlier {
-            object["bytes_per_second"] = json!(earlier.rates(socket).map(named));
+        if self.previous.is_some() {
+            object["bytes_per_second"] = json!(self.rates(socket).map(named));
         }
         object
     }

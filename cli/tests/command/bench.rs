@@ -10,7 +10,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use rustix::thread::sched_getcpu;
 use serde_json::Value;
 
-use crate::install::{Ended, Install, PATIENCE, compile_library, finish, wait};
+use crate::install::{Ended, Install, TIMEOUT, compile_library, finish, wait};
 
 const BRIEFLY: [&str; 5] = ["bench", "--rounds", "1", "--seconds", "0.02"];
 
@@ -93,29 +93,29 @@ fn the_default_table_has_both_workloads_and_no_progress_in_a_pipe() {
 #[test]
 fn rounds_alternate_and_only_one_side_has_the_library_even_under_it() {
     let install = Install::new();
-    let signer = |letter| {
+    let logger = |letter| {
         format!(
             r#"#include <stdio.h>
             #include <stdlib.h>
             __attribute__((constructor)) static void sign(void) {{
-                FILE *book = fopen(getenv("GUEST_BOOK"), "a");
-                fputs("{letter}", book);
-                fclose(book);
+                FILE *log = fopen(getenv("LOAD_LOG"), "a");
+                fputs("{letter}", log);
+                fclose(log);
             }}"#
         )
     };
-    let (other, book) = (install.path("other.so"), install.path("book"));
-    compile_library(&other, &signer('o'));
-    compile_library(&install.library, &signer('R'));
+    let (other, log) = (install.path("other.so"), install.path("log"));
+    compile_library(&other, &logger('o'));
+    compile_library(&install.library, &logger('R'));
     let preload = format!("{}:{}", other.display(), install.library.display());
     let mut command = install.rsocket(&["bench", "ping-pong", "--rounds=2", "--seconds=0.02"]);
-    finish(command.env("LD_PRELOAD", preload).env("GUEST_BOOK", &book)).output();
+    finish(command.env("LD_PRELOAD", preload).env("LOAD_LOG", &log)).output();
 
     // The loader may run a process's two constructors in either order.
-    let signatures = fs::read_to_string(book).unwrap();
+    let loads = fs::read_to_string(log).unwrap();
     let round = |both| format!("oo{both}{both}");
     let expected = ["Ro", "oR"].map(|both| format!("{both}{}", round(both).repeat(2)));
-    assert!(expected.contains(&signatures), "{signatures}");
+    assert!(expected.contains(&loads), "{loads}");
 }
 
 #[test]
@@ -256,7 +256,7 @@ fn its_children_die_with_it() {
     let started = Instant::now();
     let children = loop {
         let children = children_of(bench.id());
-        if children.len() == 2 || started.elapsed() > PATIENCE {
+        if children.len() == 2 || started.elapsed() > TIMEOUT {
             break children;
         }
         thread::sleep(Duration::from_millis(10));
@@ -269,17 +269,17 @@ fn its_children_die_with_it() {
     assert_eq!(watched.len(), 2);
     for child in watched {
         let mut ending = [PollFd::new(&child, PollFlags::IN)];
-        let ended = poll(&mut ending, Some(&PATIENCE.try_into().unwrap()));
+        let ended = poll(&mut ending, Some(&TIMEOUT.try_into().unwrap()));
         assert_eq!(ended, Ok(1));
     }
 }
 
 pub fn children_of(parent: u32) -> Vec<Pid> {
-    let mark = format!("\nPPid:\t{parent}\n");
+    let parent_line = format!("\nPPid:\t{parent}\n");
     let as_child = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let status = fs::read_to_string(entry.path().join("status")).ok()?;
-        status.contains(&mark).then_some(pid)
+        status.contains(&parent_line).then_some(pid)
     };
     let processes = fs::read_dir("/proc").unwrap().flatten();
     processes.filter_map(as_child).collect()

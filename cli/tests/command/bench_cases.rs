@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::bench::{brief_bench, report};
-use crate::install::{Install, PATIENCE, compile_library, finish, wait};
+use crate::install::{Install, TIMEOUT, compile_library, finish, wait};
 
 fn results(arguments: &[&str]) -> Vec<Value> {
     let ended = finish(brief_bench(&Install::new(), arguments).arg("--json"));
@@ -114,29 +114,29 @@ fn workloads_that_no_upgrade_can_touch_claim_no_path() {
 #[test]
 fn one_end_can_have_the_library_alone_and_both_can_share_a_core() {
     let install = Install::new();
-    let signer = r#"#define _GNU_SOURCE
+    let logger = r#"#define _GNU_SOURCE
         #include <sched.h>
         #include <stdio.h>
         #include <stdlib.h>
         __attribute__((constructor)) static void sign(int count, char **arguments) {
-            FILE *book = fopen(getenv("GUEST_BOOK"), "a");
-            fprintf(book, "%s on %d\n", arguments[6], sched_getcpu());
-            fclose(book);
+            FILE *log = fopen(getenv("LOAD_LOG"), "a");
+            fprintf(log, "%s on %d\n", arguments[6], sched_getcpu());
+            fclose(log);
         }"#;
-    compile_library(&install.library, signer);
-    let book = install.path("book");
+    compile_library(&install.library, logger);
+    let log = install.path("log");
     let flags = [
         "ping-pong",
         "--one-core",
         "--transports=client-only,server-only",
         "--json",
     ];
-    let ended = finish(brief_bench(&install, &flags).env("GUEST_BOOK", &book));
+    let ended = finish(brief_bench(&install, &flags).env("LOAD_LOG", &log));
     let machine = &report(&ended)["machine"];
     let cpu = &machine["server_cpu"];
     assert_eq!(&machine["client_cpu"], cpu);
     let expected = format!("client on {cpu}\nserver on {cpu}\n");
-    assert_eq!(fs::read_to_string(book).unwrap(), expected);
+    assert_eq!(fs::read_to_string(log).unwrap(), expected);
     for words in ["ON TCP", "only one CPU"] {
         assert!(!ended.stderr.contains(words), "{}", ended.stderr);
     }
@@ -166,13 +166,13 @@ fn a_run_is_saved_with_its_plots_and_never_over_another() {
 #[test]
 fn the_cases_before_one_that_fails_are_still_reported() {
     let install = Install::new();
-    let saboteur = r#"#include <string.h>
+    let failing = r#"#include <string.h>
         #include <unistd.h>
         __attribute__((constructor)) static void fail(int count, char **arguments) {
             if (count > 4 && !strcmp(arguments[4], "100"))
                 _exit(3);
         }"#;
-    compile_library(&install.library, saboteur);
+    compile_library(&install.library, failing);
     let flags = ["ping-pong", "--sizes=64,100", "--save"];
     let ended = finish(brief_bench(&install, &flags).arg(install.path("run")));
     assert_eq!(ended.status.code(), Some(1));
@@ -192,7 +192,7 @@ fn an_interrupted_run_leaves_no_folder_behind() {
     let mut command = install.rsocket(&["bench", "nginx", "-P1", "--seconds=100"]);
     let bench = command.env("TMPDIR", &temporary).spawn().unwrap();
     let started = Instant::now();
-    while folders() == 0 && started.elapsed() < PATIENCE {
+    while folders() == 0 && started.elapsed() < TIMEOUT {
         thread::sleep(Duration::from_millis(5));
     }
     let had_folder = folders() == 1;

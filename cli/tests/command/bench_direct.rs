@@ -63,7 +63,7 @@ fn tokio_compares_its_own_types_with_ours_by_default() {
     assert!((number(&ours["gain_over_tcp"]) / gain - 1.0).abs() < 1e-9);
 }
 
-/// No card has the address 127.0.0.1.
+/// No NIC has the address 127.0.0.1.
 #[test]
 fn without_a_provider_the_direct_api_fails_or_is_listed_as_skipped() {
     let install = Install::new();

@@ -1,4 +1,5 @@
-//! The two halves of `rsocket bench` on loopback: what they tell each other, and what they refuse.
+//! `rsocket bench --server` and `--client`, the two halves, on loopback: what they tell each other,
+//! and what they refuse.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,7 +10,7 @@ use rsocket_tests::wait_until;
 use serde_json::{Value, json};
 
 use crate::bench::{children_of, report};
-use crate::install::{Ended, Install, PATIENCE, compile_library, finish, wait};
+use crate::install::{Ended, Install, TIMEOUT, compile_library, finish, wait};
 
 const BRIEFLY: [&str; 4] = [
     "--rounds=1",
@@ -60,11 +61,11 @@ impl Drop for Server {
 }
 
 /// One end of a control connection, played by the test.
-struct Talker(BufReader<TcpStream>);
+struct ControlPeer(BufReader<TcpStream>);
 
-impl Talker {
+impl ControlPeer {
     fn new(socket: TcpStream) -> Self {
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(BufReader::new(socket))
     }
 
@@ -73,25 +74,25 @@ impl Talker {
     }
 
     fn welcomed_by(server: &Server) -> Self {
-        let mut talker = Self::to(server);
-        assert_eq!(talker.ask(hello(2))["reply"], "welcome");
-        talker
+        let mut peer = Self::to(server);
+        assert_eq!(peer.ask(hello(2))["reply"], "welcome");
+        peer
     }
 
-    fn say(&mut self, message: impl ToString) {
+    fn send(&mut self, message: impl ToString) {
         let line = message.to_string() + "\n";
         self.0.get_mut().write_all(line.as_bytes()).unwrap();
     }
 
-    fn hear(&mut self) -> Value {
+    fn receive(&mut self) -> Value {
         let mut line = String::new();
         self.0.read_line(&mut line).unwrap();
         serde_json::from_str(&line).unwrap()
     }
 
     fn ask(&mut self, message: impl ToString) -> Value {
-        self.say(message);
-        self.hear()
+        self.send(message);
+        self.receive()
     }
 
     #[track_caller]
@@ -135,10 +136,10 @@ fn against_replies(replies: Vec<String>, arguments: &[&str]) -> Ended {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
-        let mut talker = Talker::new(listener.accept().unwrap().0);
+        let mut peer = ControlPeer::new(listener.accept().unwrap().0);
         for reply in replies {
-            talker.hear();
-            talker.say(reply);
+            peer.receive();
+            peer.send(reply);
         }
     });
     finish(&mut client(&Install::new(), port, arguments))
@@ -201,15 +202,15 @@ fn each_end_has_its_own_half_s_settings_and_trusts_the_other() {
     let install = Install::new();
     compile_constructor(
         &install.library,
-        r#"FILE *book = fopen(getenv("GUEST_BOOK"), "a");
-        fprintf(book, "%s %s %s\n", getenv("RSOCKET_MODE") ?: "-",
+        r#"FILE *log = fopen(getenv("LOAD_LOG"), "a");
+        fprintf(log, "%s %s %s\n", getenv("RSOCKET_MODE") ?: "-",
             getenv("RSOCKET_NETWORKS") ?: "-", getenv("RSOCKET_PROVIDERS") ?: "-");
-        fclose(book);"#,
+        fclose(log);"#,
     );
-    let books = ["server", "client"].map(|name| install.path(name));
+    let logs = ["server", "client"].map(|name| install.path(name));
     let mut command = install.rsocket(&[]);
     command
-        .env("GUEST_BOOK", &books[0])
+        .env("LOAD_LOG", &logs[0])
         .env("RSOCKET_PROVIDERS", "shm");
     let server = Server::start(&mut command, "127.0.0.2", &[]);
     let mut command = install.rsocket(&[
@@ -221,7 +222,7 @@ fn each_end_has_its_own_half_s_settings_and_trusts_the_other() {
     command
         .args(BRIEFLY)
         .arg(format!("--port={}", server.port))
-        .env("GUEST_BOOK", &books[1]);
+        .env("LOAD_LOG", &logs[1]);
     let report = report(&finish(&mut command));
     assert_eq!(
         report["server"]["settings"],
@@ -229,7 +230,7 @@ fn each_end_has_its_own_half_s_settings_and_trusts_the_other() {
     );
     finish(command.env("RSOCKET_NETWORKS", "127.0.0.0/8")).output();
 
-    let [on_server, on_client] = books.map(|book| fs::read_to_string(book).unwrap());
+    let [on_server, on_client] = logs.map(|log| fs::read_to_string(log).unwrap());
     assert_eq!(on_server, "- 127.0.0.1/32 shm\nnative - shm\n".repeat(2));
     assert_eq!(
         on_client,
@@ -265,13 +266,13 @@ fn a_transport_that_cannot_connect_is_skipped_unless_it_was_named() {
 fn the_server_refuses_bad_clients_and_goes_on() {
     let install = Install::new();
     let server = server(&install, &[]);
-    Talker::to(&server).assert_refused("GET / HTTP/1.0", "not of the protocol");
-    Talker::to(&server).assert_refused(
+    ControlPeer::to(&server).assert_refused("GET / HTTP/1.0", "not of the protocol");
+    ControlPeer::to(&server).assert_refused(
         hello(1),
         "version 1 of the protocol, and the server version 2",
     );
-    Talker::to(&server).assert_refused(start("stream", "tcp", 1), "begin with hello");
-    Talker::to(&server).assert_refused("x".repeat(64 << 10), "longer than");
+    ControlPeer::to(&server).assert_refused(start("stream", "tcp", 1), "begin with hello");
+    ControlPeer::to(&server).assert_refused("x".repeat(64 << 10), "longer than");
     for (request, words) in [
         (
             start("iperf3", "tcp", 1),
@@ -296,9 +297,9 @@ fn the_server_refuses_bad_clients_and_goes_on() {
             "out of turn",
         ),
     ] {
-        Talker::welcomed_by(&server).assert_refused(request, words);
+        ControlPeer::welcomed_by(&server).assert_refused(request, words);
     }
-    let mut greedy = Talker::welcomed_by(&server);
+    let mut greedy = ControlPeer::welcomed_by(&server);
     assert_eq!(greedy.ask(start("stream", "tcp", 1))["reply"], "listening");
     greedy.assert_refused(start("stream", "tcp", 1), "out of turn");
     assert_eq!(server.round_servers(), 0);
@@ -309,21 +310,21 @@ fn the_server_refuses_bad_clients_and_goes_on() {
 fn a_client_that_vanishes_leaves_no_server_running() {
     let install = Install::new();
     let server = server(&install, &[]);
-    let mut talker = Talker::welcomed_by(&server);
-    talker.ask(start("ping-pong", "tcp", 60_000));
+    let mut peer = ControlPeer::welcomed_by(&server);
+    peer.ask(start("ping-pong", "tcp", 60_000));
     assert_eq!(server.round_servers(), 1);
-    drop(talker);
+    drop(peer);
     wait_until("the round's server is gone", || server.round_servers() == 0);
-    Talker::welcomed_by(&server);
+    ControlPeer::welcomed_by(&server);
 }
 
 #[test]
 fn a_silent_caller_is_dropped_and_is_not_the_one_client() {
     let install = Install::new();
     let server = server(&install, &["--once"]);
-    let mut silent = Talker::to(&server);
+    let mut silent = ControlPeer::to(&server);
     finish(&mut client(&install, server.port, &["--transports=tcp"])).output();
-    assert_eq!(silent.hear()["reason"], "no message came in 5s");
+    assert_eq!(silent.receive()["reason"], "no message came in 5s");
     let ended = server.wait();
     ended.output();
     assert!(
@@ -373,7 +374,7 @@ fn a_port_in_use_and_a_missing_server_are_named() {
     finish(&mut install.rsocket(&second))
         .assert_failed(1, &format!("cannot listen on 127.0.0.1:{port}"));
     // A connection of our own keeps the port from being given to anybody else.
-    let _holder = Talker::welcomed_by(&server);
+    let _holder = ControlPeer::welcomed_by(&server);
     drop(server);
     finish(&mut client(&install, port, &[]))
         .assert_failed(1, "is `rsocket bench --server` running");

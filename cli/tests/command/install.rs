@@ -1,18 +1,17 @@
-//! A private copy of the command beside a stand-in library, and ways to run it with a time-out.
+//! A private copy of the command beside a stub library, and ways to run it with a time-out.
 
-use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 pub const LIBRARY: &str = "librsocket_preload.so";
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Install {
     root: TempDir,
@@ -104,9 +103,9 @@ pub fn wait(child: Child) -> Ended {
     let pid = Pid::from_child(&child);
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
-    let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+    let Ok(output) = receiver.recv_timeout(TIMEOUT) else {
         kill_process(pid, Signal::KILL).unwrap();
-        panic!("the command did not end in {PATIENCE:?}");
+        panic!("the command did not end in {TIMEOUT:?}");
     };
     Ended {
         status: output.status,

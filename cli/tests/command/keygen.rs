@@ -1,9 +1,9 @@
-//! `rsocket keygen`.
+//! `rsocket keygen` makes private, valid keys, and never replaces a file.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use rsocket_core::protocol::key::Key;
+use rsocket_core::config::key_file;
 
 use crate::install::{Install, finish};
 
@@ -14,12 +14,12 @@ fn each_key_is_new_private_and_sound() {
         let path = install.path(name);
         assert_eq!(finish(install.rsocket(&["keygen"]).arg(&path)).output(), "");
         assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
-        Key::load(&path).unwrap().sign(&[])
+        key_file::load(&path).unwrap().sign(&[])
     });
     assert_ne!(keys[0], keys[1]);
     let printed = finish(&mut install.rsocket(&["keygen", "-"]));
     assert_eq!(printed.output().len(), 65);
-    assert!(Key::parse(printed.output().as_bytes()).is_ok());
+    assert!(key_file::parse(printed.output().as_bytes()).is_ok());
 }
 
 #[test]

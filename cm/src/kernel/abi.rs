@@ -1,68 +1,6 @@
-//! The kernel's commands and answers, under the names that `<rdma/rdma_user_cm.h>` gives them.
+//! The commands and responses of the kernel's connection manager, from `<rdma/rdma_user_cm.h>`.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-/// Defines the constants, and lists them for the test against the header.
-macro_rules! constants {
-    ($($name:ident: $type:ty = $value:literal as $c:expr;)*) => {
-        $(pub const $name: $type = $value;)*
-
-        #[cfg(test)]
-        pub const CONSTANTS: &[(&str, u64)] = &[$((stringify!($c), $name as u64)),*];
-    };
-}
-
-/// Defines the structures, and lists their layouts for the test against the header.
-macro_rules! structures {
-    ($($name:ident as $c:ident { $($field:ident: $type:ty),* $(,)? })*) => {
-        $(
-            #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-            #[repr(C)]
-            pub struct $name {
-                $(pub $field: $type),*
-            }
-        )*
-
-        #[cfg(test)]
-        pub const LAYOUTS: &[super::layouts::Layout] = &[$(super::layouts::Layout {
-            name: stringify!($c),
-            size: size_of::<$name>(),
-            fields: &[$(
-                (stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())
-            ),*],
-        }),*];
-    };
-}
-
-constants! {
-    CREATE_ID: u32 = 0 as RDMA_USER_CM_CMD_CREATE_ID;
-    DESTROY_ID: u32 = 1 as RDMA_USER_CM_CMD_DESTROY_ID;
-    RESOLVE_ROUTE: u32 = 4 as RDMA_USER_CM_CMD_RESOLVE_ROUTE;
-    CONNECT: u32 = 6 as RDMA_USER_CM_CMD_CONNECT;
-    LISTEN: u32 = 7 as RDMA_USER_CM_CMD_LISTEN;
-    ACCEPT: u32 = 8 as RDMA_USER_CM_CMD_ACCEPT;
-    REJECT: u32 = 9 as RDMA_USER_CM_CMD_REJECT;
-    DISCONNECT: u32 = 10 as RDMA_USER_CM_CMD_DISCONNECT;
-    INIT_QP_ATTR: u32 = 11 as RDMA_USER_CM_CMD_INIT_QP_ATTR;
-    GET_EVENT: u32 = 12 as RDMA_USER_CM_CMD_GET_EVENT;
-    SET_OPTION: u32 = 14 as RDMA_USER_CM_CMD_SET_OPTION;
-    MIGRATE_ID: u32 = 18 as RDMA_USER_CM_CMD_MIGRATE_ID;
-    QUERY: u32 = 19 as RDMA_USER_CM_CMD_QUERY;
-    BIND: u32 = 20 as RDMA_USER_CM_CMD_BIND;
-    RESOLVE_ADDR: u32 = 21 as RDMA_USER_CM_CMD_RESOLVE_ADDR;
-
-    PORT_SPACE: u16 = 0x106 as RDMA_PS_TCP;
-    QUERY_ADDR: u32 = 0 as RDMA_USER_CM_QUERY_ADDR;
-    QUERY_PATH: u32 = 1 as RDMA_USER_CM_QUERY_PATH;
-
-    LEVEL_ID: u32 = 0 as RDMA_OPTION_ID;
-    LEVEL_IB: u32 = 1 as RDMA_OPTION_IB;
-    TOS: u32 = 0 as RDMA_OPTION_ID_TOS;
-    REUSEADDR: u32 = 1 as RDMA_OPTION_ID_REUSEADDR;
-    AFONLY: u32 = 2 as RDMA_OPTION_ID_AFONLY;
-    IB_PATH: u32 = 1 as RDMA_OPTION_IB_PATH;
-    PRIMARY_PATH: u32 = 0x2b as IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL;
-}
 
 /// The kernel's `rdma_cm_event_type`, which it does not export in a header.
 pub mod event {
@@ -80,7 +18,7 @@ pub mod event {
     pub const DEVICE_REMOVAL: u32 = 11;
 }
 
-/// The kernel's `ib_qp_state`, likewise.
+/// The kernel's `ib_qp_state`, which no header exports either.
 pub mod state {
     pub const INIT: u32 = 1;
     pub const READY_TO_RECEIVE: u32 = 2;
@@ -90,61 +28,97 @@ pub mod state {
 /// A `sockaddr_storage`.
 pub type Storage = [u8; 128];
 
-structures! {
-    Header as rdma_ucm_cmd_hdr { cmd: u32, r#in: u16, out: u16 }
-    CreateId as rdma_ucm_create_id { uid: u64, response: u64, ps: u16, qp_type: u8, reserved: [u8; 5] }
-    Created as rdma_ucm_create_id_resp { id: u32 }
-    DestroyId as rdma_ucm_destroy_id { response: u64, id: u32, reserved: u32 }
-    Destroyed as rdma_ucm_destroy_id_resp { events_reported: u32 }
-    MigrateId as rdma_ucm_migrate_id { response: u64, id: u32, fd: u32 }
-    Migrated as rdma_ucm_migrate_resp { events_reported: u32 }
-    SetOption as rdma_ucm_set_option { optval: u64, id: u32, level: u32, optname: u32, optlen: u32 }
-    Bind as rdma_ucm_bind { id: u32, addr_size: u16, reserved: u16, addr: Storage }
-    Listen as rdma_ucm_listen { id: u32, backlog: u32 }
-    ResolveAddress as rdma_ucm_resolve_addr {
+rsocket_sys::c_layout! {
+    #![derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+
+    const CREATE_ID: u32 = 0 => "RDMA_USER_CM_CMD_CREATE_ID";
+    const DESTROY_ID: u32 = 1 => "RDMA_USER_CM_CMD_DESTROY_ID";
+    const RESOLVE_ROUTE: u32 = 4 => "RDMA_USER_CM_CMD_RESOLVE_ROUTE";
+    const CONNECT: u32 = 6 => "RDMA_USER_CM_CMD_CONNECT";
+    const LISTEN: u32 = 7 => "RDMA_USER_CM_CMD_LISTEN";
+    const ACCEPT: u32 = 8 => "RDMA_USER_CM_CMD_ACCEPT";
+    const REJECT: u32 = 9 => "RDMA_USER_CM_CMD_REJECT";
+    const DISCONNECT: u32 = 10 => "RDMA_USER_CM_CMD_DISCONNECT";
+    const INIT_QP_ATTR: u32 = 11 => "RDMA_USER_CM_CMD_INIT_QP_ATTR";
+    const GET_EVENT: u32 = 12 => "RDMA_USER_CM_CMD_GET_EVENT";
+    const SET_OPTION: u32 = 14 => "RDMA_USER_CM_CMD_SET_OPTION";
+    const MIGRATE_ID: u32 = 18 => "RDMA_USER_CM_CMD_MIGRATE_ID";
+    const QUERY: u32 = 19 => "RDMA_USER_CM_CMD_QUERY";
+    const BIND: u32 = 20 => "RDMA_USER_CM_CMD_BIND";
+    const RESOLVE_ADDR: u32 = 21 => "RDMA_USER_CM_CMD_RESOLVE_ADDR";
+
+    const PORT_SPACE: u16 = 0x106 => "RDMA_PS_TCP";
+    const QUERY_ADDR: u32 = 0 => "RDMA_USER_CM_QUERY_ADDR";
+    const QUERY_PATH: u32 = 1 => "RDMA_USER_CM_QUERY_PATH";
+
+    const LEVEL_ID: u32 = 0 => "RDMA_OPTION_ID";
+    const LEVEL_IB: u32 = 1 => "RDMA_OPTION_IB";
+    const TOS: u32 = 0 => "RDMA_OPTION_ID_TOS";
+    const REUSEADDR: u32 = 1 => "RDMA_OPTION_ID_REUSEADDR";
+    const AFONLY: u32 = 2 => "RDMA_OPTION_ID_AFONLY";
+    const IB_PATH: u32 = 1 => "RDMA_OPTION_IB_PATH";
+    const PRIMARY_PATH: u32 = 0x2b => "IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL";
+
+    struct Header => "rdma_ucm_cmd_hdr" { cmd: u32, r#in: u16, out: u16 }
+    struct CreateId => "rdma_ucm_create_id" {
+        uid: u64, response: u64, ps: u16, qp_type: u8, reserved: [u8; 5],
+    }
+    struct Created => "rdma_ucm_create_id_resp" { id: u32 }
+    struct DestroyId => "rdma_ucm_destroy_id" { response: u64, id: u32, reserved: u32 }
+    struct Destroyed => "rdma_ucm_destroy_id_resp" { events_reported: u32 }
+    struct MigrateId => "rdma_ucm_migrate_id" { response: u64, id: u32, fd: u32 }
+    struct Migrated => "rdma_ucm_migrate_resp" { events_reported: u32 }
+    struct SetOption => "rdma_ucm_set_option" {
+        optval: u64, id: u32, level: u32, optname: u32, optlen: u32,
+    }
+    struct Bind => "rdma_ucm_bind" { id: u32, addr_size: u16, reserved: u16, addr: Storage }
+    struct Listen => "rdma_ucm_listen" { id: u32, backlog: u32 }
+    struct ResolveAddress => "rdma_ucm_resolve_addr" {
         id: u32, timeout_ms: u32, src_size: u16, dst_size: u16, reserved: u32,
         src_addr: Storage, dst_addr: Storage,
     }
-    ResolveRoute as rdma_ucm_resolve_route { id: u32, timeout_ms: u32 }
+    struct ResolveRoute => "rdma_ucm_resolve_route" { id: u32, timeout_ms: u32 }
 
-    Query as rdma_ucm_query { response: u64, id: u32, option: u32 }
-    Addresses as rdma_ucm_query_addr_resp {
+    struct Query => "rdma_ucm_query" { response: u64, id: u32, option: u32 }
+    struct Addresses => "rdma_ucm_query_addr_resp" {
         node_guid: u64, port_num: u8, reserved: u8, pkey: u16, src_size: u16, dst_size: u16,
         src_addr: Storage, dst_addr: Storage, ibdev_index: u32, reserved1: u32,
     }
-    PathCount as rdma_ucm_query_path_resp { num_paths: u32, reserved: u32 }
-    PathData as ib_path_rec_data { flags: u32, reserved: u32, path_rec: [u8; 64] }
+    struct PathCount => "rdma_ucm_query_path_resp" { num_paths: u32, reserved: u32 }
+    struct PathData => "ib_path_rec_data" { flags: u32, reserved: u32, path_rec: [u8; 64] }
 
-    Parameters as rdma_ucm_conn_param {
+    struct Parameters => "rdma_ucm_conn_param" {
         qp_num: u32, qkey: u32, private_data: [u8; 256], private_data_len: u8, srq: u8,
         responder_resources: u8, initiator_depth: u8, flow_control: u8, retry_count: u8,
         rnr_retry_count: u8, valid: u8,
     }
-    Connect as rdma_ucm_connect { conn_param: Parameters, id: u32, reserved: u32, ece: [u32; 2] }
-    Accept as rdma_ucm_accept {
+    struct Connect => "rdma_ucm_connect" {
+        conn_param: Parameters, id: u32, reserved: u32, ece: [u32; 2],
+    }
+    struct Accept => "rdma_ucm_accept" {
         uid: u64, conn_param: Parameters, id: u32, reserved: u32, ece: [u32; 2],
     }
-    Reject as rdma_ucm_reject {
+    struct Reject => "rdma_ucm_reject" {
         id: u32, private_data_len: u8, reason: u8, reserved: [u8; 2], private_data: [u8; 256],
     }
-    Disconnect as rdma_ucm_disconnect { id: u32 }
+    struct Disconnect => "rdma_ucm_disconnect" { id: u32 }
 
-    GetEvent as rdma_ucm_get_event { response: u64 }
-    Event as rdma_ucm_event_resp {
+    struct GetEvent => "rdma_ucm_get_event" { response: u64 }
+    struct Event => "rdma_ucm_event_resp" {
         uid: u64, id: u32, event: u32, status: i32, param: EventParameters, reserved: u32,
         ece: [u32; 2],
     }
 
-    InitPair as rdma_ucm_init_qp_attr { response: u64, id: u32, qp_state: u32 }
-    GlobalRoute as ib_uverbs_global_route {
+    struct InitPair => "rdma_ucm_init_qp_attr" { response: u64, id: u32, qp_state: u32 }
+    struct GlobalRoute => "ib_uverbs_global_route" {
         dgid: [u8; 16], flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8,
         reserved: u8,
     }
-    Vector as ib_uverbs_ah_attr {
+    struct Vector => "ib_uverbs_ah_attr" {
         grh: GlobalRoute, dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8,
         port_num: u8, reserved: u8,
     }
-    PairAttributes as ib_uverbs_qp_attr {
+    struct PairAttributes => "ib_uverbs_qp_attr" {
         qp_attr_mask: u32, qp_state: u32, cur_qp_state: u32, path_mtu: u32, path_mig_state: u32,
         qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
         ah_attr: Vector, alt_ah_attr: Vector,
@@ -173,9 +147,15 @@ pub struct Paths {
 }
 
 impl Event {
-    /// As long as the message's field, since the wire does not say how much of it was filled.
+    /// The private data, padded to the message's limit: the wire does not say how much was filled.
     pub fn private_data(&self) -> Vec<u8> {
         let parameters = &self.param.conn;
         parameters.private_data[..parameters.private_data_len.into()].to_vec()
     }
+}
+
+#[test]
+fn structures_and_constants_match_the_kernels_header() {
+    let checked = rsocket_sys::layout::check(&["rdma/rdma_user_cm.h"], &facts());
+    assert_eq!(checked, Ok(()));
 }

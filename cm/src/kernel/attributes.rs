@@ -1,16 +1,18 @@
-//! What the two queue pairs agree on: what we offer, and what we take from the kernel.
+//! The queue pair attributes of a connection over a NIC: those that we offer in the handshake, and
+//! those that the kernel derives from both ends' messages.
 
 use rsocket_verbs::{Endpoint, Gid, Path, Retries};
 use rustix::io::Result;
 use zerocopy::FromZeros;
 
 use super::abi::{self, PairAttributes, state};
-use super::handle::Handle;
+use super::id::KernelId;
+use crate::backend::HandshakeNumbers;
+use crate::error::{self, Error};
 use crate::path::mtu_bytes;
-use crate::{Error, Pairing};
 
 /// Queue pair and sequence numbers have 24 bits.
-const NUMBER: u32 = (1 << 24) - 1;
+const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// RDMA reads that may be outstanding, seen from this end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +22,7 @@ pub struct Reads {
 }
 
 impl Reads {
-    /// One each way. A peer may take a request for more than its device allows as an error.
+    /// What a request asks for: one read each way. A peer may reject more than its device allows.
     pub fn asked(max_reads: u8) -> Self {
         let reads = max_reads.min(1);
         Self {
@@ -30,7 +32,7 @@ impl Reads {
     }
 }
 
-/// `data` is within the limit for its message.
+/// The parameters of a request or a reply. `data` must be within that message's limit.
 pub fn parameters(pair: u32, reads: Reads, data: &[u8]) -> abi::Parameters {
     let retries = Retries::default();
     let mut parameters = abi::Parameters {
@@ -49,22 +51,22 @@ pub fn parameters(pair: u32, reads: Reads, data: &[u8]) -> abi::Parameters {
 }
 
 /// The kernel's attributes for each step, which it has once the peer's message has come.
-pub struct Agreement {
+pub struct Negotiated {
     init: PairAttributes,
     receiving: PairAttributes,
     sending: PairAttributes,
 }
 
-impl Agreement {
-    pub fn of(handle: &Handle) -> Result<Self> {
+impl Negotiated {
+    pub fn of(id: &KernelId) -> Result<Self> {
         Ok(Self {
-            init: handle.pair_attributes(state::INIT)?,
-            receiving: handle.pair_attributes(state::READY_TO_RECEIVE)?,
-            sending: handle.pair_attributes(state::READY_TO_SEND)?,
+            init: id.pair_attributes(state::INIT)?,
+            receiving: id.pair_attributes(state::READY_TO_RECEIVE)?,
+            sending: id.pair_attributes(state::READY_TO_SEND)?,
         })
     }
 
-    /// No more than the peer offers, nor than the device allows.
+    /// The reads to allow: no more than the peer offers, nor than the device allows.
     pub fn reads(&self, max_reads: u8) -> Reads {
         Reads {
             incoming: self.receiving.max_dest_rd_atomic.min(max_reads),
@@ -72,19 +74,19 @@ impl Agreement {
         }
     }
 
-    pub fn pairing(&self) -> Pairing {
-        Pairing {
-            peer_number: self.receiving.dest_qp_num & NUMBER,
-            peer_sequence: self.receiving.rq_psn & NUMBER,
-            own_sequence: self.sending.sq_psn & NUMBER,
+    pub fn handshake_numbers(&self) -> HandshakeNumbers {
+        HandshakeNumbers {
+            peer_number: self.receiving.dest_qp_num & NUMBER_MASK,
+            peer_sequence: self.receiving.rq_psn & NUMBER_MASK,
+            own_sequence: self.sending.sq_psn & NUMBER_MASK,
         }
     }
 
-    pub fn path(&self, reads: Reads) -> crate::Result<Path> {
+    pub fn path(&self, reads: Reads) -> error::Result<Path> {
         let (receiving, vector) = (&self.receiving, &self.receiving.ah_attr);
         let mut peer = Endpoint::default();
-        let pairing = self.pairing();
-        (peer.number, peer.sequence) = (pairing.peer_number, pairing.peer_sequence);
+        let numbers = self.handshake_numbers();
+        (peer.number, peer.sequence) = (numbers.peer_number, numbers.peer_sequence);
         peer.gid = Gid(vector.grh.dgid);
         peer.lid = vector.dlid;
 
@@ -99,12 +101,13 @@ impl Agreement {
         path.source_path_bits = vector.src_path_bits;
         path.static_rate = vector.static_rate;
         path.partition_index = self.init.pkey_index;
-        path.sequence = Some(pairing.own_sequence);
+        path.sequence = Some(numbers.own_sequence);
         (path.reads_in, path.reads_out) = (reads.incoming, reads.outgoing);
         Ok(path)
     }
 
-    /// The counts are ours whatever the peer asked: librdmacm's 7 would never give up on a dead link.
+    /// The retry counts are ours whatever the peer asked: librdmacm's 7 would never give up on a
+    /// dead link.
     pub fn retries(&self) -> Retries {
         let mut retries = Retries::default();
         retries.timeout = self.sending.timeout;
@@ -116,10 +119,10 @@ impl Agreement {
 mod tests {
     use super::*;
 
-    fn agreement() -> Agreement {
+    fn negotiated() -> Negotiated {
         let [init, mut receiving, sending] = [PairAttributes::new_zeroed(); 3];
         receiving.path_mtu = 2;
-        Agreement {
+        Negotiated {
             init,
             receiving,
             sending,
@@ -128,39 +131,39 @@ mod tests {
 
     #[test]
     fn the_path_has_what_the_kernel_chose() {
-        let mut agreement = agreement();
-        let vector = &mut agreement.receiving.ah_attr;
+        let mut negotiated = negotiated();
+        let vector = &mut negotiated.receiving.ah_attr;
         (vector.dlid, vector.sl, vector.src_path_bits) = (11, 12, 13);
         (vector.grh.traffic_class, vector.grh.sgid_index) = (96, 3);
-        (agreement.receiving.rq_psn, agreement.sending.sq_psn) = (0xff00_0001, 2);
-        agreement.init.pkey_index = 4;
+        (negotiated.receiving.rq_psn, negotiated.sending.sq_psn) = (0xff00_0001, 2);
+        negotiated.init.pkey_index = 4;
 
-        let path = agreement.path(Reads::asked(16)).unwrap();
+        let path = negotiated.path(Reads::asked(16)).unwrap();
         assert_eq!((path.mtu, path.traffic_class), (Some(512), 96));
         assert_eq!((path.peer.sequence, path.sequence), (1, Some(2)));
         assert_eq!((path.source_gid_index, path.partition_index), (3, 4));
         assert_eq!((path.peer.lid, path.service_level), (11, 12));
         assert_eq!((path.source_path_bits, path.is_global), (13, Some(false)));
 
-        agreement.receiving.path_mtu = 15;
-        let error = agreement.path(Reads::asked(16)).unwrap_err();
+        negotiated.receiving.path_mtu = 15;
+        let error = negotiated.path(Reads::asked(16)).unwrap_err();
         assert!(matches!(error, Error::Handshake("an unknown MTU")));
     }
 
     #[test]
     fn a_peer_cannot_make_us_retry_for_ever() {
-        let mut agreement = agreement();
-        (agreement.sending.retry_cnt, agreement.sending.timeout) = (7, 17);
-        let retries = agreement.retries();
+        let mut negotiated = negotiated();
+        (negotiated.sending.retry_cnt, negotiated.sending.timeout) = (7, 17);
+        let retries = negotiated.retries();
         assert_eq!((retries.transport, retries.receiver_not_ready), (6, 7));
         assert_eq!(retries.timeout, 17);
     }
 
     #[test]
     fn reads_stay_within_the_offer_and_the_device() {
-        let mut agreement = agreement();
-        agreement.receiving.max_dest_rd_atomic = 200;
-        let Reads { incoming, outgoing } = agreement.reads(16);
+        let mut negotiated = negotiated();
+        negotiated.receiving.max_dest_rd_atomic = 200;
+        let Reads { incoming, outgoing } = negotiated.reads(16);
         assert_eq!((incoming, outgoing), (16, 0));
         assert_eq!([0, 16].map(|max| Reads::asked(max).outgoing), [0, 1]);
     }

@@ -1,4 +1,5 @@
-//! One end of a connection that the kernel makes.
+//! One end of a connection over a NIC. It turns an id's steps into commands to the kernel's
+//! connection manager, and the kernel's events into ours.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -10,38 +11,39 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::abi::{self, event};
-use super::attributes::{Agreement, Reads, parameters};
-use super::handle::{Handle, failure};
-use super::{Port, port, records};
+use super::attributes::{Negotiated, Reads, parameters};
+use super::id::{KernelId, command_error};
+use super::sys;
 use crate::address::scoped;
-use crate::connection::{self, Details, Phase};
+use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Phase, Request};
+use crate::error::{Error, Rejection, Result};
 use crate::options::Options;
-use crate::{Error, Event, Id, Pairing, PathRecord, Rejection, Result};
+use crate::path::PathRecord;
 
-/// The kernel needs some limit. This one outlasts its three neighbour probes.
-const RESOLVING: Duration = Duration::from_secs(5);
+/// The default timeout for resolving, which the kernel requires. It outlasts three ARP probes.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub struct Connection {
-    handle: Handle,
+pub struct KernelConnection {
+    id: KernelId,
     peer: IpAddr,
     port: u8,
     /// A type of service that came too late for the route, and so holds only for what we send.
-    own_class: Option<u8>,
+    late_traffic_class: Option<u8>,
 }
 
-/// Where the kernel has put an id.
-struct Place {
+/// The device, port and addresses to which the kernel has bound an id.
+struct Location {
     device: Device<Any>,
     port: u8,
     local: SocketAddr,
     peer: SocketAddr,
 }
 
-impl Place {
-    fn of(handle: &Handle, options: Options) -> Result<Self> {
-        let found = handle.addresses().map_err(failure("querying an id"))?;
-        let ends = [found.src_addr, found.dst_addr].map(records::unpack_address);
+impl Location {
+    fn of(id: &KernelId, options: Options) -> Result<Self> {
+        let found = id.addresses()?;
+        let ends = [found.src_addr, found.dst_addr].map(sys::unpack_address);
         let [Some(local), Some(peer)] = ends.map(|end| end.map(scoped)) else {
             return Err(Error::Handshake("its address is neither IPv4 nor IPv6"));
         };
@@ -54,178 +56,184 @@ impl Place {
     }
 }
 
-impl Connection {
-    /// Starts to resolve `peer`, from `source` if the id is bound.
-    pub fn resolve(source: Option<Port>, peer: SocketAddr, options: Options) -> Result<Self> {
-        let handle = match source {
-            Some(source) => source.into_source(peer, options)?,
-            None => port::create(options)?,
-        };
-        let handle = handle.ok_or(Error::NoDevice(peer.ip()))?;
+impl KernelConnection {
+    /// Starts to resolve `peer`.
+    pub fn resolve(id: KernelId, peer: SocketAddr, options: Options) -> Result<Self> {
         if matches!(peer, SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() && v6.scope_id() == 0)
         {
             return Err(rsocket_verbs::Error::Invalid("a link-local address needs a scope").into());
         }
         if let Some(value) = options.type_of_service {
-            let set = handle.set_type_of_service(value);
-            set.map_err(failure("setting TOS"))?;
+            id.set_type_of_service(value)?;
         }
-        let begun = handle.resolve_address(peer, options.timeout.unwrap_or(RESOLVING));
-        begun.map_err(unresolved(peer.ip()))?;
+        let begun = id.resolve_address(peer, options.timeout.unwrap_or(RESOLVE_TIMEOUT));
+        begun.map_err(resolve_error(peer.ip()))?;
         Ok(Self {
-            handle,
+            id,
             peer: peer.ip(),
             port: 0,
-            own_class: None,
+            late_traffic_class: None,
         })
     }
 
-    /// The event for a request that a listener has heard. An error drops it, which rejects it.
-    pub(super) fn announce(
-        handle: Handle,
+    /// The event for a request that a listener has received. An error rejects the request.
+    pub(super) fn request_event(
+        id: KernelId,
         private_data: Vec<u8>,
         options: Options,
-    ) -> Result<Event> {
+    ) -> Result<BackendEvent> {
         check_user(options)?;
-        let place = Place::of(&handle, options)?;
+        let location = Location::of(&id, options)?;
         let connection = Self {
-            handle,
-            peer: place.peer.ip(),
-            port: place.port,
-            own_class: options.type_of_service,
+            id,
+            peer: location.peer.ip(),
+            port: location.port,
+            late_traffic_class: options.type_of_service,
         };
-        let id = Id::requested(connection, place.device, (place.local, place.peer), options);
-        Ok(Event::ConnectRequest { id, private_data })
+        let request = Request {
+            connection: Box::new(connection),
+            device: location.device,
+            local: location.local,
+            peer: location.peer,
+            options,
+        };
+        Ok(BackendEvent::ConnectRequest(
+            Box::new(request),
+            private_data,
+        ))
     }
 
-    fn settle(&mut self, details: &mut Details) -> Result<Event> {
-        let place = Place::of(&self.handle, details.options)?;
-        self.port = place.port;
-        details.device = Some(place.device);
-        (details.local, details.peer) = (Some(place.local), Some(place.peer));
-        Ok(Event::AddressResolved)
+    fn record_location(&mut self, details: &mut IdDetails) -> Result<BackendEvent> {
+        let location = Location::of(&self.id, details.options)?;
+        self.port = location.port;
+        details.device = Some(location.device);
+        (details.local, details.peer) = (Some(location.local), Some(location.peer));
+        Ok(BackendEvent::AddressResolved)
     }
 
-    /// Takes `pair` to ready-to-send, and then tells the peer, with `reply` if it has called us.
-    /// The inner error is the kernel's.
-    fn answer(
+    /// Takes `pair` to ready-to-send, and then tells the peer: with `reply` if we accept its
+    /// request, and with none if we confirm its reply. The inner error is the kernel's.
+    fn make_ready_and_reply(
         &self,
         pair: &mut QueuePair<Any>,
         reply: Option<&[u8]>,
-        details: &Details,
+        details: &IdDetails,
     ) -> Result<Result<(), Errno>> {
-        let agreement = match Agreement::of(&self.handle) {
-            Ok(agreement) => agreement,
+        let negotiated = match Negotiated::of(&self.id) {
+            Ok(negotiated) => negotiated,
             Err(errno) => return Ok(Err(errno)),
         };
-        let reads = agreement.reads(max_reads(details));
-        let mut path = agreement.path(reads)?;
-        path.traffic_class = self.own_class.unwrap_or(path.traffic_class);
+        let reads = negotiated.reads(max_reads(details));
+        let mut path = negotiated.path(reads)?;
+        path.traffic_class = self.late_traffic_class.unwrap_or(path.traffic_class);
         pair.modify(Transition::ReadyToReceive(path))?;
-        pair.modify(Transition::ReadyToSend(agreement.retries()))?;
+        pair.modify(Transition::ReadyToSend(negotiated.retries()))?;
         let reply = reply.map(|data| parameters(pair.number(), reads, data));
-        Ok(self.handle.accept(reply))
+        Ok(self.id.accept(reply))
     }
 
-    /// `None` for an event that changes nothing in this phase.
+    /// Translates one of the kernel's events. `None` means that it changes nothing in this phase.
     fn translate(
         &mut self,
-        heard: &abi::Event,
+        received: &abi::Event,
         phase: Phase,
-        details: &mut Details,
-    ) -> Option<Event> {
+        details: &mut IdDetails,
+    ) -> Option<BackendEvent> {
         // Every status but a rejection's is a negated `errno`.
-        let errno = || match heard.status {
+        let errno = || match received.status {
             status @ -4095..0 => Errno::from_raw_os_error(-status),
             _ => Errno::IO,
         };
-        Some(match (heard.event, phase) {
-            (event::DEVICE_REMOVAL, _) => Event::DeviceRemoved,
+        Some(match (received.event, phase) {
+            (event::DEVICE_REMOVAL, _) => BackendEvent::DeviceRemoved,
             (event::DISCONNECTED, _) => {
                 // If this answer fails, the peer times out or hears it when the id is dropped.
-                let _ = self.handle.disconnect();
-                return (phase != Phase::Closed).then_some(Event::Disconnected);
+                let _ = self.id.disconnect();
+                return (phase != Phase::Closed).then_some(BackendEvent::Disconnected);
             }
             // The peer gave up on our last message, which was lost or late.
-            (event::REJECTED, Phase::Connected) => Event::Disconnected,
+            (event::REJECTED, Phase::Connected) => BackendEvent::Disconnected,
             // A change of the peer's link address comes as unreachable. The queue pair will tell.
             (_, Phase::Connected | Phase::Closed) => return None,
-            (event::ADDR_RESOLVED, _) => self.settle(details).unwrap_or_else(Event::Failed),
-            (event::ADDR_ERROR, _) => Event::Failed(unresolved(self.peer)(errno())),
-            (event::ROUTE_RESOLVED, _) => Event::RouteResolved,
-            (event::ROUTE_ERROR, _) => Event::Failed(failure("resolving the route")(errno())),
-            (event::CONNECT_RESPONSE, _) => Event::ConnectResponse {
-                private_data: heard.private_data(),
-            },
-            (event::ESTABLISHED, _) => Event::Established,
+            (event::ADDR_RESOLVED, _) => self
+                .record_location(details)
+                .unwrap_or_else(BackendEvent::Failed),
+            (event::ADDR_ERROR, _) => BackendEvent::Failed(resolve_error(self.peer)(errno())),
+            (event::ROUTE_RESOLVED, _) => BackendEvent::RouteResolved,
+            (event::ROUTE_ERROR, _) => {
+                BackendEvent::Failed(command_error("resolving the route")(errno()))
+            }
+            (event::CONNECT_RESPONSE, _) => BackendEvent::ConnectResponse(received.private_data()),
+            (event::ESTABLISHED, _) => BackendEvent::Established,
             (event::REJECTED, _) => {
-                let mut private_data = heard.private_data();
+                let mut private_data = received.private_data();
                 if private_data.iter().all(|&byte| byte == 0) {
                     private_data.clear();
                 }
-                Event::rejected(rejection(heard.status as u16), private_data)
+                BackendEvent::Rejected(rejection(received.status as u16), private_data)
             }
             (event::CONNECT_ERROR | event::UNREACHABLE, _) => {
-                Event::Failed(failure(phase.wait().unwrap_or("connecting"))(errno()))
+                BackendEvent::Failed(command_error(phase.pending_step().unwrap_or("connecting"))(
+                    errno(),
+                ))
             }
             _ => return None,
         })
     }
 }
 
-impl connection::Connection for Connection {
+impl Backend for KernelConnection {
     fn port(&self) -> u8 {
         self.port
     }
 
     fn set_type_of_service(&mut self, value: u8, phase: Phase) -> Result<()> {
         if let Phase::ResolvingAddress | Phase::AddressResolved = phase {
-            let set = self.handle.set_type_of_service(value);
-            return set.map_err(failure("setting TOS"));
+            return self.id.set_type_of_service(value);
         }
-        self.own_class = Some(value);
+        self.late_traffic_class = Some(value);
         Ok(())
     }
 
-    fn resolve_route(&mut self, options: Options) -> Option<Event> {
-        let timeout = options.timeout.unwrap_or(RESOLVING);
-        Some(match self.handle.resolve_route(timeout).err()? {
-            REMOVED => Event::DeviceRemoved,
-            errno => Event::Failed(failure("resolving the route")(errno)),
+    fn resolve_route(&mut self, options: Options) -> Option<BackendEvent> {
+        let timeout = options.timeout.unwrap_or(RESOLVE_TIMEOUT);
+        Some(match self.id.resolve_route(timeout).err()? {
+            REMOVED => BackendEvent::DeviceRemoved,
+            errno => BackendEvent::Failed(command_error("resolving the route")(errno)),
         })
     }
 
-    fn set_path(&mut self, path: &PathRecord) -> Result<Option<Event>> {
-        let set = self.handle.set_path(path);
-        set.map(|()| None).map_err(failure("setting IB_PATH"))
+    fn set_path(&mut self, path: &PathRecord) -> Result<Option<BackendEvent>> {
+        let set = self.id.set_path(path);
+        set.map(|()| None).map_err(command_error("setting IB_PATH"))
     }
 
     fn path(&self) -> Result<Option<PathRecord>> {
-        self.handle.path().map_err(failure("querying an id"))
+        self.id.path().map_err(command_error("querying an id"))
     }
 
-    fn pairing(&self) -> Result<Pairing> {
-        match Agreement::of(&self.handle) {
-            Ok(agreement) => Ok(agreement.pairing()),
+    fn handshake_numbers(&self) -> Result<HandshakeNumbers> {
+        match Negotiated::of(&self.id) {
+            Ok(negotiated) => Ok(negotiated.handshake_numbers()),
             Err(WITHDRAWN) => Err(Error::Withdrawn),
-            Err(errno) => Err(failure("querying an id")(errno)),
+            Err(errno) => Err(command_error("querying an id")(errno)),
         }
     }
 
-    fn probe(&mut self, options: Options) -> Option<Event> {
-        check_user(options).err().map(Event::Failed)
+    fn probe(&mut self, options: Options) -> Option<BackendEvent> {
+        check_user(options).err().map(BackendEvent::Failed)
     }
 
-    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &Details) -> Result<()> {
+    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &IdDetails) -> Result<()> {
         let request = parameters(pair.number(), Reads::asked(max_reads(details)), data);
-        let sent = self.handle.connect(request);
-        sent.map_err(|errno| broken("connecting", errno, details))
+        let sent = self.id.connect(request);
+        sent.map_err(|errno| fatal_error("connecting", errno, details))
     }
 
-    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &Details) -> Result<()> {
-        match self.answer(pair, None, details)? {
+    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &IdDetails) -> Result<()> {
+        match self.make_ready_and_reply(pair, None, details)? {
             Err(WITHDRAWN) => Err(Error::Withdrawn),
-            sent => sent.map_err(|errno| broken("establishing", errno, details)),
+            sent => sent.map_err(|errno| fatal_error("establishing", errno, details)),
         }
     }
 
@@ -233,37 +241,37 @@ impl connection::Connection for Connection {
         &mut self,
         pair: &mut QueuePair<Any>,
         data: &[u8],
-        details: &Details,
-    ) -> Result<Option<Event>> {
+        details: &IdDetails,
+    ) -> Result<Option<BackendEvent>> {
         check_user(details.options)?;
         // The kernel reports nothing of a request, so we learn only now what has become of it.
-        match self.answer(pair, Some(data), details)? {
+        match self.make_ready_and_reply(pair, Some(data), details)? {
             Ok(()) => Ok(None),
-            Err(WITHDRAWN) => Ok(Some(Event::rejected(Rejection::ByPeer, Vec::new()))),
-            Err(REMOVED) => Ok(Some(Event::DeviceRemoved)),
-            Err(errno) => Err(failure("accepting")(errno)),
+            Err(WITHDRAWN) => Ok(Some(BackendEvent::Rejected(Rejection::ByPeer, Vec::new()))),
+            Err(REMOVED) => Ok(Some(BackendEvent::DeviceRemoved)),
+            Err(errno) => Err(command_error("accepting")(errno)),
         }
     }
 
     fn reject(&mut self, data: &[u8]) -> Result<()> {
-        match self.handle.reject(data) {
+        match self.id.reject(data) {
             Err(WITHDRAWN | REMOVED) => Ok(()),
-            sent => sent.map_err(failure("rejecting")),
+            sent => sent.map_err(command_error("rejecting")),
         }
     }
 
     fn disconnect(&mut self) -> Result<()> {
-        match self.handle.disconnect() {
+        match self.id.disconnect() {
             Err(REMOVED) => Ok(()),
-            sent => sent.map_err(failure("disconnecting")),
+            sent => sent.map_err(command_error("disconnecting")),
         }
     }
 
-    fn next_event(&mut self, phase: Phase, details: &mut Details) -> Option<Event> {
+    fn next_event(&mut self, phase: Phase, details: &mut IdDetails) -> Option<BackendEvent> {
         loop {
-            let event = match self.handle.next_event() {
-                Ok(heard) => self.translate(&heard?, phase, details),
-                Err(error) => Some(Event::Failed(error)),
+            let event = match self.id.next_event() {
+                Ok(received) => self.translate(&received?, phase, details),
+                Err(error) => Some(BackendEvent::Failed(error)),
             };
             if event.is_some() {
                 return event;
@@ -272,31 +280,31 @@ impl connection::Connection for Connection {
     }
 
     fn interest(&self, _: Phase) -> Option<(&Descriptor, PollFlags)> {
-        Some((&self.handle.file, PollFlags::IN))
+        Some((&self.id.file, PollFlags::IN))
     }
 }
 
-/// What a command gives once the peer has taken back its request or reply.
+/// The `errno` of a command once the peer has withdrawn its request or reply.
 const WITHDRAWN: Errno = Errno::INVAL;
-/// What every command gives once the id's device has gone.
+/// The `errno` of every command once the id's device has been removed.
 const REMOVED: Errno = Errno::NXIO;
 
-/// The error of a step that closes the id, which will therefore never hear of a removal.
-fn broken(step: &'static str, errno: Errno, details: &Details) -> Error {
+/// The error of a step that closes the id. No removal event can follow, so one is recorded here.
+fn fatal_error(step: &'static str, errno: Errno, details: &IdDetails) -> Error {
     if let (REMOVED, Some(device)) = (errno, &details.device) {
-        device.mark_lost();
+        device.set_lost();
     }
-    failure(step)(errno)
+    command_error(step)(errno)
 }
 
-fn unresolved(peer: IpAddr) -> impl Fn(Errno) -> Error {
+fn resolve_error(peer: IpAddr) -> impl Fn(Errno) -> Error {
     move |errno| match errno {
         Errno::NODEV | Errno::NETUNREACH | Errno::HOSTUNREACH => Error::NoDevice(peer),
-        errno => failure("resolving the address")(errno),
+        errno => command_error("resolving the address")(errno),
     }
 }
 
-fn max_reads(details: &Details) -> u8 {
+fn max_reads(details: &IdDetails) -> u8 {
     let device = details.device.as_ref();
     device.map_or(0, |device| device.attributes().max_reads)
 }
@@ -308,7 +316,7 @@ fn check_user(options: Options) -> Result<()> {
     }
 }
 
-/// From the reason codes of InfiniBand's reject message.
+/// Decodes the reason code of InfiniBand's reject message.
 fn rejection(code: u16) -> Rejection {
     match code {
         // No queue pair, no context, no resources, or too few for RDMA reads.

@@ -4,12 +4,6 @@
 mod abi;
 mod attributes;
 mod connection;
-mod handle;
-#[cfg(test)]
-mod layouts;
-mod port;
-mod records;
+mod id;
+pub mod port;
 mod sys;
-
-pub(crate) use connection::Connection;
-pub(crate) use port::Port;

@@ -1,12 +1,16 @@
-//! Writes commands to the kernel, which answers through a pointer inside them.
+//! The unsafe part of the kernel back end: writing commands to `/dev/infiniband/rdma_cm`, which
+//! responds through a pointer inside them, and converting `sockaddr`s.
 #![allow(unsafe_code)]
+
+use std::net::SocketAddr;
 
 use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Result, retry_on_intr, write};
+use rustix::net::SocketAddrAny;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::abi::Header;
+use super::abi::{Header, Storage};
 
 /// The header and the longest command.
 const LONGEST: usize = 304;
@@ -16,13 +20,18 @@ pub fn open() -> Result<Descriptor> {
     rustix::fs::open(c"/dev/infiniband/rdma_cm", flags, Mode::empty()).map(Descriptor::transient)
 }
 
-/// For a command that has no answer.
-pub fn tell<C: IntoBytes + Immutable>(file: &Descriptor, code: u32, command: C) -> Result<()> {
+/// Sends a command that has no response.
+pub fn send_command<C: IntoBytes + Immutable>(
+    file: &Descriptor,
+    code: u32,
+    command: C,
+) -> Result<()> {
     send(file, code, command, 0)
 }
 
-/// `command` is given the address for the answer, and must name no other for the kernel to write.
-pub fn ask<C: IntoBytes + Immutable, A: FromBytes>(
+/// Sends a command and returns its response. `command` is given the address for the response, and
+/// must name no other for the kernel to write.
+pub fn send_query<C: IntoBytes + Immutable, A: FromBytes>(
     file: &Descriptor,
     code: u32,
     command: impl FnOnce(u64) -> C,
@@ -54,4 +63,33 @@ fn send<C: IntoBytes + Immutable>(
     head.copy_from_slice(header.as_bytes());
     body.copy_from_slice(command.as_bytes());
     retry_on_intr(|| write(file, message)).map(drop)
+}
+
+/// Returns `address` as a `sockaddr_storage`, with the size of its family's `sockaddr`.
+pub fn pack_address(address: SocketAddr) -> (Storage, u16) {
+    let (any, mut storage) = (SocketAddrAny::from(address), [0; size_of::<Storage>()]);
+    let len = any.addr_len() as usize;
+    // SAFETY: the first `addr_len` bytes of a `SocketAddrAny` are initialised.
+    let bytes = unsafe { std::slice::from_raw_parts(any.as_ptr().cast(), len) };
+    storage[..len].copy_from_slice(bytes);
+    (storage, len as u16)
+}
+
+/// `None` for a family other than IPv4 and IPv6.
+pub fn unpack_address(storage: Storage) -> Option<SocketAddr> {
+    // SAFETY: all the bytes are initialised, and they are copied with no need for alignment.
+    let any = unsafe { SocketAddrAny::read(storage.as_ptr().cast(), storage.len() as u32) };
+    any.try_into().ok()
+}
+
+#[test]
+fn addresses_have_the_kernels_layout() {
+    let [v4, v6] = ["192.0.2.1:258", "[fe80::1%7]:258"].map(|text| text.parse().unwrap());
+    let ((four, four_len), (six, six_len)) = (pack_address(v4), pack_address(v6));
+    assert_eq!((&four[2..8], four_len), (&[1, 2, 192, 0, 2, 1][..], 16));
+    assert_eq!((&six[24..28], six_len), (&7u32.to_ne_bytes()[..], 28));
+    assert_eq!(
+        [four, six, [0; 128]].map(unpack_address),
+        [Some(v4), Some(v6), None]
+    );
 }

@@ -1,4 +1,5 @@
-//! The handshake between two ids on one host.
+//! One end of a connection over shared memory, and its handshake on a Unix socket: a request, a
+//! reply and a ready message, or a rejection.
 
 use std::sync::Arc;
 
@@ -7,31 +8,38 @@ use rsocket_sys::Descriptor;
 use rsocket_verbs::{Device, Endpoint, Path, QueuePair, Retries, Transition};
 use rustix::event::PollFlags;
 
-use super::link::{Link, Received};
-use super::message::{Kind, Message};
-use super::ports::Port;
-use crate::connection::{self, Details, Phase};
+use super::message::{Message, MessageKind};
+use super::ports::LocalPort;
+use super::socket::{HandshakeSocket, Received};
+use crate::address::Address;
+use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Phase, Request};
+use crate::error::{Error, Rejection, Result};
 use crate::options::Options;
-use crate::{Address, Error, Event, Id, Pairing, PathRecord, Rejection, Result};
+use crate::path::PathRecord;
 
 #[derive(Debug)]
-pub enum Connection {
-    Resolved(Address, Option<Port>),
-    /// With the peer's queue pair, from its message until ours is ready.
-    Linked(Link, Endpoint),
-    Ended,
+pub enum LocalConnection {
+    Resolved(Address, Option<LocalPort>),
+    /// The socket is connected. The endpoint is the peer's, from its message until our pair is
+    /// ready.
+    Connected(HandshakeSocket, Endpoint),
+    Closed,
 }
 
-impl Connection {
-    /// Takes a source port if a call to `to` needs one and there is none.
-    pub fn resolve(to: Address, mut port: Option<Port>, details: &mut Details) -> Result<Self> {
+impl LocalConnection {
+    /// Resolves `to`, and binds an ephemeral source port if it needs one and `port` is `None`.
+    pub fn resolve(
+        to: Address,
+        mut port: Option<LocalPort>,
+        details: &mut IdDetails,
+    ) -> Result<Self> {
         let ends = match to {
             Address::Sockets(_) => None,
             Address::Connection { local, peer } => Some((local, peer)),
             Address::Port(peer) => {
                 let held = match port.take() {
                     Some(held) => held,
-                    None => Port::ephemeral(peer, details.options)?,
+                    None => LocalPort::ephemeral(peer, details.options)?,
                 };
                 let mut local = port.insert(held).address;
                 if local.ip().is_unspecified() {
@@ -47,37 +55,46 @@ impl Connection {
         Ok(Self::Resolved(to, port))
     }
 
-    /// The event for a request that a listener has heard.
-    pub fn announce(link: Link, request: Message, options: Options) -> Result<Event> {
-        let connection = Self::Linked(link, request.endpoint);
-        let ends = (request.destination, request.source);
-        Ok(Event::ConnectRequest {
-            id: Id::requested(connection, open_device()?, ends, options),
-            private_data: request.private_data,
-        })
+    /// The event for a request that a listener has received.
+    pub fn request_event(
+        socket: HandshakeSocket,
+        message: Message,
+        options: Options,
+    ) -> Result<BackendEvent> {
+        let request = Request {
+            connection: Box::new(Self::Connected(socket, message.endpoint)),
+            device: open_device()?,
+            local: message.destination,
+            peer: message.source,
+            options,
+        };
+        Ok(BackendEvent::ConnectRequest(
+            Box::new(request),
+            message.private_data,
+        ))
     }
 
     fn send(&self, message: &Message) -> Result<()> {
         match self {
-            Self::Linked(link, _) => link.send(message),
-            _ => Err(Phase::Closed.refuse("use")),
+            Self::Connected(socket, _) => socket.send(message),
+            _ => Err(Phase::Closed.error("use")),
         }
     }
 
     fn make_ready(&mut self, pair: &mut QueuePair<Any>, options: Options) -> Result<()> {
-        let Self::Linked(link, peer) = self else {
-            return Err(Phase::Closed.refuse("use"));
+        let Self::Connected(socket, peer) = self else {
+            return Err(Phase::Closed.error("use"));
         };
         let mut path = Path::to(std::mem::take(peer));
         path.traffic_class = options.type_of_service.unwrap_or(0);
-        path.peer_memory = options.peer_memory.unwrap_or(path.peer_memory);
-        path.doorbell = Some(Arc::clone(&link.socket));
+        path.peer_memory_limit = options.peer_memory_limit.unwrap_or(path.peer_memory_limit);
+        path.doorbell = Some(Arc::clone(&socket.fd));
         pair.modify(Transition::ReadyToReceive(path))?;
         Ok(pair.modify(Transition::ReadyToSend(Retries::default()))?)
     }
 }
 
-impl connection::Connection for Connection {
+impl Backend for LocalConnection {
     fn port(&self) -> u8 {
         1
     }
@@ -86,64 +103,64 @@ impl connection::Connection for Connection {
         Ok(())
     }
 
-    fn resolve_route(&mut self, _: Options) -> Option<Event> {
-        Some(Event::RouteResolved)
+    fn resolve_route(&mut self, _: Options) -> Option<BackendEvent> {
+        Some(BackendEvent::RouteResolved)
     }
 
-    fn set_path(&mut self, _: &PathRecord) -> Result<Option<Event>> {
-        Ok(Some(Event::RouteResolved))
+    fn set_path(&mut self, _: &PathRecord) -> Result<Option<BackendEvent>> {
+        Ok(Some(BackendEvent::RouteResolved))
     }
 
     fn path(&self) -> Result<Option<PathRecord>> {
         Ok(None)
     }
 
-    fn pairing(&self) -> Result<Pairing> {
-        let Self::Linked(_, peer) = self else {
-            return Err(Phase::Closed.refuse("use"));
+    fn handshake_numbers(&self) -> Result<HandshakeNumbers> {
+        let Self::Connected(_, peer) = self else {
+            return Err(Phase::Closed.error("use"));
         };
-        Ok(Pairing {
+        Ok(HandshakeNumbers {
             peer_number: peer.number,
-            ..Pairing::default()
+            ..HandshakeNumbers::default()
         })
     }
 
-    fn probe(&mut self, options: Options) -> Option<Event> {
+    fn probe(&mut self, options: Options) -> Option<BackendEvent> {
         if let Self::Resolved(to, port) = self {
-            match Link::dial(port.take(), *to, options) {
-                Ok(Ok(link)) => *self = Self::Linked(link, Endpoint::default()),
-                Ok(Err(reason)) => return Some(Event::rejected(reason, Vec::new())),
-                Err(error) => return Some(Event::Failed(error)),
+            match HandshakeSocket::connect(port.take(), *to, options) {
+                Ok(Ok(socket)) => *self = Self::Connected(socket, Endpoint::default()),
+                Ok(Err(reason)) => return Some(BackendEvent::Rejected(reason, Vec::new())),
+                Err(error) => return Some(BackendEvent::Failed(error)),
             }
         }
         None
     }
 
-    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &Details) -> Result<()> {
-        let mut request = Message::new(Kind::Request, data)?;
+    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &IdDetails) -> Result<()> {
+        let mut request = Message::new(MessageKind::Request, data)?;
         request.endpoint = pair.endpoint()?;
         request.source = details.local.unwrap_or(request.source);
         request.destination = details.peer.unwrap_or(request.destination);
         self.send(&request)
     }
 
-    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &Details) -> Result<()> {
+    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &IdDetails) -> Result<()> {
         self.make_ready(pair, details.options)?;
-        self.send(&Message::new(Kind::Ready, &[])?)
+        self.send(&Message::new(MessageKind::Ready, &[])?)
     }
 
     fn accept(
         &mut self,
         pair: &mut QueuePair<Any>,
         data: &[u8],
-        details: &Details,
-    ) -> Result<Option<Event>> {
-        let mut reply = Message::new(Kind::Reply, data)?;
+        details: &IdDetails,
+    ) -> Result<Option<BackendEvent>> {
+        let mut reply = Message::new(MessageKind::Reply, data)?;
         reply.endpoint = pair.endpoint()?;
         let readied = self.make_ready(pair, details.options);
         if let Err(Error::Verbs(rsocket_verbs::Error::Version { theirs, ours })) = readied {
-            // The caller has not seen our memory, and would not know why.
-            let mut refusal = Message::new(Kind::Reject, &[])?;
+            // The peer has not seen our memory's version, so the rejection carries both versions.
+            let mut refusal = Message::new(MessageKind::Reject, &[])?;
             (refusal.endpoint.number, refusal.endpoint.sequence) = (ours, theirs);
             self.send(&refusal)?;
         }
@@ -151,58 +168,60 @@ impl connection::Connection for Connection {
     }
 
     fn reject(&mut self, data: &[u8]) -> Result<()> {
-        self.send(&Message::new(Kind::Reject, data)?)
+        self.send(&Message::new(MessageKind::Reject, data)?)
     }
 
     fn disconnect(&mut self) -> Result<()> {
-        if let Self::Linked(link, _) = self {
-            link.hang_up();
+        if let Self::Connected(socket, _) = self {
+            socket.hang_up();
         }
-        *self = Self::Ended;
+        *self = Self::Closed;
         Ok(())
     }
 
-    fn next_event(&mut self, phase: Phase, _: &mut Details) -> Option<Event> {
-        let Self::Linked(link, peer) = self else {
+    fn next_event(&mut self, phase: Phase, _: &mut IdDetails) -> Option<BackendEvent> {
+        let Self::Connected(socket, peer) = self else {
             return None;
         };
         let received = match phase {
-            Phase::Connecting | Phase::Accepted => link.receive(),
-            Phase::Connected if link.has_hung_up() => {
-                *self = Self::Ended;
-                return Some(Event::Disconnected);
+            Phase::Connecting | Phase::Accepted => socket.receive(),
+            Phase::Connected if socket.has_hung_up() => {
+                *self = Self::Closed;
+                return Some(BackendEvent::Disconnected);
             }
             _ => return None,
         };
         let message = match received {
             Ok(Received::Nothing) => return None,
             Ok(Received::Message(message)) => message,
-            Ok(Received::Hangup) => return Some(Event::rejected(Rejection::ByPeer, Vec::new())),
-            Err(error) => return Some(Event::Failed(error)),
+            Ok(Received::Hangup) => {
+                return Some(BackendEvent::Rejected(Rejection::ByPeer, Vec::new()));
+            }
+            Err(error) => return Some(BackendEvent::Failed(error)),
         };
         let private_data = message.private_data;
         Some(match (phase, message.kind) {
-            (Phase::Connecting, Kind::Reply) => {
+            (Phase::Connecting, MessageKind::Reply) => {
                 *peer = message.endpoint;
-                Event::ConnectResponse { private_data }
+                BackendEvent::ConnectResponse(private_data)
             }
-            (Phase::Accepted, Kind::Ready) => Event::Established,
-            (_, Kind::Reject) if message.endpoint.number != 0 => {
+            (Phase::Accepted, MessageKind::Ready) => BackendEvent::Established,
+            (_, MessageKind::Reject) if message.endpoint.number != 0 => {
                 let (theirs, ours) = (message.endpoint.number, message.endpoint.sequence);
-                Event::Failed(rsocket_verbs::Error::Version { theirs, ours }.into())
+                BackendEvent::Failed(rsocket_verbs::Error::Version { theirs, ours }.into())
             }
-            (_, Kind::Reject) => Event::rejected(Rejection::ByPeer, private_data),
-            _ => Event::Failed(Error::Handshake("a message out of turn")),
+            (_, MessageKind::Reject) => BackendEvent::Rejected(Rejection::ByPeer, private_data),
+            _ => BackendEvent::Failed(Error::Handshake("a message out of turn")),
         })
     }
 
     fn interest(&self, phase: Phase) -> Option<(&Descriptor, PollFlags)> {
-        let Self::Linked(link, _) = self else {
+        let Self::Connected(socket, _) = self else {
             return None;
         };
         match phase {
-            Phase::Connecting | Phase::Accepted => Some((&link.socket, PollFlags::IN)),
-            Phase::Connected => Some((&link.socket, PollFlags::RDHUP)),
+            Phase::Connecting | Phase::Accepted => Some((&socket.fd, PollFlags::IN)),
+            Phase::Connected => Some((&socket.fd, PollFlags::RDHUP)),
             _ => None,
         }
     }

@@ -1,4 +1,5 @@
-//! A listening socket, and the callers whose requests have not arrived yet.
+//! A listener for local connections: a listening Unix socket, and the accepted sockets whose
+//! requests have not arrived yet.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -8,64 +9,70 @@ use rsocket_sys::process_id::ProcessId;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, SocketFlags};
 
-use super::link::{Link, Received};
-use super::message::{Kind, Message};
+use super::connection::LocalConnection;
+use super::message::{Message, MessageKind};
+use super::names;
 use super::permit::is_permitted;
-use super::{Connection, names};
+use super::socket::{HandshakeSocket, Received};
+use crate::address::Address;
+use crate::backend::BackendEvent;
+use crate::error::{Error, Result};
+use crate::host;
 use crate::options::Options;
-use crate::{Address, Error, Event, Result, host};
 
-/// An honest caller is silent only while it makes its queue pair.
-const MOST_SILENT: usize = 128;
+/// The most clients that may be connected with no request sent. An honest one is so only while it
+/// makes its queue pair.
+const MAX_SILENT: usize = 128;
 
 #[derive(Debug)]
-pub struct Listener {
+pub struct LocalListener {
     socket: Descriptor,
     address: Address,
-    /// Oldest first. Callers that never speak push each other out.
-    callers: VecDeque<Link>,
+    /// Clients that have sent nothing yet, oldest first. When it is full, the oldest is dropped.
+    clients: VecDeque<HandshakeSocket>,
     backlog: usize,
-    maker: ProcessId,
-    /// For the callers that are left when it closes.
+    creator: ProcessId,
+    /// For checking the clients that are still queued when the listener is dropped.
     options: Options,
 }
 
-impl Listener {
+impl LocalListener {
     pub fn new(address: Address, backlog: u32, options: Options) -> Result<Self> {
-        let socket = match names::take(&names::of_listener(address, options.ipv6_only)) {
+        let socket = match names::bind(&names::of_listener(address, options.ipv6_only)) {
             Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address)),
             other => other.map_err(Error::from_call("bind"))?,
         };
-        let socket = socket.keep().map_err(Error::from_call("dup"))?;
+        let socket = socket.into_long_lived().map_err(Error::from_call("dup"))?;
         rsocket_sys::fault_point!("answer.name_taken");
         let backlog = backlog.clamp(1, 4096);
         net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
         Ok(Self {
             socket,
             address,
-            callers: VecDeque::new(),
+            clients: VecDeque::new(),
             backlog: backlog as usize,
-            maker: ProcessId::current(),
+            creator: ProcessId::current(),
             options,
         })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = &Descriptor> {
-        let callers = self.callers.iter().map(|link| &*link.socket);
-        callers.chain([&self.socket])
+        let clients = self.clients.iter().map(|socket| &*socket.fd);
+        clients.chain([&self.socket])
     }
 
-    pub fn next_event(&mut self, options: Options) -> Option<Event> {
+    pub fn next_event(&mut self, options: Options) -> Option<BackendEvent> {
         let request = self.next_request(options).transpose()?;
-        let event = request.and_then(|(link, request)| {
-            self.check_addresses(&link, &request)?;
-            Connection::announce(link, request, options)
+        let event = request.and_then(|(socket, request)| {
+            self.check_addresses(&socket, &request)?;
+            LocalConnection::request_event(socket, request, options)
         });
-        Some(event.unwrap_or_else(Event::TurnedAway))
+        Some(event.unwrap_or_else(BackendEvent::TurnedAway))
     }
 
-    /// A caller names both ends, and must not pass for one on another host, or for a privileged one.
-    fn check_addresses(&self, link: &Link, request: &Message) -> Result<()> {
+    /// A client names both addresses, and must not pass for one on another host or a privileged
+    /// port.
+    fn check_addresses(&self, socket: &HandshakeSocket, request: &Message) -> Result<()> {
         let Address::Port(ours) = self.address else {
             return Ok(());
         };
@@ -75,60 +82,66 @@ impl Listener {
         let is_ours = destination.port() == ours.port()
             && (destination.ip() == ours.ip().to_canonical()
                 || ours.ip().to_canonical().is_unspecified() && is_here(destination)?);
-        let is_true: Result<bool> = is_here(source);
-        if !(is_ours && is_true?) {
+        let is_source_here: Result<bool> = is_here(source);
+        if !(is_ours && is_source_here?) {
             return Err(Error::Handshake("addresses that are not this host's"));
         }
-        is_permitted(link.user()?, source.port())
+        is_permitted(socket.user()?, source.port())
             .then_some(())
             .ok_or(Error::Handshake(
                 "a privileged source port that it has no right to",
             ))
     }
 
-    /// An error is about one caller, which has been sent away. The work is bounded by the backlog.
-    fn next_request(&mut self, options: Options) -> Result<Option<(Link, Message)>> {
-        for _ in 0..self.callers.len() {
-            let Some(link) = self.callers.pop_front() else {
+    /// Finds the next request. An error concerns one client, which has been dropped. The backlog
+    /// bounds the work.
+    fn next_request(&mut self, options: Options) -> Result<Option<(HandshakeSocket, Message)>> {
+        for _ in 0..self.clients.len() {
+            let Some(socket) = self.clients.pop_front() else {
                 break;
             };
-            if let Some(request) = self.hear(link)? {
+            if let Some(request) = self.try_receive_request(socket)? {
                 return Ok(Some(request));
             }
         }
         for _ in 0..self.backlog {
-            Link::check_room()?;
+            HandshakeSocket::check_close_backlog()?;
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = match net::accept_with(&self.socket, flags) {
+            let accepted = match net::accept_with(&self.socket, flags) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 other => Descriptor::transient(other.map_err(Error::from_call("accept"))?),
             };
             rsocket_sys::fault_point!("answer.caller_taken");
-            if let Some(request) = self.hear(Link::vet(socket, options)?)? {
+            if let Some(request) =
+                self.try_receive_request(HandshakeSocket::check_peer(accepted, options)?)?
+            {
                 return Ok(Some(request));
             }
         }
         Ok(None)
     }
 
-    fn hear(&mut self, mut link: Link) -> Result<Option<(Link, Message)>> {
-        match link.receive() {
-            Ok(Received::Message(message)) if message.kind == Kind::Request => {
-                Ok(Some((link, message)))
+    fn try_receive_request(
+        &mut self,
+        mut socket: HandshakeSocket,
+    ) -> Result<Option<(HandshakeSocket, Message)>> {
+        match socket.receive() {
+            Ok(Received::Message(message)) if message.kind == MessageKind::Request => {
+                Ok(Some((socket, message)))
             }
             Ok(Received::Message(_)) => Err(Error::Handshake("it did not start with a request")),
             Ok(Received::Hangup) => Ok(None),
             Ok(Received::Nothing) => {
-                if self.callers.len() == self.backlog.min(MOST_SILENT) {
-                    self.callers.pop_front();
+                if self.clients.len() == self.backlog.min(MAX_SILENT) {
+                    self.clients.pop_front();
                 }
-                self.callers.push_back(link);
+                self.clients.push_back(socket);
                 Ok(None)
             }
             Err(error) => {
                 if matches!(error, Error::Version { .. }) {
-                    // Any message of ours tells the caller our version.
-                    link.send(&Message::new(Kind::Reject, &[])?)?;
+                    // Any message of ours tells the client our version.
+                    socket.send(&Message::new(MessageKind::Reject, &[])?)?;
                 }
                 Err(error)
             }
@@ -136,23 +149,26 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Drop for LocalListener {
     fn drop(&mut self) {
-        // A forked child's copy keeps the name, but must not keep callers waiting for nobody.
-        if self.maker.is_current() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
+        // A forked child's copy keeps the name, but must not keep clients waiting for nobody.
+        if self.creator.is_current() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
             loop {
                 match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                    Ok(caller) => drop(Link::vet(Descriptor::transient(caller), self.options)),
+                    Ok(client) => drop(HandshakeSocket::check_peer(
+                        Descriptor::transient(client),
+                        self.options,
+                    )),
                     Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => break,
                     Err(Errno::INTR | Errno::CONNABORTED) => {}
                     Err(_) => return,
                 }
-                if Link::check_room().is_err() {
+                if HandshakeSocket::check_close_backlog().is_err() {
                     break;
                 }
             }
-            // Callers may be left in its queue, with descriptors of their own.
-            self.socket.suspect();
+            // Clients may be left in its queue, with descriptors of their own.
+            self.socket.defer_close();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The handshake's one message: request, reply, reject or ready.
+//! The wire format of the local handshake. Every kind of message has the same 248 bytes.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -6,22 +6,22 @@ use rsocket_verbs::Endpoint;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::connection::{REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data};
-use crate::{Error, Result};
+use crate::backend::{REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data};
+use crate::error::{Error, Result};
 
 /// The magic number and the version keep their places in every release.
 const MAGIC: [u8; 4] = *b"rscm";
 const VERSION: u16 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum MessageKind {
     Request = 1,
     Reply = 2,
     Reject = 3,
     Ready = 4,
 }
 
-impl Kind {
+impl MessageKind {
     fn private_data_limit(self) -> usize {
         match self {
             Self::Request => REQUEST_DATA,
@@ -57,9 +57,9 @@ const _: () = assert!(size_of::<Wire>() == 248);
 
 #[derive(Debug)]
 pub struct Message {
-    pub kind: Kind,
-    /// Its memory travels beside the bytes. A rejection that is about the layout has the two versions
-    /// in place of the numbers, the sender's first.
+    pub kind: MessageKind,
+    /// The sender's queue pair, whose memfd travels as `SCM_RIGHTS`. A rejection over the shared
+    /// memory's layout version has the two versions in place of the numbers, the sender's first.
     pub endpoint: Endpoint,
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -67,7 +67,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(kind: Kind, private_data: &[u8]) -> Result<Self> {
+    pub fn new(kind: MessageKind, private_data: &[u8]) -> Result<Self> {
         check_private_data(private_data, kind.private_data_limit())?;
         let nowhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), 0);
         Ok(Self {
@@ -105,10 +105,15 @@ impl Message {
             return Err(Error::Version { theirs, ours });
         }
         let wire = Wire::ref_from_bytes(bytes).map_err(|_| Error::Handshake("a short message"))?;
-        let kind = [Kind::Request, Kind::Reply, Kind::Reject, Kind::Ready]
-            .into_iter()
-            .find(|&kind| kind as u8 == wire.kind)
-            .ok_or(Error::Handshake("an unknown kind of message"))?;
+        let kind = [
+            MessageKind::Request,
+            MessageKind::Reply,
+            MessageKind::Reject,
+            MessageKind::Ready,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u8 == wire.kind)
+        .ok_or(Error::Handshake("an unknown kind of message"))?;
         let private_data = wire.private_data.get(..wire.private_len.into());
         let mut message = private_data
             .and_then(|private_data| Self::new(kind, private_data).ok())

@@ -1,16 +1,13 @@
-//! The local back end: ids on one host meet on abstract Unix sockets, and pass their protection
-//! domains as descriptors. The socket then serves the queue pairs as their doorbell.
+//! The local back end: ids on one host connect over abstract Unix sockets, and pass their
+//! protection domains as memfds. The socket then serves the queue pairs as their doorbell, on which
+//! each wakes the other.
 
-mod connection;
-mod link;
-mod listener;
+pub mod connection;
+pub mod listener;
 mod message;
 mod names;
-mod permit;
-pub(crate) mod ports;
+pub mod permit;
+pub mod ports;
+mod socket;
 mod sys;
 mod udp_table;
-
-pub(crate) use connection::Connection;
-pub(crate) use listener::Listener;
-pub use permit::Permit;

@@ -1,5 +1,5 @@
-//! The abstract socket names. They carry no version, so that different releases still meet and
-//! can say why they disagree.
+//! The abstract Unix socket names of local listeners. They carry no version, so that different
+//! releases still connect and can report why they disagree.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -7,8 +7,7 @@ use rsocket_sys::Descriptor;
 use rustix::io::Result;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::Address;
-use crate::address::canonical;
+use crate::address::{Address, canonical};
 
 pub fn socket() -> Result<Descriptor> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -21,7 +20,7 @@ pub fn to_unix(name: &str) -> Result<SocketAddrUnix> {
 }
 
 /// A new socket that holds `name` until it is closed.
-pub fn take(name: &str) -> Result<Descriptor> {
+pub fn bind(name: &str) -> Result<Descriptor> {
     let socket = socket()?;
     rustix::net::bind(&socket, &to_unix(name)?)?;
     Ok(socket)
@@ -48,7 +47,7 @@ pub fn of_listener(address: Address, ipv6_only: bool) -> String {
     }
 }
 
-/// The listeners that would take a call to `address`, the most exact first.
+/// The names of the listeners that would take a connection to `address`, the most exact first.
 pub fn to_try(address: Address) -> Vec<String> {
     let mut names = vec![of_listener(address, false)];
     if let Address::Port(address) = address {
@@ -63,7 +62,7 @@ pub fn to_try(address: Address) -> Vec<String> {
     names
 }
 
-/// Two IPv6 addresses in their usual form would not fit a socket name.
+/// A short form of `address`: two IPv6 addresses in their usual form would not fit a socket name.
 fn compact(address: SocketAddr) -> String {
     match address {
         SocketAddr::V4(address) => address.to_string(),

@@ -1,4 +1,5 @@
-//! Privileged ports. Any user can take any abstract name, so a name does not show who may have one.
+//! Proof of the right to a privileged port on the local back end. Any user can bind any abstract
+//! Unix name, so a name alone proves nothing.
 //!
 //! The holder of such a port also keeps a UDP socket bound to a privileged port, which the kernel
 //! allows by its own rule. That socket never carries a packet. Its addresses make a statement that
@@ -17,7 +18,8 @@ use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
 use super::udp_table::{self, Row};
-use crate::{Error, Result, host};
+use crate::error::{Error, Result};
+use crate::host;
 
 const DEFAULT_THRESHOLD: u16 = 1024;
 /// UDP ports that no service has, so that no server loses its own to a permit.
@@ -32,7 +34,7 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// `None` for a port that needs none. `held` spares asking the kernel again.
+    /// Gets a permit, or `None` for a port that needs none. `held` is reused if it is for `port`.
     pub(crate) fn for_port(port: u16, held: Option<&Self>) -> Result<Option<Self>> {
         if let Some(held) = held.filter(|held| held.port == port) {
             return Ok(Some(held.clone()));
@@ -41,12 +43,12 @@ impl Permit {
         match read_threshold() {
             _ if port == 0 => Ok(None),
             Some(threshold) if port < threshold => {
-                Self::bind(port, unassigned.chain(last_resorts(port))).map(Some)
+                Self::bind(port, unassigned.chain(fallback_ports(port))).map(Some)
             }
             _ if port >= DEFAULT_THRESHOLD => Ok(None),
             // The threshold may rise again, or a peer may be unable to read it.
             Some(_) => Ok(Self::bind(port, unassigned).ok()),
-            None => Self::bind(port, unassigned.chain(last_resorts(port))).map(Some),
+            None => Self::bind(port, unassigned.chain(fallback_ports(port))).map(Some),
         }
     }
 
@@ -57,7 +59,8 @@ impl Permit {
         for number in numbers {
             match net::bind(&socket, &SocketAddrV4::new(encode(port), number)) {
                 Ok(()) => {
-                    let socket = Arc::new(socket.keep().map_err(Error::from_call("dup"))?);
+                    let socket =
+                        Arc::new(socket.into_long_lived().map_err(Error::from_call("dup"))?);
                     return Ok(Self { port, socket });
                 }
                 Err(errno) => refusal = errno,
@@ -69,21 +72,22 @@ impl Permit {
         })
     }
 
-    /// Names this thread's user, whom `SO_PEERCRED` will show after its `listen` or `connect`.
+    /// Makes the permit name this thread's user, whom `SO_PEERCRED` will show to peers.
     pub(crate) fn assign_to_current_user(&self) {
         let user = rustix::process::geteuid().as_raw();
-        // It fails with loopback down. The permit then serves only the user who got it.
+        // This fails with loopback down. The permit then serves only the user who got it.
         let _ = net::connect(&self.socket, &encode_user(user));
     }
 }
 
-/// The port itself comes last, so that the kernel's answer for it is the one that counts.
-fn last_resorts(port: u16) -> impl Iterator<Item = u16> {
+/// The UDP ports to try when no unassigned one is free. `port` itself comes last, so that the
+/// kernel's error for it is the one reported.
+fn fallback_ports(port: u16) -> impl Iterator<Item = u16> {
     (1..port).take(3).chain([port])
 }
 
 fn new_socket() -> Result<Descriptor> {
-    let socket = host::probe(SocketAddrV4::new(encode(0), 0).into())?;
+    let socket = host::udp_socket(SocketAddrV4::new(encode(0), 0).into())?;
     sockopt::set_socket_reuseaddr(&socket, true)
         .and_then(|()| sockopt::set_ip_freebind(&socket, true))
         .map_err(Error::from_call("setsockopt"))?;
@@ -110,7 +114,8 @@ pub fn is_permitted(user: u32, port: u16) -> bool {
     has_permit || threshold.is_none() && is_open_to_all(port)
 }
 
-/// Finds out by trial. Being refused port 1 shows that no privilege of ours is at work.
+/// Whether any user may bind `port`, found by trial. Being refused port 1 shows that no privilege
+/// of ours is at work.
 fn is_open_to_all(port: u16) -> bool {
     let address = |number| SocketAddrV4::new(encode(0), number);
     new_socket().is_ok_and(|socket| {

@@ -1,5 +1,6 @@
-//! The local port space. A port is held by a socket name, so the kernel frees it when its holder
-//! dies. The kernel keeps equal names apart, and `/proc/net/unix` shows the overlapping ones.
+//! The local back end's port space. A port is held by an abstract Unix socket name, so the kernel
+//! frees it when its holder dies. The kernel refuses equal names, and `/proc/net/unix` shows the
+//! overlapping ones, such as a wildcard and one address.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
@@ -10,14 +11,15 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::names;
 use super::permit::{Permit, first_unprivileged_port};
+use crate::error::{Error, Result};
+use crate::host;
 use crate::options::Options;
-use crate::{Error, Result, host};
 
 const EPHEMERAL: Range<u32> = 32768..61000;
 const ATTEMPTS: usize = 64;
 
 #[derive(Debug)]
-pub struct Port {
+pub struct LocalPort {
     pub address: SocketAddr,
     claim: Claim,
     /// An outgoing connection uses this very socket.
@@ -25,7 +27,7 @@ pub struct Port {
     pub permit: Option<Permit>,
 }
 
-/// What a name says of its holder.
+/// The part of a port's socket name that says which addresses it covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Claim {
     ip: IpAddr,
@@ -65,8 +67,8 @@ fn prefix(port: u16) -> String {
     format!("rsocket/port/{port}/")
 }
 
-impl Port {
-    /// Port 0 tries one at random.
+impl LocalPort {
+    /// Binds `address`. Port 0 tries one at random, and may fail: see [`retry`].
     pub fn bind(
         address: SocketAddr,
         options: Options,
@@ -78,8 +80,8 @@ impl Port {
         port.check(may_share).map(|()| Self { permit, ..port })
     }
 
-    /// A source port that nobody chose, on the address of a peer on this host. It only has to
-    /// differ from the others like it.
+    /// Binds an ephemeral source port, on the address of a peer on this host. It only has to differ
+    /// from other ephemeral ports.
     pub fn ephemeral(mut peer: SocketAddr, options: Options) -> Result<Self> {
         peer.set_port(0);
         retry(|| Self::take(peer, options))
@@ -100,11 +102,11 @@ impl Port {
                 0
             },
         };
-        let socket = match names::take(&claim.name(address.port())) {
+        let socket = match names::bind(&claim.name(address.port())) {
             Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address.into())),
             other => other.map_err(Error::from_call("bind"))?,
         };
-        let socket = socket.keep().map_err(Error::from_call("dup"))?;
+        let socket = socket.into_long_lived().map_err(Error::from_call("dup"))?;
         Ok(Self {
             address,
             claim,

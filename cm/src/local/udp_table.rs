@@ -1,4 +1,5 @@
-//! Lists the IPv4 UDP sockets of this thread's network namespace.
+//! Lists the IPv4 UDP sockets of this thread's network namespace, in which a peer's permit for a
+//! privileged port shows.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
@@ -13,7 +14,7 @@ pub struct Row {
     pub owner: u32,
 }
 
-/// `None` with no `/proc`.
+/// Reads the list from `/proc`. `None` if that is not mounted.
 pub fn from_proc() -> Option<Vec<Row>> {
     let table = host::read_table(c"/proc/thread-self/net/udp");
     (!table.is_empty()).then(|| table.lines().filter_map(parse_line).collect())
@@ -71,7 +72,7 @@ fn dump_request() -> [u8; 72] {
     request
 }
 
-/// Takes an `inet_diag_msg`.
+/// Parses an `inet_diag_msg`.
 fn parse_message(message: &[u8]) -> Option<Row> {
     let address = |ip_at, port_at| {
         let ip = Ipv4Addr::from(field::<4>(message, ip_at)?);

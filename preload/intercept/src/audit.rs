@@ -1,4 +1,6 @@
-//! Scans each loaded object once, a slice of time at a time.
+//! Runs the [scanner](crate::scan) over each loaded object once, a time slice at a time, to learn
+//! whether the process makes system calls that bypass libc and so our hooks. An object is *clean* if
+//! none of its calls can touch a socket.
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
@@ -10,15 +12,17 @@ use rustix::time::Timespec;
 
 use crate::image::{File, Mapped};
 use crate::loader;
-use crate::object::{Debug, Object};
+use crate::object::{Object, RDebug};
 use crate::scan::{Progress, Scan, ScanError, Site, Source};
 
-/// A file that is still not in the page cache after this many slices is waited for.
+type ScanResult = Result<Progress, ScanError>;
+
+/// After this many slices in which a file was not in the page cache, the read blocks.
 const MOST_STALLS: u32 = 1000;
 
-/// Why a process may make system calls that no hook sees. A path has been escaped for printing.
+/// Why a process may make system calls that no hook sees. Paths have been escaped for printing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Finding {
+pub enum AuditFinding {
     #[error("{0} makes system calls inline, such as {1}")]
     Site(String, Site),
     #[error("{0} cannot be searched for inline system calls: {1}")]
@@ -27,24 +31,27 @@ pub enum Finding {
     SecondLibc,
 }
 
-/// How one slice may go about its work.
-pub struct Slice<'a> {
-    /// Asked after each step, of which there is always one.
+/// The limits on one call of [`Audit::advance`].
+pub struct TimeSlice<'a> {
+    /// Whether the slice's time is up. It is asked after each step, so at least one step is always taken.
     pub is_over: &'a dyn Fn() -> bool,
-    /// Whether it may wait for the disk.
+    /// Whether a read may wait for the disk.
     pub may_block: bool,
     /// Whether the process may have a record lock on the file with this inode, which closing any
     /// descriptor of that file would drop.
     pub is_locked: &'a dyn Fn(u64) -> bool,
-    /// The identities of files that are clean, in memory that forked processes share. It may be empty.
+    /// A hash table of the identities of clean files, in memory that forked processes share. It may
+    /// be empty.
     pub clean_files: &'a [AtomicU64],
 }
 
+/// The progress of the scan through all loaded objects.
 pub struct Audit {
+    /// When the process started. A file that has changed since may not be what was loaded.
     started: Timespec,
-    /// Those that are clean, and those whose calls are intercepted otherwise.
+    /// The objects that are clean, and those whose functions are hooked instead.
     passed: BTreeSet<Object>,
-    /// The last is being scanned.
+    /// The objects still to scan. The last one is being scanned.
     pending: Vec<Object>,
     scan: Option<Box<Scan>>,
     stalls: u32,
@@ -54,14 +61,9 @@ impl Audit {
     /// Call this at start-up. The objects in `hooked` are not scanned.
     pub fn new(hooked: impl IntoIterator<Item = Object>) -> Self {
         let mut started = Timespec::default();
+        let (clock, into) = (libc::CLOCK_REALTIME, &raw mut started);
         // SAFETY: the kernel fills in the time. The vDSO would cost every start-up two page faults.
-        unsafe {
-            libc::syscall(
-                libc::SYS_clock_gettime,
-                libc::CLOCK_REALTIME,
-                &raw mut started,
-            )
-        };
+        unsafe { libc::syscall(libc::SYS_clock_gettime, clock, into) };
         Self {
             started,
             passed: hooked.into_iter().collect(),
@@ -74,8 +76,8 @@ impl Audit {
     /// Catches up with the loader's list.
     ///
     /// # Safety
-    /// The list must be settled, and stay so during this call and each later [`Self::advance`]. If
-    /// it changes in between, this must be called again first.
+    /// The list must be [consistent](loader::is_list_consistent), and stay so during this call and
+    /// each later [`Self::advance`]. If it changes in between, this must be called again first.
     pub unsafe fn refresh(&mut self) {
         // SAFETY: the caller vouches that nothing is unloaded.
         let loaded: BTreeSet<_> = unsafe { Object::all() }.collect();
@@ -94,9 +96,9 @@ impl Audit {
     }
 
     /// Scans until every object has passed, or the slice is over.
-    pub fn advance(&mut self, slice: &Slice<'_>) -> Result<(), Finding> {
+    pub fn advance(&mut self, slice: &TimeSlice<'_>) -> Result<(), AuditFinding> {
         if loader::has_other_namespace() {
-            return Err(Finding::SecondLibc);
+            return Err(AuditFinding::SecondLibc);
         }
         while let Some(&object) = self.pending.last() {
             match self.scan_object(object, slice) {
@@ -105,8 +107,8 @@ impl Audit {
                     self.scan = None;
                 }
                 Ok(Progress::More) => break,
-                Ok(Progress::Found(site)) => return Err(Finding::Site(name_of(object), site)),
-                Err(error) => return Err(Finding::Unreadable(name_of(object), error)),
+                Ok(Progress::Found(site)) => return Err(AuditFinding::Site(name_of(object), site)),
+                Err(error) => return Err(AuditFinding::Unreadable(name_of(object), error)),
             }
             if (slice.is_over)() {
                 break;
@@ -115,7 +117,7 @@ impl Audit {
         Ok(())
     }
 
-    fn scan_object(&mut self, object: Object, slice: &Slice<'_>) -> Result<Progress, ScanError> {
+    fn scan_object(&mut self, object: Object, slice: &TimeSlice<'_>) -> ScanResult {
         if is_exempt(object) {
             return Ok(Progress::Clean);
         }
@@ -144,7 +146,7 @@ impl Audit {
         Ok(progress)
     }
 
-    fn take_steps(&mut self, bytes: &dyn Source, slice: &Slice<'_>) -> Result<Progress, ScanError> {
+    fn take_steps(&mut self, bytes: &dyn Source, slice: &TimeSlice<'_>) -> ScanResult {
         let scan = self.scan.get_or_insert_default();
         loop {
             let progress = scan.step(bytes)?;
@@ -156,12 +158,13 @@ impl Audit {
     }
 }
 
-/// Our own calls are on purpose, and neither the loader nor the vDSO is ever given a socket.
+/// Whether an object needs no scan. Our own calls are on purpose, and neither the loader nor the vDSO
+/// is ever given a socket.
 fn is_exempt(object: Object) -> bool {
-    // SAFETY: it only reads the auxiliary vector.
+    // SAFETY: `getauxval` only reads the auxiliary vector.
     let vdso = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as usize;
     object.is_ours()
-        || object.bias() != 0 && [Debug::get().loader_bias, vdso].contains(&object.bias())
+        || object.bias() != 0 && [RDebug::get().loader_bias, vdso].contains(&object.bias())
 }
 
 /// The object's path, with its control characters escaped.

@@ -1,24 +1,24 @@
-//! The bytes of a loaded object, for the scanner.
+//! The two [`Source`]s from which the scanner reads a loaded object: its file, and its mapping.
 //!
-//! They come from its file if that is surely what was loaded. Reading the mapping would add every
-//! page of it to the process's resident memory, so that is for files which have gone or changed.
+//! The file is used if it is surely what was loaded. Reading the mapping would add every page of it
+//! to the process's resident memory, so that is only for files which have gone or changed.
 #![allow(unsafe_code)]
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::IoSliceMut;
-use std::mem::ManuallyDrop;
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::slice;
 
 use libc::{Elf64_Phdr, PF_R, PT_LOAD};
+use rsocket_sys::Descriptor;
 use rustix::fs::{self, Advice, FileType, Mode, OFlags};
 use rustix::io::{self, Errno, ReadWriteFlags, Result};
 use rustix::time::Timespec;
 
-use crate::object::{Object, is_readable, page_size};
+use crate::object::Object;
 use crate::scan::Source;
+use crate::sys::{is_readable, page_size};
 
 /// The headers and the build id lie within this much of a file's start.
 const HEAD_BYTES: usize = 1024;
@@ -36,13 +36,10 @@ impl Mapped {
     }
 
     /// The mapped bytes from this offset in the file to the end of their segment.
-    fn from(&self, offset: u64) -> Option<&[u8]> {
+    fn bytes_from(&self, offset: u64) -> Option<&[u8]> {
         self.segments.iter().find_map(|segment| {
             let skipped = offset.checked_sub(segment.p_offset)?;
-            let len = segment
-                .p_filesz
-                .checked_sub(skipped)
-                .filter(|&len| len > 0)?;
+            let len = (skipped < segment.p_filesz).then(|| segment.p_filesz - skipped)?;
             let start = self.object.extent(segment).start + skipped as usize;
             // SAFETY: the loader has mapped that much of the file there, and `read_at` checks each
             // page before it touches it.
@@ -54,7 +51,8 @@ impl Mapped {
 
 impl Source for Mapped {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        let bytes = self.from(offset).and_then(|bytes| bytes.get(..into.len()));
+        let rest = self.bytes_from(offset);
+        let bytes = rest.and_then(|rest| rest.get(..into.len()));
         // The program may have protected some of its own pages.
         let can_read = |bytes: &&[u8]| {
             let Range { start, end } = bytes.as_ptr_range();
@@ -71,21 +69,23 @@ impl Source for Mapped {
 }
 
 pub(crate) struct File {
-    fd: ManuallyDrop<OwnedFd>,
-    /// The same for the same contents, and never zero.
+    fd: Descriptor,
+    /// A hash of the device, inode and change time, which is never zero.
     pub identity: u64,
     /// Whether a read waits for the disk, instead of failing with `EAGAIN`.
     pub may_block: bool,
 }
 
 impl File {
-    /// `None` unless it starts as `mapped` does, and has not changed since the process `started`.
+    /// Opens the object's file. `None` unless the file starts as `mapped` does, has not changed since
+    /// the process `started`, and has no record lock that closing it would drop.
     pub fn of(mapped: &Mapped, started: Timespec, is_locked: &dyn Fn(u64) -> bool) -> Option<Self> {
         let path = match mapped.object.is_program() {
             true => c"/proc/self/exe",
             false => mapped.object.path(),
         };
-        // Whatever has taken its name may be a device, or a FIFO that waits for a writer.
+        // The path may now name a device, or a FIFO that waits for a writer, so it is checked before
+        // the open.
         let status = fs::stat(path).ok()?;
         let changed = (status.st_ctime, status.st_ctime_nsec as i64);
         let is_regular = FileType::from_raw_mode(status.st_mode).is_file();
@@ -96,17 +96,15 @@ impl File {
         let mut hasher = DefaultHasher::new();
         (status.st_dev, status.st_ino, changed).hash(&mut hasher);
         let file = Self {
-            fd: ManuallyDrop::new(fs::open(path, flags, Mode::empty()).ok()?),
+            fd: Descriptor::transient(fs::open(path, flags, Mode::empty()).ok()?),
             identity: hasher.finish() | 1,
             may_block: true,
         };
-        let len = mapped.from(0)?.len().min(HEAD_BYTES);
+        let len = mapped.bytes_from(0)?.len().min(HEAD_BYTES);
         let (mut head, mut stored) = (vec![0; len], vec![0; len]);
-        mapped
-            .read_at(0, &mut head)
-            .and(file.read_at(0, &mut stored))
-            .ok()?;
-        (stored == head && fs::fstat(&*file.fd).ok()?.st_ino == status.st_ino).then_some(file)
+        mapped.read_at(0, &mut head).ok()?;
+        file.read_at(0, &mut stored).ok()?;
+        (stored == head && fs::fstat(&file.fd).ok()?.st_ino == status.st_ino).then_some(file)
     }
 }
 
@@ -114,26 +112,19 @@ impl Source for File {
     fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         if !self.may_block {
             let parts = &mut [IoSliceMut::new(into)];
-            match io::preadv2(&*self.fd, parts, offset, ReadWriteFlags::NOWAIT) {
+            match io::preadv2(&self.fd, parts, offset, ReadWriteFlags::NOWAIT) {
                 Ok(len) if len == into.len() => return Ok(()),
                 Ok(_) | Err(Errno::AGAIN) => {
                     // Some kernels start no read of their own for a caller that will not wait.
                     let len = NonZeroU64::new(READ_AHEAD.max(into.len() as u64));
-                    fs::fadvise(&*self.fd, offset, len, Advice::WillNeed)?;
+                    fs::fadvise(&self.fd, offset, len, Advice::WillNeed)?;
                     return Err(Errno::AGAIN);
                 }
-                // The file system cannot promise that.
+                // The file system does not support `RWF_NOWAIT`.
                 Err(_) => {}
             }
         }
-        let len = io::pread(&*self.fd, &mut *into, offset)?;
+        let len = io::pread(&self.fd, &mut *into, offset)?;
         (len == into.len()).then_some(()).ok_or(Errno::IO)
-    }
-}
-
-impl Drop for File {
-    fn drop(&mut self) {
-        // SAFETY: it is ours. libc's `close` could act on a pending cancellation.
-        unsafe { io::close(self.fd.as_raw_fd()) }
     }
 }

@@ -1,4 +1,5 @@
-//! Finds a program's ways to the kernel, and redirects them. It has no socket logic.
+//! Finds every way in which a program can reach the kernel, so that the preloaded library can redirect it
+//! or else leave the program's connections on TCP. The crate has no socket logic, and defines no hook.
 //!
 //! | way | module |
 //! |---|---|
@@ -10,7 +11,7 @@
 //!
 //! [`tools`] finds the sanitizers and valgrind.
 //!
-//! It takes no lock, not even the loader's. Its caller keeps threads and forks apart.
+//! Nothing here waits for a lock, not even the dynamic loader's. The caller keeps threads and forks apart.
 
 pub mod audit;
 mod image;
@@ -21,6 +22,7 @@ pub mod program;
 pub mod redirect;
 pub mod scan;
 mod symbols;
+mod sys;
 mod text;
 pub mod tools;
 pub mod uring;

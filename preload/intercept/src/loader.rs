@@ -1,14 +1,15 @@
-//! Hears from the loader as it adds and removes objects, before any of a new one's code runs.
+//! Gets a callback from the dynamic loader as it adds and removes objects, before any of a new
+//! object's code runs.
 //!
-//! For debuggers, the loader calls an empty function at each such step, whoever asked for the
-//! object. A jump to our own function goes in the place of its return instruction.
+//! For debuggers, the loader calls an empty function, `r_brk`, at each such step, whoever asked for
+//! the object. We replace its return instruction with a jump to the callback.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::Ordering::Acquire;
 
 use rustix::io::Errno;
 
-use crate::object::Debug;
+use crate::object::RDebug;
 use crate::patch;
 
 const RT_CONSISTENT: i32 = 0;
@@ -21,10 +22,10 @@ pub enum WatchError {
     System(Errno),
 }
 
-/// From now on the loader calls `on_change`, under its own lock, before and after each change to
-/// its list. Other threads may be running. It can succeed only once.
+/// Makes the loader call `on_change`, under its own lock, before and after each change to its list.
+/// Other threads may be running. Only one call of this function can succeed.
 pub fn watch(on_change: extern "C" fn()) -> Result<(), WatchError> {
-    let start = Debug::get().breakpoint;
+    let start = RDebug::get().breakpoint;
     // SAFETY: the function is followed by more of the loader's code.
     let code = unsafe { (start as *const [u8; 12]).read() };
     let (offset, jump) = jump(start, &code, on_change as usize).ok_or(WatchError::Occupied)?;
@@ -36,14 +37,13 @@ pub fn watch(on_change: extern "C" fn()) -> Result<(), WatchError> {
 }
 
 /// Whether the list is complete: no object is about to be added or removed.
-pub fn is_settled() -> bool {
-    Debug::get().state.load(Acquire) == RT_CONSISTENT
+pub fn is_list_consistent() -> bool {
+    RDebug::get().state.load(Acquire) == RT_CONSISTENT
 }
 
-/// Whether `dlmopen` or `LD_AUDIT` has made another list, with a libc of its own. glibc 2.34 does
-/// not tell.
+/// Whether `dlmopen` or `LD_AUDIT` has made another list, with a libc of its own. glibc 2.34 does not tell.
 pub fn has_other_namespace() -> bool {
-    Debug::get().version.load(Acquire) > 1
+    RDebug::get().version.load(Acquire) > 1
 }
 
 /// A jump to `target`, and its offset in the empty function whose `code` is at `start`.

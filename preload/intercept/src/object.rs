@@ -1,4 +1,5 @@
-//! The ELF objects that are loaded, from the list that the loader keeps for debuggers.
+//! The ELF objects (the program and its shared libraries) that are loaded, read from the list that
+//! the dynamic loader keeps for debuggers.
 //!
 //! `dl_iterate_phdr` would take a lock that another thread can hold across a call to a hook, and
 //! that stays locked for ever in a child which was forked at that moment.
@@ -10,14 +11,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicPtr};
 use std::{iter, ptr, slice};
 
+use elf::abi::{DT_DEBUG, DT_SONAME, DT_STRTAB};
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_DYNAMIC};
-use rustix::mm::{MprotectFlags, mprotect};
 
+use crate::sys::{is_readable, page_size};
 use crate::text;
-
-const DT_SONAME: i64 = 14;
-const DT_DEBUG: i64 = 21;
-pub(crate) const DT_STRTAB: i64 = 5;
 
 /// The public start of `struct link_map`.
 #[repr(C)]
@@ -37,8 +35,8 @@ struct Dynamic {
 
 /// `struct r_debug`.
 #[repr(C)]
-pub(crate) struct Debug {
-    /// It becomes 2 with a second namespace, from glibc 2.35.
+pub(crate) struct RDebug {
+    /// From glibc 2.35, the version becomes 2 once there is a second namespace.
     pub version: AtomicI32,
     first: *const LinkMap,
     /// The function that the loader calls before and after it changes the list.
@@ -47,13 +45,14 @@ pub(crate) struct Debug {
     pub loader_bias: usize,
 }
 
-impl Debug {
+impl RDebug {
     pub fn get() -> &'static Self {
         unsafe extern "C" {
-            static _r_debug: Debug;
+            static _r_debug: RDebug;
         }
-        // SAFETY: the loader fills both before any constructor runs. If the program names
-        // `_r_debug`, that is a copy which the loader may not keep up, so `DT_DEBUG` comes first.
+        // SAFETY: the loader fills `_r_debug` and `DT_DEBUG` before any constructor runs. If the
+        // program names `_r_debug`, that is a copy which the loader may not update, so `DT_DEBUG` is
+        // preferred.
         unsafe {
             let original = Object(_r_debug.first).tag(DT_DEBUG).unwrap_or(0);
             (original as *const Self).as_ref().unwrap_or(&_r_debug)
@@ -69,12 +68,12 @@ pub struct Object(*const LinkMap);
 unsafe impl Send for Object {}
 
 impl Object {
-    /// Those of the program's own namespace, in the order in which symbols are looked for.
+    /// The objects of the program's own namespace, in the order in which symbols are looked up.
     ///
     /// # Safety
     /// No object may be unloaded while the iterator, or that object, is in use.
     pub unsafe fn all() -> impl Iterator<Item = Self> + Clone {
-        iter::successors(Some(Self(Debug::get().first)), |object| {
+        iter::successors(Some(Self(RDebug::get().first)), |object| {
             let next = object.map().next.load(Acquire);
             (!next.is_null()).then_some(Self(next))
         })
@@ -85,10 +84,11 @@ impl Object {
         unsafe { &*self.0 }
     }
 
-    /// Changes the order of the list alone. The loader looks for symbols, and runs constructors, by others.
+    /// Moves this object behind `later` in the loader's list. The loader has separate lists for
+    /// symbol look-up and for constructors, which do not change.
     ///
     /// # Safety
-    /// `later` must come after it, and nothing may be walking the list.
+    /// `later` must come after this object, and nothing may be walking the list.
     pub(crate) unsafe fn move_behind(self, later: Self) {
         let link = |first: *const LinkMap, second: *const LinkMap| {
             // SAFETY: each is one of the loader's records, or null at an end of the list.
@@ -102,22 +102,22 @@ impl Object {
         link(later.0, self.0);
     }
 
-    /// What to add to an address in its file.
+    /// The load bias: what to add to an address in the object's file.
     pub(crate) fn bias(self) -> usize {
         self.map().bias
     }
 
-    /// The path that it was loaded from. The program's own is empty.
+    /// The path that the object was loaded from. The program's own is empty.
     pub fn path(self) -> &'static CStr {
         // SAFETY: the loader names every object.
         unsafe { CStr::from_ptr(self.map().name) }
     }
 
     pub(crate) fn is_program(self) -> bool {
-        self.0 == Debug::get().first
+        self.0 == RDebug::get().first
     }
 
-    /// Whether this code is part of it.
+    /// Whether this is the object that contains this crate.
     pub(crate) fn is_ours(self) -> bool {
         unsafe extern "C" {
             static _DYNAMIC: Dynamic;
@@ -125,13 +125,13 @@ impl Object {
         self.map().dynamic == &raw const _DYNAMIC
     }
 
-    /// Whether a function lies in it. It must be linked as libc is: from zero, with its code before its
-    /// dynamic section.
+    /// Whether a function lies in the object, which must be linked as libc is: from zero, with its
+    /// code before its dynamic section.
     pub(crate) fn has_code_at(self, address: usize) -> bool {
         (self.bias()..self.map().dynamic.addr()).contains(&address)
     }
 
-    /// The value of an entry in its dynamic section.
+    /// The value of an entry in the object's dynamic section.
     pub(crate) fn tag(self, tag: i64) -> Option<usize> {
         let first = Some(self.map().dynamic).filter(|first| !first.is_null());
         iter::successors(first, |entry| Some(entry.wrapping_add(1)))
@@ -141,15 +141,12 @@ impl Object {
             .find_map(|entry| (entry.tag == tag).then_some(entry.value))
     }
 
-    /// The table that such an entry points to. The loader has added the bias unless the dynamic
-    /// section is read-only.
+    /// The table that an entry of the dynamic section points to. The loader has added the bias
+    /// already, unless that section is read-only.
     pub(crate) fn table<T>(self, tag: i64) -> Option<*const T> {
         let address = self.tag(tag)?;
-        let missing = if address < self.bias() {
-            self.bias()
-        } else {
-            0
-        };
+        let is_relocated = address >= self.bias();
+        let missing = if is_relocated { 0 } else { self.bias() };
         Some(ptr::with_exposed_provenance(address + missing))
     }
 
@@ -161,7 +158,7 @@ impl Object {
         })
     }
 
-    /// Its program headers, which the public part of the loader's record lacks.
+    /// The object's program headers, which the public part of the loader's record lacks.
     pub(crate) fn segments(self) -> Option<&'static [Elf64_Phdr]> {
         if self.is_program() {
             // SAFETY: the kernel, or the loader that it ran, has left the program's there.
@@ -190,19 +187,19 @@ impl Object {
         if !is_header || !(1..=64).contains(&count) || !can_read(first) || !can_read(last) {
             return None;
         }
-        // SAFETY: they are aligned, and lie in at most two pages, which can both be read.
+        // SAFETY: the headers are aligned, and lie in at most two pages, which can both be read.
         let segments = unsafe { slice::from_raw_parts(first as *const Elf64_Phdr, count) };
         let dynamic = segments.iter().find(|each| each.p_type == PT_DYNAMIC)?;
         (self.extent(dynamic).start == self.map().dynamic.addr()).then_some(segments)
     }
 
-    /// Where one of its segments is in memory.
+    /// Where one of the object's segments is in memory.
     pub(crate) fn extent(self, segment: &Elf64_Phdr) -> Range<usize> {
         let start = self.bias().wrapping_add(segment.p_vaddr as usize);
         start..start.wrapping_add(segment.p_memsz as usize)
     }
 
-    /// The calling thread's copy of its thread-local data, if it has one yet.
+    /// The calling thread's copy of the object's thread-local data, if it has one yet.
     pub(crate) fn thread_data(self) -> Option<usize> {
         const RTLD_DI_TLS_DATA: c_int = 10;
         let mut data = 0usize;
@@ -210,39 +207,6 @@ impl Object {
         unsafe { libc::dlinfo(self.0 as _, RTLD_DI_TLS_DATA, (&raw mut data).cast()) };
         (data != 0).then_some(data)
     }
-}
-
-/// `getauxval` would do, but this is needed before our references to libc are our own.
-pub(crate) fn page_size() -> usize {
-    // The kernel takes only the start of a page, and does nothing with no bytes.
-    // SAFETY: the range is empty.
-    let is_aligned =
-        |&size: &usize| unsafe { mprotect(size as *mut _, 0, MprotectFlags::READ) }.is_ok();
-    match cfg!(target_arch = "x86_64") {
-        true => 4096,
-        false => [4096, 16384].into_iter().find(is_aligned).unwrap_or(65536),
-    }
-}
-
-/// Asks the kernel to take the 16 bytes at an aligned address as a limit on no resource, which cannot
-/// fault. libc's start-up makes that system call too, so no seccomp filter kills for it.
-pub(crate) fn is_readable(address: usize) -> bool {
-    let (call, no_resource) = (libc::SYS_prlimit64, u32::MAX as usize);
-    // A null pointer would stand for no limit.
-    address >= 16 && raw_call(call, [0, no_resource, address & !15, 0]) != -libc::EFAULT as isize
-}
-
-/// libc's `syscall` cannot be used before our references to it are bound.
-fn raw_call(number: libc::c_long, [a, b, c, d]: [usize; 4]) -> isize {
-    let result;
-    // SAFETY: the one caller's system call only reads memory.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, out("rcx") _, out("r11") _, options(nostack, readonly));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d, options(nostack, readonly));
-    }
-    result
 }
 
 #[cfg(test)]

@@ -1,13 +1,14 @@
-//! Changes memory that the loader has made read-only. No page is ever both writable and executable,
-//! and this works under `PR_SET_MDWE` and systemd's `MemoryDenyWriteExecute=`.
+//! Writes to memory that the dynamic loader has made read-only: GOT slots, symbol tables and code. No
+//! page is ever both writable and executable, so this works under `PR_SET_MDWE` and systemd's
+//! `MemoryDenyWriteExecute=`.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::IntoRawFd;
 use std::{ptr, slice};
 
 use libc::{PF_W, PF_X, PT_GNU_RELRO, PT_LOAD};
+use rsocket_sys::Descriptor;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::{Errno, Result};
 use rustix::mm::{
@@ -16,7 +17,8 @@ use rustix::mm::{
 };
 use rustix::process::{Resource, getrlimit};
 
-use crate::object::{Object, page_size};
+use crate::object::Object;
+use crate::sys::page_size;
 
 /// A word's address, and the value to put there.
 pub(crate) type Store = (usize, usize);
@@ -44,7 +46,7 @@ pub(crate) fn relro(object: Object) -> Option<Range<usize>> {
 /// # Safety
 /// The pages must be read-only data.
 pub(crate) unsafe fn while_writable(pages: Range<usize>, write: impl FnOnce()) -> Result<()> {
-    // SAFETY: they can be read throughout, and end as they began.
+    // SAFETY: the pages can be read throughout, and end as they began.
     let protect = |access| unsafe { mprotect(pages.start as *mut _, pages.len(), access) };
     protect(MprotectFlags::READ | MprotectFlags::WRITE)?;
     write();
@@ -61,7 +63,7 @@ pub(crate) unsafe fn store(object: Object, mut stores: Vec<Store>) -> Result<()>
         return Ok(());
     }
     stores.sort_unstable();
-    // SAFETY: the caller vouches for it, and its page is writable by now.
+    // SAFETY: the caller vouches for the address, and its page is writable by now.
     let write = |(address, value)| unsafe { (address as *mut usize).write_unaligned(value) };
     for segment in object.segments().ok_or(Errno::NOEXEC)? {
         let extent = object.extent(segment);
@@ -126,29 +128,26 @@ fn map_anonymously(code: &[u8]) -> Result<*mut c_void> {
     unsafe {
         let start = mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?;
         ptr::copy_nonoverlapping(code.as_ptr(), start.cast(), len);
-        let protected = mprotect(start, len, MprotectFlags::READ | MprotectFlags::EXEC);
-        protected
-            .map(|()| start)
-            .inspect_err(|_| _ = munmap(start, len))
+        mprotect(start, len, MprotectFlags::READ | MprotectFlags::EXEC)
+            .inspect_err(|_| _ = munmap(start, len))?;
+        Ok(start)
     }
 }
 
-/// For a process in which memory that has been writable may not become executable.
+/// Maps `code` from a memfd, for a process in which memory that has been writable may not become
+/// executable.
 fn map_through_file(code: &[u8]) -> Result<*mut c_void> {
     // A write past this limit would raise SIGXFSZ.
     if (getrlimit(Resource::Fsize).current).is_some_and(|limit| limit < code.len() as u64) {
         return Err(Errno::FBIG);
     }
-    let file = memfd_create(c"rsocket-code", MemfdFlags::CLOEXEC)?;
+    let file = Descriptor::transient(memfd_create(c"rsocket-code", MemfdFlags::CLOEXEC)?);
     let access = ProtFlags::READ | ProtFlags::EXEC;
-    let mapped = match rustix::io::write(&file, code) {
+    match rustix::io::write(&file, code) {
         // SAFETY: the mapping is new.
         Ok(len) if len == code.len() => unsafe {
             mmap(ptr::null_mut(), len, access, MapFlags::PRIVATE, &file, 0)
         },
         written => written.and(Err(Errno::NOSPC)),
-    };
-    // SAFETY: it is ours. libc's `close` could act on a pending cancellation.
-    unsafe { rustix::io::close(file.into_raw_fd()) };
-    mapped
+    }
 }

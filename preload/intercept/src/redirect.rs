@@ -1,4 +1,4 @@
-//! Puts hooks in the place of a library's functions.
+//! Puts our hooks in the place of a loaded library's functions, such as libc's.
 //!
 //! The preloaded library exports nothing. It changes libc's own symbol table in memory, and the
 //! words that the loader has already bound to those functions. So every way of finding one gives
@@ -9,23 +9,22 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use libc::PT_TLS;
+use elf::abi::{DF_1_INITFIRST, DT_FLAGS_1, PT_TLS, STT_FUNC, STT_GNU_IFUNC};
 use rustix::io::{Errno, Result};
 
 use crate::object::Object;
 use crate::patch::{self, Store};
-use crate::symbols::{self, Binding, Definitions, STT_FUNC, STT_GNU_IFUNC};
+use crate::symbols::{self, Binding, Definitions};
 use crate::text;
 
 pub const LIBC: &str = "libc.so.6";
 
-const DT_FLAGS_1: i64 = 0x6fff_fffb;
-const DF_1_INITFIRST: usize = 0x20;
-
-/// A list that grows touches more pages, and each costs every start-up a fault.
+/// The initial capacity for redirected functions. A list that grows touches more pages, and each
+/// costs every start-up a fault.
 const USUAL_MOVES: usize = 192;
 
-/// Memory that libc allocates for us comes from the program's allocator, and must go back there.
+/// The functions that stay bound to the program's allocator: memory that libc allocates for us comes
+/// from there, and must go back there.
 const ALLOCATOR: [&[u8]; 5] = [b"malloc", b"calloc", b"realloc", b"free", b"posix_memalign"];
 
 /// A function to be called in place of the one with this name. With `__old` after it, the name is that
@@ -39,17 +38,17 @@ pub struct Hook {
 unsafe impl Sync for Hook {}
 
 /// A library that the program was started with, which the loader never unloads.
-pub struct Library {
+pub struct LoadedLibrary {
     object: Object,
     definitions: Definitions,
 }
 
-/// Every function here is for start-up, while there is one thread and nothing is being unloaded.
-impl Library {
-    /// The first whose soname starts with `prefix`.
+/// Every method is for start-up, while there is one thread and nothing is being unloaded.
+impl LoadedLibrary {
+    /// The first loaded library whose soname starts with `prefix`.
     ///
     /// # Safety
-    /// It may be called, and the result used, only at start-up.
+    /// This may be called, and the result used, only at start-up.
     pub unsafe fn find(prefix: &str) -> Option<Self> {
         // SAFETY: the caller vouches that nothing is unloaded.
         let mut objects = unsafe { Object::all() };
@@ -71,7 +70,7 @@ impl Library {
         unsafe { Object::all() }
     }
 
-    /// The address of one of its functions. After [`Self::redirect`] that is the hook's.
+    /// The address of one of the library's functions. After [`Self::redirect`] that is the hook's.
     pub fn function(&self, name: &[u8]) -> Option<usize> {
         let symbol = self.definitions.find(name)?;
         let address = self.object.address_of(symbol);
@@ -88,15 +87,16 @@ impl Library {
 
     /// Whether our constructor runs before all others, so that none can have kept the address of one
     /// of this library's functions. The loader starts with the last object that asks to be first.
-    pub fn is_untouched(&self) -> bool {
+    pub fn is_initialised_after_us(&self) -> bool {
         let later = self.loaded_objects().skip_while(|object| !object.is_ours());
-        let is_first = |object: Object| object.tag(DT_FLAGS_1).unwrap_or(0) & DF_1_INITFIRST != 0;
+        let flags = |object: Object| object.tag(DT_FLAGS_1).unwrap_or(0) as i64;
+        let is_first = |object| flags(object) & DF_1_INITFIRST != 0;
         // An object that comes after libc may have been loaded by `dlopen`.
         later.clone().any(|object| object == self.object) && !later.skip(1).any(is_first)
     }
 
-    /// Binds our own references to its functions, where another object has defined the same names.
-    /// Nothing up to here may call libc, or allocate, which could call `memcpy`.
+    /// Binds our own references to this library's functions, where another object has defined the
+    /// same names. Until this returns, nothing may call libc, or allocate, which could call `memcpy`.
     pub fn bind_own_references(&self) -> Result<()> {
         let ours = self.loaded_objects().find(|object| object.is_ours());
         let ours = ours.ok_or(Errno::NOENT)?;
@@ -117,7 +117,8 @@ impl Library {
         unsafe { patch::while_writable(relro, || ours.each_binding(bind)) }
     }
 
-    /// Redirects those of the hooks' functions that it has. After an error only some may be.
+    /// Redirects each function of this library that a hook names. After an error, only some may have
+    /// been redirected.
     ///
     /// # Safety
     /// Each hook must have the type of the function that it names.
@@ -167,12 +168,13 @@ impl Library {
 /// Our `dlsym`. rustix finds `getauxval` with it, and would otherwise get the program's.
 unsafe extern "C" fn find_in_libc(handle: *mut c_void, name: *const c_char) -> usize {
     // SAFETY: the search ends at libc, before any object that can be unloaded. The name is a string.
-    let (libc, name) = unsafe { (Library::find(LIBC), CStr::from_ptr(name).to_bytes()) };
+    let (libc, name) = unsafe { (LoadedLibrary::find(LIBC), CStr::from_ptr(name).to_bytes()) };
     let libc = libc.filter(|_| handle == libc::RTLD_DEFAULT);
     libc.and_then(|libc| libc.function(name)).unwrap_or(0)
 }
 
-/// The stores that repeat these in the calling thread's own data, which was copied before we ran.
+/// Repeats stores to an object's TLS template in the calling thread's own copy, which was made before
+/// we ran.
 fn thread_copies(object: Object, stores: &[Store]) -> Vec<Store> {
     let segments = stores.first().and_then(|_| object.segments());
     let mut templates = segments.into_iter().flatten();
@@ -182,10 +184,10 @@ fn thread_copies(object: Object, stores: &[Store]) -> Vec<Store> {
     // Zeroed thread data takes no room in the object, so other data has the same addresses.
     let start = object.extent(template).start;
     let copy = |&(slot, value): &Store| {
-        let offset = slot
-            .checked_sub(start)
-            .filter(|&offset| offset < template.p_filesz as usize)?;
-        Some((object.thread_data()? + offset, value))
+        let offset = slot.checked_sub(start)?;
+        let is_in_template = offset < template.p_filesz as usize;
+        let data = is_in_template.then(|| object.thread_data())??;
+        Some((data + offset, value))
     };
     stores.iter().filter_map(copy).collect()
 }

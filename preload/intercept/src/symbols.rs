@@ -1,26 +1,18 @@
-//! A loaded object's dynamic symbols, and the words that the loader has bound to other objects'.
+//! Reads a loaded object's dynamic symbol table, and finds the words (GOT slots and other pointers)
+//! that the loader has bound to symbols.
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
 use std::slice;
 
+use elf::abi::{
+    DT_GNU_HASH, DT_JMPREL, DT_PLTRELSZ, DT_RELA, DT_RELACOUNT, DT_RELASZ, DT_STRTAB, DT_SYMTAB,
+    DT_VERSYM, VER_NDX_HIDDEN,
+};
 use libc::{Elf64_Rela, Elf64_Sym};
 
-use crate::object::{DT_STRTAB, Object};
+use crate::object::Object;
 use crate::text;
-
-const DT_PLTRELSZ: i64 = 2;
-const DT_SYMTAB: i64 = 6;
-const DT_RELA: i64 = 7;
-const DT_RELASZ: i64 = 8;
-const DT_JMPREL: i64 = 23;
-const DT_GNU_HASH: i64 = 0x6fff_fef5;
-const DT_VERSYM: i64 = 0x6fff_fff0;
-const DT_RELACOUNT: i64 = 0x6fff_fff9;
-const VERSYM_HIDDEN: u16 = 1 << 15;
-
-pub(crate) const STT_FUNC: u8 = 2;
-pub(crate) const STT_GNU_IFUNC: u8 = 10;
 
 /// `R_*_64`, `R_*_GLOB_DAT`, `R_*_JUMP_SLOT` and `R_*_IRELATIVE`, which each store an address; and
 /// `R_*_COPY`.
@@ -29,7 +21,7 @@ const RELOCATIONS: ([u32; 4], u32) = ([1, 6, 7, 37], 5);
 #[cfg(target_arch = "aarch64")]
 const RELOCATIONS: ([u32; 4], u32) = ([257, 1025, 1026, 1032], 1024);
 
-/// Ends the name of a function's old version, where that is not the default's code.
+/// A suffix by which a hook names a function's old version, where that has code of its own.
 const OLD: &[u8] = b"__old";
 
 pub(crate) fn kind(symbol: &Elf64_Sym) -> u8 {
@@ -42,7 +34,7 @@ pub(crate) struct Definitions {
     buckets: &'static [u32],
     /// The index of the first symbol that is hashed. Only imports come before it.
     first: usize,
-    /// One for each symbol from `first` on. The low bit ends a bucket's chain.
+    /// One hash for each symbol from `first` on. The low bit ends a bucket's chain.
     hashes: *const u32,
 }
 
@@ -95,16 +87,15 @@ impl Definitions {
                 unsafe {
                     let versions = self.object.table::<u16>(DT_VERSYM);
                     let version = versions.map_or(0, |versions| versions.add(index).read());
-                    (&*self.object.symbol(index), version & VERSYM_HIDDEN == 0)
+                    (&*self.object.symbol(index), version & VER_NDX_HIDDEN == 0)
                 }
             })
     }
 
     /// The default version of a symbol, or an old one if there is no other.
     fn newest(&self, name: &[u8]) -> Option<&'static Elf64_Sym> {
-        let best = self
-            .versions(name)
-            .max_by_key(|&(_, is_default)| is_default);
+        let versions = self.versions(name);
+        let best = versions.max_by_key(|&(_, is_default)| is_default);
         best.map(|(symbol, _)| symbol)
     }
 
@@ -123,7 +114,7 @@ impl Definitions {
 #[derive(Clone, Copy)]
 pub(crate) struct Binding {
     pub slot: usize,
-    /// The index of the symbol that it was bound to, or zero.
+    /// The index of the symbol that the word was bound to, or zero.
     pub symbol: usize,
 }
 
@@ -158,7 +149,7 @@ impl Object {
         })
     }
 
-    /// Data that the program has copied out of a library counts word by word.
+    /// Visits each binding. Data that the program has copied out of a library counts word by word.
     pub(crate) fn each_binding(self, mut visit: impl FnMut(Binding)) {
         // Most relocations name no symbol, and the linker puts those first.
         let (data, relative) = (self.relocations(DT_RELA, DT_RELASZ), self.tag(DT_RELACOUNT));

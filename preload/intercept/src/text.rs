@@ -1,5 +1,6 @@
-//! C strings, without `strlen` or `memcmp`. Until our references have been bound, those may be the
-//! program's own, whose constructor has not run. Volatile reads keep the compiler from calling them.
+//! Measures and compares C strings without `strlen` or `memcmp`. Until our references to libc have
+//! been bound, those may be the program's own, whose constructor has not run. Volatile reads keep the
+//! compiler from calling them.
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
@@ -15,7 +16,7 @@ pub(crate) unsafe fn from_c<'a>(start: *const c_char) -> &'a [u8] {
 }
 
 pub(crate) fn starts_with(text: &[u8], prefix: &[u8]) -> bool {
-    // SAFETY: it is a reference.
+    // SAFETY: a reference is valid for reads.
     let read = |byte: &u8| unsafe { std::ptr::read_volatile(byte) };
     text.len() >= prefix.len() && text.iter().zip(prefix).all(|(a, b)| read(a) == *b)
 }

@@ -1,4 +1,5 @@
-//! Reads an io_uring's submission queue, through a mapping of our own, before the kernel does.
+//! Reads an io_uring's submission queue, through a mapping of our own, before the kernel does. An
+//! entry there can use a socket with no call that a hook would see.
 #![allow(unsafe_code)]
 
 use std::os::fd::{BorrowedFd, RawFd};
@@ -17,7 +18,8 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 pub const ENTER_GETEVENTS: u32 = IORING_ENTER_GETEVENTS;
 pub const ENTER_REGISTERED_RING: u32 = IORING_ENTER_REGISTERED_RING;
 
-/// The flags that leave the queue where we look for it, and let nothing take entries unasked.
+/// The set-up flags that leave the queue where we map it, and let the kernel take entries only during
+/// `io_uring_enter`.
 const KNOWN_FLAGS: u32 = (2 * IORING_SETUP_HYBRID_IOPOLL - 1)
     & !(IORING_SETUP_SQPOLL | IORING_SETUP_NO_MMAP | IORING_SETUP_REGISTERED_FD_ONLY);
 const FIXED_FILE: u8 = 1 << IOSQE_FIXED_FILE_BIT as u8;
@@ -44,9 +46,9 @@ const WITHOUT_DESCRIPTOR: [io_uring_op; 16] = [
     IORING_OP_PIPE,
 ];
 
-/// What the program does with a ring that puts its entries out of our sight.
+/// Why we cannot see all of a ring's entries. Each text follows the ring in a sentence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Opaque {
+pub enum OpaqueRing {
     #[error("has a kernel thread that polls it (SQPOLL)")]
     Polled,
     #[error("has set-up flags {0:#x}")]
@@ -64,7 +66,7 @@ pub enum Opaque {
 /// `struct io_uring_sqe`, with one name for each union.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(C)]
-struct Fields {
+struct SqeFields {
     opcode: u8,
     flags: u8,
     priority: u16,
@@ -79,10 +81,10 @@ struct Fields {
     _rest: [u64; 2],
 }
 
-const _: () = assert!(size_of::<Fields>() == size_of::<io_uring_sqe>());
+const _: () = assert!(size_of::<SqeFields>() == size_of::<io_uring_sqe>());
 
-/// What an entry asks of the process's descriptors. A negative one is none.
-pub enum Request {
+/// What a submission queue entry does with the process's fds. A negative fd stands for none.
+pub enum SqeRequest {
     EpollCtl {
         set: RawFd,
         operation: c_int,
@@ -97,62 +99,57 @@ pub enum Request {
     Unknown(u8),
 }
 
-/// An entry that the kernel has not taken yet.
-pub struct Entry {
-    place: NonNull<Fields>,
-    fields: Fields,
-    /// The kernel will run it as it takes it, whatever becomes of other entries.
+/// A submission queue entry that the kernel has not taken yet.
+pub struct Sqe {
+    place: NonNull<SqeFields>,
+    fields: SqeFields,
+    /// Whether the kernel will run the entry as it takes it, whatever becomes of other entries.
     pub is_independent: bool,
 }
 
-impl Entry {
-    pub fn request(&self) -> Request {
-        let Fields { opcode, fd, .. } = self.fields;
+impl Sqe {
+    pub fn request(&self) -> SqeRequest {
+        let SqeFields { opcode, fd, .. } = self.fields;
         let (address, len) = (self.fields.address as usize, self.fields.len);
         let is = |operation: io_uring_op| opcode == operation as u8;
         // An index into the registered files stands for a descriptor that we saw registered.
-        let named = if self.fields.flags & FIXED_FILE == 0 {
-            fd
-        } else {
-            -1
-        };
+        let is_fixed = self.fields.flags & FIXED_FILE != 0;
+        let named = if is_fixed { -1 } else { fd };
         if is(IORING_OP_EPOLL_CTL) {
-            Request::EpollCtl {
+            SqeRequest::EpollCtl {
                 set: fd,
                 operation: len as c_int,
                 fd: self.fields.offset as RawFd,
                 event: address as _,
             }
         } else if is(IORING_OP_CLOSE) {
-            Request::Close(if self.fields.second_fd == 0 {
-                named
-            } else {
-                -1
-            })
+            let closes_fixed_slot = self.fields.second_fd != 0;
+            SqeRequest::Close(if closes_fixed_slot { -1 } else { named })
         } else if is(IORING_OP_SENDMSG) || is(IORING_OP_SENDMSG_ZC) {
-            Request::Send(named, address as _)
+            SqeRequest::Send(named, address as _)
         } else if is(IORING_OP_FILES_UPDATE) {
-            Request::Register(ptr::slice_from_raw_parts(address as _, len as usize))
+            SqeRequest::Register(ptr::slice_from_raw_parts(address as _, len as usize))
         } else if is(IORING_OP_SPLICE) || is(IORING_OP_TEE) {
             let is_fixed = self.fields.operation_flags & SPLICE_F_FD_IN_FIXED != 0;
-            Request::Use([named, if is_fixed { -1 } else { self.fields.second_fd }])
+            SqeRequest::Use([named, if is_fixed { -1 } else { self.fields.second_fd }])
         } else if WITHOUT_DESCRIPTOR.into_iter().any(is) {
-            Request::Use([-1; 2])
+            SqeRequest::Use([-1; 2])
         } else if opcode <= IORING_OP_PIPE as u8 {
-            Request::Use([named, -1])
+            SqeRequest::Use([named, -1])
         } else {
-            Request::Unknown(opcode)
+            SqeRequest::Unknown(opcode)
         }
     }
 
-    /// Makes it a no-op, which completes as a success. Fails if another thread has done that.
+    /// Turns the entry into a no-op, which completes as a success. Returns false if another thread
+    /// has done that.
     pub fn disable(&self) -> bool {
         self.swap_opcode(self.fields.opcode, IORING_OP_NOP as u8)
     }
 
     /// Undoes [`Self::disable`], unless the program has filled the entry again since.
     pub fn restore(&self) {
-        let disabled = Fields {
+        let disabled = SqeFields {
             opcode: IORING_OP_NOP as u8,
             ..self.fields
         };
@@ -172,12 +169,12 @@ impl Entry {
 struct Mapping(NonNull<u8>, usize);
 
 impl Mapping {
-    fn new(ring: BorrowedFd<'_>, offset: u32, len: usize) -> Result<Self, Opaque> {
+    fn new(ring: BorrowedFd<'_>, offset: u32, len: usize) -> Result<Self, OpaqueRing> {
         let (anywhere, access) = (ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the mapping is new.
         let start = unsafe { mmap(anywhere, len, access, MapFlags::SHARED, ring, offset.into()) };
         let start = start.ok().and_then(|start| NonNull::new(start.cast()));
-        Ok(Self(start.ok_or(Opaque::Unmapped)?, len))
+        Ok(Self(start.ok_or(OpaqueRing::Unmapped)?, len))
     }
 }
 
@@ -188,7 +185,8 @@ impl Drop for Mapping {
     }
 }
 
-/// It keeps the ring alive, so drop it with the ring's last descriptor.
+/// Our mapping of a ring's submission queue. The mapping keeps the ring alive, so drop it with the
+/// ring's last fd.
 pub struct SubmissionQueue {
     ring: Mapping,
     entries: Mapping,
@@ -204,16 +202,16 @@ unsafe impl Send for SubmissionQueue {}
 unsafe impl Sync for SubmissionQueue {}
 
 impl SubmissionQueue {
-    /// Takes what `io_uring_setup` has just returned and filled in.
-    pub fn map(ring: BorrowedFd<'_>, parameters: &Parameters) -> Result<Self, Opaque> {
+    /// Maps the queue, given what `io_uring_setup` has just returned and filled in.
+    pub fn map(ring: BorrowedFd<'_>, parameters: &Parameters) -> Result<Self, OpaqueRing> {
         let (flags, offsets) = (parameters.flags, parameters.sq_off);
         if flags & IORING_SETUP_SQPOLL != 0 {
-            return Err(Opaque::Polled);
+            return Err(OpaqueRing::Polled);
         } else if flags & !KNOWN_FLAGS != 0 {
-            return Err(Opaque::Flags(flags & !KNOWN_FLAGS));
+            return Err(OpaqueRing::Flags(flags & !KNOWN_FLAGS));
         }
         let capacity = parameters.sq_entries as usize;
-        let entry_bytes = size_of::<Fields>() << u32::from(flags & IORING_SETUP_SQE128 != 0);
+        let entry_bytes = size_of::<SqeFields>() << u32::from(flags & IORING_SETUP_SQE128 != 0);
         let has_index_array = flags & IORING_SETUP_NO_SQARRAY == 0;
         let ring_bytes = match has_index_array {
             true => offsets.array as usize + capacity * size_of::<u32>(),
@@ -231,18 +229,12 @@ impl SubmissionQueue {
 
     fn word(&self, offset: u32) -> u32 {
         // SAFETY: the kernel gave the offset, of an aligned word in the ring.
-        unsafe {
-            self.ring
-                .0
-                .add(offset as usize)
-                .cast::<AtomicU32>()
-                .as_ref()
-        }
-        .load(Acquire)
+        let word: &AtomicU32 = unsafe { self.ring.0.add(offset as usize).cast().as_ref() };
+        word.load(Acquire)
     }
 
     /// The entries that a submission would take, in order. They must not outlive the queue.
-    pub fn pending(&self) -> impl Iterator<Item = Entry> {
+    pub fn pending(&self) -> impl Iterator<Item = Sqe> {
         let head = self.word(self.offsets.head);
         let count = self.word(self.offsets.tail).wrapping_sub(head);
         let (mut follows_link, mut has_drain) = (false, false);
@@ -255,16 +247,17 @@ impl SubmissionQueue {
             let offset = (index < self.capacity).then_some(index as usize * self.entry_bytes)?;
             // SAFETY: the entry lies in the mapping, and any bytes are valid fields.
             let (place, fields) = unsafe {
-                let place = self.entries.0.add(offset).cast::<Fields>();
+                let place = self.entries.0.add(offset).cast::<SqeFields>();
                 (place, place.read_volatile())
             };
-            // A no-op would give these two fields meanings of its own.
+            // A no-op would give these two fields meanings of its own, so only an entry without them
+            // can be disabled.
             let is_plain = fields.priority == 0 && fields.operation_flags == 0;
             let is_linked = std::mem::replace(&mut follows_link, fields.flags & LINKS != 0);
             has_drain |= fields.flags & DRAIN != 0;
             let is_independent =
                 is_plain && !is_linked && !has_drain && fields.flags & (LINKS | FIXED_FILE) == 0;
-            Some(Entry {
+            Some(Sqe {
                 place,
                 fields,
                 is_independent,
@@ -281,7 +274,7 @@ pub unsafe fn registered(
     opcode: u32,
     argument: usize,
     count: u32,
-) -> Result<*const [RawFd], Opaque> {
+) -> Result<*const [RawFd], OpaqueRing> {
     let opcode = opcode & !(IORING_REGISTER_USE_REGISTERED_RING as u32);
     let is = |known: io_uring_register_op| opcode == known as u32;
     // SAFETY: the caller vouches that each of these takes such a structure.
@@ -291,12 +284,8 @@ pub unsafe fn registered(
         } else if is(IORING_REGISTER_FILES) {
             (argument as u64, count)
         } else if is(IORING_REGISTER_FILES_UPDATE) {
-            (
-                (argument as *const io_uring_rsrc_update)
-                    .read_unaligned()
-                    .data,
-                count,
-            )
+            let update = (argument as *const io_uring_rsrc_update).read_unaligned();
+            (update.data, count)
         } else if is(IORING_REGISTER_FILES2) {
             let files = (argument as *const io_uring_rsrc_register).read_unaligned();
             (files.data, files.nr)
@@ -308,7 +297,7 @@ pub unsafe fn registered(
             || opcode > IORING_REGISTER_MEM_REGION as u32
         {
             // A restriction could refuse our no-ops, and a new size moves the queue.
-            return Err(Opaque::Registration(opcode));
+            return Err(OpaqueRing::Registration(opcode));
         } else {
             (0, 0)
         }

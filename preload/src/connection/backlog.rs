@@ -1,11 +1,11 @@
-//! Unread ring bytes on their way to a relay.
+//! Unread ring bytes on their way to a relay, the process that delivers them through a proxy socket.
 
 use rsocket_core::protocol::Piece;
 
-/// What comes before the rest of a socket's TCP stream.
+/// The part of a stream that ends with its last ring byte. The rest is on TCP.
 #[derive(Default)]
 pub struct Backlog {
     pub ring_bytes: Vec<u8>,
-    /// In order. The last is on the ring.
+    /// How ring bytes and TCP bytes alternate. The last piece is on the ring.
     pub pieces: Vec<Piece>,
 }

@@ -1,86 +1,80 @@
 //! `epoll_wait`: the kernel's events and those of the hot rings, merged.
+//!
+//! A wait polls the hot registrations, and the kernel now and then, for as long as spinning pays. It
+//! then arms every ring and sleeps in the program's own `epoll_wait`.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event};
+use rsocket_core::engine::wait::{KERNEL_POLL_WHEN_BUSY, KERNEL_POLL_WHEN_SPINNING};
 use rustix::io::{Errno, Result};
 
-use super::membership::Adoption;
-use super::reports::Reports;
-use super::scan::{Hot, Scan};
-use super::timers::{Timers, needs_doorbell, next_timer};
-use super::token::Token;
-use super::{Set, publish};
-use crate::fd::Handle;
+use super::event_buffer::EventBuffer;
+use super::sets;
+use crate::eligibility::scan;
+use crate::registration::{KernelSet, Token};
+use crate::registry::{EpollSet, Hot, HotList, table};
 use crate::runtime::clock::{self, Deadline, Nanos};
-use crate::runtime::signals::Shield;
-use crate::socket::{State, reclaim};
-use crate::wait::{ASK_WHEN_BUSY, ASK_WHEN_SPINNING, Spin, shorten};
-use crate::{coverage, sys};
+use crate::runtime::kernel_poll;
+use crate::runtime::lock::Lock;
+use crate::runtime::signals::SignalGuard;
+use crate::socket::{Spin, shorten, sweep};
 
-/// The program's own wait, with another number, buffer and time-out. It may block and be cancelled.
+/// The program's own wait, with another fd, buffer and time-out. It may block and be cancelled.
 type Kernel<'a> = &'a dyn Fn(i32, *mut epoll_event, usize, Option<Nanos>) -> Result<usize>;
 
 struct Wait<'a> {
-    set: &'a Handle<Set>,
+    set: &'a KernelSet,
+    hot: &'a Lock<HotList>,
     fd: i32,
+    /// The program's array, of which the first `found` are filled.
     events: &'a mut [epoll_event],
     found: usize,
-    reports: Reports<'a>,
-    /// A registration has gone back to the kernel since we asked, and may have an event there.
-    has_returned: bool,
-    /// How often the kernel has reported a beacon or a relay since we began to ask.
-    levels: u8,
+    from_kernel: EventBuffer<'a>,
+    /// A registration has gone back to the kernel since we polled that, and may have an event there.
+    has_restored_entry: bool,
 }
 
 pub fn wait(
-    set: &Handle<Set>,
+    EpollSet { kernel: set, hot }: &EpollSet,
     fd: i32,
     events: &mut [epoll_event],
     deadline: Deadline,
     kernel: Kernel<'_>,
 ) -> Result<usize> {
-    set.note_wait();
-    coverage::note_wait();
+    sets::note_wait(set);
+    scan::note_wait();
     let mut wait = Wait {
         set,
+        hot,
         fd,
         events,
         found: 0,
-        reports: Reports::new(set),
-        has_returned: false,
-        levels: 0,
+        from_kernel: EventBuffer::new(set),
+        has_restored_entry: false,
     };
     let found = wait.run(deadline, kernel);
     // A thread that fell asleep before a timer was set must take it over.
-    if set.sleepers.load(SeqCst) > 0 && set.has_members() && next_timer(set).is_some() {
+    if set.sleepers.load(SeqCst) > 0 && wait.next_timer().is_some() {
         set.wake();
     }
     if found? == 0 {
         // A program that only polls never reaches the sweep before a sleep.
-        reclaim::sweep_if_due();
-    } else if wait.has_returned {
-        wait.ask_about_returned();
+        sweep::sweep_if_due();
+    } else if wait.has_restored_entry {
+        wait.add_events_of_restored_entries();
     }
     Ok(wait.found)
 }
 
 /// Counts a thread among a set's sleepers.
-pub struct Asleep<'a>(&'a Handle<Set>);
+struct Asleep<'a>(&'a KernelSet);
 
 impl<'a> Asleep<'a> {
-    pub fn new(set: &'a Handle<Set>) -> Self {
+    fn new(set: &'a KernelSet) -> Self {
         set.sleepers.fetch_add(1, SeqCst);
         Self(set)
-    }
-
-    /// Arms the rings of nested sets, and returns when the sleep must end. No lock may be held.
-    #[inline]
-    pub fn prepare(&self) -> Option<Nanos> {
-        if self.0.has_side() {
-            publish::prepare_to_sleep(self.0);
-        }
-        self.0.has_members().then(|| next_timer(self.0))?
     }
 }
 
@@ -88,54 +82,36 @@ impl Drop for Asleep<'_> {
     fn drop(&mut self) {
         // The count is zero already if a signal handler waited or forked during the sleep.
         let _ = (self.0.sleepers).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-        if self.0.has_side() {
-            // Taking it out cannot fail.
-            let _ = self.0.update_relay();
-        }
     }
 }
 
-impl Handle<Set> {
-    /// Acts on an event of one of our entries.
-    pub(super) fn heed(&self, token: Token, events: u32) {
-        let key = match token {
-            Token::Socket(key) | Token::Doorbell(key) => key,
-            Token::Inner(key) => {
-                if let Some(inner) = self.lock_membership().inners.get(key) {
-                    inner.has_side_news.store(true, SeqCst);
-                }
-                return;
-            }
-            Token::Waker | Token::Level => return,
-        };
-        let Some(socket) = self.member(key) else {
-            return;
-        };
-        let mut state = socket.lock();
-        let is_doorbell = token == Token::Doorbell(key);
-        let routine = if is_doorbell {
+/// Makes the member with this key hot, for an event of one of our entries or for a timer.
+fn wake_member(set: &KernelSet, key: usize, event: Option<(Token, u32)>) {
+    let Some(socket) = set
+        .member(key)
+        .and_then(|member| table::socket_in_table(member.fd))
+    else {
+        return;
+    };
+    let (mut socket, mut edges) = (socket.lock_and_take_proxy(), 0);
+    if let Some((token, events)) = event {
+        let routine = if token == Token::Doorbell(key) {
+            socket.note_doorbell();
             EPOLLIN
         } else {
+            edges = events;
             EPOLLOUT | EPOLLWRNORM
         };
         if events & !routine as u32 != 0 {
-            state.expect_news();
-        }
-        if is_doorbell {
-            state.note_doorbell();
-        }
-        for watch in state.watches.iter_mut().filter(|watch| watch.is_in(self)) {
-            if !is_doorbell && watch.adoption().is_some_and(|adoption| adoption.key == key) {
-                watch.note_kernel_events(events);
-            }
-            watch.make_hot();
+            socket.invalidate_kernel_state();
         }
     }
-
-    #[inline]
-    pub(super) fn find_adopted(&self, state: &State, adoption: Adoption) -> Option<usize> {
-        let mut watches = state.watches.iter();
-        watches.position(|watch| watch.adoption() == Some(adoption) && watch.is_in(self))
+    // Each of the socket's fds in the set shares the one doorbell.
+    for entry in socket.registrations().in_set(set) {
+        if entry.adoption().is_some_and(|adoption| adoption.key == key) {
+            entry.note_edge(edges);
+        }
+        entry.make_hot();
     }
 }
 
@@ -143,255 +119,273 @@ impl<'a> Wait<'a> {
     fn run(&mut self, mut deadline: Deadline, kernel: Kernel<'_>) -> Result<usize> {
         let set = self.set;
         loop {
-            let asleep = if set.has_members() {
-                match self.spin(&mut deadline)? {
-                    Some(asleep) => asleep,
-                    None => return Ok(self.found),
-                }
-            } else {
-                Asleep::new(set)
+            let asleep = match set
+                .has_members()
+                .then(|| self.spin(&mut deadline))
+                .transpose()?
+            {
+                Some(None) => return Ok(self.found),
+                Some(Some(asleep)) => asleep,
+                None => Asleep::new(set),
             };
-            let timer = asleep.prepare();
+            let timer = self.next_timer();
             if set.is_closed.load(SeqCst) {
-                // Its number may be another file's by now.
+                // Its fd may be another file's by now.
                 return Err(Errno::BADF);
             }
             // A registration may have become hot before we counted as asleep.
-            let timeout = if set.incoming.is_empty() {
-                reclaim::before_wait(shorten(deadline.left(), timer))
-            } else {
-                Some(0)
+            let timeout = match set.newly_hot.is_empty() {
+                true => sweep::before_wait(shorten(deadline.left(), timer)),
+                false => Some(0),
             };
             let sleep = |events, room| kernel(self.fd, events, room, timeout);
-            let is_complete = match self.reports.fetch(self.events.len(), sleep) {
-                // Linux looks for a signal only if it is about to sleep.
+            let is_complete = match self.from_kernel.fetch(self.events.len(), sleep) {
+                // Linux checks for a signal only if it is about to sleep.
                 Err(Errno::INTR) if timeout == Some(0) => true,
                 other => other?,
             };
             drop(asleep);
-            self.collect(is_complete);
+            self.collect_after_sleep(is_complete);
             if self.found > 0
-                || !std::mem::take(&mut self.has_returned) && deadline.left() == Some(0)
+                || !std::mem::take(&mut self.has_restored_entry) && deadline.left() == Some(0)
             {
                 return Ok(self.found);
             }
-            self.fd = set.number_for(self.fd).ok_or(Errno::BADF)?;
+            // Another thread may have closed our fd for the set, and left it another.
+            let fds = &set.lock_members().fds;
+            if !fds.contains(&self.fd) {
+                self.fd = *fds.first().ok_or(Errno::BADF)?;
+            }
         }
+    }
+
+    fn next_timer(&self) -> Option<Nanos> {
+        self.set
+            .has_members()
+            .then(|| self.hot.lock().next_timer())?
     }
 
     /// Polls until the wait is over, or until it should sleep, with every registration cold.
     fn spin(&mut self, deadline: &mut Deadline) -> Result<Option<Asleep<'a>>> {
-        let (shield, mut spin) = (Shield::raise(), Spin::new());
-        let set = self.set;
-        let mut interval = ASK_WHEN_BUSY;
+        let (signal_guard, mut spin) = (SignalGuard::new(), Spin::new());
+        let mut interval = KERNEL_POLL_WHEN_BUSY;
         loop {
-            let mut hot_inside = 0;
-            if set.has_side() {
-                // Only the kernel can report an inner set.
-                (hot_inside, interval) = (publish::look_inside(set), 0);
-            }
-            let (mut scan, now) = (set.lock_scan(), clock::now());
+            let (mut hot, now) = (self.hot.lock(), clock::now());
             let is_late = deadline.has_passed(now);
-            let is_last_turn = is_late || shield.is_signalled();
-            let has_asked = self.gather(&mut scan, now, interval)?;
-            let mut must_ask = !has_asked;
+            let is_last_turn = is_late || signal_guard.is_signalled();
+            let mut must_poll_kernel = !self.poll_both(&mut hot, now, interval)?;
             while self.found == 0
                 && is_last_turn
-                && (std::mem::take(&mut self.has_returned) | std::mem::take(&mut must_ask))
+                && (std::mem::take(&mut self.has_restored_entry)
+                    | std::mem::take(&mut must_poll_kernel))
             {
-                self.gather(&mut scan, now, 0)?;
+                self.poll_both(&mut hot, now, 0)?;
             }
             if self.found > 0 || is_last_turn {
-                self.pass_on(&scan);
+                self.wake_next_sleeper(&hot);
                 if self.found > 0 {
-                    spin.paid();
+                    spin.record_success();
+                } else if !is_late {
+                    return Err(Errno::INTR);
                 }
-                return if self.found == 0 && !is_late {
-                    Err(Errno::INTR)
-                } else {
-                    Ok(None)
-                };
-            }
-            let hot = scan.hot.len() + hot_inside;
-            drop(scan);
-            interval = ASK_WHEN_SPINNING;
-            if hot > 0 && spin.again_over(hot) {
-                continue;
-            }
-            let mut scan = set.lock_scan();
-            self.harvest(&mut scan, now, true);
-            if self.found > 0 {
-                self.pass_on(&scan);
                 return Ok(None);
             }
-            return Ok(Some(Asleep::new(set)));
+            let count = hot.entries.len();
+            drop(hot);
+            interval = KERNEL_POLL_WHEN_SPINNING;
+            if count > 0 && spin.spin_once_over(count) {
+                continue;
+            }
+            let mut hot = self.hot.lock();
+            self.poll_rings(&mut hot, now, true);
+            if self.found > 0 {
+                self.wake_next_sleeper(&hot);
+                return Ok(None);
+            }
+            return Ok(Some(Asleep::new(self.set)));
         }
     }
 
-    /// Adds the events of registrations that went back to the kernel after it was asked. The kernel
+    /// Adds the events of registrations that went back to the kernel after it was polled. The kernel
     /// repeats its level-triggered events, so each is merged with an earlier one that has its data.
     #[cold]
-    fn ask_about_returned(&mut self) {
-        let (mut scan, known) = (self.set.lock_scan(), self.found);
+    fn add_events_of_restored_entries(&mut self) {
+        let (mut hot, known) = (self.hot.lock(), self.found);
         // Repeats can take all the room, but the kernel moves each to the back of its list.
         for _ in 0..=known {
             let first = self.found;
             // If this fails, the next wait reports them.
-            let _ = self.ask(&mut scan, clock::now());
+            let _ = self.poll_kernel(&mut hot, clock::now());
             let was_full = self.found == self.events.len();
             for index in first..std::mem::replace(&mut self.found, first) {
                 let event = self.events[index];
                 let mut earlier = self.events[..first].iter_mut();
                 match earlier.find(|other| { other.u64 } == { event.u64 }) {
                     Some(other) => other.events |= event.events,
-                    None => {
-                        self.events[self.found] = event;
-                        self.found += 1;
-                    }
+                    None => self.report(event),
                 }
             }
             if !was_full || self.found == self.events.len() {
                 break;
             }
         }
-        self.pass_on(&scan);
+        self.wake_next_sleeper(&hot);
     }
 
-    /// Takes what the kernel reported after a sleep.
-    fn collect(&mut self, is_complete: bool) {
-        let has_tokens = (self.reports.iter()).any(|event| Token::decode(event.u64).is_some());
-        if !has_tokens && !self.set.has_members() && self.set.incoming.is_empty() {
-            self.found = self.reports.len();
-            return self.events[..self.found].copy_from_slice(&self.reports);
+    #[inline]
+    fn report(&mut self, event: epoll_event) {
+        self.events[self.found] = event;
+        self.found += 1;
+    }
+
+    fn collect_after_sleep(&mut self, is_complete: bool) {
+        let has_tokens = (self.from_kernel.iter()).any(|event| Token::decode(event.u64).is_some());
+        if !has_tokens && !self.set.has_members() && self.set.newly_hot.is_empty() {
+            self.found = self.from_kernel.len();
+            return self.events[..self.found].copy_from_slice(&self.from_kernel);
         }
-        let (mut scan, now) = (self.set.lock_scan(), clock::now());
-        self.absorb(&mut scan, is_complete, now);
-        self.harvest(&mut scan, now, false);
-        self.pass_on(&scan);
+        let (mut hot, now) = (self.hot.lock(), clock::now());
+        self.sort_kernel_events(&mut hot, is_complete, now);
+        self.poll_rings(&mut hot, now, false);
+        self.wake_next_sleeper(&hot);
     }
 
-    /// Hot registrations ring no doorbell, so a thread that is asleep must take them over.
-    fn pass_on(&self, scan: &Scan) {
-        if !scan.hot.is_empty() || !self.set.incoming.is_empty() {
+    /// Hot registrations ring no doorbell, so as this wait ends, a thread that is asleep must take them over.
+    fn wake_next_sleeper(&self, hot: &HotList) {
+        if !hot.entries.is_empty() || !self.set.newly_hot.is_empty() {
             self.set.wake();
         }
     }
 
-    /// Looks at the rings, and at the kernel if it has been idle for `interval`. Returns whether it did that.
-    fn gather(&mut self, scan: &mut Scan, now: Nanos, interval: Nanos) -> Result<bool> {
+    /// Polls the rings, and the kernel too if it was last found idle `interval` ago. Returns whether it was.
+    fn poll_both(&mut self, hot: &mut HotList, now: Nanos, interval: Nanos) -> Result<bool> {
         let has_new_entry = &self.set.has_new_entry;
         if has_new_entry.load(Relaxed) && has_new_entry.swap(false, Relaxed) {
-            (scan.kernel_idle_at, scan.rings_first) = (0, false);
+            (hot.kernel_idle_at, hot.rings_first) = (0, false);
         }
-        let is_due = now.saturating_sub(scan.kernel_idle_at) >= interval;
-        if is_due && !scan.rings_first {
-            self.ask(scan, now)?;
+        let is_due = now.saturating_sub(hot.kernel_idle_at) >= interval;
+        if is_due && !hot.rings_first {
+            self.poll_kernel(hot, now)?;
         }
-        self.harvest(scan, now, false);
-        if is_due && scan.rings_first && self.ask(scan, now)? && self.found == 0 {
-            self.harvest(scan, now, false);
+        self.poll_rings(hot, now, false);
+        if is_due && hot.rings_first && self.poll_kernel(hot, now)? && self.found == 0 {
+            self.poll_rings(hot, now, false);
         }
         if is_due {
-            scan.rings_first = !scan.rings_first && self.found == self.events.len();
+            hot.rings_first = !hot.rings_first && self.found == self.events.len();
         }
         Ok(is_due)
     }
 
     /// Takes the kernel's events without waiting. Returns whether there were any.
-    fn ask(&mut self, scan: &mut Scan, now: Nanos) -> Result<bool> {
+    fn poll_kernel(&mut self, hot: &mut HotList, now: Nanos) -> Result<bool> {
         let mut had_events = false;
-        self.levels = 0;
         while self.found < self.events.len() {
             let (before, room) = (self.found, self.events.len() - self.found);
-            let glance = |events, room| sys::sleep::epoll_glance(self.fd, events, room);
-            let is_complete = self.reports.fetch(room, glance)?;
-            had_events |= !self.reports.is_empty();
-            self.absorb(scan, is_complete, now);
-            // Asking again after one of the program's events could report that one twice. There is one
-            // beacon and one relay, so after more than two of those the kernel has come full circle.
-            if is_complete || self.found > before || self.levels > 2 {
+            let poll = |events, room| kernel_poll::epoll_nowait(self.fd, events, room);
+            let is_complete = self.from_kernel.fetch(room, poll)?;
+            had_events |= !self.from_kernel.is_empty();
+            self.sort_kernel_events(hot, is_complete, now);
+            // Polling again after one of the program's events could report that one twice.
+            if is_complete || self.found > before {
                 break;
             }
         }
         Ok(had_events)
     }
 
-    /// Of the events that the kernel has just reported, keeps the program's and acts on ours.
-    fn absorb(&mut self, scan: &mut Scan, is_complete: bool, now: Nanos) {
+    /// Of the events that the kernel has just given, reports the program's and acts on ours.
+    fn sort_kernel_events(&mut self, hot: &mut HotList, is_complete: bool, now: Nanos) {
         let first = self.found;
-        for &event in self.reports.iter() {
+        for index in 0..self.from_kernel.len() {
+            let event = self.from_kernel[index];
             match Token::decode(event.u64) {
-                None => {
-                    self.events[self.found] = event;
-                    self.found += 1;
+                None => self.report(event),
+                Some(Token::Waker) => {}
+                Some(token @ (Token::Socket(key) | Token::Doorbell(key))) => {
+                    wake_member(self.set, key, Some((token, event.events)))
                 }
-                Some(Token::Level) => self.levels = self.levels.saturating_add(1),
-                Some(token) => self.set.heed(token, event.events),
             }
         }
-        // While the program's other descriptors are active, each wait asks about them.
-        scan.kernel_idle_at = if is_complete && self.found == first {
+        // While the program's other fds are active, each wait polls the kernel.
+        hot.kernel_idle_at = if is_complete && self.found == first {
             now
         } else {
             0
         };
         if is_complete {
-            self.set.asked.store(clock::last_tick(), Relaxed);
+            self.set.polled_at.store(clock::last_tick(), Relaxed);
         }
     }
 
-    /// Looks at each hot registration once, while there is room. Those that were looked at go to
-    /// the back, so that all get their turn.
-    fn harvest(&mut self, scan: &mut Scan, now: Nanos, cools_all: bool) {
-        scan.timers.expire(self.set, now);
-        self.set.take_incoming(scan);
-        for _ in 0..scan.hot.len() {
-            if self.found == self.events.len() {
-                break;
-            }
-            let Some(mut hot) = scan.hot.pop_front() else {
-                break;
-            };
-            if self.examine(&mut hot, &mut scan.timers, now, cools_all) {
-                scan.hot.push_back(hot);
+    /// Polls each hot registration once, while there is room for events. Those that were polled go to
+    /// the back, so that all get their turn. With `arms_all`, only those with an event stay hot.
+    fn poll_rings(&mut self, hot: &mut HotList, now: Nanos, arms_all: bool) {
+        while hot.next_timer().is_some_and(|time| time <= now) {
+            hot.timers
+                .pop()
+                .inspect(|&Reverse((_, key))| wake_member(self.set, key, None));
+        }
+        while !self.set.newly_hot.is_empty()
+            && let Some(adoption) = self.set.newly_hot.pop()
+        {
+            let socket = table::socket_in_table(adoption.fd);
+            hot.entries
+                .extend(socket.map(|socket| Hot::new(socket, adoption)));
+        }
+        // Whoever watches a nested set sleeps without telling us.
+        let arms_all = arms_all || self.set.is_nested.load(Relaxed);
+        for _ in 0..hot.entries.len() {
+            if self.found < self.events.len()
+                && let Some(mut entry) = hot.entries.pop_front()
+                && self.poll_member(&mut entry, hot, now, arms_all)
+            {
+                hot.entries.push_back(entry);
             }
         }
-        if self.has_returned {
-            scan.kernel_idle_at = 0;
+        if self.has_restored_entry {
+            hot.kernel_idle_at = 0;
         }
     }
 
     /// Reports the registration if it is ready. Returns whether it stays hot.
     #[inline]
-    fn examine(&mut self, hot: &mut Hot, timers: &mut Timers, now: Nanos, cools_all: bool) -> bool {
-        let mut state = hot.socket.lock();
-        for is_armed in [false, true] {
-            let readiness = state.readiness();
-            let arrivals = state.ring_received();
-            let Some(index) = self.set.find_adopted(&state, hot.adoption) else {
-                self.has_returned = true;
+    fn poll_member(&mut self, member: &mut Hot, hot: &mut HotList, now: Nanos, arms: bool) -> bool {
+        let (mut socket, mut is_armed) = (member.socket.lock_and_take_proxy(), false);
+        loop {
+            let (readiness, ring_received) = (socket.readiness(), socket.ring_received());
+            let Some(index) = socket
+                .registrations()
+                .find_adopted(self.set, member.adoption)
+            else {
+                self.has_restored_entry = true;
                 return false;
             };
-            if let Some(event) = state.watches[index].fire(readiness.bits().into(), arrivals) {
-                self.events[self.found] = epoll_event {
+            let event = socket.registrations()[index].fire(readiness.bits().into(), ring_received);
+            let is_long_idle = member.idleness.count_poll(event.is_some(), now);
+            if let Some(event) = event {
+                self.report(epoll_event {
                     events: event.events,
                     u64: event.data,
-                };
-                self.found += 1;
-                hot.idleness.end();
+                });
+                return true;
+            } else if !is_armed && !arms && !is_long_idle && socket.is_worth_spinning_on() {
                 return true;
             }
-            let is_stale = hot.idleness.is_long(now);
-            if !is_armed && !cools_all && !is_stale && state.is_quiet() {
-                return true;
+            let (blocked_until, has_kernel_events) =
+                (socket.send_blocked_until(), socket.has_kernel_events());
+            let entry = &mut socket.registrations()[index];
+            let timer = blocked_until.filter(|_| entry.wants_output());
+            // The kernel's socket reports all else by itself.
+            let needs_doorbell = entry.wants_input() || timer.is_some() || !has_kernel_events;
+            if is_armed || !needs_doorbell {
+                hot.timers
+                    .extend(timer.map(|time| Reverse((time, member.adoption.key))));
+                entry.make_cold();
+                return false;
             }
-            // The kernel tells of everything else, unless the socket is native.
-            if is_armed || !hot.socket.is_native && !needs_doorbell(&state, index) {
-                timers.cool(&mut state, index, hot.adoption.key);
-                break;
-            }
-            state.arm();
+            socket.arm();
+            is_armed = true;
         }
-        false
     }
 }

@@ -1,9 +1,10 @@
-//! Lock-free maps from fd numbers to tags and to objects, and the fds that the library keeps for itself.
+//! Lock-free maps from fds to tags and to objects, and the *private* fds, which the library opens for itself.
 
-mod indexer;
+mod map;
+pub mod open;
 mod pages;
 pub mod private;
 pub mod streams;
 pub mod tags;
 
-pub use indexer::{Handle, Indexer};
+pub use map::{FdMap, ObjectRef};

@@ -1,4 +1,4 @@
-//! A lock-free array indexed by descriptor, whose pages are made on demand and never freed.
+//! A lock-free array indexed by fd, whose pages are allocated on demand and never freed.
 
 use std::os::fd::RawFd;
 
@@ -8,9 +8,9 @@ const PAGE: usize = 1 << 10;
 /// Higher descriptors, past 4 million, are left to the kernel.
 const PAGES: usize = 1 << 12;
 
-pub struct Pages<T>([OnceBox<[T; PAGE]>; PAGES]);
+pub struct PagedArray<T>([OnceBox<[T; PAGE]>; PAGES]);
 
-impl<T: Default> Pages<T> {
+impl<T: Default> PagedArray<T> {
     pub const fn new() -> Self {
         Self([const { OnceBox::new() }; PAGES])
     }

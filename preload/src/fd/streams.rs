@@ -1,16 +1,16 @@
-//! Which descriptors stdio streams are open on. stdio reaches the kernel past the hooks, so a socket
-//! that comes to have such a number stays on TCP.
+//! Counts the stdio streams that are open on each fd. stdio reaches the kernel past the hooks, so a socket that
+//! gets such an fd stays on TCP.
 //!
-//! libc's own list of streams is under a lock that `fflush(NULL)` can hold for ever.
+//! libc's own list of streams cannot be used: it is under a lock that `fflush(NULL)` can hold for ever.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::pages::Pages;
+use super::pages::PagedArray;
 
 /// Atomic, and so safe under signals. A forked child inherits the counts with the streams.
-static COUNTS: Pages<AtomicU32> = Pages::new();
+static COUNTS: PagedArray<AtomicU32> = PagedArray::new();
 
 pub fn note_opened(fd: RawFd) {
     COUNTS

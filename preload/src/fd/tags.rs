@@ -1,8 +1,9 @@
-//! One word for each descriptor: what it is, and how many threads are polling it in the kernel.
+//! One word for each fd: *tag* bits that say what the fd is, and a count of the threads that poll it in the
+//! kernel.
 //!
-//! `poll` and `select` look here alone, so that plain sockets cost them no lock. A socket starts
-//! to be read from its ring only while no thread sleeps on it where a ring could not wake it.
-//! Everything is atomic, and so safe under signals; a forked child clears the counts.
+//! `poll` and `select` read only this word, so that plain sockets cost them no lock. A ring cannot wake a thread
+//! that polls in the kernel, so a socket starts to read from its ring only while the count is zero. Everything
+//! is atomic, and so safe under signals; a forked child clears the counts.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -11,31 +12,31 @@ use std::sync::atomic::{AtomicI32, AtomicU32};
 use rustix::io::Errno;
 use rustix::thread::futex;
 
-use super::pages::Pages;
+use super::pages::PagedArray;
 
 pub const SOCKET: u32 = 1 << 31;
 pub const EPOLL_SET: u32 = 1 << 30;
-/// It is ours, and the program does not know of it.
+/// The library's own fd, which the program does not know of.
 pub const PRIVATE: u32 = 1 << 29;
-/// The kernel alone cannot say whether it is readable.
+/// A socket that may have bytes on a ring, so the kernel alone cannot say whether it is readable.
 pub const RING: u32 = 1 << 28;
-/// It is an io_uring, whose submission queue we read.
-pub const QUEUE: u32 = 1 << 27;
-/// It is a socket in native mode, of which the kernel knows nothing.
+/// An io_uring, whose submission queue the hooks read.
+pub const IO_URING: u32 = 1 << 27;
+/// A socket in native mode, whose connection the kernel knows nothing of.
 pub const NATIVE: u32 = 1 << 26;
-/// It is ours, and keeps a closed socket open for the calls that are waiting on it.
-pub const GHOST: u32 = 1 << 25;
-/// It is a doorbell whose rings are gone, and the last thread that sleeps on it closes it.
+/// A private fd that keeps a closed socket open for the calls that are still waiting on it.
+pub const KEEPALIVE: u32 = 1 << 25;
+/// A doorbell (the fd by which a peer wakes us) whose rings are gone. The last thread asleep on it closes it.
 pub const CLOSING: u32 = 1 << 24;
-/// It is a listening socket.
+/// A listening socket.
 pub const LISTENER: u32 = 1 << 23;
-/// It is a TCP socket that has had rings, and may have them still.
+/// A TCP socket that has had rings, and may have them still.
 pub const UPGRADED: u32 = 1 << 22;
-/// It has an entry in one of the table's indexers.
-pub const TRACKED: u32 = SOCKET | LISTENER | EPOLL_SET | QUEUE;
+/// The fd has an object in one of the [`FdMap`](crate::fd::FdMap)s.
+pub const TRACKED: u32 = SOCKET | LISTENER | EPOLL_SET | IO_URING;
 const POLLERS: u32 = UPGRADED - 1;
 
-static TAGS: Pages<AtomicU32> = Pages::new();
+static TAGS: PagedArray<AtomicU32> = PagedArray::new();
 static HIGHEST_TRACKED: AtomicI32 = AtomicI32::new(-1);
 static HIGHEST_PRIVATE: AtomicI32 = AtomicI32::new(-1);
 
@@ -62,13 +63,13 @@ pub fn clear(fd: RawFd, tags: u32) {
     }
 }
 
-/// The highest number that a socket or an epoll set has had.
+/// The highest fd that has had a tag and was not private.
 pub fn highest_tracked() -> RawFd {
     HIGHEST_TRACKED.load(Relaxed)
 }
 
 /// The descriptors that have any of `tags`, in order.
-pub fn having(tags: u32) -> impl Iterator<Item = RawFd> {
+pub fn fds_with(tags: u32) -> impl Iterator<Item = RawFd> {
     let private = if tags & PRIVATE == 0 {
         -1
     } else {
@@ -88,13 +89,13 @@ pub fn try_set_ring(fd: RawFd) -> bool {
 }
 
 /// Counts the caller as polling `fd` in the kernel, unless it has [`RING`].
-pub fn try_enter(fd: RawFd) -> bool {
+pub fn try_add_poller(fd: RawFd) -> bool {
     let plain = |tags| (tags & RING == 0).then(|| tags + 1);
     TAGS.get(fd)
         .is_some_and(|word| word.fetch_update(AcqRel, Acquire, plain).is_ok())
 }
 
-pub fn leave(fd: RawFd) {
+pub fn remove_poller(fd: RawFd) {
     if let Some(word) = TAGS.get(fd) {
         // The count is zero already if a signal handler forked during the poll.
         let _ = word.fetch_update(AcqRel, Acquire, |tags| {
@@ -105,12 +106,13 @@ pub fn leave(fd: RawFd) {
 
 /// For a forked child, which has none of the other threads.
 pub fn forget_pollers() {
-    having(POLLERS).for_each(|fd| clear(fd, POLLERS));
+    fds_with(POLLERS).for_each(|fd| clear(fd, POLLERS));
 }
 
-/// Waits until `fd` has lost [`CLOSING`]. It gives up on a thread that a debugger has stopped.
+/// Waits until `fd` has lost [`CLOSING`]. After a second it clears the tag itself, since a debugger may have
+/// stopped the closing thread.
 pub fn await_closing(fd: RawFd) {
-    const PATIENCE: futex::Timespec = futex::Timespec {
+    const TIMEOUT: futex::Timespec = futex::Timespec {
         tv_sec: 1,
         tv_nsec: 0,
     };
@@ -118,12 +120,13 @@ pub fn await_closing(fd: RawFd) {
         && let tags = word.load(Acquire)
         && tags & CLOSING != 0
     {
-        if futex::wait(word, futex::Flags::PRIVATE, tags, Some(&PATIENCE)) == Err(Errno::TIMEDOUT) {
+        if futex::wait(word, futex::Flags::PRIVATE, tags, Some(&TIMEOUT)) == Err(Errno::TIMEDOUT) {
             end_closing(fd);
         }
     }
 }
 
+/// Clears [`CLOSING`], and wakes the threads in [`await_closing`].
 pub fn end_closing(fd: RawFd) {
     if let Some(word) = TAGS.get(fd)
         && word.fetch_and(!CLOSING, AcqRel) & CLOSING != 0

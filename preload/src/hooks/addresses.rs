@@ -8,11 +8,14 @@ use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
 
 use super::real_addresses;
-use crate::descriptors;
+use crate::lifecycle::fds;
+use crate::registry::native::NativeState;
+use crate::registry::{nic_service, table};
 use crate::runtime::{config, real};
 use crate::share::relay::addresses::Endpoint;
-use crate::socket::{Socket, State, finish_closes};
+use crate::socket::native;
 use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::tcp;
 
 /// `None` for an address with no family.
 pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
@@ -64,31 +67,42 @@ pub unsafe fn write_address(
     Ok(0)
 }
 
-/// `None` unless the socket is native.
+/// Gives the call's result, or `None` unless the socket is native.
 #[inline]
-fn on_native(fd: c_int, work: impl FnOnce(&mut State) -> Result<usize>) -> Option<c_int> {
-    let socket = descriptors::native_socket(fd)?;
+fn on_native(fd: c_int, work: impl FnOnce(&mut NativeState) -> Result<usize>) -> Option<c_int> {
+    let socket = table::native_socket(fd)?;
+    let socket = socket.native()?;
     Some(to_c(|| work(&mut socket.lock())) as c_int)
 }
 
-/// Runs `call` unless a native socket that should become an ordinary one cannot. `port` gives the
-/// server's port that the socket is about to have, if the call names one. A closed socket holds its
-/// port until its NIC has finished, so a call that finds the port taken is made again after that.
-pub fn heeding_ports(
+/// Runs a `bind`, `listen` or `connect`. `port` gives the server's port that the socket is about to
+/// have: `Some(None)` for its own, and `None` if the call has none.
+///
+/// A native socket first becomes an ordinary one if `RSOCKET_PORTS` leaves that port out. A closed socket
+/// holds its port until its NIC has finished, so a call that finds the port taken is repeated after that.
+pub fn with_port(
     fd: c_int,
     port: impl Fn() -> Option<Option<u16>>,
     call: impl Fn() -> c_int,
 ) -> c_int {
-    let heed = |socket: crate::fd::Handle<Socket>| {
-        port().map_or(0, |port| to_c(|| socket.heed_ports(port).map(|()| 0)))
+    let leave_if_excluded = |socket| {
+        if let Some(port) = port()
+            && let Some((copies, reason)) = native::leave_for_tcp(socket, port)?
+        {
+            fds::retrack_as_tcp(&copies, reason);
+        }
+        Ok(0)
     };
-    if descriptors::native_socket(fd).map(heed) == Some(-1) {
+    if let Some(socket) = table::native_socket(fd)
+        && let Some(socket) = socket.native()
+        && to_c(|| leave_if_excluded(socket)) == -1
+    {
         return -1;
     }
     to_c(|| match from_c(call()) {
         Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL) if config::may_use_service() => {
             if let Some(port @ Some(_)) = port() {
-                finish_closes(port);
+                nic_service::finish_closes(port);
             }
             from_c(call())
         }
@@ -104,29 +118,29 @@ pub unsafe fn port_of(address: *const sockaddr, len: socklen_t) -> Option<u16> {
 
 system_calls! {
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        heeding_ports(fd, || port_of(address, len).map(Some), || {
-            on_native(fd, |state| state.bind(read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
+        with_port(fd, || port_of(address, len).map(Some), || {
+            on_native(fd, |state| native::bind(state, read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
                 .unwrap_or_else(|| real::bind(fd, address, len))
         })
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
-        let result = heeding_ports(fd, || Some(None), || {
-            on_native(fd, |state| state.listen(backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
+        let result = with_port(fd, || Some(None), || {
+            on_native(fd, |state| native::listen(state, backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
         });
-        if let (0, Some(socket)) = (result, descriptors::socket(fd)) {
-            errno::kept(|| socket.lock().note_listening());
+        if result == 0 && (table::is_socket(fd) || table::listener(fd).is_some()) {
+            errno::kept(|| fds::track_listener(fd, || tcp::is_tcp(fd)).inspect(|listener| listener.lock().note_listening()));
         }
         result
     }
 
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        on_native(fd, |state| write_address(state.local_address()?, address, len))
+        on_native(fd, |state| write_address(state.socket.local_address(), address, len))
             .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Local, (address, len), || real::getsockname(fd, address, len)))
     }
 
     fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        on_native(fd, |state| write_address(state.peer_address()?, address, len))
+        on_native(fd, |state| write_address(native::peer_address(state)?, address, len))
             .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Peer, (address, len), || real::getpeername(fd, address, len)))
     }
 }

@@ -10,10 +10,11 @@ use libc::{
 };
 use rustix::io::Errno;
 
-use crate::runtime::clock::{self, Deadline};
-use crate::runtime::real;
+use crate::budget::has_large_rings;
+use crate::runtime::clock::Deadline;
+use crate::runtime::{clock, real};
 use crate::share::relay::reaper;
-use crate::socket::reclaim::{before_wait, has_large_rings};
+use crate::socket::sweep::before_wait;
 use crate::sys::errno;
 
 const WAIT4_OPTIONS: c_int = WNOHANG | WUNTRACED | WCONTINUED | __WNOTHREAD;
@@ -59,7 +60,7 @@ pub fn wait4_by(pid: pid_t, options: c_int, kernel: impl Fn(pid_t, c_int) -> pid
     } else {
         let child = kernel(pid, options);
         if child > 0 && options & (__WALL | __WCLONE) == 0 {
-            reaper::sweep();
+            reaper::reap_ended();
         }
         child
     }
@@ -77,7 +78,7 @@ pub unsafe fn waitid_by(
     } else if kind != P_ALL {
         let result = kernel(kind, id, options);
         if result == 0 && options & WNOHANG == 0 {
-            reaper::sweep();
+            reaper::reap_ended();
         }
         return result;
     }
@@ -92,7 +93,7 @@ pub unsafe fn waitid_by(
         errno::kept(|| {
             kernel(
                 P_PID,
-                crate::runtime::process::this_process() as id_t,
+                crate::runtime::process::current_pid() as id_t,
                 WEXITED,
             )
         });
@@ -118,7 +119,7 @@ unsafe fn wait_for_signal(
             let left = deadline.left().map(clock::to_c_timespec);
             let signal =
                 real::sigtimedwait(set, info, left.as_ref().map_or(ptr::null(), ptr::from_ref));
-            if signal < 0 || !reaper::takes_signal(info) {
+            if signal < 0 || !reaper::filter_sigchld(info) {
                 return signal;
             }
         }

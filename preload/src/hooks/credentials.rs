@@ -2,7 +2,7 @@
 
 use libc::{c_char, c_int, c_long, gid_t, size_t, uid_t};
 
-use crate::confinement::{changing_credentials, changing_user, entering_sandbox};
+use crate::lifecycle::confinement::{changing_credentials, changing_user, entering_sandbox};
 use crate::runtime::real;
 use crate::share::relay::reaper;
 use crate::sys::errno;
@@ -51,7 +51,7 @@ pub unsafe fn set_seccomp(mode: u32, filter: usize, kernel: impl FnOnce() -> c_l
 
 pub fn set_subreaper(kernel: impl FnOnce() -> c_long) -> c_long {
     let result = kernel();
-    errno::kept(reaper::check_role);
+    errno::kept(reaper::note_if_subreaper);
     result
 }
 

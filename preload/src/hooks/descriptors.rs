@@ -4,12 +4,15 @@ use libc::{c_int, c_uint};
 use rustix::io::Errno;
 
 use super::{processes, records};
-use crate::descriptors::{self, room};
+use crate::epoll::sets;
 use crate::fd::{private, tags};
-use crate::runtime::{process, real, sleeping};
+use crate::lifecycle::{fd_room, fds, inherited};
+use crate::registry::table;
+use crate::runtime::{blocking, process, real, service};
 use crate::stats::reason::Reason;
-use crate::sys::errno::{self, from_c, to_c};
-use crate::{coverage, inherited, service, sys};
+use crate::sys::errno;
+use crate::sys::errno::{from_c, to_c};
+use crate::{eligibility, sys};
 
 fn not_open() -> c_int {
     to_c(|| Err(Errno::BADF)) as c_int
@@ -25,27 +28,26 @@ fn unopposed<T>(kernel: impl FnOnce() -> T) -> T {
 }
 
 pub fn close_with(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    if descriptors::is_private(fd) {
+    if fds::is_private(fd) {
         return not_open();
     }
-    to_c(|| {
-        descriptors::close_with(fd, || from_c(kernel())).inspect(|_| private::note_programs(fd))
-    }) as c_int
+    to_c(|| fds::close_with(fd, || from_c(kernel())).inspect(|_| private::extend_program_table(fd)))
+        as c_int
 }
 
 fn duplicate(fd: c_int, lowest: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    if descriptors::is_private(fd) {
+    if fds::is_private(fd) {
         return not_open();
     }
     to_c(|| {
-        let copy = room::with_room_from(lowest, || from_c(kernel()))?;
-        descriptors::track_copy(fd, copy);
+        let copy = fd_room::with_room_from(lowest, || from_c(kernel()))?;
+        fds::track_copy(fd, copy);
         Ok(copy as usize)
     }) as c_int
 }
 
 fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    if descriptors::is_private(fd) {
+    if fds::is_private(fd) {
         return not_open();
     }
     to_c(|| {
@@ -53,33 +55,33 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
         if !is_plain {
             // The target stays open if the call fails.
             rustix::io::fcntl_getfd(sys::borrow(fd))?;
-            descriptors::surrender(target)?;
+            fd_room::vacate(target)?;
         }
         unopposed(|| {
             // The service thread may have moved a descriptor there while we waited.
-            if descriptors::is_private(target) && process::owns_memory() {
+            if fds::is_private(target) && process::check_is_owner() {
                 Err(Errno::BUSY)
             } else if is_plain {
                 from_c(kernel())
             } else {
-                descriptors::copy_with(fd, target, || from_c(kernel()))
+                fds::copy_with(fd, target, || from_c(kernel()))
             }
         })
-        .inspect(|_| room::note_placed(target))
+        .inspect(|_| fd_room::note_placed(target))
     }) as c_int
 }
 
 /// Runs `pidfd_getfd`, which is a `dup` if the process is this one.
 pub fn take(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    let copy = to_c(|| room::with_room(|| from_c(kernel())).map(|fd| fd as usize)) as c_int;
+    let copy = to_c(|| fd_room::with_room(|| from_c(kernel())).map(|fd| fd as usize)) as c_int;
     if copy >= 0 {
-        errno::kept(|| crate::share::relay::addresses::note(copy));
+        errno::kept(|| crate::share::relay::addresses::note_new_fd(copy));
     }
     if copy >= 0 && tags::get(fd) != 0 {
         errno::kept(|| match sys::inode(copy) {
-            inode @ Some(_) if inode == sys::inode(fd) => descriptors::track_copy(fd, copy),
+            inode @ Some(_) if inode == sys::inode(fd) => fds::track_copy(fd, copy),
             // Epoll sets all have one inode, so the copy may be this one.
-            None if descriptors::set(fd).is_some() => descriptors::leave_hooks(fd, Reason::Passed),
+            None if table::set(fd).is_some() => fds::leave_hooks(fd, Reason::Passed),
             _ => {}
         });
     }
@@ -100,12 +102,12 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
             return unsafe { records::lock(fd, command, argument as _) };
         }
         if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
-            coverage::note_record_lock(fd);
+            eligibility::note_record_lock(fd);
         }
         return kernel();
     }
-    match (command, descriptors::socket(fd)) {
-        _ if descriptors::is_private(fd) => not_open(),
+    match (command, table::socket(fd)) {
+        _ if fds::is_private(fd) => not_open(),
 
         (_, Some(_)) if records::is_lock(command) && argument != 0 => {
             // SAFETY: each of these commands takes a pointer to a lock.
@@ -116,15 +118,17 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int
         }
         (libc::F_SETFD, None)
-            if argument as c_int & libc::FD_CLOEXEC == 0 && process::is_guest() =>
+            if argument as c_int & libc::FD_CLOEXEC == 0 && process::is_vfork_child() =>
         {
             // A `vfork` child may close the set's sockets before its `exec`.
-            errno::kept(|| crate::exec::bequeath_set(fd, fd));
+            errno::kept(|| {
+                table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, fd))
+            });
             kernel()
         }
         (libc::F_GETFD | libc::F_SETFD, _) | (_, None) => kernel(),
         (_, Some(socket)) => {
-            errno::kept(|| socket.catch_up());
+            errno::kept(|| socket.take_proxy());
             kernel()
         }
     }
@@ -133,7 +137,7 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
 /// Whether a `close` of a number with no tag has anything to tell us.
 #[inline(always)]
 fn is_noted(fd: c_int) -> bool {
-    private::is_unseen_height(fd) || inherited::may_have_record()
+    private::is_beyond_program_table(fd) || inherited::may_have_record()
 }
 
 system_calls! {
@@ -141,7 +145,7 @@ system_calls! {
         if tags::get(fd) == 0 {
             inherited::before_close(fd);
         }
-        close_with(fd, || sleeping::close(fd) as c_int)
+        close_with(fd, || blocking::close(fd) as c_int)
     }
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
@@ -158,7 +162,7 @@ system_calls! {
             }
             // An empty range shows whether the call can work, before we forget any socket.
             kernel(c_uint::MAX, c_uint::MAX)?;
-            unopposed(|| descriptors::close_range(first, last, kernel))
+            unopposed(|| fd_room::close_range(first, last, kernel))
         }) as c_int
     }
 
@@ -195,8 +199,8 @@ hooks! {
             if close_range(first, c_uint::MAX, 0) != 0 {
                 // libc falls back on closing each one that it finds, and ours must not be among them.
                 crate::runtime::stack::run(|| {
-                    let _ = descriptors::close_range(first, c_uint::MAX, |_, _| Ok(0));
-                    room::release_all();
+                    let _ = fd_room::close_range(first, c_uint::MAX, |_, _| Ok(0));
+                    fd_room::release_all();
                 });
                 real::closefrom(first as c_int);
             }

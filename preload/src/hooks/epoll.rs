@@ -4,21 +4,24 @@ use std::{ptr, slice};
 
 use libc::{c_int, epoll_event, sigset_t, timespec};
 
+use crate::epoll;
 use crate::fd::tags;
-use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
-use crate::runtime::real;
+use crate::lifecycle::{fd_room, fds};
+use crate::registry::table;
+use crate::runtime::clock::{Deadline, MILLISECOND, Nanos};
 use crate::runtime::signals::call::WaitMask;
+use crate::runtime::{clock, real};
 use crate::stats::reason::Reason;
+use crate::sys::errno;
 use crate::sys::errno::{from_c, to_c};
-use crate::{descriptors, epoll};
 
 /// Linux refuses a longer array.
 const MOST_EVENTS: c_int = c_int::MAX / size_of::<epoll_event>() as c_int;
 
 fn create(kernel: impl Fn() -> c_int) -> c_int {
     to_c(|| {
-        let fd = descriptors::with_room(|| from_c(kernel()))?;
-        descriptors::track_set(fd);
+        let fd = fd_room::with_room(|| from_c(kernel()))?;
+        fds::track_set(fd);
         Ok(fd as usize)
     }) as c_int
 }
@@ -38,8 +41,7 @@ unsafe fn wait(
     deadline: Deadline,
     kernel: impl Fn(c_int, *mut epoll_event, c_int, Option<Nanos>) -> c_int,
 ) -> Option<c_int> {
-    let set =
-        descriptors::set(fd).filter(|_| !events.is_null() && (1..=MOST_EVENTS).contains(&room))?;
+    let set = table::set(fd).filter(|_| !events.is_null() && (1..=MOST_EVENTS).contains(&room))?;
     // SAFETY: the program gave this array to be filled.
     let events = unsafe { slice::from_raw_parts_mut(events, room as usize) };
     let kernel = |fd, events, room, timeout| from_c(kernel(fd, events, room as c_int, timeout));
@@ -57,15 +59,17 @@ system_calls! {
 
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
         let kernel = |operation| real::epoll_ctl(set, operation, fd, event);
-        let Some(socket) = descriptors::socket(fd) else {
-            let Some(inner) = descriptors::set(fd) else { return kernel(operation) };
-            return to_c(|| epoll::control_inner(descriptors::set(set), &inner, (operation, fd), || from_c(kernel(operation)))) as c_int;
+        let Some(socket) = table::socket(fd) else {
+            if operation == libc::EPOLL_CTL_ADD && fd != set {
+                errno::kept(|| table::set(fd).inspect(|inner| epoll::sets::nest(&inner.kernel)).map(drop));
+            }
+            return kernel(operation);
         };
         let event = if operation == libc::EPOLL_CTL_DEL || event.is_null() { None } else { Some(event.read_unaligned()) };
-        to_c(|| match descriptors::set(set) {
-            Some(set) => epoll::control(&set, &socket, (operation, fd), event, &|operation| from_c(kernel(operation))),
+        to_c(|| match table::set(set) {
+            Some(set) => epoll::control(&set.kernel, &socket, (operation, fd), event, &|operation| from_c(kernel(operation))),
             // The set was made where we could not see, and so its waits may be too.
-            None => from_c(kernel(operation)).inspect(|_| socket.lock().leave_hooks(Reason::UnseenCalls)),
+            None => from_c(kernel(operation)).inspect(|_| socket.lock_and_take_proxy().leave_hooks(Reason::UnseenCalls)),
         }) as c_int
     }
 

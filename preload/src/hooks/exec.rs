@@ -6,9 +6,12 @@ use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix
 use rsocket_intercept::program::Program;
 
 use super::stdio;
-use crate::exec::{Environment, FileActions, NewProgram, while_executing, while_spawning};
-use crate::runtime::real::{self, Strings};
-use crate::socket::Heir;
+use crate::lifecycle::all_sockets::Start;
+use crate::lifecycle::exec::{
+    Environment, FileActions, NewProgram, while_executing, while_spawning,
+};
+use crate::runtime::real;
+use crate::runtime::real::Strings;
 use crate::sys;
 
 const WRDE_NOCMD: c_int = 1 << 2;
@@ -67,7 +70,7 @@ unsafe fn execute<T>(
     exec: impl Fn(Strings) -> T,
 ) -> T {
     let start = |environment, new: NewProgram<'_>| {
-        while_executing(|| new.start(Heir::Exec, || exec(environment)))
+        while_executing(|| new.start(Start::Exec, || exec(environment)))
     };
     // SAFETY: the program gave these to the call.
     unsafe { with_environment(lookup, name, FileActions::default(), environment, start) }
@@ -85,7 +88,7 @@ unsafe fn spawn(
         let actions = FileActions::new(actions);
         let start = |environment, new: NewProgram<'_>| {
             while_spawning(actions.copied(), || {
-                new.start(Heir::Child, || spawn(environment))
+                new.start(Start::Child, || spawn(environment))
             })
         };
         with_environment(lookup, name, actions, environment, start)
@@ -96,7 +99,7 @@ unsafe fn spawn(
 fn with_shell<T>(spawn: impl FnOnce() -> T) -> T {
     // SAFETY: libc keeps the environment.
     let shell = NewProgram::shell(unsafe { Environment::new(environ) });
-    while_spawning(Vec::new(), || shell.start(Heir::Child, spawn))
+    while_spawning(Vec::new(), || shell.start(Start::Child, spawn))
 }
 
 fn has_command_substitution(words: &CStr) -> bool {

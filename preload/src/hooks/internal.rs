@@ -3,13 +3,13 @@
 
 use libc::{DIR, Lmid_t, c_char, c_int, c_uint, c_void, size_t, ssize_t};
 use rsocket_core::config::settings::InlineCalls;
-use rsocket_intercept::audit::Finding;
+use rsocket_intercept::audit::AuditFinding;
 
 use super::{descriptors as files, receive, send};
+use crate::lifecycle::{blind_spots, fds};
 use crate::runtime::{config, real};
 use crate::stats::reason::Reason;
 use crate::sys::errno;
-use crate::{coverage, descriptors};
 
 const COUNTER_BYTES: usize = size_of::<u64>();
 const SUN_RPC: Reason = Reason::Feature("Sun RPC");
@@ -45,17 +45,17 @@ hooks! {
     }
 
     fn backtrace_symbols_fd(frames: *const *mut c_void, count: c_int, fd: c_int) {
-        descriptors::leave_hooks(fd, Reason::Feature("backtrace_symbols_fd"));
+        fds::leave_hooks(fd, Reason::Feature("backtrace_symbols_fd"));
         real::backtrace_symbols_fd(frames, count, fd);
     }
 
     fn clnttcp_create(address: *mut c_void, program: usize, version: usize, fd: *mut c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void {
-        fd.as_ref().inspect(|&&fd| descriptors::leave_hooks(fd, SUN_RPC));
+        fd.as_ref().inspect(|&&fd| fds::leave_hooks(fd, SUN_RPC));
         real::clnttcp_create(address, program, version, fd, send_size, receive_size)
     }
 
     fn svcfd_create(fd: c_int, send_size: c_uint, receive_size: c_uint) -> *mut c_void {
-        descriptors::leave_hooks(fd, SUN_RPC);
+        fds::leave_hooks(fd, SUN_RPC);
         real::svcfd_create(fd, send_size, receive_size)
     }
 }
@@ -63,7 +63,7 @@ hooks! {
 /// Returns libc's `dlmopen`.
 extern "C" fn before_dlmopen(namespace: Lmid_t) -> usize {
     if namespace != libc::LM_ID_BASE && config::settings().inline_calls == InlineCalls::Check {
-        errno::kept(|| coverage::fall_back(Finding::SecondLibc.into()));
+        errno::kept(|| blind_spots::fall_back(AuditFinding::SecondLibc.into()));
     }
     real::dlmopen_address()
 }

@@ -7,19 +7,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use once_cell::race::OnceBox;
 use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit;
-use rsocket_intercept::redirect::Library;
+use rsocket_intercept::redirect::LoadedLibrary;
 
-use crate::coverage::{self, BlindSpot};
+use crate::lifecycle::blind_spots;
 use crate::runtime::config;
+use crate::stats::coverage::BlindSpot;
 use crate::sys::errno;
 
 /// Set at start-up, like the functions' addresses.
 static PATH: OnceBox<String> = OnceBox::new();
 
 fn fall_back() {
-    if config::settings().inline_calls == InlineCalls::Check && !coverage::has_fallen_back() {
+    if config::settings().inline_calls == InlineCalls::Check && !blind_spots::has_fallen_back() {
         let path = PATH.get().cloned().unwrap_or_default();
-        coverage::fall_back(BlindSpot::Liburing(path));
+        blind_spots::fall_back(BlindSpot::Liburing(path));
     }
 }
 
@@ -32,7 +33,7 @@ macro_rules! entry_points {
         }
 
         /// Call this before the library is redirected.
-        pub fn resolve(liburing: &Library) {
+        pub fn resolve(liburing: &LoadedLibrary) {
             PATH.get_or_init(|| Box::new(audit::name_of(liburing.object())));
             $(own::$name.store(liburing.function(stringify!($name).as_bytes()).unwrap_or(0), Relaxed);)*
         }

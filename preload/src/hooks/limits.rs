@@ -2,10 +2,9 @@
 
 use libc::{c_int, pid_t, rlimit};
 
-use crate::runtime::{process, real, stack};
+use crate::lifecycle::{limits, memory_limits};
+use crate::runtime::{kernel_poll, process, real, sandbox, stack};
 use crate::sys::errno::to_c;
-use crate::sys::{sandbox, sleep};
-use crate::{limits, memory_limits};
 
 /// Runs a call that gives process `pid`, or the caller if that is zero, the limit at `new`, unless that is null.
 pub unsafe fn set_limit<T>(
@@ -14,7 +13,7 @@ pub unsafe fn set_limit<T>(
     new: *const rlimit,
     kernel: impl FnOnce() -> T,
 ) -> T {
-    let is_own = || pid == 0 || !sandbox::has_met_deadly_filter() && pid == process::this_process();
+    let is_own = || pid == 0 || !sandbox::may_have_kill_filter() && pid == process::current_pid();
     // SAFETY: the program gave this limit, if any.
     match unsafe { new.as_ref() } {
         Some(&new) if new.rlim_cur <= new.rlim_max && is_own() => changing(resource, new, kernel),
@@ -27,7 +26,7 @@ pub unsafe fn set_limit<T>(
 #[inline(never)]
 fn changing<T>(resource: u32, new: rlimit, change: impl FnOnce() -> T) -> T {
     let result = limits::setting(resource, new, change);
-    sleep::forget_poll_limit();
+    kernel_poll::forget_poll_limit();
     memory_limits::note_new_limit(resource);
     result
 }

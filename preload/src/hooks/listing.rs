@@ -5,8 +5,8 @@ use std::mem::offset_of;
 
 use libc::{DIR, dirent64, off_t, size_t, ssize_t};
 
-use crate::descriptors::listing;
 use crate::fd::tags;
+use crate::lifecycle::fd_listing;
 use crate::runtime::real;
 use crate::sys;
 
@@ -25,7 +25,7 @@ unsafe fn is_hidden(directory: *mut DIR, entry: *const dirent64) -> bool {
     // SAFETY: libc has just read the entry from that directory.
     unsafe {
         let (name, kind) = name_and_kind(entry);
-        listing::is_hidden(libc::dirfd(directory), name, kind)
+        fd_listing::is_hidden(libc::dirfd(directory), name, kind)
     }
 }
 
@@ -64,7 +64,7 @@ pub unsafe fn read_entries(
                         *entry.add(len - 1),
                     ),
                 };
-                if !listing::is_hidden(directory, name, kind) {
+                if !fd_listing::is_hidden(directory, name, kind) {
                     if kept < at {
                         entry.copy_to(buffer.add(kept), len);
                     }
@@ -96,7 +96,7 @@ pub unsafe fn filter_list(
         unsafe {
             let entry = *(*list).add(index);
             let (name, kind) = name_and_kind(entry);
-            if listing::is_hidden_at(start, CStr::from_ptr(path), name, kind) {
+            if fd_listing::is_hidden_at(start, CStr::from_ptr(path), name, kind) {
                 libc::free(entry.cast());
             } else {
                 *(*list).add(kept) = entry;

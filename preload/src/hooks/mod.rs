@@ -4,10 +4,9 @@
 //! are trusted as libc's contract allows, except that a null one gives the kernel's own error.
 #![allow(unsafe_code)]
 
-use rsocket_intercept::redirect::Hook;
-
 pub use liburing::resolve as resolve_liburing;
 pub use opening::resolve as resolve_opening;
+use rsocket_intercept::redirect::Hook;
 
 /// When a hook is installed, and in which library.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,7 +70,7 @@ macro_rules! jump {
     };
 }
 
-/// Defines and registers hooks for library functions, which run unshielded except under our locks.
+/// Defines and registers hooks for library functions, which run unguarded except under our locks.
 /// A name after a bar is that of a copy which libc keeps at another address; its plain aliases are
 /// found without. Hooks are `C-unwind` and catch nothing, so that `pthread_cancel` and a signal
 /// handler can leave them. They start on the caller's stack, so all that goes deeper than a
@@ -102,7 +101,7 @@ macro_rules! hooks {
 ///
 /// Unless the condition after `where` holds, the call goes to libc by a jump. A frame of ours would
 /// have to be returned through, and just after a system call that return is mispredicted, which
-/// costs more than the look-up. The condition is not shielded, so it must own nothing.
+/// costs more than the look-up. The condition is not guarded, so it must own nothing.
 macro_rules! system_calls {
     ($(
         $(#[$note:meta])*
@@ -112,11 +111,11 @@ macro_rules! system_calls {
             $(#[$note])*
             fn $name($($argument: $kind),*) -> $result {
                 if !(true $(&& $concerns_us)?) {
-                    crate::runtime::real::direct::$name($($argument),*)
+                    crate::sys::direct::$name($($argument),*)
                 } else if false $(|| $is_point)? {
-                    $name::shielded::<true>($($argument),*)
+                    $name::guarded::<true>($($argument),*)
                 } else {
-                    $name::shielded::<false>($($argument),*)
+                    $name::guarded::<false>($($argument),*)
                 }
             }
         }
@@ -128,18 +127,19 @@ macro_rules! system_calls {
         impl $name {
             pub unsafe fn bare($($argument: $kind),*) -> $result {
                 // SAFETY: as for any hook.
-                unsafe { Self::shielded::<false>($($argument),*) }
+                unsafe { Self::guarded::<false>($($argument),*) }
             }
 
             #[inline(never)]
-            unsafe fn shielded<const IS_POINT: bool>($($argument: $kind),*) -> $result {
-                use crate::runtime::signals::call::{Kind, run};
-                let kind = if IS_POINT { Kind::CancellationPoint } else { Kind::Plain };
+            unsafe fn guarded<const IS_POINT: bool>($($argument: $kind),*) -> $result {
+                use crate::runtime::signals::CallKind;
+                use crate::runtime::signals::call::run;
+                let kind = if IS_POINT { CallKind::CancellationPoint } else { CallKind::Plain };
                 // SAFETY: as for any hook.
                 run(kind, unsafe { Self::closure($($argument),*) }) as $result
             }
 
-            /// It is apart from `shielded`, so that both forms of that share one copy of the body.
+            /// It is apart from `guarded`, so that both forms of that share one copy of the body.
             #[inline(always)]
             unsafe fn closure($($argument: $kind),*) -> impl FnMut() -> isize {
                 // SAFETY: as for any hook.
@@ -149,7 +149,7 @@ macro_rules! system_calls {
             #[inline(always)]
             unsafe fn body($($argument: $kind),*) -> $result {
                 // SAFETY: as for any hook.
-                crate::runtime::signals::call::unwinding(move || unsafe { $body })
+                crate::runtime::signals::call::with_unwind_cleanup(move || unsafe { $body })
             }
         }
     )*};

@@ -5,9 +5,9 @@ use libc::{
 };
 
 use super::processes::before_unshare;
-use crate::namespaces::{end_service_thread, moving};
-use crate::runtime::real;
-use crate::sys::{errno, sandbox};
+use crate::lifecycle::namespaces::{end_service_thread, moving};
+use crate::runtime::{real, sandbox};
+use crate::sys::errno;
 
 const NS_GET_NSTYPE: libc::c_ulong = 0xb703;
 
@@ -23,7 +23,7 @@ hooks! {
     fn setns(fd: c_int, kinds: c_int) -> c_int {
         // With no kind given, the file has its own.
         let flags = match kinds {
-            0 if !sandbox::is_deadly() => errno::kept(|| real::ioctl(fd, NS_GET_NSTYPE, std::ptr::null_mut())).max(0),
+            0 if !sandbox::has_kill_filter() => errno::kept(|| real::ioctl(fd, NS_GET_NSTYPE, std::ptr::null_mut())).max(0),
             _ => kinds,
         };
         if flags & (CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWTIME) != 0 {

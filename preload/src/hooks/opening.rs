@@ -1,18 +1,18 @@
 //! libc's functions that make descriptors which are of no interest to us, but need [room].
 //!
 //! One generic hook serves them all: each takes at most five words, even if variadic, and returns
-//! one. It is not shielded and has nothing to drop, so libc's function stays as it is to signals
+//! one. It is not guarded and has nothing to drop, so libc's function stays as it is to signals
 //! and to cancellation. Functions that only open a file for a moment rely on the headroom.
 
 use std::ffi::{CStr, c_char, c_int, c_long};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket_intercept::redirect::Library;
+use rsocket_intercept::redirect::LoadedLibrary;
 
 use super::listing;
-use crate::descriptors::room;
 use crate::fd::tags;
+use crate::lifecycle::fd_room;
 use crate::sys::errno;
 
 type Words = [usize; 5];
@@ -77,18 +77,18 @@ impl Makes {
         // SAFETY: the caller vouches for the kind, which says what the arguments and the result are.
         unsafe {
             if let (Walk(depth), 1..) = (self, words[0]) {
-                crate::descriptors::listing::before_walk(CStr::from_ptr(words[0] as _));
-                depth.inspect(|&at| room::reserve((words[at] as c_int).clamp(1, DEEPEST_WALK)));
+                crate::lifecycle::fd_listing::before_walk(CStr::from_ptr(words[0] as _));
+                depth.inspect(|&at| fd_room::reserve((words[at] as c_int).clamp(1, DEEPEST_WALK)));
             }
             if let (Walks, 1..) = (self, words[0]) {
                 let paths = (0..).map(|at| *(words[0] as *const *const c_char).add(at));
                 for path in paths.take_while(|path| !path.is_null()) {
-                    crate::descriptors::listing::before_walk(CStr::from_ptr(path));
+                    crate::lifecycle::fd_listing::before_walk(CStr::from_ptr(path));
                 }
             }
             let mut result = call();
             while self.has_failed(result) {
-                if errno::get() != libc::EMFILE || !room::clear_more(&mut cleared) {
+                if errno::get() != libc::EMFILE || !fd_room::clear_more(&mut cleared) {
                     return result;
                 }
                 self.prepare_retry(&words);
@@ -96,10 +96,10 @@ impl Makes {
                 result = call();
             }
             match self {
-                Fd | Temporary(_) => room::note_new(result as c_int),
-                Pair(at) => room::note_new((words[at] as *const c_int).add(1).read_unaligned()),
-                Terminal => room::note_new(*(words[1] as *const c_int)),
-                Directory => room::note_new(libc::dirfd(result as _)),
+                Fd | Temporary(_) => fd_room::note_new(result as c_int),
+                Pair(at) => fd_room::note_new((words[at] as *const c_int).add(1).read_unaligned()),
+                Terminal => fd_room::note_new(*(words[1] as *const c_int)),
+                Directory => fd_room::note_new(libc::dirfd(result as _)),
                 List(at) => {
                     let start = if at == 0 {
                         libc::AT_FDCWD
@@ -151,7 +151,7 @@ macro_rules! table {
         )*)*
 
         /// Call this before the hooks are installed.
-        pub fn resolve(libc: &Library) {
+        pub fn resolve(libc: &LoadedLibrary) {
             for (name, address) in [$($((stringify!($name), &$name::ADDRESS),)*)*] {
                 address.store(libc.function(name.as_bytes()).unwrap_or(0), Relaxed);
             }

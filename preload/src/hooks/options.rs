@@ -7,13 +7,13 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::real_addresses;
+use crate::lifecycle::inherited;
+use crate::registry::table;
 use crate::runtime::real;
-use crate::socket::{Socket, tcp_info};
-use crate::stats::reason::Reason;
+use crate::socket::{ioctl as ioctls, note_listener_option, tcp_info};
 use crate::sys::errno::{from_c, to_c};
 use crate::sys::option_table::{OptionId, Policy};
 use crate::sys::tcp;
-use crate::{descriptors, inherited};
 
 /// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
 fn is_harmless(request: c_ulong) -> bool {
@@ -35,21 +35,16 @@ unsafe fn start_of_value<'a>(id: OptionId, value: *const c_void, len: socklen_t)
     unsafe { slice::from_raw_parts(value.cast(), size_of::<c_int>().min(len as usize)) }
 }
 
-/// The value of a socket-level option, where the kernel's is not the program's.
-fn own_value(socket: &Socket, name: c_int) -> Option<[c_int; 2]> {
-    match name {
-        libc::SO_LINGER => socket.lock().own_linger(),
-        _ if socket.is_native => Some([socket.lock().native_option(name)?, 0]),
-        _ => None,
-    }
-}
-
 system_calls! {
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
         let kernel = |fd| real::setsockopt(fd, level, name, value, len);
-        let Some(socket) = descriptors::socket(fd) else { return kernel(fd) };
         let id = OptionId::new(level, name);
-        to_c(|| socket.set_option(fd, id, start_of_value(id, value, len), |fd| from_c(kernel(fd)))) as c_int
+        to_c(|| match table::socket(fd) {
+            Some(socket) => socket.set_option(fd, id, start_of_value(id, value, len), |fd| from_c(kernel(fd))),
+            None => from_c(kernel(fd)).inspect(|_| {
+                table::listener(fd).inspect(|listener| note_listener_option(listener, id, start_of_value(id, value, len)));
+            }),
+        }) as c_int
     }
 
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
@@ -62,7 +57,7 @@ system_calls! {
                 tcp_info::correct(fd, socket, slice::from_raw_parts_mut(value.cast(), *len as usize));
             }
         };
-        let Some(socket) = descriptors::socket(fd) else {
+        let Some(socket) = table::socket(fd) else {
             let result = kernel(fd);
             if result == 0 && inherited::has_any() {
                 correct_tcp_info(None);
@@ -71,51 +66,47 @@ system_calls! {
         };
         let probe = |fd| from_c(real::getsockopt(fd, level, name, ptr::null_mut(), &mut 0));
         to_c(|| {
-            if (level, name) == (libc::SOL_SOCKET, libc::SO_ERROR) {
-                socket.update_error();
-            }
             // The kernel checks the arguments, and sets the length.
             let done = socket.get_option(fd, OptionId::new(level, name), |fd| from_c(kernel(fd)), probe)?;
             correct_tcp_info(Some(&*socket));
-            if level == libc::SOL_SOCKET && let Some(own) = own_value(&socket, name).filter(|_| *len > 0) {
+            if level == libc::SOL_SOCKET && let Some(own) = socket.own_option(name).filter(|_| *len > 0) {
                 ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
             }
             Ok(done)
         }) as c_int
     }
 
-    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int where (descriptors::is_socket(fd)) {
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int where (table::is_socket(fd)) {
         let kernel = || real::ioctl(fd, request, argument);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        let Some(socket) = table::socket(fd) else { return kernel() };
         let value = argument.cast::<c_int>();
         to_c(|| match c_ulong::from(request as c_uint) {
             libc::FIONBIO => socket.set_flags(false, || from_c(kernel())),
             libc::FIOASYNC => socket.set_flags(!value.is_null() && value.read_unaligned() != 0, || from_c(kernel())),
             libc::FIONREAD => {
-                let mut state = socket.lock();
-                if !state.reads_ring() || value.is_null() {
+                let mut socket = socket.lock_and_take_proxy();
+                if !socket.reads_ring() || value.is_null() {
                     return from_c(kernel());
                 }
-                value.write_unaligned(state.readable_bytes() as c_int);
+                value.write_unaligned(ioctls::readable_bytes(&mut socket) as c_int);
                 Ok(0)
             }
             tcp::SIOCATMARK => {
-                let mut state = socket.lock();
-                // Going back to TCP can move the kernel's position, so that comes first.
-                state.has_ring_bytes();
-                // Every ring byte comes before the mark.
-                from_c(kernel()).inspect(|_| if state.has_ring_bytes() { value.write_unaligned(0) })
+                if ioctls::at_mark(&socket, || from_c(kernel()))? {
+                    value.write_unaligned(0);
+                }
+                Ok(0)
             }
             request @ (libc::TIOCOUTQ | tcp::SIOCOUTQNSD) => from_c(kernel()).inspect(|_| {
-                socket.output_queue(request == tcp::SIOCOUTQNSD).inspect(|&bytes| value.write_unaligned(bytes as c_int));
+                tcp_info::output_queue(fd, &socket, request == tcp::SIOCOUTQNSD).inspect(|&bytes| value.write_unaligned(bytes as c_int));
             }),
             request if is_harmless(request) => {
-                socket.catch_up();
+                socket.take_proxy();
                 from_c(kernel())
             }
             request => {
                 let is_refused = |scratch| !matches!(from_c(real::ioctl(scratch, request, ptr::null_mut())), Ok(_) | Err(Errno::FAULT | Errno::NOTCONN));
-                socket.lock().call_on_whole_stream(Reason::Ioctl(request as u32), is_refused, || from_c(kernel()))
+                ioctls::unknown(&socket, request as u32, is_refused, || from_c(kernel()))
             }
         }) as c_int
     }

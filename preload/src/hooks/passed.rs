@@ -4,9 +4,10 @@
 use libc::{c_int, c_uint, cmsghdr, mmsghdr, msghdr};
 use rustix::net::{AddressFamily, sockopt};
 
-use crate::descriptors::room;
 use crate::fd::private;
-use crate::{inherited, sys};
+use crate::lifecycle::{fd_room, inherited};
+use crate::runtime::sandbox;
+use crate::sys;
 
 /// The kernel's `SCM_MAX_FD`.
 const MOST_IN_A_MESSAGE: usize = 253;
@@ -20,10 +21,10 @@ unsafe fn capacity(message: *const msghdr) -> c_int {
 fn reserve(fd: c_int, count: c_int) {
     if count > private::HEADROOM
         && private::is_near(count)
-        && !sys::sandbox::is_deadly()
+        && !sandbox::has_kill_filter()
         && sockopt::socket_domain(sys::borrow(fd)) == Ok(AddressFamily::UNIX)
     {
-        room::reserve(count);
+        fd_room::reserve(count);
     }
 }
 
@@ -48,5 +49,5 @@ pub unsafe fn make_room_for_each(fd: c_int, messages: *const mmsghdr, count: c_u
 /// The program has received `fd`.
 pub fn note(fd: c_int) {
     inherited::note(fd);
-    room::note_new(fd);
+    fd_room::note_new(fd);
 }

@@ -5,16 +5,17 @@ use std::{ptr, slice};
 use libc::{c_int, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 
-use crate::runtime::clock::{self, Deadline, MICROSECOND};
-use crate::runtime::real;
-use crate::runtime::signals::call::WaitMask;
-use crate::sys::errno::{from_c, to_c};
-use crate::sys::sleep::poll_allows;
-use crate::wait::census::{self, Census};
-use crate::wait::poll::{poll as poll_rings, wants_input};
-use crate::wait::select::{
+use crate::poll::classify;
+use crate::poll::classify::Classification;
+use crate::poll::select::{
     Sets, {self as selecting},
 };
+use crate::poll::wait::{poll as poll_rings, wants_input};
+use crate::runtime::clock::{Deadline, MICROSECOND};
+use crate::runtime::kernel_poll::poll_allows;
+use crate::runtime::signals::call::WaitMask;
+use crate::runtime::{clock, real};
+use crate::sys::errno::{from_c, to_c};
 
 /// `None` for an array that the kernel will refuse.
 unsafe fn entries<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {
@@ -29,9 +30,9 @@ unsafe fn entries<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd
 #[inline]
 unsafe fn poll_concerns_us(fds: *mut pollfd, count: nfds_t) -> bool {
     // SAFETY: the caller vouches for the array.
-    census::is_ever_needed()
+    classify::may_be_needed()
         && unsafe { entries(fds, count) }
-            .is_some_and(|fds| census::is_needed(fds.iter().map(|entry| entry.fd)))
+            .is_some_and(|fds| classify::is_needed(fds.iter().map(|entry| entry.fd)))
 }
 
 /// `deadline` is `None` if the time-out is one that the kernel will refuse.
@@ -43,23 +44,23 @@ unsafe fn poll_with(
 ) -> c_int {
     // SAFETY: the program gave this array, and this mask if any, for the length of the call.
     let (fds, mask) = unsafe { (entries(fds, count), mask.as_ref()) };
-    let (mut census, _mask) = (Census::default(), WaitMask::apply(mask));
+    let (mut classes, _mask) = (Classification::default(), WaitMask::apply(mask));
     let Some((fds, mut deadline)) = fds.zip(deadline) else {
         return kernel();
     };
     fds.iter()
-        .for_each(|entry| census.add(entry.fd, wants_input(entry)));
-    if !census.has_rings {
+        .for_each(|entry| classes.add(entry.fd, wants_input(entry)));
+    if !classes.has_rings {
         return kernel();
     }
-    to_c(|| poll_rings(&census, fds, &mut deadline, mask)) as c_int
+    to_c(|| poll_rings(&classes, fds, &mut deadline, mask)) as c_int
 }
 
 #[inline]
 unsafe fn select_concerns_us(count: c_int, sets: [*mut fd_set; 3]) -> bool {
     // SAFETY: the program gave these sets.
-    census::is_ever_needed()
-        && (selecting::may_overrun(count) || unsafe { Sets::new(count, sets) }.needs_census())
+    classify::may_be_needed()
+        && (selecting::may_overrun(count) || unsafe { Sets::new(count, sets) }.needs_classifying())
 }
 
 unsafe fn select_with(
@@ -75,9 +76,9 @@ unsafe fn select_with(
         );
         let (count, [read, write, except]) = (selecting::count_to_read(count, sets), sets);
         let sets = Sets::new(count, sets);
-        let census = sets.census();
-        if census.has_rings {
-            return sets.select(&census, deadline, mask.as_ref());
+        let classes = sets.classify();
+        if classes.has_rings {
+            return sets.select(&classes, deadline, mask.as_ref());
         }
         let timeout = deadline.left().map(clock::to_c_timespec);
         let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);

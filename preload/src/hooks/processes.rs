@@ -2,29 +2,30 @@
 
 use libc::{c_char, c_int, c_void, pid_t};
 
-use crate::coverage::{self, BlindSpot};
-use crate::fork::{self, Preparation};
-use crate::runtime::real::{self, CloneStart};
-use crate::runtime::{process, stack};
-use crate::share::holders::family;
+use crate::lifecycle::fork::call::ForkPreparation;
+use crate::lifecycle::fork::handlers::{after_fork, before_fork};
+use crate::lifecycle::{blind_spots, exec, fork, limits};
+use crate::runtime::real::CloneStart;
+use crate::runtime::{process, real, sandbox, stack};
+use crate::share::holders::fork_tree;
 use crate::share::relay::reaper;
-use crate::sys::{errno, proc, sandbox};
-use crate::{exec, limits};
+use crate::stats::coverage::BlindSpot;
+use crate::sys::{errno, proc};
 
 /// For a fork that runs no handlers.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
-    if !errno::kept(process::owns_memory) {
+    if !errno::kept(process::check_is_owner) {
         return fork();
     }
-    fork::around(|| with_locks(fork))
+    fork::call::around(|| with_locks(fork))
 }
 
 fn with_locks<T>(fork: impl FnOnce() -> T) -> T {
     // SAFETY: both processes go on from one call to the other.
     unsafe {
-        crate::fork::handlers::before_fork();
+        before_fork();
         let result = fork();
-        crate::fork::handlers::after_fork();
+        after_fork();
         result
     }
 }
@@ -40,7 +41,7 @@ pub fn before_clone(flags: c_int) {
     let shared =
         flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
     if !is_like_fork(flags) && shared != libc::CLONE_VM | libc::CLONE_VFORK {
-        errno::kept(|| coverage::switch_off(BlindSpot::PartialTask("clone")));
+        errno::kept(|| blind_spots::switch_off(BlindSpot::PartialTask("clone")));
         stack::stop_using();
     } else if shared != 0 {
         before_vfork();
@@ -50,9 +51,9 @@ pub fn before_clone(flags: c_int) {
 /// Returns the address of libc's `vfork`.
 extern "C" fn before_vfork() -> usize {
     stack::run(|| {
-        process::expect_guest();
+        process::prepare_for_vfork();
         // The child could not take our entries out of a set as well as its parent can.
-        exec::bequeath_sets(&[]);
+        exec::prepare_sets(&[]);
     });
     real::vfork_address()
 }
@@ -84,20 +85,20 @@ pub fn before_unshare(flags: c_int) {
 
 /// The calling thread is about to get a table of descriptors of its own.
 pub fn before_unsharing_files(call: &'static str) {
-    if process::owns_memory() && (sandbox::is_deadly() || proc::has_other_threads()) {
-        coverage::switch_off(BlindSpot::PartialTask(call));
+    if process::check_is_owner() && (sandbox::has_kill_filter() || proc::has_other_threads()) {
+        blind_spots::switch_off(BlindSpot::PartialTask(call));
     }
 }
 
-type Call = (CloneStart, *mut c_void, Option<Preparation>);
+type Call = (CloneStart, *mut c_void, Option<ForkPreparation>);
 
 /// The child of `clone` starts here, and never returns to the hook.
 unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
     // SAFETY: the hook called `before_fork`, and passed its own local, of which this is a copy.
     unsafe {
         let (start, argument, preparation) = call.cast::<Call>().read();
-        crate::fork::handlers::after_fork();
-        preparation.into_iter().for_each(Preparation::end);
+        after_fork();
+        preparation.into_iter().for_each(ForkPreparation::end);
         start(argument)
     }
 }
@@ -106,7 +107,7 @@ hooks! {
     fn fork() -> pid_t {
         let errno_before = errno::get();
         let is_refused = |child| child < 0 && errno::get() == libc::EAGAIN;
-        let child = limits::with_process(|| fork::around(|| real::fork()), is_refused);
+        let child = limits::with_process(|| fork::call::around(|| real::fork()), is_refused);
         if child >= 0 {
             errno::set(errno_before);
         }
@@ -120,11 +121,11 @@ hooks! {
 
     fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int {
         // It returns only in the child, or if it has failed.
-        fork::around(|| real::daemon(keeps_folder, keeps_streams))
+        fork::call::around(|| real::daemon(keeps_folder, keeps_streams))
     }
 
     fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t {
-        fork::around(|| real::forkpty(master, name, modes, size))
+        fork::call::around(|| real::forkpty(master, name, modes, size))
     }
 
     fn _Fork() -> pid_t {
@@ -133,20 +134,20 @@ hooks! {
 
     fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
         let kernel = |start, argument| real::clone(start, stack, flags, argument, parent_id, tls, child_id);
-        let _move = crate::namespaces::Move::begin(flags);
+        let _move = crate::lifecycle::namespaces::NamespaceChange::begin(flags);
         before_clone(flags);
-        let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::owns_memory)) else {
+        let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::check_is_owner)) else {
             return kernel(start, argument);
         };
-        let mut call: Call = (start, argument, Preparation::begin());
+        let mut call: Call = (start, argument, ForkPreparation::begin());
         let child = with_locks(|| kernel(Some(start_child), (&raw mut call).cast()));
-        stack::run(|| family::note_child(child.into()));
-        call.2.into_iter().for_each(Preparation::end);
+        stack::run(|| fork_tree::note_fork_result(child.into()));
+        call.2.into_iter().for_each(ForkPreparation::end);
         child
     }
 
     fn _exit(status: c_int) {
-        crate::exit::before_exit();
+        crate::lifecycle::exit::before_exit();
         reaper::before_exit();
         real::_exit(status);
     }

@@ -6,30 +6,34 @@
 use std::os::fd::RawFd;
 
 use libc::{c_long, iocb};
-use rsocket_intercept::uring::{self, Entry, Opaque, Parameters, Request, SubmissionQueue};
+use rsocket_intercept::uring;
+use rsocket_intercept::uring::{OpaqueRing, Parameters, Sqe, SqeRequest, SubmissionQueue};
 use rustix::io::Result;
 
 use super::{epoll, vectors};
 use crate::fd::tags;
+use crate::lifecycle::fds::CloseGuard;
+use crate::lifecycle::{blind_spots, fd_room, fds};
+use crate::registry::table;
 use crate::runtime::{process, stack};
-use crate::socket::Closing;
 use crate::stats::reason::Reason;
-use crate::sys::errno::{self, from_c, to_c};
-use crate::{coverage, descriptors, sys};
+use crate::sys;
+use crate::sys::errno;
+use crate::sys::errno::{from_c, to_c};
 
 const URING: Reason = Reason::Submitted("io_uring");
 
-fn fall_back(opaque: Opaque) {
-    errno::kept(|| coverage::fall_back(opaque.into()));
+fn fall_back(opaque: OpaqueRing) {
+    errno::kept(|| blind_spots::fall_back(opaque.into()));
 }
 
 /// Takes the result of `io_uring_setup`.
 pub unsafe fn note_setup(ring: c_long, parameters: *const Parameters) -> c_long {
-    if ring >= 0 && !coverage::has_fallen_back() && errno::kept(process::may_track) {
+    if ring >= 0 && !blind_spots::has_fallen_back() && errno::kept(process::may_track_fds) {
         // SAFETY: the kernel has just filled them in.
         let parameters = unsafe { parameters.read_unaligned() };
         match SubmissionQueue::map(sys::borrow(ring as RawFd), &parameters) {
-            Ok(queue) => stack::run(|| descriptors::track_queue(ring as RawFd, queue)),
+            Ok(queue) => stack::run(|| fds::track_queue(ring as RawFd, queue)),
             Err(opaque) => fall_back(opaque),
         }
     }
@@ -49,7 +53,7 @@ pub unsafe fn before_register(opcode: u32, argument: usize, count: u32) {
 unsafe fn expose_all(fds: *const [RawFd]) {
     // SAFETY: the program gave this list, if any.
     for &fd in unsafe { fds.as_ref() }.unwrap_or_default() {
-        descriptors::leave_hooks(fd, URING);
+        fds::leave_hooks(fd, URING);
     }
 }
 
@@ -59,14 +63,14 @@ pub unsafe fn enter(
     (count, flags): (u32, u32),
     kernel: impl Fn(u32, u32) -> c_long,
 ) -> c_long {
-    if count == 0 || coverage::has_fallen_back() {
+    if count == 0 || blind_spots::has_fallen_back() {
         return kernel(count, flags);
     }
     let is_registered = flags & uring::ENTER_REGISTERED_RING != 0;
-    let Some(queue) = descriptors::queue(ring).filter(|_| !is_registered) else {
+    let Some(queue) = table::queue(ring).filter(|_| !is_registered) else {
         // A call that submits nothing shows whether it is a ring at all.
         if errno::kept(|| kernel(0, flags & uring::ENTER_REGISTERED_RING)) >= 0 {
-            fall_back(Opaque::Unknown);
+            fall_back(OpaqueRing::Unknown);
         }
         return kernel(count, flags);
     };
@@ -86,8 +90,8 @@ pub unsafe fn enter(
 #[derive(Default)]
 struct Submission {
     /// Entries that we have carried out and made no-ops, each after so many others.
-    done: Vec<(u32, Entry)>,
-    closing: Vec<Closing>,
+    done: Vec<(u32, Sqe)>,
+    closing: Vec<CloseGuard>,
     /// How many entries the kernel has taken.
     taken: u32,
 }
@@ -139,14 +143,14 @@ impl Submission {
     }
 
     /// Returns false for an `epoll_ctl` that has failed, and is left for the kernel to fail.
-    unsafe fn prepare(&mut self, position: u32, entry: Entry) -> bool {
-        let expose = |fd| descriptors::leave_hooks(fd, URING);
+    unsafe fn prepare(&mut self, position: u32, entry: Sqe) -> bool {
+        let expose = |fd| fds::leave_hooks(fd, URING);
         match entry.request() {
-            Request::EpollCtl { fd, .. }
+            SqeRequest::EpollCtl { fd, .. }
                 if tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) == 0 => {}
-            Request::EpollCtl { fd, .. } if !entry.is_independent => expose(fd),
-            Request::EpollCtl { .. } if !entry.disable() => {}
-            Request::EpollCtl {
+            SqeRequest::EpollCtl { fd, .. } if !entry.is_independent => expose(fd),
+            SqeRequest::EpollCtl { .. } if !entry.disable() => {}
+            SqeRequest::EpollCtl {
                 set,
                 operation,
                 fd,
@@ -155,30 +159,29 @@ impl Submission {
                 // SAFETY: the program gave this event.
                 if let Err(errno) = from_c(unsafe { epoll::epoll_ctl(set, operation, fd, event) }) {
                     entry.restore();
-                    if let Some((set, socket)) = descriptors::set(set).zip(descriptors::socket(fd))
-                    {
-                        crate::epoll::prepare_kernel_to_refuse(&set, &socket, fd, errno);
+                    if let Some((set, socket)) = table::set(set).zip(table::socket(fd)) {
+                        crate::epoll::prepare_kernel_to_refuse(&set.kernel, &socket, fd, errno);
                     }
                     return false;
                 }
                 self.done.push((position, entry));
             }
-            Request::Close(fd) => {
+            SqeRequest::Close(fd) => {
                 // The kernel may refuse it or put it off, and the descriptor must work meanwhile.
-                descriptors::leave_hooks(fd, Reason::Feature("io_uring"));
+                fds::leave_hooks(fd, Reason::Feature("io_uring"));
                 // If ours cannot be moved, the program is closing a number that it never had.
-                let _ = descriptors::surrender(fd);
-                self.closing.extend(descriptors::untrack(fd));
+                let _ = fd_room::vacate(fd);
+                self.closing.extend(fds::untrack(fd));
             }
-            Request::Send(fd, message) => {
+            SqeRequest::Send(fd, message) => {
                 expose(fd);
                 // SAFETY: the program gave this header.
                 unsafe { vectors::each_passed(message, super::send::release) };
             }
             // SAFETY: the program gave this list.
-            Request::Register(fds) => unsafe { expose_all(fds) },
-            Request::Use(fds) => fds.into_iter().for_each(expose),
-            Request::Unknown(opcode) => fall_back(Opaque::Operation(opcode)),
+            SqeRequest::Register(fds) => unsafe { expose_all(fds) },
+            SqeRequest::Use(fds) => fds.into_iter().for_each(expose),
+            SqeRequest::Unknown(opcode) => fall_back(OpaqueRing::Operation(opcode)),
         }
         true
     }
@@ -201,6 +204,6 @@ pub unsafe fn before_aio_submit(requests: *const *const iocb, count: c_long) {
     };
     // SAFETY: the program gave that many requests. The kernel stops at a null one too.
     for request in (0..count).map_while(|index| unsafe { requests.add(index).read().as_ref() }) {
-        descriptors::leave_hooks(request.aio_fildes as RawFd, Reason::Submitted("Linux AIO"));
+        fds::leave_hooks(request.aio_fildes as RawFd, Reason::Submitted("Linux AIO"));
     }
 }

@@ -6,15 +6,17 @@ use libc::{c_int, c_void, sockaddr, socklen_t};
 use rustix::io::Errno;
 
 use super::addresses::write_address;
-use crate::descriptors;
-use crate::share::relay::Origin;
+use crate::registry::table;
+use crate::share::relay::RealSocketInfo;
 use crate::share::relay::addresses::{Endpoint, is_proxy};
-use crate::sys::errno::{self, to_c};
+use crate::socket::control;
+use crate::sys::errno;
+use crate::sys::errno::to_c;
 
 /// Puts any proxy socket in place.
 fn real_address(fd: c_int, end: Endpoint) -> Option<SocketAddr> {
-    errno::kept(|| match descriptors::socket(fd) {
-        Some(socket) => socket.lock().real_address(end),
+    errno::kept(|| match table::socket(fd) {
+        Some(socket) => control::real_address(socket.tcp()?, end),
         None => end.behind_proxy(fd),
     })
 }
@@ -39,7 +41,7 @@ pub unsafe fn name(
     }
 }
 
-/// `None` unless the option gives an address or is in an [`Origin`], and the kernel's value may be a proxy socket's.
+/// `None` unless the option gives an address or is in an [`RealSocketInfo`], and the kernel's value may be a proxy socket's.
 pub unsafe fn option(
     fd: c_int,
     (level, option): (c_int, c_int),
@@ -56,8 +58,8 @@ pub unsafe fn option(
             libc::SO_COOKIE | libc::SO_NETNS_COOKIE | libc::SO_SNDBUF | libc::SO_RCVBUF,
         ) => {
             let origin = errno::kept(|| {
-                descriptors::socket(fd).inspect(|socket| socket.catch_up());
-                is_proxy(fd).then(|| Origin::attached_to(fd))?
+                table::socket(fd).inspect(|socket| socket.take_proxy());
+                is_proxy(fd).then(|| RealSocketInfo::attached_to(fd))?
             })?;
             let (real, result) = (errno::kept(|| origin.option(fd, option))?, kernel());
             if result == 0 {

@@ -9,13 +9,14 @@ use libc::{
 use rustix::io::{Errno, Result};
 
 use super::{passed, vectors};
-use crate::descriptors;
-use crate::fd::Handle;
-use crate::runtime::clock::{self, Deadline};
-use crate::runtime::real;
-use crate::runtime::signals::call::noting_short;
-use crate::socket::{LONGEST_CALL, Scatter, Socket};
-use crate::sys::errno::{self, from_c, to_c};
+use crate::connection::{LONGEST_CALL, Scatter};
+use crate::registry::{Socket, table};
+use crate::runtime::clock::Deadline;
+use crate::runtime::signals::call::note_if_short;
+use crate::runtime::{clock, real};
+use crate::socket::ioctl;
+use crate::sys::errno;
+use crate::sys::errno::{from_c, to_c};
 
 /// They make no difference to a read that finds bytes.
 const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
@@ -23,7 +24,7 @@ const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 /// Reads into buffers that the kernel would not refuse at once.
 #[inline(always)]
 unsafe fn receive(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     parts: &[iovec],
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
@@ -45,7 +46,7 @@ unsafe fn receive(
                 } else {
                     vectors::total_len(parts)
                 };
-                noting_short(
+                note_if_short(
                     wanted,
                     socket.receive(Scatter::vectored(parts), flags, kernel),
                 )
@@ -57,7 +58,7 @@ unsafe fn receive(
 
 #[inline(always)]
 unsafe fn receive_buffer(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     start: *mut c_void,
     len: size_t,
     flags: c_int,
@@ -65,7 +66,7 @@ unsafe fn receive_buffer(
 ) -> ssize_t {
     #[inline(never)]
     unsafe fn in_full(
-        socket: &Handle<Socket>,
+        socket: &Socket,
         part: iovec,
         flags: c_int,
         kernel: impl FnOnce() -> ssize_t,
@@ -80,7 +81,7 @@ unsafe fn receive_buffer(
     if flags & !PLAIN_FLAGS == 0 && start.addr() as isize > 0 && len > 0 {
         // SAFETY: the program gave this buffer to be filled.
         let into = unsafe { slice::from_raw_parts_mut(start.cast(), len) };
-        if let got @ 1.. = socket.read_at_once(into) {
+        if let got @ 1.. = socket.try_receive_fast(into) {
             return got as ssize_t;
         }
     }
@@ -99,7 +100,7 @@ unsafe fn receive_vector(
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    let Some(socket) = descriptors::socket(fd) else {
+    let Some(socket) = table::socket(fd) else {
         return kernel();
     };
     // SAFETY: the program gave these buffers to be filled.
@@ -142,7 +143,7 @@ unsafe fn put_inq(header: &mut msghdr, count: usize) -> usize {
 }
 
 unsafe fn receive_message(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     fd: c_int,
     message: *mut msghdr,
     flags: c_int,
@@ -167,7 +168,7 @@ unsafe fn receive_message(
                 header.msg_namelen = 0;
             }
             header.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
-            let inq = socket.lock().inq_hint();
+            let inq = socket.inq_hint();
             header.msg_controllen = inq.map_or(0, |count| put_inq(header, count));
         }
         Ok(len)
@@ -175,24 +176,24 @@ unsafe fn receive_message(
 }
 
 system_calls! {
-    fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let kernel = move || real::read(fd, start, len);
-        match descriptors::socket(fd) {
+        match table::socket(fd) {
             // Unlike `recv`, it refuses a length that no address space could hold.
             Some(socket) if len > 0 && vectors::is_in_user_space(start, len) => receive_buffer(&socket, start, len, 0, kernel),
             _ => kernel(),
         }
     }
 
-    fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let kernel = move || real::recv(fd, start, len, flags);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        let Some(socket) = table::socket(fd) else { return kernel() };
         receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, kernel)
     }
 
-    fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let mut used_kernel = false;
-        let Some(socket) = descriptors::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
+        let Some(socket) = table::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
         let received = receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, || {
             used_kernel = true;
             real::recvfrom(fd, start, len, flags, from, from_len)
@@ -208,11 +209,11 @@ system_calls! {
         received
     }
 
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         receive_vector(fd, parts, count, 0, || real::readv(fd, parts, count))
     }
 
-    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let kernel = || real::preadv2(fd, parts, count, offset, flags);
         match super::send::socket_flags(fd, offset, flags) {
             Some(flags) => receive_vector(fd, parts, count, flags, kernel),
@@ -221,7 +222,7 @@ system_calls! {
     }
 
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t cancels (true) {
-        let Some(socket) = descriptors::socket(fd) else {
+        let Some(socket) = table::socket(fd) else {
             passed::make_room(fd, message);
             let received = real::recvmsg(fd, message, flags);
             if received >= 0 {
@@ -233,7 +234,7 @@ system_calls! {
     }
 
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int cancels (true) {
-        let socket = descriptors::socket(fd).filter(|_| !messages.is_null());
+        let socket = table::socket(fd).filter(|_| !messages.is_null());
         let Some((socket, mut deadline)) = socket.zip(Deadline::from_timespec(timeout.as_ref())) else {
             passed::make_room_for_each(fd, messages, count);
             let received = real::recvmmsg(fd, messages, count, flags, timeout);
@@ -253,7 +254,7 @@ system_calls! {
             let hurries = index > 0 && flags & libc::MSG_WAITFORONE != 0;
             let flags = flags & !libc::MSG_WAITFORONE | if hurries { libc::MSG_DONTWAIT } else { 0 };
             // An error that follows some messages is left for the next call.
-            let is_over = is_late || index > 0 && has_error() && socket.lock().readable_bytes() == 0;
+            let is_over = is_late || index > 0 && has_error() && ioctl::readable_bytes(&mut socket.lock_and_take_proxy()) == 0;
             let len = if is_over { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
             // As in the kernel, the time-out is looked at only after a message has come.
             if let (Some(timeout), Some(left)) = (timeout.as_mut(), deadline.left()) {

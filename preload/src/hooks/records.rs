@@ -2,10 +2,12 @@
 
 use libc::{c_int, off_t};
 
-use crate::runtime::real;
+use crate::lifecycle::inherited;
+use crate::registry::table;
+use crate::runtime::{real, sandbox};
 use crate::share::holders::FIRST_OFFSET;
 use crate::share::relay::addresses;
-use crate::{coverage, descriptors, inherited, sys};
+use crate::{eligibility, sys};
 
 pub fn is_lock(command: c_int) -> bool {
     use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};
@@ -18,7 +20,7 @@ pub fn is_lock(command: c_int) -> bool {
 /// Whether `fd` is a socket from another program, which may have left locks of ours on it.
 pub fn is_inherited_socket(fd: c_int) -> bool {
     sys::errno::kept(|| {
-        inherited::has_any() && !sys::sandbox::is_deadly() && sys::inode(fd).is_some()
+        inherited::has_any() && !sandbox::has_kill_filter() && sys::inode(fd).is_some()
             || addresses::is_proxy(fd)
     })
 }
@@ -51,7 +53,7 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
 
 hooks! {
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
-        coverage::note_record_lock(fd);
-        real::lockf(fd, command, if reaches_ours(0, len) && (descriptors::is_socket(fd) || is_inherited_socket(fd)) { FIRST_OFFSET } else { len })
+        eligibility::note_record_lock(fd);
+        real::lockf(fd, command, if reaches_ours(0, len) && (table::is_socket(fd) || is_inherited_socket(fd)) { FIRST_OFFSET } else { len })
     }
 }

@@ -9,13 +9,14 @@ use rsocket_core::protocol::Gather;
 use rustix::io::{Errno, Result};
 
 use super::vectors;
-use crate::descriptors;
-use crate::fd::Handle;
+use crate::connection::{HARMLESS_SEND_FLAGS, LONGEST_CALL};
+use crate::lifecycle::fds;
+use crate::registry::{Socket, table};
 use crate::runtime::real;
-use crate::runtime::signals::call::noting_short;
-use crate::socket::{HARMLESS_FLAGS, LONGEST_CALL, Socket};
+use crate::runtime::signals::call::note_if_short;
 use crate::stats::reason::Reason;
-use crate::sys::errno::{self, from_c, to_c};
+use crate::sys::errno;
+use crate::sys::errno::{from_c, to_c};
 
 const SPLICE_FLAGS: c_uint =
     libc::SPLICE_F_MOVE | libc::SPLICE_F_NONBLOCK | libc::SPLICE_F_MORE | libc::SPLICE_F_GIFT;
@@ -30,33 +31,30 @@ unsafe fn send_buffer(
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    match descriptors::socket(fd) {
+    match table::socket(fd) {
         Some(socket) if len > 0 && vectors::is_plausible(start, len) => {
             // SAFETY: the program gave these bytes to be sent.
             let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
-            if flags & !HARMLESS_FLAGS == 0 && socket.write_at_once(bytes) {
+            if flags & !HARMLESS_SEND_FLAGS == 0 && socket.try_send_fast(bytes) {
                 return len as ssize_t;
             }
             send_in_full(&socket, bytes, flags, kernel)
         }
-        Some(socket) if len == 0 && socket.is_native => {
-            to_c(|| socket.send(Gather::new(&[]), flags, || Ok(0)))
-        }
-        Some(socket) if socket.is_native => to_c(|| Err(Errno::FAULT)),
         Some(socket) if len > 0 => to_c(|| socket.send_unchecked(|| from_c(kernel()))),
-        _ => kernel(),
+        Some(socket) => send_in_full(&socket, &[], flags, kernel),
+        None => kernel(),
     }
 }
 
 #[inline(never)]
 fn send_in_full(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     bytes: &[u8],
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
     to_c(|| {
-        noting_short(
+        note_if_short(
             bytes.len(),
             socket.send(Gather::new(bytes), flags, || from_c(kernel())),
         )
@@ -64,7 +62,7 @@ fn send_in_full(
 }
 
 unsafe fn send_vector(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     parts: Option<&[iovec]>,
     flags: c_int,
     kernel: impl FnOnce() -> ssize_t,
@@ -73,14 +71,14 @@ unsafe fn send_vector(
     match parts.map(|parts| unsafe { vectors::as_slices(parts) }) {
         Some(parts) => {
             let data = Gather::vectored(&parts);
-            noting_short(data.len(), socket.send(data, flags, || from_c(kernel())))
+            note_if_short(data.len(), socket.send(data, flags, || from_c(kernel())))
         }
         None => socket.send_unchecked(|| from_c(kernel())),
     }
 }
 
 unsafe fn send_message(
-    socket: &Handle<Socket>,
+    socket: &Socket,
     fd: c_int,
     message: *const msghdr,
     flags: c_int,
@@ -91,9 +89,7 @@ unsafe fn send_message(
             .as_ref()
             .is_some_and(|header| header.msg_controllen > 0)
         {
-            socket
-                .lock()
-                .fall_back_with_unread(Reason::Feature("control messages"));
+            socket.fall_back_with_unread(Reason::Feature("control messages"));
         }
         if let Some(header) = message.as_ref().filter(|header| !header.msg_name.is_null()) {
             let mut empty: msghdr = std::mem::zeroed();
@@ -109,8 +105,8 @@ unsafe fn send_message(
 
 /// For a descriptor that a message is about to carry to another process.
 pub fn release(fd: c_int) {
-    descriptors::leave_hooks(fd, Reason::Passed);
-    errno::kept(|| crate::share::relay::addresses::reset_if_misnamed(fd));
+    fds::leave_hooks(fd, Reason::Passed);
+    errno::kept(|| crate::share::relay::addresses::reset_if_false_peer(fd));
 }
 
 /// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.
@@ -121,7 +117,7 @@ pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
     }
     if flags & !(ignored | libc::RWF_NOWAIT) != 0 {
         // Only the kernel knows what such a flag means, or that it means nothing.
-        descriptors::leave_hooks(fd, Reason::Feature("a special read or write flag"));
+        fds::leave_hooks(fd, Reason::Feature("a special read or write flag"));
         return None;
     }
     Some(if flags & libc::RWF_NOWAIT == 0 {
@@ -154,18 +150,18 @@ pub unsafe fn each_message(
 }
 
 system_calls! {
-    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         send_buffer(fd, start, len, 0, move || real::write(fd, start, len))
     }
 
-    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         send_buffer(fd, start, len.min(LONGEST_CALL), flags, move || real::send(fd, start, len, flags))
     }
 
     /// A connected socket ignores the address.
-    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         if !to.is_null()
-            && let Some(socket) = descriptors::socket(fd)
+            && let Some(socket) = table::socket(fd)
             && to_c(|| socket.check_address(|| from_c(real::sendto(fd, ptr::null(), 0, PROBE, to, to_len))).map(|()| 0)) < 0
         {
             return -1;
@@ -173,20 +169,20 @@ system_calls! {
         send_buffer(fd, start, len.min(LONGEST_CALL), flags, || real::sendto(fd, start, len, flags, to, to_len))
     }
 
-    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let kernel = || real::writev(fd, parts, count);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
+        let Some(socket) = table::socket(fd) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), 0, kernel))
     }
 
-    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (descriptors::is_socket(fd)) cancels (true) {
+    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
         let kernel = || real::pwritev2(fd, parts, count, offset, flags);
-        let Some((socket, flags)) = descriptors::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
+        let Some((socket, flags)) = table::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
         to_c(|| send_vector(&socket, vectors::checked(parts, count), flags, kernel))
     }
 
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t cancels (true) {
-        let Some(socket) = descriptors::socket(fd) else {
+        let Some(socket) = table::socket(fd) else {
             vectors::each_passed(message, release);
             return real::sendmsg(fd, message, flags);
         };
@@ -194,7 +190,7 @@ system_calls! {
     }
 
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int cancels (true) {
-        let Some(socket) = descriptors::socket(fd).filter(|_| !messages.is_null()) else {
+        let Some(socket) = table::socket(fd).filter(|_| !messages.is_null()) else {
             let given = if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) };
             (0..given as usize).for_each(|index| vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, release));
             return real::sendmmsg(fd, messages, count, flags);
@@ -209,9 +205,9 @@ system_calls! {
         })
     }
 
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t where (descriptors::is_socket(to) || descriptors::is_socket(from)) {
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t where (table::is_socket(to) || table::is_socket(from)) {
         let kernel = || real::sendfile(to, from, offset, len);
-        match (descriptors::socket(to), descriptors::socket(from)) {
+        match (table::socket(to), table::socket(from)) {
             (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {
                 from_c(real::sendfile(to, from, offset.map_or(ptr::null_mut(), ptr::from_mut), len))
             })),
@@ -220,10 +216,10 @@ system_calls! {
         }
     }
 
-    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t where (descriptors::is_socket(to) || descriptors::is_socket(from)) cancels (true) {
+    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t where (table::is_socket(to) || table::is_socket(from)) cancels (true) {
         let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
         let is_plain = from_offset.is_null() && to_offset.is_null() && len as ssize_t > 0 && flags & !SPLICE_FLAGS == 0;
-        match (descriptors::socket(from), descriptors::socket(to)) {
+        match (table::socket(from), table::socket(to)) {
             (Some(socket), None) if is_plain => to_c(|| socket.splice_to(to, len, flags, || from_c(kernel()))),
             (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, |len, flags| {
                 from_c(real::splice(from, from_offset, to, to_offset, len, flags))

@@ -5,13 +5,13 @@ use std::ptr;
 use libc::{c_int, c_long, sighandler_t};
 
 use crate::fd::tags;
-use crate::runtime::signals::{self, Installed};
-use crate::runtime::{config, real};
+use crate::runtime::signals::InstalledHandler;
+use crate::runtime::{config, real, signals};
 use crate::sys::errno;
 
 /// For the older calls, which choose their own flags.
 fn install(signal: c_int, kernel: impl FnOnce() -> sighandler_t) -> sighandler_t {
-    let before = Installed::on(signal);
+    let before = InstalledHandler::of(signal);
     let previous = kernel();
     if previous != libc::SIG_ERR {
         errno::kept(|| signals::wrap_installed(signal));
@@ -25,12 +25,12 @@ unsafe fn exchange(
     (action, old): (*const libc::sigaction, *mut libc::sigaction),
     kernel: impl FnOnce(*const libc::sigaction) -> c_int,
 ) -> c_int {
-    let before = Installed::on(signal);
+    let before = InstalledHandler::of(signal);
     // SAFETY: the program gave these two, if any.
     unsafe {
         let wrapped = action
             .as_ref()
-            .and_then(|&action| errno::kept(|| signals::wrap(signal, action)));
+            .and_then(|&action| errno::kept(|| signals::wrap_action(signal, action)));
         let result = kernel(wrapped.as_ref().map_or(action, ptr::from_ref));
         if let (0, Some(old)) = (result, old.as_mut()) {
             before.unwrap_action(old);
@@ -45,7 +45,7 @@ pub unsafe fn rt_sigaction(
     old: *mut [usize; 2],
     kernel: impl FnOnce() -> c_long,
 ) -> c_long {
-    let before = Installed::on(signal);
+    let before = InstalledHandler::of(signal);
     let result = kernel();
     if result == 0 {
         errno::kept(|| signals::wrap_installed(signal));
@@ -86,7 +86,7 @@ system_calls! {
 }
 
 hooks! {
-    /// It changes the mask too, which a shield would disturb.
+    /// It changes the mask too, which a signal guard would disturb.
     fn sigset(signal: c_int, handler: sighandler_t) -> sighandler_t {
         install(signal, || real::sigset(signal, handler))
     }

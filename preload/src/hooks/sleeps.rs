@@ -5,12 +5,13 @@ use std::ptr;
 use libc::{c_int, c_uint, clockid_t, sigset_t, timespec, useconds_t};
 
 use super::polling;
+use crate::budget::has_large_rings;
+use crate::budget::sweep_timer::is_scheduled;
+use crate::runtime::blocking;
 use crate::runtime::clock::{Deadline, MICROSECOND, Nanos, SECOND, to_c_timespec};
-use crate::runtime::real::direct;
-use crate::runtime::signals::call::{self, Kind};
-use crate::runtime::sleeping;
-use crate::socket::reclaim::{before_sleep, before_wait, has_large_rings, is_scheduled};
-use crate::sys::errno;
+use crate::runtime::signals::{CallKind, call};
+use crate::socket::sweep::{before_sleep, before_wait};
+use crate::sys::{direct, errno};
 
 /// Zero for a time that the kernel will refuse.
 fn to_nanos(time: Option<&timespec>) -> Nanos {
@@ -37,7 +38,7 @@ unsafe fn sleep_in_steps(span: Nanos, left: *mut timespec) -> c_int {
     let mut steps = || {
         while let Some(rest @ 1..) = deadline.left() {
             let step = before_wait(Some(rest)).unwrap_or(rest);
-            if !sleeping::sleep_for(to_c_timespec(step)) {
+            if !blocking::sleep_for(to_c_timespec(step)) {
                 // SAFETY: the program gave this record to be filled.
                 if let Some(left) = unsafe { left.as_mut() } {
                     *left = to_c_timespec(deadline.left().unwrap_or(0));
@@ -48,7 +49,9 @@ unsafe fn sleep_in_steps(span: Nanos, left: *mut timespec) -> c_int {
         }
         0
     };
-    call::run(Kind::CancellationPoint, || call::unwinding(&mut steps)) as c_int
+    call::run(CallKind::CancellationPoint, || {
+        call::with_unwind_cleanup(&mut steps)
+    }) as c_int
 }
 
 hooks! {

@@ -3,13 +3,15 @@
 use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 
-use super::addresses::{heeding_ports, port_of, read_address, write_address};
-use crate::descriptors;
-use crate::runtime::{config, real};
-use crate::socket::{Native, reclaim};
+use super::addresses::{port_of, read_address, with_port, write_address};
+use crate::budget;
+use crate::lifecycle::{fd_room, fds};
+use crate::registry::{Socket, table};
+use crate::runtime::{config, real, sandbox};
+use crate::socket::{control, native, sweep};
 use crate::stats::reason::Reason;
 use crate::sys::errno::{from_c, to_c};
-use crate::sys::{label, sandbox, tcp};
+use crate::sys::{label, tcp};
 
 unsafe fn accept_from(
     listener: c_int,
@@ -18,43 +20,42 @@ unsafe fn accept_from(
     kernel: impl Fn() -> c_int,
 ) -> c_int {
     to_c(|| {
-        if let Some(listener) = descriptors::native_socket(listener) {
-            if !address.is_null() && len.is_null() {
+        if let Some(listener) = table::native_socket(listener)
+            && let Some(listener) = listener.native()
+        {
+            if flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != 0 {
+                return Err(Errno::INVAL);
+            } else if !address.is_null() && len.is_null() {
                 return Err(Errno::FAULT);
             }
-            let (fd, peer) = listener.accept(flags)?;
+            let new_fd = |is_ipv6| fd_room::with_room(|| tcp::new_socket(is_ipv6, flags));
+            let (fd, socket, peer) = native::accept(listener, new_fd)?;
+            fds::track_native(fd, socket);
             if !address.is_null() {
                 // SAFETY: the program gave this buffer. With a length that cannot be right, it stays empty.
                 let _ = unsafe { write_address(peer, address, len) };
             }
             return Ok(fd as usize);
         }
-        if reclaim::has_large_rings()
-            && let Some(listener) = descriptors::socket(listener)
+        if budget::has_large_rings() && table::listener(listener).is_some() {
+            sweep::sweep_if_due();
+            sweep::await_input(listener, true)?;
+        }
+        let fd = fd_room::with_room(|| from_c(kernel()))?;
+        let listener = config::is_on().then(|| fds::track_listener(listener, || tcp::is_tcp(fd)));
+        match listener
+            .flatten()
+            .map(|listener| listener.lock().note_accept())
         {
-            reclaim::sweep_if_due();
-            listener.await_input(true)?;
-        }
-        let fd = descriptors::with_room(|| from_c(kernel()))?;
-        if !descriptors::is_socket(listener) && config::is_on() && !sandbox::is_deadly() {
-            // It was inherited, or is not TCP. Either way it is asked about only once.
-            descriptors::track_socket(
-                listener,
-                if tcp::is_tcp(fd) {
-                    Reason::NotBusy
-                } else {
-                    Reason::NotTcp
-                },
-            );
-        }
-        match descriptors::socket(listener).map(|listener| listener.lock().note_accept()) {
-            Some(Reason::NotTcp) | None => descriptors::note_other(fd),
+            Some(Reason::NotTcp) | None => fds::note_other(fd),
             Some(reason) => {
-                descriptors::track_socket(fd, reason);
-                if let Some(socket) = descriptors::socket(fd) {
-                    let mut state = socket.lock();
-                    state.was_accepted = true;
-                    state.hurry(&socket);
+                fds::track_tcp(fd, reason);
+                if let Some(socket) = table::socket(fd)
+                    && let Some(socket) = socket.tcp()
+                {
+                    let mut connection = socket.lock();
+                    connection.was_accepted = true;
+                    connection.upgrade_if_eager();
                 }
             }
         }
@@ -66,25 +67,35 @@ unsafe fn accept_from(
 unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
     // SAFETY: the program gave this address.
     unsafe {
-        if let Some(socket) = descriptors::native_socket(fd) {
-            return to_c(|| match read_address(address, len)? {
-                Some(address) => socket.connect(address).map(|()| 0),
-                None => socket.lock().disconnect_native().map(|()| 0),
-            }) as c_int;
-        }
-        let (kernel, socket) = (|| real::connect(fd, address, len), descriptors::socket(fd));
+        let (kernel, socket) = (
+            || from_c(real::connect(fd, address, len)),
+            table::socket(fd),
+        );
         let lengths = size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>();
         let disconnects = lengths.contains(&(len as usize))
             && !address.is_null()
             && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC;
-        if disconnects && !sandbox::is_deadly() {
-            // It may go on to other addresses, and counts afresh.
-            label::erase(fd);
-        }
-        to_c(|| match socket {
-            Some(socket) if disconnects => socket.disconnect_tcp().map(|()| 0),
-            Some(socket) => socket.connect_tcp(|| from_c(kernel())),
-            None => from_c(kernel()),
+        to_c(|| match socket.as_deref() {
+            Some(Socket::Native(socket)) => match read_address(address, len)? {
+                Some(address) => native::connect(socket, address).map(|()| 0),
+                None => native::disconnect(&mut socket.lock()).map(|()| 0),
+            },
+            Some(Socket::Tcp(socket)) if !disconnects => control::connect(socket, kernel),
+            _ if !disconnects => kernel(),
+            socket => {
+                if !sandbox::has_kill_filter() {
+                    // It may go on to other addresses, and its byte counts start again.
+                    label::erase(fd);
+                }
+                if let Some(socket) = socket.and_then(Socket::tcp) {
+                    return control::disconnect(socket).map(|()| 0);
+                }
+                // A listener stops listening, and can then be connected like any socket.
+                let copies = table::listener(fd).map(|listener| listener.lock().fds.clone());
+                kernel().inspect(|_| {
+                    fds::retrack_as_tcp(&copies.unwrap_or_default(), Reason::DISCONNECT)
+                })
+            }
         }) as c_int
     }
 }
@@ -95,13 +106,13 @@ system_calls! {
             && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
             && matches!(protocol, 0 | libc::IPPROTO_TCP);
         to_c(|| {
-            let fd = descriptors::with_room(|| from_c(real::socket(family, kind, protocol)))?;
+            let fd = fd_room::with_room(|| from_c(real::socket(family, kind, protocol)))?;
             if is_tcp && config::is_native() {
-                descriptors::track_native(fd, Native::new(family == libc::AF_INET6));
+                fds::track_native(fd, native::open(fd, family == libc::AF_INET6));
             } else if is_tcp {
-                descriptors::track_socket(fd, Reason::NotBusy);
+                fds::track_tcp(fd, Reason::NotBusy);
             } else {
-                descriptors::note_other(fd);
+                fds::note_other(fd);
             }
             Ok(fd as usize)
         }) as c_int
@@ -116,12 +127,12 @@ system_calls! {
     }
 
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int cancels (true) {
-        heeding_ports(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
+        with_port(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
         let kernel = || real::shutdown(fd, how);
-        let Some(socket) = descriptors::socket(fd) else { return kernel() };
-        to_c(|| socket.shutdown(how, || from_c(kernel()))) as c_int
+        let Some(socket) = table::socket(fd) else { return kernel() };
+        to_c(|| control::shutdown(&socket, how, || from_c(kernel()))) as c_int
     }
 }

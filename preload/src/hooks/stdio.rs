@@ -3,8 +3,9 @@
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
 use super::opening::Makes;
-use crate::descriptors::{self, room};
 use crate::fd::streams;
+use crate::lifecycle::{fd_room, fds};
+use crate::registry::table;
 use crate::runtime::{real, stack};
 use crate::stats::reason::Reason;
 use crate::sys::errno;
@@ -20,7 +21,9 @@ pub unsafe fn opening(open: impl Fn() -> *mut FILE) -> *mut FILE {
     // SAFETY: the call returns an open stream or null.
     unsafe {
         let stream = opened(Makes::Pointer.run([0; 5], || open() as usize) as *mut FILE);
-        descriptor_of(stream).into_iter().for_each(room::note_new);
+        descriptor_of(stream)
+            .into_iter()
+            .for_each(fd_room::note_new);
         stream
     }
 }
@@ -47,7 +50,7 @@ pub fn closing_fd<T>(fd: Option<c_int>, close: impl FnOnce() -> T) -> T {
     let Some(fd) = fd.filter(|&fd| crate::fd::tags::get(fd) != 0) else {
         return close();
     };
-    let _closing = stack::Owned::new(stack::run(|| descriptors::untrack(fd)));
+    let _closing = stack::DropOnOurStack::new(stack::run(|| fds::untrack(fd)));
     close()
 }
 
@@ -85,7 +88,7 @@ unsafe extern "C" {
 unsafe fn hand_back_request(request: *const aiocb) {
     // SAFETY: the program gave this request, if any.
     if let Some(request) = unsafe { request.as_ref() } {
-        descriptors::leave_hooks(request.aio_fildes, Reason::Feature("asynchronous I/O"));
+        fds::leave_hooks(request.aio_fildes, Reason::Feature("asynchronous I/O"));
     }
 }
 
@@ -97,12 +100,12 @@ unsafe fn hand_back_requests(requests: *const *mut aiocb, count: c_int) {
 hooks! {
     /// Even a writer must have any stand-in from the start, since it could not change to one later.
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
-        descriptors::leave_hooks(fd, Reason::STDIO);
+        fds::leave_hooks(fd, Reason::STDIO);
         opened(real::fdopen(fd, mode))
     }
 
     fn _IO_file_attach(stream: *mut FILE, fd: c_int) -> *mut FILE {
-        descriptors::leave_hooks(fd, Reason::STDIO);
+        fds::leave_hooks(fd, Reason::STDIO);
         opened(real::_IO_file_attach(stream, fd))
     }
 
@@ -120,7 +123,7 @@ hooks! {
 
     fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
         // A failure closes the stream, so there is no second try.
-        room::reserve(1);
+        fd_room::reserve(1);
         opened(closing(stream, || real::freopen(path, mode, stream)))
     }
 
@@ -138,14 +141,14 @@ hooks! {
 
     /// A `va_list` is passed as a pointer on both architectures.
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        match descriptors::is_socket(fd) {
+        match table::is_socket(fd) {
             true => print(fd, |text| vasprintf(text, format, arguments)),
             false => real::vdprintf(fd, format, arguments),
         }
     }
 
     fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
-        match descriptors::is_socket(fd) {
+        match table::is_socket(fd) {
             true => print(fd, |text| __vasprintf_chk(text, flag, format, arguments)),
             false => real::__vdprintf_chk(fd, flag, format, arguments),
         }

@@ -3,16 +3,16 @@
 use libc::c_long;
 
 use super::credentials::set_seccomp;
-use super::listing::{self, Layout};
-use super::opening::{self, Makes};
+use super::listing::Layout;
+use super::opening::Makes;
 use super::{
-    addresses, descriptors as files, epoll, options, polling, processes, queues, receive, send,
-    signals, sockets,
+    addresses, descriptors as files, epoll, listing, opening, options, polling, processes, queues,
+    receive, send, signals, sockets,
 };
-use crate::confinement::changing_credentials;
 use crate::fd::tags;
-use crate::runtime::clock::{self, Deadline};
-use crate::runtime::{config, real};
+use crate::lifecycle::confinement::changing_credentials;
+use crate::runtime::clock::Deadline;
+use crate::runtime::{clock, config, real};
 
 /// Calls a hook, as no cancellation point, with the given words cast to its parameters' types.
 macro_rules! call {
@@ -64,7 +64,7 @@ unsafe fn counting_down(timeout: *mut libc::timespec, wait: impl FnOnce() -> c_l
 }
 
 fn clone(flags: i32, stack: usize, kernel: impl FnOnce() -> c_long) -> c_long {
-    let _move = crate::namespaces::Move::begin(flags);
+    let _move = crate::lifecycle::namespaces::NamespaceChange::begin(flags);
     processes::before_clone(flags);
     match processes::is_like_fork(flags) && stack == 0 {
         true => processes::around_fork(kernel),
@@ -132,13 +132,13 @@ hooks! {
             libc::SYS_getsockname => call!(addresses::getsockname, a, b, c),
             libc::SYS_getpeername => call!(addresses::getpeername, a, b, c),
             libc::SYS_getsockopt => call!(options::getsockopt, a, b, c, d, e),
-            libc::SYS_exit_group => after(|| { crate::exit::before_exit(); crate::share::relay::reaper::before_exit() }, kernel),
+            libc::SYS_exit_group => after(|| { crate::lifecycle::exit::before_exit(); crate::share::relay::reaper::before_exit() }, kernel),
             libc::SYS_wait4 => super::children::wait4_by(a as _, c as _, |pid, options| real::syscall(number, pid as _, b, options as _, d, e, f) as _).into(),
             libc::SYS_waitid => super::children::waitid_by((a as _, b as _), c as _, d as _, |kind, id, options| real::syscall(number, kind as _, id as _, c, options as _, e, f) as _).into(),
             libc::SYS_prctl if a as i32 == libc::PR_SET_CHILD_SUBREAPER => apart(|| super::credentials::set_subreaper(kernel)),
             libc::SYS_setrlimit => super::limits::set_limit(0, a as _, b as _, kernel),
             libc::SYS_prlimit64 => super::limits::set_limit(a as _, b as _, c as _, kernel),
-            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => apart(|| crate::confinement::changing_user(kernel)),
+            libc::SYS_setuid | libc::SYS_setreuid | libc::SYS_setresuid => apart(|| crate::lifecycle::confinement::changing_user(kernel)),
             libc::SYS_setgid | libc::SYS_setregid | libc::SYS_setresgid | libc::SYS_setgroups => apart(|| changing_credentials(kernel)),
             libc::SYS_rt_sigaction => apart(|| signals::rt_sigaction(a as _, c as _, kernel)),
             libc::SYS_pidfd_getfd => apart(|| files::take(b as _, || kernel() as _).into()),

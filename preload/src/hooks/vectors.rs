@@ -7,9 +7,10 @@ use std::slice;
 use libc::{c_int, c_void, iovec, msghdr};
 use rustix::io::Errno;
 
+use crate::connection::LONGEST_CALL;
 use crate::runtime::real;
-use crate::socket::LONGEST_CALL;
-use crate::sys::errno::{self, from_c};
+use crate::sys::errno;
+use crate::sys::errno::from_c;
 
 /// The buffers, unless the kernel would refuse them before it looks at the socket. Some may be null.
 ///

@@ -1,25 +1,27 @@
-//! The settings in force.
+//! The settings in force, and whether the library is switched on in this process.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
+use rsocket_core::config::key_file;
+use rsocket_core::config::key_file::KeyFileError;
 use rsocket_core::config::settings::{Mode, SettingError, Settings};
-use rsocket_core::config::stats::Flag;
-use rsocket_core::protocol::key::{Key, KeyFileError};
+use rsocket_core::config::stats::ProcessFlag;
+use rsocket_core::protocol::key::Key;
 
 use crate::sys;
 
 struct Loaded {
     settings: Settings,
     error: Option<SettingError>,
-    why_off: Option<Flag>,
+    why_off: Option<ProcessFlag>,
     key: Option<Result<Key, KeyFileError>>,
 }
 
 /// Filled at start-up.
 static LOADED: OnceBox<Loaded> = OnceBox::new();
-/// The hooks are in place and may track descriptors. A forked child inherits it.
+/// Whether the hooks are in place and may track fds. A forked child inherits it.
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
 fn loaded() -> &'static Loaded {
@@ -29,11 +31,11 @@ fn loaded() -> &'static Loaded {
         let mut settings = read.unwrap_or_default();
         let programs = &settings.programs;
         let why_off = if error.is_some() {
-            Some(Flag::BadSetting)
+            Some(ProcessFlag::BadSetting)
         } else if settings.mode == Mode::Off {
-            Some(Flag::Off)
+            Some(ProcessFlag::Off)
         } else if !programs.is_everything() && !programs.allows(&sys::program_paths()) {
-            Some(Flag::ProgramExcluded)
+            Some(ProcessFlag::ProgramExcluded)
         } else {
             None
         };
@@ -44,7 +46,7 @@ fn loaded() -> &'static Loaded {
         let key_file = settings.key_file.as_deref();
         let key = key_file.filter(|_| settings.mode == Mode::Auto);
         Box::new(Loaded {
-            key: key.map(Key::load),
+            key: key.map(key_file::load),
             settings,
             error,
             why_off,
@@ -69,7 +71,7 @@ pub fn switch_off() {
     IS_ON.store(false, Relaxed);
 }
 
-/// Whether the settings allow anything that the service thread takes part in.
+/// Whether the settings allow native mode or RDMA between hosts, which need the service thread.
 pub fn may_use_service() -> bool {
     is_native() || is_on() && settings().allows_other_hosts()
 }
@@ -83,11 +85,11 @@ pub fn error() -> Option<&'static SettingError> {
     loaded().error.as_ref()
 }
 
-pub fn why_off() -> Option<Flag> {
+pub fn why_off() -> Option<ProcessFlag> {
     loaded().why_off
 }
 
-/// After an error no connection may use a card, whichever networks are trusted.
+/// The key for connections between hosts. After an error none may use a NIC, whichever networks are trusted.
 pub fn key() -> Result<Option<&'static Key>, &'static KeyFileError> {
     loaded().key.as_ref().map(Result::as_ref).transpose()
 }

@@ -1,5 +1,7 @@
-//! The library's own heap. The program's may be the very code that called the hook, or that a
-//! signal interrupted.
+//! The library's own heap. The program's allocator may be the very code that called the hook, or that a signal
+//! interrupted.
+//!
+//! A *reserve* of mapped pages lets existing connections go on once `mmap` fails.
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout};
@@ -9,17 +11,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use dlmalloc::Dlmalloc;
-use rsocket_providers::mapping;
-use rustix::mm::{
-    Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mremap, munlock, munmap,
-};
+use rsocket_sys::mapping;
+use rustix::mm::{MapFlags, ProtFlags, munmap};
 use rustix::process::Resource;
 
 use super::lock::Lock;
 use super::ranges::Ranges;
-use crate::sys::{memory, sandbox};
+use super::sandbox;
+use crate::sys::memory;
 
-/// Enough for the connections that are tracked already to go on, once no more can be mapped.
+/// The reserve's size when the process has no memory limit.
 const LARGEST_RESERVE: usize = 2 << 20;
 /// Under a limit the reserve is one part in this many of what is left, in dlmalloc's units.
 const RESERVE_PARTS: usize = 32;
@@ -27,20 +28,22 @@ const RESERVE_UNIT: usize = 64 << 10;
 /// The largest block whose pages stay for the next, as those of `sendfile`'s buffer must.
 const LARGEST_KEPT_BLOCK: usize = 64 << 10;
 
-pub type Heap = Dlmalloc<Pages>;
+pub type Heap = Dlmalloc<PageSource>;
 
 /// Held across `fork`, and so never half-changed in the child.
-pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(Pages));
-/// Spare pages and their length, which change only under the heap's lock.
+pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(PageSource));
+/// The reserve's start and length, which change only under the heap's lock.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 static RESERVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-/// Whether `RLIMIT_AS` or `RLIMIT_DATA` is set, which spares the first socket the question.
+/// Whether `RLIMIT_AS` or `RLIMIT_DATA` is set. It is cached, so that the first socket costs no system call for
+/// it.
 static IS_LIMITED: AtomicBool = AtomicBool::new(false);
 /// Where the heap and the reserve are. It is locked only inside the heap's lock.
 static MAPPED: Lock<Ranges> = Lock::new(Ranges::new());
 
-/// Whether memory has run out, so that nothing new should be taken on.
-pub fn is_short() -> bool {
+/// Whether memory has run out, so that nothing new should be tracked. It first maps the reserve if there is
+/// none.
+pub fn check_exhausted() -> bool {
     if !RESERVE.load(Relaxed).is_null() {
         return false;
     }
@@ -54,7 +57,8 @@ pub fn is_short() -> bool {
     RESERVE.load(Relaxed).is_null()
 }
 
-/// `None` if there is no limit, or if the program is past one even without the `held` bytes.
+/// The reserve's size under the limits. `None` if there is none, or if the program is past one even without the
+/// `held` bytes.
 fn reserve_to_keep(held: usize) -> Option<usize> {
     let limits = [Resource::As, Resource::Data].into_iter();
     let left = limits.filter_map(|limit| memory::left_under(limit, held));
@@ -62,8 +66,8 @@ fn reserve_to_keep(held: usize) -> Option<usize> {
     Some((part / RESERVE_UNIT * RESERVE_UNIT).clamp(2 * RESERVE_UNIT, LARGEST_RESERVE))
 }
 
-/// Shrinks the reserve to fit the limits. It is for start-up, and for when one has changed.
-pub fn follow_limits() {
+/// Shrinks the reserve to fit the limits. Call this at start-up, and when a limit has changed.
+pub fn fit_reserve_to_limits() {
     let kept = reserve_to_keep(RESERVE_BYTES.load(Relaxed));
     IS_LIMITED.store(kept.is_some(), Relaxed);
     let Some(kept) = kept else {
@@ -79,35 +83,23 @@ pub fn follow_limits() {
 
 /// The addresses of the heap and the reserve.
 pub fn ranges() -> Vec<Range<usize>> {
-    // Allocated first, since that takes the locks.
+    // Allocated first, since allocating takes both locks.
     let mut ranges = Vec::with_capacity(Ranges::CAPACITY);
     let _heap = HEAP.lock();
     ranges.extend(MAPPED.lock().iter());
     ranges
 }
 
-/// Under `MCL_FUTURE` it maps one page, unlocks that and grows it, as [`mapping::map_unlocked`] does.
 fn map(bytes: usize) -> Option<*mut u8> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    let may_be_locked = mapping::may_be_locked() && !sandbox::has_met_deadly_filter();
-    let first = if may_be_locked { 1 } else { bytes };
-    // SAFETY: the mapping is new, and nothing points into it.
-    let pages = unsafe {
-        let pages = mmap_anonymous(ptr::null_mut(), first, access, MapFlags::PRIVATE).ok()?;
-        match may_be_locked {
-            true => munlock(pages, first)
-                .and_then(|()| mremap(pages, first, bytes, MremapFlags::MAYMOVE))
-                .inspect_err(|_| _ = munmap(pages, first))
-                .ok()?,
-            false => pages,
-        }
-    };
+    let may_be_locked = mapping::may_be_locked() && !sandbox::may_have_kill_filter();
+    let pages = memory::map_unlocked(bytes, access, MapFlags::PRIVATE, may_be_locked).ok()?;
     MAPPED.lock().insert(pages.addr()..pages.addr() + bytes);
     Some(pages.cast())
 }
 
 /// # Safety
-/// They must be whole pages from [`map`] that nothing uses.
+/// The range must be whole pages from [`map`] that nothing uses.
 unsafe fn unmap(start: *mut u8, bytes: usize) -> bool {
     // SAFETY: the caller's promise.
     let unmapped = unsafe { munmap(start.cast(), bytes) };
@@ -116,10 +108,11 @@ unsafe fn unmap(start: *mut u8, bytes: usize) -> bool {
         .is_ok()
 }
 
-pub struct Pages;
+/// Where dlmalloc gets its pages: `mmap`, or else the reserve.
+pub struct PageSource;
 
 // SAFETY: each region is a mapping of zeroed pages that nothing else uses.
-unsafe impl dlmalloc::Allocator for Pages {
+unsafe impl dlmalloc::Allocator for PageSource {
     fn alloc(&self, bytes: usize) -> (*mut u8, usize, u32) {
         let reserved = RESERVE_BYTES.load(Relaxed);
         match map(bytes) {
@@ -137,7 +130,7 @@ unsafe impl dlmalloc::Allocator for Pages {
         self.free(start.wrapping_add(kept), bytes - kept)
     }
 
-    /// With no reserve, pages that were given back might not be had again.
+    /// Keeps the pages while there is no reserve, since they might not be had again.
     #[allow(clippy::not_unsafe_ptr_arg_deref)]
     fn free(&self, start: *mut u8, bytes: usize) -> bool {
         // SAFETY: dlmalloc passes whole pages that it has done with.
@@ -184,11 +177,8 @@ unsafe impl GlobalAlloc for Allocator {
 /// otherwise stay as large as its rarest burst of unread ring bytes.
 #[cold]
 unsafe fn discard(block: *mut u8, bytes: usize) {
-    let page = rustix::param::page_size();
-    let skipped = block.align_offset(page);
-    if !sandbox::has_met_deadly_filter() {
-        let len = bytes.saturating_sub(skipped) / page * page;
-        // SAFETY: the caller has done with the block, and the range lies inside it.
-        let _ = unsafe { madvise(block.add(skipped).cast(), len, Advice::LinuxDontNeed) };
+    if !sandbox::may_have_kill_filter() {
+        // SAFETY: the caller has done with the block.
+        unsafe { memory::discard(block.addr()..block.addr() + bytes) };
     }
 }

@@ -1,7 +1,8 @@
 //! A futex lock with no state outside itself, so that it can be held across `fork`.
 //!
-//! Its guard is a [`Shield`]: no signal handler runs on a thread that holds one. A process with one
-//! thread therefore needs no atomic instruction, and libc says so before it starts a second.
+//! A thread that holds the lock also holds a [`SignalGuard`], so no signal handler runs on it. A process with one
+//! thread therefore needs no atomic instruction, and libc clears its single-threaded flag before it starts a
+//! second.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -11,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::thread::futex;
 
-use super::signals::Shield;
+use super::signals::guard::SignalGuard;
 use crate::sys;
 
 const FREE: u32 = 0;
@@ -27,9 +28,9 @@ pub struct Lock<T> {
 // SAFETY: the value is reached only through the one guard.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
-pub struct Guard<'a, T> {
+pub struct LockGuard<'a, T> {
     lock: &'a Lock<T>,
-    _shield: Shield,
+    _signal_guard: SignalGuard,
 }
 
 impl<T> Lock<T> {
@@ -41,23 +42,15 @@ impl<T> Lock<T> {
     }
 
     #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
-        let _shield = Shield::raise();
+    pub fn lock(&self) -> LockGuard<'_, T> {
+        let _signal_guard = SignalGuard::new();
         if !self.try_take() {
             self.wait();
         }
-        Guard {
+        LockGuard {
             lock: self,
-            _shield,
+            _signal_guard,
         }
-    }
-
-    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let _shield = Shield::raise();
-        self.try_take().then(|| Guard {
-            lock: self,
-            _shield,
-        })
     }
 
     #[inline]
@@ -65,7 +58,7 @@ impl<T> Lock<T> {
         self.word.load(Relaxed) != FREE
     }
 
-    /// Whether a thread may be waiting for it.
+    /// Whether a thread may be waiting for the lock.
     pub fn is_contended(&self) -> bool {
         self.word.load(Relaxed) == CONTENDED
     }
@@ -76,7 +69,7 @@ impl<T> Lock<T> {
             self.word.store(HELD, Relaxed);
             return true;
         }
-        // Acquire: pairs with the Release in `Guard::drop`.
+        // Acquire: pairs with the Release in `LockGuard::drop`.
         self.word
             .compare_exchange(FREE, HELD, Acquire, Relaxed)
             .is_ok()
@@ -98,13 +91,13 @@ impl<T> Lock<T> {
 }
 
 impl Lock<()> {
-    /// For a forked child, where its holder is a thread that does not exist.
+    /// Frees the lock in a forked child, where the thread that held it does not exist.
     pub fn reset(&self) {
         self.word.store(FREE, Relaxed);
     }
 }
 
-impl<T> Drop for Guard<'_, T> {
+impl<T> Drop for LockGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if sys::is_single_threaded() {
@@ -115,7 +108,7 @@ impl<T> Drop for Guard<'_, T> {
     }
 }
 
-impl<T> Deref for Guard<'_, T> {
+impl<T> Deref for LockGuard<'_, T> {
     type Target = T;
 
     #[inline]
@@ -125,7 +118,7 @@ impl<T> Deref for Guard<'_, T> {
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
+impl<T> DerefMut for LockGuard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard holds the lock.

@@ -1,4 +1,4 @@
-//! Messages for `RSOCKET_LOG`.
+//! The preloaded library's messages, at the level and to the place that `RSOCKET_LOG` sets.
 
 use std::ffi::c_long;
 use std::fmt::Arguments;
@@ -8,14 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use rsocket_core::config::log::Log;
 pub use rsocket_core::config::settings::Level;
 
-use super::config;
-use crate::fd::tags;
+use super::{config, upcalls};
 
-const LOG: Log = Log(|fd| tags::get(fd) & tags::SOCKET != 0);
+const LOG: Log = Log(|fd| upcalls::get().is_some_and(|upcalls| (upcalls.is_socket)(fd)));
 static IS_SILENCED: AtomicBool = AtomicBool::new(false);
 
-/// Runs a call after which a message could kill the program, unless it is negative and so has failed.
-pub fn silence_by(call: impl FnOnce() -> c_long) -> c_long {
+/// Runs a call that installs a seccomp filter, under which a message could kill the program. The log stays
+/// silent from then on, unless the call fails with a negative result.
+pub fn silence_after(call: impl FnOnce() -> c_long) -> c_long {
     IS_SILENCED.store(true, Relaxed);
     let result = call();
     IS_SILENCED.store(result >= 0, Relaxed);
@@ -28,6 +28,7 @@ pub fn log(level: Level, message: Arguments<'_>) {
     }
 }
 
+/// Writes to standard error even if the log is off.
 pub fn complain(message: Arguments<'_>) {
-    LOG.complain(message);
+    LOG.write_always(message);
 }

@@ -1,51 +1,79 @@
-//! Whether the caller is the process that this memory belongs to.
+//! Answers "what state is this process in?", together with [`sandbox`] for seccomp filters.
+//!
+//! The *owner* is the process that this memory belongs to. Only the owner may change the library's state. A
+//! `vfork` child runs hooks in the owner's memory but has its own fds, and a child that was forked with no hook
+//! or fork handler counts as one too. A pid alone cannot tell them apart, since pids repeat across PID
+//! namespaces, so the fork generation (a count that changes in every forked child) is compared too.
+#![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 
 use rsocket_sys::generation::generation;
 
-use crate::runtime::config;
-use crate::runtime::local::local;
-use crate::sys::{inherited_filter, proc, sandbox};
+use super::sandbox::probed_calls::ROBUST_LIST;
+use super::{config, sandbox};
+use crate::sys::{thread, tls};
 
-/// What the descriptor table is to the calling thread.
+/// What the calling thread was last found to be.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Standing {
+pub enum ThreadRole {
     Owner = 0,
-    /// It holds every lock, so other libraries' fork handlers must go straight to libc.
+    /// The thread is in `fork` and holds every lock, so other libraries' fork handlers must go straight to libc.
     Forking,
-    /// It was last seen as a `vfork` child, which shares our memory but not our descriptors.
-    Guest,
+    /// A `vfork` child used this thread's state last, and its parent may have resumed since.
+    VforkChild,
 }
 
-/// The process that this memory belongs to, or zero before start-up.
+struct ThreadState {
+    role: Cell<ThreadRole>,
+    /// The thread has called `vfork`, and has a robust futex list, which such a child lacks.
+    has_vforked: Cell<bool>,
+}
+
+#[inline(always)]
+fn thread_state() -> &'static ThreadState {
+    // SAFETY: this is the slot's only use, and zeros are `Owner` and false.
+    unsafe { tls::block().process.get() }
+}
+
+#[inline(always)]
+pub fn role() -> ThreadRole {
+    thread_state().role.get()
+}
+
+pub fn set_role(role: ThreadRole) {
+    thread_state().role.set(role);
+}
+
+/// The owner's pid, or zero before start-up.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 static OWNERS_GENERATION: AtomicU32 = AtomicU32::new(0);
 /// Whether any thread has made a child that shares our memory. A forked child inherits it.
-static HAS_HAD_GUEST: AtomicBool = AtomicBool::new(false);
+static HAS_HAD_VFORK_CHILD: AtomicBool = AtomicBool::new(false);
 
 /// The caller's pid in its own PID namespace. A parent or child in another may have the same one.
-pub fn this_process() -> i32 {
+pub fn current_pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
-/// As [`this_process`], unless a filter could kill for asking and no `vfork` child can exist. The
+/// As [`current_pid`], unless a filter could kill for asking and no `vfork` child can exist. The
 /// generation alone then tells processes apart, and the owner's pid stands for all of them.
 fn pid_to_compare() -> i32 {
-    match sandbox::is_deadly() && !HAS_HAD_GUEST.load(Relaxed) {
-        true => owner(),
-        false => this_process(),
+    match sandbox::has_kill_filter() && !HAS_HAD_VFORK_CHILD.load(Relaxed) {
+        true => owner_pid(),
+        false => current_pid(),
     }
 }
 
 /// The process whose memory this is: the caller, or its `vfork` parent.
-pub fn owner() -> i32 {
+pub fn owner_pid() -> i32 {
     OWNER.load(Relaxed)
 }
 
-/// At start-up and after a fork. Returns whether the caller is the child.
+/// Makes the caller the owner, at start-up and after a fork. Returns whether the owner has changed.
 pub fn take_ownership() -> bool {
     let (pid, generation) = (pid_to_compare(), generation());
     let before = (
@@ -55,64 +83,69 @@ pub fn take_ownership() -> bool {
     let is_child = before != (pid, generation);
     if is_child {
         // The child of a bare `clone` has no robust futex list.
-        local().has_vforked.set(false);
+        thread_state().has_vforked.set(false);
     }
     is_child
 }
 
-/// The calling thread is about to make a child that shares its memory.
-pub fn expect_guest() {
-    if sandbox::is_deadly() && !HAS_HAD_GUEST.load(Relaxed) {
-        OWNER.store(this_process(), Relaxed);
+/// Call this before making a child that shares the caller's memory. It may probe an inherited seccomp filter.
+pub fn prepare_for_vfork() {
+    if sandbox::has_kill_filter() && !HAS_HAD_VFORK_CHILD.load(Relaxed) {
+        OWNER.store(current_pid(), Relaxed);
     }
-    HAS_HAD_GUEST.store(true, Relaxed);
-    let is_safe = !sandbox::has_met_deadly_filter() && inherited_filter::ROBUST_LIST.passes();
+    HAS_HAD_VFORK_CHILD.store(true, Relaxed);
+    let is_safe = !sandbox::may_have_kill_filter() && ROBUST_LIST.probe_is_safe();
     if is_safe && has_robust_list() == Some(true) {
-        local().has_vforked.set(true);
+        thread_state().has_vforked.set(true);
     }
 }
 
 fn has_robust_list() -> Option<bool> {
-    (!sandbox::has_met_deadly_filter())
-        .then(proc::has_robust_list)?
+    (!sandbox::may_have_kill_filter())
+        .then(thread::has_robust_list)?
         .ok()
 }
 
-/// Whether the caller is a `vfork` child, or was forked unseen. It costs a system call.
-pub fn is_guest() -> bool {
+/// Whether the caller is a `vfork` child, or was forked unseen. The answer costs a system call.
+pub fn is_vfork_child() -> bool {
     // A `vfork` child in another PID namespace can have its parent's pid.
-    let is_owner = local().has_vforked.get().then(has_robust_list).flatten();
-    !is_owner.unwrap_or_else(|| owner() == pid_to_compare())
+    let is_owner = thread_state()
+        .has_vforked
+        .get()
+        .then(has_robust_list)
+        .flatten();
+    !is_owner.unwrap_or_else(|| owner_pid() == pid_to_compare())
         || OWNERS_GENERATION.load(Relaxed) != generation()
 }
 
-/// Whether the caller may add to the table. A `vfork` child that has not shown itself by closing
-/// anything may too: its parent gets an entry for a number that it does not use, which is harmless.
-pub fn may_track() -> bool {
-    config::is_on() && trusts_table()
+/// Whether the caller may add to the library's fd table. A `vfork` child that has not been noticed yet may too:
+/// its parent gets an entry for an fd that it does not use, which is harmless.
+pub fn may_track_fds() -> bool {
+    config::is_on() && is_fd_table_valid()
 }
 
-/// Whether the library is on and the caller may change its state. It costs a system call.
+/// Whether the library is on and the caller may change its state. This makes a system call, and records the
+/// answer as the thread's [`role`].
 #[inline(never)]
-pub fn owns_memory() -> bool {
+pub fn check_is_owner() -> bool {
     if !config::is_on() || is_forking() {
         return false;
     }
-    let owns = !is_guest();
-    local().standing.set(if owns {
-        Standing::Owner
-    } else {
-        Standing::Guest
+    let is_owner = !is_vfork_child();
+    set_role(match is_owner {
+        true => ThreadRole::Owner,
+        false => ThreadRole::VforkChild,
     });
-    owns
+    is_owner
 }
 
-/// Whether the table describes the caller's descriptors. A `vfork` child's may have changed.
+/// Whether the library's fd table describes the caller's fds, which a `vfork` child may have changed. After such
+/// a child, this calls [`check_is_owner`] to see whether the parent has resumed.
 #[inline(always)]
-pub fn trusts_table() -> bool {
-    local().standing.get() == Standing::Owner || owns_memory()
+pub fn is_fd_table_valid() -> bool {
+    role() == ThreadRole::Owner || check_is_owner()
 }
 
 pub fn is_forking() -> bool {
-    local().standing.get() == Standing::Forking
+    role() == ThreadRole::Forking
 }

@@ -1,4 +1,4 @@
-//! A set of addresses that needs no heap, so that the heap can keep one.
+//! A set of address ranges that needs no heap, so that the heap can record its own pages in one.
 
 use std::ops::Range;
 

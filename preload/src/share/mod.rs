@@ -1,5 +1,5 @@
-//! Sockets that other processes hold too: how to count those holders, and how a reader that the hooks
-//! cannot follow gets unread ring bytes.
+//! Sockets that several processes have open. `holders` finds out whether any other does, and `relay` gives
+//! unread ring bytes to a reader that the hooks cannot follow.
 
 pub mod holders;
 pub mod relay;

@@ -1,4 +1,4 @@
-//! Keeps a socket from a new program that would read wrong bytes from it.
+//! Keeps a socket from a new program that would miss unread ring bytes, and so read a broken stream.
 
 use std::os::fd::RawFd;
 
@@ -8,7 +8,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::sys;
 
-/// Gives the program that the caller is about to become an unconnected socket under these numbers.
+/// Puts an unconnected socket at each of `fds`, or failing that makes them close on `exec`.
 pub fn withhold(fds: Vec<RawFd>) {
     let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
     let unconnected =

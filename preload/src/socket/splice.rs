@@ -3,20 +3,24 @@
 use std::os::fd::RawFd;
 
 use libc::{SPLICE_F_NONBLOCK, c_uint};
+use rsocket_core::engine::Stream;
 use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result, ioctl_fionread};
 
-use super::blocking::{partial, time_left};
-use super::receive::Request;
-use super::transfer::{BUFFER, is_a};
-use super::{Scatter, Socket, State};
-use crate::fd::Handle;
+use super::blocking::time_left;
+use super::sendfile::{BUFFER, is_a};
+use crate::connection::{
+    ReceiveRequest, Scatter, SendRequest, is_near_spill, partial, would_spill_wait,
+};
+use crate::registry::{LockedSocket, Socket, TcpSocket};
 use crate::runtime::clock::{Deadline, SECOND};
-use crate::runtime::signals::Shield;
-use crate::sys::sleep::{doze, glance_at, sleep, watch};
-use crate::sys::{self, borrow, pipe};
+use crate::runtime::kernel_poll::{poll_entry, poll_one, poll_timeout, sleep};
+use crate::runtime::pipe;
+use crate::runtime::signals::SignalGuard;
+use crate::sys;
+use crate::sys::borrow;
 
 /// How much of a `splice` the ring took.
 enum Spliced {
@@ -28,7 +32,7 @@ enum Spliced {
     UntilSpill,
 }
 
-impl Handle<Socket> {
+impl Socket {
     /// Moves up to `len` bytes into `pipe`. `kernel` makes the program's own call.
     pub fn splice_to(
         &self,
@@ -38,27 +42,36 @@ impl Handle<Socket> {
         kernel: impl FnOnce() -> Result<usize>,
     ) -> Result<usize> {
         loop {
-            let mut state = self.lock();
-            state.advance(self);
-            if !state.reads_ring() {
-                return self.receive_in_kernel(state, false, kernel);
-            }
+            let mut locked = match self {
+                Self::Tcp(socket) => {
+                    let mut connection = socket.lock_and_take_proxy();
+                    connection.advance_upgrade();
+                    if !connection.reads_ring() {
+                        return socket.receive_in_kernel(connection, false, kernel);
+                    }
+                    LockedSocket::Tcp(connection)
+                }
+                Self::Native(socket) => LockedSocket::Native(socket.lock()),
+            };
             if len == 0 || !is_a(FileType::Fifo, pipe) {
-                drop(state);
+                drop(locked);
                 return kernel();
             }
             let (mut buffer, mut moved) = (vec![0; len.min(BUFFER)], 0);
             while moved < len {
                 let space = &mut buffer[..BUFFER.min(len - moved)];
-                let mut peek = Request::new(Scatter::new(space), libc::MSG_PEEK);
-                state.read_now(&mut peek);
+                let mut peek = ReceiveRequest::new(Scatter::new(space), libc::MSG_PEEK);
+                locked.copy_available(&mut peek);
                 let (found, wanted) = (peek.got, space.len());
                 let written = match pipe::write_now(pipe, &space[..found]) {
                     Err(Errno::AGAIN) => break,
                     Err(errno) => return partial(moved, errno),
                     Ok(written) => written,
                 };
-                state.read_now(&mut Request::new(Scatter::new(&mut space[..written]), 0));
+                locked.copy_available(&mut ReceiveRequest::new(
+                    Scatter::new(&mut space[..written]),
+                    0,
+                ));
                 moved += written;
                 if written < wanted {
                     break;
@@ -67,9 +80,9 @@ impl Handle<Socket> {
             if moved > 0 {
                 return Ok(moved);
             }
-            drop(state);
-            // As in the kernel, the pipe is waited for first, and only it obeys the flag.
-            let events = glance_at(pipe, PollFlags::OUT);
+            drop(locked);
+            // As in the kernel, the pipe is waited for first, and only that wait obeys the flag.
+            let events = poll_one(pipe, PollFlags::OUT);
             if events.contains(PollFlags::ERR)
                 || !events.contains(PollFlags::OUT) && !pipe::is_writer(pipe)
             {
@@ -91,12 +104,10 @@ impl Handle<Socket> {
         flags: c_uint,
         kernel: impl FnOnce(usize, c_uint) -> Result<usize>,
     ) -> Result<usize> {
-        if self.is_native {
-            return Err(Errno::INVAL);
-        }
+        let socket = self.tcp().ok_or(Errno::INVAL)?;
         let mut sent = 0;
         loop {
-            match self.splice_onto_ring(pipe, len, flags, &mut sent) {
+            match socket.splice_onto_ring(pipe, len, flags, &mut sent) {
                 Ok(Spliced::All) => return Ok(sent),
                 Ok(Spliced::UntilBlocked) => return partial(sent, Errno::AGAIN),
                 Err(Errno::AGAIN) if sent == 0 => wait_for_pipe(pipe, PollFlags::IN, flags)?,
@@ -106,12 +117,14 @@ impl Handle<Socket> {
         }
         // A call that has moved bytes does not wait for the pipe again.
         let flags = flags | if sent > 0 { SPLICE_F_NONBLOCK } else { 0 };
-        match self.send_in_kernel(self.lock(), || kernel(len - sent, flags)) {
+        match socket.send_in_kernel(socket.lock_and_take_proxy(), || kernel(len - sent, flags)) {
             Ok(more) => Ok(sent + more),
             Err(errno) => partial(sent, errno),
         }
     }
+}
 
+impl TcpSocket {
     /// Takes only what the ring has room for, since bytes cannot be put back in a pipe.
     fn splice_onto_ring(
         &self,
@@ -120,38 +133,39 @@ impl Handle<Socket> {
         flags: c_uint,
         sent: &mut usize,
     ) -> Result<Spliced> {
-        let (shield, mut buffer) = (Shield::raise(), Vec::new());
+        let (signal_guard, mut buffer) = (SignalGuard::new(), Vec::new());
         while *sent < len {
-            let mut state = self.lock();
-            state.advance(self);
-            state.consult_if_due();
-            state.poll_ring();
-            if !state.writes_ring() || state.kernel_writers > 0 {
+            let mut connection = self.lock_and_take_proxy();
+            connection.advance_upgrade();
+            connection.refresh_kernel_state_if_due();
+            connection.poll_ring();
+            if !connection.writes_ring() || connection.calls.kernel_writers > 0 {
                 return Ok(Spliced::UntilSpill);
             }
             let in_pipe = || (len - *sent).min(ioctl_fionread(borrow(pipe)).unwrap_or(0) as usize);
-            if !state.is_on_nic() && state.skip_small_ring(in_pipe) {
+            if !connection.is_on_nic() && connection.bypasses_small_ring(in_pipe) {
                 return Ok(Spliced::UntilSpill);
             }
-            let room = state.link().map_or(0, |link| {
-                let prefers_tcp = link.is_near_spill(0) && !link.would_spill_wait();
+            let room = connection.link_mut().map_or(0, |link| {
+                let prefers_tcp =
+                    is_near_spill(&link.stream, 0) && !would_spill_wait(&mut link.stream);
                 if prefers_tcp { 0 } else { link.stream.room() }
             });
-            let is_nonblocking = state.is_nonblocking();
-            if !is_nonblocking && state.is_on_nic() && state.needs_keep_alive() {
+            let is_nonblocking = connection.is_nonblocking();
+            if !is_nonblocking && connection.is_on_nic() && connection.needs_keep_alive() {
                 // The write below never waits, and so would put the keep-alive off.
-                state.leave_ring(rsocket_core::engine::Stream::detour);
+                connection.switch_to_tcp(Stream::detour);
             }
             // If the ring closes under bytes that have left the pipe, TCP must take them at once.
             let is_tcp_full = is_nonblocking
-                && state
+                && connection
                     .link()
-                    .is_some_and(|link| !link.kernel.contains(PollFlags::OUT))
-                && !state.consult().contains(PollFlags::OUT);
+                    .is_some_and(|link| !link.kernel.events.contains(PollFlags::OUT))
+                && !connection.refresh_kernel_state().contains(PollFlags::OUT);
             if room == 0 || is_tcp_full {
-                let is_blocked = is_tcp_full || is_nonblocking && state.update_backpressure();
-                drop(state);
-                let pipe_events = glance_at(pipe, PollFlags::IN);
+                let is_blocked = is_tcp_full || is_nonblocking && connection.update_backpressure();
+                drop(connection);
+                let pipe_events = poll_one(pipe, PollFlags::IN);
                 let has_input = pipe_events.contains(PollFlags::IN);
                 if !has_input && *sent > 0 {
                     break;
@@ -164,7 +178,7 @@ impl Handle<Socket> {
                     return Ok(Spliced::UntilBlocked);
                 } else if !is_nonblocking
                     && flags & SPLICE_F_NONBLOCK == 0
-                    && self.wait_for_room(&shield, 1)
+                    && self.wait_for_room(&signal_guard, 1)
                 {
                     continue;
                 }
@@ -175,10 +189,10 @@ impl Handle<Socket> {
                 Err(errno) if errno != Errno::AGAIN => return Ok(Spliced::UntilSpill),
                 taken => taken?,
             };
-            drop(state);
+            drop(connection);
             let whole = *sent + taken;
             if taken > 0 {
-                *sent = self.send_whole(&shield, &buffer[..taken], *sent)?;
+                *sent = self.send_whole(&signal_guard, &buffer[..taken], *sent)?;
             }
             if *sent < whole || taken < buffer.len() {
                 break;
@@ -188,29 +202,33 @@ impl Handle<Socket> {
     }
 
     /// As [`Self::send_in_steps`], but only a broken connection makes it stop short.
-    fn send_whole(&self, shield: &Shield, mut bytes: &[u8], mut sent: usize) -> Result<usize> {
+    fn send_whole(
+        &self,
+        signal_guard: &SignalGuard,
+        mut bytes: &[u8],
+        mut sent: usize,
+    ) -> Result<usize> {
         loop {
-            match self.send_in_steps(shield, Gather::new(bytes), libc::MSG_DONTWAIT, sent) {
+            match self.send_in_steps(
+                signal_guard,
+                SendRequest::new(Gather::new(bytes), libc::MSG_DONTWAIT, sent),
+            ) {
                 Ok(total) => (bytes, sent) = (&bytes[total - sent..], total),
                 Err(Errno::AGAIN) => {}
                 Err(errno) => return Err(errno),
             }
             let trouble = PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL;
-            if bytes.is_empty() || self.lock().consult().intersects(trouble) {
+            if bytes.is_empty()
+                || self
+                    .lock_and_take_proxy()
+                    .refresh_kernel_state()
+                    .intersects(trouble)
+            {
                 return partial(sent, Errno::PIPE);
             }
             // The ring has closed since it showed room, and TCP is full. A signal would cut a sleep short.
-            let fd = self.lock().fd();
-            doze(&mut [watch(fd, PollFlags::OUT)], Some(SECOND));
-        }
-    }
-}
-
-impl State {
-    /// Copies what there is, and leaves any ending or error to the next read.
-    fn read_now(&mut self, request: &mut Request<'_>) {
-        if self.with_native(|native| native.pull(request)).is_none() {
-            self.pull(request);
+            let fd = self.lock_and_take_proxy().host.file.fd();
+            poll_timeout(&mut [poll_entry(fd, PollFlags::OUT)], Some(SECOND));
         }
     }
 }
@@ -219,8 +237,8 @@ fn wait_for_pipe(pipe: RawFd, interest: PollFlags, flags: c_uint) -> Result<()> 
     if flags & SPLICE_F_NONBLOCK != 0 || sys::is_nonblocking(pipe) {
         return Err(Errno::AGAIN);
     }
-    let shield = Shield::raise();
-    // The shield shows a signal, and the caller looks at the pipe again.
-    let _ = sleep(&shield, &mut [watch(pipe, interest)], None, None);
-    time_left(&shield, &mut Deadline::Never, 0).map(drop)
+    let signal_guard = SignalGuard::new();
+    // Whatever ends the sleep, `time_left` finds any signal and the caller polls the pipe again.
+    let _ = sleep(&signal_guard, &mut [poll_entry(pipe, interest)], None, None);
+    time_left(&signal_guard, &mut Deadline::Never, 0).map(drop)
 }

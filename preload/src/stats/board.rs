@@ -1,5 +1,7 @@
-//! The process's status board: made when a socket first has something to show, or joined at
-//! start-up under `rsocket run --summary`, where a whole tree of processes shares one.
+//! The process's status *board*: a memfd of per-socket records, which `rsocket ss` opens through `/proc`.
+//!
+//! It is made when a socket first needs a record, or joined at start-up under `rsocket run --summary`,
+//! where a whole tree of processes shares one. What no record can tell is shown by a [`ProcessFlag`].
 
 use std::ffi::OsString;
 use std::os::fd::AsRawFd;
@@ -8,69 +10,69 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rsocket_core::config::settings::{self, SUMMARY};
-use rsocket_core::config::stats::{Board, BoardError, Entry, Flag, Raised};
+use rsocket_core::config::stats::{Board, BoardError, ClaimedRecord, FlagGuard, ProcessFlag};
 use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::coverage;
+use super::coverage;
 use crate::fd::tags;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
-use crate::runtime::lock::{Guard, Lock};
+use crate::runtime::lock::{Lock, LockGuard};
 use crate::runtime::log::{Level, log};
-use crate::runtime::{config, process};
-use crate::sys::sandbox;
+use crate::runtime::{config, process, sandbox};
 
-pub struct Place {
+pub struct BoardSlot {
     open: Option<(Arc<Board>, Descriptor)>,
-    /// Of that descriptor, when it was opened.
+    /// The inode of the board's fd, by which a file that has taken its number is told from it.
     inode: Option<u64>,
     /// The path of a summary's board.
     summary: Option<OsString>,
-    /// Why there is no board, and that sockets have gone untracked.
-    absence: Option<Raised>,
-    shortage: Option<Raised>,
+    /// Says why there is no board.
+    no_board_flag: Option<FlagGuard>,
+    /// Says that sockets have gone untracked.
+    low_memory_flag: Option<FlagGuard>,
     /// A shortage that lasts must not slow every new connection.
     next_recovery: Nanos,
 }
 
 /// Held across `fork`. No call is made under it that a hook sees.
-static PLACE: Lock<Place> = Lock::new(Place {
+static SLOT: Lock<BoardSlot> = Lock::new(BoardSlot {
     open: None,
     inode: None,
     summary: None,
-    absence: None,
-    shortage: None,
+    no_board_flag: None,
+    low_memory_flag: None,
     next_recovery: 0,
 });
 /// Grows whenever the board comes or goes, so that each socket looks for it again. These three
 /// change only under the lock.
-static ERA: AtomicU32 = AtomicU32::new(1);
+static GENERATION: AtomicU32 = AtomicU32::new(1);
 static IS_SUMMARY: AtomicBool = AtomicBool::new(false);
 /// A shortage has raised a flag, and may have cost sockets their records.
 static WAS_SHORT: AtomicBool = AtomicBool::new(false);
 
-pub fn lock() -> Guard<'static, Place> {
-    PLACE.lock()
+pub fn lock() -> LockGuard<'static, BoardSlot> {
+    SLOT.lock()
 }
 
-/// Locks the place to use or close the board's descriptor. Where a call may miss the hooks, the
+/// Locks the slot to use or close the board's descriptor. Where a call may miss the hooks, the
 /// program may have closed that, and have a file of its own under the number.
-fn lock_verified() -> Guard<'static, Place> {
-    let mut place = lock();
-    let inode = place.inode;
+fn lock_verified() -> LockGuard<'static, BoardSlot> {
+    let mut slot = lock();
+    let inode = slot.inode;
     let is_lost = |(_, file): &mut (_, Descriptor)| {
         !coverage::is_complete()
-            && !sandbox::is_deadly()
+            && !sandbox::has_kill_filter()
             && inode_of(file) != inode
-            && process::owns_memory()
+            && process::check_is_owner()
     };
-    if let Some((_, file)) = place.open.take_if(is_lost) {
+    if let Some((_, file)) = slot.open.take_if(is_lost) {
         tags::clear(file.as_raw_fd(), tags::PRIVATE);
         std::mem::forget(file);
-        ERA.fetch_add(1, Relaxed);
+        GENERATION.fetch_add(1, Relaxed);
     }
-    place
+    slot
 }
 
 /// Gives the board's number to the program, if the program has taken it unseen.
@@ -86,8 +88,8 @@ fn inode_of(file: &Descriptor) -> Option<u64> {
 }
 
 #[inline]
-pub fn era() -> u32 {
-    ERA.load(Relaxed)
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
 }
 
 /// Whether every connection is to be recorded, and its record left behind when it ends.
@@ -101,15 +103,15 @@ pub fn join_summary() {
     let Some(path) = settings::variable(SUMMARY).filter(|_| config::is_on()) else {
         return;
     };
-    let mut place = lock();
+    let mut slot = lock();
     match open_summary(&path) {
         Ok(open) => {
-            place.summary = Some(path);
+            slot.summary = Some(path);
             IS_SUMMARY.store(true, Relaxed);
-            place.replace(Ok(open));
+            slot.replace(Ok(open));
         }
         Err(error) => {
-            drop(place);
+            drop(slot);
             log(
                 Level::Warn,
                 format_args!("left out of the summary, whose board cannot be opened: {error}"),
@@ -123,7 +125,7 @@ fn open_summary(path: &OsString) -> Result<(Board, Descriptor), BoardError> {
     let link = rustix::fs::readlink(path, Vec::new())?;
     if !link
         .to_string_lossy()
-        .contains(rsocket_core::config::stats::NAME)
+        .contains(rsocket_core::config::stats::BOARD_NAME)
     {
         return Err(BoardError::Foreign);
     }
@@ -133,21 +135,22 @@ fn open_summary(path: &OsString) -> Result<(Board, Descriptor), BoardError> {
 }
 
 fn keep(file: Descriptor) -> Result<Descriptor, Errno> {
-    file.keep().map_err(|_| Errno::MFILE)
+    file.into_long_lived().map_err(|_| Errno::MFILE)
 }
 
-impl Place {
-    fn replace(&mut self, open: Result<(Board, Descriptor), Flag>) {
+impl BoardSlot {
+    fn replace(&mut self, open: Result<(Board, Descriptor), ProcessFlag>) {
         let had_board = self.open.is_some();
-        self.absence = open.as_ref().err().and_then(|flag| flag.raise());
+        self.no_board_flag = open.as_ref().err().and_then(|flag| flag.publish());
         WAS_SHORT.fetch_or(
-            open.as_ref().is_err_and(|&flag| flag != Flag::Unrecorded),
+            open.as_ref()
+                .is_err_and(|&flag| flag != ProcessFlag::Unrecorded),
             Relaxed,
         );
         self.open = open.ok().map(|(board, file)| (Arc::new(board), file));
         self.inode = self.open.as_ref().and_then(|(_, file)| inode_of(file));
         if had_board || self.open.is_some() {
-            ERA.fetch_add(1, Relaxed);
+            GENERATION.fetch_add(1, Relaxed);
         }
     }
 
@@ -160,14 +163,14 @@ impl Place {
 
     /// Returns whether it has a board now.
     fn ensure(&mut self) -> bool {
-        if self.open.is_none() && sandbox::check_survival().is_ok() {
+        if self.open.is_none() && sandbox::probe_survival().is_ok() {
             let made = self.make();
             self.replace(made);
         }
         self.open.is_some()
     }
 
-    fn make(&mut self) -> Result<(Board, Descriptor), Flag> {
+    fn make(&mut self) -> Result<(Board, Descriptor), ProcessFlag> {
         let own = || Board::create().and_then(|(board, file)| Ok((board, keep(file)?)));
         let made = match self.summary.as_ref().map(open_summary) {
             Some(
@@ -182,62 +185,62 @@ impl Place {
             }
         };
         made.map_err(|error| match error {
-            BoardError::System(Errno::MFILE | Errno::NFILE) => Flag::OutOfDescriptors,
-            BoardError::System(Errno::NOMEM) => Flag::OutOfMemory,
-            _ => Flag::Unrecorded,
+            BoardError::System(Errno::MFILE | Errno::NFILE) => ProcessFlag::OutOfDescriptors,
+            BoardError::System(Errno::NOMEM) => ProcessFlag::OutOfMemory,
+            _ => ProcessFlag::Unrecorded,
         })
     }
 }
 
 /// The caller must own the process's memory.
-pub fn claim() -> Option<Entry> {
-    let mut place = lock_verified();
-    place.ensure();
-    let (board, file) = place.open.as_ref()?;
+pub fn claim() -> Option<ClaimedRecord> {
+    let mut slot = lock_verified();
+    slot.ensure();
+    let (board, file) = slot.open.as_ref()?;
     board.claim(file)
 }
 
 /// Closes the board if that was its last record, since a descriptor so high slows every `fork`.
-pub fn free(entry: Entry) {
+pub fn free(entry: ClaimedRecord) {
     entry.free();
     drop(entry);
     lock_verified().close_if_unused();
 }
 
 /// For a moment when the program has been given a descriptor and no lock is held. If a shortage has
-/// passed, this lowers its flag, and `show_again` puts the lost records back.
+/// passed, this lowers its flag, and `republish` puts the lost records back.
 #[inline]
-pub fn recover(show_again: fn()) {
-    if !WAS_SHORT.load(Relaxed) || !process::owns_memory() {
+pub fn recover(republish: fn()) {
+    if !WAS_SHORT.load(Relaxed) || !process::check_is_owner() {
         return;
     }
-    let mut place = lock_verified();
-    if clock::now() < place.next_recovery {
+    let mut slot = lock_verified();
+    if clock::now() < slot.next_recovery {
         return;
     }
-    place.shortage = None;
+    slot.low_memory_flag = None;
     WAS_SHORT.store(false, Relaxed);
-    if place.ensure() {
-        drop(place);
-        show_again();
+    if slot.ensure() {
+        drop(slot);
+        republish();
         lock_verified().close_if_unused();
     } else {
-        place.next_recovery = clock::now() + 100 * MILLISECOND;
+        slot.next_recovery = clock::now() + 100 * MILLISECOND;
     }
 }
 
 /// Gives up the board's descriptor, which the program needs. See [`recover`].
-pub fn give_way() {
-    let mut place = lock_verified();
-    if place.open.is_some() {
-        place.replace(Err(Flag::OutOfDescriptors));
+pub fn release_fd() {
+    let mut slot = lock_verified();
+    if slot.open.is_some() {
+        slot.replace(Err(ProcessFlag::OutOfDescriptors));
     }
 }
 
 /// Records that have been claimed stay mapped.
 pub fn close() {
     lock_verified().open = None;
-    ERA.fetch_add(1, Relaxed);
+    GENERATION.fetch_add(1, Relaxed);
 }
 
 /// A forked child may give up privileges, and must not be able to write its parent's board then.
@@ -248,9 +251,9 @@ pub fn leave_parent() {
 }
 
 pub fn note_memory_is_short() {
-    let mut place = lock();
-    if place.shortage.is_none() {
-        place.shortage = Flag::OutOfMemory.raise();
+    let mut slot = lock();
+    if slot.low_memory_flag.is_none() {
+        slot.low_memory_flag = ProcessFlag::OutOfMemory.publish();
         WAS_SHORT.store(true, Relaxed);
     }
 }

@@ -2,19 +2,20 @@
 
 use std::os::fd::RawFd;
 
-use rsocket_core::config::stats::{Cause, NOT_BUSY, UNSEEN_CALLS};
+use rsocket_core::config::key_file::KeyFileError;
+use rsocket_core::config::stats::{FallbackCause, NOT_BUSY, UNSEEN_CALLS};
 use rsocket_core::engine::Fault;
 use rsocket_core::protocol::Violation;
-use rsocket_core::protocol::introduction::Distrust;
-use rsocket_core::protocol::key::KeyFileError;
+use rsocket_core::protocol::auth::AuthError;
 use rsocket_intercept::loader::WatchError;
 use rustix::io::Errno;
 
-use crate::coverage::BlindSpot;
+use super::coverage::{self, BlindSpot};
 use crate::fd::streams;
 use crate::runtime::config;
+use crate::runtime::log::Level;
+use crate::runtime::sandbox::Denial;
 use crate::sys::option_table::OptionId;
-use crate::sys::sandbox::Denial;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Reason {
@@ -32,7 +33,7 @@ pub enum Reason {
     PeerLeft,
     #[error("the peer died")]
     PeerDied,
-    #[error("the peer left its RDMA connection with no farewell, or did not answer ours")]
+    #[error("the peer left its RDMA connection without a close message, or did not answer ours")]
     Cut,
     #[error("the process {0}")]
     Interrupted(&'static str),
@@ -63,7 +64,7 @@ pub enum Reason {
     #[error("{0}")]
     KeyFile(&'static KeyFileError),
     #[error("{0}")]
-    Distrust(Distrust),
+    Distrust(AuthError),
     #[error("the peer has another release of the library: {0}")]
     OtherRelease(String),
     #[error("the upgrade failed: {0}")]
@@ -85,7 +86,7 @@ pub enum Reason {
     #[error("its other holders cannot be counted: {0}")]
     NoLocks(Errno),
     #[error("it passes through a relay, since a reader beyond the library needed its unread bytes")]
-    StandIn,
+    Proxied,
     #[error("it has a low-water mark")]
     LowWaterMark,
     #[error("the program shut it down for reading")]
@@ -108,12 +109,13 @@ pub enum Reason {
     Option(OptionId),
     #[error("the program made ioctl {0:#x} on it")]
     Ioctl(u32),
-    #[error("the program closed it")]
-    Closed,
 }
 
 impl Reason {
     pub const NO_REGISTRATIONS: Self = Self::Budget("epoll registrations");
+    pub const NO_FDS: Self = Self::Budget("descriptors");
+    pub const DISCONNECT: Self = Self::Feature("a disconnect");
+    pub const SIGNAL_DRIVEN_IO: Self = Self::Feature("signal-driven I/O");
     pub const URGENT_DATA: Self = Self::Feature("urgent data");
     pub const STDIO: Self = Self::Feature("stdio");
 
@@ -146,7 +148,7 @@ impl Reason {
             Self::Inherited => "inherited",
             Self::Barred => "barred",
             Self::NoLocks(_) => "no-locks",
-            Self::StandIn => "stand-in",
+            Self::Proxied => "stand-in",
             Self::LowWaterMark => "low-water-mark",
             Self::ShutForReading => "shut-for-reading",
             Self::Passed => "passed",
@@ -154,17 +156,17 @@ impl Reason {
             Self::UnseenCalls => UNSEEN_CALLS.0,
             Self::Scanning => "scanning",
             Self::BlindSpot(blind_spot) => blind_spot.flag().cause().0,
-            Self::Feature(_) | Self::Submitted(_) | Self::NotTcp | Self::Closed => "feature",
+            Self::Feature(_) | Self::Submitted(_) | Self::NotTcp => "feature",
             Self::Option(_) => "option",
             Self::Ioctl(_) => "ioctl",
         }
     }
 
-    pub fn cause(&self) -> Cause {
+    pub fn cause(&self) -> FallbackCause {
         (self.code(), &*self.to_string()).into()
     }
 
-    /// Why a socket that has this number must stay on TCP, if stdio can reach it there.
+    /// Why a socket under this fd must stay on TCP, if stdio can reach it there.
     pub fn for_streams_on(fd: RawFd) -> Option<Self> {
         match fd {
             ..=libc::STDERR_FILENO => Some(Self::StandardStream),
@@ -172,14 +174,14 @@ impl Reason {
         }
     }
 
-    /// Fails unless the settings choose this port of a server's.
+    /// Fails unless `RSOCKET_PORTS` allows this server port.
     pub fn check_port(port: u16) -> Result<(), Self> {
         let is_chosen = config::settings().ports.allows(&[port]);
         is_chosen.then_some(()).ok_or(Self::Port(port))
     }
 
     /// Whether trying again is pointless, or unsafe.
-    pub fn is_final(&self) -> bool {
+    pub fn is_permanent(&self) -> bool {
         if let Self::Option(id) = self {
             return !id.is_reversible();
         }
@@ -197,7 +199,7 @@ impl Reason {
                 | Self::Interrupted(_)
                 | Self::PeerLeft
                 | Self::Forked
-                | Self::StandIn
+                | Self::Proxied
                 | Self::LowWaterMark
                 | Self::Distrust(_)
                 | Self::Failed(_)
@@ -205,7 +207,7 @@ impl Reason {
         )
     }
 
-    /// Whether it is about the socket, and so still holds once the process that had it has gone.
+    /// Whether the reason is about the socket itself, and so holds for its other holders too.
     pub fn outlasts_holder(&self) -> bool {
         matches!(
             self,
@@ -215,15 +217,32 @@ impl Reason {
                 | Self::Submitted(_)
                 | Self::BlindSpot(_)
                 | Self::ShutForReading
-        ) && self.is_final()
+        ) && self.is_permanent()
     }
 
-    /// Whether it passes from a listener to the connections that it accepts.
-    pub fn is_inherited(&self) -> bool {
-        matches!(
-            self,
-            Self::NotTcp | Self::Option(_) | Self::Port(_) | Self::BlindSpot(_)
-        )
+    /// Fails if the process has a way to the kernel that no hook sees.
+    #[inline]
+    pub fn check_coverage() -> Result<(), Self> {
+        coverage::blind_spot().map_or(Ok(()), |spot| Err(Self::BlindSpot(spot)))
+    }
+
+    /// `None` for a reason that is routine.
+    pub fn log_level(&self) -> Option<Level> {
+        match self {
+            Self::Fault(_) | Self::Cut => Some(Level::Error),
+            Self::Failed(_)
+            | Self::Budget(_)
+            | Self::NoNetlink(_)
+            | Self::UnmappedUser
+            | Self::OtherRelease(_)
+            | Self::Sandbox(_)
+            | Self::KeyFile(_)
+            | Self::Distrust(_)
+            | Self::NoLocks(_) => Some(Level::Warn),
+            // Every upgrade starts with these, and the line at `close` repeats one that has lasted.
+            Self::NoAnswer | Self::Scanning => Some(Level::Debug),
+            _ => None,
+        }
     }
 
     pub fn from_netlink(errno: Errno) -> Self {
@@ -237,7 +256,7 @@ impl Reason {
 
     fn from_shortage(errno: Errno) -> Option<Self> {
         match errno {
-            Errno::MFILE | Errno::NFILE => Some(Self::Budget("descriptors")),
+            Errno::MFILE | Errno::NFILE => Some(Self::NO_FDS),
             Errno::NOMEM | Errno::NOBUFS => Some(Self::Budget("memory")),
             _ => None,
         }
@@ -277,12 +296,36 @@ impl From<rsocket_core::engine::Error> for Reason {
     fn from(error: rsocket_core::engine::Error) -> Self {
         match error {
             rsocket_core::engine::Error::Manager(error) => error.into(),
-            rsocket_core::engine::Error::Distrust(distrust) => Self::Distrust(distrust),
+            rsocket_core::engine::Error::Auth(distrust) => Self::Distrust(distrust),
             rsocket_core::engine::Error::Fault(Fault::Violation(
                 version @ Violation::Version { .. },
             )) => Self::OtherRelease(version.to_string()),
             other => Self::Failed(other.to_string()),
         }
+    }
+}
+
+/// The reason, if any, that passes from a listener to the connections that it accepts.
+#[derive(Clone, Default)]
+pub struct InheritedReason(Option<Reason>);
+
+impl InheritedReason {
+    pub fn get(&self) -> Option<&Reason> {
+        self.0.as_ref()
+    }
+
+    /// Keeps `reason` if it is of a kind that is inherited, unless there is a permanent one already.
+    pub fn note(&mut self, reason: &Reason) {
+        use Reason::{BlindSpot, NotTcp, Option, Port};
+        if matches!(reason, NotTcp | Option(_) | Port(_) | BlindSpot(_)) {
+            self.forget_reversible();
+            self.0.get_or_insert_with(|| reason.clone());
+        }
+    }
+
+    /// Returns whether there was one.
+    pub fn forget_reversible(&mut self) -> bool {
+        self.0.take_if(|reason| !reason.is_permanent()).is_some()
     }
 }
 
@@ -294,7 +337,7 @@ pub enum Hindrance {
     #[error("a thread is waiting for it in the kernel")]
     KernelWaiter,
     #[error(
-        "it is in an epoll set that another process holds or io_uring waits on, or has a one-shot registration that may have fired"
+        "it is in an epoll set that is nested, that another process holds or that io_uring waits on, or has a one-shot registration that may have fired"
     )]
     Registration,
     #[error("its count of bytes read keeps changing")]
@@ -304,7 +347,7 @@ pub enum Hindrance {
 }
 
 impl Hindrance {
-    pub fn cause(self) -> Cause {
+    pub fn cause(self) -> FallbackCause {
         let text = format!("its input is still on TCP, because {self}");
         ("input-on-tcp", &*text).into()
     }

@@ -11,16 +11,16 @@ const NO_LIMIT: usize = 1 << 62;
 /// One cgroup that has a limit, in bytes.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Level {
-    /// It takes in clean page cache, which the kernel reclaims before it kills.
+    /// Clean page cache counts as free, since the kernel reclaims it before it kills.
     pub free: usize,
-    /// All the shared memory that is charged there, which takes in every process's rings.
+    /// All the shared memory that is charged there, which includes every process's rings.
     pub shared: usize,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Limits {
     pub levels: Vec<Level>,
-    /// How many are in our own cgroup. They are counted only if there is a limit.
+    /// How many processes are in our own cgroup. They are counted only if there is a limit.
     pub processes: usize,
 }
 
@@ -63,12 +63,12 @@ const V2: Version = Version {
 
 struct Mount {
     file_system: String,
-    /// The cgroup that shows at `folder`. Like that, it has no slash at its end.
+    /// The cgroup that shows at `folder`. Neither path has a slash at its end.
     root: String,
     folder: String,
 }
 
-/// As they first were, since a host can have thousands of mounts. Lock-free, and so safe across `fork`.
+/// The cgroup mounts, read once since a host can have thousands of mounts. Lock-free, and so safe across `fork`.
 static MOUNTS: OnceBox<Vec<Mount>> = OnceBox::new();
 
 /// The process's cgroup is looked up each time, since it can be moved.

@@ -1,30 +1,33 @@
-//! Asks the kernel who owns the far end of a TCP connection on this host.
+//! Finds the far end of a TCP connection on this host, and the user that owns it, by `sock_diag`.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 
 use once_cell::race::OnceNonZeroUsize;
-use rsocket_core::config::stats::diag::{self, Info};
+use rsocket_core::config::stats::diag::{self, TcpInfo};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::socket_cookie;
 
+use super::file::borrow;
+use super::lines::{each_line, number};
+use super::network::LOOPBACK;
 use super::tcp;
 
 const SYN_SENT: u8 = 2;
-/// Its index in every network namespace.
-const LOOPBACK: u32 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FarEnd {
+    /// No socket in this network namespace is the far end.
     Elsewhere,
-    /// It is here, but no process holds it: it has not been accepted yet, or has been closed.
+    /// The socket is here, but no process holds it: it has not been accepted yet, or has been closed.
     Unheld,
     /// A socket has the addresses, but only because NAT has changed ours or its own.
     Translated,
     Held {
         user: u32,
-        /// Our socket's, then its own. Unlike the addresses, they never pass to a later connection.
+        /// The `SO_COOKIE` of our socket, then of the far one. Unlike addresses, they never pass to a later
+        /// connection.
         cookies: [u64; 2],
     },
 }
@@ -50,7 +53,7 @@ pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd>
         _ => match far.info {
             Some(info) if mirrors(&info, &before, &tcp::info(fd)?) => FarEnd::Held {
                 user: far.user,
-                cookies: [socket_cookie(super::borrow(fd))?, far.cookie],
+                cookies: [socket_cookie(borrow(fd))?, far.cookie],
             },
             Some(_) => FarEnd::Translated,
             None => return Err(Errno::PROTO),
@@ -58,9 +61,9 @@ pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd>
     })
 }
 
-/// Whether `far`, taken between two looks at our own socket, can be of its far end.
-fn mirrors(far: &Info, before: &Info, after: &Info) -> bool {
-    // Some counts take in SYN or FIN.
+/// Whether the byte counts in `far` fit those of our own socket, which were read `before` and `after` it.
+fn mirrors(far: &TcpInfo, before: &TcpInfo, after: &TcpInfo) -> bool {
+    // Some counts include SYN or FIN.
     let at_most = |low: u64, high: u64| low <= high.saturating_add(2);
     at_most(before.bytes_acknowledged, far.bytes_received)
         && at_most(far.bytes_received, after.written())
@@ -70,24 +73,20 @@ fn mirrors(far: &Info, before: &Info, after: &Info) -> bool {
 
 /// Whether `user` could be anybody: in a user namespace, all who are not mapped show as one id.
 pub fn is_overflow_user(user: u32) -> bool {
-    /// One more than the id. It never blocks.
+    /// One more than the overflow id. The cell never blocks.
     static OVERFLOW: OnceNonZeroUsize = OnceNonZeroUsize::new();
-    let read = || {
-        let id = *numbers_in(c"/proc/sys/kernel/overflowuid").first()?;
-        Some(NonZeroUsize::MIN.saturating_add(id as usize))
-    };
-    let overflow = OVERFLOW.get_or_try_init(|| read().ok_or(()));
-    let overflow = overflow.map_or(65534, |id| id.get() - 1);
-    user as usize == overflow && numbers_in(c"/proc/self/uid_map") != [0, 0, u32::MAX]
+    let read = || number("/proc/sys/kernel/overflowuid").ok_or(());
+    let overflow =
+        OVERFLOW.get_or_try_init(|| Ok::<_, ()>(NonZeroUsize::MIN.saturating_add(read()?)));
+    user as usize == overflow.map_or(65534, |id| id.get() - 1) && !are_all_users_mapped()
 }
 
-fn numbers_in(path: &std::ffi::CStr) -> Vec<u32> {
-    let mut text = [0u8; 128];
-    let len = super::proc::open_to_read(path).and_then(|file| rustix::io::read(file, &mut text));
-    let text = String::from_utf8_lossy(&text[..len.unwrap_or(0)]);
-    text.split_whitespace()
-        .filter_map(|word| word.parse().ok())
-        .collect()
+fn are_all_users_mapped() -> bool {
+    let mut is_identity = false;
+    let _ = each_line("/proc/self/uid_map", |line| {
+        is_identity = line.split_whitespace().eq(["0", "0", "4294967295"]);
+    });
+    is_identity
 }
 
 #[cfg(test)]

@@ -1,22 +1,26 @@
-//! Between C's `errno` and `Result`.
+//! Converts between C's `errno` and `Result`, and keeps the library's own calls from changing `errno`.
 
+use std::cell::Cell;
 use std::ptr::NonNull;
 
 use libc::c_int;
 use rustix::io::{Errno, Result};
 
-use crate::runtime::local::local;
+use super::tls;
 
+/// The thread's `errno`. Its address is cached: every hook needs it, and libc's way to find it is a call.
 #[inline]
 pub fn location() -> *mut c_int {
     #[cold]
-    fn find() -> NonNull<c_int> {
-        // SAFETY: it has no preconditions, and never returns null.
+    fn find(cache: &Cell<Option<NonNull<c_int>>>) -> NonNull<c_int> {
+        // SAFETY: the function has no preconditions, and never returns null.
         let found = unsafe { NonNull::new_unchecked(libc::__errno_location()) };
-        local().errno.set(Some(found));
+        cache.set(Some(found));
         found
     }
-    local().errno.get().unwrap_or_else(find).as_ptr()
+    // SAFETY: this is the slot's only use, and zero is `None`.
+    let cache: &Cell<Option<NonNull<c_int>>> = unsafe { tls::block().errno.get() };
+    cache.get().unwrap_or_else(|| find(cache)).as_ptr()
 }
 
 #[inline]

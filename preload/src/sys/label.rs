@@ -1,15 +1,14 @@
-//! A few bytes that are attached to an open file, for every process that has it to read.
+//! A *label*: a few bytes that are attached to an open file, which every process that has the file can read.
 //!
-//! They are the offsets of open-file-description locks, so they last exactly as long as the file,
-//! and only a holder of the file can change them.
+//! The bytes are stored as the offsets of open-file-description locks, so they last exactly as long as the file,
+//! and only a process that has the file can change them. Each *slot* is a range of offsets that stores one word.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
 
 use rustix::io::Result;
 
-use super::{errno, records};
-use crate::runtime::real;
+use super::record_lock;
 
 /// The bytes that one lock carries.
 pub const WORD: usize = 6;
@@ -22,16 +21,16 @@ fn slots(first: usize) -> impl Iterator<Item = i64> {
     OFFSETS.step_by(SLOT as usize).skip(first)
 }
 
-/// `bytes` are whole words.
+/// Stores `bytes`, which are whole words, from `first_slot` on.
 pub fn write(fd: RawFd, first_slot: usize, bytes: &[u8]) -> Result<()> {
     let start = OFFSETS.start + first_slot as i64 * SLOT;
     let old = start..start + (bytes.len() / WORD) as i64 * SLOT;
-    records::set_lock(fd, libc::F_OFD_SETLK, libc::F_UNLCK, old)?;
+    record_lock::set_lock(fd, libc::F_OFD_SETLK, libc::F_UNLCK, old)?;
     for (slot, word) in slots(first_slot).zip(bytes.chunks(WORD)) {
         let mut value = [0; 8];
         value[..WORD].copy_from_slice(word);
         let offset = slot + i64::from_le_bytes(value);
-        records::set_lock(fd, libc::F_OFD_SETLK, libc::F_RDLCK, offset..offset + 1)?;
+        record_lock::set_lock(fd, libc::F_OFD_SETLK, libc::F_RDLCK, offset..offset + 1)?;
     }
     Ok(())
 }
@@ -39,16 +38,7 @@ pub fn write(fd: RawFd, first_slot: usize, bytes: &[u8]) -> Result<()> {
 /// Fills `bytes`, which are whole words, unless one of their slots is empty.
 pub fn read(fd: RawFd, first_slot: usize, bytes: &mut [u8]) -> Option<()> {
     for (slot, word) in slots(first_slot).zip(bytes.chunks_mut(WORD)) {
-        let mut lock = libc::flock {
-            l_type: libc::F_WRLCK as _,
-            l_whence: libc::SEEK_SET as _,
-            l_start: slot,
-            l_len: SLOT,
-            l_pid: 0,
-        };
-        // SAFETY: the command takes a pointer to such a record.
-        errno::from_c(unsafe { real::fcntl(fd, libc::F_GETLK, &raw mut lock as usize) }).ok()?;
-        // An empty slot leaves the record's length as it was.
+        let lock = record_lock::find_lock(fd, slot..slot + SLOT).ok()??;
         let value = (lock.l_len == 1).then(|| lock.l_start - slot)?;
         word.copy_from_slice(&value.to_le_bytes()[..WORD]);
     }
@@ -56,6 +46,6 @@ pub fn read(fd: RawFd, first_slot: usize, bytes: &mut [u8]) -> Option<()> {
 }
 
 pub fn erase(fd: RawFd) {
-    // It fails only where locks do not work, and then nothing was written.
-    let _ = records::set_lock(fd, libc::F_OFD_SETLK, libc::F_UNLCK, OFFSETS);
+    // This fails only where locks do not work, and then nothing was written.
+    let _ = record_lock::set_lock(fd, libc::F_OFD_SETLK, libc::F_UNLCK, OFFSETS);
 }

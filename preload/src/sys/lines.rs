@@ -1,26 +1,35 @@
 //! Reads the kernel's text files a line at a time, so that a long one takes little memory.
 
+use std::ffi::{CStr, CString};
+
 use rsocket_sys::Descriptor;
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::{Result, read};
 
-/// A longer line is cut short.
-const LONGEST_LINE: usize = 4096;
+/// Uses `openat`, as the loader has, so no inherited seccomp filter kills for it.
+pub fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
+    openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(Descriptor::transient)
+}
 
-/// It makes only calls that the loader has made, so no inherited seccomp filter kills for them.
-pub fn each_line(path: &str, mut visit: impl FnMut(&str)) -> Result<()> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-    // A `&str` would be copied to the stack.
-    let path = std::ffi::CString::new(path).unwrap_or_default();
-    let file = Descriptor::transient(openat(CWD, &*path, flags, Mode::empty())?);
-    let (mut chunk, mut line) = (vec![0; LONGEST_LINE], Vec::new());
-    while let filled @ 1.. = read(&file, &mut chunk)? {
-        for part in chunk[..filled].split_inclusive(|&byte| byte == b'\n') {
-            let text = part.strip_suffix(b"\n").unwrap_or(part);
-            line.extend(text.iter().take(LONGEST_LINE - line.len()));
-            if text.len() < part.len() {
-                visit(&String::from_utf8_lossy(&line));
-                line.clear();
+/// Cuts lines short at 4 KiB. Takes little stack, so a hook may call it on the program's.
+pub fn each_line(path: &str, visit: impl FnMut(&str)) -> Result<()> {
+    // rustix would copy a `&str` to the stack.
+    let path = CString::new(path).unwrap_or_default();
+    each_line_in(&path, &mut vec![0; 8192], visit)
+}
+
+/// As [`each_line`], but allocates nothing. A line is cut at half of `buffer`, or where it is not UTF-8.
+pub fn each_line_in(path: &CStr, buffer: &mut [u8], mut visit: impl FnMut(&str)) -> Result<()> {
+    let (chunk, line) = buffer.split_at_mut(buffer.len() / 2);
+    let (file, mut len) = (open_to_read(path)?, 0);
+    while let filled @ 1.. = read(&file, &mut *chunk)? {
+        for &byte in &chunk[..filled] {
+            if byte == b'\n' {
+                let text = line[..std::mem::take(&mut len)].utf8_chunks().next();
+                visit(text.map_or("", |text| text.valid()));
+            } else if len < line.len() {
+                line[len] = byte;
+                len += 1;
             }
         }
     }

@@ -1,9 +1,16 @@
-//! How much memory the host has left, and the process under its resource limits.
+//! How much memory the host and the resource limits have left, and calls that map, free and test pages.
 
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr;
+
+use rustix::io::{Errno, Result};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::Resource;
 
 use super::lines::{each_line, fields};
-use crate::sys::getrlimit;
+use super::rlimit::getrlimit;
+use super::syscall::syscall;
 
 const STATUS: &str = "/proc/self/status";
 const CAP_IPC_LOCK: u32 = 14;
@@ -35,4 +42,53 @@ fn may_lock_any_amount() -> bool {
         }
     });
     capabilities >> CAP_IPC_LOCK & 1 != 0
+}
+
+/// Maps anonymous memory that `mlockall(MCL_FUTURE)` neither fills nor counts against `RLIMIT_MEMLOCK`.
+/// If it `may_be_locked`, one page is mapped, unlocked and then grown, which keeps a mapping's flags.
+pub fn map_unlocked(
+    bytes: usize,
+    access: ProtFlags,
+    flags: MapFlags,
+    may_be_locked: bool,
+) -> Result<*mut c_void> {
+    let first = if may_be_locked { 1 } else { bytes };
+    // SAFETY: the mapping is new, and nothing points into it.
+    unsafe {
+        let start = mm::mmap_anonymous(ptr::null_mut(), first, access, flags)?;
+        if !may_be_locked {
+            return Ok(start);
+        }
+        let _ = mm::munlock(start, first);
+        mm::mremap(start, first, bytes, MremapFlags::MAYMOVE)
+            .inspect_err(|_| _ = mm::munmap(start, first))
+    }
+}
+
+/// Frees the whole pages in `range`, which read as zeros afterwards. Guard pages stay.
+///
+/// # Safety
+/// The range must hold nothing that is needed again.
+pub unsafe fn discard(range: Range<usize>) {
+    let page = rustix::param::page_size();
+    let (start, end) = (range.start.next_multiple_of(page), range.end / page * page);
+    if start < end {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { mm::madvise(start as *mut c_void, end - start, Advice::LinuxDontNeed) };
+    }
+}
+
+/// How many of the `len` bytes at `start` can be read, up to the first later page that cannot.
+pub fn readable_length(start: *const u8, len: usize) -> usize {
+    let (page, start) = (rustix::param::page_size(), start.addr());
+    let is_unreadable = |&address: &usize| {
+        // SAFETY: the kernel reads a mask of 8 bytes first, and then refuses the invalid operation.
+        unsafe {
+            syscall!(libc::SYS_rt_sigprocmask, usize::MAX, address, 0, 8) != Err(Errno::INVAL)
+        }
+    };
+    let mut later_pages = ((start + 1).next_multiple_of(page)..start + len).step_by(page);
+    later_pages
+        .find(is_unreadable)
+        .map_or(len, |address| address - start)
 }

@@ -7,27 +7,26 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::IntoBytes;
 
-use super::{errno, helper, tcp};
-use crate::runtime::real;
+use super::{direct, errno, subprocess, tcp};
 
 /// The index of `lo` in every namespace.
 pub const LOOPBACK: u32 = 1;
 
-/// Names the namespace that a socket belongs to. Linux 5.14 is the first that tells.
+/// The cookie of the namespace that a socket belongs to. Linux 5.14 is the first that tells.
 pub fn namespace_of(socket: RawFd) -> Option<u64> {
     tcp::option(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).ok()
 }
 
 /// Runs `make_sockets` in a new namespace, which lasts as long as they do. It must not allocate.
 ///
-/// That needs no privilege wherever the process may make a user namespace.
+/// This needs no privilege wherever the process may make a user namespace.
 pub fn in_private_namespace<T>(
     family: AddressFamily,
     make_sockets: impl Fn() -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the call takes no pointer, and changes only the child.
-    let unshare = |flags| errno::from_c(unsafe { real::unshare(flags) });
-    helper::run(&mut helper::new_stack(), libc::CLONE_FILES, || {
+    let unshare = |flags| errno::from_c(unsafe { direct::unshare(flags) });
+    subprocess::run(&mut subprocess::new_stack(), libc::CLONE_FILES, || {
         unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET)
             .or_else(|_| unshare(libc::CLONE_NEWNET))?;
         make_every_address_local(family)?;

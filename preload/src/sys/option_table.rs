@@ -16,9 +16,10 @@ pub enum Policy {
     Harmless,
     /// The library does for ring bytes what the kernel does for its own.
     Emulated,
-    /// It filters, signs, routes or paces packets, which a ring would bypass. Setting it falls back.
+    /// The option filters, signs, routes or paces packets, which a ring would bypass. Setting it falls back to
+    /// TCP.
     ActsOnPackets(Off),
-    /// It changes how the stream is read. Setting it falls back, and gives the kernel the unread bytes.
+    /// The option changes how the stream is read. Setting it falls back, and gives the kernel the unread bytes.
     ActsOnBytes(Off),
     /// As [`ActsOnBytes`], but `getsockopt` does that too.
     Receives,
@@ -27,20 +28,22 @@ pub enum Policy {
 /// The value with which an option does nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Off {
-    /// Or an empty value.
+    /// Zero, or an empty value.
     Zero,
     MinusOne,
+    /// No value turns the option off.
     Never,
 }
 
-/// Which socket has an option while the program holds a proxy socket.
+/// Which socket has an option while the program holds a proxy socket, the local one that a relay feeds in place
+/// of the real one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Home {
-    /// It is copied to the proxy socket, and the relay may need another value on the real one.
+    /// The option is copied to the proxy socket, and the relay may need another value on the real one.
     Proxy,
-    /// It is copied to the proxy socket, and each change is made to both.
+    /// The option is copied to the proxy socket, and each change is made to both.
     Both,
-    /// It describes the real connection, or would break the proxy's. Calls go to the real socket.
+    /// The option describes the real connection, or would break the proxy's. Calls go to the real socket.
     Real,
     /// Each socket has its own, and nothing is copied.
     Local,
@@ -87,7 +90,7 @@ table! {
             IP_PKTOPTIONS = 9, IP_MTU = 14, IP_UNICAST_IF = 50, IP_PROTOCOL = 52,
             SO_ORIGINAL_DST = 80,
         }
-        // They are about the firewall's tables, and any socket serves for them.
+        // These are about the firewall's tables, and any socket serves for them.
         Harmless, Local => {
             IPT_SO_GET_INFO = 64, IPT_SO_GET_ENTRIES = 65, IPT_SO_GET_REVISION_MATCH = 66,
             IPT_SO_GET_REVISION_TARGET = 67,
@@ -165,7 +168,7 @@ table! {
         Harmless, Local => {
             TCP_QUICKACK = 12,
         }
-        // They can be set only under `TCP_REPAIR`.
+        // These can be set only under `TCP_REPAIR`.
         Harmless, Local => {
             TCP_REPAIR_QUEUE = 20, TCP_QUEUE_SEQ = 21, TCP_REPAIR_OPTIONS = 22, TCP_TIMESTAMP = 24,
             TCP_REPAIR_WINDOW = 29, TCP_AO_REPAIR = 42,
@@ -199,7 +202,7 @@ table! {
         Harmless, Proxy => {
             SO_SELECT_ERR_QUEUE = 45, SO_RESERVE_MEM = 73,
         }
-        // It only permits `MSG_ZEROCOPY`, and a send with that flag falls back.
+        // This only permits `MSG_ZEROCOPY`, and a send with that flag falls back.
         Harmless, Proxy => {
             SO_ZEROCOPY = 60,
         }
@@ -259,7 +262,7 @@ impl OptionId {
         Self { level, number }
     }
 
-    /// Its place in [`TABLE`].
+    /// The option's place in [`TABLE`].
     pub fn index(self) -> Option<usize> {
         TABLE.iter().position(|entry| entry.id == self)
     }
@@ -274,7 +277,7 @@ impl OptionId {
         entry.map_or(unknown, |entry| (entry.policy, entry.home))
     }
 
-    /// Whether turning it off leaves no trace. Repair mode and an upper layer protocol may leave some.
+    /// Whether turning the option off leaves no trace. Repair mode and an upper layer protocol may leave some.
     pub fn is_reversible(self) -> bool {
         let (policy, home) = self.rules();
         policy.can_be_off() && home != Local

@@ -1,50 +1,37 @@
-//! Asks about processes, mostly through `/proc`.
+//! What `/proc` says of processes, and of this one's sockets, threads and mappings.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::RawFd;
 
 use rsocket_sys::Descriptor;
-use rustix::fs::{Mode, OFlags, RawDir, open, readlinkat_raw};
+use rustix::fs::{RawDir, readlinkat_raw};
 use rustix::io::{Errno, Result, read};
 
-use super::errno;
-use crate::runtime::real;
+use super::lines::{each_line_in, open_to_read};
+use super::single_thread::is_single_threaded;
 
-pub struct Status {
-    pub id: i32,
-    pub name: String,
-    pub parent: i32,
-    pub session: i32,
-    /// In hundredths of a second since boot.
-    pub start: u64,
-    /// Its first thread has ended, and others may go on.
-    is_zombie: bool,
-}
-
-pub fn open_to_read(path: impl rustix::path::Arg) -> Result<Descriptor> {
-    open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(Descriptor::transient)
-}
-
-pub fn status(process: &str) -> Result<Status> {
+/// The name of the process with this folder in `/proc`, and its parent's pid.
+pub fn name_and_parent(process: &str) -> Option<(String, i32)> {
     let mut text = [0u8; 512];
-    let len = read(open_to_read(format!("/proc/{process}/stat"))?, &mut text)?;
-    parse_status(&String::from_utf8_lossy(&text[..len])).ok_or(Errno::PROTO)
+    let len = read(
+        open_to_read(format!("/proc/{process}/stat")).ok()?,
+        &mut text,
+    )
+    .ok()?;
+    parse_stat(&String::from_utf8_lossy(&text[..len]))
 }
 
-fn parse_status(text: &str) -> Option<Status> {
+fn parse_stat(text: &str) -> Option<(String, i32)> {
     // The name between the brackets may hold anything.
-    let (start, rest) = text.rsplit_once(") ")?;
-    let ((id, name), fields) = (start.split_once(" (")?, rest.split(' ').collect::<Vec<_>>());
-    Some(Status {
-        id: id.parse().ok()?,
-        name: name.into(),
-        parent: fields.get(1)?.parse().ok()?,
-        session: fields.get(3)?.parse().ok()?,
-        start: fields.get(19)?.parse().ok()?,
-        is_zombie: fields[0] == "Z",
-    })
+    let (name, rest) = text.split_once(" (")?.1.rsplit_once(") ")?;
+    Some((name.into(), rest.split(' ').nth(1)?.parse().ok()?))
 }
 
-fn each_number(folder: &Descriptor, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+fn each_numeric_entry(
+    folder: &Descriptor,
+    mut visit: impl FnMut(&str) -> Result<()>,
+) -> Result<()> {
     let mut space = vec![MaybeUninit::uninit(); 4096];
     let mut entries = RawDir::new(folder, &mut space);
     while let Some(entry) = entries.next() {
@@ -57,147 +44,67 @@ fn each_number(folder: &Descriptor, mut visit: impl FnMut(&str) -> Result<()>) -
     Ok(())
 }
 
+/// Passes `visit` the name of each process's folder.
 pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    each_number(&open_to_read(c"/proc")?, visit)
+    each_numeric_entry(&open_to_read(c"/proc")?, visit)
 }
 
-/// The inode of the caller's PID namespace.
-pub fn pid_namespace() -> Result<u32> {
-    rustix::fs::stat(c"/proc/self/ns/pid").map(|namespace| namespace.st_ino as u32)
-}
-
-/// libc gives each of its threads such a list, and the kernel starts every new task without one.
-pub fn has_robust_list() -> Result<bool> {
-    let (mut head, mut len) = (0usize, 0usize);
-    let (head_at, len_at) = (&raw mut head as usize, &raw mut len as usize);
-    // SAFETY: the kernel writes one word to each.
-    let ask = || unsafe { real::syscall(libc::SYS_get_robust_list, 0, head_at, len_at, 0, 0, 0) };
-    errno::kept(|| errno::from_c(ask()))?;
-    Ok(head != 0)
-}
-
-pub enum OpenFile {
-    /// With its inode.
-    Socket(u64),
-    EpollSet,
-}
-
-impl Status {
-    /// Passes `visit` the folder under `/proc`, the number and the kind of each such file that the process has open.
-    pub fn each_file(
-        &self,
-        mut visit: impl FnMut(&str, i32, OpenFile) -> Result<()>,
-    ) -> Result<()> {
-        let process = self.id.to_string();
-        let mut list = |task: &str| each_file_of(task, |fd, file| visit(task, fd, file));
-        if !self.is_zombie {
-            return list(&process);
-        }
-        each_number(
-            &open_to_read(format!("/proc/{process}/task"))?,
-            |thread| match thread == process {
-                true => Ok(()),
-                false => list(&format!("{process}/task/{thread}")),
-            },
-        )
-    }
-}
-
-fn each_file_of(task: &str, mut visit: impl FnMut(i32, OpenFile) -> Result<()>) -> Result<()> {
-    let folder = open_to_read(format!("/proc/{task}/fd"))?;
-    let parse = |link: &[u8]| {
-        if link == b"anon_inode:[eventpoll]" {
-            return Some(OpenFile::EpollSet);
-        }
+/// Passes `visit` the fd and the inode of each socket that this process has open.
+pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
+    let folder = open_to_read(c"/proc/self/fd")?;
+    let inode = |link: &[u8]| {
         let digits = link.strip_prefix(b"socket:[")?.strip_suffix(b"]")?;
-        str::from_utf8(digits)
-            .ok()?
-            .parse()
-            .ok()
-            .map(OpenFile::Socket)
+        str::from_utf8(digits).ok()?.parse().ok()
     };
-    each_number(&folder, |name| {
+    each_numeric_entry(&folder, |name| {
         let mut link = [0u8; 32];
         let len = match readlinkat_raw(&folder, name, &mut link) {
             Err(Errno::NOENT) => 0,
             other => other?,
         };
-        match (name.parse(), parse(&link[..len])) {
-            (Ok(fd), Some(file)) => visit(fd, file),
-            _ => Ok(()),
-        }
-    })
-}
-
-/// Passes `visit` the number and the inode of each socket that the process has open.
-pub fn each_socket_of(process: &str, mut visit: impl FnMut(i32, u64)) -> Result<()> {
-    each_file_of(process, |fd, file| {
-        if let OpenFile::Socket(inode) = file {
+        if let (Ok(fd), Some(inode)) = (name.parse(), inode(&link[..len])) {
             visit(fd, inode);
         }
         Ok(())
     })
 }
 
-/// Where each of the first few record locks of an open file starts.
-pub fn lock_offsets(task: &str, fd: i32) -> Result<Vec<i64>> {
-    let mut text = vec![0; 1024];
-    let len = match open_to_read(format!("/proc/{task}/fdinfo/{fd}"))
-        .and_then(|file| read(file, &mut text[..]))
-    {
-        Err(Errno::NOENT) => 0,
-        other => other?,
-    };
-    let text = String::from_utf8_lossy(&text[..len]);
-    let start = |line: &str| line.strip_prefix("lock:")?.rsplit(' ').nth(1)?.parse().ok();
-    Ok(text.lines().filter_map(start).collect())
-}
-
-/// Unlike [`super::is_single_threaded`], it knows of threads that have ended or stayed in a parent.
+/// Unlike [`is_single_threaded`], this knows of threads that have ended or stayed in a parent.
 pub fn has_other_threads() -> bool {
     // The folder has a link for each thread, and two of its own.
-    let is_alone = || rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
-    !super::is_single_threaded() && !is_alone()
+    let has_one = || rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
+    !is_single_threaded() && !has_one()
 }
 
 /// One line of `/proc/self/maps`.
-pub struct Mapping {
-    pub start: usize,
-    pub end: usize,
+pub struct Mapping<'a> {
+    pub range: Range<usize>,
     pub is_shared: bool,
-    pub is_anonymous: bool,
+    /// A path, a word in brackets, or nothing.
+    pub name: &'a str,
 }
 
-/// It allocates nothing, and `visit` may change the mappings that it has been shown.
-pub fn each_mapping(mut visit: impl FnMut(Mapping)) -> Result<()> {
-    let file = open_to_read(c"/proc/self/maps")?;
-    // The start of a line says all that is needed.
-    let (mut chunk, mut line, mut len) = ([0u8; 4096], [0u8; 128], 0);
-    while let filled @ 1.. = read(&file, &mut chunk)? {
-        for &byte in &chunk[..filled] {
-            if byte == b'\n' {
-                let text = line[..std::mem::take(&mut len)].utf8_chunks().next();
-                text.and_then(|text| parse_mapping(text.valid()))
-                    .map(&mut visit);
-            } else if len < line.len() {
-                line[len] = byte;
-                len += 1;
-            }
-        }
+impl<'a> Mapping<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        let address = |digits| usize::from_str_radix(digits, 16).ok();
+        Some(Self {
+            range: address(start)?..address(end)?,
+            is_shared: fields.next()?.ends_with('s'),
+            name: fields.nth(3).unwrap_or_default().trim_start(),
+        })
     }
-    Ok(())
+
+    pub fn is_anonymous(&self) -> bool {
+        matches!(self.name, "" | "[heap]") || self.name.starts_with("[anon:")
+    }
 }
 
-fn parse_mapping(line: &str) -> Option<Mapping> {
-    let mut fields = line.split_ascii_whitespace();
-    let (start, end) = fields.next()?.split_once('-')?;
-    Some(Mapping {
-        start: usize::from_str_radix(start, 16).ok()?,
-        end: usize::from_str_radix(end, 16).ok()?,
-        is_shared: fields.next()?.ends_with('s'),
-        is_anonymous: fields
-            .nth(3)
-            .is_none_or(|name| name == "[heap]" || name.starts_with("[anon:")),
+/// Reads through `buffer` and allocates nothing. `visit` may change the mappings that it has been shown.
+pub fn each_mapping(buffer: &mut [u8], mut visit: impl FnMut(Mapping<'_>)) -> Result<()> {
+    each_line_in(c"/proc/self/maps", buffer, |line| {
+        _ = Mapping::parse(line).map(&mut visit)
     })
 }
 
@@ -209,12 +116,7 @@ mod tests {
 
     #[test]
     fn a_process_name_cannot_pose_as_other_fields() {
-        let status =
-            parse_status("7 (a) Z 1) S 1 2 33 0 0 0 0 0 0 0 0 0 0 0 0 0 1 0 555 9").unwrap();
-        assert_eq!(
-            (status.id, status.session, status.start, status.is_zombie),
-            (7, 33, 555, false)
-        );
+        assert_eq!(parse_stat("7 (a) Z 1) S 5 2"), Some(("a) Z 1".into(), 5)));
     }
 
     #[test]
@@ -225,14 +127,14 @@ mod tests {
             crate::sys::inode(socket.as_raw_fd()).unwrap(),
         );
         let mut sockets = Vec::new();
-        each_socket_of("self", |fd, inode| sockets.push((fd, inode))).unwrap();
+        each_socket(|fd, inode| sockets.push((fd, inode))).unwrap();
         assert!(sockets.contains(&wanted));
 
         let mut kinds = Vec::new();
-        for address in [sockets.as_ptr().addr(), parse_mapping as *const () as usize] {
-            each_mapping(|mapping| {
-                if (mapping.start..mapping.end).contains(&address) {
-                    kinds.push((mapping.is_anonymous, mapping.is_shared));
+        for address in [sockets.as_ptr().addr(), parse_stat as *const () as usize] {
+            each_mapping(&mut [0; 512], |mapping| {
+                if mapping.range.contains(&address) {
+                    kinds.push((mapping.is_anonymous(), mapping.is_shared));
                 }
             })
             .unwrap();

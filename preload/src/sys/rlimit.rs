@@ -1,11 +1,21 @@
-//! Resource limits, and raising a soft one for a moment.
+//! Reads resource limits. The functions that return a number give `u64::MAX` for no limit.
 
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::RawFd;
 
-use rustix::io::{Errno, Result};
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit};
 
-use crate::sys::{self, getrlimit, sandbox};
+use super::errno;
+use super::syscall::syscall;
+
+/// A limit that a seccomp filter hides counts as none. rustix's version panics if the call fails.
+pub fn getrlimit(resource: Resource) -> Rlimit {
+    let mut limit = [libc::RLIM_INFINITY; 2];
+    // SAFETY: the kernel writes two words there.
+    let _ =
+        errno::kept(|| unsafe { syscall!(libc::SYS_prlimit64, 0, resource, 0, &raw mut limit) });
+    let [current, maximum] = limit.map(|value| (value != libc::RLIM_INFINITY).then_some(value));
+    Rlimit { current, maximum }
+}
 
 pub fn hard_limit(resource: Resource) -> u64 {
     getrlimit(resource).maximum.unwrap_or(u64::MAX)
@@ -15,35 +25,7 @@ pub fn soft_limit(resource: Resource) -> u64 {
     getrlimit(resource).current.unwrap_or(u64::MAX)
 }
 
-/// Runs a step towards a relay. If a soft limit stops it, it runs again with that limit raised for the moment.
-pub fn past_soft_limit<T>(step: &mut dyn FnMut() -> Result<T>) -> Result<T> {
-    let (resource, failure) = match step() {
-        Err(Errno::MFILE) => (Resource::Nofile, Errno::MFILE),
-        Err(Errno::AGAIN) => (Resource::Nproc, Errno::AGAIN),
-        Err(Errno::NOMEM) => (Resource::As, Errno::NOMEM),
-        other => return other,
-    };
-    let before = getrlimit(resource);
-    let (current, maximum) = (before.maximum, before.maximum);
-    let raised = Rlimit { current, maximum };
-    if raised == before || sandbox::has_met_deadly_filter() || setrlimit(resource, raised).is_err()
-    {
-        return Err(failure);
-    }
-    let result = past_soft_limit(step);
-    // Another thread may have set it meanwhile.
-    if getrlimit(resource) == raised {
-        let _ = setrlimit(resource, before);
-    }
-    result
-}
-
-/// As [`sys::replace`], for a number that may be above the soft limit by now.
-pub fn replace_fd(target: RawFd, file: impl AsFd) {
-    let _ = past_soft_limit(&mut || {
-        let is_allowed = (target as u64) < soft_limit(Resource::Nofile);
-        is_allowed
-            .then(|| sys::replace(target, &file))
-            .ok_or(Errno::MFILE)
-    });
+/// No fd is this high, unless the program has lowered its limit since it opened one.
+pub fn hard_fd_limit() -> RawFd {
+    hard_limit(Resource::Nofile).min(RawFd::MAX as u64) as RawFd
 }

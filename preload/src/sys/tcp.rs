@@ -1,17 +1,18 @@
-//! What we ask of, and do to, the kernel's TCP socket.
+//! Reads the state, the counts and the options of a kernel TCP socket, and changes a few of them.
 
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use rsocket_core::config::stats::diag::Info;
-use rustix::event::PollFlags;
+use libc::{AF_INET, AF_INET6};
+use rsocket_core::config::stats::diag::TcpInfo;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, Shutdown, ipproto, sockopt};
+use zerocopy::IntoBytes;
 
-use super::sleep::glance_at;
-use super::{borrow, errno};
-use crate::runtime::real;
+use super::file::borrow;
+use super::{direct, errno};
 
 pub const SIOCATMARK: libc::c_ulong = 0x8905;
 pub const SIOCOUTQNSD: libc::c_ulong = 0x894b;
@@ -28,7 +29,7 @@ pub fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     let mut len = size_of::<T>() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes.
     errno::from_c(unsafe {
-        real::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len)
+        direct::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len)
     })?;
     if len as usize != size_of::<T>() {
         return Err(Errno::NOPROTOOPT);
@@ -37,7 +38,13 @@ pub fn option<T>(fd: RawFd, level: i32, name: i32) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-pub fn info(fd: RawFd) -> Result<Info> {
+/// A refusal is ignored. A caller that must know reads the option back.
+pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) {
+    // SAFETY: the kernel reads at most the slice.
+    unsafe { direct::setsockopt(fd, level, name, value.as_ptr().cast(), value.len() as _) };
+}
+
+pub fn info(fd: RawFd) -> Result<TcpInfo> {
     option(fd, libc::IPPROTO_TCP, libc::TCP_INFO)
 }
 
@@ -64,13 +71,9 @@ pub fn type_of_service(fd: RawFd) -> Option<u8> {
 
 /// A new TCP socket for the program, with the flags of `accept4`.
 pub fn new_socket(is_ipv6: bool, flags: i32) -> Result<usize> {
-    let family = if is_ipv6 {
-        libc::AF_INET6
-    } else {
-        libc::AF_INET
-    };
+    let family = if is_ipv6 { AF_INET6 } else { AF_INET };
     // SAFETY: it takes no pointers.
-    errno::from_c(unsafe { real::socket(family, libc::SOCK_STREAM | flags, 0) })
+    errno::from_c(unsafe { direct::socket(family, libc::SOCK_STREAM | flags, 0) })
 }
 
 /// Whether `SO_LINGER` asks for a reset at the last `close`.
@@ -94,7 +97,7 @@ pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
     Some((local_address(fd)?, peer.try_into().ok()?))
 }
 
-/// Whether NAT has changed the address that was called. Without connection tracking it has not.
+/// Whether NAT has changed the address that was connected to. Without connection tracking it has not.
 pub(super) fn is_redirected(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> bool {
     let called = match local.ip().to_canonical() {
         IpAddr::V4(_) => sockopt::ip_original_dst(borrow(fd)).map(SocketAddr::from),
@@ -112,7 +115,7 @@ pub fn queued(fd: RawFd) -> usize {
 fn count(fd: RawFd, request: libc::c_ulong) -> usize {
     let mut count: i32 = 0;
     // SAFETY: each of our requests writes one integer.
-    unsafe { real::ioctl(fd, request, (&raw mut count).cast()) };
+    unsafe { direct::ioctl(fd, request, (&raw mut count).cast()) };
     count as usize
 }
 
@@ -124,18 +127,25 @@ pub fn is_at_urgent_mark(fd: RawFd) -> bool {
     count(fd, SIOCATMARK) != 0
 }
 
-/// A socket whose error has yet to be read counts as open, since a write would give that first.
+/// Unlike `SO_ERROR`, this leaves the error for the program to read.
+fn has_pending_error(fd: RawFd) -> bool {
+    let mut fds = [PollFd::from_borrowed_fd(borrow(fd), PollFlags::empty())];
+    poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().contains(PollFlags::ERR)
+}
+
+/// Whether this end has sent FIN or can send no more. A socket whose error has yet to be read counts as open,
+/// since a write would give that error first.
 pub fn has_shut_writing(fd: RawFd) -> bool {
     info(fd).is_ok_and(|info| match info.state {
-        CLOSED => !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR),
+        CLOSED => !has_pending_error(fd),
         state => FIN_WAIT.contains(&state) || [LAST_ACK, CLOSING].contains(&state),
     })
 }
 
-/// A socket that was reset counts as having had one, once its error has been read.
-pub fn has_received_fin(fd: RawFd, info: &Info) -> bool {
+/// Whether the peer's FIN has come. A reset counts as one, once its error has been read.
+pub fn has_received_fin(fd: RawFd, info: &TcpInfo) -> bool {
     match info.state {
-        CLOSED => !glance_at(fd, PollFlags::empty()).contains(PollFlags::ERR),
+        CLOSED => !has_pending_error(fd),
         state => [CLOSE_WAIT, LAST_ACK, CLOSING].contains(&state),
     }
 }
@@ -145,8 +155,8 @@ pub fn written(fd: RawFd) -> Result<u64> {
     Ok(info(fd)?.written())
 }
 
-/// As [`written`], which counts a segment again each time that this host drops it on its way out,
-/// as a firewall does. This is exact, but takes in the SYN of an end that connected.
+/// The sequence numbers used so far. [`written`] counts a segment again each time that this host drops it on its
+/// way out, as a firewall does. This count is exact, but includes the SYN of an end that connected.
 pub fn sequence_used(fd: RawFd) -> Option<u64> {
     (0..8).find_map(|_| {
         let (before, queued, after) = (info(fd).ok()?, unacknowledged(fd), info(fd).ok()?);
@@ -159,7 +169,7 @@ pub fn sequence_used(fd: RawFd) -> Option<u64> {
 /// once the peer has stopped sending.
 pub fn read_so_far(fd: RawFd) -> Result<Option<std::ops::RangeInclusive<u64>>> {
     let (before, queued, after) = (info(fd)?, queued(fd) as u64, info(fd)?);
-    let read = |info: &Info| info.bytes_received.saturating_sub(queued);
+    let read = |info: &TcpInfo| info.bytes_received.saturating_sub(queued);
     let receiving = after.state == ESTABLISHED || FIN_WAIT.contains(&after.state);
     Ok(receiving.then(|| read(&before)..=read(&after)))
 }
@@ -192,12 +202,6 @@ pub const RESET_ON_CLOSE: Linger = [1, 0];
 /// Sets `SO_LINGER` and returns its old value.
 pub fn swap_linger(fd: RawFd, linger: Linger) -> Linger {
     let before = option(fd, libc::SOL_SOCKET, libc::SO_LINGER).unwrap_or(NO_LINGER);
-    super::settings::set(
-        fd,
-        libc::SOL_SOCKET,
-        libc::SO_LINGER,
-        &linger,
-        size_of::<Linger>() as _,
-    );
+    set_option(fd, libc::SOL_SOCKET, libc::SO_LINGER, linger.as_bytes());
     before
 }

@@ -1,32 +1,30 @@
-//! What a forked child does about its parent's other threads.
+//! System calls about the threads of this process.
 
-use std::os::fd::RawFd;
+use rustix::io::Result;
 
-use crate::fd::tags;
+use super::errno;
+use super::syscall::syscall;
 
-/// Closes a descriptor whose owner was another thread, and is never dropped.
-pub fn close_orphan(fd: RawFd) {
-    tags::clear(fd, tags::PRIVATE | tags::GHOST);
-    // SAFETY: nothing uses or closes it again.
-    unsafe { rustix::io::close(fd) }
+fn signal(thread: i32, signal: i32) -> Result<usize> {
+    let process = rustix::process::getpid().as_raw_pid();
+    // SAFETY: the call takes no pointers.
+    unsafe { syscall!(libc::SYS_tgkill, process, thread, signal) }
 }
 
 /// Sends a signal to the calling thread.
-pub fn raise(signal: i32) {
-    let process = rustix::process::getpid().as_raw_pid() as usize;
-    let thread = rustix::thread::gettid().as_raw_pid() as usize;
-    // SAFETY: it takes no pointers.
-    unsafe {
-        crate::runtime::real::syscall(libc::SYS_tgkill, process, thread, signal as usize, 0, 0, 0)
-    };
+pub fn raise(number: i32) {
+    let _ = signal(rustix::thread::gettid().as_raw_pid(), number);
 }
 
 /// Whether this process has a thread with the kernel's id `thread`.
 pub fn exists(thread: i32) -> bool {
-    let (process, thread) = (
-        rustix::process::getpid().as_raw_pid() as usize,
-        thread as usize,
-    );
-    // SAFETY: signal 0 only asks.
-    unsafe { crate::runtime::real::syscall(libc::SYS_tgkill, process, thread, 0, 0, 0, 0) == 0 }
+    signal(thread, 0).is_ok()
+}
+
+/// libc gives each of its threads a robust futex list, and the kernel starts every new task without one.
+pub fn has_robust_list() -> Result<bool> {
+    let (mut head, mut len) = (0usize, 0usize);
+    // SAFETY: the kernel writes one word to each.
+    errno::kept(|| unsafe { syscall!(libc::SYS_get_robust_list, 0, &raw mut head, &raw mut len) })?;
+    Ok(head != 0)
 }

@@ -1,4 +1,4 @@
-//! The structures of libibverbs that we fill in or look into.
+//! The structures of libibverbs that we fill in or read, as `<infiniband/verbs.h>` has them.
 
 use std::ffi::{c_int, c_void};
 
@@ -6,7 +6,6 @@ use rsocket_verbs::Segment;
 use zerocopy::FromZeros;
 
 use crate::kernel::abi::WorkCompletion;
-use crate::kernel::layout::c_layout;
 
 // A completion queue's tag travels in a pointer.
 const _: () = assert!(size_of::<usize>() == size_of::<u64>());
@@ -14,6 +13,7 @@ const _: () = assert!(size_of::<usize>() == size_of::<u64>());
 pub enum Device {}
 pub enum Pd {}
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub union Element {
     pub qp: *mut Qp,
@@ -24,9 +24,10 @@ type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut WorkCompletion) -> c_int
 type ReqNotifyCq = unsafe extern "C" fn(*mut Cq, c_int) -> c_int;
 type Post<W> = unsafe extern "C" fn(*mut Qp, *mut W, *mut *mut W) -> c_int;
 
-c_layout! {
+rsocket_sys::c_layout! {
+    #![derive(Clone, Copy)]
+
     /// The data path has no symbols: the header calls the driver through this table.
-    #[derive(Clone, Copy)]
     struct Operations => "ibv_context_ops" {
         _before_poll: [usize; 11],
         poll_cq: PollCq,

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use once_cell::race::OnceBox;
+use rsocket_sys::generation::generation;
 use rsocket_verbs::{Error, Result};
 use rustix::io::Errno;
 use rustix::thread::{Timespec, nanosleep};
@@ -14,7 +15,6 @@ use super::abi::{
     AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Mr, Pd, PortAttr, Qp, QpAttr,
     QpInitAttr,
 };
-use crate::kernel::Process;
 use crate::kernel::abi::GidEntry;
 
 const FILE: &CStr = c"libibverbs.so.1";
@@ -24,14 +24,14 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
 }
 
-/// Never unloaded, and never blocks, so a forked child can use it or load its own.
+/// The library is never unloaded. The cell never blocks, so a forked child can use it too.
 static LIBRARY: OnceBox<Library> = OnceBox::new();
-/// The generation of the process that has a thread listing devices, or zero.
-static LISTER: AtomicU64 = AtomicU64::new(0);
+/// The fork generation of the process that has a thread listing devices, or zero.
+static LISTER: AtomicU32 = AtomicU32::new(0);
 
 type QueryGidTable = unsafe extern "C" fn(*mut Context, *mut GidEntry, usize, u32, usize) -> isize;
 
-/// Most of these names have an older version too, with other structures.
+/// Declares the functions by symbol version: most have an older one too, with other structures.
 macro_rules! functions {
     ($($version:literal $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Library {
@@ -86,7 +86,7 @@ impl Library {
     }
 
     fn load(file: &CStr) -> Result<Self> {
-        let _call = Call::begin();
+        let _guard = CallGuard::begin();
         // SAFETY: the name is a C string, and the library's constructors need nothing of us.
         let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if handle.is_null() {
@@ -95,11 +95,11 @@ impl Library {
         Self::bind(handle)
     }
 
-    /// The caller owns the context.
-    pub fn open(&self, name: &str, process: Process) -> Result<*mut Context> {
-        let _call = Call::begin();
+    /// Opens the device with this name. The caller owns the context.
+    pub fn open(&self, name: &str) -> Result<*mut Context> {
+        let _guard = CallGuard::begin();
         let mut count = 0;
-        let list = alone(process, || {
+        let list = with_listing_lock(|| {
             // SAFETY: `count` is writable.
             pointer(unsafe { (self.ibv_get_device_list)(&mut count) })
         })?;
@@ -122,10 +122,11 @@ impl Library {
     }
 }
 
-/// The library lists devices under a global lock, which a fork can leave held for ever.
-fn alone<T>(process: Process, list: impl FnOnce() -> T) -> Result<T> {
-    while let Err(lister) = LISTER.compare_exchange(0, process.generation(), Acquire, Acquire) {
-        if lister != process.generation() {
+/// Runs `list` on one thread at a time. libibverbs lists devices under a global lock, which a fork
+/// can leave held for ever, so a child that was forked meanwhile gets an error and does not hang.
+fn with_listing_lock<T>(list: impl FnOnce() -> T) -> Result<T> {
+    while let Err(lister) = LISTER.compare_exchange(0, generation(), Acquire, Acquire) {
+        if lister != generation() {
             let cause = "this process was forked while another thread was inside libibverbs";
             return Err(Error::Driver(cause.to_owned()));
         }
@@ -163,15 +164,15 @@ fn loader_error() -> Error {
     ))
 }
 
-/// Lasts as long as calls into the library do. They reach `read`, `write` and `close`, where a
-/// cancellation would unwind through us, and they change the program's `errno`.
-pub struct Call {
+/// Turns off thread cancellation, and saves `errno`, during calls into the library. Those reach
+/// `read`, `write` and `close`, where a cancellation would unwind through us.
+pub struct CallGuard {
     cancellation: c_int,
     errno: *mut c_int,
     saved_errno: c_int,
 }
 
-impl Call {
+impl CallGuard {
     #[inline]
     pub fn begin() -> Self {
         let mut cancellation = 0;
@@ -188,7 +189,7 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for CallGuard {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: as in `begin`; the pointer keeps `self` on that thread.
@@ -210,6 +211,7 @@ fn last_errno() -> Errno {
     to_errno(std::io::Error::last_os_error().raw_os_error().unwrap_or(0))
 }
 
+/// Checks the result of a function that returns null and sets `errno` when it fails.
 pub fn pointer<T>(result: *mut T) -> Result<*mut T, Errno> {
     if result.is_null() {
         Err(last_errno())

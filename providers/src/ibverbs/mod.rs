@@ -1,11 +1,12 @@
-//! Any card, through libibverbs and its vendor's driver. The library is loaded when the first device
-//! is opened, and its drivers order memory for their cards when they post and poll.
+//! The `ibverbs` provider: any NIC, through libibverbs and its vendor's driver. The library is
+//! loaded when the first device is opened. Its drivers issue the memory barriers that their NICs
+//! need when they post and poll.
 #![allow(unsafe_code)]
 
 pub mod abi;
-mod change;
-mod handles;
 mod library;
+mod owned;
+mod transition;
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,80 +18,71 @@ use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Wind
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 
-use self::handles::{Destroy, Handle, take_over};
-use self::library::{Call, Library, pointer, status};
+use self::library::{CallGuard, Library, pointer, status};
+use self::owned::{Owned, take_over};
 use crate::kernel::abi::{GidEntry, QPT_RC, WorkCompletion};
+use crate::kernel::driver::{AsyncEvent, Driver, Limits, unless_empty};
+use crate::kernel::provider::Kernel;
 use crate::kernel::sysfs::Listing;
-use crate::kernel::{
-    AsyncEvent, Change, Data, Driver, Kernel, Limits, Port, Process, Work, is_pair_failure,
-    unless_empty,
-};
+use crate::kernel::transition::{ModifyQp, RawPort};
+use crate::kernel::work::{WorkData, WorkRequest};
 
 pub type Ibverbs = Kernel<Context>;
 
-/// Receives in one call, and so under one lock and one doorbell.
+/// How many receives are posted in one call, and so under one lock and with one doorbell.
 const BATCH: usize = 64;
 
 pub struct Context {
-    handle: Handle<abi::Context>,
+    context: Owned<abi::Context>,
     operations: abi::Operations,
     file: Descriptor,
     _events: Descriptor,
 }
 
-pub struct Channel {
-    handle: Handle<abi::CompChannel>,
-    _descriptor: Arc<Descriptor>,
-}
+/// The descriptor is held so that it outlives the library's object.
+type Channel = (Owned<abi::CompChannel>, Arc<Descriptor>);
 
-/// Calls a function of the library, or of its driver, and checks the result with `$check`.
+/// Calls a function of libibverbs that returns a status.
 macro_rules! call {
-    ($check:ident, $function:expr, $($argument:expr),*) => {{
-        let _call = Call::begin();
-        $check(($function)($($argument),*))
+    ($this:ident.$function:ident($($argument:expr),*)) => {{
+        let _guard = CallGuard::begin();
+        status(($this.context.library.$function)($($argument),*))
+            .map_err(Error::from_call(stringify!($function)))
     }};
 }
 
-impl Context {
-    fn library(&self) -> &'static Library {
-        self.handle.library
-    }
-
-    /// # Safety
-    /// As for [`Handle::new`].
-    unsafe fn own<T: Destroy>(
-        &self,
-        call: &'static str,
-        made: Result<*mut T, Errno>,
-    ) -> Result<Handle<T>> {
-        let raw = made.map_err(Error::from_call(call))?;
-        // SAFETY: the caller vouches for it.
-        Ok(unsafe { Handle::new(raw, self.library(), self.handle.process) })
-    }
+/// Calls a function of libibverbs that returns a new object, and takes ownership of that.
+macro_rules! create {
+    ($this:ident.$function:ident($($argument:expr),*)) => {{
+        let (_guard, library) = (CallGuard::begin(), $this.context.library);
+        pointer((library.$function)($($argument),*))
+            .map(|raw| Owned::new(raw, library))
+            .map_err(Error::from_call(stringify!($function)))
+    }};
 }
 
 impl Driver for Context {
     const NAME: &str = "ibverbs";
 
-    type Domain = Handle<abi::Pd>;
-    type Region = Handle<abi::Mr>;
+    type Domain = Owned<abi::Pd>;
+    type Region = Owned<abi::Mr>;
     type Channel = Channel;
-    type Queue = Handle<abi::Cq>;
-    type Pair = Handle<abi::Qp>;
+    type Queue = Owned<abi::Cq>;
+    type Pair = Owned<abi::Qp>;
 
     fn open(listing: &Listing) -> Result<Self> {
-        let (library, process) = (Library::get()?, Process::current()?);
-        let raw = library.open(&listing.name, process)?;
+        let library = Library::get()?;
+        let raw = library.open(&listing.name)?;
         // SAFETY: the context is new and ours alone, with both of its descriptors open.
         unsafe {
-            let handle = Handle::new(raw, library, process);
+            let context = Owned::new(raw, library);
             let file = take_over(&raw mut (*raw).cmd_fd);
             let events = take_over(&raw mut (*raw).async_fd);
             Ok(Self {
                 operations: (*raw).ops,
                 file: file?,
                 _events: events?,
-                handle,
+                context,
             })
         }
     }
@@ -102,15 +94,7 @@ impl Driver for Context {
     fn limits(&self) -> Result<Limits> {
         let mut device = abi::DeviceAttr::new_zeroed();
         // SAFETY: the context is live, and the attributes are writable.
-        unsafe {
-            call!(
-                status,
-                self.library().ibv_query_device,
-                self.handle.raw(),
-                &mut device
-            )
-        }
-        .map_err(Error::from_call("ibv_query_device"))?;
+        unsafe { call!(self.ibv_query_device(self.context.raw(), &mut device)) }?;
         Ok(Limits {
             ports: device.phys_port_cnt,
             requests: device.max_qp_wr,
@@ -121,20 +105,11 @@ impl Driver for Context {
         })
     }
 
-    fn port(&self, number: u8) -> Result<Port> {
+    fn port(&self, number: u8) -> Result<RawPort> {
         let mut port = abi::PortAttr::new_zeroed();
         // SAFETY: the context is live, and the attributes are writable.
-        unsafe {
-            call!(
-                status,
-                self.library().ibv_query_port,
-                self.handle.raw(),
-                number,
-                &mut port
-            )
-        }
-        .map_err(Error::from_call("ibv_query_port"))?;
-        Ok(Port {
+        unsafe { call!(self.ibv_query_port(self.context.raw(), number, &mut port)) }?;
+        Ok(RawPort {
             state: port.state as u8,
             link_layer: port.link_layer,
             flags: port.flags,
@@ -146,17 +121,17 @@ impl Driver for Context {
     }
 
     fn gids(&self, into: &mut [GidEntry]) -> Option<usize> {
-        let query = self.library().query_gid_table?;
+        let query = self.context.library.query_gid_table?;
         let (room, size) = (into.len(), size_of::<GidEntry>());
-        let _call = Call::begin();
+        let _guard = CallGuard::begin();
         // SAFETY: the context is live, and `room` entries of that size are writable.
-        let count = unsafe { query(self.handle.raw(), into.as_mut_ptr(), room, 0, size) };
+        let count = unsafe { query(self.context.raw(), into.as_mut_ptr(), room, 0, size) };
         count.try_into().ok()
     }
 
     fn next_event(&self) -> Result<Option<AsyncEvent>> {
-        let library = self.library();
-        let _call = Call::begin();
+        let library = self.context.library;
+        let _guard = CallGuard::begin();
         let mut event = abi::AsyncEvent {
             element: abi::Element {
                 qp: ptr::null_mut(),
@@ -164,13 +139,13 @@ impl Driver for Context {
             event_type: 0,
         };
         // SAFETY: the context is live, and the event is writable.
-        let read = status(unsafe { (library.ibv_get_async_event)(self.handle.raw(), &mut event) });
+        let read = status(unsafe { (library.ibv_get_async_event)(self.context.raw(), &mut event) });
         Ok(unless_empty("ibv_get_async_event", read)?.map(|()| {
             let kind = event.event_type;
             // SAFETY: the kind says what the element is, and destroying a pair waits for the
             // acknowledgement.
             unsafe {
-                let subject = if is_pair_failure(kind) {
+                let subject = if AsyncEvent::is_pair_failure(kind) {
                     (*event.element.qp).qp_context as u64
                 } else {
                     event.element.port_num as u64
@@ -182,9 +157,8 @@ impl Driver for Context {
     }
 
     fn create_domain(&self) -> Result<Self::Domain> {
-        let create = self.library().ibv_alloc_pd;
         // SAFETY: the context is live, and the domain is new.
-        unsafe { self.own("ibv_alloc_pd", call!(pointer, create, self.handle.raw())) }
+        unsafe { create!(self.ibv_alloc_pd(self.context.raw())) }
     }
 
     fn register(
@@ -198,15 +172,7 @@ impl Driver for Context {
         // Relaxed ordering is not asked for: a message must not overtake the writes before it.
         // SAFETY: the domain is live, the region is new, and the memory expects a device's writes.
         let (region, local, remote) = unsafe {
-            let made = call!(
-                pointer,
-                self.library().ibv_reg_mr,
-                domain.raw(),
-                start,
-                len,
-                access.bits()
-            );
-            let region = self.own("ibv_reg_mr", made)?;
+            let region = create!(self.ibv_reg_mr(domain.raw(), start, len, access.bits()))?;
             let raw = region.raw();
             (region, (*raw).lkey, (*raw).rkey)
         };
@@ -215,32 +181,19 @@ impl Driver for Context {
 
     fn create_channel(&self) -> Result<(Channel, Arc<Descriptor>)> {
         // SAFETY: the context is live, and the channel is new, with an open descriptor.
-        let (descriptor, handle) = unsafe {
-            let made = call!(
-                pointer,
-                self.library().ibv_create_comp_channel,
-                self.handle.raw()
-            );
-            let handle = self.own("ibv_create_comp_channel", made)?;
-            (Arc::new(take_over(&raw mut (*handle.raw()).fd)?), handle)
+        let (descriptor, channel) = unsafe {
+            let channel = create!(self.ibv_create_comp_channel(self.context.raw()))?;
+            (Arc::new(take_over(&raw mut (*channel.raw()).fd)?), channel)
         };
-        let _descriptor = Arc::clone(&descriptor);
-        Ok((
-            Channel {
-                handle,
-                _descriptor,
-            },
-            descriptor,
-        ))
+        Ok(((channel, Arc::clone(&descriptor)), descriptor))
     }
 
     fn next_tag(&self, channel: &Channel) -> Result<Option<u64>> {
-        let library = self.library();
-        let _call = Call::begin();
+        let library = self.context.library;
+        let _guard = CallGuard::begin();
         let (mut queue, mut tag) = (ptr::null_mut(), 0);
         // SAFETY: the channel is live, and both results are writable.
-        let read =
-            unsafe { (library.ibv_get_cq_event)(channel.handle.raw(), &mut queue, &mut tag) };
+        let read = unsafe { (library.ibv_get_cq_event)(channel.0.raw(), &mut queue, &mut tag) };
         Ok(unless_empty("ibv_get_cq_event", status(read))?.map(|()| {
             // SAFETY: destroying the queue waits for this.
             unsafe { (library.ibv_ack_cq_events)(queue, 1) };
@@ -250,28 +203,17 @@ impl Driver for Context {
 
     fn create_queue(&self, capacity: u32, channel: Option<(&Channel, u64)>) -> Result<Self::Queue> {
         let (channel, tag) = channel.map_or((ptr::null_mut(), 0), |(channel, tag)| {
-            (channel.handle.raw(), tag as usize)
+            (channel.0.raw(), tag as usize)
         });
-        let create = self.library().ibv_create_cq;
+        let (context, capacity) = (self.context.raw(), capacity as c_int);
         // SAFETY: the context and any channel are live, and the queue is new.
-        unsafe {
-            let made = call!(
-                pointer,
-                create,
-                self.handle.raw(),
-                capacity as c_int,
-                tag,
-                channel,
-                0
-            );
-            self.own("ibv_create_cq", made)
-        }
+        unsafe { create!(self.ibv_create_cq(context, capacity, tag, channel, 0)) }
     }
 
     #[inline]
     fn poll(&self, queue: &Self::Queue) -> Result<Option<WorkCompletion>, Errno> {
         let mut entry = WorkCompletion::new_zeroed();
-        let _call = Call::begin();
+        let _guard = CallGuard::begin();
         // SAFETY: the queue is live, and one entry is writable.
         match unsafe { (self.operations.poll_cq)(queue.raw(), 1, &mut entry) } {
             0 => Ok(None),
@@ -281,8 +223,9 @@ impl Driver for Context {
     }
 
     fn arm(&self, queue: &Self::Queue) -> Result<()> {
+        let _guard = CallGuard::begin();
         // SAFETY: the queue is live.
-        unsafe { call!(status, self.operations.req_notify_cq, queue.raw(), 0) }
+        status(unsafe { (self.operations.req_notify_cq)(queue.raw(), 0) })
             .map_err(Error::from_call("ibv_req_notify_cq"))
     }
 
@@ -309,13 +252,7 @@ impl Driver for Context {
         };
         // SAFETY: the domain and the queues are live, and the pair is new.
         let (number, pair) = unsafe {
-            let made = call!(
-                pointer,
-                self.library().ibv_create_qp,
-                domain.raw(),
-                &mut wanted
-            );
-            let pair = self.own("ibv_create_qp", made)?;
+            let pair = create!(self.ibv_create_qp(domain.raw(), &mut wanted))?;
             ((*pair.raw()).qp_num, pair)
         };
         capacities.send_requests = wanted.cap.max_send_wr;
@@ -326,27 +263,18 @@ impl Driver for Context {
         Ok((pair, number))
     }
 
-    fn modify(&self, pair: &mut Self::Pair, change: &Change) -> Result<()> {
-        let mut attributes = change::attributes(change);
+    fn modify(&self, pair: &mut Self::Pair, change: &ModifyQp) -> Result<()> {
+        let mut attributes = transition::attributes(change);
         // SAFETY: the pair is live, and the attributes are whole.
-        unsafe {
-            call!(
-                status,
-                self.library().ibv_modify_qp,
-                pair.raw(),
-                &mut attributes,
-                change.mask
-            )
-        }
-        .map_err(Error::from_call("ibv_modify_qp"))
+        unsafe { call!(self.ibv_modify_qp(pair.raw(), &mut attributes, change.attr_mask)) }
     }
 
     #[inline]
-    fn post_send(&self, pair: &mut Self::Pair, work: &Work<'_>) -> Result<(), Errno> {
+    fn post_send(&self, pair: &mut Self::Pair, work: &WorkRequest<'_>) -> Result<(), Errno> {
         let inline;
         let list = match work.data {
-            Data::Segments(list) => list,
-            Data::Inline(bytes) => {
+            WorkData::Segments(list) => list,
+            WorkData::Inline(bytes) => {
                 inline = [Segment {
                     address: bytes.as_ptr().expose_provenance() as u64,
                     len: bytes.len() as u32,
@@ -366,17 +294,10 @@ impl Driver for Context {
             rkey: work.remote.key,
             ..FromZeros::new_zeroed()
         };
+        let (_guard, mut refused) = (CallGuard::begin(), ptr::null_mut());
         // SAFETY: the pair is live, and the request, its list and any inline bytes outlast the
         // call. The device checks other addresses against their keys.
-        unsafe {
-            call!(
-                status,
-                self.operations.post_send,
-                pair.raw(),
-                &mut request,
-                &mut ptr::null_mut()
-            )
-        }
+        status(unsafe { (self.operations.post_send)(pair.raw(), &mut request, &mut refused) })
     }
 
     fn post_receives(
@@ -399,16 +320,9 @@ impl Driver for Context {
                     num_sge: into.len() as c_int,
                 });
             }
+            let (_guard, mut refused) = (CallGuard::begin(), ptr::null_mut());
             // SAFETY: the pair is live, and the chain and its list outlast the call.
-            unsafe {
-                call!(
-                    status,
-                    self.operations.post_recv,
-                    pair.raw(),
-                    first,
-                    &mut ptr::null_mut()
-                )
-            }?;
+            status(unsafe { (self.operations.post_recv)(pair.raw(), first, &mut refused) })?;
             left -= now;
         }
         Ok(())

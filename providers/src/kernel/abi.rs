@@ -1,10 +1,10 @@
-//! Numbers and structures that libibverbs and the kernel have in common.
+//! The constants and structures that libibverbs and the kernel's uverbs interface have in common.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::layout::c_layout;
+rsocket_sys::c_layout! {
+    #![derive(Clone, FromBytes, IntoBytes, Immutable)]
 
-c_layout! {
     const QPS_RESET: u8 = 0 => "IBV_QPS_RESET";
     const QPS_INIT: u8 = 1 => "IBV_QPS_INIT";
     const QPS_RTR: u8 = 2 => "IBV_QPS_RTR";
@@ -83,7 +83,6 @@ c_layout! {
     const EVENT_CLIENT_REREGISTER: u32 = 17 => "IBV_EVENT_CLIENT_REREGISTER";
     const EVENT_GID_CHANGE: u32 = 18 => "IBV_EVENT_GID_CHANGE";
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct WorkCompletion => "ibv_wc" {
         wr_id: u64,
         status: u32,
@@ -97,7 +96,6 @@ c_layout! {
         _addressing: [u8; 8],
     }
 
-    #[derive(Clone, FromBytes, IntoBytes, Immutable)]
     struct GidEntry => "ibv_gid_entry" {
         gid: [u8; 16],
         gid_index: u32,

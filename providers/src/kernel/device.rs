@@ -1,10 +1,11 @@
-//! An open device: its limits, its ports and its events.
+//! An open kernel RDMA device: its limits, its ports and its asynchronous events.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rsocket_sys::generation::ForkGeneration;
 use rsocket_verbs::{
     Capacities, DeviceAttributes, DeviceEvent, Error, Gid, LinkLayer, PortAttributes, PortState,
     Result,
@@ -14,24 +15,39 @@ use rustix::process::{Resource, getrlimit};
 use zerocopy::FromZeros;
 
 use super::abi::{self, GidEntry};
-use super::pair::Health;
+use super::driver::{AsyncEvent, Driver};
 use super::sysfs::{self, Listing};
+use super::transition;
 use super::work::MAX_SEGMENTS;
-use super::{AsyncEvent, Driver, Process, change};
 
-/// No attribute gives the inline limit, so these are tried in turn. Cards gain nothing above the first.
+/// No attribute gives the inline limit, so these are tried in turn. NICs gain nothing above 512.
 const INLINE_SIZES: [u32; 9] = [512, 256, 192, 128, 96, 64, 48, 32, 16];
 /// Room for the GIDs in use: what most hosts need, and then the most that one call can carry.
 const GID_COUNTS: [usize; 2] = [32, u16::MAX as usize / size_of::<GidEntry>()];
-/// The least that a card's queue spends on an entry.
+/// The least that a NIC's queue spends on an entry.
 const ENTRY_BYTES: usize = 64;
+
+/// Shared by a queue pair and its device, so that whoever polls a failed completion, or takes an
+/// event, can fail the pair.
+pub struct PairStatus {
+    /// Names the pair in events. Unlike its number, this is never reused.
+    pub cookie: u64,
+    pub has_failed: AtomicBool,
+}
+
+impl PairStatus {
+    pub fn fail(&self) {
+        self.has_failed.store(true, Relaxed);
+    }
+}
 
 pub struct Device<D> {
     driver: D,
-    process: Process,
+    generation: ForkGeneration,
     pub attributes: DeviceAttributes,
-    /// By number. Locked only to make, drop or fail a pair, and never in a forked child.
-    pairs: Mutex<BTreeMap<u32, Arc<Health>>>,
+    /// The queue pairs by number. Locked only to make, drop or fail one, and never in a forked
+    /// child.
+    pairs: Mutex<BTreeMap<u32, Arc<PairStatus>>>,
     last_cookie: AtomicU64,
     has_broken_queue: AtomicBool,
     is_lost: AtomicBool,
@@ -39,7 +55,6 @@ pub struct Device<D> {
 
 impl<D: Driver> Device<D> {
     pub fn open(listing: &Listing) -> Result<Self> {
-        let process = Process::current()?;
         let driver = D::open(listing)?;
         let limits = driver.limits()?;
         let mut attributes = listing.attributes();
@@ -51,10 +66,10 @@ impl<D: Driver> Device<D> {
         attributes.max_regions = limits.regions;
         attributes.max_reads = limits.reads.try_into().unwrap_or(u8::MAX);
         attributes.max_inline =
-            probe_inline(&driver).map_err(|error| blame_queue(&attributes, error, 1))?;
+            probe_inline(&driver).map_err(|error| as_queue_memlock_error(&attributes, error, 1))?;
         Ok(Self {
             driver,
-            process,
+            generation: ForkGeneration::current(),
             attributes,
             pairs: Mutex::default(),
             last_cookie: AtomicU64::new(0),
@@ -63,10 +78,11 @@ impl<D: Driver> Device<D> {
         })
     }
 
-    /// `None` in a forked child, which would take the parent's completions or spoil its queues.
+    /// The driver, or `None` in a forked child, which would take the parent's completions or
+    /// corrupt its queues.
     #[inline]
     pub fn own_driver(&self) -> Option<&D> {
-        self.process.is_current().then_some(&self.driver)
+        self.generation.is_current().then_some(&self.driver)
     }
 
     pub fn driver(&self) -> Result<&D> {
@@ -75,14 +91,14 @@ impl<D: Driver> Device<D> {
 
     /// Whether this thread should make new objects here.
     pub fn is_usable(&self) -> bool {
-        // This is too short to be a command, but the kernel first compares our credentials with
+        // One byte is too short to be a command, but the kernel first compares our credentials with
         // those that opened the file.
-        self.process.is_current()
+        self.generation.is_current()
             && !self.is_unlinked()
             && rustix::io::write(self.driver.file(), &[0]) != Err(Errno::ACCESS)
     }
 
-    /// Some drivers report no removal, and just wait for their files to be closed.
+    /// Whether the device's file has been removed. Some drivers give no other sign of a removal.
     fn is_unlinked(&self) -> bool {
         rustix::fs::fstat(self.driver.file()).is_ok_and(|file| file.st_nlink == 0)
     }
@@ -100,14 +116,14 @@ impl<D: Driver> Device<D> {
             abi::LINK_LAYER_ETHERNET => LinkLayer::Ethernet,
             _ => LinkLayer::InfiniBand,
         };
-        attributes.mtu = change::mtu_bytes(port.mtu);
+        attributes.mtu = transition::mtu_bytes(port.mtu);
         attributes.max_message = port.max_message;
         attributes.lid = port.lid;
         attributes.gids = self.gids(driver, number, port.gid_table_len as usize);
         Ok(attributes)
     }
 
-    /// The first `len` entries of a port's table.
+    /// The first `len` entries of a port's GID table.
     pub fn gids(&self, driver: &D, port: u8, len: usize) -> Vec<Option<Gid>> {
         let in_use = GID_COUNTS.into_iter().find_map(|room| {
             let mut entries = vec![GidEntry::new_zeroed(); room];
@@ -142,16 +158,16 @@ impl<D: Driver> Device<D> {
                 Ok(Some(event)) => event,
                 Ok(None) if !self.is_unlinked() => return Ok(None),
                 Err(error) if error.errno() != Errno::IO.raw_os_error() => return Err(error),
-                _ => return Ok(self.lose()),
+                _ => return Ok(self.set_lost()),
             };
             let event = match kind {
-                abi::EVENT_DEVICE_FATAL => self.lose(),
+                abi::EVENT_DEVICE_FATAL => self.set_lost(),
                 abi::EVENT_CQ_ERR => Some(DeviceEvent::QueueFailed),
-                _ if is_pair_failure(kind) => {
+                _ if AsyncEvent::is_pair_failure(kind) => {
                     let pairs = self.pairs();
-                    let pair = pairs.iter().find(|(_, health)| health.cookie == subject);
-                    pair.map(|(&number, health)| {
-                        health.fail();
+                    let pair = pairs.iter().find(|(_, status)| status.cookie == subject);
+                    pair.map(|(&number, status)| {
+                        status.fail();
                         DeviceEvent::PairFailed { number }
                     })
                 }
@@ -172,9 +188,9 @@ impl<D: Driver> Device<D> {
         }
     }
 
-    /// Gives the event only once, so that a loop over events ends.
-    fn lose(&self) -> Option<DeviceEvent> {
-        self.pairs().values().for_each(|health| health.fail());
+    /// Fails every queue pair. Gives the event only once, so that a loop over events ends.
+    fn set_lost(&self) -> Option<DeviceEvent> {
+        self.pairs().values().for_each(|status| status.fail());
         (!self.is_lost.swap(true, Relaxed)).then_some(DeviceEvent::Lost)
     }
 
@@ -184,28 +200,25 @@ impl<D: Driver> Device<D> {
 
     #[cold]
     pub fn fail_pair(&self, number: u32) {
-        if let Some(health) = self.pairs().get(&number) {
-            health.fail();
+        if let Some(status) = self.pairs().get(&number) {
+            status.fail();
         }
     }
 
-    pub fn next_cookie(&self) -> u64 {
-        self.last_cookie.fetch_add(1, Relaxed) + 1
+    pub fn new_pair_status(&self) -> Arc<PairStatus> {
+        Arc::new(PairStatus {
+            cookie: self.last_cookie.fetch_add(1, Relaxed) + 1,
+            has_failed: AtomicBool::new(false),
+        })
     }
 
-    pub fn pairs(&self) -> MutexGuard<'_, BTreeMap<u32, Arc<Health>>> {
+    pub fn pairs(&self) -> MutexGuard<'_, BTreeMap<u32, Arc<PairStatus>>> {
         self.pairs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-pub fn is_pair_failure(event: u32) -> bool {
-    matches!(
-        event,
-        abi::EVENT_QP_FATAL | abi::EVENT_QP_REQ_ERR | abi::EVENT_QP_ACCESS_ERR
-    )
-}
-
-/// A driver refuses a size before it spends anything, so this makes one tiny pair in all.
+/// Finds the inline limit by trial. A driver refuses a size before it allocates anything, so this
+/// makes one tiny pair in all.
 fn probe_inline<D: Driver>(driver: &D) -> Result<u32> {
     let domain = driver.create_domain()?;
     let queue = driver.create_queue(2, None)?;
@@ -223,8 +236,9 @@ fn probe_inline<D: Driver>(driver: &D) -> Result<u32> {
     largest.map_or_else(|| attempt(0), Ok)
 }
 
-/// The kernel says only `ENOMEM` when pinning memory would pass the limit, or `EPERM` if that is zero.
-pub fn blame_limit(error: Error, bytes: usize) -> Error {
+/// Names `RLIMIT_MEMLOCK` as the cause of a failure to pin `bytes`. The kernel says only `ENOMEM`,
+/// or `EPERM` if the limit is zero.
+pub fn as_memlock_error(error: Error, bytes: usize) -> Error {
     match (
         Errno::from_raw_os_error(error.errno()),
         getrlimit(Resource::Memlock).current,
@@ -234,13 +248,11 @@ pub fn blame_limit(error: Error, bytes: usize) -> Error {
     }
 }
 
-/// A card's queues are pinned as well.
-pub fn blame_queue(device: &DeviceAttributes, error: Error, entries: u32) -> Error {
+/// As [`as_memlock_error`], for a failure to create a queue, which a NIC pins too.
+pub fn as_queue_memlock_error(device: &DeviceAttributes, error: Error, entries: u32) -> Error {
     if device.is_software {
         return error;
     }
-    blame_limit(
-        error,
-        (entries as usize * ENTRY_BYTES).next_multiple_of(4096),
-    )
+    let bytes = (entries as usize * ENTRY_BYTES).next_multiple_of(4096);
+    as_memlock_error(error, bytes)
 }

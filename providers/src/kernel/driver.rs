@@ -1,15 +1,16 @@
-//! What differs between the ways of reaching a device.
+//! The [`Driver`] trait: what differs between reaching a NIC through libibverbs and directly.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rsocket_sys::Descriptor;
-use rsocket_verbs::{Access, Capacities, RegionKeys, Result, Segment, Window};
+use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Window};
 use rustix::io::Errno;
 
-use super::abi::{GidEntry, WorkCompletion};
+use super::abi::{self, GidEntry, WorkCompletion};
 use super::sysfs::Listing;
-use super::{Change, Work};
+use super::transition::{ModifyQp, RawPort};
+use super::work::WorkRequest;
 
 /// An open device. No method is called in a forked child, but anything may be dropped there, which
 /// must leave the kernel's object alone. Objects are dropped before those they were made from.
@@ -26,9 +27,9 @@ pub trait Driver: Send + Sync + Sized + 'static {
     /// The device's uverbs file.
     fn file(&self) -> BorrowedFd<'_>;
     fn limits(&self) -> Result<Limits>;
-    fn port(&self, port: u8) -> Result<Port>;
-    /// Fetches the entries in use on all ports in one call, and counts them. Gives `None` if they
-    /// do not fit, or there is no such call.
+    fn port(&self, port: u8) -> Result<RawPort>;
+    /// Fetches the GID entries in use on all ports in one call, and counts them. Gives `None` if
+    /// they do not fit, or there is no such call.
     fn gids(&self, into: &mut [GidEntry]) -> Option<usize>;
     fn next_event(&self) -> Result<Option<AsyncEvent>>;
 
@@ -41,7 +42,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     ) -> Result<(Self::Region, RegionKeys)>;
 
     fn create_channel(&self) -> Result<(Self::Channel, Arc<Descriptor>)>;
-    /// The tag of a queue that has raised its event.
+    /// Takes one event from the channel without blocking, and returns its queue's tag.
     fn next_tag(&self, channel: &Self::Channel) -> Result<Option<u64>>;
 
     fn create_queue(
@@ -62,9 +63,9 @@ pub trait Driver: Send + Sync + Sized + 'static {
         capacities: &mut Capacities,
         cookie: u64,
     ) -> Result<(Self::Pair, u32)>;
-    fn modify(&self, pair: &mut Self::Pair, change: &Change) -> Result<()>;
-    /// Here and below, `ENOMEM` means that the queue is full.
-    fn post_send(&self, pair: &mut Self::Pair, work: &Work<'_>) -> Result<(), Errno>;
+    fn modify(&self, pair: &mut Self::Pair, change: &ModifyQp) -> Result<()>;
+    /// For both kinds of post, `ENOMEM` means that the queue is full.
+    fn post_send(&self, pair: &mut Self::Pair, work: &WorkRequest<'_>) -> Result<(), Errno>;
     /// Posts the same receive `count` times.
     fn post_receives(
         &self,
@@ -75,6 +76,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     ) -> Result<(), Errno>;
 }
 
+/// The device's maximum counts, as `ibv_query_device` gives them.
 pub struct Limits {
     pub ports: u8,
     pub requests: u32,
@@ -84,19 +86,27 @@ pub struct Limits {
     pub reads: u32,
 }
 
-/// A port's attributes, in the encodings of [`super::abi`].
-pub struct Port {
-    pub state: u8,
-    pub link_layer: u8,
-    pub flags: u8,
-    pub mtu: u8,
-    pub max_message: u32,
-    pub lid: u16,
-    pub gid_table_len: u32,
-}
-
 pub struct AsyncEvent {
     pub kind: u32,
     /// A port's number or a queue pair's cookie, as `kind` says.
     pub subject: u64,
+}
+
+impl AsyncEvent {
+    /// Whether an event of this `kind` says that a queue pair has failed.
+    pub fn is_pair_failure(kind: u32) -> bool {
+        matches!(
+            kind,
+            abi::EVENT_QP_FATAL | abi::EVENT_QP_REQ_ERR | abi::EVENT_QP_ACCESS_ERR
+        )
+    }
+}
+
+/// Turns the `EAGAIN` of an empty event queue into `None`.
+pub fn unless_empty<T>(call: &'static str, read: Result<T, Errno>) -> Result<Option<T>> {
+    match read {
+        Ok(event) => Ok(Some(event)),
+        Err(Errno::AGAIN) => Ok(None),
+        Err(errno) => Err(Error::from_call(call)(errno)),
+    }
 }

@@ -1,7 +1,7 @@
-//! A queue pair, whose state is kept here so that no post has to ask the kernel.
+//! A queue pair on a kernel device. Its state is tracked here, so that no post has to ask the
+//! kernel.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket_verbs::{
@@ -10,29 +10,18 @@ use rsocket_verbs::{
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::change::NUMBER_MASK;
-use super::device::{self, Device};
+use super::abi;
+use super::device::{self, Device, PairStatus};
+use super::driver::Driver;
+use super::transition::{ModifyQp, NUMBER_MASK};
 use super::work::{self, MAX_SEGMENTS};
-use super::{Change, Driver, abi};
-
-/// How whoever polls a failure, or takes an event, tells the pair.
-pub struct Health {
-    pub cookie: u64,
-    has_failed: AtomicBool,
-}
-
-impl Health {
-    pub fn fail(&self) {
-        self.has_failed.store(true, Relaxed);
-    }
-}
 
 pub struct Pair<D: Driver> {
     raw: D::Pair,
     pub number: u32,
-    /// The last that we asked for.
+    /// The last state that we asked for. A failure that `status` records overrides it.
     state: State,
-    health: Arc<Health>,
+    status: Arc<PairStatus>,
     port: u8,
     sequence: u32,
     reads_out: u8,
@@ -56,22 +45,20 @@ impl<D: Driver> Pair<D> {
             *size = (*size).max(1);
         }
         let entries = capacities.send_requests + capacities.receive_requests;
-        let cookie = device.next_cookie();
+        let status = device.new_pair_status();
         let (raw, number) = device
             .driver()?
-            .create_pair(domain, queues, &mut capacities, cookie)
-            .map_err(|error| device::blame_queue(&device.attributes, error, entries))?;
+            .create_pair(domain, queues, &mut capacities, status.cookie)
+            .map_err(|error| device::as_queue_memlock_error(&device.attributes, error, entries))?;
         capacities.send_segments = capacities.send_segments.min(MAX_SEGMENTS);
         capacities.receive_segments = capacities.receive_segments.min(MAX_SEGMENTS);
 
-        let has_failed = AtomicBool::new(false);
-        let health = Arc::new(Health { cookie, has_failed });
-        device.pairs().insert(number, Arc::clone(&health));
+        device.pairs().insert(number, Arc::clone(&status));
         let pair = Self {
             raw,
             number,
             state: State::Reset,
-            health,
+            status,
             port: 1,
             sequence: 0,
             reads_out: 0,
@@ -82,14 +69,14 @@ impl<D: Driver> Pair<D> {
 
     #[inline]
     pub fn state(&self) -> State {
-        if self.health.has_failed.load(Relaxed) {
+        if self.status.has_failed.load(Relaxed) {
             State::Error
         } else {
             self.state
         }
     }
 
-    /// Its GID is the port's first, which is what a path starts from unless told otherwise.
+    /// The endpoint has the port's first GID, which is a path's source unless it names another.
     pub fn endpoint(&self) -> Result<Endpoint> {
         let driver = self.device.driver()?;
         let mut endpoint = Endpoint::default();
@@ -102,41 +89,38 @@ impl<D: Driver> Pair<D> {
 
     pub fn modify(&mut self, transition: &Transition) -> Result<()> {
         let driver = self.device.driver()?;
-        let mut apply = |change: Change| driver.modify(&mut self.raw, &change);
+        let mut apply = |change: ModifyQp| driver.modify(&mut self.raw, &change);
         match *transition {
             Transition::Reset => {
-                apply(Change::to(abi::QPS_RESET))?;
-                self.health.has_failed.store(false, Relaxed);
+                apply(ModifyQp::to(abi::QPS_RESET))?;
+                self.status.has_failed.store(false, Relaxed);
             }
             Transition::Init { port, access } => {
                 self.sequence = random_sequence()?;
-                apply(Change::init(port, access))?;
+                apply(ModifyQp::init(port, access))?;
                 self.port = port;
             }
             Transition::ReadyToReceive(ref path) => {
                 let max_reads = self.device.attributes.max_reads;
                 let mut change =
-                    Change::ready_to_receive(self.port, path, || driver.port(self.port))?;
-                change.reads_in = change.reads_in.min(max_reads);
+                    ModifyQp::ready_to_receive(self.port, path, || driver.port(self.port))?;
+                change.max_dest_rd_atomic = path.reads_in.min(max_reads);
                 apply(change)?;
                 self.sequence = path.sequence.unwrap_or(self.sequence);
                 self.reads_out = path.reads_out.min(max_reads);
             }
             Transition::ReadyToSend(retries) => {
-                apply(Change::ready_to_send(
-                    self.sequence,
-                    self.reads_out,
-                    retries,
-                ))?;
+                let (sequence, reads) = (self.sequence, self.reads_out);
+                apply(ModifyQp::ready_to_send(sequence, reads, retries))?;
             }
             Transition::Error => {
-                // Even if the device is past taking commands.
-                self.health.fail();
+                // Recorded first, in case the device no longer takes commands.
+                self.status.fail();
                 // The kernel has no step from reset to error.
                 if self.state == State::Reset {
-                    apply(Change::init(self.port, Access::empty()))?;
+                    apply(ModifyQp::init(self.port, Access::empty()))?;
                 }
-                apply(Change::to(abi::QPS_ERR))?;
+                apply(ModifyQp::to(abi::QPS_ERR))?;
             }
             _ => return Err(Error::Invalid("the device has no such transition")),
         }
@@ -146,9 +130,9 @@ impl<D: Driver> Pair<D> {
 
     #[inline]
     pub fn post_send(&mut self, request: &SendRequest<'_>) -> Result<(), PostError> {
-        let driver = self.device.own_driver().ok_or(refusal(Errno::ACCESS))?;
+        let driver = self.device.own_driver().ok_or(post_error(Errno::ACCESS))?;
         let posted = work::translate(request, |work| driver.post_send(&mut self.raw, work));
-        posted.unwrap_or(Err(Errno::OPNOTSUPP)).map_err(refusal)
+        posted.unwrap_or(Err(Errno::OPNOTSUPP)).map_err(post_error)
     }
 
     pub fn post_receives(
@@ -157,15 +141,16 @@ impl<D: Driver> Pair<D> {
         into: &[Segment],
         count: u32,
     ) -> Result<(), PostError> {
-        let driver = self.device.own_driver().ok_or(refusal(Errno::ACCESS))?;
+        let driver = self.device.own_driver().ok_or(post_error(Errno::ACCESS))?;
         work::without_empty(into, |into| {
             driver.post_receives(&mut self.raw, id, into, count)
         })
-        .map_err(refusal)?;
-        // Receives ring no doorbell on a software device, so it flushes them only when told again.
+        .map_err(post_error)?;
+        // Posting a receive does not enter the kernel, so a software device flushes it only when
+        // the pair is put in the error state again.
         if self.state() == State::Error && self.device.attributes.is_software {
-            let told = driver.modify(&mut self.raw, &Change::to(abi::QPS_ERR));
-            told.map_err(|error| PostError::Device {
+            let flushed = driver.modify(&mut self.raw, &ModifyQp::to(abi::QPS_ERR));
+            flushed.map_err(|error| PostError::Device {
                 errno: error.errno(),
             })?;
         }
@@ -182,7 +167,7 @@ impl<D: Driver> Drop for Pair<D> {
 }
 
 #[inline]
-fn refusal(errno: Errno) -> PostError {
+fn post_error(errno: Errno) -> PostError {
     match errno {
         Errno::NOMEM => PostError::QueueFull,
         _ => PostError::Device {
@@ -191,7 +176,8 @@ fn refusal(errno: Errno) -> PostError {
     }
 }
 
-/// So that late packets of an earlier pair with this number are out of sequence.
+/// A random first sequence number, so that late packets of an earlier pair with this number are
+/// dropped.
 fn random_sequence() -> Result<u32> {
     let mut bytes = [0; 4];
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))

@@ -16,7 +16,7 @@ const CLASSES: &str = "/sys/class";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
     pub name: String,
-    /// Its file under `/dev/infiniband`.
+    /// The name of its file under `/dev/infiniband`.
     pub node: String,
     /// The version of its driver's interface.
     pub abi_version: u32,
@@ -27,7 +27,7 @@ pub struct Listing {
 }
 
 impl Listing {
-    /// Those that need no open device.
+    /// The attributes that are known without opening the device.
     pub fn attributes(&self) -> DeviceAttributes {
         let mut attributes = DeviceAttributes::default();
         attributes.name = self.name.clone();
@@ -57,7 +57,7 @@ fn list_in(classes: &str) -> Result<Vec<Listing>, Errno> {
         if node.starts_with("uverbs") {
             match describe(classes, &node) {
                 Ok(listing) => listings.push(listing),
-                // It has just gone, or belongs to another network namespace.
+                // The device has just been removed, or belongs to another network namespace.
                 Err(Errno::NOENT | Errno::NODEV) => {}
                 Err(errno) => return Err(errno),
             }
@@ -77,7 +77,7 @@ fn describe(classes: &str, node: &str) -> Result<Listing, Errno> {
     let is_iwarp = read(&path("node_type"))?.starts_with(&format!("{}:", abi::NODE_RNIC));
     // Names are the administrator's choice, but only Soft-RoCE has this attribute.
     let is_rxe = exists("parent");
-    // Older kernels give a software device its network card as parent.
+    // Older kernels give a software device its network NIC as parent.
     let is_siw = is_iwarp && read(&path("node_desc"))?.starts_with("Software iWARP");
     Ok(Listing {
         node: node.to_owned(),
@@ -90,7 +90,7 @@ fn describe(classes: &str, node: &str) -> Result<Listing, Errno> {
     })
 }
 
-/// One entry of a port's table, for kernels that cannot give it whole.
+/// Reads one entry of a port's GID table, for kernels that cannot give the table whole.
 pub fn gid(device: &str, port: u8, index: usize) -> Option<Gid> {
     let text = read(&format!(
         "{CLASSES}/infiniband/{device}/ports/{port}/gids/{index}"
@@ -128,9 +128,9 @@ mod tests {
             fs::write(path, format!("{text}\n")).unwrap();
         };
         let devices = [
-            ("rxe_by_name", "1: CA", "a card", "device"),
+            ("rxe_by_name", "1: CA", "a NIC", "device"),
             ("d", "4: RNIC", "Software iWARP stack", "device"),
-            ("c", "4: RNIC", "a card", "device"),
+            ("c", "4: RNIC", "a NIC", "device"),
             ("b", "1: CA", "renamed", "parent"),
         ];
         for (index, (name, kind, description, extra)) in devices.into_iter().enumerate() {
@@ -162,7 +162,6 @@ mod tests {
             (listings[0].guid, &*listings[0].node),
             (0x5054_00ff_fe12_3456, "uverbs3")
         );
-        let refusal = crate::Selection::default().check(&listings[1].attributes());
-        assert!(matches!(refusal, Err(crate::Unusable::NoImmediateData(_))));
+        assert!(!listings[1].attributes().writes_with_immediate);
     }
 }

@@ -1,4 +1,5 @@
-//! Requests and completions in the kernel's encodings.
+//! Converts work requests to the encoding that libibverbs and the kernel share, and their
+//! completions from it.
 
 use rsocket_verbs::{
     Completion, CompletionKind, Failure, Operation, Payload, RemoteAddress, Segment, SendRequest,
@@ -6,29 +7,32 @@ use rsocket_verbs::{
 
 use super::abi::{self, WorkCompletion};
 
-/// Bounds the copy of a list that is made on the stack.
+/// Bounds the copy of a scatter list that [`without_empty`] makes on the stack.
 pub const MAX_SEGMENTS: u32 = 32;
 
-pub struct Work<'a> {
+pub struct WorkRequest<'a> {
     pub id: u64,
     pub opcode: u32,
     pub flags: u32,
     /// In network byte order.
     pub immediate: u32,
     pub remote: RemoteAddress,
-    pub data: Data<'a>,
+    pub data: WorkData<'a>,
 }
 
-/// Neither the bytes nor any segment is empty, though the list may be.
+/// A request's payload. Neither the bytes nor any segment is empty, though the list may be.
 #[derive(Clone, Copy)]
-pub enum Data<'a> {
+pub enum WorkData<'a> {
     Inline(&'a [u8]),
     Segments(&'a [Segment]),
 }
 
 /// Calls `post` with the request as a driver takes it. Gives `None` for a kind that we do not know.
 #[inline]
-pub fn translate<T>(request: &SendRequest<'_>, post: impl FnOnce(&Work<'_>) -> T) -> Option<T> {
+pub fn translate<T>(
+    request: &SendRequest<'_>,
+    post: impl FnOnce(&WorkRequest<'_>) -> T,
+) -> Option<T> {
     let nowhere = RemoteAddress::default();
     let (opcodes, remote, immediate) = match request.operation {
         Operation::Send { immediate } => {
@@ -47,8 +51,8 @@ pub fn translate<T>(request: &SendRequest<'_>, post: impl FnOnce(&Work<'_>) -> T
     } else {
         0
     };
-    let post = |flags: u32, data: Data<'_>| {
-        post(&Work {
+    let post = |flags: u32, data: WorkData<'_>| {
+        post(&WorkRequest {
             id: request.id,
             opcode: opcodes[usize::from(immediate.is_some())],
             flags: flags | signal,
@@ -59,14 +63,16 @@ pub fn translate<T>(request: &SendRequest<'_>, post: impl FnOnce(&Work<'_>) -> T
     };
     match request.payload {
         // A device with no inline capacity may refuse the flag itself.
-        Payload::Inline([]) => Some(post(0, Data::Segments(&[]))),
-        Payload::Inline(bytes) => Some(post(abi::SEND_INLINE, Data::Inline(bytes))),
-        Payload::Segments(list) => Some(without_empty(list, |list| post(0, Data::Segments(list)))),
+        Payload::Inline([]) => Some(post(0, WorkData::Segments(&[]))),
+        Payload::Inline(bytes) => Some(post(abi::SEND_INLINE, WorkData::Inline(bytes))),
+        Payload::Segments(list) => Some(without_empty(list, |list| {
+            post(0, WorkData::Segments(list))
+        })),
         _ => None,
     }
 }
 
-/// Some cards take a length of zero to mean 2 GiB.
+/// Calls `post` with the list's non-empty segments. Some NICs take a length of zero to mean 2 GiB.
 #[inline]
 pub fn without_empty<T>(list: &[Segment], post: impl FnOnce(&[Segment]) -> T) -> T {
     let Some(&empty) = list.iter().find(|segment| segment.len == 0) else {

@@ -1,32 +1,32 @@
-//! What Soft-RoCE adds to uverbs: the queues that it shares with us, and their entries.
+//! What Soft-RoCE adds to the kernel's uverbs interface, as `<rdma/rdma_user_rxe.h>` has it: the
+//! queues that it shares with us, and their entries.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::kernel::layout::c_layout;
+/// The version of this interface, as sysfs gives it.
+pub const VERSION: u32 = 2;
 
-c_layout! {
+rsocket_sys::c_layout! {
+    #![derive(FromBytes, IntoBytes, Immutable)]
+
     const DRIVER_ID: u32 = 14 => "RDMA_DRIVER_RXE";
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct MapInfo => "mminfo" {
         offset: u64,
         size: u32,
         pad: u32,
     }
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct CreateCqResponse => "rxe_create_cq_resp" {
         mi: MapInfo,
     }
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct CreateQpResponse => "rxe_create_qp_resp" {
         rq_mi: MapInfo,
         sq_mi: MapInfo,
     }
 
     /// The entries follow.
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct QueueHeader => "rxe_queue_buf" {
         log2_elem_size: u32,
         index_mask: u32,
@@ -38,7 +38,6 @@ c_layout! {
     }
 
     /// The segments, or the inline bytes, follow.
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct Transfer => "rxe_dma_info" {
         length: u32,
         resid: u32,
@@ -48,7 +47,6 @@ c_layout! {
         reserved: u32,
     }
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct SendEntry => "rxe_send_wqe" {
         wr_id: u64 => "wr.wr_id",
         _num_sge: u32,
@@ -65,7 +63,6 @@ c_layout! {
         dma: Transfer,
     }
 
-    #[derive(FromBytes, IntoBytes, Immutable)]
     struct ReceiveEntry => "rxe_recv_wqe" {
         wr_id: u64,
         _reserved: u64,

@@ -1,14 +1,16 @@
-//! A queue in memory that is shared with the kernel, with one producer and one consumer.
+//! One of Soft-RoCE's queues: a ring in memory shared with the kernel, with one producer and one
+//! consumer.
 
 use std::mem::offset_of;
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rsocket_verbs::{Error, Result, Window};
 use rustix::io::Errno;
 
 use super::abi::{MapInfo, QueueHeader};
-use crate::kernel::Mapping;
-use crate::uverbs::File;
+use super::uverbs::File;
+use crate::kernel::sys::Mapping;
 
 const PRODUCER: usize = offset_of!(QueueHeader, producer_index);
 const CONSUMER: usize = offset_of!(QueueHeader, consumer_index);
@@ -22,20 +24,17 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// Its entries must have room for `least` bytes.
+    /// Maps the ring that the kernel described. Its entries must have room for `least` bytes.
     pub fn map(file: &File, place: &MapInfo, least: usize) -> Result<Self> {
         let unfit =
             || Error::Driver("Soft-RoCE laid out a queue in a way that we do not know".to_owned());
         let room = (place.size as usize)
             .checked_sub(ENTRIES)
             .ok_or_else(unfit)?;
-        let memory = file.map(place.offset, place.size)?;
-        let shift = memory
-            .index(offset_of!(QueueHeader, log2_elem_size))
-            .load(Relaxed);
-        let mask = memory
-            .index(offset_of!(QueueHeader, index_mask))
-            .load(Relaxed);
+        let memory = Mapping::queue(file.as_fd(), place.offset, place.size as usize)?;
+        let header = |offset| memory.word32(offset).load(Relaxed);
+        let shift = header(offset_of!(QueueHeader, log2_elem_size));
+        let mask = header(offset_of!(QueueHeader, index_mask));
         let entry_bytes = 1usize.checked_shl(shift).ok_or_else(unfit)?;
         if entry_bytes < least || room / entry_bytes <= mask as usize {
             return Err(unfit());
@@ -56,10 +55,10 @@ impl Ring {
     /// Takes the oldest entry.
     #[inline]
     pub fn pop(&self, into: &mut [u8]) -> Option<()> {
-        let consumer = self.memory.index(CONSUMER);
+        let consumer = self.memory.word32(CONSUMER);
         let next = consumer.load(Relaxed);
         // Pairs with the kernel's release of the entry, and of the bytes that it announces.
-        if self.memory.index(PRODUCER).load(Acquire) == next {
+        if self.memory.word32(PRODUCER).load(Acquire) == next {
             return None;
         }
         self.entry(next)?.read(0, into)?;
@@ -75,10 +74,10 @@ impl Ring {
         count: u32,
         fill: impl Fn(Window<'_>) -> Option<()>,
     ) -> Result<(), Errno> {
-        let producer = self.memory.index(PRODUCER);
+        let producer = self.memory.word32(PRODUCER);
         let first = producer.load(Relaxed);
         // Pairs with the kernel's release when it has finished with an entry.
-        let used = first.wrapping_sub(self.memory.index(CONSUMER).load(Acquire)) & self.mask;
+        let used = first.wrapping_sub(self.memory.word32(CONSUMER).load(Acquire)) & self.mask;
         if count > self.mask - used {
             return Err(Errno::NOMEM);
         }

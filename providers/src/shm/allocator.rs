@@ -1,4 +1,5 @@
-//! Divides an arena. Its books are private, where no peer can spoil them.
+//! Allocates ranges of an arena, a domain's shared memory. The free list is in private memory,
+//! where no peer can corrupt it.
 
 use super::arena::Extent;
 
@@ -17,7 +18,7 @@ pub struct Allocator {
 
 pub struct Allocation {
     pub extent: Extent,
-    /// It may hold an earlier owner's bytes.
+    /// Whether the range may hold an earlier owner's bytes.
     pub reused: bool,
 }
 

@@ -1,4 +1,5 @@
-//! A protection domain's memfd, mapped by its owner and by each peer, and the key table in it.
+//! The arena: a protection domain's memfd, mapped by its owner and by each peer, and the table of
+//! memory keys in it.
 //!
 //! | offset | contents |
 //! |---|---|
@@ -14,12 +15,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::MmapRaw;
+use rsocket_sys::mapping::map_file_unlocked;
 use rsocket_sys::{Descriptor, memfd};
 use rsocket_verbs::{Access, Error, Result, Window};
 use rustix::fs::{self, SealFlags};
+use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 
 const MAGIC: u32 = u32::from_be_bytes(*b"rshm");
-/// Covers this layout and the inbox's. The word that holds it never moves.
+/// The version of this layout and the inbox's. The word that holds it never moves.
 const VERSION: u32 = 2;
 
 pub const MAX_REGIONS: usize = 127;
@@ -29,7 +33,7 @@ const FIRST_ROWS: usize = 4;
 const HEADER: usize = TABLE + FIRST_ROWS * ROW;
 const TRAILER: usize = ((MAX_REGIONS - FIRST_ROWS) * ROW).next_multiple_of(64);
 const PAGE: usize = 4096;
-/// Also bounds what a peer can make us map.
+/// The largest arena, which also bounds what a peer can make us map.
 const MAX_SIZE: usize = 1 << 30;
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 
@@ -118,7 +122,7 @@ impl Arena {
     }
 
     fn map(memfd: &Descriptor, size: usize) -> Result<Self> {
-        let mapped = super::mapping::map_unlocked(memfd, 0, size, true);
+        let mapped = map_file_unlocked(memfd, 0, size, true);
         mapped.map(Self).map_err(Error::from_call("mmap"))
     }
 
@@ -135,7 +139,7 @@ impl Arena {
             .slice(extent.offset as usize, extent.len as usize)
     }
 
-    /// The caller has checked that `offset` is aligned and inside the arena.
+    /// The word at `offset`, which the caller has checked to be aligned and inside the arena.
     #[inline(always)]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: as for `memory`, and a mapping starts on a page.
@@ -143,7 +147,7 @@ impl Arena {
         &words[offset / 8]
     }
 
-    /// The offset of the row of a key that has one.
+    /// The offset of a key's row, which must be below [`MAX_REGIONS`].
     #[inline(always)]
     fn row(&self, key: u32) -> usize {
         match row_of(key).checked_sub(FIRST_ROWS) {
@@ -152,6 +156,7 @@ impl Arena {
         }
     }
 
+    /// Enters a region in the key table, where peers find it.
     pub fn publish(&self, key: u32, access: Access, extent: Extent) {
         let row = self.row(key);
         self.word(row + 8).store(extent.to_word(), Relaxed);
@@ -181,5 +186,17 @@ impl Arena {
         // A revoked row holds zero, which is never a key.
         (key != 0 && rights as u32 == key && access.contains(needed) && inside)
             .then_some(Extent { offset, len })
+    }
+}
+
+/// Frees the pages that start inside `memory`, a part of a region, for every process that maps
+/// them. They read as zeros afterwards, so nothing of use may follow `memory` in its last page.
+pub fn discard_pages(memory: Window<'_>) {
+    let skipped = memory.as_ptr().align_offset(page_size());
+    if let Some(len @ 1..) = memory.len().checked_sub(skipped) {
+        let start = memory.as_ptr().wrapping_add(skipped).cast();
+        // SAFETY: the kernel does this only to shared memory, which may change at any moment anyway.
+        // If it refuses, the pages go with their last mapping.
+        let _ = unsafe { madvise(start, len, Advice::LinuxRemove) };
     }
 }

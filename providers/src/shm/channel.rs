@@ -1,4 +1,6 @@
-//! Completion channels. A sender that finds a slot armed writes a byte to the pair's doorbell.
+//! Completion channels on shared memory. Each connection has a *doorbell*, a Unix socket to which
+//! the peer writes a byte when it fills an armed slot of our inbox. A shared channel is an epoll
+//! set of doorbells, with an eventfd for the completions that this process makes itself.
 
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
@@ -18,21 +20,21 @@ use slab::Slab;
 const LOCAL_EVENTS: u64 = u64::MAX;
 
 #[derive(Clone)]
-pub struct Bell {
+pub struct Doorbell {
     descriptor: Arc<Descriptor>,
     tag: u64,
 }
 
 pub enum Channel {
     /// The doorbell itself, so that a connection costs one descriptor.
-    Dedicated(OnceBox<Bell>),
+    Dedicated(OnceBox<Doorbell>),
     Shared(Box<Shared>),
 }
 
 pub struct Shared {
     epoll: Arc<Descriptor>,
-    bells: Mutex<Slab<Bell>>,
-    /// Counts `local_tags`.
+    doorbells: Mutex<Slab<Doorbell>>,
+    /// An eventfd that counts `local_tags`.
     local_count: Descriptor,
     local_tags: Mutex<VecDeque<u64>>,
 }
@@ -43,6 +45,7 @@ pub struct Attachment {
     key: usize,
 }
 
+/// Wakes the peer.
 #[cold]
 pub fn ring(doorbell: &Descriptor) {
     rsocket_sys::fault_point!("wake.before_doorbell");
@@ -50,33 +53,35 @@ pub fn ring(doorbell: &Descriptor) {
     let _ = rustix::net::send(doorbell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }
 
-impl Bell {
-    fn answer(&self) -> Option<ChannelEvent> {
+impl Doorbell {
+    fn take_event(&self) -> Option<ChannelEvent> {
         let tag = self.tag;
-        match self.silence() {
+        match self.drain() {
             Err(Errno::AGAIN | Errno::INTR) => None,
             Ok(0) | Err(_) => Some(ChannelEvent::Hangup { tag }),
             Ok(_) => Some(ChannelEvent::Completions { tag }),
         }
     }
 
-    /// Looks first, since reading past a descriptor would close it here and now.
-    fn silence(&self) -> rustix::io::Result<usize> {
+    /// Reads the pending bytes. It peeks first, since reading past an fd that the peer has sent
+    /// would close that fd here, which can block.
+    fn drain(&self) -> rustix::io::Result<usize> {
         let (socket, mut bytes) = (&*self.descriptor, [0u8; 256]);
-        let seen = rustix::net::recvmsg(
+        let peeked = rustix::net::recvmsg(
             socket,
             &mut [IoSliceMut::new(&mut bytes)],
             &mut RecvAncillaryBuffer::default(),
             RecvFlags::DONTWAIT | RecvFlags::PEEK,
         )?;
-        if seen.flags.contains(ReturnFlags::CTRUNC) {
-            socket.suspect();
+        if peeked.flags.contains(ReturnFlags::CTRUNC) {
+            socket.defer_close();
             return rustix::net::shutdown(socket, Shutdown::Both).map(|()| 0);
         }
-        if seen.bytes == 0 {
+        if peeked.bytes == 0 {
             return Ok(0);
         }
-        rustix::net::recv(socket, &mut bytes[..seen.bytes], RecvFlags::DONTWAIT).map(|(len, _)| len)
+        rustix::net::recv(socket, &mut bytes[..peeked.bytes], RecvFlags::DONTWAIT)
+            .map(|(len, _)| len)
     }
 }
 
@@ -85,20 +90,18 @@ impl Channel {
         if sharing == Sharing::Dedicated {
             return Ok(Self::Dedicated(OnceBox::new()));
         }
-        let keep = |call, made: rustix::io::Result<OwnedFd>| {
+        let long_lived = |call, made: rustix::io::Result<OwnedFd>| {
             let made = made.map_err(Error::from_call(call))?;
             Descriptor::transient(made)
-                .keep()
+                .into_long_lived()
                 .map_err(Error::from_call(call))
         };
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);
         let shared = Shared {
-            epoll: Arc::new(keep(
-                "epoll_create",
-                epoll::create(epoll::CreateFlags::CLOEXEC),
-            )?),
-            bells: Mutex::default(),
-            local_count: keep("eventfd", eventfd(0, flags))?,
+            epoll: Arc::new(long_lived("epoll_create", epoll)?),
+            doorbells: Mutex::default(),
+            local_count: long_lived("eventfd", eventfd(0, flags))?,
             local_tags: Mutex::default(),
         };
         shared.watch(&shared.local_count, LOCAL_EVENTS)?;
@@ -107,40 +110,41 @@ impl Channel {
 
     pub fn descriptor(&self) -> Option<&Arc<Descriptor>> {
         match self {
-            Self::Dedicated(bell) => bell.get().map(|bell| &bell.descriptor),
+            Self::Dedicated(doorbell) => doorbell.get().map(|doorbell| &doorbell.descriptor),
             Self::Shared(shared) => Some(&shared.epoll),
         }
     }
 
-    pub fn attach(self: &Arc<Self>, doorbell: &Arc<Descriptor>, tag: u64) -> Result<Attachment> {
-        let descriptor = Arc::clone(doorbell);
-        let bell = Bell { descriptor, tag };
+    pub fn attach(self: &Arc<Self>, socket: &Arc<Descriptor>, tag: u64) -> Result<Attachment> {
+        let descriptor = Arc::clone(socket);
+        let doorbell = Doorbell { descriptor, tag };
         let key = match &**self {
             Self::Dedicated(only) => only
-                .set(Box::new(bell))
+                .set(Box::new(doorbell))
                 .map(|()| 0)
                 .map_err(|_| Error::Invalid("a dedicated channel serves one connection"))?,
             Self::Shared(shared) => {
-                let mut bells = shared.bells.lock();
-                shared.watch(doorbell, bells.vacant_key() as u64)?;
-                bells.insert(bell)
+                let mut doorbells = shared.doorbells.lock();
+                shared.watch(socket, doorbells.vacant_key() as u64)?;
+                doorbells.insert(doorbell)
             }
         };
         let channel = Arc::clone(self);
         Ok(Attachment { channel, key })
     }
 
+    /// Raises an event for a completion that this process made.
     pub fn raise(&self, tag: u64) {
         if let Self::Shared(shared) = self {
             shared.local_tags.lock().push_back(tag);
-            // It fails only when the count is near 2^64.
+            // The write fails only when the count is near 2^64.
             let _ = rustix::io::write(&shared.local_count, &1u64.to_ne_bytes());
         }
     }
 
     pub fn next_event(&self) -> Result<Option<ChannelEvent>> {
         match self {
-            Self::Dedicated(bell) => Ok(bell.get().and_then(Bell::answer)),
+            Self::Dedicated(doorbell) => Ok(doorbell.get().and_then(Doorbell::take_event)),
             Self::Shared(shared) => shared.next_event(),
         }
     }
@@ -153,9 +157,9 @@ impl Shared {
             .map_err(Error::from_call("epoll_ctl"))
     }
 
-    fn forget(&self, bell: &Bell) {
-        // It is gone already if the peer hung up.
-        let _ = epoll::delete(&self.epoll, &bell.descriptor);
+    fn unwatch(&self, doorbell: &Doorbell) {
+        // The doorbell has already left the set if the peer hung up.
+        let _ = epoll::delete(&self.epoll, &doorbell.descriptor);
     }
 
     fn next_event(&self) -> Result<Option<ChannelEvent>> {
@@ -170,12 +174,12 @@ impl Shared {
             let tag = counted.and_then(|_| self.local_tags.lock().pop_front());
             return Ok(tag.map(|tag| ChannelEvent::Completions { tag }));
         }
-        let Some(bell) = self.bells.lock().get(key as usize).cloned() else {
+        let Some(doorbell) = self.doorbells.lock().get(key as usize).cloned() else {
             return Ok(None);
         };
-        let event = bell.answer();
+        let event = doorbell.take_event();
         if matches!(event, Some(ChannelEvent::Hangup { .. })) {
-            self.forget(&bell);
+            self.unwatch(&doorbell);
         }
         Ok(event)
     }
@@ -184,7 +188,7 @@ impl Shared {
 impl Drop for Attachment {
     fn drop(&mut self) {
         if let Channel::Shared(shared) = &*self.channel {
-            shared.forget(&shared.bells.lock().remove(self.key));
+            shared.unwatch(&shared.doorbells.lock().remove(self.key));
         }
     }
 }

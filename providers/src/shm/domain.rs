@@ -1,4 +1,5 @@
-//! Protection domains and their regions.
+//! Protection domains and memory regions on shared memory. A domain is one [`Arena`], from which
+//! regions and inboxes are allocated.
 
 use std::sync::Arc;
 
@@ -14,20 +15,20 @@ use super::arena::{Arena, Extent, MAX_REGIONS, make_key, row_of};
 pub struct Domain {
     pub arena: Arena,
     single_peer: bool,
-    maker: ProcessId,
-    /// Taken on set-up paths only.
-    books: Mutex<Books>,
+    creator: ProcessId,
+    /// Locked on set-up paths only.
+    allocations: Mutex<Allocations>,
 }
 
-struct Books {
+struct Allocations {
     memfd: Option<Descriptor>,
     allocator: Allocator,
     rows: Slab<()>,
     generation: u32,
 }
 
-impl Books {
-    /// 24 bits, and never zero.
+impl Allocations {
+    /// The next value that tells a key or an inbox from earlier ones: 24 bits, and never zero.
     fn next_generation(&mut self) -> u32 {
         self.generation = self.generation % 0xff_ffff + 1;
         self.generation
@@ -37,7 +38,7 @@ impl Books {
 impl Domain {
     pub fn new(options: DomainOptions) -> Result<Self> {
         let (arena, memfd, space) = Arena::create(options.capacity)?;
-        let books = Mutex::new(Books {
+        let allocations = Mutex::new(Allocations {
             memfd: Some(memfd),
             allocator: Allocator::new(space),
             rows: Slab::new(),
@@ -46,20 +47,21 @@ impl Domain {
         Ok(Self {
             arena,
             single_peer: options.single_peer,
-            maker: ProcessId::current(),
-            books,
+            creator: ProcessId::current(),
+            allocations,
         })
     }
 
-    /// A forked child shares the arena, and must leave it as it is when it drops its handles.
-    /// Nor may it wait for the books, which another of its parent's threads may have held.
+    /// Whether this is a forked child. A child shares the arena, and must not change it when it
+    /// drops its objects. Nor may it lock `allocations`, which another of its parent's threads may
+    /// have held.
     pub fn is_inherited(&self) -> bool {
-        !self.maker.is_current()
+        !self.creator.is_current()
     }
 
     /// A descriptor of the arena, for a peer.
     pub fn export(&self) -> Result<Descriptor> {
-        let memfd = &mut self.books.lock().memfd;
+        let memfd = &mut self.allocations.lock().memfd;
         match memfd {
             Some(memfd) if !self.single_peer => rustix::io::fcntl_dupfd_cloexec(memfd, 0)
                 .map(Descriptor::transient)
@@ -71,7 +73,7 @@ impl Domain {
     }
 
     pub fn next_generation(&self) -> u32 {
-        self.books.lock().next_generation()
+        self.allocations.lock().next_generation()
     }
 }
 
@@ -83,7 +85,7 @@ pub struct Block {
 
 impl Block {
     pub fn new(domain: &Arc<Domain>, len: usize) -> Result<Self> {
-        let allocator = &mut domain.books.lock().allocator;
+        let allocator = &mut domain.allocations.lock().allocator;
         let allocation = allocator.allocate(len).ok_or_else(|| Error::Limit {
             what: "the memory asked of the domain",
             requested: len as u64,
@@ -109,7 +111,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if !self.domain.is_inherited() {
-            self.domain.books.lock().allocator.free(self.extent);
+            self.domain.allocations.lock().allocator.free(self.extent);
         }
     }
 }
@@ -125,10 +127,10 @@ impl Region {
     pub fn new(domain: &Arc<Domain>, len: usize, access: Access) -> Result<(Self, RegionKeys)> {
         let block = Block::new(domain, len)?;
         let key = {
-            let mut books = domain.books.lock();
-            let count = books.rows.len() as u64 + 1;
+            let mut allocations = domain.allocations.lock();
+            let count = allocations.rows.len() as u64 + 1;
             Error::check_limit("the number of regions", count, MAX_REGIONS as u64)?;
-            make_key(books.rows.insert(()), books.next_generation())
+            make_key(allocations.rows.insert(()), allocations.next_generation())
         };
         let extent = Extent {
             offset: block.extent.offset,
@@ -151,7 +153,7 @@ impl Drop for Region {
         let domain = &self.block.domain;
         if !domain.is_inherited() {
             domain.arena.revoke(self.key);
-            domain.books.lock().rows.remove(row_of(self.key));
+            domain.allocations.lock().rows.remove(row_of(self.key));
         }
     }
 }

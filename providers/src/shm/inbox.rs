@@ -1,4 +1,5 @@
-//! The layout of a queue pair's inbox: what its peer reads and writes to deliver a request.
+//! The layout of a queue pair's inbox: the part of the owner's [`Arena`] that the peer reads and
+//! writes to deliver a request. Each slot holds the completion of one receive.
 //!
 //! | offset | written by | contents |
 //! |---|---|---|
@@ -9,7 +10,7 @@
 //! | after those | owner | the buffers of each posted receive |
 //!
 //! The sender commits by swapping the next slot, and the owner arms or freezes by exchanging the
-//! same word. One atomic operation thus settles both races, with no fence and no second cache line.
+//! same word. One atomic operation thus decides both races, with no fence and no second cache line.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,8 +18,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use rsocket_verbs::{Access, Error, Result};
 
 use super::arena::{Arena, Extent};
-use super::{MAX_REQUESTS, MAX_SEGMENTS};
 
+pub const MAX_REQUESTS: u32 = (1 << 16) - 1;
+pub const MAX_SEGMENTS: u32 = 16;
 pub const MAX_MESSAGE: u32 = 1 << 25;
 /// Stands for a receive's buffer whose key was wrong.
 pub const BAD_BUFFER: Extent = Extent {
@@ -40,7 +42,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// One slot more than there are receives, so that there is always one to arm or freeze.
+    /// An inbox with a slot more than it has receives, so that one is always free to arm or freeze.
     pub fn for_receives(receives: u32, segments: u32) -> Self {
         Self {
             offset: 0,
@@ -49,6 +51,7 @@ impl Inbox {
         }
     }
 
+    /// Puts the inbox at `offset`, and writes its dimensions there for the peer.
     pub fn place(self, arena: &Arena, offset: u32) -> Self {
         let offset = offset as usize;
         let shape = u64::from(self.depth_log) << 32 | u64::from(self.segments);
@@ -123,7 +126,7 @@ impl Inbox {
         arena.word(self.offset + SLOTS + self.index(sequence) * 8)
     }
 
-    /// Each word is an [`Extent`].
+    /// The words that describe a receive's buffers. Each is an [`Extent`].
     pub fn buffers(self, arena: &Arena, sequence: u64) -> impl Iterator<Item = &AtomicU64> {
         let segments = self.segments as usize;
         let first = self.offset + SLOTS + (self.depth() + self.index(sequence) * segments) * 8;
@@ -131,7 +134,8 @@ impl Inbox {
     }
 }
 
-/// Whether the owner takes requests: its incarnation in the high half, then rights and two flags.
+/// The word that says whether the owner takes requests. Its high half is the incarnation, which
+/// changes each time the queue pair is initialised. Access rights and two flags follow.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Gate(pub u64);
 
@@ -156,11 +160,12 @@ impl Gate {
     }
 }
 
+/// How many times the sequence number has wrapped round the inbox, in three bits.
 #[derive(Clone, Copy)]
 pub struct Lap(u64);
 
 impl Lap {
-    /// If not, the slot is empty.
+    /// Whether a slot's `word` was written in this lap. If not, the slot is empty.
     #[inline(always)]
     pub fn is_of(self, word: u64) -> bool {
         word >> 61 == self.0
@@ -172,7 +177,7 @@ pub enum Slot {
     Empty,
     /// Empty, and the sender must ring the doorbell when it fills it.
     Armed,
-    /// Empty for good.
+    /// Empty, and the owner takes no more requests: a commit here is refused.
     Frozen,
     Send {
         bytes: u32,
@@ -205,7 +210,7 @@ impl Slot {
         lap.0 << 61 | kind << 58 | u64::from(bytes) << 32 | u64::from(immediate)
     }
 
-    /// Every word means something, since a peer may write any.
+    /// Decodes any word, since a peer may write any. A meaningless one is an empty slot.
     #[inline(always)]
     pub fn decode(word: u64, lap: Lap) -> Self {
         if !lap.is_of(word) {

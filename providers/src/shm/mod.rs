@@ -9,12 +9,11 @@
 //! domain that it was given, and nowhere else; nothing read from an arena is trusted.
 
 mod allocator;
-mod arena;
-mod bulk;
+pub(crate) mod arena;
 mod channel;
 mod domain;
 mod inbox;
-pub mod mapping;
+mod large_write;
 mod pair;
 mod queue;
 mod receiver;
@@ -30,10 +29,8 @@ use rsocket_verbs::{
     Window,
 };
 
-const MAX_REQUESTS: u32 = (1 << 16) - 1;
-const MAX_SEGMENTS: u32 = 16;
-
-/// RDMA between processes on one host, over shared memory.
+/// The shared-memory provider, for code that needs no other and so can skip [`crate::Any`]'s
+/// dispatch.
 pub enum Shm {}
 
 impl Shm {
@@ -61,8 +58,8 @@ impl Provider for Shm {
         device.name = Self::DEVICE.to_owned();
         device.provider = Self::NAME;
         device.ports = 1;
-        device.max_requests = MAX_REQUESTS;
-        device.max_segments = MAX_SEGMENTS;
+        device.max_requests = inbox::MAX_REQUESTS;
+        device.max_segments = inbox::MAX_SEGMENTS;
         device.max_inline = inbox::MAX_MESSAGE;
         device.max_completions = 1 << 22;
         device.max_regions = arena::MAX_REGIONS as u32;

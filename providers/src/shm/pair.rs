@@ -1,4 +1,5 @@
-//! A queue pair: a receiver, a sender once it is connected, and their completion queues.
+//! A queue pair on shared memory: a [`Receiver`] for its own inbox, a [`Sender`] to the peer's once
+//! it is connected, and their completion queues.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -121,7 +122,7 @@ impl Drop for Pair {
         if !self.receiver.domain().is_inherited() {
             self.receiver.fail();
         }
-        self.receiver.abandoned.store(true, Relaxed);
+        self.receiver.is_pair_dropped.store(true, Relaxed);
         self.receive_queue.note_change();
     }
 }

@@ -1,4 +1,5 @@
-//! Completion queues. Arrivals stay in their inboxes; only the pairs' own sends are queued here.
+//! Completion queues on shared memory. Receive completions stay in each queue pair's inbox, where
+//! the [`Poller`] finds them. Only send completions are queued here.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,7 +18,7 @@ pub struct Queue {
     capacity: usize,
     /// Receivers that the poller has not picked up yet.
     joining: Mutex<Vec<Arc<Receiver>>>,
-    /// A receiver has joined or been abandoned.
+    /// A receiver has been added, or its queue pair dropped.
     changed: AtomicBool,
     armed: AtomicBool,
     channel: Option<(Arc<Channel>, u64)>,
@@ -84,7 +85,7 @@ impl Queue {
 #[derive(Default)]
 pub struct Poller {
     receivers: Vec<Arc<Receiver>>,
-    /// Whose turn it is, so that a busy pair starves no other.
+    /// The receiver that was polled last, so that a busy pair starves no other.
     turn: usize,
 }
 
@@ -128,6 +129,6 @@ impl Poller {
         queue.changed.swap(false, Acquire);
         self.receivers.append(&mut queue.joining.lock());
         self.receivers
-            .retain(|receiver| !receiver.abandoned.load(Relaxed));
+            .retain(|receiver| !receiver.is_pair_dropped.load(Relaxed));
     }
 }

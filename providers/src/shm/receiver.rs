@@ -1,4 +1,5 @@
-//! The owner's side of an inbox, which a queue pair shares with its completion queue.
+//! The owner's side of an [`Inbox`]: posting receives, and completing those that the peer has
+//! filled. A queue pair shares it with its completion queue.
 //!
 //! The pair posts, freezes and changes state; the queue's poller takes and arms. Each of the
 //! private counters below has one of the two as its only writer.
@@ -17,7 +18,7 @@ use super::arena::{Arena, Extent};
 use super::domain::{Block, Domain};
 use super::inbox::{BAD_BUFFER, Gate, Inbox, Slot};
 
-/// In place of the room of a receive whose buffers are not ours to write.
+/// Stands for the size of a receive whose buffers are not ours to write.
 const UNUSABLE: u64 = u64::MAX;
 const SLOTS_PER_LINE: u64 = prefetch::LINE as u64 / 8;
 
@@ -37,8 +38,8 @@ pub struct Receiver {
     stopped: AtomicBool,
     frozen: AtomicBool,
     /// The queue pair has been dropped.
-    pub abandoned: AtomicBool,
-    /// By slot. Never made for a pair whose receives are all empty.
+    pub is_pair_dropped: AtomicBool,
+    /// The posted receives, by slot. Never allocated for a pair whose receives are all empty.
     receives: OnceBox<Vec<Receive>>,
 }
 
@@ -66,7 +67,7 @@ impl Receiver {
             end: AtomicU64::new(u64::MAX),
             stopped: AtomicBool::new(false),
             frozen: AtomicBool::new(false),
-            abandoned: AtomicBool::new(false),
+            is_pair_dropped: AtomicBool::new(false),
             receives: OnceBox::new(),
         })
     }
@@ -114,6 +115,7 @@ impl Receiver {
         self.set_gate(Gate::open(self.incarnation(), access));
     }
 
+    /// Refuses the peer's further requests. Those already committed can still be taken.
     pub fn freeze(&self) {
         self.frozen.store(true, Relaxed);
         self.set_gate(Gate::frozen(self.incarnation()));
@@ -122,7 +124,7 @@ impl Receiver {
     }
 
     pub fn fail(&self) {
-        // A frozen gate stays so: the sender must go on hearing that nothing was delivered.
+        // A frozen gate stays frozen, so that the sender still learns that nothing was delivered.
         if !self.frozen.load(Relaxed) {
             self.set_gate(Gate::CLOSED);
         }
@@ -149,21 +151,24 @@ impl Receiver {
         self.inbox.gate(self.arena()).store(gate.0, Release);
     }
 
+    /// Fixes `end` at the first slot that the sender has not filled.
     fn stop(&self) {
         if !self.stopped.swap(true, Relaxed) {
-            // `end` moves first, so that a poller never takes what a sender swaps over the mark.
-            self.mark_next_slot(Slot::Frozen, |sequence| self.end.store(sequence, Relaxed));
+            // `end` moves first, so that a poller never takes what a sender swaps over `Frozen`.
+            self.flag_next_slot(Slot::Frozen, |sequence| self.end.store(sequence, Relaxed));
         }
     }
 
+    /// Asks the sender to ring the doorbell when it fills the next slot.
     pub fn arm(&self) {
         if !self.stopped.load(Relaxed) {
-            self.mark_next_slot(Slot::Armed, |_| {});
+            self.flag_next_slot(Slot::Armed, |_| {});
         }
     }
 
-    /// Puts `mark` in the first slot that the sender has not filled.
-    fn mark_next_slot(&self, mark: Slot, mut trying: impl FnMut(u64)) {
+    /// Puts `flag`, which is `Armed` or `Frozen`, in the first slot that the sender has not filled.
+    /// `trying` hears of each slot before it is tried.
+    fn flag_next_slot(&self, flag: Slot, mut trying: impl FnMut(u64)) {
         let first = self.taken.load(Relaxed);
         // Only a hostile sender fills them all or spoils each attempt, and it harms only itself.
         for sequence in first..first + self.inbox.depth() as u64 {
@@ -175,14 +180,14 @@ impl Receiver {
             let mut word = slot.load(Acquire);
             for _ in 0..3 {
                 let current = Slot::decode(word, lap);
-                if current == mark || current == Slot::Frozen {
+                if current == flag || current == Slot::Frozen {
                     return;
                 }
                 if current.is_filled() {
                     break;
                 }
                 // AcqRel: pairs with the swap in `Sender::commit`.
-                match slot.compare_exchange(word, mark.encode(lap), AcqRel, Acquire) {
+                match slot.compare_exchange(word, flag.encode(lap), AcqRel, Acquire) {
                     Ok(_) => return,
                     Err(newer) => word = newer,
                 }
@@ -239,6 +244,7 @@ impl Receiver {
         Ok(posted)
     }
 
+    /// Tells the poller and the peer how many receives have been posted.
     #[inline]
     fn publish(&self, posted: u64) {
         // Release: pair with the Acquires in `complete` and `Sender::reserve`.
@@ -261,7 +267,7 @@ impl Receiver {
             // The common case, which `complete` is then compiled for.
             Some(slot) if sequence < self.end.load(Relaxed) => {
                 if sequence.is_multiple_of(SLOTS_PER_LINE) {
-                    self.fetch_backlog(sequence);
+                    self.prefetch_backlog(sequence);
                 }
                 self.complete(sequence, slot)
             }
@@ -269,9 +275,10 @@ impl Receiver {
         }
     }
 
-    /// Starts to fetch the next lines of slots, if the sender is done with the one that `first` starts.
+    /// Prefetches the next cache lines of slots, if the sender has filled the line that `first`
+    /// starts.
     #[inline(never)]
-    fn fetch_backlog(&self, first: u64) {
+    fn prefetch_backlog(&self, first: u64) {
         let slot = |sequence| self.inbox.slot(self.arena(), sequence);
         let last = first + SLOTS_PER_LINE - 1;
         if self.inbox.lap(last).is_of(slot(last).load(Relaxed)) {

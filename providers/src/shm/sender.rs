@@ -1,4 +1,6 @@
-//! Carries out requests on a peer's arena: the work that a NIC would do.
+//! The sending side of a queue pair on shared memory. It does a NIC's work on the posting thread:
+//! checks the keys, copies the bytes into the peer's [`Arena`], and commits a slot of its
+//! [`Inbox`].
 
 use std::ptr;
 use std::sync::Arc;
@@ -11,11 +13,12 @@ use rsocket_verbs::{
 };
 
 use super::arena::{Arena, Extent};
-use super::bulk::{self, BulkWriter};
 use super::channel;
 use super::inbox::{Gate, Inbox, MAX_MESSAGE, Slot};
+use super::large_write::{self, LargeWriter};
 
-/// Far enough past a write that a reader which waits for the next one does not take the line back.
+/// How far past a write to prefetch: far enough that a reader which waits for the next write does
+/// not take the cache line back.
 const AHEAD: usize = 8 * prefetch::LINE;
 
 pub struct Sender {
@@ -26,7 +29,7 @@ pub struct Sender {
     committed: u64,
     /// The peer's count of posted receives when last read, which spares its cache line.
     posted: u64,
-    writer: BulkWriter,
+    writer: LargeWriter,
 }
 
 impl Sender {
@@ -36,7 +39,7 @@ impl Sender {
                 "a path over shared memory needs memory and a doorbell",
             ));
         };
-        let peer = Arena::adopt(memfd, path.peer_memory)?;
+        let peer = Arena::adopt(memfd, path.peer_memory_limit)?;
         Ok(Self {
             inbox: Inbox::locate(&peer, path.peer.number)?,
             peer,
@@ -44,7 +47,7 @@ impl Sender {
             doorbell,
             committed: 0,
             posted: 0,
-            writer: BulkWriter::default(),
+            writer: LargeWriter::default(),
         })
     }
 
@@ -53,7 +56,8 @@ impl Sender {
         Gate(self.inbox.gate(&self.peer).load(Acquire))
     }
 
-    /// The gate closes before anything else does, so this explains any failure that a freeze caused.
+    /// Whether the peer has frozen its queue pair. Its [`Gate`] changes before anything else does,
+    /// so this explains any failure that a freeze caused.
     pub fn is_frozen(&self) -> bool {
         self.gate() == Gate::frozen(self.incarnation)
     }
@@ -61,7 +65,7 @@ impl Sender {
     #[inline]
     pub fn writable(&self, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
         let allowed = self.gate().admits(self.incarnation)?;
-        reach(&self.peer, at, len, Access::REMOTE_WRITE, allowed).ok()
+        remote_window(&self.peer, at, len, Access::REMOTE_WRITE, allowed).ok()
     }
 
     #[inline(always)]
@@ -85,23 +89,25 @@ impl Sender {
         match operation {
             Operation::Write { to, immediate } => {
                 if immediate.is_some() {
-                    // The reader has the slot's line and the bytes', and both should come at once.
+                    // The reader's core holds the cache lines of both the slot and the bytes.
+                    // Prefetching lets the two transfers overlap.
                     let slot = ptr::from_ref(self.inbox.slot(&self.peer, self.committed));
                     prefetch::for_writing(slot);
                     prefetch::for_writing(slot.wrapping_byte_add(2 * prefetch::LINE));
                     self.reserve()?;
                 }
                 if bytes > 0 {
-                    let target = reach(&self.peer, to, bytes, Access::REMOTE_WRITE, allowed)?;
+                    let target =
+                        remote_window(&self.peer, to, bytes, Access::REMOTE_WRITE, allowed)?;
                     rsocket_sys::fault_point!("send.before_copy");
                     match payload {
-                        Payload::Inline(bytes) if bytes.len() >= bulk::LARGE => {
+                        Payload::Inline(bytes) if bytes.len() >= large_write::MIN_BYTES => {
                             self.writer.write(target, bytes)
                         }
                         _ => source.copy(0, target),
                     }
                     .ok_or(Failure::LocalProtection)?;
-                    // A commit waits for every store before it, so later ones had better not miss.
+                    // A commit waits for every earlier store, so prefetch for the next write.
                     prefetch::for_writing(target.as_ptr().wrapping_add(target.len() + AHEAD));
                 }
                 if let Some(immediate) = immediate {
@@ -112,7 +118,8 @@ impl Sender {
             }
             Operation::Read { from } => {
                 if bytes > 0 {
-                    let remote = reach(&self.peer, from, bytes, Access::REMOTE_READ, allowed)?;
+                    let remote =
+                        remote_window(&self.peer, from, bytes, Access::REMOTE_READ, allowed)?;
                     source.fill(remote).ok_or(Failure::LocalProtection)?;
                 }
                 Ok(CompletionKind::Read)
@@ -120,7 +127,7 @@ impl Sender {
             Operation::Send { immediate } => {
                 self.reserve()?;
                 let scattered = self.scatter(source, bytes as usize);
-                // Committed even on a failure, which the peer then finds for itself.
+                // Committed even on a failure, so that the peer's receive fails too.
                 self.commit(Slot::Send { bytes, immediate })?;
                 scattered.map(|()| CompletionKind::Sent)
             }
@@ -140,6 +147,7 @@ impl Sender {
         Ok(())
     }
 
+    /// Copies a send's bytes into the buffers of the peer's next receive.
     fn scatter(&self, source: Source<'_>, len: usize) -> Result<(), Failure> {
         let mut done = 0;
         for word in self.inbox.buffers(&self.peer, self.committed) {
@@ -155,10 +163,11 @@ impl Sender {
         Ok(())
     }
 
+    /// Fills the peer's next slot, and rings its doorbell if that slot was armed.
     #[inline(always)]
     fn commit(&mut self, entry: Slot) -> Result<(), Failure> {
         let lap = self.inbox.lap(self.committed);
-        // AcqRel: publishes the payload to `Receiver::take`, and meets `Receiver::mark_next_slot`.
+        // AcqRel: publishes the payload to `Receiver::take`, and meets `Receiver::flag_next_slot`.
         let before = self
             .inbox
             .slot(&self.peer, self.committed)
@@ -175,8 +184,9 @@ impl Sender {
     }
 }
 
+/// The peer's bytes at `remote`, if both its region and its queue pair allow `needed`.
 #[inline(always)]
-fn reach(
+fn remote_window(
     peer: &Arena,
     remote: RemoteAddress,
     len: u32,

@@ -1,7 +1,10 @@
-//! What the Rust API, the C library and the preloaded library share.
+//! The byte stream over RDMA that rsocket's Rust API, C library and preloaded library share.
 //!
-//! [`protocol`] has no I/O, clock or lock. [`config`] uses only that, and [`engine`] both. Nothing here
-//! hooks a call. The crate is internal, and may change in any release.
+//! [`protocol`] is the wire protocol, with no I/O, clock or lock. [`config`] holds settings, the key file,
+//! the log and statistics. [`engine`] runs the protocol on a queue pair. Each imports only those before it.
+//!
+//! Nothing here hooks a libc call or exports a C symbol. The crate is internal, and may change in any
+//! release.
 
 pub mod config;
 pub mod engine;

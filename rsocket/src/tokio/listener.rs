@@ -5,16 +5,16 @@ use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
-use rsocket_core::engine::native::{Handle, State};
+use rsocket_core::engine::api::{SocketHandle, SocketState};
 use rustix::event::PollFlags;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use super::Stream;
+use super::stream::Stream;
 use super::waiting::{Registered, Wait};
 
 /// The asynchronous [`crate::Listener`].
 pub struct Listener {
-    io: Registered<crate::Listener>,
+    io: Registered<crate::listener::Listener>,
     polling: Mutex<Wait>,
 }
 
@@ -22,11 +22,11 @@ impl Listener {
     /// Listens on the first of the addresses that can be bound. Port 0 picks a free port.
     pub async fn bind<A: ToSocketAddrs>(addr: A) -> io::Result<Self> {
         let addresses: Vec<_> = lookup_host(addr).await?.collect();
-        Self::from_std(crate::Listener::bind(&addresses[..])?)
+        Self::from_std(crate::listener::Listener::bind(&addresses[..])?)
     }
 
     /// Takes over a listener, such as one from [`crate::Builder::bind`], in either of its modes.
-    pub fn from_std(listener: crate::Listener) -> io::Result<Self> {
+    pub fn from_std(listener: crate::listener::Listener) -> io::Result<Self> {
         Ok(Self {
             io: Registered::new(listener)?,
             polling: Mutex::new(Wait::new()),
@@ -34,53 +34,57 @@ impl Listener {
     }
 
     /// Gives the listener back for use outside the runtime, in non-blocking mode.
-    pub fn into_std(self) -> io::Result<crate::Listener> {
+    pub fn into_std(self) -> io::Result<crate::listener::Listener> {
         let polling = self.polling.into_inner();
         (polling.unwrap_or_else(PoisonError::into_inner)).leave(&self.io);
-        self.io.plain.set_nonblocking(true)?;
-        self.io.plain.try_clone()
+        self.io.blocking.set_nonblocking(true)?;
+        self.io.blocking.try_clone()
     }
 
     /// Waits for a connection, and returns it with its peer's address. Several tasks may wait at once.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
-        adopt(self.io.persist(PollFlags::IN, State::try_accept).await?)
+        into_async(
+            self.io
+                .retry(PollFlags::IN, SocketState::try_accept)
+                .await?,
+        )
     }
 
     /// As [`Self::accept`]. Only the task that called it last is woken.
     pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(Stream, SocketAddr)>> {
         let mut wait = self.polling.lock().unwrap_or_else(PoisonError::into_inner);
-        let accepted = ready!(wait.poll(&self.io, cx, PollFlags::IN, State::try_accept));
-        Poll::Ready(accepted.and_then(adopt))
+        let accepted = ready!(wait.poll(&self.io, cx, PollFlags::IN, SocketState::try_accept));
+        Poll::Ready(accepted.and_then(into_async))
     }
 
     /// The address that it listens on.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.plain.local_addr()
+        self.io.blocking.local_addr()
     }
 
     /// As [`crate::Listener::take_error`].
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.io.plain.take_error()
+        self.io.blocking.take_error()
     }
 
     /// As [`crate::Listener::set_ttl`].
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.io.plain.set_ttl(ttl)
+        self.io.blocking.set_ttl(ttl)
     }
 
     /// As [`crate::Listener::ttl`].
     pub fn ttl(&self) -> io::Result<u32> {
-        self.io.plain.ttl()
+        self.io.blocking.ttl()
     }
 }
 
-fn adopt(accepted: Handle) -> io::Result<(Stream, SocketAddr)> {
-    let (stream, peer) = crate::Stream::with_peer(accepted)?;
+fn into_async(accepted: SocketHandle) -> io::Result<(Stream, SocketAddr)> {
+    let (stream, peer) = crate::stream::Stream::with_peer(accepted)?;
     Ok((Stream::from_std(stream)?, peer))
 }
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.io.plain.fmt(f)
+        self.io.blocking.fmt(f)
     }
 }

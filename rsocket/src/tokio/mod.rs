@@ -16,13 +16,14 @@
 //! }
 //! ```
 //!
-//! A task that finds nothing to do yields to the others and looks again, for as long as
+//! A task that finds nothing to do yields to the others and polls again, for as long as
 //! [`crate::Builder::spin`] says. Then it sleeps, and the stream's completion channel wakes it
 //! through the runtime's I/O driver. No call blocks, and no connection has a thread.
 //!
 //! Every future here is cancel-safe: one that is dropped has read, written or accepted nothing.
 //! As in `tokio::net`, making a stream panics outside a runtime that has I/O enabled.
 
+mod async_io;
 mod listener;
 mod readiness;
 mod spin;

@@ -2,21 +2,22 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 
-use rsocket_core::engine::native::{Attempt, Patience, Receive, State};
+use rsocket_core::engine::api::{ReceiveOptions, SocketState, WaitLimit};
+use rsocket_core::engine::native::Attempt;
 use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
 use tokio::io::{Interest, Ready};
 
-use super::stream::Io;
-use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, Stream, WriteHalf};
+use super::split::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
+use super::stream::{Io, Stream};
 
 impl Io {
     async fn until(&self, interest: PollFlags) -> io::Result<PollFlags> {
-        let attempt = |state: &mut State| match state.readiness(interest) {
+        let attempt = |state: &mut SocketState| match state.readiness(interest) {
             events if events.is_empty() => Attempt::Blocked,
             events => Attempt::Done(Ok(events)),
         };
-        self.persist(interest, attempt).await
+        self.retry(interest, attempt).await
     }
 
     async fn ready(&self, interest: Interest) -> io::Result<Ready> {
@@ -64,11 +65,11 @@ macro_rules! impl_try_read {
 
             /// As [`Self::try_read`], into several buffers.
             pub fn try_read_vectored(&self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-                let how = Receive {
-                    patience: Patience::NONE,
-                    ..Receive::default()
+                let how = ReceiveOptions {
+                    limit: WaitLimit::NO_WAIT,
+                    ..ReceiveOptions::default()
                 };
-                Ok(self.io.plain.0.receive(bufs, how)?)
+                Ok(self.io.blocking.0.receive(bufs, how)?)
             }
         }
     )+};
@@ -84,12 +85,12 @@ macro_rules! impl_try_write {
 
             /// Writes what there is room for, or gives [`io::ErrorKind::WouldBlock`].
             pub fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
-                Ok(self.io.plain.0.send(Gather::new(buf), Patience::NONE)?)
+                Ok(self.io.blocking.0.send(Gather::new(buf), WaitLimit::NO_WAIT)?)
             }
 
             /// As [`Self::try_write`], from several buffers.
             pub fn try_write_vectored(&self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-                Ok(self.io.plain.0.send(Gather::vectored(bufs), Patience::NONE)?)
+                Ok(self.io.blocking.0.send(Gather::vectored(bufs), WaitLimit::NO_WAIT)?)
             }
         }
     )+};

@@ -1,4 +1,5 @@
-//! How long a task yields and looks again before it sleeps. A thread's tasks learn together.
+//! How long a task yields and polls its socket again before it sleeps. The tasks of one thread share
+//! their record of whether such spinning has been saving sleeps.
 
 use std::cell::Cell;
 use std::ptr;
@@ -6,11 +7,11 @@ use std::ptr;
 use rsocket_core::engine::wait::spin::{Backoff, limit_over};
 use rsocket_sys::clock::{self, Nanos};
 
-/// So many looks cost less than one sleep, however long the other tasks take in between.
-const FEWEST_LOOKS: u32 = 4;
+/// So many polls cost less than one sleep, however long the other tasks take in between.
+const FEWEST_POLLS: u32 = 4;
 
 thread_local! {
-    /// Whether spinning has been paying for this thread's tasks.
+    /// Whether spinning has been saving sleeps for this thread's tasks.
     static SPINNING: Backoff = Backoff::default();
     static CALLS_DONE: Cell<u64> = const { Cell::new(0) };
 }
@@ -21,7 +22,7 @@ pub fn count_call() {
     CALLS_DONE.set(CALLS_DONE.get() + 1);
 }
 
-/// A reading of one thread's count. A task may move to another thread between two of them.
+/// A reading of one thread's count of calls. A task may move to another thread between two readings.
 #[derive(Clone, Copy, Debug)]
 struct Calls {
     thread: usize,
@@ -44,11 +45,11 @@ impl Calls {
     }
 }
 
-/// A task's turns at looking.
+/// The spinning part of one task's wait.
 #[derive(Clone, Copy, Debug)]
 pub struct Spin {
     since: Nanos,
-    looks: u32,
+    polls: u32,
     others_calls: u32,
     last_count: Calls,
 }
@@ -57,10 +58,11 @@ impl Spin {
     /// `None` if the task should sleep at once.
     #[inline]
     pub fn start(chosen: Option<Nanos>) -> Option<Self> {
-        let is_allowed = chosen.map_or_else(|| SPINNING.with(Backoff::allows), |time| time > 0);
+        let is_allowed =
+            chosen.map_or_else(|| SPINNING.with(Backoff::try_attempt), |time| time > 0);
         is_allowed.then(|| Self {
             since: clock::now(),
-            looks: 1,
+            polls: 1,
             others_calls: 0,
             last_count: Calls::read(),
         })
@@ -69,21 +71,21 @@ impl Spin {
     /// A reply waits behind those of the other tasks, so each of their calls earns more time.
     /// Otherwise a busy thread that once fell asleep would stay too slow for spinning to pay.
     #[inline]
-    pub fn goes_on(&mut self, chosen: Option<Nanos>) -> bool {
+    pub fn should_continue(&mut self, chosen: Option<Nanos>) -> bool {
         let count = Calls::read();
         let calls = u32::try_from(count.since(self.last_count)).unwrap_or(u32::MAX);
         self.others_calls = self.others_calls.saturating_add(calls);
-        (self.last_count, self.looks) = (count, self.looks.saturating_add(1));
+        (self.last_count, self.polls) = (count, self.polls.saturating_add(1));
         let limit = chosen.unwrap_or(limit_over(self.others_calls as usize));
-        let goes_on = self.looks <= FEWEST_LOOKS || clock::now() - self.since < limit;
-        if !goes_on {
+        let should_continue = self.polls <= FEWEST_POLLS || clock::now() - self.since < limit;
+        if !should_continue {
             SPINNING.with(|spinning| spinning.fail(8));
         }
-        goes_on
+        should_continue
     }
 
     #[inline]
-    pub fn paid(self) {
+    pub fn record_success(self) {
         SPINNING.with(Backoff::succeed);
     }
 }

@@ -1,15 +1,10 @@
-//! A stream's two halves.
+//! The reading and writing halves of an asynchronous stream, as `tokio::net` has them.
 
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, ReadBuf};
-
-use super::Stream;
-use super::stream::Io;
+use super::stream::{Io, Stream};
 use super::waiting::Wait;
 
 /// The reading half from [`Stream::split`].
@@ -30,7 +25,7 @@ pub struct WriteHalf<'a> {
 #[derive(Debug)]
 pub struct OwnedReadHalf {
     pub(super) io: Arc<Io>,
-    wait: Wait,
+    pub(super) wait: Wait,
 }
 
 /// The writing half from [`Stream::into_split`]. Dropping it shuts down writing.
@@ -41,11 +36,32 @@ pub struct OwnedWriteHalf {
     shuts_down: bool,
 }
 
-impl OwnedReadHalf {
-    pub(super) fn new(io: Arc<Io>, wait: Wait) -> Self {
-        Self { io, wait }
+impl Stream {
+    /// Halves that borrow the stream, to read and write at once in one task.
+    pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
+        let (io, reading, writing) = (&*self.io, &mut self.reading, &mut self.writing);
+        (
+            ReadHalf { io, wait: reading },
+            WriteHalf { io, wait: writing },
+        )
     }
 
+    /// Halves that different tasks can own.
+    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
+        let reader = OwnedReadHalf {
+            io: Arc::clone(&self.io),
+            wait: self.reading,
+        };
+        let writer = OwnedWriteHalf {
+            io: self.io,
+            wait: self.writing,
+            shuts_down: true,
+        };
+        (reader, writer)
+    }
+}
+
+impl OwnedReadHalf {
     /// Joins the halves again, or gives them back if they are of different streams.
     pub fn reunite(self, mut other: OwnedWriteHalf) -> Result<Stream, ReuniteError> {
         if !Arc::ptr_eq(&self.io, &other.io) {
@@ -62,14 +78,6 @@ impl OwnedReadHalf {
 }
 
 impl OwnedWriteHalf {
-    pub(super) fn new(io: Arc<Io>, wait: Wait) -> Self {
-        Self {
-            io,
-            wait,
-            shuts_down: true,
-        }
-    }
-
     /// As [`OwnedReadHalf::reunite`].
     pub fn reunite(self, other: OwnedReadHalf) -> Result<Stream, ReuniteError> {
         other.reunite(self)
@@ -85,7 +93,7 @@ impl Drop for OwnedWriteHalf {
     fn drop(&mut self) {
         self.wait.leave(&self.io);
         if self.shuts_down {
-            // It fails only in a forked child.
+            // The shutdown fails only in a forked child.
             let _ = self.io.shut_down();
         }
     }
@@ -101,18 +109,18 @@ macro_rules! impl_addresses {
         impl $half {
             /// The address of the other end.
             pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-                self.io.plain.peer_addr()
+                self.io.blocking.peer_addr()
             }
 
             /// The address of this end.
             pub fn local_addr(&self) -> io::Result<SocketAddr> {
-                self.io.plain.local_addr()
+                self.io.blocking.local_addr()
             }
         }
     )+};
 }
 
-macro_rules! impl_reading {
+macro_rules! impl_peek {
     ($($half:ty),+) => {$(
         impl $half {
             /// As [`Stream::peek`].
@@ -120,19 +128,8 @@ macro_rules! impl_reading {
                 self.io.peek(buf).await
             }
         }
-
-        impl AsyncRead for $half {
-            fn poll_read(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                buf: &mut ReadBuf<'_>,
-            ) -> Poll<io::Result<()>> {
-                let this = self.get_mut();
-                this.io.poll_read(&mut this.wait, cx, buf)
-            }
-        }
     )+};
 }
 
 impl_addresses!(ReadHalf<'_>, WriteHalf<'_>, OwnedReadHalf, OwnedWriteHalf);
-impl_reading!(ReadHalf<'_>, OwnedReadHalf);
+impl_peek!(ReadHalf<'_>, OwnedReadHalf);

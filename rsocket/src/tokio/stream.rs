@@ -1,22 +1,19 @@
 //! The counterpart of `tokio::net::TcpStream`.
 
-use std::fmt;
-use std::io::{self, IoSlice};
 use std::net::{Shutdown, SocketAddr};
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::{fmt, io};
 
-use rsocket_core::engine::native::State;
+use rsocket_core::engine::api::SocketState;
+use rsocket_core::engine::native::{Counters, SEND_ROOM};
 use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::ReadBuf;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::waiting::{Registered, Wait};
-use super::{OwnedReadHalf, OwnedWriteHalf, ReadHalf, WriteHalf};
-use crate::builder::no_address;
-use crate::{Builder, Counters};
+use crate::builder::{Builder, no_address};
 
 /// The asynchronous [`crate::Stream`]. Dropping it closes it without waiting.
 pub struct Stream {
@@ -25,7 +22,8 @@ pub struct Stream {
     pub(super) writing: Wait,
 }
 
-pub(super) type Io = Registered<crate::Stream>;
+/// What a stream shares with its halves.
+pub(super) type Io = Registered<crate::stream::Stream>;
 
 impl Stream {
     /// Connects to the first of the addresses that answers.
@@ -46,15 +44,16 @@ impl Stream {
     }
 
     async fn connect_to(builder: &Builder, address: SocketAddr) -> io::Result<Self> {
-        let mut io = Registered::without_doorbell(crate::Stream(builder.start_connect(address)?));
-        io.persist(PollFlags::OUT, State::try_finish_connect)
+        let mut io =
+            Registered::without_doorbell(crate::stream::Stream(builder.start_connect(address)?));
+        io.retry(PollFlags::OUT, |state| state.try_finish_connect())
             .await?;
         io.find_doorbell()?;
         Ok(Self::new(io))
     }
 
     /// Takes over a stream, in either of its modes. Its time-outs do not apply here.
-    pub fn from_std(stream: crate::Stream) -> io::Result<Self> {
+    pub fn from_std(stream: crate::stream::Stream) -> io::Result<Self> {
         Registered::new(stream).map(Self::new)
     }
 
@@ -67,26 +66,11 @@ impl Stream {
     }
 
     /// Gives the stream back for use outside the runtime, in non-blocking mode.
-    pub fn into_std(mut self) -> io::Result<crate::Stream> {
+    pub fn into_std(mut self) -> io::Result<crate::stream::Stream> {
         self.reading.leave(&self.io);
         self.writing.leave(&self.io);
-        self.io.plain.set_nonblocking(true)?;
-        self.io.plain.try_clone()
-    }
-
-    /// Halves that borrow the stream, to read and write at once in one task.
-    pub fn split(&mut self) -> (ReadHalf<'_>, WriteHalf<'_>) {
-        let (io, reading, writing) = (&*self.io, &mut self.reading, &mut self.writing);
-        (
-            ReadHalf { io, wait: reading },
-            WriteHalf { io, wait: writing },
-        )
-    }
-
-    /// Halves that different tasks can own.
-    pub fn into_split(self) -> (OwnedReadHalf, OwnedWriteHalf) {
-        let reader = OwnedReadHalf::new(Arc::clone(&self.io), self.reading);
-        (reader, OwnedWriteHalf::new(self.io, self.writing))
+        self.io.blocking.set_nonblocking(true)?;
+        self.io.blocking.try_clone()
     }
 
     /// Reads bytes, and leaves them to be read again.
@@ -96,47 +80,47 @@ impl Stream {
 
     /// The address of the other end.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.plain.peer_addr()
+        self.io.blocking.peer_addr()
     }
 
     /// The address of this end.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.plain.local_addr()
+        self.io.blocking.local_addr()
     }
 
     /// As [`crate::Stream::take_error`].
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.io.plain.take_error()
+        self.io.blocking.take_error()
     }
 
     /// As [`crate::Stream::set_nodelay`].
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.io.plain.set_nodelay(nodelay)
+        self.io.blocking.set_nodelay(nodelay)
     }
 
     /// As [`crate::Stream::nodelay`].
     pub fn nodelay(&self) -> io::Result<bool> {
-        self.io.plain.nodelay()
+        self.io.blocking.nodelay()
     }
 
     /// As [`crate::Stream::set_ttl`].
     pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.io.plain.set_ttl(ttl)
+        self.io.blocking.set_ttl(ttl)
     }
 
     /// As [`crate::Stream::ttl`].
     pub fn ttl(&self) -> io::Result<u32> {
-        self.io.plain.ttl()
+        self.io.blocking.ttl()
     }
 
     /// As [`crate::Stream::provider`].
     pub fn provider(&self) -> &'static str {
-        self.io.plain.provider()
+        self.io.blocking.provider()
     }
 
     /// As [`crate::Stream::counters`].
     pub fn counters(&self) -> Counters {
-        self.io.plain.counters()
+        self.io.blocking.counters()
     }
 }
 
@@ -146,8 +130,8 @@ impl Io {
             return Ok(0);
         }
         let attempt =
-            |state: &mut State| state.try_fill(buf.len()).map(|_| state.copy_unread(0, buf));
-        self.persist(PollFlags::IN, attempt).await
+            |state: &mut SocketState| state.try_fill(buf.len()).map(|_| state.copy_unread(0, buf));
+        self.retry(PollFlags::IN, attempt).await
     }
 
     #[inline]
@@ -177,70 +161,17 @@ impl Io {
         cx: &mut Context<'_>,
         mut data: Gather<'_>,
     ) -> Poll<io::Result<usize>> {
-        wait.poll(self, cx, PollFlags::OUT, |state| state.try_send(&mut data))
+        wait.poll(self, cx, SEND_ROOM, |state| state.try_send(&mut data))
     }
 
     /// As in tokio, it is no error that the connection has gone already.
     pub(super) fn shut_down(&self) -> io::Result<()> {
-        match self.plain.shutdown(Shutdown::Write) {
+        match self.blocking.shutdown(Shutdown::Write) {
             Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
             other => other,
         }
     }
 }
-
-impl AsyncRead for Stream {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        this.io.poll_read(&mut this.reading, cx, buf)
-    }
-}
-
-/// For a type that has an `io`, and a [`Wait`] of this name for its writes.
-macro_rules! impl_async_write {
-    ($writer:ty, $wait:ident) => {
-        impl AsyncWrite for $writer {
-            fn poll_write(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                buf: &[u8],
-            ) -> Poll<io::Result<usize>> {
-                let this = self.get_mut();
-                this.io.poll_write(&mut this.$wait, cx, Gather::new(buf))
-            }
-
-            fn poll_write_vectored(
-                self: Pin<&mut Self>,
-                cx: &mut Context<'_>,
-                bufs: &[IoSlice<'_>],
-            ) -> Poll<io::Result<usize>> {
-                let this = self.get_mut();
-                this.io
-                    .poll_write(&mut this.$wait, cx, Gather::vectored(bufs))
-            }
-
-            fn is_write_vectored(&self) -> bool {
-                true
-            }
-
-            fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Poll::Ready(Ok(()))
-            }
-
-            fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-                Poll::Ready(self.io.shut_down())
-            }
-        }
-    };
-}
-
-impl_async_write!(Stream, writing);
-impl_async_write!(WriteHalf<'_>, wait);
-impl_async_write!(OwnedWriteHalf, wait);
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,4 +1,6 @@
 //! How a task waits for a socket: by yielding for a while, and then through the I/O driver.
+//!
+//! The driver watches the socket's *doorbell*, the fd of its completion channel.
 #![allow(unsafe_code)]
 
 use std::future::poll_fn;
@@ -9,7 +11,8 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::{fmt, io};
 
-use rsocket_core::engine::native::{Attempt, Handle, Key, Socket, State};
+use rsocket_core::engine::api::{SharedSocket, SocketHandle, SocketState, WaiterId};
+use rsocket_core::engine::native::Attempt;
 use rsocket_sys::Descriptor;
 use rsocket_sys::clock::Nanos;
 use rustix::event::PollFlags;
@@ -20,36 +23,37 @@ use tokio::task::{coop, yield_now};
 use super::spin::{self, Spin};
 
 /// A [`crate::Stream`] or a [`crate::Listener`].
-pub trait Plain: fmt::Debug {
-    fn handle(&self) -> &Handle;
+pub trait BlockingSocket: fmt::Debug {
+    fn handle(&self) -> &SocketHandle;
 }
 
-impl Plain for crate::Stream {
-    fn handle(&self) -> &Handle {
+impl BlockingSocket for crate::stream::Stream {
+    fn handle(&self) -> &SocketHandle {
         &self.0
     }
 }
 
-impl Plain for crate::Listener {
-    fn handle(&self) -> &Handle {
+impl BlockingSocket for crate::listener::Listener {
+    fn handle(&self) -> &SocketHandle {
         &self.0
     }
 }
 
-/// A socket in a runtime.
-pub struct Registered<P: Plain> {
-    /// A socket that is not connected has none, and the service thread wakes its tasks.
+/// A socket whose doorbell is registered with a runtime's I/O driver.
+pub struct Registered<P: BlockingSocket> {
+    /// A socket that is not connected has no doorbell, and the service thread wakes its tasks.
     doorbell: Option<AsyncFd<Doorbell>>,
     /// The driver keeps one waker for a descriptor, and several tasks may be waiting.
     wakes_all: Waker,
-    pub plain: P,
+    pub blocking: P,
 }
 
 // As tokio's own sockets are, whatever the runtime's handle holds.
-impl<P: Plain> UnwindSafe for Registered<P> {}
-impl<P: Plain> RefUnwindSafe for Registered<P> {}
+impl<P: BlockingSocket> UnwindSafe for Registered<P> {}
+impl<P: BlockingSocket> RefUnwindSafe for Registered<P> {}
 
-struct WakeAll(Weak<Socket>);
+/// Wakes every task that is parked on a socket.
+struct WakeAll(Weak<SharedSocket>);
 
 impl Wake for WakeAll {
     fn wake(self: Arc<Self>) {
@@ -61,40 +65,40 @@ impl Wake for WakeAll {
     }
 }
 
-impl<P: Plain> Registered<P> {
-    pub fn new(plain: P) -> io::Result<Self> {
-        let mut registered = Self::without_doorbell(plain);
+impl<P: BlockingSocket> Registered<P> {
+    pub fn new(blocking: P) -> io::Result<Self> {
+        let mut registered = Self::without_doorbell(blocking);
         registered.find_doorbell()?;
         Ok(registered)
     }
 
-    pub fn without_doorbell(plain: P) -> Self {
+    pub fn without_doorbell(blocking: P) -> Self {
         Self {
             doorbell: None,
-            wakes_all: Arc::new(WakeAll(Arc::downgrade(plain.handle().socket()))).into(),
-            plain,
+            wakes_all: Arc::new(WakeAll(Arc::downgrade(blocking.handle().socket()))).into(),
+            blocking,
         }
     }
 
     pub fn find_doorbell(&mut self) -> io::Result<()> {
-        let doorbell = self.plain.handle().lock()?.doorbell();
+        let doorbell = self.blocking.handle().lock()?.doorbell().cloned();
         self.doorbell = doorbell.map(register).transpose()?;
         Ok(())
     }
 
     /// Repeats `attempt`, which is blocked only while the socket lacks `interest`.
-    pub async fn persist<T>(
+    pub async fn retry<T>(
         &self,
         interest: PollFlags,
-        mut attempt: impl FnMut(&mut State) -> Attempt<T>,
+        mut attempt: impl FnMut(&mut SocketState) -> Attempt<T>,
     ) -> io::Result<T> {
-        struct Leaves<'a, P: Plain>(Wait, &'a Registered<P>);
-        impl<P: Plain> Drop for Leaves<'_, P> {
+        struct UnparkOnDrop<'a, P: BlockingSocket>(Wait, &'a Registered<P>);
+        impl<P: BlockingSocket> Drop for UnparkOnDrop<'_, P> {
             fn drop(&mut self) {
                 self.0.leave(self.1);
             }
         }
-        let mut wait = Leaves(Wait::new(), self);
+        let mut wait = UnparkOnDrop(Wait::new(), self);
         poll_fn(|cx| wait.0.poll(self, cx, interest, &mut attempt)).await
     }
 
@@ -107,12 +111,12 @@ impl<P: Plain> Registered<P> {
             return Ok(false);
         };
         rung?.clear_ready();
-        self.plain.handle().lock()?.answer_doorbell();
+        self.blocking.handle().lock()?.answer_doorbell();
         Ok(true)
     }
 }
 
-/// A copy is closed first, since only the original is checked for what the peer has left in it.
+/// The doorbell's fd, or a copy of it. A copy is closed first, since only the original is checked for what the peer has left in it.
 struct Doorbell {
     copy: Option<Descriptor>,
     original: Arc<Descriptor>,
@@ -128,7 +132,7 @@ impl AsRawFd for Doorbell {
 fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Doorbell>> {
     let attempt = |copy| {
         let original = Arc::clone(&doorbell);
-        // SAFETY: a `Descriptor` owns its number, and closes it only when dropped.
+        // SAFETY: a `Descriptor` owns its fd, and closes it only when dropped.
         Ok(unsafe {
             AsyncFd::register_with_interest(Doorbell { copy, original }, Interest::READABLE)
         }?)
@@ -142,20 +146,20 @@ fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Doorbell>> {
     }
 }
 
-impl<P: Plain> Drop for Registered<P> {
+impl<P: BlockingSocket> Drop for Registered<P> {
     fn drop(&mut self) {
-        self.plain.handle().drop_without_waiting();
+        self.blocking.handle().drop_without_waiting();
     }
 }
 
-impl<P: Plain> fmt::Debug for Registered<P> {
+impl<P: BlockingSocket> fmt::Debug for Registered<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.plain.fmt(f)
+        self.blocking.fmt(f)
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Phase {
+enum WaitPhase {
     Idle,
     Spinning(Spin),
     Parked,
@@ -164,15 +168,15 @@ enum Phase {
 /// One task's place among a socket's waiters.
 #[derive(Debug)]
 pub struct Wait {
-    key: Key,
-    phase: Phase,
+    id: WaiterId,
+    phase: WaitPhase,
 }
 
 impl Wait {
     pub fn new() -> Self {
         Self {
-            key: Key::unique(),
-            phase: Phase::Idle,
+            id: WaiterId::unique(),
+            phase: WaitPhase::Idle,
         }
     }
 
@@ -180,20 +184,22 @@ impl Wait {
     #[inline]
     pub fn poll<T>(
         &mut self,
-        on: &Registered<impl Plain>,
+        on: &Registered<impl BlockingSocket>,
         cx: &mut Context<'_>,
         interest: PollFlags,
-        mut attempt: impl FnMut(&mut State) -> Attempt<T>,
+        mut attempt: impl FnMut(&mut SocketState) -> Attempt<T>,
     ) -> Poll<io::Result<T>> {
         let budget = ready!(coop::poll_proceed(cx));
         loop {
-            let mut state = on.plain.handle().lock()?;
-            if let Phase::Parked = self.phase {
-                state.unpark(self.key);
+            let mut state = on.blocking.handle().lock()?;
+            if let WaitPhase::Parked = self.phase {
+                state.unpark(self.id);
             }
             if let Attempt::Done(result) = attempt(&mut state) {
-                if let Phase::Spinning(spin) = std::mem::replace(&mut self.phase, Phase::Idle) {
-                    spin.paid();
+                if let WaitPhase::Spinning(spin) =
+                    std::mem::replace(&mut self.phase, WaitPhase::Idle)
+                {
+                    spin.record_success();
                 }
                 spin::count_call();
                 budget.made_progress();
@@ -205,8 +211,8 @@ impl Wait {
                 let _ = pin!(yield_now()).poll(cx);
                 return Poll::Pending;
             }
-            self.phase = Phase::Parked;
-            let is_parked = state.park(self.key, interest, cx.waker());
+            self.phase = WaitPhase::Parked;
+            let is_parked = state.park(self.id, interest, cx.waker());
             let listens = state.doorbell().is_some();
             drop(state);
             if is_parked && !(listens && on.answer_doorbell()?) {
@@ -218,21 +224,21 @@ impl Wait {
     #[inline]
     fn spins(&mut self, chosen: Option<Nanos>) -> bool {
         match &mut self.phase {
-            Phase::Idle => {
-                self.phase = Spin::start(chosen).map_or(Phase::Idle, Phase::Spinning);
-                matches!(self.phase, Phase::Spinning(_))
+            WaitPhase::Idle => {
+                self.phase = Spin::start(chosen).map_or(WaitPhase::Idle, WaitPhase::Spinning);
+                matches!(self.phase, WaitPhase::Spinning(_))
             }
-            Phase::Spinning(spin) => spin.goes_on(chosen),
-            Phase::Parked => false,
+            WaitPhase::Spinning(spin) => spin.should_continue(chosen),
+            WaitPhase::Parked => false,
         }
     }
 
-    /// Takes its waker back, so that the socket does not keep the task's memory.
-    pub fn leave(&mut self, on: &Registered<impl Plain>) {
-        if let Phase::Parked = std::mem::replace(&mut self.phase, Phase::Idle)
-            && let Ok(mut state) = on.plain.handle().lock()
+    /// Takes the waker back, so that the socket does not keep the task's memory.
+    pub fn leave(&mut self, on: &Registered<impl BlockingSocket>) {
+        if let WaitPhase::Parked = std::mem::replace(&mut self.phase, WaitPhase::Idle)
+            && let Ok(mut state) = on.blocking.handle().lock()
         {
-            state.unpark(self.key);
+            state.unpark(self.id);
         }
     }
 }

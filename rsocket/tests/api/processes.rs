@@ -31,14 +31,14 @@ fn greet_and_idle(mut stream: &Stream) {
     }
 }
 
-fn a_killed_peer_resets_a_reader_after_its_last_bytes() {
+fn a_killed_peer_ends_the_stream_after_its_last_bytes() {
     let (mut peer, mut stream) = with_peer(greet_and_idle);
     stream.read_exact(&mut [0]).unwrap();
     peer.kill();
     eventually(|| stream.map(0, 1).err());
     assert_eq!(stream.read(&mut [0; 2]).unwrap(), 1);
-    assert_eq!(kind(stream.read(&mut [0])), ConnectionReset);
-    assert_eq!(kind(stream.write(b"!")), BrokenPipe);
+    assert_killed(stream.read(&mut [0]));
+    assert_eq!(eventually(|| stream.write(b"!").err()).kind(), BrokenPipe);
 }
 
 fn a_killed_peer_wakes_a_reader_a_writer_and_a_poller() {
@@ -68,13 +68,10 @@ fn a_killed_peer_is_noticed_by_one_that_never_waits() {
     clone.set_nonblocking(true).unwrap();
     let room = stream.reserve(100).unwrap();
     peer.kill();
-    let error = eventually(|| {
-        clone
-            .peek(&mut [0])
-            .err()
-            .filter(|error| error.kind() != WouldBlock)
-    });
-    assert_eq!(error.kind(), ConnectionReset);
+    assert_killed(eventually(|| match clone.peek(&mut [0]) {
+        Err(error) if error.kind() == WouldBlock => None,
+        read => Some(read),
+    }));
     // Its room may have been in the dead peer's ring.
     room.view().write_at(0, &[7; 100]);
     assert_eq!(kind(room.commit(100)), BrokenPipe);
@@ -196,7 +193,7 @@ fn a_started_program_keeps_no_socket_open() {
 on_providers! {
     always: [bytes_written_just_before_an_exit_arrive_and_end_the_stream],
     others: [
-        a_killed_peer_resets_a_reader_after_its_last_bytes,
+        a_killed_peer_ends_the_stream_after_its_last_bytes,
         a_killed_peer_wakes_a_reader_a_writer_and_a_poller,
         a_killed_peer_is_noticed_by_one_that_never_waits,
         an_exit_with_bytes_unread_resets,

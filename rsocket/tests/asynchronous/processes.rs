@@ -1,13 +1,12 @@
 //! Peers that are killed or exit.
 
-use std::io::ErrorKind::ConnectionReset;
 use std::process::exit;
 
 use rsocket::tokio::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::process::{Peer, called_to};
-use crate::harness::{Carried, kind, on_providers, pattern};
+use crate::harness::{Carried, assert_killed, on_providers, pattern};
 use crate::rsocket_net::support::listen;
 use crate::tasks::{assert_waits, receive};
 
@@ -27,10 +26,10 @@ async fn a_killed_peer_wakes_a_reader() {
     }
     let (mut peer, mut stream) = accept_peer().await;
     stream.read_u8().await.unwrap();
-    let mut reader = tokio::spawn(async move { stream.read_u8().await });
+    let mut reader = tokio::spawn(async move { stream.read(&mut [0]).await });
     assert_waits(&mut reader).await;
     peer.kill();
-    assert_eq!(kind(reader.await.unwrap()), ConnectionReset);
+    assert_killed(reader.await.unwrap());
 }
 
 async fn an_exit_finishes_the_close_that_a_drop_began() {

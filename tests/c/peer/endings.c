@@ -61,7 +61,7 @@ static void broken_pipe_step(void)
     sigprocmask(SIG_UNBLOCK, &set, NULL);
 }
 
-/* Closes the connection, and requires that its number is free at once. */
+/* Closes the connection, and requires that its fd is free at once. */
 static void close_and_reuse_step(void)
 {
     checked(close(connection));

@@ -37,6 +37,6 @@ void report(uint64_t number);
  * Its third word counts the forks that SIGWINCH has asked for. */
 void update_ledger(void);
 
-/* These give up the rest of the list. */
+/* These functions skip the remaining steps. */
 _Noreturn void fail(const char *cause);
 long checked(long result);

@@ -38,11 +38,11 @@ static void fork_and_stay_step(void)
         fail("child-failed");
 }
 
-/* The new program inherits the connection, and leaves it alone. */
-static void spawn_and_stay_step(void)
+/* A low-water mark has a relay take any unread bytes, and the connection takes its socket back later. */
+static void pass_through_a_relay_step(void)
 {
-    if (system("exit") != 0)
-        fail("child-failed");
+    for (int mark = 2; mark > 0; mark--)
+        checked(setsockopt(connection, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark));
 }
 
 /* The arguments with which a new program takes over the connection and the rest of the list. */
@@ -135,7 +135,7 @@ static void memlock_step(void)
         setuid_step();
 }
 
-/* Reports the connection's number, and those that the next descriptors get. */
+/* Reports the connection's fd, and those that the next descriptors get. */
 static void descriptors_step(void)
 {
     int opened[REPORTED_DESCRIPTORS];
@@ -181,7 +181,7 @@ static void exit_at_once_step(void)
 const struct step process_steps[] = {
     { "fork-to-child", fork_to_child_step },
     { "fork-and-stay", fork_and_stay_step },
-    { "spawn-and-stay", spawn_and_stay_step },
+    { "pass-through-a-relay", pass_through_a_relay_step },
     { "exec", exec_step },
     { "vfork-exec", vfork_exec_step },
     { "vfork-exec-and-hold", vfork_exec_and_hold_step },

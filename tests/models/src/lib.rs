@@ -1,21 +1,21 @@
 //! The product's own files, by `#[path]`, over loom's atomics. loom tries every order of events and
 //! every stale value that the language allows, so what passes here holds on aarch64 too.
 //!
-//! Only their surroundings are stand-ins: the mapping, the doorbell, the table's pages and the lock.
+//! Only their surroundings are fakes: the mapping, the doorbell, the table's pages and the lock.
 #![allow(clippy::new_without_default)]
 
 pub mod shm;
 
-#[path = "../../../preload/src/fd/indexer.rs"]
+#[path = "../../../preload/src/fd/map.rs"]
 pub mod indexer;
 
 mod pages {
     use std::os::fd::RawFd;
     use std::sync::OnceLock;
 
-    pub struct Pages<T>(OnceLock<[T; 2]>);
+    pub struct PagedArray<T>(OnceLock<[T; 2]>);
 
-    impl<T: Default> Pages<T> {
+    impl<T: Default> PagedArray<T> {
         pub const fn new() -> Self {
             Self(OnceLock::new())
         }
@@ -52,7 +52,7 @@ mod runtime {
 
 /// A model always has several threads.
 mod sys {
-    pub mod alone {
+    pub mod single_thread {
         use std::sync::atomic::AtomicUsize;
 
         pub fn try_increment(_count: &AtomicUsize) -> Option<bool> {

@@ -1,10 +1,10 @@
-//! A look-up against a removal, and against the reuse of its node.
+//! Models the preload's fd table: a look-up that races a removal, or the reuse of its node.
 
 use std::sync::Arc;
 
 use loom::cell::Cell;
 use loom::thread;
-use rsocket_models::indexer::Indexer;
+use rsocket_models::indexer::FdMap;
 
 const DROPPED: i32 = -1;
 
@@ -25,12 +25,12 @@ impl Drop for Object {
 }
 
 #[derive(Clone)]
-struct Table(&'static Indexer<Object>, Arc<()>);
+struct Table(&'static FdMap<Object>, Arc<()>);
 
 impl Table {
     /// Descriptor 0 is open.
     fn new() -> Self {
-        let table = Self(Box::leak(Box::new(Indexer::new())), Arc::default());
+        let table = Self(Box::leak(Box::new(FdMap::new())), Arc::default());
         table.open(0);
         table
     }

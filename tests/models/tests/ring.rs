@@ -1,4 +1,4 @@
-//! A commit against a freeze, and an arming against a wake-up.
+//! Models the `shm` inbox: a sender's commit that races the receiver's freeze, or its request for a wake-up.
 
 use std::fs::File;
 use std::sync::Arc;

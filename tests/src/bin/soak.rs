@@ -12,10 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use rsocket_tests::harness::census::{Census, Holdings};
+use rsocket_tests::harness::process_info::{Holdings, ProcessInfo};
 use rsocket_tests::harness::{Job, Launcher, Scratch};
 use rsocket_tests::sys::{Fd, process};
-use rsocket_tests::{PATIENCE, Random, exit_on_panic, wait_until};
+use rsocket_tests::{Random, TIMEOUT, exit_on_panic, wait_until};
 
 const THREADS: u64 = 6;
 const LONGEST_MESSAGE: usize = 100_000;
@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--server"] => serve(),
-        ["--heir"] => echo(&TcpStream::from(
+        ["--inheritor"] => echo(&TcpStream::from(
             std::io::stdin().as_fd().try_clone_to_owned().unwrap(),
         )),
         ["--client", roster] => call(roster),
@@ -77,10 +77,12 @@ fn serve() {
                 let len = (&stream).read(&mut buffer).unwrap_or(0);
                 (&stream).write_all(&buffer[..len]).ok();
             }
-            let mut heir = Command::new(std::env::current_exe().unwrap());
-            let heir = heir.arg("--heir").stdin(Stdio::from(OwnedFd::from(stream)));
-            assert!(heir.status().unwrap().success());
-            println!("heir");
+            let mut inheritor = Command::new(std::env::current_exe().unwrap());
+            let inheritor = inheritor
+                .arg("--inheritor")
+                .stdin(Stdio::from(OwnedFd::from(stream)));
+            assert!(inheritor.status().unwrap().success());
+            println!("inheritor");
         });
     }
 }
@@ -124,7 +126,7 @@ fn call(roster: &str) {
 fn converse(port: u16, pattern: &[u8], random: &mut Random) -> std::io::Result<()> {
     let mut stream = TcpStream::connect(("127.0.0.1", port))?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     let (longest, mut bytes) = ([64, 3000, LONGEST_MESSAGE][random.below(3)], 0);
     let mut got = vec![0; longest];
     for _ in 0..random.below(1500) {
@@ -149,7 +151,7 @@ fn converse(port: u16, pattern: &[u8], random: &mut Random) -> std::io::Result<(
         total.fetch_add(amount, Relaxed);
     }
     if random.below(4) == 0 {
-        // It closes with the answer unread, or still to come.
+        // The client closes with the answer unread, or still to come.
         return stream.write_all(b"goodbye");
     }
     stream.shutdown(Shutdown::Write)?;
@@ -193,7 +195,7 @@ struct Survivor {
 impl Survivor {
     fn new(name: &'static str, job: Job, at_first: Option<Holdings>) -> Self {
         Self {
-            at_first: at_first.unwrap_or(Census(job.id()).holdings()),
+            at_first: at_first.unwrap_or(ProcessInfo(job.id()).holdings()),
             samples: Vec::new(),
             name,
             job,
@@ -202,9 +204,10 @@ impl Survivor {
 
     fn sample(&mut self) {
         assert!(self.job.is_running(), "{}", self.job.describe());
-        let census = Census(self.job.id());
-        let memory = private_kib(&census.file("smaps"));
-        self.samples.push([memory, census.holdings().descriptors]);
+        let process_info = ProcessInfo(self.job.id());
+        let memory = private_kib(&process_info.file("smaps"));
+        self.samples
+            .push([memory, process_info.holdings().descriptors]);
     }
 
     /// Prints the median of each quarter, and returns whether the last is level with the second.
@@ -247,7 +250,7 @@ fn oversee(time: Duration) -> ExitCode {
     publish(format!("{threaded_port} {epoll_port} {}", mortal_server.1));
     let client = || Job::start(own_program(Launcher::LdPreload, "--client").arg(&roster));
     // All that a client opens, it opens after it has started.
-    let inherited = Census(epoll.id()).holdings().descriptors - 2;
+    let inherited = ProcessInfo(epoll.id()).holdings().descriptors - 2;
     let bare = Holdings {
         descriptors: inherited,
         arenas: 0,
@@ -291,17 +294,17 @@ fn oversee(time: Duration) -> ExitCode {
         ..
     } in &survivors
     {
-        let census = Census(job.id());
+        let process_info = ProcessInfo(job.id());
         wait_until(&format!("the {name} holds {at_first:?} again"), || {
-            census.holdings() == *at_first
+            process_info.holdings() == *at_first
         });
         // A process that has forked keeps the page that it shares with its family.
         wait_until(&format!("the {name} shares one mapping at most"), || {
-            census.file("maps").matches(" rw-s ").count() <= 1
+            process_info.file("maps").matches(" rw-s ").count() <= 1
         });
     }
-    wait_until("no heir or relay is left", || {
-        Census::running(&std::env::current_exe().unwrap()).len() == 3
+    wait_until("no inheritor or relay is left", || {
+        ProcessInfo::running(&std::env::current_exe().unwrap()).len() == 3
     });
 
     let totals: Vec<u64> = survivors[2]
@@ -311,9 +314,12 @@ fn oversee(time: Duration) -> ExitCode {
         .flat_map(str::parse)
         .collect();
     let on_rings = 100 - 100 * totals[2] / totals[1];
-    let (forks, heirs) = (totals[3], survivors[0].job.stdout().matches("heir").count());
+    let (forks, inheritors) = (
+        totals[3],
+        survivors[0].job.stdout().matches("inheritor").count(),
+    );
     println!(
-        "{} s, {kills} kills, {forks} forks, {heirs} heirs; the client verified {} MB on {} connections, and sent {on_rings}% on rings",
+        "{} s, {kills} kills, {forks} forks, {inheritors} inheritors; the client verified {} MB on {} connections, and sent {on_rings}% on rings",
         start.elapsed().as_secs(),
         totals[1] / 1_000_000,
         totals[0]
@@ -322,7 +328,7 @@ fn oversee(time: Duration) -> ExitCode {
         .iter()
         .filter(|survivor| !survivor.is_flat())
         .count();
-    if growing > 0 || on_rings < 30 || heirs == 0 {
+    if growing > 0 || on_rings < 30 || inheritors == 0 {
         eprintln!("soak: a process grew, the bytes stayed on TCP, or no program inherited any");
         return ExitCode::FAILURE;
     }

@@ -1,12 +1,24 @@
 //! Runs one scenario on kernel TCP and under the library, and requires the same transcript.
 
-use super::{Job, Launcher, Setting};
-use crate::LANE_PROOF;
 use std::io::Write;
 use std::path::Path;
 
+use super::{Job, Launcher, Setting};
+use crate::LANE_PROOF;
+
 pub fn compare(program: impl AsRef<Path>, scenario: &str) {
     compare_with(&Setting::ON_ONE_HOST, program.as_ref(), scenario);
+}
+
+/// Adds the setting to the message of a failed comparison.
+struct NameOnFailure(Setting);
+
+impl Drop for NameOnFailure {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("that was preloaded, with the setting {:?}", self.0);
+        }
+    }
 }
 
 /// Returns the transcript. All the settings must use the same addresses.
@@ -28,7 +40,7 @@ pub fn compare_with(settings: &[Setting], program: &Path, scenario: &str) -> Str
         let _ = writeln!(std::io::stderr(), "{warning}");
     }
     for &setting in settings {
-        println!("preloaded, with setting {setting:?}");
+        let _context = NameOnFailure(setting);
         compare_transcripts(&oracle, &run(Launcher::LdPreload, setting));
     }
     oracle

@@ -1,11 +1,12 @@
 //! Child processes that cannot outlive their test, and directories that do not either.
 
-use crate::sys::process;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
+
+use crate::sys::process;
 
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(90);
 
@@ -45,7 +46,7 @@ impl Drop for Scratch {
 pub struct Job {
     child: Child,
     command: String,
-    /// Holds the output: files never fill up as pipes do.
+    /// Holds the output, since files never fill up as pipes do.
     files: Scratch,
 }
 
@@ -85,7 +86,7 @@ impl Job {
         process::exit_status(self.child.id()).is_none()
     }
 
-    /// What it has written so far.
+    /// What the program has written so far.
     pub fn stdout(&self) -> String {
         self.files.read("stdout")
     }

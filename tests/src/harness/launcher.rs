@@ -1,13 +1,14 @@
-//! Finds a fresh release build of the product, and starts programs with it or without it.
+//! Finds a fresh build of the product, and starts programs with it or without it.
 
-use super::{Finished, Job};
-use crate::LIBRARY;
 use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
+
+use super::{Finished, Job};
+use crate::LIBRARY;
 
 const BUILD_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
@@ -56,6 +57,10 @@ pub fn library() -> PathBuf {
     built(LIBRARY)
 }
 
+pub fn c_library() -> PathBuf {
+    built("librsocket.so")
+}
+
 pub fn rsocket_command() -> PathBuf {
     built("rsocket")
 }
@@ -74,15 +79,32 @@ pub(super) fn target_directory() -> PathBuf {
         .to_owned()
 }
 
+/// The cargo profile of the product under test: `TEST_PROFILE`, or else `quick` for a build that the
+/// tests make, and `release` for one that `TEST_PREBUILT` says is there.
+pub fn profile() -> String {
+    let default = if is_prebuilt() { "release" } else { "quick" };
+    env::var("TEST_PROFILE").unwrap_or(default.into())
+}
+
+/// The lab's hosts cannot run cargo, so `tests/run` builds beforehand.
+fn is_prebuilt() -> bool {
+    env::var_os("TEST_PREBUILT").is_some()
+}
+
 fn built(name: &str) -> PathBuf {
-    // The lab's hosts cannot run cargo, so `tests/run` builds beforehand.
-    if env::var_os("TEST_PREBUILT").is_none() {
-        build();
+    static BUILD: OnceLock<Finished> = OnceLock::new();
+    let profile = profile();
+    if !is_prebuilt() {
+        // The same packages as in `tests/run`: with others, cargo would choose other features and link again.
+        let packages = ["-p", "rsocket-cli", "-p", "rsocket-capi"];
+        let build =
+            || Job::start(cargo_build(&profile).args(packages)).finish_within(BUILD_TIME_LIMIT);
+        BUILD.get_or_init(build).assert_success();
     }
-    let path = target_directory().join("release").join(name);
+    let path = target_directory().join(&profile).join(name);
     assert!(
         path.exists(),
-        "the release build left no {}",
+        "the {profile} build left no {}",
         path.display()
     );
     path
@@ -90,38 +112,21 @@ fn built(name: &str) -> PathBuf {
 
 /// A second build, in which the `fault_point!` and `fault_version!` macros are live.
 pub fn library_with_fault_points() -> PathBuf {
+    const PROFILE: &str = "fault-points";
     static BUILD: OnceLock<Finished> = OnceLock::new();
-    let folder = target_directory().join("fault-points");
     let build = BUILD.get_or_init(|| {
-        let mut cargo = cargo_build(&folder);
-        cargo.envs([
-            ("RUSTFLAGS", "--cfg fault_points"),
-            ("CARGO_PROFILE_RELEASE_LTO", "off"),
-            ("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1"),
-            ("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16"),
-        ]);
-        Job::start(&mut cargo).finish_within(BUILD_TIME_LIMIT)
+        let mut cargo = cargo_build(PROFILE);
+        Job::start(cargo.env("RUSTFLAGS", "--cfg fault_points")).finish_within(BUILD_TIME_LIMIT)
     });
     build.assert_success();
-    folder.join("release").join(LIBRARY)
+    target_directory().join(PROFILE).join(LIBRARY)
 }
 
-fn cargo_build(folder: &Path) -> Command {
+fn cargo_build(profile: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--release", "-p", "rsocket-preload"]);
-    cargo
-        .env("CARRIED_LIBRARY", "")
-        .arg("--target-dir")
-        .arg(folder);
+    cargo.args(["build", "--profile", profile, "-p", "rsocket-preload"]);
+    cargo.arg("--target-dir").arg(target_directory());
+    cargo.env("CARRIED_LIBRARY", "");
     cargo.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")));
     cargo
-}
-
-fn build() {
-    static BUILD: OnceLock<Finished> = OnceLock::new();
-    let build = BUILD.get_or_init(|| {
-        let mut cargo = cargo_build(&target_directory());
-        Job::start(cargo.args(["-p", "rsocket-cli"])).finish_within(BUILD_TIME_LIMIT)
-    });
-    build.assert_success();
 }

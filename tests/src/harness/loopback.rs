@@ -1,11 +1,12 @@
 //! The loopback network as a place to start servers and to count what crosses it.
 
-use super::{Job, Launcher, Turn};
-use crate::sys::process::enter_private_network;
-use crate::wait_until;
 use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
+
+use super::{Job, Launcher, Turn};
+use crate::sys::process::enter_private_network;
+use crate::wait_until;
 
 /// The state, as the kernel's tables print it.
 const LISTEN: &str = "0A";
@@ -69,7 +70,7 @@ fn network_table(name: &str) -> String {
     fs::read_to_string(format!("/proc/thread-self/net/{name}")).expect("the kernel's table")
 }
 
-/// Includes headers and acknowledgements.
+/// The bytes that have crossed loopback, with headers and acknowledgements.
 pub fn bytes_carried() -> u64 {
     let devices = network_table("dev");
     let counters = devices

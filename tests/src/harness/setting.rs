@@ -1,11 +1,12 @@
 //! The ways in which a differential test runs a program under the library.
 
-use super::Launcher;
-use super::job::TIME_LIMIT;
-use crate::{CARD_ADDRESS, CARD_ADDRESS6};
 use std::ffi::OsStr;
 use std::process::Command;
 use std::time::Duration;
+
+use super::Launcher;
+use super::job::TIME_LIMIT;
+use crate::{NIC_ADDRESS, NIC_ADDRESS6};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setting {
@@ -14,7 +15,7 @@ pub enum Setting {
     Eager,
     /// Connects to this host's own address on `TEST_DEVICE`. No provider but `ibverbs` is allowed,
     /// so whatever leaves TCP has crossed the device.
-    Card,
+    Nic,
 }
 
 fn variable(name: &str) -> String {
@@ -27,7 +28,7 @@ impl Setting {
     /// The lab's hosts are emulated.
     pub fn time_limit(self) -> Duration {
         match self {
-            Self::Card => 4 * TIME_LIMIT,
+            Self::Nic => 4 * TIME_LIMIT,
             Self::Default | Self::Eager => TIME_LIMIT,
         }
     }
@@ -38,12 +39,12 @@ impl Setting {
         match self {
             Self::Default => &mut command,
             Self::Eager => command.env("RSOCKET_UPGRADE", "eager"),
-            Self::Card => {
+            Self::Nic => {
                 let addresses = ["TEST_ADDRESS", "TEST_ADDRESS6"].map(variable);
                 command
                     .env("RSOCKET_PROVIDERS", "ibverbs")
                     .env("RSOCKET_NETWORKS", addresses.join(","))
-                    .envs([CARD_ADDRESS, CARD_ADDRESS6].into_iter().zip(addresses))
+                    .envs([NIC_ADDRESS, NIC_ADDRESS6].into_iter().zip(addresses))
             }
         };
         command

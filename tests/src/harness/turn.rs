@@ -1,9 +1,10 @@
-//! Lets a test that measures something have the machine to itself.
+//! A `Turn` is a reader-writer lock over all tests, so that one that measures has the machine to itself.
+
+use std::fs::File;
+use std::path::PathBuf;
 
 use super::launcher::target_directory;
 use crate::sys::Fd;
-use std::fs::File;
-use std::path::PathBuf;
 
 /// A file lock, so it holds between threads and between test processes alike.
 pub struct Turn {

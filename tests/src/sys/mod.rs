@@ -1,6 +1,6 @@
 //! Thin safe wrappers, each over the libc function that it is named for.
 //!
-//! They never retry and never bypass libc, so a preloaded library sees what a C program would call.
+//! The wrappers never retry and never bypass libc, so a preloaded library sees what a C program would call.
 #![allow(unsafe_code)]
 
 pub mod family;
@@ -12,13 +12,13 @@ mod stream;
 mod transfer;
 mod wait;
 
+use std::{fmt, io};
+
 pub use fd::Fd;
+use libc::c_int;
 pub use stream::Stream;
 pub use transfer::{RecvCall, SendCall};
 pub use wait::{Epoll, WaitCall};
-
-use libc::c_int;
-use std::{fmt, io};
 
 /// A value of `errno`.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,8 +1,10 @@
 //! Every libc call that waits for readiness. Events are `EPOLL*` bits, which equal `poll`'s.
 
-use super::{Fd, Result, count, status};
-use libc::{EPOLLIN, EPOLLOUT, EPOLLPRI, c_int, epoll_event, nfds_t, pollfd, sigset_t, timespec};
 use std::ptr::{self, null, null_mut};
+
+use libc::{EPOLLIN, EPOLLOUT, EPOLLPRI, c_int, epoll_event, nfds_t, pollfd, sigset_t, timespec};
+
+use super::{Fd, Result, count, status};
 
 unsafe extern "C" {
     fn __poll_chk(fds: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int;
@@ -193,14 +195,14 @@ impl FdSet {
         // SAFETY: all zeroes is the empty set.
         let mut set = unsafe { std::mem::zeroed() };
         for fd in members {
-            // SAFETY: the set is a local; a number beyond it panics.
+            // SAFETY: the set is a local; an fd beyond it panics.
             unsafe { libc::FD_SET(fd.0, &mut set) };
         }
         Self(set)
     }
 
     fn count_of(&self, fd: &Fd) -> c_int {
-        // SAFETY: the set is borrowed; a number beyond it panics.
+        // SAFETY: the set is borrowed; an fd beyond it panics.
         unsafe { libc::FD_ISSET(fd.0, &self.0) }.into()
     }
 }

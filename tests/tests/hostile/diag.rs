@@ -47,7 +47,7 @@ pub fn find(ends: [SocketAddr; 2]) -> Socket {
 }
 
 /// Where a client's socket would meet the server's end of the connection with these addresses.
-pub fn meeting_place(socket: impl AsFd, [client, server]: [SocketAddr; 2]) -> unix::SocketAddr {
+pub fn rendezvous(socket: impl AsFd, [client, server]: [SocketAddr; 2]) -> unix::SocketAddr {
     let own = sockopt::socket_cookie(socket).unwrap();
-    wire::meeting_place([own, find([server, client]).cookie])
+    wire::rendezvous([own, find([server, client]).cookie])
 }

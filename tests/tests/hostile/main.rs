@@ -1,4 +1,4 @@
-//! Peers, strangers and sandboxes that mean a server no good.
+//! Hostile peers, other users and seccomp filters cannot harm a server that runs under the library.
 //!
 //! The rogue is written from the layouts alone and shares no code with the product, so these tests
 //! also hold those layouts still.

@@ -1,4 +1,4 @@
-//! An arena, version 2, which either end may write anywhere.
+//! The layout, version 2, of an *arena*: the memfd that two ends share, and that either may write anywhere.
 #![allow(unsafe_code)]
 
 use std::os::fd::OwnedFd;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Instant;
 
-use rsocket_tests::PATIENCE;
+use rsocket_tests::TIMEOUT;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::diag;
@@ -19,7 +19,7 @@ use crate::wire::{self, Grant};
 // Our own arena has one region, which holds all of these.
 pub const INBOX: usize = 4096;
 pub const TABLE: usize = 16 << 10;
-/// Its words are the ring bytes and the TCP bytes that we have read.
+/// The cursor's words are the ring bytes and the TCP bytes that we have read.
 pub const CURSOR: usize = TABLE + 16 * 16;
 pub const RING: usize = 20 << 10;
 pub const ARENA_BYTES: usize = RING + RING_BYTES as usize;
@@ -40,7 +40,7 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = attempt() {
             return answer;
         }
-        assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "timed out waiting until {what}");
         std::thread::sleep(start.elapsed() / 16);
     }
 }
@@ -52,7 +52,7 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// Runs `before` on the connection's meeting place, which the server cannot have seen yet.
+    /// Runs `before` on the connection's rendezvous, which the server cannot have seen yet.
     pub fn connect<T>(server: SocketAddr, before: impl Fn(&unix::SocketAddr) -> T) -> (Self, T) {
         let family = if server.is_ipv4() {
             AddressFamily::INET
@@ -66,7 +66,7 @@ impl Tcp {
             net::sockopt::set_tcp_quickack(&stream, false).unwrap();
             net::connect(&stream, &server).unwrap();
             let ends = [stream.local_addr().unwrap(), server];
-            let prepared = before(&diag::meeting_place(&stream, ends));
+            let prepared = before(&diag::rendezvous(&stream, ends));
             let was_in_time = diag::find([ends[1], ends[0]]).state == diag::SYN_RECV;
             net::sockopt::set_tcp_quickack(&stream, true).unwrap();
             was_in_time.then(|| (Self::new(stream), prepared))
@@ -75,8 +75,8 @@ impl Tcp {
 
     pub fn new(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         Self { stream, sent: 0 }
     }
 
@@ -97,7 +97,7 @@ impl Tcp {
             if let Some(answer) = attempt() {
                 return answer;
             }
-            assert!(start.elapsed() < PATIENCE, "timed out waiting until {what}");
+            assert!(start.elapsed() < TIMEOUT, "timed out waiting until {what}");
             self.try_echo().expect("an echo by TCP");
         }
     }
@@ -143,9 +143,9 @@ pub fn own_arena(size: usize) -> Memory {
 pub struct Visitor {
     /// `None` in native mode.
     pub tcp: Option<Tcp>,
-    pub bell: UnixStream,
+    pub doorbell: UnixStream,
     pub ours: Memory,
-    /// Its request or reply.
+    /// The server's request or reply.
     pub message: Vec<u8>,
     pub port: u16,
     heard: Option<(Vec<u8>, Vec<OwnedFd>)>,
@@ -160,12 +160,12 @@ impl Visitor {
                 (role == Role::Listener).then(|| listen_at(place)),
             )
         });
-        let bell = match listener.map(Option::unwrap) {
+        let doorbell = match listener.map(Option::unwrap) {
             Some(listener) => tcp.chat_until("it calls", || listener.accept().ok()).0,
             None => tcp.chat_until("it listens", || UnixStream::connect_addr(&place).ok()),
         };
         let port = tcp.port();
-        let mut visitor = Self::new(false, bell, port);
+        let mut visitor = Self::new(false, doorbell, port);
         visitor.tcp = Some(tcp);
         if role == Role::Listener {
             visitor.message[wire::KIND] = wire::REPLY;
@@ -177,8 +177,8 @@ impl Visitor {
     pub fn native(server: SocketAddr) -> Self {
         static PORT: AtomicU16 = AtomicU16::new(2000);
         let name = wire::abstract_name(&format!("rsocket/listen/{server}"));
-        let bell = UnixStream::connect_addr(&name).unwrap();
-        let mut visitor = Self::new(true, bell, PORT.fetch_add(1, Relaxed));
+        let doorbell = UnixStream::connect_addr(&name).unwrap();
+        let mut visitor = Self::new(true, doorbell, PORT.fetch_add(1, Relaxed));
         let source = SocketAddr::new(server.ip(), visitor.port);
         wire::put_address(&mut visitor.message, wire::SOURCE, source);
         wire::put_address(&mut visitor.message, wire::DESTINATION, server);
@@ -190,7 +190,7 @@ impl Visitor {
         visitor
     }
 
-    pub fn new(is_native: bool, bell: UnixStream, port: u16) -> Self {
+    pub fn new(is_native: bool, doorbell: UnixStream, port: u16) -> Self {
         let ours = own_arena(ARENA_BYTES);
         ours.seal();
         let table = Grant {
@@ -214,7 +214,7 @@ impl Visitor {
         wire::put(&mut message, wire::GREETING + 8, &table.to_greeting());
         Self {
             tcp: None,
-            bell,
+            doorbell,
             ours,
             message,
             port,
@@ -223,13 +223,13 @@ impl Visitor {
     }
 
     pub fn speak(&self) {
-        wire::send(&self.bell, &self.message, &[self.ours.file.as_fd()]);
+        wire::send(&self.doorbell, &self.message, &[self.ours.file.as_fd()]);
     }
 
     /// The server's next message, which is empty if it has hung up.
     #[track_caller]
     pub fn hear(&mut self) -> (Vec<u8>, Vec<OwnedFd>) {
-        let attempt = || wire::receive(&self.bell);
+        let attempt = || wire::receive(&self.doorbell);
         match &mut self.tcp {
             Some(tcp) => tcp.chat_until("it answers", attempt),
             None => eventually("it answers", attempt),
@@ -242,7 +242,7 @@ impl Visitor {
         self.speak();
         let answer = self.hear();
         let (message, mut descriptors) = self.heard.take().unwrap_or_else(|| {
-            wire::send(&self.bell, &wire::message(wire::READY), &[]);
+            wire::send(&self.doorbell, &wire::message(wire::READY), &[]);
             answer
         });
         let theirs = Memory::map(descriptors.pop().expect("the server's memory"));
@@ -273,7 +273,7 @@ impl Visitor {
             unread: Vec::new(),
             is_on_detour: false,
             tcp: self.tcp,
-            bell: self.bell,
+            doorbell: self.doorbell,
             ours: self.ours,
             port: self.port,
             theirs,
@@ -283,7 +283,7 @@ impl Visitor {
 
 pub struct Rogue {
     pub tcp: Option<Tcp>,
-    pub bell: UnixStream,
+    pub doorbell: UnixStream,
     pub port: u16,
     pub ours: Memory,
     pub theirs: Memory,
@@ -294,7 +294,7 @@ pub struct Rogue {
     pub windows: VecDeque<Grant>,
     windows_taken: usize,
     windows_given: usize,
-    /// Those of the server's that took a credit.
+    /// The server's messages that took a credit.
     pub messages: u16,
     received: usize,
     pub unread: Vec<u8>,
@@ -340,7 +340,7 @@ impl Rogue {
     }
 
     pub fn ring(&self) {
-        wire::send(&self.bell, &[1], &[]);
+        wire::send(&self.doorbell, &[1], &[]);
     }
 
     pub fn mark(&mut self, tcp_bytes: u64) {
@@ -444,4 +444,12 @@ impl Rogue {
         assert!(std::mem::take(&mut self.unread) == bytes);
         self.ours.set(CURSOR, self.received as u64);
     }
+}
+
+/// Accepts a caller at an impostor's listener, and requires it to hang up with no byte or fd sent.
+#[track_caller]
+pub fn assert_caller_sent_nothing(impostor: &UnixListener) {
+    let (doorbell, _) = impostor.accept().unwrap();
+    let (bytes, descriptors) = eventually("it hangs up", || wire::receive(&doorbell));
+    assert!(bytes.is_empty() && descriptors.is_empty());
 }

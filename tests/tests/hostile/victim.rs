@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::process::Command;
 
-use rsocket_tests::harness::census::{Census, Holdings};
+use rsocket_tests::harness::process_info::{Holdings, ProcessInfo};
 use rsocket_tests::harness::{Job, Launcher, Turn};
 use rsocket_tests::sys::process::signal_group;
 
@@ -47,12 +47,12 @@ impl Server {
         Tcp::new(TcpStream::connect(self.address).unwrap())
     }
 
-    pub fn census(&self) -> Census {
-        Census(self.job.id())
+    pub fn process_info(&self) -> ProcessInfo {
+        ProcessInfo(self.job.id())
     }
 
     pub fn holdings(&self) -> Holdings {
-        self.census().holdings()
+        self.process_info().holdings()
     }
 
     #[track_caller]
@@ -80,7 +80,9 @@ impl Server {
 
     pub fn while_stopped(&self, work: impl FnOnce()) {
         signal_group(self.job.id(), libc::SIGSTOP);
-        eventually("it stops", || self.census().is_stopped().then_some(()));
+        eventually("it stops", || {
+            self.process_info().is_stopped().then_some(())
+        });
         work();
         signal_group(self.job.id(), libc::SIGCONT);
     }
@@ -98,7 +100,7 @@ impl Server {
     pub fn assert_rests(&self) {
         eventually("the server rests", || {
             assert!(self.job.is_running(), "the server has died");
-            self.census().is_at_rest().then_some(())
+            self.process_info().is_at_rest().then_some(())
         });
     }
 }
@@ -153,7 +155,7 @@ impl Victim {
         self.visit(Role::Caller).link().upgrade()
     }
 
-    /// It neither spins nor neglects the bystander, whatever rogues it has.
+    /// The server neither spins nor neglects the bystander, whatever rogues it has.
     #[track_caller]
     pub fn assert_well(&mut self) {
         self.server.assert_rests();

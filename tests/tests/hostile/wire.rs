@@ -105,7 +105,7 @@ pub fn abstract_name(name: &str) -> unix::SocketAddr {
 }
 
 /// Where the two sockets with these cookies meet.
-pub fn meeting_place([one, other]: [u64; 2]) -> unix::SocketAddr {
+pub fn rendezvous([one, other]: [u64; 2]) -> unix::SocketAddr {
     let (low, high) = (one.min(other), one.max(other));
     abstract_name(&format!("rsocket/sockets/{low:x}/{high:x}"))
 }

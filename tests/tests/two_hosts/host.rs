@@ -1,10 +1,12 @@
 //! The two hosts, as the `TEST_` variables describe them.
 
-use crate::program::Program;
-use rsocket_tests::PATIENCE;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
+
+use rsocket_tests::TIMEOUT;
+
+use crate::program::Program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Host {
@@ -89,7 +91,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(
-            start.elapsed() < 3 * PATIENCE,
+            start.elapsed() < 3 * TIMEOUT,
             "timed out waiting until {what}"
         );
         std::thread::sleep(Duration::from_millis(200));

@@ -1,4 +1,4 @@
-//! Harm to a Soft-RoCE link, undone on drop. A card's own traffic never passes through `tc`.
+//! Faults on a Soft-RoCE link, undone on drop. A hardware NIC's RDMA traffic never passes through `tc`.
 
 use crate::host::{BOTH_HOSTS, Host, eventually, variable};
 use crate::program::{Program, TIME_LIMIT};

@@ -29,8 +29,8 @@ mod program;
 mod two_hosts_on_device {
     mod doctor;
     mod endings;
+    mod fall_back;
     mod faults;
-    mod hand_back;
     mod keys;
     mod native;
     mod programs;

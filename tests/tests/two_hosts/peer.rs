@@ -1,9 +1,10 @@
 //! Drives `c/peer`, whose steps are listed there, alone and in connected pairs.
 
+use std::time::{Duration, Instant};
+
 use crate::host::{Family, Host, fresh_port};
 use crate::library::{Provider, Settings};
 use crate::program::{Program, TIME_LIMIT};
-use std::time::{Duration, Instant};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -135,8 +136,8 @@ impl Pair {
         self.client.begin(client);
         self.server.begin(server);
         // The client might wait in vain for a server whose steps have failed.
-        let (start, glance) = (Instant::now(), Duration::from_millis(500));
-        while !self.client.program.has_next_line("> ", glance) {
+        let (start, poll_interval) = (Instant::now(), Duration::from_millis(500));
+        while !self.client.program.has_next_line("> ", poll_interval) {
             if self.server.program.has_next_line("> ", Duration::ZERO) {
                 let server = self.server.finish();
                 return [self.client.finish(), server];

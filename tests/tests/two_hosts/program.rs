@@ -1,13 +1,15 @@
 //! A program on either host, which cannot outlive its test and shows its output if the test fails.
 
-use crate::host::Host;
-use rsocket_tests::PATIENCE;
-use rsocket_tests::supervision::{ENDED, INPUT, SIGNAL, SIGNALLED};
 use std::io::{BufRead, BufReader, Write, pipe};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
+
+use rsocket_tests::TIMEOUT;
+use rsocket_tests::supervision::{ENDED, INPUT, SIGNAL, SIGNALLED};
+
+use crate::host::Host;
 
 /// For any one thing that a program is asked to do, on emulated processors.
 pub const TIME_LIMIT: Duration = Duration::from_secs(90);
@@ -190,7 +192,7 @@ impl Drop for Program {
         }
         // The supervisor kills the program when its input ends, and the output ends after both.
         drop(self.supervisor.stdin.take());
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.take_line(deadline) {}
         let _ = self.supervisor.kill();
         let _ = self.supervisor.wait();

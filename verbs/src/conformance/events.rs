@@ -1,7 +1,7 @@
-//! Completion channels.
+//! Conformance cases for completion channels: arming a queue, and sleeping until it has work.
 
-use super::rig::{
-    DEPTH, PATIENCE, QUIET, SEND, Side, TAG, arrived, capacities, is_readable, join, received,
+use super::fixture::{
+    DEPTH, QUIET, SEND, Side, TAG, TIMEOUT, arrived, capacities, is_readable, join, received,
     rounds,
 };
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 
 #[track_caller]
 fn expect_event<P: Provider>(channel: &CompletionChannel<P>, tag: u64) {
-    assert!(is_readable(channel, PATIENCE));
+    assert!(is_readable(channel, TIMEOUT));
     assert_eq!(
         channel.next_event().unwrap(),
         Some(ChannelEvent::Completions { tag })
@@ -80,7 +80,7 @@ pub fn a_queue_can_be_dropped_with_its_event_taken_or_not<P: Provider>(device: &
         let (mut a, b) = Side::connected(device, Sharing::Shared);
         a.queue.arm().unwrap();
         a.post(1, b.write_at(0, None), 0, 1);
-        assert!(is_readable(&a.channel, PATIENCE));
+        assert!(is_readable(&a.channel, TIMEOUT));
         if is_taken {
             expect_event(&a.channel, TAG);
         }
@@ -90,7 +90,7 @@ pub fn a_queue_can_be_dropped_with_its_event_taken_or_not<P: Provider>(device: &
             done.send(())
         });
         dropped
-            .recv_timeout(PATIENCE)
+            .recv_timeout(TIMEOUT)
             .expect("dropping the queue hangs");
     }
 }
@@ -128,7 +128,7 @@ fn sleep_for_completion<P: Provider>(side: &mut Side<P>) -> Completion {
         if let Some(completion) = side.queue.poll() {
             return completion;
         }
-        assert!(is_readable(&side.channel, PATIENCE), "a wake-up was lost");
+        assert!(is_readable(&side.channel, TIMEOUT), "a wake-up was lost");
         side.channel.next_event().unwrap();
     }
 }

@@ -1,6 +1,6 @@
-//! Requests that fail, and what happens to a queue pair afterwards.
+//! Conformance cases for requests that fail, and the state of the queue pair afterwards.
 
-use super::rig::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern, rounds};
+use super::fixture::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern, rounds};
 use crate::{
     Access, Completion, CompletionKind, Device, Failure, Freeze, MemoryRegion, Operation, Payload,
     PostError, Provider, RemoteAddress, Segment, SendRequest, Sharing, State, Transition,

@@ -1,20 +1,16 @@
-//! The behaviour that every provider must have, written against the traits alone.
+//! The conformance suite: the behaviour that every provider must have.
 //!
 //! A provider's test file calls [`conformance_suite!`](crate::conformance_suite) with an expression
 //! that opens its device. Each case joins two queue pairs on that device, and panics on a failure.
+//! The cases are public for the macro to call, and any release may change them.
 
-#[doc(hidden)]
 pub mod events;
-#[doc(hidden)]
 pub mod failures;
-#[doc(hidden)]
+mod fixture;
 pub mod objects;
-mod rig;
-#[doc(hidden)]
 pub mod transfers;
 
-#[doc(hidden)]
-pub use rig::{Side, join};
+pub use fixture::{Side, join};
 
 /// Defines one `#[test]` for each case. An attribute before the expression goes on each.
 #[macro_export]
@@ -35,7 +31,7 @@ macro_rules! conformance_suite {
             a_write_lands_without_a_remote_completion
             a_write_with_immediate_data_follows_earlier_writes
             a_synchronous_device_lends_what_a_write_could_reach
-            a_card_writes_the_callers_own_memory
+            a_nic_writes_the_callers_own_memory
             a_read_fetches_remote_bytes
             inline_bytes_are_taken_at_the_post
             unsignalled_requests_make_no_completion

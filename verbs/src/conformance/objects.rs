@@ -1,6 +1,6 @@
-//! Making, querying and freeing objects.
+//! Conformance cases for creating, querying and dropping verbs objects.
 
-use super::rig::{
+use super::fixture::{
     DEPTH, REGION, SEND, Side, capacities, contents, join, pattern, received, rounds,
 };
 use crate::{

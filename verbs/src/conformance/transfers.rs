@@ -1,7 +1,7 @@
-//! Requests that succeed.
+//! Conformance cases for sends, writes and reads that succeed.
 
-use super::rig::{
-    DEPTH, INLINE, PATIENCE, QUIET, REGION, SEND, Side, arrived, capacities, join, join_with,
+use super::fixture::{
+    DEPTH, INLINE, QUIET, REGION, SEND, Side, TIMEOUT, arrived, capacities, join, join_with,
     pattern, poll_for, received, rounds,
 };
 use crate::{
@@ -105,7 +105,7 @@ pub fn a_synchronous_device_lends_what_a_write_could_reach<P: Provider>(device: 
     assert!(a.pair.peer_memory(start.offset(1), len).is_none());
 }
 
-pub fn a_card_writes_the_callers_own_memory<P: Provider>(device: &Device<P>) {
+pub fn a_nic_writes_the_callers_own_memory<P: Provider>(device: &Device<P>) {
     let (mut a, b) = Side::connected(device, Sharing::Shared);
     let whole = Window::of_words(Vec::from_iter((0..1024).map(|_| 0.into())).leak());
     let registered = Registration::new(&b.domain, whole.slice(3, 5000).unwrap(), Access::all());
@@ -205,7 +205,7 @@ pub fn one_completion_queue_serves_several_pairs<P: Provider>(device: &Device<P>
     for (index, (near, far)) in spokes.iter_mut().enumerate().rev() {
         far.post(1, hub.write_at(0, Some(index as u32)), 0, 4);
         let expected = Completion::new(0, near.number(), arrived(4, index as u32));
-        assert_eq!(poll_for(&mut arrivals, PATIENCE), Some(expected));
+        assert_eq!(poll_for(&mut arrivals, TIMEOUT), Some(expected));
     }
     assert_ne!(spokes[0].0.number(), spokes[1].0.number());
 
@@ -218,7 +218,7 @@ pub fn one_completion_queue_serves_several_pairs<P: Provider>(device: &Device<P>
         "sends have their own queue"
     );
     let mut sends = hub.queue;
-    assert_eq!(poll_for(&mut sends, PATIENCE).map(|done| done.id), Some(7));
+    assert_eq!(poll_for(&mut sends, TIMEOUT).map(|done| done.id), Some(7));
 }
 
 pub fn empty_writes_need_no_inline_room_key_or_buffer<P: Provider>(device: &Device<P>) {
@@ -264,7 +264,7 @@ pub fn a_full_send_queue_refuses_and_loses_nothing<P: Provider>(device: &Device<
     let mut sends = CompletionQueue::new(device, 1024).unwrap();
     a.pair = QueuePair::new(&a.domain, &sends, &a.queue, capacities()).unwrap();
     join_with(&mut a.pair, &mut b.pair, Access::all(), Retries::default());
-    // A card holds everything behind a request that finds no receive. A synchronous device
+    // A NIC holds everything behind a request that finds no receive. A synchronous device
     // fills up with completions instead.
     let is_held = !device.attributes().synchronous;
     let (blocker, write) = (b.write_at(0, Some(0)), b.write_at(0, None));
@@ -281,7 +281,7 @@ pub fn a_full_send_queue_refuses_and_loses_nothing<P: Provider>(device: &Device<
     assert!(taken >= DEPTH.into());
     b.pair.post_empty_receives(1).unwrap();
     let mut expect = |id| {
-        let done = poll_for(&mut sends, PATIENCE).unwrap();
+        let done = poll_for(&mut sends, TIMEOUT).unwrap();
         assert_eq!((done.id, done.outcome), (id, Ok(CompletionKind::Written)));
     };
     (0..taken).for_each(&mut expect);

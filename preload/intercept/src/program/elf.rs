@@ -1,21 +1,16 @@
-//! Reads what a loader reads of an ELF file: its segments and dynamic tags, never its sections.
+//! Reads an executable's or loader's ELF file for its class, interpreter and glibc versions, without
+//! allocating. Like a loader, it uses only segments and dynamic tags, never sections.
 
 use std::ffi::CStr;
 
-use super::file::File;
-use super::{Mismatch, join};
+use elf::abi::{DF_1_PIE, DT_DEBUG, DT_FLAGS_1, DT_STRTAB, DT_VERDEF, DT_VERNEED};
+
+use super::file::{File, join};
 
 #[cfg(target_arch = "x86_64")]
 const MACHINE: u16 = libc::EM_X86_64;
 #[cfg(target_arch = "aarch64")]
 const MACHINE: u16 = libc::EM_AARCH64;
-
-const DT_STRTAB: u64 = 5;
-const DT_DEBUG: u64 = 21;
-const DT_FLAGS_1: u64 = 0x6fff_fffb;
-const DT_VERDEF: u64 = 0x6fff_fffc;
-const DT_VERNEED: u64 = 0x6fff_fffe;
-const DF_1_PIE: u64 = 0x0800_0000;
 
 /// Bounds each walk through a damaged file.
 const MAX_ENTRIES: u64 = 256;
@@ -23,7 +18,20 @@ const MAX_ENTRIES: u64 = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GlibcVersion(pub u16, pub u16);
 
-/// A window on a file. An ordinary program's headers and its loader's path take one read.
+/// Why a loader cannot load the library. Each text follows the program's name in a sentence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("is a 32-bit program")]
+    Class,
+    #[error("is built for another kind of processor than the library")]
+    Machine,
+    #[error("uses another C library than glibc")]
+    NotGlibc,
+    #[error("uses a glibc older than {}.{}", .needed.0, .needed.1)]
+    OldGlibc { needed: GlibcVersion },
+}
+
+/// Reads a file through a 1 KiB buffer. An ordinary program's headers and its loader's path take one read.
 pub struct Reader<'a> {
     file: &'a File<'a>,
     window: [u8; 1024],
@@ -33,16 +41,15 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(file: &'a File<'a>) -> Self {
-        let (window, start, len) = ([0; _], 0, 0);
         Self {
             file,
-            window,
-            start,
-            len,
+            window: [0; _],
+            start: 0,
+            len: 0,
         }
     }
 
-    /// At least `wanted` bytes, unless the file ends first.
+    /// The bytes from `offset` on: at least `wanted`, unless the file ends first.
     pub fn bytes_at(&mut self, offset: u64, wanted: usize) -> &[u8] {
         let skip = offset.wrapping_sub(self.start) as usize;
         if offset >= self.start && skip.saturating_add(wanted) <= self.len {
@@ -111,10 +118,8 @@ impl<'r, 'a> Elf<'r, 'a> {
     }
 
     fn segment_at(&mut self, index: u64) -> Option<Segment> {
-        let (at, word) = (
-            self.segments_at.checked_add(index * self.segment_size)?,
-            self.word,
-        );
+        let at = self.segments_at.checked_add(index * self.segment_size)?;
+        let word = self.word;
         Some(Segment {
             kind: self.reader.field(at, 0, 4)? as u32,
             offset: self.reader.field(at, word, word)?,
@@ -140,28 +145,28 @@ impl<'r, 'a> Elf<'r, 'a> {
         join(buffer, &[string.to_bytes()])
     }
 
-    fn dynamic_tag(&mut self, wanted: u64) -> Option<u64> {
+    fn dynamic_tag(&mut self, wanted: i64) -> Option<u64> {
         let (table, word) = (self.segment(libc::PT_DYNAMIC)?.offset, self.word);
         for entry in (0..MAX_ENTRIES).map(|index| 2 * word * index) {
             match self.reader.field(table, entry, word)? {
                 0 => break,
-                tag if tag == wanted => return self.reader.field(table, entry + word, word),
+                tag if tag == wanted as u64 => return self.reader.field(table, entry + word, word),
                 _ => {}
             }
         }
         None
     }
 
-    /// Tells a loader from a static program, neither of which has an interpreter. musl's may have
-    /// no `DT_SONAME`.
+    /// Whether a file with no interpreter is a loader, and not a static program. `DT_SONAME` would
+    /// not tell, since musl's loader may have none.
     pub fn is_shared_object(&mut self) -> bool {
         self.segment(libc::PT_DYNAMIC).is_some()
             && self.dynamic_tag(DT_DEBUG).is_none()
-            && self.dynamic_tag(DT_FLAGS_1).unwrap_or(0) & DF_1_PIE == 0
+            && self.dynamic_tag(DT_FLAGS_1).unwrap_or(0) & DF_1_PIE as u64 == 0
     }
 
     /// The file offset of the table that a dynamic tag points to.
-    fn table(&mut self, tag: u64) -> Option<u64> {
+    fn table(&mut self, tag: i64) -> Option<u64> {
         let address = self.dynamic_tag(tag)?;
         let segment = self.find_segment(|segment| {
             let within = address.checked_sub(segment.address);
@@ -214,7 +219,8 @@ impl<'r, 'a> Elf<'r, 'a> {
         })
     }
 
-    /// Weak needs count too, since the loader complains of those that are missing.
+    /// The newest glibc version that the file requires. Weak requirements count too, since the loader
+    /// warns of those that are missing.
     pub fn newest_glibc_needed(&mut self) -> Option<GlibcVersion> {
         const VN_AUX: u64 = 8;
         const VN_NEXT: u64 = 12;

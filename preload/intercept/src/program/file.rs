@@ -1,7 +1,7 @@
-//! Opens a program's files without blocking, and without releasing the process's record locks.
+//! Opens the files of a program that is about to be executed, without allocating or blocking, and
+//! without releasing the process's record locks on them.
 #![allow(unsafe_code)]
 
-use std::arch::asm;
 use std::ffi::CStr;
 use std::mem;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd};
@@ -12,10 +12,10 @@ use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, FdFlags};
 use rustix::path::DecInt;
 
-use super::join;
+use crate::sys;
 
-/// The last descriptor that had to stay open, for use again. The number may have been closed or
-/// reused, or be a `vfork` child's, so its file is checked each time.
+/// The last fd that was left open to keep a record lock, for use again. It may since have been closed
+/// or reused, or be a `vfork` child's, so its file is checked each time.
 static LEFT_OPEN: AtomicI32 = AtomicI32::new(-1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct FileId {
     inode: u64,
 }
 
-/// Opening anything but a regular file may block, or act on a device.
+/// The identity and mode of a regular file. Opening any other kind may block, or act on a device.
 pub fn regular(dir: BorrowedFd<'_>, path: &CStr) -> Option<(FileId, Mode)> {
     let stat = rustix::fs::statat(dir, path, AtFlags::EMPTY_PATH).ok()?;
     let (device, inode) = (stat.st_dev, stat.st_ino);
@@ -32,7 +32,7 @@ pub fn regular(dir: BorrowedFd<'_>, path: &CStr) -> Option<(FileId, Mode)> {
     is_regular.then(|| (FileId { device, inode }, Mode::from_raw_mode(stat.st_mode)))
 }
 
-/// A file that somebody may execute, or with `by_caller` one that the caller may.
+/// The identity of a file that somebody may execute, or with `by_caller` one that the caller may.
 pub fn executable(dir: BorrowedFd<'_>, path: &CStr, by_caller: bool) -> Option<FileId> {
     let (id, mode) = regular(dir, path)?;
     let access = || rustix::fs::accessat(dir, path, Access::EXEC_OK, AtFlags::EACCESS);
@@ -50,7 +50,7 @@ pub struct File<'a> {
 impl<'a> File<'a> {
     /// `id` is what [`regular`] gave for the same path.
     pub fn open(dir: BorrowedFd<'a>, path: &CStr, id: FileId) -> Option<Self> {
-        // SAFETY: the number is not -1, and calls on it merely fail if it is closed.
+        // SAFETY: the fd is not -1, and calls on it merely fail if it is closed.
         let borrow = |fd| unsafe { BorrowedFd::borrow_raw(fd) };
         let left_open = Some(LEFT_OPEN.load(Relaxed)).filter(|&fd| fd >= 0);
         let is_usable = |&fd: &BorrowedFd<'_>| {
@@ -74,7 +74,7 @@ impl<'a> File<'a> {
         Some(Self { id, fd, is_owned })
     }
 
-    /// Its path with no symbolic links.
+    /// The file's path with no symbolic links.
     pub fn real_path<'b>(&self, buffer: &'b mut [u8]) -> Option<&'b [u8]> {
         let mut link = [0; 32];
         let link = proc_link(self.fd, &mut link)?;
@@ -108,28 +108,16 @@ fn proc_link<'a>(fd: BorrowedFd<'_>, buffer: &'a mut [u8]) -> Option<&'a CStr> {
     join(buffer, &[b"/proc/self/fd/", DecInt::from_fd(fd).as_bytes()])
 }
 
-/// Only `F_OFD_GETLK` reports the caller's own locks. rustix lacks it, and libc's `fcntl` is hooked.
+/// Whether this process has a record lock on the file. Only `F_OFD_GETLK` reports those. rustix lacks
+/// it, and libc's `fcntl` is hooked.
 fn is_locked_by_caller(fd: BorrowedFd<'_>) -> bool {
     // SAFETY: zeros are a lock on the whole file.
     let mut lock: libc::flock = unsafe { mem::zeroed() };
     lock.l_type = libc::F_WRLCK as _;
-    let (fd, command) = (i64::from(fd.as_raw_fd()), i64::from(libc::F_OFD_GETLK));
-    // SAFETY: this is the kernel's calling convention, and the call writes only to `lock`.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!(
-            "syscall",
-            inout("rax") libc::SYS_fcntl => _, in("rdi") fd, in("rsi") command, in("rdx") &raw mut lock,
-            out("rcx") _, out("r11") _,
-            options(nostack),
-        );
-        #[cfg(target_arch = "aarch64")]
-        asm!(
-            "svc 0",
-            in("x8") libc::SYS_fcntl, inout("x0") fd => _, in("x1") command, in("x2") &raw mut lock,
-            options(nostack),
-        );
-    }
+    let (fd, command) = (fd.as_raw_fd() as usize, libc::F_OFD_GETLK as usize);
+    let into = (&raw mut lock).expose_provenance();
+    // SAFETY: the call writes only to `lock`.
+    unsafe { sys::raw_call(libc::SYS_fcntl, [fd, command, into, 0]) };
     lock.l_pid > 0 && lock.l_pid == rustix::process::getpid().as_raw_pid()
 }
 
@@ -144,6 +132,16 @@ pub fn object_name(address: *const ()) -> Option<&'static CStr> {
 }
 
 pub fn own_loader() -> Option<&'static CStr> {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `getauxval` has no preconditions.
     object_name(unsafe { libc::getauxval(libc::AT_BASE) } as *const ())
+}
+
+/// Concatenates `parts` into a C string in `buffer`, if they fit.
+pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Option<&'a CStr> {
+    let mut len = 0;
+    for part in parts.iter().chain([&&b"\0"[..]]) {
+        buffer.get_mut(len..len + part.len())?.copy_from_slice(part);
+        len += part.len();
+    }
+    CStr::from_bytes_until_nul(buffer).ok()
 }

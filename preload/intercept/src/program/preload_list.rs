@@ -1,6 +1,6 @@
-//! The entries of `LD_PRELOAD`.
+//! Splits the value of `LD_PRELOAD` as the dynamic loader does, and recognises our library's entry.
 
-use super::Library;
+use super::check::PreloadLibrary;
 
 /// The dynamic loader splits the list at these, and has no way to quote them.
 pub const SEPARATORS: &[u8] = b" :";
@@ -14,9 +14,9 @@ fn file_name(path: &[u8]) -> Option<&[u8]> {
     path.rsplit(|&byte| byte == b'/').next()
 }
 
-impl Library<'_> {
-    /// Whether the loader got the library's path from `entry`. It keeps a path as it is written,
-    /// but searches for a bare name and expands `$LIB` and the like.
+impl PreloadLibrary<'_> {
+    /// Whether the loader got the library's path from `entry`. The loader keeps a path as it is
+    /// written, but searches for a bare name and expands `$LIB` and the like.
     pub fn is_named_by(&self, entry: &[u8]) -> bool {
         let path = self.path.to_bytes();
         match entry.contains(&b'/') && !entry.contains(&b'$') {

@@ -1,8 +1,8 @@
-//! The search of `PATH` that glibc's `execvp` and `posix_spawnp` make.
+//! Repeats the search of `PATH` that glibc's `execvp` and `posix_spawnp` make, without allocating.
 
 use std::ffi::CStr;
 
-use super::join;
+use super::file::join;
 
 const DEFAULT_PATH: &[u8] = b"/bin:/usr/bin";
 

@@ -1,9 +1,9 @@
-//! Decodes aarch64 instructions.
+//! Decodes aarch64 instructions into the scanner's machine-neutral [`Op`]s.
 //!
-//! They have one length and regular fields, so the few that move a call's number are picked out
-//! by masks. Any other is taken to change the registers in its destination fields.
+//! Instructions have one length and regular fields, so the few that can move a system call's number
+//! are picked out by masks. Any other is assumed to change the registers in its destination fields.
 
-use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, only};
+use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, both, only};
 
 /// Register 31 is the stack pointer in an address, and zero almost everywhere else.
 const SP: Register = 31;
@@ -40,11 +40,8 @@ pub(super) fn may_refer_to(word: u32, address: u64, target: u64) -> bool {
 }
 
 pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
-    let word = Word(
-        bytes
-            .first_chunk()
-            .map_or(0, |bytes| u32::from_le_bytes(*bytes)),
-    );
+    let bytes = bytes.first_chunk().copied().unwrap_or_default();
+    let word = Word(u32::from_le_bytes(bytes));
     let ops = match word.bits(25, 4) {
         0b0000 if word.0 >> 16 == 0 => only(Op::Stop),
         0b0001 | 0b0011 => only(Op::Invalid),
@@ -53,27 +50,20 @@ pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
         0b0101 | 0b1101 => with_registers(word),
         0b0100 | 0b0110 | 0b1100 | 0b1110 => load_or_store(word),
         // Scalable vectors can be stored at, or added to, the stack pointer.
-        0b0000 | 0b0010 => [
-            Op::Expose {
-                base: word.base(),
-                offset: i32::MIN,
-            },
-            Op::Clobber(1 << word.destination()),
-            Op::Nop,
-        ],
+        0b0000 | 0b0010 => word.derive_from_base(i32::MIN),
         _ => only(word.clobber(0)),
     };
     Instruction {
         length: LENGTH as u8,
         ops,
-        rarity: if ops[0] == Op::Invalid {
-            Rarity::Rare
-        } else {
-            Rarity::Ordinary
+        rarity: match ops[0] {
+            Op::Invalid => Rarity::Rare,
+            _ => Rarity::Ordinary,
         },
     }
 }
 
+/// An instruction. Its methods take the position of a field's lowest bit.
 #[derive(Clone, Copy)]
 struct Word(u32);
 
@@ -113,6 +103,12 @@ impl Word {
         Op::Clobber(1 << self.register(low) & !(1 << SP))
     }
 
+    /// The effects of computing the destination, in some unknown way, from the base plus `offset` or more.
+    fn derive_from_base(self, offset: i32) -> [Op; 3] {
+        let (base, to) = (self.base(), self.destination());
+        both(Op::Expose { base, offset }, Op::Clobber(1 << to))
+    }
+
     /// The immediate of `adr` and `adrp`.
     fn address_offset(self) -> i32 {
         self.signed(5, 19) << 2 | self.bits(29, 2) as i32
@@ -130,11 +126,8 @@ fn with_immediate(word: Word, address: u64) -> Op {
         // `add` and `sub`, then the logical operations: these can write the stack pointer.
         (0b010, operation @ (0b00 | 0b10)) => {
             let amount = (word.bits(10, 12) << (12 * word.bits(22, 1))) as i32;
-            Op::Add {
-                to,
-                from: word.base(),
-                amount: if operation == 0 { amount } else { -amount },
-            }
+            let amount = if operation == 0 { amount } else { -amount };
+            Op::add(to, word.base(), amount)
         }
         (0b100, 0b00..=0b10) => Op::Clobber(1 << to),
         _ if to == SP => Op::Clobber(0),
@@ -154,16 +147,7 @@ fn with_registers(word: Word) -> [Op; 3] {
     let to = word.destination();
     only(match word.0 {
         // `add` and `sub` with an extended register, which can read and write the stack pointer.
-        bits if bits & 0x3fe0_0000 == 0x0b20_0000 => {
-            return [
-                Op::Expose {
-                    base: word.base(),
-                    offset: 0,
-                },
-                Op::Clobber(1 << to),
-                Op::Nop,
-            ];
-        }
+        bits if bits & 0x3fe0_0000 == 0x0b20_0000 => return word.derive_from_base(0),
         // `ccmp` and `ccmn` have flags where the destination would be.
         bits if to == SP || bits & 0x1fe0_0000 == 0x1a40_0000 => Op::Clobber(0),
         // `mov`
@@ -202,51 +186,25 @@ fn control(word: Word, address: u64) -> Op {
 fn load_or_store(word: Word) -> [Op; 3] {
     let (base, is_vector) = (word.base(), word.has(26));
     let transfer = |field, is_load, offset, size: i32| match (is_load, word.value(field)) {
-        (false, _) if is_vector => Op::Store {
-            value: Value::Unknown,
-            base,
-            offset,
-            size: size as u16,
-        },
-        (false, value) => Op::Store {
-            value,
-            base,
-            offset,
-            size: size as u16,
-        },
+        (false, _) if is_vector => Op::store(Value::Unknown, base, offset, size as u16),
+        (false, value) => Op::store(value, base, offset, size as u16),
         (true, _) if is_vector => Op::Clobber(0),
         (true, Value::Register(to)) if size >= 4 => Op::Load { to, base, offset },
         (true, _) => word.clobber(field),
     };
     // The mode is 1 to add the offset to the base afterwards, and 3 to add it first.
     let indexing = |mode, amount| match mode {
-        1 => (
-            0,
-            Op::Add {
-                to: base,
-                from: base,
-                amount,
-            },
-        ),
-        3 => (
-            amount,
-            Op::Add {
-                to: base,
-                from: base,
-                amount,
-            },
-        ),
+        1 => (0, Op::add(base, base, amount)),
+        3 => (amount, Op::add(base, base, amount)),
         _ => (amount, Op::Nop),
     };
 
     let is_pair = word.bits(27, 3) == 0b101 && word.bits(30, 2) != 3;
     if is_pair {
-        let size = 4
-            << if is_vector {
-                word.bits(30, 2)
-            } else {
-                word.bits(31, 1)
-            };
+        let size = match is_vector {
+            true => 4 << word.bits(30, 2),
+            false => 4 << word.bits(31, 1),
+        };
         let (offset, update) = indexing(word.bits(23, 2), word.signed(15, 7) * size);
         let first = transfer(0, word.has(22), offset, size);
         let second = transfer(10, word.has(22), offset + size, size);
@@ -270,7 +228,7 @@ fn load_or_store(word: Word) -> [Op; 3] {
             false => indexing(word.bits(10, 2), word.signed(12, 9)),
         };
         let is_load = word.has(22) || (word.has(23) && !is_vector);
-        return [transfer(0, is_load, offset, size), update, Op::Nop];
+        return both(transfer(0, is_load, offset, size), update);
     }
 
     // What remains has a register as its offset, or is atomic, or moves several vectors.
@@ -279,14 +237,9 @@ fn load_or_store(word: Word) -> [Op; 3] {
         (true, _) => &[],
         (false, _) => &[0, 10, 16],
     };
-    let written = fields
-        .iter()
-        .fold(0, |set, &low| set | 1 << word.register(low))
-        & !(1 << SP);
+    let registers = fields.iter().map(|&low| word.register(low));
+    let written = registers.fold(0, |set, register| set | 1 << register) & !(1 << SP);
     let moves_base = is_vector && word.bits(27, 3) == 0b001 && word.has(23);
-    [
-        Op::Expose { base, offset: 0 },
-        Op::Clobber(written | u32::from(moves_base) << base),
-        Op::Nop,
-    ]
+    let clobber = Op::Clobber(written | u32::from(moves_base) << base);
+    both(Op::Expose { base, offset: 0 }, clobber)
 }

@@ -1,4 +1,5 @@
-//! Accounts for every use of a function.
+//! Finds every caller of a function, for a system call wrapper whose number is a parameter. The
+//! answer counts only if every reference to the function is accounted for.
 //!
 //! A function is reached from code that holds its address or its distance, or through a word of
 //! data. Such a word is in a table of pointers, a relocation or an exported symbol, so one search
@@ -6,50 +7,48 @@
 
 use elf::abi::R_X86_64_RELATIVE;
 
+use super::disassembler::{Disassembler, EXCERPT};
 use super::function::Function;
-use super::instruction::{Machine, Op, Target};
-use super::object::Object;
-use super::program::{EXCERPT, Program};
+use super::instruction::{Op, Target};
+use super::machine::Machine;
+use super::object::ElfImage;
 use super::search::Chunk;
-use super::{Result, aarch64, unwind};
+use super::source::Result;
+use super::{aarch64, unwind};
 
 const MAX_REFERENCES: usize = 1024;
 const MAX_SLOTS: usize = 2;
 /// How far beyond the start of `.got` a linker may put `_GLOBAL_OFFSET_TABLE_`.
 const GOT_REACH: u64 = 1024 * 1024;
 
-/// Bytes that refer to the function, if they are the end of an instruction.
-struct Reference {
-    end: u64,
-    /// Whether the match is too short to mean anything, unless the instruction agrees.
-    is_weak: bool,
-}
-
-/// The end of every instruction that calls or jumps to the function at `entry`. It is `None` if
-/// the function has any other use: it is exported, or its address is taken.
-pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<Vec<u64>>> {
-    if is_fallen_into(&mut program.object, entry).await? {
+/// The end of every instruction that calls or jumps to the function at `entry`. `None` if the
+/// function has any other use: it is exported, or its address is taken.
+pub(super) async fn callers(code: &mut Disassembler, entry: u64) -> Result<Option<Vec<u64>>> {
+    if is_fallen_into(&mut code.object, entry).await? {
         return Ok(None);
     }
-    let Some(slots) = got_slots(&mut program.object, entry).await? else {
+    let Some(slots) = got_slots(&mut code.object, entry).await? else {
         return Ok(None);
     };
-    let Some(references) = references(&mut program.object, entry, &slots).await? else {
-        return Ok(None);
-    };
+    let references = references(&mut code.object, entry, &slots).await?;
     let is_ours = |target| match target {
         Target::Address(address) => address == entry,
         Target::Pointer(slot) => slots.contains(&slot),
         _ => false,
     };
     let mut callers = Vec::new();
-    for Reference { end, is_weak } in references {
-        let is_wanted: fn(Op) -> bool = if is_weak {
-            |op| op.jump_address().is_some()
-        } else {
-            |_| true
+    let short_jumps = short_references(&mut code.object, entry).await?;
+    if references.len() + short_jumps.len() > MAX_REFERENCES {
+        return Ok(None);
+    }
+    for (index, &end) in references.iter().chain(&short_jumps).enumerate() {
+        // One byte of distance is too short to mean anything, unless the instruction agrees.
+        let is_weak = index >= references.len();
+        let is_wanted: fn(Op) -> bool = match is_weak {
+            true => |op| op.jump_address().is_some(),
+            false => |_| true,
         };
-        let Some(location) = program.instruction_ending_at(end, is_wanted).await? else {
+        let Some(location) = code.instruction_ending_at(end, is_wanted).await? else {
             continue;
         };
         let (function, node) = (&location.function, location.node);
@@ -63,7 +62,7 @@ pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<
                     None => return Ok(None),
                 }
             }
-            Op::Add { .. } if program.object.machine == Machine::Aarch64 => {
+            Op::Add { .. } if code.object.machine == Machine::Aarch64 => {
                 let page = Target::Address(entry & !0xfff);
                 let mut ops = function.nodes.iter().map(|node| node.op);
                 if !function.is_whole
@@ -83,16 +82,16 @@ pub(super) async fn callers(program: &mut Program, entry: u64) -> Result<Option<
 }
 
 /// Whether the code before `entry` runs on into it, as hand-written code may.
-async fn is_fallen_into(object: &mut Object, entry: u64) -> Result<bool> {
+async fn is_fallen_into(object: &mut ElfImage, entry: u64) -> Result<bool> {
     let before = unwind::entry_before(object, entry.saturating_sub(1)).await?;
     let start = entry
         .saturating_sub(EXCERPT)
         .max(object.segment_at(entry)?.start)
         .max(before.map_or(0, |it| it.start))
         .min(entry);
-    let code = Function::decode(object, start..entry, false).await?;
+    let before = Function::decode(object, start..entry, false).await?;
     // The last node only marks the end.
-    let mut nodes = code.nodes.iter().rev().skip(1);
+    let mut nodes = before.nodes.iter().rev().skip(1);
     // A compiler ends a function with a call only if the call never returns.
     Ok(nodes.find(|node| node.op != Op::Nop).is_some_and(|node| {
         node.op.falls_through() && !node.is_rare() && !matches!(node.op, Op::Call(_))
@@ -100,7 +99,7 @@ async fn is_fallen_into(object: &mut Object, entry: u64) -> Result<bool> {
 }
 
 /// The GOT slots that point to `entry`, or `None` if any other word holds that address.
-async fn got_slots(object: &mut Object, entry: u64) -> Result<Option<Vec<u64>>> {
+async fn got_slots(object: &mut ElfImage, entry: u64) -> Result<Option<Vec<u64>>> {
     let mut slots = Vec::new();
     let mut chunk = Chunk::default();
     let values = [entry, entry.wrapping_add(object.load_bias)];
@@ -133,22 +132,16 @@ async fn got_slots(object: &mut Object, entry: u64) -> Result<Option<Vec<u64>>> 
     Ok(Some(slots))
 }
 
-/// Everything in the code that may refer to `entry` or its `slots`, unless there is too much.
-async fn references(
-    object: &mut Object,
-    entry: u64,
-    slots: &[u64],
-) -> Result<Option<Vec<Reference>>> {
+/// The end of each place in the code that may refer to `entry` or its `slots`. The search stops once it has
+/// more than [`MAX_REFERENCES`].
+async fn references(object: &mut ElfImage, entry: u64, slots: &[u64]) -> Result<Vec<u64>> {
     let mut found = Vec::new();
     let mut chunk = Chunk::default();
     while found.len() <= MAX_REFERENCES && chunk.advance(object, true).await? {
         if object.machine == Machine::Aarch64 {
             for (address, word) in chunk.words() {
                 if aarch64::may_refer_to(word, address, entry) {
-                    found.push(Reference {
-                        end: address + aarch64::LENGTH,
-                        is_weak: false,
-                    });
+                    found.push(address + aarch64::LENGTH);
                 }
             }
             object.channel.spend(chunk.len() as u64).await;
@@ -162,10 +155,7 @@ async fn references(
             };
             while let Some((address, word)) = chunk.next_match(object, test).await {
                 if word as u32 == origin.wrapping_sub(address) as u32 {
-                    found.push(Reference {
-                        end: address + 4,
-                        is_weak: false,
-                    });
+                    found.push(address + 4);
                 }
             }
         }
@@ -174,24 +164,23 @@ async fn references(
         while let Some((address, word)) = chunk.next_match(object, is_movabs).await {
             let base = entry.wrapping_add_signed(-(word as i64 >> 16));
             if base.is_multiple_of(8) && base.wrapping_sub(object.got.start) < GOT_REACH {
-                found.push(Reference {
-                    end: address + 10,
-                    is_weak: false,
-                });
+                found.push(address + 10);
             }
         }
         while object.is_fixed
             && let Some((address, word)) = chunk.next_value(object, entry).await
         {
             if word as u32 == entry as u32 {
-                found.push(Reference {
-                    end: address + 4,
-                    is_weak: false,
-                });
+                found.push(address + 4);
             }
         }
     }
-    // A short jump on x86-64 has one byte of distance.
+    Ok(found)
+}
+
+/// The end of each byte of x86-64 code that may be the distance of a short jump to `entry`.
+async fn short_references(object: &mut ElfImage, entry: u64) -> Result<Vec<u64>> {
+    let mut found = Vec::new();
     for distance in i8::MIN..=i8::MAX {
         let end = entry.wrapping_add_signed(-i64::from(distance));
         let last = end.wrapping_sub(1);
@@ -199,8 +188,8 @@ async fn references(
             && object.is_code(last)
             && object.peek(last).await?[0] == distance as u8
         {
-            found.push(Reference { end, is_weak: true });
+            found.push(end);
         }
     }
-    Ok((found.len() <= MAX_REFERENCES).then_some(found))
+    Ok(found)
 }

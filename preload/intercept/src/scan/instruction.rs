@@ -1,18 +1,11 @@
-//! What an instruction does, in terms that are the same for both machines.
+//! What an instruction does to registers, memory and control flow, in terms that are the same for
+//! x86-64 and aarch64.
 //!
 //! Only the low 32 bits of a value are followed. The kernel reads no more of a call's number, an
 //! `ioctl` request or a `prctl` option.
 
-use super::{aarch64, x86};
-
 /// A general register, by its number in the machine's encoding. It is below 32.
 pub(super) type Register = u8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Machine {
-    X86_64,
-    Aarch64,
-}
 
 /// The roles of a machine's registers. A set of registers has one bit for each.
 pub(super) struct Abi {
@@ -26,27 +19,10 @@ pub(super) struct Abi {
     pub syscall_clobbers: u32,
 }
 
-impl Machine {
-    pub fn abi(self) -> &'static Abi {
-        match self {
-            Self::X86_64 => &x86::ABI,
-            Self::Aarch64 => &aarch64::ABI,
-        }
-    }
-
-    /// Decodes the start of `bytes`, which is at `address`.
-    pub fn decode(self, bytes: &[u8], address: u64) -> Instruction {
-        match self {
-            Self::X86_64 => x86::decode(bytes, address),
-            Self::Aarch64 => aarch64::decode(bytes, address),
-        }
-    }
-}
-
 pub(super) struct Instruction {
-    /// It is never zero.
+    /// The length in bytes, which is never zero.
     pub length: u8,
-    /// Its effects, in order. The unused ones are `Nop`.
+    /// The effects, in order. The unused ones are `Nop`.
     pub ops: [Op; 3],
     pub rarity: Rarity,
 }
@@ -54,10 +30,10 @@ pub(super) struct Instruction {
 /// How often programs have an instruction, compared with data that is decoded as code.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Rarity {
-    /// It suggests code.
+    /// The instruction suggests code.
     Typical,
     Ordinary,
-    /// It suggests data.
+    /// The instruction suggests data.
     Rare,
 }
 
@@ -68,6 +44,7 @@ pub(super) enum Value {
     Unknown,
 }
 
+/// Where a jump or call goes, or what an instruction refers to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Target {
     Address(u64),
@@ -79,6 +56,7 @@ pub(super) enum Target {
     Unknown,
 }
 
+/// One effect of an instruction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Op {
     Nop,
@@ -132,19 +110,28 @@ pub(super) enum Op {
 }
 
 impl Op {
+    pub fn add(to: Register, from: Register, amount: i32) -> Self {
+        Self::Add { to, from, amount }
+    }
+
+    pub fn store(value: Value, base: Register, offset: i32, size: u16) -> Self {
+        Self::Store {
+            value,
+            base,
+            offset,
+            size,
+        }
+    }
+
     pub fn assign(to: Register, value: Value) -> Self {
         match value {
             Value::Constant(value) => Self::Set { to, value },
-            Value::Register(from) => Self::Add {
-                to,
-                from,
-                amount: 0,
-            },
+            Value::Register(from) => Self::add(to, from, 0),
             Value::Unknown => Self::Clobber(1 << to),
         }
     }
 
-    /// The set of registers that it may change.
+    /// The set of registers that this effect may change.
     pub fn written(self, abi: &Abi) -> u32 {
         match self {
             Self::Set { to, .. }
@@ -168,7 +155,7 @@ impl Op {
         matches!(self, Self::Syscall | Self::LegacySyscall)
     }
 
-    /// Where it jumps, if the instruction says.
+    /// The target of a direct jump or branch.
     pub fn jump_address(self) -> Option<u64> {
         match self {
             Self::Jump(Target::Address(address)) | Self::Branch(address) => Some(address),
@@ -180,4 +167,9 @@ impl Op {
 /// The effects of an instruction that has only one.
 pub(super) fn only(op: Op) -> [Op; 3] {
     [op, Op::Nop, Op::Nop]
+}
+
+/// The effects of an instruction that has two.
+pub(super) fn both(first: Op, second: Op) -> [Op; 3] {
+    [first, second, Op::Nop]
 }

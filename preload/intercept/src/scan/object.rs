@@ -1,4 +1,5 @@
-//! An ELF object's loaded segments, read by address.
+//! The ELF object that is being scanned: its headers, and its loaded segments read by address through
+//! a small cache.
 
 use std::mem;
 use std::ops::Range;
@@ -8,9 +9,9 @@ use elf::endian::LittleEndian;
 use elf::file::{Class, FileHeader, parse_ident};
 use elf::segment::SegmentTable;
 
-use super::instruction::Machine;
-use super::task::Channel;
-use super::{Result, ScanError};
+use super::channel::Channel;
+use super::machine::Machine;
+use super::source::{Result, ScanError};
 
 const FILE_HEADER_SIZE: usize = 64;
 const PROGRAM_HEADER_SIZE: usize = 56;
@@ -35,17 +36,17 @@ pub(super) struct Segment {
 #[derive(Clone, Default)]
 struct Line {
     addresses: Range<u64>,
-    /// They go on a little beyond `addresses`.
+    /// The bytes, which go on a little beyond `addresses` so that an instruction can cross the end.
     bytes: Vec<u8>,
 }
 
-pub(super) struct Object {
+pub(super) struct ElfImage {
     pub channel: Channel,
     pub machine: Machine,
     pub load_bias: u64,
-    /// Whether it is linked for one address, so that its code may hold absolute addresses.
+    /// Whether the object is linked for one address, so that its code may hold absolute addresses.
     pub is_fixed: bool,
-    /// Where `.eh_frame_hdr` is. It is empty if there is none.
+    /// The addresses of `.eh_frame_hdr`, or an empty range if there is none.
     pub unwind_index: Range<u64>,
     /// Where `.got` is. Linkers put it after `.dynamic`, and last in the RELRO segment.
     pub got: Range<u64>,
@@ -54,7 +55,7 @@ pub(super) struct Object {
     lines: Vec<Line>,
 }
 
-impl Object {
+impl ElfImage {
     pub fn new(channel: Channel, load_bias: u64) -> Self {
         Self {
             channel,
@@ -75,11 +76,9 @@ impl Object {
         self.channel.read(offset, size, &mut bytes).await?;
         self.parse_program_headers(&bytes)?;
         // A file that is cut short must fail, even if the search would never reach the cut.
-        let ends = self
-            .segments
-            .iter()
-            .map(|it| it.offset + (it.end - it.start));
-        let end = ends.max().ok_or(ScanError::Headers)?;
+        let file_end = |it: &Segment| it.offset + (it.end - it.start);
+        let end = self.segments.iter().map(file_end).max();
+        let end = end.ok_or(ScanError::Headers)?;
         self.channel.read(end - 1, 1, &mut bytes).await
     }
 
@@ -103,10 +102,8 @@ impl Object {
         {
             return Err(ScanError::Headers);
         }
-        Ok((
-            header.e_phoff,
-            usize::from(header.e_phnum) * PROGRAM_HEADER_SIZE,
-        ))
+        let size = usize::from(header.e_phnum) * PROGRAM_HEADER_SIZE;
+        Ok((header.e_phoff, size))
     }
 
     fn parse_program_headers(&mut self, bytes: &[u8]) -> Result<()> {
@@ -119,11 +116,8 @@ impl Object {
             let end = start + header.p_filesz;
             match header.p_type {
                 abi::PT_LOAD if start < end => {
-                    let overlaps = self
-                        .segments
-                        .iter()
-                        .any(|it| it.start < end && start < it.end);
-                    if overlaps || header.p_filesz > header.p_memsz {
+                    let overlaps = |it: &Segment| it.start < end && start < it.end;
+                    if self.segments.iter().any(overlaps) || header.p_filesz > header.p_memsz {
                         return Err(ScanError::Headers);
                     }
                     let is_code = header.p_flags & abi::PF_X != 0;
@@ -144,11 +138,9 @@ impl Object {
     }
 
     pub fn segment_at(&self, address: u64) -> Result<Segment> {
-        let segment = self
-            .segments
-            .iter()
-            .find(|it| (it.start..it.end).contains(&address));
-        segment.copied().ok_or(ScanError::Address(address))
+        let mut segments = self.segments.iter().copied();
+        let segment = segments.find(|it| (it.start..it.end).contains(&address));
+        segment.ok_or(ScanError::Address(address))
     }
 
     pub fn is_code(&self, address: u64) -> bool {
@@ -163,12 +155,8 @@ impl Object {
             let (segment, aligned) = (self.segment_at(address)?, address - address % LINE_SIZE);
             let addresses = aligned.max(segment.start)..segment.end.min(aligned + LINE_SIZE);
             let mut bytes = mem::take(&mut self.lines[index]).bytes;
-            self.read(
-                segment,
-                addresses.start..addresses.end + PEEK_SIZE,
-                &mut bytes,
-            )
-            .await?;
+            let padded = addresses.start..addresses.end + PEEK_SIZE;
+            self.read(segment, padded, &mut bytes).await?;
             self.lines[index] = Line { addresses, bytes };
         }
         let line = &self.lines[index];
@@ -178,9 +166,8 @@ impl Object {
     /// The little-endian word at `address`.
     pub async fn word(&mut self, address: u64) -> Result<u64> {
         let bytes = self.peek(address).await?.first_chunk();
-        Ok(u64::from_le_bytes(
-            *bytes.ok_or(ScanError::Address(address))?,
-        ))
+        let bytes = bytes.ok_or(ScanError::Address(address))?;
+        Ok(u64::from_le_bytes(*bytes))
     }
 
     /// Replaces the contents of `into` with a part of `segment`.
@@ -191,10 +178,7 @@ impl Object {
         into: &mut Vec<u8>,
     ) -> impl Future<Output = Result<()>> {
         let length = part.end.min(segment.end) - part.start;
-        self.channel.read(
-            segment.offset + (part.start - segment.start),
-            length as usize,
-            into,
-        )
+        let offset = segment.offset + (part.start - segment.start);
+        self.channel.read(offset, length as usize, into)
     }
 }

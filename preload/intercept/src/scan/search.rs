@@ -1,7 +1,7 @@
-//! Searches the bytes of an object's segments, a chunk at a time.
+//! Searches the scanned object's segments for byte patterns, a chunk at a time.
 
-use super::Result;
-use super::object::Object;
+use super::object::ElfImage;
+use super::source::Result;
 
 const CHUNK_SIZE: u64 = 32 * 1024;
 /// How far a chunk extends into the next, so that a whole word can be read at every position.
@@ -23,12 +23,10 @@ pub(super) struct Chunk {
 
 impl Chunk {
     /// Moves on to the next bytes of code, or of any segment. Returns false at the end.
-    pub async fn advance(&mut self, object: &mut Object, only_code: bool) -> Result<bool> {
+    pub async fn advance(&mut self, object: &mut ElfImage, only_code: bool) -> Result<bool> {
         let from = self.start + self.length as u64;
-        let rest = object
-            .segments
-            .iter()
-            .filter(|it| it.end > from && (it.is_code || !only_code));
+        let segments = object.segments.iter();
+        let rest = segments.filter(|it| it.end > from && (it.is_code || !only_code));
         let Some(&segment) = rest.min_by_key(|it| it.start) else {
             return Ok(false);
         };
@@ -38,13 +36,8 @@ impl Chunk {
         self.is_code = segment.is_code;
         // Zeros will complete the last block.
         let padded = self.length.next_multiple_of(BLOCK) + OVERLAP as usize;
-        object
-            .read(
-                segment,
-                self.start..self.start + padded as u64,
-                &mut self.bytes,
-            )
-            .await?;
+        let part = self.start..self.start + padded as u64;
+        object.read(segment, part, &mut self.bytes).await?;
         self.bytes.resize(padded, 0);
         Ok(true)
     }
@@ -53,7 +46,7 @@ impl Chunk {
         self.length
     }
 
-    /// Its aligned 32-bit words, with their addresses.
+    /// The chunk's aligned 32-bit words, with their addresses.
     pub fn words(&self) -> impl Iterator<Item = (u64, u32)> {
         let first = self.start.next_multiple_of(4);
         let (words, _) = self.bytes[(first - self.start) as usize..].as_chunks();
@@ -67,16 +60,14 @@ impl Chunk {
     /// `test` is also given the low bits of the address. Without branches, it is vectorised.
     pub async fn next_match(
         &mut self,
-        object: &mut Object,
+        object: &mut ElfImage,
         test: impl Fn(u16, u8, u8) -> bool,
     ) -> Option<(u64, u64)> {
         let found = self.find(test);
         let searched = found.unwrap_or(self.length).saturating_sub(self.position);
         self.position = found.map_or(0, |at| at + 1);
-        object
-            .channel
-            .spend(MATCH_COST + (searched / BLOCK) as u64 * BLOCK_COST)
-            .await;
+        let work = MATCH_COST + (searched / BLOCK) as u64 * BLOCK_COST;
+        object.channel.spend(work).await;
         let word = self.bytes.get(found?..)?.first_chunk()?;
         Some((self.start + found? as u64, u64::from_le_bytes(*word)))
     }
@@ -84,7 +75,7 @@ impl Chunk {
     /// The next match of the low two bytes of `value`.
     pub fn next_value(
         &mut self,
-        object: &mut Object,
+        object: &mut ElfImage,
         value: u64,
     ) -> impl Future<Output = Option<(u64, u64)>> {
         let [low, high, ..] = value.to_le_bytes();

@@ -1,13 +1,17 @@
-//! Finds each system call instruction, and works out which calls it can make.
+//! The top level of a scan: finds each *site*, or inline system call instruction, and works out the worst
+//! call that it can make. A number that is a parameter is followed into the callers of its function.
 
-use super::calls::{Number, Rule};
-use super::confirm::Judge;
-use super::instruction::{Machine, Op};
-use super::object::Object;
-use super::program::{Location, Program};
+use super::calls::{Rule, SyscallNumber};
+use super::channel::{Channel, boxed};
+use super::confirm::Classifier;
+use super::disassembler::{Disassembler, Location};
+use super::instruction::Op;
+use super::machine::Machine;
+use super::object::ElfImage;
 use super::search::Chunk;
-use super::task::{Channel, boxed};
-use super::{Call, Result, Site, aarch64, callers, trace, x86};
+use super::site::{Call, Site};
+use super::source::Result;
+use super::{aarch64, callers, trace, x86};
 
 /// Through how many wrappers a number or an argument is followed.
 const MAX_DEPTH: usize = 6;
@@ -19,29 +23,29 @@ pub(super) fn report_all(
     load_bias: u64,
     reports_harmless: bool,
 ) -> impl Future<Output = Result<()>> {
-    let mut program = Box::new(Program::new(Object::new(channel, load_bias)));
+    let mut code = Box::new(Disassembler::new(ElfImage::new(channel, load_bias)));
     async move {
-        program.object.read_headers().await?;
+        code.object.read_headers().await?;
         let mut wrappers = Wrappers::default();
-        let mut judge = Judge::default();
+        let mut classifier = Classifier::default();
         let mut chunk = Chunk::default();
-        while chunk.advance(&mut program.object, true).await? {
-            program.object.channel.allow_for(chunk.len());
-            while let Some((address, end)) = next_candidate(&mut chunk, &mut program.object).await {
-                program.object.channel.check_limit()?;
-                let location = program.instruction_ending_at(end, Op::is_syscall).await?;
+        while chunk.advance(&mut code.object, true).await? {
+            code.object.channel.allow_for(chunk.len());
+            while let Some((address, end)) = next_candidate(&mut chunk, &mut code.object).await {
+                code.object.channel.check_limit()?;
+                let location = code.instruction_ending_at(end, Op::is_syscall).await?;
                 let Some(location) =
-                    location.filter(|it| judge.is_site(it, program.object.machine))
+                    location.filter(|it| classifier.is_site(it, code.object.machine))
                 else {
                     continue;
                 };
                 let call = match location.op() {
-                    Op::Syscall => boxed(|| worst_call(&mut program, &mut wrappers, end)).await?,
+                    Op::Syscall => boxed(|| worst_call(&mut code, &mut wrappers, end)).await?,
                     _ => Call::Unknown,
                 };
                 let site = Site { address, call };
                 if reports_harmless || site.matters() {
-                    program.object.channel.report(site).await;
+                    code.object.channel.report(site).await;
                 }
             }
         }
@@ -50,11 +54,10 @@ pub(super) fn report_all(
 }
 
 /// The start and end of the next bytes that look like a system call instruction.
-async fn next_candidate(chunk: &mut Chunk, object: &mut Object) -> Option<(u64, u64)> {
+async fn next_candidate(chunk: &mut Chunk, object: &mut ElfImage) -> Option<(u64, u64)> {
     if object.machine == Machine::X86_64 {
-        let (address, _) = chunk
-            .next_match(object, |_, first, second| x86::is_candidate(first, second))
-            .await?;
+        let is_candidate = |_, first, second| x86::is_candidate(first, second);
+        let (address, _) = chunk.next_match(object, is_candidate).await?;
         return Some((address, address + 2));
     }
     loop {
@@ -73,31 +76,15 @@ struct Question {
     depth: usize,
     registers: u32,
     /// The call whose argument is sought. Without one, the number is.
-    call: Option<Number>,
+    call: Option<SyscallNumber>,
 }
 
-/// The callers of each wrapper that has been searched for, since a search reads the whole object.
-#[derive(Default)]
-struct Wrappers(Vec<(u64, Option<Vec<u64>>)>);
-
-impl Wrappers {
-    async fn callers(&mut self, program: &mut Program, entry: u64) -> Result<Option<&[u64]>> {
-        let index = self
-            .0
-            .iter()
-            .position(|known| known.0 == entry)
-            .unwrap_or(self.0.len());
-        if index == self.0.len() {
-            let found = boxed(|| callers::callers(program, entry)).await?;
-            self.0.push((entry, found));
-        }
-        Ok(self.0[index].1.as_deref())
-    }
-}
+/// The callers of each wrapper that has been searched for, by its entry. A search reads the whole object.
+type Wrappers = Vec<(u64, Option<Vec<u64>>)>;
 
 /// The worst call that the site that ends at `end` can make.
-async fn worst_call(program: &mut Program, wrappers: &mut Wrappers, end: u64) -> Result<Call> {
-    let machine = program.object.machine;
+async fn worst_call(code: &mut Disassembler, wrappers: &mut Wrappers, end: u64) -> Result<Call> {
+    let machine = code.object.machine;
     let registers = 1 << machine.abi().syscall_number;
     let mut questions = vec![Question {
         path: vec![end],
@@ -107,27 +94,23 @@ async fn worst_call(program: &mut Program, wrappers: &mut Wrappers, end: u64) ->
     }];
     let mut worst = Call::Unused;
     for _ in 0..MAX_QUESTIONS {
-        let Some(Question {
-            path,
-            depth,
-            registers,
-            call,
-        }) = questions.pop()
-        else {
+        let Some(mut question) = questions.pop() else {
             return Ok(worst);
         };
+        let (call, registers) = (question.call, question.registers);
         let unknown = call.map_or(Call::Unknown, Call::Matters);
-        program.object.channel.check_limit()?;
+        code.object.channel.check_limit()?;
+        let end = question.path[question.depth];
         let Some(Location { function, node, .. }) =
-            program.instruction_ending_at(path[depth], |_| true).await?
+            code.instruction_ending_at(end, |_| true).await?
         else {
             return Ok(unknown);
         };
-        let Some(origins) = trace::origins(program, &function, node, registers).await? else {
+        let Some(origins) = trace::origins(code, &function, node, registers).await? else {
             return Ok(unknown);
         };
         for &constant in &origins.constants {
-            let number = call.unwrap_or(Number::new(machine, constant));
+            let number = call.unwrap_or(SyscallNumber::new(machine, constant));
             match (number.rule(), call) {
                 (Rule::Harmless, _) => worst = Call::Harmless(number),
                 (Rule::HarmlessIf(_, test), Some(_)) if test.passes(constant) => {
@@ -135,7 +118,7 @@ async fn worst_call(program: &mut Program, wrappers: &mut Wrappers, end: u64) ->
                 }
                 // The argument is sought along the same path, to pair it with this number.
                 (Rule::HarmlessIf(argument, _), None) => questions.push(Question {
-                    path: path.clone(),
+                    path: question.path.clone(),
                     depth: 0,
                     registers: 1 << machine.abi().syscall_arguments[usize::from(argument)],
                     call: Some(number),
@@ -143,31 +126,27 @@ async fn worst_call(program: &mut Program, wrappers: &mut Wrappers, end: u64) ->
                 _ => return Ok(Call::Matters(number)),
             }
         }
-        let (depth, registers) = (depth + 1, origins.parameters);
-        if registers == 0 {
+        (question.depth, question.registers) = (question.depth + 1, origins.parameters);
+        if question.registers == 0 {
             continue;
-        } else if depth < path.len() {
-            questions.push(Question {
-                path,
-                depth,
-                registers,
-                call,
-            });
+        } else if question.depth < question.path.len() {
+            questions.push(question);
             continue;
-        } else if depth > MAX_DEPTH {
+        } else if question.depth > MAX_DEPTH {
             return Ok(unknown);
         }
-        let Some(callers) = wrappers.callers(program, function.bounds.start).await? else {
+        let entry = function.bounds.start;
+        if wrappers.iter().all(|known| known.0 != entry) {
+            let found = boxed(|| callers::callers(code, entry)).await?;
+            wrappers.push((entry, found));
+        }
+        let Some((_, Some(callers))) = wrappers.iter().find(|known| known.0 == entry) else {
             return Ok(unknown);
         };
         for &caller in callers {
-            program.object.channel.spend(100).await;
-            questions.push(Question {
-                path: [&path[..], &[caller]].concat(),
-                depth,
-                registers,
-                call,
-            });
+            code.object.channel.spend(100).await;
+            let path = [&question.path[..], &[caller]].concat();
+            questions.push(Question { path, ..question });
         }
     }
     Ok(Call::Unknown)

@@ -1,76 +1,63 @@
-//! Runs the search in steps of bounded work.
-//!
-//! Work is counted, not timed, so that a scan is repeatable and needs no clock. One unit is
-//! about a nanosecond of optimised code.
+//! Runs the scan of one object in short steps, by polling its `async` search and serving each request.
 
-use std::future::poll_fn;
-use std::mem;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use super::{Progress, Result, ScanError, Site, Source, sites};
+use super::channel::{Channel, Mailbox, Request, boxed};
+use super::site::Site;
+use super::sites;
+use super::source::{Result, ScanError, Source};
 
-const WORK_PER_STEP: u64 = 50_000;
-/// A scan gives up after this much work, and `WORK_PER_BYTE` more for each byte of code searched.
-const WORK_PER_SCAN: u64 = 200_000_000;
-const WORK_PER_BYTE: u64 = 20;
-const READ_COST: u64 = 800;
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    More,
+    /// The scan has ended, and there is no site but those already found.
+    Clean,
+    /// A site that matters. The next step goes on to the next site.
+    Found(Site),
+}
 
-/// What the search is waiting for.
+/// The scan of one object.
 #[derive(Default)]
-enum Request {
-    #[default]
-    NextStep,
-    Read {
-        offset: u64,
-        buffer: Vec<u8>,
-    },
-    Report(Site),
+pub struct Scan {
+    /// `None` before the first step, and once there is an `outcome`.
+    search: Option<Pin<Box<dyn Future<Output = Result<()>> + Send>>>,
+    outcome: Option<Result<Progress>>,
+    mailbox: Mailbox,
+    reports_harmless: bool,
 }
 
-/// Only one thread has a scan at a time, so the lock is never contended: it makes the task `Send`.
-#[derive(Clone, Default)]
-pub(super) struct Mailbox(Arc<Mutex<Request>>);
-
-impl Mailbox {
-    fn lock(&self) -> MutexGuard<'_, Request> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-pub(super) enum Task {
-    Running(Pin<Box<dyn Future<Output = Result<()>> + Send>>, Mailbox),
-    Ended(Result<Progress>),
-}
-
-impl Task {
-    pub fn new(load_bias: u64, reports_harmless: bool) -> Self {
-        let mailbox = Mailbox::default();
-        let channel = Channel {
-            mailbox: mailbox.clone(),
-            step_work: 0,
-            work_left: WORK_PER_SCAN,
-        };
-        let search = boxed(|| sites::report_all(channel, load_bias, reports_harmless));
-        Self::Running(search, mailbox)
+impl Scan {
+    /// A scan that also reports the sites that do not matter.
+    pub fn with_harmless_sites() -> Self {
+        Self {
+            reports_harmless: true,
+            ..Self::default()
+        }
     }
 
+    /// Does about 0.1 ms of work at most. Every step must be given the same object.
+    ///
+    /// After [`ScanError::Read`] the step can be repeated, with nothing lost. Any other error, and
+    /// [`Progress::Clean`], is final, and later steps return it again.
     pub fn step(&mut self, file: &dyn Source) -> Result<Progress> {
+        let mut context = Context::from_waker(Waker::noop());
         loop {
-            let (search, mailbox) = match self {
-                Self::Running(search, mailbox) => (search, &*mailbox),
-                Self::Ended(result) => return result.clone(),
-            };
-            if let Request::Read { offset, buffer } = &mut *mailbox.lock() {
+            if let Some(outcome) = &self.outcome {
+                return outcome.clone();
+            }
+            let search = self.search.get_or_insert_with(|| {
+                let channel = Channel::new(self.mailbox.clone());
+                boxed(|| sites::report_all(channel, file.load_bias(), self.reports_harmless))
+            });
+            if let Request::Read { offset, buffer } = &mut *self.mailbox.lock() {
                 file.read_at(*offset, buffer).map_err(ScanError::Read)?;
             }
-            match search
-                .as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-            {
-                Poll::Ready(result) => *self = Self::Ended(result.map(|()| Progress::Clean)),
-                Poll::Pending => match &*mailbox.lock() {
+            match search.as_mut().poll(&mut context) {
+                Poll::Ready(result) => {
+                    (self.search, self.outcome) = (None, Some(result.map(|()| Progress::Clean)));
+                }
+                Poll::Pending => match &*self.mailbox.lock() {
                     Request::NextStep => return Ok(Progress::More),
                     Request::Report(site) => return Ok(Progress::Found(site.clone())),
                     Request::Read { .. } => {}
@@ -78,85 +65,4 @@ impl Task {
             }
         }
     }
-}
-
-/// The search's way to the caller of `step`.
-pub(super) struct Channel {
-    mailbox: Mailbox,
-    step_work: u64,
-    work_left: u64,
-}
-
-impl Channel {
-    /// Suspends the search once, with `request` in the mailbox.
-    fn request(&self, request: Request) -> impl Future<Output = ()> + use<> {
-        *self.mailbox.lock() = request;
-        suspend_if(true)
-    }
-
-    /// Accounts for work that is about to be done, in the next step if this one is full.
-    ///
-    /// It does not enforce the limit of the whole scan: `check_limit` and `read` do.
-    pub fn spend(&mut self, work: u64) -> impl Future<Output = ()> + use<> {
-        self.work_left = self.work_left.saturating_sub(work);
-        self.step_work += work;
-        let is_full = self.step_work > WORK_PER_STEP;
-        if is_full {
-            self.step_work = work;
-        }
-        suspend_if(is_full)
-    }
-
-    /// Raises the limit of the whole scan, for so many bytes of code.
-    pub fn allow_for(&mut self, bytes: usize) {
-        self.work_left = self.work_left.saturating_add(bytes as u64 * WORK_PER_BYTE);
-    }
-
-    pub fn check_limit(&self) -> Result<()> {
-        if self.work_left == 0 {
-            Err(ScanError::TooComplex)
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Replaces the contents of `into` with `length` bytes from this file offset.
-    pub async fn read(&mut self, offset: u64, length: usize, into: &mut Vec<u8>) -> Result<()> {
-        self.check_limit()?;
-        // Memory that is touched for the first time costs a page fault.
-        let fresh = length.saturating_sub(into.capacity()) as u64;
-        self.spend(READ_COST + length as u64 / 8 + fresh / 4).await;
-        into.resize(length, 0);
-        self.request(Request::Read {
-            offset,
-            buffer: mem::take(into),
-        })
-        .await;
-        if let Request::Read { buffer, .. } = mem::take(&mut *self.mailbox.lock()) {
-            *into = buffer;
-        }
-        Ok(())
-    }
-
-    pub async fn report(&mut self, site: Site) {
-        self.request(Request::Report(site)).await;
-        *self.mailbox.lock() = Request::NextStep;
-        self.step_work = 0;
-    }
-}
-
-/// Makes a large future on the heap. It passes through the stack, but only in this short-lived frame.
-#[inline(never)]
-pub(super) fn boxed<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
-    Box::pin(make())
-}
-
-fn suspend_if(mut pending: bool) -> impl Future<Output = ()> {
-    poll_fn(move |_| {
-        if mem::take(&mut pending) {
-            Poll::Pending
-        } else {
-            Poll::Ready(())
-        }
-    })
 }

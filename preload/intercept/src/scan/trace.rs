@@ -1,11 +1,12 @@
-//! Follows a register backwards through a function, to every value that it can have.
+//! Follows a register backwards through a function, to every value that it can have. This finds the
+//! number and the arguments of an inline system call.
 
 use std::sync::Arc;
 
-use super::Result;
-use super::function::{Function, Node, VISIT_COST};
+use super::disassembler::Disassembler;
+use super::function::{Function, VISIT_COST};
 use super::instruction::{Abi, Op, Register, Target, Value};
-use super::program::Program;
+use super::source::Result;
 
 /// How many calls one trace enters, to see what they return.
 const MAX_CALLS: usize = 16;
@@ -16,11 +17,11 @@ const MAX_INDIRECT_JUMPS: usize = 8;
 const MAX_VISITS: usize = 50_000;
 const MAX_CONSTANTS: usize = 32;
 
-/// All that a value can be. A value that cannot be bounded has no `Origins`.
+/// Every possible source of a value. A value that cannot be bounded has no `Origins`.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(super) struct Origins {
     pub constants: Vec<u32>,
-    /// The set of registers whose value at the function's entry it can be.
+    /// The set of parameter registers from which the value may come.
     pub parameters: u32,
 }
 
@@ -31,12 +32,22 @@ enum Place {
     Slot(i32),
 }
 
-/// The question "what is in `place` just after `node`?"
+/// The question "what is in `place` just after `node`?" [`Trace::ask_before`] reads it as "just before".
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Query {
     activation: usize,
     node: usize,
     place: Place,
+}
+
+impl Query {
+    fn at(self, node: usize) -> Self {
+        Self { node, ..self }
+    }
+
+    fn about(self, place: Place) -> Self {
+        Self { place, ..self }
+    }
 }
 
 /// The function in which the trace began, or a call that it has entered.
@@ -46,7 +57,7 @@ struct Activation {
     caller: Option<(usize, usize)>,
 }
 
-/// Its methods return `None` when the value cannot be bounded.
+/// One trace in progress. Its methods return `None` when the value cannot be bounded.
 struct Trace {
     abi: &'static Abi,
     activations: Vec<Activation>,
@@ -58,13 +69,13 @@ struct Trace {
 
 /// What any of these `registers` can hold just before `node`.
 pub(super) async fn origins(
-    program: &mut Program,
+    code: &mut Disassembler,
     function: &Arc<Function>,
     node: usize,
     registers: u32,
 ) -> Result<Option<Origins>> {
     let mut trace = Box::new(Trace {
-        abi: program.object.machine.abi(),
+        abi: code.object.machine.abi(),
         activations: vec![Activation {
             function: function.clone(),
             caller: None,
@@ -73,10 +84,15 @@ pub(super) async fn origins(
         joins: Vec::new(),
         origins: Origins::default(),
     });
-    let mut places = (0..32)
-        .filter(|it| registers & 1 << it != 0)
-        .map(Place::Register);
-    let mut is_bounded = places.all(|place| trace.ask_before(0, node, place).is_some());
+    let mut registers = (0..32).filter(|it| registers & 1 << it != 0);
+    let mut is_bounded = registers.all(|register| {
+        let query = Query {
+            activation: 0,
+            node,
+            place: Place::Register(register),
+        };
+        trace.ask_before(query).is_some()
+    });
     for _ in 0..MAX_VISITS {
         if !is_bounded {
             break;
@@ -84,21 +100,17 @@ pub(super) async fn origins(
         let Some(query) = trace.pending.pop() else {
             return Ok(Some(trace.origins));
         };
-        program
-            .object
-            .channel
-            .spend(2 * VISIT_COST + trace.joins.len() as u64)
-            .await;
+        let work = 2 * VISIT_COST + trace.joins.len() as u64;
+        code.object.channel.spend(work).await;
         is_bounded = match trace.returning_call(query) {
-            None => trace.visit(query),
-            Some(target) => program
-                .callee(target)
-                .await?
-                .and_then(|callee| trace.enter(query, callee)),
-        }
-        .is_some();
+            None => trace.visit(query).is_some(),
+            Some(target) => {
+                let callee = code.callee(target).await?;
+                callee.and_then(|it| trace.enter(query, it)).is_some()
+            }
+        };
     }
-    program.object.channel.check_limit()?;
+    code.object.channel.check_limit()?;
     Ok(None)
 }
 
@@ -120,21 +132,21 @@ impl Trace {
         if activation > MAX_CALLS {
             return None;
         }
+        let inside = Query {
+            activation,
+            ..query
+        };
         for node in 0..callee.nodes.len() {
             if callee.jumps_away(node) {
                 return None;
             } else if callee.nodes[node].op == Op::Return {
-                self.pending.push(Query {
-                    activation,
-                    node,
-                    place: query.place,
-                });
+                self.pending.push(inside.at(node));
             }
         }
-        // Without a return it may run on into the next function.
-        self.pending
-            .last()
-            .filter(|it| it.activation == activation)?;
+        // Without a return the callee may run on into the next function.
+        if self.pending.last()?.activation != activation {
+            return None;
+        }
         self.activations.push(Activation {
             function: callee,
             caller: Some((query.activation, query.node)),
@@ -142,94 +154,75 @@ impl Trace {
         Some(())
     }
 
-    fn visit(
-        &mut self,
-        Query {
-            activation,
-            node,
-            place,
-        }: Query,
-    ) -> Option<()> {
-        let function = &self.activations[activation].function;
-        let op = function.nodes[node].op;
-        let values = match place {
-            Place::Register(register) if op.written(self.abi) & 1 << register == 0 => None,
-            Place::Register(_) => match op {
-                Op::Set { value, .. } => Some([Value::Constant(value); 2]),
+    /// Applies one node backwards: answers the query, or turns it into queries about earlier nodes.
+    fn visit(&mut self, query: Query) -> Option<()> {
+        let function = &self.activations[query.activation].function;
+        let op = function.nodes[query.node].op;
+        match (query.place, op) {
+            (Place::Slot(slot), _) => match stored(function, query.node, slot) {
+                Some(value) => self.ask_value(query, value),
+                None => self.ask_before(query),
+            },
+            (Place::Register(it), _) if op.written(self.abi) & 1 << it == 0 => {
+                self.ask_before(query)
+            }
+            (_, Op::Set { value, .. }) => self.origins.add_constant(value),
+            (
+                _,
                 Op::Add {
                     from, amount: 0, ..
-                } => Some([Value::Register(from); 2]),
-                Op::Select { either, .. } => Some(either),
-                Op::Load { base, offset, .. } => {
-                    let slot = function.slot(node, base, offset)?;
-                    return self.ask_before(activation, node, Place::Slot(slot));
+                },
+            ) => self.ask_value(query, Value::Register(from)),
+            (_, Op::Select { either, .. }) => {
+                self.ask_value(query, either[0])?;
+                if either[1] == either[0] {
+                    return Some(());
                 }
-                _ => return None,
-            },
-            Place::Slot(slot) => stored(function, node, slot).map(|value| [value; 2]),
-        };
-        match values {
-            None => self.ask_before(activation, node, place),
-            Some([one, other]) if one == other => self.ask_value(activation, node, one),
-            Some([one, other]) => self
-                .ask_value(activation, node, one)
-                .and(self.ask_value(activation, node, other)),
+                self.ask_value(query, either[1])
+            }
+            (_, Op::Load { base, offset, .. }) => {
+                let slot = function.slot(query.node, base, offset)?;
+                self.ask_before(query.about(Place::Slot(slot)))
+            }
+            _ => None,
         }
     }
 
-    fn ask_value(&mut self, activation: usize, node: usize, value: Value) -> Option<()> {
+    fn ask_value(&mut self, query: Query, value: Value) -> Option<()> {
         match value {
             Value::Constant(constant) => self.origins.add_constant(constant),
-            Value::Register(register) => {
-                self.ask_before(activation, node, Place::Register(register))
-            }
+            Value::Register(it) => self.ask_before(query.about(Place::Register(it))),
             Value::Unknown => None,
         }
     }
 
-    /// Asks what is in `place` on each way into `node`.
-    fn ask_before(&mut self, mut activation: usize, mut node: usize, place: Place) -> Option<()> {
+    /// Asks about the query's place on each way into its node.
+    fn ask_before(&mut self, mut query: Query) -> Option<()> {
         loop {
-            let Activation { function, caller } = &self.activations[activation];
-            let Node {
-                is_table_target,
-                is_side_entry,
-                ..
-            } = function.nodes[node];
-            let sources = || {
-                let jumps = function
-                    .indirect_jumps
-                    .iter()
-                    .take_while(move |_| is_table_target);
-                function.predecessors(node).chain(jumps.copied())
+            let Activation { function, caller } = &self.activations[query.activation];
+            let (node, is_table_target) = (query.node, function.nodes[query.node].is_table_target);
+            let jumps = match is_table_target {
+                true => &function.indirect_jumps[..],
+                false => &[],
             };
+            let sources = || function.predecessors(node).chain(jumps.iter().copied());
             let ways = sources().take(MAX_JOINS + 1).count() + usize::from(node == 0);
-            // With no known way in, it handles an exception or is reached from elsewhere.
-            let has_unknown_way = ways == 0
-                || is_side_entry
-                || is_table_target && function.indirect_jumps.len() > MAX_INDIRECT_JUMPS;
+            // A node with no known way in handles an exception, or is reached from elsewhere.
+            let has_unknown_way =
+                ways == 0 || function.nodes[node].is_side_entry || jumps.len() > MAX_INDIRECT_JUMPS;
             if has_unknown_way || ways > MAX_JOINS || self.joins.len() > MAX_JOINS {
                 return None;
             } else if ways > 1 {
-                let join = Query {
-                    activation,
-                    node,
-                    place,
-                };
-                if self.joins.contains(&join) {
+                if self.joins.contains(&query) {
                     return Some(());
                 }
-                self.joins.push(join);
+                self.joins.push(query);
             }
-            self.pending.extend(sources().map(|node| Query {
-                activation,
-                node,
-                place,
-            }));
+            self.pending.extend(sources().map(|node| query.at(node)));
             if node > 0 {
                 return Some(());
             }
-            let Place::Register(register) = place else {
+            let Place::Register(register) = query.place else {
                 return None;
             };
             if !function.is_whole || self.abi.parameters & 1 << register == 0 {
@@ -239,7 +232,7 @@ impl Trace {
                 self.origins.parameters |= 1 << register;
                 return Some(());
             };
-            (activation, node) = call;
+            (query.activation, query.node) = call;
         }
     }
 }

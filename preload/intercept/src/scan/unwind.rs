@@ -1,12 +1,12 @@
-//! Finds the bounds of functions in the unwind tables.
+//! Finds the bounds of functions in the unwind tables, which even a stripped object has.
 //!
 //! The index in `.eh_frame_hdr` is searched where it lies, a few bytes at a time. Parsers such
 //! as `gimli` need the whole section in memory, and it can be megabytes long.
 
 use std::ops::Range;
 
-use super::object::Object;
-use super::{Result, ScanError};
+use super::object::{ElfImage, Segment};
+use super::source::{Result, ScanError};
 
 /// Version 1; a 4-byte pointer to `.eh_frame`; a 4-byte count; entries of two 4-byte offsets from
 /// the index. Every linker writes this form, and libgcc searches no other.
@@ -24,7 +24,7 @@ pub(super) struct Entry {
 }
 
 /// The last function that starts at or before `address`.
-pub(super) async fn entry_before(object: &mut Object, address: u64) -> Result<Option<Entry>> {
+pub(super) async fn entry_before(object: &mut ElfImage, address: u64) -> Result<Option<Entry>> {
     let Range { start: index, end } = object.unwind_index;
     if end - index < INDEX_HEADER_SIZE || !object.peek(index).await?.starts_with(&INDEX_FORMAT) {
         return Ok(None);
@@ -37,15 +37,12 @@ pub(super) async fn entry_before(object: &mut Object, address: u64) -> Result<Op
     while !rows.is_empty() {
         object.channel.spend(20).await;
         let middle = rows.start.midpoint(rows.end);
-        let row = object
-            .word(index + INDEX_HEADER_SIZE + middle * ENTRY_SIZE)
-            .await?;
+        let row_address = index + INDEX_HEADER_SIZE + middle * ENTRY_SIZE;
+        let row = object.word(row_address).await?;
         let start = relative(index, row);
         if start <= address {
-            found = Some(Entry {
-                start,
-                fde: relative(index, row >> 32),
-            });
+            let fde = relative(index, row >> 32);
+            found = Some(Entry { start, fde });
             rows.start = middle + 1;
         } else {
             rows.end = middle;
@@ -55,7 +52,7 @@ pub(super) async fn entry_before(object: &mut Object, address: u64) -> Result<Op
 }
 
 /// The bounds of the function that holds `address`, if the tables cover it.
-pub(super) async fn function_at(object: &mut Object, address: u64) -> Result<Option<Range<u64>>> {
+pub(super) async fn function_at(object: &mut ElfImage, address: u64) -> Result<Option<Range<u64>>> {
     let Some(Entry { start, fde }) = entry_before(object, address).await? else {
         return Ok(None);
     };
@@ -64,10 +61,8 @@ pub(super) async fn function_at(object: &mut Object, address: u64) -> Result<Opt
     let end = start.saturating_add(bounds >> 32);
     // The start agrees with the index, and the size fits, only in the usual encoding of 4-byte
     // relative fields. Code with any other is treated as if it had no tables.
-    let is_usual = relative(field, bounds) == start
-        && object
-            .segment_at(start)
-            .is_ok_and(|segment| segment.is_code && end <= segment.end);
+    let holds_it = |segment: Segment| segment.is_code && end <= segment.end;
+    let is_usual = relative(field, bounds) == start && object.segment_at(start).is_ok_and(holds_it);
     Ok((is_usual && address < end).then_some(start..end))
 }
 

@@ -1,11 +1,11 @@
-//! Decodes x86-64 instructions.
+//! Decodes x86-64 instructions, with the `yaxpeax-x86` crate, into the scanner's machine-neutral [`Op`]s.
 
 use yaxpeax_arch::LengthedInstruction;
 use yaxpeax_x86::long_mode::{
     self as yaxpeax, InstDecoder, Opcode, Operand, RegSpec, register_class,
 };
 
-use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, only};
+use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, both, only};
 
 const RAX: Register = 0;
 const RCX: Register = 1;
@@ -38,23 +38,20 @@ pub(super) fn is_candidate(first: u8, second: u8) -> bool {
 }
 
 pub(super) fn decode(bytes: &[u8], address: u64) -> Instruction {
-    let Ok(decoded) = InstDecoder::default().decode_slice(bytes) else {
-        let (length, op) = match vector_length(bytes) {
-            Some(length) => (length, Op::Clobber(!(1 << RSP | 1 << RBP))),
-            None => (1, Op::Invalid),
-        };
-        return Instruction {
-            length,
-            ops: only(op),
-            rarity: Rarity::Rare,
-        };
+    let (length, ops, rarity) = if let Ok(decoded) = InstDecoder::default().decode_slice(bytes) {
+        let length = (decoded.len().to_const() as u8).max(1);
+        let ops = effects(&decoded, address + u64::from(length));
+        (length, ops, rarity(&decoded))
+    } else if let Some(length) = vector_length(bytes) {
+        let clobber = Op::Clobber(!(1 << RSP | 1 << RBP));
+        (length, only(clobber), Rarity::Rare)
+    } else {
+        (1, only(Op::Invalid), Rarity::Rare)
     };
-    let length = (decoded.len().to_const() as u8).max(1);
-    let ops = effects(&decoded, address + u64::from(length));
     Instruction {
         length,
         ops,
-        rarity: rarity(&decoded),
+        rarity,
     }
 }
 
@@ -73,11 +70,7 @@ fn vector_length(bytes: &[u8]) -> Option<u8> {
     };
     let modrm = *bytes.get(prefix + 1)?;
     let has_sib = modrm >> 6 != 3 && modrm & 7 == 4;
-    let base = if has_sib {
-        *bytes.get(prefix + 2)?
-    } else {
-        modrm
-    } & 7;
+    let base = bytes.get(prefix + 1 + usize::from(has_sib))? & 7;
     let displacement = match (modrm >> 6, base) {
         (0, 5) | (2, _) => 4,
         (1, _) => 1,
@@ -167,12 +160,7 @@ impl Place {
         match (self, size) {
             (Self::Register(to), _) => Op::assign(to, value),
             (Self::PartOf(to), _) => Op::Clobber(1 << to),
-            (Self::Memory(base, offset), Some(size)) => Op::Store {
-                value,
-                base,
-                offset,
-                size: size.into(),
-            },
+            (Self::Memory(base, offset), Some(size)) => Op::store(value, base, offset, size.into()),
             (Self::Memory(base, offset) | Self::Indexed(base, offset), _) => {
                 Op::Expose { base, offset }
             }
@@ -187,21 +175,9 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
     use Place::{Global, Immediate, Indexed, Memory, Register};
 
     let (first, second) = (Place::of(decoded, 0, next), Place::of(decoded, 1, next));
-    let add = |to, from, amount| Op::Add { to, from, amount };
-    let push = |value| {
-        [
-            Op::Store {
-                value,
-                base: RSP,
-                offset: -8,
-                size: 8,
-            },
-            add(RSP, RSP, -8),
-            Op::Nop,
-        ]
-    };
+    let push = |value| both(Op::store(value, RSP, -8, 8), Op::add(RSP, RSP, -8));
     let clobber = |place: Place| place.write(Value::Unknown, decoded);
-    let also = |registers| [clobber(first), Op::Clobber(registers), Op::Nop];
+    let also = |registers| both(clobber(first), Op::Clobber(registers));
     let opcode = decoded.opcode();
     only(match (opcode, first, second) {
         (SYSCALL, ..) => Op::Syscall,
@@ -215,11 +191,8 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
             Op::Branch(next.wrapping_add_signed(offset))
         }
         (LOOP | LOOPZ | LOOPNZ | XBEGIN, Immediate(offset), _) => {
-            return [
-                Op::Clobber(1 << RAX | 1 << RCX),
-                Op::Branch(next.wrapping_add_signed(offset)),
-                Op::Nop,
-            ];
+            let branch = Op::Branch(next.wrapping_add_signed(offset));
+            return both(Op::Clobber(1 << RAX | 1 << RCX), branch);
         }
 
         (MOV | MOVSXD, Register(to), Memory(base, offset)) => Op::Load { to, base, offset },
@@ -232,18 +205,14 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
             to,
             target: Target::Address(address),
         },
-        (LEA, Register(to), Memory(from, amount)) => add(to, from, amount),
+        (LEA, Register(to), Memory(from, amount)) => Op::add(to, from, amount),
         (LEA, _, Indexed(base, offset)) => {
-            return [Op::Expose { base, offset }, clobber(first), Op::Nop];
+            return both(Op::Expose { base, offset }, clobber(first));
         }
-        (ADD, Register(to), Immediate(amount)) => add(to, to, amount as i32),
-        (SUB, Register(to), Immediate(amount)) => add(to, to, (amount as i32).wrapping_neg()),
+        (ADD, Register(to), Immediate(amount)) => Op::add(to, to, amount as i32),
+        (SUB, Register(to), Immediate(amount)) => Op::add(to, to, (amount as i32).wrapping_neg()),
         (ADD, Register(to), Register(base)) => {
-            return [
-                Op::Expose { base, offset: 0 },
-                Op::Clobber(1 << to),
-                Op::Nop,
-            ];
+            return both(Op::Expose { base, offset: 0 }, Op::Clobber(1 << to));
         }
         (XOR | SUB, Register(to), Register(from)) if to == from => Op::Set { to, value: 0 },
         (_, Register(to), _) if opcode.is_cmovcc() => Op::Select {
@@ -253,15 +222,8 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
 
         (PUSH | PUSHF, ..) => return push(first.value()),
         (POP, Register(to), _) if to != RSP => {
-            return [
-                Op::Load {
-                    to,
-                    base: RSP,
-                    offset: 0,
-                },
-                add(RSP, RSP, 8),
-                Op::Nop,
-            ];
+            let (base, offset) = (RSP, 0);
+            return both(Op::Load { to, base, offset }, Op::add(RSP, RSP, 8));
         }
         (POP | POPF, ..) => return also(1 << RSP),
         (LEAVE | ENTER, ..) => Op::Clobber(1 << RSP | 1 << RBP),
@@ -270,7 +232,7 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
         (CMP | TEST | BT | CDQE | ENDBR64 | LFENCE | MFENCE | SFENCE | VZEROUPPER, ..) => {
             Op::Clobber(0)
         }
-        (XCHG | XADD | MULX, ..) => return [clobber(first), clobber(second), Op::Nop],
+        (XCHG | XADD | MULX, ..) => return both(clobber(first), clobber(second)),
         (CMPXCHG, ..) => return also(1 << RAX),
         (CDQ | CQO | CWD, ..) => Op::Clobber(1 << RDX | 1 << RAX),
         (IMUL, ..) if decoded.operand_count() > 1 => clobber(first),

@@ -1,39 +1,34 @@
-//! A hook as a system call: it is shielded from start to end, and its sleeps end when a signal
-//! comes. Handlers and cancellation then act once its frames are gone, so they can lose nothing of
-//! ours, and a call that is to be restarted starts again from the top.
+//! Runs a hook's body so that, to the program, it behaves as one system call.
+//!
+//! Signals are deferred from its start to its end, and end its sleeps. Handlers and cancellation act only once
+//! its frames are gone, so they cannot lose a lock or a byte. A call that is to be restarted starts again from
+//! the top.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{c_int, c_long, sigset_t};
 use rustix::io::Errno;
 
-use super::cancellation::{self, SIGCANCEL};
-use super::{Shield, bit, interruptible};
-use crate::runtime::local::local;
-use crate::runtime::stack::{self, Work};
-use crate::sys::{self, errno, sandbox};
-
-/// What the calling thread is in.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Kind {
-    /// No such hook, or one that was called with a shield raised already.
-    None = 0,
-    Plain,
-    CancellationPoint,
-}
+use super::cancellation::SIGCANCEL;
+use super::guard::{CallKind, SignalGuard, signal_state};
+use super::{cancellation, interruptible};
+use crate::runtime::stack::Work;
+use crate::runtime::{sandbox, stack};
+use crate::sys;
+use crate::sys::errno;
+use crate::sys::signal::bit;
 
 /// Runs a hook's body on the library's stack. The body fails with -1 and `errno`. On success `errno`
 /// is as it was.
 ///
-/// Cancellation can unwind from any instruction outside the shield. The frame that this is inlined
-/// into must therefore have nothing to drop.
+/// Cancellation can unwind from any instruction outside the signal guard. The frame that this is inlined into
+/// must therefore have nothing to drop.
 #[inline(always)]
-pub fn run(kind: Kind, mut body: impl FnMut() -> isize) -> isize {
+pub fn run(kind: CallKind, mut body: impl FnMut() -> isize) -> isize {
     let work = Work::new(&mut body);
     // SAFETY: `body` outlives these calls. The location is this thread's, and always valid.
     unsafe {
-        if Shield::is_raised() {
+        if SignalGuard::is_held() {
             return run_nested(work);
         }
         let error = errno::location();
@@ -45,42 +40,42 @@ pub fn run(kind: Kind, mut body: impl FnMut() -> isize) -> isize {
     }
 }
 
-/// It returns with the shield raised.
+/// Runs the body once, and returns with the signal guard still held.
 #[inline(always)]
-unsafe fn attempt(kind: Kind, work: Work) -> isize {
-    let signals = &local().signals;
-    if kind == Kind::CancellationPoint {
+unsafe fn attempt(kind: CallKind, work: Work) -> isize {
+    let signals = signal_state();
+    if kind == CallKind::CancellationPoint {
         cancellation::act_if_pending();
     }
-    signals.raise_first();
+    signals.enter_first_guard();
     signals.call.set(kind);
     // SAFETY: the caller's closure is still borrowed.
     let result = unsafe { stack::run_outermost(work) };
-    signals.call.set(Kind::None);
+    signals.call.set(CallKind::None);
     result
 }
 
 #[inline(always)]
 unsafe fn finish(error: *mut c_int, before: c_int, result: isize) -> isize {
-    let signals = &local().signals;
+    let signals = signal_state();
     signals.restarts.set(false);
     // SAFETY: the caller passes the location of `errno`.
     unsafe { *error = before };
-    signals.lower_last(false);
+    signals.leave_last_guard(false);
     result
 }
 
 #[inline(never)]
-unsafe fn finish_failed(kind: Kind, work: Work, before: c_int) -> isize {
-    let signals = &local().signals;
+unsafe fn finish_failed(kind: CallKind, work: Work, before: c_int) -> isize {
+    let signals = signal_state();
     loop {
         let restarts = signals.restarts.replace(false);
         let is_interrupted = errno::get() == libc::EINTR;
-        signals.lower_last(is_interrupted && !restarts);
+        signals.leave_last_guard(is_interrupted && !restarts);
         if !is_interrupted {
             return -1;
         } else if !restarts {
-            if kind == Kind::CancellationPoint {
+            if kind == CallKind::CancellationPoint {
                 cancellation::act_if_pending();
             }
             return -1;
@@ -96,27 +91,27 @@ unsafe fn finish_failed(kind: Kind, work: Work, before: c_int) -> isize {
     }
 }
 
-/// For a hook that another has called.
+/// Runs the body of a hook that another hook has called, and leaves signals to the outer one.
 #[cold]
 #[inline(never)]
 unsafe fn run_nested(work: Work) -> isize {
-    let signals = &local().signals;
-    let outer = signals.call.replace(Kind::None);
+    let signals = signal_state();
+    let outer = signals.call.replace(CallKind::None);
     // SAFETY: the caller's closure is still borrowed.
     let result = unsafe { stack::run_nested(work) };
     signals.call.set(outer);
     result
 }
 
-/// Wraps a hook's body. A cancellation that is pending as it goes to sleep unwinds from there.
+/// Wraps a hook's body, to release the signal guard if a cancellation unwinds from one of its sleeps.
 #[inline(always)]
-pub fn unwinding<T>(body: impl FnOnce() -> T) -> T {
+pub fn with_unwind_cleanup<T>(body: impl FnOnce() -> T) -> T {
     struct Cancelled;
     impl Drop for Cancelled {
         fn drop(&mut self) {
-            let signals = &local().signals;
-            if signals.call.replace(Kind::None) != Kind::None {
-                signals.lower_last(false);
+            let signals = signal_state();
+            if signals.call.replace(CallKind::None) != CallKind::None {
+                signals.leave_last_guard(false);
             }
         }
     }
@@ -126,25 +121,27 @@ pub fn unwinding<T>(body: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Whether the thread is in the body of a hook that [`run`] has started.
 #[inline(always)]
 pub fn is_running() -> bool {
-    local().signals.call.get() != Kind::None
+    signal_state().call.get() != CallKind::None
 }
 
-/// For a call that has done less than it was asked to. If a cancellation stopped it, glibc acts on
-/// that up to 2.40, and from then on returns the result.
+/// Records that the call has done less than it was asked to. If a cancellation stopped it, glibc up to 2.40 acts
+/// on that cancellation, and later versions return the result.
 #[inline]
 pub fn note_cut_short() {
-    let signals = &local().signals;
+    let signals = signal_state();
     if signals.deferred.load(Relaxed) & bit(SIGCANCEL) != 0
-        && signals.call.get() == Kind::CancellationPoint
+        && signals.call.get() == CallKind::CancellationPoint
     {
         (signals.is_cancelled).set(cancellation::acts_after_side_effects());
     }
 }
 
+/// Passes `moved` on, after [`note_cut_short`] if it is less than `wanted`.
 #[inline]
-pub fn noting_short(wanted: usize, moved: Result<usize, Errno>) -> Result<usize, Errno> {
+pub fn note_if_short(wanted: usize, moved: Result<usize, Errno>) -> Result<usize, Errno> {
     if moved.is_ok_and(|moved| moved < wanted) {
         note_cut_short();
     }
@@ -154,16 +151,17 @@ pub fn noting_short(wanted: usize, moved: Result<usize, Errno>) -> Result<usize,
 /// Whether the hook holds no lock, and so may sleep.
 #[inline]
 pub fn may_sleep() -> bool {
-    is_running() && local().signals.shields.load(Relaxed) == 1
+    is_running() && signal_state().guards.load(Relaxed) == 1
 }
 
-/// The error that has the call made again, once any waiting handlers have run.
-pub fn restart() -> Errno {
-    local().signals.restarts.set(true);
+/// Asks for the hook to be run again once any waiting handlers have run. The body must return this error.
+pub fn request_restart() -> Errno {
+    signal_state().restarts.set(true);
     Errno::INTR
 }
 
-/// While it lives, the signals in a wait's own mask do not end that wait.
+/// The signal mask of a `ppoll`, `pselect` or `epoll_pwait`. Until this is dropped, signals in it do not end the
+/// wait.
 pub struct WaitMask(());
 
 impl WaitMask {
@@ -171,10 +169,10 @@ impl WaitMask {
     pub fn apply(mask: Option<&sigset_t>) -> Self {
         // SAFETY: the kernel's mask is the first word of libc's.
         let mask = mask.map_or(0, |mask| unsafe {
-            // No mask can block it, so its bit tells an empty mask from none.
+            // No mask can block `SIGKILL`, so its bit tells an empty mask from none.
             std::ptr::from_ref(mask).cast::<u64>().read_unaligned() | bit(libc::SIGKILL)
         });
-        let signals = &local().signals;
+        let signals = signal_state();
         signals.wait_mask.store(mask & !bit(SIGCANCEL), Relaxed);
         Self(())
     }
@@ -183,8 +181,8 @@ impl WaitMask {
 impl Drop for WaitMask {
     #[inline]
     fn drop(&mut self) {
-        local().signals.wait_mask.store(0, Relaxed);
-        local().signals.own_mask.store(0, Relaxed);
+        signal_state().wait_mask.store(0, Relaxed);
+        signal_state().own_mask.store(0, Relaxed);
     }
 }
 
@@ -195,9 +193,9 @@ impl Drop for WaitMask {
 /// The arguments must be valid for that call.
 #[inline]
 pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
-    let (signals, words) = (&local().signals, [number as usize, a, b, c, d, e, f]);
+    let (signals, words) = (signal_state(), [number as usize, a, b, c, d, e, f]);
     let can_be_cancelled = !sys::is_single_threaded()
-        && (signals.call.get() == Kind::CancellationPoint || signals.was_asynchronous.get());
+        && (signals.call.get() == CallKind::CancellationPoint || signals.was_asynchronous.get());
     // SAFETY: the caller's promise.
     let result = unsafe {
         match sandbox::is_restricted() || stack::is_unfit_for_sleep() {
@@ -217,7 +215,7 @@ pub unsafe fn unless_signalled(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -
 
 #[inline(always)]
 unsafe fn sleep(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
-    let signals = &local().signals;
+    let signals = signal_state();
     if signals.wait_mask.load(Relaxed) != 0 {
         signals.note_own_mask();
     }
@@ -230,51 +228,52 @@ unsafe fn sleep(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
     }
 }
 
-/// For a sleep whose signals cannot come on the library's stack.
+/// Sleeps off the library's stack, for when signals cannot be delivered or deferred there.
 #[cold]
 #[inline(never)]
 unsafe fn sleep_on_callers_stack(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
-    /// Raises the shield again, even when a handler unwinds.
-    struct Lowered {
-        call: Kind,
+    /// Takes the signal guard again when dropped, even if a handler unwinds.
+    struct Released {
+        call: CallKind,
         was_asynchronous: bool,
         wait_mask: u64,
     }
-    impl Drop for Lowered {
+    impl Drop for Released {
         fn drop(&mut self) {
-            let signals = &local().signals;
-            signals.raise_first();
+            let signals = signal_state();
+            signals.enter_first_guard();
             signals.call.set(self.call);
             signals.was_asynchronous.set(self.was_asynchronous);
             signals.wait_mask.store(self.wait_mask, Relaxed);
         }
     }
-    stack::sleep_on_callers(|| {
-        let signals = &local().signals;
+    stack::sleep_on_callers_stack(|| {
+        let signals = signal_state();
         // A filter may forbid the calls that defer a signal, so there the handlers run in the sleep.
-        let _lowered = (sandbox::is_restricted()
-            && signals.shields.load(Relaxed) == 1
+        let _released = (sandbox::is_restricted()
+            && signals.guards.load(Relaxed) == 1
             && signals.deferred.load(Relaxed) == 0)
             .then(|| {
-                let lowered = Lowered {
-                    call: signals.call.replace(Kind::None),
+                let released = Released {
+                    call: signals.call.replace(CallKind::None),
                     was_asynchronous: signals.was_asynchronous.get(),
                     wait_mask: signals.wait_mask.swap(0, Relaxed),
                 };
-                signals.lower_last(false);
-                lowered
+                signals.leave_last_guard(false);
+                released
             });
         // SAFETY: the caller's promise.
         unsafe { sleep(words, can_be_cancelled) as isize }
     }) as c_long
 }
 
-/// It has nothing to drop: if glibc's handler could not be wrapped, any instruction here can unwind.
+/// Sleeps as a cancellation point. The frame has nothing to drop: if glibc's handler could not be wrapped, any
+/// instruction here can unwind.
 #[inline(never)]
 unsafe fn cancellable(words: &[usize; 7]) -> c_long {
     cancellation::make_asynchronous();
     // SAFETY: the caller's promise.
-    let result = unsafe { interruptible::syscall(words, &local().signals) };
+    let result = unsafe { interruptible::syscall(words, signal_state()) };
     cancellation::make_deferred();
     result
 }

@@ -1,19 +1,22 @@
-//! The program's signal handlers, and the trampoline that stands before them.
+//! The program's signal handlers, and the *trampoline*: the handler that the kernel has in their place.
+//!
+//! The trampoline defers a signal that arrives under a [`SignalGuard`], and otherwise jumps to the program's
+//! handler. The `sigaction` hooks use the rest of this file to install it and to hide it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{mem, ptr};
 
 use libc::{SIG_DFL, SIGBUS, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
 
-use super::cancellation::{self, SIGCANCEL};
-use super::{deferral, truncation};
-use crate::runtime::local::local;
-use crate::runtime::{real, stack};
-use crate::share::relay::reaper;
-use crate::sys::errno;
+use super::cancellation::SIGCANCEL;
+use super::guard::{SignalGuard, SignalState, signal_state};
+use super::{cancellation, interruptible, truncation};
+use crate::runtime::{process, stack, upcalls};
+use crate::sys::signal::{action_of, bit, change_mask, queue_again};
+use crate::sys::{direct, errno};
 
-/// libc adds it to every action that it installs.
+/// libc adds this flag to every action that it installs.
 const SA_RESTORER: c_int = 0x0400_0000;
 
 struct Handler {
@@ -22,13 +25,16 @@ struct Handler {
     added_flags: AtomicI32,
 }
 
-/// By signal. Lock-free, and inherited by a forked child as the kernel's are.
+/// The program's handler for each signal. Lock-free, and inherited by a forked child as the kernel's are.
 static HANDLERS: [Handler; 65] = [const {
     Handler {
         address: AtomicUsize::new(SIG_DFL),
         added_flags: AtomicI32::new(0),
     }
 }; 65];
+
+/// Whether even the default action for `SIGBUS` is behind the trampoline. A forked child inherits both.
+static INTERCEPTS_SIGBUS: AtomicBool = AtomicBool::new(false);
 
 fn handler_of(signal: c_int) -> Option<&'static Handler> {
     HANDLERS.get(usize::try_from(signal).ok()?)
@@ -40,7 +46,8 @@ pub(super) fn trampoline_address() -> sighandler_t {
 
 type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// It ends in a jump, so the handler finds the stack as the kernel left it, unless that is ours.
+/// Ends in a jump, so that the handler finds the stack as the kernel left it, unless that stack is the
+/// library's.
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let address = handler_of(signal).map_or(SIG_DFL, |handler| handler.address.load(Acquire));
     // SAFETY: the kernel passed these for this signal, unless a handler that chains to us passed
@@ -64,7 +71,7 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     }
 }
 
-/// For a signal that could not be put off, such as a fault.
+/// Runs a handler off the library's stack, for a signal that could not be deferred, such as a fault.
 #[cold]
 #[inline(never)]
 unsafe fn on_callers_stack(
@@ -73,31 +80,38 @@ unsafe fn on_callers_stack(
     context: *mut c_void,
     handler: Function,
 ) {
-    stack::on_callers(|| {
+    stack::on_callers_stack(|| {
         // SAFETY: these are the handler's own arguments.
         unsafe { handler(signal, info, context) };
         0
     });
 }
 
-/// Returns whether the signal has been dealt with for now. A fault cannot wait, so it never is
-/// unless our own copy caused it.
+/// Returns true if the program's handler is not to run now. A fault cannot be deferred, so its handler runs
+/// unless the library's own copy caused it.
 #[inline(always)]
 fn intercept(info: &mut siginfo_t, context: &mut ucontext_t, handler: sighandler_t) -> bool {
     use libc::{SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    let (signal, signals) = (info.si_signo, &local().signals);
+    let (signal, signals) = (info.si_signo, signal_state());
     let is_fault = matches!(
         signal,
         SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP | SIGSYS
     ) && info.si_code > 0;
     if signal == SIGCANCEL {
-        cancellation::put_off(context);
+        if SignalGuard::is_held() {
+            // glibc's handler then has nothing to do but record the request.
+            cancellation::make_deferred();
+            signals.note_deferred(SIGCANCEL, context);
+        }
     } else if signal == SIGBUS && (is_fault || handler == SIG_DFL) {
         return on_bus_error(info, context, handler);
     } else if !is_fault && signals.is_deferring() && defer(info, context) {
         return true;
-    } else if signal == libc::SIGCHLD && !signals.is_deferring() && reaper::takes_signal(info) {
-        errno::kept(|| query(signal).map(|action| undo_reset(signal, action)));
+    } else if signal == libc::SIGCHLD
+        && !signals.is_deferring()
+        && upcalls::get().is_some_and(|upcalls| (upcalls.filter_sigchld)(info))
+    {
+        errno::kept(|| action_of(signal).map(|action| undo_reset(signal, action)));
         return true;
     } else if !is_fault {
         signals.order.restore(info);
@@ -107,7 +121,46 @@ fn intercept(info: &mut siginfo_t, context: &mut ucontext_t, handler: sighandler
 
 #[inline(never)]
 fn defer(info: &siginfo_t, context: &mut ucontext_t) -> bool {
-    errno::kept(|| local().signals.defer(info, context))
+    errno::kept(|| signal_state().defer(info, context))
+}
+
+impl SignalState {
+    /// Whether a signal must wait. One that comes as others are being delivered joins them.
+    fn is_deferring(&self) -> bool {
+        self.guards.load(Relaxed) > 0 || self.deferred.load(Relaxed) != 0
+    }
+
+    /// Blocks the signal and queues it again. Returns false if it could not be queued.
+    fn defer(&self, info: &siginfo_t, context: &mut ucontext_t) -> bool {
+        let signal = info.si_signo;
+        let Some(action) = action_of(signal) else {
+            return false;
+        };
+        if action.sa_flags & libc::SA_NODEFER != 0 {
+            change_mask(libc::SIG_BLOCK, bit(signal));
+        }
+        if !self.order.queue_again(info) {
+            return false;
+        }
+        undo_reset(signal, action);
+        let unblocked_by_wait = self.own_mask.load(Relaxed) & bit(signal);
+        self.unblocked_by_wait.fetch_or(unblocked_by_wait, Relaxed);
+        let mask = self.wait_mask.load(Relaxed);
+        self.interrupted_mask.fetch_or(mask, Relaxed);
+        if action.sa_flags & libc::SA_RESTART == 0 {
+            self.interrupts.store(true, Relaxed);
+        }
+        self.note_deferred(signal, context);
+        true
+    }
+
+    fn note_deferred(&self, signal: c_int, context: &mut ucontext_t) {
+        // What an inner frame has blocked would be let in again as an outer one returns.
+        let deferred = self.deferred.fetch_or(bit(signal), Relaxed) | bit(signal);
+        // SAFETY: the kernel's mask is the first word of libc's.
+        unsafe { *(&raw mut context.uc_sigmask).cast::<u64>() |= deferred & !bit(SIGCANCEL) };
+        interruptible::check_again(context);
+    }
 }
 
 #[inline(never)]
@@ -115,12 +168,12 @@ fn on_bus_error(info: &siginfo_t, context: &mut ucontext_t, handler: sighandler_
     errno::kept(|| {
         let is_ours = info.si_code == libc::BUS_ADRERR && truncation::abandon_copy(context);
         if is_ours {
-            query(SIGBUS).inspect(|&action| undo_reset(SIGBUS, action));
+            action_of(SIGBUS).inspect(|&action| undo_reset(SIGBUS, action));
         } else if handler == SIG_DFL {
-            // It then comes again as we return, with its address and registers for the core file.
+            // The signal then comes again as we return, with its address and registers for the core file.
             // SAFETY: the default action is valid for any signal.
-            unsafe { real::signal(SIGBUS, SIG_DFL) };
-            deferral::queue_again(info);
+            unsafe { direct::signal(SIGBUS, SIG_DFL) };
+            queue_again(info);
         } else {
             // `SA_RESETHAND` may have just taken the trampoline away.
             wrap_installed(SIGBUS);
@@ -129,32 +182,24 @@ fn on_bus_error(info: &siginfo_t, context: &mut ucontext_t, handler: sighandler_
     })
 }
 
-pub(super) fn query(signal: c_int) -> Option<libc::sigaction> {
-    // SAFETY: zeros are a valid `sigaction`, and libc only writes to it.
-    unsafe {
-        let mut action = mem::zeroed();
-        (real::sigaction(signal, ptr::null(), &mut action) == 0).then_some(action)
-    }
-}
-
-/// Takes the kernel's action after a delivery that the program's handler did not get.
-pub(super) fn undo_reset(signal: c_int, mut action: libc::sigaction) {
+/// Undoes `SA_RESETHAND`, given the kernel's action after a delivery that the program's handler did not get.
+fn undo_reset(signal: c_int, mut action: libc::sigaction) {
     if action.sa_flags & libc::SA_RESETHAND != 0 && action.sa_sigaction == SIG_DFL {
         action.sa_sigaction = trampoline_address();
         // SAFETY: this is the action that the kernel had a moment ago.
-        unsafe { real::sigaction(signal, &action, ptr::null_mut()) };
+        unsafe { direct::sigaction(signal, &action, ptr::null_mut()) };
     }
 }
 
 /// What the program had installed for a signal when a call began.
 #[derive(Clone, Copy)]
-pub struct Installed {
+pub struct InstalledHandler {
     address: sighandler_t,
     added_flags: c_int,
 }
 
-impl Installed {
-    pub fn on(signal: c_int) -> Self {
+impl InstalledHandler {
+    pub fn of(signal: c_int) -> Self {
         let handler = handler_of(signal);
         Self {
             address: handler.map_or(SIG_DFL, |handler| handler.address.load(Acquire)),
@@ -189,11 +234,10 @@ impl Installed {
 /// Records the handler that the trampoline is about to replace.
 pub(super) fn record(signal: c_int, address: sighandler_t, added_flags: c_int) -> Option<()> {
     let is_wrapped = match address {
-        SIG_DFL => signal == SIGBUS && truncation::is_guarded(),
+        SIG_DFL => signal == SIGBUS && INTERCEPTS_SIGBUS.load(Relaxed),
         _ => ![libc::SIG_IGN, libc::SIG_ERR, trampoline_address()].contains(&address),
     };
-    let handler =
-        handler_of(signal).filter(|_| is_wrapped && crate::runtime::process::owns_memory())?;
+    let handler = handler_of(signal).filter(|_| is_wrapped && process::check_is_owner())?;
     handler.added_flags.store(added_flags, Relaxed);
     handler.address.store(address, Release);
     Some(())
@@ -211,16 +255,23 @@ fn wrap_adding(
 }
 
 /// Records the handler in `action`, and returns the action to give libc in its place.
-pub fn wrap(signal: c_int, action: libc::sigaction) -> Option<libc::sigaction> {
-    // libc refuses that one.
+pub fn wrap_action(signal: c_int, action: libc::sigaction) -> Option<libc::sigaction> {
+    // libc's `sigaction` refuses `SIGCANCEL`.
     (signal != SIGCANCEL).then(|| wrap_adding(signal, action, libc::SA_SIGINFO))?
 }
 
 /// Wraps a handler that the kernel has already.
 pub fn wrap_installed(signal: c_int) {
     let flags = libc::SA_SIGINFO | SA_RESTORER;
-    if let Some(action) = query(signal).and_then(|action| wrap_adding(signal, action, flags)) {
+    if let Some(action) = action_of(signal).and_then(|action| wrap_adding(signal, action, flags)) {
         // SAFETY: this is the kernel's own action, with another valid handler.
-        unsafe { real::sigaction(signal, &action, ptr::null_mut()) };
+        unsafe { direct::sigaction(signal, &action, ptr::null_mut()) };
+    }
+}
+
+/// Puts the trampoline in front of any `SIGBUS` disposition from now on, for [`truncation`].
+pub fn intercept_sigbus() {
+    if !INTERCEPTS_SIGBUS.swap(true, Relaxed) {
+        wrap_installed(SIGBUS);
     }
 }

@@ -8,16 +8,16 @@ use std::mem::offset_of;
 
 use libc::{c_long, ucontext_t};
 
-use super::Deferral;
+use super::guard::SignalState;
 
-/// No system call returns it: it is the kernel's own `ERESTARTSYS`.
+/// The result of a skipped call. No system call returns it: it is the kernel's own `ERESTARTSYS`.
 pub(super) const SKIPPED: c_long = -512;
 
 unsafe extern "C-unwind" {
     /// Takes the call's number and arguments, and returns the kernel's result.
     #[link_name = "rsocket_syscall"]
     #[allow(improper_ctypes)]
-    pub(super) fn syscall(words: &[usize; 7], signals: &Deferral) -> c_long;
+    pub(super) fn syscall(words: &[usize; 7], signals: &SignalState) -> c_long;
     safe static rsocket_syscall_check: u8;
     safe static rsocket_syscall_done: u8;
 }
@@ -39,8 +39,8 @@ macro_rules! define {
             ".cfi_endproc",
             ".size rsocket_syscall, . - rsocket_syscall",
             ".popsection",
-            deferred = const offset_of!(Deferral, deferred),
-            wait_mask = const offset_of!(Deferral, wait_mask),
+            deferred = const offset_of!(SignalState, deferred),
+            wait_mask = const offset_of!(SignalState, wait_mask),
             skipped = const SKIPPED,
         );
     };
@@ -89,7 +89,7 @@ define!(
     ["ret", "3: mov x0, {skipped}", "ret"]
 );
 
-/// For the trampoline, once it has deferred a signal.
+/// Sends the interrupted thread back to the check, if it was between that and the end of the call.
 pub(super) fn check_again(context: &mut ucontext_t) {
     #[cfg(target_arch = "x86_64")]
     let counter = &mut context.uc_mcontext.gregs[libc::REG_RIP as usize];

@@ -1,6 +1,6 @@
-//! Keeping deferred real-time signals in their order.
+//! Keeps deferred real-time signals in the order in which they were sent.
 //!
-//! A signal that is queued again follows later ones of its number. So the oldest is kept here, and
+//! A signal that is queued again would follow later ones of its number. The oldest is therefore kept here, and
 //! each delivery of that number trades places with it.
 
 use std::cell::UnsafeCell;
@@ -10,30 +10,29 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use libc::{c_int, siginfo_t};
 
-use super::deferral;
-use crate::runtime::local::local;
+use crate::sys::signal::queue_again;
 
-/// In `si_errno`, which no real-time signal uses, it marks the queued copy of a kept signal.
+/// Put in `si_errno`, which no real-time signal uses, to identify the queued copy of a kept signal.
 const PLACEHOLDER: c_int = 0x7273_6b74;
 
 /// The part of a `siginfo_t` that a real-time signal uses.
 type Head = [u64; 4];
 
 struct Slot {
-    /// Zero while it is free. Trampolines can nest, but not those of one number.
+    /// Zero while the slot is free. Trampolines can nest, but not those of one signal number.
     signal: AtomicI32,
     oldest: UnsafeCell<Head>,
 }
 
-/// A slot for each number that is deferred at one time. Every thread's stack pays for them.
-pub struct Order([Slot; 8]);
+/// A slot for each signal number that is deferred at one time. There are few, since every thread's TLS has them.
+pub struct RealtimeOrder([Slot; 8]);
 
-impl Order {
+impl RealtimeOrder {
     fn slot_of(&self, signal: c_int) -> Option<&Slot> {
         (self.0.iter()).find(|slot| slot.signal.load(SeqCst) == signal)
     }
 
-    /// For the trampoline. Returns whether the kernel took the signal.
+    /// Queues a deferred signal again. Returns whether the kernel took it.
     pub(super) fn queue_again(&self, info: &siginfo_t) -> bool {
         let (signal, mut copy) = (info.si_signo, *info);
         let keeps = signal >= libc::SIGRTMIN()
@@ -47,7 +46,7 @@ impl Order {
             unsafe { *slot.oldest.get() = ptr::from_ref(info).cast::<Head>().read() };
             copy.si_errno = PLACEHOLDER;
         }
-        let is_queued = deferral::queue_again(&copy);
+        let is_queued = queue_again(&copy);
         if let Some(slot) = slot.filter(|_| !is_queued) {
             slot.signal.store(0, SeqCst);
         }
@@ -65,11 +64,8 @@ impl Order {
             }
         }
     }
-}
 
-/// For a forked child, which has no pending signals.
-pub fn forget_pending() {
-    for slot in &local().signals.order.0 {
-        slot.signal.store(0, SeqCst);
+    pub(super) fn clear(&self) {
+        self.0.iter().for_each(|slot| slot.signal.store(0, SeqCst));
     }
 }

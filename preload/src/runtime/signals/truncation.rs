@@ -1,22 +1,19 @@
-//! Surviving a buffer that maps a truncated file, where Linux gives `EFAULT`.
+//! Survives a buffer of the program's that maps a truncated file, where Linux's own copy gives `EFAULT`.
 //!
 //! A copy runs in a frame that holds the registers to return with. If it raises `SIGBUS`, the
 //! trampoline resumes the thread at the end of that frame. Any other fault goes on unchanged.
 
 use std::arch::global_asm;
 use std::mem::{ManuallyDrop, MaybeUninit};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use libc::ucontext_t;
 
-use crate::runtime::local::local;
+use super::guard::signal_state;
 
-/// The smallest that any processor has.
+/// The smallest page size that any processor has.
 pub const PAGE: usize = 4096;
-
-/// A forked child inherits it with the handler.
-static IS_GUARDED: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     /// Calls `work(argument)` with its own frame in `frame`, and returns whether that returned.
@@ -80,17 +77,6 @@ define!(
     "b 2b",
 );
 
-/// Stands before the program's `SIGBUS` disposition from now on.
-pub fn guard_against_truncation() {
-    if !IS_GUARDED.swap(true, Relaxed) {
-        super::wrap_installed(libc::SIGBUS);
-    }
-}
-
-pub(super) fn is_guarded() -> bool {
-    IS_GUARDED.load(Relaxed)
-}
-
 /// Runs `copy`, which touches one of the program's buffers. `None` if that raised `SIGBUS`: `copy`
 /// has then stopped where it was, so there it must hold no lock and own nothing.
 #[inline(always)]
@@ -101,7 +87,7 @@ pub fn catch_truncation<T, F: FnOnce() -> T>(copy: F) -> Option<T> {
         // SAFETY: as above.
         result.write(unsafe { ManuallyDrop::take(copy) }());
     }
-    let frame = &local().signals.copy_frame;
+    let frame = &signal_state().copy_frame;
     let mut call = (ManuallyDrop::new(copy), MaybeUninit::<T>::uninit());
     // SAFETY: `work` gets the pair that it expects, and has filled in the result if it returned.
     unsafe {
@@ -123,9 +109,9 @@ pub fn is_readable(bytes: &[u8]) -> bool {
     catch_truncation(touch).is_some()
 }
 
-/// For the trampoline, after `SIGBUS`. Returns false if the thread was not in such a copy.
+/// Makes a thread that has raised `SIGBUS` return from [`catch_truncation`]. False if it was not in such a copy.
 pub(super) fn abandon_copy(context: &mut ucontext_t) -> bool {
-    let frame = local().signals.copy_frame.swap(0, Relaxed);
+    let frame = signal_state().copy_frame.swap(0, Relaxed);
     let (registers, resume) = (&mut context.uc_mcontext, &raw const rsocket_catch_fault);
     if frame != 0 {
         #[cfg(target_arch = "x86_64")]

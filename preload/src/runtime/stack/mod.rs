@@ -1,9 +1,8 @@
 //! The library's own stack, so that a hook takes almost none of its caller's.
 //!
-//! A thread gets one at its first need and keeps it until it ends. It is used only behind a
-//! [`Shield`], and the program's code that can run even so, such as the handler of a fault, is
-//! [moved back](on_callers) to the stack that the hook was called on. A thread that can have none
-//! runs our code where it is.
+//! A thread gets one at its first need and keeps it until it ends. The stack is used only under a [`SignalGuard`].
+//! The program's code that can run even so, such as the handler of a fault, is [moved back](on_callers_stack) to
+//! the stack that the hook was called on. A thread that can get no stack runs the library's code where it is.
 #![allow(unsafe_code)]
 
 mod pool;
@@ -16,15 +15,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use libc::ucontext_t;
-use pool::Slot;
+use pool::PooledStack;
 pub use pool::ranges;
 pub(super) use switch::Work;
 use switch::stack_pointer;
 
-use super::config;
-use super::local::local;
-use super::signals::{Shield, bit, change_mask};
-use crate::sys::{errno, sandbox};
+use super::signals::guard::SignalGuard;
+use super::{config, sandbox};
+use crate::sys::signal::{bit, change_mask};
+use crate::sys::{errno, tls};
 
 /// A thread that found no stack asks again after so many calls.
 const CALLS_BEFORE_RETRY: u8 = u8::MAX;
@@ -41,12 +40,12 @@ static KEY: AtomicU32 = AtomicU32::new(0);
 
 /// One thread's state. A `vfork` child shares its parent's, and has left the stack before `exec`.
 #[repr(C)]
-pub struct Stack {
-    /// The stack's top, or zero if the next switch needs a closer look.
+struct StackState {
+    /// The stack's top, or zero if the next switch must take the slow path.
     top: Cell<usize>,
     /// Where the hook left its caller's stack, or zero outside one.
     left_at: Cell<usize>,
-    slot: Cell<Slot>,
+    slot: Cell<PooledStack>,
     /// The start and the size of the `sigaltstack` that a handler last ran on.
     alternate: Cell<(usize, usize)>,
     /// The mask to go back to, while `is_masked`.
@@ -56,15 +55,22 @@ pub struct Stack {
     is_unusable: Cell<bool>,
     /// The key's destructor has run, so each call must give the stack back itself.
     is_exiting: Cell<bool>,
-    /// Its last request for a stack failed.
+    /// The thread's last request for a stack failed.
     is_missing: Cell<bool>,
     calls_before_retry: Cell<u8>,
 }
 
-/// Call this at start-up. Only glibc's first 32 keys can be set without `malloc`.
+#[inline(always)]
+fn stack_state() -> &'static StackState {
+    // SAFETY: this is the slot's only use, and every field may be zero.
+    unsafe { tls::block().stack.get() }
+}
+
+/// Lets threads have stacks. Call this at start-up, since only glibc's first 32 keys can be set without
+/// `malloc`.
 pub fn enable() {
     extern "C" fn on_thread_exit(_: *mut c_void) {
-        let (stack, _shield) = (&local().stack, Shield::raise());
+        let (stack, _signal_guard) = (stack_state(), SignalGuard::new());
         stack.is_exiting.set(true);
         stack.release();
     }
@@ -75,7 +81,7 @@ pub fn enable() {
     }
 }
 
-/// Runs a part of an unshielded hook on our stack and behind a shield, and leaves `errno` as it was.
+/// Runs a part of an unguarded hook on our stack and behind a signal guard, and leaves `errno` as it was.
 /// `work` must not call the program back, or make the program's own call.
 #[inline(never)]
 pub fn run<T>(work: impl FnOnce() -> T) -> T {
@@ -89,35 +95,36 @@ pub fn run<T>(work: impl FnOnce() -> T) -> T {
     result.expect("it has run")
 }
 
-/// A value that an unshielded hook holds across the program's call, and that is dropped on our stack.
-pub struct Owned<T>(Option<T>);
+/// A value that an unguarded hook holds across the program's call, and that is dropped on our stack.
+pub struct DropOnOurStack<T>(Option<T>);
 
-impl<T> Owned<T> {
+impl<T> DropOnOurStack<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T> Drop for DropOnOurStack<T> {
     fn drop(&mut self) {
         run(|| self.0 = None);
     }
 }
 
-/// Runs `work` on our stack and behind a shield, for a caller that may be in a hook already.
+/// Runs `work` on our stack and behind a signal guard, for a caller that may be in a hook already.
 ///
 /// # Safety
 /// The closure must still be borrowed.
 #[inline(never)]
 pub(super) unsafe fn run_nested(work: Work) -> isize {
-    // The stack pointer would not tell: a helper process runs elsewhere while its parent waits here.
-    let is_in_use = Shield::is_raised() && local().stack.left_at.get() != 0;
-    let _shield = Shield::raise();
+    // The stack pointer would not tell: a subprocess runs on a stack of its own while its parent waits on this
+    // one.
+    let is_in_use = SignalGuard::is_held() && stack_state().left_at.get() != 0;
+    let _signal_guard = SignalGuard::new();
     // SAFETY: the caller's promise.
     unsafe {
         match is_in_use {
             true => work.run_here(),
-            false => switch_with_care(work),
+            false => switch_slow_path(work),
         }
     }
 }
@@ -125,16 +132,16 @@ pub(super) unsafe fn run_nested(work: Work) -> isize {
 /// Runs `work` on our stack.
 ///
 /// # Safety
-/// The closure must still be borrowed, and the caller has just raised the thread's first shield.
+/// The closure must still be borrowed, and the caller has just raised the thread's first signal guard.
 #[inline(always)]
 pub(super) unsafe fn run_outermost(work: Work) -> isize {
-    let stack = &local().stack;
-    // SAFETY: with no shield before this one, the stack has frames only during `on_callers`, and
+    let stack = stack_state();
+    // SAFETY: with no signal guard before this one, the stack has frames only during `on_callers_stack`, and
     // `top` is then zero.
     unsafe {
         match stack.top.get() {
             0 if !config::is_on() => run_unswitched(work),
-            0 => switch_with_care(work),
+            0 => switch_slow_path(work),
             top => stack.switch(top, work),
         }
     }
@@ -150,9 +157,9 @@ unsafe fn run_unswitched(work: Work) -> isize {
 
 #[cold]
 #[inline(never)]
-unsafe fn switch_with_care(work: Work) -> isize {
-    /// A cancellation unwinds through it.
-    struct Leaving(&'static Stack);
+unsafe fn switch_slow_path(work: Work) -> isize {
+    /// Cleans up after the switch, also when a cancellation unwinds.
+    struct Leaving(&'static StackState);
     impl Drop for Leaving {
         fn drop(&mut self) {
             self.0.unmask();
@@ -161,7 +168,7 @@ unsafe fn switch_with_care(work: Work) -> isize {
             }
         }
     }
-    let stack = &local().stack;
+    let stack = stack_state();
     // Once we have left a `sigaltstack`, the kernel would put the next signal on the frames there.
     // While the library is off, no trampoline puts signals off or notices such a stack.
     let must_mask = stack.is_on_alternate() || !config::is_on();
@@ -181,7 +188,7 @@ unsafe fn switch_with_care(work: Work) -> isize {
     unsafe { stack.switch(top, work) }
 }
 
-impl Stack {
+impl StackState {
     #[inline(always)]
     unsafe fn switch(&self, top: usize, work: Work) -> isize {
         // SAFETY: the caller vouches for both.
@@ -199,7 +206,7 @@ impl Stack {
             self.calls_before_retry.set(left);
             return false;
         }
-        let slot = errno::kept(Slot::take);
+        let slot = errno::kept(PooledStack::take);
         self.is_missing.set(slot.is_none());
         let Some(slot) = slot else {
             self.calls_before_retry.set(CALLS_BEFORE_RETRY);
@@ -227,9 +234,9 @@ impl Stack {
         stack_pointer().wrapping_sub(start) < size
     }
 
-    /// Returns false if a sandbox may not allow it.
+    /// Blocks every signal but faults. Returns false if a sandbox may not allow that.
     fn mask(&self) -> bool {
-        let may_ask = !sandbox::has_met_deadly_filter();
+        let may_ask = !sandbox::may_have_kill_filter();
         let before = may_ask
             .then(|| change_mask(libc::SIG_BLOCK, MASKABLE))
             .flatten();
@@ -247,42 +254,42 @@ impl Stack {
 
 /// Whether the thread has asked for a stack in vain, and so should start nothing that goes deep.
 pub fn is_missing() -> bool {
-    local().stack.is_missing.get()
+    stack_state().is_missing.get()
 }
 
-/// Whether a sleep must be [elsewhere](sleep_on_callers) for signals to end it safely: they are
+/// Whether a sleep must be [elsewhere](sleep_on_callers_stack) for signals to end it safely: they are
 /// blocked on our stack, or the library is off and new handlers have no trampoline.
 #[inline(always)]
 pub(super) fn is_unfit_for_sleep() -> bool {
-    local().stack.is_masked.get() || !config::is_on()
+    stack_state().is_masked.get() || !config::is_on()
 }
 
 /// Runs `sleep` on the caller's stack and under the caller's mask.
-pub(super) fn sleep_on_callers(mut sleep: impl FnMut() -> isize) -> isize {
-    struct Unmasked(&'static Stack);
+pub(super) fn sleep_on_callers_stack(mut sleep: impl FnMut() -> isize) -> isize {
+    struct Unmasked(&'static StackState);
     impl Drop for Unmasked {
         fn drop(&mut self) {
             self.0.mask();
         }
     }
-    on_callers(|| {
-        let stack = &local().stack;
+    on_callers_stack(|| {
+        let stack = stack_state();
         let _unmasked = stack.is_masked.get().then(|| Unmasked(stack));
         stack.unmask();
         sleep()
     })
 }
 
-/// Runs `work`, which may run the program's code, off our stack. Hooks that it calls stay where they
-/// are. If it never returns they do so for good, since `siglongjmp` cannot be told from `swapcontext`.
-pub(super) fn on_callers(mut work: impl FnMut() -> isize) -> isize {
-    struct Away(&'static Stack, bool);
+/// Runs `work`, which may run the program's code, off the library's stack. Hooks that it calls do not switch
+/// stacks. If it never returns they never do again, since `siglongjmp` cannot be told from `swapcontext`.
+pub(super) fn on_callers_stack(mut work: impl FnMut() -> isize) -> isize {
+    struct Away(&'static StackState, bool);
     impl Drop for Away {
         fn drop(&mut self) {
             self.0.is_unusable.set(self.1);
         }
     }
-    let (stack, work) = (&local().stack, Work::new(&mut work));
+    let (stack, work) = (stack_state(), Work::new(&mut work));
     let _away = Away(stack, stack.is_unusable.replace(true));
     stack.top.set(0);
     compiler_fence(SeqCst);
@@ -298,7 +305,7 @@ pub(super) fn on_callers(mut work: impl FnMut() -> isize) -> isize {
 /// For the trampoline, before a handler runs. Returns whether the signal found the thread on our stack.
 #[inline(always)]
 pub(super) fn note_handler(context: &ucontext_t) -> bool {
-    let stack = &local().stack;
+    let stack = stack_state();
     let (start, size) = (context.uc_stack.ss_sp.addr(), context.uc_stack.ss_size);
     if stack_pointer().wrapping_sub(start) < size {
         stack.alternate.set((start, size));
@@ -312,9 +319,9 @@ pub(super) fn note_handler(context: &ucontext_t) -> bool {
     own.start < interrupted && interrupted <= own.end
 }
 
-/// For a thread that is about to share its thread-local state with a task that runs beside it.
+/// Keeps the thread off the library's stack for good, before it shares its TLS with a task that runs beside it.
 pub fn stop_using() {
-    let stack = &local().stack;
+    let stack = stack_state();
     stack.is_unusable.set(true);
     stack.top.set(0);
 }
@@ -322,14 +329,14 @@ pub fn stop_using() {
 /// The lower half of the thread's stack, which our frames do not reach. A `vfork` child can fill it
 /// and call `exec`, where a mapping would stay behind in its parent.
 pub fn spare_words() -> *mut [usize] {
-    let stack = local().stack.slot.get().stack();
+    let stack = stack_state().slot.get().stack();
     let start = ptr::with_exposed_provenance_mut(stack.start.max(align_of::<usize>()));
     ptr::slice_from_raw_parts_mut(start, stack.len() / 2 / size_of::<usize>())
 }
 
 /// # Safety
 /// The caller must be a child that has just been forked.
-pub unsafe fn leave_parent() {
+pub unsafe fn reset_after_fork() {
     // SAFETY: such a child has one thread.
-    unsafe { pool::release_all_but(local().stack.slot.get()) };
+    unsafe { pool::release_all_but(stack_state().slot.get()) };
 }

@@ -1,43 +1,43 @@
-//! The memory for the threads' stacks.
+//! The pool of memory for the stacks that hooks run on, one for each thread.
 //!
 //! Stacks are mapped in chunks, since a mapping for each thread would spend the program's
 //! `vm.max_map_count`. The pool takes no lock, so a signal handler or a forked child can use it.
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use rustix::io::Errno;
-use rustix::mm::{
-    Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags, madvise, mmap_anonymous, mprotect,
-    mremap, munlock, munmap,
-};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mprotect, munmap};
 use rustix::process::Resource;
 
-use crate::runtime::real;
-use crate::sys::{getrlimit, sandbox};
+use crate::runtime::sandbox;
+use crate::sys::memory;
+use crate::sys::rlimit::getrlimit;
+use crate::sys::syscall::syscall;
 
-/// An upgrade takes 18 KiB. The rest is for libibverbs, and for signals that arrive together.
+/// The deepest hook, which moves a connection onto rings, takes 18 KiB. The rest is for libibverbs, and for
+/// signals that arrive together.
 const STACK: usize = 124 << 10;
-/// The largest page that the processor has.
+/// A guard is one page of the largest size that the processor has.
 const GUARD: usize = if cfg!(target_arch = "x86_64") {
     4 << 10
 } else {
     64 << 10
 };
 const SLOT: usize = (GUARD + STACK).next_multiple_of(GUARD);
-/// These chunks keep their pages, so that a short-lived thread costs no system call.
+/// The first chunks keep their pages, so that a short-lived thread costs no system call.
 const WARM_CHUNKS: usize = 3;
-/// Before Linux 6.13 a guard page splits its mapping. Later chunks then have only their lowest.
+/// Before Linux 6.13 a guard page splits its mapping. There, chunks after this many have only their lowest
+/// guard.
 const SPLIT_CHUNKS: usize = 36;
 /// The stacks take at most one part in this many of `RLIMIT_AS` and `RLIMIT_DATA`.
 const SHARE_OF_LIMIT: u64 = 32;
 const MADV_GUARD_INSTALL: usize = 102;
 
 struct Chunk {
-    /// Zero while it is not mapped. Only a thread that has taken one of its slots changes it.
+    /// Zero while the chunk is not mapped. Only a thread that has taken one of its slots changes it.
     start: AtomicUsize,
     /// A bit for each slot.
     taken: AtomicU32,
@@ -63,13 +63,13 @@ fn every_slot_of(chunk: usize) -> u32 {
 
 /// A stack, and the guard page below it. All zero stands for none.
 #[derive(Clone, Copy, Default)]
-pub struct Slot {
+pub struct PooledStack {
     start: usize,
     chunk: u16,
     index: u8,
 }
 
-impl Slot {
+impl PooledStack {
     /// `None` if none is free and none can be mapped.
     pub fn take() -> Option<Self> {
         let (chunk, index) = CHUNKS.iter().enumerate().find_map(|(number, chunk)| {
@@ -105,10 +105,10 @@ impl Slot {
     pub unsafe fn release(self) {
         let (number, bit) = (usize::from(self.chunk), 1 << self.index);
         let taken = &CHUNKS[number].taken;
-        let frees_memory = number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter();
+        let frees_memory = number >= WARM_CHUNKS && !sandbox::may_have_kill_filter();
         if frees_memory {
             // SAFETY: the caller's promise.
-            unsafe { discard(self.stack()) };
+            unsafe { memory::discard(self.stack()) };
         }
         taken.fetch_and(!bit, SeqCst);
         if frees_memory
@@ -127,7 +127,7 @@ fn ensure_mapped(number: usize) -> Option<usize> {
     if let known @ 1.. = start.load(SeqCst) {
         return Some(known);
     }
-    if sandbox::has_met_deadly_filter() || number > 0 && !is_within_share(number) {
+    if sandbox::may_have_kill_filter() || number > 0 && !is_within_share(number) {
         return None;
     }
     let new = map(number)?;
@@ -148,22 +148,15 @@ fn is_within_share(last_chunk: usize) -> bool {
 fn map(number: usize) -> Option<*mut c_void> {
     let bytes = slots_in(number) * SLOT;
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
-    // After `mlockall`, a new mapping must fit under `RLIMIT_MEMLOCK` until it is unlocked.
-    let may_be_locked = rsocket_providers::mapping::may_be_locked();
-    let first = if may_be_locked { GUARD } else { bytes };
+    let may_be_locked = rsocket_sys::mapping::may_be_locked();
+    let start = memory::map_unlocked(bytes, ProtFlags::empty(), flags, may_be_locked).ok()?;
     // SAFETY: the mapping is new, and every range lies in it.
     unsafe {
-        let mut start = mmap_anonymous(ptr::null_mut(), first, ProtFlags::empty(), flags).ok()?;
-        if may_be_locked {
-            let _ = munlock(start, first);
-            let grown = mremap(start, first, bytes, MremapFlags::MAYMOVE);
-            start = grown.inspect_err(|_| _ = munmap(start, first)).ok()?;
-        }
         let access = MprotectFlags::READ | MprotectFlags::WRITE;
         let opened = mprotect(start.byte_add(GUARD), bytes - GUARD, access);
         opened.inspect_err(|_| _ = munmap(start, bytes)).ok()?;
         if number > 0 {
-            // `MAP_STACK` implies it only from Linux 6.7.
+            // `MAP_STACK` rules out huge pages only from Linux 6.7.
             let _ = madvise(start, bytes, Advice::LinuxNoHugepage);
         }
         let _ = (1..slots_in(number))
@@ -173,11 +166,10 @@ fn map(number: usize) -> Option<*mut c_void> {
 }
 
 unsafe fn install_guard(page: *mut c_void, chunk: usize) -> Result<(), Errno> {
-    let call = libc::SYS_madvise;
     // SAFETY: the caller has just mapped the page.
     unsafe {
-        match real::syscall(call, page.addr(), GUARD, MADV_GUARD_INSTALL, 0, 0, 0) {
-            0 => Ok(()),
+        match syscall!(libc::SYS_madvise, page, GUARD, MADV_GUARD_INSTALL) {
+            Ok(_) => Ok(()),
             _ if chunk < SPLIT_CHUNKS => mprotect(page, GUARD, MprotectFlags::empty()),
             _ => Err(Errno::NOMEM),
         }
@@ -193,21 +185,15 @@ unsafe fn unmap(number: usize) {
     CHUNKS[number].taken.store(0, SeqCst);
 }
 
-/// The pages must hold nothing that is needed.
-unsafe fn discard(pages: Range<usize>) {
-    // SAFETY: the caller's promise. Guard pages outlast it.
-    let _ = unsafe { madvise(pages.start as *mut _, pages.len(), Advice::LinuxDontNeed) };
-}
-
 /// Frees every slot but `kept`.
 ///
 /// # Safety
 /// The caller must be the only thread, as in a forked child.
-pub unsafe fn release_all_but(kept: Slot) {
+pub unsafe fn release_all_but(kept: PooledStack) {
     for (number, chunk) in CHUNKS[..CHUNKS_USED.load(SeqCst)].iter().enumerate() {
         let is_kept = kept.is_some() && usize::from(kept.chunk) == number;
         chunk.taken.store(u32::from(is_kept) << kept.index, SeqCst);
-        if !is_kept && number >= WARM_CHUNKS && !sandbox::has_met_deadly_filter() {
+        if !is_kept && number >= WARM_CHUNKS && !sandbox::may_have_kill_filter() {
             // SAFETY: the threads that had its slots do not exist here.
             unsafe { unmap(number) };
         }

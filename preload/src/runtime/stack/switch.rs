@@ -1,4 +1,4 @@
-//! The instructions that change the stack pointer.
+//! Runs a closure on another stack: the instructions that change the stack pointer.
 
 use std::arch::{asm, naked_asm};
 use std::cell::Cell;
@@ -13,7 +13,7 @@ pub struct Work {
 impl Work {
     #[inline(always)]
     pub fn new<F: FnMut() -> isize>(closure: &mut F) -> Self {
-        // Inlined, its frame would be on the caller's stack.
+        // If this were inlined, the closure's frame would be on the caller's stack.
         #[inline(never)]
         unsafe extern "C-unwind" fn enter<F: FnMut() -> isize>(closure: *mut ()) -> isize {
             // SAFETY: it is the closure that this function was paired with.
@@ -33,7 +33,7 @@ impl Work {
         unsafe { (self.enter)(self.closure) }
     }
 
-    /// Runs it below `top`, and meanwhile leaves the old stack pointer in `left_at`.
+    /// Runs the closure on the stack below `top`, and meanwhile leaves the old stack pointer in `left_at`.
     ///
     /// # Safety
     /// As for [`Self::run_here`]. `top` must be aligned to 16 bytes, with free stack below it.

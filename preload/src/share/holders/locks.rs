@@ -1,62 +1,80 @@
 //! Record locks on a socket or an epoll set, at offsets that no program uses.
 //!
-//! A holder's lock is its process's own. A mark belongs to the open file, and so outlasts its maker.
+//! The *holder lock* belongs to a process, and shows that it has the socket open. A *flag* is a lock that
+//! belongs to the open file, and so outlasts the process that set it.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
 
 use libc::{F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK, c_int};
 use rustix::io::{Errno, Result};
+use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::sys::inode;
-use crate::sys::records::{self, is_locked};
+use crate::runtime::sandbox::probed_calls::UPGRADE;
+use crate::runtime::{clock, sandbox};
+use crate::sys::record_lock::is_locked;
+use crate::sys::{inode, record_lock};
 
 /// The program's own locks end here.
 pub const FIRST_OFFSET: i64 = 1 << 62;
-/// A lock that touched the program's would be merged with it.
+/// The holder lock's offset. A lock that touched the program's would be merged with it.
 const HELD: i64 = FIRST_OFFSET + 1;
-/// Each kind of mark has this many offsets, one for each value.
-const KIND_LEN: i64 = 1 << 32;
-const MARKS_LEN: i64 = 4 * KIND_LEN;
+/// Each kind of flag has this many offsets, one for each value.
+const FLAG_LEN: i64 = 1 << 32;
+const FLAGS_LEN: i64 = 4 * FLAG_LEN;
 
 #[derive(Clone, Copy)]
-pub enum Mark {
-    /// It has gone where its holders cannot be known.
-    Barred = 1,
-    /// A new program may have got it.
-    Bequeathed,
-    /// Its epoll registrations have been changed. The value is the id of the family's member that did it.
+pub enum FileFlag {
+    /// The file has gone where its holders cannot be known.
+    TcpOnly = 1,
+    /// A new program may have inherited the file.
+    Inherited,
+    /// The socket's epoll registrations have been changed. The value is the member id of the process that did
+    /// it.
     Registered,
 }
 
-/// Where one open file's marks are.
+/// Where one open file's flags are.
 #[derive(Clone, Copy)]
-pub struct Marks {
+pub struct FileFlags {
     fd: RawFd,
     base: i64,
 }
 
-/// All epoll sets share one inode, so each has its marks at a base of its own, which also names it.
+/// All epoll sets share one inode, so each has its flags at a random base offset.
 pub fn new_set_base() -> i64 {
-    base_of(FIRST_OFFSET + records::random_offset())
-        .clamp(FIRST_OFFSET + MARKS_LEN, i64::MAX - 2 * MARKS_LEN + 1)
+    let aligned = (FIRST_OFFSET + random_offset()) & !(FLAGS_LEN - 1);
+    aligned.clamp(FIRST_OFFSET + FLAGS_LEN, i64::MAX - 2 * FLAGS_LEN + 1)
 }
 
-/// The base of the mark at `offset`.
-pub fn base_of(offset: i64) -> i64 {
-    offset & !(MARKS_LEN - 1)
+/// An offset below 2^62, for locks on an inode that unrelated processes use too.
+pub fn random_offset() -> i64 {
+    // The time, spread over all the bits, serves if there is no randomness to be had.
+    let mut bytes = clock::now()
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .to_le_bytes();
+    if !sandbox::may_have_kill_filter() {
+        let _ = getrandom(&mut bytes[..], GetRandomFlags::NONBLOCK);
+    }
+    (u64::from_le_bytes(bytes) >> 2) as i64
+}
+
+/// Whether an inherited seccomp filter kills for a call of ours. Every forked relative has that filter too, so
+/// none upgrades, and none needs to know the holders.
+pub fn probe_never_upgrades() -> bool {
+    sandbox::probe_for_kill_filter() && UPGRADE.is_known_to_kill()
 }
 
 pub fn hold(fd: RawFd) -> Result<()> {
-    Marks::of_socket(fd).set_lock(F_SETLK, F_RDLCK, HELD..HELD + 1)
+    FileFlags::of_socket(fd).set_lock(F_SETLK, F_RDLCK, HELD..HELD + 1)
 }
 
-/// Whether another process shows itself as a holder.
+/// Whether another process has the holder lock.
 pub fn is_held(fd: RawFd) -> bool {
     is_locked(fd, HELD..HELD + 1)
 }
 
-impl Marks {
+impl FileFlags {
     pub fn of_socket(fd: RawFd) -> Self {
         Self {
             fd,
@@ -69,31 +87,32 @@ impl Marks {
     }
 
     fn set_lock(self, command: c_int, kind: c_int, bytes: Range<i64>) -> Result<()> {
-        // A socket's number that was closed unseen may be a real file's by now, whose own locks must not be disturbed.
+        // A socket's fd that was closed unseen may be a real file's by now, whose own locks must not be
+        // disturbed.
         if self.base == FIRST_OFFSET {
             inode(self.fd).ok_or(Errno::NOTSOCK)?;
         }
-        records::set_lock(self.fd, command, kind, bytes)
+        record_lock::set_lock(self.fd, command, kind, bytes)
     }
 
-    fn range(self, mark: Mark) -> Range<i64> {
-        let start = self.base + mark as i64 * KIND_LEN;
-        start..start + KIND_LEN
+    fn range(self, flag: FileFlag) -> Range<i64> {
+        let start = self.base + flag as i64 * FLAG_LEN;
+        start..start + FLAG_LEN
     }
 
-    /// Where locks do not work this does nothing, and every question about them is answered with yes.
-    pub fn add(self, mark: Mark, value: u32) {
-        let offset = self.range(mark).start + i64::from(value);
+    /// Where locks do not work this does nothing, and [`Self::has`] answers yes for every flag.
+    pub fn add(self, flag: FileFlag, value: u32) {
+        let offset = self.range(flag).start + i64::from(value);
         let _ = self.set_lock(F_OFD_SETLK, F_RDLCK, offset..offset + 1);
     }
 
-    pub fn has(self, mark: Mark) -> bool {
-        is_locked(self.fd, self.range(mark))
+    pub fn has(self, flag: FileFlag) -> bool {
+        is_locked(self.fd, self.range(flag))
     }
 
-    /// Whether it has that mark with any value but this one.
-    pub fn has_other(self, mark: Mark, value: u32) -> bool {
-        let all = self.range(mark);
+    /// Whether the file has that flag with any value but this one.
+    pub fn has_other(self, flag: FileFlag, value: u32) -> bool {
+        let all = self.range(flag);
         let own = all.start + i64::from(value);
         [all.start..own, own + 1..all.end]
             .into_iter()
@@ -101,11 +120,8 @@ impl Marks {
     }
 
     pub fn clear(self) {
-        // A mark that stays costs only a needless check.
-        let _ = self.set_lock(
-            F_OFD_SETLK,
-            F_UNLCK,
-            self.base + KIND_LEN..self.base + MARKS_LEN,
-        );
+        // A flag that stays costs only a needless check.
+        let all = self.base + FLAG_LEN..self.base + FLAGS_LEN;
+        let _ = self.set_lock(F_OFD_SETLK, F_UNLCK, all);
     }
 }

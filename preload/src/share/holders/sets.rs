@@ -1,8 +1,8 @@
 //! Learns whether any other process holds an epoll set.
 //!
-//! A process's record lock on a set would end as it closed any eventfd or timerfd, since they share
-//! one inode. So the kernel counts forked holders by a System V segment that each has attached.
-//! A set that a new program may have got is barred for good, by a lock on its open file.
+//! A process's record lock on a set would end as it closed any eventfd or timerfd, since they share one inode.
+//! The kernel therefore counts forked holders by a System V segment that each has attached. A set that a new
+//! program may have got is flagged for good, by a lock on its open file, and its sockets stay on TCP.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,23 +10,27 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use once_cell::race::OnceBox;
 
-use super::locks::{self, Mark, Marks};
-use crate::runtime::clock;
-use crate::sys::sandbox;
-use crate::sys::shared::AttachCount;
+use super::attach_count::AttachCount;
+use super::locks;
+use super::locks::{FileFlag, FileFlags};
+use crate::runtime::{clock, sandbox};
 
 /// What one process knows of a set that others may hold. A forked child inherits it.
 pub struct SetHolders {
+    /// The offset of the set's flags.
     base: i64,
-    /// Holds `None` if the kernel would make no segment, so that they can never be counted.
+    /// Counts the forked holders. Holds `None` if the kernel would make no segment, so that they cannot be
+    /// counted.
     forked: OnceBox<Option<AttachCount>>,
-    /// The times that this process has given the set to another, and that count when it was last found alone.
+    /// How often this process has given the set to another, and that count when it was last found the sole
+    /// holder.
     shares: AtomicU64,
-    shares_when_alone: AtomicU64,
-    /// The tick at which another holder was last found. A busy socket asks at every call.
+    shares_when_sole: AtomicU64,
+    /// The clock tick at which another holder was last found. It is a cache, since a busy socket asks at every
+    /// call.
     shared_at: AtomicU64,
-    /// Its holders cannot be known. That is so too if it had a mark as this process closed it.
-    is_barred: AtomicBool,
+    /// The set's holders cannot be known, or it was flagged so when this process closed it.
+    is_tcp_only: AtomicBool,
 }
 
 impl SetHolders {
@@ -35,9 +39,9 @@ impl SetHolders {
             base: locks::new_set_base(),
             forked: OnceBox::new(),
             shares: AtomicU64::new(0),
-            shares_when_alone: AtomicU64::new(0),
+            shares_when_sole: AtomicU64::new(0),
             shared_at: AtomicU64::new(0),
-            is_barred: AtomicBool::new(false),
+            is_tcp_only: AtomicBool::new(false),
         }
     }
 
@@ -47,25 +51,23 @@ impl SetHolders {
     }
 
     /// Tells every holder that the set has gone where its waiters cannot be known.
-    pub fn bar(&self, fd: RawFd) {
-        self.is_barred.store(true, SeqCst);
-        if !super::is_confined() {
-            Marks::of_set(fd, self.base).add(Mark::Barred, 0);
+    pub fn force_tcp(&self, fd: RawFd) {
+        self.is_tcp_only.store(true, SeqCst);
+        if !locks::probe_never_upgrades() {
+            FileFlags::of_set(fd, self.base).add(FileFlag::TcpOnly, 0);
         }
     }
 
-    /// This process is about to close `fd`, its last number for the set.
+    /// Call this before the process closes `fd`, its last one for the set.
     pub fn leave(&self, fd: RawFd) {
-        let marks = Marks::of_set(fd, self.base);
-        let is_marked = || sandbox::is_deadly() || marks.has(Mark::Barred);
-        if self.shares_when_alone.load(SeqCst) != self.shares.load(SeqCst) && is_marked() {
-            self.is_barred.store(true, SeqCst);
+        let flags = FileFlags::of_set(fd, self.base);
+        let is_flagged = || sandbox::has_kill_filter() || flags.has(FileFlag::TcpOnly);
+        if self.shares_when_sole.load(SeqCst) != self.shares.load(SeqCst) && is_flagged() {
+            self.is_tcp_only.store(true, SeqCst);
         }
-        self.forked
-            .get()
-            .into_iter()
-            .flatten()
-            .for_each(AttachCount::detach);
+        if let Some(Some(count)) = self.forked.get() {
+            count.detach();
+        }
     }
 
     pub fn has_forked_holder(&self) -> bool {
@@ -77,20 +79,20 @@ impl SetHolders {
     /// False only if no other process holds the set. `fd` is `None` once this one has closed it.
     pub fn has_others(&self, fd: impl FnOnce() -> Option<RawFd>) -> bool {
         let shares = self.shares.load(SeqCst);
-        if self.is_barred.load(SeqCst) {
+        if self.is_tcp_only.load(SeqCst) {
             return true;
-        } else if self.shares_when_alone.load(SeqCst) == shares {
+        } else if self.shares_when_sole.load(SeqCst) == shares {
             return false;
         }
-        // A forked holder leaves its marks before it goes, so it is asked about first.
+        // A forked holder sets its flags before it goes, so the count is checked first.
         let tick = clock::last_tick();
         let has_others = self.shared_at.load(SeqCst) == tick
             || self.has_forked_holder()
-            || fd().is_some_and(|fd| Marks::of_set(fd, self.base).has(Mark::Barred));
+            || fd().is_some_and(|fd| FileFlags::of_set(fd, self.base).has(FileFlag::TcpOnly));
         if has_others {
             self.shared_at.store(tick, SeqCst);
         } else {
-            self.shares_when_alone.store(shares, SeqCst);
+            self.shares_when_sole.store(shares, SeqCst);
         }
         has_others
     }

@@ -1,7 +1,8 @@
-//! The real socket's addresses, which travel with its proxy socket as a [label](crate::sys::label).
+//! The real socket's addresses, which the hooks show for its proxy socket. They travel with the proxy's open
+//! file as a [label](crate::sys::label), so that any process that inherits it can read them.
 //!
-//! Where no network namespace can be made, the kernel shows one of this host's addresses in place of
-//! a remote peer's. Such a proxy *misnames* its peer, and must stay where the hooks answer for it.
+//! Where no network namespace can be made for the proxy, the kernel shows one of this host's addresses in place
+//! of a remote peer's. A proxy with such a *false peer* must stay where the hooks answer for it.
 
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::RawFd;
@@ -9,22 +10,22 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
-use rustix::event::PollFlags;
 use rustix::io::Result;
 use rustix::net::{self, sockopt};
-use rustix::process::Resource;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::fd::open;
 use crate::runtime::log::{Level, log};
-use crate::sys::sleep::{events_of, glance, watch};
-use crate::sys::{self, borrow, getrlimit, label, sandbox, tcp};
+use crate::runtime::sandbox;
+use crate::sys::rlimit::hard_fd_limit;
+use crate::sys::{borrow, label, tcp};
 
-/// Until it is set, no fd is asked for a label. A forked child keeps it.
+/// Whether this process may have a proxy socket. Until then no fd is asked for a label. A forked child keeps it.
 static MAY_HOLD_PROXY: AtomicBool = AtomicBool::new(false);
-/// The same, for a proxy that misnames its peer.
-static MAY_HOLD_MISNAMED: AtomicBool = AtomicBool::new(false);
-/// What the kernel shows of each proxy socket and what we show instead, from just before a seccomp
-/// filter that could kill for reading a label. It is set once and never blocks.
+/// Whether this process may have a proxy socket with a false peer.
+static MAY_HOLD_FALSE_PEER: AtomicBool = AtomicBool::new(false);
+/// Each proxy socket's addresses, paired with the real ones. They are read just before a seccomp filter that
+/// could kill for reading a label. It is set once and never blocks.
 static BEFORE_SANDBOX: OnceBox<Vec<(SocketAddr, SocketAddr)>> = OnceBox::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub enum Endpoint {
     OriginalDestination,
 }
 
+/// An address, as a label holds it.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C, packed)]
 struct Record {
@@ -78,9 +80,9 @@ impl Endpoint {
     }
 
     fn ask_kernel(self, fd: RawFd) -> Option<SocketAddr> {
-        let fd = borrow(fd);
+        let (raw, fd) = (fd, borrow(fd));
         match self {
-            Self::Local => net::getsockname(fd).ok()?.try_into().ok(),
+            Self::Local => tcp::local_address(raw),
             Self::Peer => net::getpeername(fd).ok()??.try_into().ok(),
             Self::OriginalDestination => (sockopt::ip_original_dst(fd).map(SocketAddr::from))
                 .or_else(|_| sockopt::ipv6_original_dst(fd).map(SocketAddr::from))
@@ -94,7 +96,7 @@ impl Endpoint {
         if !MAY_HOLD_PROXY.load(Relaxed) {
             return None;
         }
-        if !sandbox::is_deadly() {
+        if !sandbox::has_kill_filter() {
             return self.read(fd);
         }
         let (known, shown) = (BEFORE_SANDBOX.get()?, self.ask_kernel(fd)?);
@@ -106,7 +108,7 @@ impl Endpoint {
 pub fn attach(proxy: RawFd, real: RawFd, (local, peer): (SocketAddr, SocketAddr)) -> Result<()> {
     Endpoint::Local.write(proxy, local)?;
     Endpoint::Peer.write(proxy, peer)?;
-    note(proxy);
+    note_new_fd(proxy);
     let called = Endpoint::OriginalDestination.ask_kernel(real);
     called.map_or(Ok(()), |called| {
         Endpoint::OriginalDestination.write(proxy, called)
@@ -114,64 +116,51 @@ pub fn attach(proxy: RawFd, real: RawFd, (local, peer): (SocketAddr, SocketAddr)
 }
 
 pub fn is_proxy(fd: RawFd) -> bool {
-    MAY_HOLD_PROXY.load(Relaxed) && !sandbox::is_deadly() && has_label(fd)
+    MAY_HOLD_PROXY.load(Relaxed) && !sandbox::has_kill_filter() && has_label(fd)
 }
 
 fn has_label(fd: RawFd) -> bool {
     label::read(fd, 0, &mut [0; label::WORD]).is_some()
 }
 
-/// For a process whose fds cannot be listed cheaply.
+/// Assumes that any fd may be a proxy socket, in a process whose fds cannot be listed cheaply.
 pub fn expect_proxies() {
     MAY_HOLD_PROXY.store(true, Relaxed);
-    MAY_HOLD_MISNAMED.store(true, Relaxed);
+    MAY_HOLD_FALSE_PEER.store(true, Relaxed);
 }
 
-/// For an fd that is new to this process, and may be a proxy socket.
-pub fn note(fd: RawFd) {
-    if !MAY_HOLD_MISNAMED.load(Relaxed) && !sandbox::is_deadly() && has_label(fd) {
+/// Checks whether an fd that is new to this process is a proxy socket, and records that there is one.
+pub fn note_new_fd(fd: RawFd) {
+    if !MAY_HOLD_FALSE_PEER.load(Relaxed) && !sandbox::has_kill_filter() && has_label(fd) {
         MAY_HOLD_PROXY.store(true, Relaxed);
-        MAY_HOLD_MISNAMED.fetch_or(is_misnamed(fd), Relaxed);
+        MAY_HOLD_FALSE_PEER.fetch_or(shows_false_peer(fd), Relaxed);
     }
 }
 
-fn is_misnamed(fd: RawFd) -> bool {
+fn shows_false_peer(fd: RawFd) -> bool {
     let shown = |real: SocketAddr| Some(Endpoint::Peer.ask_kernel(fd)?.ip() != real.ip());
     Endpoint::Peer.read(fd).and_then(shown) == Some(true)
 }
 
-/// With no `/proc` it tries every number: a `chroot` also rules a user namespace out.
-pub fn all_misnamed() -> Vec<RawFd> {
-    const BATCH: usize = 64;
+/// The proxy sockets with a false peer. With no `/proc` it tries every fd, since a `chroot` is also a case in
+/// which no namespace can be made.
+pub fn all_with_false_peer() -> Vec<RawFd> {
+    const BATCH: RawFd = 64;
     let mut found = Vec::new();
-    if MAY_HOLD_MISNAMED.load(Relaxed) && sys::table::each_socket(|fd, _| found.push(fd)).is_err() {
-        let limit = getrlimit(Resource::Nofile)
-            .maximum
-            .unwrap_or(u64::MAX)
-            .min(1 << 20);
-        for first in (0..limit as RawFd).step_by(BATCH) {
-            let mut fds: [_; BATCH] =
-                std::array::from_fn(|index| watch(first + index as RawFd, PollFlags::empty()));
-            // If it fails, they all count as open.
-            let _ = glance(&mut fds);
-            let open = fds
-                .iter()
-                .filter(|fd| !events_of(fd).contains(PollFlags::NVAL));
-            found.extend(open.map(|entry| entry.fd));
-        }
+    if MAY_HOLD_FALSE_PEER.load(Relaxed) && open::each_socket(|fd, _| found.push(fd)).is_err() {
+        let batches = (0..hard_fd_limit().min(1 << 20)).step_by(BATCH as usize);
+        found.extend(batches.flat_map(|first| open::within(first..first + BATCH)));
     }
-    found.retain(|&fd| is_misnamed(fd));
+    found.retain(|&fd| shows_false_peer(fd));
     found
 }
 
-/// For an fd that is about to go to a process that may lack the library.
-pub fn reset_if_misnamed(fd: RawFd) {
-    if MAY_HOLD_MISNAMED.load(Relaxed) && is_misnamed(fd) {
+/// Call this before `fd` goes to a process that may lack the library.
+pub fn reset_if_false_peer(fd: RawFd) {
+    if MAY_HOLD_FALSE_PEER.load(Relaxed) && shows_false_peer(fd) {
         let cause = "another program could take its remote peer for a local one";
-        log(
-            Level::Error,
-            format_args!("descriptor {fd}: reset, because {cause}"),
-        );
+        let message = format_args!("descriptor {fd}: reset, because {cause}");
+        log(Level::Error, message);
         tcp::reset(fd);
     }
 }
@@ -183,7 +172,7 @@ pub fn read_all_labels() {
         let pair = |end: Endpoint| end.ask_kernel(fd).zip(end.read(fd));
         known.extend([Endpoint::Local, Endpoint::Peer].into_iter().flat_map(pair));
     };
-    if MAY_HOLD_PROXY.load(Relaxed) && sys::table::each_socket(&mut add).is_ok() {
+    if MAY_HOLD_PROXY.load(Relaxed) && open::each_socket(&mut add).is_ok() {
         let _ = BEFORE_SANDBOX.set(Box::new(known));
     }
 }

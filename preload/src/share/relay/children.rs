@@ -1,10 +1,11 @@
 //! Tells the relays among a process's children from the program's own.
 //!
-//! A descendant may have started them, or this process's last program, so they are known by their
-//! name in `/proc`. That may be an outer PID namespace's, with other numbers than ours.
+//! A descendant, or this process's last program, may have started a relay, so relays are known by their name in
+//! `/proc`. That `/proc` may belong to an outer PID namespace, whose pids differ from ours.
 
-use rustix::io::read;
+use rsocket_core::config::stats::RELAY;
 
+use crate::sys::lines::each_line;
 use crate::sys::proc;
 
 pub struct Children {
@@ -16,11 +17,13 @@ pub struct Children {
 
 /// A process's pids, from the namespace of `/proc` inwards.
 fn pids_of(process: &str) -> Option<Vec<i32>> {
-    let (file, mut text) = (format!("/proc/{process}/status"), vec![0; 4096]);
-    let len = read(proc::open_to_read(file).ok()?, &mut text[..]).ok()?;
-    let text = String::from_utf8_lossy(&text[..len]);
-    let pids = text.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
-    Some(pids.split_whitespace().flat_map(str::parse).collect())
+    let mut pids = None;
+    let read = each_line(&format!("/proc/{process}/status"), |line| {
+        if let Some(list) = line.strip_prefix("NSpid:") {
+            pids = Some(list.split_whitespace().flat_map(str::parse).collect());
+        }
+    });
+    read.ok().and(pids)
 }
 
 impl Children {
@@ -34,17 +37,17 @@ impl Children {
 
     pub fn is_relay(&self, pid: i32) -> bool {
         match self.depth {
-            0 => self.names_relay(&pid.to_string()),
+            0 => self.has_relay_name(&pid.to_string()),
             _ => self.list(|child| child == pid).contains(&(pid, true)),
         }
     }
 
-    /// The pids that `is_child` accepts, and whether each is a relay. It looks at every process.
+    /// The pids that `is_child` accepts, and whether each is a relay. This lists every process in `/proc`.
     pub fn list(&self, is_child: impl Fn(i32) -> bool) -> Vec<(i32, bool)> {
         let mut children = Vec::new();
         let listed = proc::each_process(|process| {
             let pid = self.pid_here(process).filter(|&pid| is_child(pid));
-            children.extend(pid.map(|pid| (pid, self.names_relay(process))));
+            children.extend(pid.map(|pid| (pid, self.has_relay_name(process))));
             Ok(())
         });
         listed.map_or(Vec::new(), |()| children)
@@ -55,13 +58,13 @@ impl Children {
             return process.parse().ok();
         }
         // A process in a neighbouring namespace may have the same pid there.
-        let is_child = proc::status(process).ok()?.parent == self.parent;
+        let is_child = proc::name_and_parent(process)?.1 == self.parent;
         is_child.then(|| pids_of(process)?.get(self.depth).copied())?
     }
 
-    fn names_relay(&self, process: &str) -> bool {
-        proc::status(process).is_ok_and(|status| {
-            status.parent == self.parent && status.name.as_bytes() == super::NAME.to_bytes()
+    fn has_relay_name(&self, process: &str) -> bool {
+        proc::name_and_parent(process).is_some_and(|(name, parent)| {
+            parent == self.parent && name.as_bytes() == RELAY.to_bytes()
         })
     }
 }

@@ -1,7 +1,8 @@
-//! Starts a process that the program does not notice, and that keeps nothing of the program's.
+//! Starts the relay as a process that the program does not notice, and that keeps none of its fds or memory.
 //!
-//! It runs no `exec`, since there may be nothing to run. A [first child](helper) forks it and ends,
-//! so that it is an orphan. It is our own child if it would come back to us as one, or if only one process can start.
+//! The relay is a fork with no `exec`, since there may be no file to run. A [short-lived child](helper) forks it
+//! and ends, so that it is an orphan. It is the program's own child only if the program adopts orphans anyway,
+//! or if the limits allow only one more process.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -9,32 +10,41 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 
+use rsocket_core::config::stats::RELAY;
 use rsocket_sys::Descriptor;
 use rsocket_sys::thread::without_signals;
 use rustix::io::{Errno, Result};
-use rustix::mm::{Advice, madvise, munmap};
+use rustix::mm::munmap;
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
 use rustix::process::Resource;
 
-use super::{reaper, span};
+use super::reaper;
 use crate::runtime::local::local;
-use crate::runtime::real;
-use crate::sys::helper::{self, Stack};
-use crate::sys::rlimit::past_soft_limit;
-use crate::sys::{errno, getrlimit, proc};
+use crate::runtime::soft_limit::past_soft_limit;
+use crate::sys::rlimit::{hard_fd_limit, hard_limit};
+use crate::sys::subprocess::ChildStack;
+use crate::sys::syscall::syscall;
+use crate::sys::{memory, proc, subprocess};
 
-/// Reaches over libc's thread block from our own, and over any library's zeroed statics.
+/// How much memory is kept around the TLS block, the current frame and the end of each mapped file. It covers
+/// libc's thread block and any library's zeroed statics.
 const MARGIN: usize = 1 << 20;
 
 /// What the new process goes on using.
-pub struct Kept {
+pub struct Retained {
     pub descriptors: Vec<RawFd>,
     pub memory: Vec<Range<usize>>,
     pub shared_page: usize,
 }
 
+/// The addresses that `items` take up.
+pub fn span<T>(items: &[T]) -> Range<usize> {
+    let range = items.as_ptr_range();
+    range.start.addr()..range.end.addr()
+}
+
 /// `work` runs with every signal blocked. It must not allocate, or take any lock.
-pub fn run(mut kept: Kept, stack: &mut Stack, work: &mut dyn FnMut()) -> Result<()> {
+pub fn run(mut kept: Retained, stack: &mut ChildStack, work: &mut dyn FnMut()) -> Result<()> {
     let (thread, frame) = (ptr::from_ref(local()).addr(), (&raw const kept).addr());
     kept.memory.reserve(4);
     kept.memory
@@ -45,7 +55,7 @@ pub fn run(mut kept: Kept, stack: &mut Stack, work: &mut dyn FnMut()) -> Result<
     kept.memory.sort_unstable_by_key(|range| range.start);
     kept.descriptors.sort_unstable();
     if reaper::may_have_relays() {
-        reaper::sweep();
+        reaper::reap_ended();
     }
     if !reaper::adopts_orphans() {
         match start_orphan(stack, &kept, work) {
@@ -56,33 +66,32 @@ pub fn run(mut kept: Kept, stack: &mut Stack, work: &mut dyn FnMut()) -> Result<
     past_soft_limit(&mut || start_child(stack, &kept, work)).map(|()| reaper::note_own_relay())
 }
 
-fn start_orphan(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
-    helper::run(stack, 0, || {
-        leave_program(kept.descriptors.iter().copied());
+fn start_orphan(stack: &mut ChildStack, kept: &Retained, work: &mut dyn FnMut()) -> Result<()> {
+    subprocess::run(stack, 0, || {
+        detach_from_program(kept.descriptors.iter().copied());
         // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
-        let forked =
-            unsafe { real::syscall(libc::SYS_clone, libc::SIGCHLD as usize, 0, 0, 0, 0, 0) };
-        if errno::from_c(forked)? == 0 {
-            live(kept, work);
+        if unsafe { syscall!(libc::SYS_clone, libc::SIGCHLD) }? == 0 {
+            run_detached(kept, work);
         }
         Ok(())
     })
 }
 
 /// Returns once the child has closed the program's fds.
-fn start_child(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result<()> {
+fn start_child(stack: &mut ChildStack, kept: &Retained, work: &mut dyn FnMut()) -> Result<()> {
     let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
     let (ours, theirs) = socketpair(AddressFamily::UNIX, kind, flags, None)?;
     let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
     let (fds, last) = (&kept.descriptors, theirs.as_raw_fd());
     let (below, above) = fds.split_at(fds.partition_point(|&fd| fd < last));
     without_signals(|| {
-        helper::start(stack, 0, || {
-            leave_program(below.iter().chain([&last]).chain(above).copied());
-            // Another thread's child may have a copy, which would outlast a mere close.
+        subprocess::start(stack, 0, || {
+            detach_from_program(below.iter().chain([&last]).chain(above).copied());
+            // Tells the parent. Another thread's child may have a copy of this socket, which would outlast a
+            // mere close.
             let _ = shutdown(&theirs, Shutdown::Both);
             close_all_but(fds.iter().copied());
-            live(kept, work);
+            run_detached(kept, work);
         })?;
         drop(theirs);
         while rustix::io::read(&ours, &mut [0]) == Err(Errno::INTR) {}
@@ -90,45 +99,30 @@ fn start_child(stack: &mut Stack, kept: &Kept, work: &mut dyn FnMut()) -> Result
     })
 }
 
-fn leave_program(kept: impl Iterator<Item = RawFd>) {
+fn detach_from_program(kept: impl Iterator<Item = RawFd>) {
     close_all_but(kept);
-    let most_fds = getrlimit(Resource::Nofile).maximum;
-    helper::set_own_limit(Resource::Nofile, most_fds.unwrap_or(u64::MAX));
-    // Failing that, it only shares the terminal's signals, which are blocked, or pins a folder.
+    subprocess::set_own_limit(Resource::Nofile, hard_limit(Resource::Nofile));
+    // If these fail, the relay only shares the terminal's signals, which are blocked, or keeps a folder in use.
     let _ = (rustix::process::setsid(), rustix::process::chdir(c"/"));
-    let _ = rustix::thread::set_name(super::NAME);
+    let _ = rustix::thread::set_name(RELAY);
     rsocket_sys::fault_point!("relay.launching");
 }
 
-fn live(kept: &Kept, work: &mut dyn FnMut()) {
-    shed_memory(kept);
+fn run_detached(kept: &Retained, work: &mut dyn FnMut()) {
+    discard_program_memory(kept);
     rsocket_sys::fault_point!("relay.started");
     work();
 }
 
-/// `kept` is in order.
+/// `kept` must be sorted.
 fn close_all_but(kept: impl Iterator<Item = RawFd>) {
     let mut first = 0;
     for end in kept.chain([RawFd::MAX]) {
         // SAFETY: this process has its own table, and nothing in it uses these numbers again.
         unsafe {
-            if first < end
-                && real::syscall(
-                    libc::SYS_close_range,
-                    first as usize,
-                    end as usize - 1,
-                    0,
-                    0,
-                    0,
-                    0,
-                ) != 0
-            {
-                let limit = getrlimit(Resource::Nofile)
-                    .maximum
-                    .unwrap_or(u64::MAX)
-                    .min(1 << 20);
-                for fd in first..end.min(limit as RawFd) {
-                    real::syscall(libc::SYS_close, fd as usize, 0, 0, 0, 0, 0);
+            if first < end && syscall!(libc::SYS_close_range, first, end - 1).is_err() {
+                for fd in first..end.min(hard_fd_limit()).min(1 << 20) {
+                    let _ = syscall!(libc::SYS_close, fd);
                 }
             }
         }
@@ -137,37 +131,25 @@ fn close_all_but(kept: impl Iterator<Item = RawFd>) {
 }
 
 /// A copy of a large server's heap would otherwise last as long as the connection.
-fn shed_memory(kept: &Kept) {
-    let page = rustix::param::page_size();
-    let discard = |start: usize, end: usize| {
-        let (start, end) = (start.next_multiple_of(page), end / page * page);
-        if start < end {
-            // SAFETY: nothing that this process still uses is there.
-            let _ = unsafe { madvise(start as *mut c_void, end - start, Advice::LinuxDontNeed) };
-        }
-    };
+fn discard_program_memory(kept: &Retained) {
+    // SAFETY: nothing that this process still uses is in a range that is passed.
+    let discard = |range| unsafe { memory::discard(range) };
     let mut end_of_file = 0;
     // With no `/proc`, the copy stays.
-    let _ = proc::each_mapping(
-        |proc::Mapping {
-             mut start,
-             end,
-             is_shared,
-             is_anonymous,
-         }| {
-            if is_shared && start != kept.shared_page {
-                // SAFETY: as above.
-                let _ = unsafe { munmap(start as *mut c_void, end - start) };
-            } else if !is_anonymous {
-                end_of_file = end;
-            } else if !is_shared {
-                start += if start == end_of_file { MARGIN } else { 0 };
-                for spared in kept.memory.iter().filter(|spared| spared.start < end) {
-                    discard(start, spared.start);
-                    start = start.max(spared.end);
-                }
-                discard(start, end);
+    let _ = proc::each_mapping(&mut [0; 4096], |mapping| {
+        let Range { mut start, end } = mapping.range;
+        if mapping.is_shared && start != kept.shared_page {
+            // SAFETY: as above.
+            let _ = unsafe { munmap(start as *mut c_void, end - start) };
+        } else if !mapping.is_anonymous() {
+            end_of_file = end;
+        } else if !mapping.is_shared {
+            start += if start == end_of_file { MARGIN } else { 0 };
+            for spared in kept.memory.iter().filter(|spared| spared.start < end) {
+                discard(start..spared.start);
+                start = start.max(spared.end);
             }
-        },
-    );
+            discard(start..end);
+        }
+    });
 }

@@ -1,4 +1,4 @@
-//! One direction of a relayed connection.
+//! One direction of a relayed connection: first any backlog of unread ring bytes, then the source's TCP stream.
 //!
 //! Bytes are peeked at, and taken only once they have been sent, so the relay never holds any.
 
@@ -11,39 +11,39 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 
-use super::span;
+use super::detach::span;
 use crate::connection::Backlog;
 use crate::sys::tcp;
 
-pub struct End {
+pub struct RelaySocket {
     pub socket: Descriptor,
-    /// Why it takes no more bytes.
+    /// Why the socket takes no more bytes.
     pub error: Option<Errno>,
     pub has_hung_up: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Stage {
+pub enum FlowState {
     #[default]
     Reading,
-    /// The far end is full.
+    /// The destination is full.
     Writing,
-    /// Its source is shut down for reading, and so always polls as readable, but may yet get bytes.
+    /// The source is shut down for reading, and so always polls as readable, but may yet get bytes.
     Idle,
-    Over,
+    Done,
 }
 
 #[derive(Default)]
 pub struct Flow {
     backlog: Backlog,
-    /// How far into the backlog's pieces, and into its bytes, it has come.
+    /// The index of the backlog's next piece, and how many of its ring bytes have been sent.
     piece: usize,
     taken: usize,
     has_carried_urgent: bool,
-    /// Its source gives end of file whenever it is empty, though no FIN has come.
+    /// The source gives end of file whenever it is empty, though no FIN has come.
     pub is_read_shut: bool,
     pub moved: u64,
-    pub stage: Stage,
+    pub state: FlowState,
 }
 
 impl Flow {
@@ -58,9 +58,9 @@ impl Flow {
         [span(&self.backlog.ring_bytes), span(&self.backlog.pieces)]
     }
 
-    /// Whether the sockets themselves could go on from here.
+    /// Whether the program could go on with the real socket from here, and lose nothing.
     pub fn may_stop(&self) -> bool {
-        self.stage != Stage::Over && !self.has_backlog() && !self.has_carried_urgent
+        self.state != FlowState::Done && !self.has_backlog() && !self.has_carried_urgent
     }
 
     pub fn has_backlog(&self) -> bool {
@@ -68,37 +68,35 @@ impl Flow {
     }
 
     /// Moves what it can without waiting. `events` are those of `from`.
-    pub fn step(&mut self, from: &mut End, to: &mut End, events: PollFlags, buffer: &mut [u8]) {
+    pub fn step(
+        &mut self,
+        from: &mut RelaySocket,
+        to: &mut RelaySocket,
+        events: PollFlags,
+        buffer: &mut [u8],
+    ) {
         if to.error.is_some() {
-            self.stage = Stage::Over;
+            self.state = FlowState::Done;
         }
-        while self.stage != Stage::Over {
-            self.stage = Stage::Reading;
+        while self.state != FlowState::Done {
+            self.state = FlowState::Reading;
             let piece = self.backlog.pieces.get(self.piece).copied();
             let moved = match piece.unwrap_or(Piece::Tcp(usize::MAX)) {
                 Piece::Ring(len) => {
-                    let sent = put(
-                        to,
-                        &self.backlog.ring_bytes[self.taken..][..len],
-                        SendFlags::empty(),
-                    );
-                    sent.inspect(|sent| self.taken += sent)
+                    let bytes = &self.backlog.ring_bytes[self.taken..][..len];
+                    try_send(to, bytes, SendFlags::empty()).inspect(|sent| self.taken += sent)
                 }
                 Piece::Tcp(len) => {
                     let len = len.min(buffer.len());
-                    self.forward(
-                        from,
-                        to,
-                        events.contains(PollFlags::PRI),
-                        &mut buffer[..len],
-                    )
+                    let has_urgent = events.contains(PollFlags::PRI);
+                    self.forward(from, to, has_urgent, &mut buffer[..len])
                 }
             };
             match moved {
                 Ok(0) => return,
                 Ok(len) => self.advance(len),
-                Err(Errno::AGAIN) => return self.stage = Stage::Writing,
-                Err(_) => self.stage = Stage::Over,
+                Err(Errno::AGAIN) => return self.state = FlowState::Writing,
+                Err(_) => self.state = FlowState::Done,
             }
             // The next read could pass an urgent byte that `events` does not know of.
             if piece.is_none() {
@@ -119,42 +117,35 @@ impl Flow {
     /// Returns how much it moved, or why `to` took nothing.
     fn forward(
         &mut self,
-        from: &mut End,
-        to: &mut End,
+        from: &mut RelaySocket,
+        to: &mut RelaySocket,
         has_urgent: bool,
         buffer: &mut [u8],
     ) -> Result<usize> {
-        let peek = RecvFlags::DONTWAIT | RecvFlags::PEEK;
+        let now = RecvFlags::DONTWAIT;
+        let peek = now | RecvFlags::PEEK;
         if has_urgent
             && tcp::is_at_urgent_mark(from.socket.as_raw_fd())
             && let Ok((1, _)) = recv(&from.socket, &mut buffer[..1], peek | RecvFlags::OOB)
         {
-            put(to, &buffer[..1], SendFlags::OOB)?;
+            try_send(to, &buffer[..1], SendFlags::OOB)?;
             self.has_carried_urgent = true;
-            let _ = recv(
-                &from.socket,
-                &mut buffer[..1],
-                RecvFlags::DONTWAIT | RecvFlags::OOB,
-            );
+            let _ = recv(&from.socket, &mut buffer[..1], now | RecvFlags::OOB);
             return Ok(1);
         }
         let lacks_fin = self.is_read_shut && is_receiving(from);
         match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
             Ok(len @ 1..) => {
-                let sent = put(to, &buffer[..len], SendFlags::empty())?;
+                let sent = try_send(to, &buffer[..len], SendFlags::empty())?;
                 rsocket_sys::fault_point!("relay.forwarded");
-                // It drops the bytes that were peeked at, which are still there.
-                let _ = recv(
-                    &from.socket,
-                    &mut buffer[..sent],
-                    RecvFlags::DONTWAIT | RecvFlags::TRUNC,
-                );
+                // Drops the bytes that were peeked at and sent.
+                let _ = recv(&from.socket, &mut buffer[..sent], now | RecvFlags::TRUNC);
                 return Ok(sent);
             }
             Err(Errno::AGAIN) => return Ok(0),
             Err(errno) => from.error = Some(errno),
             Ok(0) if lacks_fin => {
-                self.stage = Stage::Idle;
+                self.state = FlowState::Idle;
                 return Ok(0);
             }
             // Ring bytes that follow missing TCP bytes can never be delivered.
@@ -172,22 +163,18 @@ impl Flow {
             }
             Ok(0) => {}
         }
-        self.stage = Stage::Over;
+        self.state = FlowState::Done;
         Ok(0)
     }
 }
 
-fn is_receiving(end: &End) -> bool {
+fn is_receiving(end: &RelaySocket) -> bool {
     matches!(tcp::read_so_far(end.socket.as_raw_fd()), Ok(Some(_)))
 }
 
-fn put(to: &mut End, bytes: &[u8], flags: SendFlags) -> Result<usize> {
-    send(
-        &to.socket,
-        bytes,
-        flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-    )
-    .inspect_err(|&errno| {
+fn try_send(to: &mut RelaySocket, bytes: &[u8], flags: SendFlags) -> Result<usize> {
+    let flags = flags | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    send(&to.socket, bytes, flags).inspect_err(|&errno| {
         if errno != Errno::AGAIN {
             to.error = Some(errno);
         }

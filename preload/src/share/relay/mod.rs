@@ -1,39 +1,43 @@
 //! Delivers unread ring bytes to a reader that the hooks cannot follow.
 //!
-//! That reader gets a *stand-in*, one end of a new local connection. A detached process writes the
-//! unread bytes to the other end, and then passes both directions on. It needs nothing of the peer.
+//! That reader gets a *proxy socket* in place of the real one: one end of a new local TCP connection. A detached
+//! process, the *relay*, writes the unread bytes to the other end, and then forwards both directions between
+//! that end and the real socket. The peer takes no part in this.
 
 pub mod addresses;
 mod children;
-mod conduit;
+mod connection;
+mod control;
 mod detach;
 mod flow;
-mod origin;
+pub mod pair;
+pub mod pin;
+mod real_socket;
 pub mod reaper;
-mod ticket;
 
 use std::mem::MaybeUninit;
 
-pub use conduit::{Claim, Conduit};
+pub use connection::{NewProxy, RelayedConnection};
+pub use control::RelayTicket;
+use detach::span;
 use libc::pollfd;
-pub use origin::Origin;
-pub use rsocket_core::config::stats::RELAY as NAME;
+pub use real_socket::RealSocketInfo;
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
-pub use ticket::Ticket;
 
+use super::holders::fork_tree;
 use crate::connection::Backlog;
-use crate::runtime::clock::{self, MILLISECOND, Nanos};
+use crate::runtime::clock;
+use crate::runtime::clock::{MILLISECOND, Nanos};
+use crate::runtime::kernel_poll::{poll_entry, poll_timeout};
 use crate::runtime::log::{Level, log};
-use crate::share::holders::family;
-use crate::sys::helper;
-use crate::sys::rlimit::past_soft_limit;
-use crate::sys::sleep::{doze, watch};
+use crate::runtime::soft_limit::past_soft_limit;
+use crate::sys::subprocess;
 
-/// Each connection costs its maker several descriptors until the relay starts.
-const MOST_CONDUITS: usize = 32;
+/// The most for one relay. Each costs the program several fds until the relay starts.
+const MOST_CONNECTIONS: usize = 32;
 const BUFFER: usize = 256 << 10;
-/// A conduit that waits for something that no descriptor reports looks again within this time.
+/// A connection that waits for something that no fd reports is checked again within this time.
 const LONGEST_PAUSE: Nanos = 32 * MILLISECOND;
 
 /// The connections that one process will relay. Nothing is relayed until [`Self::start`].
@@ -42,22 +46,22 @@ const LONGEST_PAUSE: Nanos = 32 * MILLISECOND;
 #[derive(Default)]
 #[must_use]
 pub struct Relay {
-    conduits: Vec<Conduit>,
+    connections: Vec<RelayedConnection>,
     buffer: Vec<u8>,
     stack: Vec<MaybeUninit<u128>>,
 }
 
 impl Relay {
-    /// Finds out by starting a process with nothing to do, which is gone before this returns.
-    pub fn can_start() -> bool {
-        let mut stack = helper::new_small_stack();
-        past_soft_limit(&mut || helper::run(&mut stack, libc::CLONE_FILES, || Ok(()))).is_ok()
+    /// Whether a relay could start now. Starts a process with nothing to do, which is gone before this returns.
+    pub fn probe_can_start() -> bool {
+        let mut stack = subprocess::new_small_stack();
+        past_soft_limit(&mut || subprocess::run(&mut stack, libc::CLONE_FILES, || Ok(()))).is_ok()
     }
 
-    /// Starts a process for the connections so far.
+    /// Starts a relay for the connections so far. If that fails, they are reset.
     pub fn start(&mut self) {
         self.launch();
-        self.conduits.clear();
+        self.connections.clear();
     }
 
     /// Takes the memory that [`Self::add`] and the process will need.
@@ -69,56 +73,53 @@ impl Relay {
             Ok(())
         }
         fill(&mut self.buffer, BUFFER, 0)?;
-        fill(&mut self.stack, helper::STACK, MaybeUninit::uninit())
+        fill(
+            &mut self.stack,
+            subprocess::STACK_BYTES,
+            MaybeUninit::uninit(),
+        )
     }
 
-    /// What fits in the stand-in is there to be read as soon as this returns.
-    pub fn add(&mut self, mut conduit: Conduit, backlog: Backlog) {
-        if self.conduits.len() == MOST_CONDUITS {
+    /// Adds a connection, after starting a relay for the others if there are many. What fits in the proxy socket
+    /// can be read there as soon as this returns.
+    pub fn add(&mut self, mut connection: RelayedConnection, backlog: Backlog) {
+        if self.connections.len() == MOST_CONNECTIONS {
             self.start();
         }
-        conduit.prime(backlog, &mut self.buffer);
-        self.conduits.push(conduit);
+        connection.prime(backlog, &mut self.buffer);
+        self.connections.push(connection);
     }
 
     fn launch(&mut self) {
-        let Self {
-            conduits,
-            buffer,
-            stack,
-        } = self;
-        if conduits.is_empty() {
+        let (connections, buffer) = (&mut self.connections, &mut self.buffer);
+        if connections.is_empty() {
             return;
         }
-        let mut watched = vec![[watch(-1, PollFlags::empty()); 3]; conduits.len()];
-        let kept = detach::Kept {
-            descriptors: conduits.iter().flat_map(Conduit::descriptors).collect(),
-            memory: (conduits.iter().flat_map(Conduit::memory))
-                .chain([span(conduits), span(buffer), span(&watched)])
+        let mut watched = vec![[poll_entry(-1, PollFlags::empty()); 3]; connections.len()];
+        let kept = detach::Retained {
+            descriptors: connections
+                .iter()
+                .flat_map(RelayedConnection::descriptors)
                 .collect(),
-            shared_page: family::address(),
+            memory: (connections.iter().flat_map(RelayedConnection::memory))
+                .chain([span(connections), span(buffer), span(&watched)])
+                .collect(),
+            shared_page: fork_tree::shared_page_address(),
         };
-        if let Err(errno) = detach::run(kept, stack, &mut || serve(conduits, buffer, &mut watched))
-        {
-            let count = conduits.len();
-            log(
-                Level::Error,
-                format_args!(
-                    "{count} connections with unread bytes were reset, because no relay can be started: {errno}"
-                ),
+        let work = &mut || serve(connections, buffer, &mut watched);
+        if let Err(errno) = detach::run(kept, &mut self.stack, work) {
+            let count = connections.len();
+            let message = format_args!(
+                "{count} connections with unread bytes were reset, because no relay can be started: {errno}"
             );
-            conduits.iter().for_each(Conduit::reset);
+            log(Level::Error, message);
+            connections.iter().for_each(RelayedConnection::reset);
         }
     }
 }
 
-fn span<T>(items: &[T]) -> std::ops::Range<usize> {
-    let range = items.as_ptr_range();
-    range.start.addr()..range.end.addr()
-}
-
-/// The relay's whole life. It has no heap.
-fn serve(conduits: &mut [Conduit], buffer: &mut [u8], watched: &mut [[pollfd; 3]]) {
+/// The relay's main loop. It must not allocate, since the relay has discarded the heap.
+fn serve(connections: &mut [RelayedConnection], buffer: &mut [u8], watched: &mut [[pollfd; 3]]) {
     let (mut pause, mut due) = (MILLISECOND, 0);
     loop {
         let is_due = clock::now() >= due;
@@ -126,16 +127,16 @@ fn serve(conduits: &mut [Conduit], buffer: &mut [u8], watched: &mut [[pollfd; 3]
             due = clock::now() + pause;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
-        for (conduit, watched) in conduits.iter_mut().zip(&mut *watched) {
-            conduit.step(watched, is_due, buffer);
+        for (connection, watched) in connections.iter_mut().zip(&mut *watched) {
+            connection.step(watched, is_due, buffer);
         }
-        if conduits.iter().all(Conduit::is_over) {
+        if connections.iter().all(RelayedConnection::is_over) {
             return;
         }
-        let needs_time = conduits.iter().any(Conduit::needs_time);
-        doze(
+        let needs_timer = connections.iter().any(RelayedConnection::needs_timer);
+        poll_timeout(
             watched.as_flattened_mut(),
-            needs_time.then(|| due.saturating_sub(clock::now())),
+            needs_timer.then(|| due.saturating_sub(clock::now())),
         );
     }
 }

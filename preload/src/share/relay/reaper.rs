@@ -1,8 +1,10 @@
-//! Keeps relays from a program that adopts orphans: a subreaper, or process 1.
+//! Hides relays (the helper processes behind proxy sockets) from a program that adopts orphans: a subreaper, or
+//! process 1.
 //!
-//! Such a process starts its own relays as children with no exit signal, which a plain `wait` does not
-//! see. But Linux gives every orphan `SIGCHLD` as its exit signal, and also sends that for any child that
-//! ends after its parent's `exec`. So the waits and the signal are filtered here, and relays reaped.
+//! Such a process starts its own relays as children with no exit signal, which a plain `wait` does not see. But
+//! Linux gives every orphan `SIGCHLD` as its exit signal, and also sends that for any child that ends after its
+//! parent's `exec`. The waits and the signal are therefore filtered here, and relays are reaped. A child's
+//! *event* is an exit, a stop or a continuation that `waitid` can report.
 //!
 //! The statics are lock-free. Those that hold pids mean nothing to a forked child, and do it no harm.
 #![allow(unsafe_code)]
@@ -20,22 +22,24 @@ use rustix::io::{Errno, Result};
 
 use super::addresses;
 use super::children::Children;
-use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
-use crate::runtime::signals::Shield;
-use crate::runtime::{config, process, real, stack};
-use crate::sys::sleep::doze;
-use crate::sys::{self, errno, sandbox};
+use crate::fd::open;
+use crate::runtime::clock::{MILLISECOND, Nanos, SECOND};
+use crate::runtime::kernel_poll::poll_timeout;
+use crate::runtime::signals::SignalGuard;
+use crate::runtime::{clock, config, process, sandbox, stack};
+use crate::sys::signal::action_of;
+use crate::sys::syscall::syscall;
 
 /// How long process 1 puts off its exit, for relays whose connections something keeps open.
 const EXIT_TIMEOUT: Nanos = SECOND;
 
 /// The pid of this process, once it has been a subreaper or had a relay as its child.
 static RELAYS_PARENT: AtomicI32 = AtomicI32::new(0);
-/// How many relays it has started as its children.
+/// How many relays this process has started as its children, and not yet reaped by their count.
 static OWN_RELAYS: AtomicUsize = AtomicUsize::new(0);
 /// A child of the program's. While it lasts, `/proc` need not be searched for another.
 static KNOWN_CHILD: AtomicI32 = AtomicI32::new(0);
-/// The program's own zombie that the last sweep stopped at.
+/// The program's own zombie that [`reap_ended`] last stopped at.
 static LAST_ZOMBIE: AtomicI32 = AtomicI32::new(0);
 /// The relays that were reaped last, whose `SIGCHLD` may still be pending.
 static REAPED: [AtomicI32; 64] = [const { AtomicI32::new(0) }; 64];
@@ -43,12 +47,12 @@ static REAPED_COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether the orphans of this process's children become its own.
 pub fn adopts_orphans() -> bool {
-    process::this_process() == 1 || rustix::process::child_subreaper().is_ok_and(|is| is.is_some())
+    process::current_pid() == 1 || rustix::process::child_subreaper().is_ok_and(|is| is.is_some())
 }
 
 /// Call this at start-up, and whenever the process may have become a subreaper.
-pub fn check_role() {
-    if config::is_on() && !sandbox::has_met_deadly_filter() && adopts_orphans() {
+pub fn note_if_subreaper() {
+    if config::is_on() && !sandbox::may_have_kill_filter() && adopts_orphans() {
         expect_relays();
     }
 }
@@ -59,32 +63,31 @@ pub(super) fn note_own_relay() {
 }
 
 fn expect_relays() {
-    if !process::is_guest() {
-        RELAYS_PARENT.store(process::owner(), Relaxed);
+    if !process::is_vfork_child() {
+        RELAYS_PARENT.store(process::owner_pid(), Relaxed);
     }
 }
 
-/// It makes no system call.
+/// Whether a child of this process may be a relay. The answer takes no system call.
 pub fn may_have_relays() -> bool {
-    [1, RELAYS_PARENT.load(Relaxed)].contains(&process::owner())
+    [1, RELAYS_PARENT.load(Relaxed)].contains(&process::owner_pid())
         && config::is_on()
         && !process::is_forking()
-        && !sandbox::has_met_deadly_filter()
+        && !sandbox::may_have_kill_filter()
 }
 
+/// Records a child of the program's own.
 pub fn note_child(pid: i32) {
     KNOWN_CHILD.store(pid, Relaxed);
 }
 
-/// `waitid`, with no wait. `None` if there are such children, but none has news.
+/// `waitid`, with no wait. `None` if there are such children, but none has an event.
 fn poll(kind: idtype_t, id: i32, options: c_int) -> Result<Option<siginfo_t>> {
-    let (kind, id, options) = (kind as usize, id as usize, (options | WNOHANG) as usize);
     // SAFETY: zeros are a valid record, which the kernel fills.
     unsafe {
         let mut info: siginfo_t = mem::zeroed();
-        let info_at = &raw mut info as usize;
-        let returned = real::syscall(libc::SYS_waitid, kind, id, info_at, options, 0, 0);
-        errno::from_c(returned).map(|_| (pid_in(&info) != 0).then_some(info))
+        syscall!(libc::SYS_waitid, kind, id, &raw mut info, options | WNOHANG)?;
+        Ok((pid_in(&info) != 0).then_some(info))
     }
 }
 
@@ -105,7 +108,7 @@ fn is_relay(pid: i32) -> bool {
     Children::of_this_process().is_some_and(|children| children.is_relay(pid)) || was_reaped(pid)
 }
 
-/// Takes a relay's news, which reaps it if it has ended.
+/// Takes a relay's event, which reaps it if it has ended.
 fn reap(pid: i32) {
     REAPED[REAPED_COUNT.fetch_add(1, Relaxed) % REAPED.len()].store(pid, Relaxed);
     let _ = poll(P_PID, pid, WEXITED | WSTOPPED | WCONTINUED | __WALL);
@@ -124,12 +127,12 @@ fn relays() -> Vec<i32> {
         .collect()
 }
 
-/// The first news of a child of the program's own, which is left for it to take.
-fn first_news(options: c_int) -> Result<Option<siginfo_t>> {
+/// The first event of a child of the program's own, which is left for it to take. Reaps any relays before it.
+fn first_program_event(options: c_int) -> Result<Option<siginfo_t>> {
     loop {
         match poll(P_ALL, 0, options | WNOWAIT)? {
             Some(info) if is_relay(pid_in(&info)) => reap(pid_in(&info)),
-            news => return Ok(news),
+            event => return Ok(event),
         }
     }
 }
@@ -144,20 +147,20 @@ fn has_only_relays(options: c_int) -> bool {
     own.inspect(|(pid, _)| note_child(*pid)).is_none() && !children.is_empty()
 }
 
-/// What `waitid` would find among all children with these options if there were no relays: a pid, or
-/// `None` if it would have to wait.
+/// What `waitid` would find among all children with these options if there were no relays: a pid, or `None` if
+/// it would have to wait. Reaps the relays that have ended.
 #[inline(never)]
 pub fn next_child(options: c_int) -> Result<Option<i32>> {
     stack::run(|| {
         reap_own_relays();
-        match first_news(options)? {
+        match first_program_event(options)? {
             None if has_only_relays(options) => Err(Errno::CHILD),
-            news => Ok(news.as_ref().map(pid_in)),
+            event => Ok(event.as_ref().map(pid_in)),
         }
     })
 }
 
-/// The children to sleep on when [`next_child`] has found no news, as `waitid` names them.
+/// The children to sleep on when [`next_child`] has found no event, as `waitid` names them.
 ///
 /// If children leave no zombies, a wait for any of them lasts until the last has gone, relays included.
 #[inline(never)]
@@ -170,12 +173,12 @@ pub fn children_to_await(options: c_int) -> (idtype_t, i32) {
         }
         match search() {
             Some((pid, _)) => Some(pid),
-            // They have just gone, and a wait for a process that is no child ends at once.
-            None => has_only_relays(options).then(process::owner),
+            // The program's children have just gone. A wait for its own pid, which is no child, ends at once.
+            None => has_only_relays(options).then(process::owner_pid),
         }
     };
     stack::run(|| {
-        // Any of the others might stop or continue first.
+        // A wait for one child would miss another's stop or continuation.
         let is_for_exits = options & (WSTOPPED | WCONTINUED) == 0;
         let child = (is_for_exits && leaves_no_zombies()).then(own_child);
         child.flatten().map_or((P_ALL, 0), |pid| (P_PID, pid))
@@ -183,21 +186,18 @@ pub fn children_to_await(options: c_int) -> (idtype_t, i32) {
 }
 
 fn leaves_no_zombies() -> bool {
-    // SAFETY: zeros are a valid record, which libc fills.
-    unsafe {
-        let mut action: libc::sigaction = mem::zeroed();
-        real::sigaction(libc::SIGCHLD, ptr::null(), &raw mut action);
+    action_of(libc::SIGCHLD).is_some_and(|action| {
         action.sa_sigaction == libc::SIG_IGN || action.sa_flags & libc::SA_NOCLDWAIT != 0
-    }
+    })
 }
 
 /// Reaps the relays that have ended, for a program that may never wait for just any child.
 #[inline(never)]
-pub fn sweep() {
+pub fn reap_ended() {
     stack::run(|| {
         reap_own_relays();
         // A zombie that the program leaves hides those behind it.
-        if let Ok(Some(zombie)) = first_news(WEXITED)
+        if let Ok(Some(zombie)) = first_program_event(WEXITED)
             && LAST_ZOMBIE.swap(pid_in(&zombie), Relaxed) == pid_in(&zombie)
         {
             relays().into_iter().for_each(reap);
@@ -205,9 +205,9 @@ pub fn sweep() {
     });
 }
 
-/// Reaps those that have no exit signal. With no `/proc`, that is all that they are known by.
+/// Reaps the relays that have no exit signal. With no `/proc`, that is all that they are known by.
 fn reap_own_relays() {
-    while let Ok(Some(zombie)) = first_news(WEXITED | __WCLONE)
+    while let Ok(Some(zombie)) = first_program_event(WEXITED | __WCLONE)
         && Children::of_this_process().is_none()
         && OWN_RELAYS
             .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
@@ -217,10 +217,10 @@ fn reap_own_relays() {
     }
 }
 
-/// Returns whether a signal tells of relays alone, and so must be dropped. One `SIGCHLD` can stand
-/// for several children, so if another has news, `info` is changed to that. No lock may be held.
+/// Returns whether a signal is about relays alone, which it reaps, and so must be dropped. One `SIGCHLD` can
+/// stand for several children, so if another has an event, `info` is changed to that. No lock may be held.
 #[inline(never)]
-pub fn takes_signal(info: &mut siginfo_t) -> bool {
+pub fn filter_sigchld(info: &mut siginfo_t) -> bool {
     if info.si_signo != libc::SIGCHLD || info.si_code <= 0 || !may_have_relays() {
         return false;
     }
@@ -229,17 +229,20 @@ pub fn takes_signal(info: &mut siginfo_t) -> bool {
             return false;
         }
         reap(pid_in(info));
-        let news = first_news(WEXITED | WSTOPPED | WCONTINUED).unwrap_or(None);
-        news.map(|news| *info = news).is_none()
+        let event = first_program_event(WEXITED | WSTOPPED | WCONTINUED).unwrap_or(None);
+        event.map(|event| *info = event).is_none()
     })
 }
 
 fn is_init() -> bool {
-    process::owner() == 1 && may_have_relays() && !Shield::is_raised() && process::owns_memory()
+    process::owner_pid() == 1
+        && may_have_relays()
+        && !SignalGuard::is_held()
+        && process::check_is_owner()
 }
 
-/// The exit of process 1 kills every relay in its namespace, and what they have yet to send would be
-/// lost. So it closes its proxy sockets, and lets the relays finish.
+/// In process 1, closes the proxy sockets and waits for the relays to finish. Its exit would kill every relay in
+/// its namespace, and lose what they have yet to send.
 pub fn before_exit() {
     if is_init() {
         stack::run(await_relays);
@@ -251,11 +254,11 @@ fn await_relays() {
     if relays.is_empty() {
         return;
     }
-    let _ = sys::table::each_socket(|fd, _| proxies.extend(addresses::is_proxy(fd).then_some(fd)));
+    let _ = open::each_socket(|fd, _| proxies.extend(addresses::is_proxy(fd).then_some(fd)));
     crate::share::withhold::withhold(proxies);
     let deadline = clock::now() + EXIT_TIMEOUT;
     while !relays.is_empty() && clock::now() < deadline {
-        doze(&mut [], Some(MILLISECOND));
+        poll_timeout(&mut [], Some(MILLISECOND));
         relays.retain(|&pid| matches!(poll(P_PID, pid, WEXITED | __WALL), Ok(None)));
     }
 }

@@ -1,6 +1,6 @@
-//! Messages for `RSOCKET_LOG`, from inside someone else's process.
+//! Writes the log that `RSOCKET_LOG` asks for, from inside someone else's process.
 //!
-//! Each is one line and one `write`. No descriptor stays open, no signal is raised, and `errno` is kept.
+//! Each message is one line and one `write`. No fd stays open, no signal is raised, and `errno` is kept.
 #![allow(unsafe_code)]
 
 use std::fmt::Arguments;
@@ -17,11 +17,12 @@ use rustix::io::{Errno, Result};
 use rustix::net::AddressFamily;
 use rustix::net::sockopt::socket_domain;
 
-use crate::config::settings::{Level, Settings};
+use super::settings::{Level, Settings};
 
-static HAS_BLAMED_FILE: AtomicBool = AtomicBool::new(false);
+static HAS_REPORTED_BAD_FILE: AtomicBool = AtomicBool::new(false);
 
-/// Says whether a descriptor is one of our sockets. A peer must never get a byte of ours.
+/// The log. Its function says whether an fd is one of our sockets: if standard error is, nothing is
+/// written there, since a peer must never get a byte of ours.
 pub struct Log(pub fn(c_int) -> bool);
 
 impl Log {
@@ -37,11 +38,11 @@ impl Log {
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::CLOEXEC | OFlags::NOCTTY;
         let written = rustix::fs::open(path, flags, Mode::from_raw_mode(0o666))
-            .and_then(|file| write_quietly(Descriptor::transient(file), line.as_bytes()));
+            .and_then(|file| write_without_signal(Descriptor::transient(file), line.as_bytes()));
         if let Err(errno) = written {
-            if !HAS_BLAMED_FILE.swap(true, Relaxed) {
+            if !HAS_REPORTED_BAD_FILE.swap(true, Relaxed) {
                 let path = path.display();
-                self.complain(format_args!(
+                self.write_always(format_args!(
                     "cannot write to {path}, which RSOCKET_LOG names: {errno}"
                 ));
             }
@@ -49,19 +50,20 @@ impl Log {
         }
     }
 
-    /// For what must be said even if the log is off.
-    pub fn complain(&self, message: Arguments<'_>) {
+    /// Writes to standard error, even if the log is off.
+    pub fn write_always(&self, message: Arguments<'_>) {
         self.to_standard_error(&format!("rsocket: {message}\n"));
     }
 
     fn to_standard_error(&self, text: &str) {
-        // SAFETY: if it is closed, the calls fail, and there is nowhere left to report that.
+        // SAFETY: if fd 2 is closed, the calls fail, and there is nowhere left to report that.
         let standard_error = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
-        // A program that inetd starts has a connection there. journald's socket is a Unix one.
+        // A program that inetd starts has a connection as its standard error. journald's socket,
+        // which is a Unix one, is written to.
         let is_on_a_network = socket_domain(standard_error)
             .is_ok_and(|family| [AddressFamily::INET, AddressFamily::INET6].contains(&family));
         if !is_on_a_network && !self.0(libc::STDERR_FILENO) {
-            let _ = write_quietly(standard_error, text.as_bytes());
+            let _ = write_without_signal(standard_error, text.as_bytes());
         }
     }
 }
@@ -77,12 +79,12 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
 }
 
 fn has(set: &sigset_t, signal: c_int) -> bool {
-    // SAFETY: it only reads the set.
+    // SAFETY: `sigismember` only reads the set.
     unsafe { libc::sigismember(set, signal) == 1 }
 }
 
-/// Only fails where `write` would also signal: on a pipe with no reader, or past `RLIMIT_FSIZE`.
-fn write_quietly(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
+/// A `write` that only fails where it would also signal: on a pipe with no reader, or past `RLIMIT_FSIZE`.
+fn write_without_signal(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
     const SIGNALS: [c_int; 2] = [SIGPIPE, SIGXFSZ];
     let (mut blocked, mut pending) = (set_of([]), set_of([]));
     // SAFETY: the sets and the time-out are ours, and the mask ends as it began.
@@ -97,7 +99,7 @@ fn write_quietly(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
             _ => None,
         };
         if let Some(raised) = raised.filter(|&signal| !has(&pending, signal)) {
-            // libc's is a cancellation point.
+            // Discards the signal. libc's `sigtimedwait` is a cancellation point, so it is not used.
             let (set, at_once) = (1u64 << (raised - 1), Timespec::default());
             let no_details = ptr::null_mut::<libc::siginfo_t>();
             libc::syscall(

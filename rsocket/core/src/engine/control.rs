@@ -1,4 +1,7 @@
-//! The small region that a peer writes its windows and mappings into, and the words after those.
+//! A stream's *control region*: the small registered area that the peer reads and writes by RDMA.
+//!
+//! The region holds the table of windows, the table of mappings, and then a few *control words*, through
+//! which the ends share read positions, agree on a close and pass the handshake's proof.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::fence;
@@ -6,51 +9,52 @@ use std::sync::atomic::fence;
 use rsocket_providers::Any;
 use rsocket_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, Result, Segment};
 
-use crate::protocol::introduction::Proof;
+use crate::protocol::auth::Proof;
 use crate::protocol::{GRANT_BYTES, MAPPING_BYTES, SLOTS};
 
 const WINDOWS_END: usize = SLOTS as usize * GRANT_BYTES;
 
-// Each of these has a cache line of its own after the tables, and its words are little-endian.
-/// Our [`Report`], which the peer reads.
+// Offsets from the end of the tables. Each group has its own cache line, and words are little-endian.
+/// Our [`Report`], which the peer fetches with an RDMA read.
 const REPORT: usize = 0;
 /// Where our read of the peer's report lands.
 const PEER_REPORT: usize = REPORT + 64;
-/// Where a caller with a key writes its proof, in the same line.
+/// Where an RDMA caller with a key writes its proof. It shares the cache line of `PEER_REPORT`.
 const PROOF: usize = PEER_REPORT + 32;
-/// On a card, the peer sets this as it leaves the rings.
+/// On a NIC, the peer sets this word as it leaves the rings, to stop our sends.
 const FROZEN: usize = PEER_REPORT + 64;
-/// When data last arrived, in the same line. On shared memory the peer writes it.
+/// When data last arrived. On shared memory the peer writes the time. It shares the cache line of `FROZEN`.
 const ARRIVAL: usize = FROZEN + 8;
 const WORDS_END: usize = FROZEN + 64;
 
+/// The offsets of the words in a report.
 const RING_READ: usize = 0;
 const TCP_READ: usize = 8;
 const PROMISED: usize = 16;
 const REPORT_BYTES: u32 = 24;
 
-/// How far a reader has come on each lane.
+/// How many bytes a reader has read from the ring, and from TCP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     pub ring: u64,
     pub tcp: u64,
 }
 
-/// What an end lets its peer read with no help from it.
+/// What an end publishes for its peer, which can read it even while this end sleeps.
 #[derive(Clone, Copy, Debug)]
 pub struct Report {
     pub cursor: Cursor,
-    /// On a card, the ring bytes that it has posted or is about to.
+    /// On a NIC, the ring bytes that the end has posted or is about to.
     pub promised: u64,
 }
 
-pub struct Control {
+pub struct ControlRegion {
     region: MemoryRegion<Any>,
-    /// Where the tables end. Beside TCP there is none of mappings.
+    /// The offset of the control words. Beside TCP there is no table of mappings before them.
     words: usize,
 }
 
-impl Control {
+impl ControlRegion {
     pub fn bytes(mapping_slots: u16) -> usize {
         (WINDOWS_END + usize::from(mapping_slots) * MAPPING_BYTES).next_multiple_of(64) + WORDS_END
     }
@@ -67,7 +71,7 @@ impl Control {
         self.region.remote_address()
     }
 
-    /// A slot that cannot be read is empty, which the protocol refuses.
+    /// A slot of the table of windows. One that cannot be read is empty, which the protocol refuses.
     #[inline]
     pub fn slot(&self, index: usize) -> [u8; GRANT_BYTES] {
         self.read(index * GRANT_BYTES)
@@ -109,7 +113,7 @@ impl Control {
 
     /// Announces that `total` ring bytes will have been posted, and returns false if they must not be.
     ///
-    /// A peer that leaves sets our frozen word and then reads our promise, and a card keeps those
+    /// A peer that leaves sets our frozen word and then reads our promise, and a NIC keeps those
     /// two in order. We do the reverse. So either we see that it has left, or it waits for the bytes.
     #[inline]
     pub fn promise(&self, total: u64) -> bool {
@@ -143,11 +147,11 @@ impl Control {
         self.read(self.words + PROOF)
     }
 
-    pub fn room_for_report(&self) -> Segment {
+    pub fn report_buffer(&self) -> Segment {
         self.region.segment(self.words + PEER_REPORT, REPORT_BYTES)
     }
 
-    /// What the last read into [`Self::room_for_report`] brought.
+    /// What the last RDMA read into [`Self::report_buffer`] brought.
     pub fn peer_report(&self) -> Report {
         let [ring, tcp, promised] =
             [RING_READ, TCP_READ, PROMISED].map(|word| self.load(PEER_REPORT + word));

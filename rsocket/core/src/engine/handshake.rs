@@ -1,304 +1,353 @@
-//! From a connection manager's id to a stream.
+//! Connects or accepts without blocking: takes a connection manager's id through the exchange of
+//! hellos, and any [authentication](crate::protocol::auth), to a [`Stream`].
 
 use std::time::{Duration, Instant};
 
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
+use rsocket_verbs::{CompletionKind, Failure};
+use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::proof::nonce;
+use super::control::ControlRegion;
+use super::error::{Error, Fault};
+use super::params::StreamParams;
 use super::resources::Resources;
-use super::{Error, Fault, Plan, Stream};
-use crate::protocol::introduction::{Challenge, Distrust, Expected, Introduction, Nonce};
-use crate::protocol::{Dialect, Endpoint, Hello, Inbound};
+use super::stream::Stream;
+use crate::protocol::auth::{AuthContext, AuthError, Challenge, Nonce, ProofVerifier, QueuePairId};
+use crate::protocol::{Dialect, Endpoint, Hello, Inbound, Message, Transport};
 
-/// A caller writes its proof as it sends its last message, so it is seldom waited for at all.
+/// A caller writes its proof as it sends its last handshake message, so the proof is seldom waited
+/// for at all.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_PAUSE: Duration = Duration::from_micros(50);
+const FIRST_RETRY: Duration = Duration::from_micros(50);
 
 /// A stream whose peer has not answered yet.
 pub struct Handshake {
     id: Id,
-    stage: Stage,
+    state: HandshakeState,
 }
 
-enum Stage {
-    Resolving(Box<Call>),
+enum HandshakeState {
+    Resolving(Box<PendingRequest>),
     Connecting(Box<Resources>, Box<Inbound>, Option<Challenge<'static>>),
-    Accepting(Box<Answered>, Option<Expected<'static>>),
-    Proving(Box<Answered>, Expected<'static>, Instant),
+    Accepting(Box<Replied>, Option<ProofVerifier<'static>>),
+    /// Connected, and waiting since this time for the caller's proof of its key.
+    Proving(Box<Replied>, ProofVerifier<'static>, Instant),
 }
 
-struct Call {
+/// What a caller needs for its request, once the route is resolved.
+struct PendingRequest {
     dialect: Dialect,
-    plan: Plan,
-    introduction: Option<Introduction<'static>>,
+    params: StreamParams,
+    auth: Option<AuthContext<'static>>,
 }
 
-struct Answered {
+/// A listener's end that has sent its reply.
+struct Replied {
     resources: Resources,
     endpoint: Endpoint,
     peer: Hello,
 }
 
-impl Answered {
+impl Replied {
     fn into_stream(self, id: Id) -> Box<Stream> {
         Stream::new(id, self.resources, self.endpoint, &self.peer)
     }
 }
 
-pub enum Step {
+pub enum HandshakeProgress {
     Waiting(Box<Handshake>),
     Done(Box<Stream>),
 }
 
 impl Handshake {
-    /// Starts a call whose private data is our greeting alone.
-    pub fn call(
+    /// Starts to connect, with our hello alone as the private data.
+    pub fn connect(
         id: Id,
         to: Address,
         dialect: Dialect,
-        plan: impl Into<Plan>,
+        params: impl Into<StreamParams>,
     ) -> Result<Box<Self>, Error> {
-        let call = Call {
-            dialect,
-            plan: plan.into(),
-            introduction: None,
-        };
-        Self::start(id, to, call)
+        Self::start(id, to, dialect, params.into(), None)
     }
 
-    /// Starts a call to the other end of a TCP connection.
-    pub fn introduce(
+    /// Starts to connect to the other end of a TCP connection, on another host.
+    pub fn connect_with_auth(
         id: Id,
-        introduction: Introduction<'static>,
-        plan: impl Into<Plan>,
+        auth: AuthContext<'static>,
+        params: impl Into<StreamParams>,
     ) -> Result<Box<Self>, Error> {
-        let call = Call {
-            dialect: Dialect::BesideTcp,
-            plan: plan.into(),
-            introduction: Some(introduction),
-        };
-        Self::start(id, introduction.listener.into(), call)
+        let to = auth.listener.into();
+        Self::start(id, to, Dialect::BesideTcp, params.into(), Some(auth))
     }
 
-    fn start(mut id: Id, to: Address, call: Call) -> Result<Box<Self>, Error> {
+    fn start(
+        mut id: Id,
+        to: Address,
+        dialect: Dialect,
+        params: StreamParams,
+        auth: Option<AuthContext<'static>>,
+    ) -> Result<Box<Self>, Error> {
         id.resolve_address(to)?;
-        let stage = Stage::Resolving(Box::new(call));
-        Ok(Box::new(Self { id, stage }))
+        let state = HandshakeState::Resolving(Box::new(PendingRequest {
+            dialect,
+            params,
+            auth,
+        }));
+        Ok(Box::new(Self { id, state }))
     }
 
-    /// Answers [`Self::call`]. `id` came with the request, and `greeting` is its private data.
+    /// Answers [`Self::connect`]. `id` came with the request, and `hello` is its private data.
     pub fn accept(
         id: Id,
-        greeting: &[u8],
+        hello: &[u8],
         dialect: Dialect,
-        plan: impl Into<Plan>,
+        params: impl Into<StreamParams>,
     ) -> Result<Box<Self>, Error> {
-        Self::answer(id, greeting, dialect, plan.into(), None)
+        Self::reply_to(id, hello, dialect, params.into(), None)
     }
 
-    /// Answers [`Self::introduce`]. A caller that is not trusted costs no queue pair.
-    pub fn welcome(
+    /// Answers [`Self::connect_with_auth`]. A request that fails its check costs no queue pair.
+    pub fn accept_with_auth(
         mut id: Id,
         request: &[u8],
-        introduction: Introduction<'static>,
-        plan: impl Into<Plan>,
+        auth: AuthContext<'static>,
+        params: impl Into<StreamParams>,
     ) -> Result<Box<Self>, Error> {
-        let (greeting, challenge) = introduction
-            .hear(request)
-            .map_err(|distrust| refuse(&mut id, distrust))?;
-        Self::answer(id, &greeting, Dialect::BesideTcp, plan.into(), challenge)
+        let verified = auth.verify_request(request);
+        let (hello, challenge) = verified.map_err(|error| refuse(&mut id, error))?;
+        Self::reply_to(id, &hello, Dialect::BesideTcp, params.into(), challenge)
     }
 
-    fn answer(
+    fn reply_to(
         mut id: Id,
-        greeting: &[u8],
+        peer_hello: &[u8],
         dialect: Dialect,
-        plan: Plan,
+        params: StreamParams,
         challenge: Option<Challenge<'static>>,
     ) -> Result<Box<Self>, Error> {
         rsocket_sys::fault_point!("answer.request_heard");
-        let (mut resources, inbound, hello) = prepare(&id, dialect, plan)?;
-        let (endpoint, peer) = meet(inbound, greeting).inspect_err(|_| {
-            // Our greeting lets the peer name the cause too. If it is lost, the peer sees us hang up.
+        let (mut resources, inbound, hello) = prepare(&id, dialect, params)?;
+        let (endpoint, peer) = open_endpoint(inbound, peer_hello).inspect_err(|_| {
+            // Our hello lets the peer name the cause too. If the rejection is lost, the peer sees a
+            // disconnect.
             let _ = id.reject(&hello.encode());
         })?;
-        let (reply, expected) = match challenge {
+        let (reply, verifier) = match challenge {
             Some(challenge) => {
-                let [ours, theirs] = resources.sides(&id)?;
-                let (reply, expected) = challenge.reply([theirs, ours], hello.encode(), nonce()?);
-                (reply, Some(expected))
+                let [ours, theirs] = queue_pairs(&id, &resources)?;
+                let (reply, verifier) = challenge.reply([theirs, ours], hello.encode(), nonce()?);
+                (reply, Some(verifier))
             }
             None => (hello.encode().to_vec(), None),
         };
-        id.accept(&mut resources.poster.pair, &reply)?;
+        id.accept(&mut resources.transport.pair, &reply)?;
         rsocket_sys::fault_point!("answer.reply_sent");
         if dialect == Dialect::Native {
-            // Callers that say no more would fill the backlog. Now they are only idle connections.
+            // Callers that never finish the handshake would fill the backlog. This makes them mere
+            // idle connections.
             id.presume_established();
         }
-        let answered = Answered {
+        let replied = Replied {
             resources: *resources,
             endpoint,
             peer,
         };
-        let stage = Stage::Accepting(Box::new(answered), expected);
-        Ok(Box::new(Self { id, stage }))
+        let state = HandshakeState::Accepting(Box::new(replied), verifier);
+        Ok(Box::new(Self { id, state }))
     }
 
-    /// It says what to wait for, and until when, before the next step.
+    /// The id, which says what to wait for, and until when, before the next [`Self::advance`].
     pub fn id(&self) -> &Id {
         &self.id
     }
 
-    /// How soon to take a step even if [`Self::id`] has no news.
-    pub fn pause(&self) -> Option<Duration> {
-        match self.stage {
-            Stage::Proving(.., since) => Some(since.elapsed().max(FIRST_PAUSE)),
+    /// How soon to advance even if [`Self::id`] has no event, since the arrival of a proof raises none.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self.state {
+            HandshakeState::Proving(.., since) => Some(since.elapsed().max(FIRST_RETRY)),
             _ => None,
         }
     }
 
     /// Takes every step that needs no waiting.
-    pub fn advance(self: Box<Self>) -> Result<Step, Error> {
-        let Self { mut id, mut stage } = *self;
+    pub fn advance(self: Box<Self>) -> Result<HandshakeProgress, Error> {
+        let Self { mut id, mut state } = *self;
         loop {
-            if let Stage::Proving(mut answered, expected, since) = stage {
-                if answered.resources.take_proof(&expected)? {
-                    let mut stream = answered.into_stream(id);
-                    stream.note_heard();
-                    return Ok(Step::Done(stream));
+            if let HandshakeState::Proving(mut replied, verifier, since) = state {
+                if take_proof(&mut replied.resources, &verifier)? {
+                    let mut stream = replied.into_stream(id);
+                    stream.note_received();
+                    return Ok(HandshakeProgress::Done(stream));
                 }
                 if since.elapsed() > PROOF_TIMEOUT {
-                    return Err(Distrust::Unproved.into());
+                    return Err(AuthError::BadProof.into());
                 }
-                stage = Stage::Proving(answered, expected, since);
+                state = HandshakeState::Proving(replied, verifier, since);
             }
             let Some(event) = id.next_event() else {
-                return Ok(Step::Waiting(Box::new(Self { id, stage })));
+                return Ok(HandshakeProgress::Waiting(Box::new(Self { id, state })));
             };
-            stage = match (stage, event) {
-                (Stage::Resolving(call), Event::AddressResolved) => {
-                    match call.plan.path {
+            state = match (state, event) {
+                (HandshakeState::Resolving(pending), Event::AddressResolved) => {
+                    match pending.params.path {
                         Some(path) => id.set(Setting::Path(path))?,
                         None => id.resolve_route()?,
                     }
-                    Stage::Resolving(call)
+                    HandshakeState::Resolving(pending)
                 }
-                (Stage::Resolving(call), Event::RouteResolved) if id.probe()? => {
-                    connect(&mut id, &call)?
+                (HandshakeState::Resolving(pending), Event::RouteResolved) if id.probe()? => {
+                    send_request(&mut id, &pending)?
                 }
-                (stage @ Stage::Resolving(_), Event::RouteResolved) => stage,
+                (state @ HandshakeState::Resolving(_), Event::RouteResolved) => state,
                 (
-                    Stage::Connecting(resources, inbound, challenge),
+                    HandshakeState::Connecting(resources, inbound, challenge),
                     Event::ConnectResponse { private_data, .. },
                 ) => return establish(id, *resources, *inbound, challenge, &private_data),
-                (Stage::Accepting(answered, Some(expected)), Event::Established) => {
-                    Stage::Proving(answered, expected, Instant::now())
+                (HandshakeState::Accepting(replied, Some(verifier)), Event::Established) => {
+                    HandshakeState::Proving(replied, verifier, Instant::now())
                 }
-                (Stage::Accepting(answered, None), Event::Established) => {
+                (HandshakeState::Accepting(replied, None), Event::Established) => {
                     rsocket_sys::fault_point!("answer.ready_heard");
-                    return Ok(Step::Done(answered.into_stream(id)));
+                    return Ok(HandshakeProgress::Done(replied.into_stream(id)));
                 }
                 // The caller's last message was lost, and it has since sent its data and gone.
-                (Stage::Accepting(answered, None), Event::Disconnected) => {
-                    let mut stream = answered.into_stream(id);
-                    stream.note_hang_up();
-                    return Ok(Step::Done(stream));
+                (HandshakeState::Accepting(replied, None), Event::Disconnected) => {
+                    let mut stream = replied.into_stream(id);
+                    stream.handle_disconnect();
+                    return Ok(HandshakeProgress::Done(stream));
                 }
-                (stage, event) => return Err(explain(stage, event)),
+                (state, event) => return Err(error_for(state, event)),
             };
         }
     }
 }
 
-fn connect(id: &mut Id, call: &Call) -> Result<Stage, Error> {
+fn send_request(id: &mut Id, pending: &PendingRequest) -> Result<HandshakeState, Error> {
     rsocket_sys::fault_point!("call.connected");
-    let (resources, inbound, hello) = prepare(id, call.dialect, call.plan)?;
-    let (request, challenge) = match call.introduction {
-        Some(introduction) => {
-            let nonce = introduction.key.map_or(Ok(Nonce::default()), |_| nonce())?;
-            introduction.request(&hello.encode(), nonce)
+    let (resources, inbound, hello) = prepare(id, pending.dialect, pending.params)?;
+    let (request, challenge) = match pending.auth {
+        Some(auth) => {
+            let nonce = auth.key.map_or(Ok(Nonce::default()), |_| nonce())?;
+            auth.request(&hello.encode(), nonce)
         }
         None => (hello.encode().to_vec(), None),
     };
-    id.connect(&resources.poster.pair, &request)?;
+    id.connect(&resources.transport.pair, &request)?;
     rsocket_sys::fault_point!("call.request_sent");
-    Ok(Stage::Connecting(resources, Box::new(inbound), challenge))
+    let inbound = Box::new(inbound);
+    Ok(HandshakeState::Connecting(resources, inbound, challenge))
 }
 
-/// With a key, the queue pair takes no packet until the listener has proved itself.
+/// Handles the listener's reply. With a key, the queue pair accepts no packet until the reply has
+/// been verified.
 fn establish(
     mut id: Id,
     mut resources: Resources,
     inbound: Inbound,
     challenge: Option<Challenge<'_>>,
     reply: &[u8],
-) -> Result<Step, Error> {
+) -> Result<HandshakeProgress, Error> {
     rsocket_sys::fault_point!("call.reply_heard");
-    let proof = match challenge {
-        Some(challenge) => Some(
-            (challenge.prove(resources.sides(&id)?, reply))
-                .map_err(|distrust| refuse(&mut id, distrust))?,
-        ),
-        None => None,
-    };
-    let (endpoint, peer) = meet(inbound, reply)?;
-    id.establish(&mut resources.poster.pair)?;
+    let mut proof = None;
+    if let Some(challenge) = challenge {
+        let proved = challenge.prove(queue_pairs(&id, &resources)?, reply);
+        proof = Some(proved.map_err(|error| refuse(&mut id, error))?);
+    }
+    let (endpoint, peer) = open_endpoint(inbound, reply)?;
+    id.establish(&mut resources.transport.pair)?;
     rsocket_sys::fault_point!("call.ready_sent");
     if let Some(proof) = proof {
-        resources.send_proof(&peer, &proof)?;
+        let to = ControlRegion::proof_at(peer.control_words());
+        let message = Some(Message::KeepAlive);
+        let sent = resources.transport.write(to, &proof, message);
+        sent.map_err(|_| Fault::from(Failure::Flushed))?;
     }
-    Ok(Step::Done(Stream::new(id, resources, endpoint, &peer)))
+    let stream = Stream::new(id, resources, endpoint, &peer);
+    Ok(HandshakeProgress::Done(stream))
 }
 
-fn refuse(id: &mut Id, distrust: Distrust) -> Error {
-    // If it is lost, the peer sees us hang up.
-    let _ = id.reject(&distrust.to_refusal());
-    distrust.into()
+fn refuse(id: &mut Id, error: AuthError) -> Error {
+    // If the rejection is lost, the peer sees a disconnect.
+    let _ = id.reject(&error.to_refusal());
+    error.into()
 }
 
-fn explain(stage: Stage, event: Event) -> Error {
-    match (stage, event) {
-        (
-            stage,
-            Event::Rejected {
-                reason,
-                private_data,
-                ..
-            },
-        ) => {
-            if let Some(distrust) = Distrust::from_refusal(&private_data) {
-                return distrust.into();
-            }
-            // A card pads private data with zeros, even when there is none.
-            if let Stage::Connecting(_, inbound, _) = stage
-                && reason == Rejection::ByPeer
-                && private_data.iter().any(|&byte| byte != 0)
-                && let Err(fault) = meet(*inbound, &private_data)
-            {
-                return fault.into();
-            }
-            Error::Rejected(reason)
-        }
-        (_, Event::Failed(error)) => error.into(),
-        (_, Event::DeviceRemoved) => Fault::DeviceLost.into(),
-        _ => Error::Rejected(Rejection::ByPeer),
+/// The error for an event that ends a handshake.
+fn error_for(state: HandshakeState, event: Event) -> Error {
+    let (reason, private_data) = match event {
+        Event::Rejected {
+            reason,
+            private_data,
+            ..
+        } => (reason, private_data),
+        Event::Failed(error) => return error.into(),
+        Event::DeviceRemoved => return Fault::DeviceLost.into(),
+        _ => return Error::Rejected(Rejection::ByPeer),
+    };
+    if let Some(error) = AuthError::from_refusal(&private_data) {
+        return error.into();
     }
+    // A listener of another version rejects with its hello. A NIC pads private data with zeros, even
+    // when there is none.
+    if let HandshakeState::Connecting(_, inbound, _) = state
+        && reason == Rejection::ByPeer
+        && private_data.iter().any(|&byte| byte != 0)
+        && let Err(fault) = open_endpoint(*inbound, &private_data)
+    {
+        return fault.into();
+    }
+    Error::Rejected(reason)
 }
 
+/// Creates a stream's verbs objects, its receiving half and its hello.
 fn prepare(
     id: &Id,
     dialect: Dialect,
-    plan: Plan,
+    params: StreamParams,
 ) -> Result<(Box<Resources>, Inbound, Hello), Error> {
-    let resources = Box::new(Resources::new(id, dialect, plan)?);
-    let geometry = resources.plan.geometry;
+    let resources = Box::new(Resources::new(id, dialect, params)?);
+    let geometry = resources.params.geometry;
     let ring = resources.small_blocks.remote_address();
-    let (inbound, hello) = Inbound::new(dialect, geometry, ring, resources.poster.control.table());
-    Ok((resources, inbound, hello.with_mappings(plan.mapping_slots)))
+    let table = resources.transport.control.table();
+    let (inbound, hello) = Inbound::new(dialect, geometry, ring, table);
+    let hello = hello.with_mappings(params.mapping_slots);
+    Ok((resources, inbound, hello))
 }
 
-fn meet(inbound: Inbound, greeting: &[u8]) -> Result<(Endpoint, Hello), Fault> {
-    let peer = Hello::parse(greeting)?;
+fn open_endpoint(inbound: Inbound, peer_hello: &[u8]) -> Result<(Endpoint, Hello), Fault> {
+    let peer = Hello::parse(peer_hello)?;
     Ok((Endpoint::new(inbound, &peer)?, peer))
+}
+
+fn nonce() -> Result<Nonce, Error> {
+    let mut nonce = Nonce::default();
+    // A request this small is never short. Early in a boot it fails, where without the flag it would block.
+    getrandom(&mut nonce, GetRandomFlags::NONBLOCK)
+        .map_err(rsocket_verbs::Error::from_call("getrandom"))?;
+    Ok(nonce)
+}
+
+/// Our queue pair, and then the peer's.
+fn queue_pairs(id: &Id, resources: &Resources) -> Result<[QueuePairId; 2], Error> {
+    let pairing = id.handshake_numbers()?;
+    let queue_pairs = [
+        (resources.transport.pair.number(), pairing.own_sequence),
+        (pairing.peer_number, pairing.peer_sequence),
+    ];
+    Ok(queue_pairs.map(|(number, sequence)| QueuePairId { number, sequence }))
+}
+
+/// Checks the caller's first message, which must be its proof, before any other is acted on.
+/// Returns false if none has arrived yet.
+fn take_proof(resources: &mut Resources, verifier: &ProofVerifier<'_>) -> Result<bool, Error> {
+    let Some(completion) = resources.queue.poll() else {
+        return Ok(false);
+    };
+    let CompletionKind::WriteArrived { .. } = completion.outcome.map_err(Fault::from)? else {
+        return Err(AuthError::BadProof.into());
+    };
+    verifier.check(&resources.transport.control.proof())?;
+    let posted = resources.transport.pair.post_empty_receives(1);
+    posted.map_err(Fault::from)?;
+    Ok(true)
 }

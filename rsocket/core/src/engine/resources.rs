@@ -1,4 +1,5 @@
-//! The verbs objects of one stream, each in a protection domain of its own.
+//! Creates and owns the verbs objects of one stream. Each stream has its own protection domain, so
+//! that a peer can reach no other stream's memory.
 
 use rsocket_cm::Id;
 use rsocket_providers::Any;
@@ -7,41 +8,40 @@ use rsocket_verbs::{
     ProtectionDomain, QueuePair, RemoteAddress, Sharing, Window,
 };
 
-use super::control::Control;
-use super::outbox::{Outbox, SMALL_BUFFER};
-use super::poster::{Card, Poster};
-use super::{Error, Fault, Plan};
+use super::control::ControlRegion;
+use super::error::{Error, Fault};
+use super::params::StreamParams;
+use super::send_queue::{NicSendQueue, SMALL_BUFFER};
+use super::transport::QpTransport;
 use crate::protocol::{CONTROL_RECEIVES, Dialect, MAX_MESSAGE, STAGING_BYTES};
 
 pub const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
-/// A synchronous device's send queue never fills.
+/// The send queue's length on shared memory, where a request is done when posted and the queue never fills.
 const SYNCHRONOUS_REQUESTS: u32 = 16;
-/// A card that allows fewer requests on a queue than this refuses the queue pair.
+/// The shortest queue that we ask for. A NIC that allows fewer requests refuses the queue pair.
 const FEWEST_REQUESTS: u32 = 64;
 
 pub struct Resources {
-    pub poster: Poster,
+    pub transport: QpTransport,
     pub queue: CompletionQueue<Any>,
     pub channel: CompletionChannel<Any>,
     pub small_blocks: MemoryRegion<Any>,
-    /// Registered only for bulk traffic, since a card locks every page.
+    /// Registered only once the small blocks prove too small, since a NIC locks every page.
     pub large_blocks: Option<MemoryRegion<Any>>,
     pub domain: ProtectionDomain<Any>,
-    pub plan: Box<Plan>,
+    pub params: Box<StreamParams>,
 }
 
 impl Resources {
-    /// Lowers the plan's credits if the device's queues are too short for them.
-    pub fn new(id: &Id, dialect: Dialect, mut plan: Plan) -> Result<Self, Error> {
-        let geometry = &mut plan.geometry;
-        let device = id
-            .device()
-            .ok_or(rsocket_verbs::Error::Invalid("the id has no device"))?;
+    /// Creates the objects on the device of `id`. Lowers the credits in `params` if the device's
+    /// queues are too short for them.
+    pub fn new(id: &Id, dialect: Dialect, mut params: StreamParams) -> Result<Self, Error> {
+        let geometry = &mut params.geometry;
+        let no_device = rsocket_verbs::Error::Invalid("the id has no device");
+        let device = id.device().ok_or(no_device)?;
         let limits = device.attributes();
-        let longest = limits
-            .max_requests
-            .min(limits.max_completions / 2)
-            .max(FEWEST_REQUESTS);
+        let longest = limits.max_requests.min(limits.max_completions / 2);
+        let longest = longest.max(FEWEST_REQUESTS);
         let receives = (u32::from(geometry.credits) + CONTROL_RECEIVES).min(longest);
         geometry.credits = (receives - CONTROL_RECEIVES) as u16;
 
@@ -50,19 +50,18 @@ impl Resources {
         (capacities.send_requests, capacities.inline_bytes) = if limits.synchronous {
             (SYNCHRONOUS_REQUESTS, MAX_MESSAGE as u32)
         } else {
-            (
-                plan.send_requests.clamp(FEWEST_REQUESTS, longest),
-                plan.inline_bytes.min(limits.max_inline),
-            )
+            let requests = params.send_requests.clamp(FEWEST_REQUESTS, longest);
+            (requests, params.inline_bytes.min(limits.max_inline))
         };
         let depth = capacities.send_requests;
 
         let mut options = DomainOptions::default();
         let queue_bytes = 1024 + 16 * receives as usize;
-        options.capacity = queue_bytes + Control::bytes(plan.mapping_slots) + geometry.bytes();
-        if plan.mapping_slots > 0 {
+        options.capacity =
+            queue_bytes + ControlRegion::bytes(params.mapping_slots) + geometry.bytes();
+        if params.mapping_slots > 0 {
             // Twice the room, so that regions which come and go seldom leave it in useless pieces.
-            options.capacity += STAGING_BYTES + 2 * plan.mappable_bytes;
+            options.capacity += STAGING_BYTES + 2 * params.mappable_bytes;
         }
         options.single_peer = true;
         let domain = ProtectionDomain::new(device, options)?;
@@ -72,27 +71,21 @@ impl Resources {
         id.prepare(&mut pair)?;
         pair.post_empty_receives(receives).map_err(Fault::from)?;
 
-        let card = if limits.synchronous {
-            None
-        } else {
-            let (size, promised) = match dialect {
-                Dialect::Native => (plan.send_buffer, None),
-                Dialect::BesideTcp => (SMALL_BUFFER, Some(0)),
-            };
-            Some(Box::new(Card {
-                outbox: Outbox::new(&domain, capacities, size)?,
-                promised,
-                unconfirmed: None,
-            }))
+        let (size, promised) = match dialect {
+            Dialect::Native => (params.send_buffer, None),
+            Dialect::BesideTcp => (SMALL_BUFFER, Some(0)),
         };
+        let send_queue = || NicSendQueue::new(&domain, capacities, size, promised).map(Box::new);
+        let nic = (!limits.synchronous).then(send_queue).transpose()?;
+        let control = ControlRegion::new(&domain, params.mapping_slots)?;
         Ok(Self {
-            poster: Poster::new(pair, card, Control::new(&domain, plan.mapping_slots)?),
+            transport: QpTransport::new(pair, nic, control),
             queue,
             channel,
             small_blocks: MemoryRegion::allocate(&domain, geometry.small_bytes(), WRITABLE)?,
             large_blocks: None,
             domain,
-            plan: Box::new(plan),
+            params: Box::new(params),
         })
     }
 
@@ -104,7 +97,7 @@ impl Resources {
         Ok(self.large_blocks.insert(blocks).remote_address())
     }
 
-    /// The memory that holds an offset of the ring, and the offset in that.
+    /// The region that holds an offset of the ring, and the offset within that region.
     #[inline]
     pub fn ring_at(&self, offset: usize) -> (Window<'_>, usize) {
         let small = self.small_blocks.memory();

@@ -1,4 +1,4 @@
-//! The bytes of one send, in one buffer or several.
+//! A cursor over the bytes of one `send` or `writev`, which may lie in several buffers.
 
 use std::io::IoSlice;
 
@@ -45,7 +45,7 @@ impl<'a> Gather<'a> {
         self.rest.is_empty().then_some(self.first)
     }
 
-    /// Takes up to `limit` bytes that lie together. They are empty only if nothing is left.
+    /// Takes up to `limit` contiguous bytes. The result is empty only if nothing is left.
     #[inline]
     pub fn take(&mut self, limit: usize) -> &'a [u8] {
         while let ([], [next, rest @ ..]) = (self.first, self.rest) {
@@ -64,7 +64,7 @@ impl<'a> Gather<'a> {
         }
     }
 
-    /// The first `limit` bytes, for a system call.
+    /// The first `limit` bytes, as the `iovec`s of a system call.
     pub fn parts(mut self, mut limit: usize) -> impl Iterator<Item = IoSlice<'a>> {
         std::iter::from_fn(move || {
             let part = self.take(limit);

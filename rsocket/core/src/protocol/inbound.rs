@@ -1,57 +1,64 @@
-//! The receiving half: what the peer has sent, and what it is granted next.
+//! The receiving half of a stream: checks the peer's messages, and grants it windows and credits.
+//!
+//! The [parent module](super) defines the terms. The ring starts on small blocks, and this half
+//! decides when they have proved too small.
 
 use std::ops::Range;
 
 use rsocket_verbs::RemoteAddress;
 
-use super::ring::Ring;
-use super::wire::{GRANT_BYTES, Grant, OFFSET_MASK, VALUE_BITS};
-use super::{
-    Dialect, Geometry, Hello, Lanes, Message, Piece, Refused, SLOTS, Transport, Violation,
-};
+use super::hello::{GRANT_BYTES, Grant, Hello, SLOTS};
+use super::lanes::{Lanes, Piece};
+use super::message::{Dialect, Message, OFFSET_MASK, VALUE_BITS, Violation};
+use super::ring::{Geometry, Ring};
+use super::transport::{Refused, Transport};
 
-/// Past this many unread runs the sender gets no more credits, which bounds what we keep of them.
+/// With more unread runs (stretches of ring bytes, each after a mark) the sender gets no more
+/// credits, which bounds the memory that records them.
 const MAX_RUNS: usize = 64;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Inbound {
     ring: Ring,
     lanes: Lanes,
     dialect: Dialect,
     geometry: Geometry,
-    /// Where the small blocks and the large ones start.
+    /// The addresses that the sender uses for the first small block and the first large one.
     small_start: RemoteAddress,
     large_start: RemoteAddress,
     /// The sender's table of windows.
     table: Grant,
     table_is_big_endian: bool,
     next_slot: u32,
+    /// Whether the sender may be granted windows. Beside TCP that waits for [`Self::offer`].
     offering: bool,
     /// A block may have come free since the last grant.
     may_grant: bool,
-    /// See [`Geometry::crowd`].
-    crowd: usize,
-    crowded: bool,
-    /// How much we had sent when the last message came of which two would be a crowd.
+    /// A copy of [`Geometry::growth_threshold`], for the hot path.
+    growth_threshold: usize,
+    is_too_small: bool,
+    /// How many bytes we had sent when the last message of over half `growth_threshold` arrived.
     sent_at_large: Option<u64>,
-    /// Messages that took a credit: in all, and when credits were last sent. Both wrap.
+    /// Messages that spent a credit: in all, and as of the last credit update. Both wrap.
     messages: u16,
     credited: u16,
-    /// Credits go back once so many have been spent.
+    /// A credit update is due once this many credits have been spent.
     credit_batch: u16,
+    /// The high bits of a mark whose low bits have yet to arrive.
     mark_high: u32,
-    /// The first run of lone urgent bytes on TCP: the low bits of its offset, and its length.
+    /// The first sequence of one-byte urgent sends on TCP: the low bits of its offset, and its length.
     urgent_start: u32,
     urgent_len: u32,
     received: u64,
     data_messages: u32,
     shut: bool,
     ended: bool,
-    settled: bool,
+    peer_received_all: bool,
 }
 
 impl Inbound {
-    /// Takes the addresses of our small blocks and of our table of windows, and makes our greeting.
+    /// Makes the receiving half and our hello. `ring` is the address of our small blocks, and `table`
+    /// that of our table of windows.
     pub fn new(
         dialect: Dialect,
         geometry: Geometry,
@@ -60,35 +67,17 @@ impl Inbound {
     ) -> (Self, Hello) {
         let mut inbound = Self {
             ring: Ring::new(&geometry),
-            lanes: Lanes::default(),
             dialect,
             geometry,
             small_start: ring,
-            large_start: RemoteAddress::default(),
-            table: Grant::default(),
-            table_is_big_endian: false,
-            next_slot: 0,
-            offering: false,
-            may_grant: false,
-            crowd: geometry.crowd(),
-            crowded: false,
-            sent_at_large: None,
-            messages: 0,
-            credited: 0,
+            growth_threshold: geometry.growth_threshold(),
             credit_batch: geometry.credits / 4,
-            mark_high: 0,
-            urgent_start: 0,
-            urgent_len: 0,
-            received: 0,
-            data_messages: 0,
-            shut: false,
-            ended: false,
-            settled: false,
+            ..Self::default()
         };
         let mut first_window = Grant::default();
         if dialect == Dialect::Native {
             inbound.offer(0);
-            // The first mark cannot go back.
+            // Only a mark that goes backwards fails, and this is the first.
             let _ = inbound.lanes.set_mark(0);
             first_window = inbound.next_window(1).unwrap_or_default();
             inbound.next_slot = 1;
@@ -97,21 +86,20 @@ impl Inbound {
             start: table,
             len: SLOTS,
         };
-        (
-            inbound,
-            Hello::new(dialect, geometry.credits, table, first_window),
-        )
+        let hello = Hello::new(dialect, geometry.credits, table, first_window);
+        (inbound, hello)
     }
 
+    #[inline]
     pub fn dialect(&self) -> Dialect {
         self.dialect
     }
 
-    pub(super) fn meet(&mut self, peer: &Hello) {
+    pub(super) fn set_peer(&mut self, peer: &Hello) {
         (self.table, self.table_is_big_endian) = (peer.table, peer.big_endian);
     }
 
-    /// Starts to offer the ring, to a reader that has taken `tcp_read` bytes from TCP so far.
+    /// Starts granting windows. `tcp_read` is how many bytes the program has read from TCP so far.
     pub fn offer(&mut self, tcp_read: u64) {
         if !self.offering {
             (self.offering, self.may_grant) = (true, true);
@@ -126,18 +114,18 @@ impl Inbound {
 
     /// Whether the small blocks have proved too small.
     #[inline]
-    pub fn wants_bulk(&self) -> bool {
-        self.crowded && !self.ring.bulk && self.geometry.large_blocks > 0
+    pub fn wants_large_ring(&self) -> bool {
+        self.is_too_small && !self.ring.is_large && self.geometry.large_blocks > 0
     }
 
-    /// Stays on the small blocks, until they prove too small again.
-    pub fn refuse_bulk(&mut self) {
-        self.crowded = false;
+    /// Stays on the small blocks until they prove too small again.
+    pub fn keep_small_ring(&mut self) {
+        self.is_too_small = false;
     }
 
-    /// Offers the large blocks, which start at `start`, from now on.
-    pub fn go_bulk(&mut self, start: RemoteAddress) {
-        (self.ring.bulk, self.may_grant, self.large_start) = (true, true, start);
+    /// Grants the large blocks, which start at `start`, from now on.
+    pub fn grow_ring(&mut self, start: RemoteAddress) {
+        (self.ring.is_large, self.may_grant, self.large_start) = (true, true, start);
     }
 
     pub fn geometry(&self) -> &Geometry {
@@ -155,12 +143,12 @@ impl Inbound {
         self.received
     }
 
-    /// How many messages those bytes took. It wraps.
+    /// How many data messages have arrived. The count wraps.
     pub fn data_messages(&self) -> u32 {
         self.data_messages
     }
 
-    /// How many credits the sender has spent. It wraps.
+    /// How many credits the sender has spent. The count wraps.
     #[inline]
     pub fn messages(&self) -> u16 {
         self.messages
@@ -171,7 +159,7 @@ impl Inbound {
         self.ring.unread()
     }
 
-    /// The sender has put urgent data on TCP.
+    /// Whether the sender has put urgent (`MSG_OOB`) data on TCP.
     #[inline]
     pub fn has_urgent(&self) -> bool {
         self.urgent_len > 0
@@ -187,24 +175,25 @@ impl Inbound {
         }
     }
 
-    /// The sender has shut down its half.
+    /// Whether the sender has shut down its half of the stream.
     #[inline]
     pub fn is_shut(&self) -> bool {
         self.shut
     }
 
-    /// The peer has left both rings.
+    /// Whether the peer has stopped using both rings for good.
     #[inline]
     pub fn is_ended(&self) -> bool {
         self.ended
     }
 
-    /// The peer has left, and has all that we sent.
-    pub fn is_settled(&self) -> bool {
-        self.settled
+    /// Whether the peer has ended, and has confirmed that it received all that we sent.
+    pub fn has_peer_received_all(&self) -> bool {
+        self.peer_received_all
     }
 
-    /// `sent` counts our own bytes.
+    /// Accounts for a data message. `sent` is how many bytes this end has sent, which shows whether
+    /// it has replied since the last one.
     #[inline(always)]
     pub(super) fn handle_data(&mut self, bytes: u32, sent: u64) -> Result<(), Violation> {
         if !self.lanes.is_on_ring() || self.shut {
@@ -215,12 +204,13 @@ impl Inbound {
         self.lanes.extend(bytes as usize);
         self.received += u64::from(bytes);
         self.data_messages = self.data_messages.wrapping_add(1);
-        self.crowded |= self.ring.unread() > self.crowd || self.ring.is_full();
-        if bytes as usize > self.crowd / 2 {
-            // A stream of these waits for room after each, and so may never show a backlog.
-            self.crowded |= self.sent_at_large.replace(sent) == Some(sent);
+        self.is_too_small |= self.ring.unread() > self.growth_threshold || self.ring.is_full();
+        if bytes as usize > self.growth_threshold / 2 {
+            // A one-way sender of large messages waits for room after each, and so may never show a
+            // backlog. Two with no reply between them are evidence enough.
+            self.is_too_small |= self.sent_at_large.replace(sent) == Some(sent);
         }
-        // A sender with few slots, as librdmacm is, may just have freed one.
+        // A sender with few slots, such as librdmacm, may just have freed one.
         self.may_grant |= self.table.len < SLOTS;
         Ok(())
     }
@@ -250,7 +240,7 @@ impl Inbound {
             Message::Spill | Message::Detour if self.lanes.is_on_ring() => {
                 self.spend_credit()?;
                 self.lanes.leave_ring();
-                self.crowded |= message == Message::Spill;
+                self.is_too_small |= message == Message::Spill;
             }
             Message::KeepAlive => {}
             Message::Shutdown => self.shut = true,
@@ -259,7 +249,7 @@ impl Inbound {
                 self.lanes.leave_ring();
                 self.ended = true;
             }
-            Message::Settled if self.ended => self.settled = true,
+            Message::AllReceived if self.ended => self.peer_received_all = true,
             _ => return Err(Violation::OutOfTurn(message)),
         }
         Ok(())
@@ -279,19 +269,19 @@ impl Inbound {
         self.messages.wrapping_sub(self.credited)
     }
 
-    /// Offsets in the ring of unread bytes that lie together, after the first `skip`.
+    /// The ring offsets of the contiguous unread bytes that follow the first `skip`.
     #[inline]
     pub fn readable(&self, skip: usize) -> Range<usize> {
         self.ring.readable(skip)
     }
 
-    /// The offset in the ring at which the next bytes will arrive, if all before them have been read.
+    /// The ring offset of the next byte to read, whether or not it has arrived.
     #[inline]
     pub fn read_offset(&self) -> Option<usize> {
         self.ring.read_offset()
     }
 
-    /// Records the reading of what [`Lanes::next`] gave, or of the start of it.
+    /// Records that the program has read all or the start of what [`Lanes::next`] gave.
     #[inline(always)]
     pub fn consume(&mut self, piece: Piece) {
         self.lanes.advance(piece);
@@ -300,8 +290,8 @@ impl Inbound {
         }
     }
 
-    /// Sends the windows and credits that are due. The caller has posted a receive again for each
-    /// message that it has handled.
+    /// Sends the windows and credits that are due. The caller must first have posted a new receive
+    /// for each message that it has handled.
     #[inline]
     pub fn grant(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
         if self.is_grant_due() {
@@ -324,10 +314,8 @@ impl Inbound {
         while transport.is_ready()
             && let Some(window) = self.next_window(self.table.len.min(SLOTS))
         {
-            let slot = self
-                .table
-                .start
-                .offset(u64::from(self.next_slot) * GRANT_BYTES as u64);
+            let slot_offset = u64::from(self.next_slot) * GRANT_BYTES as u64;
+            let slot = self.table.start.offset(slot_offset);
             self.next_slot = (self.next_slot + 1) % self.table.len;
             transport.write(slot, &window.to_slot(self.table_is_big_endian), credits)?;
             rsocket_sys::fault_point!("grant.window_sent");
@@ -346,8 +334,8 @@ impl Inbound {
         (self.credited, self.credit_batch) = (self.messages, self.geometry.credits / 4);
     }
 
-    /// Has the next grant return the credits that have been spent, however few.
-    pub fn hurry_credits(&mut self) {
+    /// Makes the next grant return the credits that have been spent, however few.
+    pub fn expedite_credits(&mut self) {
         self.credit_batch = 1;
     }
 

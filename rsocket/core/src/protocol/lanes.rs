@@ -1,8 +1,11 @@
-//! Puts the bytes of the ring and of TCP back in the order in which they were sent.
+//! Puts the bytes of a stream's two *lanes*, the ring and TCP, back in the order in which they were sent.
+//!
+//! A sender that moves onto the ring first sends a *mark*: the count of bytes that it has sent on
+//! TCP. The ring bytes after a mark are read once that many TCP bytes have been.
 
 use std::collections::VecDeque;
 
-use super::Violation;
+use super::message::Violation;
 
 /// The next bytes of the stream, and where they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,16 +40,16 @@ struct Run {
 
 #[derive(Clone, Debug, Default)]
 pub struct Lanes {
-    /// None is empty.
+    /// The unread runs, oldest first. No run is empty.
     runs: VecDeque<Run>,
     mark: u64,
     tcp_read: u64,
-    /// The sender has marked, and will say so before it next uses TCP.
+    /// The sender has sent a mark, and will send a spill before it next uses TCP.
     on_ring: bool,
 }
 
 impl Lanes {
-    /// `len` bytes that come before anything on TCP.
+    /// Lanes with `len` ring bytes that come before anything on TCP.
     pub fn of_one_run(len: usize) -> Self {
         let mut lanes = Self::default();
         lanes.extend(len);
@@ -54,11 +57,9 @@ impl Lanes {
     }
 
     pub(super) fn set_mark(&mut self, mark: u64) -> Result<(), Violation> {
-        if mark < self.mark {
-            return Err(Violation::MarkWentBack {
-                previous: self.mark,
-                mark,
-            });
+        let previous = self.mark;
+        if mark < previous {
+            return Err(Violation::MarkWentBack { previous, mark });
         }
         (self.mark, self.on_ring) = (mark, true);
         Ok(())
@@ -114,7 +115,7 @@ impl Lanes {
         (tcp > 0).then_some(Piece::Tcp(tcp))
     }
 
-    /// Records the reading of what [`Self::next`] gave, or of the start of it.
+    /// Records that the program has read all or the start of what [`Self::next`] gave.
     #[inline(always)]
     pub fn advance(&mut self, piece: Piece) {
         match (piece, self.runs.front_mut()) {
@@ -124,7 +125,7 @@ impl Lanes {
         }
     }
 
-    /// How much could be read now.
+    /// How many bytes could be read now, from both lanes.
     pub fn deliverable(&self, tcp_queued: usize) -> usize {
         let arrived = self.tcp_read + tcp_queued as u64;
         let runs = self.runs.iter().take_while(|run| run.mark <= arrived);

@@ -1,34 +1,38 @@
-//! Regions that a peer writes directly. Each has a range of offsets, which its owner chooses and
-//! announces by writing it into a slot of the writer's table.
+//! The tables of *mappings*: regions that a peer writes directly, as with librdmacm's `riomap` and
+//! `riowrite`.
+//!
+//! A region's owner chooses a range of offsets for it, and announces that by writing into a slot of
+//! the writer's table.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use rsocket_verbs::RemoteAddress;
 
-use super::wire::{GRANT_BYTES, Grant};
-use super::{Hello, Message, Violation};
+use super::hello::{GRANT_BYTES, Grant, Hello};
+use super::message::{Message, Violation};
 
+/// The size of a slot: an offset, then an address, key and length.
 pub const MAPPING_BYTES: usize = 8 + GRANT_BYTES;
 
-/// One of no length stands for an empty slot.
+/// One mapped region. A length of zero stands for an empty slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
     pub offset: u64,
     pub len: u32,
     pub start: RemoteAddress,
-    /// `start` is its owner's staging ring, from which the owner copies each write.
+    /// Whether `start` is the owner's staging ring, from which the owner copies each write into the region.
     pub is_staged: bool,
 }
 
 impl Mapping {
-    /// How far into it `offset` lies.
+    /// How far into the region `offset` lies.
     #[inline]
     pub fn position_of(&self, offset: u64) -> Option<usize> {
         let position = offset.checked_sub(self.offset)?;
         (position < self.len.into()).then_some(position as usize)
     }
 
-    /// A slot is in the byte order of the table's owner.
+    /// Encodes a slot in the byte order of the table's owner.
     fn to_slot(self, big_endian: bool) -> [u8; MAPPING_BYTES] {
         let (start, len) = (self.start, self.len);
         let mut slot = [0; MAPPING_BYTES];
@@ -56,17 +60,18 @@ impl Mapping {
 #[derive(Debug)]
 pub struct Mappings {
     peer: Hello,
-    /// Ours, by their slot in the peer's table. Empty slots at the end are left out.
+    /// Our mappings, by their slot in the peer's table. Empty slots at the end are left out.
     own: Vec<Mapping>,
     /// Slots of `own` that the peer has not been told of, each at most once.
     changed: VecDeque<u16>,
     slots: u16,
-    /// The peer's, by their slot in our table. librdmacm never empties one, and the lowest counts.
+    /// The peer's mappings, by their slot in our table. librdmacm never empties a slot, and the
+    /// lowest that matches counts.
     targets: BTreeMap<u16, Mapping>,
 }
 
 impl Mappings {
-    /// Our table has `slots` slots.
+    /// `slots` is the size of our table, which the peer fills.
     pub fn new(slots: u16, peer: &Hello) -> Self {
         Self {
             peer: *peer,
@@ -82,6 +87,7 @@ impl Mappings {
         self.peer.mapping_slots
     }
 
+    /// Whether the peer can write through a staging ring, which librdmacm cannot.
     pub fn peer_stages(&self) -> bool {
         self.peer.stages
     }
@@ -91,14 +97,14 @@ impl Mappings {
         (slot < self.capacity()).then_some(slot)
     }
 
-    /// Whether one of ours has any of these offsets. They must not wrap.
+    /// Whether one of our mappings has any of these offsets, which must not wrap.
     pub fn overlaps(&self, offset: u64, len: u32) -> bool {
         let end = offset + u64::from(len);
         (self.own.iter())
             .any(|own| own.len > 0 && own.offset < end && offset < own.offset + u64::from(own.len))
     }
 
-    /// The slot of ours that has `offset`, and how far into it that lies.
+    /// The slot of our mapping that has `offset`, and how far into the region that lies.
     pub fn find_own(&self, offset: u64) -> Option<(u16, usize)> {
         (self.own.iter().zip(0..)).find_map(|(own, slot)| Some((slot, own.position_of(offset)?)))
     }
@@ -114,27 +120,19 @@ impl Mappings {
         }
     }
 
-    #[inline]
-    pub fn has_news(&self) -> bool {
-        !self.changed.is_empty()
-    }
-
-    /// The next write that tells the peer of a change. librdmacm reads its table as it needs it, and
-    /// never gives back the credit of a message about it, so it is sent none.
-    pub fn take_news(&mut self) -> Option<(RemoteAddress, [u8; MAPPING_BYTES], Option<Message>)> {
+    /// The next write that tells the peer of a change: its address, bytes and message. librdmacm is
+    /// sent no message, since it reads its table on demand and would never return the credit.
+    pub fn take_update(&mut self) -> Option<(RemoteAddress, [u8; MAPPING_BYTES], Option<Message>)> {
         let slot = self.changed.pop_front()?;
         let mapping = self.own[usize::from(slot)];
-        let to = (self.peer.words()).offset(u64::from(slot) * MAPPING_BYTES as u64);
+        let to = (self.peer.after_table()).offset(u64::from(slot) * MAPPING_BYTES as u64);
         let is_staged = mapping.is_staged;
-        let message = self
-            .peer
-            .stages
-            .then_some(Message::Mapping { slot, is_staged });
+        let message = (self.peer.stages).then_some(Message::Mapping { slot, is_staged });
         Some((to, mapping.to_slot(self.peer.big_endian), message))
     }
 
-    /// Takes the peer's news. `read_slot` reads our table.
-    pub fn learn(
+    /// Records a change that the peer has written into our table, which `read_slot` reads.
+    pub fn apply_update(
         &mut self,
         slot: u16,
         is_staged: bool,

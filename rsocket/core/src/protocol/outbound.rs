@@ -1,39 +1,45 @@
-//! The sending half: the peer's windows and credits.
+//! The sending half of a stream: spends the windows and credits that the peer has granted.
+//!
+//! The [parent module](super) defines the terms.
 
 use std::collections::VecDeque;
 
 use rsocket_verbs::RemoteAddress;
 
-use super::wire::{GRANT_BYTES, Grant, VALUE_BITS};
-use super::{Dialect, Gather, Hello, MAX_MESSAGE, Message, Refused, SLOTS, Transport, Violation};
+use super::gather::Gather;
+use super::hello::{GRANT_BYTES, Grant, Hello, SLOTS};
+use super::message::{Dialect, MAX_MESSAGE, Message, VALUE_BITS, Violation};
+use super::transport::{Refused, Transport};
 
-/// More than any reserve, and enough to leave the ring and return a few times.
+/// Credits count as low from here. It is more than any `reserve`, and enough to spill and mark a few times.
 const FEW_CREDITS: u16 = 16;
-/// Just over one small block.
+/// Room on a small ring counts as low below this, which is just over one small block.
 const LITTLE_ROOM: usize = 2 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum SendState {
     /// The next ring bytes need a mark.
+    #[default]
     OnTcp,
     OnRing,
     Shut,
     Ended,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outbound {
-    state: State,
+    state: SendState,
     windows: VecDeque<Grant>,
-    /// The sum of `windows`.
+    /// The total length of `windows`.
     room: usize,
-    /// The most room that there has been since the last small window, which the ring is sure to hold.
+    /// The most room that there has been since the last small window. The peer's ring holds at least that.
     capacity: usize,
     /// See [`Self::low_water_mark`].
     low_water_mark: usize,
     next_slot: usize,
-    /// Messages that took a credit, and the count at which credits run out. Both wrap.
+    /// How many messages have spent a credit. The count wraps.
     messages: u16,
+    /// The value of `messages` at which credits run out.
     limit: u16,
     max_credits: u16,
     /// Credits that data leaves unused. Beside TCP, one is kept for the spill. librdmacm posts no
@@ -46,26 +52,22 @@ pub struct Outbound {
 
 impl Outbound {
     pub(super) fn new(peer: &Hello) -> Self {
-        let native = peer.extension == Dialect::Native as u8;
-        let windows: VecDeque<_> = Some(peer.first_window)
-            .filter(|w| w.len > 0)
-            .into_iter()
-            .collect();
-        Self {
-            state: if native { State::OnRing } else { State::OnTcp },
+        let windows = VecDeque::from_iter(Some(peer.first_window).filter(|first| first.len > 0));
+        let mut outbound = Self {
             room: peer.first_window.len as usize,
-            capacity: 0,
             low_water_mark: 1,
             next_slot: windows.len(),
             windows,
-            messages: 0,
             limit: peer.credits,
             max_credits: peer.credits,
-            reserve: if native { (peer.credits / 2).min(8) } else { 1 },
-            is_native: native,
-            sent: 0,
-            data_messages: 0,
+            reserve: 1,
+            is_native: peer.extension == Dialect::Native as u8,
+            ..Self::default()
+        };
+        if outbound.is_native {
+            (outbound.state, outbound.reserve) = (SendState::OnRing, (peer.credits / 2).min(8));
         }
+        outbound
     }
 
     /// Bytes sent on the ring.
@@ -74,7 +76,7 @@ impl Outbound {
         self.sent
     }
 
-    /// How many messages those bytes took. It wraps.
+    /// How many data messages have been sent. The count wraps.
     pub fn data_messages(&self) -> u32 {
         self.data_messages
     }
@@ -87,13 +89,13 @@ impl Outbound {
 
     #[inline]
     pub fn is_open(&self) -> bool {
-        matches!(self.state, State::OnRing | State::OnTcp)
+        matches!(self.state, SendState::OnRing | SendState::OnTcp)
     }
 
     /// Whether [`Self::mark`] must come before the next [`Self::send`].
     #[inline]
     pub fn needs_mark(&self) -> bool {
-        self.state == State::OnTcp
+        self.state == SendState::OnTcp
     }
 
     /// How much the next message can carry.
@@ -123,9 +125,21 @@ impl Outbound {
     }
 
     /// Whether `len` more bytes would leave few credits, or little of a small ring.
-    pub fn is_nearly_spent(&self, len: usize) -> bool {
+    pub fn is_running_low(&self, len: usize) -> bool {
         self.credits() <= FEW_CREDITS
             || !self.is_ring_large() && self.room.saturating_sub(len) < LITTLE_ROOM
+    }
+
+    /// The free bytes in the peer's windows, credits aside.
+    #[inline]
+    pub fn window_bytes(&self) -> usize {
+        self.room
+    }
+
+    /// Whether so many credits are spent that any peer, once it has read, is sure to return some.
+    #[inline]
+    pub fn is_short_of_credits(&self) -> bool {
+        self.credits() < self.max_credits / 8
     }
 
     #[inline]
@@ -136,25 +150,25 @@ impl Outbound {
     #[inline]
     pub fn has_credit(&self) -> bool {
         let credits_needed = match self.state {
-            State::OnRing => 1,
-            State::OnTcp => 3,
-            State::Shut | State::Ended => return false,
+            SendState::OnRing => 1,
+            SendState::OnTcp => 3,
+            SendState::Shut | SendState::Ended => return false,
         };
         self.credits() >= credits_needed + self.reserve
     }
 
-    /// For a message that the caller posts itself.
+    /// Spends a credit, for a message that the caller posts itself.
     #[inline]
     pub fn spend_credit(&mut self) {
         self.messages = self.messages.wrapping_add(1);
     }
 
-    /// How many credits have been spent. It wraps.
+    /// How many credits have been spent. The count wraps.
     pub fn messages(&self) -> u16 {
         self.messages
     }
 
-    /// How many of those messages the peer is known to have handled.
+    /// How many of [`Self::messages`] the peer is known to have handled.
     pub fn handled(&self) -> u16 {
         self.limit.wrapping_sub(self.max_credits)
     }
@@ -207,12 +221,9 @@ impl Outbound {
         read_slot: impl FnOnce(usize) -> [u8; GRANT_BYTES],
     ) -> Result<(), Violation> {
         let window = Grant::from_slot(read_slot(self.next_slot));
-        let held = self.windows.len();
-        if window.len == 0 || held >= SLOTS as usize {
-            return Err(Violation::BadWindow {
-                bytes: window.len,
-                held,
-            });
+        let (bytes, held) = (window.len, self.windows.len());
+        if bytes == 0 || held >= SLOTS as usize {
+            return Err(Violation::BadWindow { bytes, held });
         }
         self.next_slot = (self.next_slot + 1) % SLOTS as usize;
         self.room += window.len as usize;
@@ -224,18 +235,16 @@ impl Outbound {
         Ok(())
     }
 
-    /// The usual message, which fits in the first window with room and credits to spare. It sends
-    /// all of `bytes`, or returns false.
+    /// The fast path, for a message that fits in the first window with room and credits to spare.
+    /// Sends all of `bytes`, or nothing and returns false.
     #[inline(always)]
     pub fn send_short(
         &mut self,
         bytes: &[u8],
         transport: &mut impl Transport,
     ) -> Result<bool, Refused> {
-        let (len, may_send) = (
-            bytes.len(),
-            self.state == State::OnRing && self.credits() > FEW_CREDITS,
-        );
+        let len = bytes.len();
+        let may_send = self.state == SendState::OnRing && self.credits() > FEW_CREDITS;
         let fits = |window: &&mut Grant| {
             may_send
                 && len < window.len as usize
@@ -248,7 +257,7 @@ impl Outbound {
         (window.start, window.len) = (to.offset(len as u64), window.len - len as u32);
         transport
             .write(to, bytes, Some(Message::Data { bytes: len as u32 }))
-            .inspect_err(|_| self.state = State::Ended)?;
+            .inspect_err(|_| self.state = SendState::Ended)?;
         self.count_message(len);
         Ok(true)
     }
@@ -293,100 +302,102 @@ impl Outbound {
         }
         let (mut rest, mut left) = (*data, len);
         while let (Some(window), 1..) = (self.windows.front(), left) {
-            let (to, part) = (
-                window.start,
-                rest.take(left.min(window.len as usize).min(MAX_MESSAGE)),
-            );
+            let to = window.start;
+            let part = rest.take(left.min(window.len as usize).min(MAX_MESSAGE));
             self.fill_window(part.len());
             left -= part.len();
             let message = (left == 0).then_some(Message::Data { bytes: len as u32 });
             transport
                 .write(to, part, message)
-                .inspect_err(|_| self.state = State::Ended)?;
+                .inspect_err(|_| self.state = SendState::Ended)?;
         }
         *data = rest;
         self.count_message(len);
         Ok(len)
     }
 
-    /// Returns to the ring, after `tcp_bytes` in all on TCP. Does nothing without room.
+    /// Sends a mark, which moves the stream onto the ring after `tcp_bytes` in all on TCP. Does
+    /// nothing without room.
     pub fn mark(&mut self, tcp_bytes: u64, transport: &mut impl Transport) -> Result<(), Refused> {
         if !self.needs_mark() || self.room() == 0 || !transport.is_ready() {
             return Ok(());
         }
         self.messages = self.messages.wrapping_add(2);
-        self.announce(
-            Message::MarkHigh((tcp_bytes >> VALUE_BITS) as u32),
-            State::OnTcp,
-            transport,
-        )?;
+        let high = Message::MarkHigh((tcp_bytes >> VALUE_BITS) as u32);
+        self.post_control(high, transport)?;
         rsocket_sys::fault_point!("mark.half_sent");
-        self.announce(Message::MarkLow(tcp_bytes as u32), State::OnRing, transport)
+        self.post_control(Message::MarkLow(tcp_bytes as u32), transport)
     }
 
-    /// Leaves the ring. On a device that is not synchronous, earlier writes must complete before
-    /// any byte goes to TCP, or that byte could overtake their mark.
+    /// Moves the stream to TCP, and tells the reader that its ring was too small. On a NIC, earlier
+    /// writes must complete before any byte goes to TCP, or that byte could overtake their mark.
     pub fn spill(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
         self.leave_ring(Message::Spill, transport)
     }
 
-    /// As [`Self::spill`], for bytes that the ring has room for.
+    /// As [`Self::spill`], but does not ask for a larger ring.
     pub fn detour(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
         self.leave_ring(Message::Detour, transport)
     }
 
     fn leave_ring(&mut self, why: Message, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.state != State::OnRing || self.is_native {
+        if self.state != SendState::OnRing || self.is_native {
             return Ok(());
         }
         self.spend_credit();
-        self.announce(why, State::OnTcp, transport)
+        self.post_control(why, transport)
     }
 
-    /// As [`Self::spill`], after an urgent byte at this TCP offset. Once off the ring it needs a credit to spare.
+    /// As [`Self::spill`], and reports an urgent byte at this TCP offset. If the stream is on TCP
+    /// already, the report is sent only with a credit to spare.
     pub fn urgent(&mut self, offset: u64, transport: &mut impl Transport) -> Result<(), Refused> {
         let has_spare_credit = self.is_open() && self.limit != self.messages;
-        if self.state != State::OnRing && !(has_spare_credit && transport.is_ready()) {
+        if self.state != SendState::OnRing && !(has_spare_credit && transport.is_ready()) {
             return Ok(());
         }
         self.spend_credit();
-        self.announce(Message::Urgent(offset as u32), State::OnTcp, transport)
+        self.post_control(Message::Urgent(offset as u32), transport)
     }
 
     pub fn shutdown(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
         if !self.is_open() {
             return Ok(());
         }
-        self.announce(Message::Shutdown, State::Shut, transport)
+        self.post_control(Message::Shutdown, transport)
     }
 
-    /// Says that this end has left both rings.
+    /// Sends the close message, which says that this end has left both rings for good.
     pub fn end(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.state == State::Ended {
+        if self.state == SendState::Ended {
             return Ok(());
         }
-        let farewell = if self.is_native {
-            Message::Disconnect
-        } else {
-            Message::End
-        };
-        self.announce(farewell, State::Ended, transport)
+        match self.is_native {
+            true => self.post_control(Message::Disconnect, transport),
+            false => self.post_control(Message::End, transport),
+        }
     }
 
-    /// Sends nothing more. The caller says the farewell.
+    /// Stops sending, for a caller that posts the close message itself.
     pub fn close(&mut self) {
-        self.state = State::Ended;
+        self.state = SendState::Ended;
     }
 
+    /// Posts a message with no bytes, and enters the state that follows it.
     #[inline(never)]
-    fn announce(
+    fn post_control(
         &mut self,
         message: Message,
-        next: State,
+
         transport: &mut impl Transport,
     ) -> Result<(), Refused> {
         let written = transport.write(RemoteAddress::default(), &[], Some(message));
-        self.state = if written.is_ok() { next } else { State::Ended };
+        self.state = match message {
+            _ if written.is_err() => SendState::Ended,
+            Message::End | Message::Disconnect => SendState::Ended,
+            Message::Shutdown => SendState::Shut,
+            Message::MarkLow(_) => SendState::OnRing,
+            _ => SendState::OnTcp,
+        };
         written
     }
 }

@@ -1,26 +1,27 @@
-//! The receive ring, as blocks that are offered, filled and read in one order.
+//! The bookkeeping of a receive ring: blocks that are offered to the sender as windows, filled by it,
+//! and read, all in one order. It deals in offsets, and never touches the memory.
 //!
-//! A connection starts on a few small blocks, so that thousands of them touch little memory and
-//! stay in cache. The large blocks behind those are offered only for bulk traffic.
+//! A connection starts on a few small blocks, so that thousands of connections touch little memory
+//! and stay in cache. The large blocks, at higher offsets, are offered only for heavy traffic.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Violation;
+use super::message::Violation;
 
 /// The sizes of a ring. Only the count of large blocks may be zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Geometry {
     pub small_block: usize,
     pub small_blocks: usize,
     pub large_block: usize,
     pub large_blocks: usize,
-    /// At least 8.
+    /// How many messages the sender may have outstanding. At least 8.
     pub credits: u16,
 }
 
 impl Geometry {
-    /// On shared memory, the small blocks and the queues just fill three pages.
+    /// For a stream beside TCP. On shared memory, the small blocks and the queues just fill three pages.
     pub const DEFAULT: Self = Self {
         small_block: 1856,
         small_blocks: 4,
@@ -29,7 +30,7 @@ impl Geometry {
         credits: 480,
     };
 
-    /// With no TCP to spill to, a sender needs a large window from the start.
+    /// For a native stream, which has no TCP to spill to and so needs large windows from the start.
     pub const NATIVE: Self = Self {
         small_block: 128 << 10,
         small_blocks: 4,
@@ -42,7 +43,7 @@ impl Geometry {
     }
 
     /// More unread bytes than this show that the small blocks are too small.
-    pub const fn crowd(&self) -> usize {
+    pub const fn growth_threshold(&self) -> usize {
         (self.small_bytes() / 2).next_power_of_two()
     }
 
@@ -56,59 +57,46 @@ impl Geometry {
 }
 
 /// Blocks of one size, used in turn.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Pool {
     start: usize,
     block: usize,
     count: usize,
     next: usize,
-    free: usize,
+    in_use: usize,
 }
 
 impl Pool {
-    fn new(start: usize, block: usize, count: usize) -> Self {
-        Self {
-            start,
-            block,
-            count,
-            next: 0,
-            free: count,
-        }
-    }
-
     fn take(&mut self) -> Option<Range<usize>> {
-        self.free = self.free.checked_sub(1)?;
+        if self.in_use == self.count {
+            return None;
+        }
         let start = self.start + self.next * self.block;
-        self.next = (self.next + 1) % self.count;
+        (self.next, self.in_use) = ((self.next + 1) % self.count, self.in_use + 1);
         Some(start..start + self.block)
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Ring {
     small: Pool,
     large: Pool,
-    pub bulk: bool,
+    /// Whether new windows come from the large blocks.
+    pub is_large: bool,
     /// The parts of the offered blocks that have not been read, oldest first.
     offered: VecDeque<Range<usize>>,
+    /// Offered bytes that the sender has yet to write.
     unfilled: usize,
     unread: usize,
 }
 
 impl Ring {
     pub fn new(geometry: &Geometry) -> Self {
-        Self {
-            small: Pool::new(0, geometry.small_block, geometry.small_blocks),
-            large: Pool::new(
-                geometry.small_bytes(),
-                geometry.large_block,
-                geometry.large_blocks,
-            ),
-            bulk: false,
-            offered: VecDeque::new(),
-            unfilled: 0,
-            unread: 0,
-        }
+        let mut ring = Self::default();
+        (ring.small.block, ring.small.count) = (geometry.small_block, geometry.small_blocks);
+        (ring.large.block, ring.large.count) = (geometry.large_block, geometry.large_blocks);
+        ring.large.start = geometry.small_bytes();
+        ring
     }
 
     #[inline]
@@ -116,24 +104,22 @@ impl Ring {
         self.unread
     }
 
-    /// Every window that was offered has been filled.
+    /// Whether every window that was offered has been filled.
     #[inline]
     pub fn is_full(&self) -> bool {
         self.unfilled == 0
     }
 
-    /// The next block to grant, if one is free and the sender's table of `slots` has room.
+    /// Takes the next block to grant, if one is free and the sender's table of `slots` has room.
     #[inline]
     pub fn offer(&mut self, slots: usize) -> Option<Range<usize>> {
         if self.offered.len() >= slots && self.windows_held() >= slots {
             return None;
         }
-        let block = if self.bulk {
-            &mut self.large
-        } else {
-            &mut self.small
-        }
-        .take()?;
+        let block = match self.is_large {
+            true => self.large.take()?,
+            false => self.small.take()?,
+        };
         self.unfilled += block.len();
         self.offered.push_back(block.clone());
         Some(block)
@@ -160,7 +146,7 @@ impl Ring {
         Ok(())
     }
 
-    /// Unread bytes that lie together, after the first `skip`. Empty if there are no more.
+    /// The contiguous unread bytes that follow the first `skip`. Empty if there are no more.
     #[inline(always)]
     pub fn readable(&self, mut skip: usize) -> Range<usize> {
         if let (0, Some(block)) = (skip, self.offered.front()) {
@@ -182,7 +168,7 @@ impl Ring {
         self.offered.front().map(|block| block.start)
     }
 
-    /// Returns whether that freed a block.
+    /// Records that `bytes` were read, and returns whether that freed a block.
     #[inline(always)]
     pub fn consume(&mut self, bytes: usize) -> bool {
         match self.offered.front_mut() {
@@ -204,13 +190,10 @@ impl Ring {
             block.start += part;
             left -= part;
             if block.start == block.end {
-                let is_small = block.end <= self.large.start;
-                if is_small {
-                    &mut self.small
-                } else {
-                    &mut self.large
+                match block.end <= self.large.start {
+                    true => self.small.in_use -= 1,
+                    false => self.large.in_use -= 1,
                 }
-                .free += 1;
                 self.offered.pop_front();
                 freed = true;
             }

@@ -1,11 +1,15 @@
-//! The staging ring, which carries writes to memory that the peer cannot reach.
+//! Positions in the *staging ring*, which carries writes to a [mapped region](super::Mapping) that
+//! the writer cannot reach. On shared memory that is any region in its owner's private memory. The
+//! owner copies each write out.
 //!
-//! A record is the offset that it is for, little-endian, and then the bytes. Records never wrap, so
-//! both ends work out where each lies from the lengths alone. Credits say when one has been copied.
+//! A record is the destination's offset, little-endian, and then the bytes. Records never wrap, so
+//! both ends work out where each lies from the lengths alone. The return of a record's credit shows
+//! that it has been copied.
 
 use std::collections::VecDeque;
 
-use super::{MAX_MESSAGE, Message, Outbound, Violation};
+use super::message::{MAX_MESSAGE, Message, Violation};
+use super::outbound::Outbound;
 
 pub const STAGING_BYTES: usize = 256 << 10;
 pub const STAGING_HEADER: usize = 8;
@@ -32,7 +36,8 @@ pub struct StagingWriter {
 }
 
 impl StagingWriter {
-    /// Call it whenever credits may have come, so that no count here falls a whole lap behind.
+    /// Frees the records whose credits have come back. Call this whenever credits may have arrived,
+    /// so that the 16-bit counts cannot wrap past a record.
     pub fn release(&mut self, outbound: &Outbound) {
         let age = |count: u16| outbound.messages().wrapping_sub(count);
         let is_handled = |&mut (_, before): &mut (u64, u16)| age(before) > age(outbound.handled());
@@ -61,7 +66,7 @@ pub struct StagingReader {
 }
 
 impl StagingReader {
-    /// The place of the record that a message has announced.
+    /// Advances past the record that a message has announced, and returns its place in the ring.
     pub fn next(&mut self, bytes: u32) -> Result<usize, Violation> {
         if bytes as usize > MAX_MESSAGE {
             return Err(Violation::OutOfTurn(Message::Staged { bytes }));
@@ -69,7 +74,8 @@ impl StagingReader {
         Ok(advance(&mut self.end, bytes as usize))
     }
 
-    /// Whether the writer should now get its credits back, so that it never waits on an empty ring.
+    /// Returns true once for each quarter of the ring. Credits go back then, so that the writer never
+    /// waits on an empty ring.
     pub fn take_due(&mut self) -> bool {
         let is_due = self.end - self.reported >= RING / 4;
         if is_due {

@@ -60,7 +60,9 @@ macro_rules! case {
     };
 }
 
-pub(crate) use {case, on_providers, on_tcp};
+pub(crate) use case;
+pub(crate) use on_providers;
+pub(crate) use on_tcp;
 
 pub fn run(carrier: &str, path: &str, body: fn()) {
     if env::var_os(CASE).is_some() {
@@ -97,6 +99,15 @@ pub fn carrier() -> String {
 
 pub fn is_on_device() -> bool {
     !["tcp", "shm"].contains(&carrier().as_str())
+}
+
+/// Checks the read that meets a killed peer. Only on one host is its stream known to be whole.
+#[track_caller]
+pub fn assert_killed(read: io::Result<usize>) {
+    match is_on_device() {
+        true => assert_eq!(kind(read), ErrorKind::ConnectionReset),
+        false => assert_eq!(read.unwrap(), 0),
+    }
 }
 
 /// A count for this host's own processor, or a smaller one for an emulated device.

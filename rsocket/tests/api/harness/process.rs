@@ -96,9 +96,10 @@ pub fn blocked<'scope, T: Send + 'scope>(
 /// Runs `work` while the service thread is stuck. Its regular rounds would hide a lost wake-up,
 /// which now hangs. No connection can be made meanwhile.
 pub fn without_service<T>(work: impl FnOnce() -> T) -> T {
-    use rsocket_core::engine::native::{Handle, Options};
+    use rsocket_core::engine::api::SocketHandle;
+    use rsocket_core::engine::native::Options;
     let providers = rsocket_core::config::settings::Settings::providers_from_env().unwrap();
-    let decoy = Handle::new(Options::new(providers)).unwrap();
+    let decoy = SocketHandle::new(Options::new(providers)).unwrap();
     let mut held = decoy.lock().unwrap();
     held.bind(super::any_port()).unwrap();
     // This calls the service, which then waits for the lock.

@@ -103,6 +103,27 @@ fn a_drop_delivers_every_byte_first() {
     );
 }
 
+fn the_first_write_after_the_peers_drop_succeeds() {
+    let (mut client, server) = pair();
+    drop(server);
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    assert_eq!(client.write(b"lost").unwrap(), 4);
+    assert_eq!(
+        eventually(|| client.take_error().unwrap()).kind(),
+        BrokenPipe
+    );
+    assert_eq!(kind(client.write(b"!")), BrokenPipe);
+}
+
+fn tiny_writes_to_an_idle_reader_all_come_before_the_end() {
+    let ((mut client, server), total) = (pair(), scaled(20_000, 2000));
+    for byte in pattern::bytes(0, total) {
+        client.write_all(&[byte]).unwrap();
+    }
+    drop(client);
+    assert_eq!(pattern::receive(&server), total);
+}
+
 fn a_drop_with_unread_bytes_resets_once() {
     let (mut client, server) = pair();
     client.write_all(b"unread").unwrap();
@@ -180,6 +201,8 @@ cases! {
         either_ends_shutdown_wakes_every_reader,
         a_shutdown_wakes_every_writer,
         a_drop_delivers_every_byte_first,
+        the_first_write_after_the_peers_drop_succeeds,
+        tiny_writes_to_an_idle_reader_all_come_before_the_end,
         take_error_takes_a_reset,
         a_reset_wakes_a_writer,
         a_stream_that_both_ends_have_shut_is_no_longer_connected,

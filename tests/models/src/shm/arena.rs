@@ -1,4 +1,4 @@
-//! An arena that is a few of loom's words, and has no regions.
+//! A fake of the `shm` provider's shared mapping: a few of loom's atomic words, with no memory regions.
 
 use std::cell::RefCell;
 use std::sync::Arc;

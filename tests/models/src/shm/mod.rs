@@ -1,4 +1,4 @@
-//! The two sides of an inbox.
+//! The `shm` provider's sender and receiver, compiled over loom's atomics.
 
 pub mod arena;
 #[path = "../../../../providers/src/shm/inbox.rs"]
@@ -7,9 +7,6 @@ pub mod inbox;
 pub mod receiver;
 #[path = "../../../../providers/src/shm/sender.rs"]
 pub mod sender;
-
-const MAX_REQUESTS: u32 = 7;
-const MAX_SEGMENTS: u32 = 1;
 
 pub mod domain {
     use std::sync::Arc;
@@ -55,13 +52,13 @@ pub mod channel {
 }
 
 /// No model sends bytes this way: they are words of its own, which loom can see.
-mod bulk {
-    pub const LARGE: usize = 1 << 20;
+mod large_write {
+    pub const MIN_BYTES: usize = 1 << 20;
 
     #[derive(Default)]
-    pub struct BulkWriter {}
+    pub struct LargeWriter {}
 
-    impl BulkWriter {
+    impl LargeWriter {
         pub fn write(&mut self, _to: rsocket_verbs::Window<'_>, _bytes: &[u8]) -> Option<()> {
             None
         }

@@ -1,13 +1,15 @@
 //! Address families and ways to connect; sockets that are not TCP pass through.
 
-use crate::connection::{ANY_PORT, Listener, SOON, Steps, connect, through_card};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use libc::*;
+use rsocket_tests::sys::{Fd, WaitCall};
+
+use crate::connection::{ANY_PORT, Listener, SOON, Steps, connect, through_nic};
 use crate::lane::{
     Lane, PING, WARM_UP_ROUND_TRIPS, before_and_after_upgrade, round_trip, upgraded_pair,
 };
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::{Fd, WaitCall};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 fn upgrades(listen_on: impl Into<IpAddr>, connect_to: impl Into<IpAddr>) {
     let address = SocketAddr::new(listen_on.into(), 0);
@@ -17,7 +19,7 @@ fn upgrades(listen_on: impl Into<IpAddr>, connect_to: impl Into<IpAddr>) {
             .setsockopt(IPPROTO_IPV6, IPV6_V6ONLY, 0)
             .expect("IPV6_V6ONLY");
     }
-    if address.ip().is_unspecified() && !through_card() {
+    if address.ip().is_unspecified() && !through_nic() {
         // Keeps the wildcard from listening beyond loopback.
         socket
             .setsockopt(SOL_SOCKET, SO_BINDTODEVICE, *b"lo\0")
@@ -33,31 +35,38 @@ fn upgrades(listen_on: impl Into<IpAddr>, connect_to: impl Into<IpAddr>) {
     observe!(server.getpeername().expect("getpeername").ip());
 }
 
-pub fn ipv4_upgrades() {
+#[scenario]
+fn ipv4_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST);
 }
 
-pub fn ipv4_upgrades_between_two_loopback_addresses() {
+#[scenario(not_on_nic = "the scenario is about loopback itself")]
+fn ipv4_upgrades_between_two_loopback_addresses() {
     upgrades([127, 0, 0, 2], [127, 0, 0, 2]);
 }
 
-pub fn ipv6_upgrades() {
+#[scenario(nic_sample)]
+fn ipv6_upgrades() {
     upgrades(Ipv6Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
 }
 
-pub fn an_ipv4_client_of_a_dual_stack_listener_upgrades() {
+#[scenario]
+fn an_ipv4_client_of_a_dual_stack_listener_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), Ipv4Addr::LOCALHOST);
 }
 
-pub fn an_ipv4_client_of_a_wildcard_listener_upgrades() {
+#[scenario]
+fn an_ipv4_client_of_a_wildcard_listener_upgrades() {
     upgrades(Ipv6Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
 }
 
-pub fn a_dual_stack_client_of_an_ipv4_listener_upgrades() {
+#[scenario]
+fn a_dual_stack_client_of_an_ipv4_listener_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST.to_ipv6_mapped());
 }
 
-pub fn bytes_sent_before_accept_come_first() {
+#[scenario]
+fn bytes_sent_before_accept_come_first() {
     let listener = Listener::open();
     let client = connect(listener.address);
     (0..WARM_UP_ROUND_TRIPS).for_each(|_| client.put(PING));
@@ -68,7 +77,8 @@ pub fn bytes_sent_before_accept_come_first() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn a_refused_connect_reports_its_error_once() {
+#[scenario]
+fn a_refused_connect_reports_its_error_once() {
     let _bystanders = upgraded_pair();
     let not_listening = Fd::socket_for(ANY_PORT, SOCK_STREAM);
     not_listening.bind(ANY_PORT).expect("bind");
@@ -83,7 +93,8 @@ pub fn a_refused_connect_reports_its_error_once() {
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
 }
 
-pub fn a_connected_socket_ignores_and_reports_no_address() {
+#[scenario]
+fn a_connected_socket_ignores_and_reports_no_address() {
     before_and_after_upgrade(|client, server| {
         let address = client.getpeername().expect("getpeername");
         expect!(client.sendto(b"hello", address), Ok(5));
@@ -91,7 +102,8 @@ pub fn a_connected_socket_ignores_and_reports_no_address() {
     });
 }
 
-pub fn udp_passes_through() {
+#[scenario]
+fn udp_passes_through() {
     let _bystanders = upgraded_pair();
     let [sender, receiver] = [(); 2].map(|()| Fd::socket_for(ANY_PORT, SOCK_DGRAM));
     receiver.bind(ANY_PORT).expect("bind");
@@ -115,7 +127,8 @@ pub fn udp_passes_through() {
     );
 }
 
-pub fn unix_sockets_pass_through() {
+#[scenario]
+fn unix_sockets_pass_through() {
     let _bystanders = upgraded_pair();
     let (left, right) = Fd::unix_pair();
     (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip(&left, &right));

@@ -1,5 +1,9 @@
 //! The calls that move data, and their flags.
 
+use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use rsocket_tests::Random;
+use rsocket_tests::sys::{Errno, RecvCall, SendCall, WaitCall};
+
 use crate::connection::{SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share};
 use crate::pattern::{MIB, pattern};
@@ -7,11 +11,9 @@ use crate::peer::{echo, forked_client};
 use crate::sleeper::while_asleep;
 use crate::stages::{at_every_stage, scaled};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
-use rsocket_tests::Random;
-use rsocket_tests::sys::{Errno, RecvCall, SendCall, WaitCall};
 
-pub fn every_send_call_reaches_every_recv_call() {
+#[scenario(nic_sample)]
+fn every_send_call_reaches_every_recv_call() {
     before_and_after_upgrade(|client, server| {
         for send in SendCall::ALL {
             for recv in RecvCall::ALL {
@@ -30,7 +32,8 @@ pub fn every_send_call_reaches_every_recv_call() {
     });
 }
 
-pub fn empty_buffers_move_nothing() {
+#[scenario]
+fn empty_buffers_move_nothing() {
     at_every_stage(|client, server| {
         expect!(
             SendCall::ALL.map(|call| client.send_by(call, b"")),
@@ -47,7 +50,8 @@ pub fn empty_buffers_move_nothing() {
     });
 }
 
-pub fn message_batches_cut_the_stream_by_their_buffers() {
+#[scenario]
+fn message_batches_cut_the_stream_by_their_buffers() {
     at_every_stage(|client, server| {
         let mut buffer = [b'.'; 16];
         expect!(
@@ -67,7 +71,8 @@ pub fn message_batches_cut_the_stream_by_their_buffers() {
     });
 }
 
-pub fn peek_leaves_the_bytes_unread() {
+#[scenario]
+fn peek_leaves_the_bytes_unread() {
     at_every_stage(|client, server| {
         client.deliver(server, "one ");
         client.deliver(server, "two");
@@ -80,7 +85,8 @@ pub fn peek_leaves_the_bytes_unread() {
     });
 }
 
-pub fn waitall_waits_for_the_rest_or_the_end() {
+#[scenario]
+fn waitall_waits_for_the_rest_or_the_end() {
     before_and_after_upgrade(|client, server| {
         let recv_eight = || server.recv_text(8, MSG_WAITALL);
         client.deliver(server, "half");
@@ -98,7 +104,8 @@ pub fn waitall_waits_for_the_rest_or_the_end() {
     });
 }
 
-pub fn trunc_discards_without_copying() {
+#[scenario]
+fn trunc_discards_without_copying() {
     at_every_stage(|client, server| {
         let mut buffer = *b"....";
         client.deliver(server, "dropkept");
@@ -108,7 +115,8 @@ pub fn trunc_discards_without_copying() {
     });
 }
 
-pub fn more_joins_the_next_send() {
+#[scenario]
+fn more_joins_the_next_send() {
     at_every_stage(|client, server| {
         expect!(client.send(b"head ", MSG_MORE), Ok(5));
         client.put("body");
@@ -117,7 +125,8 @@ pub fn more_joins_the_next_send() {
 }
 
 /// Programs do rely on this, and the sizes walk over the ring's end many times.
-pub fn small_writes_arrive_whole() {
+#[scenario]
+fn small_writes_arrive_whole() {
     let (server, client) = forked_client(|socket| echo(&socket));
     Lane::Ring.prove_with_echo(&server);
     let mut random = Random(0);
@@ -141,7 +150,8 @@ pub fn small_writes_arrive_whole() {
     expect!(client.wait().code(), Some(0));
 }
 
-pub fn success_leaves_errno_alone() {
+#[scenario]
+fn success_leaves_errno_alone() {
     const MARK: Errno = Errno(libc::EDOM);
     let (client, server) = fresh_pair();
     let mut random = Random(0);
@@ -171,7 +181,8 @@ pub fn success_leaves_errno_alone() {
     expect!(Errno::current(), MARK);
 }
 
-pub fn formatted_output_joins_the_stream() {
+#[scenario]
+fn formatted_output_joins_the_stream() {
     at_every_stage(|client, server| {
         client.put("before, ");
         expect!(client.dprintf(c"answer", 42), Ok(9));

@@ -1,16 +1,18 @@
 //! A close or a shutdown while another thread is in a call on the same socket.
 
+use std::mem::ManuallyDrop;
+use std::sync::Barrier;
+use std::thread;
+
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, SendCall};
+
 use crate::connection::{Listener, Steps, connect, fresh_pair};
 use crate::lane::{Lane, PING, upgraded_pair};
 use crate::pattern::{KIB, pattern};
 use crate::peer::{echo, stop_echo};
 use crate::sleeper::{wait_until_asleep, while_asleep};
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, SendCall};
-use std::mem::ManuallyDrop;
-use std::sync::Barrier;
-use std::thread;
 
 /// Runs `call` on a descriptor that is closed under it, and then `wake`.
 fn closed_under<T: Send>(socket: Fd, call: impl FnOnce(&Fd) -> T + Send, wake: impl FnOnce()) -> T {
@@ -30,7 +32,8 @@ fn before_and_after(body: impl Fn(Fd, Fd)) {
     }
 }
 
-pub fn a_blocked_recv_keeps_the_connection_open() {
+#[scenario]
+fn a_blocked_recv_keeps_the_connection_open() {
     before_and_after(|client, server| {
         let send = || {
             expect!(client.recv_text(8, MSG_DONTWAIT), fails(EAGAIN));
@@ -42,7 +45,8 @@ pub fn a_blocked_recv_keeps_the_connection_open() {
     });
 }
 
-pub fn a_blocked_recv_keeps_what_it_has_and_waits_for_all() {
+#[scenario]
+fn a_blocked_recv_keeps_what_it_has_and_waits_for_all() {
     before_and_after(|client, server| {
         client.deliver(&server, "half");
         let recv_all = |server: &Fd| server.recv_text(8, MSG_WAITALL);
@@ -51,14 +55,16 @@ pub fn a_blocked_recv_keeps_what_it_has_and_waits_for_all() {
     });
 }
 
-pub fn a_blocked_recv_sees_the_peer_close() {
+#[scenario(nic_sample)]
+fn a_blocked_recv_sees_the_peer_close() {
     before_and_after(|client, server| {
         let received = closed_under(server, |server| server.recv_text(8, 0), || drop(client));
         expect!(received, text(""));
     });
 }
 
-pub fn a_blocked_recv_never_reads_its_numbers_next_owner() {
+#[scenario]
+fn a_blocked_recv_never_reads_its_fds_next_owner() {
     before_and_after(|client, server| {
         let (number, (reader, writer)) = (server.number(), Fd::pipe());
         let mut successor = None;
@@ -75,7 +81,8 @@ pub fn a_blocked_recv_never_reads_its_numbers_next_owner() {
     });
 }
 
-pub fn a_blocked_recv_outlasts_dup2_onto_its_number() {
+#[scenario]
+fn a_blocked_recv_outlasts_dup2_onto_its_fd() {
     before_and_after(|client, server| {
         let replace_then_send = |thread| {
             Fd::pipe().0.dup2(server.number()).expect("dup2").leak();
@@ -88,7 +95,8 @@ pub fn a_blocked_recv_outlasts_dup2_onto_its_number() {
     });
 }
 
-pub fn a_blocked_send_finishes_before_end_of_file() {
+#[scenario]
+fn a_blocked_send_finishes_before_end_of_file() {
     let (client, server) = upgraded_pair();
     let (unread, last) = (client.fill(), pattern(0, 1000 * KIB));
     let read_all = || {
@@ -100,7 +108,8 @@ pub fn a_blocked_send_finishes_before_end_of_file() {
     expect!(server.recv_text(8, 0), text(""));
 }
 
-pub fn shutdown_ends_a_blocked_send() {
+#[scenario]
+fn shutdown_ends_a_blocked_send() {
     let (client, server) = upgraded_pair();
     let (unread, last) = (client.fill(), pattern(0, 1000 * KIB));
     let shut = |_| client.shutdown(SHUT_WR).expect("shutdown");
@@ -116,7 +125,8 @@ pub fn shutdown_ends_a_blocked_send() {
 }
 
 /// Each round takes more round trips than the last, so closes meet every step of the upgrade.
-pub fn eight_threads_close_as_their_server_does() {
+#[scenario]
+fn eight_threads_close_as_their_server_does() {
     const THREADS: usize = 8;
     let listener = Listener::open();
     for round in 0..10 {

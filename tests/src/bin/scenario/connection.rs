@@ -1,41 +1,42 @@
 //! Making connections on this host, and the small steps that scenarios take on them.
 
-use libc::{EAGAIN, MSG_DONTWAIT, MSG_NOSIGNAL, c_int};
-use rsocket_tests::sys::{Errno, Fd, Result};
-use rsocket_tests::{CARD_ADDRESS, CARD_ADDRESS6, PATIENCE, wait_until};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
 use std::time::Duration;
+
+use libc::{EAGAIN, MSG_DONTWAIT, MSG_NOSIGNAL, c_int};
+use rsocket_tests::sys::{Errno, Fd, Result};
+use rsocket_tests::{NIC_ADDRESS, NIC_ADDRESS6, TIMEOUT, wait_until};
 
 pub const ANY_PORT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
 
 /// The time-out of a wait that is expected to end early.
-pub const SOON: c_int = PATIENCE.as_millis() as c_int;
+pub const SOON: c_int = TIMEOUT.as_millis() as c_int;
 
 /// The time-out of a wait that is expected to run out.
 pub const BRIEFLY: c_int = 20;
 
 pub const FOREVER: c_int = -1;
 
-/// Whether connections are made on an RDMA card's address, and not on loopback.
-pub fn through_card() -> bool {
-    std::env::var_os(CARD_ADDRESS).is_some()
+/// Whether connections are made on an RDMA NIC's address, and not on loopback.
+pub fn through_nic() -> bool {
+    std::env::var_os(NIC_ADDRESS).is_some()
 }
 
-/// Puts the card's address, if there is one, in the place of `localhost`.
+/// Puts the NIC's address, if there is one, in the place of `localhost`.
 pub fn routed(address: SocketAddr) -> SocketAddr {
     let setting = match address.ip().to_canonical() {
-        IpAddr::V4(Ipv4Addr::LOCALHOST) => CARD_ADDRESS,
-        IpAddr::V6(Ipv6Addr::LOCALHOST) => CARD_ADDRESS6,
+        IpAddr::V4(Ipv4Addr::LOCALHOST) => NIC_ADDRESS,
+        IpAddr::V6(Ipv6Addr::LOCALHOST) => NIC_ADDRESS6,
         _ => return address,
     };
-    let Ok(card) = std::env::var(setting) else {
+    let Ok(nic) = std::env::var(setting) else {
         return address;
     };
-    let card = match card.parse().expect("the card's address") {
-        IpAddr::V4(card) if address.is_ipv6() => card.to_ipv6_mapped().into(),
-        card => card,
+    let nic = match nic.parse().expect("the NIC's address") {
+        IpAddr::V4(nic) if address.is_ipv6() => nic.to_ipv6_mapped().into(),
+        nic => nic,
     };
-    SocketAddr::new(card, address.port())
+    SocketAddr::new(nic, address.port())
 }
 
 pub struct Listener {

@@ -1,19 +1,21 @@
 //! What a connection costs in system calls, wake-ups and processor time.
 
-use crate::connection::{FOREVER, Listener, Steps, connect};
-use crate::lane::{PING, preloaded, round_trip, upgraded_pair};
-use crate::peer::this_program;
-use crate::sleeper::{Block, while_asleep};
-use crate::stages::scaled;
-use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT};
-use rsocket_tests::harness::Scratch;
-use rsocket_tests::sys::process::usage;
-use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, SendCall, WaitCall};
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
+
+use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT};
+use rsocket_tests::harness::Scratch;
+use rsocket_tests::sys::process::usage;
+use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, SendCall, WaitCall};
+
+use crate::connection::{FOREVER, Listener, Steps, connect};
+use crate::lane::{PING, preloaded, round_trip, upgraded_pair};
+use crate::peer::this_program;
+use crate::sleeper::{Block, while_asleep};
+use crate::stages::scaled;
 
 pub const BURST_SENDER: &str = "--burst-sender";
 pub const SHORT_CONNECTIONS: &str = "--short-connections";
@@ -82,7 +84,8 @@ pub fn run_short_connections() {
     assert!(!Path::new(TRACE_MARK).exists());
 }
 
-pub fn short_connections_and_pipes_add_at_most_one_system_call_for_each_close() {
+#[scenario]
+fn short_connections_and_pipes_add_at_most_one_system_call_for_each_close() {
     let alone = traced(SHORT_CONNECTIONS, |strace| strace.env_remove("LD_PRELOAD"));
     let calls = traced(SHORT_CONNECTIONS, |strace| {
         strace.env_remove("RSOCKET_UPGRADE")
@@ -97,7 +100,8 @@ pub fn short_connections_and_pipes_add_at_most_one_system_call_for_each_close() 
     );
 }
 
-pub fn sending_to_a_spinning_reader_makes_no_system_call_per_message() {
+#[scenario(alone, not_on_nic = "each post on Soft-RoCE is a system call")]
+fn sending_to_a_spinning_reader_makes_no_system_call_per_message() {
     let calls = traced(BURST_SENDER, |strace| strace);
     let allowed = if preloaded() {
         0..MESSAGES / 10
@@ -135,15 +139,18 @@ fn idle_connection_sleeps(block: Block) {
     );
 }
 
-pub fn an_idle_connection_sleeps_in_recv() {
+#[scenario(alone)]
+fn an_idle_connection_sleeps_in_recv() {
     idle_connection_sleeps(Block::InRecv);
 }
 
-pub fn an_idle_connection_sleeps_in_poll() {
+#[scenario(alone, nic_sample)]
+fn an_idle_connection_sleeps_in_poll() {
     idle_connection_sleeps(Block::In(WaitCall::Poll));
 }
 
-pub fn a_hundred_idle_connections_sleep_in_epoll() {
+#[scenario(alone)]
+fn a_hundred_idle_connections_sleep_in_epoll() {
     let pairs: Vec<_> = (0..scaled(100, 10)).map(|_| upgraded_pair()).collect();
     let set = Epoll::create();
     for (token, (_, server)) in (0..).zip(&pairs) {

@@ -1,15 +1,17 @@
-//! Copying and closing descriptors, their numbers, and what connections leave behind.
+//! Copying and closing fds, and which fds the program gets beside the library's own.
+
+use libc::{EAGAIN, EPOLLIN, F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, MSG_DONTWAIT, O_CLOEXEC};
+use rsocket_tests::sys::process::descriptor_limit;
+use rsocket_tests::sys::{Epoll, Fd, RecvCall, Result, SendCall};
 
 use crate::connection::{BRIEFLY, Steps, fresh_pair};
 use crate::lane::{Lane, upgraded_pair};
 use crate::leaks::open_descriptors;
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, EPOLLIN, F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, MSG_DONTWAIT, O_CLOEXEC};
-use rsocket_tests::sys::process::descriptor_limit;
-use rsocket_tests::sys::{Epoll, Fd, RecvCall, Result, SendCall};
 
-pub fn every_copy_shares_the_stream_and_outlives_the_original() {
+#[scenario]
+fn every_copy_shares_the_stream_and_outlives_the_original() {
     let copiers: [fn(&Fd) -> Result<Fd>; 5] = [
         Fd::dup,
         |fd| fd.dup2(100),
@@ -40,7 +42,8 @@ fn expect_pipe(writer: &Fd, reader: &Fd) {
     expect!(reader.recv_by(RecvCall::Read, &mut [0; 16]), Ok(4));
 }
 
-pub fn dup2_over_a_socket_closes_it() {
+#[scenario(nic_sample)]
+fn dup2_over_a_socket_closes_it() {
     let (client, server) = upgraded_pair();
     let (reader, writer) = Fd::pipe();
     let replacement = writer.dup2(server.leak()).expect("dup2");
@@ -48,7 +51,8 @@ pub fn dup2_over_a_socket_closes_it() {
     expect_pipe(&replacement, &reader);
 }
 
-pub fn a_closed_sockets_number_reaches_its_next_owner() {
+#[scenario]
+fn a_closed_sockets_fd_reaches_its_next_owner() {
     let closers: [fn(Fd); 2] = [drop, |fd| fd.close_range_upwards().expect("close_range")];
     for close in closers {
         let (reader, writer) = Fd::pipe();
@@ -74,13 +78,15 @@ fn expect_wake_ups_and_ring(client: &Fd, server: &Fd) {
     Lane::Ring.prove(client, server);
 }
 
-pub fn closing_all_higher_numbers_spares_a_connection() {
+#[scenario]
+fn closing_all_higher_fds_spares_a_connection() {
     let (client, server) = upgraded_pair();
     expect!(client.dup2(50).and_then(Fd::close_range_upwards), Ok(()));
     expect_wake_ups_and_ring(&client, &server);
 }
 
-pub fn taking_the_highest_numbers_spares_a_connection() {
+#[scenario]
+fn taking_the_highest_fds_spares_a_connection() {
     let (client, server) = upgraded_pair();
     let (reader, writer) = Fd::pipe();
     // Whatever the program did not open itself is, as far as it knows, free.
@@ -99,7 +105,8 @@ pub fn taking_the_highest_numbers_spares_a_connection() {
     expect_pipe(&taken[0], &reader);
 }
 
-pub fn the_program_gets_the_lowest_free_numbers() {
+#[scenario]
+fn the_program_gets_the_lowest_free_fds() {
     let mut kept = Vec::new();
     for _ in 0..4 {
         let ((client, server), set) = (upgraded_pair(), Epoll::create());

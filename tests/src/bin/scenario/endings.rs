@@ -1,5 +1,9 @@
 //! Half-close, close, reset and exit.
 
+use libc::*;
+use rsocket_tests::sys::process::exit_at_once;
+use rsocket_tests::sys::{SendCall, signal};
+
 use crate::connection::Steps;
 use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::peer::{echo, forked_client, stop_echo};
@@ -8,11 +12,9 @@ use crate::sleeper::{Block, while_asleep};
 use crate::stages::ending_at_every_stage;
 use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::process::exit_at_once;
-use rsocket_tests::sys::{SendCall, signal};
 
-pub fn a_half_closed_connection_still_carries_the_reply() {
+#[scenario]
+fn a_half_closed_connection_still_carries_the_reply() {
     before_and_after_upgrade(|client, server| {
         client.put("request");
         expect!(client.shutdown(SHUT_WR), Ok(()));
@@ -28,7 +30,8 @@ pub fn a_half_closed_connection_still_carries_the_reply() {
     });
 }
 
-pub fn close_delivers_both_lanes_before_end_of_file() {
+#[scenario]
+fn close_delivers_both_lanes_before_end_of_file() {
     let (client, server) = upgraded_pair();
     let unread = client.fill();
     drop(client);
@@ -36,7 +39,8 @@ pub fn close_delivers_both_lanes_before_end_of_file() {
     expect!(server.recv_text(16, 0), text(""));
 }
 
-pub fn close_wakes_the_peer() {
+#[scenario]
+fn close_wakes_the_peer() {
     for block in Block::EACH_KIND {
         let (client, server) = upgraded_pair();
         observe!(while_asleep(
@@ -48,7 +52,8 @@ pub fn close_wakes_the_peer() {
     }
 }
 
-pub fn shutdown_wakes_a_reader_of_the_same_socket() {
+#[scenario]
+fn shutdown_wakes_a_reader_of_the_same_socket() {
     for block in Block::EACH_KIND {
         let (_client, server) = upgraded_pair();
         let shut = |_| server.shutdown(SHUT_RDWR).expect("shutdown");
@@ -57,7 +62,8 @@ pub fn shutdown_wakes_a_reader_of_the_same_socket() {
     }
 }
 
-pub fn close_with_unread_bytes_resets() {
+#[scenario]
+fn close_with_unread_bytes_resets() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
         server.deliver(&client, "sent first");
@@ -70,7 +76,8 @@ pub fn close_with_unread_bytes_resets() {
     });
 }
 
-pub fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
+#[scenario]
+fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
     ending_at_every_stage(|client, server| {
         client.put("last");
         drop(client);
@@ -80,7 +87,8 @@ pub fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
     });
 }
 
-pub fn a_reset_fails_the_next_send_once() {
+#[scenario(nic_sample)]
+fn a_reset_fails_the_next_send_once() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
         drop(server);
@@ -90,7 +98,8 @@ pub fn a_reset_fails_the_next_send_once() {
     });
 }
 
-pub fn close_without_lingering_resets() {
+#[scenario]
+fn close_without_lingering_resets() {
     let (client, server) = upgraded_pair();
     server.set_linger(0);
     drop(server);
@@ -99,7 +108,8 @@ pub fn close_without_lingering_resets() {
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
 }
 
-pub fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
+#[scenario]
+fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     let (client, server) = upgraded_pair();
     drop(server);
@@ -117,7 +127,8 @@ pub fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
     }
 }
 
-pub fn bytes_sent_just_before_exit_arrive() {
+#[scenario]
+fn bytes_sent_just_before_exit_arrive() {
     let (socket, client) = forked_client(|socket| {
         echo(&socket);
         socket.put("goodbye");

@@ -1,17 +1,19 @@
-//! A connection is on TCP while it has two holders, and upgrades again when one is left.
+//! A connection is on TCP while two processes hold its socket, and upgrades again when one *holder* is left.
+
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use libc::{SIGKILL, STDIN_FILENO};
+use rsocket_tests::sys::family::{adopt_orphans, daemon, outlive_all_children};
+use rsocket_tests::sys::process::{await_exit, fork, fork_to_outlive, system};
+use rsocket_tests::sys::{Fd, Stream};
 
 use crate::connection::Steps;
 use crate::lane::{Lane, upgraded_pair};
 use crate::partner::{Baton, Partner, close_inherited, with_echoing_peer};
 use crate::peer::{echo, forked_client, stop_echo, this_program};
-use libc::{SIGKILL, STDIN_FILENO};
-use rsocket_tests::sys::family::{adopt_orphans, daemon, outlive_all_children};
-use rsocket_tests::sys::process::{await_exit, fork, fork_to_outlive, system};
-use rsocket_tests::sys::{Fd, Stream};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::Command;
-use std::thread;
-use std::time::Duration;
 
 /// Makes enough calls, for long enough, that a lone holder would have upgraded.
 #[track_caller]
@@ -37,11 +39,13 @@ fn upgrades_after_a_child(let_go: impl FnOnce(&Fd)) {
     });
 }
 
-pub fn a_child_closes() {
+#[scenario]
+fn a_child_closes() {
     upgrades_after_a_child(close_inherited);
 }
 
-pub fn a_child_closes_a_range() {
+#[scenario]
+fn a_child_closes_a_range() {
     upgrades_after_a_child(|socket| {
         let highest = socket.dup2(100).expect("dup2");
         close_inherited(socket);
@@ -49,11 +53,13 @@ pub fn a_child_closes_a_range() {
     });
 }
 
-pub fn a_child_puts_another_file_in_its_place() {
+#[scenario]
+fn a_child_puts_another_file_in_its_place() {
     upgrades_after_a_child(|socket| _ = Fd::pipe().0.dup2(socket.number()).expect("dup2").leak());
 }
 
-pub fn a_child_exits_with_or_without_its_handlers() {
+#[scenario]
+fn a_child_exits_with_or_without_its_handlers() {
     with_echoing_peer(|socket| {
         for runs_handlers in [true, false] {
             let holder = Partner::fork(|baton| {
@@ -69,7 +75,8 @@ pub fn a_child_exits_with_or_without_its_handlers() {
     });
 }
 
-pub fn a_child_is_killed_and_not_yet_reaped() {
+#[scenario]
+fn a_child_is_killed_and_not_yet_reaped() {
     with_echoing_peer(|socket| {
         let holder = Partner::idle();
         prove_it_stays_on_tcp(&socket);
@@ -88,7 +95,8 @@ fn exec_and_lend(baton: &Baton) -> ! {
     panic!("exec failed: {error}");
 }
 
-pub fn a_child_execs_and_the_socket_closes_on_exec() {
+#[scenario]
+fn a_child_execs_and_the_socket_closes_on_exec() {
     with_echoing_peer(|socket| {
         let holder = Partner::fork(|baton| exec_and_lend(baton));
         holder.baton.receive();
@@ -97,7 +105,8 @@ pub fn a_child_execs_and_the_socket_closes_on_exec() {
     });
 }
 
-pub fn a_child_execs_and_keeps_the_socket() {
+#[scenario]
+fn a_child_execs_and_keeps_the_socket() {
     with_echoing_peer(|socket| {
         let holder = Partner::fork(|baton| {
             socket.keep_across_exec();
@@ -106,7 +115,8 @@ pub fn a_child_execs_and_keeps_the_socket() {
         holder.baton.receive();
         prove_it_stays_on_tcp(&socket);
         holder.dismiss();
-        Lane::Ring.prove_with_echo(&socket);
+        // The program may have passed the socket on.
+        prove_it_stays_on_tcp(&socket);
     });
 }
 
@@ -116,7 +126,8 @@ fn speak(socket: &Fd) {
     socket.take("the other holder");
 }
 
-pub fn a_child_closes_one_of_two_copies_first() {
+#[scenario]
+fn a_child_closes_one_of_two_copies_first() {
     with_echoing_peer(|socket| {
         let holder = Partner::fork(|baton| {
             let copy = socket.dup().expect("dup");
@@ -134,7 +145,8 @@ pub fn a_child_closes_one_of_two_copies_first() {
     });
 }
 
-pub fn a_child_closes_every_other_descriptor_and_keeps_the_socket() {
+#[scenario]
+fn a_child_closes_every_other_descriptor_and_keeps_the_socket() {
     with_echoing_peer(|socket| {
         let holder = Partner::fork(|baton| {
             let above = baton.0.dup2(50).expect("dup2");
@@ -149,7 +161,8 @@ pub fn a_child_closes_every_other_descriptor_and_keeps_the_socket() {
     });
 }
 
-pub fn a_grandchild_outlives_the_child() {
+#[scenario]
+fn a_grandchild_outlives_the_child() {
     adopt_orphans();
     with_echoing_peer(|socket| {
         let (baton, theirs) = Baton::pair();
@@ -167,7 +180,8 @@ pub fn a_grandchild_outlives_the_child() {
     outlive_all_children();
 }
 
-pub fn three_holders_become_two_then_one() {
+#[scenario]
+fn three_holders_become_two_then_one() {
     with_echoing_peer(|socket| {
         let first = Partner::idle();
         let second = Partner::fork(|baton| {
@@ -181,7 +195,8 @@ pub fn three_holders_become_two_then_one() {
     });
 }
 
-pub fn a_child_only_reads_or_only_writes() {
+#[scenario]
+fn a_child_only_reads_or_only_writes() {
     with_echoing_peer(|socket| {
         let reader = fork(|| socket.take("for the child"));
         socket.put("for the child");
@@ -195,7 +210,8 @@ pub fn a_child_only_reads_or_only_writes() {
     });
 }
 
-pub fn both_ends_are_in_the_process_that_forks_again_and_again() {
+#[scenario]
+fn both_ends_are_in_the_process_that_forks_again_and_again() {
     let (client, server) = upgraded_pair();
     for _ in 0..10 {
         client.deliver(&server, "unread");
@@ -205,25 +221,26 @@ pub fn both_ends_are_in_the_process_that_forks_again_and_again() {
     }
 }
 
-pub fn the_parent_closes_and_the_child_is_left() {
+#[scenario]
+fn the_parent_closes_and_the_child_is_left() {
     with_echoing_peer(|socket| {
-        let heir = Partner::fork(|baton| {
+        let inheritor = Partner::fork(|baton| {
             prove_it_stays_on_tcp(&socket);
             baton.lend();
             Lane::Ring.prove_with_echo(&socket);
         });
-        heir.baton.receive();
+        inheritor.baton.receive();
         drop(socket);
-        heir.dismiss();
+        inheritor.dismiss();
     });
 }
 
-/// The far end upgrades, then leaves the socket to a descendant by `bequeath` and ends.
-fn upgrades_in_an_orphan(bequeath: impl FnOnce(&Fd), ending: Option<i32>) {
+/// The far end upgrades, then leaves the socket to a descendant by `pass_on` and ends.
+fn upgrades_in_an_orphan(pass_on: impl FnOnce(&Fd), ending: Option<i32>) {
     adopt_orphans();
     let (socket, parent) = forked_client(|socket| {
         echo(&socket);
-        bequeath(&socket);
+        pass_on(&socket);
     });
     Lane::Ring.prove_with_echo(&socket);
     stop_echo(&socket);
@@ -238,18 +255,21 @@ fn upgrades_in_an_orphan(bequeath: impl FnOnce(&Fd), ending: Option<i32>) {
     outlive_all_children();
 }
 
-pub fn the_parent_exits_and_the_child_is_left() {
+#[scenario]
+fn the_parent_exits_and_the_child_is_left() {
     upgrades_in_an_orphan(|socket| _ = fork_to_outlive(|| echo(socket)), None);
 }
 
-pub fn the_parent_is_killed_and_the_child_is_left() {
+#[scenario]
+fn the_parent_is_killed_and_the_child_is_left() {
     upgrades_in_an_orphan(
         |socket| fork_to_outlive(|| echo(socket)).join(),
         Some(SIGKILL),
     );
 }
 
-pub fn the_holder_becomes_a_daemon() {
+#[scenario(nic_sample)]
+fn the_holder_becomes_a_daemon() {
     let detach = |socket: &Fd| {
         daemon();
         echo(socket);
@@ -258,14 +278,13 @@ pub fn the_holder_becomes_a_daemon() {
 }
 
 /// `run` has bash run a script, and waits for it.
-fn upgrades_after_a_program(run: impl Fn(&str) -> Option<i32>) {
+fn goes_on_after_a_program(run: impl Fn(&str) -> Option<i32>) {
     adopt_orphans();
     with_echoing_peer(|socket| {
         let (baton, theirs) = Baton::pair();
         socket.keep_across_exec();
         theirs.0.keep_across_exec();
         expect!(run("exit 3"), Some(3));
-        Lane::Ring.prove_with_echo(&socket);
 
         let (shared, turn) = (socket.number(), theirs.0.number());
         let background = format!("(read -rn 1 <&{turn}; printf late >&{shared}) >/dev/null &");
@@ -273,24 +292,27 @@ fn upgrades_after_a_program(run: impl Fn(&str) -> Option<i32>) {
         prove_it_stays_on_tcp(&socket);
         baton.pass();
         socket.take("late");
-        Lane::Ring.prove_with_echo(&socket);
+        Lane::Tcp.prove_with_echo(&socket);
     });
     outlive_all_children();
 }
 
-pub fn a_program_from_system_ends_before_its_own_child() {
-    upgrades_after_a_program(|script| system(&format!("bash -c '{script}'")).code());
+#[scenario]
+fn a_program_from_system_ends_before_its_own_child() {
+    goes_on_after_a_program(|script| system(&format!("bash -c '{script}'")).code());
 }
 
-pub fn a_program_from_popen_ends_before_its_own_child() {
-    upgrades_after_a_program(|script| {
+#[scenario]
+fn a_program_from_popen_ends_before_its_own_child() {
+    goes_on_after_a_program(|script| {
         let output = Stream::popen(&format!("bash -c '{script}'"));
         output.pclose().code()
     });
 }
 
-pub fn a_plain_program_from_posix_spawn_ends_before_its_own_child() {
-    upgrades_after_a_program(|script| {
+#[scenario]
+fn a_plain_program_from_posix_spawn_ends_before_its_own_child() {
+    goes_on_after_a_program(|script| {
         let mut shell = Command::new("/bin/bash");
         shell.args(["-c", script]).env_remove("LD_PRELOAD");
         shell.status().expect("bash").code()
@@ -298,23 +320,24 @@ pub fn a_plain_program_from_posix_spawn_ends_before_its_own_child() {
 }
 
 /// Sends the descriptor named next through the Unix socket that is standard input.
-pub const COURIER: &str = "--courier";
+pub const FORWARDER: &str = "--forwarder";
 
-pub fn run_courier(socket: &str) {
+pub fn run_forwarder(socket: &str) {
     let socket = Fd::inherited(socket.parse().expect("a number"));
     let sent = Fd::inherited(STDIN_FILENO).send_descriptor(&socket);
     sent.expect("SCM_RIGHTS");
 }
 
 /// While the descriptor is on its way, no process shows that it holds the socket.
-pub fn a_program_passes_the_socket_on_and_ends() {
+#[scenario]
+fn a_program_passes_the_socket_on_and_ends() {
     with_echoing_peer(|socket| {
         let (ours, theirs) = Fd::unix_pair();
         socket.keep_across_exec();
-        let mut courier = this_program();
-        courier.args([COURIER, &socket.number().to_string()]);
+        let mut forwarder = this_program();
+        forwarder.args([FORWARDER, &socket.number().to_string()]);
         expect!(
-            courier.stdin(theirs).status().expect("spawn").code(),
+            forwarder.stdin(theirs).status().expect("spawn").code(),
             Some(0)
         );
         for _ in 0..10 {

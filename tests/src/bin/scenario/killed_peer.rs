@@ -1,16 +1,18 @@
 //! A peer that is killed with SIGKILL gives what it gives on TCP, never a hang.
 
+use std::os::unix::process::ExitStatusExt;
+use std::thread;
+
+use libc::{EAGAIN, ECONNRESET, EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL};
+use rsocket_tests::sys::process::Forked;
+use rsocket_tests::sys::{Errno, Fd, Result, WaitCall};
+use rsocket_tests::wait_until;
+
 use crate::connection::Steps;
 use crate::lane::Lane;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, ECONNRESET, EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL};
-use rsocket_tests::sys::process::Forked;
-use rsocket_tests::sys::{Errno, Fd, Result, WaitCall};
-use rsocket_tests::wait_until;
-use std::os::unix::process::ExitStatusExt;
-use std::thread;
 
 /// An upgraded connection to a process that sends `last_words` and then reads no more.
 fn connect_to_victim(last_words: &str) -> (Fd, Forked) {
@@ -49,23 +51,28 @@ fn wakes_the_survivor(block: Block) {
     }
 }
 
-pub fn wakes_a_survivor_in_recv() {
+#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+fn wakes_a_survivor_in_recv() {
     wakes_the_survivor(Block::InRecv);
 }
 
-pub fn wakes_a_survivor_in_poll() {
+#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+fn wakes_a_survivor_in_poll() {
     wakes_the_survivor(Block::In(WaitCall::Poll));
 }
 
-pub fn wakes_a_survivor_in_select() {
+#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+fn wakes_a_survivor_in_select() {
     wakes_the_survivor(Block::In(WaitCall::Select));
 }
 
-pub fn wakes_a_survivor_in_epoll() {
+#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+fn wakes_a_survivor_in_epoll() {
     wakes_the_survivor(Block::In(WaitCall::EpollWait));
 }
 
-pub fn fails_a_blocked_sender() {
+#[scenario]
+fn fails_a_blocked_sender() {
     let (socket, victim) = connect_to_victim("");
     socket.fill();
     let send_until_failure = || loop {
@@ -80,7 +87,8 @@ pub fn fails_a_blocked_sender() {
     expect!(socket.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
 }
 
-pub fn fails_a_sender_that_never_waits() {
+#[scenario(nic_sample)]
+fn fails_a_sender_that_never_waits() {
     let (socket, victim) = connect_to_victim("");
     socket.put("unread");
     kill(victim);
@@ -103,7 +111,8 @@ fn recv_without_waiting(socket: &Fd) -> Result<String> {
     received
 }
 
-pub fn leaves_its_last_words_to_a_reader_that_never_waits() {
+#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+fn leaves_its_last_words_to_a_reader_that_never_waits() {
     let (socket, victim) = connect_to_victim("last words");
     kill(victim);
     expect!(recv_without_waiting(&socket), text("last words"));

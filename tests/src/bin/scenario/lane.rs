@@ -1,11 +1,12 @@
-//! Proof, from the kernel's `sock_diag`, of which lane a connection's bytes take.
+//! Proves from the kernel's `sock_diag` which *lane* a connection's bytes take: TCP or the ring.
 
-use crate::connection::{Steps, fresh_pair, through_card};
-use rsocket_tests::sys::Fd;
-use rsocket_tests::{LANE_PROOF, PATIENCE};
 use std::time::{Duration, Instant};
 
 pub use rsocket_tests::preloaded;
+use rsocket_tests::sys::Fd;
+use rsocket_tests::{LANE_PROOF, TIMEOUT};
+
+use crate::connection::{Steps, fresh_pair, through_nic};
 
 pub const PING: &str = "ping";
 pub const WARM_UP_ROUND_TRIPS: usize = 200;
@@ -38,20 +39,20 @@ fn added_to_tcp(end: &Fd, round_trip: &mut impl FnMut()) -> [usize; 2] {
 impl Lane {
     /// Warms a connection up with `round_trip`, then counts what more of them add to TCP at `end`.
     ///
-    /// An upgrade through a card, or after a fork, takes time as well as calls. So the number of
+    /// An upgrade through a NIC, or after a fork, takes time as well as calls. So the number of
     /// round trips varies: they must print nothing, and the far end must not count them.
     #[track_caller]
     pub fn prove_by(self, end: &Fd, round_trip: impl FnMut()) {
-        self.prove_within(PATIENCE, end, round_trip);
+        self.prove_within(TIMEOUT, end, round_trip);
     }
 
     #[track_caller]
-    fn prove_within(self, patience: Duration, end: &Fd, mut round_trip: impl FnMut()) {
+    fn prove_within(self, timeout: Duration, end: &Fd, mut round_trip: impl FnMut()) {
         let accelerated = self == Self::Ring && preloaded();
         (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
         let start = Instant::now();
         let mut on_tcp = added_to_tcp(end, &mut round_trip);
-        while accelerated && on_tcp != [0; 2] && start.elapsed() < patience {
+        while accelerated && on_tcp != [0; 2] && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
             on_tcp = added_to_tcp(end, &mut round_trip);
         }
@@ -83,17 +84,27 @@ impl Lane {
     }
 }
 
+/// Proves that round trips reach `socket` by TCP, whichever lane it sends on.
+#[track_caller]
+pub fn prove_input_on_tcp(socket: &Fd, mut round_trip: impl FnMut()) {
+    let before = socket.tcp_bytes_received();
+    (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
+    let received = socket.tcp_bytes_received() - before;
+    assert_eq!(received, WARM_UP_ROUND_TRIPS * PING.len());
+    println!("{LANE_PROOF} input by TCP");
+}
+
 /// The client and server ends of a connection that is proved to be on the ring.
 #[track_caller]
 pub fn upgraded_pair() -> (Fd, Fd) {
     let (client, server) = fresh_pair();
     // On one host, calls alone must upgrade a new connection.
-    let patience = if through_card() {
-        PATIENCE
+    let timeout = if through_nic() {
+        TIMEOUT
     } else {
         Duration::ZERO
     };
-    Lane::Ring.prove_within(patience, &client, || round_trip(&client, &server));
+    Lane::Ring.prove_within(timeout, &client, || round_trip(&client, &server));
     (client, server)
 }
 

@@ -1,19 +1,21 @@
-//! What sockets, sets and forks leave behind.
+//! Sockets, epoll sets and forks leak no fd, mapping or memory.
+
+use std::fs;
+
+use libc::{EPOLLIN, SOCK_STREAM};
+use rsocket_tests::harness::process_info::ProcessInfo;
+use rsocket_tests::sys::process::{descriptor_limit, fork, system};
+use rsocket_tests::sys::{Epoll, Fd};
+use rsocket_tests::wait_until;
 
 use crate::connection::{ANY_PORT, BRIEFLY, Listener, Steps, connect};
 use crate::lane::{Lane, round_trip, upgraded_pair};
 use crate::stages::scaled;
 use crate::steps::MoreSteps;
-use libc::{EPOLLIN, SOCK_STREAM};
-use rsocket_tests::harness::census::Census;
-use rsocket_tests::sys::process::{descriptor_limit, fork, system};
-use rsocket_tests::sys::{Epoll, Fd};
-use rsocket_tests::wait_until;
-use std::fs;
 
 /// With the library's own, which it leaves out of a listing and not out of a look-up.
 pub fn open_descriptors() -> Vec<i32> {
-    let table = Census(std::process::id()).status("FDSize:") as i32;
+    let table = ProcessInfo(std::process::id()).status("FDSize:") as i32;
     let is_open = |fd: &i32| fs::symlink_metadata(format!("/proc/self/fd/{fd}")).is_ok();
     // The program's are at the bottom of the table, and the library's at the top of its range.
     let top = descriptor_limit().min(table);
@@ -53,7 +55,7 @@ fn leaves_nothing_behind(rounds: usize, round: impl Fn(usize)) {
     (0..9).for_each(&round);
     let before = Footprint::now();
     (0..rounds).for_each(&round);
-    // A card's resources are released in the background.
+    // A NIC's resources are released in the background.
     wait_until(
         &format!("{:?} is back to {before:?}", Footprint::now()),
         || Footprint::now().is_within(&before),
@@ -69,15 +71,18 @@ fn upgrade_and_close_in_some_order(round: usize) {
     all.rotate_left(round % 3);
 }
 
-pub fn none_after_ninety_upgraded_connections() {
+#[scenario]
+fn none_after_ninety_upgraded_connections() {
     leaves_nothing_behind(scaled(90, 9), upgrade_and_close_in_some_order);
 }
 
-pub fn none_after_three_thousand_upgraded_connections() {
+#[scenario(long)]
+fn none_after_three_thousand_upgraded_connections() {
     leaves_nothing_behind(scaled(3000, 9), upgrade_and_close_in_some_order);
 }
 
-pub fn none_after_ten_thousand_sets_and_sockets() {
+#[scenario]
+fn none_after_ten_thousand_sets_and_sockets() {
     let (client, server) = upgraded_pair();
     let lowest = Fd::pipe().0.number();
     leaves_nothing_behind(scaled(10_000, 300), |round| {
@@ -93,7 +98,8 @@ pub fn none_after_ten_thousand_sets_and_sockets() {
 }
 
 /// Closes sockets and deletes registrations, beside one that stays and must still be reported.
-pub fn none_in_a_set_that_nobody_waits_on() {
+#[scenario]
+fn none_in_a_set_that_nobody_waits_on() {
     let ((client, lasting), set) = (upgraded_pair(), Epoll::create());
     set.add(&lasting, EPOLLIN, 7).expect("EPOLL_CTL_ADD");
     client.deliver(&lasting, "unread");
@@ -107,7 +113,8 @@ pub fn none_in_a_set_that_nobody_waits_on() {
     observe!(set.wait(2, 0).expect("epoll_wait"));
 }
 
-pub fn none_after_two_hundred_thousand_connections() {
+#[scenario(long)]
+fn none_after_two_hundred_thousand_connections() {
     // An eager library makes a handshake for each one, which costs several times as much.
     let is_eager = std::env::var("RSOCKET_UPGRADE").is_ok_and(|when| when == "eager");
     let connections = scaled(if is_eager { 20_000 } else { 200_000 }, 2000);
@@ -124,16 +131,17 @@ pub fn none_after_two_hundred_thousand_connections() {
     });
 }
 
-pub fn none_after_forks_and_programs_that_inherit_unread_bytes() {
-    let (client, server) = upgraded_pair();
-    server.keep_across_exec();
+#[scenario]
+fn none_after_forks_and_programs_that_inherit_unread_bytes() {
     leaves_nothing_behind(20, |round| {
+        let (client, server) = upgraded_pair();
+        server.keep_across_exec();
         client.deliver(&server, "unread");
         match round % 2 {
             0 => fork(|| ()).join(),
             _ => assert!(system("true").success()),
         }
         server.take("unread");
-        Lane::Ring.prove(&client, &server);
+        [Lane::Ring, Lane::Tcp][round % 2].prove(&client, &server);
     });
 }

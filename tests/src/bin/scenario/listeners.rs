@@ -1,28 +1,30 @@
-//! Listeners that change hands, and servers that change their user.
+//! Listeners that pass to another process, and servers that change their user.
 
-use crate::connection::{Listener, SOON, Steps, connect, through_card};
-use crate::holders::prove_it_stays_on_tcp;
-use crate::lane::{Lane, upgraded_pair};
-use crate::partner::{Partner, close_inherited, with_echoing_peer};
-use crate::pattern::pattern;
-use crate::peer::{echo, this_program};
-use libc::{EAGAIN, EPOLLIN, O_NONBLOCK, STDIN_FILENO};
-use rsocket_tests::sys::family::{drop_privileges, is_root};
-use rsocket_tests::sys::process::fork;
-use rsocket_tests::sys::{Errno, Fd, WaitCall};
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use libc::{EAGAIN, EPOLLIN, O_NONBLOCK, STDIN_FILENO};
+use rsocket_tests::sys::family::{drop_privileges, is_root};
+use rsocket_tests::sys::process::fork;
+use rsocket_tests::sys::{Errno, Fd, WaitCall};
+
+use crate::connection::{Listener, SOON, Steps, connect, through_nic};
+use crate::holders::prove_it_stays_on_tcp;
+use crate::lane::{Lane, upgraded_pair};
+use crate::partner::{Partner, close_inherited, with_echoing_peer};
+use crate::pattern::pattern;
+use crate::peer::{echo, this_program};
+
 /// Accepts one client on the descriptor named next, and echoes.
 pub const ACCEPTOR: &str = "--acceptor";
 
-/// In place of a number: the listener will come through the Unix socket that is standard input.
+/// In place of an fd: the listener will come through the Unix socket that is standard input.
 const PASSED: &str = "passed";
 
 pub fn run_acceptor(listener: &str) {
-    // A connection that took the number of standard input would stay on TCP.
+    // A connection that took the fd of standard input would stay on TCP.
     let input = ManuallyDrop::new(Fd::inherited(STDIN_FILENO));
     let listener = match listener {
         PASSED => input.recv_descriptor(),
@@ -52,7 +54,8 @@ fn serves_elsewhere<Wait: FnOnce() -> Option<i32>>(start: impl Fn(&Fd, Lane) -> 
     }
 }
 
-pub fn one_crosses_exec() {
+#[scenario]
+fn one_crosses_exec() {
     serves_elsewhere(|listener, lane| {
         let child = fork(|| {
             listener.keep_across_exec();
@@ -63,7 +66,8 @@ pub fn one_crosses_exec() {
     });
 }
 
-pub fn one_becomes_a_programs_standard_input() {
+#[scenario]
+fn one_becomes_a_programs_standard_input() {
     serves_elsewhere(|listener, lane| {
         let copy = listener.dup().expect("dup");
         let mut child = acceptor("0", lane).stdin(copy).spawn().expect("spawn");
@@ -71,7 +75,8 @@ pub fn one_becomes_a_programs_standard_input() {
     });
 }
 
-pub fn one_crosses_a_unix_socket() {
+#[scenario]
+fn one_crosses_a_unix_socket() {
     serves_elsewhere(|listener, lane| {
         let (ours, theirs) = Fd::unix_pair();
         let mut child = acceptor(PASSED, lane).stdin(theirs).spawn().expect("spawn");
@@ -80,7 +85,8 @@ pub fn one_crosses_a_unix_socket() {
     });
 }
 
-pub fn a_child_closes_its_copy_and_exits() {
+#[scenario(nic_sample)]
+fn a_child_closes_its_copy_and_exits() {
     let listener = Listener::open();
     for _ in 0..2 {
         Lane::Ring.prove(&connect(listener.address), &listener.accept());
@@ -102,7 +108,8 @@ fn worker(listener: &Fd) -> Partner {
     })
 }
 
-pub fn workers_are_replaced_under_load_and_lose_no_request() {
+#[scenario]
+fn workers_are_replaced_under_load_and_lose_no_request() {
     const CLIENTS: usize = 3;
     const GENERATIONS: usize = 12;
     let listener = Listener::open();
@@ -135,7 +142,8 @@ pub fn workers_are_replaced_under_load_and_lose_no_request() {
     workers.into_iter().for_each(Partner::dismiss);
 }
 
-pub fn a_worker_without_privileges_accelerates_its_masters_listener() {
+#[scenario]
+fn a_worker_without_privileges_accelerates_its_masters_listener() {
     let _earlier = upgraded_pair();
     let listener = Listener::open();
     let worker = fork(|| {
@@ -146,7 +154,8 @@ pub fn a_worker_without_privileges_accelerates_its_masters_listener() {
     worker.join();
 }
 
-pub fn a_connection_outlasts_its_holders_privileges() {
+#[scenario]
+fn a_connection_outlasts_its_holders_privileges() {
     with_echoing_peer(|socket| {
         socket.deliver(&socket, "unread");
         drop_privileges();
@@ -156,12 +165,13 @@ pub fn a_connection_outlasts_its_holders_privileges() {
     });
 }
 
-pub fn a_child_without_privileges_takes_over_a_connection() {
+#[scenario]
+fn a_child_without_privileges_takes_over_a_connection() {
     with_echoing_peer(|socket| {
         socket.deliver(&socket, "unread");
         let session = Partner::fork(|baton| {
             // On one host, a socket upgrades only for the user that made or accepted it.
-            let stays_on_tcp = is_root() && !through_card();
+            let stays_on_tcp = is_root() && !through_nic();
             drop_privileges();
             baton.receive();
             socket.take("unread");

@@ -11,13 +11,12 @@
 //! `TEST_SEEDS=N` runs the random scenarios with N seeds, and `TEST_SEED=N` with seed N alone.
 
 #[macro_use]
-mod transcript;
+extern crate rsocket_tests_attribute;
 
-macro_rules! table {
-    ($($group:ident { $($(#[$attribute:meta])* $turn:ident $name:ident,)* })*) => {
-        &[$($((concat!(stringify!($group), "::", stringify!($name)), $group::$name),)*)*]
-    };
-}
+#[macro_use]
+mod registry;
+#[macro_use]
+mod transcript;
 
 mod connection;
 mod lane;
@@ -35,7 +34,7 @@ mod closing;
 mod costs;
 mod descriptors;
 mod endings;
-mod hand_back;
+mod fall_back;
 mod holders;
 mod killed_peer;
 mod leaks;
@@ -44,11 +43,11 @@ mod modes;
 mod next_reader;
 mod options;
 mod processes;
+mod proxies;
+mod proxy_endings;
 mod sendfile;
 mod signals;
 mod splicing;
-mod stand_in_endings;
-mod stand_ins;
 mod streams;
 mod threads;
 mod urgent;
@@ -56,24 +55,21 @@ mod waiting;
 
 use std::process::ExitCode;
 
-const SCENARIOS: &[(&str, fn())] = rsocket_tests::catalog!(table);
-
 fn main() -> ExitCode {
     rsocket_tests::exit_on_panic();
-    let mut scenarios = SCENARIOS.iter().chain(waiting::SCENARIOS);
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--list"] => scenarios.for_each(|(name, _)| println!("{name}")),
+        ["--list"] => registry::list(),
         [peer::ECHO_CLIENT, address] => peer::run_echo_client(address),
         [peer::ECHO_SERVER] => peer::run_echo_server(),
         [costs::BURST_SENDER] => costs::run_burst_sender(),
         [costs::SHORT_CONNECTIONS] => costs::run_short_connections(),
         [lane::EXPECT_TCP] => lane::run_expecting_tcp(),
-        [holders::COURIER, socket] => holders::run_courier(socket),
+        [holders::FORWARDER, socket] => holders::run_forwarder(socket),
         [listeners::ACCEPTOR, listener] => listeners::run_acceptor(listener),
         [next_reader::NEXT_READER, ref task @ ..] => next_reader::run_next_reader(task),
-        [wanted] => match scenarios.find(|(name, _)| *name == wanted) {
-            Some((_, scenario)) => scenario(),
+        [wanted] => match registry::find(wanted) {
+            Some(scenario) => (scenario.run)(),
             None => return usage(),
         },
         _ => return usage(),

@@ -1,14 +1,16 @@
 //! Blocking modes, options, and how much a socket holds.
 
+use std::time::{Duration, Instant};
+
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, WaitCall};
+use rsocket_tests::wait_until;
+
 use crate::connection::{BRIEFLY, Listener, SOON, Steps, connect, fresh_pair};
 use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::pattern::{KIB, pattern};
 use crate::sleeper::while_asleep;
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, WaitCall};
-use rsocket_tests::wait_until;
-use std::time::{Duration, Instant};
 
 const TIMEOUT: Duration = Duration::from_millis(50);
 
@@ -30,7 +32,8 @@ fn expect_blocking(socket: &Fd, peer: &Fd) {
     );
 }
 
-pub fn fcntl_and_ioctl_switch_blocking() {
+#[scenario]
+fn fcntl_and_ioctl_switch_blocking() {
     before_and_after_upgrade(|client, server| {
         server.set_status_flag(O_NONBLOCK, true);
         expect_nonblocking(server);
@@ -47,14 +50,16 @@ pub fn fcntl_and_ioctl_switch_blocking() {
     });
 }
 
-pub fn dontwait_lasts_for_one_call() {
+#[scenario]
+fn dontwait_lasts_for_one_call() {
     before_and_after_upgrade(|client, server| {
         expect!(server.recv_text(8, MSG_DONTWAIT), fails(EAGAIN));
         expect_blocking(server, client);
     });
 }
 
-pub fn accept4_sets_the_mode_from_the_start() {
+#[scenario]
+fn accept4_sets_the_mode_from_the_start() {
     let listener = Listener::open();
     let client = connect(listener.address);
     let server = listener.socket.accept4(SOCK_NONBLOCK).expect("accept4");
@@ -68,7 +73,8 @@ pub fn accept4_sets_the_mode_from_the_start() {
     expect_nonblocking(&server);
 }
 
-pub fn fionread_counts_unread_bytes() {
+#[scenario(nic_sample)]
+fn fionread_counts_unread_bytes() {
     before_and_after_upgrade(|client, server| {
         expect!(server.fionread(), Ok(0));
         client.put(pattern(0, 100));
@@ -79,7 +85,8 @@ pub fn fionread_counts_unread_bytes() {
     });
 }
 
-pub fn a_receive_timeout_ends_the_wait() {
+#[scenario]
+fn a_receive_timeout_ends_the_wait() {
     before_and_after_upgrade(|client, server| {
         server.set_timeout(SO_RCVTIMEO, TIMEOUT);
         let start = Instant::now();
@@ -97,7 +104,8 @@ pub fn a_receive_timeout_ends_the_wait() {
     });
 }
 
-pub fn a_receive_timeout_ends_an_empty_recv() {
+#[scenario]
+fn a_receive_timeout_ends_an_empty_recv() {
     before_and_after_upgrade(|_, server| {
         server.set_timeout(SO_RCVTIMEO, TIMEOUT);
         observe!(server.recv(&mut [], 0)).ok();
@@ -105,7 +113,8 @@ pub fn a_receive_timeout_ends_an_empty_recv() {
     });
 }
 
-pub fn an_accepted_socket_inherits_the_listeners_timeout() {
+#[scenario]
+fn an_accepted_socket_inherits_the_listeners_timeout() {
     let listener = Listener::open();
     listener
         .socket
@@ -115,7 +124,8 @@ pub fn an_accepted_socket_inherits_the_listeners_timeout() {
     expect!(server.recv_text(8, 0), fails(EAGAIN));
 }
 
-pub fn a_send_timeout_ends_the_wait() {
+#[scenario]
+fn a_send_timeout_ends_the_wait() {
     let (client, _server) = upgraded_pair();
     client.fill();
     client.set_timeout(SO_SNDTIMEO, TIMEOUT);
@@ -123,7 +133,8 @@ pub fn a_send_timeout_ends_the_wait() {
     expect!(sends.find(Result::is_err), Some(fails(EAGAIN)));
 }
 
-pub fn a_low_water_mark_delays_readiness_and_recv() {
+#[scenario]
+fn a_low_water_mark_delays_readiness_and_recv() {
     let (client, server) = upgraded_pair();
     expect!(server.setsockopt(SOL_SOCKET, SO_RCVLOWAT, 8), Ok(()));
     for call in WaitCall::ALL {
@@ -139,7 +150,8 @@ pub fn a_low_water_mark_delays_readiness_and_recv() {
     expect!(server.recv_text(16, MSG_DONTWAIT), text("t"));
 }
 
-pub fn both_ends_write_a_mebibyte_before_either_reads() {
+#[scenario]
+fn both_ends_write_a_mebibyte_before_either_reads() {
     let (client, server) = upgraded_pair();
     let ends = [&client, &server];
     let pieces = || (0..16).map(|index| pattern(index * 64 * KIB, 64 * KIB));
@@ -150,7 +162,8 @@ pub fn both_ends_write_a_mebibyte_before_either_reads() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn fifty_thousand_one_byte_writes_fit_unread() {
+#[scenario]
+fn fifty_thousand_one_byte_writes_fit_unread() {
     let (client, server) = upgraded_pair();
     let bytes = pattern(0, 50_000);
     bytes.chunks(1).for_each(|byte| client.put(byte));
@@ -164,7 +177,8 @@ pub fn fifty_thousand_one_byte_writes_fit_unread() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn ten_thousand_requests_wait_for_a_server_that_is_not_reading() {
+#[scenario]
+fn ten_thousand_requests_wait_for_a_server_that_is_not_reading() {
     const SIZE: usize = 24;
     for make in [fresh_pair, upgraded_pair] {
         let (client, server) = make();

@@ -1,5 +1,11 @@
 //! Socket options and queue lengths.
 
+use std::time::Duration;
+
+use libc::*;
+use rsocket_tests::sys::{Fd, WaitCall};
+use rsocket_tests::wait_until;
+
 use crate::connection::{BRIEFLY, Listener, SOON, Steps, connect};
 use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
 use crate::pattern::{KIB, pattern};
@@ -8,17 +14,14 @@ use crate::stages::{at_every_stage, ending_at_every_stage};
 use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 use crate::waiting::epoll::{expect_event, watching};
-use libc::*;
-use rsocket_tests::sys::{Fd, WaitCall};
-use rsocket_tests::wait_until;
-use std::time::Duration;
 
 // The first byte of `struct tcp_info`.
 const ESTABLISHED: u8 = 1;
 const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 
-pub fn everyday_ones_keep_the_ring() {
+#[scenario]
+fn everyday_ones_keep_the_ring() {
     before_and_after_upgrade(|client, server| {
         for (level, name, value) in [
             (SOL_SOCKET, SO_KEEPALIVE, 1),
@@ -51,7 +54,8 @@ pub fn everyday_ones_keep_the_ring() {
     });
 }
 
-pub fn a_refused_one_changes_nothing() {
+#[scenario]
+fn a_refused_one_changes_nothing() {
     at_every_stage(|client, server| {
         expect!(client.setsockopt(IPPROTO_TCP, 9999, 1), fails(ENOPROTOOPT));
         expect!(
@@ -68,7 +72,8 @@ pub fn a_refused_one_changes_nothing() {
     });
 }
 
-pub fn the_socket_describes_itself_as_tcp() {
+#[scenario]
+fn the_socket_describes_itself_as_tcp() {
     at_every_stage(|client, _| {
         let names = [SO_TYPE, SO_DOMAIN, SO_PROTOCOL, SO_ACCEPTCONN, SO_ERROR];
         expect!(
@@ -83,7 +88,8 @@ pub fn the_socket_describes_itself_as_tcp() {
     });
 }
 
-pub fn tcp_info_follows_the_connections_state() {
+#[scenario]
+fn tcp_info_follows_the_connections_state() {
     ending_at_every_stage(|client, server| {
         let state = || server.option_bytes(IPPROTO_TCP, TCP_INFO);
         expect!(state(), Ok([ESTABLISHED]));
@@ -95,7 +101,8 @@ pub fn tcp_info_follows_the_connections_state() {
     });
 }
 
-pub fn corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves() {
+#[scenario]
+fn corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves() {
     before_and_after_upgrade(|client, server| {
         let cork = |on: c_int| expect!(client.setsockopt(IPPROTO_TCP, TCP_CORK, on), Ok(()));
         cork(1);
@@ -109,7 +116,8 @@ pub fn corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves() {
     });
 }
 
-pub fn corked_bytes_stay_in_order_across_the_upgrade() {
+#[scenario]
+fn corked_bytes_stay_in_order_across_the_upgrade() {
     at_every_stage(|client, server| {
         expect!(client.setsockopt(IPPROTO_TCP, TCP_CORK, 1), Ok(()));
         for byte in pattern(0, 8).chunks(1) {
@@ -122,7 +130,8 @@ pub fn corked_bytes_stay_in_order_across_the_upgrade() {
     });
 }
 
-pub fn the_output_queue_empties_when_the_peer_has_the_bytes() {
+#[scenario]
+fn the_output_queue_empties_when_the_peer_has_the_bytes() {
     before_and_after_upgrade(|client, server| {
         client.deliver(server, "unread");
         wait_until("SIOCOUTQ gives 0", || client.siocoutq() == Ok(0));
@@ -142,7 +151,8 @@ pub fn the_output_queue_empties_when_the_peer_has_the_bytes() {
     wait_until("SIOCOUTQ gives 0", || client.siocoutq() == Ok(0));
 }
 
-pub fn fionread_counts_neither_end_of_file_nor_a_reset() {
+#[scenario]
+fn fionread_counts_neither_end_of_file_nor_a_reset() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
         expect!(client.shutdown(SHUT_WR), Ok(()));
@@ -163,7 +173,8 @@ fn set_low_water_mark(socket: &Fd, bytes: c_int) {
     expect!(socket.setsockopt(SOL_SOCKET, SO_RCVLOWAT, bytes), Ok(()));
 }
 
-pub fn a_low_water_mark_keeps_tcp_until_it_is_lifted() {
+#[scenario]
+fn a_low_water_mark_keeps_tcp_until_it_is_lifted() {
     let listener = Listener::open();
     set_low_water_mark(&listener.socket, 4);
     let (client, server) = (connect(listener.address), listener.accept());
@@ -175,7 +186,8 @@ pub fn a_low_water_mark_keeps_tcp_until_it_is_lifted() {
     }
 }
 
-pub fn a_low_water_mark_counts_bytes_from_before_it_was_set() {
+#[scenario]
+fn a_low_water_mark_counts_bytes_from_before_it_was_set() {
     for call in [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait] {
         let (client, server) = upgraded_pair();
         client.deliver(&server, "half");
@@ -187,7 +199,8 @@ pub fn a_low_water_mark_counts_bytes_from_before_it_was_set() {
     }
 }
 
-pub fn a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set() {
+#[scenario]
+fn a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "half");
     set_low_water_mark(&server, 8);
@@ -195,7 +208,8 @@ pub fn a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set() {
     expect!(received, text("half and more"));
 }
 
-pub fn lowering_a_low_water_mark_wakes_a_registration() {
+#[scenario]
+fn lowering_a_low_water_mark_wakes_a_registration() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN);
     client.deliver(&server, "half");
@@ -205,7 +219,8 @@ pub fn lowering_a_low_water_mark_wakes_a_registration() {
     expect_event(&set, EPOLLIN);
 }
 
-pub fn a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file() {
+#[scenario]
+fn a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "short");
     set_low_water_mark(&server, 8);
@@ -220,7 +235,8 @@ pub fn a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file() {
     expect!(server.recv_text(16, 0), text("end"));
 }
 
-pub fn a_lingering_close_delivers_everything() {
+#[scenario]
+fn a_lingering_close_delivers_everything() {
     for length in [100, 32 * KIB] {
         let (client, server) = upgraded_pair();
         client.set_linger(20);
@@ -231,7 +247,8 @@ pub fn a_lingering_close_delivers_everything() {
     }
 }
 
-pub fn a_lingering_close_waits_for_a_slow_reader() {
+#[scenario]
+fn a_lingering_close_waits_for_a_slow_reader() {
     let (client, server) = upgraded_pair();
     let sent = client.fill();
     client.set_linger(20);
@@ -239,7 +256,8 @@ pub fn a_lingering_close_waits_for_a_slow_reader() {
     expect!(server.recv_text(1, 0), text(""));
 }
 
-pub fn so_error_takes_a_reset_once_and_leaves_the_bytes() {
+#[scenario(nic_sample)]
+fn so_error_takes_a_reset_once_and_leaves_the_bytes() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
         client.set_linger(0);

@@ -1,9 +1,11 @@
 //! Seeded random choices, and streams of bytes in which any loss, repeat or swap shows.
 
-use crate::connection::through_card;
-use rsocket_tests::{Random, number_setting};
 use std::ops::Range;
 use std::sync::LazyLock;
+
+use rsocket_tests::{Random, number_setting};
+
+use crate::connection::through_nic;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -40,7 +42,7 @@ pub fn pattern(offset: usize, length: usize) -> &'static [u8] {
 pub fn seeds() -> Range<u64> {
     match number_setting("TEST_SEED") {
         Some(seed) => seed..seed + 1,
-        None if through_card() => 0..1,
+        None if through_nic() => 0..1,
         None => 0..rsocket_tests::seeds(),
     }
 }

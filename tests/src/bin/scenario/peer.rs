@@ -1,11 +1,13 @@
-//! Far ends in other processes.
+//! Echo clients and servers in other processes, as the far end of a scenario's connection.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use rsocket_tests::sys::Fd;
+use rsocket_tests::sys::process::{Forked, fork};
 
 use crate::connection::{Listener, Steps, connect};
 use crate::pattern::LARGEST_PIECE;
-use rsocket_tests::sys::Fd;
-use rsocket_tests::sys::process::{Forked, fork};
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
 
 pub const ECHO_CLIENT: &str = "--echo-client";
 pub const ECHO_SERVER: &str = "--echo-server";

@@ -1,18 +1,21 @@
 //! Connections across `fork`, `exec` and the calls that wrap them.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use libc::{EAGAIN, EPOLLIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
+use rsocket_tests::sys::process::{fork, system, wordexp};
+use rsocket_tests::sys::{Epoll, Fd};
+
 use crate::connection::{Listener, SOON, Steps, connect, fresh_pair};
 use crate::lane::{Lane, PING, upgraded_pair};
 use crate::partner::Partner;
 use crate::pattern::pattern;
 use crate::peer::{echo, forked_client, stop_echo};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, EPOLLIN, F_SETFD, MSG_DONTWAIT, MSG_WAITALL};
-use rsocket_tests::sys::process::{fork, system, wordexp};
-use rsocket_tests::sys::{Epoll, Fd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
-pub fn unread_bytes_reach_either_holder_once_after_fork() {
+#[scenario]
+fn unread_bytes_reach_either_holder_once_after_fork() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "parent child parent");
     server.take("parent ");
@@ -22,7 +25,8 @@ pub fn unread_bytes_reach_either_holder_once_after_fork() {
     expect!(server.recv_text(12, MSG_DONTWAIT), fails(EAGAIN));
 }
 
-pub fn a_child_goes_on_after_its_parent_closes() {
+#[scenario]
+fn a_child_goes_on_after_its_parent_closes() {
     let (socket, server) = forked_client(|socket| {
         echo(&socket);
         socket.take("fork");
@@ -42,7 +46,8 @@ pub fn a_child_goes_on_after_its_parent_closes() {
     expect!(server.wait().code(), Some(0));
 }
 
-pub fn a_connection_with_two_holders_is_on_tcp() {
+#[scenario]
+fn a_connection_with_two_holders_is_on_tcp() {
     let (client, server) = upgraded_pair();
     let child = fork(|| echo(&server));
     Lane::Tcp.prove_with_echo(&client);
@@ -50,7 +55,8 @@ pub fn a_connection_with_two_holders_is_on_tcp() {
     expect!(child.wait().code(), Some(0));
 }
 
-pub fn the_parent_writes_and_the_child_reads() {
+#[scenario]
+fn the_parent_writes_and_the_child_reads() {
     for make in [fresh_pair, upgraded_pair] {
         let (client, server) = make();
         let requests = || pattern(0, 4000).chunks(8);
@@ -65,7 +71,8 @@ pub fn the_parent_writes_and_the_child_reads() {
     }
 }
 
-pub fn a_busy_server_forks_a_child_that_touches_nothing() {
+#[scenario]
+fn a_busy_server_forks_a_child_that_touches_nothing() {
     let pairs: Vec<_> = (0..20).map(|_| upgraded_pair()).collect();
     let set = Epoll::create();
     for (token, (client, server)) in (0..).zip(&pairs) {
@@ -93,7 +100,8 @@ pub fn a_busy_server_forks_a_child_that_touches_nothing() {
     (0..20).for_each(|token| prove(Lane::Ring, token));
 }
 
-pub fn both_holders_write_in_turn() {
+#[scenario]
+fn both_holders_write_in_turn() {
     let (client, server) = upgraded_pair();
     client.put("before, ");
     expect!(fork(|| client.put("child, ")).wait().code(), Some(0));
@@ -105,7 +113,8 @@ pub fn both_holders_write_in_turn() {
     );
 }
 
-pub fn an_inherited_listener_accelerates_in_child_and_parent() {
+#[scenario]
+fn an_inherited_listener_accelerates_in_child_and_parent() {
     let _earlier = upgraded_pair();
     let listener = Listener::open();
     let worker = fork(|| echo(&listener.accept()));
@@ -121,7 +130,8 @@ fn shell(script: &str) -> Command {
 }
 
 /// `Command` uses `posix_spawn` here.
-pub fn spawning_spares_close_on_exec_connections() {
+#[scenario]
+fn spawning_spares_close_on_exec_connections() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "unread");
     expect!(system("exit 3").code(), Some(3));
@@ -143,7 +153,7 @@ fn serve_from_another_program(run: impl FnOnce(&str) -> Option<i32>) {
         scope.spawn(|| answer_script(&client));
         assert_eq!(run(&script), Some(0));
     });
-    Lane::Ring.prove(&client, &server);
+    Lane::Tcp.prove(&client, &server);
 }
 
 fn answer_script(socket: &Fd) {
@@ -152,15 +162,18 @@ fn answer_script(socket: &Fd) {
     socket.take("hello");
 }
 
-pub fn a_program_from_system_uses_an_inherited_connection() {
+#[scenario]
+fn a_program_from_system_uses_an_inherited_connection() {
     serve_from_another_program(|script| system(&format!("bash -c '{script}'")).code());
 }
 
-pub fn a_program_from_wordexp_uses_an_inherited_connection() {
+#[scenario]
+fn a_program_from_wordexp_uses_an_inherited_connection() {
     serve_from_another_program(|script| Some(wordexp(&format!("$(bash -c '{script}')"))));
 }
 
-pub fn a_program_from_posix_spawn_uses_an_inherited_connection() {
+#[scenario]
+fn a_program_from_posix_spawn_uses_an_inherited_connection() {
     serve_from_another_program(|script| {
         shell(script)
             .env_remove("LD_PRELOAD")
@@ -170,7 +183,8 @@ pub fn a_program_from_posix_spawn_uses_an_inherited_connection() {
     });
 }
 
-pub fn a_connection_crosses_exec() {
+#[scenario(nic_sample)]
+fn a_connection_crosses_exec() {
     let (socket, client) = forked_client(|socket| {
         echo(&socket);
         socket.fcntl(F_SETFD, 0).expect("F_SETFD");

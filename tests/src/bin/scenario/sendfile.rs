@@ -1,17 +1,20 @@
 //! `sendfile` into a socket, and out of one.
 
+use std::fs::File;
+use std::thread;
+
+use libc::{EAGAIN, EBADF, EINVAL, EPIPE, MSG_WAITALL, O_NONBLOCK, SHUT_WR, SIGPIPE};
+use rsocket_tests::sys::{Fd, RecvCall, SendCall, signal};
+
 use crate::connection::Steps;
 use crate::lane::{Lane, before_and_after_upgrade, prove_share, upgraded_pair};
 use crate::pattern::pattern;
 use crate::signals::{count_signal, signals_counted};
 use crate::stages::at_every_stage;
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, EBADF, EINVAL, EPIPE, MSG_WAITALL, O_NONBLOCK, SHUT_WR, SIGPIPE};
-use rsocket_tests::sys::{Fd, RecvCall, SendCall, signal};
-use std::fs::File;
-use std::thread;
 
-pub fn moves_the_offset_or_the_file_position() {
+#[scenario(nic_sample)]
+fn moves_the_offset_or_the_file_position() {
     at_every_stage(|client, server| {
         let (file, mut offset) = (Fd::file_with(b"0123456789"), 6);
         expect!(client.sendfile(&file, Some(&mut offset), 3), Ok(3));
@@ -24,7 +27,8 @@ pub fn moves_the_offset_or_the_file_position() {
     });
 }
 
-pub fn carries_a_file_larger_than_the_ring() {
+#[scenario]
+fn carries_a_file_larger_than_the_ring() {
     let (client, server) = upgraded_pair();
     let contents = pattern(0, 1_000_000).repeat(16);
     let (file, before) = (Fd::file_with(&contents), client.tcp_bytes_written());
@@ -44,7 +48,8 @@ pub fn carries_a_file_larger_than_the_ring() {
     );
 }
 
-pub fn a_full_socket_moves_the_position_only_by_what_it_took() {
+#[scenario]
+fn a_full_socket_moves_the_position_only_by_what_it_took() {
     let (client, server) = upgraded_pair();
     let contents = pattern(0, 1_000_000).repeat(16);
     let (file, mut sent) = (Fd::file_with(&contents), 0);
@@ -62,7 +67,8 @@ pub fn a_full_socket_moves_the_position_only_by_what_it_took() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn wrong_arguments_move_nothing() {
+#[scenario]
+fn wrong_arguments_move_nothing() {
     before_and_after_upgrade(|client, server| {
         let (file, (reader, writer)) = (Fd::file_with(b"filed"), Fd::pipe());
         let folder = Fd::from(File::open("/").expect("the root folder"));
@@ -79,7 +85,8 @@ pub fn wrong_arguments_move_nothing() {
     });
 }
 
-pub fn a_shut_socket_raises_sigpipe_and_keeps_the_position() {
+#[scenario]
+fn a_shut_socket_raises_sigpipe_and_keeps_the_position() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     before_and_after_upgrade(|client, _| {
         let (file, before) = (Fd::file_with(b"filed"), signals_counted());
@@ -89,7 +96,8 @@ pub fn a_shut_socket_raises_sigpipe_and_keeps_the_position() {
     });
 }
 
-pub fn reads_a_socket_into_a_pipe() {
+#[scenario]
+fn reads_a_socket_into_a_pipe() {
     before_and_after_upgrade(|client, server| {
         let ((reader, writer), mut piped) = (Fd::pipe(), [0; 6]);
         client.deliver(server, "unread, kept");

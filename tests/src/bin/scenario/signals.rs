@@ -1,17 +1,19 @@
 //! Signals that interrupt socket calls, and handlers that make them.
 
-use crate::connection::Steps;
-use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
-use crate::sleeper::{Block, wait_until_asleep, while_asleep};
-use crate::transcript::{fails, text};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
 use libc::*;
 use rsocket_tests::sys::process::thread_id;
 use rsocket_tests::sys::signal::{self, Handler, send_to_thread};
 use rsocket_tests::sys::{Errno, Fd, WaitCall};
-use rsocket_tests::{PATIENCE, wait_until};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use rsocket_tests::{TIMEOUT, wait_until};
+
+use crate::connection::Steps;
+use crate::lane::{Lane, before_and_after_upgrade, upgraded_pair};
+use crate::sleeper::{Block, wait_until_asleep, while_asleep};
+use crate::transcript::{fails, text};
 
 static COUNTED: AtomicUsize = AtomicUsize::new(0);
 
@@ -43,7 +45,8 @@ pub fn interrupt(thread: pid_t) {
     wait_until("the handler runs", || signals_counted() > before);
 }
 
-pub fn a_handler_interrupts_recv() {
+#[scenario(nic_sample)]
+fn a_handler_interrupts_recv() {
     signal::sigaction(SIGUSR1, count_signal, 0);
     before_and_after_upgrade(|client, server| {
         let recv_all = || server.recv_text(8, MSG_WAITALL);
@@ -53,7 +56,8 @@ pub fn a_handler_interrupts_recv() {
     });
 }
 
-pub fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
+#[scenario]
+fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
     signal::sigaction(SIGUSR1, count_signal, SA_RESTART);
     before_and_after_upgrade(|client, server| {
         let interrupt_then_send = |thread| {
@@ -65,7 +69,7 @@ pub fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
             while_asleep(|| server.recv_text(8, 0), interrupt_then_send),
             text("resumed")
         );
-        server.set_timeout(SO_RCVTIMEO, PATIENCE);
+        server.set_timeout(SO_RCVTIMEO, TIMEOUT);
         expect!(
             while_asleep(|| server.recv_text(8, 0), interrupt),
             fails(EINTR)
@@ -73,7 +77,8 @@ pub fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
     });
 }
 
-pub fn sa_restart_never_resumes_a_readiness_wait() {
+#[scenario]
+fn sa_restart_never_resumes_a_readiness_wait() {
     signal::sigaction(SIGUSR1, count_signal, SA_RESTART);
     before_and_after_upgrade(|_, server| {
         for call in WaitCall::ALL {
@@ -85,7 +90,8 @@ pub fn sa_restart_never_resumes_a_readiness_wait() {
     });
 }
 
-pub fn an_ignored_signal_interrupts_nothing() {
+#[scenario]
+fn an_ignored_signal_interrupts_nothing() {
     before_and_after_upgrade(|client, server| {
         for block in Block::EACH_KIND {
             let signal_then_send = |thread| {
@@ -110,7 +116,8 @@ fn pair_with_sending_handler() -> (&'static Fd, Fd) {
     (client, server)
 }
 
-pub fn a_handler_sends_on_the_socket_whose_recv_it_interrupted() {
+#[scenario]
+fn a_handler_sends_on_the_socket_whose_recv_it_interrupted() {
     let (client, server) = pair_with_sending_handler();
     let answer_the_handler = |thread| {
         interrupt(thread);
@@ -124,7 +131,8 @@ pub fn a_handler_sends_on_the_socket_whose_recv_it_interrupted() {
     Lane::Ring.prove(client, &server);
 }
 
-pub fn a_handler_sends_on_the_socket_whose_send_it_interrupted() {
+#[scenario]
+fn a_handler_sends_on_the_socket_whose_send_it_interrupted() {
     const SIGNALS: usize = 200;
     let ((client, server), sender) = (pair_with_sending_handler(), thread_id());
     let (mut sent, mut received) = (0, String::new());
@@ -142,7 +150,8 @@ pub fn a_handler_sends_on_the_socket_whose_send_it_interrupted() {
     assert_eq!(received.matches('.').count(), sent);
 }
 
-pub fn the_program_sees_its_own_handlers() {
+#[scenario]
+fn the_program_sees_its_own_handlers() {
     let _bystanders = upgraded_pair();
     let [counting, sending] = [count_signal as Handler, send_from_handler];
     let address = |handler: Handler| handler as sighandler_t;

@@ -1,5 +1,11 @@
 //! `splice` into and out of a socket, which stays on its ring.
 
+use std::thread;
+use std::time::Duration;
+
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, Result, SendCall, signal};
+
 use crate::connection::{Steps, fresh_pair};
 use crate::lane::{Lane, before_and_after_upgrade, prove_share, upgraded_pair};
 use crate::pattern::{KIB, MIB, pattern};
@@ -8,10 +14,6 @@ use crate::sleeper::while_asleep;
 use crate::stages::{at_every_stage, ending_at_every_stage};
 use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, Result, SendCall, signal};
-use std::thread;
-use std::time::Duration;
 
 const PAGE: usize = 4 * KIB;
 
@@ -52,7 +54,8 @@ impl Pipe {
     }
 }
 
-pub fn into_a_socket_takes_what_is_asked_or_what_is_there() {
+#[scenario]
+fn into_a_socket_takes_what_is_asked_or_what_is_there() {
     at_every_stage(|client, server| {
         let pipe = Pipe::holding(b"spliced twice");
         client.put("before, ");
@@ -65,7 +68,8 @@ pub fn into_a_socket_takes_what_is_asked_or_what_is_there() {
     });
 }
 
-pub fn out_of_a_socket_takes_what_is_asked_or_what_is_there() {
+#[scenario]
+fn out_of_a_socket_takes_what_is_asked_or_what_is_there() {
     at_every_stage(|client, server| {
         let pipe = Pipe::empty();
         client.deliver(server, "first, read, last");
@@ -79,7 +83,8 @@ pub fn out_of_a_socket_takes_what_is_asked_or_what_is_there() {
     });
 }
 
-pub fn an_empty_pipe_blocks_unless_told_not_to() {
+#[scenario]
+fn an_empty_pipe_blocks_unless_told_not_to() {
     before_and_after_upgrade(|client, server| {
         let pipe = Pipe::empty();
         let splice = |flags| pipe.reader.splice_to(client, 16, flags);
@@ -99,7 +104,8 @@ pub fn an_empty_pipe_blocks_unless_told_not_to() {
     });
 }
 
-pub fn an_empty_socket_blocks_by_its_own_mode() {
+#[scenario]
+fn an_empty_socket_blocks_by_its_own_mode() {
     signal::sigaction(SIGUSR1, count_signal, 0);
     before_and_after_upgrade(|client, server| {
         let pipe = Pipe::empty();
@@ -121,7 +127,8 @@ pub fn an_empty_socket_blocks_by_its_own_mode() {
     });
 }
 
-pub fn a_full_pipe_leaves_the_bytes_in_the_socket() {
+#[scenario]
+fn a_full_pipe_leaves_the_bytes_in_the_socket() {
     before_and_after_upgrade(|client, server| {
         let pipe = Pipe::full();
         let splice = |flags| server.splice_to(&pipe.writer, 16, flags);
@@ -141,7 +148,8 @@ pub fn a_full_pipe_leaves_the_bytes_in_the_socket() {
     });
 }
 
-pub fn a_small_pipe_takes_the_bytes_in_parts() {
+#[scenario]
+fn a_small_pipe_takes_the_bytes_in_parts() {
     let (client, server) = upgraded_pair();
     let (pipe, sent) = (Pipe::full(), pattern(0, 200 * KIB));
     pipe.read().expect("read");
@@ -157,7 +165,8 @@ pub fn a_small_pipe_takes_the_bytes_in_parts() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn a_full_socket_leaves_the_bytes_in_the_pipe() {
+#[scenario]
+fn a_full_socket_leaves_the_bytes_in_the_pipe() {
     let (client, server) = upgraded_pair();
     let pipe = Pipe::holding(&[b'.'; PAGE]);
     let mut unread = client.fill();
@@ -180,7 +189,8 @@ pub fn a_full_socket_leaves_the_bytes_in_the_pipe() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn a_socket_with_little_room_never_blocks_when_told_not_to() {
+#[scenario]
+fn a_socket_with_little_room_never_blocks_when_told_not_to() {
     for (level, name) in [(IPPROTO_TCP, TCP_NOTSENT_LOWAT), (SOL_SOCKET, SO_SNDBUF)] {
         let (client, server) = upgraded_pair();
         let (pipe, mut sent, mut piped) = (Pipe::empty(), 0, 0);
@@ -202,7 +212,8 @@ pub fn a_socket_with_little_room_never_blocks_when_told_not_to() {
     }
 }
 
-pub fn a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing() {
+#[scenario]
+fn a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     before_and_after_upgrade(|client, server| {
         let (writer, before) = (Fd::pipe().1, signals_counted());
@@ -214,7 +225,8 @@ pub fn a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing() {
     });
 }
 
-pub fn end_of_file_comes_after_the_bytes() {
+#[scenario(nic_sample)]
+fn end_of_file_comes_after_the_bytes() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     at_every_stage(|client, server| {
         let (pipe, before) = (Pipe::empty(), signals_counted());
@@ -228,7 +240,8 @@ pub fn end_of_file_comes_after_the_bytes() {
     });
 }
 
-pub fn a_reset_comes_after_the_bytes() {
+#[scenario]
+fn a_reset_comes_after_the_bytes() {
     ending_at_every_stage(|client, server| {
         let pipe = Pipe::empty();
         client.deliver(&server, "last");
@@ -241,7 +254,8 @@ pub fn a_reset_comes_after_the_bytes() {
     });
 }
 
-pub fn wrong_arguments_move_nothing() {
+#[scenario]
+fn wrong_arguments_move_nothing() {
     before_and_after_upgrade(|client, server| {
         let (pipe, file) = (Pipe::holding(b"piped"), Fd::file_with(b"filed"));
         client.deliver(server, "kept");
@@ -267,7 +281,8 @@ pub fn wrong_arguments_move_nothing() {
 }
 
 /// As a proxy does, on connections that only `splice` makes busy.
-pub fn a_proxy_upgrades_both_of_its_connections() {
+#[scenario]
+fn a_proxy_upgrades_both_of_its_connections() {
     const PIECE: usize = 32 * KIB;
     let ((source, inbound), (outbound, sink)) = (fresh_pair(), fresh_pair());
     let pipe = Pipe::empty();

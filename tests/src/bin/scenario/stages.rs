@@ -1,14 +1,15 @@
 //! Runs a step of a scenario before the upgrade, at each point during it, and after it.
 
-use crate::connection::{fresh_pair, through_card};
-use crate::lane::{before_and_after_upgrade, round_trip, upgraded_pair};
 use rsocket_tests::sys::Fd;
+
+use crate::connection::{fresh_pair, through_nic};
+use crate::lane::{before_and_after_upgrade, round_trip, upgraded_pair};
 
 /// On one host, a connection has upgraded after this many round trips.
 const LAST_STAGE: usize = 64;
 
 fn unfinished_upgrades() -> impl Iterator<Item = (Fd, Fd)> {
-    // A card's handshake goes by the clock and not by calls, so every stage would be no better.
+    // A NIC's handshake goes by the clock and not by calls, so every stage would be no better.
     let step = scaled(1, 16);
     (1..LAST_STAGE).step_by(step).map(|round_trips| {
         let (client, server) = fresh_pair();
@@ -34,10 +35,10 @@ pub fn ending_at_every_stage(body: impl Fn(Fd, Fd)) {
     }
 }
 
-/// Chooses a count. The lab's card is emulated, and about a thousand times slower than this host.
-pub fn scaled(on_this_host: usize, through_a_card: usize) -> usize {
-    if through_card() {
-        through_a_card
+/// Chooses a count. The lab's NIC is emulated, and about a thousand times slower than this host.
+pub fn scaled(on_this_host: usize, through_a_nic: usize) -> usize {
+    if through_nic() {
+        through_a_nic
     } else {
         on_this_host
     }

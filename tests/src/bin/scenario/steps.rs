@@ -1,9 +1,10 @@
-//! Steps that concern the state of one end.
+//! Small checks and waits on the state of one end of a connection, which several scenarios share.
 
-use crate::connection::SOON;
 use libc::{EPOLLERR, EPOLLHUP, EPOLLRDHUP, SO_LINGER, SOL_SOCKET, c_int, linger};
 use rsocket_tests::sys::{Fd, WaitCall};
 use rsocket_tests::wait_until;
+
+use crate::connection::SOON;
 
 pub trait MoreSteps {
     /// With no seconds, `close` resets the connection.

@@ -1,17 +1,18 @@
 //! Patterned data arrives exactly, whichever lanes it takes.
 
-use crate::connection::{Steps, fresh_pair, through_card};
+use std::process::{Child, Command};
+use std::thread;
+
+use libc::SHUT_WR;
+use rsocket_tests::sys::Fd;
+use rsocket_tests::sys::process::pin_to_one_core;
+
+use crate::connection::{Steps, fresh_pair, through_nic};
 use crate::lane::{Lane, preloaded, prove_share};
 use crate::pattern::{KIB, LARGEST_PIECE, MIB, pattern, seeds};
 use crate::peer::{forked_client, spawn_echo_client, spawn_echo_server, this_program};
 use crate::pump::{Flow, Style};
-
 use crate::transcript::text;
-use libc::SHUT_WR;
-use rsocket_tests::sys::Fd;
-use rsocket_tests::sys::process::pin_to_one_core;
-use std::process::{Child, Command};
-use std::thread;
 
 /// Far more than a ring holds, and than a connection needs to prove busy.
 const BULK: usize = 16 * MIB;
@@ -51,7 +52,7 @@ fn exchange(ends: [&Fd; 2], style: Style, phase: Phase, seed: u64) -> [usize; 2]
 fn survive_upgrade_spill_and_close(style: Style) {
     for seed in seeds() {
         let (client, server) = fresh_pair();
-        if through_card() {
+        if through_nic() {
             // There the upgrade takes time, in which a whole phase could cross TCP.
             Lane::Ring.prove(&client, &server);
         }
@@ -70,27 +71,33 @@ fn survive_upgrade_spill_and_close(style: Style) {
     }
 }
 
-pub fn arrive_exactly_with_blocking_threads() {
+#[scenario]
+fn arrive_exactly_with_blocking_threads() {
     survive_upgrade_spill_and_close(Style::BlockingThreads);
 }
 
-pub fn arrive_exactly_with_poll() {
+#[scenario]
+fn arrive_exactly_with_poll() {
     survive_upgrade_spill_and_close(Style::Poll);
 }
 
-pub fn arrive_exactly_with_select() {
+#[scenario]
+fn arrive_exactly_with_select() {
     survive_upgrade_spill_and_close(Style::Select);
 }
 
-pub fn arrive_exactly_with_level_triggered_epoll() {
+#[scenario]
+fn arrive_exactly_with_level_triggered_epoll() {
     survive_upgrade_spill_and_close(Style::EpollLevel);
 }
 
-pub fn arrive_exactly_with_edge_triggered_epoll() {
+#[scenario]
+fn arrive_exactly_with_edge_triggered_epoll() {
     survive_upgrade_spill_and_close(Style::EpollEdge);
 }
 
-pub fn arrive_exactly_on_one_core() {
+#[scenario]
+fn arrive_exactly_on_one_core() {
     pin_to_one_core();
     survive_upgrade_spill_and_close(Style::BlockingThreads);
 }
@@ -109,16 +116,29 @@ fn transfer(total: usize) {
     prove_share(socket.tcp_bytes_written(), total, total / 10);
 }
 
-pub fn under_a_tenth_of_a_gibibyte_crosses_tcp() {
+#[scenario(
+    alone,
+    not_on_nic = "a NIC upgrades in the background, within no promised number of bytes"
+)]
+fn under_a_tenth_of_a_gibibyte_crosses_tcp() {
     transfer(1024 * MIB);
 }
 
-pub fn a_transfer_on_one_core_stays_on_the_ring() {
+#[scenario(
+    alone,
+    not_on_nic = "a NIC upgrades in the background, within no promised number of bytes"
+)]
+fn a_transfer_on_one_core_stays_on_the_ring() {
     pin_to_one_core();
     transfer(256 * MIB);
 }
 
-pub fn a_transfer_outlasts_32_bit_counters() {
+#[scenario(
+    alone,
+    long,
+    not_on_nic = "a NIC upgrades in the background, within no promised number of bytes"
+)]
+fn a_transfer_outlasts_32_bit_counters() {
     transfer(5 * 1024 * MIB);
 }
 
@@ -144,19 +164,23 @@ fn plain_program() -> Command {
     program
 }
 
-pub fn separate_programs_upgrade() {
+#[scenario]
+fn separate_programs_upgrade() {
     talk_to_echoing_program(spawn_echo_server(this_program()), Lane::Ring);
 }
 
-pub fn a_plain_server_gets_exactly_the_programs_bytes() {
+#[scenario]
+fn a_plain_server_gets_exactly_the_programs_bytes() {
     talk_to_echoing_program(spawn_echo_server(plain_program()), Lane::Tcp);
 }
 
-pub fn a_plain_client_gets_exactly_the_programs_bytes() {
+#[scenario]
+fn a_plain_client_gets_exactly_the_programs_bytes() {
     talk_to_echoing_program(spawn_echo_client(plain_program()), Lane::Tcp);
 }
 
-pub fn a_long_waitall_from_a_plain_peer_is_never_cut_short() {
+#[scenario]
+fn a_long_waitall_from_a_plain_peer_is_never_cut_short() {
     const BYTES: usize = 8 << 20;
     for _ in 0..5 {
         let (socket, mut peer) = spawn_echo_client(plain_program());

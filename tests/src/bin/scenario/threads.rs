@@ -1,16 +1,18 @@
 //! Several threads on one connection, and many connections at once.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
+use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_WAITALL, SHUT_WR};
+use rsocket_tests::sys::process::fork;
+use rsocket_tests::sys::{Errno, Fd, RecvCall};
+
 use crate::connection::{Steps, fresh_pair};
 use crate::lane::{Lane, PING, WARM_UP_ROUND_TRIPS, prove_share, round_trip, upgraded_pair};
 use crate::pattern::pattern;
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::text;
-use libc::{EAGAIN, EPOLLIN, MSG_DONTWAIT, MSG_WAITALL, SHUT_WR};
-use rsocket_tests::sys::process::fork;
-use rsocket_tests::sys::{Errno, Fd, RecvCall};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 
 const THREADS: u8 = 4;
 
@@ -29,7 +31,8 @@ fn in_parallel<T: Send>(body: impl Fn(u8) -> T + Sync, meanwhile: impl FnOnce())
     })
 }
 
-pub fn a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade() {
+#[scenario]
+fn a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade() {
     for block in Block::EACH_KIND {
         let (client, server) = fresh_pair();
         let write_a_lot_then_reply = |_| {
@@ -48,7 +51,8 @@ pub fn a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade() {
     }
 }
 
-pub fn writers_records_arrive_whole_and_in_order() {
+#[scenario]
+fn writers_records_arrive_whole_and_in_order() {
     // Few enough to fit unread: Linux itself splits a record when a writer has to wait.
     const RECORDS: usize = 2000;
     const SIZE: usize = 48;
@@ -76,7 +80,8 @@ pub fn writers_records_arrive_whole_and_in_order() {
     );
 }
 
-pub fn readers_get_each_record_once() {
+#[scenario]
+fn readers_get_each_record_once() {
     const RECORDS: u64 = 20_000;
     let (client, server) = upgraded_pair();
     let read = |_| {
@@ -100,14 +105,16 @@ pub fn readers_get_each_record_once() {
     );
 }
 
-pub fn each_sleeping_reader_wakes_for_its_own_byte() {
+#[scenario(nic_sample)]
+fn each_sleeping_reader_wakes_for_its_own_byte() {
     let (client, server) = upgraded_pair();
     let read_one = || server.recv_text(1, 0);
     let second_reader = |_| expect!(while_asleep(read_one, |_| client.put("!!")), text("!"));
     expect!(while_asleep(read_one, second_reader), text("!"));
 }
 
-pub fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
+#[scenario]
+fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
     const BYTES: usize = 5000;
     let (client, server) = fresh_pair();
     let spin = || {
@@ -134,7 +141,8 @@ pub fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn churn_never_reaches_the_wrong_object() {
+#[scenario]
+fn churn_never_reaches_the_wrong_object() {
     // While one thread scans the program's code, the others' connections take longer to upgrade.
     upgraded_pair();
     let churn_sockets = |thread: u8| {
@@ -160,7 +168,8 @@ pub fn churn_never_reaches_the_wrong_object() {
     });
 }
 
-pub fn a_child_can_send_though_another_thread_was_sending_at_the_fork() {
+#[scenario]
+fn a_child_can_send_though_another_thread_was_sending_at_the_fork() {
     const BLOCK: usize = 512 << 10;
     const FORKS: usize = 20;
     let (client, server) = upgraded_pair();

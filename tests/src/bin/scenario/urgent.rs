@@ -1,5 +1,9 @@
 //! Urgent data, which takes a connection back to TCP with its mark in the right place.
 
+use libc::*;
+use rsocket_tests::sys::{Fd, WaitCall, signal};
+use rsocket_tests::wait_until;
+
 use crate::connection::{SOON, Steps};
 use crate::lane::{Lane, upgraded_pair};
 use crate::pattern::{KIB, pattern};
@@ -7,9 +11,6 @@ use crate::signals::{count_signal, signals_counted};
 use crate::sleeper::while_asleep;
 use crate::stages::{at_every_stage, ending_at_every_stage};
 use crate::transcript::{fails, text};
-use libc::*;
-use rsocket_tests::sys::{Fd, WaitCall, signal};
-use rsocket_tests::wait_until;
 
 fn send_urgently(sender: &Fd, receiver: &Fd, data: &str) {
     expect!(sender.send(data.as_bytes(), MSG_OOB), Ok(data.len()));
@@ -19,7 +20,8 @@ fn send_urgently(sender: &Fd, receiver: &Fd, data: &str) {
     );
 }
 
-pub fn asking_for_none_fails_and_keeps_the_ring() {
+#[scenario]
+fn asking_for_none_fails_and_keeps_the_ring() {
     at_every_stage(|client, server| {
         client.deliver(server, "plain");
         expect!(server.recv_text(8, MSG_OOB), fails(EINVAL));
@@ -30,7 +32,8 @@ pub fn asking_for_none_fails_and_keeps_the_ring() {
     });
 }
 
-pub fn the_mark_follows_the_unread_bytes() {
+#[scenario(nic_sample)]
+fn the_mark_follows_the_unread_bytes() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "before");
         send_urgently(&client, &server, "!");
@@ -49,7 +52,8 @@ pub fn the_mark_follows_the_unread_bytes() {
     });
 }
 
-pub fn only_the_last_byte_of_a_send_is_urgent() {
+#[scenario]
+fn only_the_last_byte_of_a_send_is_urgent() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "ring ");
         send_urgently(&client, &server, "and tcp!");
@@ -60,7 +64,8 @@ pub fn only_the_last_byte_of_a_send_is_urgent() {
     });
 }
 
-pub fn inline_it_stays_in_the_stream() {
+#[scenario]
+fn inline_it_stays_in_the_stream() {
     ending_at_every_stage(|client, server| {
         expect!(server.setsockopt(SOL_SOCKET, SO_OOBINLINE, 1), Ok(()));
         client.deliver(&server, "before");
@@ -73,7 +78,8 @@ pub fn inline_it_stays_in_the_stream() {
     });
 }
 
-pub fn a_second_urgent_byte_makes_the_first_ordinary() {
+#[scenario]
+fn a_second_urgent_byte_makes_the_first_ordinary() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "be");
     send_urgently(&client, &server, "fore1");
@@ -117,7 +123,8 @@ const SEVERAL: [&[&str]; 4] = [
     &["1", "x2", "3"],
 ];
 
-pub fn unread_ring_bytes_keep_every_urgent_byte_after_them() {
+#[scenario]
+fn unread_ring_bytes_keep_every_urgent_byte_after_them() {
     let cases = |pieces| [(pieces, 0, ""), (pieces, 0, "ab"), (pieces, 1, "")];
     for (pieces, is_inline, read_first) in SEVERAL.into_iter().flat_map(cases) {
         let (client, server) = upgraded_pair();
@@ -134,7 +141,8 @@ pub fn unread_ring_bytes_keep_every_urgent_byte_after_them() {
     }
 }
 
-pub fn an_urgent_byte_that_is_next_gives_way_to_a_second() {
+#[scenario]
+fn an_urgent_byte_that_is_next_gives_way_to_a_second() {
     for pieces in SEVERAL {
         let (client, server) = upgraded_pair();
         send_unwatched(&client, pieces);
@@ -142,7 +150,8 @@ pub fn an_urgent_byte_that_is_next_gives_way_to_a_second() {
     }
 }
 
-pub fn leftover_bytes_keep_the_urgent_bytes_after_them() {
+#[scenario]
+fn leftover_bytes_keep_the_urgent_bytes_after_them() {
     for pieces in SEVERAL {
         let (client, server) = upgraded_pair();
         client.deliver(&server, "ab");
@@ -155,7 +164,8 @@ pub fn leftover_bytes_keep_the_urgent_bytes_after_them() {
     }
 }
 
-pub fn it_follows_bytes_that_spilled() {
+#[scenario]
+fn it_follows_bytes_that_spilled() {
     let (client, server) = upgraded_pair();
     client.put(pattern(0, 32 * KIB));
     send_urgently(&client, &server, "!");
@@ -166,7 +176,8 @@ pub fn it_follows_bytes_that_spilled() {
     Lane::Tcp.prove(&client, &server);
 }
 
-pub fn it_wakes_a_sleeper_and_raises_sigurg() {
+#[scenario]
+fn it_wakes_a_sleeper_and_raises_sigurg() {
     signal::sigaction(SIGURG, count_signal, SA_RESTART);
     for call in [WaitCall::Poll, WaitCall::EpollWait] {
         let (client, server) = upgraded_pair();
@@ -181,7 +192,8 @@ pub fn it_wakes_a_sleeper_and_raises_sigurg() {
     expect!(server.recv_text(8, MSG_OOB), text("!"));
 }
 
-pub fn a_blocked_reader_skips_it() {
+#[scenario]
+fn a_blocked_reader_skips_it() {
     let (client, server) = upgraded_pair();
     let send = |_| {
         assert_eq!(client.send(b"!", MSG_OOB), Ok(1));
@@ -190,7 +202,8 @@ pub fn a_blocked_reader_skips_it() {
     expect!(while_asleep(|| server.recv_text(8, 0), send), text("after"));
 }
 
-pub fn it_comes_before_end_of_file() {
+#[scenario]
+fn it_comes_before_end_of_file() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "before");
         send_urgently(&client, &server, "!");

@@ -1,13 +1,14 @@
-//! More bytes than are sure to arrive unread.
+//! The steps of a random sequence that send more bytes than the receiver's buffer is sure to hold.
 //!
 //! How much a full socket takes is the one thing that Linux does not repeat. So nothing prints the
 //! size of a flood, and a step whose result would depend on it drains the flood first.
 
+use libc::{EAGAIN, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, MSG_NOSIGNAL};
+use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall, WaitCall};
+
 use crate::model::{End, SURE_TO_ARRIVE};
 use crate::pattern::{check, pattern};
 use crate::player::{Player, named, skip};
-use libc::{EAGAIN, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, MSG_NOSIGNAL};
-use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall, WaitCall};
 
 /// No power of two, so that pieces straddle the ends of rings and windows.
 const PIECE: usize = 50_000;
@@ -111,7 +112,7 @@ impl Player {
         self.take(end, RecvCall::Recv, unread);
         if std::mem::take(&mut self.model[end].flood) > 0 {
             println!("  {end:?} drains its flood");
-            self.settle_after_bulk(end);
+            self.await_quiescence_after_bulk(end);
         } else {
             println!("  {end:?} drains {unread} bytes");
         }
@@ -155,6 +156,6 @@ impl Player {
             length
         });
         self.model[reader].flood = 0;
-        self.settle_after_bulk(reader);
+        self.await_quiescence_after_bulk(reader);
     }
 }

@@ -1,10 +1,11 @@
-//! Copying, shutting down and closing.
+//! The steps of a random sequence that copy, shut down and close a socket.
+
+use libc::*;
+use rsocket_tests::sys::Fd;
 
 use crate::model::End;
 use crate::player::{Descriptor, Player, skip};
-use crate::settle::{through_card, until};
-use libc::*;
-use rsocket_tests::sys::Fd;
+use crate::quiescence::{through_nic, until};
 
 /// A thread outlives its work by a moment, and `dup3` onto an open fd leaves the ring if there is one.
 fn await_only_thread() {
@@ -14,13 +15,13 @@ fn await_only_thread() {
             .count()
     };
     // On a NIC the library has a thread of its own.
-    until("the other threads end", || through_card() || threads() == 1);
+    until("the other threads end", || through_nic() || threads() == 1);
 }
 
 impl Player {
     pub fn add_copy(&mut self, end: End, fd: Fd) {
-        // On a card, the library's thread may be holding the lowest number: see docs/limits.md.
-        if !through_card() {
+        // On a NIC, the library's thread may be holding the lowest fd: see docs/limits.md.
+        if !through_nic() {
             println!("  descriptor {}", fd.number());
         }
         self.model.copies_made += 1;
@@ -29,7 +30,7 @@ impl Player {
     }
 
     pub fn dup(&mut self, end: End, how: &str) {
-        if how == "dup3" && through_card() {
+        if how == "dup3" && through_nic() {
             self.excuse();
         }
         let socket = self.socket(end);
@@ -71,7 +72,7 @@ impl Player {
             "write" => (SHUT_WR, false, true),
             _ => (SHUT_RDWR, true, true),
         };
-        // Its result depends on whether the peer's end of file has got through.
+        // The call's result depends on whether the peer's end of file has got through.
         if reading || self.model[end].flood > 0 || self.model[end].shut_write {
             self.drain_floods();
         }
@@ -81,7 +82,7 @@ impl Player {
         println!("  {:?}", self.socket(end).shutdown(how));
         self.model[end].shut_read |= reading;
         self.model[end].shut_write |= writing;
-        self.settle();
+        self.await_quiescence();
     }
 
     pub fn close(&mut self, end: End) {
@@ -108,11 +109,11 @@ impl Player {
 
     pub fn after_last_close(&mut self, end: End) {
         self.model.reset |= self.closing_resets(end);
-        self.model.hand_backs += 1;
+        self.model.fallbacks += 1;
         let socket = &mut self.model[end];
         (socket.closed, socket.shut_write) = (true, true);
         let was_flooded = std::mem::take(&mut socket.flood) > 0;
-        self.settle();
+        self.await_quiescence();
         if was_flooded {
             self.forget_edges();
         }

@@ -3,15 +3,17 @@
 //! How far the thread gets is a matter of timing, so nothing prints that. Each step accounts for
 //! every byte, and leaves none unread.
 
+use std::time::Instant;
+
+use libc::{EPOLLET, EPOLLIN, MSG_NOSIGNAL};
+use rsocket_tests::sys::{Epoll, RecvCall, WaitCall};
+
 use crate::model::End;
 use crate::pattern::{PERIOD, check, pattern};
 use crate::player::{Player, named, skip};
-use crate::settle::{patience, until};
+use crate::quiescence::{timeout, until};
 use crate::transfer::ONE_SEGMENT;
 use crate::worker::{Call, How, Load, Worker};
-use libc::{EPOLLET, EPOLLIN, MSG_NOSIGNAL};
-use rsocket_tests::sys::{Epoll, RecvCall, WaitCall};
-use std::time::Instant;
 
 /// A busy thread has at most this many calls to make.
 const MOST_CALLS: usize = 4000;
@@ -26,10 +28,10 @@ const TRAILER: &[u8] = b"the writer has stopped";
 enum When {
     /// The thread is making calls that need not wait.
     Busy,
-    /// It has only just run out of work.
+    /// The thread has only just run out of work.
     Spinning,
     Asleep,
-    /// It was asleep, and has only just been sent some bytes. A writer stays asleep.
+    /// The thread was asleep, and has only just been sent some bytes. A writer stays asleep.
     Woken,
 }
 
@@ -39,9 +41,9 @@ impl When {
 
 /// Does not sleep, since the library's spin would be over by then.
 fn catch_up_with(worker: &Worker, bytes: usize) {
-    let (start, patience) = (Instant::now(), patience());
+    let (start, timeout) = (Instant::now(), timeout());
     while worker.moved() < bytes {
-        assert!(start.elapsed() < patience, "the thread misses bytes");
+        assert!(start.elapsed() < timeout, "the thread misses bytes");
         std::thread::yield_now();
     }
 }
@@ -79,7 +81,7 @@ impl Player {
         }
         let restored = self.socket(end).fionbio(self.model[end].nonblocking);
         restored.expect("FIONBIO");
-        self.settle_after_bulk(writer.peer());
+        self.await_quiescence_after_bulk(writer.peer());
     }
 
     fn feed(&mut self, reader: End, length: usize) {
@@ -126,7 +128,7 @@ impl Player {
         assert!(taken <= remains.moved + piece, "a call's result was lost");
         self.model.note_received(end, taken);
         if self.model.unread(end) > 0 && !(call == Call::Edge && remains.holds_an_edge) {
-            let timeout = patience().as_millis() as _;
+            let timeout = timeout().as_millis() as _;
             let events = match &set {
                 Some(set) => set
                     .wait(1, timeout)

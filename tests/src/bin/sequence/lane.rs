@@ -1,10 +1,11 @@
 //! Round trips that make the connection busy, and the proof of its lane from `sock_diag`.
 
-use crate::model::End;
-use crate::player::{Player, skip};
-use crate::settle::until;
 use rsocket_tests::sys::RecvCall;
 use rsocket_tests::{LANE_PROOF, preloaded};
+
+use crate::model::End;
+use crate::player::{Player, skip};
+use crate::quiescence::until;
 
 const MESSAGE: usize = 4;
 const PROOF_ROUND_TRIPS: usize = 40;
@@ -13,7 +14,7 @@ impl Player {
     /// Notes a step after which the connection need not upgrade again.
     pub fn excuse(&mut self) {
         self.model.excused = true;
-        self.model.hand_backs += 1;
+        self.model.fallbacks += 1;
     }
 
     /// Each end reads as much as it is sent, so what was unread before stays that far behind.
@@ -32,7 +33,7 @@ impl Player {
             return skip("a stream has ended");
         }
         self.round_trips(round_trips);
-        self.settle();
+        self.await_quiescence();
     }
 
     fn added_to_tcp(&mut self) -> [usize; 2] {

@@ -1,11 +1,11 @@
-//! What the steps so far have done to the connection.
+//! What the steps of a random sequence have done to the connection so far, which decides what the next may do.
 //!
 //! The model predicts no result: Linux does that. It tells which calls would block, what must have
 //! arrived before the next step, and which bytes come next.
 
 use std::ops::{Index, IndexMut};
 
-/// So many unread bytes always fit in the receiver's buffer. More than that is a flood.
+/// This many unread bytes always fit in the receiver's buffer. More than that is a flood.
 pub const SURE_TO_ARRIVE: usize = 80 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,15 +57,15 @@ pub struct Model {
     /// A step has been taken after which the library may keep the connection on TCP.
     pub excused: bool,
     /// Counts the steps that may send the connection back to TCP.
-    pub hand_backs: usize,
+    pub fallbacks: usize,
     pub copies_made: usize,
     /// Whether the set that others watch has had an edge-triggered member.
     pub inner_set_has_edges: bool,
-    /// A child has nested it, so its sockets may stay on TCP, even those of a later connection.
+    /// That set has been polled or nested, so its sockets may stay on TCP, even those of a later connection.
     pub inner_set_is_barred: bool,
     /// What the steps sent, apart from the proofs of the lane and what was meant to fill a socket.
     pub counted_bytes: usize,
-    /// Those of them that added nothing to TCP.
+    /// The sent bytes that added nothing to TCP.
     pub ring_bytes: usize,
 }
 

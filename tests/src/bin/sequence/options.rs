@@ -1,12 +1,13 @@
-//! Any socket option by its number, read or set to any value.
+//! The steps of a random sequence that read any socket option, or set it to any value.
 //!
 //! The numbers are those of x86-64 and AArch64.
+
+use libc::*;
 
 use crate::calls::{get_option, set_option};
 use crate::model::End;
 use crate::pattern::check;
 use crate::player::{Player, RECEIVE_BUFFER};
-use libc::*;
 
 /// A level and a number.
 type Id = (c_int, c_int);
@@ -111,7 +112,7 @@ impl Player {
         if may_fall_back(id) {
             self.excuse();
         }
-        self.model.hand_backs += usize::from(id == (SOL_SOCKET, SO_RCVLOWAT));
+        self.model.fallbacks += usize::from(id == (SOL_SOCKET, SO_RCVLOWAT));
         let socket = self.socket(end);
         let former = must_be_undone(id).then(|| get_option(socket, id, LONGEST));
         let set = set_option(socket, id, &bytes);
@@ -124,7 +125,7 @@ impl Player {
         if let (Ok(()), Some(Ok(former))) = (set, former) {
             println!("  undone: {:?}", set_option(socket, id, &former));
         }
-        self.settle();
+        self.await_quiescence();
     }
 
     /// Shows what the option has done to the unread bytes.

@@ -1,15 +1,17 @@
-//! Holds the connection, and reads each step.
+//! Holds a random sequence's connection, and parses and runs each step.
+
+use std::fmt::Debug;
+use std::net::SocketAddr;
+
+use libc::*;
+use rsocket_tests::sys::Fd;
+use rsocket_tests::{NIC_ADDRESS, RING_BYTES};
 
 use crate::calls::{share, watchdog};
 use crate::model::{End, Model};
-use crate::settle::patience;
+use crate::quiescence::timeout;
 use crate::transfer::count_sigpipes;
 use crate::waiting::Sets;
-use libc::*;
-use rsocket_tests::sys::Fd;
-use rsocket_tests::{CARD_ADDRESS, RING_BYTES};
-use std::fmt::Debug;
-use std::net::SocketAddr;
 
 /// Linux's default limit. A fixed buffer is sure to take [`crate::model::SURE_TO_ARRIVE`].
 pub const RECEIVE_BUFFER: c_int = 212_992;
@@ -73,7 +75,7 @@ pub fn connect_pair(client: Fd, listener: Fd) -> [Vec<Descriptor>; 2] {
 
 impl Player {
     pub fn connect() -> Self {
-        let host = std::env::var(CARD_ADDRESS).unwrap_or("127.0.0.1".into());
+        let host = std::env::var(NIC_ADDRESS).unwrap_or("127.0.0.1".into());
         let address = SocketAddr::new(host.parse().expect("an address"), 0);
         // A port from `connect` may be shared with other connections, and could not be bound again.
         let [client, listener] = [(); 2].map(|()| {
@@ -129,7 +131,7 @@ impl Player {
     pub fn play(&mut self, mut steps: &[&str]) {
         while let Some(step) = steps.split_off_first() {
             println!("{step}");
-            watchdog(2 * patience());
+            watchdog(2 * timeout());
             self.use_dead_socket();
             self.step(&step.split_whitespace().collect::<Vec<_>>(), &mut steps);
         }
@@ -216,6 +218,6 @@ impl Player {
         let set = socket.setsockopt(SOL_SOCKET, SO_RCVLOWAT, bytes as c_int);
         println!("  {set:?} {:?}", socket.getsockopt(SOL_SOCKET, SO_RCVLOWAT));
         self.model[end].low_water = bytes.max(1);
-        self.model.hand_backs += 1;
+        self.model.fallbacks += 1;
     }
 }

@@ -1,22 +1,24 @@
 //! Other holders and other readers: `fork`, `exec`, `SCM_RIGHTS` and stdio.
 
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use libc::{F_SETFD, FD_CLOEXEC, SIGKILL, STDIN_FILENO, c_int};
+use rsocket_tests::sys::process::{exit_at_once, fork};
+use rsocket_tests::sys::{Fd, RecvCall};
+
 use crate::bulk::take_by;
 use crate::calls::{self, Unbuffered, kill_this_process, watchdog};
 use crate::model::End;
 use crate::player::{Player, skip};
-use crate::settle::patience;
-use libc::{F_SETFD, FD_CLOEXEC, SIGKILL, STDIN_FILENO, c_int};
-use rsocket_tests::sys::process::{exit_at_once, fork};
-use rsocket_tests::sys::{Fd, RecvCall};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
-use std::time::Duration;
+use crate::quiescence::timeout;
 
 /// Makes this program read and check so many bytes of an inherited descriptor.
 pub const READER: &str = "--read";
 
 pub fn run_reader(descriptor: usize, offset: usize, length: usize) {
-    watchdog(patience());
+    watchdog(timeout());
     take_by(offset, length, |buffer| {
         calls::read(descriptor as c_int, buffer)
     });
@@ -29,7 +31,7 @@ impl Player {
         parent: impl FnOnce(&mut Self),
         child: impl FnOnce(&mut Self),
     ) -> ExitStatus {
-        self.model.hand_backs += 1;
+        self.model.fallbacks += 1;
         let (gate, bar) = Fd::pipe();
         let mut ends = Some((gate, bar));
         let forked = fork(|| {
@@ -44,7 +46,7 @@ impl Player {
         drop(ends);
         watchdog(Duration::ZERO);
         let status = forked.wait();
-        watchdog(2 * patience());
+        watchdog(2 * timeout());
         // The child has changed the model, which the compiler cannot know.
         std::hint::black_box(&mut *self.model);
         status
@@ -129,11 +131,7 @@ impl Player {
         if library == "plain" {
             reader.env_remove("LD_PRELOAD");
         }
-        // With nothing unread, the connection is this process's own again once the child has gone.
-        if self.model.unread(end) > 0 || how == "stdin" {
-            self.excuse();
-        }
-        self.model.hand_backs += 1;
+        self.excuse();
         let socket = self.socket(end);
         let status = if how == "spawn" {
             socket.fcntl(F_SETFD, 0).expect("F_SETFD");

@@ -1,13 +1,16 @@
 //! Calls on an fd that another thread keeps replacing with `dup2`.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::yield_now;
+
+use libc::EAGAIN;
+use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall};
+
 use crate::bulk::take_by;
 use crate::model::End;
 use crate::pattern::pattern;
 use crate::player::{Player, skip};
-use libc::EAGAIN;
-use rsocket_tests::sys::{Errno, Fd, RecvCall, SendCall};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::yield_now;
 
 /// Each call moves one byte.
 const MOST_CALLS: usize = 2000;
@@ -77,6 +80,6 @@ impl Player {
             });
         });
         self.model.note_received(reader, length);
-        self.settle_after_bulk(reader);
+        self.await_quiescence_after_bulk(reader);
     }
 }

@@ -1,10 +1,11 @@
 //! A new connection with the addresses of one that was reset, whose dead socket stays in use.
 
+use libc::{EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL, SO_REUSEADDR, SOL_SOCKET};
+use rsocket_tests::sys::{Errno, Fd};
+
 use crate::model::{Dead, End};
 use crate::pattern::check;
 use crate::player::{Player, connect_pair, new_socket, skip};
-use libc::{EPIPE, MSG_DONTWAIT, MSG_NOSIGNAL, SO_REUSEADDR, SOL_SOCKET};
-use rsocket_tests::sys::{Errno, Fd};
 
 fn share_port(socket: &Fd) {
     let set = socket.setsockopt(SOL_SOCKET, SO_REUSEADDR, 1);
@@ -26,7 +27,7 @@ impl Player {
         }
         self.drain_floods();
         self.unwatch_all(end);
-        // These bind while the old sockets hold the ports, so no other program can take one.
+        // The new sockets bind while the old sockets hold the ports, so no other program can take one.
         let [client, listener] = End::BOTH.map(|end| {
             let address = self.socket(end).getsockname().expect("getsockname");
             let socket = new_socket(address);

@@ -1,15 +1,18 @@
-//! Single calls that send and receive.
+//! The steps of a random sequence that make one call to send or receive.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, Result, SendCall, WaitCall, signal};
 
 use crate::calls::{recvmsg, sendmsg};
 use crate::model::{End, SURE_TO_ARRIVE};
 use crate::pattern::{check, pattern};
 use crate::player::{Player, named, skip};
-use crate::settle::until;
-use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, Result, SendCall, WaitCall, signal};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::quiescence::until;
 
-/// So much goes in one piece, which neither a reset nor a sleeping reader can cut in two.
+/// This many bytes go in one segment, which neither a reset nor a sleeping reader can cut in two.
 pub const ONE_SEGMENT: usize = 1000;
 
 const PIPE_ROOM: usize = 32 << 10;
@@ -142,7 +145,7 @@ impl Player {
                 _ => sent.unwrap_or(0),
             }
         });
-        self.settle();
+        self.await_quiescence();
     }
 
     pub fn receive(&mut self, end: End, call: &str, length: usize) {

@@ -1,14 +1,16 @@
 //! `poll`, `select`, and three lasting epoll sets: `inner`, `other` and `outer`, which holds `inner`.
 
-use crate::model::End;
-use crate::pattern::check;
-use crate::player::{Descriptor, Player, named, skip};
-use crate::settle::until;
-use crate::transfer::ONE_SEGMENT;
+use std::time::Duration;
+
 use libc::*;
 use rsocket_tests::EDGES;
 use rsocket_tests::sys::{Epoll, Errno, Fd, RecvCall, Result, WaitCall};
-use std::time::Duration;
+
+use crate::model::End;
+use crate::pattern::check;
+use crate::player::{Descriptor, Player, named, skip};
+use crate::quiescence::until;
+use crate::transfer::ONE_SEGMENT;
 
 const EVENTS: [(&str, c_int); 6] = [
     ("in", EPOLLIN),
@@ -39,7 +41,7 @@ impl Set {
     }
 }
 
-/// They are made at the start, so that every forked child shares them.
+/// The epoll sets are made at the start, so that every forked child shares them.
 pub struct Sets([Epoll; 3]);
 
 impl Sets {
@@ -162,9 +164,13 @@ impl Player {
         }
     }
 
+    fn bar_inner_set(&mut self) {
+        self.model.inner_set_is_barred = true;
+        self.model.fallbacks += 1;
+    }
+
     pub fn nest(&mut self, mode: &str) {
-        self.model.inner_set_is_barred |= self.in_child;
-        self.model.hand_backs += usize::from(self.in_child);
+        self.bar_inner_set();
         let (mode, inner) = (parse_mode(mode), &self.set(Set::Inner).0);
         let token = INNER_SET | (EDGE * u64::from(mode == EPOLLET));
         let outcome = add_or_modify(self.set(Set::Outer), inner, EPOLLIN | mode, token);
@@ -192,7 +198,7 @@ impl Player {
 
     fn report(&self, [exact, by_edge]: [Vec<String>; 2]) {
         println!("  {exact:?}");
-        println!("{EDGES} {} {}", self.model.hand_backs, by_edge.join(" "));
+        println!("{EDGES} {} {}", self.model.fallbacks, by_edge.join(" "));
     }
 
     /// Like a real program, it turns to the inner set when it has heard from the outer one.
@@ -207,6 +213,7 @@ impl Player {
 
     pub fn poll_set(&mut self, call: &str) {
         self.drain_floods();
+        self.bar_inner_set();
         let call = named(&WaitCall::ALL, call).expect("a wait call");
         let events = call.wait_for(&self.set(Set::Inner).0, EPOLLIN, 0);
         let mut lists = [Vec::new(), Vec::new()];
@@ -258,6 +265,6 @@ impl Player {
         });
         self.copies[end as usize] = copies;
         self.model[end].received += recv.map_or(0, |_| length);
-        self.settle();
+        self.await_quiescence();
     }
 }

@@ -1,12 +1,15 @@
 //! Starts, watches and stops the thread of `worker.c`. A process has one at a time.
 #![allow(unsafe_code)]
 
-use crate::settle::until;
-use libc::{c_int, epoll_event};
-use rsocket_tests::sys::{Epoll, Fd};
 use std::cell::UnsafeCell;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
+
+use libc::{c_int, epoll_event};
+use rsocket_tests::sys::{Epoll, Fd};
+
+use crate::quiescence::until;
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 #[repr(C)]
@@ -108,7 +111,7 @@ pub struct Load {
     pub limit: usize,
 }
 
-/// It must be stopped, and not dropped.
+/// A worker must be stopped, and not dropped.
 pub struct Worker {
     job: Rc<Job>,
     bytes: Vec<u8>,

@@ -34,10 +34,10 @@ fn past_either_budget_a_connection_stays_on_tcp_until_there_is_room() {
         first.echo(b"still on the ring");
 
         drop(second);
-        let bell = tcp.chat_until("it listens", || {
+        let doorbell = tcp.chat_until("it listens", || {
             std::os::unix::net::UnixStream::connect_addr(&place).ok()
         });
-        let mut third = Visitor::new(false, bell, tcp.port());
+        let mut third = Visitor::new(false, doorbell, tcp.port());
         third.tcp = Some(tcp);
         third.link().upgrade();
     }

@@ -29,13 +29,13 @@ struct StuckFile {
 
 impl StuckFile {
     /// The victim must be stopped meanwhile, so that it is the last to hold the file.
-    fn send(bell: &UnixStream) -> Self {
+    fn send(doorbell: &UnixStream) -> Self {
         let folder = Scratch::create();
         let path = folder.path().join(FILE);
         File::create(&path).unwrap();
         let mut command = Command::new(env!("STUCK_FILE"));
-        let bell = OwnedFd::from(bell.try_clone().unwrap());
-        command.arg(path).stdin(bell).stdout(Stdio::piped());
+        let doorbell = OwnedFd::from(doorbell.try_clone().unwrap());
+        command.arg(path).stdin(doorbell).stdout(Stdio::piped());
         let mut file = Self {
             server: command.spawn().unwrap(),
             _folder: folder,
@@ -66,7 +66,7 @@ fn a_file_whose_fuse_server_never_answers_holds_up_nothing(victim: &mut Victim) 
     // The later ones are found while the first is still being closed.
     let mut visitors = [(); 3].map(|()| victim.visit(Role::Caller));
     let mut files = Vec::new();
-    let send = || files.extend(visitors.iter().map(|one| StuckFile::send(&one.bell)));
+    let send = || files.extend(visitors.iter().map(|one| StuckFile::send(&one.doorbell)));
     victim.server.while_stopped(send);
     for visitor in &mut visitors {
         assert!(visitor.hear().0.is_empty());
@@ -89,18 +89,18 @@ fn a_strangers_file_is_never_taken_and_so_holds_up_no_thread() {
     let mut victim = Victim::named("epoll");
     let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
     // A running server could turn the caller away before the file had been sent.
-    let (file, bell) = tcp.chat_until("it listens", || {
+    let (file, doorbell) = tcp.chat_until("it listens", || {
         let mut sent = None;
         victim.server.while_stopped(|| {
-            let bell = as_stranger(|| UnixStream::connect_addr(&place).ok());
-            sent = bell.map(|bell| (StuckFile::send(&bell), bell));
+            let doorbell = as_stranger(|| UnixStream::connect_addr(&place).ok());
+            sent = doorbell.map(|doorbell| (StuckFile::send(&doorbell), doorbell));
         });
         sent
     });
-    tcp.chat_until("it hangs up", || wire::receive(&bell));
+    tcp.chat_until("it hangs up", || wire::receive(&doorbell));
     tcp.chat(1);
     eventually("it has one thread", || {
-        (victim.server.census().status("Threads:") == 1).then_some(())
+        (victim.server.process_info().status("Threads:") == 1).then_some(())
     });
     assert!(!has_file_in_table(&victim.server));
     drop((tcp, file));

@@ -25,23 +25,28 @@ const GROWTH: usize = 8 << 10;
 
 fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut Victim) {
     const ROUND_TRIPS: usize = 20_000;
-    let before = victim.server.census().status("VmRSS:");
+    let before = victim.server.process_info().status("VmRSS:");
     for finishes in [false, true] {
         let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
         let (mut visitor, mut answers) = (None::<Visitor>, 0);
         for _ in 0..ROUND_TRIPS {
             tcp.chat(1);
-            match visitor.as_ref().map(|visitor| wire::receive(&visitor.bell)) {
+            match visitor
+                .as_ref()
+                .map(|visitor| wire::receive(&visitor.doorbell))
+            {
                 Some(None) => {}
                 Some(Some((_, memory))) => {
                     answers += memory.len();
                     if let Some(visitor) = visitor.take().filter(|_| finishes) {
-                        wire::send(&visitor.bell, &wire::message(wire::READY), &[]);
+                        wire::send(&visitor.doorbell, &wire::message(wire::READY), &[]);
                     }
                 }
                 None => {
-                    let bell = UnixStream::connect_addr(&place);
-                    visitor = bell.ok().map(|bell| Visitor::new(false, bell, 0));
+                    let doorbell = UnixStream::connect_addr(&place);
+                    visitor = doorbell
+                        .ok()
+                        .map(|doorbell| Visitor::new(false, doorbell, 0));
                     visitor.iter().for_each(Visitor::speak);
                 }
             }
@@ -52,12 +57,12 @@ fn a_peer_that_upgrades_again_and_again_gets_fewer_and_fewer_tries(victim: &mut 
             "{answers} handshakes"
         );
     }
-    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
+    assert!(victim.server.process_info().status("VmHWM:") < before + GROWTH);
     victim.assert_recovers();
 }
 
 fn handshakes_on_many_connections_cost_bounded_memory(victim: &mut Victim) {
-    let before = victim.server.census().status("VmRSS:");
+    let before = victim.server.process_info().status("VmRSS:");
     let mut stalled = std::collections::VecDeque::new();
     for _ in 0..1000 {
         let mut visitor = victim.visit(Role::Caller);
@@ -67,7 +72,7 @@ fn handshakes_on_many_connections_cost_bounded_memory(victim: &mut Victim) {
         stalled.drain(..stalled.len().saturating_sub(200));
         victim.bystander.echo(BYSTANDERS_SECRET);
     }
-    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
+    assert!(victim.server.process_info().status("VmHWM:") < before + GROWTH);
     drop(stalled);
     victim.assert_recovers();
 }
@@ -75,7 +80,7 @@ fn handshakes_on_many_connections_cost_bounded_memory(victim: &mut Victim) {
 fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &mut Victim) {
     const CALLS: usize = 20_000;
     let (before, at_rest) = (
-        victim.server.census().status("VmRSS:"),
+        victim.server.process_info().status("VmRSS:"),
         victim.server.holdings(),
     );
     let (address, calls, is_over) = (
@@ -87,11 +92,11 @@ fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &m
         let flood = scope.spawn(|| {
             let mut silent = std::collections::VecDeque::new();
             while calls.fetch_add(1, Relaxed) < CALLS && !is_over.load(Relaxed) {
-                silent.push_back(Visitor::native(address).bell);
+                silent.push_back(Visitor::native(address).doorbell);
                 if silent.len() > 400 {
                     silent.pop_front();
                 }
-                wire::send(&Visitor::native(address).bell, b"nonsense", &[]);
+                wire::send(&Visitor::native(address).doorbell, b"nonsense", &[]);
             }
         });
         let _stop = Stop(&is_over);
@@ -110,7 +115,7 @@ fn callers_that_fail_or_fall_silent_neither_starve_others_nor_pile_up(victim: &m
             );
         }
     });
-    assert!(victim.server.census().status("VmHWM:") < before + GROWTH);
+    assert!(victim.server.process_info().status("VmHWM:") < before + GROWTH);
     victim.assert_recovers();
 }
 
@@ -127,7 +132,7 @@ fn callers_that_never_finish_do_not_fill_the_backlog(victim: &mut Victim) {
     let stalled: Vec<_> = (0..60).map(|_| victim.visit(Role::Caller)).collect();
     stalled.iter().for_each(Visitor::speak);
     for visitor in &stalled {
-        eventually("it answers", || wire::receive(&visitor.bell));
+        eventually("it answers", || wire::receive(&visitor.doorbell));
     }
     victim.upgraded_rogue();
     drop(stalled);

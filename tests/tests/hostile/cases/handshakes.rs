@@ -108,7 +108,11 @@ fn a_bad_message_is_refused(victim: &mut Victim) {
 }
 
 fn pass(visitor: &Visitor, file: impl AsFd) {
-    assert!(wire::send(&visitor.bell, &visitor.message, &[file.as_fd()]));
+    assert!(wire::send(
+        &visitor.doorbell,
+        &visitor.message,
+        &[file.as_fd()]
+    ));
 }
 
 fn pass_sealed(visitor: &Visitor, memory: Memory) {
@@ -156,13 +160,13 @@ fn bad_memory_is_refused(victim: &mut Victim) {
             "not memory",
         ),
         (
-            |visitor| _ = wire::send(&visitor.bell, &visitor.message, &[]),
+            |visitor| _ = wire::send(&visitor.doorbell, &visitor.message, &[]),
             "needs memory",
         ),
         (
             |visitor| {
                 _ = wire::send(
-                    &visitor.bell,
+                    &visitor.doorbell,
                     &visitor.message,
                     &[visitor.ours.file.as_fd(); 2],
                 )
@@ -172,7 +176,7 @@ fn bad_memory_is_refused(victim: &mut Victim) {
         (
             |visitor| {
                 _ = wire::send(
-                    &visitor.bell,
+                    &visitor.doorbell,
                     &visitor.message,
                     &[visitor.ours.file.as_fd(); 253],
                 )
@@ -262,7 +266,7 @@ fn a_peer_that_stops_at_any_step_holds_up_nothing(victim: &mut Victim) {
     victim.assert_recovers();
 }
 
-/// Its last `close` waits for an hour, or until the second of these is dropped.
+/// The socket's last `close` waits for an hour, or until the returned peer is dropped.
 fn lingering_socket() -> (OwnedFd, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
@@ -277,28 +281,28 @@ fn a_descriptor_that_is_slow_to_close_holds_up_nothing(victim: &mut Victim) {
     for step in 0..3 {
         let (visitor, (socket, far_end)) = (victim.visit(Role::Caller), lingering_socket());
         let (message, mut rogue) = (visitor.message.clone(), None);
-        let (bell, mut tcp) = if step < 2 {
-            (visitor.bell, visitor.tcp)
+        let (doorbell, mut tcp) = if step < 2 {
+            (visitor.doorbell, visitor.tcp)
         } else {
             let linked = rogue.insert(visitor.link().upgrade());
-            (linked.bell.try_clone().unwrap(), linked.tcp.take())
+            (linked.doorbell.try_clone().unwrap(), linked.tcp.take())
         };
         // The server must be the last to hold it.
         victim.server.while_stopped(|| {
             if step == 1 {
-                assert!(wire::send(&bell, &[0; wire::MESSAGE_BYTES], &[]));
+                assert!(wire::send(&doorbell, &[0; wire::MESSAGE_BYTES], &[]));
             }
-            assert!(wire::send(&bell, &message, &[socket.as_fd()]));
+            assert!(wire::send(&doorbell, &message, &[socket.as_fd()]));
             drop(socket);
         });
-        let has_hung_up = || wire::receive(&bell).filter(|(bytes, _)| bytes.is_empty());
+        let has_hung_up = || wire::receive(&doorbell).filter(|(bytes, _)| bytes.is_empty());
         match &mut tcp {
             Some(tcp) if step < 2 => tcp.chat_until("it hangs up", has_hung_up),
             _ => eventually("it hangs up", has_hung_up),
         };
         tcp.iter_mut().for_each(|tcp| tcp.chat(100));
         victim.assert_well();
-        drop((victim.upgraded_rogue(), tcp, bell, rogue, far_end));
+        drop((victim.upgraded_rogue(), tcp, doorbell, rogue, far_end));
         victim.assert_recovers();
     }
 }
@@ -312,7 +316,7 @@ fn descriptors_that_are_slow_to_close_do_not_pile_up(victim: &mut Victim) {
     victim.server.assert_says("closing earlier callers");
     victim.bystander.echo(BYSTANDERS_SECRET);
     assert!(victim.server.holdings().descriptors <= at_rest + 16);
-    assert!(victim.server.census().status("Threads:") <= 2 + 17);
+    assert!(victim.server.process_info().status("Threads:") <= 2 + 17);
     drop(held);
     victim.assert_recovers();
     victim.upgraded_rogue();
@@ -321,7 +325,7 @@ fn descriptors_that_are_slow_to_close_do_not_pile_up(victim: &mut Victim) {
 fn call_with_a_lingering_socket(victim: &Victim) -> (Visitor, TcpStream) {
     let (visitor, (socket, far_end)) = (victim.visit(Role::Caller), lingering_socket());
     assert!(wire::send(
-        &visitor.bell,
+        &visitor.doorbell,
         &visitor.message,
         &[socket.as_fd()]
     ));

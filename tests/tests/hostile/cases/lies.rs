@@ -88,7 +88,7 @@ fn a_false_window_resets_its_connection(victim: &mut Victim) {
     fn at(rogue: &mut Rogue, address: u64) {
         send_to(rogue, Grant { address, ..WINDOW });
     }
-    /// Its key table allows what its file cannot hold.
+    /// The rogue's key table allows what its file cannot hold.
     fn beyond_the_file(rogue: &mut Rogue, address: u64) {
         rogue.ours.set(memory::FIRST_ROW + 8, u32::MAX.into());
         at(rogue, address);
@@ -248,11 +248,11 @@ fn a_cursor_that_races_ahead_does_not_keep_a_sender_from_tcp(victim: &mut Victim
 fn an_abused_doorbell_leaves_the_server_at_rest(victim: &mut Victim) {
     let abuses: [Lie; _] = [
         |rogue| (0..100_000).for_each(|_| rogue.ring()),
-        |rogue| while wire::send(&rogue.bell, &[1; 4096], &[]) {},
-        |rogue| _ = rustix::net::send(&rogue.bell, &[1], SendFlags::OOB),
-        |rogue| rogue.bell.shutdown(Shutdown::Write).unwrap(),
-        |rogue| rogue.bell.shutdown(Shutdown::Read).unwrap(),
-        |rogue| _ = wire::send(&rogue.bell, &[1], &[rogue.ours.file.as_fd(); 253]),
+        |rogue| while wire::send(&rogue.doorbell, &[1; 4096], &[]) {},
+        |rogue| _ = rustix::net::send(&rogue.doorbell, &[1], SendFlags::OOB),
+        |rogue| rogue.doorbell.shutdown(Shutdown::Write).unwrap(),
+        |rogue| rogue.doorbell.shutdown(Shutdown::Read).unwrap(),
+        |rogue| _ = wire::send(&rogue.doorbell, &[1], &[rogue.ours.file.as_fd(); 253]),
         |rogue| (0..5000).for_each(|_| rogue.post(wire::KEEP_ALIVE)),
     ];
     for abuse in abuses {

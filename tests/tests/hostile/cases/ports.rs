@@ -7,7 +7,7 @@ use rsocket_tests::sys::family::has_root_for;
 use rsocket_tests::sys::process::enter_private_network;
 
 use super::strangers::{STRANGER, as_stranger};
-use crate::rogue::{Visitor, eventually, listen_at};
+use crate::rogue::{Visitor, assert_caller_sent_nothing, listen_at};
 use crate::victim::Victim;
 use crate::wire;
 
@@ -27,9 +27,7 @@ fn a_caller_sends_nothing_to_an_unprivileged_listener() {
         let reason = format!("user {STRANGER} listens on the privileged port 22");
         assert!(call.stderr.contains(&reason), "{}", call.stderr);
         assert!(call.output().starts_with("> failed EACCES"));
-        let (bell, _) = impostor.accept().unwrap();
-        let (bytes, descriptors) = eventually("it hangs up", || wire::receive(&bell));
-        assert!(bytes.is_empty() && descriptors.is_empty());
+        assert_caller_sent_nothing(&impostor);
     }
 }
 

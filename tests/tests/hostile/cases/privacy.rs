@@ -18,7 +18,7 @@ fn holds(memory: &Memory, text: &[u8]) -> bool {
 
 fn no_byte_of_another_connection_and_no_address_of_the_server_shows(victim: &mut Victim) {
     let mut earlier = victim.upgraded_rogue();
-    // So much makes the server take its large ring too.
+    // This much traffic makes the server take its large ring too.
     (0..40).for_each(|_| earlier.echo(&SECRET.repeat(250)));
     assert!(holds(&earlier.theirs, SECRET) && holds(&earlier.ours, SECRET));
     let kept = Memory::map(earlier.theirs.file.try_clone().unwrap());
@@ -33,7 +33,7 @@ fn no_byte_of_another_connection_and_no_address_of_the_server_shows(victim: &mut
     }
     assert!(!holds(&kept, &own) && !holds(&kept, BYSTANDERS_SECRET));
 
-    let maps = victim.server.census().file("maps");
+    let maps = victim.server.process_info().file("maps");
     let range = |line: &str| {
         let mut ends = line
             .split(['-', ' '])

@@ -25,7 +25,7 @@ fn work(server: &Server) -> u64 {
         WORK[1]
     );
     let mut client = Launcher::LdPreload.command(env!("PEER_PROGRAM"));
-    let client = Job::start(client.args(steps.split(' '))).finish_within(rsocket_tests::PATIENCE);
+    let client = Job::start(client.args(steps.split(' '))).finish_within(rsocket_tests::TIMEOUT);
     let answer = client.output();
     assert!(answer.starts_with("> ok"), "{answer}");
     let numbers: Vec<u64> = answer.split_whitespace().flat_map(str::parse).collect();
@@ -150,7 +150,7 @@ fn under_a_filter_of_its_own_that_kills_a_program_stays_on_tcp() {
             println!("{waits}: from {when}, killing for {ours:?}");
             let server = sandboxed(waits, &format!("{when} kill {}", ours.join(" ")));
             assert!(work(&server) >= ALL_OF_SECOND_LIST - 64);
-            // This one is accepted inside the sandbox, unless only a thread or a child entered it.
+            // This connection is accepted inside the sandbox, unless only a thread or a child entered it.
             work(&server);
             server.assert_says("can kill it for a system call");
         }

@@ -10,7 +10,7 @@ use rsocket_tests::sys::process::enter_private_network;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::Uid;
 
-use crate::rogue::{Role, Tcp, Visitor, eventually, listen_at};
+use crate::rogue::{Role, Tcp, Visitor, assert_caller_sent_nothing, listen_at};
 use crate::victim::{Server, Victim};
 use crate::{diag, wire};
 
@@ -30,10 +30,10 @@ pub fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 
 /// The server must hang up without a byte or a descriptor.
 #[track_caller]
-fn assert_gets_nothing(tcp: &mut Tcp, bell: UnixStream) {
-    let stranger = Visitor::new(false, bell, 0);
+fn assert_gets_nothing(tcp: &mut Tcp, doorbell: UnixStream) {
+    let stranger = Visitor::new(false, doorbell, 0);
     stranger.speak();
-    let (bytes, descriptors) = tcp.chat_until("it hangs up", || wire::receive(&stranger.bell));
+    let (bytes, descriptors) = tcp.chat_until("it hangs up", || wire::receive(&stranger.doorbell));
     assert!(
         bytes.is_empty() && descriptors.is_empty(),
         "it told a stranger {bytes:?}"
@@ -41,8 +41,8 @@ fn assert_gets_nothing(tcp: &mut Tcp, bell: UnixStream) {
 }
 
 #[test]
-fn one_who_takes_the_meeting_place_first_gets_nothing_and_the_connection_goes_on() {
-    if !has_root_for("a stranger at the meeting place") {
+fn one_who_takes_the_rendezvous_first_gets_nothing_and_the_connection_goes_on() {
+    if !has_root_for("a stranger at the rendezvous") {
         return;
     }
     let mut victim = Victim::named("epoll");
@@ -51,8 +51,8 @@ fn one_who_takes_the_meeting_place_first_gets_nothing_and_the_connection_goes_on
     });
     let squatter = squatter.unwrap();
     for _ in 0..3 {
-        let (bell, _) = tcp.chat_until("it calls", || squatter.accept().ok());
-        assert_gets_nothing(&mut tcp, bell);
+        let (doorbell, _) = tcp.chat_until("it calls", || squatter.accept().ok());
+        assert_gets_nothing(&mut tcp, doorbell);
     }
     victim
         .server
@@ -62,17 +62,17 @@ fn one_who_takes_the_meeting_place_first_gets_nothing_and_the_connection_goes_on
 }
 
 #[test]
-fn one_who_calls_the_meeting_place_gets_nothing_and_the_real_peer_still_upgrades() {
+fn one_who_calls_the_rendezvous_gets_nothing_and_the_real_peer_still_upgrades() {
     if !has_root_for("a stranger who calls") {
         return;
     }
     let victim = Victim::named("epoll");
     let (mut tcp, place) = Tcp::connect(victim.server.address, Clone::clone);
     for _ in 0..20 {
-        let bell = tcp.chat_until("it listens", || {
+        let doorbell = tcp.chat_until("it listens", || {
             as_stranger(|| UnixStream::connect_addr(&place).ok())
         });
-        assert_gets_nothing(&mut tcp, bell);
+        assert_gets_nothing(&mut tcp, doorbell);
     }
     let mut peer = Visitor::new(false, UnixStream::connect_addr(&place).unwrap(), tcp.port());
     peer.tcp = Some(tcp);
@@ -90,7 +90,7 @@ fn two_ends_under_different_users_upgrade() {
     }
 }
 
-/// Nobody listens at the meeting place of a connection that the server has ruled out.
+/// Nobody listens at the rendezvous of a connection that the server has ruled out.
 #[track_caller]
 fn assert_is_not_sought(server: &Server, tcp: &mut Tcp, place: unix::SocketAddr, reason: &str) {
     for _ in 0..300 {
@@ -130,7 +130,7 @@ fn in_a_user_namespace_only_a_peer_whose_user_is_mapped_upgrades() {
     const REASON: &str = "not mapped in this user namespace";
     let server = in_user_namespace(&["--user"]);
     let mut tcp = server.connect();
-    let place = diag::meeting_place(&tcp.stream, ends_of(&tcp));
+    let place = diag::rendezvous(&tcp.stream, ends_of(&tcp));
     assert_is_not_sought(&server, &mut tcp, place, REASON);
 
     let server = in_user_namespace(&["--map-root-user"]);
@@ -138,7 +138,7 @@ fn in_a_user_namespace_only_a_peer_whose_user_is_mapped_upgrades() {
         .link()
         .upgrade();
     let mut tcp = as_stranger(|| server.connect());
-    let place = diag::meeting_place(&tcp.stream, ends_of(&tcp));
+    let place = diag::rendezvous(&tcp.stream, ends_of(&tcp));
     assert_is_not_sought(&server, &mut tcp, place, REASON);
 }
 
@@ -185,7 +185,7 @@ fn one_who_borrows_the_address_of_a_remote_peer_is_not_taken_for_it() {
         );
         decoy
     });
-    let place = diag::meeting_place(&decoy, ends);
+    let place = diag::rendezvous(&decoy, ends);
     assert_is_not_sought(&server, &mut tcp, place, "on another host");
 }
 
@@ -234,7 +234,7 @@ fn a_socket_that_has_the_addresses_of_a_translated_connection_is_not_taken_for_i
         tcp.chat(1);
         let mut other = connect_from(2000, real);
         other.chat(1);
-        let place = diag::meeting_place(&other.stream, ends_of(&other));
+        let place = diag::rendezvous(&other.stream, ends_of(&other));
         assert_is_not_sought(&server, &mut tcp, place, "its address is translated");
     }
 }
@@ -263,9 +263,7 @@ fn in_native_mode_one_who_listens_in_front_of_a_server_gets_nothing() {
     let name = wire::abstract_name(&format!("rsocket/listen/{}", server.address));
     let impostor = as_stranger(|| listen_at(&name)).unwrap();
     assert!(call().starts_with("> failed EACCES"));
-    let (bell, _) = impostor.accept().unwrap();
-    let (bytes, descriptors) = eventually("it hangs up", || wire::receive(&bell));
-    assert!(bytes.is_empty() && descriptors.is_empty());
+    assert_caller_sent_nothing(&impostor);
 }
 
 #[test]
@@ -307,7 +305,10 @@ fn a_set_user_id_program_ignores_the_settings() {
     std::fs::set_permissions(&program, PermissionsExt::from_mode(0o4755)).unwrap();
     let server = start();
     assert!(
-        server.census().file("status").contains("Uid:\t0\t40001"),
+        server
+            .process_info()
+            .file("status")
+            .contains("Uid:\t0\t40001"),
         "the folder is mounted nosuid"
     );
     Visitor::beside(server.address, Role::Caller)

@@ -1,11 +1,12 @@
 //! Unmodified programs work between the hosts, and the kernel sees their bytes leave TCP.
 
+use std::hash::{BuildHasher, RandomState};
+
 use crate::host::Family::{self, V4, V6};
 use crate::host::{BOTH_HOSTS, Host, eventually, fresh_port};
 use crate::library::Provider;
 use crate::peer::MIB;
 use crate::program::{Program, TIME_LIMIT};
-use std::hash::{BuildHasher, RandomState};
 
 cases! {
     iperf3_sends [ibverbs_full_run, rxe_full_run] |provider| iperf3(provider, V4, false);
@@ -100,7 +101,7 @@ fn iperf3(provider: Provider, family: Family, reverse: bool) {
     // A control connection and a data connection.
     assert_off_tcp(port, 4, 0, || {
         receiver.skip_output();
-        // This one began before the count was taken.
+        // This interval began before the count was taken.
         next_interval(receiver);
         let mut payload = 0;
         eventually("enough is received", || {
@@ -158,7 +159,7 @@ fn redis(provider: Provider, family: Family) {
         payload
     });
 
-    // Its allocator holds every lock of its own during a fork, and libibverbs allocates.
+    // The program's allocator holds every lock of its own during a fork, and libibverbs allocates.
     assert!(
         Host::Near
             .run(&format!("{cli} BGSAVE"))

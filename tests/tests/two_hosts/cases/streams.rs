@@ -35,7 +35,7 @@ fn leaves_tcp(provider: Provider, family: Family, waiting: &str) {
     pair.close();
 }
 
-/// So few round trips would not make the connection busy.
+/// These few round trips would not make the connection busy.
 fn eager(provider: Provider) {
     let mut settings = provider.auto(V4);
     settings.push("RSOCKET_UPGRADE=eager".into());

@@ -1,10 +1,12 @@
-//! Finds the ways into a function's middle other than its own direct jumps: jump tables,
-//! computed `goto`s, and the code around it.
+//! Finds the ways into a [`Function`]'s middle other than its own direct jumps: jump tables, computed
+//! `goto`s, and the code around it. A backward trace that missed one could overlook a system call number.
 
-use super::{DECODE_COST, Function, VISIT_COST};
-use crate::scan::instruction::{Machine, Op, Target, Value};
-use crate::scan::object::Object;
-use crate::scan::{Result, aarch64};
+use super::graph::{DECODE_COST, Function, VISIT_COST};
+use crate::scan::aarch64;
+use crate::scan::instruction::{Op, Target, Value};
+use crate::scan::machine::Machine;
+use crate::scan::object::ElfImage;
+use crate::scan::source::Result;
 
 /// How many different entries of a table may lead out of the function, to its cold part.
 const MAX_STRAYS: usize = 4;
@@ -18,15 +20,15 @@ const NEIGHBOURHOOD: u64 = 1024;
 #[derive(Default)]
 pub(super) struct Cases {
     pub addresses: Vec<u64>,
-    /// How many tables they came from.
+    /// How many tables the addresses came from.
     tables: usize,
-    /// Whether they may land on any instruction.
+    /// Whether the jumps may land on any instruction.
     is_anywhere: bool,
 }
 
 impl Function {
     /// Reads the jump tables that an x86-64 function refers to.
-    pub(super) async fn read_cases(&self, object: &mut Object) -> Result<Cases> {
+    pub(super) async fn read_cases(&self, object: &mut ElfImage) -> Result<Cases> {
         let mut cases = Cases::default();
         object.channel.spend(2 * self.nodes.len() as u64).await;
         let is_indirect = |op| match op {
@@ -52,8 +54,8 @@ impl Function {
                 _ => continue,
             };
             if self.starts_instruction(address) {
-                // It is the address of a label, to which a computed `goto` may add a distance.
-                // In an excerpt it may be that of another function, unless a jump follows closely.
+                // This is the address of a label, to which a computed `goto` may add a distance. In
+                // an excerpt it may be another function's, unless a jump follows closely.
                 let mut following = self.nodes[index..].iter().take(MAX_JUMP_SETUP);
                 cases.is_anywhere |= self.is_whole || following.any(|it| is_indirect(it.op));
                 cases.addresses.push(address);
@@ -69,7 +71,7 @@ impl Function {
     /// as long as they make sense.
     async fn read_table(
         &self,
-        object: &mut Object,
+        object: &mut ElfImage,
         table: u64,
         size: usize,
         cases: &mut Cases,
@@ -108,15 +110,11 @@ impl Function {
     }
 
     /// Lists the function's indirect jumps, and marks where they may land.
-    pub(super) async fn mark_cases(&mut self, object: &mut Object, cases: Cases) {
+    pub(super) async fn mark_cases(&mut self, object: &mut ElfImage, cases: Cases) {
         for index in 0..self.nodes.len() {
             object.channel.spend(VISIT_COST / 3).await;
-            if matches!(self.nodes[index].op, Op::Jump(_))
-                && !matches!(
-                    self.call_target(index),
-                    Target::Address(_) | Target::Pointer(_)
-                )
-            {
+            let is_known = |target| matches!(target, Target::Address(_) | Target::Pointer(_));
+            if matches!(self.nodes[index].op, Op::Jump(_)) && !is_known(self.call_target(index)) {
                 self.indirect_jumps.push(index);
             }
         }
@@ -140,7 +138,7 @@ impl Function {
 
     /// Marks where nearby code calls or jumps into a function that has a site. Hand-written
     /// stubs often set a number and jump to a shared instruction.
-    pub(super) async fn mark_side_entries(&mut self, object: &mut Object) -> Result<()> {
+    pub(super) async fn mark_side_entries(&mut self, object: &mut ElfImage) -> Result<()> {
         object.channel.spend(self.nodes.len() as u64).await;
         if !self.nodes.iter().any(|node| node.op == Op::Syscall) {
             return Ok(());

@@ -1,11 +1,10 @@
-//! Follows the stack and frame pointers through a function, so that each stack slot has one name.
+//! Follows the stack and frame pointers through a [`Function`], so that each stack slot has one name:
+//! its offset from the stack pointer at entry. A slot is *exposed* if a pointer to it may exist, so
+//! that any call or store may change it.
 
-use super::{Function, Node, VISIT_COST};
+use super::graph::{Frame, Function, VISIT_COST};
 use crate::scan::instruction::{Op, Register, Value};
-use crate::scan::object::Object;
-
-/// Where the stack pointer and the frame pointer point, relative to the stack at entry.
-pub(super) type Frame = [Option<i32>; 2];
+use crate::scan::object::ElfImage;
 
 impl Function {
     /// The stack slot that `base + offset` is, before this node.
@@ -14,18 +13,20 @@ impl Function {
         self.nodes[index].frame?[which]?.checked_add(offset)
     }
 
-    /// Which part of a `Frame` this register is.
+    /// The index of this register in a [`Frame`], if it is the stack or frame pointer.
     pub fn frame_register(&self, register: Register) -> Option<usize> {
+        self.frame_registers().iter().position(|&it| it == register)
+    }
+
+    fn frame_registers(&self) -> [Register; 2] {
         [self.abi.stack_pointer, self.abi.frame_pointer]
-            .iter()
-            .position(|&it| it == register)
     }
 
     /// Works out the frame at each node, and which slots are exposed.
-    pub(super) async fn follow_frame(&mut self, object: &mut Object) {
+    pub(super) async fn follow_frame(&mut self, object: &mut ElfImage) {
         let mut pending = Vec::new();
         // Code that no known jump leads to is a case of a jump table, or handles an exception.
-        // It has the frame of an indirect jump, or of a call.
+        // Such code has the frame of an indirect jump, or of a call.
         let mut inherited = [self.is_whole.then_some(0), None];
         for start in 0..self.nodes.len() {
             object.channel.spend(VISIT_COST).await;
@@ -56,12 +57,10 @@ impl Function {
                     pending.push((index + 1, after));
                 }
             }
-            if let Node {
-                op: Op::Call(_) | Op::Jump(_),
-                target: None,
-                frame: Some(frame),
-                ..
-            } = self.nodes[start]
+            let node = &self.nodes[start];
+            if matches!(node.op, Op::Call(_) | Op::Jump(_))
+                && node.target.is_none()
+                && let Some(frame) = node.frame
                 && frame[0] != Some(0)
             {
                 inherited = frame;
@@ -73,10 +72,7 @@ impl Function {
     fn frame_after(&mut self, index: usize, mut frame: Frame) -> Frame {
         let op = self.nodes[index].op;
         let written = op.written(self.abi);
-        for (which, register) in [self.abi.stack_pointer, self.abi.frame_pointer]
-            .into_iter()
-            .enumerate()
-        {
+        for (which, register) in self.frame_registers().into_iter().enumerate() {
             if written & 1 << register != 0 {
                 frame[which] = None;
             }
@@ -90,15 +86,13 @@ impl Function {
                 }
             }
             Op::Expose { base, offset } => self.expose(index, base, offset),
-            Op::Store {
-                value: Value::Register(base),
-                ..
-            }
+            Op::Store { value, .. }
             | Op::Select {
-                either: [_, Value::Register(base)],
-                ..
+                either: [_, value], ..
             } => {
-                self.expose(index, base, 0);
+                if let Value::Register(base) = value {
+                    self.expose(index, base, 0);
+                }
             }
             _ => {}
         }
@@ -109,9 +103,8 @@ impl Function {
         // A frame pointer that is not known to point into the frame is an ordinary register.
         let is_stack = base == self.abi.stack_pointer || self.slot(index, base, 0).is_some();
         if is_stack {
-            self.exposed_from = self
-                .exposed_from
-                .min(self.slot(index, base, offset).unwrap_or(i32::MIN));
+            let slot = self.slot(index, base, offset).unwrap_or(i32::MIN);
+            self.exposed_from = self.exposed_from.min(slot);
         }
     }
 }

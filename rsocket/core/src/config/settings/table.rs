@@ -1,30 +1,30 @@
 //! The one table of settings. It drives their parsing, the flags of `rsocket run` and the manual.
 
 use std::net::IpAddr;
-use std::path::PathBuf;
 
 use ipnet::IpNet;
 use rsocket_providers::{ProviderKind, Selection};
 
-use super::choice::EVERYTHING;
+use super::filter::{EVERYTHING, Ports, Programs};
 use super::text::{choose, count, size, words};
-use super::{InlineCalls, Level, Mode, Ports, Programs, Settings, Upgrade};
+use super::values::{InlineCalls, Level, Mode, Settings, Upgrade};
 
+/// One environment variable.
 pub struct Variable {
     pub name: &'static str,
-    /// Of `rsocket run`, without its dashes.
+    /// The matching flag of `rsocket run`, without its dashes.
     pub flag: &'static str,
     pub placeholder: &'static str,
     pub meaning: &'static str,
-    /// What has the effect of no value. It is empty if nothing has.
+    /// The value that is the same as leaving the variable unset, or empty if there is none.
     pub default: &'static str,
     /// Stores a value, or says what was expected in its place.
     pub(super) parse: fn(&mut Settings, &str) -> Result<(), String>,
 }
 
 impl Variable {
-    /// Whether it is a list of what to accelerate, which may have exclusions.
-    pub fn is_choice(&self) -> bool {
+    /// Whether the value is a list of what to accelerate, which may have exclusions.
+    pub fn is_filter(&self) -> bool {
         self.default == EVERYTHING
     }
 }
@@ -154,10 +154,7 @@ pub(super) fn names() -> String {
 
 /// The providers in a list, or what was expected in place of one of them. No name means the default.
 pub fn providers_named(text: &str) -> Result<Selection, String> {
-    let choices: Vec<_> = ProviderKind::ALL
-        .iter()
-        .map(|&kind| (kind.name(), kind))
-        .collect();
+    let choices = Vec::from_iter(ProviderKind::ALL.iter().map(|&kind| (kind.name(), kind)));
     let providers: Vec<_> = words(text)
         .map(|word| choose(word, &choices))
         .collect::<Result<_, _>>()?;
@@ -181,8 +178,7 @@ fn parse_log(settings: &mut Settings, text: &str) -> Result<(), String> {
     let (level, file) = text.split_once([':', ',', ';']).unwrap_or((text, ""));
     settings.log_level =
         choose(level, &LEVELS).map_err(|choices| format!("{choices}, and optionally :FILE"))?;
-    settings.log_file = Some(file.trim())
-        .filter(|file| !file.is_empty())
-        .map(PathBuf::from);
+    let file = file.trim();
+    settings.log_file = (!file.is_empty()).then(|| file.into());
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! Words, lists and sizes, as people type them.
+//! Parses the values of settings as people type them: words, lists and sizes. An error is the text
+//! that says what was expected.
 
-/// Without the spaces around it, or the quotes that a file of variables can leave there.
-pub fn bare(value: &str) -> &str {
+/// Strips the spaces around a value, and the quotes that a file of variables can leave there.
+pub fn unquote(value: &str) -> &str {
     let value = value.trim();
     let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
     inside('"').or_else(|| inside('\'')).unwrap_or(value).trim()
@@ -33,7 +34,7 @@ pub fn size(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "use a whole number of bytes, or of K, M or G, such as 256M".into())
 }
 
-/// Every unit is a power of 1,024.
+/// Parses a number with an optional unit. Every unit is a power of 1,024.
 fn scaled(text: &str) -> Option<usize> {
     let digits = text.find(|letter: char| !letter.is_ascii_digit());
     let (number, unit) = text.split_at(digits.unwrap_or(text.len()));

@@ -1,6 +1,8 @@
-//! A sealed memfd of records, which is mapped a chunk at a time. Its first record is its header.
+//! The *board*: a sealed memfd with one statistics [`Record`] for each busy socket, which `rsocket
+//! ss` reads from outside the process. It is mapped a chunk at a time, and its header takes the place
+//! of record 0.
 //!
-//! Several processes may write to one, so every number that is read from it is checked.
+//! Several processes may write to one board, so every number that is read from it is checked.
 #![allow(unsafe_code)]
 
 use std::ops::Deref;
@@ -11,19 +13,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use memmap2::MmapRaw;
 use once_cell::race::OnceBox;
-use rsocket_providers::mapping::map_unlocked;
+use rsocket_sys::mapping::map_file_unlocked;
 use rsocket_sys::{Descriptor, memfd};
 use rustix::fs::{self, SealFlags};
 use rustix::io::Errno;
 
-use super::Record;
+use super::record::Record;
 
-/// The memfd's, by which a reader finds it among a process's descriptors.
-pub const NAME: &str = "status of rsocket";
+/// The memfd's name, by which a reader finds the board among a process's fds.
+pub const BOARD_NAME: &str = "status of rsocket";
 
 const MAGIC: u64 = u64::from_le_bytes(*b"rsstatus");
 const VERSION: u32 = 1;
-/// They fill whole pages of any size up to 64 KiB.
+/// This many records fill whole pages of any size up to 64 KiB.
 const CHUNK_RECORDS: usize = 1024;
 const CHUNK_BYTES: usize = CHUNK_RECORDS * size_of::<Record>();
 const CHUNKS: usize = 256;
@@ -37,8 +39,8 @@ struct Header {
     /// The highest index that has been claimed, and where the search for a free one goes on.
     last: AtomicU32,
     cursor: AtomicU32,
-    /// Nobody will read a record that has ended, so it is as good as free.
-    is_abandoned: AtomicU32,
+    /// Nonzero once nobody will collect ended records, which may then be claimed again.
+    is_uncollected: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Header>() <= size_of::<Record>());
@@ -59,33 +61,34 @@ pub struct Board {
     is_writable: bool,
 }
 
-/// A record that has been claimed. Dropping it does not free it, since it may be a parent's.
-pub struct Entry {
+/// A record that this process writes. Dropping the handle does not free the record, since in a forked
+/// child it is the parent's.
+pub struct ClaimedRecord {
     record: NonNull<Record>,
     _board: Arc<Board>,
 }
 
 // SAFETY: a record is all atomics, and the board keeps it mapped.
-unsafe impl Send for Entry {}
+unsafe impl Send for ClaimedRecord {}
 
-impl Deref for Entry {
+impl Deref for ClaimedRecord {
     type Target = Record;
 
     #[inline(always)]
     fn deref(&self) -> &Record {
-        // SAFETY: the board keeps it mapped.
+        // SAFETY: `_board` keeps the record mapped.
         unsafe { self.record.as_ref() }
     }
 }
 
 impl Board {
-    /// Only the pages that are used take memory.
+    /// Makes an empty board. Only the pages that are used take memory.
     pub fn create() -> Result<(Self, Descriptor), Errno> {
         let chunks = (memfd::largest() / CHUNK_BYTES as u64).min(CHUNKS as u64) as usize;
         if chunks == 0 {
             return Err(Errno::FBIG);
         }
-        let file = memfd::sealed(NAME, chunks * CHUNK_BYTES).map_err(|(_, errno)| errno)?;
+        let file = memfd::sealed(BOARD_NAME, chunks * CHUNK_BYTES).map_err(|(_, errno)| errno)?;
         let board = Self::map(&file, chunks, true)?;
         board.header().version.store(VERSION, Relaxed);
         board.header().magic.store(MAGIC, Relaxed);
@@ -147,13 +150,13 @@ impl Board {
             .map_while(|index| self.record(file, index))
     }
 
-    /// For a summary that has been made, and that daemons may outlive.
-    pub fn abandon(&self) {
-        self.header().is_abandoned.store(1, Relaxed);
+    /// Lets ended records be reused, once the summary has been printed. Daemons may go on using the board.
+    pub fn stop_collecting(&self) {
+        self.header().is_uncollected.store(1, Relaxed);
     }
 
-    /// `None` if the board is full, or no more of it can be mapped.
-    pub fn claim(self: &Arc<Self>, file: &Descriptor) -> Option<Entry> {
+    /// Claims a free record. `None` if the board is full, or no more of it can be mapped.
+    pub fn claim(self: &Arc<Self>, file: &Descriptor) -> Option<ClaimedRecord> {
         let (header, last) = (self.header(), self.last_index());
         let old =
             (0..PROBES.min(last)).map(|_| header.cursor.fetch_add(1, Relaxed) as usize % last);
@@ -161,23 +164,18 @@ impl Board {
             let next = |last: u32| last.checked_add(1);
             Some(header.last.fetch_update(Relaxed, Relaxed, next).ok()? as usize)
         });
-        let is_abandoned = header.is_abandoned.load(Relaxed) != 0;
+        let is_uncollected = header.is_uncollected.load(Relaxed) != 0;
         let mut records = old.chain(new).filter_map(|at| self.record(file, at + 1));
-        Some(Entry {
-            record: records
-                .find(|record| record.try_claim(is_abandoned))?
-                .into(),
+        let record = records.find(|record| record.try_claim(is_uncollected))?;
+        Some(ClaimedRecord {
+            record: record.into(),
             _board: Arc::clone(self),
         })
     }
 }
 
 fn map_chunk(file: &Descriptor, number: usize, is_writable: bool) -> Result<MmapRaw, Errno> {
-    let mapped = map_unlocked(
-        file,
-        (number * CHUNK_BYTES) as u64,
-        CHUNK_BYTES,
-        is_writable,
-    );
+    let offset = (number * CHUNK_BYTES) as u64;
+    let mapped = map_file_unlocked(file, offset, CHUNK_BYTES, is_writable);
     mapped.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))
 }

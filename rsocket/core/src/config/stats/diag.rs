@@ -1,4 +1,4 @@
-//! The kernel's `sock_diag` messages about TCP sockets, and its `tcp_info`.
+//! Asks the kernel about TCP sockets over netlink `sock_diag`, and parses the answers and their `tcp_info`.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -12,8 +12,9 @@ const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// The attribute that holds a `tcp_info`.
 const INET_DIAG_INFO: u16 = 2;
 
-pub type End = (IpAddr, u16);
+pub type Address = (IpAddr, u16);
 
+/// `struct nlmsghdr`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
@@ -24,6 +25,7 @@ struct Header {
     port: u32,
 }
 
+/// `struct inet_diag_sockid`.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct SocketId {
@@ -33,6 +35,7 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
+/// A netlink header and `struct inet_diag_req_v2`.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Request {
@@ -44,9 +47,10 @@ struct Request {
     id: SocketId,
 }
 
+/// `struct inet_diag_msg`.
 #[derive(FromBytes)]
 #[repr(C)]
-struct Answer {
+struct Reply {
     family: u8,
     state: u8,
     _timers: [u8; 2],
@@ -61,7 +65,7 @@ struct Answer {
 /// The start of the kernel's `tcp_info`, as far as we read it.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Info {
+pub struct TcpInfo {
     pub state: u8,
     _to_times: [u8; 43],
     /// These times are in milliseconds before now.
@@ -85,9 +89,10 @@ pub struct Info {
     bytes_retransmitted: u64,
 }
 
-const _: () = assert!(std::mem::offset_of!(Info, bytes_sent) == 200 && size_of::<Info>() == 216);
+const _: () =
+    assert!(std::mem::offset_of!(TcpInfo, bytes_sent) == 200 && size_of::<TcpInfo>() == 216);
 
-impl Info {
+impl TcpInfo {
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         Some(Self::read_from_prefix(bytes).ok()?.0)
     }
@@ -101,7 +106,7 @@ impl Info {
         self.sent() + u64::from(self.not_sent_bytes)
     }
 
-    /// The data in a count of the output queue, where the kernel counts our FIN as one.
+    /// Takes our FIN, which the kernel counts as one byte, out of a length of the output queue.
     pub fn without_fin(&self, queued: u32) -> u32 {
         // FIN_WAIT1, LAST_ACK and CLOSING.
         queued.saturating_sub(matches!(self.state, 4 | 9 | 11).into())
@@ -109,28 +114,30 @@ impl Info {
 
     /// Bytes that have arrived. The kernel counts the peer's FIN as one.
     pub fn received(&self) -> u64 {
-        // CLOSE, CLOSE_WAIT, LAST_ACK and CLOSING. After a reset the first makes it one too few.
+        // CLOSE, CLOSE_WAIT, LAST_ACK and CLOSING. A reset also gives CLOSE, and then the result is
+        // one too low.
         let has_fin = matches!(self.state, 7..=9 | 11);
         self.bytes_received.saturating_sub(has_fin.into())
     }
 }
 
+/// One TCP socket, as the kernel reports it.
 pub struct Socket {
     pub state: u8,
-    /// Its own, then its peer's.
-    pub ends: [End; 2],
+    /// The local address, then the peer's.
+    pub ends: [Address; 2],
     pub user: u32,
-    /// Zero if no process holds it.
+    /// Zero if no process holds the socket.
     pub inode: u32,
-    /// Its `SO_COOKIE`.
+    /// The value of `SO_COOKIE`.
     pub cookie: u64,
     pub unread: u32,
     pub unacknowledged: u32,
-    pub info: Option<Info>,
+    pub info: Option<TcpInfo>,
 }
 
 /// The socket with these ends, or else a listener on the first of them.
-pub fn find(ends: [End; 2], interface: u32) -> Result<Option<Socket>> {
+pub fn find(ends: [Address; 2], interface: u32) -> Result<Option<Socket>> {
     let id = SocketId {
         ports: ends.map(|(_, port)| port.into()),
         addresses: ends.map(|(ip, _)| to_wire(ip)),
@@ -138,7 +145,11 @@ pub fn find(ends: [End; 2], interface: u32) -> Result<Option<Socket>> {
         cookie: [u32::MAX; 2],
     };
     let mut reply = [0u8; 1024];
-    let len = receive(&ask(ends[0].0.is_ipv4(), id, 0)?, &mut reply)?;
+    let family = match ends[0].0 {
+        IpAddr::V4(_) => AddressFamily::INET,
+        IpAddr::V6(_) => AddressFamily::INET6,
+    };
+    let len = receive(&send_request(family, id, 0)?, &mut reply)?;
     match parse(&reply[..len]) {
         Err(Errno::NOENT) => Ok(None),
         parsed => Ok(parsed?.map(|(socket, _)| socket)),
@@ -148,8 +159,8 @@ pub fn find(ends: [End; 2], interface: u32) -> Result<Option<Socket>> {
 /// Every TCP socket of this network namespace.
 pub fn list() -> Result<Vec<Socket>> {
     let (mut sockets, mut reply) = (Vec::new(), vec![0u8; 64 << 10]);
-    for is_ipv4 in [true, false] {
-        let link = ask(is_ipv4, SocketId::new_zeroed(), libc::NLM_F_DUMP)?;
+    for family in [AddressFamily::INET, AddressFamily::INET6] {
+        let link = send_request(family, SocketId::new_zeroed(), libc::NLM_F_DUMP)?;
         'replies: loop {
             let len = receive(&link, &mut reply)?;
             let mut messages = &reply[..len];
@@ -165,7 +176,7 @@ pub fn list() -> Result<Vec<Socket>> {
     Ok(sockets)
 }
 
-fn ask(is_ipv4: bool, id: SocketId, flags: i32) -> Result<Descriptor> {
+fn send_request(family: AddressFamily, id: SocketId, flags: i32) -> Result<Descriptor> {
     let request = Request {
         header: Header {
             len: size_of::<Request>() as u32,
@@ -173,11 +184,7 @@ fn ask(is_ipv4: bool, id: SocketId, flags: i32) -> Result<Descriptor> {
             flags: (libc::NLM_F_REQUEST | flags) as u16,
             ..Header::default()
         },
-        family: if is_ipv4 {
-            libc::AF_INET
-        } else {
-            libc::AF_INET6
-        } as u8,
+        family: family.as_raw() as u8,
         protocol: libc::IPPROTO_TCP as u8,
         extensions: [1 << (INET_DIAG_INFO - 1), 0],
         states: u32::MAX,
@@ -193,7 +200,8 @@ fn ask(is_ipv4: bool, id: SocketId, flags: i32) -> Result<Descriptor> {
     Ok(link)
 }
 
-/// The kernel has each reply ready before the call that asks for it returns.
+/// Receives a reply, and checks that the kernel sent it. The kernel has each reply ready before the
+/// call that asks for it returns.
 fn receive(link: &Descriptor, reply: &mut [u8]) -> Result<usize> {
     let (len, _, sender) = net::recvfrom(link, reply, RecvFlags::DONTWAIT)?;
     match sender.map(netlink::SocketAddrNetlink::try_from) {
@@ -202,7 +210,7 @@ fn receive(link: &Descriptor, reply: &mut [u8]) -> Result<usize> {
     }
 }
 
-/// The first message and those after it, or `None` at the end of a list.
+/// Parses the first netlink message, and returns it with the rest. `None` at the end of a dump.
 pub fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
     let (header, _) = Header::read_from_prefix(messages).map_err(|_| Errno::PROTO)?;
     let (message, rest) = messages.split_at(messages.len().min(header.len as usize));
@@ -214,30 +222,30 @@ pub fn parse(messages: &[u8]) -> Result<Option<(Socket, &[u8])>> {
             _ => Err(Errno::PROTO),
         };
     }
-    let (answer, attributes) = Answer::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
+    let (reply, attributes) = Reply::read_from_prefix(body).map_err(|_| Errno::PROTO)?;
     let end = |end: usize| {
-        let ip = from_wire(answer.family, answer.id.addresses[end]);
-        (ip, answer.id.ports[end].get())
+        let ip = from_wire(reply.family, reply.id.addresses[end]);
+        (ip, reply.id.ports[end].get())
     };
     let socket = Socket {
-        state: answer.state,
+        state: reply.state,
         ends: [0, 1].map(end),
-        user: answer.user,
-        inode: answer.inode,
-        cookie: u64::from(answer.id.cookie[1]) << 32 | u64::from(answer.id.cookie[0]),
-        unread: answer.unread,
-        unacknowledged: answer.unacknowledged,
+        user: reply.user,
+        inode: reply.inode,
+        cookie: u64::from(reply.id.cookie[1]) << 32 | u64::from(reply.id.cookie[0]),
+        unread: reply.unread,
+        unacknowledged: reply.unacknowledged,
         info: info_in(attributes),
     };
     Ok(Some((socket, rest)))
 }
 
-fn info_in(mut attributes: &[u8]) -> Option<Info> {
+fn info_in(mut attributes: &[u8]) -> Option<TcpInfo> {
     loop {
         let ([len, kind], rest) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
         let len = usize::from(len).checked_sub(4)?;
         if kind == INET_DIAG_INFO {
-            return Info::parse(rest.get(..len)?);
+            return TcpInfo::parse(rest.get(..len)?);
         }
         attributes = rest.get(len.next_multiple_of(4)..)?;
     }

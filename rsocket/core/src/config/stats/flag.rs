@@ -1,16 +1,25 @@
-//! What a process shows when it has no board, or must do nothing for one.
+//! Tells `rsocket ss` why a whole process is on TCP, when the process has no statistics
+//! [board](super::Board) or must not make one.
 //!
-//! A flag is a shared, anonymous mapping that can be written and not read, which `/proc/PID/maps`
-//! shows and nothing else has a use for. Its length in pages says which flag it is. It takes no
-//! descriptor, no memory and no call but `mmap`; a forked child keeps it, and a new program does not.
+//! A flag is a shared, anonymous, write-only mapping, which `/proc/PID/maps` shows and nothing else
+//! has a use for. Its length in pages says which flag it is. It takes no fd, no memory and no call
+//! but `mmap`. A forked child keeps it, and `exec` drops it.
 #![allow(unsafe_code)]
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::param::page_size;
 
-/// The numbers are fixed, since releases read one another's. A lower one says more.
+/// The reasons that a reader infers for a socket with no record and no flag: their codes and texts.
+pub const NOT_BUSY: (&str, &str) = ("not-busy", "it has not been busy");
+pub const UNSEEN_CALLS: (&str, &str) = (
+    "unseen-calls",
+    "some of its reads or writes do not go through libc's socket calls",
+);
+
+/// Each number is a length in pages, and is fixed, since releases read one another's. Of several
+/// flags, the lowest is shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Flag {
+pub enum ProcessFlag {
     BadSetting = 1,
     Off = 2,
     ProgramExcluded = 3,
@@ -18,19 +27,19 @@ pub enum Flag {
     OutOfMemory = 5,
     OutOfDescriptors = 6,
     Unrecorded = 7,
-    /// It has had a connection from another program, whose calls no hook counts.
+    /// The process has had a connection from another program, whose calls no hook counts.
     HasReceived = 8,
     InlineCalls = 9,
     UnseenCalls = 10,
 }
 
-/// It is lowered when this is dropped.
-pub struct Raised {
+/// Withdraws a published flag when dropped.
+pub struct FlagGuard {
     address: usize,
     bytes: usize,
 }
 
-impl Flag {
+impl ProcessFlag {
     const ALL: [Self; 10] = [
         Self::BadSetting,
         Self::Off,
@@ -44,20 +53,20 @@ impl Flag {
         Self::UnseenCalls,
     ];
 
-    pub fn raise(self) -> Option<Raised> {
+    /// Makes the flag's mapping.
+    pub fn publish(self) -> Option<FlagGuard> {
         let (anywhere, bytes) = (std::ptr::null_mut(), self.bytes());
         // SAFETY: the mapping is new.
         let start = unsafe { mmap_anonymous(anywhere, bytes, ProtFlags::WRITE, MapFlags::SHARED) };
         let address = start.ok()?.expose_provenance();
-        Some(Raised { address, bytes })
+        Some(FlagGuard { address, bytes })
     }
 
-    /// Takes a line of `/proc/PID/maps`.
+    /// The flag that a line of `/proc/PID/maps` shows, if any.
     pub fn of_mapping(line: &str) -> Option<Self> {
-        // The doorbells of some cards are write-only too, but are a device's.
-        let (range, _) = line
-            .strip_suffix(" /dev/zero (deleted)")?
-            .split_once(" -w-s ")?;
+        // The doorbells of some NICs are write-only too, but are a device's.
+        let line = line.strip_suffix(" /dev/zero (deleted)")?;
+        let (range, _) = line.split_once(" -w-s ")?;
         let (start, end) = range.split_once('-')?;
         let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
         let bytes = end?.checked_sub(start?)?;
@@ -68,12 +77,13 @@ impl Flag {
         self as usize * page_size()
     }
 
-    /// Whether it overrides the process's records. The others speak only for sockets that have none.
+    /// Whether the flag overrides the process's records. Other flags apply only to sockets that have
+    /// no record.
     pub fn is_about_every_socket(self) -> bool {
         self <= Self::DeadlySandbox
     }
 
-    /// The reason's code and its words.
+    /// The reason code and the text that users see.
     pub fn cause(self) -> (&'static str, &'static str) {
         match self {
             Self::BadSetting => (
@@ -94,7 +104,7 @@ impl Flag {
                 "the program makes system calls inline; RSOCKET_LOG=info names the object",
             ),
             Self::UnseenCalls => (
-                super::UNSEEN_CALLS.0,
+                UNSEEN_CALLS.0,
                 "the program has a way to the kernel that no hook sees; RSOCKET_LOG=info names it",
             ),
             Self::Unrecorded => (
@@ -105,7 +115,7 @@ impl Flag {
     }
 }
 
-impl Drop for Raised {
+impl Drop for FlagGuard {
     fn drop(&mut self) {
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: the mapping is ours, and nothing touches it.

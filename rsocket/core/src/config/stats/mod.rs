@@ -1,24 +1,17 @@
-//! What a preloaded process shows of its sockets, for `rsocket ss` and `rsocket run --summary`.
+//! The statistics that a preloaded process publishes, for `rsocket ss` and `rsocket run --summary`.
 //!
-//! A busy socket has a [`Record`] on its process's [`Board`], which only those who may open that
-//! process's descriptors can reach. What holds for a whole process that may have no board is a
-//! [`Flag`]. Updating a record takes no system call.
+//! A busy socket has a [`Record`] on its process's [`Board`], a shared memfd which only those who may
+//! open that process's fds can reach. What holds for a whole process, which may have no board, is a
+//! [`ProcessFlag`]. Updating a record takes no system call.
 
 mod board;
 pub mod diag;
 mod flag;
 mod record;
 
-pub use board::{Board, BoardError, Entry, NAME};
-pub use flag::{Flag, Raised};
-pub use record::{Cause, Counts, Facts, Record};
+pub use board::{BOARD_NAME, Board, BoardError, ClaimedRecord};
+pub use flag::{FlagGuard, NOT_BUSY, ProcessFlag, UNSEEN_CALLS};
+pub use record::{Counts, FallbackCause, Record, SocketStatus};
 
-/// The reasons that a reader infers for a socket with no record: their codes and their words.
-pub const NOT_BUSY: (&str, &str) = ("not-busy", "it has not been busy");
-pub const UNSEEN_CALLS: (&str, &str) = (
-    "unseen-calls",
-    "some of its reads or writes do not go through libc's socket calls",
-);
-
-/// The name of a process that relays a socket, which its program shows.
+/// The process name of a relay, whose sockets `rsocket ss` shows under the program that they serve.
 pub const RELAY: &std::ffi::CStr = c"rsocket-relay";

@@ -1,4 +1,6 @@
-//! One socket's place on a board. It has one writer, and any reader may catch it half-written.
+//! One socket's statistics on a [board](super::Board), in shared memory. A record has one writer. Its
+//! byte counts are plain stores, and the rest is under a sequence lock, since a reader may catch it
+//! half-written.
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -6,15 +8,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::NOT_BUSY;
-use super::diag::Info;
+use super::diag::TcpInfo;
+use super::flag::NOT_BUSY;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const ENDED: u32 = 2;
 
-const WORDS: usize = size_of::<Layout>() / size_of::<u64>();
-/// A writer that has been stopped or killed midway never finishes.
+const WORDS: usize = size_of::<StatusLayout>() / size_of::<u64>();
+/// A reader gives up after this many tries, since a writer that was stopped or killed midway never
+/// finishes.
 const TRIES: usize = 100;
 
 #[repr(C, align(64))]
@@ -24,24 +27,24 @@ pub struct Record {
     tcp_sent: AtomicU64,
     tcp_received: AtomicU64,
     state: AtomicU32,
-    /// Odd while `facts` changes.
+    /// The sequence lock: odd while `status` changes.
     sequence: AtomicU32,
-    facts: [AtomicU64; WORDS],
+    status: [AtomicU64; WORDS],
 }
 
 const _: () = assert!(size_of::<Record>() == 320);
 
-/// Text is UTF-8, and ends at its first zero.
+/// A [`SocketStatus`] in shared memory. Text is UTF-8, and ends at its first zero.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Layout {
+struct StatusLayout {
     inode: u64,
     process: i32,
     is_listener: u8,
     is_shared: u8,
     is_used: u8,
     _spare: u8,
-    ends: [End; 2],
+    ends: [Address; 2],
     provider: [u8; 8],
     code: [u8; 24],
     text: [u8; 192],
@@ -49,12 +52,13 @@ struct Layout {
 
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct End {
+struct Address {
     ip: [u8; 16],
     port: u16,
     is_known: u16,
 }
 
+/// The bytes that a connection has carried on the RDMA rings and on TCP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub ring_sent: u64,
@@ -63,29 +67,30 @@ pub struct Counts {
     pub tcp_received: u64,
 }
 
-/// Why bytes are on TCP. The code never changes its meaning, and the words may.
+/// Why a connection is on TCP. A code never changes its meaning, but its text may change.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cause {
+pub struct FallbackCause {
     pub code: String,
     pub text: String,
 }
 
+/// What a record says of a socket, apart from its byte counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Facts {
-    /// Of the kernel's socket that the program holds.
+pub struct SocketStatus {
+    /// The inode of the kernel socket that the program holds.
     pub inode: u64,
-    /// Its id in its own namespace.
+    /// The writer's process id, in its own PID namespace.
     pub process: i32,
     pub is_listener: bool,
-    /// Another process may have a record of it too.
+    /// Another process may have a record of the same socket.
     pub is_shared: bool,
-    /// This process has read or written it.
+    /// This process has read or written the socket.
     pub is_used: bool,
     pub local: Option<SocketAddr>,
     pub peer: Option<SocketAddr>,
-    /// Set while it has rings.
+    /// The verbs provider, while the socket has rings.
     pub provider: Option<String>,
-    pub cause: Option<Cause>,
+    pub cause: Option<FallbackCause>,
 }
 
 impl Counts {
@@ -97,9 +102,10 @@ impl Counts {
         self.tcp_sent.saturating_add(self.tcp_received)
     }
 
-    /// Joins the counts of two holders, each of which counts from the connection's start.
+    /// Merges the counts of two processes that share a socket, each of which counts from the
+    /// connection's start.
     #[must_use]
-    pub fn or_more(self, other: Self) -> Self {
+    pub fn max_each(self, other: Self) -> Self {
         Self {
             ring_sent: self.ring_sent.max(other.ring_sent),
             ring_received: self.ring_received.max(other.ring_received),
@@ -109,8 +115,8 @@ impl Counts {
     }
 }
 
-impl From<&Info> for Counts {
-    fn from(info: &Info) -> Self {
+impl From<&TcpInfo> for Counts {
+    fn from(info: &TcpInfo) -> Self {
         Self {
             tcp_sent: info.written(),
             tcp_received: info.received(),
@@ -119,23 +125,18 @@ impl From<&Info> for Counts {
     }
 }
 
-impl Facts {
-    /// Of several holders' records of one socket, the one with the most tells it best.
+impl SocketStatus {
+    /// Ranks the records that several processes have of one socket. The greatest describes it best.
     pub fn relevance(&self) -> impl Ord + use<> {
-        let has_news = self
-            .cause
-            .as_ref()
-            .is_some_and(|cause| cause.code != NOT_BUSY.0);
-        (self.provider.is_some(), self.is_used, has_news)
+        let code = self.cause.as_ref().map_or(NOT_BUSY.0, |cause| &cause.code);
+        (self.provider.is_some(), self.is_used, code != NOT_BUSY.0)
     }
 }
 
-impl From<(&str, &str)> for Cause {
+impl From<(&str, &str)> for FallbackCause {
     fn from((code, text): (&str, &str)) -> Self {
-        Self {
-            code: code.into(),
-            text: text.into(),
-        }
+        let (code, text) = (code.into(), text.into());
+        Self { code, text }
     }
 }
 
@@ -147,7 +148,7 @@ impl Record {
             && (self.state.compare_exchange(state, HELD, Acquire, Relaxed)).is_ok()
     }
 
-    /// Leaves it for the summary, which frees it.
+    /// Leaves the record for `rsocket run --summary`, which adds it up and frees it.
     pub fn end(&self) {
         self.state.store(ENDED, Release);
     }
@@ -158,8 +159,8 @@ impl Record {
     }
 
     pub fn free(&self) {
-        // With no inode, it is nobody's until its next writer has described it.
-        self.facts[0].store(0, Relaxed);
+        // Clears the inode, so that readers skip the record until its next writer has filled it in.
+        self.status[0].store(0, Relaxed);
         self.state.store(FREE, Release);
     }
 
@@ -190,26 +191,26 @@ impl Record {
         }
     }
 
-    pub fn set_facts(&self, facts: &Facts) {
-        let words: [u64; WORDS] = zerocopy::transmute!(Layout::from(facts));
+    pub fn set_status(&self, status: &SocketStatus) {
+        let words: [u64; WORDS] = zerocopy::transmute!(StatusLayout::from(status));
         let changing = self.sequence.load(Relaxed) | 1;
         self.sequence.store(changing, Relaxed);
-        // This Release and the next pair with the two Acquires in `facts`.
+        // This Release and the next pair with the two Acquires in `status`.
         fence(Release);
-        for (place, word) in self.facts.iter().zip(words) {
+        for (place, word) in self.status.iter().zip(words) {
             place.store(word, Relaxed);
         }
         self.sequence.store(changing.wrapping_add(1), Release);
     }
 
-    /// `None` if it describes nothing.
-    pub fn facts(&self) -> Option<Facts> {
+    /// `None` if the record is free, or stays half-written.
+    pub fn status(&self) -> Option<SocketStatus> {
         for _ in 0..TRIES {
             let before = self.sequence.load(Acquire);
-            let words = self.facts.each_ref().map(|word| word.load(Relaxed));
+            let words = self.status.each_ref().map(|word| word.load(Relaxed));
             fence(Acquire);
             if before.is_multiple_of(2) && before == self.sequence.load(Relaxed) {
-                let layout: Layout = zerocopy::transmute!(words);
+                let layout: StatusLayout = zerocopy::transmute!(words);
                 return (layout.inode != 0).then(|| layout.into());
             }
             std::thread::yield_now();
@@ -218,9 +219,9 @@ impl Record {
     }
 }
 
-impl From<&Facts> for Layout {
-    fn from(facts: &Facts) -> Self {
-        let end = |address: SocketAddr| End {
+impl From<&SocketStatus> for StatusLayout {
+    fn from(status: &SocketStatus) -> Self {
+        let end = |address: SocketAddr| Address {
             ip: match address {
                 SocketAddr::V4(address) => address.ip().to_ipv6_mapped().octets(),
                 SocketAddr::V6(address) => address.ip().octets(),
@@ -228,24 +229,24 @@ impl From<&Facts> for Layout {
             port: address.port(),
             is_known: 1,
         };
-        let cause = facts.cause.as_ref();
+        let cause = status.cause.as_ref();
         Self {
-            inode: facts.inode,
-            process: facts.process,
-            is_listener: facts.is_listener.into(),
-            is_shared: facts.is_shared.into(),
-            is_used: facts.is_used.into(),
+            inode: status.inode,
+            process: status.process,
+            is_listener: status.is_listener.into(),
+            is_shared: status.is_shared.into(),
+            is_used: status.is_used.into(),
             _spare: 0,
-            ends: [facts.local, facts.peer].map(|address| address.map(end).unwrap_or_default()),
-            provider: pad(facts.provider.as_deref().unwrap_or_default()),
+            ends: [status.local, status.peer].map(|address| address.map(end).unwrap_or_default()),
+            provider: pad(status.provider.as_deref().unwrap_or_default()),
             code: pad(cause.map_or("", |cause| &cause.code)),
             text: pad(cause.map_or("", |cause| &cause.text)),
         }
     }
 }
 
-impl From<Layout> for Facts {
-    fn from(layout: Layout) -> Self {
+impl From<StatusLayout> for SocketStatus {
+    fn from(layout: StatusLayout) -> Self {
         let [local, peer] = layout.ends.map(|end| {
             (end.is_known != 0).then(|| (Ipv6Addr::from(end.ip).to_canonical(), end.port).into())
         });
@@ -259,33 +260,23 @@ impl From<Layout> for Facts {
             local,
             peer,
             provider: unpad(&layout.provider),
-            cause: cause.map(|(code, text)| Cause { code, text }),
+            cause: cause.map(|(code, text)| FallbackCause { code, text }),
         }
     }
 }
 
-/// What is too long loses its middle, since a path may stand between a message's two halves.
+/// Pads text with zeros. Text that is too long loses its middle, where a message may have a long path.
 fn pad<const N: usize>(text: &str) -> [u8; N] {
     const GAP: &str = "...";
     let parts = if text.len() <= N {
         [text, "", ""]
     } else {
         let half = (N - GAP.len()) / 2;
-        let start = &text[..text.floor_char_boundary(half)];
-        [
-            start,
-            GAP,
-            &text[text.ceil_char_boundary(text.len() - half)..],
-        ]
+        let (head, tail) = (text.floor_char_boundary(half), text.len() - half);
+        [&text[..head], GAP, &text[text.ceil_char_boundary(tail)..]]
     };
-    let mut padded = [0; N];
-    for (place, byte) in padded
-        .iter_mut()
-        .zip(parts.into_iter().flat_map(str::bytes))
-    {
-        *place = byte;
-    }
-    padded
+    let mut bytes = parts.into_iter().flat_map(str::bytes);
+    std::array::from_fn(|_| bytes.next().unwrap_or(0))
 }
 
 fn unpad(padded: &[u8]) -> Option<String> {

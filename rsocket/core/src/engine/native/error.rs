@@ -1,4 +1,4 @@
-//! An `errno`, with the cause where the number alone would not tell it.
+//! The results of a native socket's calls. An error is an `errno`, with its cause where that alone would not tell.
 
 use std::{fmt, io};
 
@@ -6,9 +6,41 @@ use rsocket_cm::Rejection;
 use rustix::io::Errno;
 
 use crate::config::settings::SettingError;
-use crate::engine::{self, MapError};
+use crate::engine::error as engine;
+use crate::engine::stream::MapError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What came of one try at a call that may have to wait.
+#[must_use]
+pub enum Attempt<T> {
+    Done(Result<T>),
+    Blocked,
+}
+
+impl<T> Attempt<T> {
+    #[inline]
+    pub fn and_then<U>(self, next: impl FnOnce(T) -> Attempt<U>) -> Attempt<U> {
+        match self {
+            Self::Done(Ok(value)) => next(value),
+            Self::Done(Err(error)) => Attempt::Done(Err(error)),
+            Self::Blocked => Attempt::Blocked,
+        }
+    }
+
+    /// `None` if the attempt was blocked.
+    pub fn into_result(self) -> Result<Option<T>> {
+        match self {
+            Self::Done(result) => result.map(Some),
+            Self::Blocked => Ok(None),
+        }
+    }
+
+    #[inline]
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Attempt<U> {
+        self.and_then(|value| Attempt::Done(Ok(change(value))))
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -23,7 +55,7 @@ impl Error {
         Self { errno, cause }
     }
 
-    fn numbered(errno: i32, cause: impl fmt::Display) -> Self {
+    fn with_raw_errno(errno: i32, cause: impl fmt::Display) -> Self {
         Self::caused(Errno::from_raw_os_error(errno), cause)
     }
 
@@ -52,7 +84,7 @@ impl From<engine::Error> for Error {
             | engine::Error::Manager(
                 AddressInUse(_) | AddressNotAvailable(_) | PrivilegedPort(_),
             ) => Errno::from_raw_os_error(error.errno()).into(),
-            _ => Self::numbered(error.errno(), error),
+            _ => Self::with_raw_errno(error.errno(), error),
         }
     }
 }
@@ -65,13 +97,13 @@ impl From<rsocket_cm::Error> for Error {
 
 impl From<rsocket_verbs::Error> for Error {
     fn from(error: rsocket_verbs::Error) -> Self {
-        Self::numbered(error.errno(), error)
+        Self::with_raw_errno(error.errno(), error)
     }
 }
 
 impl From<MapError> for Error {
     fn from(error: MapError) -> Self {
-        Self::numbered(error.errno(), error)
+        Self::with_raw_errno(error.errno(), error)
     }
 }
 

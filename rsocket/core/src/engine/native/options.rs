@@ -1,29 +1,35 @@
-//! What a program can set on a socket. A listener's connections start with its options.
+//! What a program can set on a native socket. A listener's connections start with its options.
 
 use std::time::Duration;
 
 use rsocket_providers::Selection;
 use rustix::io::Errno;
 
-use crate::engine::{IdOptions, Plan};
+use super::binding::IdOptions;
+use crate::engine::params::StreamParams;
 use crate::protocol::{CONTROL_RECEIVES, Geometry, Hello, MAX_MESSAGE};
 
 /// How many regions a peer may map, unless more are asked for.
-pub const MAPPING_SLOTS: u16 = 64;
+const MAPPING_SLOTS: u16 = 64;
 const USUAL_HOPS: u32 = 64;
 const FEWEST_CREDITS: u32 = 16;
 /// Credits are counted in 16 bits that wrap, so far fewer than that may be out at once.
 const LONGEST_QUEUE: u32 = 16 << 10;
-/// No card takes more.
+/// No NIC takes more bytes inside a request.
 const MOST_INLINE: u32 = 1 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// These count until the socket is bound, or for the type of service, connected.
+    /// A change counts until the socket is bound, or for the type of service, until it is connected.
     pub id: IdOptions,
-    /// It counts until the socket is connected.
-    pub plan: Plan,
-    /// `None` to spin only while that has been paying.
+    /// The sizes of the stream's rings and queues. A change counts until the socket connects.
+    pub params: StreamParams,
+    /// The socket spells IPv4 addresses as mapped IPv6 ones.
+    pub is_ipv6: bool,
+    /// As a zero `SO_LINGER`. Change it by `NativeSocket::set_resets_on_close`.
+    pub resets_on_close: bool,
+    /// How long a wait spins, or `None` to spin only while that has been saving sleeps. The APIs heed
+    /// this, the blocking mode and the time-outs: the native socket itself never waits.
     pub spin: Option<Duration>,
     pub is_nonblocking: bool,
     pub read_timeout: Option<Duration>,
@@ -44,11 +50,13 @@ impl Options {
                 providers,
                 ..IdOptions::default()
             },
-            plan: Plan {
+            params: StreamParams {
                 mapping_slots: MAPPING_SLOTS,
                 mappable_bytes: 16 << 20,
                 ..Geometry::NATIVE.into()
             },
+            is_ipv6: false,
+            resets_on_close: false,
             spin: None,
             is_nonblocking: false,
             read_timeout: None,
@@ -60,37 +68,37 @@ impl Options {
 
     /// Takes the nearest size, no smaller, that a ring can have.
     pub fn set_receive_ring(&mut self, bytes: usize) {
-        let geometry = &mut self.plan.geometry;
+        let geometry = &mut self.params.geometry;
         let bytes = bytes.clamp(Self::SMALLEST_RING, Self::LARGEST_RING);
         geometry.small_block = (bytes.div_ceil(geometry.small_blocks)).next_multiple_of(64);
     }
 
     pub fn set_send_buffer(&mut self, bytes: usize) {
-        self.plan.send_buffer =
+        self.params.send_buffer =
             (bytes.clamp(2 * MAX_MESSAGE, Self::LARGEST_RING)).next_power_of_two();
     }
 
     pub fn set_send_queue(&mut self, requests: u32) {
-        self.plan.send_requests = requests.clamp(1, LONGEST_QUEUE);
+        self.params.send_requests = requests.clamp(1, LONGEST_QUEUE);
     }
 
     /// Some of the queue is kept for messages that carry no data.
     pub fn set_receive_queue(&mut self, receives: u32) {
         let receives = receives.clamp(FEWEST_CREDITS + CONTROL_RECEIVES, LONGEST_QUEUE);
-        self.plan.geometry.credits = (receives - CONTROL_RECEIVES) as u16;
+        self.params.geometry.credits = (receives - CONTROL_RECEIVES) as u16;
     }
 
     pub fn receive_queue(&self) -> u32 {
-        u32::from(self.plan.geometry.credits) + CONTROL_RECEIVES
+        u32::from(self.params.geometry.credits) + CONTROL_RECEIVES
     }
 
     pub fn set_inline_bytes(&mut self, bytes: u32) {
-        self.plan.inline_bytes = bytes.min(MOST_INLINE);
+        self.params.inline_bytes = bytes.min(MOST_INLINE);
     }
 
-    /// Never fewer than usual: a caller may be answered before its listener has been told how many.
+    /// Sets no fewer than the default, since a caller may be answered before its listener has the option.
     pub fn set_mapping_slots(&mut self, slots: u32) {
-        self.plan.mapping_slots = Hello::round_slots(slots).max(MAPPING_SLOTS);
+        self.params.mapping_slots = Hello::round_slots(slots).max(MAPPING_SLOTS);
     }
 
     /// As on TCP, all ones means the default.

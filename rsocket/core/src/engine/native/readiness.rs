@@ -1,196 +1,204 @@
-//! What `poll` would say of a socket, and who is waiting for that to change.
-//!
-//! A waiter arms the queue, leaves a waker and listens to the doorbell. It hears of the peer's
-//! doings from the doorbell, and of this process's from the waker. Several may listen to one
-//! doorbell, so whoever silences it arms the queue again for the rest.
+//! What `poll` would say of a native socket, and how its changes are noticed: by a waiter, which sleeps
+//! on the *doorbell* (the fd of the stream's completion channel), and by the service thread's step.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use rsocket_sys::Descriptor;
+use rsocket_sys::clock::{self, MILLISECOND, Nanos, SECOND};
 use rustix::event::PollFlags;
 
-use super::state::Stage;
-use super::{Key, State};
+use super::socket::{NativeSocket, SocketEvent, SocketPhase};
+use crate::engine::schedule::TaskContext;
+use crate::engine::wait::retry::retry_delay;
+use crate::protocol::Outbound;
 
-/// Room for a write to a mapped region. No program is ever told of it.
-pub const MAPPED_OUT: PollFlags = PollFlags::WRBAND;
+/// Room for at least a byte, which is what a blocked write waits for. `OUT` needs ample room, so that
+/// a write which follows it does not block. No program is told of this flag.
+pub const SEND_ROOM: PollFlags = PollFlags::from_bits_retain(1 << 14);
+/// Room for a write to a mapped region. No program is told of this flag.
+pub const MAPPED_ROOM: PollFlags = PollFlags::WRBAND;
 
-const ENDED: PollFlags = PollFlags::IN.union(PollFlags::RDHUP);
-const ALWAYS: PollFlags = PollFlags::HUP.union(PollFlags::ERR);
+const INPUT_ENDED: PollFlags = PollFlags::IN.union(PollFlags::RDHUP);
+const ENDINGS: PollFlags = PollFlags::RDHUP.union(PollFlags::HUP).union(PollFlags::ERR);
 
-/// How far a socket had come when an edge-triggered waiter was last told of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark {
-    arrivals: u64,
-    /// `None` if it had no room.
-    stalls: Option<u64>,
-    endings: PollFlags,
-}
+/// The most of the peer's ring that must be free for a socket to count as writable.
+const AMPLE_ROOM: usize = 128 << 10;
+/// The service thread stops polling for a reader's sake once its delay has grown to this.
+const LONGEST_POLL_DELAY: Nanos = 250 * MILLISECOND;
+/// The most that a batch waits, after credits have returned, in a program that makes no call.
+const LONGEST_BATCH_DELAY: Nanos = 16 * MILLISECOND;
 
+/// A snapshot of a socket, from which an edge-triggered waiter can tell what is new.
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
-    pub interest: PollFlags,
-    /// With this, only what is newer counts.
-    pub seen: Option<Mark>,
+pub struct Progress {
+    events: PollFlags,
+    arrivals: u64,
+    stalls: u64,
 }
 
-impl From<PollFlags> for Wish {
-    #[inline]
-    fn from(interest: PollFlags) -> Self {
-        let seen = None;
-        Self { interest, seen }
+impl Progress {
+    /// The events that have had an edge since `seen`.
+    pub fn edges_since(self, seen: Self) -> PollFlags {
+        if !seen.events.contains(self.events & ENDINGS) {
+            return self.events;
+        }
+        let was_full = self.stalls != seen.stalls || !seen.events.contains(PollFlags::OUT);
+        let input = flag_if(PollFlags::IN, self.arrivals != seen.arrivals);
+        self.events & (input | flag_if(PollFlags::OUT, was_full))
     }
 }
 
-struct Waiter {
-    key: Key,
-    wish: Wish,
-    waker: Waker,
+#[inline]
+fn flag_if(flag: PollFlags, is_set: bool) -> PollFlags {
+    if is_set { flag } else { PollFlags::empty() }
 }
 
-#[derive(Default)]
-pub struct Waiters {
-    parked: Vec<Waiter>,
-    /// Wakers to drop once the lock is free.
-    spent: Vec<Waker>,
-    wakes_all: bool,
-}
-
-impl State {
-    /// It does not poll.
+impl NativeSocket {
+    /// The socket's events, as of the last [`Self::poll`].
     #[inline]
-    fn events(&self) -> PollFlags {
-        let flag = |flag, is_set| if is_set { flag } else { PollFlags::empty() };
-        let (has_room, has_mapped_room) = match (&self.stage, &self.stream) {
-            (Stage::New | Stage::Bound(_), _) => return PollFlags::OUT | PollFlags::HUP,
-            (Stage::Listening(backlog), _) => return flag(PollFlags::IN, backlog.is_ready()),
-            (Stage::Connecting(_), _) => return PollFlags::empty(),
-            (Stage::Open, Some(stream)) if !self.write_shut => (
-                !self.is_reserved && stream.room() > 0,
-                !self.is_reserved && stream.may_write_mapped(),
-            ),
-            _ => (true, true),
+    pub fn events(&self) -> PollFlags {
+        let output = match (&self.phase, &self.stream) {
+            (SocketPhase::Open, Some(_)) if !self.write_shut && self.is_reserved => {
+                PollFlags::empty()
+            }
+            (SocketPhase::Open, Some(stream)) if !self.write_shut => {
+                let is_ample = self.has_ample_room(stream.outbound());
+                flag_if(
+                    SEND_ROOM | flag_if(PollFlags::OUT, is_ample),
+                    stream.room() > 0,
+                ) | flag_if(MAPPED_ROOM, stream.may_write_mapped())
+            }
+            (SocketPhase::Idle, _) => return PollFlags::OUT | PollFlags::HUP,
+            (SocketPhase::Listening(backlog), _) => {
+                return flag_if(PollFlags::IN, backlog.is_ready());
+            }
+            (SocketPhase::Connecting(_), _) => return PollFlags::empty(),
+            (SocketPhase::Orphaned, _) => return PollFlags::IN | PollFlags::OUT | ENDINGS,
+            _ if self.is_another_thread_exiting() => return PollFlags::empty(),
+            _ => PollFlags::OUT | SEND_ROOM | MAPPED_ROOM,
         };
-        let is_ended = self.is_input_over() && !self.is_lent;
-        flag(PollFlags::IN, self.unread() > 0 && !self.is_lent)
-            | flag(ENDED, is_ended)
-            | flag(PollFlags::OUT, has_room)
-            | flag(MAPPED_OUT, has_mapped_room)
-            | flag(PollFlags::HUP, is_ended && self.write_shut)
-            | flag(PollFlags::ERR, self.error.is_some() && !self.is_lent)
+        if self.is_lent {
+            return output;
+        }
+        let is_ended = self.is_input_over();
+        output
+            | flag_if(PollFlags::IN, self.unread() > 0)
+            | flag_if(INPUT_ENDED, is_ended)
+            | flag_if(PollFlags::HUP, is_ended && self.write_shut)
+            | flag_if(PollFlags::ERR, self.error.is_some())
     }
 
-    pub(super) fn mark(&self) -> Mark {
-        let events = self.events();
-        Mark {
-            arrivals: match &self.stage {
-                Stage::Listening(backlog) => backlog.arrivals,
-                _ => self.counters.bytes_read + self.unread() as u64,
+    /// Whether a quarter of the peer's ring is free. A peer that has read everything is sure to have that
+    /// free again, and half of its first window too, which serves while the ring's size is not known.
+    #[inline]
+    fn has_ample_room(&self, outbound: &Outbound) -> bool {
+        let free = outbound.window_bytes();
+        let needed = ((free + outbound.backlog()) / 4).max(self.first_window / 2);
+        free >= needed.min(AMPLE_ROOM) + self.batch.len
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress {
+            events: self.events(),
+            arrivals: match &self.phase {
+                SocketPhase::Listening(backlog) => backlog.arrivals,
+                _ => self.bytes_arrived(),
             },
-            stalls: events.contains(PollFlags::OUT).then_some(self.stalls),
-            endings: events & (ALWAYS | PollFlags::RDHUP),
+            stalls: self.stalls,
         }
     }
 
-    /// What a waiter should be told now, if anything. It does not poll.
-    #[inline]
-    fn news(&self, wish: Wish) -> PollFlags {
-        let ready = self.events() & (wish.interest | ALWAYS);
-        let is_news = wish.seen.is_none_or(|seen| {
-            let now = self.mark();
-            ready.contains(PollFlags::IN) && now.arrivals != seen.arrivals
-                || ready.contains(PollFlags::OUT) && now.stalls != seen.stalls
-                || !seen.endings.contains(now.endings)
-        });
-        if is_news { ready } else { PollFlags::empty() }
+    /// There is one from [`SocketEvent::Connected`] until the connection has ended.
+    pub fn doorbell(&self) -> Option<&Arc<Descriptor>> {
+        let is_live = self.is_open() || self.is_closing();
+        self.stream.as_ref().filter(|_| is_live)?.doorbell()
     }
 
-    /// Polls, and says what the socket has of `wish`. A hang-up and an error always count.
-    #[inline]
-    pub fn readiness(&mut self, wish: impl Into<Wish>) -> PollFlags {
-        self.poll();
-        self.news(wish.into())
+    /// Has the peer's next message ring the doorbell, and then polls for what came before that.
+    pub fn arm(&mut self) {
+        if self.doorbell().is_some() {
+            self.stream.iter_mut().for_each(|stream| stream.arm());
+            self.poll();
+        }
     }
 
-    /// Leaves `waker`, unless the socket has what is wished for already. The caller must then listen
-    /// to [`Self::doorbell`] too. A key that is parked already adds to its interest.
-    pub fn park(&mut self, key: Key, wish: impl Into<Wish>, waker: &Waker) -> bool {
-        let wish = wish.into();
-        self.arm();
-        if !self.news(wish).is_empty() {
-            return false;
+    /// Whether a NIC may have rung the doorbell while nobody was watching it.
+    pub fn is_doorbell_stale(&self) -> bool {
+        (self.stream.as_ref()).is_some_and(|stream| stream.is_doorbell_pending())
+    }
+
+    /// Makes the doorbell unreadable, and notices if it has hung up. Poll or arm afterwards.
+    pub fn silence_doorbell(&mut self) {
+        if self.doorbell().is_some()
+            && let Some(stream) = &mut self.stream
+            && !stream.drain_doorbell()
+        {
+            stream.process_events();
+            stream.handle_disconnect();
         }
-        let parked = &mut self.waiters.parked;
-        match parked.iter_mut().find(|waiter| waiter.key == key) {
-            Some(waiter) => waiter.wish.interest |= wish.interest,
-            None => parked.push(Waiter {
-                key,
-                wish,
-                waker: waker.clone(),
-            }),
+    }
+
+    /// Whether the peer's writes to mapped memory land only when the socket is polled.
+    pub fn is_staging(&self) -> bool {
+        (self.stream.as_ref()).is_some_and(|stream| stream.is_staging())
+    }
+
+    /// The service thread's step, which never waits. Returns whether the socket needs another.
+    pub fn step(&mut self, context: &mut TaskContext<'_>) -> bool {
+        self.advance_connect();
+        self.step_connection(context);
+        self.advance_close();
+        match &mut self.phase {
+            SocketPhase::Listening(backlog) => {
+                backlog.step(context, &mut self.binding, &self.options);
+                let lines = backlog.log.drain(..);
+                (self.events).extend(lines.map(|(level, text)| SocketEvent::Log(level, text)));
+            }
+            SocketPhase::Connecting(dial) => _ = dial.id().map(|id| context.watch(id)),
+            SocketPhase::Open => {}
+            SocketPhase::Closing(close) => {
+                context.wake_after(retry_delay(clock::now() - close.started));
+            }
+            _ => return false,
         }
-        self.counters.sleeps += 1;
         true
     }
 
-    #[inline]
-    pub fn unpark(&mut self, key: Key) {
-        let Waiters { parked, spent, .. } = &mut self.waiters;
-        if let Some(index) = parked.iter().position(|waiter| waiter.key == key) {
-            spent.push(parked.swap_remove(index).waker);
-        }
-    }
-
-    /// There is one while the socket is open, and it is the same throughout.
-    pub fn doorbell(&mut self) -> Option<Arc<Descriptor>> {
-        self.open_stream()?.doorbell().cloned()
-    }
-
-    /// For a waiter that has heard the doorbell.
-    pub fn answer_doorbell(&mut self) {
-        let has_waiters = !self.waiters.parked.is_empty();
-        let Some(stream) = self.open_stream() else {
+    /// Notices a dead peer, link or device, and moves credits for a program that makes no call.
+    fn step_connection(&mut self, context: &mut TaskContext<'_>) {
+        let (SocketPhase::Open, Some(stream)) = (&self.phase, &mut self.stream) else {
             return;
         };
-        if !stream.answer_doorbell() {
-            stream.attend();
-            stream.note_hang_up();
-        }
-        if has_waiters || stream.is_staging() {
+        let (before, credits) = (
+            stream.inbound().messages(),
+            stream.params().geometry.credits,
+        );
+        stream.poll();
+        // So many messages at once mean a sender that is short of credits, and a reader that is away.
+        let is_neglected = stream.inbound().messages().wrapping_sub(before) >= credits / 4;
+        let (service, second) = (&mut self.service, clock::now() / SECOND);
+        let probes = self.is_on_nic && std::mem::replace(&mut service.probed_in, second) != second;
+        if stream.is_staging() {
+            // On shared memory the doorbell is the id's fd as well.
+            self.silence_doorbell();
             self.arm();
-        } else {
-            self.poll();
+            self.doorbell().inspect(|fd| context.watch_readable(fd));
+        } else if context.is_woken || probes || !service.is_watched {
+            stream.process_events();
+            service.is_watched = context.watch(stream.id());
+            if probes {
+                stream.ping_if_idle();
+            }
         }
-    }
+        self.poll();
 
-    pub(super) fn arm(&mut self) {
-        if let Some(stream) = self.open_stream() {
-            stream.arm();
-            self.poll();
-        }
-    }
-
-    /// Has every waiter look for itself.
-    pub fn wake_all(&mut self) {
-        self.waiters.wakes_all = !self.waiters.parked.is_empty();
-    }
-
-    #[inline]
-    pub(super) fn has_wakers(&self) -> bool {
-        !self.waiters.parked.is_empty() || !self.waiters.spent.is_empty()
-    }
-
-    /// Those to wake, and those to drop.
-    pub(super) fn take_wakers(&mut self) -> (Vec<Waker>, Vec<Waker>) {
-        let mut parked = std::mem::take(&mut self.waiters.parked);
-        let wakes_all = std::mem::take(&mut self.waiters.wakes_all);
-        let is_due = |waiter: &mut Waiter| wakes_all || !self.news(waiter.wish).is_empty();
-        let due = parked
-            .extract_if(.., is_due)
-            .map(|waiter| waiter.waker)
-            .collect();
-        self.waiters.parked = parked;
-        (due, std::mem::take(&mut self.waiters.spent))
+        let slower = self.service.poll_delay.map(|delay| 2 * delay);
+        let is_busy = std::mem::take(&mut self.batch.is_recent) || is_neglected;
+        self.service.poll_delay = match slower {
+            _ if is_busy => Some(MILLISECOND),
+            _ if self.batch.len > 0 => Some(slower.unwrap_or(MILLISECOND).min(LONGEST_BATCH_DELAY)),
+            _ => slower.filter(|&delay| delay < LONGEST_POLL_DELAY),
+        };
+        (self.service.poll_delay).inspect(|&delay| context.wake_after(delay));
     }
 }

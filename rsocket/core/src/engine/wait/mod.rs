@@ -1,15 +1,16 @@
-//! What every way of waiting shares: spinning, and waking another thread.
+//! The parts that every way of waiting shares, in the APIs and in the preloaded library: spinning,
+//! pacing, retrying and waking another thread.
 
-pub mod bell;
-pub mod cookie;
-pub mod flood;
+pub mod epoll_tag;
+pub mod event_fd;
+pub mod pacing;
+pub mod retry;
 pub mod select;
-pub mod settle;
 pub mod spin;
 
 use rsocket_sys::clock::{MICROSECOND, Nanos};
 
-/// A wait that has ring events to report asks the kernel about other descriptors this often.
-pub const ASK_WHEN_BUSY: Nanos = 100 * MICROSECOND;
-/// A wait that is spinning asks this often.
-pub const ASK_WHEN_SPINNING: Nanos = 10 * MICROSECOND;
+/// How often a wait that keeps finding ring events also polls the kernel for its other fds.
+pub const KERNEL_POLL_WHEN_BUSY: Nanos = 100 * MICROSECOND;
+/// How often a spinning wait polls the kernel for its other fds.
+pub const KERNEL_POLL_WHEN_SPINNING: Nanos = 10 * MICROSECOND;

@@ -1,10 +1,19 @@
 //! Bytes that are unread in a ring reach whoever reads the socket next, hooked or not.
 
-mod rig;
+mod continuation;
 mod route;
-mod sequel;
+mod setup;
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use continuation::Continuation;
+use libc::{EAGAIN, EPOLLHUP, EPOLLIN, F_GETFD, F_GETFL, O_NONBLOCK, SA_RESTART, SIGCHLD};
+use route::{Library, Route, Task, take_pattern};
 pub use route::{NEXT_READER, run_next_reader};
+use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::sys::{Fd, Stream, WaitCall, signal};
+use setup::{Backlog, with_unread};
 
 use crate::connection::{SOON, Steps, fresh_pair};
 use crate::lane::{Lane, upgraded_pair};
@@ -12,25 +21,22 @@ use crate::signals::{count_signal, signals_counted};
 use crate::stages::scaled;
 use crate::transcript::{fails, text};
 use crate::waiting::epoll::{expect_event, watching};
-use libc::{EAGAIN, EPOLLHUP, EPOLLIN, F_GETFD, F_GETFL, O_NONBLOCK, SA_RESTART, SIGCHLD};
-use rig::{Backlog, with_unread};
-use route::{Library, Route, Task, take_pattern};
-use rsocket_tests::sys::process::{fork, system};
-use rsocket_tests::sys::{Fd, Stream, WaitCall, signal};
-use sequel::Sequel;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
-fn hand_over(route: Route, library: Library, backlog: Backlog, sequel: Sequel) {
-    println!("{route:?}, library {library:?}, {backlog:?}, {sequel:?}");
-    with_unread(backlog, sequel, |socket, unread, peer| {
+fn pass_to_next_reader(
+    route: Route,
+    library: Library,
+    backlog: Backlog,
+    continuation: Continuation,
+) {
+    println!("{route:?}, library {library:?}, {backlog:?}, {continuation:?}");
+    with_unread(backlog, continuation, |socket, unread, peer| {
         signal::sigaction(SIGCHLD, count_signal, SA_RESTART);
         let task = Task {
             unread,
-            sequel,
+            continuation,
             peer,
         };
-        route.hand_over(socket, library, &task);
+        route.pass_to_next_reader(socket, library, &task);
         let children = usize::from(!Route::WITHIN_A_PROCESS.contains(&route));
         assert_eq!(signals_counted(), children, "SIGCHLD");
     });
@@ -41,7 +47,7 @@ fn sample(route: Route) {
     for (index, backlog) in Backlog::ALL.into_iter().enumerate() {
         let turn = index + route as usize;
         let library = [Library::Kept, Library::Dropped][turn % 2];
-        hand_over(route, library, backlog, Sequel::PEER_STATES[turn % 3]);
+        pass_to_next_reader(route, library, backlog, Continuation::PEER_STATES[turn % 3]);
     }
 }
 
@@ -50,59 +56,71 @@ fn every_route() -> impl Iterator<Item = Route> {
     Route::LEAVING_A_HOLDER.into_iter().chain(others)
 }
 
-pub fn by_fork() {
+#[scenario]
+fn by_fork() {
     sample(Route::Fork);
 }
 
-pub fn by_fork_and_exec() {
+#[scenario]
+fn by_fork_and_exec() {
     sample(Route::ForkAndExec);
 }
 
-pub fn by_exec_in_the_only_holder() {
-    for sequel in Sequel::PEER_STATES {
-        hand_over(Route::Exec, Library::Dropped, Backlog::Small, sequel);
+#[scenario]
+fn by_exec_in_the_only_holder() {
+    for continuation in Continuation::PEER_STATES {
+        pass_to_next_reader(Route::Exec, Library::Dropped, Backlog::Small, continuation);
     }
     sample(Route::Exec);
 }
 
-pub fn by_posix_spawn() {
+#[scenario]
+fn by_posix_spawn() {
     sample(Route::Spawn);
 }
 
-pub fn by_posix_spawn_with_a_dup2_action() {
+#[scenario]
+fn by_posix_spawn_with_a_dup2_action() {
     sample(Route::SpawnWithDup2);
 }
 
-pub fn by_system() {
+#[scenario]
+fn by_system() {
     sample(Route::System);
 }
 
-pub fn by_popen() {
+#[scenario]
+fn by_popen() {
     sample(Route::Popen);
 }
 
-pub fn by_a_unix_socket() {
+#[scenario]
+fn by_a_unix_socket() {
     sample(Route::UnixSocket);
 }
 
-pub fn by_standard_input() {
+#[scenario]
+fn by_standard_input() {
     sample(Route::StandardInput);
 }
 
-pub fn by_fdopen() {
+#[scenario]
+fn by_fdopen() {
     sample(Route::Fdopen);
 }
 
-pub fn by_aio_read() {
+#[scenario]
+fn by_aio_read() {
     sample(Route::AioRead);
 }
 
-pub fn by_every_route_in_every_state() {
+#[scenario(long)]
+fn by_every_route_in_every_state() {
     for route in every_route() {
         for library in [Library::Kept, Library::Dropped] {
             for backlog in Backlog::ALL {
-                for sequel in Sequel::PEER_STATES.into_iter().take(scaled(3, 1)) {
-                    hand_over(route, library, backlog, sequel);
+                for continuation in Continuation::PEER_STATES.into_iter().take(scaled(3, 1)) {
+                    pass_to_next_reader(route, library, backlog, continuation);
                 }
             }
         }
@@ -110,20 +128,23 @@ pub fn by_every_route_in_every_state() {
 }
 
 fn endings_follow(route: Route) {
-    for sequel in Sequel::ENDINGS {
-        hand_over(route, Library::Dropped, Backlog::Small, sequel);
+    for continuation in Continuation::ENDINGS {
+        pass_to_next_reader(route, Library::Dropped, Backlog::Small, continuation);
     }
 }
 
-pub fn endings_follow_them_across_exec() {
+#[scenario]
+fn endings_follow_them_across_exec() {
     endings_follow(Route::Exec);
 }
 
-pub fn endings_follow_them_across_a_unix_socket() {
+#[scenario]
+fn endings_follow_them_across_a_unix_socket() {
     endings_follow(Route::UnixSocket);
 }
 
-pub fn endings_follow_them_by_every_route() {
+#[scenario(long)]
+fn endings_follow_them_by_every_route() {
     every_route().for_each(endings_follow);
 }
 
@@ -135,18 +156,22 @@ fn take_the_rest(socket: &Fd, rest: std::ops::Range<usize>) {
 /// The next reader takes so many thirds of the bytes, and the old holder the rest.
 fn share(route: Route, backlog: Backlog, thirds: usize) {
     println!("{route:?} takes {thirds} thirds of {backlog:?}");
-    with_unread(backlog, Sequel::ReaderLeaves, |socket, unread, peer| {
-        let cut = unread.start + unread.len() * thirds / 3;
-        let task = Task {
-            unread: unread.start..cut,
-            sequel: Sequel::ReaderLeaves,
-            peer,
-        };
-        route.hand_over(socket, Library::Dropped, &task);
-        take_the_rest(socket, cut..unread.end);
-        socket.put("and goes on");
-        socket.take("and goes on");
-    });
+    with_unread(
+        backlog,
+        Continuation::ReaderLeaves,
+        |socket, unread, peer| {
+            let cut = unread.start + unread.len() * thirds / 3;
+            let task = Task {
+                unread: unread.start..cut,
+                continuation: Continuation::ReaderLeaves,
+                peer,
+            };
+            route.pass_to_next_reader(socket, Library::Dropped, &task);
+            take_the_rest(socket, cut..unread.end);
+            socket.put("and goes on");
+            socket.take("and goes on");
+        },
+    );
 }
 
 fn share_by_each_route(thirds: usize) {
@@ -155,31 +180,35 @@ fn share_by_each_route(thirds: usize) {
     }
 }
 
-pub fn the_old_holder_goes_on_after_the_reader_took_none() {
+#[scenario]
+fn the_old_holder_goes_on_after_the_reader_took_none() {
     share_by_each_route(0);
 }
 
-pub fn the_old_holder_goes_on_after_the_reader_took_some() {
+#[scenario]
+fn the_old_holder_goes_on_after_the_reader_took_some() {
     share_by_each_route(1);
 }
 
-pub fn the_old_holder_goes_on_after_the_reader_took_all() {
+#[scenario]
+fn the_old_holder_goes_on_after_the_reader_took_all() {
     share_by_each_route(3);
 }
 
-pub fn readers_take_turns() {
+#[scenario]
+fn readers_take_turns() {
     with_unread(
         Backlog::Large,
-        Sequel::ReaderLeaves,
+        Continuation::ReaderLeaves,
         |socket, unread, peer| {
             let mut next = unread.start;
             for route in Route::LEAVING_A_HOLDER {
                 let task = Task {
                     unread: next..next + 1000,
-                    sequel: Sequel::ReaderLeaves,
+                    continuation: Continuation::ReaderLeaves,
                     peer,
                 };
-                route.hand_over(socket, Library::Kept, &task);
+                route.pass_to_next_reader(socket, Library::Kept, &task);
                 take_pattern(&|buffer| socket.recv(buffer, 0), next + 1000..next + 2000);
                 next += 2000;
             }
@@ -211,29 +240,34 @@ fn spares_the_parent(run: impl FnOnce() -> Option<i32>) {
     }
     server.set_status_flag(O_NONBLOCK, false);
     server.take("later");
-    Lane::Ring.prove(&client, &server);
+    Lane::Tcp.prove(&client, &server);
     client.put("!");
     expect_event(&set, EPOLLIN);
 }
 
-pub fn an_uninterested_program_from_system_spares_the_parent() {
+#[scenario]
+fn an_uninterested_program_from_system_spares_the_parent() {
     spares_the_parent(|| system("true").code());
 }
 
-pub fn an_uninterested_program_from_popen_spares_the_parent() {
+#[scenario]
+fn an_uninterested_program_from_popen_spares_the_parent() {
     spares_the_parent(|| Stream::popen("true").pclose().code());
 }
 
-pub fn an_uninterested_program_from_posix_spawn_spares_the_parent() {
+#[scenario]
+fn an_uninterested_program_from_posix_spawn_spares_the_parent() {
     spares_the_parent(|| Command::new("/bin/true").status().expect("true").code());
 }
 
-pub fn an_uninterested_program_from_fork_and_exec_spares_the_parent() {
+#[scenario]
+fn an_uninterested_program_from_fork_and_exec_spares_the_parent() {
     let exec = || panic!("exec failed: {}", Command::new("/bin/true").exec());
     spares_the_parent(|| fork(exec).wait().code());
 }
 
-pub fn a_failed_exec_spares_the_holder() {
+#[scenario(nic_sample)]
+fn a_failed_exec_spares_the_holder() {
     spares_the_parent(|| {
         let error = Command::new("/nonexistent/program").exec();
         expect!(error.raw_os_error(), Some(libc::ENOENT));
@@ -242,7 +276,8 @@ pub fn a_failed_exec_spares_the_holder() {
 }
 
 /// Whatever carries the bytes across must not keep the program's other files open.
-pub fn other_descriptors_still_close() {
+#[scenario]
+fn other_descriptors_still_close() {
     let (client, server) = upgraded_pair();
     let ((reader, writer), (near, far)) = (Fd::pipe(), fresh_pair());
     client.deliver(&server, "a line\n");

@@ -1,20 +1,22 @@
 //! The ways in which a socket reaches its next reader, and what that reader does.
 
-use super::sequel::Sequel;
-use crate::pattern::pattern;
-use crate::peer::this_program;
-use libc::{ECHILD, STDIN_FILENO};
-use rsocket_tests::sys::family::reap_any;
-use rsocket_tests::sys::process::{fork, system};
-use rsocket_tests::sys::{Errno, Fd, RecvCall, Result, Stream};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use libc::{ECHILD, STDIN_FILENO};
+use rsocket_tests::sys::family::reap_any;
+use rsocket_tests::sys::process::{fork, system};
+use rsocket_tests::sys::{Errno, Fd, RecvCall, Result, Stream};
+
+use super::continuation::Continuation;
+use crate::pattern::pattern;
+use crate::peer::this_program;
+
 pub const NEXT_READER: &str = "--next-reader";
 
-/// In place of a number: the socket will come through the Unix socket that is standard input.
+/// In place of an fd: the socket will come through the Unix socket that is standard input.
 const PASSED: &str = "passed";
 
 pub type Read<'a> = &'a dyn Fn(&mut [u8]) -> Result<usize>;
@@ -41,14 +43,14 @@ pub fn take_pattern(read: Read, range: Range<usize>) {
 #[derive(Clone)]
 pub struct Task {
     pub unread: Range<usize>,
-    pub sequel: Sequel,
+    pub continuation: Continuation,
     pub peer: u32,
 }
 
 impl Task {
     fn perform_by(&self, socket: &Fd, read: Read) {
         take_pattern(read, self.unread.clone());
-        self.sequel.as_reader(socket, read, self.peer);
+        self.continuation.as_reader(socket, read, self.peer);
     }
 
     fn perform(&self, socket: &Fd) {
@@ -62,14 +64,14 @@ impl Task {
             socket.to_string(),
             start.to_string(),
             end.to_string(),
-            format!("{:?}", self.sequel),
+            format!("{:?}", self.continuation),
             self.peer.to_string(),
         ]
     }
 }
 
 pub fn run_next_reader(arguments: &[&str]) {
-    let [socket, start, end, sequel, peer] = arguments else {
+    let [socket, start, end, continuation, peer] = arguments else {
         panic!("a task has five arguments, not {arguments:?}");
     };
     let number = |text: &str| text.parse::<usize>().expect("a number");
@@ -81,7 +83,7 @@ pub fn run_next_reader(arguments: &[&str]) {
     };
     let task = Task {
         unread: number(start)..number(end),
-        sequel: Sequel::named(sequel),
+        continuation: Continuation::named(continuation),
         peer: number(peer) as u32,
     };
     task.perform(&socket);
@@ -128,7 +130,7 @@ impl Route {
     pub const WITHIN_A_PROCESS: [Self; 3] = [Self::StandardInput, Self::Fdopen, Self::AioRead];
 
     /// Returns once the next reader has done its task, except by `Exec`.
-    pub fn hand_over(self, socket: &Fd, library: Library, task: &Task) {
+    pub fn pass_to_next_reader(self, socket: &Fd, library: Library, task: &Task) {
         let program = |socket: &dyn ToString| {
             let mut program = this_program();
             program.args(task.arguments(socket.to_string()));

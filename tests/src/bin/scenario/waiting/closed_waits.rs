@@ -1,19 +1,21 @@
 //! Closing a socket or a set while another thread waits on it.
 
+use std::mem::ManuallyDrop;
+use std::thread;
+use std::time::Duration;
+
+use libc::{EAGAIN, EBADF, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, POLLNVAL};
+use rsocket_tests::sys::{Epoll, Fd, SendCall, WaitCall};
+
 use super::epoll::{TOKEN, expect_event, watching};
 use crate::connection::{BRIEFLY, FOREVER, Steps, fresh_pair};
 use crate::lane::{Lane, upgraded_pair};
 use crate::sleeper::{wait_until_asleep, while_asleep};
 use crate::transcript::{fails, text};
-use libc::{EAGAIN, EBADF, EPOLLIN, EPOLLOUT, MSG_DONTWAIT, POLLNVAL};
-use rsocket_tests::sys::{Epoll, Fd, SendCall, WaitCall};
-use std::mem::ManuallyDrop;
-use std::thread;
-use std::time::Duration;
 
 const CALLS: [WaitCall; 2] = [WaitCall::Poll, WaitCall::Select];
 
-/// A name for the same number that does not close it.
+/// A name for the same fd that does not close it.
 fn alias(fd: &Fd) -> ManuallyDrop<Fd> {
     ManuallyDrop::new(Fd::inherited(fd.number()))
 }
@@ -34,7 +36,8 @@ fn require_still_asleep(thread: libc::pid_t) {
     wait_until_asleep(thread);
 }
 
-pub fn poll_keeps_the_connection_open_until_input_wakes_it() {
+#[scenario]
+fn poll_keeps_the_connection_open_until_input_wakes_it() {
     on_each_lane(|call, client, server| {
         let number = alias(&server);
         let close_then_send = |thread| {
@@ -50,7 +53,8 @@ pub fn poll_keeps_the_connection_open_until_input_wakes_it() {
     });
 }
 
-pub fn poll_reports_the_closed_number_when_another_wakes_it() {
+#[scenario]
+fn poll_reports_the_closed_fd_when_another_wakes_it() {
     on_each_lane(|call, client, server| {
         let (number, (reader, writer)) = (alias(&server), Fd::pipe());
         let close_then_write = |thread| {
@@ -64,7 +68,8 @@ pub fn poll_reports_the_closed_number_when_another_wakes_it() {
     });
 }
 
-pub fn poll_looks_at_the_numbers_next_owner_when_it_wakes() {
+#[scenario]
+fn poll_looks_at_the_fds_next_owner_when_it_wakes() {
     on_each_lane(|call, client, server| {
         let (reader, writer) = Fd::pipe();
         let replace_then_send = |thread| {
@@ -78,7 +83,8 @@ pub fn poll_looks_at_the_numbers_next_owner_when_it_wakes() {
     });
 }
 
-pub fn a_number_that_was_closed_before_the_call_is_refused() {
+#[scenario]
+fn an_fd_that_was_closed_before_the_call_is_refused() {
     let (_client, server) = upgraded_pair();
     let closed = alias(&upgraded_pair().1);
     let interests = [(&server, EPOLLIN), (&*closed, EPOLLIN | EPOLLOUT)];
@@ -89,7 +95,8 @@ pub fn a_number_that_was_closed_before_the_call_is_refused() {
     expect!(WaitCall::Select.wait(&interests, FOREVER), fails(EBADF));
 }
 
-pub fn epoll_forgets_a_closed_socket_and_sleeps_on() {
+#[scenario]
+fn epoll_forgets_a_closed_socket_and_sleeps_on() {
     let ((client, server), other) = (upgraded_pair(), upgraded_pair());
     let set = watching(&other.1, EPOLLIN);
     set.add(&server, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
@@ -104,7 +111,8 @@ pub fn epoll_forgets_a_closed_socket_and_sleeps_on() {
     );
 }
 
-pub fn a_closed_set_still_wakes_its_sleeper() {
+#[scenario]
+fn a_closed_set_still_wakes_its_sleeper() {
     for is_nested in [false, true] {
         let (client, server) = upgraded_pair();
         let inner = is_nested.then(|| watching(&server, EPOLLIN));
@@ -125,7 +133,8 @@ pub fn a_closed_set_still_wakes_its_sleeper() {
     }
 }
 
-pub fn a_wait_outlasts_its_number_while_the_set_has_another() {
+#[scenario]
+fn a_wait_outlasts_its_fd_while_the_set_has_another() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, 0);
     let copy = Epoll(set.0.dup().expect("dup"));

@@ -1,13 +1,15 @@
 //! What only epoll has: registrations that last, and their modes.
 
+use std::collections::BTreeSet;
+
+use libc::*;
+use rsocket_tests::sys::{Epoll, Fd, SendCall};
+use rsocket_tests::wait_until;
+
 use crate::connection::{BRIEFLY, FOREVER, Listener, SOON, Steps};
 use crate::lane::{Lane, PING, before_and_after_upgrade, upgraded_pair};
 use crate::sleeper::while_asleep;
 use crate::transcript::fails;
-use libc::*;
-use rsocket_tests::sys::{Epoll, Fd, SendCall};
-use rsocket_tests::wait_until;
-use std::collections::BTreeSet;
 
 /// Uses all 64 bits, which a program may fill with anything.
 pub const TOKEN: u64 = 0xfeed_face_cafe_beef;
@@ -28,7 +30,8 @@ pub fn expect_silence(set: &Epoll) {
     expect!(set.wait(8, BRIEFLY), Ok(vec![]));
 }
 
-pub fn level_triggering_repeats_until_read() {
+#[scenario]
+fn level_triggering_repeats_until_read() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN);
         client.put("ab");
@@ -41,7 +44,8 @@ pub fn level_triggering_repeats_until_read() {
     });
 }
 
-pub fn edge_triggering_fires_once_for_each_arrival_or_modification() {
+#[scenario(nic_sample)]
+fn edge_triggering_fires_once_for_each_arrival_or_modification() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN | EPOLLET);
     for arrival in ["a", "b"] {
@@ -58,7 +62,8 @@ pub fn edge_triggering_fires_once_for_each_arrival_or_modification() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn an_edge_carries_all_current_events() {
+#[scenario]
+fn an_edge_carries_all_current_events() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET);
     expect_event(&set, EPOLLOUT);
@@ -70,7 +75,8 @@ pub fn an_edge_carries_all_current_events() {
     expect_silence(&set);
 }
 
-pub fn one_shot_stays_silent_until_rearmed() {
+#[scenario]
+fn one_shot_stays_silent_until_rearmed() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN | EPOLLONESHOT);
         client.put("a");
@@ -85,7 +91,8 @@ pub fn one_shot_stays_silent_until_rearmed() {
     });
 }
 
-pub fn control_errors_are_linuxs() {
+#[scenario]
+fn control_errors_are_linuxs() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN);
         client.deliver(server, "!");
@@ -102,7 +109,8 @@ pub fn control_errors_are_linuxs() {
     });
 }
 
-pub fn a_registration_from_before_connect_follows_the_upgrade() {
+#[scenario]
+fn a_registration_from_before_connect_follows_the_upgrade() {
     let listener = Listener::open();
     let client = Fd::socket_for(listener.address, SOCK_STREAM | SOCK_NONBLOCK);
     let set = watching(&client, EPOLLOUT | EPOLLET);
@@ -119,7 +127,8 @@ pub fn a_registration_from_before_connect_follows_the_upgrade() {
     });
 }
 
-pub fn a_copy_of_a_set_shares_its_registrations() {
+#[scenario]
+fn a_copy_of_a_set_shares_its_registrations() {
     before_and_after_upgrade(|client, server| {
         let original = watching(server, EPOLLIN);
         let copy = Epoll(original.0.dup().expect("dup"));
@@ -130,7 +139,8 @@ pub fn a_copy_of_a_set_shares_its_registrations() {
     });
 }
 
-pub fn every_set_hears_of_the_same_input() {
+#[scenario]
+fn every_set_hears_of_the_same_input() {
     before_and_after_upgrade(|client, server| {
         let [first, second] =
             [EPOLLIN, EPOLLIN | EPOLLET].map(|interest| watching(server, interest));
@@ -142,7 +152,8 @@ pub fn every_set_hears_of_the_same_input() {
     });
 }
 
-pub fn a_registration_lasts_until_the_last_copy_closes() {
+#[scenario]
+fn a_registration_lasts_until_the_last_copy_closes() {
     let (client, server) = upgraded_pair();
     let (set, copy) = (watching(&server, EPOLLIN), server.dup());
     drop(server);
@@ -152,7 +163,8 @@ pub fn a_registration_lasts_until_the_last_copy_closes() {
     expect_silence(&set);
 }
 
-pub fn a_small_event_buffer_starves_nobody() {
+#[scenario]
+fn a_small_event_buffer_starves_nobody() {
     let pairs: Vec<_> = (0..5).map(|_| upgraded_pair()).collect();
     let ((reader, writer), set) = (Fd::pipe(), Epoll::create());
     for (token, (client, server)) in (0..).zip(&pairs) {
@@ -173,7 +185,8 @@ pub fn a_small_event_buffer_starves_nobody() {
     }
 }
 
-pub fn control_from_another_thread_wakes_a_sleeper() {
+#[scenario]
+fn control_from_another_thread_wakes_a_sleeper() {
     before_and_after_upgrade(|client, server| {
         let set = Epoll::create();
         let sleep = || expect_event(&set, EPOLLIN);

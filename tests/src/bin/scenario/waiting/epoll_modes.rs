@@ -1,17 +1,19 @@
 //! Exclusive and one-shot registrations, and registrations across the upgrade and the way back.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use libc::*;
+use rsocket_tests::sys::{Epoll, Fd, SendCall};
+
 use super::epoll::{TOKEN, expect_event, expect_silence, watching};
 use crate::connection::{FOREVER, SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, upgraded_pair};
 use crate::peer::{ECHO_SERVER, this_program};
 use crate::sleeper::while_asleep;
 use crate::transcript::fails;
-use libc::*;
-use rsocket_tests::sys::{Epoll, Fd, SendCall};
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 
 const EXCLUSIVE_INPUT: c_int = EPOLLIN | EPOLLEXCLUSIVE;
 
@@ -39,7 +41,8 @@ fn await_input(set: &Epoll) {
     assert_eq!(set.wait(8, SOON), Ok(vec![(TOKEN, EPOLLIN)]));
 }
 
-pub fn exclusive_errors_are_linuxs() {
+#[scenario]
+fn exclusive_errors_are_linuxs() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EXCLUSIVE_INPUT);
         for flag in [EPOLLONESHOT, EPOLLRDHUP, EPOLLPRI, EPOLLRDNORM] {
@@ -64,7 +67,8 @@ pub fn exclusive_errors_are_linuxs() {
     });
 }
 
-pub fn every_mode_follows_the_upgrade_and_the_way_back() {
+#[scenario]
+fn every_mode_follows_the_upgrade_and_the_way_back() {
     for mode in [
         0,
         EPOLLET,
@@ -87,7 +91,8 @@ pub fn every_mode_follows_the_upgrade_and_the_way_back() {
     }
 }
 
-pub fn input_wakes_at_least_one_of_two_exclusive_sets() {
+#[scenario]
+fn input_wakes_at_least_one_of_two_exclusive_sets() {
     before_and_after_upgrade(|client, server| {
         let (reader, writer) = Fd::pipe();
         let sets = [(); 2].map(|()| watching(server, EXCLUSIVE_INPUT));
@@ -108,7 +113,8 @@ pub fn input_wakes_at_least_one_of_two_exclusive_sets() {
     });
 }
 
-pub fn one_shots_in_two_sets_follow_the_upgrade() {
+#[scenario]
+fn one_shots_in_two_sets_follow_the_upgrade() {
     let pair = fresh_pair();
     let sets = [(); 2].map(|()| watching(&pair.1, EPOLLIN | EPOLLONESHOT));
     let wait = || {
@@ -122,7 +128,8 @@ pub fn one_shots_in_two_sets_follow_the_upgrade() {
     prove_around(Lane::Ring, &pair, wait, || sets.iter().for_each(rearm));
 }
 
-pub fn a_spent_one_shot_stays_spent_across_the_upgrade_and_back() {
+#[scenario]
+fn a_spent_one_shot_stays_spent_across_the_upgrade_and_back() {
     let (client, server) = fresh_pair();
     let set = watching(&server, EPOLLOUT | EPOLLONESHOT);
     expect_event(&set, EPOLLOUT);
@@ -135,7 +142,8 @@ pub fn a_spent_one_shot_stays_spent_across_the_upgrade_and_back() {
     expect_event(&set, EPOLLOUT);
 }
 
-pub fn an_armed_one_shot_stays_armed_across_the_upgrade() {
+#[scenario(not_on_nic = "a NIC adds a second thread, with which this call falls back to TCP")]
+fn an_armed_one_shot_stays_armed_across_the_upgrade() {
     let (client, server) = fresh_pair();
     let set = watching(&server, EPOLLRDHUP | EPOLLONESHOT);
     expect!(set.wait(8, 0), Ok(vec![]));
@@ -145,7 +153,8 @@ pub fn an_armed_one_shot_stays_armed_across_the_upgrade() {
     expect_silence(&set);
 }
 
-pub fn a_one_shot_goes_to_one_of_several_threads_at_a_time() {
+#[scenario]
+fn a_one_shot_goes_to_one_of_several_threads_at_a_time() {
     let (client, server) = fresh_pair();
     let (set, (reader, writer)) = (watching(&server, EPOLLIN | EPOLLONESHOT), Fd::pipe());
     set.add(&reader, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
@@ -168,7 +177,8 @@ pub fn a_one_shot_goes_to_one_of_several_threads_at_a_time() {
     });
 }
 
-pub fn a_new_registration_has_one_first_edge() {
+#[scenario]
+fn a_new_registration_has_one_first_edge() {
     let (client, server) = upgraded_pair();
     let (other, set) = (upgraded_pair(), Epoll::create());
     set.add(&other.1, EPOLLIN, 0).expect("EPOLL_CTL_ADD");
@@ -184,7 +194,8 @@ pub fn a_new_registration_has_one_first_edge() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn two_numbers_of_a_socket_are_two_registrations() {
+#[scenario]
+fn two_fds_of_a_socket_are_two_registrations() {
     before_and_after_upgrade(|client, server| {
         let (set, copy) = (watching(server, EPOLLIN), server.dup().expect("dup"));
         expect!(set.add(&copy, EPOLLIN | EPOLLET, 1), Ok(()));
@@ -198,7 +209,8 @@ pub fn two_numbers_of_a_socket_are_two_registrations() {
     });
 }
 
-pub fn a_registration_that_outlives_its_number_reports_unread_bytes() {
+#[scenario]
+fn a_registration_that_outlives_its_fd_reports_unread_bytes() {
     let (client, server) = upgraded_pair();
     let (set, copy) = (watching(&server, EPOLLIN), server.dup().expect("dup"));
     client.deliver(&server, "unread");
@@ -210,7 +222,8 @@ pub fn a_registration_that_outlives_its_number_reports_unread_bytes() {
     expect_event(&set, EPOLLIN);
 }
 
-pub fn a_client_waits_in_epoll_for_a_server_without_the_library() {
+#[scenario]
+fn a_client_waits_in_epoll_for_a_server_without_the_library() {
     let mut program = this_program();
     program.env_remove("LD_PRELOAD").arg(ECHO_SERVER);
     let mut server = program.stdout(Stdio::piped()).spawn().expect("the server");

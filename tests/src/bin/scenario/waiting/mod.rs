@@ -7,5 +7,3 @@ mod nesting;
 mod random_sets;
 pub mod readiness;
 mod shared_sets;
-
-pub const SCENARIOS: &[(&str, fn())] = rsocket_tests::waiting_catalog!(table);

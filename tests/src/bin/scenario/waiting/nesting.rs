@@ -1,20 +1,30 @@
 //! Epoll sets that are themselves watched, by `poll`, `select` or another set.
+//!
+//! The kernel must know when such a set is ready, so the input of its sockets stays on TCP.
 
-use super::epoll::{TOKEN, expect_event, expect_silence, watching};
-use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
-use crate::lane::{Lane, PING, before_and_after_upgrade, prove_share, upgraded_pair};
-use crate::sleeper::while_asleep;
-use crate::transcript::fails;
-use libc::*;
-use rsocket_tests::Random;
-use rsocket_tests::sys::process::usage;
-use rsocket_tests::sys::{Epoll, Fd, RecvCall, SendCall, WaitCall};
-use rsocket_tests::wait_until;
 use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
+use libc::*;
+use rsocket_tests::sys::process::usage;
+use rsocket_tests::sys::{Epoll, Fd, RecvCall, SendCall, WaitCall};
+use rsocket_tests::{Random, wait_until};
+
+use super::epoll::{TOKEN, expect_event, expect_silence, watching};
+use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
+use crate::lane::{Lane, PING, prove_input_on_tcp, round_trip, upgraded_pair};
+use crate::sleeper::while_asleep;
+use crate::transcript::fails;
+
 const WATCHERS: [WaitCall; 3] = [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait];
+
+/// Runs `body` on a new connection, and on one that has upgraded before any set is nested.
+fn on_tcp_and_from_the_ring(body: impl Fn(&Fd, &Fd)) {
+    for (client, server) in [fresh_pair(), upgraded_pair()] {
+        body(&client, &server);
+    }
+}
 
 /// Sets of which the first holds `socket`, and each other the one before it.
 fn tower(socket: &Fd, interest: c_int, height: usize) -> Vec<Epoll> {
@@ -34,10 +44,11 @@ fn expect_nothing_now(set: &Epoll) {
     expect!(set.wait(8, 0), Ok(vec![]));
 }
 
-pub fn a_set_is_readable_exactly_while_it_has_an_event() {
+#[scenario]
+fn a_set_is_readable_exactly_while_it_has_an_event() {
     for call in WaitCall::ALL {
         println!("{call:?}");
-        before_and_after_upgrade(|client, server| {
+        on_tcp_and_from_the_ring(|client, server| {
             let inner = watching(server, EPOLLIN);
             let look = || call.wait_for(&inner.0, EPOLLIN | EPOLLOUT, 0);
             expect!(look(), Ok(0));
@@ -59,12 +70,13 @@ pub fn a_set_is_readable_exactly_while_it_has_an_event() {
     }
 }
 
-pub fn an_inner_edge_or_one_shot_counts_until_it_is_taken() {
+#[scenario]
+fn an_inner_edge_or_one_shot_counts_until_it_is_taken() {
     for (call, mode) in WATCHERS
         .into_iter()
         .flat_map(|call| [(call, EPOLLET), (call, EPOLLONESHOT)])
     {
-        before_and_after_upgrade(|client, server| {
+        on_tcp_and_from_the_ring(|client, server| {
             let inner = watching(server, EPOLLIN | mode);
             let look = || call.wait_for(&inner.0, EPOLLIN, 0);
             client.deliver(server, "a");
@@ -79,9 +91,10 @@ pub fn an_inner_edge_or_one_shot_counts_until_it_is_taken() {
     }
 }
 
-pub fn input_wakes_a_sleeper_at_any_height() {
+#[scenario]
+fn input_wakes_a_sleeper_at_any_height() {
     for call in WATCHERS {
-        before_and_after_upgrade(|client, server| {
+        on_tcp_and_from_the_ring(|client, server| {
             for height in 1..=3 {
                 let sets = tower(server, EPOLLIN, height);
                 let wait = |timeout| call.wait_for(&top(&sets).0, EPOLLIN, timeout);
@@ -99,7 +112,8 @@ pub fn input_wakes_a_sleeper_at_any_height() {
     }
 }
 
-pub fn the_highest_tower_that_linux_allows_works() {
+#[scenario]
+fn the_highest_tower_that_linux_allows_works() {
     let (client, server) = upgraded_pair();
     let sets = tower(&server, EPOLLIN, 5);
     expect!(Epoll::create().add(&top(&sets).0, EPOLLIN, 0), fails(ELOOP));
@@ -112,9 +126,10 @@ pub fn the_highest_tower_that_linux_allows_works() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn an_outer_edge_fires_once_for_each_arrival() {
+#[scenario(nic_sample)]
+fn an_outer_edge_fires_once_for_each_arrival() {
     for height in [1, 2] {
-        before_and_after_upgrade(|client, server| {
+        on_tcp_and_from_the_ring(|client, server| {
             let sets = tower(server, EPOLLIN, height);
             let outer = watching(&top(&sets).0, EPOLLIN | EPOLLET);
             for arrival in ["a", "b", "c"] {
@@ -137,8 +152,9 @@ pub fn an_outer_edge_fires_once_for_each_arrival() {
     }
 }
 
-pub fn an_outer_one_shot_is_spent_only_on_a_real_event() {
-    before_and_after_upgrade(|client, server| {
+#[scenario]
+fn an_outer_one_shot_is_spent_only_on_a_real_event() {
+    on_tcp_and_from_the_ring(|client, server| {
         let inner = watching(server, EPOLLIN);
         let outer = watching(&inner.0, EPOLLIN | EPOLLONESHOT);
         expect_silence(&outer);
@@ -157,12 +173,13 @@ pub fn an_outer_one_shot_is_spent_only_on_a_real_event() {
     });
 }
 
-pub fn a_loop_over_nested_sets_follows_the_upgrade() {
+#[scenario]
+fn a_busy_loop_over_nested_sets_hears_every_request() {
     for (inner_mode, outer_mode) in [(0, 0), (EPOLLET, EPOLLET), (EPOLLONESHOT, EPOLLONESHOT)] {
         let (client, server) = fresh_pair();
         let inner = watching(&server, EPOLLIN | inner_mode);
         let outer = watching(&inner.0, EPOLLIN | outer_mode);
-        Lane::Ring.prove_by(&server, || {
+        prove_input_on_tcp(&server, || {
             client.put(PING);
             assert_eq!(outer.wait(1, SOON), Ok(vec![(TOKEN, EPOLLIN)]));
             assert_eq!(inner.wait(1, 0), Ok(vec![(TOKEN, EPOLLIN)]));
@@ -178,37 +195,37 @@ pub fn a_loop_over_nested_sets_follows_the_upgrade() {
     }
 }
 
-pub fn a_watcher_that_slept_through_the_upgrade_hears_the_ring() {
+#[scenario]
+fn a_watcher_that_slept_while_the_connection_was_busy_hears_it() {
     for (call, height) in WATCHERS.into_iter().flat_map(|call| [(call, 1), (call, 2)]) {
         let (client, server) = fresh_pair();
         let sets = tower(&server, 0, height);
-        let upgrade_then_send = |_| {
-            Lane::Ring.prove(&client, &server);
+        let chat_then_send = |_| {
+            prove_input_on_tcp(&server, || round_trip(&client, &server));
             sets[0]
                 .modify(&server, EPOLLIN, TOKEN)
                 .expect("EPOLL_CTL_MOD");
-            let before = client.tcp_bytes_written();
             client.put("!");
-            prove_share(client.tcp_bytes_written() - before, 1, 0);
         };
         let wait = || call.wait_for(&top(&sets).0, EPOLLIN, FOREVER);
-        expect!(while_asleep(wait, upgrade_then_send), Ok(EPOLLIN));
+        expect!(while_asleep(wait, chat_then_send), Ok(EPOLLIN));
         expect!(sets[0].wait(8, 0), Ok(vec![(TOKEN, EPOLLIN)]));
     }
 }
 
-pub fn a_watcher_sleeps_through_a_return_to_tcp() {
+#[scenario]
+fn a_watcher_sleeps_through_a_return_to_tcp() {
     for call in WATCHERS {
         let (client, server) = upgraded_pair();
         let sets = tower(&server, EPOLLIN, 2);
-        let hand_back_then_send = |_| {
+        let fall_back_then_send = |_| {
             server
                 .setsockopt(SOL_SOCKET, SO_TIMESTAMP, 1)
                 .expect("SO_TIMESTAMP");
             client.put("!");
         };
         let wait = || call.wait_for(&top(&sets).0, EPOLLIN, FOREVER);
-        expect!(while_asleep(wait, hand_back_then_send), Ok(EPOLLIN));
+        expect!(while_asleep(wait, fall_back_then_send), Ok(EPOLLIN));
         expect_event(&sets[0], EPOLLIN);
         server.take("!");
         expect!(call.wait_for(&top(&sets).0, EPOLLIN, 0), Ok(0));
@@ -216,8 +233,9 @@ pub fn a_watcher_sleeps_through_a_return_to_tcp() {
     }
 }
 
-pub fn threads_sleep_on_the_inner_and_the_outer_set_at_once() {
-    before_and_after_upgrade(|client, server| {
+#[scenario]
+fn threads_sleep_on_the_inner_and_the_outer_set_at_once() {
+    on_tcp_and_from_the_ring(|client, server| {
         let inner = watching(server, EPOLLIN);
         // The set becomes nested under its first sleeper.
         while_asleep(
@@ -233,8 +251,9 @@ pub fn threads_sleep_on_the_inner_and_the_outer_set_at_once() {
     });
 }
 
-pub fn a_set_joins_and_leaves_several_outer_sets() {
-    before_and_after_upgrade(|client, server| {
+#[scenario]
+fn a_set_joins_and_leaves_several_outer_sets() {
+    on_tcp_and_from_the_ring(|client, server| {
         let (inner, first) = (watching(server, EPOLLIN), Epoll::create());
         client.deliver(server, "!");
         let join = |_| first.add(&inner.0, EPOLLIN, TOKEN).expect("EPOLL_CTL_ADD");
@@ -251,7 +270,8 @@ pub fn a_set_joins_and_leaves_several_outer_sets() {
     });
 }
 
-pub fn both_levels_mix_sockets_and_pipes_fairly() {
+#[scenario]
+fn both_levels_mix_sockets_and_pipes_fairly() {
     let (pairs, pipes) = (
         [(); 2].map(|()| upgraded_pair()),
         [(); 2].map(|()| Fd::pipe()),
@@ -284,7 +304,8 @@ pub fn both_levels_mix_sockets_and_pipes_fairly() {
     expect!(WaitCall::Poll.wait_for(&inner.0, EPOLLIN, 0), Ok(0));
 }
 
-pub fn a_hang_up_and_room_to_write_reach_the_outer_set() {
+#[scenario]
+fn a_hang_up_and_room_to_write_reach_the_outer_set() {
     let (client, server) = upgraded_pair();
     let unread = client.fill();
     let sets = tower(&client, EPOLLOUT, 2);
@@ -295,13 +316,14 @@ pub fn a_hang_up_and_room_to_write_reach_the_outer_set() {
     );
     expect_event(&sets[0], EPOLLOUT);
     expect!(sets[0].modify(&client, EPOLLRDHUP, TOKEN), Ok(()));
-    Lane::Ring.prove(&client, &server);
+    prove_input_on_tcp(&client, || round_trip(&client, &server));
     expect_nothing_now(top(&sets));
     while_asleep(|| expect_event(top(&sets), EPOLLIN), |_| drop(server));
     expect_event(&sets[0], EPOLLRDHUP);
 }
 
-pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
+#[scenario]
+fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
     let count = || crate::leaks::open_descriptors().len();
     let (client, server) = upgraded_pair();
     let before = count();
@@ -317,8 +339,8 @@ pub fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
         assert!(used.as_millis() < 3 * BRIEFLY as u128, "used {used:?}");
         server.take("!");
     }
-    expect!(count() - before, 0);
     Lane::Ring.prove(&client, &server);
+    expect!(count() - before, 0);
 }
 
 /// Echoes for one-shot registrations, until the entry with `TOKEN` is ready.
@@ -347,7 +369,8 @@ fn serve_through(call: WaitCall, outer: &Epoll, inner: &Epoll, pairs: &[(Fd, Fd)
     }
 }
 
-pub fn no_wake_up_is_lost_among_threads_that_wait_at_different_levels() {
+#[scenario]
+fn no_wake_up_is_lost_among_threads_that_wait_at_different_levels() {
     use WaitCall::{EpollPwait, EpollWait, Poll};
     for calls in [
         &[EpollWait][..],
@@ -368,8 +391,8 @@ pub fn no_wake_up_is_lost_among_threads_that_wait_at_different_levels() {
                 scope.spawn(move || serve_through(call, top(sets), &sets[0], pairs));
             }
             let mut random = Random(0);
-            for (client, _) in pairs {
-                Lane::Ring.prove_by(client, || {
+            for (_, server) in pairs {
+                prove_input_on_tcp(server, || {
                     // Requests land before, as and after the waiters go to sleep.
                     thread::sleep(Duration::from_micros(random.below(2) as u64 * 40));
                     pairs.iter().for_each(|(client, _)| client.put(PING));

@@ -1,13 +1,15 @@
 //! Seeded random changes to several sets, flat or nested, with Linux to say what each wait finds.
 
-use crate::connection::Steps;
-use crate::lane::{Lane, upgraded_pair};
-use crate::pattern::seeds;
+use std::thread;
+use std::time::Duration;
+
 use libc::{EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, MSG_DONTWAIT};
 use rsocket_tests::Random;
 use rsocket_tests::sys::{Epoll, WaitCall};
-use std::thread;
-use std::time::Duration;
+
+use crate::connection::Steps;
+use crate::lane::{Lane, upgraded_pair};
+use crate::pattern::seeds;
 
 const STEPS: usize = 1500;
 /// A wait that has events to report may leave out others that are newer than this; see `docs/limits.md`.
@@ -57,10 +59,12 @@ fn run(seed: u64, nests: bool) {
     }
 }
 
-pub fn flat_sets_agree_with_linux() {
+#[scenario]
+fn flat_sets_agree_with_linux() {
     seeds().for_each(|seed| run(seed, false));
 }
 
-pub fn nested_sets_agree_with_linux() {
+#[scenario]
+fn nested_sets_agree_with_linux() {
     seeds().for_each(|seed| run(seed, true));
 }

@@ -1,15 +1,17 @@
 //! What `poll`, `select`, epoll and their variants have in common.
 
+use std::time::{Duration, Instant};
+
+use libc::*;
+use rsocket_tests::sys::{Fd, RecvCall, SendCall, WaitCall, signal};
+use rsocket_tests::wait_until;
+
 use super::epoll::watching;
 use crate::connection::{BRIEFLY, FOREVER, SOON, Steps, fresh_pair};
 use crate::lane::{Lane, PING, before_and_after_upgrade, upgraded_pair};
 use crate::sleeper::{Block, while_asleep};
 use crate::steps::MoreSteps;
 use crate::transcript::fails;
-use libc::*;
-use rsocket_tests::sys::{Fd, RecvCall, SendCall, WaitCall, signal};
-use rsocket_tests::wait_until;
-use std::time::{Duration, Instant};
 
 fn with_every_call(body: impl Fn(WaitCall, &Fd, &Fd)) {
     for call in WaitCall::ALL {
@@ -18,7 +20,8 @@ fn with_every_call(body: impl Fn(WaitCall, &Fd, &Fd)) {
     }
 }
 
-pub fn input_is_reported_until_it_is_read() {
+#[scenario]
+fn input_is_reported_until_it_is_read() {
     with_every_call(|call, client, server| {
         expect!(call.wait_for(server, EPOLLIN | EPOLLOUT, 0), Ok(EPOLLOUT));
         client.deliver(server, "ab");
@@ -34,7 +37,8 @@ pub fn input_is_reported_until_it_is_read() {
     });
 }
 
-pub fn input_wakes_a_sleeper() {
+#[scenario]
+fn input_wakes_a_sleeper() {
     with_every_call(|call, client, server| {
         let wait = || call.wait(&[(client, EPOLLIN), (server, EPOLLIN)], FOREVER);
         expect!(
@@ -44,7 +48,8 @@ pub fn input_wakes_a_sleeper() {
     });
 }
 
-pub fn timeouts_run_their_full_length() {
+#[scenario]
+fn timeouts_run_their_full_length() {
     with_every_call(|call, _, server| {
         for interests in [&[(server, EPOLLIN)][..], &[]] {
             let start = Instant::now();
@@ -57,7 +62,8 @@ pub fn timeouts_run_their_full_length() {
     });
 }
 
-pub fn pipes_and_sockets_are_reported_together() {
+#[scenario(nic_sample)]
+fn pipes_and_sockets_are_reported_together() {
     with_every_call(|call, client, server| {
         let (reader, writer) = Fd::pipe();
         let interests = [(&reader, EPOLLIN), (server, EPOLLIN)];
@@ -76,7 +82,8 @@ pub fn pipes_and_sockets_are_reported_together() {
     });
 }
 
-pub fn shutdowns_are_reported_as_hang_ups() {
+#[scenario]
+fn shutdowns_are_reported_as_hang_ups() {
     with_every_call(|call, client, server| {
         let everything = EPOLLIN | EPOLLOUT | EPOLLRDHUP;
         client.deliver(server, "last");
@@ -93,7 +100,8 @@ pub fn shutdowns_are_reported_as_hang_ups() {
     });
 }
 
-pub fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
+#[scenario]
+fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
     for call in [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait] {
         let (client, server) = upgraded_pair();
         let unread = client.fill();
@@ -115,7 +123,8 @@ pub fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
     }
 }
 
-pub fn each_flag_is_reported_only_when_asked_for() {
+#[scenario]
+fn each_flag_is_reported_only_when_asked_for() {
     with_every_call(|call, client, server| {
         client.deliver(server, "!");
         for interest in [
@@ -132,7 +141,8 @@ pub fn each_flag_is_reported_only_when_asked_for() {
     });
 }
 
-pub fn a_reset_and_urgent_data_wake_a_sleeper() {
+#[scenario]
+fn a_reset_and_urgent_data_wake_a_sleeper() {
     for call in WaitCall::ALL {
         let (client, server) = upgraded_pair();
         let send_urgent = |_| assert_eq!(client.send(b"!", MSG_OOB), Ok(1));
@@ -149,7 +159,8 @@ pub fn a_reset_and_urgent_data_wake_a_sleeper() {
     }
 }
 
-pub fn poll_answers_each_entry_for_one_socket_apart() {
+#[scenario]
+fn poll_answers_each_entry_for_one_socket_apart() {
     before_and_after_upgrade(|client, server| {
         let copy = server.dup().expect("dup");
         let interests = [(server, EPOLLIN), (server, EPOLLPRI), (&copy, EPOLLIN)];
@@ -160,7 +171,8 @@ pub fn poll_answers_each_entry_for_one_socket_apart() {
     });
 }
 
-pub fn time_outs_are_checked_and_select_leaves_what_is_left() {
+#[scenario]
+fn time_outs_are_checked_and_select_leaves_what_is_left() {
     before_and_after_upgrade(|client, server| {
         expect!(server.select_within(0, 1500), (Ok(0), 0));
         expect!(server.select_within(-1, 0).0, fails(EINVAL));
@@ -174,7 +186,8 @@ pub fn time_outs_are_checked_and_select_leaves_what_is_left() {
     });
 }
 
-pub fn a_loop_on_any_call_follows_the_upgrade() {
+#[scenario]
+fn a_loop_on_any_call_follows_the_upgrade() {
     for call in WaitCall::ALL {
         let (client, server) = fresh_pair();
         server.set_status_flag(O_NONBLOCK, true);
@@ -201,7 +214,8 @@ pub fn a_loop_on_any_call_follows_the_upgrade() {
     }
 }
 
-pub fn a_signal_ends_a_wait_on_a_set_inside_another_wait() {
+#[scenario]
+fn a_signal_ends_a_wait_on_a_set_inside_another_wait() {
     extern "C" fn ignore(_: c_int) {}
     signal::sigaction(SIGUSR1, ignore, SA_RESTART);
     with_every_call(|call, _, server| {

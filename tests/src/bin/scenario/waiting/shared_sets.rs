@@ -1,16 +1,18 @@
 //! Epoll sets that reach another process, by `fork`, `exec` or a Unix socket.
 
-use super::epoll::{TOKEN, expect_event, expect_silence, watching};
-use crate::connection::{SOON, Steps};
-use crate::lane::{Lane, PING, WARM_UP_ROUND_TRIPS, round_trip, upgraded_pair};
-use crate::partner::{Partner, close_inherited, with_echoing_peer};
-use crate::transcript::fails;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use libc::{EEXIST, ENOENT, EPOLLET, EPOLLIN, EPOLLOUT};
 use rsocket_tests::sys::family::{adopt_orphans, daemon, outlive_all_children};
 use rsocket_tests::sys::process::{fork, fork_to_outlive, system};
 use rsocket_tests::sys::{Epoll, Fd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+
+use super::epoll::{TOKEN, expect_event, expect_silence, watching};
+use crate::connection::{SOON, Steps};
+use crate::lane::{Lane, PING, prove_input_on_tcp, round_trip, upgraded_pair};
+use crate::partner::{Partner, close_inherited, with_echoing_peer};
+use crate::transcript::fails;
 
 /// Proves the lane of a connection whose far end echoes, with a wait on each of `sets` for every reply.
 #[track_caller]
@@ -24,32 +26,22 @@ fn prove_through(lane: Lane, socket: &Fd, sets: &[&Epoll], token: u64) {
     });
 }
 
-/// Proves that round trips reach `socket` by TCP, whichever lane it sends on.
-#[track_caller]
-fn prove_input_on_tcp(socket: &Fd, round_trip: impl Fn()) {
-    let before = socket.tcp_bytes_received();
-    (0..WARM_UP_ROUND_TRIPS).for_each(|_| round_trip());
-    assert_eq!(
-        socket.tcp_bytes_received() - before,
-        WARM_UP_ROUND_TRIPS * PING.len()
-    );
-}
-
-pub fn the_parent_goes_on_with_its_sets_after_a_snapshot() {
+#[scenario]
+fn the_parent_goes_on_with_its_sets_after_a_snapshot() {
     with_echoing_peer(|socket| {
-        let inner = watching(&socket, EPOLLIN | EPOLLET);
-        let outer = watching(&inner.0, EPOLLIN);
+        let sets = [EPOLLET, 0].map(|mode| watching(&socket, EPOLLIN | mode));
         for _ in 0..2 {
-            prove_through(Lane::Ring, &socket, &[&outer, &inner], TOKEN);
+            prove_through(Lane::Ring, &socket, &sets.each_ref(), TOKEN);
             let snapshot = Partner::idle();
-            prove_through(Lane::Tcp, &socket, &[&outer, &inner], TOKEN);
+            prove_through(Lane::Tcp, &socket, &sets.each_ref(), TOKEN);
             snapshot.dismiss();
         }
-        prove_through(Lane::Ring, &socket, &[&outer, &inner], TOKEN);
+        prove_through(Lane::Ring, &socket, &sets.each_ref(), TOKEN);
     });
 }
 
-pub fn a_child_holds_up_new_connections_only_until_it_closes_the_set() {
+#[scenario]
+fn a_child_holds_up_new_connections_only_until_it_closes_the_set() {
     let set = Epoll::create();
     expect!(set.wait(8, 0), Ok(vec![]));
     let child = Partner::fork(|baton| {
@@ -67,7 +59,8 @@ pub fn a_child_holds_up_new_connections_only_until_it_closes_the_set() {
     child.dismiss();
 }
 
-pub fn a_child_makes_a_set_of_its_own() {
+#[scenario]
+fn a_child_makes_a_set_of_its_own() {
     for closes_inherited in [true, false] {
         with_echoing_peer(|socket| {
             let set = watching(&socket, EPOLLIN);
@@ -87,7 +80,8 @@ pub fn a_child_makes_a_set_of_its_own() {
     }
 }
 
-pub fn a_daemon_goes_on_with_the_inherited_set() {
+#[scenario]
+fn a_daemon_goes_on_with_the_inherited_set() {
     adopt_orphans();
     let _parent = fork_to_outlive(|| {
         let (client, server) = upgraded_pair();
@@ -108,7 +102,8 @@ pub fn a_daemon_goes_on_with_the_inherited_set() {
     outlive_all_children();
 }
 
-pub fn a_childs_changes_hold_after_it_has_gone() {
+#[scenario]
+fn a_childs_changes_hold_after_it_has_gone() {
     with_echoing_peer(|socket| {
         let set = watching(&socket, EPOLLOUT);
         expect_event(&set, EPOLLOUT);
@@ -125,7 +120,8 @@ pub fn a_childs_changes_hold_after_it_has_gone() {
     });
 }
 
-pub fn two_processes_that_wait_on_one_set_both_hear() {
+#[scenario]
+fn two_processes_that_wait_on_one_set_both_hear() {
     let set = Epoll::create();
     let other = Partner::fork(|baton| {
         expect!(set.wait(8, 0), Ok(vec![]));
@@ -145,7 +141,8 @@ pub fn two_processes_that_wait_on_one_set_both_hear() {
     Lane::Ring.prove(&client, &server);
 }
 
-pub fn a_set_that_crosses_a_unix_socket_reports_unread_bytes_and_later_ones() {
+#[scenario]
+fn a_set_that_crosses_a_unix_socket_reports_unread_bytes_and_later_ones() {
     let receiver = Partner::fork(|baton| {
         let set = Epoll(baton.0.recv_descriptor().expect("the set"));
         expect_event(&set, EPOLLIN);
@@ -165,7 +162,8 @@ pub fn a_set_that_crosses_a_unix_socket_reports_unread_bytes_and_later_ones() {
     receiver.dismiss();
 }
 
-pub fn a_set_that_we_did_not_see_made_holds_a_set_of_ours() {
+#[scenario]
+fn a_set_that_we_did_not_see_made_holds_a_set_of_ours() {
     let (left, right) = Fd::unix_pair();
     let outer = Epoll(
         left.pass_descriptor(&Epoll::create().0, &right)
@@ -178,19 +176,25 @@ pub fn a_set_that_we_did_not_see_made_holds_a_set_of_ours() {
     client.put("!");
     expect_event(&outer, EPOLLIN);
     server.take("!");
-    Lane::Tcp.prove(&client, &server);
+    prove_input_on_tcp(&server, || crate::lane::round_trip(&client, &server));
 }
 
-pub fn a_program_that_inherits_the_set_and_ignores_it_costs_nothing() {
+#[scenario]
+fn the_parent_goes_on_with_a_set_that_a_program_has_inherited() {
     with_echoing_peer(|socket| {
         let set = watching(&socket, EPOLLIN);
         set.0.keep_across_exec();
         expect!(system("true").success(), true);
-        prove_through(Lane::Ring, &socket, &[&set], TOKEN);
+        prove_input_on_tcp(&socket, || {
+            socket.put(PING);
+            assert_eq!(set.wait(8, SOON), Ok(vec![(TOKEN, EPOLLIN)]));
+            socket.take(PING);
+        });
     });
 }
 
-pub fn a_new_program_finds_the_unread_bytes_through_the_inherited_set() {
+#[scenario]
+fn a_new_program_finds_the_unread_bytes_through_the_inherited_set() {
     fork(|| {
         let (client, server) = upgraded_pair();
         let set = watching(&server, EPOLLIN);
@@ -206,7 +210,8 @@ pub fn a_new_program_finds_the_unread_bytes_through_the_inherited_set() {
     .join();
 }
 
-pub fn the_parent_hears_of_unread_bytes_that_its_child_registered() {
+#[scenario]
+fn the_parent_hears_of_unread_bytes_that_its_child_registered() {
     let ((client, server), set) = (upgraded_pair(), Epoll::create());
     client.deliver(&server, "unread");
     fork(|| set.add(&server, EPOLLIN, TOKEN).expect("EPOLL_CTL_ADD")).join();
@@ -217,7 +222,8 @@ pub fn the_parent_hears_of_unread_bytes_that_its_child_registered() {
     expect_event(&set, EPOLLIN);
 }
 
-pub fn a_childs_registration_follows_its_socket_to_a_stream() {
+#[scenario]
+fn a_childs_registration_follows_its_socket_to_a_stream() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN);
     expect!(set.wait(8, 0), Ok(vec![]));

@@ -1,0 +1,82 @@
+//! Finds and starts the external programs that some workloads run, such as redis, and helps to
+//! read their output.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+pub struct Executable {
+    name: &'static str,
+    debian_package: &'static str,
+}
+
+impl Executable {
+    pub const fn new(name: &'static str, debian_package: &'static str) -> Self {
+        Self {
+            name,
+            debian_package,
+        }
+    }
+
+    pub fn check_installed(&self) -> Result<()> {
+        let (name, package) = (self.name, self.debian_package);
+        let missing = format!("{name} is not installed; on Debian it is in the package {package}");
+        self.find().map(drop).context(missing)
+    }
+
+    /// Servers are often off a user's `PATH`: in `sbin` beside a `bin` that is on it, or, for
+    /// Debian's PostgreSQL, in a folder for each version. That folder comes first, since what
+    /// Debian puts on `PATH` is a script, whose start-up would be counted.
+    fn find(&self) -> Option<PathBuf> {
+        let path = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+        let on_path: Vec<_> = env::split_paths(&path).collect();
+        let prefixes = ["/usr/local", "/usr"].map(Path::new).into_iter();
+        let prefixes = prefixes.filter(|prefix| on_path.contains(&prefix.join("bin")));
+        let folders = (prefixes.clone().filter_map(newest_postgresql))
+            .chain(on_path.iter().cloned())
+            .chain(prefixes.map(|prefix| prefix.join("sbin")));
+        which::which_in(self.name, env::join_paths(folders).ok(), ".").ok()
+    }
+
+    /// A command with the arguments in `words`, which are split at spaces.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(self.find().unwrap_or_else(|| self.name.into()));
+        command.args(words.split(' ')).env("LC_ALL", "C");
+        command
+    }
+}
+
+fn newest_postgresql(prefix: &Path) -> Option<PathBuf> {
+    let versions = fs::read_dir(prefix.join("lib/postgresql")).ok()?.flatten();
+    let folders = versions.map(|version| (version.file_name(), version.path().join("bin")));
+    let servers = folders.filter(|(_, folder)| folder.join("postgres").exists());
+    let newest = servers.max_by_key(|(name, _)| name.to_str()?.parse::<u32>().ok());
+    newest.map(|(_, folder)| folder)
+}
+
+/// Rounds up, for programs that take no fractions.
+pub fn whole_seconds(duration: Duration) -> u64 {
+    duration.as_secs_f64().ceil() as u64
+}
+
+/// The number that follows the first `label` in a program's output.
+pub fn number_after<T: FromStr>(output: &str, label: &str) -> Result<T> {
+    let rest = output.split_once(label).map(|(_, rest)| rest.trim_start());
+    let number = rest.and_then(|rest| rest.split([';', ' ', '\n']).next()?.parse().ok());
+    number.with_context(|| format!("the client printed no number after {label:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn part_of_a_second_is_rounded_up() {
+        let durations = [10, 1000, 1001].map(Duration::from_millis);
+        assert_eq!(durations.map(whole_seconds), [1, 1, 2]);
+    }
+}

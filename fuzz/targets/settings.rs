@@ -1,4 +1,0 @@
-#![no_main]
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    rsocket_fuzz::settings::TARGET.run(input);
-});

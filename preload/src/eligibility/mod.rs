@@ -1,0 +1,12 @@
+//! The checks that a socket and its process must pass before a connection leaves TCP.
+//!
+//! Ring bytes cannot be put back in the kernel. So a connection upgrades only if every way to the
+//! socket is hooked, and if a relay could still be started to deliver bytes that are left unread.
+
+pub mod limits;
+pub mod namespaces;
+mod record_locks;
+pub mod scan;
+pub mod socket;
+
+pub use record_locks::note_record_lock;

@@ -1,0 +1,12 @@
+//! Calls that start another program, which may inherit sockets and epoll sets, and may not be able to
+//! load the library.
+
+mod actions;
+mod environment;
+mod inheritance;
+mod new_program;
+
+pub use actions::FileActions;
+pub use environment::{Environment, note_own_name};
+pub use inheritance::{prepare_sets, while_executing, while_spawning};
+pub use new_program::NewProgram;

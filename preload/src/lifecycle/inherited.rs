@@ -1,0 +1,149 @@
+//! Connections that come from another program, by `exec` or over a Unix socket.
+//!
+//! Their other holders cannot be known, so they are left to the kernel, and only their reason is given.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rsocket_core::config::stats::{ClaimedRecord, Counts, ProcessFlag, SocketStatus};
+
+use super::fds;
+use crate::fd::open;
+use crate::registry::table;
+use crate::runtime::lock::Lock;
+use crate::runtime::log::{Level, log};
+use crate::runtime::{config, process, sandbox};
+use crate::share::relay::addresses::{self, Endpoint};
+use crate::stats::board;
+use crate::sys;
+use crate::sys::{errno, tcp};
+
+/// The process shows the flag that tells `rsocket ss` of such connections. A forked child keeps both.
+static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);
+/// For `rsocket run --summary`: each such connection's record and inode, by fd.
+/// This is locked only under the descriptor table's lock, which `fork` holds.
+static RECORDS: Lock<BTreeMap<RawFd, (ClaimedRecord, u64)>> = Lock::new(BTreeMap::new());
+
+pub fn has_any() -> bool {
+    HAS_RAISED_FLAG.load(Relaxed)
+}
+
+fn report(fd: RawFd) {
+    let Some((local, peer)) = tcp::addresses(fd).filter(|_| tcp::is_tcp(fd)) else {
+        return;
+    };
+    let real = |end: Endpoint, shown| end.behind_proxy(fd).unwrap_or(shown);
+    let (local, peer) = (real(Endpoint::Local, local), real(Endpoint::Peer, peer));
+    let cause = ProcessFlag::HasReceived.cause();
+    log(
+        Level::Info,
+        format_args!("{local} to {peer}: on TCP, because {}", cause.1),
+    );
+    if !HAS_RAISED_FLAG.swap(true, Relaxed) {
+        std::mem::forget(ProcessFlag::HasReceived.publish());
+    }
+    let is_recorded = board::is_summary() && process::check_is_owner();
+    let Some(inode) = is_recorded.then(|| sys::inode(fd)).flatten() else {
+        return;
+    };
+    let _no_forks = table::TABLE.lock();
+    let Some(entry) = board::claim() else { return };
+    entry.set_counts(Counts::default());
+    entry.set_status(&SocketStatus {
+        inode,
+        process: process::owner_pid(),
+        is_shared: true,
+        is_used: true,
+        local: Some(local),
+        peer: Some(peer),
+        cause: Some(cause.into()),
+        ..SocketStatus::default()
+    });
+    if let Some((old, _)) = RECORDS.lock().insert(fd, (entry, inode)) {
+        old.end();
+    }
+}
+
+/// For a descriptor that has just come in a message.
+pub fn note(fd: RawFd) {
+    errno::kept(|| {
+        fds::note_other(fd);
+        addresses::note_new_fd(fd);
+        let has_news = !HAS_RAISED_FLAG.load(Relaxed)
+            || board::is_summary()
+            || config::settings().log_level >= Level::Info;
+        if config::is_on() && !sandbox::has_kill_filter() && has_news {
+            report(fd);
+        }
+    });
+}
+
+/// For the descriptors that the program was started with.
+pub fn note_all() {
+    errno::kept(|| {
+        let mut sockets = Vec::new();
+        if !config::is_on() {
+            return;
+        }
+        if open::each_socket(|fd, inode| sockets.push((inode, fd))).is_err() {
+            return addresses::expect_proxies();
+        }
+        sockets.sort_unstable();
+        sockets.dedup_by_key(|(inode, _)| *inode);
+        for (_, fd) in sockets {
+            addresses::note_new_fd(fd);
+            if !table::is_socket(fd) {
+                report(fd);
+            }
+        }
+    });
+}
+
+/// In a forked child, whose parent keeps these records.
+pub fn leave_parent() {
+    RECORDS.lock().clear();
+}
+
+#[inline]
+pub fn may_have_record() -> bool {
+    board::is_summary() && HAS_RAISED_FLAG.load(Relaxed)
+}
+
+/// For any descriptor that is not tracked.
+pub fn before_close(fd: RawFd) {
+    if may_have_record() {
+        errno::kept(|| end_record_of(fd));
+    }
+}
+
+#[cold]
+fn end_record_of(fd: RawFd) {
+    // Other files may be closed under our own locks.
+    if !process::is_forking()
+        && !sandbox::has_kill_filter()
+        && tcp::is_tcp(fd)
+        && process::check_is_owner()
+    {
+        let _no_forks = table::TABLE.lock();
+        RECORDS.lock().remove_entry(&fd).into_iter().for_each(end);
+    }
+}
+
+pub fn before_exit() {
+    let _no_forks = table::TABLE.lock();
+    std::mem::take(&mut *RECORDS.lock())
+        .into_iter()
+        .for_each(end);
+}
+
+fn end((fd, (entry, inode)): (RawFd, (ClaimedRecord, u64))) {
+    if !sandbox::has_kill_filter()
+        && sys::inode(fd) == Some(inode)
+        && let Ok(info) = tcp::info(fd)
+    {
+        entry.set_counts(Counts::from(&info));
+    }
+    entry.end();
+}
