@@ -1,16 +1,18 @@
 //! Runs the whole comparison: every case, with its transports taking turns in each round.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::fs::Permissions;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::fs::{Access, access};
 use tempfile::TempDir;
 
-use crate::environment::{Environment, NO_LIBRDMACM, PreloadLists};
-use crate::machine::Machine;
+use crate::environment::{Environment, Machine, NO_LIBRDMACM, PreloadLists};
 use crate::measurement::Measurement;
 use crate::options::Options;
 use crate::remote::client::RemoteServers;
@@ -21,7 +23,7 @@ use crate::selection::{self, transports};
 use crate::server::{LocalServers, ServerControl};
 use crate::transport::Transport;
 use crate::workload::{Case, Setup};
-use crate::{interruption, saving, sys, table};
+use crate::{interruption, plot, sys, table};
 
 /// What a comparison has to print.
 pub struct RunOutput {
@@ -47,7 +49,10 @@ struct Run<'a> {
 pub fn compare(options: &Options, preload: &PreloadLists) -> Result<RunOutput> {
     let mut warnings = Vec::new();
     let cases = selection::cases(options, &mut warnings)?;
-    options.save.as_deref().map_or(Ok(()), saving::prepare)?;
+    options
+        .save
+        .as_deref()
+        .map_or(Ok(()), prepare_save_folder)?;
     let mut run = Run::prepare(options, preload, &cases)?;
     sys::prepare_for_children();
     interruption::install_handlers();
@@ -79,7 +84,7 @@ pub fn compare(options: &Options, preload: &PreloadLists) -> Result<RunOutput> {
         true => run.report.to_json()?,
         false => table::render(&run.report),
     };
-    let save = |folder| saving::save(folder, &run.report);
+    let save = |folder| save(folder, &run.report);
     Ok(RunOutput {
         text,
         warnings,
@@ -243,4 +248,28 @@ impl<'a> Run<'a> {
         }
         Ok(None)
     }
+}
+
+/// Makes the folder for `--save` before the run, and fails if it is not writable or already holds files.
+fn prepare_save_folder(folder: &Path) -> Result<()> {
+    let cannot = || format!("cannot save to {}", folder.display());
+    fs::create_dir_all(folder).with_context(cannot)?;
+    access(folder, Access::WRITE_OK).with_context(cannot)?;
+    let is_empty = fs::read_dir(folder).with_context(cannot)?.next().is_none();
+    ensure!(is_empty, "{}: the folder is not empty", cannot());
+    Ok(())
+}
+
+/// Writes the table, the JSON and the plots into one folder.
+fn save(folder: &Path, report: &Report) -> Result<()> {
+    let write = |name: &str, contents: String| {
+        let path = folder.join(name);
+        fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
+    };
+    write("results.json", report.to_json()?)?;
+    write("results.txt", table::render(report))?;
+    for group in report.results.chunk_by(|a, b| a.workload == b.workload) {
+        write(&format!("{}.svg", group[0].workload), plot::render(group)?)?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Sets the environment variables that put a child program on each transport.
+//! Describes the host of a run, and sets the environment variables that put a child program on each transport.
 
 use std::env;
 use std::ffi::OsString;
@@ -7,7 +7,10 @@ use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use procfs::{CpuInfo, Current};
 use rsocket_core::config::settings::{MODE, Mode, NETWORKS, Settings};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
 
 use crate::transport::Transport;
 
@@ -95,4 +98,30 @@ fn find_librdmacm() -> Option<PathBuf> {
             .map(|folder| format!("{prefix}/{folder}/rsocket/librspreload.so"))
     });
     places.map(PathBuf::from).find(|path| path.is_file())
+}
+
+/// The machine that a comparison ran on, and the CPUs that it gave the two ends.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Machine {
+    pub kernel: String,
+    /// Not every architecture names its processor.
+    pub cpu_model: Option<String>,
+    pub server_cpu: usize,
+    pub client_cpu: usize,
+}
+
+impl Machine {
+    /// Chooses the first two CPUs that this process may use, or the only one twice.
+    pub fn inspect() -> Result<Self> {
+        let allowed = sched_getaffinity(None).context("cannot list the usable CPUs")?;
+        let mut cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let server_cpu = cpus.next().context("no CPU is usable")?;
+        let info = CpuInfo::current().ok();
+        Ok(Self {
+            kernel: rustix::system::uname().release().to_string_lossy().into(),
+            cpu_model: info.and_then(|info| Some(info.model_name(0)?.to_owned())),
+            server_cpu,
+            client_cpu: cpus.next().unwrap_or(server_cpu),
+        })
+    }
 }

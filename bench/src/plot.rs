@@ -152,10 +152,8 @@ fn draw_bars(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result
 
 fn draw_lines(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result<()> {
     let point = |result: &Measurement| {
-        Some((
-            result.parameters.message_bytes? as f64,
-            spread(result, metric)?,
-        ))
+        let size = result.parameters.message_bytes? as f64;
+        Some((size, spread(result, metric)?))
     };
     let points: Vec<_> = results.iter().filter_map(point).collect();
     let sizes = log_range(points.iter().map(|&(size, _)| size));
@@ -256,11 +254,8 @@ mod tests {
         }
         let svg = render(&results).unwrap();
         let lines = svg.lines().filter(|line| line.starts_with("<polyline"));
-        assert_eq!(
-            lines.filter(|line| line.matches(',').count() == 4).count(),
-            2,
-            "{svg}"
-        );
+        let through_all = lines.filter(|line| line.matches(',').count() == 4);
+        assert_eq!(through_all.count(), 2, "{svg}");
         assert!(svg.contains("4 KiB"), "{svg}");
     }
 }

@@ -191,7 +191,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::machine::Machine;
+    use crate::environment::Machine;
 
     const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::machine::Machine;
+use crate::environment::Machine;
 use crate::measurement::Measurement;
 use crate::options::Options;
 use crate::remote::protocol::ServerHost;

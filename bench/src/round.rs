@@ -6,8 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use rustix::process::Signal;
 
 use crate::endpoint::{CONNECTED, UPGRADE_WAIT_OVER};
-use crate::environment::Environment;
-use crate::machine::Machine;
+use crate::environment::{Environment, Machine};
 use crate::metric::Category;
 use crate::process::{self, PinnedChild};
 use crate::sample::Sample;

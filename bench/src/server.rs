@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::endpoint::LISTENED;
 use crate::environment::Environment;
-use crate::listener::{self, START_TIMEOUT};
 use crate::process::PinnedChild;
 use crate::transport::End;
 use crate::workload::Setup;
+use crate::workload::external::{self, START_TIMEOUT};
 
 /// Runs one server at a time.
 pub trait ServerControl {
@@ -60,14 +60,14 @@ impl ServerControl for LocalServers {
         let recipe = programs.server.context("the workload has no server")?;
         let setup = setup.on_port(match programs.are_built_in() {
             true => 0,
-            false => listener::free_port()?,
+            false => external::free_port()?,
         });
         let mut command = (recipe.command)(&setup);
         let transport = setup.transport.at(End::Server);
         self.environment.apply(transport, &mut command)?;
         let mut server = PinnedChild::spawn("server", command, self.cpu, recipe.stop)?;
         let port = if !programs.are_built_in() {
-            listener::wait_for_port(&mut server, recipe.ready)?
+            external::wait_for_port(&mut server, recipe.ready)?
         } else {
             let port = server.wait_for_line(LISTENED, START_TIMEOUT)?;
             port.parse().context("the server announced no port")?

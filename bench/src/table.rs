@@ -102,10 +102,9 @@ fn row_per_transport(table: &mut Table, results: &[Measurement]) {
         }));
     }
     if results.iter().any(|result| result.traffic.is_some()) {
-        let shares = results
-            .iter()
-            .filter_map(|it| Some([name(it), on_tcp(it)?]));
-        table.add_row([ON_TCP]).add_rows(shares);
+        let row = |result| Some([name(result), on_tcp(result)?]);
+        table.add_row([ON_TCP]);
+        table.add_rows(results.iter().filter_map(row));
     }
 }
 

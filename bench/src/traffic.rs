@@ -16,7 +16,7 @@ use rsocket_core::config::stats::diag::{self, TcpInfo};
 use rustix::io::Errno;
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use crate::sample::{CountSource, TcpCount};
 use crate::sys;
@@ -105,15 +105,11 @@ impl PortWatch {
 }
 
 fn subscribe() -> io::Result<OwnedFd> {
-    let socket = rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::DGRAM,
-        SocketFlags::CLOEXEC,
-        Some(netlink::SOCK_DIAG),
-    )?;
+    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
     sockopt::set_socket_recv_buffer_size(&socket, 4 << 20)?;
     sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(ANNOUNCEMENT_DELAY))?;
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, CLOSED_TCP_SOCKETS))?;
+    net::bind(&socket, &SocketAddrNetlink::new(0, CLOSED_TCP_SOCKETS))?;
     Ok(socket)
 }
 
@@ -123,7 +119,7 @@ fn collect(socket: &OwnedFd, port: u16, stopped: &Receiver<()>) -> Option<Connec
     let mut buffer = [0; 4096];
     let mut last_running = Instant::now();
     loop {
-        match rustix::net::recv(socket, &mut buffer, RecvFlags::empty()) {
+        match net::recv(socket, &mut buffer, RecvFlags::empty()) {
             Ok((length, _)) => record(&mut connections, port, &buffer[..length]),
             Err(Errno::AGAIN | Errno::INTR) => {}
             Err(_) => return None,

@@ -26,9 +26,9 @@
 #define SOL_RDMA 0x10000
 
 enum {
-    RDMA_SQSIZE = 0,    /* int: the length of a card's send queue */
+    RDMA_SQSIZE = 0,    /* int: the length of a NIC's send queue */
     RDMA_RQSIZE = 1,    /* int: the length of the receive queue, in messages */
-    RDMA_INLINE = 2,    /* int: the longest write that a card takes inside its request */
+    RDMA_INLINE = 2,    /* int: the longest write that a NIC takes inside its request */
     RDMA_IOMAPSIZE = 3, /* int: how many regions the peer may map */
     RDMA_ROUTE = 4      /* struct ibv_path_data[]: the route through the fabric */
 };

@@ -1,25 +1,24 @@
 //! The calls that make, name, connect and close rsockets. `table` explains their placeholders.
 
-use std::net::Shutdown;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 use libc::{c_int, sockaddr, socklen_t};
 use rsocket_core::config::settings::Level;
 use rsocket_core::engine::api::{SocketHandle, SocketState, WaitLimit};
-use rsocket_core::engine::native::{Attempt, Error, Result, UnreadBytes};
+use rsocket_core::engine::native::{Attempt, Error, Result, UnreadBytes, parse_shutdown};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use crate::address::{Family, write_address};
+use crate::address::{read_address, write_address};
 use crate::arguments::OutParameter;
 use crate::boundary::{call, waiting_call};
 use crate::options;
 use crate::settings::{default_options, log};
 use crate::table::{self, Object, Rsocket, with_socket};
 
-fn new_placeholder(family: Family, flags: SocketFlags) -> Result<OwnedFd> {
-    let placeholder = rustix::net::socket_with(family.domain(), SocketType::STREAM, flags, None);
+fn new_placeholder(family: AddressFamily, flags: SocketFlags) -> Result<OwnedFd> {
+    let placeholder = rustix::net::socket_with(family, SocketType::STREAM, flags, None);
     Ok(placeholder?)
 }
 
@@ -39,13 +38,16 @@ fn check_kind(kind: c_int, protocol: c_int) -> Result<()> {
 extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
     call("rsocket", || {
         let flags = kind & (libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-        let family = Family::of(domain).ok_or(Errno::AFNOSUPPORT)?;
+        let family = match domain {
+            libc::AF_INET | libc::AF_INET6 => AddressFamily::from_raw(domain as _),
+            _ => return Err(Errno::AFNOSUPPORT.into()),
+        };
         check_kind(kind & !flags, protocol)?;
         let mut options = default_options()?;
         let placeholder = new_placeholder(family, SocketFlags::from_bits_retain(flags as u32))?;
-        options.is_ipv6 = family == Family::V6;
+        options.is_ipv6 = domain == libc::AF_INET6;
         options.is_nonblocking = flags & libc::SOCK_NONBLOCK != 0;
-        options.id.is_ipv6_only = family == Family::V6 && sockopt::ipv6_v6only(&placeholder)?;
+        options.id.is_ipv6_only = options.is_ipv6 && sockopt::ipv6_v6only(&placeholder)?;
         table::add_socket(placeholder, SocketHandle::new(options)?, family)
     })
 }
@@ -54,7 +56,7 @@ extern "C" fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
 unsafe extern "C" fn rbind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
     let bind = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
-        let address = unsafe { socket.family.read(address, length) }?;
+        let address = unsafe { read_address(socket.family, address, length) }?;
         socket.handle.lock()?.bind(address)
     };
     call("rbind", || with_socket(fd, bind).map(|()| 0))
@@ -67,7 +69,7 @@ extern "C" fn rlisten(fd: c_int, backlog: c_int) -> c_int {
 }
 
 /// The placeholder comes first, so that a lack of descriptors leaves the caller in the backlog.
-fn try_accept(state: &mut SocketState, family: Family) -> Attempt<(OwnedFd, SocketHandle)> {
+fn try_accept(state: &mut SocketState, family: AddressFamily) -> Attempt<(OwnedFd, SocketHandle)> {
     if state.is_listening() && state.readiness(PollFlags::IN).is_empty() {
         return Attempt::Blocked;
     }
@@ -76,14 +78,10 @@ fn try_accept(state: &mut SocketState, family: Family) -> Attempt<(OwnedFd, Sock
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn raccept(
-    fd: c_int,
-    address: *mut sockaddr,
-    length: *mut socklen_t,
-) -> c_int {
+unsafe extern "C-unwind" fn raccept(fd: c_int, peer: *mut sockaddr, len: *mut socklen_t) -> c_int {
     let accept = |listener: &Rsocket| {
         // SAFETY: the caller's promise.
-        let answer = unsafe { OutParameter::if_wanted(address.cast(), length) }?;
+        let answer = unsafe { OutParameter::if_wanted(peer.cast(), len) }?;
         let family = listener.family;
         let attempt = |state: &mut SocketState| try_accept(state, family);
         let (placeholder, handle) =
@@ -91,10 +89,8 @@ unsafe extern "C-unwind" fn raccept(
         options::inherit_options(listener, &handle, placeholder.as_fd())?;
         if let Some(answer) = answer {
             let state = handle.lock()?;
-            write_address(
-                state.first_peer_address().unwrap_or(state.wildcard()),
-                answer,
-            );
+            let peer = state.first_peer_address().unwrap_or(state.wildcard());
+            write_address(peer, answer);
         }
         table::add_socket(placeholder, handle, family)
     };
@@ -102,14 +98,10 @@ unsafe extern "C-unwind" fn raccept(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rconnect(
-    fd: c_int,
-    address: *const sockaddr,
-    length: socklen_t,
-) -> c_int {
+unsafe extern "C-unwind" fn rconnect(fd: c_int, to: *const sockaddr, len: socklen_t) -> c_int {
     let connect = |socket: &Rsocket| {
         // SAFETY: the caller's promise.
-        let address = unsafe { socket.family.read(address, length) }?;
+        let address = unsafe { read_address(socket.family, to, len) }?;
         socket.handle.connect(address, WaitLimit::SocketDefault)
     };
     waiting_call("rconnect", || with_socket(fd, connect).map(|()| 0))
@@ -117,14 +109,7 @@ unsafe extern "C-unwind" fn rconnect(
 
 #[unsafe(no_mangle)]
 extern "C" fn rshutdown(fd: c_int, how: c_int) -> c_int {
-    let shut_down = |socket: &Rsocket| {
-        socket.handle.lock()?.shutdown(match how {
-            libc::SHUT_RD => Shutdown::Read,
-            libc::SHUT_WR => Shutdown::Write,
-            libc::SHUT_RDWR => Shutdown::Both,
-            _ => return Err(Errno::INVAL.into()),
-        })
-    };
+    let shut_down = |socket: &Rsocket| socket.handle.lock()?.shutdown(parse_shutdown(how)?);
     call("rshutdown", || with_socket(fd, shut_down).map(|()| 0))
 }
 
@@ -171,9 +156,7 @@ unsafe extern "C" fn rgetsockname(fd: c_int, name: *mut sockaddr, length: *mut s
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rgetpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int {
     let tell = |Rsocket { handle, .. }: &Rsocket| {
-        let mut state = handle.lock()?;
-        state.poll();
-        let address = state.peer_address()?;
+        let address = handle.lock()?.peer_address()?;
         // SAFETY: the caller's promise.
         write_address(address, unsafe { OutParameter::new(name.cast(), length) }?);
         Ok(0)

@@ -1,7 +1,5 @@
 //! The `repoll_` calls: epoll for rsockets and ordinary fds together.
 
-use std::os::fd::BorrowedFd;
-
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
 use rsocket_core::engine::api::{PollSet, Registration, Trigger};
 use rsocket_core::engine::native::Result;
@@ -12,7 +10,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::arguments::items_mut;
 use crate::boundary::{call, checked, waiting_call};
-use crate::poll::refuse_nesting;
+use crate::poll::source;
 use crate::table::{self, Object};
 
 #[inline]
@@ -56,25 +54,16 @@ fn to_registration(event: epoll_event) -> Registration {
 
 fn control(set: &PollSet, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
     let registration = || event.map(to_registration).ok_or(Errno::FAULT);
-    match table::find(fd).object() {
-        Some(Object::Socket(socket)) => match operation {
-            EPOLL_CTL_ADD => set.add(socket.handle.socket(), registration()?),
-            EPOLL_CTL_MOD => set.modify(&socket.handle, registration()?),
-            EPOLL_CTL_DEL => set.remove(&socket.handle),
-            _ => Err(Errno::INVAL.into()),
-        },
-        Some(Object::Set(_)) => Err(refuse_nesting()),
-        None if fd < 0 => Err(Errno::BADF.into()),
-        None => {
-            // SAFETY: the fd goes only to the kernel's `epoll_ctl`, which answers for one that is not open.
-            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-            match operation {
-                EPOLL_CTL_ADD => set.add_descriptor(fd, registration()?),
-                EPOLL_CTL_MOD => set.modify_descriptor(fd, registration()?),
-                EPOLL_CTL_DEL => set.remove_descriptor(fd),
-                _ => Err(Errno::INVAL.into()),
-            }
-        }
+    if fd < 0 {
+        return Err(Errno::BADF.into());
+    }
+    let found = table::find(fd);
+    let source = source(fd, &found)?;
+    match operation {
+        EPOLL_CTL_ADD => set.add(source, registration()?),
+        EPOLL_CTL_MOD => set.modify(source, registration()?),
+        EPOLL_CTL_DEL => set.remove(source),
+        _ => Err(Errno::INVAL.into()),
     }
 }
 

@@ -19,19 +19,18 @@ use crate::boundary::waiting_call;
 use crate::table::{self, Object, TableEntry};
 
 /// `found` is what the table has for `fd`, which is not negative.
-fn source(fd: RawFd, found: &TableEntry) -> Result<PollSource<'_>> {
+pub fn source(fd: RawFd, found: &TableEntry) -> Result<PollSource<'_>> {
     match found.object() {
         Some(Object::Socket(socket)) => Ok(PollSource::Socket(&socket.handle)),
-        Some(Object::Set(_)) => Err(refuse_nesting()),
-        // SAFETY: the fd goes only to the kernel's `poll`, which answers for one that is not open.
+        Some(Object::Set(_)) => {
+            let cause = "only repoll_wait can wait for a repoll set";
+            Err(Error::caused(Errno::INVAL, cause))
+        }
+        // SAFETY: the fd goes only to the kernel's `poll` or `epoll_ctl`, which answer for one that is not open.
         None => Ok(PollSource::Descriptor(unsafe {
             BorrowedFd::borrow_raw(fd)
         })),
     }
-}
-
-pub fn refuse_nesting() -> Error {
-    Error::caused(Errno::INVAL, "only repoll_wait can wait for a repoll set")
 }
 
 fn wait(fds: &mut [pollfd], deadline: Deadline) -> Result<usize> {
@@ -43,12 +42,9 @@ fn wait(fds: &mut [pollfd], deadline: Deadline) -> Result<usize> {
         entries.push(PollEntry::new(source(entry.fd, object)?, interest));
     }
     let count = poll_entries(&mut entries, deadline)?;
-    let mut answers = entries.iter().map(|entry| entry.ready.bits() as i16);
-    for entry in fds {
-        entry.revents = (entry.fd >= 0)
-            .then(|| answers.next())
-            .flatten()
-            .unwrap_or(0);
+    fds.iter_mut().for_each(|entry| entry.revents = 0);
+    for (entry, answer) in fds.iter_mut().filter(|entry| entry.fd >= 0).zip(&entries) {
+        entry.revents = answer.ready.bits() as i16;
     }
     Ok(count)
 }

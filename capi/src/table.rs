@@ -14,8 +14,7 @@ use rsocket_core::engine::native::Result;
 use rsocket_sys::generation::ForkGeneration;
 use rustix::fs::fstat;
 use rustix::io::Errno;
-
-use crate::address::Family;
+use rustix::net::AddressFamily;
 
 const FIRST_PAGE: usize = 256;
 const PAGE_COUNT: usize = (RawFd::BITS - FIRST_PAGE.ilog2()) as usize;
@@ -50,7 +49,7 @@ pub enum Object {
 
 pub struct Rsocket {
     pub handle: SocketHandle,
-    pub family: Family,
+    pub family: AddressFamily,
     fd: RawFd,
     extras: Mutex<Extras>,
 }
@@ -139,7 +138,11 @@ pub fn with_socket<T>(fd: RawFd, work: impl FnOnce(&Rsocket) -> Result<T>) -> Re
     }
 }
 
-pub fn add_socket(placeholder: OwnedFd, handle: SocketHandle, family: Family) -> Result<RawFd> {
+pub fn add_socket(
+    placeholder: OwnedFd,
+    handle: SocketHandle,
+    family: AddressFamily,
+) -> Result<RawFd> {
     let socket = Rsocket {
         handle,
         family,
@@ -149,8 +152,8 @@ pub fn add_socket(placeholder: OwnedFd, handle: SocketHandle, family: Family) ->
     add(placeholder, Object::Socket(socket))
 }
 
-/// Puts `object` under the placeholder's fd. An object that is there already was given to `close` by mistake, and is closed now. An
-/// inherited one is not, since its own fds may be other files' by now.
+/// Puts `object` under the placeholder's fd. An object that is there already was given to `close` by
+/// mistake, and is closed now. An inherited one is not, since its own fds may be other files' by now.
 pub fn add(placeholder: OwnedFd, object: Object) -> Result<RawFd> {
     let (page, place) = locate(placeholder.as_raw_fd()).ok_or(Errno::BADF)?;
     let new_page = || Box::new((0..FIRST_PAGE << page).map(|_| Slot::empty()).collect());

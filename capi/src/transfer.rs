@@ -2,7 +2,7 @@
 
 use std::io::IoSliceMut;
 
-use libc::{c_int, c_void, iovec, msghdr, size_t, sockaddr, socklen_t, ssize_t};
+use libc::{c_int, iovec, msghdr, sockaddr, socklen_t};
 use rsocket_core::engine::api::{ReceiveOptions, WaitLimit};
 use rsocket_core::engine::native::{Error, Result};
 use rsocket_core::protocol::Gather;
@@ -22,8 +22,8 @@ pub fn wait_limit(flags: c_int) -> WaitLimit {
 }
 
 #[inline]
-fn transfer(name: &str, fd: c_int, work: impl FnOnce(&Rsocket) -> Result<usize>) -> ssize_t {
-    waiting_call(name, || Ok(with_socket(fd, work)? as ssize_t))
+fn transfer(name: &str, fd: c_int, work: impl FnOnce(&Rsocket) -> Result<usize>) -> isize {
+    waiting_call(name, || Ok(with_socket(fd, work)? as isize))
 }
 
 #[inline]
@@ -33,6 +33,15 @@ fn send(socket: &Rsocket, data: Gather<'_>, flags: c_int) -> Result<usize> {
         return Err(Error::caused(Errno::OPNOTSUPP, cause));
     }
     socket.handle.send(data, wait_limit(flags))
+}
+
+/// # Safety
+/// `bytes` is null, or valid for `len`.
+#[inline]
+unsafe fn send_one(name: &str, fd: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize {
+    // SAFETY: the caller's promise.
+    let data = unsafe { items(bytes, len) }.map(Gather::new);
+    transfer(name, fd, |socket| send(socket, data?, flags))
 }
 
 #[inline]
@@ -52,28 +61,21 @@ fn receive_options(flags: c_int) -> Result<ReceiveOptions> {
 #[inline]
 fn receive(socket: &Rsocket, parts: &mut [IoSliceMut<'_>], flags: c_int) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return socket.handle.discard(
-            parts.iter().map(|part| part.len()).sum(),
-            receive_options(flags)?,
-        );
+        let room = parts.iter().map(|part| part.len()).sum();
+        return socket.handle.discard(room, receive_options(flags)?);
     }
     socket.handle.receive(parts, receive_options(flags)?)
 }
 
 /// # Safety
-/// `bytes` is null, or valid for `count`.
+/// `bytes` is null, or valid for `len`.
 #[inline]
-unsafe fn receive_one(
-    socket: &Rsocket,
-    bytes: *mut c_void,
-    count: size_t,
-    flags: c_int,
-) -> Result<usize> {
+unsafe fn receive_one(socket: &Rsocket, bytes: *mut u8, len: usize, flags: c_int) -> Result<usize> {
     if flags & libc::MSG_TRUNC != 0 {
-        return socket.handle.discard(count, receive_options(flags)?);
+        return socket.handle.discard(len, receive_options(flags)?);
     }
     // SAFETY: the caller's promise.
-    let bytes = unsafe { items_mut(bytes.cast(), count) }?;
+    let bytes = unsafe { items_mut(bytes, len) }?;
     receive(socket, &mut [IoSliceMut::new(bytes)], flags)
 }
 
@@ -85,38 +87,27 @@ fn check_part_count(message: &msghdr) -> Result<()> {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rsend(
-    fd: c_int,
-    bytes: *const c_void,
-    len: size_t,
-    flags: c_int,
-) -> ssize_t {
-    transfer("rsend", fd, |socket| {
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { items(bytes.cast(), len) }?;
-        send(socket, Gather::new(bytes), flags)
-    })
+unsafe extern "C-unwind" fn rsend(fd: c_int, bytes: *const u8, len: usize, flags: c_int) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { send_one("rsend", fd, bytes, len, flags) }
 }
 
 /// As on TCP, the address is ignored.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn rsendto(
     fd: c_int,
-    bytes: *const c_void,
-    len: size_t,
+    bytes: *const u8,
+    len: usize,
     flags: c_int,
     _address: *const sockaddr,
     _length: socklen_t,
-) -> ssize_t {
-    transfer("rsendto", fd, |socket| {
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { items(bytes.cast(), len) }?;
-        send(socket, Gather::new(bytes), flags)
-    })
+) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { send_one("rsendto", fd, bytes, len, flags) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
     transfer("rsendmsg", fd, |socket| {
         // SAFETY: the caller's promise.
         let message = unsafe { message.as_ref() }.ok_or(Errno::FAULT)?;
@@ -132,16 +123,13 @@ unsafe extern "C-unwind" fn rsendmsg(fd: c_int, message: *const msghdr, flags: c
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rwrite(fd: c_int, bytes: *const c_void, len: size_t) -> ssize_t {
-    transfer("rwrite", fd, |socket| {
-        // SAFETY: the caller's promise.
-        let bytes = unsafe { items(bytes.cast(), len) }?;
-        send(socket, Gather::new(bytes), 0)
-    })
+unsafe extern "C-unwind" fn rwrite(fd: c_int, bytes: *const u8, len: usize) -> isize {
+    // SAFETY: the caller's promise.
+    unsafe { send_one("rwrite", fd, bytes, len, 0) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rwritev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
     transfer("rwritev", fd, |socket| {
         // SAFETY: the caller's promise.
         let parts = unsafe { sources(parts, count as usize) }?;
@@ -150,12 +138,7 @@ unsafe extern "C-unwind" fn rwritev(fd: c_int, parts: *const iovec, count: c_int
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rrecv(
-    fd: c_int,
-    bytes: *mut c_void,
-    len: size_t,
-    flags: c_int,
-) -> ssize_t {
+unsafe extern "C-unwind" fn rrecv(fd: c_int, bytes: *mut u8, len: usize, flags: c_int) -> isize {
     // SAFETY: the caller's promise.
     transfer("rrecv", fd, |socket| unsafe {
         receive_one(socket, bytes, len, flags)
@@ -166,12 +149,12 @@ unsafe extern "C-unwind" fn rrecv(
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn rrecvfrom(
     fd: c_int,
-    bytes: *mut c_void,
-    len: size_t,
+    bytes: *mut u8,
+    len: usize,
     flags: c_int,
     address: *mut sockaddr,
     length: *mut socklen_t,
-) -> ssize_t {
+) -> isize {
     transfer("rrecvfrom", fd, |socket| {
         // SAFETY: the caller's promise.
         let answer = unsafe { OutParameter::if_wanted(address.cast(), length) }?;
@@ -188,7 +171,7 @@ unsafe extern "C-unwind" fn rrecvfrom(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
     transfer("rrecvmsg", fd, |socket| {
         // SAFETY: the caller's promise.
         let message = unsafe { message.as_mut() }.ok_or(Errno::FAULT)?;
@@ -205,7 +188,7 @@ unsafe extern "C-unwind" fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_i
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) -> ssize_t {
+unsafe extern "C-unwind" fn rread(fd: c_int, bytes: *mut u8, len: usize) -> isize {
     // SAFETY: the caller's promise.
     transfer("rread", fd, |socket| unsafe {
         receive_one(socket, bytes, len, 0)
@@ -213,7 +196,7 @@ unsafe extern "C-unwind" fn rread(fd: c_int, bytes: *mut c_void, len: size_t) ->
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn rreadv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t {
+unsafe extern "C-unwind" fn rreadv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
     transfer("rreadv", fd, |socket| {
         // SAFETY: the caller's promise.
         receive(socket, &mut unsafe { targets(parts, count as usize) }?, 0)

@@ -63,10 +63,8 @@ mod tests {
     #[test]
     fn only_what_prints_is_left_as_it_is() {
         assert_eq!(escape("it's né"), "it's né");
-        assert_eq!(
-            escape("\x1b[2J\n\u{9b}\u{202e}\\"),
-            r"\u{1b}[2J\n\u{9b}\u{202e}\\"
-        );
+        let controls = "\x1b[2J\n\u{9b}\u{202e}\\";
+        assert_eq!(escape(controls), r"\u{1b}[2J\n\u{9b}\u{202e}\\");
         assert_eq!(escape(b"a\xff"), r"a\xff");
     }
 }

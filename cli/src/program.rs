@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
@@ -43,13 +43,9 @@ pub fn exists(program: &OsStr) -> bool {
 pub fn obstacle(program: &OsStr, library: &Path) -> Option<Obstacle> {
     let (name, list, mut last) = (c_string(program), env::var_os("PATH"), None);
     let program = Program::Search(&name, list.as_deref().map(OsStr::as_bytes));
-    let verdict = PreloadLibrary::new(&c_string(library)).check_program(
-        CWD,
-        program,
-        |path, is_interpreter| {
-            last = Some((PathBuf::from(as_path(path)), is_interpreter));
-        },
-    );
+    let note_file =
+        |path: &CStr, is_interpreter| last = Some((as_path(path).to_owned(), is_interpreter));
+    let verdict = PreloadLibrary::new(&c_string(library)).check_program(CWD, program, note_file);
     let (path, is_interpreter) = last?;
     let (mut why, mismatch) = match verdict {
         Verdict::Unloadable(mismatch) => (mismatch.to_string(), Some(mismatch)),
@@ -69,8 +65,8 @@ fn privilege(path: &Path) -> Option<&'static str> {
     let mode = Mode::from_raw_mode(file.mode());
     let has_capabilities =
         || rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
-    if rustix::fs::statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOSUID))
-    {
+    let mount = rustix::fs::statvfs(path);
+    if mount.is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOSUID)) {
         None
     } else if mode.contains(Mode::SUID) && file.uid() != getuid().as_raw() {
         Some("is set-user-ID")

@@ -1,5 +1,4 @@
-//! The command-line side of the `RSOCKET_` settings: a flag for each, and reports of misspelt
-//! names.
+//! A command-line flag for each `RSOCKET_` setting, and reports of misspelt variables.
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, ValueHint};
 use rsocket_core::config::settings::{self, KEY_FILE, REPORTED, Settings, VARIABLES, Variable};

@@ -120,8 +120,7 @@ impl Unit {
         Some(command.trim_start_matches(['@', '-', ':', '+', '!']).into())
     }
 
-    /// Whether `SystemCallFilter=` surely allows the library's calls. Only the usual names are
-    /// known.
+    /// Whether `SystemCallFilter=` surely allows the library's calls, judging by the usual names.
     fn allows_calls(&self) -> bool {
         const NEEDED: [&str; 8] = [
             "@system-service",
@@ -159,10 +158,8 @@ impl Unit {
     fn may_execute(&self, file: &Path) -> bool {
         let depth = |key| {
             let as_path = |word: String| PathBuf::from(word.trim_start_matches(['-', '+']));
-            let around = self
-                .words(key)
-                .map(as_path)
-                .filter(|path| file.starts_with(path));
+            let paths = self.words(key).map(as_path);
+            let around = paths.filter(|path| file.starts_with(path));
             around.map(|path| path.components().count()).max()
         };
         depth("NoExecPaths") <= depth("ExecPaths")
@@ -181,11 +178,8 @@ impl Unit {
             add(!self.allows_family(family), &cause, &remedy);
         }
         let cause = "SystemCallFilter= may kill it for a call of the library's";
-        add(
-            !self.allows_calls(),
-            cause,
-            "SystemCallFilter=@system-service",
-        );
+        let remedy = "SystemCallFilter=@system-service";
+        add(!self.allows_calls(), cause, remedy);
         let cause = "PrivateNetwork= keeps it from the peers on this host";
         add(self.is_on("PrivateNetwork"), cause, "PrivateNetwork=no");
         let cause = "PrivateUsers= hides which user a peer is";
@@ -225,9 +219,8 @@ mod tests {
     use super::*;
 
     fn remedies(lines: &str, library: &str) -> Vec<String> {
-        let unit = Unit(assignments(&format!(
-            "[Service]\r\n{lines}\n[Install]\nPrivateUsers=yes"
-        )));
+        let text = format!("[Service]\r\n{lines}\n[Install]\nPrivateUsers=yes");
+        let unit = Unit(assignments(&text));
         let obstacles = unit.obstacles(library.as_ref()).into_iter();
         obstacles.map(|obstacle| obstacle.remedy).collect()
     }
@@ -276,9 +269,7 @@ mod tests {
     fn a_later_switch_wins_and_only_a_library_at_home_is_hidden_there() {
         let lines = "PrivateUsers=true\nPrivateUsers=Off\nProtectHome=yes";
         assert!(remedies(lines, "/x.so").is_empty());
-        assert_eq!(
-            remedies("ProtectHome=yes", "/home/x.so"),
-            ["ProtectHome=read-only"]
-        );
+        let at_home = remedies("ProtectHome=yes", "/home/x.so");
+        assert_eq!(at_home, ["ProtectHome=read-only"]);
     }
 }

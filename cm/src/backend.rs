@@ -101,7 +101,8 @@ pub struct IdDetails {
 pub enum BackendEvent {
     AddressResolved,
     RouteResolved,
-    ConnectRequest(Box<Request>, Vec<u8>),
+    /// The back end and the details of the new id.
+    ConnectRequest(Box<dyn Backend>, Box<IdDetails>, Vec<u8>),
     TurnedAway(Error),
     ConnectResponse(Vec<u8>),
     Established,
@@ -111,37 +112,36 @@ pub enum BackendEvent {
     DeviceRemoved,
 }
 
-/// A connection request that a listener has received.
-#[derive(Debug)]
-pub struct Request {
-    pub connection: Box<dyn Backend>,
-    pub device: Device<Any>,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
-    pub options: Options,
-}
+/// The outcome of a step, with an event if that has happened at once.
+pub type StepResult = Result<Option<BackendEvent>>;
+pub type Pair = QueuePair<Any>;
 
-/// One end of a connection, from its resolved address on. A step returns an event if that has
-/// happened at once. [`crate::Id`] documents the steps.
+/// One end of a connection, from its resolved address on.  [`crate::Id`] documents the steps.
 pub trait Backend: Debug + Send + Sync {
-    /// The device's port.
-    fn port(&self) -> u8;
-    fn set_type_of_service(&mut self, value: u8, phase: Phase) -> Result<()>;
-    fn resolve_route(&mut self, options: Options) -> Option<BackendEvent>;
-    fn set_path(&mut self, path: &PathRecord) -> Result<Option<BackendEvent>>;
-    fn path(&self) -> Result<Option<PathRecord>>;
+    // The defaults suit a back end with one port and no route, as shared memory is.
+    fn port(&self) -> u8 {
+        1
+    }
+    fn set_type_of_service(&mut self, _value: u8, _: Phase) -> Result<()> {
+        Ok(())
+    }
+    fn resolve_route(&mut self, _: Options) -> Option<BackendEvent> {
+        Some(BackendEvent::RouteResolved)
+    }
+    fn set_path(&mut self, _: &PathRecord) -> StepResult {
+        Ok(Some(BackendEvent::RouteResolved))
+    }
+    fn path(&self) -> Result<Option<PathRecord>> {
+        Ok(None)
+    }
+
     fn handshake_numbers(&self) -> Result<HandshakeNumbers>;
 
     /// Returns an event that says why connecting would fail, if it would. It may be called again.
     fn probe(&mut self, options: Options) -> Option<BackendEvent>;
-    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &IdDetails) -> Result<()>;
-    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &IdDetails) -> Result<()>;
-    fn accept(
-        &mut self,
-        pair: &mut QueuePair<Any>,
-        data: &[u8],
-        details: &IdDetails,
-    ) -> Result<Option<BackendEvent>>;
+    fn connect(&mut self, pair: &Pair, data: &[u8], details: &IdDetails) -> Result<()>;
+    fn establish(&mut self, pair: &mut Pair, details: &IdDetails) -> Result<()>;
+    fn accept(&mut self, pair: &mut Pair, data: &[u8], details: &IdDetails) -> StepResult;
     fn reject(&mut self, data: &[u8]) -> Result<()>;
     fn disconnect(&mut self) -> Result<()>;
 

@@ -54,9 +54,8 @@ impl Binding {
             None => return Err(Error::NoDevice(address.ip())),
         }
         if options.providers.has_shm() {
-            address = local
-                .insert(LocalPort::bind(address, options, may_share, permit)?)
-                .address;
+            let port = LocalPort::bind(address, options, may_share, permit)?;
+            address = local.insert(port).address;
         }
         Ok(Self {
             address: address.into(),

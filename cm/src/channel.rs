@@ -1,19 +1,18 @@
 //! The event channel: one descriptor and one stream of events for many [`Id`]s.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rsocket_sys::Descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use slab::Slab;
 
-use crate::deadlines::Deadlines;
 use crate::error::{Error, Result};
-use crate::event::Event;
+use crate::event::{Event, sleep};
 use crate::id::Id;
-use crate::wait::sleep;
 
 /// Names an id in its channel. It is never given to another id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,9 +38,7 @@ impl EventChannel {
         let epoll =
             epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::from_call("epoll_create"))?;
         Ok(Self {
-            epoll: Descriptor::transient(epoll)
-                .into_long_lived()
-                .map_err(Error::from_call("dup"))?,
+            epoll: Descriptor::long_lived(epoll).map_err(Error::from_call("dup"))?,
             ids: Slab::new(),
             generation: 0,
             pending: VecDeque::new(),
@@ -118,4 +115,73 @@ impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
     }
+}
+
+/// The timer's data in the channel's epoll set, which is no id's index.
+const NO_INDEX: u64 = u64::MAX;
+
+/// The deadlines of a channel's ids, and the timerfd that fires at the earliest.
+#[derive(Debug, Default)]
+struct Deadlines {
+    in_order: BTreeSet<(Instant, usize)>,
+    by_index: BTreeMap<usize, Instant>,
+    /// Made for the first deadline, so that a channel without time-outs has none.
+    timer: Option<Descriptor>,
+    armed_for: Option<Instant>,
+}
+
+impl Deadlines {
+    fn set(&mut self, index: usize, deadline: Option<Instant>) {
+        if let Some(old) = self.by_index.remove(&index) {
+            self.in_order.remove(&(old, index));
+        }
+        if let Some(new) = deadline {
+            self.by_index.insert(index, new);
+            self.in_order.insert((new, index));
+        }
+    }
+
+    /// Removes and yields the indices of the ids whose deadlines have passed.
+    fn take_expired(&mut self) -> impl Iterator<Item = usize> {
+        std::iter::from_fn(|| {
+            let first = self.in_order.first();
+            let &(_, index) = first.filter(|(deadline, _)| *deadline <= Instant::now())?;
+            self.set(index, None);
+            Some(index)
+        })
+    }
+
+    /// Sets the timer, which is in `epoll`, to fire at the earliest deadline.
+    fn arm_timer(&mut self, epoll: &Descriptor) -> Result<()> {
+        let earliest = self.in_order.first().map(|&(deadline, _)| deadline);
+        if earliest == self.armed_for {
+            return Ok(());
+        }
+        let timer = match &self.timer {
+            Some(timer) => timer,
+            None => self.timer.insert(new_timer(epoll)?),
+        };
+        // Zero stops the timer, so a deadline that has just passed needs more.
+        let left = earliest.map_or(Duration::ZERO, |deadline| {
+            deadline.saturating_duration_since(Instant::now()) + Duration::from_nanos(1)
+        });
+        let setting = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: Timespec::try_from(left).unwrap_or_default(),
+        };
+        time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting)
+            .map_err(Error::from_call("timerfd_settime"))?;
+        self.armed_for = earliest;
+        Ok(())
+    }
+}
+
+fn new_timer(epoll: &Descriptor) -> Result<Descriptor> {
+    let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+        .map_err(Error::from_call("timerfd_create"))?;
+    let timer = Descriptor::long_lived(timer).map_err(Error::from_call("dup"))?;
+    let data = epoll::EventData::new_u64(NO_INDEX);
+    epoll::add(epoll, &timer, data, epoll::EventFlags::IN)
+        .map_err(Error::from_call("epoll_ctl"))?;
+    Ok(timer)
 }

@@ -39,10 +39,9 @@ pub fn is_this_host(mut peer: SocketAddr) -> Result<bool> {
 
 /// A new UDP socket of the family of `address`.
 pub fn udp_socket(address: SocketAddr) -> Result<Descriptor> {
-    let family = if address.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
+    let family = match address {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
     };
     net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         .map(Descriptor::transient)

@@ -1,5 +1,5 @@
 //! The connection identifier (`rdma_cm_id`): one state machine, over whichever back end its
-//! addresses call for. Taking its events is in `wait.rs`.
+//! addresses call for. Taking its events is in `event.rs`.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use rsocket_verbs::{Access, Device, QueuePair, State, Transition};
 use crate::address::{Address, destination};
 use crate::backend::{
     Backend, BackendEvent, HandshakeNumbers, IdDetails, Phase, REJECTION_DATA, REPLY_DATA,
-    REQUEST_DATA, Request, check_private_data,
+    REQUEST_DATA, StepResult, check_private_data,
 };
 use crate::binding::{Binding, Listener};
 use crate::error::{Error, Result};
@@ -68,17 +68,14 @@ impl Id {
         id
     }
 
-    pub(crate) fn requested(mut request: Request) -> Self {
-        host::add_scopes(&mut request.local, &mut request.peer);
+    pub(crate) fn requested(connection: Box<dyn Backend>, mut details: IdDetails) -> Self {
+        if let (Some(local), Some(peer)) = (&mut details.local, &mut details.peer) {
+            host::add_scopes(local, peer);
+        }
         Self {
             phase: Phase::Requested,
-            role: Role::Connection(request.connection),
-            details: IdDetails {
-                options: request.options,
-                device: Some(request.device),
-                local: Some(request.local),
-                peer: Some(request.peer),
-            },
+            role: Role::Connection(connection),
+            details,
             ..Self::default()
         }
     }
@@ -209,7 +206,7 @@ impl Id {
         peer: SocketAddr,
         port: Option<LocalPort>,
         on_kernel: Option<KernelPort>,
-    ) -> Result<Option<BackendEvent>> {
+    ) -> StepResult {
         let options = self.details.options;
         let (providers, is_loopback) = (options.providers, peer.ip().is_loopback());
         if providers.has_shm() && host::is_this_host(peer)? {
@@ -339,10 +336,8 @@ impl Id {
             if phase == Phase::Accepted {
                 self.close();
             }
-            self.advance_or_close(
-                Phase::Closed,
-                sent.map(|()| Some(BackendEvent::Disconnected)),
-            )?;
+            let step = sent.map(|()| Some(BackendEvent::Disconnected));
+            self.advance_or_close(Phase::Closed, step)?;
         }
         Ok(pair.modify(Transition::Error)?)
     }
@@ -362,7 +357,7 @@ impl Id {
     }
 
     /// Ends a step of the handshake. One that has failed half-way leaves the id closed.
-    fn advance_or_close(&mut self, next: Phase, step: Result<Option<BackendEvent>>) -> Result<()> {
+    fn advance_or_close(&mut self, next: Phase, step: StepResult) -> Result<()> {
         let event = step.inspect_err(|_| self.close())?;
         self.advance(next, event);
         Ok(())
@@ -383,7 +378,7 @@ impl Id {
             BackendEvent::RouteResolved => self.enter(Phase::RouteResolved),
             BackendEvent::ConnectResponse(_) => self.enter(Phase::Responded),
             BackendEvent::Established => self.enter(Phase::Connected),
-            // The back end stays, to hear if the device is removed while the owner still holds it.
+            // The back end stays, to report if the device is removed while the owner still holds it.
             BackendEvent::Disconnected => self.enter(Phase::Closed),
             BackendEvent::Rejected(..) | BackendEvent::Failed(_) => self.close(),
             BackendEvent::DeviceRemoved => {
@@ -399,9 +394,7 @@ impl Id {
     /// the request was accepted on shared memory. That message then only rings the doorbell, and a
     /// peer cannot stall the handshake by withholding it. On a NIC this does nothing.
     pub fn presume_established(&mut self) {
-        let is_local = self
-            .device()
-            .is_some_and(|device| device.attributes().synchronous);
+        let is_local = self.device().is_some_and(|it| it.attributes().synchronous);
         if is_local && self.phase == Phase::Accepted {
             self.report(BackendEvent::Established);
         }

@@ -26,7 +26,6 @@ mod address;
 mod backend;
 mod binding;
 mod channel;
-mod deadlines;
 mod error;
 mod event;
 mod host;
@@ -35,7 +34,6 @@ mod kernel;
 mod local;
 mod options;
 mod path;
-mod wait;
 
 pub use address::Address;
 pub use backend::HandshakeNumbers;

@@ -1,9 +1,10 @@
 //! `librsocket_preload.so`: moves a program's busy TCP connections onto rsockets.
 //!
-//! Every fd stays a real kernel socket, and the rings are a shortcut beside it. The library never
-//! writes to standard output or changes `errno` on success. Unless it is told to use a NIC or native
-//! mode, it starts a thread only to close fds that a peer has sent it, or for a moment at the first
-//! `pthread_cancel`. It enters the program's allocator only for those and where stdio's own calls would.
+//! Every fd stays a real kernel socket, and a pair of *rings*, in shared memory or over RDMA, carries its
+//! bytes while it is busy. The library never writes to standard output or changes `errno` on success. Unless
+//! it is told to use a NIC or native mode, it starts a thread only to close fds that a peer has sent it, or
+//! for a moment at the first `pthread_cancel`. It enters the program's allocator only for those and where
+//! stdio's own calls would.
 //!
 //! Locks are taken in this order: the service thread's tasks and its step, the fd table, an epoll set's
 //! hot list, a socket's writer, a socket's state, an epoll set's members, the served sockets, the

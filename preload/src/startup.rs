@@ -38,7 +38,7 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
     let Some(libc) = (unsafe { LoadedLibrary::find(LIBC) }) else {
         return;
     };
-    // First, since any call to libc could reach the program's own function of that name.
+    // This comes first, since any call to libc could otherwise reach the program's own function of that name.
     let bound = libc.bind_own_references();
     real::resolve(&libc);
     upcalls::register(&Upcalls {
@@ -52,21 +52,20 @@ unsafe extern "C" fn construct(_: c_int, arguments: Strings, environment: String
     tool.inspect(|tool| unsafe { tool.move_library_behind() });
     sys::subprocess::CANNOT_SHARE_MEMORY.store(is_under_valgrind, Relaxed);
     errno::kept(|| {
-        // SAFETY: they are the process's own, from the loader.
+        // SAFETY: the loader gave the process's own arguments and environment.
         unsafe { sys::publish_environment(arguments, environment) };
         if !sandbox::probe_allows_start_up() {
             return;
         }
         prepare_process();
         report_settings();
-        // A leak checker looks for pointers on the stacks that it knows.
+        // A leak checker searches only the stacks that it knows for pointers, so under one the library uses
+        // no stack of its own.
         if tool.is_none() {
             stack::enable();
         }
-        let installed = bound
-            .map_err(BlindSpot::Unhooked)
-            .and_then(|()| install_hooks(&libc, tool));
-        match installed {
+        let bound = bound.map_err(BlindSpot::Unhooked);
+        match bound.and_then(|()| install_hooks(&libc, tool)) {
             _ if config::why_off().is_some() => {}
             Ok(()) => config::switch_on(),
             Err(blind_spot) => _ = coverage::record(blind_spot),
@@ -93,7 +92,7 @@ fn prepare_process() {
         std::process::abort();
     }));
     exec::note_own_name();
-    rsocket_sys::descriptor::set_placement(&crate::fd::private::KEEPER);
+    rsocket_sys::descriptor::set_placement(&crate::fd::private::PLACEMENT);
     // Ours are the first handlers, and so the innermost: no other one runs, and waits for a lock of
     // its own, while we hold all of ours.
     // SAFETY: the three handlers are made to be called around `fork`.
@@ -103,7 +102,7 @@ fn prepare_process() {
 fn install_hooks(libc: &LoadedLibrary, tool: Option<Tool>) -> Result<(), BlindSpot> {
     let redirect = |library: &LoadedLibrary, groups: &[Group]| {
         // SAFETY: each hook is declared with its function's type.
-        unsafe { library.redirect(hooks::of(groups)) }.map_err(BlindSpot::Unhooked)
+        unsafe { library.redirect(hooks::in_groups(groups)) }.map_err(BlindSpot::Unhooked)
     };
     if config::why_off().is_some() {
         return redirect(libc, &[Group::Exec]);
@@ -120,16 +119,12 @@ fn install_hooks(libc: &LoadedLibrary, tool: Option<Tool>) -> Result<(), BlindSp
     // SAFETY: this is still start-up.
     let liburing = unsafe { LoadedLibrary::find("liburing.so") }.filter(|liburing| {
         hooks::resolve_liburing(liburing);
-        // If that fails, it is scanned like any other object.
+        // If redirecting fails, liburing is scanned like any other object.
         redirect(liburing, &[Group::Liburing]).is_ok()
     });
-    scan::prepare(
-        [Some(libc), liburing.as_ref()]
-            .into_iter()
-            .flatten()
-            .map(LoadedLibrary::object),
-        blind_spots::fall_back_for_recorded,
-    );
+    let hooked = [Some(libc), liburing.as_ref()].into_iter().flatten();
+    let objects = hooked.map(LoadedLibrary::object);
+    scan::prepare(objects, blind_spots::fall_back_for_recorded);
     Ok(())
 }
 
@@ -142,10 +137,8 @@ fn report_settings() {
     }
     if let Some(flag) = config::why_off() {
         std::mem::forget(flag.publish());
-        log::log(
-            log::Level::Debug,
-            format_args!("on TCP, because {}", flag.cause().1),
-        );
+        let message = format_args!("on TCP, because {}", flag.cause().1);
+        log::log(log::Level::Debug, message);
     }
     if let Err(error) = config::key() {
         let message = format_args!("{error}; connections between hosts stay on TCP");

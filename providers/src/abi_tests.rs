@@ -10,12 +10,10 @@ use crate::{ibverbs, kernel, rxe};
 /// Facts about the types of the `verbs` crate that are passed to drivers unconverted.
 fn borrowed_facts(segment: &str, access: &str) -> Vec<(String, u64)> {
     let field = |name, offset| (format!("offsetof(struct {segment}, {name})"), offset as u64);
+    let size = size_of::<Segment>() as u64;
     let flag = |name, flag: Access| (format!("{access}_{name}"), flag.bits().into());
     vec![
-        (
-            format!("sizeof(struct {segment})"),
-            size_of::<Segment>() as u64,
-        ),
+        (format!("sizeof(struct {segment})"), size),
         field("addr", offset_of!(Segment, address)),
         field("length", offset_of!(Segment, len)),
         field("lkey", offset_of!(Segment, key)),
@@ -35,13 +33,11 @@ fn libibverbs_layouts_match_its_header() {
 #[test]
 fn kernel_layouts_match_its_headers() {
     // The kernel's headers have the shared structures under other names, and not the constants.
-    let shared = kernel::abi::facts()
-        .into_iter()
-        .filter(|(what, _)| what.contains("struct"));
-    let shared = shared.map(|(what, value)| {
-        let what = what
-            .replace("ibv_", "ib_uverbs_")
-            .replace("imm_data", "ex.imm_data");
+    let mut shared = kernel::abi::facts();
+    shared.retain(|(what, _)| what.contains("struct"));
+    let shared = shared.into_iter().map(|(what, value)| {
+        let what = what.replace("ibv_", "ib_uverbs_");
+        let what = what.replace("imm_data", "ex.imm_data");
         (what.replace("ndev_ifindex", "netdev_ifindex"), value)
     });
     let borrowed = borrowed_facts("rxe_sge", "IB_UVERBS_ACCESS");
@@ -51,8 +47,7 @@ fn kernel_layouts_match_its_headers() {
         rxe::uverbs_abi::facts(),
         rxe::abi::facts(),
         borrowed,
-    ]
-    .concat();
+    ];
     let headers = [
         "rdma/ib_user_verbs.h",
         "rdma/ib_user_ioctl_cmds.h",
@@ -60,5 +55,5 @@ fn kernel_layouts_match_its_headers() {
         "rdma/rdma_user_ioctl_cmds.h",
         "rdma/rdma_user_rxe.h",
     ];
-    assert_eq!(check(&headers, &facts), Ok(()));
+    assert_eq!(check(&headers, &facts.concat()), Ok(()));
 }

@@ -57,6 +57,19 @@ macro_rules! dispatch {
     };
 }
 
+/// Defines methods that unwrap their first argument, and call the same method of its provider.
+macro_rules! forward {
+    ($(
+        $(#[$inline:meta])?
+        fn $name:ident($object:ident: $kind:ty $(, $rest:ident: $type:ty)*) -> $result:ty;
+    )*) => {$(
+        $(#[$inline])?
+        fn $name($object: $kind $(, $rest: $type)*) -> $result {
+            dispatch!(|P, _, $object| P::$name($object $(, $rest)*))
+        }
+    )*};
+}
+
 impl Provider for Any {
     type Device = one_of!(Device);
     type Domain = one_of!(Domain);
@@ -67,16 +80,27 @@ impl Provider for Any {
     type Poller = one_of!(Poller);
     type Pair = one_of!(Pair);
 
-    fn query_device(device: &Self::Device) -> Result<DeviceAttributes> {
-        dispatch!(|P, _, device| P::query_device(device))
-    }
-
-    fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes> {
-        dispatch!(|P, _, device| P::query_port(device, port))
-    }
-
-    fn next_device_event(device: &Self::Device) -> Result<Option<DeviceEvent>> {
-        dispatch!(|P, _, device| P::next_device_event(device))
+    forward! {
+        fn query_device(device: &Self::Device) -> Result<DeviceAttributes>;
+        fn query_port(device: &Self::Device, port: u8) -> Result<PortAttributes>;
+        fn next_device_event(device: &Self::Device) -> Result<Option<DeviceEvent>>;
+        #[inline(always)]
+        fn region_memory(region: &Self::Region) -> Window<'_>;
+        fn channel_descriptor(channel: &Self::Channel) -> Option<&Arc<Descriptor>>;
+        fn next_event(channel: &Self::Channel) -> Result<Option<ChannelEvent>>;
+        fn number(pair: &Self::Pair) -> u32;
+        fn endpoint(pair: &Self::Pair) -> Result<Endpoint>;
+        #[inline(always)]
+        fn state(pair: &Self::Pair) -> State;
+        fn modify(pair: &mut Self::Pair, transition: Transition) -> Result<()>;
+        #[inline(always)]
+        fn post_send(pair: &mut Self::Pair, request: SendRequest<'_>) -> Result<(), PostError>;
+        fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError>;
+        #[inline]
+        fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError>;
+        #[inline]
+        fn peer_memory(pair: &Self::Pair, at: RemoteAddress, len: u32) -> Option<Window<'_>>;
+        fn freeze(pair: &mut Self::Pair) -> Freeze;
     }
 
     fn create_domain(device: &Self::Device, options: DomainOptions) -> Result<Self::Domain> {
@@ -94,11 +118,6 @@ impl Provider for Any {
         })
     }
 
-    #[inline(always)]
-    fn region_memory(region: &Self::Region) -> Window<'_> {
-        dispatch!(|P, _, region| P::region_memory(region))
-    }
-
     fn register(
         domain: &Self::Domain,
         memory: Window<'static>,
@@ -112,14 +131,6 @@ impl Provider for Any {
 
     fn create_channel(device: &Self::Device, sharing: Sharing) -> Result<Self::Channel> {
         dispatch!(|P, Wrap, device| P::create_channel(device, sharing).map(Wrap))
-    }
-
-    fn channel_descriptor(channel: &Self::Channel) -> Option<&Arc<Descriptor>> {
-        dispatch!(|P, _, channel| P::channel_descriptor(channel))
-    }
-
-    fn next_event(channel: &Self::Channel) -> Result<Option<ChannelEvent>> {
-        dispatch!(|P, _, channel| P::next_event(channel))
     }
 
     fn create_queue(
@@ -158,45 +169,5 @@ impl Provider for Any {
             let (pair, given) = P::create_pair(domain, sends, receives, wanted)?;
             Ok((Wrap(pair), given))
         })
-    }
-
-    fn number(pair: &Self::Pair) -> u32 {
-        dispatch!(|P, _, pair| P::number(pair))
-    }
-
-    fn endpoint(pair: &Self::Pair) -> Result<Endpoint> {
-        dispatch!(|P, _, pair| P::endpoint(pair))
-    }
-
-    #[inline(always)]
-    fn state(pair: &Self::Pair) -> State {
-        dispatch!(|P, _, pair| P::state(pair))
-    }
-
-    fn modify(pair: &mut Self::Pair, transition: Transition) -> Result<()> {
-        dispatch!(|P, _, pair| P::modify(pair, transition))
-    }
-
-    #[inline(always)]
-    fn post_send(pair: &mut Self::Pair, request: SendRequest<'_>) -> Result<(), PostError> {
-        dispatch!(|P, _, pair| P::post_send(pair, request))
-    }
-
-    fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError> {
-        dispatch!(|P, _, pair| P::post_receive(pair, id, into))
-    }
-
-    #[inline]
-    fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
-        dispatch!(|P, _, pair| P::post_empty_receives(pair, count))
-    }
-
-    #[inline]
-    fn peer_memory(pair: &Self::Pair, at: RemoteAddress, len: u32) -> Option<Window<'_>> {
-        dispatch!(|P, _, pair| P::peer_memory(pair, at, len))
-    }
-
-    fn freeze(pair: &mut Self::Pair) -> Freeze {
-        dispatch!(|P, _, pair| P::freeze(pair))
     }
 }

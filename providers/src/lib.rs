@@ -7,7 +7,6 @@
 #[cfg(test)]
 mod abi_tests;
 mod any;
-mod cache;
 mod ibverbs;
 mod kernel;
 mod rxe;

@@ -1,11 +1,19 @@
 //! Which providers a process may use, and opening a NIC with the first of them that can drive it.
 
-use rsocket_verbs::{Device, DeviceAttributes};
+use std::sync::{Mutex, PoisonError};
 
-use crate::any::Any;
-use crate::cache;
+use rsocket_sys::per_process::PerProcess;
+use rsocket_verbs::{Device, DeviceAttributes, WeakDevice};
+
+use crate::any::{Any, OneOf};
 use crate::kernel::sysfs;
 use crate::table::ProviderKind;
+
+/// The devices that this process has open, so that its connections share them. A device may be here
+/// more than once, since threads can differ in their credentials.
+static OPEN_DEVICES: PerProcess<Mutex<Vec<OpenDevice>>> = PerProcess::new();
+
+type OpenDevice = (ProviderKind, WeakDevice<Any>);
 
 /// Providers in order of preference. The default is `shm` and `ibverbs`, without software devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,11 +40,9 @@ pub enum Unusable {
 
 impl Default for Selection {
     fn default() -> Self {
-        let kinds = Self::named([ProviderKind::Shm, ProviderKind::Ibverbs]).kinds;
-        Self {
-            kinds,
-            allows_software: false,
-        }
+        let mut selection = Self::named([ProviderKind::Shm, ProviderKind::Ibverbs]);
+        selection.allows_software = false;
+        selection
     }
 }
 
@@ -88,15 +94,19 @@ impl Selection {
     /// afresh after a fork, after a change of credentials, and once it is lost.
     pub fn device(self, guid: u64) -> Result<Device<Any>, Unusable> {
         let kinds = self.without_shm();
-        let mut cache = cache::lock();
-        if let Some(device) = kinds.kinds().find_map(|kind| cache.find(kind, guid)) {
+        let mut open = (OPEN_DEVICES.get().lock()).unwrap_or_else(PoisonError::into_inner);
+        let find_open = |kind| {
+            let entries = open.iter().filter(|entry| entry.0 == kind);
+            let mut devices = entries.filter_map(|(_, device)| device.upgrade());
+            devices.find(|device| device.attributes().guid == guid && is_usable(device))
+        };
+        if let Some(device) = kinds.kinds().find_map(find_open) {
             self.check(device.attributes())?;
             return Ok(device);
         }
 
-        let mut listings = sysfs::list()?
-            .into_iter()
-            .filter(|listing| listing.guid == guid);
+        let all = sysfs::list()?.into_iter();
+        let mut listings = all.filter(|listing| listing.guid == guid);
         let listing = listings.next().ok_or(Unusable::NoProvider(guid))?;
         if let Some(twin) = listings.next() {
             return Err(Unusable::SameGuid(listing.name, twin.name));
@@ -107,7 +117,8 @@ impl Selection {
         for kind in kinds.kinds().filter(|kind| kind.drives(&listing)) {
             match kind.open_listed(&listing) {
                 Ok(device) => {
-                    cache.insert(kind, &device);
+                    open.retain(|(_, device)| device.upgrade().is_some());
+                    open.push((kind, device.downgrade()));
                     return Ok(device);
                 }
                 Err(error) => first_error = first_error.or(Some(error)),
@@ -126,6 +137,16 @@ impl Selection {
         }
         Ok(())
     }
+}
+
+/// Whether this thread can make new objects on an open device.
+fn is_usable(device: &Device<Any>) -> bool {
+    !device.is_lost()
+        && match device.raw() {
+            OneOf::Shm(()) => true,
+            OneOf::Ibverbs(device) => device.is_usable(),
+            OneOf::Rxe(device) => device.is_usable(),
+        }
 }
 
 #[test]

@@ -114,10 +114,8 @@ impl Builder {
                 return Err(Error::caused(Errno::INVAL, cause));
             }
             Some(names) => providers_named(names).map_err(|expected| {
-                Error::caused(
-                    Errno::INVAL,
-                    format_args!("no such provider in {names:?}: {expected}"),
-                )
+                let cause = format_args!("no such provider in {names:?}: {expected}");
+                Error::caused(Errno::INVAL, cause)
             })?,
         });
         let (least, most) = (Options::SMALLEST_RING, Options::LARGEST_RING);
@@ -147,13 +145,11 @@ fn check_size(name: &str, bytes: usize, least: usize, most: usize) -> Result<usi
 }
 
 pub(crate) fn check_timeout(timeout: Option<Duration>) -> io::Result<Option<Duration>> {
-    match timeout {
-        Some(Duration::ZERO) => Err(io::Error::new(
-            ErrorKind::InvalidInput,
-            "a time-out cannot be zero",
-        )),
-        _ => Ok(timeout),
+    if timeout == Some(Duration::ZERO) {
+        let cause = "a time-out cannot be zero";
+        return Err(io::Error::new(ErrorKind::InvalidInput, cause));
     }
+    Ok(timeout)
 }
 
 pub(crate) fn no_address() -> io::Error {

@@ -56,9 +56,7 @@ impl Stream {
     pub fn reserve(&mut self, most: usize) -> io::Result<Reservation<'_>> {
         // SAFETY: the reservation borrows the stream, and lends the window only until it commits.
         let attempt = |state: &mut SocketState| unsafe { state.try_reserve(most) };
-        let room = self
-            .0
-            .retry(SEND_ROOM, &mut WaitLimit::SocketDefault, attempt)?;
+        let room = (self.0).retry(SEND_ROOM, &mut WaitLimit::SocketDefault, attempt)?;
         Ok(Reservation {
             stream: self,
             room: View(room),
@@ -73,9 +71,7 @@ impl Stream {
     pub fn borrow_received(&mut self) -> io::Result<Option<Received<'_>>> {
         // SAFETY: the loan borrows the stream, and lends the window only until it is given back.
         let attempt = |state: &mut SocketState| unsafe { state.try_lend() };
-        let bytes = self
-            .0
-            .retry(PollFlags::IN, &mut WaitLimit::SocketDefault, attempt)?;
+        let bytes = (self.0).retry(PollFlags::IN, &mut WaitLimit::SocketDefault, attempt)?;
         Ok(bytes.map(|bytes| Received {
             stream: self,
             bytes: View(bytes),

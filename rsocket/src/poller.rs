@@ -5,11 +5,11 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rsocket_core::engine::api::{PollSet, Registration, Trigger};
+use rsocket_core::engine::api::{PollSet, PollSource, Registration, Trigger};
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 
-use self::sealed::{Sealed, Target};
+use self::sealed::Sealed;
 use crate::listener::Listener;
 use crate::stream::Stream;
 
@@ -67,26 +67,18 @@ impl Poller {
     /// Watches `source`, and reports it as `token`, until it is removed or its last clone is closed.
     /// Adding it again, or a clone of a stream or listener, gives [`io::ErrorKind::AlreadyExists`].
     pub fn add(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
-        Ok(match source.target() {
-            Target::Socket(socket) => self.0.add(socket, interest.with_token(token)),
-            Target::Descriptor(fd) => self.0.add_descriptor(fd, interest.with_token(token)),
-        }?)
+        Ok(self.0.add(source.target(), interest.with_token(token))?)
     }
 
     /// Changes a member's token and interest. Anything else gives [`io::ErrorKind::NotFound`].
     pub fn modify(&self, source: &impl Pollable, token: u64, interest: Interest) -> io::Result<()> {
-        Ok(match source.target() {
-            Target::Socket(socket) => self.0.modify(socket, interest.with_token(token)),
-            Target::Descriptor(fd) => self.0.modify_descriptor(fd, interest.with_token(token)),
-        }?)
+        let registration = interest.with_token(token);
+        Ok(self.0.modify(source.target(), registration)?)
     }
 
     /// Stops watching a member. Anything else gives [`io::ErrorKind::NotFound`].
     pub fn remove(&self, source: &impl Pollable) -> io::Result<()> {
-        Ok(match source.target() {
-            Target::Socket(socket) => self.0.remove(socket),
-            Target::Descriptor(fd) => self.0.remove_descriptor(fd),
-        }?)
+        Ok(self.0.remove(source.target())?)
     }
 
     /// Empties `events`, and waits until it can fill it with members that are ready, or for
@@ -159,16 +151,8 @@ impl Event {
 }
 
 mod sealed {
-    use std::os::fd::BorrowedFd;
-    use std::sync::Arc;
-
-    pub enum Target<'a> {
-        Socket(&'a Arc<rsocket_core::engine::api::SharedSocket>),
-        Descriptor(BorrowedFd<'a>),
-    }
-
     pub trait Sealed {
-        fn target(&self) -> Target<'_>;
+        fn target(&self) -> super::PollSource<'_>;
     }
 }
 
@@ -177,19 +161,19 @@ impl Pollable for Listener {}
 impl<T: AsFd> Pollable for T {}
 
 impl Sealed for Stream {
-    fn target(&self) -> Target<'_> {
-        Target::Socket(self.0.socket())
+    fn target(&self) -> PollSource<'_> {
+        PollSource::Socket(&self.0)
     }
 }
 
 impl Sealed for Listener {
-    fn target(&self) -> Target<'_> {
-        Target::Socket(self.0.socket())
+    fn target(&self) -> PollSource<'_> {
+        PollSource::Socket(&self.0)
     }
 }
 
 impl<T: AsFd> Sealed for T {
-    fn target(&self) -> Target<'_> {
-        Target::Descriptor(self.as_fd())
+    fn target(&self) -> PollSource<'_> {
+        PollSource::Descriptor(self.as_fd())
     }
 }

@@ -30,10 +30,8 @@ impl Builder {
 
     /// As [`Stream::connect_timeout`].
     pub fn connect_timeout(&self, addr: &SocketAddr, timeout: Duration) -> io::Result<Stream> {
-        self.connect_within(
-            *addr,
-            Deadline::from_duration(check_timeout(Some(timeout))?),
-        )
+        let deadline = Deadline::from_duration(check_timeout(Some(timeout))?);
+        self.connect_within(*addr, deadline)
     }
 
     fn connect_within(&self, to: SocketAddr, deadline: Deadline) -> io::Result<Stream> {
@@ -69,9 +67,7 @@ impl Stream {
 
     /// The address of the other end.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        let mut state = self.0.lock()?;
-        state.poll();
-        Ok(state.peer_address()?)
+        Ok(self.0.lock()?.peer_address()?)
     }
 
     /// The address of this end.
@@ -160,67 +156,40 @@ impl Stream {
 
     /// What it has done so far. In a forked child that is nothing.
     pub fn counters(&self) -> Counters {
-        self.0
-            .lock()
-            .map(|state| state.counters)
-            .unwrap_or_default()
+        (self.0.lock()).map_or_else(|_| Counters::default(), |state| state.counters)
     }
 }
 
-impl Read for &Stream {
-    #[inline]
-    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        self.read_vectored(&mut [IoSliceMut::new(buf)])
-    }
+macro_rules! impl_read_and_write {
+    ($($stream:ty),+) => {$(
+        impl Read for $stream {
+            #[inline]
+            fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
+                self.read_vectored(&mut [IoSliceMut::new(buf)])
+            }
 
-    fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        Ok(self.0.receive(bufs, ReceiveOptions::default())?)
-    }
+            fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+                Ok(self.0.receive(bufs, ReceiveOptions::default())?)
+            }
+        }
+
+        impl Write for $stream {
+            fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
+                Ok(self.0.send(Gather::new(buf), WaitLimit::SocketDefault)?)
+            }
+
+            fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
+                Ok(self.0.send(Gather::vectored(bufs), WaitLimit::SocketDefault)?)
+            }
+
+            fn flush(&mut self) -> io::Result<()> {
+                Ok(())
+            }
+        }
+    )+};
 }
 
-impl Write for &Stream {
-    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
-        Ok(self.0.send(Gather::new(buf), WaitLimit::SocketDefault)?)
-    }
-
-    fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-        Ok(self
-            .0
-            .send(Gather::vectored(bufs), WaitLimit::SocketDefault)?)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Read for Stream {
-    #[inline]
-    fn read(&mut self, buf: &mut [u8]) -> io::Result<usize> {
-        (&*self).read(buf)
-    }
-
-    #[inline]
-    fn read_vectored(&mut self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        (&*self).read_vectored(bufs)
-    }
-}
-
-impl Write for Stream {
-    #[inline]
-    fn write(&mut self, buf: &[u8]) -> io::Result<usize> {
-        (&*self).write(buf)
-    }
-
-    #[inline]
-    fn write_vectored(&mut self, bufs: &[IoSlice<'_>]) -> io::Result<usize> {
-        (&*self).write_vectored(bufs)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
+impl_read_and_write!(Stream, &Stream);
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

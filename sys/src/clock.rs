@@ -64,13 +64,10 @@ impl Deadline {
         let Some(timeout) = timeout else {
             return Some(Self::Never);
         };
-        let nanos = u32::try_from(timeout.tv_nsec)
-            .ok()
-            .filter(|&nanos| Nanos::from(nanos) < SECOND)?;
-        Some(Self::from_duration(Some(Duration::new(
-            timeout.tv_sec.try_into().ok()?,
-            nanos,
-        ))))
+        let seconds = timeout.tv_sec.try_into().ok()?;
+        let nanos = u32::try_from(timeout.tv_nsec).ok()?;
+        let is_valid = Nanos::from(nanos) < SECOND;
+        is_valid.then(|| Self::from_duration(Some(Duration::new(seconds, nanos))))
     }
 
     /// The time left, or `None` for no limit. The first call starts the count.

@@ -12,8 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
-use rustix::thread::{Timespec, nanosleep};
+use rustix::thread::nanosleep;
 
+use crate::clock::{self, MICROSECOND};
 use crate::generation::generation;
 use crate::process_id::ProcessId;
 use crate::thread::spawn;
@@ -95,12 +96,8 @@ fn close_on_new_thread(fd: RawFd, close: fn(RawFd)) -> bool {
 }
 
 fn wait_while(max_pauses: u32, condition: impl Fn() -> bool) {
-    const PAUSE: Timespec = Timespec {
-        tv_sec: 0,
-        tv_nsec: 20_000,
-    };
     for _ in (0..max_pauses).take_while(|_| condition()) {
-        let _ = nanosleep(&PAUSE);
+        let _ = nanosleep(&clock::to_timespec(20 * MICROSECOND));
     }
 }
 

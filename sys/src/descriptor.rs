@@ -52,6 +52,11 @@ impl Descriptor {
         Self::new(fd.into_raw_fd(), false)
     }
 
+    /// Takes a descriptor that stays open: see [`Self::into_long_lived`].
+    pub fn long_lived(fd: OwnedFd) -> io::Result<Self> {
+        Self::transient(fd).into_long_lived()
+    }
+
     /// Prepares a descriptor to stay open. Inside the preload library this moves it to an fd that
     /// the program does not use. Anywhere else it changes nothing.
     pub fn into_long_lived(self) -> io::Result<Self> {

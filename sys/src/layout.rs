@@ -57,10 +57,7 @@ macro_rules! c_layout {
 /// For tests: has `cc` assert that each C expression has its value. The error is the compiler's.
 pub fn check(headers: &[&str], facts: &[(String, u64)]) -> Result<(), String> {
     let mut source = String::new();
-    for header in ["stddef.h", "netinet/in.h", "sys/ioctl.h"]
-        .iter()
-        .chain(headers)
-    {
+    for header in [&["stddef.h", "netinet/in.h", "sys/ioctl.h"], headers].concat() {
         source += &format!("#include <{header}>\n");
     }
     for (expression, value) in facts {
@@ -89,9 +86,6 @@ pub fn check(headers: &[&str], facts: &[(String, u64)]) -> Result<(), String> {
 fn a_wrong_layout_is_noticed() {
     let size = |bytes| check(&[], &[("sizeof(struct in_addr)".to_owned(), bytes)]);
     assert_eq!(size(4), Ok(()));
-    assert!(
-        size(5)
-            .unwrap_err()
-            .contains("(sizeof(struct in_addr)) == 5")
-    );
+    let error = size(5).unwrap_err();
+    assert!(error.contains("(sizeof(struct in_addr)) == 5"));
 }

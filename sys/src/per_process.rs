@@ -23,13 +23,12 @@ impl<T: Default> PerProcess<T> {
     pub fn get(&self) -> &T {
         let (generation, mut place) = (ForkGeneration::current(), self);
         loop {
-            let node = place.0.get_or_init(|| {
-                Box::new(Node {
-                    generation,
-                    value: T::default(),
-                    next: Self::new(),
-                })
-            });
+            let new_node = || Node {
+                generation,
+                value: T::default(),
+                next: Self::new(),
+            };
+            let node = place.0.get_or_init(|| Box::new(new_node()));
             if node.generation.is_current() {
                 return &node.value;
             }

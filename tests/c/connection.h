@@ -17,6 +17,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "scenario_list.h"
 #include "tcp_counts.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
@@ -78,6 +79,7 @@ static void pass_byte(int from, int to, char sent)
 static unsigned long long tcp_bytes(int socket)
 {
     struct tcp_counts counts = tcp_counts(socket);
+    REQUIRE(!has_native_sockets() || counts.written + counts.received == 0);
     return counts.written + counts.received;
 }
 
@@ -141,7 +143,7 @@ static inline void prove_prompt_upgrade(void)
 static inline void prove_tcp_by(int socket, void (*round_trip)(void))
 {
     for (int round = 0; round < 3; round++) {
-        REQUIRE(added_to_tcp(socket, round_trip, WARM_UP_ROUND_TRIPS) == 2 * WARM_UP_ROUND_TRIPS);
+        REQUIRE(added_to_tcp(socket, round_trip, WARM_UP_ROUND_TRIPS) == (has_native_sockets() ? 0 : 2 * WARM_UP_ROUND_TRIPS));
         usleep(3000);
     }
     puts("lane proved: Tcp");
@@ -153,47 +155,11 @@ static inline void prove_tcp(void)
     prove_tcp_by(client, one_round_trip);
 }
 
-struct scenario {
-    /* The argument that makes the program run this scenario. */
-    const char *name;
-    void (*run)(void);
-    /* The name of its differential test, or null if another suite runs the scenario. */
-    const char *test;
-    /* The options of src/scenario.rs. */
-    bool nic_sample;
-    const char *not_on_nic;
-};
-
-#define SCENARIO(function) .name = #function, .run = function
-
-/* Each file's list, which ends with an empty entry. Each starts with the pair on the ring, unless STARTS_ON_TCP is set. */
-extern const struct scenario scenarios[];
-
-/* Prints the lines that `Scenario::parse` reads, and exits without running a scenario's destructors. */
-static void list_scenarios(void)
-{
-    for (const struct scenario *scenario = scenarios; scenario->name; scenario++) {
-        if (!scenario->test)
-            continue;
-        printf("%s\t%s", scenario->test, scenario->name);
-        if (scenario->nic_sample)
-            printf("\tnic_sample");
-        if (scenario->not_on_nic)
-            printf("\tnot_on_nic=%s", scenario->not_on_nic);
-        putchar('\n');
-    }
-    _exit(fflush(stdout) != 0);
-}
-
+/* Each scenario starts with the pair on the ring, unless STARTS_ON_TCP is set. */
 int main(int count, char **arguments)
 {
-    const struct scenario *scenario = scenarios;
-    REQUIRE(count == 2);
-    if (strcmp(arguments[1], "--list") == 0)
-        list_scenarios();
-    while (scenario->name && strcmp(scenario->name, arguments[1]) != 0)
-        scenario++;
-    REQUIRE(scenario->name);
+    const struct scenario *scenario = count == 2 ? find_scenario(arguments[1]) : NULL;
+    REQUIRE(scenario);
     setvbuf(stdout, NULL, _IOLBF, 0);
     connect_pair();
     if (getenv("STARTS_ON_TCP"))

@@ -171,12 +171,13 @@ static void on_a_small_stack(void)
 }
 
 const struct scenario scenarios[] = {
-    { SCENARIO(use_an_early_connection), .test = "a_connection_from_an_earlier_constructor_upgrades" },
+    { SCENARIO(use_an_early_connection), .test = "a_connection_from_an_earlier_constructor_upgrades",
+        .native = true },
     { SCENARIO(jemalloc_first), .test = "jemalloc_starts_when_loaded_first" },
     { SCENARIO(jemalloc_last), .test = "jemalloc_starts_when_loaded_last" },
-    { SCENARIO(a_threads_first_act), .test = "any_call_can_be_a_threads_first_act" },
-    { SCENARIO(after_thread_locals_are_gone), .test = "sockets_work_after_thread_locals_are_gone" },
-    { SCENARIO(in_a_destructor), .test = "sockets_work_in_the_programs_destructor" },
+    { SCENARIO(a_threads_first_act), .test = "any_call_can_be_a_threads_first_act", .native = true },
+    { SCENARIO(after_thread_locals_are_gone), .test = "sockets_work_after_thread_locals_are_gone", .native = true },
+    { SCENARIO(in_a_destructor), .test = "sockets_work_in_the_programs_destructor", .native = true },
     { SCENARIO(on_a_small_stack), .test = "sockets_work_on_a_small_stack" },
     { 0 },
 };

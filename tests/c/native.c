@@ -18,6 +18,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "scenario_list.h"
 #include "tcp_counts.h"
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
@@ -458,31 +459,36 @@ static void fork_handlers(void)
     pass(server, client, 5000);
 }
 
+const struct scenario scenarios[] = {
+    { SCENARIO(addresses), .test = "addresses_descriptors_and_mistakes" },
+    { SCENARIO(dual_stack), .test = "a_dual_stack_listener_takes_an_ipv4_caller" },
+    { SCENARIO(connect_without_blocking), .test = "a_connect_that_does_not_block_is_accepted_or_refused", .nic_sample = true },
+    { SCENARIO(stream_and_half_close), .test = "a_stream_wraps_the_ring_and_half_closes", .nic_sample = true },
+    { SCENARIO(fill_and_drain), .test = "a_full_socket_gives_an_edge_when_it_drains" },
+    { SCENARIO(endings), .test = "unread_bytes_reset_and_an_exit_ends_cleanly", .nic_sample = true },
+    { SCENARIO(interruptions), .test = "signals_shutdowns_and_time_outs_end_waits" },
+    { SCENARIO(forks), .test = "a_child_disturbs_no_connection_and_can_take_a_listener", .nic_sample = true },
+    { SCENARIO(killed_peer), .test = "a_killed_peer_gives_end_of_file_only_on_one_host" },
+    { SCENARIO(child_serves), .test = "a_connection_left_to_a_child_never_ends_cleanly" },
+    { SCENARIO(close_while_registered), .test = "a_registration_that_outlives_its_fd_reports_no_hang_up" },
+    { SCENARIO(callers_beyond_the_backlog), .test = "callers_beyond_the_backlog_wait" },
+    { SCENARIO(exit_beside_busy_threads), .test = "an_exit_does_not_fail_other_threads" },
+    { SCENARIO(take_free_fds_while_callers_come), .test = "dup2_onto_a_free_fd_is_safe_from_the_service_thread" },
+    { SCENARIO(fork_handlers), .test = "the_programs_fork_handlers_neither_hang_nor_end_its_connections" },
+    { 0 },
+};
+
 int main(int count, char **arguments)
 {
-#define SCENARIO(name) { #name, name }
-    const struct {
-        const char *name;
-        void (*run)(void);
-    } scenarios[] = { SCENARIO(addresses), SCENARIO(dual_stack), SCENARIO(connect_without_blocking),
-        SCENARIO(stream_and_half_close), SCENARIO(fill_and_drain), SCENARIO(endings),
-        SCENARIO(interruptions), SCENARIO(forks), SCENARIO(killed_peer), SCENARIO(child_serves),
-        SCENARIO(close_while_registered), SCENARIO(callers_beyond_the_backlog),
-        SCENARIO(exit_beside_busy_threads), SCENARIO(take_free_fds_while_callers_come),
-        SCENARIO(fork_handlers) };
+    const struct scenario *scenario = count >= 2 ? find_scenario(arguments[1]) : NULL;
     address.sin_family = AF_INET;
-    REQUIRE(count == 3 && inet_pton(AF_INET, arguments[2], &address.sin_addr) == 1);
+    REQUIRE(scenario && count == 3 && inet_pton(AF_INET, arguments[2], &address.sin_addr) == 1);
     is_native = getenv("RSOCKET_MODE") != NULL;
     for (int index = 0; index < LARGE; index++)
         sent[index] = (char)(index % 251 + index / 65521);
     setvbuf(stdout, NULL, _IOLBF, 0);
-    for (size_t index = 0; index < sizeof scenarios / sizeof *scenarios; index++) {
-        if (strcmp(scenarios[index].name, arguments[1]) == 0) {
-            open_listener();
-            connect_pair();
-            scenarios[index].run();
-            return 0;
-        }
-    }
-    return 2;
+    open_listener();
+    connect_pair();
+    scenario->run();
+    return 0;
 }

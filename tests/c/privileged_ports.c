@@ -14,6 +14,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "scenario_list.h"
+
 #define REQUIRE(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
 #define SHOW(call) show(#call, (call))
 
@@ -190,22 +192,26 @@ static void after_the_threshold_rises(void)
     call_and_answer(listener, 80);
 }
 
+const struct scenario scenarios[] = {
+    { SCENARIO(without_the_right), .test = "without_the_right" },
+    { SCENARIO(in_a_user_namespace), .test = "in_a_user_namespace" },
+    { SCENARIO(with_only_the_capability), .test = "with_only_the_capability" },
+    { SCENARIO(after_dropping_privileges), .test = "after_dropping_privileges" },
+    { SCENARIO(in_a_worker), .test = "in_a_worker" },
+    { SCENARIO(beside_a_udp_server), .test = "beside_a_udp_server" },
+    { SCENARIO(with_a_higher_threshold), .test = "with_a_higher_threshold" },
+    { SCENARIO(with_a_lower_threshold), .test = "with_a_lower_threshold" },
+    { SCENARIO(in_a_chroot), .test = "in_a_chroot" },
+    { SCENARIO(in_a_chroot_with_a_lower_threshold), .test = "in_a_chroot_with_a_lower_threshold" },
+    { SCENARIO(after_the_threshold_rises), .test = "after_the_threshold_rises" },
+    { 0 },
+};
+
 int main(int count, char **arguments)
 {
-#define SCENARIO(name) { #name, name }
-    const struct {
-        const char *name;
-        void (*run)(void);
-    } scenarios[] = { SCENARIO(without_the_right), SCENARIO(in_a_user_namespace), SCENARIO(with_only_the_capability),
-        SCENARIO(after_dropping_privileges), SCENARIO(in_a_worker), SCENARIO(beside_a_udp_server),
-        SCENARIO(with_a_higher_threshold), SCENARIO(with_a_lower_threshold), SCENARIO(in_a_chroot),
-        SCENARIO(in_a_chroot_with_a_lower_threshold), SCENARIO(after_the_threshold_rises) };
+    const struct scenario *scenario = count == 2 ? find_scenario(arguments[1]) : NULL;
+    REQUIRE(scenario);
     setvbuf(stdout, NULL, _IOLBF, 0);
-    for (size_t index = 0; count == 2 && index < sizeof scenarios / sizeof *scenarios; index++) {
-        if (strcmp(scenarios[index].name, arguments[1]) == 0) {
-            scenarios[index].run();
-            return 0;
-        }
-    }
-    return 2;
+    scenario->run();
+    return 0;
 }

@@ -220,10 +220,11 @@ static void jump_past_a_queued_signal(void)
 }
 
 const struct scenario scenarios[] = {
-    { SCENARIO(jump_past_a_queued_signal), .test = "a_jump_from_one_handler_spares_a_queued_signal" },
-    { SCENARIO(masks), .test = "a_waits_mask_decides_which_signals_interrupt_it" },
+    { SCENARIO(jump_past_a_queued_signal), .test = "a_jump_from_one_handler_spares_a_queued_signal",
+        .native = true },
+    { SCENARIO(masks), .test = "a_waits_mask_decides_which_signals_interrupt_it", .native = true },
     { SCENARIO(during_the_spin), .test = "a_signal_interrupts_a_wait_during_its_spin" },
-    { SCENARIO(flags), .test = "a_put_off_signal_keeps_its_information_and_flags" },
-    { SCENARIO(real_time_order), .test = "real_time_signals_arrive_in_order" },
+    { SCENARIO(flags), .test = "a_put_off_signal_keeps_its_information_and_flags", .native = true },
+    { SCENARIO(real_time_order), .test = "real_time_signals_arrive_in_order", .native = true },
     { 0 },
 };

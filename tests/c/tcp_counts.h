@@ -18,7 +18,13 @@
 static bool is_preloaded(void)
 {
     const char *libraries = getenv("LD_PRELOAD");
-    return libraries && strstr(libraries, "librsocket_preload.so");
+    return libraries && (strstr(libraries, "librsocket_preload.so") || strstr(libraries, "librsocket.so"));
+}
+
+/* Whether the sockets are native ones, which have no TCP under them. */
+static inline bool has_native_sockets(void)
+{
+    return is_preloaded() && getenv("SCENARIO_NATIVE");
 }
 
 union any_address {

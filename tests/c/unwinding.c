@@ -191,12 +191,16 @@ static void leave_cancellation_disabled(void)
 }
 
 const struct scenario scenarios[] = {
-    { SCENARIO(cancel_waits), .test = "cancelling_a_waiting_thread_leaves_its_socket_usable", .nic_sample = true },
-    { SCENARIO(jump_out_of_waits), .test = "jumping_out_of_a_wait_leaves_its_socket_usable" },
-    { SCENARIO(jump_out_before_the_upgrade), .test = "a_socket_upgrades_after_a_jump_out_of_its_wait" },
-    { SCENARIO(cancel_before_the_upgrade), .test = "a_socket_upgrades_after_its_waiter_is_cancelled" },
-    { SCENARIO(cancel_a_blocked_send), .test = "cancelling_a_blocked_send_leaves_its_socket_usable" },
-    { SCENARIO(cancel_calls_that_need_not_wait), .test = "only_cancellation_points_cancel_and_they_have_no_effect" },
-    { SCENARIO(leave_cancellation_disabled), .test = "disabled_cancellation_stays_disabled" },
+    { SCENARIO(cancel_waits), .test = "cancelling_a_waiting_thread_leaves_its_socket_usable", .native = true, .nic_sample = true },
+    { SCENARIO(jump_out_of_waits), .test = "jumping_out_of_a_wait_leaves_its_socket_usable", .native = true },
+    { SCENARIO(jump_out_before_the_upgrade), .test = "a_socket_upgrades_after_a_jump_out_of_its_wait",
+        .native = true },
+    { SCENARIO(cancel_before_the_upgrade), .test = "a_socket_upgrades_after_its_waiter_is_cancelled",
+        .native = true },
+    { SCENARIO(cancel_a_blocked_send), .test = "cancelling_a_blocked_send_leaves_its_socket_usable",
+        .native = true },
+    { SCENARIO(cancel_calls_that_need_not_wait), .test = "only_cancellation_points_cancel_and_they_have_no_effect",
+        .native = true },
+    { SCENARIO(leave_cancellation_disabled), .test = "disabled_cancellation_stays_disabled", .native = true },
     { 0 },
 };

@@ -99,10 +99,13 @@ static void write_on_edges_under_signals(void)
 }
 
 const struct scenario scenarios[] = {
-    { SCENARIO(poll_as_many_entries_as_the_limit_allows), .test = "poll_takes_as_many_entries_as_the_limit_allows" },
-    { SCENARIO(wait_through_syscall), .test = "waits_through_libcs_syscall_see_the_ring" },
-    { SCENARIO(register_only_while_waiting), .test = "a_socket_that_is_registered_only_while_waiting_upgrades" },
-    { SCENARIO(upgrade_under_a_watchdog), .test = "a_thread_that_polls_for_a_hang_up_does_not_block_the_upgrade" },
-    { SCENARIO(write_on_edges_under_signals), .test = "a_signal_does_not_cost_a_writer_its_edge" },
+    { SCENARIO(poll_as_many_entries_as_the_limit_allows), .test = "poll_takes_as_many_entries_as_the_limit_allows",
+        .native = true },
+    { SCENARIO(wait_through_syscall), .test = "waits_through_libcs_syscall_see_the_ring", .native = true },
+    { SCENARIO(register_only_while_waiting), .test = "a_socket_that_is_registered_only_while_waiting_upgrades",
+        .native = true },
+    { SCENARIO(upgrade_under_a_watchdog), .test = "a_thread_that_polls_for_a_hang_up_does_not_block_the_upgrade",
+        .native = true },
+    { SCENARIO(write_on_edges_under_signals), .test = "a_signal_does_not_cost_a_writer_its_edge", .native = true },
     { 0 },
 };

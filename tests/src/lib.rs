@@ -15,6 +15,13 @@ pub const LANE_PROOF: &str = "lane proved:";
 /// The file name of the preloaded library.
 pub const LIBRARY: &str = "librsocket_preload.so";
 
+/// The file name of the C library.
+pub const C_LIBRARY: &str = "librsocket.so";
+
+/// A variable that tells a scenario, and its oracle, that the sockets under test are native ones. Those
+/// have no upgrade, and no TCP under them.
+pub const NATIVE_SOCKETS: &str = "SCENARIO_NATIVE";
+
 /// Variables that make scenarios connect on an RDMA NIC's addresses instead of loopback.
 pub const NIC_ADDRESS: &str = "SCENARIO_ADDRESS";
 pub const NIC_ADDRESS6: &str = "SCENARIO_ADDRESS6";
@@ -74,9 +81,14 @@ impl Random {
     }
 }
 
-/// Whether this process runs under the library.
+/// Whether this process runs under the library, or under the C library.
 pub fn preloaded() -> bool {
-    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains(LIBRARY))
+    std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains(LIBRARY) || list.contains(C_LIBRARY))
+}
+
+/// See [`NATIVE_SOCKETS`].
+pub fn tests_native_sockets() -> bool {
+    std::env::var_os(NATIVE_SOCKETS).is_some()
 }
 
 /// Unwinding would join threads that wait for the failed one, and turn a failure into a hang.

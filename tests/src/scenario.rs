@@ -21,8 +21,12 @@ pub struct Scenario {
     pub is_long: bool,
     /// `nic_sample`: the scenario is one of the few that run through a NIC by default.
     pub is_nic_sample: bool,
-    /// `not_on_nic = "REASON"`. Each way to run the scenarios has an exclusion like this one.
+    /// `not_on_nic = "REASON"`.
     pub not_on_nic: Option<String>,
+    /// `native`: the scenario needs nothing that native mode is documented to lack.
+    pub runs_in_native_mode: bool,
+    /// `c_api`: the same, for the C library.
+    pub runs_on_c_api: bool,
 }
 
 impl Scenario {
@@ -36,7 +40,7 @@ impl Scenario {
         scenarios
     }
 
-    fn list(program: &Path, is_in_c: bool) -> Vec<Self> {
+    pub fn list(program: &Path, is_in_c: bool) -> Vec<Self> {
         let listing = Job::run(Launcher::KernelTcp.command(program).arg("--list")).output();
         listing
             .lines()
@@ -61,6 +65,8 @@ impl Scenario {
                 ("alone", "") => scenario.runs_alone = true,
                 ("long", "") => scenario.is_long = true,
                 ("nic_sample", "") => scenario.is_nic_sample = true,
+                ("native", "") => scenario.runs_in_native_mode = true,
+                ("c_api", "") => scenario.runs_on_c_api = true,
                 ("not_on_nic", reason) if !reason.is_empty() => {
                     scenario.not_on_nic = Some(reason.into())
                 }

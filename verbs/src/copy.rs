@@ -60,10 +60,8 @@ pub unsafe fn uncached(from: *const u8, to: *mut u8, len: usize) {
         ptr::copy_nonoverlapping(from, to, head);
         for line in (head..tail).step_by(64) {
             for offset in [0, 16, 32, 48].map(|part| line + part) {
-                _mm_stream_si128(
-                    to.add(offset).cast(),
-                    _mm_loadu_si128(from.add(offset).cast()),
-                );
+                let part = _mm_loadu_si128(from.add(offset).cast());
+                _mm_stream_si128(to.add(offset).cast(), part);
             }
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), len - tail);
@@ -82,16 +80,13 @@ mod tests {
     fn both_copy_exactly_their_range_at_every_alignment() {
         let source: Vec<u8> = (0..9000).map(|at| (at % 251) as u8 + 1).collect();
         for copy in [cached, uncached] {
-            for (skip, len) in
-                (0..70).flat_map(|skip| [0, 1, 63, 64, 129, 2049, 8192].map(|len| (skip, len)))
-            {
+            let lengths = [0, 1, 63, 64, 129, 2049, 8192];
+            for (skip, len) in (0..70).flat_map(|skip| lengths.map(|len| (skip, len))) {
                 let mut target = vec![0; 9000];
                 // SAFETY: both vectors are longer than `skip + len`.
                 unsafe { copy(source.as_ptr(), target.as_mut_ptr().add(skip), len) };
-                assert_eq!(
-                    target,
-                    [&vec![0; skip], &source[..len], &vec![0; 9000 - skip - len]].concat()
-                );
+                let expected = [&vec![0; skip], &source[..len], &vec![0; 9000 - skip - len]];
+                assert_eq!(target, expected.concat());
             }
         }
     }

@@ -32,12 +32,10 @@ struct Opened<P: Provider> {
 impl<P: Provider> Device<P> {
     /// Wraps a device that its provider has opened.
     pub fn new(raw: P::Device) -> Result<Self> {
-        let attributes = P::query_device(&raw)?;
-        let is_lost = AtomicBool::new(false);
         Ok(Self(Arc::new(Opened {
+            attributes: P::query_device(&raw)?,
             raw,
-            attributes,
-            is_lost,
+            is_lost: AtomicBool::new(false),
         })))
     }
 
@@ -104,8 +102,7 @@ impl<P: Provider> Clone for Device<P> {
 
 impl<P: Provider> fmt::Debug for Device<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Device")
-            .field(&self.attributes().name)
-            .finish()
+        let name = &self.attributes().name;
+        f.debug_tuple("Device").field(name).finish()
     }
 }

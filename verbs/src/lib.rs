@@ -7,8 +7,6 @@
 
 mod attributes;
 mod completion;
-#[cfg(feature = "conformance")]
-pub mod conformance;
 mod copy;
 mod device;
 mod error;

@@ -51,10 +51,8 @@ impl RegionKeys {
 
     #[inline]
     pub(crate) fn remote_address(self) -> RemoteAddress {
-        RemoteAddress {
-            address: self.address,
-            key: self.remote,
-        }
+        let (address, key) = (self.address, self.remote);
+        RemoteAddress { address, key }
     }
 }
 

@@ -36,13 +36,6 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// A view of memory that nothing but atomics refers to.
-    #[cfg(any(test, feature = "conformance"))]
-    pub(crate) fn of_words(words: &'a [AtomicU64]) -> Self {
-        // SAFETY: atomics may be written through a shared reference, for as long as that lasts.
-        unsafe { Self::new(NonNull::from(words).cast(), size_of_val(words)) }
-    }
-
     #[inline]
     pub fn len(self) -> usize {
         self.len
@@ -116,11 +109,7 @@ impl<'a> Window<'a> {
     pub fn copy_in_order(self, offset: usize, from: Window<'_>) -> Option<()> {
         let to = self.slice(offset, from.len)?;
         let last_word = to.len.checked_sub(8).and_then(|at| to.word(at));
-        let tail_len = if last_word.is_some() {
-            8
-        } else {
-            to.len.min(1)
-        };
+        let tail_len = last_word.map_or(to.len.min(1), |_| 8);
         let (body, mut tail) = (to.len - tail_len, [0; 8]);
         to.copy(0, from.slice(0, body)?)?;
         from.read(body, &mut tail[..tail_len])?;
@@ -150,10 +139,7 @@ impl<'a> Window<'a> {
     /// The word at `offset`, which must be aligned.
     #[inline]
     pub fn word(self, offset: usize) -> Option<&'a AtomicU64> {
-        let word = self
-            .slice(offset, size_of::<u64>())?
-            .start
-            .cast::<AtomicU64>();
+        let word: NonNull<AtomicU64> = self.slice(offset, size_of::<u64>())?.start.cast();
         if !word.is_aligned() {
             return None;
         }
@@ -166,22 +152,25 @@ impl<'a> Window<'a> {
 mod tests {
     use super::*;
 
+    fn window_on(words: &[AtomicU64]) -> Window<'_> {
+        // SAFETY: atomics may be written through a shared reference, for as long as that lasts.
+        unsafe { Window::new(NonNull::from(words).cast(), size_of_val(words)) }
+    }
+
     #[test]
     fn a_copy_in_order_fills_exactly_its_range_at_every_alignment() {
         let words = || [const { AtomicU64::new(0) }; 8];
         let (source, bytes) = (words(), Vec::from_iter(1..=64));
-        Window::of_words(&source).write(0, &bytes).unwrap();
+        window_on(&source).write(0, &bytes).unwrap();
         for (offset, len) in (0..16).flat_map(|offset| (0..40).map(move |len| (offset, len))) {
             let (target, mut copied) = (words(), [0; 64]);
-            let (from, to) = (Window::of_words(&source), Window::of_words(&target));
+            let (from, to) = (window_on(&source), window_on(&target));
             to.copy_in_order(offset, from.slice(0, len).unwrap())
                 .unwrap();
             to.read(0, &mut copied).unwrap();
             let zeros = |count| vec![0; count];
-            assert_eq!(
-                copied[..],
-                [zeros(offset), bytes[..len].into(), zeros(64 - offset - len)].concat()
-            );
+            let expected = [zeros(offset), bytes[..len].into(), zeros(64 - offset - len)];
+            assert_eq!(copied[..], expected.concat());
             assert_eq!(to.copy_in_order(offset + 1, from), None);
         }
     }

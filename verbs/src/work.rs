@@ -22,10 +22,8 @@ impl RemoteAddress {
     #[inline]
     #[must_use]
     pub fn offset(self, bytes: u64) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes),
-            key: self.key,
-        }
+        let address = self.address.wrapping_add(bytes);
+        Self { address, ..self }
     }
 }
 
@@ -81,12 +79,9 @@ impl<'a> SendRequest<'a> {
     /// Asks for a completion that carries `id`.
     #[inline]
     #[must_use]
-    pub fn signalled(self, id: u64) -> Self {
-        Self {
-            id,
-            signalled: true,
-            ..self
-        }
+    pub fn signalled(mut self, id: u64) -> Self {
+        (self.id, self.signalled) = (id, true);
+        self
     }
 }
 

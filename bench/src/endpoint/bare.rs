@@ -98,9 +98,8 @@ impl RingEnd {
 impl Rings {
     /// The memory stays mapped until the process ends.
     fn map(memory: &OwnedFd, [outgoing, incoming]: [usize; 2]) -> io::Result<Self> {
-        let mapping = Box::leak(Box::new(
-            MmapOptions::new().len(2 * RING_SPAN).map_raw(memory)?,
-        ));
+        let mapping = MmapOptions::new().len(2 * RING_SPAN).map_raw(memory)?;
+        let mapping = Box::leak(Box::new(mapping));
         let start = NonNull::new(mapping.as_mut_ptr()).ok_or(ErrorKind::InvalidData)?;
         // SAFETY: the mapping is never dropped, and is reached through this window alone.
         let memory = unsafe { Window::new(start, mapping.len()) };
@@ -117,10 +116,8 @@ impl Read for Rings {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let ring = &mut self.incoming;
         ring.spin_while_peer_at(ring.done);
-        let (bytes, unread) = (
-            ring.bytes,
-            ((ring.peer_cached & !ENDED) - ring.done) as usize,
-        );
+        let bytes = ring.bytes;
+        let unread = ((ring.peer_cached & !ENDED) - ring.done) as usize;
         ring.advance(unread.min(into.len()), |offset, len| {
             bytes.read(offset, &mut into[..len])
         })
@@ -132,10 +129,8 @@ impl Write for Rings {
     fn write(&mut self, from: &[u8]) -> io::Result<usize> {
         let ring = &mut self.outgoing;
         ring.spin_while_peer_at(ring.done.wrapping_sub(RING_BYTES as u64));
-        let (bytes, room) = (
-            ring.bytes,
-            RING_BYTES - (ring.done - ring.peer_cached) as usize,
-        );
+        let bytes = ring.bytes;
+        let room = RING_BYTES - (ring.done - ring.peer_cached) as usize;
         ring.advance(room.min(from.len()), |offset, len| {
             bytes.write(offset, &from[..len])
         })

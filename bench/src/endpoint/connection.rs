@@ -6,10 +6,10 @@ use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixListener, UnixStream};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::providers::{self, StreamUsage};
+use crate::sample::Sample;
 
 pub trait Connection: Read + Write + Sized {
     type Listener;
@@ -108,7 +108,7 @@ impl Connection for rsocket::Stream {
     }
 
     fn usage(&self) -> Option<StreamUsage> {
-        Some(providers::usage(self.provider(), self.counters()))
+        Some(stream_usage(self.provider(), self.counters()))
     }
 }
 
@@ -143,6 +143,32 @@ impl Connection for UnixStream {
     }
 }
 
+/// The provider that a stream of the Rust API reports, and the bytes that it has counted.
+pub type StreamUsage = (&'static str, u64);
+
+/// Adds the providers of `streams`, which must have counted every byte. Kernel sockets have none.
+/// Only a stream can name its provider: the kernel can only say that TCP did not carry the bytes.
+pub fn add_providers(
+    mut sample: Sample,
+    streams: impl IntoIterator<Item = StreamUsage>,
+) -> Result<Sample> {
+    let (payload_bytes, mut counted) = (sample.payload_bytes.unwrap_or(0), 0);
+    for (provider, bytes) in streams {
+        ensure!(!provider.is_empty(), "a stream names no provider");
+        sample.providers.insert(provider.to_owned());
+        counted += bytes;
+    }
+    ensure!(
+        sample.providers.is_empty() || counted == payload_bytes,
+        "the streams counted {counted} bytes, and the program {payload_bytes}"
+    );
+    Ok(sample)
+}
+
+pub fn stream_usage(provider: &'static str, counters: rsocket::Counters) -> StreamUsage {
+    (provider, counters.bytes_written + counters.bytes_read)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -155,5 +181,23 @@ mod tests {
         assert_eq!(&message, b"abcd");
         assert!(read_message(&mut pieces, &mut message).is_err());
         assert!(!read_message(&mut pieces, &mut message).unwrap());
+    }
+
+    #[test]
+    fn providers_are_named_only_for_all_of_the_bytes() {
+        let of = |streams: &[StreamUsage]| {
+            let sample = Sample::new(Vec::new(), crate::sample::Work::Bytes(10), Some(10));
+            let sample =
+                add_providers(sample, streams.to_vec()).map_err(|error| error.to_string())?;
+            Ok::<_, String>(Vec::from_iter(sample.providers).join(","))
+        };
+        assert_eq!(of(&[]).unwrap(), "");
+        let mixed = of(&[("shm", 3), ("rxe", 3), ("shm", 4)]);
+        assert_eq!(mixed.unwrap(), "rxe,shm");
+        assert_eq!(
+            of(&[("shm", 9)]).unwrap_err(),
+            "the streams counted 9 bytes, and the program 10"
+        );
+        assert_eq!(of(&[("", 10)]).unwrap_err(), "a stream names no provider");
     }
 }

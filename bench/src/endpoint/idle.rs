@@ -62,9 +62,7 @@ pub struct EpollSet {
 
 impl EpollSet {
     pub fn connect(server: SocketAddr, connections: u32) -> Result<Self> {
-        Self::open_all(connections, || {
-            Ok(<TcpStream as Connection>::connect(server)?)
-        })
+        Self::open_all(connections, || Ok(Connection::connect(server)?))
     }
 
     fn open_all(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
@@ -94,9 +92,8 @@ impl EpollSet {
     }
 
     fn send(&self, index: usize, message: Message) -> Result<()> {
-        (&self.sockets[index])
-            .write_all(message.as_flattened())
-            .context("cannot send")
+        let sent = (&self.sockets[index]).write_all(message.as_flattened());
+        sent.context("cannot send")
     }
 
     /// Waits once, and gives `handle` each message that came. No connection has two under way.

@@ -7,9 +7,8 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 use rsocket::{Stream, View};
 
-use super::connection::{Connection, read_message};
+use super::connection::{Connection, StreamUsage, read_message};
 use super::pattern::{STAMP_BYTES, STAMP_SPACING};
-use super::providers::StreamUsage;
 
 pub struct InPlace(Stream);
 

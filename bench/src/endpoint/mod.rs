@@ -2,9 +2,7 @@
 //!
 //! The workloads are generic over their socket type, and only that type knows of rsocket.
 
-mod async_connection;
 mod bare;
-mod connect;
 mod connection;
 mod idle;
 mod in_place;
@@ -13,7 +11,6 @@ mod overhead;
 mod pattern;
 mod ping_pong;
 mod plan;
-mod providers;
 mod requests;
 mod slow_readers;
 mod stream;
@@ -25,10 +22,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use self::async_connection::AsyncConnection;
-use self::connection::{Connection, with_nodelay};
+use self::connection::{Connection, add_providers, with_nodelay};
 pub use self::plan::{CONNECTED, LISTENED, UPGRADE_WAIT_OVER};
 use self::plan::{Plan, tell_parent};
+use self::requests::AsyncConnection;
 use crate::metric::Metric;
 use crate::sample::Sample;
 use crate::traffic::KernelSockets;
@@ -109,7 +106,7 @@ impl Endpoint {
                 let sockets = (0..count).map(|_| accept(&listener));
                 stream::serve(&mut sockets.collect::<Result<Vec<_>>>()?, size)
             }
-            BuiltIn::Connect => connect::serve::<Blocking>(&listen()?, size),
+            BuiltIn::Connect => overhead::serve_connections::<Blocking>(&listen()?, size),
             BuiltIn::Idle => idle::serve(&listen_on_tcp()?, count),
             BuiltIn::SlowReaders => slow_readers::serve(&listen_on_tcp()?, count),
             BuiltIn::Calls | BuiltIn::StartUp => bail!("this workload has no server"),
@@ -131,17 +128,17 @@ impl Endpoint {
         let stream = |metric| {
             let mut sockets = (0..count).map(|_| connect()).collect::<Result<Vec<_>>>()?;
             let sample = stream::drive(&mut sockets, size, metric, &self.connected()?)?;
-            providers::add_to(sample, sockets.iter().filter_map(Blocking::usage))
+            add_providers(sample, sockets.iter().filter_map(Blocking::usage))
         };
         match self.workload {
             BuiltIn::PingPong => {
                 let mut socket = with_nodelay(connect()?)?;
                 let sample = ping_pong::drive(&mut socket, size, &self.connected()?)?;
-                providers::add_to(sample, socket.usage())
+                add_providers(sample, socket.usage())
             }
             BuiltIn::Stream => stream(Metric::Throughput),
             BuiltIn::Messages => stream(Metric::MessageRate),
-            BuiltIn::Connect => connect::drive(connect, size, &self.connected()?),
+            BuiltIn::Connect => overhead::time_connections(connect, size, &self.connected()?),
             BuiltIn::Idle => {
                 let set = idle::EpollSet::connect(server, count);
                 set.with_context(cannot_connect)?.drive(&self.connected()?)

@@ -1,4 +1,5 @@
-//! The `calls` and `start-up` workloads: what the library costs a program that has no sockets.
+//! The workloads that show what the library's hooks cost. `calls` and `start-up` use no sockets.
+//! `connect` makes one request on each new connection, none of which lasts long enough to leave TCP.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -9,9 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use super::connection::Connection;
 use super::latency::{median, median_nanos};
+use super::pattern::Pattern;
+use super::plan::Plan;
 use crate::metric::Metric;
-use crate::sample::Sample;
+use crate::sample::{Sample, Work};
 use crate::sys::IoFunctions;
 
 /// A batch is short enough that most batches meet no interrupt.
@@ -66,4 +70,40 @@ pub fn time_start_up(duration: Duration) -> Result<Sample> {
         Ok(())
     })?;
     Ok(Sample::of_figures(vec![(Metric::StartUp, nanos)]))
+}
+
+/// The server closes first, so that the client never runs out of ports.
+pub fn serve_connections<Socket: Connection>(
+    listener: &Socket::Listener,
+    size: usize,
+) -> Result<()> {
+    let mut request = vec![0; size];
+    loop {
+        let mut socket = Socket::accept(listener).context("cannot accept")?;
+        socket.read_exact(&mut request).context("cannot receive")?;
+        socket.write_all(&request).context("cannot send")?;
+    }
+}
+
+pub fn time_connections<Socket: Connection>(
+    connect: impl Fn() -> Result<Socket>,
+    size: usize,
+    plan: &Plan,
+) -> Result<Sample> {
+    let (mut pattern, mut reply, mut requests) = (Pattern::new(size), Vec::new(), 0);
+    let mut rate_for = |duration| -> Result<f64> {
+        let (started, first) = (Instant::now(), requests);
+        while requests == first || started.elapsed() < duration {
+            let (mut socket, request) = (connect()?, pattern.message(requests));
+            socket.write_all(request).context("cannot send")?;
+            reply.clear();
+            socket.read_to_end(&mut reply).context("cannot receive")?;
+            ensure!(reply == request, "message {requests} came back damaged");
+            requests += 1;
+        }
+        Ok((requests - first) as f64 / started.elapsed().as_secs_f64())
+    };
+    rate_for(plan.warm_up())?;
+    let figures = vec![(Metric::RequestRate, rate_for(plan.duration)?)];
+    Ok(Sample::new(figures, Work::Requests(requests), None))
 }

@@ -1,7 +1,7 @@
 //! The `ping-pong` workload: one message out and the same message back, with each round trip timed.
 
 use std::io::{Read, Write};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
@@ -20,51 +20,32 @@ pub fn serve(mut socket: impl Read + Write, size: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn drive(socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Sample> {
-    let mut client = Client {
-        socket,
-        pattern: Pattern::new(size),
-        echo: vec![0; size],
-        messages: 0,
-    };
-    let bytes_in = |messages: u64| 2 * messages * size as u64;
-    let tcp_before =
-        plan.wait_for_upgrade(|time| Ok(bytes_in(client.exchange_for(time)?.len())))?;
-    let uncounted = client.messages;
-    client.exchange_for(plan.warm_up())?;
-    let figures = percentiles(&client.exchange_for(plan.duration)?);
-    let count = client.messages - uncounted;
-    let sample = Sample::new(figures, Work::RoundTrips(count), Some(bytes_in(count)));
-    Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
-}
-
-struct Client<Socket> {
-    socket: Socket,
-    pattern: Pattern,
-    echo: Vec<u8>,
-    messages: u64,
-}
-
-impl<Socket: Read + Write> Client<Socket> {
-    fn exchange_for(&mut self, duration: Duration) -> Result<Histogram<u64>> {
+pub fn drive(mut socket: impl Read + Write, size: usize, plan: &Plan) -> Result<Sample> {
+    let (mut pattern, mut echo, mut number) = (Pattern::new(size), vec![0; size], 0);
+    let mut exchange_for = |duration| -> Result<Histogram<u64>> {
         let mut times = histogram()?;
         let deadline = Instant::now() + duration;
         loop {
-            let number = self.messages;
-            let message = self.pattern.message(number);
+            let message = pattern.message(number);
             let sent = Instant::now();
-            self.socket.write_all(message).context("cannot send")?;
-            let echoed = self.socket.read_exact(&mut self.echo);
+            socket.write_all(message).context("cannot send")?;
+            let echoed = socket.read_exact(&mut echo);
             let received = Instant::now();
             echoed.context("cannot receive")?;
-            ensure!(self.echo == message, "message {number} came back damaged");
+            ensure!(echo == message, "message {number} came back damaged");
             times.saturating_record((received - sent).as_nanos() as u64);
-            self.messages += 1;
+            number += 1;
             if received >= deadline {
                 return Ok(times);
             }
         }
-    }
+    };
+    let bytes_in = |messages: u64| 2 * messages * size as u64;
+    let tcp_before = plan.wait_for_upgrade(|time| Ok(bytes_in(exchange_for(time)?.len())))?;
+    let (untimed, times) = (exchange_for(plan.warm_up())?, exchange_for(plan.duration)?);
+    let (figures, count) = (percentiles(&times), untimed.len() + times.len());
+    let sample = Sample::new(figures, Work::RoundTrips(count), Some(bytes_in(count)));
+    Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
 }
 
 #[cfg(test)]

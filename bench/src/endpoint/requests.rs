@@ -1,21 +1,20 @@
 //! The `tokio` workload: many connections in one runtime, each a task with one request in flight.
 
-use std::mem;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::runtime::{self, Runtime};
 use tokio::task::JoinSet;
 
-use super::async_connection::AsyncConnection;
+use super::connection::{StreamUsage, add_providers, stream_usage};
 use super::latency::{histogram, percentiles};
 use super::pattern::Pattern;
 use super::plan::Plan;
-use super::providers;
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 
@@ -93,7 +92,7 @@ impl<Socket: AsyncConnection> Clients<Socket> {
         let count = untimed + timed;
         let sample = Sample::new(figures, Work::Requests(count), Some(count * bytes_each));
         let sample = sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?);
-        providers::add_to(sample, self.idle.iter().filter_map(|it| it.socket.usage()))
+        add_providers(sample, self.idle.iter().filter_map(|it| it.socket.usage()))
     }
 
     /// Returns the number of requests, and their figures. The clock stops at the last reply.
@@ -144,10 +143,60 @@ impl<Socket: AsyncConnection> Client<Socket> {
     }
 }
 
+/// The socket operations that this workload needs, for `tokio::net` and `rsocket::tokio`. Each
+/// connection is made with `TCP_NODELAY`.
+pub trait AsyncConnection: AsyncRead + AsyncWrite + Unpin + Send + Sized + 'static {
+    type Listener;
+
+    /// Returns the listener and its port.
+    async fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
+    async fn accept(listener: &Self::Listener) -> io::Result<Self>;
+    async fn connect(server: SocketAddr) -> io::Result<Self>;
+    fn usage(&self) -> Option<StreamUsage>;
+}
+
+/// Gives both socket types the same implementation, so that the comparison stays fair.
+macro_rules! async_connection {
+    ($stream:ty, $listener:ty, $usage:expr) => {
+        impl AsyncConnection for $stream {
+            type Listener = $listener;
+
+            async fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+                let listener = <$listener>::bind(address).await?;
+                let port = listener.local_addr()?.port();
+                Ok((listener, port))
+            }
+
+            async fn accept(listener: &Self::Listener) -> io::Result<Self> {
+                let (stream, _) = listener.accept().await?;
+                stream.set_nodelay(true)?;
+                Ok(stream)
+            }
+
+            async fn connect(server: SocketAddr) -> io::Result<Self> {
+                let stream = <$stream>::connect(server).await?;
+                stream.set_nodelay(true)?;
+                Ok(stream)
+            }
+
+            fn usage(&self) -> Option<StreamUsage> {
+                $usage(self)
+            }
+        }
+    };
+}
+
+async_connection!(tokio::net::TcpStream, tokio::net::TcpListener, |_| None);
+async_connection!(
+    rsocket::tokio::Stream,
+    rsocket::tokio::Listener,
+    |stream: &Self| Some(stream_usage(stream.provider(), stream.counters()))
+);
+
 #[cfg(test)]
 mod tests {
     use std::net::TcpListener;
-    use std::{io, thread};
+    use std::thread;
 
     use tokio::net::TcpStream;
 

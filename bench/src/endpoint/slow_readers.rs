@@ -39,11 +39,8 @@ struct Transfer {
 
 impl Transfer {
     fn new(socket: TcpStream) -> Result<Self> {
-        let socket = with_nodelay(socket)?;
-        Ok(Self {
-            socket,
-            remaining: 0,
-        })
+        let (socket, remaining) = (with_nodelay(socket)?, 0);
+        Ok(Self { socket, remaining })
     }
 
     /// Takes any request, and writes until the reply is done or the socket is full.

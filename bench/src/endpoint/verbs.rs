@@ -152,10 +152,8 @@ impl Link {
     }
 
     fn send(&mut self, message: &[u8]) -> Result<()> {
-        ensure!(
-            self.poll_until(|link| link.unconfirmed < QUEUE_DEPTH)?,
-            "the peer has disconnected"
-        );
+        let has_room = self.poll_until(|link| link.unconfirmed < QUEUE_DEPTH)?;
+        ensure!(has_room, "the peer has disconnected");
         let outbox = [self.region.segment(self.size as usize, self.size)];
         let payload = if self.size <= self.pair.capacities().inline_bytes {
             Payload::Inline(message)

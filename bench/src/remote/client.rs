@@ -55,18 +55,14 @@ impl RemoteServers {
 
 fn connect_to_any_address(host: &str, port: u16) -> Result<TcpStream> {
     let bare = host.trim_start_matches('[').trim_end_matches(']');
-    let addresses = (bare, port)
-        .to_socket_addrs()
-        .with_context(|| format!("cannot find the host {host:?}"))?;
+    let addresses = (bare, port).to_socket_addrs();
+    let addresses = addresses.with_context(|| format!("cannot find the host {host:?}"))?;
+    let hint = "is `rsocket bench --server` running there?";
     let mut failure = anyhow!("{host:?} has no address");
     for address in addresses {
         match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
             Ok(socket) => return Ok(socket),
-            Err(error) => {
-                failure = anyhow!(
-                    "cannot connect to {address}: {error}; is `rsocket bench --server` running there?"
-                );
-            }
+            Err(error) => failure = anyhow!("cannot connect to {address}: {error}; {hint}"),
         }
     }
     Err(failure)

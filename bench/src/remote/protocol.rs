@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::machine::Machine;
+use crate::environment::Machine;
 use crate::server::ServerExit;
 use crate::transport::Transport;
 use crate::workload::Parameters;
@@ -117,10 +117,8 @@ impl Channel {
             let length = end.map_or(arrived.len(), |end| end + 1);
             line.extend(&arrived[..length]);
             self.0.consume(length);
-            ensure!(
-                line.len() <= LONGEST_LINE,
-                "a message is longer than {LONGEST_LINE} bytes"
-            );
+            let fits = line.len() <= LONGEST_LINE;
+            ensure!(fits, "a message is longer than {LONGEST_LINE} bytes");
         }
         parse(&line).context("a message is not of the protocol of `rsocket bench`")
     }

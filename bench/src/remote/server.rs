@@ -12,8 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use socket2::{Domain, Socket, Type};
 
 use super::protocol::{Channel, Reply, Request, RoundRequest, ServerHost, VERSION};
-use crate::environment::{Environment, PreloadLists};
-use crate::machine::Machine;
+use crate::environment::{Environment, Machine, PreloadLists};
 use crate::options::Options;
 use crate::round::{self, GRACE_PERIOD};
 use crate::server::{LocalServers, ServerControl};
@@ -118,10 +117,8 @@ fn run_rounds(channel: &mut Channel, mut environment: Environment, cpu: usize) -
     // When the round that is running must be over.
     let mut deadline: Option<Instant> = None;
     loop {
-        ensure!(
-            arrival.elapsed() < LONGEST_SESSION,
-            "a client may stay for {LONGEST_SESSION:?}"
-        );
+        let may_stay = arrival.elapsed() < LONGEST_SESSION;
+        ensure!(may_stay, "a client may stay for {LONGEST_SESSION:?}");
         let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
         let reply = match (channel.receive(left.unwrap_or(GRACE_PERIOD))?, deadline) {
             (None, None) => return Ok(()),
@@ -160,10 +157,8 @@ fn validate(request: &RoundRequest, address: SocketAddr) -> Result<Setup> {
         "{name} does not run on {}",
         transport.name()
     );
-    let (size, count) = (
-        parameters.message_bytes.unwrap_or(0),
-        parameters.connections,
-    );
+    let size = parameters.message_bytes.unwrap_or(0);
+    let count = parameters.connections;
     let is_size_allowed = workload.sizes.as_ref().is_some_and(|it| it.contains(&size));
     let counts = workload.connections.clone().unwrap_or(1..=1);
     ensure!(

@@ -7,8 +7,7 @@ use std::process::Command;
 use anyhow::Context;
 use rsocket_core::config::settings::INLINE_CALLS;
 
-use super::definition::{Programs, Server, Setup, Workload};
-use super::parameters::Parameters;
+use super::definition::{Parameters, Programs, Server, Setup, Workload};
 use super::ucx;
 use crate::endpoint::Endpoint;
 use crate::transport::Transport::{

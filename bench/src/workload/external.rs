@@ -1,13 +1,18 @@
-//! Finds and starts the external programs that some workloads run, such as redis, and helps to
-//! read their output.
+//! Finds and starts the external programs that some workloads run, such as redis, learns when a
+//! server listens, and helps to read their output.
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use procfs::net::TcpState;
+use procfs::process::{FDTarget, Process};
+
+use crate::process::{POLL_INTERVAL, PinnedChild};
 
 pub struct Executable {
     name: &'static str,
@@ -68,6 +73,42 @@ pub fn number_after<T: FromStr>(output: &str, label: &str) -> Result<T> {
     let rest = output.split_once(label).map(|(_, rest)| rest.trim_start());
     let number = rest.and_then(|rest| rest.split([';', ' ', '\n']).next()?.parse().ok());
     number.with_context(|| format!("the client printed no number after {label:?}"))
+}
+
+pub const START_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A port that is free now, for servers that cannot choose their own.
+pub fn free_port() -> Result<u16> {
+    let listener =
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on 127.0.0.1")?;
+    Ok(listener.local_addr()?.port())
+}
+
+/// Waits until `server` listens and has logged any `ready` message, and returns its port. It reads
+/// `/proc`: a probing connection would count as a test for some servers, and could reach another
+/// program that took the port first.
+pub fn wait_for_port(server: &mut PinnedChild, ready: Option<&str>) -> Result<u16> {
+    let started = Instant::now();
+    while started.elapsed() < START_TIMEOUT {
+        if server.ends_within(POLL_INTERVAL)? {
+            return Err(server.stop_with_error("ended before it listened"));
+        }
+        if ready.is_none_or(|words| server.has_logged(words))
+            && let Some(port) = listening_port(server.id())?
+        {
+            return Ok(port);
+        }
+    }
+    Err(server.stop_with_error(&format!("did not listen within {START_TIMEOUT:?}")))
+}
+
+fn listening_port(pid: u32) -> Result<Option<u16>> {
+    // A process that is ending has no fds to list. The caller notices its end on the next poll.
+    let fds = Process::new(pid as i32).and_then(|process| process.fd());
+    let open = Vec::from_iter(fds.into_iter().flatten().flatten().map(|fd| fd.target));
+    let mut sockets = procfs::net::tcp().context("cannot read /proc/net/tcp")?;
+    sockets.retain(|it| it.state == TcpState::Listen && open.contains(&FDTarget::Socket(it.inode)));
+    Ok(sockets.first().map(|socket| socket.local_address.port()))
 }
 
 #[cfg(test)]

@@ -3,17 +3,15 @@
 
 mod built_in;
 mod definition;
-mod external;
+pub mod external;
 mod iperf3;
 mod nginx;
-mod parameters;
 mod pgbench;
 mod redis;
 mod sockperf;
 mod ucx;
 
-pub use definition::{Case, Setup, Workload};
-pub use parameters::{Parameters, size_in_words};
+pub use definition::{Case, Parameters, Setup, Workload, size_in_words};
 
 pub static DEFAULT: [&Workload; 2] = [&built_in::PING_PONG, &built_in::STREAM];
 

@@ -10,9 +10,8 @@ use rustix::process::{Signal, geteuid};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::definition::{Programs, Server, Setup, Workload};
-use super::external::{Executable, number_after, whole_seconds};
-use crate::listener;
-use crate::machine::Machine;
+use super::external::{Executable, free_port, number_after, wait_for_port, whole_seconds};
+use crate::environment::Machine;
 use crate::metric::Metric;
 use crate::process::PinnedChild;
 use crate::sample::{Sample, Work};
@@ -71,9 +70,9 @@ fn create_cluster(setup: &Setup) -> Result<()> {
     let initdb = INITDB.command("-D data -U bench -A scram-sha-256 --pwfile password --no-sync");
     run("initdb command", as_owner(initdb, setup))?;
 
-    let setup = setup.on_port(listener::free_port()?);
+    let setup = setup.on_port(free_port()?);
     let mut postgres = PinnedChild::spawn("server", server(&setup), cpu, SERVER.stop)?;
-    listener::wait_for_port(&mut postgres, SERVER.ready)?;
+    wait_for_port(&mut postgres, SERVER.ready)?;
     run("pgbench -i command", pgbench(&setup, "-i -q")).map(drop)
 }
 

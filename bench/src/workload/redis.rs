@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::definition::{Programs, Server, Setup, Workload};
+use super::definition::{Parameters, Programs, Server, Setup, Workload};
 use super::external::Executable;
-use super::parameters::Parameters;
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};

@@ -4,9 +4,8 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::definition::{Programs, Server, Setup, Workload};
+use super::definition::{Parameters, Programs, Server, Setup, Workload};
 use super::external::{Executable, number_after, whole_seconds};
-use super::parameters::Parameters;
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 

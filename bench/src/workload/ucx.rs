@@ -91,8 +91,7 @@ fn column(output: &str, title: &str) -> Result<f64> {
 mod tests {
     use std::time::Duration;
 
-    use super::super::definition::Workload;
-    use super::super::parameters::Parameters;
+    use super::super::definition::{Parameters, Workload};
     use super::*;
     use crate::transport::Transport;
 

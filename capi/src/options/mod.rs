@@ -23,40 +23,21 @@ const LISTEN: u8 = 10;
 
 /// The options that we heed, and those that a program loses nothing by. Any other is refused, since
 /// one that filters, signs or encrypts must not seem to work.
-const SETTABLE: [(c_int, &[c_int]); 4] = [
-    (
-        SOL_SOCKET,
-        &[
-            SO_KEEPALIVE,
-            SO_LINGER,
-            SO_OOBINLINE,
-            SO_PRIORITY,
-            SO_RCVBUF,
-            SO_RCVTIMEO,
-            SO_REUSEADDR,
-            SO_SNDBUF,
-            SO_SNDTIMEO,
-        ],
-    ),
-    (
-        IPPROTO_TCP,
-        &[
-            TCP_CONGESTION,
-            TCP_CORK,
-            TCP_KEEPCNT,
-            TCP_KEEPIDLE,
-            TCP_KEEPINTVL,
-            TCP_MAXSEG,
-            TCP_NODELAY,
-            TCP_QUICKACK,
-            TCP_USER_TIMEOUT,
-        ],
-    ),
-    (IPPROTO_IP, &[IP_TOS]),
-    (IPPROTO_IPV6, &[IPV6_TCLASS, IPV6_V6ONLY]),
-];
+fn is_settable(option: (c_int, c_int)) -> bool {
+    matches!(
+        option,
+        (SOL_SOCKET, SO_RCVTIMEO | SO_SNDTIMEO | SO_LINGER)
+            | (SOL_SOCKET, SO_RCVBUF | SO_SNDBUF | SO_REUSEADDR)
+            | (SOL_SOCKET, SO_KEEPALIVE | SO_OOBINLINE | SO_PRIORITY)
+            | (IPPROTO_TCP, TCP_KEEPCNT | TCP_KEEPIDLE | TCP_KEEPINTVL)
+            | (IPPROTO_TCP, TCP_CORK | TCP_NODELAY | TCP_QUICKACK)
+            | (IPPROTO_TCP, TCP_CONGESTION | TCP_MAXSEG | TCP_USER_TIMEOUT)
+            | (IPPROTO_IP, IP_TOS)
+            | (IPPROTO_IPV6, IPV6_TCLASS | IPV6_V6ONLY)
+    )
+}
 
-/// No option in [`SETTABLE`] reads more, and none that the kernel reports is longer.
+/// No settable option reads more, and none that the kernel reports is longer.
 const LONGEST_VALUE: usize = 512;
 
 impl StoredOption {
@@ -110,7 +91,7 @@ fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -
     if level == SOL_RDMA {
         return rdma::set(&mut state, name, value);
     }
-    if !(SETTABLE.iter()).any(|&(listed, names)| listed == level && names.contains(&name)) {
+    if !is_settable(option) {
         let cause = format_args!("option {name} of level {level} is not offered");
         return Err(Error::caused(Errno::NOPROTOOPT, cause));
     }

@@ -19,9 +19,8 @@ pub fn set(state: &mut SocketState, name: c_int, value: &[u8]) -> Result<()> {
         let cause = "the options of SOL_RDMA are fixed once a socket starts to connect";
         return Err(Error::caused(Errno::INVAL, cause));
     }
-    let (options, size) = (&mut state.options, || {
-        int_value(value).map(|size| size as u32)
-    });
+    let options = &mut state.options;
+    let size = || int_value(value).map(|size| size as u32);
     match name {
         RDMA_SQSIZE => options.set_send_queue(size()?),
         RDMA_RQSIZE => options.set_receive_queue(size()?),
@@ -34,13 +33,13 @@ pub fn set(state: &mut SocketState, name: c_int, value: &[u8]) -> Result<()> {
 }
 
 pub fn get(state: &SocketState, name: c_int, answer: OutParameter<'_>) -> Result<()> {
-    let plan = &state.options.params;
+    let params = &state.options.params;
     let size = match name {
-        RDMA_SQSIZE => plan.send_requests,
+        RDMA_SQSIZE => params.send_requests,
         RDMA_RQSIZE => state.options.receive_queue(),
-        RDMA_INLINE => plan.inline_bytes,
-        RDMA_IOMAPSIZE => plan.mapping_slots.into(),
-        RDMA_ROUTE => return route::write(state.path().or(plan.path), answer),
+        RDMA_INLINE => params.inline_bytes,
+        RDMA_IOMAPSIZE => params.mapping_slots.into(),
+        RDMA_ROUTE => return route::write(state.path().or(params.path), answer),
         _ => return Err(Errno::NOPROTOOPT.into()),
     };
     answer.write(&size.to_ne_bytes());

@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::finding::Findings;
-use crate::library::Library;
+use crate::library::{INSTALL_FOR_ALL, Library};
 use crate::output::{plural, size};
 use crate::sys;
 
@@ -54,11 +54,9 @@ pub fn check_library(findings: &mut Findings) -> Option<Library> {
     if is_open_to_all(path) {
         findings.ok("library", path.display());
     } else {
-        findings.note(
-            "library",
-            format_args!("{}, which other users cannot read", path.display()),
-            "for a service or another user: sudo install -m 644 \"$(rsocket library)\" /usr/lib",
-        );
+        let text = format_args!("{}, which other users cannot read", path.display());
+        let fix = format_args!("for a service or another user: {INSTALL_FOR_ALL}");
+        findings.note("library", text, fix);
     }
     Some(library)
 }
@@ -146,9 +144,8 @@ pub fn check_limits(findings: &mut Findings, settings: &Settings, has_nics: bool
     let files = limit(Resource::Nofile).unwrap_or(u64::MAX);
     // The library's fds are in the upper half, clear of the program's first 68. One of them holds
     // the statistics.
-    let descriptors = (files.min(1 << 16) / 2)
-        .min(files.saturating_sub(68))
-        .saturating_sub(1);
+    let private_fds = (files.min(1 << 16) / 2).min(files.saturating_sub(68));
+    let descriptors = private_fds.saturating_sub(1);
     let by_memory = settings.max_memory as u64 / LEAST_BYTES;
     if descriptors <= most.min(by_memory) {
         let fix = "raise `ulimit -n`, or LimitNOFILE= in a service";
@@ -175,11 +172,10 @@ pub fn check_limits(findings: &mut Findings, settings: &Settings, has_nics: bool
     if let Ok(maps) = procfs::sys::vm::max_map_count()
         && maps / 3 < most
     {
-        findings.note(
-            "limits",
-            format_args!("vm.max_map_count is {maps}, and each of up to {most} connections takes two mappings"),
-            format_args!("sudo sysctl vm.max_map_count={}", most.saturating_mul(4)),
-        );
+        let need = format_args!("each of up to {most} connections takes two mappings");
+        let text = format_args!("vm.max_map_count is {maps}, and {need}");
+        let fix = format_args!("sudo sysctl vm.max_map_count={}", most.saturating_mul(4));
+        findings.note("limits", text, fix);
     }
 }
 

@@ -1,5 +1,4 @@
-//! `rsocket doctor`: checks what acceleration depends on, tries it, and says how to fix each
-//! problem.
+//! `rsocket doctor`: checks and tries what acceleration depends on, and gives a fix for each problem.
 
 mod finding;
 mod host;

@@ -74,18 +74,14 @@ fn check_cm_device(findings: &mut Findings) -> bool {
     false
 }
 
-fn check_provider(
-    findings: &mut Findings,
-    provider: ProviderKind,
-    selection: Selection,
-) -> Vec<Nic> {
+fn check_provider(findings: &mut Findings, provider: ProviderKind, chosen: Selection) -> Vec<Nic> {
     const INSTALL: &str = "install libibverbs and the NIC's driver (Debian: ibverbs-providers), \
         and let this user open /dev/infiniband/uverbs*";
     const BRING_UP: &str = "bring its interface up with `ip link set`, and check the cable; \
         InfiniBand also needs a subnet manager";
     const CHOOSE: &str = "to use it all the same, set RSOCKET_PROVIDERS=shm,ibverbs";
     const USE_ROCE: &str = "switch the NIC to RoCE, if it can do that";
-    let devices = Provider::inspect(provider, selection).devices;
+    let devices = Provider::inspect(provider, chosen).devices;
     if let Err(reason) = &devices {
         let text = format_args!("{} has no device: {reason}", provider.name());
         match provider {

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::output::{self, escape};
@@ -53,8 +53,8 @@ pub struct EndStatus {
 
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
-    pub ours: EndStatus,
-    pub theirs: EndStatus,
+    /// This end's status, then the peer's.
+    pub ends: [EndStatus; 2],
     pub has_left_tcp: bool,
 }
 
@@ -80,10 +80,8 @@ impl Probe {
                 let listener = listen()?;
                 let address = listener.local_addr()?;
                 output::print_error(format_args!("waiting on {address}"));
-                output::print_error(format_args!(
-                    "run `rsocket doctor THIS_HOST:{}` on the other host",
-                    address.port()
-                ));
+                let command = format_args!("rsocket doctor THIS_HOST:{}", address.port());
+                output::print_error(format_args!("run `{command}` on the other host"));
                 Session::new(listener.accept()?.0)?.run_server()
             }
             Role::Both => {
@@ -107,10 +105,8 @@ impl Session {
         stream.write_all(GREETING)?;
         let mut greeting = [0; GREETING.len()];
         let is_doctor = stream.read_exact(&mut greeting).is_ok() && greeting == *GREETING;
-        ensure!(
-            is_doctor,
-            "the other end is not an rsocket doctor of this release"
-        );
+        let complaint = "the other end is not an rsocket doctor of this release";
+        ensure!(is_doctor, complaint);
         Ok(Self(BufReader::new(stream)))
     }
 
@@ -136,10 +132,8 @@ impl Session {
         for time in 0..times {
             let message: Vec<_> = (0..len).map(|at| ((at + time) % 251) as u8).collect();
             self.send(ECHO, &message)?;
-            ensure!(
-                self.receive()? == (ECHO, message),
-                "the data came back changed"
-            );
+            let is_intact = self.receive()? == (ECHO, message);
+            ensure!(is_intact, "the data came back changed");
         }
         Ok(())
     }
@@ -176,23 +170,15 @@ impl Session {
             }
         };
         self.echo(PROOF, LARGE)?;
-        let [ours, theirs] = self.exchange_status()?;
-        let has_left_tcp = ours.has_carried_proof_since(before);
+        let ends = self.exchange_status()?;
+        let has_left_tcp = ends[0].has_carried_proof_since(before);
         self.send(END, &[has_left_tcp.into()])?;
-        Ok(Outcome {
-            ours,
-            theirs,
-            has_left_tcp,
-        })
+        Ok(Outcome { ends, has_left_tcp })
     }
 
     fn run_server(mut self) -> Result<Outcome> {
         let (start, mut ends) = (Instant::now(), [EndStatus::default(), EndStatus::default()]);
-        loop {
-            ensure!(
-                start.elapsed() < 4 * TIMEOUT,
-                "the other end did not finish"
-            );
+        while start.elapsed() < 4 * TIMEOUT {
             match self.receive()? {
                 (ECHO, message) => self.send(ECHO, &message)?,
                 (STATUS, theirs) => {
@@ -200,16 +186,12 @@ impl Session {
                     self.send(STATUS, &serde_json::to_vec(&ends[0])?)?;
                 }
                 (_, verdict) => {
-                    let [ours, theirs] = ends;
-                    let has_left_tcp = verdict == [1] && ours.has_carried_proof_since([0; 2]);
-                    return Ok(Outcome {
-                        ours,
-                        theirs,
-                        has_left_tcp,
-                    });
+                    let has_left_tcp = verdict == [1] && ends[0].has_carried_proof_since([0; 2]);
+                    return Ok(Outcome { ends, has_left_tcp });
                 }
             }
         }
+        bail!("the other end did not finish")
     }
 }
 
@@ -236,12 +218,10 @@ mod tests {
 
     #[test]
     fn the_proof_needs_the_ring_in_both_directions() {
+        let mut end = EndStatus::default();
         let has_carried = |on_ring| {
-            EndStatus {
-                on_ring,
-                ..EndStatus::default()
-            }
-            .has_carried_proof_since([1 << 20, 0])
+            end.on_ring = on_ring;
+            end.has_carried_proof_since([1 << 20, 0])
         };
         let counts = [[2 << 20, 1 << 20], [3 << 20, 0], [1 << 20, 2 << 20]];
         assert_eq!(counts.map(has_carried), [true, false, false]);

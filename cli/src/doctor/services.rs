@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rsocket_core::config::settings::Settings;
 
 use super::finding::Findings;
-use crate::library::FILE_NAME;
+use crate::library::{FILE_NAME, INSTALL_FOR_ALL};
 use crate::output::escape;
 use crate::systemd::{self, Unit};
 
@@ -50,17 +50,14 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
         findings.note(
             CHECK,
             format_args!("{name} takes the library from a cache, which its sandbox may not let it write or execute"),
-            "sudo install -m 644 \"$(rsocket library)\" /usr/lib, and name that in LD_PRELOAD in place of `rsocket run`",
+            format_args!("{INSTALL_FOR_ALL}, and name that in LD_PRELOAD in place of `rsocket run`"),
         );
     }
     if let Some(path) = named.as_ref().filter(|it| it.is_absolute() && !it.exists()) {
         let path = path.display();
         let fix = format_args!("sudo install -D -m 644 \"$(rsocket library)\" {path}");
-        findings.problem(
-            CHECK,
-            format_args!("{name} preloads {path}, which is missing"),
-            fix,
-        );
+        let text = format_args!("{name} preloads {path}, which is missing");
+        findings.problem(CHECK, text, fix);
     }
     let library = named.unwrap_or_else(|| PathBuf::from("/usr/lib").join(FILE_NAME));
     let obstacles = unit.obstacles(&library);
@@ -69,8 +66,8 @@ fn check_unit(findings: &mut Findings, name: &str, unit: &Unit, is_asked: bool) 
     let lines = preload.iter().chain(obstacles.iter().map(|it| &it.remedy));
     let lines: String = lines.map(|line| format!("\n  {line}")).collect();
     let first = match is_preloaded || library.exists() {
-        true => "",
-        false => "run `sudo install -m 644 \"$(rsocket library)\" /usr/lib`, then ",
+        true => String::new(),
+        false => format!("run `{INSTALL_FOR_ALL}`, then "),
     };
     let fix = format_args!(
         "{first}add these lines with `sudo systemctl edit {name}`, and restart it:\n  [Service]{lines}"

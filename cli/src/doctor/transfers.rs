@@ -1,5 +1,4 @@
-//! The doctor's test transfers, on this host and to a peer. Each runs a [`Probe`] under the
-//! library.
+//! The doctor's test transfers, on this host and to a peer: each is a preloaded [`Probe`].
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::process::{Command, Stdio};
@@ -21,8 +20,7 @@ fn probe(library: &Library, role: &str, address: SocketAddr) -> Command {
     command.env("LD_PRELOAD", library.preload_list());
     // This command's inline system calls never touch the probe's sockets.
     command.env(INLINE_CALLS, "trust");
-    // The settings that choose programs and ports are meant for others, and would exclude the
-    // probe.
+    // The settings that choose programs and ports would exclude the probe.
     let choices = VARIABLES.iter().filter(|variable| variable.is_filter());
     choices.for_each(|variable| _ = command.env_remove(variable.name));
     command.stdin(Stdio::null()).stderr(Stdio::inherit());
@@ -126,17 +124,17 @@ pub fn wait_for_peer(findings: &mut Findings, library: &Library, address: &str) 
 fn report(findings: &mut Findings, check: &str, title: &str, outcome: Result<Outcome>, fix: &str) {
     match outcome {
         Err(error) => findings.problem(check, format_args!("{title}: {error:#}"), fix),
-        Ok(ref outcome)
-            if outcome.has_left_tcp
-                && let Some(provider) = &outcome.ours.provider =>
+        Ok(ref it)
+            if it.has_left_tcp
+                && let Some(provider) = &it.ends[0].provider =>
         {
             let amount = size(PROOF_BYTES);
             let text = format_args!("{title}: {amount} went each way, intact, on {provider}");
             findings.ok(check, text);
         }
-        Ok(Outcome { ours, theirs, .. }) => {
-            let ends = [("here", ours.cause), ("at the other end", theirs.cause)].into_iter();
-            let mut causes = Vec::from_iter(ends.filter_map(|(end, cause)| Some((end, cause?))));
+        Ok(Outcome { ends, .. }) => {
+            let ends = ["here", "at the other end"].into_iter().zip(ends);
+            let mut causes = Vec::from_iter(ends.filter_map(|(end, it)| Some((end, it.cause?))));
             // These two reasons only reflect the other end's, which therefore comes first.
             causes.sort_by_key(|(_, (code, _))| ["no-answer", "peer-left"].contains(&&**code));
             causes.dedup_by(|a, b| a.1 == b.1);

@@ -130,9 +130,8 @@ fn make_private_folder(folder: &Path) -> Result<PathBuf> {
         }
     }
     let folder = folder.canonicalize()?;
-    if !loader_can_name(&folder) {
-        bail!("it has a space, a colon or a dollar sign");
-    }
+    let flaw = "it has a space, a colon or a dollar sign";
+    ensure!(loader_can_name(&folder), flaw);
     for (height, path) in folder.ancestors().enumerate() {
         check_is_private(path, height > 0)?;
     }
@@ -151,12 +150,10 @@ fn check_is_private(folder: &Path, is_ancestor: bool) -> Result<()> {
     let is_open = mode.contains(Mode::WOTH) || mode.contains(Mode::WGRP) && !is_own_group;
     // In a user namespace, root may have another uid.
     let is_roots = is_ancestor && metadata.uid() == fs::metadata("/")?.uid();
-    if (is_roots || is_trusted(metadata.uid()))
-        && (!is_open || is_ancestor && mode.contains(Mode::SVTX))
-    {
-        return Ok(());
-    }
-    bail!("another user can change {}", folder.display())
+    let is_protected = !is_open || is_ancestor && mode.contains(Mode::SVTX);
+    let is_private = (is_roots || is_trusted(metadata.uid())) && is_protected;
+    ensure!(is_private, "another user can change {}", folder.display());
+    Ok(())
 }
 
 #[cfg(test)]
@@ -175,23 +172,17 @@ mod tests {
     fn each_release_has_its_own_copy_that_all_can_read_and_a_damaged_one_is_replaced() {
         let cache = tempfile::tempdir().unwrap();
         let [old, new] = [b"old", b"new"].map(|bytes| unpack_in(&[cache.path()], bytes).unwrap());
-        assert_eq!(
-            [&old, &new].map(|path| fs::read(path).unwrap()),
-            [b"old", b"new"]
-        );
-        assert_eq!(
-            Vec::from_iter(new.ancestors().take(3).map(mode_of)),
-            [0o644, 0o755, 0o755]
-        );
+        let contents = [&old, &new].map(|path| fs::read(path).unwrap());
+        assert_eq!(contents, [b"old", b"new"]);
+        let modes = Vec::from_iter(new.ancestors().take(3).map(mode_of));
+        assert_eq!(modes, [0o644, 0o755, 0o755]);
 
         fs::write(&new, "ne").unwrap();
         fs::set_permissions(&old, Permissions::from_mode(0o666)).unwrap();
         assert_eq!(unpack_in(&[cache.path()], b"new").unwrap(), new);
         assert_eq!(unpack_in(&[cache.path()], b"old").unwrap(), old);
-        assert_eq!(
-            (fs::read(&new).unwrap(), mode_of(&old)),
-            (b"new".into(), 0o644)
-        );
+        assert_eq!(fs::read(&new).unwrap(), b"new");
+        assert_eq!(mode_of(&old), 0o644);
     }
 
     #[test]

@@ -18,12 +18,14 @@ use self::cache::loader_can_name;
 /// The library that `build.rs` embeds. Empty in a build that is to be installed beside its library.
 static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/carried.so"));
 
+/// The shell command that puts the library where every user and service can load it.
+pub const INSTALL_FOR_ALL: &str = "sudo install -m 644 \"$(rsocket library)\" /usr/lib";
+
 /// The library that belongs to this command, under a path that `LD_PRELOAD` can hold.
 pub struct Library(PathBuf);
 
 impl Library {
-    /// Looks beside the executable, then inside it, then in `../lib`, whose library may be from
-    /// another release.
+    /// Looks beside the executable, inside it, and last in `../lib`, which may hold another release.
     pub fn find() -> Result<Self> {
         let no_path = |error| anyhow!("cannot find this command's own path: {error}");
         // The kernel has already resolved any symbolic links in this path.
@@ -109,27 +111,23 @@ mod tests {
 
     const OURS: &str = "/opt/lib/librsocket_preload.so";
 
-    fn library() -> Library {
-        Library(OURS.into())
+    fn added_to(list: &str) -> String {
+        let list = Library(OURS.into()).added_to(list.as_ref());
+        list.into_string().unwrap()
     }
 
     #[test]
     fn the_library_goes_after_the_existing_entries() {
-        assert_eq!(library().added_to("".as_ref()), OURS);
-        assert_eq!(
-            library().added_to(" a.so /b.so::c.so".as_ref()),
-            format!("a.so:/b.so:c.so:{OURS}").as_str()
-        );
+        assert_eq!(added_to(""), OURS);
+        let expected = format!("a.so:/b.so:c.so:{OURS}");
+        assert_eq!(added_to(" a.so /b.so::c.so"), expected);
     }
 
     #[test]
     fn other_copies_are_replaced() {
         let list = format!("/old/{FILE_NAME}:a.so {FILE_NAME}:{OURS}");
         assert_eq!(without_library(list.as_ref()), "a.so");
-        assert_eq!(
-            library().added_to(list.as_ref()),
-            format!("a.so:{OURS}").as_str()
-        );
+        assert_eq!(added_to(&list), format!("a.so:{OURS}"));
     }
 
     #[test]

@@ -93,11 +93,10 @@ fn execute(command: &[OsString]) -> u8 {
         print_error(format_args!("cannot execute {name}: {error}"));
         return NOT_EXECUTABLE;
     }
-    if program::exists(program) {
-        print_error(format_args!("{name}: its interpreter was not found"));
-    } else {
-        print_error(format_args!("{name}: command not found"));
-    }
+    print_error(match program::exists(program) {
+        true => format!("{name}: its interpreter was not found"),
+        false => format!("{name}: command not found"),
+    });
     NOT_FOUND
 }
 
@@ -114,10 +113,8 @@ fn remove_bad_settings() {
 
 /// Warns of an unusable key file. The setting stays, or `RSOCKET_NETWORKS` alone would admit peers.
 fn check_key_file(settings: &Settings) {
-    match (
-        settings.mode,
-        settings.key_file.as_deref().map(key_file::load),
-    ) {
+    let key = settings.key_file.as_deref().map(key_file::load);
+    match (settings.mode, key) {
         (Mode::Native, Some(_)) => print_error(format_args!("native mode does not use {KEY_FILE}")),
         (Mode::Auto, Some(Err(error))) => print_error(format_args!(
             "{error}; connections between hosts stay on TCP"

@@ -63,8 +63,7 @@ impl Total {
 
 #[derive(Default)]
 struct Tally {
-    /// Keyed by whether the connections were accelerated, and the reason if most of their bytes
-    /// were not.
+    /// Keyed by whether the connections were accelerated, and the reason if they were mostly on TCP.
     totals: BTreeMap<(bool, Option<FallbackCause>), Total>,
     /// Connections that several processes may report, by inode.
     shared: HashMap<u64, (SocketStatus, Counts)>,
@@ -73,24 +72,24 @@ struct Tally {
 impl Tally {
     fn add(&mut self, record: &Record) {
         let counts = record.counts();
-        let Some(facts) = record.status().filter(|facts| !facts.is_listener) else {
+        let Some(status) = record.status().filter(|status| !status.is_listener) else {
             return;
         };
-        if !facts.is_shared {
-            return self.count(facts, counts);
+        if !status.is_shared {
+            return self.count(status, counts);
         }
-        let first = || (facts.clone(), counts);
-        let known = self.shared.entry(facts.inode).or_insert_with(first);
+        let first = || (status.clone(), counts);
+        let known = self.shared.entry(status.inode).or_insert_with(first);
         known.1 = known.1.max_each(counts);
-        if facts.relevance() >= known.0.relevance() {
-            known.0 = facts;
+        if status.relevance() >= known.0.relevance() {
+            known.0 = status;
         }
     }
 
-    fn count(&mut self, facts: SocketStatus, counts: Counts) {
-        let cause = facts.cause.unwrap_or_else(|| NOT_BUSY.into());
+    fn count(&mut self, status: SocketStatus, counts: Counts) {
+        let cause = status.cause.unwrap_or_else(|| NOT_BUSY.into());
         // Such a socket may never have connected.
-        if counts == Counts::default() && facts.peer.is_none() {
+        if counts == Counts::default() && status.peer.is_none() {
             return;
         }
         let is_accelerated = counts.on_ring() > 0;
@@ -102,8 +101,8 @@ impl Tally {
     }
 
     fn report(mut self) -> String {
-        for (facts, counts) in std::mem::take(&mut self.shared).into_values() {
-            self.count(facts, counts);
+        for (status, counts) in std::mem::take(&mut self.shared).into_values() {
+            self.count(status, counts);
         }
         if self.totals.is_empty() {
             return format!("no connection was accelerated{}", why_no_records());

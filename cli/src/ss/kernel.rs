@@ -26,8 +26,7 @@ const STATES: [&str; 11] = [
     "CLOSING",
 ];
 
-/// These limits are several times what makes the library call a connection busy, whatever the
-/// segment size.
+/// Several times the traffic at which the library calls a connection busy, at any segment size.
 const BUSY_SEGMENTS: u32 = 4096;
 const BUSY_BYTES: u64 = 8 << 20;
 
@@ -105,12 +104,8 @@ fn from_proc(pid: u32) -> Table {
         (entry.inode, socket)
     };
     let tables = [process.tcp(), process.tcp6()];
-    tables
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(convert)
-        .collect()
+    let entries = tables.into_iter().flatten().flatten();
+    entries.map(convert).collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! Reads from `/proc` one process's sockets, whether it has loaded the library, and the statistics
-//! that it publishes in a shared memory file. The process may be anybody's, so none of it is
-//! trusted.
+//! that it publishes in a shared memory file. The process may be anybody's, so nothing is trusted.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -21,13 +20,16 @@ use crate::output::escape;
 use crate::program::linking_obstacle;
 use crate::systemd::{self, Unit};
 
+/// What a process has published of each socket, by inode.
+type Records = HashMap<u64, (SocketStatus, Counts)>;
+
 pub struct Process {
     pub pid: u32,
     /// The command name, escaped for a terminal.
     pub name: String,
     /// The lowest fd of each socket, by inode.
     pub sockets: BTreeMap<u64, i32>,
-    pub records: HashMap<u64, (SocketStatus, Counts)>,
+    pub records: Records,
     /// What keeps all its sockets on TCP, and what keeps those that have no record.
     pub cause_for_all: Option<FallbackCause>,
     pub cause_for_rest: Option<FallbackCause>,
@@ -58,10 +60,8 @@ impl Process {
         let maps = read_lossily(&folder.join("maps"))?;
         // The library publishes process-wide conditions as flags, which show in `maps`.
         let mut flags: BTreeSet<_> = maps.lines().filter_map(ProcessFlag::of_mapping).collect();
-        let (has_received, flag) = (
-            flags.remove(&ProcessFlag::HasReceived),
-            flags.first().copied(),
-        );
+        let has_received = flags.remove(&ProcessFlag::HasReceived);
+        let flag = flags.first().copied();
         let cause_if = |is_for_all| {
             let flag = flag.filter(|flag| flag.is_about_every_socket() == is_for_all);
             flag.map(|flag| flag.cause().into())
@@ -90,9 +90,8 @@ impl Process {
         let in_detail = |general: FallbackCause| {
             let mut causes = records.values().filter_map(|it| it.0.cause.clone());
             let is_about_code = flag == Some(ProcessFlag::InlineCalls);
-            causes
-                .find(|cause| is_about_code && cause.code == general.code)
-                .unwrap_or(general)
+            let detailed = causes.find(|cause| is_about_code && cause.code == general.code);
+            detailed.unwrap_or(general)
         };
         let cause_for_rest = unread.or(cause_if(false).map(in_detail));
         Some(Self {
@@ -133,10 +132,7 @@ fn scan_fds(process: &ProcDir) -> Option<(BTreeMap<u64, i32>, Option<i32>)> {
     Some((sockets, board))
 }
 
-fn read_board(
-    path: &Path,
-    process: i32,
-) -> Result<HashMap<u64, (SocketStatus, Counts)>, BoardError> {
+fn read_board(path: &Path, process: i32) -> Result<Records, BoardError> {
     // The process could swap a device in, so the file is pinned with `O_PATH` and checked first.
     let held = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let path = format!("/proc/self/fd/{}", held.as_raw_fd());
@@ -148,7 +144,7 @@ fn read_board(
     let board = Board::open(&file, false)?;
     let live = board.records(&file).filter(|record| !record.has_ended());
     let records = live.filter_map(|record| Some((record.status()?, record.counts())));
-    let own = records.filter(|(facts, _)| facts.process == process);
+    let own = records.filter(|(status, _)| status.process == process);
     Ok(own.map(|record| (record.0.inode, record)).collect())
 }
 

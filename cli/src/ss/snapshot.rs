@@ -50,9 +50,8 @@ impl Snapshot {
 
     pub fn of(pids: impl IntoIterator<Item = u32>) -> Self {
         let processes: Vec<_> = pids.into_iter().filter_map(Process::inspect).collect();
-        let pairs = processes
-            .iter()
-            .flat_map(|it| it.sockets.keys().map(move |&inode| (inode, it)));
+        let each = processes.iter();
+        let pairs = each.flat_map(|it| it.sockets.keys().map(move |&inode| (inode, it)));
         let holders = pairs.into_group_map();
         let mut tables = Tables::default();
         let join = |(inode, holders): (u64, Vec<&Process>)| {
@@ -62,9 +61,8 @@ impl Snapshot {
         sockets.sort_by_key(|it| (it.holders[0].pid, !it.is_listener(), it.holders[0].fd));
         let warning = |process: &Process| {
             let (name, pid, error) = (&process.name, process.pid, process.board_error?);
-            Some(format!(
-                "warning: the status of {name} ({pid}) cannot be read: {error}"
-            ))
+            let what = format_args!("the status of {name} ({pid})");
+            Some(format!("warning: {what} cannot be read: {error}"))
         };
         let warnings = processes.iter().filter_map(warning).collect();
         Self {
@@ -83,19 +81,18 @@ impl Socket {
     /// `None` if the socket is not a TCP socket, or has neither listened nor connected.
     fn join(inode: u64, holders: &[&Process], kernel: Option<&TcpSocket>) -> Option<Self> {
         let records = holders.iter().filter_map(|it| it.records.get(&inode));
-        let record = records.max_by_key(|(facts, counts)| (facts.relevance(), counts.on_tcp()));
-        let facts = record.map(|(facts, _)| facts);
-        let state = match (kernel, facts) {
+        let record = records.max_by_key(|(status, counts)| (status.relevance(), counts.on_tcp()));
+        let status = record.map(|(status, _)| status);
+        let state = match (kernel, status) {
             (Some(kernel), _) => kernel.state,
-            (None, Some(facts)) if facts.is_listener => LISTEN,
-            (None, Some(facts)) if facts.provider.is_some() => ESTABLISHED,
-            (None, facts) => facts?.peer.map(|_| CLOSED)?,
+            (None, Some(status)) if status.is_listener => LISTEN,
+            (None, Some(status)) if status.provider.is_some() => ESTABLISHED,
+            (None, status) => status?.peer.map(|_| CLOSED)?,
         };
         // The record comes first: for a proxy socket, the kernel has only the proxy's addresses.
-        let local = facts
-            .and_then(|it| it.local)
-            .or(kernel.map(|it| it.local))?;
-        let peer = facts.and_then(|it| it.peer).or(kernel.map(|it| it.peer));
+        let recorded = status.and_then(|it| it.local);
+        let local = recorded.or(kernel.map(|it| it.local))?;
+        let peer = status.and_then(|it| it.peer).or(kernel.map(|it| it.peer));
         let counts = [record.map(|it| it.1), kernel.and_then(|it| it.counts)];
         let counts = counts.into_iter().flatten().reduce(Counts::max_each);
         let holder = |process: &&Process| Holder {
@@ -103,13 +100,10 @@ impl Socket {
             name: process.name.clone(),
             fd: process.sockets[&inode],
         };
-        let cause =
-            cause(holders, facts, kernel).map(|FallbackCause { code, text }| FallbackCause {
-                code: escape(code),
-                text: escape(text),
-            });
+        let escaped = |cause: FallbackCause| (&*escape(cause.code), &*escape(cause.text)).into();
+        let cause = cause(holders, status, kernel).map(escaped);
         let is_stopped = holders.iter().all(|holder| holder.cause_for_all.is_some());
-        let provider = facts.and_then(|facts| facts.provider.as_ref());
+        let provider = status.and_then(|status| status.provider.as_ref());
         Some(Self {
             inode,
             state,
@@ -126,25 +120,23 @@ impl Socket {
 /// Why a socket is on TCP: as its processes state it, or else as inferred from its traffic.
 fn cause(
     holders: &[&Process],
-    facts: Option<&SocketStatus>,
+    status: Option<&SocketStatus>,
     kernel: Option<&TcpSocket>,
 ) -> Option<FallbackCause> {
     if holders.iter().all(|holder| holder.cause_for_all.is_some()) {
         return holders[0].cause_for_all.clone();
     }
-    if let Some(facts) = facts {
-        return facts.cause.clone();
+    if let Some(status) = status {
+        return status.cause.clone();
     }
     let kernel = kernel.filter(|kernel| kernel.state != LISTEN)?;
-    let mut causes = holders
-        .iter()
-        .flat_map(|it| [&it.cause_for_all, &it.cause_for_rest]);
-    let stated = causes.find_map(Option::as_ref);
+    let stated = |it: &&Process| it.cause_for_all.clone().or(it.cause_for_rest.clone());
+    let stated = holders.iter().find_map(stated);
     let has_received = holders.iter().any(|holder| holder.has_received);
     let inferred = match (kernel.is_surely_busy, has_received) {
         (false, _) => NOT_BUSY,
         (true, true) => ProcessFlag::HasReceived.cause(),
         (true, false) => UNSEEN_CALLS,
     };
-    Some(stated.cloned().unwrap_or_else(|| inferred.into()))
+    Some(stated.unwrap_or_else(|| inferred.into()))
 }

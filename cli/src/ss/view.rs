@@ -23,13 +23,8 @@ pub struct View<'a> {
     previous: Option<(HashMap<u64, Counts>, Duration)>,
 }
 
-fn columns(counts: Counts) -> [u64; 4] {
-    [
-        counts.ring_sent,
-        counts.ring_received,
-        counts.tcp_sent,
-        counts.tcp_received,
-    ]
+fn columns(it: Counts) -> [u64; 4] {
+    [it.ring_sent, it.ring_received, it.tcp_sent, it.tcp_received]
 }
 
 impl<'a> View<'a> {

@@ -24,11 +24,8 @@ pub struct Reads {
 impl Reads {
     /// What a request asks for: one read each way. A peer may reject more than its device allows.
     pub fn asked(max_reads: u8) -> Self {
-        let reads = max_reads.min(1);
-        Self {
-            incoming: reads,
-            outgoing: reads,
-        }
+        let [incoming, outgoing] = [max_reads.min(1); 2];
+        Self { incoming, outgoing }
     }
 }
 

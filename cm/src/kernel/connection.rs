@@ -1,12 +1,11 @@
 //! One end of a connection over a NIC. It turns an id's steps into commands to the kernel's
 //! connection manager, and the kernel's events into ours.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use rsocket_providers::Any;
 use rsocket_sys::Descriptor;
-use rsocket_verbs::{Device, QueuePair, Transition};
+use rsocket_verbs::Transition;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
@@ -15,7 +14,7 @@ use super::attributes::{Negotiated, Reads, parameters};
 use super::id::{KernelId, command_error};
 use super::sys;
 use crate::address::scoped;
-use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Phase, Request};
+use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Pair, Phase, StepResult};
 use crate::error::{Error, Rejection, Result};
 use crate::options::Options;
 use crate::path::PathRecord;
@@ -30,30 +29,6 @@ pub struct KernelConnection {
     port: u8,
     /// A type of service that came too late for the route, and so holds only for what we send.
     late_traffic_class: Option<u8>,
-}
-
-/// The device, port and addresses to which the kernel has bound an id.
-struct Location {
-    device: Device<Any>,
-    port: u8,
-    local: SocketAddr,
-    peer: SocketAddr,
-}
-
-impl Location {
-    fn of(id: &KernelId, options: Options) -> Result<Self> {
-        let found = id.addresses()?;
-        let ends = [found.src_addr, found.dst_addr].map(sys::unpack_address);
-        let [Some(local), Some(peer)] = ends.map(|end| end.map(scoped)) else {
-            return Err(Error::Handshake("its address is neither IPv4 nor IPv6"));
-        };
-        Ok(Self {
-            device: options.providers.device(u64::from_be(found.node_guid))?,
-            port: found.port_num,
-            local,
-            peer,
-        })
-    }
 }
 
 impl KernelConnection {
@@ -77,37 +52,30 @@ impl KernelConnection {
     }
 
     /// The event for a request that a listener has received. An error rejects the request.
-    pub(super) fn request_event(
-        id: KernelId,
-        private_data: Vec<u8>,
-        options: Options,
-    ) -> Result<BackendEvent> {
+    pub fn request_event(id: KernelId, data: Vec<u8>, options: Options) -> Result<BackendEvent> {
         check_user(options)?;
-        let location = Location::of(&id, options)?;
-        let connection = Self {
+        let mut connection = Box::new(Self {
             id,
-            peer: location.peer.ip(),
-            port: location.port,
+            peer: Ipv4Addr::UNSPECIFIED.into(),
+            port: 0,
             late_traffic_class: options.type_of_service,
-        };
-        let request = Request {
-            connection: Box::new(connection),
-            device: location.device,
-            local: location.local,
-            peer: location.peer,
-            options,
-        };
-        Ok(BackendEvent::ConnectRequest(
-            Box::new(request),
-            private_data,
-        ))
+        });
+        let mut details = Box::<IdDetails>::default();
+        details.options = options;
+        connection.record_location(&mut details)?;
+        Ok(BackendEvent::ConnectRequest(connection, details, data))
     }
 
+    /// Records the device, port and addresses to which the kernel has bound the id.
     fn record_location(&mut self, details: &mut IdDetails) -> Result<BackendEvent> {
-        let location = Location::of(&self.id, details.options)?;
-        self.port = location.port;
-        details.device = Some(location.device);
-        (details.local, details.peer) = (Some(location.local), Some(location.peer));
+        let (found, providers) = (self.id.addresses()?, details.options.providers);
+        let ends = [found.src_addr, found.dst_addr].map(sys::unpack_address);
+        let [Some(local), Some(peer)] = ends.map(|end| end.map(scoped)) else {
+            return Err(Error::Handshake("its address is neither IPv4 nor IPv6"));
+        };
+        details.device = Some(providers.device(u64::from_be(found.node_guid))?);
+        (details.local, details.peer) = (Some(local), Some(peer));
+        (self.port, self.peer) = (found.port_num, peer.ip());
         Ok(BackendEvent::AddressResolved)
     }
 
@@ -115,7 +83,7 @@ impl KernelConnection {
     /// request, and with none if we confirm its reply. The inner error is the kernel's.
     fn make_ready_and_reply(
         &self,
-        pair: &mut QueuePair<Any>,
+        pair: &mut Pair,
         reply: Option<&[u8]>,
         details: &IdDetails,
     ) -> Result<Result<(), Errno>> {
@@ -147,7 +115,7 @@ impl KernelConnection {
         Some(match (received.event, phase) {
             (event::DEVICE_REMOVAL, _) => BackendEvent::DeviceRemoved,
             (event::DISCONNECTED, _) => {
-                // If this answer fails, the peer times out or hears it when the id is dropped.
+                // If this answer fails, the peer times out, or is told when the id is dropped.
                 let _ = self.id.disconnect();
                 return (phase != Phase::Closed).then_some(BackendEvent::Disconnected);
             }
@@ -173,9 +141,8 @@ impl KernelConnection {
                 BackendEvent::Rejected(rejection(received.status as u16), private_data)
             }
             (event::CONNECT_ERROR | event::UNREACHABLE, _) => {
-                BackendEvent::Failed(command_error(phase.pending_step().unwrap_or("connecting"))(
-                    errno(),
-                ))
+                let step = phase.pending_step().unwrap_or("connecting");
+                BackendEvent::Failed(command_error(step)(errno()))
             }
             _ => return None,
         })
@@ -203,7 +170,7 @@ impl Backend for KernelConnection {
         })
     }
 
-    fn set_path(&mut self, path: &PathRecord) -> Result<Option<BackendEvent>> {
+    fn set_path(&mut self, path: &PathRecord) -> StepResult {
         let set = self.id.set_path(path);
         set.map(|()| None).map_err(command_error("setting IB_PATH"))
     }
@@ -224,25 +191,20 @@ impl Backend for KernelConnection {
         check_user(options).err().map(BackendEvent::Failed)
     }
 
-    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &IdDetails) -> Result<()> {
+    fn connect(&mut self, pair: &Pair, data: &[u8], details: &IdDetails) -> Result<()> {
         let request = parameters(pair.number(), Reads::asked(max_reads(details)), data);
         let sent = self.id.connect(request);
         sent.map_err(|errno| fatal_error("connecting", errno, details))
     }
 
-    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &IdDetails) -> Result<()> {
+    fn establish(&mut self, pair: &mut Pair, details: &IdDetails) -> Result<()> {
         match self.make_ready_and_reply(pair, None, details)? {
             Err(WITHDRAWN) => Err(Error::Withdrawn),
             sent => sent.map_err(|errno| fatal_error("establishing", errno, details)),
         }
     }
 
-    fn accept(
-        &mut self,
-        pair: &mut QueuePair<Any>,
-        data: &[u8],
-        details: &IdDetails,
-    ) -> Result<Option<BackendEvent>> {
+    fn accept(&mut self, pair: &mut Pair, data: &[u8], details: &IdDetails) -> StepResult {
         check_user(details.options)?;
         // The kernel reports nothing of a request, so we learn only now what has become of it.
         match self.make_ready_and_reply(pair, Some(data), details)? {

@@ -7,9 +7,10 @@ use std::time::Duration;
 use rsocket_sys::Descriptor;
 use rsocket_sys::process_id::ProcessId;
 use rustix::io::{Errno, Result};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros};
 
-use super::{abi, sys};
+use super::abi;
+use super::sys::{self, Command};
 use crate::error::{self, Error};
 use crate::path::PathRecord;
 
@@ -67,6 +68,11 @@ impl KernelId {
         moved.inspect_err(|_| destroy(&self.file, id))
     }
 
+    /// Sends a command that has no response.
+    fn send(&self, code: u32, command: impl Command) -> Result<()> {
+        sys::send(&self.file, code, command, 0)
+    }
+
     pub fn set_type_of_service(&self, value: u8) -> error::Result<()> {
         self.set(abi::LEVEL_ID, abi::TOS, &value)
             .map_err(command_error("setting TOS"))
@@ -85,7 +91,7 @@ impl KernelId {
         self.set(abi::LEVEL_IB, abi::IB_PATH, &data)
     }
 
-    fn set<V: IntoBytes + Immutable>(&self, level: u32, optname: u32, value: &V) -> Result<()> {
+    fn set<V: Command>(&self, level: u32, optname: u32, value: &V) -> Result<()> {
         let command = abi::SetOption {
             optval: value.as_bytes().as_ptr().expose_provenance() as u64,
             id: self.id,
@@ -93,7 +99,7 @@ impl KernelId {
             optname,
             optlen: size_of::<V>() as u32,
         };
-        sys::send_command(&self.file, abi::SET_OPTION, command)
+        self.send(abi::SET_OPTION, command)
     }
 
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
@@ -104,12 +110,12 @@ impl KernelId {
             reserved: 0,
             addr,
         };
-        sys::send_command(&self.file, abi::BIND, command)
+        self.send(abi::BIND, command)
     }
 
     pub fn listen(&self, backlog: u32) -> Result<()> {
         let id = self.id;
-        sys::send_command(&self.file, abi::LISTEN, abi::Listen { id, backlog })
+        self.send(abi::LISTEN, abi::Listen { id, backlog })
     }
 
     pub fn resolve_address(&self, to: SocketAddr, timeout: Duration) -> Result<()> {
@@ -121,33 +127,31 @@ impl KernelId {
             dst_addr,
             ..FromZeros::new_zeroed()
         };
-        sys::send_command(&self.file, abi::RESOLVE_ADDR, command)
+        self.send(abi::RESOLVE_ADDR, command)
     }
 
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         let (id, timeout_ms) = (self.id, milliseconds(timeout));
         let command = abi::ResolveRoute { id, timeout_ms };
-        sys::send_command(&self.file, abi::RESOLVE_ROUTE, command)
+        self.send(abi::RESOLVE_ROUTE, command)
     }
 
     pub fn addresses(&self) -> error::Result<abi::Addresses> {
-        sys::send_query(&self.file, abi::QUERY, self.query(abi::QUERY_ADDR))
+        self.query(abi::QUERY_ADDR)
             .map_err(command_error("querying an id"))
     }
 
     pub fn path(&self) -> Result<Option<PathRecord>> {
-        let paths: abi::Paths =
-            sys::send_query(&self.file, abi::QUERY, self.query(abi::QUERY_PATH))?;
+        let paths: abi::Paths = self.query(abi::QUERY_PATH)?;
         Ok((paths.count.num_paths > 0).then(|| PathRecord::from_bytes(paths.primary.path_rec)))
     }
 
-    fn query(&self, option: u32) -> impl FnOnce(u64) -> abi::Query {
-        let id = self.id;
-        move |response| abi::Query {
+    fn query<A: FromBytes>(&self, option: u32) -> Result<A> {
+        sys::send_query(&self.file, abi::QUERY, |response| abi::Query {
             response,
-            id,
+            id: self.id,
             option,
-        }
+        })
     }
 
     /// What a queue pair needs to enter `qp_state`.
@@ -165,7 +169,7 @@ impl KernelId {
             id: self.id,
             ..FromZeros::new_zeroed()
         };
-        sys::send_command(&self.file, abi::CONNECT, command)
+        self.send(abi::CONNECT, command)
     }
 
     /// Accepts a request or, with no parameters, confirms the peer's reply.
@@ -176,7 +180,7 @@ impl KernelId {
             id: self.id,
             ..FromZeros::new_zeroed()
         };
-        sys::send_command(&self.file, abi::ACCEPT, command)
+        self.send(abi::ACCEPT, command)
     }
 
     pub fn reject(&self, data: &[u8]) -> Result<()> {
@@ -186,12 +190,12 @@ impl KernelId {
             ..FromZeros::new_zeroed()
         };
         command.private_data[..data.len()].copy_from_slice(data);
-        sys::send_command(&self.file, abi::REJECT, command)
+        self.send(abi::REJECT, command)
     }
 
     /// Asks to disconnect, or answers a peer that has.
     pub fn disconnect(&self) -> Result<()> {
-        sys::send_command(&self.file, abi::DISCONNECT, abi::Disconnect { id: self.id })
+        self.send(abi::DISCONNECT, abi::Disconnect { id: self.id })
     }
 
     pub fn next_event(&self) -> error::Result<Option<abi::Event>> {

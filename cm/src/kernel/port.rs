@@ -68,9 +68,8 @@ impl KernelPort {
             return Ok(Some(id));
         }
         if address.is_ipv4() || !address.ip().is_unspecified() || options.ipv6_only {
-            return Err(Error::from_call("resolving the address")(
-                Errno::AFNOSUPPORT,
-            ));
+            let failed = Error::from_call("resolving the address");
+            return Err(failed(Errno::AFNOSUPPORT));
         }
         // The kernel's dual-stack wildcard accepts IPv4 connections, but cannot make them.
         drop(id);

@@ -15,23 +15,18 @@ use super::abi::{Header, Storage};
 /// The header and the longest command.
 const LONGEST: usize = 304;
 
+/// Plain bytes that the kernel reads.
+pub trait Command: IntoBytes + Immutable {}
+impl<T: IntoBytes + Immutable> Command for T {}
+
 pub fn open() -> Result<Descriptor> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
     rustix::fs::open(c"/dev/infiniband/rdma_cm", flags, Mode::empty()).map(Descriptor::transient)
 }
 
-/// Sends a command that has no response.
-pub fn send_command<C: IntoBytes + Immutable>(
-    file: &Descriptor,
-    code: u32,
-    command: C,
-) -> Result<()> {
-    send(file, code, command, 0)
-}
-
 /// Sends a command and returns its response. `command` is given the address for the response, and
 /// must name no other for the kernel to write.
-pub fn send_query<C: IntoBytes + Immutable, A: FromBytes>(
+pub fn send_query<C: Command, A: FromBytes>(
     file: &Descriptor,
     code: u32,
     command: impl FnOnce(u64) -> C,
@@ -45,7 +40,8 @@ pub fn send_query<C: IntoBytes + Immutable, A: FromBytes>(
     Ok(unsafe { place.read_volatile() })
 }
 
-fn send<C: IntoBytes + Immutable>(
+/// Sends a command, whose response has `answer_bytes`.
+pub fn send<C: Command>(
     file: &Descriptor,
     code: u32,
     command: C,
@@ -88,8 +84,6 @@ fn addresses_have_the_kernels_layout() {
     let ((four, four_len), (six, six_len)) = (pack_address(v4), pack_address(v6));
     assert_eq!((&four[2..8], four_len), (&[1, 2, 192, 0, 2, 1][..], 16));
     assert_eq!((&six[24..28], six_len), (&7u32.to_ne_bytes()[..], 28));
-    assert_eq!(
-        [four, six, [0; 128]].map(unpack_address),
-        [Some(v4), Some(v6), None]
-    );
+    let unpacked = [four, six, [0; 128]].map(unpack_address);
+    assert_eq!(unpacked, [Some(v4), Some(v6), None]);
 }

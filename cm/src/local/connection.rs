@@ -1,21 +1,21 @@
 //! One end of a connection over shared memory, and its handshake on a Unix socket: a request, a
 //! reply and a ready message, or a rejection.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use rsocket_providers::{Any, ProviderKind, Unusable};
 use rsocket_sys::Descriptor;
-use rsocket_verbs::{Device, Endpoint, Path, QueuePair, Retries, Transition};
+use rsocket_verbs::{Device, Endpoint, Path, Retries, Transition};
 use rustix::event::PollFlags;
 
 use super::message::{Message, MessageKind};
 use super::ports::LocalPort;
 use super::socket::{HandshakeSocket, Received};
 use crate::address::Address;
-use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Phase, Request};
+use crate::backend::{Backend, BackendEvent, HandshakeNumbers, IdDetails, Pair, Phase, StepResult};
 use crate::error::{Error, Rejection, Result};
 use crate::options::Options;
-use crate::path::PathRecord;
 
 #[derive(Debug)]
 pub enum LocalConnection {
@@ -37,14 +37,13 @@ impl LocalConnection {
             Address::Sockets(_) => None,
             Address::Connection { local, peer } => Some((local, peer)),
             Address::Port(peer) => {
-                let held = match port.take() {
-                    Some(held) => held,
-                    None => LocalPort::ephemeral(peer, details.options)?,
-                };
+                let source = source_for(peer);
+                let bind = || LocalPort::ephemeral(source, details.options);
+                let held = port.take().map_or_else(bind, Ok)?;
                 let mut local = port.insert(held).address;
                 if local.ip().is_unspecified() {
                     let number = local.port();
-                    local = peer;
+                    local = source;
                     local.set_port(number);
                 }
                 Some((local, peer))
@@ -61,17 +60,15 @@ impl LocalConnection {
         message: Message,
         options: Options,
     ) -> Result<BackendEvent> {
-        let request = Request {
-            connection: Box::new(Self::Connected(socket, message.endpoint)),
-            device: open_device()?,
-            local: message.destination,
-            peer: message.source,
+        let connection = Box::new(Self::Connected(socket, message.endpoint));
+        let details = Box::new(IdDetails {
             options,
-        };
-        Ok(BackendEvent::ConnectRequest(
-            Box::new(request),
-            message.private_data,
-        ))
+            device: Some(open_device()?),
+            local: Some(message.destination),
+            peer: Some(message.source),
+        });
+        let data = message.private_data;
+        Ok(BackendEvent::ConnectRequest(connection, details, data))
     }
 
     fn send(&self, message: &Message) -> Result<()> {
@@ -81,7 +78,7 @@ impl LocalConnection {
         }
     }
 
-    fn make_ready(&mut self, pair: &mut QueuePair<Any>, options: Options) -> Result<()> {
+    fn make_ready(&mut self, pair: &mut Pair, options: Options) -> Result<()> {
         let Self::Connected(socket, peer) = self else {
             return Err(Phase::Closed.error("use"));
         };
@@ -95,26 +92,6 @@ impl LocalConnection {
 }
 
 impl Backend for LocalConnection {
-    fn port(&self) -> u8 {
-        1
-    }
-
-    fn set_type_of_service(&mut self, _: u8, _: Phase) -> Result<()> {
-        Ok(())
-    }
-
-    fn resolve_route(&mut self, _: Options) -> Option<BackendEvent> {
-        Some(BackendEvent::RouteResolved)
-    }
-
-    fn set_path(&mut self, _: &PathRecord) -> Result<Option<BackendEvent>> {
-        Ok(Some(BackendEvent::RouteResolved))
-    }
-
-    fn path(&self) -> Result<Option<PathRecord>> {
-        Ok(None)
-    }
-
     fn handshake_numbers(&self) -> Result<HandshakeNumbers> {
         let Self::Connected(_, peer) = self else {
             return Err(Phase::Closed.error("use"));
@@ -136,7 +113,7 @@ impl Backend for LocalConnection {
         None
     }
 
-    fn connect(&mut self, pair: &QueuePair<Any>, data: &[u8], details: &IdDetails) -> Result<()> {
+    fn connect(&mut self, pair: &Pair, data: &[u8], details: &IdDetails) -> Result<()> {
         let mut request = Message::new(MessageKind::Request, data)?;
         request.endpoint = pair.endpoint()?;
         request.source = details.local.unwrap_or(request.source);
@@ -144,17 +121,12 @@ impl Backend for LocalConnection {
         self.send(&request)
     }
 
-    fn establish(&mut self, pair: &mut QueuePair<Any>, details: &IdDetails) -> Result<()> {
+    fn establish(&mut self, pair: &mut Pair, details: &IdDetails) -> Result<()> {
         self.make_ready(pair, details.options)?;
         self.send(&Message::new(MessageKind::Ready, &[])?)
     }
 
-    fn accept(
-        &mut self,
-        pair: &mut QueuePair<Any>,
-        data: &[u8],
-        details: &IdDetails,
-    ) -> Result<Option<BackendEvent>> {
+    fn accept(&mut self, pair: &mut Pair, data: &[u8], details: &IdDetails) -> StepResult {
         let mut reply = Message::new(MessageKind::Reply, data)?;
         reply.endpoint = pair.endpoint()?;
         let readied = self.make_ready(pair, details.options);
@@ -230,4 +202,16 @@ impl Backend for LocalConnection {
 fn open_device() -> Result<Device<Any>> {
     let device = ProviderKind::Shm.devices()?.pop();
     Ok(device.ok_or(Unusable::NoProvider(0))?)
+}
+
+/// The address from which TCP would call `peer` on this host. All of 127.0.0.0/8 is called from 127.0.0.1.
+fn source_for(mut peer: SocketAddr) -> SocketAddr {
+    match &mut peer {
+        SocketAddr::V4(v4) if v4.ip().is_loopback() => v4.set_ip(Ipv4Addr::LOCALHOST),
+        SocketAddr::V6(v6) if v6.ip().to_ipv4_mapped().is_some_and(|ip| ip.is_loopback()) => {
+            v6.set_ip(Ipv4Addr::LOCALHOST.to_ipv6_mapped());
+        }
+        _ => {}
+    }
+    peer
 }

@@ -20,9 +20,12 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::options::Options;
 
-/// The most clients that may be connected with no request sent. An honest one is so only while it
-/// makes its queue pair.
+/// The most clients that may be connected with no request sent. An honest client is silent only
+/// while it makes its queue pair.
 const MAX_SILENT: usize = 128;
+
+/// A client's socket, and its first message.
+type Request = (HandshakeSocket, Message);
 
 #[derive(Debug)]
 pub struct LocalListener {
@@ -38,11 +41,7 @@ pub struct LocalListener {
 
 impl LocalListener {
     pub fn new(address: Address, backlog: u32, options: Options) -> Result<Self> {
-        let socket = match names::bind(&names::of_listener(address, options.ipv6_only)) {
-            Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address)),
-            other => other.map_err(Error::from_call("bind"))?,
-        };
-        let socket = socket.into_long_lived().map_err(Error::from_call("dup"))?;
+        let socket = names::bind(&names::of_listener(address, options.ipv6_only), address)?;
         rsocket_sys::fault_point!("answer.name_taken");
         let backlog = backlog.clamp(1, 4096);
         net::listen(&socket, backlog as i32).map_err(Error::from_call("listen"))?;
@@ -86,16 +85,14 @@ impl LocalListener {
         if !(is_ours && is_source_here?) {
             return Err(Error::Handshake("addresses that are not this host's"));
         }
-        is_permitted(socket.user()?, source.port())
-            .then_some(())
-            .ok_or(Error::Handshake(
-                "a privileged source port that it has no right to",
-            ))
+        let forged = Error::Handshake("a privileged source port that it has no right to");
+        let has_right = is_permitted(socket.user()?, source.port());
+        has_right.then_some(()).ok_or(forged)
     }
 
     /// Finds the next request. An error concerns one client, which has been dropped. The backlog
     /// bounds the work.
-    fn next_request(&mut self, options: Options) -> Result<Option<(HandshakeSocket, Message)>> {
+    fn next_request(&mut self, options: Options) -> Result<Option<Request>> {
         for _ in 0..self.clients.len() {
             let Some(socket) = self.clients.pop_front() else {
                 break;
@@ -112,19 +109,15 @@ impl LocalListener {
                 other => Descriptor::transient(other.map_err(Error::from_call("accept"))?),
             };
             rsocket_sys::fault_point!("answer.caller_taken");
-            if let Some(request) =
-                self.try_receive_request(HandshakeSocket::check_peer(accepted, options)?)?
-            {
+            let socket = HandshakeSocket::check_peer(accepted, options)?;
+            if let Some(request) = self.try_receive_request(socket)? {
                 return Ok(Some(request));
             }
         }
         Ok(None)
     }
 
-    fn try_receive_request(
-        &mut self,
-        mut socket: HandshakeSocket,
-    ) -> Result<Option<(HandshakeSocket, Message)>> {
+    fn try_receive_request(&mut self, mut socket: HandshakeSocket) -> Result<Option<Request>> {
         match socket.receive() {
             Ok(Received::Message(message)) if message.kind == MessageKind::Request => {
                 Ok(Some((socket, message)))
@@ -154,11 +147,10 @@ impl Drop for LocalListener {
         // A forked child's copy keeps the name, but must not keep clients waiting for nobody.
         if self.creator.is_current() && net::shutdown(&self.socket, Shutdown::Both).is_ok() {
             loop {
-                match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
-                    Ok(client) => drop(HandshakeSocket::check_peer(
-                        Descriptor::transient(client),
-                        self.options,
-                    )),
+                match net::accept_with(&self.socket, SocketFlags::CLOEXEC)
+                    .map(Descriptor::transient)
+                {
+                    Ok(client) => drop(HandshakeSocket::check_peer(client, self.options)),
                     Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => break,
                     Err(Errno::INTR | Errno::CONNABORTED) => {}
                     Err(_) => return,

@@ -6,6 +6,7 @@ use rsocket_verbs::Endpoint;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
+use self::MessageKind::{Ready, Reject, Reply, Request};
 use crate::backend::{REJECTION_DATA, REPLY_DATA, REQUEST_DATA, check_private_data};
 use crate::error::{Error, Result};
 
@@ -105,15 +106,9 @@ impl Message {
             return Err(Error::Version { theirs, ours });
         }
         let wire = Wire::ref_from_bytes(bytes).map_err(|_| Error::Handshake("a short message"))?;
-        let kind = [
-            MessageKind::Request,
-            MessageKind::Reply,
-            MessageKind::Reject,
-            MessageKind::Ready,
-        ]
-        .into_iter()
-        .find(|&kind| kind as u8 == wire.kind)
-        .ok_or(Error::Handshake("an unknown kind of message"))?;
+        let mut kinds = [Request, Reply, Reject, Ready].into_iter();
+        let kind = kinds.find(|&kind| kind as u8 == wire.kind);
+        let kind = kind.ok_or(Error::Handshake("an unknown kind of message"))?;
         let private_data = wire.private_data.get(..wire.private_len.into());
         let mut message = private_data
             .and_then(|private_data| Self::new(kind, private_data).ok())
@@ -132,10 +127,8 @@ impl From<SocketAddr> for WireAddress {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self {
-            ip: ip.octets(),
-            port: address.port().into(),
-        }
+        let (ip, port) = (ip.octets(), address.port().into());
+        Self { ip, port }
     }
 }
 

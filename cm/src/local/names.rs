@@ -4,14 +4,15 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rsocket_sys::Descriptor;
-use rustix::io::Result;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::address::{Address, canonical};
+use crate::error::{self, Error};
 
 pub fn socket() -> Result<Descriptor> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+    net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
         .map(Descriptor::transient)
 }
 
@@ -19,11 +20,14 @@ pub fn to_unix(name: &str) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(name.as_bytes())
 }
 
-/// A new socket that holds `name` until it is closed.
-pub fn bind(name: &str) -> Result<Descriptor> {
-    let socket = socket()?;
-    rustix::net::bind(&socket, &to_unix(name)?)?;
-    Ok(socket)
+/// A new long-lived socket that holds `name`, the name of `address`, until it is closed.
+pub fn bind(name: &str, address: Address) -> error::Result<Descriptor> {
+    let bound = socket().and_then(|socket| net::bind(&socket, &to_unix(name)?).map(|()| socket));
+    let socket = match bound {
+        Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address)),
+        other => other.map_err(Error::from_call("bind"))?,
+    };
+    socket.into_long_lived().map_err(Error::from_call("dup"))
 }
 
 pub fn of_listener(address: Address, ipv6_only: bool) -> String {
@@ -31,10 +35,8 @@ pub fn of_listener(address: Address, ipv6_only: bool) -> String {
         Address::Port(address) => {
             let address = canonical(address);
             let only = ipv6_only && address.ip() == Ipv6Addr::UNSPECIFIED;
-            format!(
-                "rsocket/listen/{address}{}",
-                if only { "/only" } else { "" }
-            )
+            let suffix = if only { "/only" } else { "" };
+            format!("rsocket/listen/{address}{suffix}")
         }
         Address::Connection { local, peer } => {
             let ends = [canonical(local), canonical(peer)];
@@ -80,13 +82,11 @@ mod tests {
     }
 
     #[test]
-    fn both_ends_of_a_dual_stack_connection_name_one_place() {
+    fn both_ends_of_a_dual_stack_connection_name_one_rendezvous() {
         let expected = "rsocket/tcp/127.0.0.1:80/127.0.0.1:5000";
         assert_eq!(name("127.0.0.1:5000", "127.0.0.1:80"), expected);
-        assert_eq!(
-            name("[::ffff:127.0.0.1]:80", "[::ffff:127.0.0.1]:5000"),
-            expected
-        );
+        let mapped = name("[::ffff:127.0.0.1]:80", "[::ffff:127.0.0.1]:5000");
+        assert_eq!(mapped, expected);
     }
 
     #[test]

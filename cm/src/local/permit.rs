@@ -42,13 +42,15 @@ impl Permit {
         let unassigned = UNASSIGNED.into_iter().filter(|&number| number < port);
         match read_threshold() {
             _ if port == 0 => Ok(None),
-            Some(threshold) if port < threshold => {
-                Self::bind(port, unassigned.chain(fallback_ports(port))).map(Some)
+            threshold if port < threshold.unwrap_or(DEFAULT_THRESHOLD) => {
+                // With no unassigned port free, a few others are tried. `port` itself comes last, so
+                // that the kernel's error for it is the one reported.
+                let others = (1..port).take(3).chain([port]);
+                Self::bind(port, unassigned.chain(others)).map(Some)
             }
             _ if port >= DEFAULT_THRESHOLD => Ok(None),
             // The threshold may rise again, or a peer may be unable to read it.
-            Some(_) => Ok(Self::bind(port, unassigned).ok()),
-            None => Self::bind(port, unassigned.chain(fallback_ports(port))).map(Some),
+            _ => Ok(Self::bind(port, unassigned).ok()),
         }
     }
 
@@ -78,12 +80,6 @@ impl Permit {
         // This fails with loopback down. The permit then serves only the user who got it.
         let _ = net::connect(&self.socket, &encode_user(user));
     }
-}
-
-/// The UDP ports to try when no unassigned one is free. `port` itself comes last, so that the
-/// kernel's error for it is the one reported.
-fn fallback_ports(port: u16) -> impl Iterator<Item = u16> {
-    (1..port).take(3).chain([port])
 }
 
 fn new_socket() -> Result<Descriptor> {
@@ -117,14 +113,11 @@ pub fn is_permitted(user: u32, port: u16) -> bool {
 /// Whether any user may bind `port`, found by trial. Being refused port 1 shows that no privilege
 /// of ours is at work.
 fn is_open_to_all(port: u16) -> bool {
-    let address = |number| SocketAddrV4::new(encode(0), number);
     new_socket().is_ok_and(|socket| {
+        let bind = |number| net::bind(&socket, &SocketAddrV4::new(encode(0), number));
         port != 0
-            && net::bind(&socket, &address(1)) == Err(Errno::ACCESS)
-            && matches!(
-                net::bind(&socket, &address(port)),
-                Ok(()) | Err(Errno::ADDRINUSE)
-            )
+            && bind(1) == Err(Errno::ACCESS)
+            && matches!(bind(port), Ok(()) | Err(Errno::ADDRINUSE))
     })
 }
 

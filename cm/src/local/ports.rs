@@ -6,7 +6,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use rsocket_sys::Descriptor;
-use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::names;
@@ -38,13 +37,8 @@ struct Claim {
 
 impl Claim {
     fn name(self, port: u16) -> String {
-        format!(
-            "{}{}/{}/{}",
-            prefix(port),
-            self.ip,
-            self.ipv6_only,
-            self.sharer
-        )
+        let (ip, ipv6_only, sharer) = (self.ip, self.ipv6_only, self.sharer);
+        format!("{}{ip}/{ipv6_only}/{sharer}", prefix(port))
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -93,24 +87,16 @@ impl LocalPort {
             let end = (first + EPHEMERAL.len() as u32).min(1 << 16);
             address.set_port((first + random()? % (end - first)) as u16);
         }
+        let is_shared = options.reuse_address;
         let claim = Claim {
             ip: address.ip().to_canonical(),
             ipv6_only: options.ipv6_only,
-            sharer: if options.reuse_address {
-                random()? | 1
-            } else {
-                0
-            },
+            sharer: if is_shared { random()? | 1 } else { 0 },
         };
-        let socket = match names::bind(&claim.name(address.port())) {
-            Err(Errno::ADDRINUSE) => return Err(Error::AddressInUse(address.into())),
-            other => other.map_err(Error::from_call("bind"))?,
-        };
-        let socket = socket.into_long_lived().map_err(Error::from_call("dup"))?;
         Ok(Self {
+            socket: names::bind(&claim.name(address.port()), address.into())?,
             address,
             claim,
-            socket,
             permit: None,
         })
     }
@@ -118,10 +104,8 @@ impl LocalPort {
     /// Fails if another holder overlaps this one, unless both share and `may_share` is set.
     pub fn check(&self, may_share: bool) -> Result<()> {
         let (ours, prefix) = (self.claim, format!("@{}", prefix(self.address.port())));
-        let listening = format!(
-            "@{}",
-            names::of_listener(self.address.into(), ours.ipv6_only)
-        );
+        let listener = names::of_listener(self.address.into(), ours.ipv6_only);
+        let listening = format!("@{listener}");
         // Without `/proc`, only equal names conflict.
         let table = host::read_table(c"/proc/thread-self/net/unix");
         let conflict = table.lines().any(|line| {

@@ -91,9 +91,8 @@ impl HandshakeSocket {
             return Ok(());
         };
         let (user, port) = (self.user()?, address.port());
-        is_permitted(user, port)
-            .then_some(())
-            .ok_or(Error::Unprivileged { user, port })
+        let refusal = Error::Unprivileged { user, port };
+        is_permitted(user, port).then_some(()).ok_or(refusal)
     }
 
     /// Fails while peers block the closing of many sockets, since each new one could add to those.
@@ -123,12 +122,11 @@ impl HandshakeSocket {
 
     /// Checks who is at the other end, before anything is sent or received.
     pub fn check_peer(socket: Descriptor, options: Options) -> Result<Self> {
-        let trust = options
-            .peer_user
-            .map_or(Ok(()), |expected| match peer_user(&socket)? {
-                found if found == expected => Ok(()),
-                found => Err(Error::Stranger { found, expected }),
-            });
+        let check_user = |expected| match peer_user(&socket)? {
+            found if found == expected => Ok(()),
+            found => Err(Error::Stranger { found, expected }),
+        };
+        let trust = options.peer_user.map_or(Ok(()), check_user);
         let is_untrusted = trust.is_err();
         let wrap = |socket| Self {
             fd: Arc::new(socket),
@@ -136,7 +134,7 @@ impl HandshakeSocket {
             _permit: None,
             is_untrusted,
         };
-        // An urgent byte would make it readable with nothing to read, and hide a descriptor.
+        // An urgent byte would make the socket readable with nothing to read, and hide a descriptor.
         let inline = sockopt::set_socket_oobinline(&socket, true);
         let kept = trust
             .and(inline.map_err(Error::from_call("SO_OOBINLINE")))
@@ -211,10 +209,7 @@ impl HandshakeSocket {
             }
         }
         // Closing even a copy of a FUSE file waits for its server, which may be the peer.
-        for file in descriptors
-            .iter()
-            .filter(|file| fcntl_get_seals(file).is_err())
-        {
+        for file in descriptors.iter().filter(|it| fcntl_get_seals(it).is_err()) {
             file.defer_close();
             self.is_untrusted = true;
         }
@@ -245,12 +240,9 @@ impl HandshakeSocket {
     /// Whether no descriptor waits in the socket. It reads nothing, so another holder loses nothing.
     fn has_only_bytes(&self) -> bool {
         let mut bytes = [0u8; 1024];
-        let peeked = net::recvmsg(
-            &self.fd,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut RecvAncillaryBuffer::default(),
-            RecvFlags::DONTWAIT | RecvFlags::PEEK,
-        );
+        let (into, no_fds) = (&mut [IoSliceMut::new(&mut bytes)], &mut Default::default());
+        let flags = RecvFlags::DONTWAIT | RecvFlags::PEEK;
+        let peeked = net::recvmsg(&self.fd, into, no_fds, flags);
         peeked.is_ok_and(|peeked| {
             peeked.bytes < bytes.len() && !peeked.flags.contains(ReturnFlags::CTRUNC)
         })

@@ -4,13 +4,12 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rsocket_cm::{Error, Event, EventChannel, Id, PathRecord, Rejection, Setting};
-use rsocket_verbs::conformance::Side;
 use rsocket_verbs::{CompletionKind, Failure, Gid, Operation, Sharing, State};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::support::{
-    End, Fixture, QUIET, TIMEOUT, call, connect, expect_nothing, failure, join, listen, rejection,
-    request, resolve, route,
+    End, Fixture, QUIET, Side, TIMEOUT, call, connect, expect_nothing, failure, join, listen,
+    rejection, request, resolve, route,
 };
 
 const BRIEF: Duration = Duration::from_millis(200);

@@ -5,8 +5,13 @@ use std::time::Duration;
 
 use rsocket_cm::{Address, Error, Event, Id, Rejection, Setting};
 use rsocket_providers::{Any, ProviderKind, Selection};
-use rsocket_verbs::conformance::Side;
 use rsocket_verbs::{CompletionKind, Operation, Sharing};
+
+pub use self::verbs_fixture::Side;
+
+#[allow(dead_code, reason = "these tests use only a part")]
+#[path = "../../../providers/tests/providers/conformance/fixture.rs"]
+mod verbs_fixture;
 
 pub const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
 /// How long to watch before concluding that nothing comes.

@@ -33,7 +33,7 @@ pub enum AuditFinding {
 
 /// The limits on one call of [`Audit::advance`].
 pub struct TimeSlice<'a> {
-    /// Whether the slice's time is up. It is asked after each step, so at least one step is always taken.
+    /// Whether the slice's time is up. The scan asks after each step, so at least one step is always taken.
     pub is_over: &'a dyn Fn() -> bool,
     /// Whether a read may wait for the disk.
     pub may_block: bool,

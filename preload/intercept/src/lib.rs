@@ -23,7 +23,6 @@ pub mod redirect;
 pub mod scan;
 mod symbols;
 mod sys;
-mod text;
 pub mod tools;
 pub mod uring;
 

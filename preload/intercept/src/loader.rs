@@ -88,10 +88,8 @@ mod tests {
         let plain = [0xc3, 0x66, 0x66, 0x2e, 0x0f, 0x1f];
         assert_eq!(jump(0x100, &plain, 0x205), Some((0, [0xe9, 0, 1, 0, 0])));
         let guarded = [&[0xf3, 0x0f, 0x1e, 0xfa], &plain[..]].concat();
-        assert_eq!(
-            jump(0x100, &guarded, 9),
-            Some((4, [0xe9, 0, 255, 255, 255]))
-        );
+        let backwards = [0xe9, 0, 255, 255, 255];
+        assert_eq!(jump(0x100, &guarded, 9), Some((4, backwards)));
 
         let (breakpoint, next_function) = ([0xcc, 0x66, 0x66, 0x2e, 0x0f], [0xc3, 0x55, 0, 0, 0]);
         assert_eq!(jump(0x100, &breakpoint, 0), None);

@@ -14,8 +14,7 @@ use std::{iter, ptr, slice};
 use elf::abi::{DT_DEBUG, DT_SONAME, DT_STRTAB};
 use libc::{Elf64_Ehdr, Elf64_Phdr, PT_DYNAMIC};
 
-use crate::sys::{is_readable, page_size};
-use crate::text;
+use crate::sys::{self, is_readable, page_size};
 
 /// The public start of `struct link_map`.
 #[repr(C)]
@@ -154,7 +153,7 @@ impl Object {
         let name = self.table::<c_char>(DT_STRTAB).zip(self.tag(DT_SONAME));
         // SAFETY: the entry is the offset of a string in that table.
         name.map_or(&[], |(strings, offset)| unsafe {
-            text::from_c(strings.add(offset))
+            sys::c_string_bytes(strings.add(offset))
         })
     }
 
@@ -182,7 +181,7 @@ impl Object {
         let (offset, count) = (header.e_phoff as usize, usize::from(header.e_phnum));
         let first = start.checked_add(offset)?;
         let last = first.checked_add(count * size_of::<Elf64_Phdr>())? - size_of::<u32>();
-        let is_header = text::starts_with(&header.e_ident, b"\x7fELF") && offset % 8 == 0;
+        let is_header = sys::starts_with(&header.e_ident, b"\x7fELF") && offset % 8 == 0;
         let can_read = |address| address - start < page_size() || is_readable(address);
         if !is_header || !(1..=64).contains(&count) || !can_read(first) || !can_read(last) {
             return None;

@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result};
 use crate::object::Object;
 use crate::patch::{self, Store};
 use crate::symbols::{self, Binding, Definitions};
-use crate::text;
+use crate::sys;
 
 pub const LIBC: &str = "libc.so.6";
 
@@ -52,12 +52,10 @@ impl LoadedLibrary {
     pub unsafe fn find(prefix: &str) -> Option<Self> {
         // SAFETY: the caller vouches that nothing is unloaded.
         let mut objects = unsafe { Object::all() };
-        let object =
-            objects.find(|object| text::starts_with(object.soname(), prefix.as_bytes()))?;
-        let definitions = Definitions::of(object)?;
+        let object = objects.find(|object| sys::starts_with(object.soname(), prefix.as_bytes()))?;
         Some(Self {
             object,
-            definitions,
+            definitions: Definitions::of(object)?,
         })
     }
 
@@ -101,7 +99,7 @@ impl LoadedLibrary {
         let ours = self.loaded_objects().find(|object| object.is_ours());
         let ours = ours.ok_or(Errno::NOENT)?;
         let bind = |binding: Binding| {
-            let is = |name: &&[u8]| text::is_same(ours.name(binding.symbol), name);
+            let is = |name: &&[u8]| sys::is_same(ours.name(binding.symbol), name);
             let own = if is(&&b"dlsym"[..]) {
                 Some((find_in_libc as *const ()).addr())
             } else if self.object.has_code_at(binding.target()) || ALLOCATOR.iter().any(is) {

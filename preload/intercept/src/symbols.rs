@@ -12,7 +12,7 @@ use elf::abi::{
 use libc::{Elf64_Rela, Elf64_Sym};
 
 use crate::object::Object;
-use crate::text;
+use crate::sys;
 
 /// `R_*_64`, `R_*_GLOB_DAT`, `R_*_JUMP_SLOT` and `R_*_IRELATIVE`, which each store an address; and
 /// `R_*_COPY`.
@@ -80,7 +80,7 @@ impl Definitions {
         let wanted = name.iter().fold(5381, step);
         self.chain(self.buckets[wanted as usize % self.buckets.len()])
             .filter(move |&(index, hash)| {
-                hash | 1 == wanted | 1 && text::is_same(self.object.name(index), name)
+                hash | 1 == wanted | 1 && sys::is_same(self.object.name(index), name)
             })
             .map(|(index, _)| {
                 // SAFETY: the symbol is in its table, and the table of versions is as long.
@@ -102,7 +102,7 @@ impl Definitions {
     /// As [`Self::newest`], unless the name ends in [`OLD`].
     pub fn find(&self, name: &[u8]) -> Option<&'static Elf64_Sym> {
         let (stem, suffix) = name.split_at(name.len().saturating_sub(OLD.len()));
-        if !text::is_same(suffix, OLD) {
+        if !sys::is_same(suffix, OLD) {
             return self.newest(name);
         }
         let (newest, mut all) = (self.newest(stem)?, self.versions(stem));
@@ -135,7 +135,7 @@ impl Object {
     pub(crate) fn name(self, index: usize) -> &'static [u8] {
         let strings = self.table::<c_char>(DT_STRTAB).unwrap_or_default();
         // SAFETY: an object with symbols has both tables, and the loader has relied on them.
-        unsafe { text::from_c(strings.add((*self.symbol(index)).st_name as usize)) }
+        unsafe { sys::c_string_bytes(strings.add((*self.symbol(index)).st_name as usize)) }
     }
 
     pub(crate) fn address_of(self, symbol: &Elf64_Sym) -> usize {

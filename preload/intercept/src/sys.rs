@@ -1,8 +1,9 @@
-//! System calls that cannot go through libc, because our references to it are not bound yet or because its
-//! function is hooked, and that rustix does not offer.
+//! System calls and string functions that cannot go through libc, because our references to it are
+//! not bound yet or because its function is hooked, and that rustix does not offer.
 #![allow(unsafe_code)]
 
 use std::arch::asm;
+use std::ffi::c_char;
 
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -50,4 +51,27 @@ pub(crate) unsafe fn raw_call(number: libc::c_long, [a, b, c, d]: [usize; 4]) ->
         );
     }
     result
+}
+
+// The functions below measure and compare strings without `strlen` or `memcmp`, which may be the
+// program's own, whose constructor has not run. Volatile reads keep the compiler from calling them.
+
+/// # Safety
+/// `start` must be a C string that outlives the result.
+pub(crate) unsafe fn c_string_bytes<'a>(start: *const c_char) -> &'a [u8] {
+    // SAFETY: nothing past the NUL is read.
+    unsafe {
+        let len = (0..).take_while(|&index| start.add(index).read_volatile() != 0);
+        std::slice::from_raw_parts(start.cast(), len.count())
+    }
+}
+
+pub(crate) fn starts_with(text: &[u8], prefix: &[u8]) -> bool {
+    // SAFETY: a reference is valid for reads.
+    let read = |byte: &u8| unsafe { std::ptr::read_volatile(byte) };
+    text.len() >= prefix.len() && text.iter().zip(prefix).all(|(a, b)| read(a) == *b)
+}
+
+pub(crate) fn is_same(one: &[u8], other: &[u8]) -> bool {
+    one.len() == other.len() && starts_with(one, other)
 }

@@ -1,4 +1,7 @@
 //! How a connection ends: `shutdown`, the last `close`, a disconnect, and the process's exit.
+//!
+//! On a NIC, TCP's FIN could overtake bytes that are still on their way to the peer's ring. There
+//! these calls return at once, and the service thread sends the FIN when those bytes are acknowledged.
 
 use libc::c_int;
 use rsocket_core::config::stats::Counts;
@@ -9,17 +12,18 @@ use rustix::net::Shutdown;
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
 use super::machines::{Life, Owner};
+use super::request::Syscall;
 use super::search::Search;
 use super::state::{Connection, Counters, Ending, Path};
 use crate::runtime::clock::{Nanos, SECOND};
 use crate::stats::reason::Reason;
 use crate::sys::tcp::{NO_LINGER, RESET_ON_CLOSE};
 
-/// `kernel` makes the program's own call.
+/// The program's `shutdown`. `kernel` makes its own system call.
 pub fn shutdown<H: Host>(
     connection: &mut Connection<H>,
     how: c_int,
-    kernel: impl FnOnce() -> Result<usize>,
+    kernel: impl Syscall,
 ) -> Result<usize> {
     match how {
         libc::SHUT_WR => {
@@ -37,11 +41,8 @@ pub fn shutdown<H: Host>(
         _ => {}
     }
     rsocket_sys::fault_point!("shutdown.announced");
-    let done = if defer_shutdown(connection, how) {
-        Ok(0)
-    } else {
-        kernel()
-    };
+    let is_deferred = defer_shutdown(connection, how);
+    let done = if is_deferred { Ok(0) } else { kernel() };
     rsocket_sys::fault_point!("shutdown.done");
     connection.invalidate_kernel_state();
     if done.is_ok() {
@@ -65,16 +66,12 @@ fn defer_shutdown<H: Host>(connection: &mut Connection<H>, how: c_int) -> bool {
     if how == libc::SHUT_RDWR {
         connection.host.socket().shutdown(Shutdown::Read);
     }
-    owe_fin(connection);
-    connection.host.wake_service();
-    connection.host.notify_sets(PollFlags::OUT);
-    true
-}
-
-fn owe_fin<H: Host>(connection: &mut Connection<H>) {
     if let Some(link) = connection.link_mut() {
         link.shutdown.fin_owed_since.get_or_insert_with(H::now);
     }
+    connection.host.wake_service();
+    connection.host.notify_sets(PollFlags::OUT);
+    true
 }
 
 /// The program is closing the socket's last fd. `is_fd_valid` is false if it has done so unseen.
@@ -90,18 +87,18 @@ pub fn close<H: Host>(connection: &mut Connection<H>, is_fd_valid: bool) {
     }
     connection.life = Life::ClosedInUse { linger_until: None };
     if !is_leaving {
-        // This wakes the waiters, which go on with the new fd.
+        // Leaving the rings wakes the waiters, which go on with the new fd.
         return connection.leave_rings();
     }
     let socket = connection.host.socket();
     let linger = socket.linger();
-    connection.life = Life::ClosedInUse {
-        linger_until: linger_time(linger).map(|time| H::now() + time),
-    };
+    let linger_until = linger_time(linger).map(|time| H::now() + time);
+    connection.life = Life::ClosedInUse { linger_until };
     // Linux sends FIN unless bytes are unread now, and the reset for any that come later follows it.
     let has_unread = connection.unread() > 0 || socket.queued() > 0;
-    if connection.calls.waiters == 0 && !has_unread && linger != RESET_ON_CLOSE {
-        owe_fin(connection);
+    let sends_fin = connection.calls.waiters == 0 && !has_unread && linger != RESET_ON_CLOSE;
+    if let Some(link) = connection.link_mut().filter(|_| sends_fin) {
+        link.shutdown.fin_owed_since.get_or_insert_with(H::now);
     }
     let doorbell = connection.doorbell();
     connection.host.delete_registrations(doorbell);
@@ -119,12 +116,7 @@ pub fn finish_close<H: Host>(connection: &mut Connection<H>) {
     (connection.path, connection.life) = (Path::Tcp(Search::new::<H>(0)), Life::Closed);
 }
 
-/// Whether the program has closed a connection whose NIC has yet to finish.
-pub fn is_closing_on_nic<H: Host>(connection: &Connection<H>) -> bool {
-    connection.life.is_closed() && connection.is_on_nic()
-}
-
-/// The `close` has waited as long as `SO_LINGER` asks.
+/// Records that the `close` has waited as long as `SO_LINGER` asks.
 pub fn stop_lingering<H: Host>(connection: &mut Connection<H>) {
     if let Life::ClosedInUse { linger_until } = &mut connection.life {
         *linger_until = None;
@@ -175,7 +167,7 @@ pub fn prepare_to_exit<H: Host>(connection: &mut Connection<H>) {
     rsocket_sys::fault_point!("exit.prepared");
 }
 
-/// Frees the connection's record, or completes it for `rsocket run --summary`.
+/// Frees the connection's statistics record, or completes it for `rsocket run --summary`.
 pub fn end_stats<H: Host>(connection: &mut Connection<H>) {
     let mut on_tcp = Counts::default();
     if connection.stats.is_for_summary() && connection.owner.proxy().is_none() {
@@ -198,7 +190,7 @@ pub fn has_died<H: Host>(connection: &Connection<H>) -> bool {
     (connection.addresses.is_some() || bytes > 0) && connection.host.socket().addresses().is_none()
 }
 
-/// A socket can outlive its connection and make another, which must get nothing of the first.
+/// Forgets the connection, since its socket may make another, which must get nothing of the first.
 pub fn disconnect<H: Host>(connection: &mut Connection<H>) {
     // Other holders keep their own state, and a proxy socket has another connection behind it.
     connection.fall_back(match connection.owner {
@@ -212,11 +204,8 @@ pub fn disconnect<H: Host>(connection: &mut Connection<H>) {
     (connection.addresses, connection.was_accepted) = (None, false);
     (connection.history, connection.ending) = (Default::default(), Ending::default());
     // Kernels differ in whether a disconnect clears their counts.
-    connection.counters = Counters {
-        is_read_count_stale: true,
-        is_write_count_stale: true,
-        ..Counters::default()
-    };
+    connection.counters = Counters::default();
+    connection.counters.invalidate();
     if !connection.can_never_upgrade()
         && let Path::Tcp(search) = &mut connection.path
         && !search.is_active()

@@ -2,7 +2,7 @@
 //!
 //! On one host that is a single step. On a NIC it needs a round trip, which most callers do not wait
 //! for: they post the `End` message and return, and the service thread or a later call does the rest.
-//! Neither a byte nor FIN goes to TCP until that message has landed, or it could overtake the ring.
+//! Neither a byte nor FIN goes to TCP until the peer's NIC has acknowledged `End`, or it could overtake the ring.
 
 use std::os::fd::AsRawFd;
 
@@ -14,15 +14,14 @@ use rustix::net::Shutdown;
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
 use super::leftover::{Leftover, Unread};
-use super::link::Link;
-use super::machines::Owner;
+use super::link::{Link, Overrides};
+use super::machines::{Life, Owner};
 use super::search::Search;
 use super::state::{Connection, Path};
 use crate::fd::tags;
 use crate::runtime::clock::Nanos;
 use crate::runtime::log::Level;
 use crate::stats::reason::Reason;
-use crate::sys::tcp::RESET_ON_CLOSE;
 
 impl<H: Host> Connection<H> {
     /// Puts the connection on TCP. Bytes that have arrived on the ring are still read first. On a NIC
@@ -40,10 +39,9 @@ impl<H: Host> Connection<H> {
     #[cold]
     pub fn start_fall_back(&mut self, reason: Reason) {
         if self.start_leaving() {
-            self.keep_on_tcp(reason);
-        } else {
-            self.fall_back(reason);
+            return self.keep_on_tcp(reason);
         }
+        self.fall_back(reason);
     }
 
     /// Falls back to give the rings' memory up.
@@ -74,7 +72,7 @@ impl<H: Host> Connection<H> {
             (Path::Tcp(search), true) => search.cancel(),
             (_, true) => self.drop_rings(false),
             (Path::Rings(link) | Path::Leaving(link, _), false) if link.stream.is_on_nic() => {
-                link.is_evicted = true;
+                link.must_fall_back = true;
                 self.host.wake_service();
             }
             (Path::Rings(link), false) => _ = link.stop(),
@@ -104,8 +102,8 @@ impl<H: Host> Connection<H> {
             self.ending.owes_reset = lacks_input && !socket.poll(None).0.contains(PollFlags::ERR);
         }
         let leftover = Leftover::new(unread, link.overrides, link.unpaid_upgrades(H::tick()));
-        let failure =
-            (link.stream.fault().map(Reason::Fault)).or((!is_whole).then_some(Reason::Cut));
+        let failure = (link.stream.fault().map(Reason::Fault))
+            .or((!is_whole).then_some(Reason::NoCloseMessage));
         self.send_owed_fin();
         if let Path::Rings(link) | Path::Leaving(link, _) =
             std::mem::replace(&mut self.path, Path::Draining(leftover))
@@ -113,7 +111,8 @@ impl<H: Host> Connection<H> {
             self.dispose_of(link);
         }
         if let Some(reason) = failure {
-            if was_leaving && self.reason.is_permanent() {
+            // A lost byte is an error even where `keep_on_tcp` would say nothing more.
+            if was_leaving && self.reason.is_permanent() || self.life != Life::Open {
                 self.log(Level::Error, format_args!("on TCP, because {reason}"));
             }
             self.keep_on_tcp(reason);
@@ -123,11 +122,9 @@ impl<H: Host> Connection<H> {
         self.reset_on_close_if_unread();
         self.finish_draining();
         // A write may have been refused while the connection was leaving.
-        self.host.notify_sets(if was_leaving {
-            PollFlags::OUT
-        } else {
-            PollFlags::empty()
-        });
+        let mut edges = PollFlags::empty();
+        edges.set(PollFlags::OUT, was_leaving);
+        self.host.notify_sets(edges);
         rsocket_sys::fault_point!("fall_back.done");
     }
 
@@ -154,10 +151,7 @@ impl<H: Host> Connection<H> {
     /// Has the kernel answer the last `close` with a reset, as it would if it knew of the unread bytes.
     pub(super) fn reset_on_close_if_unread(&mut self) {
         if self.unread() > 0 {
-            self.with_overrides(|own, socket| {
-                own.own_linger
-                    .get_or_insert_with(|| socket.swap_linger(RESET_ON_CLOSE));
-            });
+            self.with_overrides(Overrides::force_reset_on_close);
         }
     }
 
@@ -167,10 +161,7 @@ impl<H: Host> Connection<H> {
             && leftover.is_spent()
         {
             let search = Search::new::<H>(leftover.unpaid_upgrades);
-            self.with_overrides(|own, socket| {
-                own.restore_linger(socket);
-                own.restore_oob_inline(socket);
-            });
+            self.with_overrides(Overrides::restore);
             self.path = Path::Tcp(search);
             self.host.release_waits();
         }
@@ -189,10 +180,8 @@ impl<H: Host> Connection<H> {
     /// Resets a connection whose unread bytes cannot be delivered.
     pub fn abort(&mut self, cause: &str) {
         let unread = self.unread();
-        self.log(
-            Level::Error,
-            format_args!("reset with {unread} bytes unread, because {cause}"),
-        );
+        let message = format_args!("reset with {unread} bytes unread, because {cause}");
+        self.log(Level::Error, message);
         self.host.socket().reset();
         self.discard_unread();
     }
@@ -205,7 +194,7 @@ impl<H: Host> Connection<H> {
         self.host.restore_registrations();
     }
 
-    /// A holder that could not fetch its proxy socket would miss the bytes that the relay has.
+    /// Resets the connection if its proxy socket could not be fetched, since the relay's bytes would be missed.
     #[inline(always)]
     pub(super) fn reset_if_proxy_lost(&mut self) {
         if let Owner::ProxyLost(..) = self.owner {
@@ -226,10 +215,8 @@ impl<H: Host> Connection<H> {
     }
 
     pub fn log_lost_proxy(&self, errno: rustix::io::Errno) {
-        self.log(
-            Level::Error,
-            format_args!("reset, because its relay cannot be reached: {errno}"),
-        );
+        let message = format_args!("reset, because its relay cannot be reached: {errno}");
+        self.log(Level::Error, message);
     }
 
     /// Posts `End` if the connection is on a NIC. Returns whether the service thread has the rest to do.
@@ -246,13 +233,9 @@ impl<H: Host> Connection<H> {
         }
         if let Some(link) = self.link() {
             // These fds are about to go, so no other connection need fall back for the sake of their numbers.
-            let manager = link
-                .stream
-                .id()
-                .interests()
-                .into_iter()
-                .map(|(fd, _)| fd.as_raw_fd());
-            for fd in manager.chain(link.doorbell_fd()) {
+            let interests = link.stream.id().interests();
+            let manager_fds = interests.into_iter().map(|(fd, _)| fd.as_raw_fd());
+            for fd in manager_fds.chain(link.doorbell_fd()) {
                 tags::set(fd, tags::PRIVATE | tags::CLOSING);
             }
         }
@@ -276,17 +259,17 @@ impl<H: Host> Connection<H> {
         if H::owns_memory() && self.try_stop() {
             self.drop_rings(false);
         } else {
-            self.send_fin_if_landed();
+            self.send_fin_if_acked();
         }
     }
 
     /// When the service thread should next poll a connection that waits for the peer's NIC.
     pub fn next_service_step(&self) -> Option<Nanos> {
-        let leaving_since = match self.path {
-            Path::Leaving(_, since) => Some(since),
-            _ => None,
+        let fin_owed_since = self.link()?.shutdown.fin_owed_since;
+        let since = match self.path {
+            Path::Leaving(_, since) => fin_owed_since.unwrap_or(since).max(since),
+            _ => fin_owed_since?,
         };
-        let since = leaving_since.max(self.link()?.shutdown.fin_owed_since)?;
         let now = H::now();
         Some(now + retry_delay(now - since))
     }
@@ -301,26 +284,25 @@ impl<H: Host> Connection<H> {
     }
 
     /// Waits until bytes may go to TCP, and sends any FIN that comes before them.
-    pub(super) fn await_end_landing(&mut self) {
-        let has_landed = !self.is_end_in_flight()
-            || retry_until(|| {
-                self.continue_leaving();
-                !self.is_end_in_flight()
-            });
-        if !has_landed {
+    pub(super) fn await_end_ack(&mut self) {
+        let is_acked = |connection: &mut Self| {
+            connection.continue_leaving();
+            !connection.is_end_in_flight()
+        };
+        if self.is_end_in_flight() && !retry_until(|| is_acked(self)) {
             self.fall_back(Reason::PeerLeft);
         }
-        self.send_fin_if_landed();
+        self.send_fin_if_acked();
     }
 
     /// Sends the FIN of a deferred `shutdown`, once it can no longer overtake the ring.
-    pub fn send_fin_if_landed(&mut self) {
+    pub fn send_fin_if_acked(&mut self) {
         let is_leaving = self.is_leaving();
         let Some(link) = self.link_mut() else { return };
         let Some(since) = link.shutdown.fin_owed_since else {
             return;
         };
-        // A stream that is over may have refused the shutdown message, so its `End` must land instead.
+        // A stream that is over may have refused the shutdown message, so its `End` must be acknowledged instead.
         if link.stream.is_control_acked() && (is_leaving || !link.stream.is_over()) {
             self.send_owed_fin();
         } else if !is_leaving && H::now() - since >= RETRY_TIMEOUT {

@@ -1,4 +1,6 @@
-//! All that a connection needs from the world around it.
+//! [`Host`]: all that a connection needs from its process and the kernel, so that a test can fake it.
+//!
+//! The [parent module](super) defines the terms. `registry/host.rs` has the real implementation.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -25,11 +27,14 @@ pub struct Ends {
 pub enum Route {
     /// No process has accepted the far socket yet.
     Later,
-    /// The peer is on this host, and runs as `user`.
+    /// The peer is on this host, and runs as `user`. Both ends meet at the `rendezvous` address.
     SharedMemory { user: u32, rendezvous: Address },
     /// The service thread has started to look for the peer through a NIC.
     Nic(TaskHandle),
 }
+
+/// A proxy socket's unread bytes, or why they could not be kept.
+pub type ProxyBytes = Result<Vec<u8>, Errno>;
 
 /// One connection's surroundings: its fds, epoll registrations and other holders, and its process.
 ///
@@ -42,7 +47,7 @@ pub trait Host {
     // The process.
 
     fn now() -> Nanos;
-    /// The coarse clock, which is cheaper.
+    /// The coarse clock, which is cheaper. One of its steps is called a *tick*.
     fn tick() -> Nanos;
     /// False in a `vfork` child, which must not close its parent's fds or command its NIC.
     fn owns_memory() -> bool;
@@ -60,7 +65,7 @@ pub trait Host {
     // The kernel's socket.
 
     fn socket(&self) -> Self::Socket;
-    /// For the log and the statistics. It is -1 once the socket is closed.
+    /// For the log and the statistics. The fd is -1 once the socket is closed.
     fn fd(&self) -> RawFd;
     /// Keeps the socket open past its last `close`, under a private fd. Returns whether it could.
     fn open_keepalive_fd(&mut self) -> bool;
@@ -105,12 +110,9 @@ pub trait Host {
     fn check_sole_holder(&mut self, is_proxied: bool) -> Result<(), Reason>;
     /// Fails if no relay could be started later, for bytes that leave the kernel now.
     fn check_relay(&self) -> Result<(), Reason>;
-    /// Puts the real socket back in the proxy socket's place. The inner result has the proxy
-    /// socket's unread bytes, for which the registrations are adopted.
-    fn recall_real_socket(
-        &mut self,
-        ticket: Self::Ticket,
-    ) -> Result<Result<Vec<u8>, Errno>, Reason>;
+    /// Puts the real socket back in the proxy socket's place, and adopts the registrations if the
+    /// proxy socket had unread bytes.
+    fn recall_real_socket(&mut self, ticket: Self::Ticket) -> Result<ProxyBytes, Reason>;
     /// Resets the real socket, if the program's fds still name it.
     fn disconnect_real_socket(&self);
 }

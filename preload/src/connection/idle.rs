@@ -1,4 +1,5 @@
-//! When a connection counts as idle, so that it should fall back to free its large rings.
+//! When a connection counts as idle. An idle one is *shed*: it falls back to TCP, to free the memory
+//! of its large shared rings.
 
 use super::host::Host;
 use super::link::is_backlogged;
@@ -11,7 +12,7 @@ use crate::stats::reason::Reason;
 /// Connections that become idle this close together are shed at one time.
 pub const BATCH: Nanos = 100 * MILLISECOND;
 /// A ring with more unread bytes is in use. Falling back would only move them to the reader's heap.
-pub const MOST_UNREAD: usize = 16 << 10;
+pub const MAX_UNREAD: usize = 16 << 10;
 
 /// Polls a connection that has a large ring, and says when it will count as idle. One with a backlog
 /// does not until after `horizon`.
@@ -21,21 +22,14 @@ pub fn poll_idle_time<H: Host>(connection: &mut Connection<H>, horizon: Nanos) -
     }
     connection.poll_ring();
     let link = connection.link_mut()?;
-    let idle_at = link
-        .activity
-        .update(&link.stream, link.sender.last_write, H::tick())
-        + IDLE_TIME;
+    let (stream, last_write) = (&mut link.stream, link.sender.last_write);
+    let idle_at = link.activity.update(stream, last_write, H::tick()) + IDLE_TIME;
+    let is_too_many = |unread| unread > MAX_UNREAD as u64;
     let has_backlog = idle_at <= horizon
-        && (link.stream.inbound().unread() > MOST_UNREAD
-            || (link.stream.fetch_unread_by_peer())
-                .map_or(is_backlogged(&link.stream), |unread| {
-                    unread > MOST_UNREAD as u64
-                }));
-    Some(if has_backlog {
-        horizon.saturating_add(IDLE_TIME / 2)
-    } else {
-        idle_at
-    })
+        && (stream.inbound().unread() > MAX_UNREAD
+            || (stream.fetch_unread_by_peer()).map_or(is_backlogged(stream), is_too_many));
+    let recheck_at = horizon.saturating_add(IDLE_TIME / 2);
+    Some(if has_backlog { recheck_at } else { idle_at })
 }
 
 pub fn shed<H: Host>(connection: &mut Connection<H>) {

@@ -1,4 +1,4 @@
-//! What a connection asks of the kernel's TCP socket. No call here waits.
+//! What a connection asks of the kernel's TCP socket, as a trait that a test can fake. No call here waits.
 
 use std::io::IoSlice;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use crate::sys::{self, borrow};
 
 /// The methods that have no comment are those of [`tcp`].
 pub trait KernelSocket: Copy {
-    /// The socket's `poll` events, and whether the peer has hung up `doorbell`.
+    /// The socket's `poll` events, and whether the peer has hung up `doorbell`, the fd by which it wakes us.
     fn poll(self, doorbell: Option<RawFd>) -> (PollFlags, bool);
     /// `recv`, with `MSG_DONTWAIT`.
     fn receive(self, into: &mut [u8], flags: RecvFlags) -> Result<usize>;
@@ -52,7 +52,29 @@ pub trait KernelSocket: Copy {
 #[derive(Clone, Copy)]
 pub struct TcpFd(pub RawFd);
 
+/// Implements methods by calling the function of the same name in [`tcp`].
+macro_rules! forward_to_tcp {
+    ($(fn $name:ident($($argument:ident: $type:ty)?) $(-> $result:ty)?;)*) => {
+        $(fn $name(self, $($argument: $type)?) $(-> $result)? {
+            tcp::$name(self.0, $($argument)?)
+        })*
+    };
+}
+
 impl KernelSocket for TcpFd {
+    forward_to_tcp! {
+        fn reset();
+        fn push();
+        fn queued() -> usize;
+        fn is_at_urgent_mark() -> bool;
+        fn read_so_far() -> Result<Option<RangeInclusive<u64>>>;
+        fn written() -> Result<u64>;
+        fn sequence_used() -> Option<u64>;
+        fn has_shut_writing() -> bool;
+        fn addresses() -> Option<(SocketAddr, SocketAddr)>;
+        fn swap_linger(linger: Linger) -> Linger;
+    }
+
     fn poll(self, doorbell: Option<RawFd>) -> (PollFlags, bool) {
         let interest = PollFlags::IN | PollFlags::OUT | PollFlags::PRI | PollFlags::RDHUP;
         let doorbell = poll_entry(doorbell.unwrap_or(-1), PollFlags::RDHUP);
@@ -79,48 +101,8 @@ impl KernelSocket for TcpFd {
         sockopt::socket_error(borrow(self.0))?
     }
 
-    fn reset(self) {
-        tcp::reset(self.0);
-    }
-
-    fn push(self) {
-        tcp::push(self.0);
-    }
-
-    fn queued(self) -> usize {
-        tcp::queued(self.0)
-    }
-
-    fn is_at_urgent_mark(self) -> bool {
-        tcp::is_at_urgent_mark(self.0)
-    }
-
-    fn read_so_far(self) -> Result<Option<RangeInclusive<u64>>> {
-        tcp::read_so_far(self.0)
-    }
-
-    fn written(self) -> Result<u64> {
-        tcp::written(self.0)
-    }
-
-    fn sequence_used(self) -> Option<u64> {
-        tcp::sequence_used(self.0)
-    }
-
-    fn has_shut_writing(self) -> bool {
-        tcp::has_shut_writing(self.0)
-    }
-
-    fn addresses(self) -> Option<(SocketAddr, SocketAddr)> {
-        tcp::addresses(self.0)
-    }
-
     fn linger(self) -> Linger {
         tcp::option(self.0, libc::SOL_SOCKET, libc::SO_LINGER).unwrap_or(tcp::NO_LINGER)
-    }
-
-    fn swap_linger(self, linger: Linger) -> Linger {
-        tcp::swap_linger(self.0, linger)
     }
 
     fn force_oob_inline(self) -> bool {
@@ -140,5 +122,32 @@ impl KernelSocket for TcpFd {
     fn timeout(self, direction: Timeout) -> Deadline {
         let timeout = sockopt::socket_timeout(borrow(self.0), direction);
         Deadline::from_duration(timeout.ok().flatten())
+    }
+}
+
+/// The file flags and socket options that each blocking call needs, read from the kernel only once.
+/// Another process could change them, so a cache is kept only while the socket has no other holder.
+#[derive(Default)]
+pub struct OptionCache {
+    nonblocking: Option<bool>,
+    receive_timeout: Option<Deadline>,
+    send_timeout: Option<Deadline>,
+    /// `TCP_INQ`.
+    pub reports_inq: Option<bool>,
+}
+
+impl OptionCache {
+    #[inline]
+    pub fn is_nonblocking(&mut self, socket: impl KernelSocket) -> bool {
+        let cached = &mut self.nonblocking;
+        *cached.get_or_insert_with(|| socket.is_nonblocking())
+    }
+
+    pub fn timeout(&mut self, socket: impl KernelSocket, direction: Timeout) -> Deadline {
+        let cached = match direction {
+            Timeout::Recv => &mut self.receive_timeout,
+            Timeout::Send => &mut self.send_timeout,
+        };
+        *cached.get_or_insert_with(|| socket.timeout(direction))
     }
 }

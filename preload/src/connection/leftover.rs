@@ -1,7 +1,8 @@
 //! Ring bytes that were unread when a connection fell back, and their places among the bytes on TCP.
 //!
 //! They cannot be put back in the kernel, so reads take them from here first. After a fork every
-//! holder has a copy of the bytes, and a shared position makes sure that each is read only once.
+//! *holder*, a process that has the socket, has a copy of the bytes, and a shared position makes sure
+//! that each is read only once.
 
 use std::sync::Arc;
 
@@ -9,32 +10,40 @@ use rsocket_core::engine::Stream;
 use rsocket_core::protocol::{Lanes, Piece};
 use rustix::io::Result;
 
-use super::backlog::Backlog;
 use super::kernel_socket::KernelSocket;
 use super::link::Overrides;
-use super::merge::{self, Source};
+use super::merge::{self, RingSource};
 use super::scatter::Scatter;
 use crate::sys::shared::Shared;
 
-/// `T` is the ticket of a relay, which may take the bytes over.
+/// Unread ring bytes on their way to a relay, the process that delivers them through a proxy socket.
+/// The stream's bytes after the last of them are on TCP.
+#[derive(Default)]
+pub struct Backlog {
+    pub ring_bytes: Vec<u8>,
+    /// How ring bytes and TCP bytes alternate. The last piece is on the ring.
+    pub pieces: Vec<Piece>,
+}
+
+/// The unread bytes of rings that have gone. `T` is the ticket of a relay, which may take them over.
 #[derive(Clone)]
 pub struct Leftover<T: Copy> {
     bytes: Unread,
-    progress: Progress<T>,
+    progress: ReadState<T>,
     /// After a fork, the progress of all the holders together.
-    shared: Option<Arc<Shared<Progress<T>>>>,
+    shared: Option<Arc<Shared<ReadState<T>>>>,
     /// For the back-off before the next upgrade.
     pub unpaid_upgrades: u32,
 }
 
 #[derive(Clone, Copy)]
-struct Progress<T> {
+struct ReadState<T> {
     position: usize,
     overrides: Overrides,
     relay: Option<T>,
 }
 
-/// One process's view of the bytes. They never change, so its position alone says where it stands.
+/// One process's view of the bytes. They never change, so the position alone says how far it has read.
 #[derive(Clone, Default)]
 pub struct Unread {
     bytes: Vec<u8>,
@@ -44,7 +53,7 @@ pub struct Unread {
     position: usize,
 }
 
-impl Source for Unread {
+impl RingSource for Unread {
     fn lanes(&self) -> &Lanes {
         &self.lanes
     }
@@ -78,26 +87,21 @@ impl Unread {
     pub fn copied_from(stream: &Stream) -> Self {
         let mut bytes = vec![0; stream.inbound().unread()];
         stream.peek(0, &mut bytes);
-        Self {
-            bytes,
-            lanes: stream.inbound().lanes().clone(),
-            ..Self::default()
-        }
+        let mut unread = Self::before_tcp(bytes);
+        unread.lanes.clone_from(stream.inbound().lanes());
+        unread
     }
 
     /// Takes everything up to the last ring byte.
     pub fn take_backlog(&mut self) -> Backlog {
-        let mut backlog = Backlog {
-            ring_bytes: self.bytes[self.taken..].to_vec(),
-            pieces: Vec::new(),
-        };
+        let (ring_bytes, mut pieces) = (self.bytes[self.taken..].to_vec(), Vec::new());
         while self.taken < self.bytes.len()
             && let Some(piece) = self.lanes.next(usize::MAX)
         {
             self.consume(piece);
-            backlog.pieces.push(piece);
+            pieces.push(piece);
         }
-        backlog
+        Backlog { ring_bytes, pieces }
     }
 
     /// Takes in what TCP has queued, which a reset is about to destroy. Ring bytes that follow
@@ -121,23 +125,22 @@ impl Unread {
 
 impl<T: Copy> Leftover<T> {
     pub fn new(bytes: Unread, overrides: Overrides, unpaid_upgrades: u32) -> Box<Self> {
-        let progress = Progress {
-            position: 0,
-            overrides,
-            relay: None,
-        };
         Box::new(Self {
             bytes,
-            progress,
+            progress: ReadState {
+                position: 0,
+                overrides,
+                relay: None,
+            },
             shared: None,
             unpaid_upgrades,
         })
     }
 
     /// Runs `work` while no other holder reads. Gives the default instead if a relay has taken over.
-    fn update<R: Default>(&mut self, work: impl FnOnce(&mut Unread, &mut Progress<T>) -> R) -> R {
+    fn update<R: Default>(&mut self, work: impl FnOnce(&mut Unread, &mut ReadState<T>) -> R) -> R {
         let bytes = &mut self.bytes;
-        let run = |progress: &mut Progress<T>| {
+        let run = |progress: &mut ReadState<T>| {
             bytes.skip_to(progress.position);
             let result = match progress.relay {
                 Some(_) => R::default(),
@@ -166,7 +169,7 @@ impl<T: Copy> Leftover<T> {
         self.with_bytes(|unread| unread.bytes.len() - unread.taken)
     }
 
-    /// Whether the kernel has all the rest of the stream. It has not if a relay has taken over.
+    /// Whether the kernel has all the rest of the stream. That is false if a relay has taken over.
     pub fn is_spent(&mut self) -> bool {
         self.with_bytes(|unread| unread.taken == unread.bytes.len())
     }
@@ -186,7 +189,7 @@ impl<T: Copy> Leftover<T> {
         })
     }
 
-    /// Call this before a fork.
+    /// Moves the read position to memory that a forked child will share.
     pub fn share(&mut self) -> Result<()> {
         if self.shared.is_none() {
             self.shared = Some(Arc::new(Shared::new(self.progress)?));

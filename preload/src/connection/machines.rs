@@ -1,5 +1,5 @@
 //! Three small state machines of a connection: who holds its socket, whether that is open, and
-//! whether it may upgrade. They are independent of one another, and of the path that its bytes take.
+//! whether it may *upgrade* from TCP to shared rings. Each is independent of the other two.
 
 use rustix::io::Errno;
 
@@ -24,12 +24,6 @@ pub enum Owner<T> {
 }
 
 impl<T: Copy> Owner<T> {
-    pub fn share(&mut self) {
-        if let Self::Sole = self {
-            *self = Self::Shared;
-        }
-    }
-
     /// The ticket, if the program holds a proxy socket.
     #[inline]
     pub fn proxy(self) -> Option<T> {
@@ -65,7 +59,7 @@ impl Life {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
     Eligible,
-    /// It tries again, less and less often.
+    /// The connection tries again, less and less often.
     BackingOff(Obstacle),
     Never,
 }

@@ -1,7 +1,7 @@
-//! Copies a stream out of its two *lanes*, the ring and TCP, in the order in which it was sent.
+//! Copies a stream out of its two *lanes*, the shared ring and TCP, in the order in which it was sent.
 //!
-//! `queued` is always what TCP held before the ring was last polled. The other order could swap
-//! bytes; see [`Lanes::next`].
+//! In every function here, `queued` is how many bytes TCP held before the ring was last polled. Asking
+//! in the other order could swap bytes; see [`Lanes::next`].
 
 use rsocket_core::engine::Stream;
 use rsocket_core::protocol::{Lanes, Piece};
@@ -13,13 +13,13 @@ use super::request::ReceiveRequest;
 use super::scatter::Scatter;
 
 /// Holds a stream's unread ring bytes: the ring itself, or a copy that outlives it.
-pub trait Source {
+pub trait RingSource {
     fn lanes(&self) -> &Lanes;
     fn peek(&self, skip: usize, into: &mut [u8]) -> usize;
     fn consume(&mut self, piece: Piece);
 }
 
-impl Source for Stream {
+impl RingSource for Stream {
     #[inline]
     fn lanes(&self) -> &Lanes {
         self.inbound().lanes()
@@ -61,7 +61,7 @@ impl Copied {
 /// Reads or peeks for `request`. Returns what was taken, which for a peek is nothing.
 #[inline(never)]
 pub fn deliver(
-    source: &mut impl Source,
+    source: &mut impl RingSource,
     socket: impl KernelSocket,
     queued: usize,
     request: &mut ReceiveRequest<'_>,
@@ -83,11 +83,7 @@ pub fn deliver(
 
 /// As [`deliver`], when TCP holds nothing.
 #[inline(always)]
-pub fn deliver_from_ring(
-    stream: &mut Stream,
-    socket: impl KernelSocket,
-    request: &mut ReceiveRequest<'_>,
-) {
+pub fn deliver_ring(stream: &mut Stream, socket: impl KernelSocket, request: &mut ReceiveRequest) {
     if request.peeks {
         deliver(stream, socket, 0, request);
         return;
@@ -102,7 +98,7 @@ pub fn deliver_from_ring(
     }
 }
 
-/// `None` on a fault. Callers ask for no more than is queued, so it never takes the socket's error.
+/// `None` on a fault. Callers ask for no more than is queued, so this never takes the socket's error.
 fn receive_queued(socket: impl KernelSocket, into: &mut [u8], flags: RecvFlags) -> Option<usize> {
     match socket.receive(into, flags) {
         Err(Errno::FAULT) => None,
@@ -110,10 +106,10 @@ fn receive_queued(socket: impl KernelSocket, into: &mut [u8], flags: RecvFlags) 
     }
 }
 
-/// `has_started` says that the program's call has taken bytes already.
+/// Takes all the bytes that are in order and fit. `has_started` says that the program's call has some already.
 #[inline]
 pub fn read(
-    source: &mut impl Source,
+    source: &mut impl RingSource,
     socket: impl KernelSocket,
     queued: usize,
     into: &mut Scatter<'_>,
@@ -140,16 +136,14 @@ pub fn read(
 /// As [`read`], but takes nothing.
 #[cold]
 fn peek(
-    source: &impl Source,
+    source: &impl RingSource,
     socket: impl KernelSocket,
     queued: usize,
     into: &mut Scatter<'_>,
 ) -> usize {
     let mut tcp = vec![0; queued.min(into.room())];
-    let queued = match tcp.is_empty() {
-        true => 0,
-        false => receive_queued(socket, &mut tcp, RecvFlags::PEEK).unwrap_or(0),
-    };
+    let peek = |tcp| receive_queued(socket, tcp, RecvFlags::PEEK).unwrap_or(0);
+    let queued = if tcp.is_empty() { 0 } else { peek(&mut tcp) };
     let (mut lanes, mut copied) = (source.lanes().clone(), Copied::default());
     while let Some(piece) = lanes.next(queued - copied.tcp) {
         let len = into.fill(piece.bytes(), |buffer| match piece {

@@ -1,7 +1,9 @@
-//! What a connection does after the program has set a socket option that its rings must obey.
+//! What a connection does after the program has set a socket option that its shared rings must obey,
+//! or that only TCP can.
 
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
+use super::link::Overrides;
 use super::machines::{Obstacle, Policy};
 use super::state::Connection;
 use crate::stats::reason::Reason;
@@ -21,15 +23,15 @@ pub fn after_option_off<H: Host>(
 }
 
 /// `SO_RCVLOWAT` is now `bytes`. Returns whether the kernel must have every unread byte, since only
-/// it can hold a reader to that mark.
+/// the kernel can hold a reader to that minimum.
 pub fn after_low_water_mark<H: Host>(connection: &mut Connection<H>, bytes: i32) -> bool {
     if bytes > 1 {
-        // The mark holds nobody back once reading is shut down.
+        // The minimum holds nobody back once reading is shut down.
         return !connection.ending.is_read_shut;
     } else if connection.policy == Policy::BackingOff(Obstacle::LowWaterMark) {
         connection.resume_search();
     } else {
-        // Linux wakes the waiters of a socket that has reached its new mark.
+        // Linux wakes the waiters of a socket that has reached its new minimum.
         connection.raise_edge_if_unread();
     }
     false
@@ -45,7 +47,6 @@ pub fn after_linger<H: Host>(connection: &mut Connection<H>) {
 /// Turns `SO_OOBINLINE` on again, if the program has turned it off while ring bytes need it.
 pub fn after_oob_inline<H: Host>(connection: &mut Connection<H>) {
     if connection.has_rings() && connection.reads_ring() || connection.unread() > 0 {
-        connection
-            .with_overrides(|own, socket| own.is_oob_inline_forced = socket.force_oob_inline());
+        connection.with_overrides(Overrides::force_oob_inline);
     }
 }

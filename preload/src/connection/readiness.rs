@@ -1,24 +1,73 @@
 //! What `poll` should say of a connection, when the kernel must be asked, and how a thread sleeps on it.
 //!
 //! A sleeper *arms* the ring, so that the peer's next message rings a *doorbell* fd. Several threads
-//! and epoll sets may wait on one doorbell, and whoever silences it could rob the others. So it is
-//! silenced only while no thread sleeps on it, and the sets are then told.
+//! and epoll sets may wait on one doorbell, and whoever drains it could take the others' wake-up. So it
+//! is drained only while no thread sleeps on it, and the sets are then told.
 
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use libc::pollfd;
+use rsocket_sys::Descriptor;
 use rustix::event::PollFlags;
 
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
 use super::link::Link;
-use super::merge::Source;
+use super::merge::RingSource;
 use super::state::{Connection, Path};
-use super::waiter::Waiter;
+use crate::runtime::kernel_poll::{events_of, poll_entry};
 use crate::stats::reason::Reason;
 
-/// A socket is read and written in one turn of its event loop. One with calls in more ticks than
-/// that asks the kernel for itself.
+/// A socket is read and written in one turn of its event loop. One with calls in more ticks of the
+/// coarse clock than that polls the kernel for itself.
 const TICKS_PER_TURN: u8 = 2;
+
+/// One thread's sleep on a socket and its doorbell, and what that sleep found.
+#[derive(Default)]
+pub struct Waiter {
+    /// Kept open for the sleep, even if the rings go.
+    pub doorbell: Option<Arc<Descriptor>>,
+    /// A native socket's eventfd, to watch in place of the kernel's socket.
+    pub alarm: Option<Arc<Descriptor>>,
+    /// The thread relies on the kernel's socket for input.
+    reads_kernel: bool,
+    pub has_rung: bool,
+    /// The kernel's socket has an event, or the doorbell has hung up.
+    has_kernel_event: bool,
+    /// The kernel has just reported no input and no ending.
+    has_polled_input: bool,
+}
+
+impl Waiter {
+    pub fn new(doorbell: Option<Arc<Descriptor>>, reads_kernel: bool) -> Self {
+        Self {
+            doorbell,
+            reads_kernel,
+            ..Self::default()
+        }
+    }
+
+    pub fn doorbell_entry(&self) -> pollfd {
+        let fd = self.doorbell.as_ref().map(|doorbell| doorbell.as_raw_fd());
+        poll_entry(fd.unwrap_or(-1), PollFlags::IN)
+    }
+
+    /// Puts the alarm, if there is one, in the entry of the kernel's socket.
+    pub fn watch_alarm(&self, socket: &mut pollfd) {
+        if let Some(alarm) = &self.alarm {
+            *socket = poll_entry(alarm.as_raw_fd(), PollFlags::IN);
+        }
+    }
+
+    /// Takes what `poll` has said of the socket and of the doorbell.
+    pub fn note_wake(&mut self, socket: &pollfd, doorbell: &pollfd) {
+        self.has_rung = doorbell.revents != 0;
+        self.has_kernel_event =
+            socket.revents != 0 || !(events_of(doorbell) - PollFlags::IN).is_empty();
+        self.has_polled_input = !self.has_kernel_event && socket.events & libc::POLLIN != 0;
+    }
+}
 
 impl<H: Host> Connection<H> {
     /// Polls the ring, and gives the socket's events. It makes no system call if [`Self::is_tcp_idle`].
@@ -35,41 +84,37 @@ impl<H: Host> Connection<H> {
         let has_ring_bytes = match &mut self.path {
             Path::Tcp(_) => false,
             Path::Rings(link) | Path::Leaving(link, _) => link.stream.lanes().next(0).is_some(),
-            Path::Draining(leftover) => {
-                leftover.with_bytes(|bytes| bytes.lanes().next(0).is_some())
-            }
+            Path::Draining(left) => left.with_bytes(|bytes| bytes.lanes().next(0).is_some()),
         };
         if has_ring_bytes {
-            events | PollFlags::IN
-        } else {
-            events
+            events |= PollFlags::IN;
         }
+        events
     }
 
     /// Whether the ring alone can say what is ready, which makes spinning cheap.
     #[inline]
     pub fn is_tcp_idle(&self) -> bool {
-        self.link().is_some_and(|link| {
-            link.is_tcp_input_idle() && link.kernel.events.contains(PollFlags::OUT)
-        })
+        self.link_is(|link| link.is_tcp_input_idle() && link.kernel.events.contains(PollFlags::OUT))
     }
 
-    /// The kernel has signalled something on the socket or its doorbell, so the next call must ask it.
+    /// Makes the next call poll the kernel, which has signalled something on the socket or its doorbell.
     pub fn invalidate_kernel_state(&mut self) {
         if let Some(link) = self.link_mut() {
             link.kernel.events |= PollFlags::IN;
         }
     }
 
-    /// On Linux a change of a socket's state is an edge for all that is ready, and it knows of no ring bytes.
+    /// Gives epoll an edge for unread ring bytes. On Linux any change of a socket's state is an edge
+    /// for all that is ready, but the kernel does not know of those bytes.
     pub(super) fn raise_edge_if_unread(&mut self) {
         if self.unread() > 0 {
             self.host.notify_sets(PollFlags::IN);
         }
     }
 
-    /// A caller that stays off the kernel would miss a killed peer, so it asks once a tick. An epoll
-    /// set that has asked about all its sockets spares each of them that.
+    /// Polls the kernel once a tick, since a caller that stays off it would miss a killed peer. An epoll
+    /// set that has polled the kernel for all its sockets spares each of them that.
     #[inline]
     pub fn refresh_kernel_state_if_due(&mut self) {
         let (Path::Rings(link) | Path::Leaving(link, _)) = &mut self.path else {
@@ -150,12 +195,8 @@ impl<H: Host> Connection<H> {
         } else if has_error {
             self.fall_back(Reason::PeerLeft);
         } else if has_hung_up || is_fin_unexplained {
-            let sent = link.stream.outbound().sent();
-            if link
-                .stream
-                .fetch_peer_cursor()
-                .is_some_and(|cursor| cursor.ring < sent)
-            {
+            let cursor = link.stream.fetch_peer_cursor();
+            if cursor.is_some_and(|cursor| cursor.ring < link.stream.outbound().sent()) {
                 // The peer's kernel would have sent a reset, had it known of the unread bytes.
                 self.drop_rings(true);
                 self.keep_on_tcp(Reason::PeerDied);
@@ -173,9 +214,9 @@ impl<H: Host> Connection<H> {
         let Some(link) = self.link_mut() else {
             return true;
         };
-        let silences = (link.doorbell.has_rung || link.stream.is_doorbell_pending())
+        let drains = (link.doorbell.has_rung || link.stream.is_doorbell_pending())
             && link.doorbell.sleepers == 0;
-        if silences {
+        if drains {
             link.doorbell.has_rung = false;
             if !link.stream.drain_doorbell() {
                 link.kernel.events |= PollFlags::IN;
@@ -186,7 +227,7 @@ impl<H: Host> Connection<H> {
         }
         link.stream.arm();
         let is_silent = !link.doorbell.has_rung;
-        if silences {
+        if drains {
             self.host.notify_sets(PollFlags::empty());
         }
         is_silent

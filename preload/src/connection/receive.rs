@@ -1,4 +1,6 @@
-//! Reading a connection whose bytes may be on the ring, on TCP or on both. Nothing here waits.
+//! Reading a connection whose bytes may be on its shared ring, on TCP or on both: the two *lanes*.
+//!
+//! Nothing here waits. The [parent module](super) defines the other terms.
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
@@ -9,7 +11,7 @@ use super::kernel_socket::KernelSocket;
 use super::leftover::Unread;
 use super::link::Link;
 use super::machines::{Life, Owner};
-use super::merge::{Source, deliver, deliver_from_ring};
+use super::merge::{RingSource, deliver, deliver_ring};
 use super::request::{ReceiveRequest, partial};
 use super::state::{Connection, Path};
 use crate::runtime::signals::catch_truncation;
@@ -64,19 +66,14 @@ impl<H: Host> Connection<H> {
             return Some(result);
         }
         self.refresh_kernel_state_if_due();
-        let is_empty =
-            |link: &Link| link.is_tcp_input_idle() && link.stream.inbound().unread() == 0;
-        if self.link().is_some_and(is_empty) {
+        if self.link_is(|link| link.is_tcp_input_idle() && link.stream.inbound().unread() == 0) {
             return None;
         }
-        self.try_receive_with_kernel(request)
+        self.try_receive_slow(request)
     }
 
     #[inline(never)]
-    fn try_receive_with_kernel(
-        &mut self,
-        request: &mut ReceiveRequest<'_>,
-    ) -> Option<Result<usize>> {
+    fn try_receive_slow(&mut self, request: &mut ReceiveRequest<'_>) -> Option<Result<usize>> {
         if self.life == Life::Closed {
             return Some(partial(request.got, Errno::BADF));
         }
@@ -111,7 +108,7 @@ impl<H: Host> Connection<H> {
     /// Lets the kernel give the end of file, the error, or the bytes that follow an urgent mark.
     fn receive_ending(&mut self, request: &mut ReceiveRequest<'_>) -> Option<Result<usize>> {
         // Bytes are still arriving on both lanes, and the kernel's could overtake the ring's.
-        if self.link().is_some_and(Link::is_only_read_shut) {
+        if self.link_is(Link::is_only_read_shut) {
             return Some(Ok(0));
         }
         let (socket, mut received) = (self.host.socket(), Ok(0));
@@ -144,7 +141,7 @@ impl<H: Host> Connection<H> {
         let is_stale = |link: &Link| {
             link.kernel.events.contains(PollFlags::IN) && !link.stream.lanes().expects_tcp()
         };
-        if self.link().is_some_and(is_stale) {
+        if self.link_is(is_stale) {
             self.refresh_kernel_state();
         }
         let has_enough = |link: &mut Link| {
@@ -156,11 +153,9 @@ impl<H: Host> Connection<H> {
             self.poll_ring();
         }
         let socket = self.host.socket();
-        match self.link_mut() {
-            Some(link) if link.is_tcp_input_idle() => {
-                deliver_from_ring(&mut link.stream, socket, request)
-            }
-            _ => self.copy_from_both_lanes(request),
+        match self.link_mut().filter(|link| link.is_tcp_input_idle()) {
+            Some(link) => deliver_ring(&mut link.stream, socket, request),
+            None => self.copy_from_both_lanes(request),
         }
         self.publish_counts();
     }
@@ -173,8 +168,8 @@ impl<H: Host> Connection<H> {
                 deliver(&mut *link.stream, socket, queued, request)
             }
             // TCP is asked under the holders' lock, since another holder may be reading it.
-            Path::Draining(leftover) => {
-                leftover.with_bytes(|bytes| deliver(bytes, socket, socket.queued(), request))
+            Path::Draining(left) => {
+                left.with_bytes(|bytes| deliver(bytes, socket, socket.queued(), request))
             }
             _ => deliver(&mut Unread::default(), socket, socket.queued(), request),
         };
@@ -239,9 +234,7 @@ impl<H: Host> Connection<H> {
         match &mut self.path {
             Path::Tcp(_) => queued,
             Path::Rings(link) | Path::Leaving(link, _) => link.stream.lanes().deliverable(queued),
-            Path::Draining(leftover) => {
-                leftover.with_bytes(|bytes| bytes.lanes().deliverable(queued))
-            }
+            Path::Draining(left) => left.with_bytes(|bytes| bytes.lanes().deliverable(queued)),
         }
     }
 

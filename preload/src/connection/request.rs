@@ -1,4 +1,4 @@
-//! One `recv` or `send` of the program's, across the attempts that it takes.
+//! One `recv` or `send` of the program's, across the attempts on the shared ring and on TCP that it takes.
 
 use libc::c_int;
 use rsocket_core::protocol::{Gather, MAX_MESSAGE};
@@ -16,6 +16,10 @@ pub const HARMLESS_SEND_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_DONTROUTE
     | libc::MSG_WAITALL
     | libc::MSG_CMSG_CLOEXEC;
+
+/// Makes the program's own system call.
+pub trait Syscall: FnOnce() -> Result<usize> {}
+impl<F: FnOnce() -> Result<usize>> Syscall for F {}
 
 /// A call that has moved bytes reports them in place of an error, as on Linux.
 pub fn partial(moved: usize, otherwise: Errno) -> Result<usize> {
@@ -45,10 +49,10 @@ impl<'a> ReceiveRequest<'a> {
     /// The call's result, if it has enough or its buffer has faulted.
     #[inline]
     pub fn result(&self) -> Option<Result<usize>> {
-        match self.into.has_faulted {
-            true => Some(partial(self.got, Errno::FAULT)),
-            false => (self.got >= self.enough).then_some(Ok(self.got)),
+        if self.into.has_faulted {
+            return Some(partial(self.got, Errno::FAULT));
         }
+        (self.got >= self.enough).then_some(Ok(self.got))
     }
 }
 
@@ -59,7 +63,7 @@ pub struct SendRequest<'a> {
     pub sent: usize,
     /// Read from `SO_SNDTIMEO` when the call first has to wait.
     pub deadline: Option<Deadline>,
-    /// How many of its ring messages in a row have been slow to post.
+    /// How many of the call's ring messages in a row have been slow to post.
     pub(super) slow_posts: u8,
 }
 
@@ -82,10 +86,7 @@ impl<'a> SendRequest<'a> {
 
     /// A write that fits one message must arrive whole, as on loopback. Any other may go by `part`.
     pub(super) fn whole_or(&self, part: usize) -> usize {
-        if self.sent + self.data.len() <= MAX_MESSAGE {
-            self.data.len()
-        } else {
-            part
-        }
+        let fits_message = self.sent + self.data.len() <= MAX_MESSAGE;
+        if fits_message { self.data.len() } else { part }
     }
 }

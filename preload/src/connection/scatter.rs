@@ -1,4 +1,4 @@
-//! Where one read puts its bytes.
+//! The program's buffers for one read, which are filled in order and may fault.
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ use crate::runtime::signals::{PAGE, catch_truncation, is_readable};
 /// The most that Linux moves in one call.
 pub const LONGEST_CALL: usize = 0x7fff_f000;
 
-/// It is `Copy` so that a peek can start again; only one copy is written through at a time.
+/// The type is `Copy` so that a peek can start again; only one copy is written through at a time.
 #[derive(Clone, Copy)]
 pub struct Scatter<'a> {
     first: iovec,
@@ -51,11 +51,10 @@ impl<'a> Scatter<'a> {
     /// # Safety
     /// Each of the buffers must be writable during `'a`.
     pub unsafe fn vectored(parts: &'a [iovec]) -> Self {
+        let add = |room, part: &iovec| part.iov_len.saturating_add(room).min(LONGEST_CALL);
         Self {
             rest: parts,
-            room: parts.iter().fold(0, |room, part| {
-                part.iov_len.saturating_add(room).min(LONGEST_CALL)
-            }),
+            room: parts.iter().fold(0, add),
             ..Self::new(&mut [])
         }
     }
@@ -79,20 +78,16 @@ impl<'a> Scatter<'a> {
     #[inline(always)]
     pub fn probe(&mut self, len: usize) {
         // Within one page, the first byte faults if any does.
-        if len
-            > self
-                .first
-                .iov_len
-                .min(PAGE - self.first.iov_base.addr() % PAGE)
-        {
+        let left_in_page = PAGE - self.first.iov_base.addr() % PAGE;
+        if len > self.first.iov_len.min(left_in_page) {
             self.touch(len);
         }
     }
 
     fn touch(&mut self, len: usize) {
         let (mut ahead, mut left) = (*self, len.min(MAX_MESSAGE));
-        while let len @ 1.. = ahead.fill(left, |buffer| is_readable(buffer).then_some(buffer.len()))
-        {
+        let touch = |buffer: &mut [u8]| is_readable(buffer).then_some(buffer.len());
+        while let len @ 1.. = ahead.fill(left, touch) {
             left -= len;
         }
         self.has_faulted = ahead.has_faulted;

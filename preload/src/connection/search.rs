@@ -9,6 +9,7 @@
 use std::net::SocketAddr;
 
 use rsocket_cm::{Address, Event, Id, Rejection, Setting};
+use rsocket_core::engine::HandshakeProgress::{Done, Waiting};
 use rsocket_core::engine::{self, Handshake, HandshakeProgress, Stream};
 use rsocket_core::protocol::{Dialect, Geometry};
 
@@ -27,29 +28,35 @@ const LISTENING_WORK: u64 = 10_000;
 /// After this much work, a peer that has the library would have called, or would be listening.
 const ANSWERING_WORK: u64 = 1024;
 /// The most calls between two polls of a rendezvous or a handshake.
-const LONGEST_POLL_INTERVAL: u64 = 256;
+const MAX_POLL_INTERVAL: u64 = 256;
 /// The most work between two attempts, since a peer that has forked may be free again at any time.
-const LONGEST_BACKOFF: u64 = 8192;
+const MAX_BACKOFF: u64 = 8192;
 /// The work before an obstacle is checked again. It is prime, so that the checks fall on each of a
 /// program's calls in turn.
 const POSTPONEMENT: u64 = 31;
 
-enum Phase {
+#[derive(Default)]
+enum SearchPhase {
     /// Until the work reaches `next_attempt`.
+    #[default]
     Idle,
-    Listening {
-        id: Box<Id>,
-        until: u64,
-        /// When to look for a peer of an earlier release, and its user. `None` once that is done.
-        probe: Option<(u64, u32)>,
-    },
+    Listening(Listening),
     Handshaking(Box<Handshake>, Reservation),
     /// The service thread is searching through a NIC.
     Remote(TaskHandle),
 }
 
+struct Listening {
+    id: Box<Id>,
+    /// The work at which to stop.
+    until: u64,
+    /// When to look for a peer of an earlier release, and its user. `None` once that is done.
+    probe: Option<(u64, u32)>,
+}
+
+#[derive(Default)]
 pub struct Search {
-    phase: Phase,
+    phase: SearchPhase,
     calls: u64,
     bytes: u64,
     next_attempt: u64,
@@ -57,36 +64,26 @@ pub struct Search {
     /// Times that the rendezvous was taken, with nobody listening there yet.
     collisions: u32,
     /// Calls of any kind since the phase began, and the count at which to poll again.
-    ticks: u64,
+    phase_calls: u64,
     next_poll: u64,
     /// Earlier upgrades in a row that have not paid for themselves.
     pub upgrades: u32,
 }
 
-/// What one step has come to.
-pub enum Outcome {
-    Pending,
-    /// The search goes on if the reason is not permanent.
-    Failed(Reason),
-    Found(Box<Stream>, Reservation),
-}
+/// The connected stream and its memory, once a step has found the peer. A step that fails does not end
+/// the search unless its reason is permanent.
+pub type Found = Option<(Box<Stream>, Reservation)>;
 
 impl Search {
     /// Each upgrade that did not pay doubles the wait for the next.
     pub fn new<H: Host>(upgrades: u32) -> Self {
         Self {
-            phase: Phase::Idle,
-            calls: 0,
-            bytes: 0,
             next_attempt: match upgrades {
                 0 if H::upgrades_eagerly() => 0,
                 _ => BUSY << upgrades.saturating_sub(1).min(12),
             },
-            has_listened: false,
-            collisions: 0,
-            ticks: 0,
-            next_poll: 0,
             upgrades,
+            ..Self::default()
         }
     }
 
@@ -94,7 +91,7 @@ impl Search {
     pub fn note_transfer(&mut self, bytes: usize) {
         self.calls += 1;
         self.bytes += bytes as u64;
-        self.ticks += bytes as u64 / BYTES_PER_CALL;
+        self.phase_calls += bytes as u64 / BYTES_PER_CALL;
     }
 
     #[inline]
@@ -110,36 +107,36 @@ impl Search {
     /// Counts a call, and says whether it should take a step.
     #[inline]
     pub fn count_call(&mut self) -> bool {
-        self.ticks += 1;
+        self.phase_calls += 1;
         match self.phase {
-            Phase::Idle => self.work() >= self.next_attempt,
-            Phase::Remote(_) => false,
-            _ => self.ticks >= self.next_poll,
+            SearchPhase::Idle => self.work() >= self.next_attempt,
+            SearchPhase::Remote(_) => false,
+            _ => self.phase_calls >= self.next_poll,
         }
     }
 
     /// Whether an attempt is under way, and so holds fds.
     pub fn is_active(&self) -> bool {
-        !matches!(self.phase, Phase::Idle)
+        !matches!(self.phase, SearchPhase::Idle)
     }
 
     pub fn is_remote(&self) -> bool {
-        matches!(self.phase, Phase::Remote(_))
+        matches!(self.phase, SearchPhase::Remote(_))
     }
 
-    /// Ends the service thread's task with this key. Returns false if that had been cancelled.
-    pub fn finish_remote(&mut self, key: TaskId) -> bool {
-        let is_current = matches!(&self.phase, Phase::Remote(task) if task.id() == key);
+    /// Ends the service thread's task. Returns false if that had been cancelled.
+    pub fn finish_remote(&mut self, task_id: TaskId) -> bool {
+        let is_current = matches!(&self.phase, SearchPhase::Remote(task) if task.id() == task_id);
         if is_current {
             // A peer that has been found before is worth looking for again soon.
             let backoff = if self.upgrades > 0 { 0 } else { self.work() };
-            (self.phase, self.has_listened) = (Phase::Idle, true);
+            (self.phase, self.has_listened) = (SearchPhase::Idle, true);
             self.next_attempt = self.work() + backoff + BUSY;
         }
         is_current
     }
 
-    /// Whether it has listened in vain, and now only calls from time to time.
+    /// Whether the search has listened in vain, and now only calls from time to time.
     pub fn has_given_up(&self) -> bool {
         self.has_listened && !self.is_active()
     }
@@ -148,7 +145,7 @@ impl Search {
     pub fn cancel(&mut self) {
         if self.is_active() {
             self.has_listened = false;
-            self.enter(Phase::Idle);
+            self.enter(SearchPhase::Idle);
         }
     }
 
@@ -164,77 +161,59 @@ impl Search {
         self.next_attempt = self.next_attempt.min(self.work().max(BUSY));
     }
 
-    fn enter(&mut self, phase: Phase) {
-        (self.phase, self.ticks, self.next_poll) = (phase, 0, 0);
+    fn enter(&mut self, phase: SearchPhase) {
+        (self.phase, self.phase_calls, self.next_poll) = (phase, 0, 0);
         self.next_attempt = self.next_attempt.max(self.work() + 1);
     }
 
-    /// Each new attempt reads the connection's `addresses` afresh.
+    /// Takes one step. Each new attempt reads the connection's `addresses` afresh.
     pub fn step<H: Host>(
         &mut self,
         host: &mut H,
         addresses: &mut Option<(SocketAddr, SocketAddr)>,
         was_accepted: bool,
-    ) -> Outcome {
-        self.next_poll = self.ticks + (self.ticks / 8).min(LONGEST_POLL_INTERVAL);
+    ) -> Result<Found, Reason> {
+        self.next_poll = self.phase_calls + (self.phase_calls / 8).min(MAX_POLL_INTERVAL);
         let collisions = self.collisions;
-        let stepped = match std::mem::replace(&mut self.phase, Phase::Idle) {
-            Phase::Idle | Phase::Remote(_) => {
+        let stepped = match std::mem::take(&mut self.phase) {
+            SearchPhase::Idle | SearchPhase::Remote(_) => {
                 *addresses = host.socket().addresses();
-                self.begin(host, *addresses, was_accepted)
+                let ends = addresses.map(|(local, peer)| Ends {
+                    local,
+                    peer,
+                    was_accepted,
+                });
+                ends.map_or(Ok(None), |ends| self.begin(host, ends))
             }
-            Phase::Listening { id, until, probe } => self.listen::<H>(id, until, probe, *addresses),
-            Phase::Handshaking(handshake, reserved) => self.continue_handshake(handshake, reserved),
+            SearchPhase::Listening(listening) => self.listen::<H>(listening, *addresses),
+            SearchPhase::Handshaking(handshake, reserved) => self.handshake(handshake, reserved),
         };
         if !self.is_active() && !matches!(stepped, Err(Reason::Scanning)) {
             // Both ends become busy at once, so they often collide, and the peer is then about to listen.
-            let backoff = if self.collisions > collisions {
-                1 << collisions.min(32)
-            } else {
-                LONGEST_BACKOFF.min(self.work() + 1)
+            let backoff = match self.collisions > collisions {
+                true => 1 << collisions.min(32),
+                false => MAX_BACKOFF.min(self.work() + 1),
             };
             self.next_attempt = self.work() + backoff;
         }
-        stepped.unwrap_or_else(Outcome::Failed)
+        stepped
     }
 
-    fn begin<H: Host>(
-        &mut self,
-        host: &mut H,
-        addresses: Option<(SocketAddr, SocketAddr)>,
-        was_accepted: bool,
-    ) -> Result<Outcome, Reason> {
-        let Some((local, peer)) = addresses else {
-            return Ok(Outcome::Pending);
-        };
-        let ends = Ends {
-            local,
-            peer,
-            was_accepted,
-        };
-        match host.route(ends)? {
-            Route::Later => Ok(Outcome::Pending),
-            Route::SharedMemory { user, rendezvous } => self.call_or_listen::<H>(rendezvous, user),
+    fn begin<H: Host>(&mut self, host: &mut H, ends: Ends) -> Result<Found, Reason> {
+        let (user, rendezvous) = match host.route(ends)? {
+            Route::Later => return Ok(None),
+            Route::SharedMemory { user, rendezvous } => (user, rendezvous),
             Route::Nic(task) => {
-                self.enter(Phase::Remote(task));
-                Err(Reason::NoAnswer)
+                self.enter(SearchPhase::Remote(task));
+                return Err(Reason::NoAnswer);
             }
-        }
-    }
-
-    fn call_or_listen<H: Host>(
-        &mut self,
-        rendezvous: Address,
-        user: u32,
-    ) -> Result<Outcome, Reason> {
+        };
         rsocket_sys::fault_point!("call.starting");
         let reserved = H::reserve(Cost::Connection)?;
         H::check_spare_fds(false)?;
         match call(rendezvous, user).map_err(to_reason)? {
-            Some(HandshakeProgress::Done(stream)) => return Ok(Outcome::Found(stream, reserved)),
-            Some(HandshakeProgress::Waiting(handshake)) => {
-                self.enter(Phase::Handshaking(handshake, reserved))
-            }
+            Some(Done(stream)) => return Ok(Some((stream, reserved))),
+            Some(Waiting(handshake)) => self.enter(SearchPhase::Handshaking(handshake, reserved)),
             None if self.has_listened => {}
             None => {
                 H::check_spare_fds(true)?;
@@ -254,7 +233,7 @@ impl Search {
                 self.has_listened = true;
                 let until = self.work() + LISTENING_WORK.max(2 * self.work());
                 let probe = Some((self.work() + ANSWERING_WORK, user));
-                self.enter(Phase::Listening { id, until, probe });
+                self.enter(SearchPhase::Listening(Listening { id, until, probe }));
                 rsocket_sys::fault_point!("answer.listening");
             }
         }
@@ -263,12 +242,10 @@ impl Search {
 
     fn listen<H: Host>(
         &mut self,
-        mut id: Box<Id>,
-        until: u64,
-        mut probe: Option<(u64, u32)>,
+        mut listening: Listening,
         addresses: Option<(SocketAddr, SocketAddr)>,
-    ) -> Result<Outcome, Reason> {
-        let event = id.next_event();
+    ) -> Result<Found, Reason> {
+        let event = listening.id.next_event();
         if let Some(Event::ConnectRequest {
             id, private_data, ..
         }) = event
@@ -276,14 +253,13 @@ impl Search {
             // A caller that has given up must not cost us the chance to listen again.
             self.has_listened = false;
             let reserved = H::reserve(Cost::Connection)?;
-            let handshake =
-                Handshake::accept(*id, &private_data, Dialect::BesideTcp, Geometry::DEFAULT)
-                    .map_err(to_reason)?;
-            (self.ticks, self.next_poll) = (0, 0);
-            return self.continue_handshake(handshake, reserved);
+            let (dialect, geometry) = (Dialect::BesideTcp, Geometry::DEFAULT);
+            let handshake = Handshake::accept(*id, &private_data, dialect, geometry);
+            (self.phase_calls, self.next_poll) = (0, 0);
+            return self.handshake(handshake.map_err(to_reason)?, reserved);
         }
         // Earlier releases named the rendezvous after the addresses, which a dead socket can share.
-        if let Some((_, user)) = probe.take_if(|(due, _)| self.work() >= *due)
+        if let Some((_, user)) = listening.probe.take_if(|(due, _)| self.work() >= *due)
             && let Some((local, peer)) = addresses
             && is_listening(Address::Connection { local, peer }, user) == Ok(true)
         {
@@ -291,27 +267,21 @@ impl Search {
             return Err(Reason::OtherRelease(flaw.to_owned()));
         }
         // A peer that has been found before has the library, and may be waiting for a child to go.
-        if self.work() < until || self.upgrades > 0 {
-            self.phase = Phase::Listening { id, until, probe };
+        if self.work() < listening.until || self.upgrades > 0 {
+            self.phase = SearchPhase::Listening(listening);
         }
         match event {
             Some(Event::TurnedAway(error)) => Err(error.into()),
-            _ => Ok(Outcome::Pending),
+            _ => Ok(None),
         }
     }
 
-    fn continue_handshake(
-        &mut self,
-        handshake: Box<Handshake>,
-        reserved: Reservation,
-    ) -> Result<Outcome, Reason> {
-        match handshake.advance().map_err(to_reason)? {
-            HandshakeProgress::Done(stream) => return Ok(Outcome::Found(stream, reserved)),
-            HandshakeProgress::Waiting(handshake) => {
-                self.phase = Phase::Handshaking(handshake, reserved)
-            }
+    fn handshake(&mut self, state: Box<Handshake>, reserved: Reservation) -> Result<Found, Reason> {
+        match state.advance().map_err(to_reason)? {
+            Done(stream) => return Ok(Some((stream, reserved))),
+            Waiting(handshake) => self.phase = SearchPhase::Handshaking(handshake, reserved),
         }
-        Ok(Outcome::Pending)
+        Ok(None)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Writing: to the peer's ring while that has room, and to TCP otherwise.
 //!
-//! Nothing here sleeps on the reader. Where a write must wait, a step tells its caller what for.
+//! Nothing here sleeps on the reader. Where a write must wait, a step tells its caller what for. The
+//! [parent module](super) defines the terms.
 //!
 //! A stateful firewall or NAT forgets a flow that it does not see, and a new rule cannot stop one. So
 //! the first write after a second of silence on TCP goes there, as a *keep-alive*. The reader cannot
@@ -16,10 +17,7 @@ use rustix::net::sockopt::Timeout;
 
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
-use super::link::{
-    Link, NIC_RECHECK, RoomWait, is_backlogged, is_near_spill, is_next_message_readable,
-    is_short_of_room, is_worth_waiting_for, would_spill_wait,
-};
+use super::link::{self, Link, NIC_RECHECK, RoomWait, is_near_spill, would_spill_wait};
 use super::request::{SendRequest, partial};
 use super::ring_totals::KEEP_ALIVE_PERIOD;
 use super::scatter::LONGEST_CALL;
@@ -33,7 +31,7 @@ const SLOW_POST: Nanos = 8 * MICROSECOND;
 /// What a write that need not arrive whole gives to TCP as a keep-alive. It fits one segment.
 const KEEP_ALIVE_BYTES: usize = 1 << 10;
 /// How many writes in a row may find that a keep-alive's announcement is still crossing the NIC.
-const MOST_DETOURS: u8 = 16;
+const MAX_DETOURS: u8 = 16;
 
 /// How a write goes on after its first attempt.
 pub enum SendStart {
@@ -72,13 +70,13 @@ impl<H: Host> Connection<H> {
         if is_sent {
             link.sender.spill_policy.earn(bytes.len());
             let sent = link.stream.outbound().sent();
-            self.stats
-                .publish_ring_sent(|| self.counters.ring_sent + sent);
+            let total = || self.counters.ring_sent + sent;
+            self.stats.publish_ring_sent(total);
         }
         is_sent
     }
 
-    /// `is_interleaved` says that another thread is in the middle of a write.
+    /// The first attempt of a write. `is_interleaved` says that another thread is in the middle of one.
     #[inline]
     pub fn start_send(&mut self, data: &mut Gather<'_>, is_interleaved: bool) -> SendStart {
         self.advance_upgrade();
@@ -95,7 +93,7 @@ impl<H: Host> Connection<H> {
         }
         let is_for_kernel = match self.writes_ring() {
             // Linux sends none of a segment that faults, where we might send its start.
-            true => !is_next_message_readable(data),
+            true => !link::is_next_message_readable(data),
             false => data.len() <= PIECE || !self.may_upgrade(),
         };
         if self.owes_fin() {
@@ -109,10 +107,10 @@ impl<H: Host> Connection<H> {
 
     #[inline]
     pub fn owes_fin(&self) -> bool {
-        self.link().is_some_and(|link| link.shutdown.owes_fin())
+        self.link_is(|link| link.shutdown.owes_fin())
     }
 
-    /// Call this before the kernel takes bytes that we never hold, and count the caller out afterwards.
+    /// Call this before the kernel takes bytes that we never hold, and decrement `kernel_writers` afterwards.
     pub fn begin_kernel_write(&mut self) -> Result<()> {
         self.poll_ring();
         if self.is_leaving() && self.is_nonblocking() && self.update_backpressure() {
@@ -127,11 +125,11 @@ impl<H: Host> Connection<H> {
         flags & libc::MSG_DONTWAIT == 0 && !self.is_nonblocking()
     }
 
-    /// Sends any keep-alive, and then what the ring has room for, up to a piece. Returns the ring's share.
+    /// Sends any keep-alive, and then what the ring has room for, up to a [`PIECE`]. Returns what the ring took.
     pub fn send_to_ring(&mut self, request: &mut SendRequest<'_>) -> Result<usize> {
         self.advance_upgrade();
         self.refresh_kernel_state_if_due();
-        // On a NIC a byte for TCP waits for those before it to land, which a non-blocking call must not.
+        // On a NIC a byte for TCP waits for those before it to be acknowledged, which a non-blocking call must not.
         let must_not_wait = self.is_on_nic() && !self.may_block(request.flags);
         if must_not_wait {
             self.poll_ring();
@@ -153,19 +151,15 @@ impl<H: Host> Connection<H> {
         let mut takes_any_room = false;
         if let Some(Link { stream, .. }) = self.link_mut() {
             if must_not_wait && would_spill_wait(stream) {
-                takes_any_room = !is_backlogged(stream);
+                takes_any_room = !link::is_backlogged(stream);
             } else if is_too_large || must_not_wait && is_near_spill(stream, request.data.len()) {
                 return 0;
             }
         }
         let before = request.sent;
         while let Some(link) = self.link()
-            && link.stream.room()
-                >= if takes_any_room {
-                    1
-                } else {
-                    request.needed_room()
-                }
+            && let room = link.stream.room()
+            && (room >= request.needed_room() || takes_any_room && room > 0)
             && !request.data.is_empty()
             && request.sent - before < PIECE
         {
@@ -209,27 +203,18 @@ impl<H: Host> Connection<H> {
         if !may_block && self.update_backpressure() {
             return WhenFull::Return(partial(request.sent, Errno::AGAIN));
         }
-        let needed = request.needed_room();
         if may_wait
             && may_block
             && self.writes_ring()
             && self.calls.kernel_writers == 0
-            && self
-                .link()
-                .is_some_and(|link| is_worth_waiting_for(&link.stream, needed))
-            && (request
-                .deadline
-                .get_or_insert_with(|| self.timeout(Timeout::Send)))
-            .left()
-                != Some(0)
+            && self.link_is(|link| link::is_worth_waiting_for(&link.stream, request.needed_room()))
+            && let deadline = (request.deadline).get_or_insert_with(|| self.timeout(Timeout::Send))
+            && deadline.left() != Some(0)
         {
             return WhenFull::WaitForRing;
         }
-        let limit = if self.may_upgrade() {
-            PIECE
-        } else {
-            LONGEST_CALL
-        };
+        let may_upgrade = self.may_upgrade();
+        let limit = if may_upgrade { PIECE } else { LONGEST_CALL };
         match self.send_on_tcp(request, limit, Stream::spill) {
             Ok(()) if request.data.is_empty() => WhenFull::Return(Ok(request.sent)),
             Ok(()) => WhenFull::Retry,
@@ -241,7 +226,7 @@ impl<H: Host> Connection<H> {
     /// Polls the ring, and says whether a wait for `needed` bytes of room is over.
     pub fn poll_for_room(&mut self, needed: usize) -> bool {
         self.poll_ring();
-        !self.writes_ring() || self.link().is_some_and(|link| link.stream.room() >= needed)
+        !self.writes_ring() || self.link_is(|link| link.stream.room() >= needed)
     }
 
     /// One step of a blocking write's wait for room. `may_extend` lets it go on while the reader keeps up.
@@ -255,21 +240,16 @@ impl<H: Host> Connection<H> {
             sender.spill_policy.got_room(wait.waited(now));
             return RoomCheck::HasRoom;
         }
-        let sleep = wait.next_sleep(
-            (stream, &mut sender.spill_policy),
-            tcp_written,
-            now,
-            may_extend,
-        );
+        let policy = &mut sender.spill_policy;
+        let sleep = wait.next_sleep(stream, policy, tcp_written, now, may_extend);
         sleep.map_or(RoomCheck::GiveUp, RoomCheck::Sleep)
     }
 
     /// Whether a non-blocking write that finds no room must give `EAGAIN`. Poll the ring first.
     #[inline]
     pub fn update_backpressure(&mut self) -> bool {
-        let is_short = |link: &Link| is_short_of_room(&link.stream);
-        (self.send_blocked_until.is_some() || self.link().is_some_and(is_short))
-            && self.apply_backpressure()
+        let is_short = |link: &Link| link::is_short_of_room(&link.stream);
+        (self.send_blocked_until.is_some() || self.link_is(is_short)) && self.apply_backpressure()
     }
 
     #[inline(never)]
@@ -280,8 +260,8 @@ impl<H: Host> Connection<H> {
         let blocked_for = match &mut self.path {
             Path::Rings(link) if may_refuse && link.stream.may_send() => {
                 let Link { stream, sender, .. } = &mut **link;
-                let ring = (&mut **stream, &mut sender.spill_policy);
-                (sender.backpressure).blocked_for(ring, self.counters.tcp_written, now, was_blocked)
+                let (policy, tcp_written) = (&mut sender.spill_policy, self.counters.tcp_written);
+                (sender.backpressure).blocked_for(stream, policy, tcp_written, now, was_blocked)
             }
             _ => (may_refuse && self.is_end_in_flight() && !self.owes_fin()).then_some(NIC_RECHECK),
         };
@@ -304,8 +284,8 @@ impl<H: Host> Connection<H> {
     /// Whether the next write must go by TCP. Refresh the kernel's state first, which reads the clock.
     #[inline]
     pub fn needs_keep_alive(&self) -> bool {
-        let is_due = |link: &Link| link.kernel.tick >= self.last_tcp_write + KEEP_ALIVE_PERIOD;
-        self.link().is_some_and(is_due) && self.writes_ring()
+        self.link_is(|link| link.kernel.tick >= self.last_tcp_write + KEEP_ALIVE_PERIOD)
+            && self.writes_ring()
     }
 
     /// Gives TCP the start of a write. A socket that is full has traffic of its own, and needs none.
@@ -326,7 +306,7 @@ impl<H: Host> Connection<H> {
             link.stream.spill();
         } else if !needs_keep_alive {
             link.sender.detours = 0;
-        } else if link.sender.detours < MOST_DETOURS {
+        } else if link.sender.detours < MAX_DETOURS {
             link.sender.detours += 1;
             link.stream.detour();
         } else {
@@ -344,10 +324,8 @@ impl<H: Host> Connection<H> {
         let mut flags = SendFlags::from_bits_retain(request.flags as u32);
         if request.sent > 0 {
             // A write that has moved bytes reports them, and leaves the error to the next call.
-            if self
-                .refresh_kernel_state()
-                .intersects(PollFlags::ERR | PollFlags::HUP)
-            {
+            let events = self.refresh_kernel_state();
+            if events.intersects(PollFlags::ERR | PollFlags::HUP) {
                 return Err(Errno::PIPE);
             }
             flags |= SendFlags::NOSIGNAL;
@@ -367,12 +345,12 @@ impl<H: Host> Connection<H> {
         let Some(link) = self.link_mut() else { return };
         rsocket_sys::fault_point!("spill.starting");
         announce(&mut link.stream);
-        link.await_landing();
+        link.await_ack();
         rsocket_sys::fault_point!("spill.announced");
         if link.stream.is_over() {
             self.poll_ring();
         }
-        self.await_end_landing();
+        self.await_end_ack();
     }
 
     pub fn count_tcp_written(&mut self, result: Result<usize>) {
@@ -409,9 +387,7 @@ fn send_message<H: Host>(link: &mut Link, request: &mut SendRequest<'_>) -> usiz
     }
     let start = H::now();
     let sent = link.send(&mut request.data);
-    request.slow_posts = match H::now() - start {
-        SLOW_POST.. => request.slow_posts.saturating_add(1),
-        _ => 0,
-    };
+    let is_slow = H::now() - start >= SLOW_POST;
+    request.slow_posts = request.slow_posts.saturating_add(1) * u8::from(is_slow);
     sent
 }

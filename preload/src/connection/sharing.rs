@@ -1,12 +1,11 @@
 //! The changes of a connection's [`Owner`]: at a fork, and as a relay takes its unread ring bytes.
 //!
-//! The way back to a sole owner is part of the upgrade.
+//! The [parent module](super) defines the terms. The way back to a sole owner is part of the upgrade.
 
 use rustix::io::Errno;
 
-use super::backlog::Backlog;
 use super::host::Host;
-use super::leftover::Unread;
+use super::leftover::{Backlog, Unread};
 use super::machines::Owner;
 use super::state::{Calls, Connection, Path};
 use crate::stats::reason::Reason;
@@ -17,11 +16,11 @@ pub fn share<H: Host>(connection: &mut Connection<H>) -> bool {
         connection.publish_stats();
     }
     // Every holder inherits a policy of never upgrading, so none will ask about the others.
-    let is_settled = connection.can_never_upgrade() && connection.unread() == 0;
-    if !is_settled {
-        connection.owner.share();
+    let needs_count = !connection.can_never_upgrade() || connection.unread() > 0;
+    if needs_count && matches!(connection.owner, Owner::Sole) {
+        connection.owner = Owner::Shared;
     }
-    !is_settled
+    needs_count
 }
 
 /// Falls back, and lets parent and child read any unread bytes through one shared position.
@@ -38,24 +37,23 @@ pub fn prepare_to_fork<H: Host>(connection: &mut Connection<H>) {
 pub fn leave_parent<H: Host>(connection: &mut Connection<H>) {
     connection.calls = Calls::default();
     connection.stopped_links.clear();
-    connection.stats.leave_parent();
+    // The child shows the connection in `rsocket ss` only once it has used it.
+    connection.stats = Default::default();
+    connection.stats.note_shared();
 }
 
 /// Gives the unread ring bytes to the relay with this ticket. `None` if another holder has read
 /// them, or given them to a relay of its own, since we looked.
-pub fn give_to_relay<H: Host>(
-    connection: &mut Connection<H>,
-    ticket: H::Ticket,
-) -> Option<Backlog> {
+pub fn give_to_relay<H: Host>(connection: &mut Connection<H>, to: H::Ticket) -> Option<Backlog> {
     let backlog = match &mut connection.path {
         Path::Tcp(_) => None,
         // A `vfork` child has only stopped the rings.
         Path::Rings(link) | Path::Leaving(link, _) => {
             Some(Unread::copied_from(&link.stream).take_backlog())
         }
-        Path::Draining(leftover) => leftover.give_to_relay(ticket),
+        Path::Draining(leftover) => leftover.give_to_relay(to),
     };
-    backlog.inspect(|_| connection.owner = Owner::ProxyPending(ticket))
+    backlog.inspect(|_| connection.owner = Owner::ProxyPending(to))
 }
 
 /// The ticket of a relay, started by any holder, whose proxy socket this process has yet to fetch.
@@ -81,7 +79,7 @@ pub fn take_proxy<H: Host>(
     connection.publish_stats();
 }
 
-/// The proxy socket cannot be fetched. That matters only if this holder goes on to use the socket.
+/// Records that the proxy socket cannot be fetched. That matters only if this holder goes on to use the socket.
 pub fn lose_proxy<H: Host>(connection: &mut Connection<H>, ticket: H::Ticket, cause: Errno) {
     connection.owner = Owner::ProxyLost(ticket, cause);
 }

@@ -1,4 +1,6 @@
 //! The [`Connection`] type: its fields, its counts, and what it reports to the log and to `rsocket ss`.
+//!
+//! The [parent module](super) defines the terms.
 
 use std::fmt::{Arguments, Display};
 use std::net::SocketAddr;
@@ -7,12 +9,12 @@ use std::os::fd::RawFd;
 use rsocket_core::config::stats::{Counts, SocketStatus};
 use rustix::net::sockopt::Timeout;
 
-use super::history::History;
 use super::host::Host;
+use super::kernel_socket::OptionCache;
 use super::leftover::Leftover;
 use super::link::{Link, Overrides};
 use super::machines::{Life, Owner, Policy};
-use super::option_cache::OptionCache;
+use super::ring_totals::History;
 use super::search::Search;
 use crate::runtime::clock::{Deadline, Nanos};
 use crate::runtime::log::Level;
@@ -26,7 +28,7 @@ pub struct Connection<H: Host> {
     pub(super) owner: Owner<H::Ticket>,
     pub(super) life: Life,
     pub(super) policy: Policy,
-    /// Why the connection is on TCP, when it is. This is only shown, and decides nothing.
+    /// Why the connection is on TCP, when it is. The reason is only shown, and decides nothing.
     pub(super) reason: Reason,
     /// What the socket would pass on to the connections that it accepts, should it listen.
     pub inherited_reason: InheritedReason,
@@ -48,7 +50,7 @@ pub struct Connection<H: Host> {
     pub(super) stopped_links: Vec<Box<Link>>,
 }
 
-/// Where the connection's bytes go. It moves down this list, and from the last state to the first.
+/// Where the connection's bytes go. The path moves down this list, and from the last state to the first.
 pub(super) enum Path<Ticket: Copy> {
     Tcp(Search),
     Rings(Box<Link>),
@@ -69,6 +71,12 @@ pub struct Counters {
     /// On earlier rings, which have gone.
     pub(super) ring_received: u64,
     pub(super) ring_sent: u64,
+}
+
+impl Counters {
+    pub(super) fn invalidate(&mut self) {
+        (self.is_read_count_stale, self.is_write_count_stale) = (true, true);
+    }
 }
 
 /// The program's calls that are under way with the socket's lock dropped.
@@ -145,16 +153,22 @@ impl<H: Host> Connection<H> {
         }
     }
 
+    /// Whether the connection has rings, and they pass `test`.
+    #[inline]
+    pub fn link_is(&self, test: impl FnOnce(&Link) -> bool) -> bool {
+        self.link().is_some_and(test)
+    }
+
     #[inline]
     pub fn has_rings(&self) -> bool {
         self.link().is_some()
     }
 
     pub fn is_on_nic(&self) -> bool {
-        self.link().is_some_and(|link| link.stream.is_on_nic())
+        self.link_is(|link| link.stream.is_on_nic())
     }
 
-    /// Whether it has fds open for finding its peer.
+    /// Whether the connection has fds open for finding its peer.
     pub fn is_searching(&self) -> bool {
         matches!(&self.path, Path::Tcp(search) if search.is_active())
     }
@@ -176,14 +190,12 @@ impl<H: Host> Connection<H> {
     /// Whether input may be where the kernel cannot see it, so that reads and waits are ours to do.
     #[inline]
     pub fn reads_ring(&self) -> bool {
-        self.link().map_or(self.is_draining(), |link| {
-            link.stream.inbound().is_offering()
-        })
+        self.is_draining() || self.link_is(|link| link.stream.inbound().is_offering())
     }
 
     /// Whether the peer has offered its ring, and we may still write to it.
     pub fn writes_ring(&self) -> bool {
-        self.link().is_some_and(|link| link.stream.may_send())
+        self.link_is(|link| link.stream.may_send())
     }
 
     pub fn doorbell(&self) -> Option<RawFd> {
@@ -202,10 +214,8 @@ impl<H: Host> Connection<H> {
     /// Grows whenever bytes arrive on a ring.
     #[inline]
     pub fn ring_received(&self) -> u64 {
-        let on_link = self
-            .link()
-            .map_or(0, |link| link.stream.inbound().received());
-        self.counters.ring_received + on_link
+        let inbound = self.link().map(|link| link.stream.inbound());
+        self.counters.ring_received + inbound.map_or(0, |inbound| inbound.received())
     }
 
     #[inline(always)]
@@ -247,9 +257,7 @@ impl<H: Host> Connection<H> {
         match &mut self.path {
             Path::Tcp(_) => T::default(),
             Path::Rings(link) | Path::Leaving(link, _) => work(&mut link.overrides, socket),
-            Path::Draining(leftover) => {
-                leftover.with_overrides(|overrides| work(overrides, socket))
-            }
+            Path::Draining(left) => left.with_overrides(|overrides| work(overrides, socket)),
         }
     }
 
@@ -260,11 +268,12 @@ impl<H: Host> Connection<H> {
         self.set_fallback_reason(event);
     }
 
-    /// Changes only what the user is told. The first permanent reason stays.
+    /// Changes only what the user is told. The first permanent reason stays, as does a closed connection's.
     pub(super) fn set_fallback_reason(&mut self, reason: Reason) {
         // Each new attempt starts without an answer, which says less than the last one's refusal.
         let says_less = reason == Reason::NoAnswer && matches!(self.reason, Reason::Distrust(_));
-        if self.reason.is_permanent() || self.reason == reason || says_less {
+        let is_final = self.reason.is_permanent() || self.life != Life::Open;
+        if is_final || self.reason == reason || says_less {
             return;
         }
         let level = reason.log_level().unwrap_or(self.routine_log_level());
@@ -289,14 +298,8 @@ impl<H: Host> Connection<H> {
             Some(Some(hindrance)) => Some(("with its input on TCP", hindrance as &dyn Display)),
             None => Some(("on TCP", &self.reason as &dyn Display)),
         };
-        record::log_ending(
-            self.host.fd(),
-            self.addresses,
-            level,
-            ending,
-            lane,
-            self.counts(),
-        );
+        let (fd, counts) = (self.host.fd(), self.counts());
+        record::log_ending(fd, self.addresses, level, ending, lane, counts);
     }
 
     /// Gets the connection a record for `rsocket ss`, unless it has a current one.
@@ -306,7 +309,7 @@ impl<H: Host> Connection<H> {
         self.publish_stats();
     }
 
-    /// Call this after any change but of the counts.
+    /// Updates the record for `rsocket ss`. Call this after any change but of the counts.
     pub fn publish_stats(&self) {
         self.stats.publish(self.counts(), || {
             // A `vfork` child can only stop the rings, and leaves them for its parent to drop.

@@ -1,4 +1,4 @@
-//! The steps that move a connection from TCP onto its rings.
+//! The steps that move a connection from TCP onto its rings. The [parent module](super) defines the terms.
 //!
 //! 1. **Link.** The two ends find each other, and connect a queue pair.
 //! 2. **Offer.** Each reader offers its ring, once no thread waits for it where only TCP could wake it.
@@ -6,17 +6,16 @@
 //!
 //! No step waits for the peer, and every half-finished state is plain TCP.
 
-use rsocket_core::engine::Stream;
 use rustix::event::PollFlags;
 
 use super::host::Host;
 use super::kernel_socket::KernelSocket;
 use super::leftover::{Leftover, Unread};
 use super::link::{Growth, Link, Overrides};
-use super::machines::{Life, Obstacle, Owner, Policy};
-use super::search::{Outcome, Search};
+use super::machines::{Obstacle, Owner, Policy};
+use super::search::{Found, Search};
 use super::state::{Connection, Path};
-use crate::budget::{Cost, Reservation};
+use crate::budget::Cost;
 use crate::runtime::log::Level;
 use crate::runtime::service::TaskId;
 use crate::stats::reason::{Hindrance, Reason};
@@ -85,9 +84,8 @@ impl<H: Host> Connection<H> {
             }
             Ok(()) => {
                 if let Path::Tcp(search) = &mut self.path {
-                    let outcome =
-                        search.step(&mut self.host, &mut self.addresses, self.was_accepted);
-                    self.take_outcome(outcome);
+                    let found = search.step(&mut self.host, &mut self.addresses, self.was_accepted);
+                    self.take_outcome(found);
                 }
             }
         }
@@ -129,8 +127,7 @@ impl<H: Host> Connection<H> {
         }
         self.host.check_sole_holder(false)?;
         self.owner = Owner::Sole;
-        self.counters.is_read_count_stale = true;
-        self.counters.is_write_count_stale = true;
+        self.counters.invalidate();
         self.ending.is_write_shut |= self.host.socket().has_shut_writing();
         Ok(())
     }
@@ -149,11 +146,14 @@ impl<H: Host> Connection<H> {
                 let bytes = Unread::before_tcp(bytes);
                 self.path = Path::Draining(Leftover::new(bytes, Overrides::default(), 1));
             }
-            Err(errno) => self.abort(&format!("its stand-in's bytes cannot be kept: {errno}")),
+            Err(errno) => {
+                self.abort(&format!("its proxy socket's bytes cannot be kept: {errno}"));
+                self.host.release_waits();
+            }
         }
         if self.unread() > 0 {
             self.reset_on_close_if_unread();
-            self.with_overrides(|own, socket| own.is_oob_inline_forced = socket.force_oob_inline());
+            self.with_overrides(Overrides::force_oob_inline);
         }
         self.finish_draining();
         self.host.notify_sets(PollFlags::empty());
@@ -165,11 +165,11 @@ impl<H: Host> Connection<H> {
         self.addresses.is_some() && self.host.socket().addresses() == self.addresses
     }
 
-    /// Takes what the service thread's task `key` has found, unless that task has been cancelled.
-    pub fn finish_remote_search(&mut self, key: TaskId, outcome: Outcome) {
+    /// Takes what the service thread's task has found, unless that task has been cancelled.
+    pub fn finish_remote_search(&mut self, task_id: TaskId, outcome: Result<Found, Reason>) {
         // A `vfork` child can change the policy and the owner, but cannot cancel the task.
         if let Path::Tcp(search) = &mut self.path
-            && search.finish_remote(key)
+            && search.finish_remote(task_id)
             && !self.can_never_upgrade()
             && matches!(self.owner, Owner::Sole)
         {
@@ -177,17 +177,14 @@ impl<H: Host> Connection<H> {
         }
     }
 
-    fn take_outcome(&mut self, outcome: Outcome) {
-        let linked = match outcome {
-            Outcome::Pending => Ok(()),
-            Outcome::Failed(reason) => Err(reason),
-            Outcome::Found(stream, reserved) => self.link_rings(stream, reserved),
-        };
-        linked.unwrap_or_else(|reason| self.keep_on_tcp(reason));
+    fn take_outcome(&mut self, outcome: Result<Found, Reason>) {
+        if let Err(reason) = outcome.and_then(|found| self.link_rings(found)) {
+            self.keep_on_tcp(reason);
+        }
     }
 
-    fn link_rings(&mut self, stream: Box<Stream>, reserved: Reservation) -> Result<(), Reason> {
-        let Path::Tcp(search) = &self.path else {
+    fn link_rings(&mut self, found: Found) -> Result<(), Reason> {
+        let (Path::Tcp(search), Some((stream, reserved))) = (&self.path, found) else {
             return Ok(());
         };
         let (provider, is_on_nic) = (stream.provider(), stream.is_on_nic());
@@ -226,10 +223,8 @@ impl<H: Host> Connection<H> {
         let has_changed = std::mem::replace(&mut receiver.hindrance, hindrance) != hindrance;
         receiver.failed_offers = receiver.failed_offers.saturating_add(1);
         if let (Some(hindrance), OFFERS_BEFORE_LOGGING) = (hindrance, receiver.failed_offers) {
-            self.log(
-                Level::Info,
-                format_args!("input is still on TCP, because {hindrance}"),
-            );
+            let message = format_args!("input is still on TCP, because {hindrance}");
+            self.log(Level::Info, message);
         }
         if has_changed {
             self.publish_stats();
@@ -249,7 +244,7 @@ impl<H: Host> Connection<H> {
         } else if self.host.adopt_registrations(self.doorbell()).is_err() {
             self.fall_back(Reason::NO_REGISTRATIONS);
         } else if let Path::Rings(link) = &mut self.path {
-            link.overrides.is_oob_inline_forced = self.host.socket().force_oob_inline();
+            link.overrides.force_oob_inline(self.host.socket());
             link.stream.offer(self.counters.tcp_read);
         }
         self.host.notify_sets(PollFlags::empty());
@@ -275,10 +270,10 @@ impl<H: Host> Connection<H> {
     #[cold]
     pub(super) fn try_mark(&mut self) {
         let is_due = |link: &Link| link.stream.outbound().needs_mark() && link.stream.room() > 0;
-        if self.calls.kernel_writers > 0 || !self.link().is_some_and(is_due) {
+        if self.calls.kernel_writers > 0 || !self.link_is(is_due) {
             return;
         }
-        if self.policy == Policy::Never || self.life != Life::Open {
+        if self.can_never_upgrade() {
             return self.leave_rings();
         }
         let (socket, counters) = (self.host.socket(), &mut self.counters);
@@ -291,9 +286,8 @@ impl<H: Host> Connection<H> {
             };
             // The end that connected has used a sequence number for its SYN.
             let written = written.min(used.saturating_sub(u64::from(!self.was_accepted)));
-            if !std::mem::take(&mut counters.is_write_count_stale)
-                && written != counters.tcp_written
-            {
+            let was_stale = std::mem::take(&mut counters.is_write_count_stale);
+            if !was_stale && written != counters.tcp_written {
                 return self.fall_back(Reason::UnseenCalls);
             }
             counters.tcp_written = written;
@@ -320,10 +314,7 @@ impl<H: Host> Connection<H> {
 
     #[inline(never)]
     fn do_control_work(&mut self) {
-        if self
-            .link()
-            .is_some_and(|link| link.stream.inbound().has_urgent())
-        {
+        if self.link_is(|link| link.stream.inbound().has_urgent()) {
             return self.fall_back(Reason::URGENT_DATA);
         }
         let Path::Rings(link) = &mut self.path else {
@@ -356,7 +347,7 @@ impl<H: Host> Connection<H> {
         }
     }
 
-    /// The reader cannot have the large ring that its traffic calls for.
+    /// Deals with a reader that cannot have the large ring that its traffic calls for.
     #[cold]
     fn refuse_growth(&mut self, reason: Reason) {
         let Some(link) = self.link_mut() else { return };
@@ -365,10 +356,8 @@ impl<H: Host> Connection<H> {
             link.growth.declare_lost();
             self.shed_rings(reason);
         } else if link.growth.refuse(&mut link.stream) {
-            self.log(
-                Level::Warn,
-                format_args!("large writes come by TCP, because {reason}"),
-            );
+            let message = format_args!("large writes come by TCP, because {reason}");
+            self.log(Level::Warn, message);
         }
     }
 }

@@ -18,13 +18,12 @@ use crate::fd::private;
 use crate::runtime::clock::{self, MILLISECOND, SECOND};
 use crate::runtime::soft_limit::past_soft_limit;
 use crate::stats::reason::Reason;
-use crate::sys;
 use crate::sys::rlimit::{hard_limit, soft_limit};
-use crate::sys::subprocess;
+use crate::sys::{self, subprocess};
 
-/// What it takes to make a proxy socket, start its relay and fetch the socket from there.
+/// The fds needed to start a relay, and to make and fetch the proxy socket that replaces the real one.
 const RELAY_FDS: usize = 12;
-/// It leaves a relay enough after the program's next call or two.
+/// The fds to keep free, so that a relay still has enough after the program's next call or two.
 const SPARE_FDS: usize = RELAY_FDS + 4;
 const RELAY_BYTES: usize = 1 << 20;
 
@@ -33,13 +32,14 @@ pub const NO_MEMORY: Reason = Reason::Budget("memory");
 
 /// Until this time, no connection upgrades for lack of processes. A forked child inherits it with the limits.
 pub static NO_PROCESSES_UNTIL: AtomicU64 = AtomicU64::new(UNKNOWN);
+/// Two values of [`NO_PROCESSES_UNTIL`] that are no times: there are enough processes, or nobody has checked.
 const NOT_SHORT: u64 = 0;
 pub const UNKNOWN: u64 = 1;
 /// Until this time, no upgrade starts for lack of fds. It is only a hint, so forks and signals do no harm.
 static NO_FDS_UNTIL: AtomicU64 = AtomicU64::new(0);
 /// Whether the program has lowered its hard limit on fds or memory, or come near the first. A forked child inherits it.
 pub static MAY_BE_TIGHT: AtomicBool = AtomicBool::new(false);
-/// The first of the last fds under the hard limit, while there may be ring bytes that would need them.
+/// The lowest of the [`SPARE_FDS`] just under the hard limit, while ring bytes may need a relay.
 pub static LAST_FDS: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 /// Runs `attempt` in a helper process that has this limit. `false` if the helper cannot start.
@@ -63,6 +63,7 @@ pub fn has_two_processes(limit: u64) -> bool {
     succeeds_under((Resource::Nproc, limit), start_second)
 }
 
+/// Maps and unmaps as much memory as a relay needs, to see whether the limits allow it.
 pub fn probe_relay_memory() -> Result<()> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
@@ -73,16 +74,12 @@ pub fn probe_relay_memory() -> Result<()> {
     }
 }
 
-/// Whether a socket with this number could be replaced by a proxy socket under this `RLIMIT_NOFILE`, with fds to spare.
+/// Whether `socket` could be replaced by a proxy socket under this `RLIMIT_NOFILE`, with fds to spare.
 pub fn has_fds_for_relay(socket: RawFd, limit: u64) -> bool {
     let limit = limit.min(RawFd::MAX as u64) as RawFd;
     let is_free = |&fd: &RawFd| fcntl_getfd(sys::borrow(fd)).is_err();
-    socket < limit
-        && (0..limit)
-            .rev()
-            .filter(is_free)
-            .nth(SPARE_FDS - 1)
-            .is_some()
+    let mut free_fds = (0..limit).rev().filter(is_free);
+    socket < limit && free_fds.nth(SPARE_FDS - 1).is_some()
 }
 
 pub fn first_of_last_fds(limit: u64) -> RawFd {
@@ -96,7 +93,7 @@ pub fn is_among_last_fds(fd: RawFd) -> bool {
 }
 
 /// Fails if a later relay could not start, or would take the program's last process.
-/// It may start a helper, so check the namespaces first.
+/// The check may start a helper process, so check the namespaces first.
 pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
     let most_fds = hard_limit(Resource::Nofile);
     if MAY_BE_TIGHT.load(SeqCst) {
@@ -124,7 +121,7 @@ pub fn check_relay(socket: RawFd) -> std::result::Result<(), Reason> {
     }
 }
 
-/// The program has just met its limit on fds. An upgrade would borrow its last ones for a moment.
+/// Pauses upgrades when the program has met its limit on fds, since they would borrow its last ones.
 pub fn note_out_of_fds() {
     NO_FDS_UNTIL.store(clock::now() + 10 * MILLISECOND, Relaxed);
 }
@@ -134,10 +131,9 @@ pub fn is_out_of_fds() -> bool {
 }
 
 /// Fails unless an upgrade could have the fds that it needs. Connections often become busy together,
-/// and listeners that took every fd would leave none to answer or to make a call with.
+/// and if each listened for its peer with the last fds, none could accept or connect.
 pub fn check_spare_fds(will_listen: bool) -> std::result::Result<(), Reason> {
     let count = if will_listen { 20 } else { 5 };
-    private::probe_spare(count)
-        .then_some(())
-        .ok_or(Reason::NO_FDS)
+    let has_spare = private::probe_spare(count);
+    has_spare.then_some(()).ok_or(Reason::NO_FDS)
 }

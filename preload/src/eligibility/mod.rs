@@ -5,8 +5,7 @@
 
 pub mod limits;
 pub mod namespaces;
-mod record_locks;
 pub mod scan;
 pub mod socket;
 
-pub use record_locks::note_record_lock;
+pub use scan::note_record_lock;

@@ -4,15 +4,12 @@
 //! A relay is a child, so in a new PID namespace it would be process 1, or die with that. Its address
 //! is known in one network namespace only.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 
-use rsocket_sys::Descriptor;
-use rustix::fs::RawDir;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use crate::stats::reason::Reason;
 use crate::sys;
@@ -22,7 +19,7 @@ pub const CHANGING_NAMESPACE: Reason =
     Reason::Interrupted("changed a namespace, or made one for a child");
 
 /// Changes of namespace that are under way. A forked child has none.
-pub static MOVES: AtomicU32 = AtomicU32::new(0);
+pub static CHANGES_UNDER_WAY: AtomicU32 = AtomicU32::new(0);
 /// Whether one thread of several has changed its network namespace. A forked child has one thread.
 pub static HAS_MOVED_THREAD: AtomicBool = AtomicBool::new(false);
 /// Which PID namespace this process's children start in. It outlasts `exec`, and so starts unknown.
@@ -31,7 +28,7 @@ const UNKNOWN: u8 = 0;
 const HERE: u8 = 1;
 const ELSEWHERE: u8 = 2;
 
-/// [`HERE`] or [`ELSEWHERE`]. `None` with no `/proc`.
+/// Reads from `/proc` whether children start [`HERE`] or [`ELSEWHERE`]. `None` with no `/proc`.
 fn find_children() -> Option<u8> {
     let name = |link| rustix::fs::readlink(link, Vec::new());
     let own = name(c"/proc/thread-self/ns/pid").ok()?;
@@ -57,29 +54,13 @@ pub fn has_sent_children_elsewhere() -> bool {
     CHILDREN.load(SeqCst) == ELSEWHERE
 }
 
-/// `None` with no `/proc`.
-fn do_threads_share_network() -> Option<bool> {
-    let own = rustix::fs::readlink(c"/proc/thread-self/ns/net", Vec::new()).ok()?;
-    let tasks = sys::lines::open_to_read(c"/proc/self/task").ok()?;
-    let mut buffer = [MaybeUninit::uninit(); 512];
-    let mut entries = RawDir::new(&tasks, &mut buffer);
-    while let Some(entry) = entries.next() {
-        let link = [entry.ok()?.file_name().to_bytes(), b"/ns/net"].concat();
-        // A thread that has ended has no link.
-        if rustix::fs::readlinkat(&tasks, link, Vec::new()).is_ok_and(|theirs| theirs != own) {
-            return Some(false);
-        }
-    }
-    Some(true)
-}
-
 /// Fails if a relay that this process started later could not last, or could not be reached.
 pub fn check_relay() -> Result<(), Reason> {
-    if MOVES.load(SeqCst) > 0 {
+    if CHANGES_UNDER_WAY.load(SeqCst) > 0 {
         Err(CHANGING_NAMESPACE)
     } else if are_children_elsewhere() {
         Err(Reason::ChildrenElsewhere)
-    } else if HAS_MOVED_THREAD.load(SeqCst) && do_threads_share_network() != Some(true) {
+    } else if HAS_MOVED_THREAD.load(SeqCst) && sys::proc::do_threads_share_network() != Ok(true) {
         Err(Reason::ThreadsElsewhere)
     } else {
         Ok(())
@@ -89,8 +70,7 @@ pub fn check_relay() -> Result<(), Reason> {
 /// Fails, with the reason, if namespaces keep the socket on TCP. Its peer would be looked for in
 /// the calling thread's network namespace, where its addresses may be another connection's.
 pub fn check_upgrade(fd: RawFd) -> Result<(), Reason> {
-    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-    let probe = net::socket_with(family, SocketType::DGRAM, flags, None).map(Descriptor::transient);
+    let probe = sys::open_socket(AddressFamily::UNIX, SocketType::DGRAM);
     let own = probe.ok().and_then(|probe| namespace_of(probe.as_raw_fd()));
     match own.zip(namespace_of(fd)) {
         Some((own, sockets)) if own != sockets => Err(Reason::OtherNetwork),
@@ -98,14 +78,14 @@ pub fn check_upgrade(fd: RawFd) -> Result<(), Reason> {
     }
 }
 
-/// The process has just changed the PID namespace of its children.
+/// Call this when the process has changed the PID namespace of its children.
 pub fn note_new_pid_namespace() {
     CHILDREN.store(find_children().unwrap_or(ELSEWHERE), SeqCst);
 }
 
-/// In a forked child. Returns whether that may be in another PID namespace than its parent.
+/// Resets the state in a forked child. Returns whether the child may be in another PID namespace than its parent.
 pub fn leave_parent() -> bool {
     HAS_MOVED_THREAD.store(false, SeqCst);
-    let (moves, children) = (MOVES.swap(0, SeqCst), CHILDREN.swap(HERE, SeqCst));
-    moves > 0 || children == ELSEWHERE
+    let was_changing = CHANGES_UNDER_WAY.swap(0, SeqCst) > 0;
+    CHILDREN.swap(HERE, SeqCst) == ELSEWHERE || was_changing
 }

@@ -5,7 +5,8 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rsocket_core::config::settings::InlineCalls;
 use rsocket_intercept::audit::{Audit, AuditFinding, TimeSlice};
@@ -21,10 +22,10 @@ use crate::stats::coverage::{self, BlindSpot, IS_CODE_CLEAN};
 use crate::stats::reason::Reason;
 use crate::sys;
 
-/// A slice ends with the first step that ends after this long. Two stay under a millisecond.
+/// How long a slice of the scan runs, give or take its last step. Two slices stay under a millisecond.
 const SLICE: Nanos = 300 * MICROSECOND;
-/// A thread takes one slice for each turn of its event loop, which a wait ends. Without a wait, it
-/// takes the next after the long pause, or after the short one if it keeps coming back to one socket.
+/// A thread scans one slice for each turn of its event loop. If it never waits, it scans the next after
+/// the long pause, or after the short one if it keeps using one socket.
 const SHORT_PAUSE: Nanos = 250 * MICROSECOND;
 const LONG_PAUSE: Nanos = 10 * MILLISECOND;
 /// More calls than an event loop makes on a socket in passing.
@@ -35,6 +36,7 @@ struct Scanner {
     audit: Option<Audit>,
     /// Takes every connection off its rings, for a blind spot that has been recorded.
     fall_back: fn(),
+    /// The loader reports its events to [`on_loader_event`].
     is_watching: bool,
     /// The loader is adding or removing objects, so none may be read.
     is_loading: bool,
@@ -48,7 +50,7 @@ static SCANNER: Lock<Scanner> = Lock::new(Scanner {
     is_loading: false,
 });
 
-/// A socket's calls since the slice that ended at this time.
+/// Counts the program's calls on one socket since the last slice ended.
 #[derive(Default)]
 pub struct CallsSinceSlice {
     slice_ended: Nanos,
@@ -63,7 +65,7 @@ pub fn prepare(hooked: impl Iterator<Item = Object>, fall_back: fn()) {
     IS_CODE_CLEAN.store(is_trusted, SeqCst);
 }
 
-/// The calling thread's event loop has come round.
+/// Notes that the calling thread has waited, which ends a turn of its event loop.
 #[inline]
 pub fn note_wait() {
     local().slice_ended.set(0);
@@ -75,17 +77,14 @@ pub fn check(fd: RawFd, calls: &mut CallsSinceSlice) -> Result<(), Reason> {
     if !IS_CODE_CLEAN.load(SeqCst) && is_due(fd, calls) && !SCANNER.is_held() {
         let (mut scanner, start) = (SCANNER.lock(), clock::now());
         scanner.watch_loader()?;
-        // Nothing has upgraded yet, so there is nothing to take back.
-        scanner
-            .take_slice(start, false)
-            .map_err(|finding| Reason::BlindSpot(coverage::record(finding.into())))?;
+        // Nothing has upgraded yet, so a finding needs no fall-back.
+        let scanned = scanner.take_slice(start, false);
+        scanned.map_err(|finding| Reason::BlindSpot(coverage::record(finding.into())))?;
         (calls.slice_ended, calls.count) = (clock::now(), MANY_CALLS);
         local().slice_ended.set(calls.slice_ended);
     }
-    IS_CODE_CLEAN
-        .load(SeqCst)
-        .then_some(())
-        .ok_or(Reason::Scanning)
+    let is_clean = IS_CODE_CLEAN.load(SeqCst);
+    is_clean.then_some(()).ok_or(Reason::Scanning)
 }
 
 fn is_due(fd: RawFd, calls: &mut CallsSinceSlice) -> bool {
@@ -120,7 +119,7 @@ impl Scanner {
         }
     }
 
-    /// Returns whether there is more to do now.
+    /// Scans for one [`SLICE`]. Returns whether there is more that could be scanned now.
     fn take_slice(&mut self, start: Nanos, may_block: bool) -> Result<bool, AuditFinding> {
         let (false, Some(audit)) = (self.is_loading, &mut self.audit) else {
             return Ok(false);
@@ -128,7 +127,7 @@ impl Scanner {
         audit.advance(&TimeSlice {
             is_over: &|| clock::now() >= start + SLICE,
             may_block,
-            is_locked: &super::record_locks::is_locked,
+            is_locked: &is_locked,
             clean_files: fork_tree::clean_files(),
         })?;
         IS_CODE_CLEAN.fetch_or(audit.is_complete(), SeqCst);
@@ -142,7 +141,7 @@ extern "C" fn on_loader_event() {
         if !config::is_on() || sandbox::has_kill_filter() {
             return;
         }
-        // With a blind spot already, another thread may still be taking the connections back.
+        // With a blind spot already, another thread may not have finished the fall-back.
         if coverage::blind_spot().is_some() || scan_new_objects().map_err(coverage::record).is_err()
         {
             let fall_back = SCANNER.lock().fall_back;
@@ -154,11 +153,34 @@ extern "C" fn on_loader_event() {
 fn scan_new_objects() -> Result<(), BlindSpot> {
     SCANNER.lock().follow_loader();
     // The lock is dropped between slices, to let in signal handlers and forks.
-    while IS_CODE_CLEAN.load(SeqCst) && SCANNER.lock().take_slice(clock::now(), true)? {}
+    let mut has_more = true;
+    while has_more && IS_CODE_CLEAN.load(SeqCst) {
+        has_more = SCANNER.lock().take_slice(clock::now(), true)?;
+    }
     Ok(())
 }
 
-/// Holds the scan still across a fork.
+/// A bit for each fd through which a record lock has been asked for. A lock ends with that fd, and a stale
+/// bit costs only an `fstat` of whichever file has the fd now.
+static LOCKED_FDS: [AtomicU64; 64] = [const { AtomicU64::new(0) }; _];
+
+pub fn note_record_lock(fd: RawFd) {
+    let word = LOCKED_FDS.get(fd as usize / 64);
+    word.inspect(|word| _ = word.fetch_or(1 << (fd % 64), Relaxed));
+}
+
+/// Whether the program may hold a POSIX record lock on this file. The scan must not open such a file,
+/// since closing any fd of it would drop the lock.
+fn is_locked(inode: u64) -> bool {
+    let words = (0..).step_by(64).zip(&LOCKED_FDS);
+    let words = words.map(|(first, word)| (first, word.load(Relaxed)));
+    words
+        .filter(|&(_, bits)| bits != 0)
+        .flat_map(|(first, bits)| (first..first + 64).filter(move |fd| bits >> (fd % 64) & 1 != 0))
+        .any(|fd| rustix::fs::fstat(sys::borrow(fd)).is_ok_and(|file| file.st_ino == inode))
+}
+
+/// Pauses the scan across a fork. The number is the parent's fork generation.
 pub struct ForkGuard(LockGuard<'static, Scanner>, u32);
 
 pub fn lock_for_fork() -> ForkGuard {

@@ -21,7 +21,8 @@ pub enum PeerLocation {
     ThroughNic,
 }
 
-/// Finds what was set before we saw the socket, or on the listener that it came from.
+/// Fails if the socket has a setting that rules rings out. The kernel is asked, since the setting may
+/// come from a listener, or from before the hooks saw the socket.
 pub fn check_settings(fd: RawFd, ends: Ends) -> Result<(), Reason> {
     if !tcp::is_tcp(fd) {
         Err(Reason::NotTcp)
@@ -34,16 +35,12 @@ pub fn check_settings(fd: RawFd, ends: Ends) -> Result<(), Reason> {
     } else if ends.local == ends.peer {
         Err(Reason::Feature("a self-connection"))
     } else {
-        let server = if ends.was_accepted {
-            ends.local
-        } else {
-            ends.peer
-        };
-        Reason::check_port(server.port())
+        let Ends { local, peer, .. } = ends;
+        Reason::check_port(if ends.was_accepted { local } else { peer }.port())
     }
 }
 
-/// Asks `sock_diag` for the far socket, unless the settings prefer a NIC.
+/// Asks `sock_diag` whether the peer's socket is on this host, unless the settings prefer a NIC.
 pub fn locate_peer(fd: RawFd, ends: Ends) -> Result<PeerLocation, Reason> {
     let (settings, host) = (config::settings(), ends.peer.ip().to_canonical());
     let providers = settings.providers;

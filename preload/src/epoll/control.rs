@@ -1,4 +1,5 @@
-//! `epoll_ctl` on a socket. For an adopted registration it changes our record, with no system call.
+//! `epoll_ctl` on a socket. While the socket is read from a ring its registration is
+//! [*adopted*](crate::registration), and a call changes only our record, with no system call.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use libc::{
 use rustix::io::{Errno, Result};
 
 use crate::registration::{Interest, KernelSet, Registration, Registrations};
-use crate::registry::{LockedSocket, Socket, TcpConnection, holding, proxy};
+use crate::registry::{LockedSocket, Socket, TcpConnection, holding, proxy, registrations};
 use crate::stats::reason::Reason;
 
 /// All that Linux allows in a registration with `EPOLLEXCLUSIVE`.
@@ -32,31 +33,24 @@ pub fn control(
     event: Option<epoll_event>,
     kernel: &dyn Fn(c_int) -> Result<usize>,
 ) -> Result<usize> {
-    let interest = event.map(|event| Interest {
-        events: event.events,
-        data: event.u64,
-    });
+    let interest = event.map(Interest::from);
     let is_exclusive = interest.is_some_and(|interest| interest.has(EPOLLEXCLUSIVE));
     set.sharing.note_use();
     let (mut socket, call) = (socket.lock_and_take_proxy(), Control { set, fd, kernel });
     if let Some(connection) = socket.connection() {
         proxy::before_registration_change(connection, set);
     }
+    let is_allowed = |interest: Interest| !is_exclusive || interest.events & !EXCLUSIVE_EVENTS == 0;
     let result = match (operation, interest) {
-        (EPOLL_CTL_ADD, Some(interest))
-            if !is_exclusive || interest.events & !EXCLUSIVE_EVENTS == 0 =>
-        {
-            call.add(&mut socket, interest)
-        }
+        (EPOLL_CTL_ADD, Some(interest)) if is_allowed(interest) => call.add(&mut socket, interest),
         (EPOLL_CTL_MOD, Some(interest)) if !is_exclusive => call.modify(&mut socket, interest),
         (EPOLL_CTL_DEL, _) => call.delete(socket.registrations()),
         // The call is wrong in a way that the kernel finds before it looks at the set.
         _ => kernel(operation),
     };
     // This comes last, because the fd may have changed to a proxy socket.
-    if let Some(connection) = socket
-        .connection()
-        .filter(|_| set.sharing.has_crossed_fork())
+    if set.sharing.has_crossed_fork()
+        && let Some(connection) = socket.connection()
     {
         holding::note_shared_registration(&connection.host);
     }
@@ -90,10 +84,8 @@ impl Control<'_> {
             && connection.reads_ring()
             && self.set.is_out_of_reach()
         {
-            proxy::leave_hooks(
-                connection,
-                Reason::Interrupted("added it to a nested or shared epoll set"),
-            );
+            let reason = Reason::Interrupted("added it to a nested or shared epoll set");
+            proxy::leave_hooks(connection, reason);
         }
         if socket.reads_ring() {
             let Err(errno) = self.adopt_new(socket, interest) else {
@@ -102,24 +94,18 @@ impl Control<'_> {
             socket.fall_back(Reason::NO_REGISTRATIONS);
             if socket.reads_ring() {
                 // The program's own entry would never report the bytes that are left over.
-                return Err(if errno == Errno::MFILE {
-                    Errno::NOMEM
-                } else {
-                    errno
-                });
+                let lacks_fds = errno == Errno::MFILE;
+                return Err(if lacks_fds { Errno::NOMEM } else { errno });
             }
         }
         (self.kernel)(EPOLL_CTL_ADD)?;
-        socket.registrations().push(Registration::recorded(
-            Arc::clone(self.set),
-            self.fd,
-            interest,
-        ));
+        let entry = Registration::recorded(self.set, self.fd, interest);
+        socket.registrations().push(entry);
         Ok(0)
     }
 
     fn adopt_new(&self, socket: &mut LockedSocket<'_>, interest: Interest) -> Result<()> {
-        let mut entry = Registration::parked(Arc::clone(self.set), self.fd, interest);
+        let mut entry = Registration::parked(self.set, self.fd, interest);
         let doorbell = socket.doorbell();
         entry.adopt(doorbell, doorbell.is_some() || !socket.has_kernel_events())?;
         let registrations = socket.registrations();
@@ -129,10 +115,7 @@ impl Control<'_> {
     }
 
     fn modify(&self, socket: &mut LockedSocket<'_>, interest: Interest) -> Result<usize> {
-        if let Some(connection) = socket
-            .connection()
-            .filter(|connection| !connection.reads_ring())
-        {
+        if let (false, Some(connection)) = (socket.reads_ring(), socket.connection()) {
             self.adopt_while_arming(connection);
         }
         let registrations = socket.registrations();
@@ -151,7 +134,7 @@ impl Control<'_> {
             Err(Errno::NOENT) if !entry.has_programs_entry() => (self.kernel)(EPOLL_CTL_ADD),
             result => result,
         }?;
-        *entry = Registration::recorded(Arc::clone(self.set), self.fd, interest);
+        *entry = Registration::recorded(self.set, self.fd, interest);
         Ok(0)
     }
 
@@ -159,20 +142,15 @@ impl Control<'_> {
     /// offer the ring. If the socket has another, the two are never armed at once, and this one is
     /// adopted ahead of the offer.
     fn adopt_while_arming(&self, connection: &mut TcpConnection) {
-        let find =
-            |connection: &TcpConnection| connection.host.file.registrations.find(self.set, self.fd);
-        if let index @ Some(_) = find(connection) {
+        if let index @ Some(_) = registrations(connection).find(self.set, self.fd) {
             connection.try_offer(index);
         }
-        let (doorbell @ Some(_), Some(index)) = (connection.doorbell(), find(connection)) else {
+        let (doorbell, entries) = (connection.doorbell(), registrations(connection));
+        let Some(index) = doorbell.and(entries.find(self.set, self.fd)) else {
             return;
         };
-        let registrations = &mut connection.host.file.registrations;
-        let uncertain = registrations
-            .iter()
-            .filter(|entry| entry.may_have_fired())
-            .count();
-        let entry = &mut registrations[index];
+        let uncertain = entries.iter().filter(|entry| entry.may_have_fired());
+        let (uncertain, entry) = (uncertain.count(), &mut entries[index]);
         if uncertain > 1 && entry.has(EPOLLONESHOT) && entry.can_be_adopted(true) {
             // The entry stays the program's if this fails.
             let _ = entry.adopt(doorbell, true);
@@ -197,9 +175,7 @@ impl Control<'_> {
 pub fn prepare_kernel_to_refuse(set: &KernelSet, socket: &Socket, fd: RawFd, errno: Errno) {
     let mut socket = socket.lock_and_take_proxy();
     let (doorbell, registrations) = (socket.doorbell(), socket.registrations());
-    let entry = registrations
-        .find(set, fd)
-        .map(|index| &registrations[index]);
+    let entry = registrations.in_set(set).find(|entry| entry.fd == fd);
     let Some(entry) = entry.filter(|entry| !entry.has_programs_entry()) else {
         return;
     };
@@ -208,8 +184,7 @@ pub fn prepare_kernel_to_refuse(set: &KernelSet, socket: &Socket, fd: RawFd, err
             socket.fall_back(Reason::NO_REGISTRATIONS);
         }
     } else if errno == Errno::INVAL && entry.has(EPOLLEXCLUSIVE) {
-        socket.leave_hooks(Reason::Interrupted(
-            "submitted a change to an epoll set that only the kernel can refuse",
-        ));
+        let action = "submitted a change to an epoll set that only the kernel can refuse";
+        socket.leave_hooks(Reason::Interrupted(action));
     }
 }

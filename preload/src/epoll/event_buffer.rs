@@ -1,7 +1,6 @@
-//! Where `epoll_wait` has the kernel put events. Our own are among them, so this is never the program's array.
+//! The buffer in which `epoll_wait` has the kernel put events. The library's own entries in the set give
+//! events too, which the program must not see, so this is never the program's array.
 #![allow(unsafe_code)]
-
-use std::ops::Deref;
 
 use libc::epoll_event;
 use rustix::io::{Errno, Result};
@@ -9,21 +8,19 @@ use rustix::io::{Errno, Result};
 use crate::registration::KernelSet;
 
 /// A program may claim far more room than it has. Only the pages that events reach are touched.
-const MOST_EVENTS: usize = 1 << 17;
+const MAX_EVENTS: usize = 1 << 17;
 
 /// One wait's buffer, which it borrows from the set when it first asks the kernel.
 pub(super) struct EventBuffer<'a> {
     set: &'a KernelSet,
-    events: Vec<epoll_event>,
+    pub events: Vec<epoll_event>,
 }
 
 impl<'a> EventBuffer<'a> {
     #[inline]
     pub fn new(set: &'a KernelSet) -> Self {
-        Self {
-            set,
-            events: Vec::new(),
-        }
+        let events = Vec::new();
+        Self { set, events }
     }
 
     /// Replaces the events with at most `room` new ones. `kernel` must be a form of `epoll_wait`.
@@ -37,11 +34,8 @@ impl<'a> EventBuffer<'a> {
             self.events = self.set.lock_members().buffers.pop().unwrap_or_default();
         }
         self.events.clear();
-        if self
-            .events
-            .try_reserve_exact(room.min(MOST_EVENTS))
-            .is_err()
-        {
+        let reserved = self.events.try_reserve_exact(room.min(MAX_EVENTS));
+        if reserved.is_err() {
             self.events.try_reserve(1).map_err(|_| Errno::NOMEM)?;
         }
         let room = room.min(self.events.capacity());
@@ -49,14 +43,6 @@ impl<'a> EventBuffer<'a> {
         // SAFETY: the kernel has written that many.
         unsafe { self.events.set_len(count) };
         Ok(count < room)
-    }
-}
-
-impl Deref for EventBuffer<'_> {
-    type Target = [epoll_event];
-
-    fn deref(&self) -> &[epoll_event] {
-        &self.events
     }
 }
 

@@ -1,5 +1,5 @@
-//! `epoll_ctl` and `epoll_wait` on sets that hold ring sockets. [`registration`](crate::registration)
-//! describes what the kernel's set holds for those.
+//! `epoll_ctl` and `epoll_wait` on sets whose sockets may be read from shared rings, which the kernel
+//! cannot see. [`registration`](crate::registration) describes what the kernel's set holds for those.
 
 mod control;
 mod event_buffer;

@@ -1,5 +1,7 @@
-//! What happens to an epoll set as a whole: it is closed, nested, shared with another process, or
-//! must give its waker's fd up.
+//! What happens to an epoll set as a whole: it is closed, *nested* (watched by `poll` or another set),
+//! shared with another process, or must give up its *waker*, the eventfd by which we wake its sleepers.
+//!
+//! A set's *members* are the registrations that we have [adopted](crate::registration).
 
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -11,7 +13,7 @@ use rsocket_sys::generation::generation;
 use crate::fd::ObjectRef;
 use crate::registration::{HAS_WITHDRAWN, KernelSet, Members, Operation, Registration, Token};
 use crate::registry::proxy::{self, SHARED_SET};
-use crate::registry::{EpollSet, Socket, TcpSocket, nic_service, table};
+use crate::registry::{EpollSet, Socket, TcpSocket, nic_service, registrations, table};
 use crate::runtime::lock::LockGuard;
 use crate::runtime::{config, process};
 use crate::stats::reason::Reason;
@@ -24,10 +26,8 @@ const NESTED_SET: Reason =
 
 /// The sockets whose registrations the set has adopted.
 fn member_sockets(set: &KernelSet) -> Vec<ObjectRef<Socket>> {
-    let members = set.all_members().into_iter();
-    members
-        .filter_map(|member| table::socket_in_table(member.fd))
-        .collect()
+    let fds = set.member_fds().into_iter();
+    fds.filter_map(table::socket_in_table).collect()
 }
 
 fn fall_back_members(set: &KernelSet, reason: &Reason) {
@@ -35,8 +35,8 @@ fn fall_back_members(set: &KernelSet, reason: &Reason) {
         let mut connection = socket.lock_and_take_proxy();
         // Stopping the rings would otherwise wake the set's sleepers for nothing.
         let doorbell = connection.doorbell();
-        (connection.host.file.registrations.in_set(set))
-            .for_each(|entry| entry.remove_doorbell(doorbell));
+        let entries = registrations(&mut connection).in_set(set);
+        entries.for_each(|entry| entry.remove_doorbell(doorbell));
         connection.fall_back(reason.clone());
     }
 }
@@ -52,32 +52,25 @@ pub fn remove_fd(EpollSet { kernel: set, hot }: &EpollSet, fd: RawFd) {
         set.sleepers.store(0, SeqCst);
     }
     if set.is_live() {
-        // Its sleepers go on waiting, where only the kernel's own events can reach them.
-        fall_back_members(
-            set,
-            &Reason::Interrupted("closed an epoll set during a wait on it"),
-        );
+        // The set's sleepers go on waiting, where only the kernel's own events can reach them.
+        let reason = Reason::Interrupted("closed an epoll set during a wait on it");
+        fall_back_members(set, &reason);
     }
     set.sharing.leave(fd);
     let (mut hot, sockets) = (hot.lock(), member_sockets(set));
     set.lock_members().fds.clear();
+    let stays = |entry: &Registration| !entry.is_in(set) || !entry.is_adopted();
     for socket in sockets {
-        let mut socket = socket.lock_and_take_proxy();
-        socket
-            .registrations()
-            .retain(|entry| !entry.is_in(set) || entry.adoption().is_none());
+        socket.lock_and_take_proxy().registrations().retain(stays);
     }
-    set.dismiss_all();
+    set.clear_members();
     hot.entries.clear();
 }
 
 /// Closes the set's waker if that is among `fds`, which the program needs.
 pub fn release_private_fds(set: &KernelSet, fds: &Range<RawFd>) {
-    if !set
-        .lock_members()
-        .waker_fd()
-        .is_some_and(|waker| fds.contains(&waker))
-    {
+    let waker = set.lock_members().waker_fd();
+    if !waker.is_some_and(|waker| fds.contains(&waker)) {
         return;
     }
     fall_back_members(set, &Reason::NO_FDS);
@@ -90,10 +83,8 @@ pub fn release_private_fds(set: &KernelSet, fds: &Range<RawFd>) {
         // A wake-up that no sleeper had taken yet has gone with the waker.
         for socket in member_sockets(set) {
             let mut socket = socket.lock_and_take_proxy();
-            socket
-                .registrations()
-                .in_set(set)
-                .for_each(|entry| entry.raise_kernel_event());
+            let entries = socket.registrations().in_set(set);
+            entries.for_each(|entry| entry.raise_kernel_event());
         }
     }
 }
@@ -135,10 +126,8 @@ fn restore_programs_entries(set: &KernelSet, reason: &Reason) {
         set.sharing.note_use();
     }
     // Every socket is locked, so that none can be in the middle of an adoption.
-    for socket in table::all_sockets()
-        .iter()
-        .filter_map(|socket| socket.tcp())
-    {
+    let sockets = table::all_sockets();
+    for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
         restore_entries_of(socket, set, reason, is_vfork_child);
     }
     let waker = set.lock_members().waker_fd();
@@ -149,46 +138,27 @@ fn restore_programs_entries(set: &KernelSet, reason: &Reason) {
 }
 
 fn restore_entries_of(socket: &TcpSocket, set: &KernelSet, reason: &Reason, is_vfork_child: bool) {
-    let is_adopted = |entry: &mut Registration| entry.adoption().is_some();
-    let is_member = socket
-        .lock()
-        .host
-        .file
-        .registrations
-        .in_set(set)
-        .any(is_adopted);
-    let mut connection = match is_member {
+    let is_member = registrations(&mut socket.lock()).is_adopted_in(set);
+    let connection = &mut match is_member {
         true => nic_service::lock_off_nic(socket, reason),
         false => socket.lock_and_take_proxy(),
     };
-    if connection
-        .host
-        .file
-        .registrations
-        .in_set(set)
-        .any(is_adopted)
-    {
+    if registrations(connection).is_adopted_in(set) {
         let doorbell = connection.doorbell();
         // A `vfork` child must leave the records to its parent, which may make no call for a long time.
         if is_vfork_child {
-            (connection.host.file.registrations.in_set(set))
-                .for_each(|entry| entry.silence_in_kernel(doorbell));
+            let entries = registrations(connection).in_set(set);
+            entries.for_each(|entry| entry.silence_in_kernel(doorbell));
         }
-        proxy::leave_hooks(&mut connection, reason.clone());
+        proxy::leave_hooks(connection, reason.clone());
         if is_vfork_child {
-            (connection.host.file.registrations.in_set(set))
-                .for_each(Registration::register_in_kernel);
+            (registrations(connection).in_set(set)).for_each(Registration::register_in_kernel);
         }
     }
-    connection
-        .host
-        .file
-        .registrations
-        .in_set(set)
-        .for_each(Registration::unpark);
+    (registrations(connection).in_set(set)).for_each(Registration::unpark);
 }
 
-/// This process is about to wait on the set, or for it, through the hooks.
+/// Call this before the process waits on the set, or for it, through the hooks.
 #[inline]
 pub fn note_wait(set: &KernelSet) {
     if !set.sharing.is_waited_on.load(Relaxed) {
@@ -221,17 +191,12 @@ fn claim(set: &KernelSet) {
     }
     if HAS_WITHDRAWN.load(SeqCst) {
         table::each_connection(|connection| {
-            connection
-                .host
-                .file
-                .registrations
-                .iter_mut()
-                .for_each(Registration::reinstate)
+            (registrations(connection).iter_mut()).for_each(Registration::reinstate)
         });
     }
 }
 
-/// Holds a set still across a fork.
+/// Keeps a set's members from changing across a fork.
 pub struct ForkGuard<'a> {
     set: &'a KernelSet,
     parent: u32,

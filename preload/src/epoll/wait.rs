@@ -1,19 +1,19 @@
-//! `epoll_wait`: the kernel's events and those of the hot rings, merged.
+//! `epoll_wait`: the kernel's events and those of the sockets' shared rings, merged.
 //!
-//! A wait polls the hot registrations, and the kernel now and then, for as long as spinning pays. It
-//! then arms every ring and sleeps in the program's own `epoll_wait`.
+//! A wait polls the [*hot*](crate::registration) registrations, and the kernel now and then, for as long as
+//! spinning pays. It then *arms* every ring, so that its peer will wake us, and sleeps in the kernel.
 
 use std::cmp::Reverse;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use libc::{EPOLLIN, EPOLLOUT, EPOLLWRNORM, epoll_event};
+use libc::{EPOLLIN, epoll_event};
 use rsocket_core::engine::wait::{KERNEL_POLL_WHEN_BUSY, KERNEL_POLL_WHEN_SPINNING};
 use rustix::io::{Errno, Result};
 
 use super::event_buffer::EventBuffer;
 use super::sets;
 use crate::eligibility::scan;
-use crate::registration::{KernelSet, Token};
+use crate::registration::{Interest, KernelSet, OUTPUT, Token};
 use crate::registry::{EpollSet, Hot, HotList, table};
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::kernel_poll;
@@ -85,30 +85,27 @@ impl Drop for Asleep<'_> {
     }
 }
 
-/// Makes the member with this key hot, for an event of one of our entries or for a timer.
-fn wake_member(set: &KernelSet, key: usize, event: Option<(Token, u32)>) {
-    let Some(socket) = set
-        .member(key)
-        .and_then(|member| table::socket_in_table(member.fd))
-    else {
+/// Makes the member in this slot hot, for an event of one of our entries or for a timer.
+fn wake_member(set: &KernelSet, slot: usize, event: Option<(Token, u32)>) {
+    let Some(socket) = set.member_fd(slot).and_then(table::socket_in_table) else {
         return;
     };
     let (mut socket, mut edges) = (socket.lock_and_take_proxy(), 0);
     if let Some((token, events)) = event {
-        let routine = if token == Token::Doorbell(key) {
+        let is_doorbell = token == Token::Doorbell(slot);
+        if is_doorbell {
             socket.note_doorbell();
-            EPOLLIN
         } else {
             edges = events;
-            EPOLLOUT | EPOLLWRNORM
-        };
-        if events & !routine as u32 != 0 {
+        }
+        let routine = if is_doorbell { EPOLLIN as u32 } else { OUTPUT };
+        if events & !routine != 0 {
             socket.invalidate_kernel_state();
         }
     }
     // Each of the socket's fds in the set shares the one doorbell.
     for entry in socket.registrations().in_set(set) {
-        if entry.adoption().is_some_and(|adoption| adoption.key == key) {
+        if entry.adoption().is_some_and(|own| own.slot == slot) {
             entry.note_edge(edges);
         }
         entry.make_hot();
@@ -119,18 +116,16 @@ impl<'a> Wait<'a> {
     fn run(&mut self, mut deadline: Deadline, kernel: Kernel<'_>) -> Result<usize> {
         let set = self.set;
         loop {
-            let asleep = match set
-                .has_members()
-                .then(|| self.spin(&mut deadline))
-                .transpose()?
-            {
-                Some(None) => return Ok(self.found),
-                Some(Some(asleep)) => asleep,
-                None => Asleep::new(set),
+            let asleep = match set.has_members() {
+                true => self.spin(&mut deadline)?,
+                false => Some(Asleep::new(set)),
+            };
+            let Some(asleep) = asleep else {
+                return Ok(self.found);
             };
             let timer = self.next_timer();
             if set.is_closed.load(SeqCst) {
-                // Its fd may be another file's by now.
+                // The set's fd may be another file's by now.
                 return Err(Errno::BADF);
             }
             // A registration may have become hot before we counted as asleep.
@@ -160,9 +155,7 @@ impl<'a> Wait<'a> {
     }
 
     fn next_timer(&self) -> Option<Nanos> {
-        self.set
-            .has_members()
-            .then(|| self.hot.lock().next_timer())?
+        (self.set.has_members()).then(|| self.hot.lock().next_timer())?
     }
 
     /// Polls until the wait is over, or until it should sleep, with every registration cold.
@@ -239,10 +232,10 @@ impl<'a> Wait<'a> {
     }
 
     fn collect_after_sleep(&mut self, is_complete: bool) {
-        let has_tokens = (self.from_kernel.iter()).any(|event| Token::decode(event.u64).is_some());
+        let has_tokens = (self.from_kernel.events.iter()).any(|e| Token::decode(e.u64).is_some());
         if !has_tokens && !self.set.has_members() && self.set.newly_hot.is_empty() {
-            self.found = self.from_kernel.len();
-            return self.events[..self.found].copy_from_slice(&self.from_kernel);
+            self.found = self.from_kernel.events.len();
+            return self.events[..self.found].copy_from_slice(&self.from_kernel.events);
         }
         let (mut hot, now) = (self.hot.lock(), clock::now());
         self.sort_kernel_events(&mut hot, is_complete, now);
@@ -257,7 +250,7 @@ impl<'a> Wait<'a> {
         }
     }
 
-    /// Polls the rings, and the kernel too if it was last found idle `interval` ago. Returns whether it was.
+    /// Polls the rings, and the kernel too if it was last found idle `interval` ago. Returns whether it polled that.
     fn poll_both(&mut self, hot: &mut HotList, now: Nanos, interval: Nanos) -> Result<bool> {
         let has_new_entry = &self.set.has_new_entry;
         if has_new_entry.load(Relaxed) && has_new_entry.swap(false, Relaxed) {
@@ -284,7 +277,7 @@ impl<'a> Wait<'a> {
             let (before, room) = (self.found, self.events.len() - self.found);
             let poll = |events, room| kernel_poll::epoll_nowait(self.fd, events, room);
             let is_complete = self.from_kernel.fetch(room, poll)?;
-            had_events |= !self.from_kernel.is_empty();
+            had_events |= !self.from_kernel.events.is_empty();
             self.sort_kernel_events(hot, is_complete, now);
             // Polling again after one of the program's events could report that one twice.
             if is_complete || self.found > before {
@@ -297,22 +290,19 @@ impl<'a> Wait<'a> {
     /// Of the events that the kernel has just given, reports the program's and acts on ours.
     fn sort_kernel_events(&mut self, hot: &mut HotList, is_complete: bool, now: Nanos) {
         let first = self.found;
-        for index in 0..self.from_kernel.len() {
-            let event = self.from_kernel[index];
+        for index in 0..self.from_kernel.events.len() {
+            let event = self.from_kernel.events[index];
             match Token::decode(event.u64) {
                 None => self.report(event),
                 Some(Token::Waker) => {}
-                Some(token @ (Token::Socket(key) | Token::Doorbell(key))) => {
-                    wake_member(self.set, key, Some((token, event.events)))
+                Some(token @ (Token::Socket(slot) | Token::Doorbell(slot))) => {
+                    wake_member(self.set, slot, Some((token, event.events)))
                 }
             }
         }
         // While the program's other fds are active, each wait polls the kernel.
-        hot.kernel_idle_at = if is_complete && self.found == first {
-            now
-        } else {
-            0
-        };
+        let is_idle = is_complete && self.found == first;
+        hot.kernel_idle_at = if is_idle { now } else { 0 };
         if is_complete {
             self.set.polled_at.store(clock::last_tick(), Relaxed);
         }
@@ -321,17 +311,16 @@ impl<'a> Wait<'a> {
     /// Polls each hot registration once, while there is room for events. Those that were polled go to
     /// the back, so that all get their turn. With `arms_all`, only those with an event stay hot.
     fn poll_rings(&mut self, hot: &mut HotList, now: Nanos, arms_all: bool) {
-        while hot.next_timer().is_some_and(|time| time <= now) {
-            hot.timers
-                .pop()
-                .inspect(|&Reverse((_, key))| wake_member(self.set, key, None));
+        while hot.next_timer().is_some_and(|time| time <= now)
+            && let Some(Reverse((_, slot))) = hot.timers.pop()
+        {
+            wake_member(self.set, slot, None);
         }
         while !self.set.newly_hot.is_empty()
             && let Some(adoption) = self.set.newly_hot.pop()
         {
             let socket = table::socket_in_table(adoption.fd);
-            hot.entries
-                .extend(socket.map(|socket| Hot::new(socket, adoption)));
+            (hot.entries).extend(socket.map(|socket| Hot::new(socket, adoption)));
         }
         // Whoever watches a nested set sleeps without telling us.
         let arms_all = arms_all || self.set.is_nested.load(Relaxed);
@@ -354,20 +343,15 @@ impl<'a> Wait<'a> {
         let (mut socket, mut is_armed) = (member.socket.lock_and_take_proxy(), false);
         loop {
             let (readiness, ring_received) = (socket.readiness(), socket.ring_received());
-            let Some(index) = socket
-                .registrations()
-                .find_adopted(self.set, member.adoption)
-            else {
+            let entries = socket.registrations();
+            let Some(index) = entries.find_adopted(self.set, member.adoption) else {
                 self.has_restored_entry = true;
                 return false;
             };
-            let event = socket.registrations()[index].fire(readiness.bits().into(), ring_received);
+            let event = entries[index].fire(readiness.bits().into(), ring_received);
             let is_long_idle = member.idleness.count_poll(event.is_some(), now);
-            if let Some(event) = event {
-                self.report(epoll_event {
-                    events: event.events,
-                    u64: event.data,
-                });
+            if let Some(Interest { events, data }) = event {
+                self.report(epoll_event { events, u64: data });
                 return true;
             } else if !is_armed && !arms && !is_long_idle && socket.is_worth_spinning_on() {
                 return true;
@@ -379,8 +363,7 @@ impl<'a> Wait<'a> {
             // The kernel's socket reports all else by itself.
             let needs_doorbell = entry.wants_input() || timer.is_some() || !has_kernel_events;
             if is_armed || !needs_doorbell {
-                hot.timers
-                    .extend(timer.map(|time| Reverse((time, member.adoption.key))));
+                (hot.timers).extend(timer.map(|time| Reverse((time, member.adoption.slot))));
                 entry.make_cold();
                 return false;
             }

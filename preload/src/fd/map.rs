@@ -78,10 +78,8 @@ impl<T: Send + Sync> FdMap<T> {
             let found = node(slot.load(Acquire))?;
             let is_counted = single_thread::try_increment(&found.references).unwrap_or_else(|| {
                 let raised = |count| (count > 0).then(|| count + 1);
-                found
-                    .references
-                    .fetch_update(Acquire, Relaxed, raised)
-                    .is_ok()
+                let references = &found.references;
+                references.fetch_update(Acquire, Relaxed, raised).is_ok()
             });
             if is_counted {
                 let reference = ObjectRef(found);
@@ -156,9 +154,8 @@ impl<T> Drop for ObjectRef<T> {
     fn drop(&mut self) {
         // AcqRel: every use of the value comes before its destruction.
         let references = &self.0.references;
-        if single_thread::decrement(references).unwrap_or_else(|| references.fetch_sub(1, AcqRel))
-            == 1
-        {
+        let before = single_thread::decrement(references);
+        if before.unwrap_or_else(|| references.fetch_sub(1, AcqRel)) == 1 {
             self.recycle();
         }
     }
@@ -192,11 +189,8 @@ mod tests {
         assert_eq!(Arc::strong_count(&witness), 2);
         drop(held);
         assert_eq!(Arc::strong_count(&witness), 1);
-        assert_eq!(
-            MAP.create(witness).identity(),
-            identity,
-            "the node is reused"
-        );
+        let reused = MAP.create(witness);
+        assert_eq!(reused.identity(), identity, "the node is reused");
     }
 
     #[test]
@@ -213,9 +207,8 @@ mod tests {
             let reader = scope.spawn(|| {
                 let lookups = (0..4).cycle().take_while(|_| !done.load(Relaxed));
                 let found = lookups.filter_map(|fd| Some((fd, MAP.get(fd)?)));
-                found
-                    .inspect(|(fd, object)| assert_eq!(*fd, (**object).0))
-                    .count()
+                let checked = found.inspect(|(fd, object)| assert_eq!(*fd, (**object).0));
+                checked.count()
             });
             let other = scope.spawn(churn);
             churn();

@@ -25,8 +25,7 @@ pub fn within(range: Range<RawFd>) -> impl Iterator<Item = RawFd> {
     fds.into_iter().filter(is_open).map(|entry| entry.fd)
 }
 
-/// Passes `visit` the fd and the inode of each open socket. Uses `/proc` only if the kernel's table is unusually
-/// long.
+/// Passes `visit` each open socket's fd and inode. Uses `/proc` only for an unusually long fd table.
 pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
     let mut fds: [_; USUAL_LENGTH + 1] =
         std::array::from_fn(|fd| poll_entry(fd as RawFd, PollFlags::empty()));

@@ -33,13 +33,11 @@ impl<T: Default> PagedArray<T> {
 
     /// The entries of the pages that exist, up to and including `last`.
     pub fn iter(&self, last: RawFd) -> impl Iterator<Item = (RawFd, &T)> {
-        let pages = self
-            .0
-            .iter()
-            .enumerate()
-            .take(last.max(0) as usize / PAGE + 1);
-        pages
-            .filter_map(|(number, page)| Some(((number * PAGE) as RawFd..).zip(page.get()?)))
+        let pages = self.0.iter().take(last.max(0) as usize / PAGE + 1);
+        (0..)
+            .step_by(PAGE)
+            .zip(pages)
+            .filter_map(|(first, page)| Some((first..).zip(page.get()?)))
             .flatten()
             .take_while(move |&(fd, _)| fd <= last)
     }

@@ -40,8 +40,8 @@ static HIGHEST_SEEN: AtomicI32 = AtomicI32::new(0);
 static HIGHEST_IN_PROGRAM_TABLE: AtomicI32 = AtomicI32::new(libc::FD_SETSIZE as RawFd - 1);
 
 /// Tells the other crates' `Descriptor` how to make and close a private fd.
-pub static KEEPER: FdPlacement = FdPlacement {
-    relocate: keep,
+pub static PLACEMENT: FdPlacement = FdPlacement {
+    relocate,
     pin: |fd| {
         tags::set(fd, tags::PRIVATE);
         // A peer sent this fd and decides when it is closed, so nobody may wait for that.
@@ -79,7 +79,7 @@ pub fn top() -> RawFd {
 }
 
 /// Copies `fd` into the private range, which is at most the upper half. `fd` is new, and so the lowest free.
-fn keep(fd: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+fn relocate(fd: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let top = top();
     let lowest = (top / 2).max(fd.as_raw_fd().saturating_add(1 + MARGIN));
     let mut floor = (top - DEPTH.load(Relaxed)).max(lowest);
@@ -170,9 +170,8 @@ pub fn within(range: Range<RawFd>) -> impl Iterator<Item = RawFd> {
 
 /// The private fds in `range` whose owner could be asked to close them.
 pub fn releasable_within(range: Range<RawFd>) -> impl Iterator<Item = RawFd> {
-    tagged(range, |tags| {
-        tags & (tags::PRIVATE | tags::KEEPALIVE | tags::CLOSING) == tags::PRIVATE
-    })
+    const RELEVANT: u32 = tags::PRIVATE | tags::KEEPALIVE | tags::CLOSING;
+    tagged(range, |tags| tags & RELEVANT == tags::PRIVATE)
 }
 
 /// Waits for the threads that have been woken to close any fd in `range`. Like a lock, that takes only until
@@ -196,9 +195,8 @@ pub fn note_released(range: Range<RawFd>) {
 /// How long the kernel's fd table would be without the private fds, as far as the hooks have seen.
 pub fn program_table_length() -> RawFd {
     let highest = tags::highest_tracked().max(HIGHEST_IN_PROGRAM_TABLE.load(Relaxed));
-    (highest as u32 + 1)
-        .next_power_of_two()
-        .min(RawFd::MAX as u32) as RawFd
+    let length = (highest as u32 + 1).next_power_of_two();
+    length.min(RawFd::MAX as u32) as RawFd
 }
 
 #[inline(always)]

@@ -13,9 +13,8 @@ use super::pages::PagedArray;
 static COUNTS: PagedArray<AtomicU32> = PagedArray::new();
 
 pub fn note_opened(fd: RawFd) {
-    COUNTS
-        .get_or_make(fd)
-        .map(|count| count.fetch_add(1, SeqCst));
+    let count = COUNTS.get_or_make(fd);
+    count.inspect(|count| _ = count.fetch_add(1, SeqCst));
 }
 
 pub fn note_closed(fd: RawFd) {

@@ -1,5 +1,4 @@
-//! One word for each fd: *tag* bits that say what the fd is, and a count of the threads that poll it in the
-//! kernel.
+//! One word for each fd: *tag* bits that say what it is, and a count of threads polling it in the kernel.
 //!
 //! `poll` and `select` read only this word, so that plain sockets cost them no lock. A ring cannot wake a thread
 //! that polls in the kernel, so a socket starts to read from its ring only while the count is zero. Everything
@@ -9,6 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
+use rsocket_sys::clock;
 use rustix::io::Errno;
 use rustix::thread::futex;
 
@@ -47,12 +47,10 @@ pub fn get(fd: RawFd) -> u32 {
 
 pub fn set(fd: RawFd, tags: u32) {
     if let Some(word) = TAGS.get_or_make(fd) {
-        let highest = if tags & PRIVATE == 0 {
-            &HIGHEST_TRACKED
-        } else {
-            &HIGHEST_PRIVATE
+        match tags & PRIVATE {
+            0 => HIGHEST_TRACKED.fetch_max(fd, Relaxed),
+            _ => HIGHEST_PRIVATE.fetch_max(fd, Relaxed),
         };
-        highest.fetch_max(fd, Relaxed);
         word.fetch_or(tags, AcqRel);
     }
 }
@@ -70,38 +68,32 @@ pub fn highest_tracked() -> RawFd {
 
 /// The descriptors that have any of `tags`, in order.
 pub fn fds_with(tags: u32) -> impl Iterator<Item = RawFd> {
-    let private = if tags & PRIVATE == 0 {
-        -1
-    } else {
-        HIGHEST_PRIVATE.load(Relaxed)
-    };
-    let words = TAGS.iter(highest_tracked().max(private));
-    words
-        .filter(move |(_, word)| word.load(Acquire) & tags != 0)
-        .map(|(fd, _)| fd)
+    let words = TAGS.iter(match tags & PRIVATE {
+        0 => highest_tracked(),
+        _ => highest_tracked().max(highest_private()),
+    });
+    words.filter_map(move |(fd, word)| (word.load(Acquire) & tags != 0).then_some(fd))
+}
+
+/// Replaces the fd's word unless `change` gives `None`, and returns whether it did.
+fn update(fd: RawFd, change: impl FnMut(u32) -> Option<u32>) -> bool {
+    let word = TAGS.get(fd);
+    word.is_some_and(|word| word.fetch_update(AcqRel, Acquire, change).is_ok())
 }
 
 /// Sets [`RING`], unless a thread is polling `fd` in the kernel.
 pub fn try_set_ring(fd: RawFd) -> bool {
-    let unpolled = |tags| (tags & POLLERS == 0).then_some(tags | RING);
-    TAGS.get(fd)
-        .is_some_and(|word| word.fetch_update(AcqRel, Acquire, unpolled).is_ok())
+    update(fd, |tags| (tags & POLLERS == 0).then_some(tags | RING))
 }
 
 /// Counts the caller as polling `fd` in the kernel, unless it has [`RING`].
 pub fn try_add_poller(fd: RawFd) -> bool {
-    let plain = |tags| (tags & RING == 0).then(|| tags + 1);
-    TAGS.get(fd)
-        .is_some_and(|word| word.fetch_update(AcqRel, Acquire, plain).is_ok())
+    update(fd, |tags| (tags & RING == 0).then(|| tags + 1))
 }
 
 pub fn remove_poller(fd: RawFd) {
-    if let Some(word) = TAGS.get(fd) {
-        // The count is zero already if a signal handler forked during the poll.
-        let _ = word.fetch_update(AcqRel, Acquire, |tags| {
-            (tags & POLLERS != 0).then(|| tags - 1)
-        });
-    }
+    // The count is zero already if a signal handler forked during the poll.
+    update(fd, |tags| (tags & POLLERS != 0).then(|| tags - 1));
 }
 
 /// For a forked child, which has none of the other threads.
@@ -112,15 +104,12 @@ pub fn forget_pollers() {
 /// Waits until `fd` has lost [`CLOSING`]. After a second it clears the tag itself, since a debugger may have
 /// stopped the closing thread.
 pub fn await_closing(fd: RawFd) {
-    const TIMEOUT: futex::Timespec = futex::Timespec {
-        tv_sec: 1,
-        tv_nsec: 0,
-    };
+    let timeout = clock::to_timespec(clock::SECOND);
     while let Some(word) = TAGS.get(fd)
         && let tags = word.load(Acquire)
         && tags & CLOSING != 0
     {
-        if futex::wait(word, futex::Flags::PRIVATE, tags, Some(&TIMEOUT)) == Err(Errno::TIMEDOUT) {
+        if futex::wait(word, futex::Flags::PRIVATE, tags, Some(&timeout)) == Err(Errno::TIMEDOUT) {
             end_closing(fd);
         }
     }

@@ -1,23 +1,28 @@
-//! Calls about a socket's addresses and state, which are ours to answer in native mode.
+//! `bind`, `listen` and the calls that report a socket's addresses. The library answers for a *native* socket, which
+//! has no TCP connection behind it, and for a *proxy socket*, the local socket through which a
+//! [relay](crate::share::relay) forwards a connection. The program is always told the real connection's addresses.
 
 use std::net::SocketAddr;
 use std::ptr;
 
-use libc::{c_int, sockaddr, socklen_t};
+use libc::{c_int, c_void, sockaddr, socklen_t};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
 
-use super::real_addresses;
 use crate::lifecycle::fds;
 use crate::registry::native::NativeState;
 use crate::registry::{nic_service, table};
-use crate::runtime::{config, real};
-use crate::share::relay::addresses::Endpoint;
-use crate::socket::native;
+use crate::runtime::config;
+use crate::share::relay::RealSocketInfo;
+use crate::share::relay::addresses::{Endpoint, is_proxy};
+use crate::socket::{control, native};
 use crate::sys::errno::{self, from_c, to_c};
 use crate::sys::tcp;
 
-/// `None` for an address with no family.
+/// The program's buffer for an address, and the length of that buffer.
+pub type AddressBuffer = (*mut sockaddr, *mut socklen_t);
+
+/// Parses the program's address as the kernel would. `None` stands for `AF_UNSPEC`.
 pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
     let len = len as usize;
     if !(size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>()).contains(&len) {
@@ -45,12 +50,8 @@ pub unsafe fn read_address(address: *const sockaddr, len: socklen_t) -> Result<O
     address.try_into().map(Some)
 }
 
-/// Cuts the address to the program's buffer, and gives its whole length.
-pub unsafe fn write_address(
-    address: SocketAddr,
-    into: *mut sockaddr,
-    len: *mut socklen_t,
-) -> Result<usize> {
+/// Writes as much of `address` as fits the program's buffer, and sets `len` to its whole length.
+pub unsafe fn write_address(address: SocketAddr, (into, len): AddressBuffer) -> Result<usize> {
     let address = SocketAddrAny::from(address);
     // SAFETY: the program gave this length, and a buffer that long.
     unsafe {
@@ -67,7 +68,7 @@ pub unsafe fn write_address(
     Ok(0)
 }
 
-/// Gives the call's result, or `None` unless the socket is native.
+/// Runs `work` and returns its result for C, or `None` if `fd` is not a native socket.
 #[inline]
 fn on_native(fd: c_int, work: impl FnOnce(&mut NativeState) -> Result<usize>) -> Option<c_int> {
     let socket = table::native_socket(fd)?;
@@ -110,37 +111,125 @@ pub fn with_port(
     }) as c_int
 }
 
-/// `None` if the address has none, which the call itself deals with.
+/// The port in the program's address. `None` if it is zero or the address is invalid, which the call itself reports.
 pub unsafe fn port_of(address: *const sockaddr, len: socklen_t) -> Option<u16> {
     // SAFETY: the program gave this address.
     Some(unsafe { read_address(address, len) }.ok()??.port()).filter(|&port| port != 0)
 }
 
-system_calls! {
+/// The real connection's address, if `fd` is a proxy socket. A pending proxy socket is installed first.
+fn real_address(fd: c_int, end: Endpoint) -> Option<SocketAddr> {
+    errno::kept(|| match table::socket(fd) {
+        Some(socket) => control::real_address(socket.tcp()?, end),
+        None => end.behind_proxy(fd),
+    })
+}
+
+/// Runs a call that reports an address, and replaces a proxy socket's with the real one. The kernel still
+/// checks the arguments, and decides whether the socket has a peer.
+unsafe fn with_real_address(
+    fd: c_int,
+    end: Endpoint,
+    (into, len): AddressBuffer,
+    kernel: impl FnOnce() -> c_int,
+) -> c_int {
+    let Some(real) = real_address(fd, end).filter(|_| !len.is_null()) else {
+        return kernel();
+    };
+    // SAFETY: the program gave this length, and a buffer that long.
+    unsafe {
+        let mut room = len.read_unaligned();
+        match kernel() {
+            0 => to_c(|| write_address(real, (into, &mut room))) as c_int,
+            failure => failure,
+        }
+    }
+}
+
+/// Runs a `getsockopt` for an address or for a value in [`RealSocketInfo`], and replaces a proxy socket's
+/// answer with the real socket's. `None` leaves the call to the caller.
+pub unsafe fn real_option(
+    fd: c_int,
+    (level, option): (c_int, c_int),
+    (value, len): (*mut c_void, *mut socklen_t),
+    kernel: impl FnOnce() -> c_int,
+) -> Option<c_int> {
+    use libc::{SO_COOKIE, SO_NETNS_COOKIE, SO_RCVBUF, SO_SNDBUF, SOL_SOCKET};
+    let size = match (level, option) {
+        (SOL_SOCKET, libc::SO_PEERNAME) => {
+            let to = (value.cast(), len);
+            // SAFETY: the program gave this buffer.
+            return Some(unsafe { with_real_address(fd, Endpoint::Peer, to, kernel) });
+        }
+        (SOL_SOCKET, SO_COOKIE | SO_NETNS_COOKIE | SO_SNDBUF | SO_RCVBUF) => {
+            let origin = errno::kept(|| {
+                table::socket(fd).inspect(|socket| socket.take_proxy());
+                is_proxy(fd).then(|| RealSocketInfo::attached_to(fd))?
+            })?;
+            let (real, result) = (errno::kept(|| origin.option(fd, option))?, kernel());
+            if result == 0 {
+                // SAFETY: the kernel has just set the length.
+                let len = real.len().min(unsafe { len.read_unaligned() } as usize);
+                // SAFETY: the kernel has just written that many bytes there.
+                unsafe { real.as_ptr().copy_to(value.cast(), len) };
+            }
+            return Some(result);
+        }
+        (libc::SOL_IP, libc::SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in>(),
+        (libc::SOL_IPV6, libc::IP6T_SO_ORIGINAL_DST) => size_of::<libc::sockaddr_in6>(),
+        _ => return None,
+    };
+    let original = real_address(fd, Endpoint::OriginalDestination);
+    if len.is_null() || !errno::kept(|| is_proxy(fd)) {
+        return None;
+    }
+    let Some(original) = original.filter(|to| to.is_ipv4() == (level == libc::SOL_IP)) else {
+        // Connection tracking knows nothing of the real socket, whatever it knows of the proxy.
+        return Some(match kernel() {
+            0 => to_c(|| Err(Errno::NOENT)) as c_int,
+            failure => failure,
+        });
+    };
+    // SAFETY: the program gave this length, and a buffer that long.
+    Some(to_c(|| unsafe {
+        let mut room = len.read_unaligned();
+        if (room as usize) < size {
+            return Err(Errno::INVAL);
+        }
+        write_address(original, (value.cast(), &mut room))
+    }) as c_int)
+}
+
+system_calls!(
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
-        with_port(fd, || port_of(address, len).map(Some), || {
-            on_native(fd, |state| native::bind(state, read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?).map(|()| 0))
-                .unwrap_or_else(|| real::bind(fd, address, len))
-        })
+        let bind_native = |state: &mut NativeState| {
+            let address = read_address(address, len)?.ok_or(Errno::AFNOSUPPORT)?;
+            native::bind(state, address).map(|()| 0)
+        };
+        let call = || on_native(fd, bind_native).unwrap_or_else(|| forward!());
+        with_port(fd, || port_of(address, len).map(Some), call)
     }
 
     fn listen(fd: c_int, backlog: c_int) -> c_int {
-        let result = with_port(fd, || Some(None), || {
-            on_native(fd, |state| native::listen(state, backlog).map(|()| 0)).unwrap_or_else(|| real::listen(fd, backlog))
-        });
+        let listen_native = |state: &mut NativeState| native::listen(state, backlog).map(|()| 0);
+        let call = || on_native(fd, listen_native).unwrap_or_else(|| forward!());
+        let result = with_port(fd, || Some(None), call);
         if result == 0 && (table::is_socket(fd) || table::listener(fd).is_some()) {
-            errno::kept(|| fds::track_listener(fd, || tcp::is_tcp(fd)).inspect(|listener| listener.lock().note_listening()));
+            let track = || fds::track_listener(fd, || tcp::is_tcp(fd));
+            errno::kept(|| track().inspect(|listener| listener.lock().note_listening()));
         }
         result
     }
 
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        on_native(fd, |state| write_address(state.socket.local_address(), address, len))
-            .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Local, (address, len), || real::getsockname(fd, address, len)))
+        let to = (address, len);
+        on_native(fd, |state| write_address(state.socket.local_address(), to))
+            .unwrap_or_else(|| with_real_address(fd, Endpoint::Local, to, || forward!()))
     }
 
     fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
-        on_native(fd, |state| write_address(native::peer_address(state)?, address, len))
-            .unwrap_or_else(|| real_addresses::name(fd, Endpoint::Peer, (address, len), || real::getpeername(fd, address, len)))
+        let to = (address, len);
+        on_native(fd, |state| write_address(native::peer_address(state)?, to))
+            .unwrap_or_else(|| with_real_address(fd, Endpoint::Peer, to, || forward!()))
     }
-}
+);

@@ -1,31 +1,32 @@
-//! Waiting for children and for `SIGCHLD`, in a process that may have [relays](crate::share::relay::reaper) among them.
+//! The `wait` and `sigwait` families. The library's helper processes, its
+//! [relays](crate::share::relay::reaper), may be children of the program, which must not see them end.
 //!
 //! These hooks own nothing, so a handler or a cancellation can leave them while they sleep in libc.
 
 use std::{mem, ptr};
 
 use libc::{
-    __WALL, __WCLONE, __WNOTHREAD, P_ALL, P_PID, WCONTINUED, WEXITED, WNOHANG, WNOWAIT, WUNTRACED,
-    c_int, id_t, idtype_t, pid_t, rusage, siginfo_t, sigset_t, timespec,
+    __WALL, __WCLONE, __WNOTHREAD, EAGAIN, EINTR, P_ALL, P_PID, WCONTINUED, WEXITED, WNOHANG,
+    WNOWAIT, WUNTRACED, c_int, id_t, idtype_t, pid_t, rusage, siginfo_t, sigset_t, timespec,
 };
-use rustix::io::Errno;
 
+use super::polling::with_timespec;
 use crate::budget::has_large_rings;
 use crate::runtime::clock::Deadline;
-use crate::runtime::{clock, real};
+use crate::runtime::{process, real};
 use crate::share::relay::reaper;
 use crate::socket::sweep::before_wait;
 use crate::sys::errno;
 
 const WAIT4_OPTIONS: c_int = WNOHANG | WUNTRACED | WCONTINUED | __WNOTHREAD;
 
-/// Waits until `take` has got the news of one of the program's children. Returns that child's pid,
-/// or else 0 or -1 as `wait4` does. `options` are `waitid`'s.
+/// Waits until `take` has collected a state change of one of the program's own children. Returns that child's
+/// pid, or else 0 or -1 as `wait4` does. `options` are `waitid`'s.
 fn wait_for_any(options: c_int, mut take: impl FnMut(pid_t) -> pid_t) -> pid_t {
     let errno_before = errno::get();
     loop {
         match reaper::next_child(options) {
-            // Another thread or a handler may have been quicker.
+            // Another thread or a signal handler may have collected this child first.
             Ok(Some(child)) => match take(child) {
                 -1 if errno::get() != libc::ECHILD => return -1,
                 -1 | 0 => {}
@@ -34,24 +35,21 @@ fn wait_for_any(options: c_int, mut take: impl FnMut(pid_t) -> pid_t) -> pid_t {
             Ok(None) if options & WNOHANG != 0 => return 0,
             Ok(None) => {
                 let (kind, id) = reaper::children_to_await(options);
-                // SAFETY: zeros are a valid record, which libc fills.
-                let slept = unsafe {
-                    real::waitid(kind, id as id_t, &mut mem::zeroed(), options | WNOWAIT)
-                };
+                // SAFETY: zeros are a valid record.
+                let mut info = unsafe { mem::zeroed() };
+                // SAFETY: libc only fills that record.
+                let slept = unsafe { real::waitid(kind, id as id_t, &mut info, options | WNOWAIT) };
                 if slept < 0 && (kind == P_ALL || errno::get() != libc::ECHILD) {
                     return -1;
                 }
             }
-            Err(error) => {
-                errno::set(Errno::raw_os_error(error));
-                return -1;
-            }
+            Err(error) => return errno::to_c(|| Err(error)) as pid_t,
         }
         errno::set(errno_before);
     }
 }
 
-/// `kernel` is `wait4`, given its pid and options.
+/// Runs `wait4` with the relays hidden. `kernel` makes the real call with a pid and options.
 pub fn wait4_by(pid: pid_t, options: c_int, kernel: impl Fn(pid_t, c_int) -> pid_t) -> pid_t {
     if !reaper::may_have_relays() {
         kernel(pid, options)
@@ -66,7 +64,8 @@ pub fn wait4_by(pid: pid_t, options: c_int, kernel: impl Fn(pid_t, c_int) -> pid
     }
 }
 
-/// `kernel` is `waitid`, given its first two arguments and its options. It fills `info`, if that is there.
+/// Runs `waitid` with the relays hidden. `kernel` makes the real call with an id type, an id and options, and
+/// fills `info` unless that is null.
 pub unsafe fn waitid_by(
     (kind, id): (idtype_t, id_t),
     info: *mut siginfo_t,
@@ -83,52 +82,22 @@ pub unsafe fn waitid_by(
         return result;
     }
     let take = |child| match kernel(P_PID, child as id_t, options | WNOHANG) {
-        // SAFETY: the kernel has just filled it.
+        // SAFETY: the kernel has just filled `info`, unless it is null.
         0 => unsafe { info.as_ref() }.map_or(child, reaper::pid_in),
         failure => failure,
     };
     let child = wait_for_any(options, take);
     if child <= 0 {
-        // Linux clears the record when there is no news, as it does for a wait that fails. No process is its own child.
-        errno::kept(|| {
-            kernel(
-                P_PID,
-                crate::runtime::process::current_pid() as id_t,
-                WEXITED,
-            )
-        });
+        // Linux clears `info` when no child has changed state. A wait for our own pid fails, and clears it too.
+        errno::kept(|| kernel(P_PID, process::current_pid() as id_t, WEXITED));
     }
     child.min(0)
 }
 
-/// `sigtimedwait`, which goes on waiting after a signal that tells of relays alone.
-unsafe fn wait_for_signal(
-    set: *const sigset_t,
-    info: *mut siginfo_t,
-    timeout: *const timespec,
-) -> c_int {
-    // SAFETY: the program gave these, and zeros are a valid record.
-    unsafe {
-        let deadline = reaper::may_have_relays().then(|| Deadline::from_timespec(timeout.as_ref()));
-        let Some(mut deadline) = deadline.flatten() else {
-            return real::sigtimedwait(set, info, timeout);
-        };
-        let mut own = mem::zeroed();
-        let info = info.as_mut().unwrap_or(&mut own);
-        loop {
-            let left = deadline.left().map(clock::to_c_timespec);
-            let signal =
-                real::sigtimedwait(set, info, left.as_ref().map_or(ptr::null(), ptr::from_ref));
-            if signal < 0 || !reaper::filter_sigchld(info) {
-                return signal;
-            }
-        }
-    }
-}
-
-hooks! {
+hooks!(
     fn wait4(pid: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t {
-        wait4_by(pid, options, |pid, options| real::wait4(pid, status, options, usage))
+        let kernel = |pid, options| real::wait4(pid, status, options, usage);
+        wait4_by(pid, options, kernel)
     }
 
     fn wait3(status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t {
@@ -144,28 +113,41 @@ hooks! {
     }
 
     fn waitid(kind: idtype_t, id: id_t, info: *mut siginfo_t, options: c_int) -> c_int {
-        waitid_by((kind, id), info, options, |kind, id, options| real::waitid(kind, id, info, options))
+        let kernel = |kind, id, options| real::waitid(kind, id, info, options);
+        waitid_by((kind, id), info, options, kernel)
     }
 
+    /// Goes on waiting after a `SIGCHLD` that only relays have caused.
     fn sigtimedwait(set: *const sigset_t, info: *mut siginfo_t, timeout: *const timespec) -> c_int {
-        wait_for_signal(set, info, timeout)
+        let deadline = reaper::may_have_relays().then(|| Deadline::from_timespec(timeout.as_ref()));
+        let Some(mut deadline) = deadline.flatten() else {
+            return forward!();
+        };
+        let mut own = mem::zeroed();
+        let info = info.as_mut().unwrap_or(&mut own);
+        loop {
+            let signal = with_timespec(deadline.left(), |left| real::sigtimedwait(set, info, left));
+            if signal < 0 || !reaper::filter_sigchld(info) {
+                return signal;
+            }
+        }
     }
 
     fn sigwaitinfo(set: *const sigset_t, info: *mut siginfo_t) -> c_int {
-        wait_for_signal(set, info, ptr::null())
+        sigtimedwait(set, info, ptr::null())
     }
 
     fn sigwait(set: *const sigset_t, signal: *mut c_int) -> c_int {
         let errno_before = errno::get();
         loop {
-            // It wakes to shed idle connections.
-            let timeout = has_large_rings().then(|| before_wait(None)).flatten().map(clock::to_c_timespec);
-            match wait_for_signal(set, ptr::null_mut(), timeout.as_ref().map_or(ptr::null(), ptr::from_ref)) {
-                -1 if matches!(errno::get(), libc::EINTR | libc::EAGAIN) => errno::set(errno_before),
+            // The wait wakes now and then, so that idle connections can free their rings.
+            let timeout = has_large_rings().then(|| before_wait(None)).flatten();
+            match with_timespec(timeout, |left| sigtimedwait(set, ptr::null_mut(), left)) {
+                -1 if matches!(errno::get(), EINTR | EAGAIN) => errno::set(errno_before),
                 -1 => return errno::get(),
                 received => break *signal = received,
             }
         }
         0
     }
-}
+);

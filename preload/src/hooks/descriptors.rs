@@ -1,10 +1,10 @@
-//! `close`, `dup` and `fcntl`. To the program, our own descriptors are not open.
+//! `close`, `dup` and `fcntl`. These keep the fd table in step with the kernel's, and make the library's own
+//! *private* fds look closed to the program.
 
-use libc::{c_int, c_uint};
+use libc::{CLOSE_RANGE_UNSHARE, SYS_close_range, c_int, c_uint};
 use rustix::io::Errno;
 
-use super::{processes, records};
-use crate::epoll::sets;
+use super::{processes, record_locks};
 use crate::fd::{private, tags};
 use crate::lifecycle::{fd_room, fds, inherited};
 use crate::registry::table;
@@ -18,21 +18,13 @@ fn not_open() -> c_int {
     to_c(|| Err(Errno::BADF)) as c_int
 }
 
-/// For a call that closes numbers which the program takes to be free. The service thread may have
-/// just been given one, and would go on to use or close the program's file.
-fn unopposed<T>(kernel: impl FnOnce() -> T) -> T {
+/// Runs a call that closes fds which the program takes to be free. The service thread may have just opened
+/// one of them, and would go on to use or close the program's file.
+fn with_service_paused<T>(kernel: impl FnOnce() -> T) -> T {
     let pause = errno::kept(service::between_steps);
     let result = kernel();
     errno::kept(|| drop(pause));
     result
-}
-
-pub fn close_with(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
-    if fds::is_private(fd) {
-        return not_open();
-    }
-    to_c(|| fds::close_with(fd, || from_c(kernel())).inspect(|_| private::extend_program_table(fd)))
-        as c_int
 }
 
 fn duplicate(fd: c_int, lowest: c_int, kernel: impl Fn() -> c_int) -> c_int {
@@ -57,8 +49,8 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
             rustix::io::fcntl_getfd(sys::borrow(fd))?;
             fd_room::vacate(target)?;
         }
-        unopposed(|| {
-            // The service thread may have moved a descriptor there while we waited.
+        with_service_paused(|| {
+            // The service thread may have moved an fd there while we waited.
             if fds::is_private(target) && process::check_is_owner() {
                 Err(Errno::BUSY)
             } else if is_plain {
@@ -72,7 +64,7 @@ fn duplicate_onto(fd: c_int, target: c_int, kernel: impl Fn() -> c_int) -> c_int
 }
 
 /// Runs `pidfd_getfd`, which is a `dup` if the process is this one.
-pub fn take(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
+pub fn copy_from_process(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
     let copy = to_c(|| fd_room::with_room(|| from_c(kernel())).map(|fd| fd as usize)) as c_int;
     if copy >= 0 {
         errno::kept(|| crate::share::relay::addresses::note_new_fd(copy));
@@ -80,7 +72,7 @@ pub fn take(fd: c_int, kernel: impl Fn() -> c_int) -> c_int {
     if copy >= 0 && tags::get(fd) != 0 {
         errno::kept(|| match sys::inode(copy) {
             inode @ Some(_) if inode == sys::inode(fd) => fds::track_copy(fd, copy),
-            // Epoll sets all have one inode, so the copy may be this one.
+            // All epoll sets share one inode, so the copy may be of this set.
             None if table::set(fd).is_some() => fds::leave_hooks(fd, Reason::Passed),
             _ => {}
         });
@@ -96,34 +88,29 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
     if is_copy(command) {
         return duplicate(fd, argument as c_int, kernel);
     }
+    let is_lock = || record_locks::is_lock(command) && argument != 0;
+    // SAFETY: each lock command takes a pointer to a lock.
+    let lock = || unsafe { record_locks::lock(fd, command, argument as _) };
     if tags::get(fd) == 0 {
-        if records::is_lock(command) && argument != 0 && records::is_inherited_socket(fd) {
-            // SAFETY: each of these commands takes a pointer to a lock.
-            return unsafe { records::lock(fd, command, argument as _) };
+        if is_lock() && record_locks::is_inherited_socket(fd) {
+            return lock();
         }
         if matches!(command, libc::F_SETLK | libc::F_SETLKW) {
             eligibility::note_record_lock(fd);
         }
         return kernel();
     }
+    let clears_cloexec = argument as c_int & libc::FD_CLOEXEC == 0;
     match (command, table::socket(fd)) {
         _ if fds::is_private(fd) => not_open(),
-
-        (_, Some(_)) if records::is_lock(command) && argument != 0 => {
-            // SAFETY: each of these commands takes a pointer to a lock.
-            unsafe { records::lock(fd, command, argument as _) }
-        }
+        (_, Some(_)) if is_lock() => lock(),
         (libc::F_SETFL, Some(socket)) => {
             let is_async = argument as c_int & libc::O_ASYNC != 0;
             to_c(|| socket.set_flags(is_async, || from_c(kernel()))) as c_int
         }
-        (libc::F_SETFD, None)
-            if argument as c_int & libc::FD_CLOEXEC == 0 && process::is_vfork_child() =>
-        {
-            // A `vfork` child may close the set's sockets before its `exec`.
-            errno::kept(|| {
-                table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, fd))
-            });
+        (libc::F_SETFD, None) if clears_cloexec && process::is_vfork_child() => {
+            // A `vfork` child may close an epoll set's sockets before its `exec`.
+            errno::kept(|| fds::prepare_set_for_exec(fd, fd));
             kernel()
         }
         (libc::F_GETFD | libc::F_SETFD, _) | (_, None) => kernel(),
@@ -134,70 +121,77 @@ fn control(fd: c_int, command: c_int, argument: usize, kernel: impl Fn() -> c_in
     }
 }
 
-/// Whether a `close` of a number with no tag has anything to tell us.
+/// Whether closing `fd` changes anything that the library records.
 #[inline(always)]
-fn is_noted(fd: c_int) -> bool {
-    private::is_beyond_program_table(fd) || inherited::may_have_record()
+fn close_concerns_us(fd: c_int) -> bool {
+    tags::get(fd) != 0 || private::is_beyond_program_table(fd) || inherited::may_have_record()
 }
 
-system_calls! {
-    fn close(fd: c_int) -> c_int where (tags::get(fd) != 0 || is_noted(fd)) cancels (true) {
+system_calls!(
+    #[hook(only_if(close_concerns_us(fd)), cancels(true))]
+    fn close(fd: c_int) -> c_int {
         if tags::get(fd) == 0 {
             inherited::before_close(fd);
         }
-        close_with(fd, || blocking::close(fd) as c_int)
+        if fds::is_private(fd) {
+            return not_open();
+        }
+        let close = || fds::close_with(fd, || from_c(blocking::close(fd) as c_int));
+        to_c(|| close().inspect(|_| private::extend_program_table(fd))) as c_int
     }
 
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
         let kernel = |first: c_uint, last: c_uint| {
-            from_c(real::syscall(libc::SYS_close_range, first as usize, last as usize, flags as usize, 0, 0, 0))
+            let (first, last, flags) = (first as usize, last as usize, flags as usize);
+            from_c(real::syscall(SYS_close_range, first, last, flags, 0, 0, 0))
         };
-        let closes = first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 && !process::is_forking();
+        let closes = first <= last && flags as c_uint & !CLOSE_RANGE_UNSHARE == 0;
         to_c(|| {
-            if flags as c_uint & libc::CLOSE_RANGE_UNSHARE != 0 {
+            if flags as c_uint & CLOSE_RANGE_UNSHARE != 0 {
                 processes::before_unsharing_files("close_range");
             }
-            if !closes {
+            if !closes || process::is_forking() {
                 return kernel(first, last);
             }
             // An empty range shows whether the call can work, before we forget any socket.
             kernel(c_uint::MAX, c_uint::MAX)?;
-            unopposed(|| fd_room::close_range(first, last, kernel))
+            with_service_paused(|| fd_room::close_range(first, last, kernel))
         }) as c_int
     }
 
     fn dup(fd: c_int) -> c_int {
-        duplicate(fd, 0, || real::dup(fd))
+        duplicate(fd, 0, || forward!())
     }
 
     fn dup2(fd: c_int, target: c_int) -> c_int {
-        duplicate_onto(fd, target, || real::dup2(fd, target))
+        duplicate_onto(fd, target, || forward!())
     }
 
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int {
-        let kernel = || real::dup3(fd, target, flags);
-        if flags & !libc::O_CLOEXEC == 0 { duplicate_onto(fd, target, kernel) } else { kernel() }
+        match flags & !libc::O_CLOEXEC {
+            0 => duplicate_onto(fd, target, || forward!()),
+            _ => forward!(),
+        }
     }
 
     /// A variadic argument arrives in the register that a fixed one would.
-    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int
-        where (tags::get(fd) != 0 || is_copy(command) || records::is_lock(command))
-        cancels (matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW))
-    {
-        control(fd, command, argument, || real::fcntl(fd, command, argument))
+    #[hook(only_if(tags::get(fd) != 0 || is_copy(command) || record_locks::is_lock(command)),
+        cancels(matches!(command, libc::F_SETLKW | libc::F_OFD_SETLKW)))]
+    fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int {
+        control(fd, command, argument, || forward!())
     }
 
     fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int {
-        take(fd, || real::pidfd_getfd(process, fd, flags))
+        copy_from_process(fd, || forward!())
     }
-}
+);
 
-hooks! {
+hooks!(
     fn closefrom(first: c_int) {
         errno::kept(|| {
             let first = first.max(0) as c_uint;
             if close_range(first, c_uint::MAX, 0) != 0 {
-                // libc falls back on closing each one that it finds, and ours must not be among them.
+                // libc then closes each fd that it finds in `/proc`, so the private ones must be gone first.
                 crate::runtime::stack::run(|| {
                     let _ = fd_room::close_range(first, c_uint::MAX, |_, _| Ok(0));
                     fd_room::release_all();
@@ -206,4 +200,4 @@ hooks! {
             }
         });
     }
-}
+);

@@ -1,16 +1,18 @@
-//! The `epoll` family.
+//! The `epoll` hooks. The kernel cannot see data on a ring, so [`crate::epoll`] handles the sets that the
+//! library tracks.
 
-use std::{ptr, slice};
+use std::slice;
 
 use libc::{c_int, epoll_event, sigset_t, timespec};
 
+use super::polling::with_timespec;
 use crate::epoll;
 use crate::fd::tags;
 use crate::lifecycle::{fd_room, fds};
 use crate::registry::table;
 use crate::runtime::clock::{Deadline, MILLISECOND, Nanos};
+use crate::runtime::real;
 use crate::runtime::signals::call::WaitMask;
-use crate::runtime::{clock, real};
 use crate::stats::reason::Reason;
 use crate::sys::errno;
 use crate::sys::errno::{from_c, to_c};
@@ -28,12 +30,17 @@ fn create(kernel: impl Fn() -> c_int) -> c_int {
 
 /// Rounds up, so that a wait never ends early.
 fn to_millis(timeout: Option<Nanos>) -> c_int {
-    timeout.map_or(-1, |timeout| {
-        timeout.div_ceil(MILLISECOND).min(c_int::MAX as Nanos) as c_int
-    })
+    let millis = |timeout: Nanos| timeout.div_ceil(MILLISECOND).min(c_int::MAX as Nanos);
+    timeout.map_or(-1, |timeout| millis(timeout) as c_int)
 }
 
-/// `kernel` is the program's call, with another number, array and time-out. `None` if the call is not ours.
+#[inline(always)]
+fn is_set(fd: c_int) -> bool {
+    tags::get(fd) & tags::EPOLL_SET != 0
+}
+
+/// Waits on a tracked set. `kernel` makes the program's call with another fd, array and timeout. `None`
+/// leaves the call to libc.
 #[inline]
 unsafe fn wait(
     fd: c_int,
@@ -48,58 +55,71 @@ unsafe fn wait(
     Some(to_c(|| epoll::wait(&set, fd, events, deadline, &kernel)) as c_int)
 }
 
-system_calls! {
+system_calls!(
     fn epoll_create(size: c_int) -> c_int {
-        create(|| real::epoll_create(size))
+        create(|| forward!())
     }
 
     fn epoll_create1(flags: c_int) -> c_int {
-        create(|| real::epoll_create1(flags))
+        create(|| forward!())
     }
 
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int {
         let kernel = |operation| real::epoll_ctl(set, operation, fd, event);
         let Some(socket) = table::socket(fd) else {
             if operation == libc::EPOLL_CTL_ADD && fd != set {
-                errno::kept(|| table::set(fd).inspect(|inner| epoll::sets::nest(&inner.kernel)).map(drop));
+                errno::kept(|| table::set(fd).map(|inner| epoll::sets::nest(&inner.kernel)));
             }
             return kernel(operation);
         };
-        let event = if operation == libc::EPOLL_CTL_DEL || event.is_null() { None } else { Some(event.read_unaligned()) };
+        let has_event = operation != libc::EPOLL_CTL_DEL && !event.is_null();
+        let event = has_event.then(|| event.read_unaligned());
+        let kernel = |operation| from_c(kernel(operation));
         to_c(|| match table::set(set) {
-            Some(set) => epoll::control(&set.kernel, &socket, (operation, fd), event, &|operation| from_c(kernel(operation))),
-            // The set was made where we could not see, and so its waits may be too.
-            None => from_c(kernel(operation)).inspect(|_| socket.lock_and_take_proxy().leave_hooks(Reason::UnseenCalls)),
+            Some(set) => epoll::control(&set.kernel, &socket, (operation, fd), event, &kernel),
+            // No hook saw this set being made, so none may see its waits either.
+            None => kernel(operation).inspect(|_| {
+                let mut socket = socket.lock_and_take_proxy();
+                socket.leave_hooks(Reason::UnseenCalls);
+            }),
         }) as c_int
     }
 
-    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int
-        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
-    {
-        let kernel = |set, events, room, timeout| real::epoll_wait(set, events, room, to_millis(timeout));
-        wait(set, (events, room), Deadline::from_millis(timeout), kernel)
-            .unwrap_or_else(|| real::epoll_wait(set, events, room, timeout))
+    #[hook(only_if(is_set(set)), cancels(true))]
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
+        let kernel = |set, events, room, left| real::epoll_wait(set, events, room, to_millis(left));
+        let deadline = Deadline::from_millis(timeout);
+        wait(set, (events, room), deadline, kernel).unwrap_or_else(|| forward!())
     }
 
-    fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: *const sigset_t) -> c_int
-        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
-    {
+    #[hook(only_if(is_set(set)), cancels(true))]
+    fn epoll_pwait(
+        set: c_int,
+        events: *mut epoll_event,
+        room: c_int,
+        timeout: c_int,
+        mask: *const sigset_t,
+    ) -> c_int {
         let _mask = WaitMask::apply(mask.as_ref());
-        let kernel = |set, events, room, timeout| real::epoll_pwait(set, events, room, to_millis(timeout), mask);
-        wait(set, (events, room), Deadline::from_millis(timeout), kernel)
-            .unwrap_or_else(|| real::epoll_pwait(set, events, room, timeout, mask))
+        let kernel = |fd, to, room, left| real::epoll_pwait(fd, to, room, to_millis(left), mask);
+        let deadline = Deadline::from_millis(timeout);
+        wait(set, (events, room), deadline, kernel).unwrap_or_else(|| forward!())
     }
 
-    fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: *const sigset_t) -> c_int
-        where (tags::get(set) & tags::EPOLL_SET != 0) cancels (true)
-    {
+    #[hook(only_if(is_set(set)), cancels(true))]
+    fn epoll_pwait2(
+        set: c_int,
+        events: *mut epoll_event,
+        room: c_int,
+        timeout: *const timespec,
+        mask: *const sigset_t,
+    ) -> c_int {
         let _mask = WaitMask::apply(mask.as_ref());
-        let kernel = |set, events, room, timeout: Option<Nanos>| {
-            let timeout = timeout.map(clock::to_c_timespec);
-            real::epoll_pwait2(set, events, room, timeout.as_ref().map_or(ptr::null(), ptr::from_ref), mask)
+        let kernel = |fd, to, room, left| {
+            with_timespec(left, |left| real::epoll_pwait2(fd, to, room, left, mask))
         };
         Deadline::from_timespec(timeout.as_ref())
             .and_then(|deadline| wait(set, (events, room), deadline, kernel))
-            .unwrap_or_else(|| real::epoll_pwait2(set, events, room, timeout, mask))
+            .unwrap_or_else(|| forward!())
     }
-}
+);

@@ -1,4 +1,5 @@
-//! Starting programs.
+//! Calls that start another program: the `exec` and `posix_spawn` families, and those that run a shell. Each
+//! describes the program as a [`NewProgram`], which prepares the sockets and the environment that it inherits.
 
 use std::ffi::CStr;
 
@@ -6,12 +7,9 @@ use libc::{FILE, c_char, c_int, c_void, pid_t, posix_spawn_file_actions_t, posix
 use rsocket_intercept::program::Program;
 
 use super::stdio;
-use crate::lifecycle::all_sockets::Start;
-use crate::lifecycle::exec::{
-    Environment, FileActions, NewProgram, while_executing, while_spawning,
-};
-use crate::runtime::real;
-use crate::runtime::real::Strings;
+use crate::lifecycle::all_sockets::Launch;
+use crate::lifecycle::exec::{Environment, FileActions, NewProgram};
+use crate::runtime::real::{self, Strings};
 use crate::sys;
 
 const WRDE_NOCMD: c_int = 1 << 2;
@@ -33,73 +31,27 @@ unsafe fn c_string<'a>(string: *const c_char) -> Option<&'a CStr> {
     (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) })
 }
 
-/// Calls `start` with the environment that the program should get.
-unsafe fn with_environment<T>(
-    lookup: Lookup,
-    name: *const c_char,
-    actions: FileActions<'_>,
-    environment: Strings,
-    mut start: impl FnMut(Strings, NewProgram<'_>) -> T,
-) -> T {
+unsafe fn describe<'a>(lookup: Lookup, name: *const c_char, given: Strings) -> NewProgram<'a> {
     // SAFETY: the program gave the name and one environment, and libc keeps the other.
-    let (name, given, own) = unsafe {
-        (
-            c_string(name),
-            Environment::new(environment),
-            Environment::new(environ),
-        )
-    };
+    let (name, own) = unsafe { (c_string(name), Environment::new(environ)) };
     let program = name.map(|name| match lookup {
         Lookup::Path | Lookup::At(libc::AT_FDCWD) => Program::Path(name),
         Lookup::At(dir) => Program::At(sys::borrow(dir), name),
         Lookup::Search => Program::Search(name, own.path()),
     });
-    let new = NewProgram {
+    NewProgram {
         program,
-        environment: given,
-        actions,
-    };
-    given.adapt_to(program, actions, |environment| start(environment, new))
-}
-
-/// Runs a call that replaces the program.
-unsafe fn execute<T>(
-    lookup: Lookup,
-    name: *const c_char,
-    environment: Strings,
-    exec: impl Fn(Strings) -> T,
-) -> T {
-    let start = |environment, new: NewProgram<'_>| {
-        while_executing(|| new.start(Start::Exec, || exec(environment)))
-    };
-    // SAFETY: the program gave these to the call.
-    unsafe { with_environment(lookup, name, FileActions::default(), environment, start) }
-}
-
-unsafe fn spawn(
-    lookup: Lookup,
-    name: *const c_char,
-    actions: *const posix_spawn_file_actions_t,
-    environment: Strings,
-    spawn: impl Fn(Strings) -> c_int,
-) -> c_int {
-    // SAFETY: the program gave these to the call.
-    unsafe {
-        let actions = FileActions::new(actions);
-        let start = |environment, new: NewProgram<'_>| {
-            while_spawning(actions.copied(), || {
-                new.start(Start::Child, || spawn(environment))
-            })
-        };
-        with_environment(lookup, name, actions, environment, start)
+        // SAFETY: as above.
+        environment: unsafe { Environment::new(given) },
+        actions: FileActions::default(),
     }
 }
 
-/// Runs a call that starts the shell.
+/// Runs a call that starts the shell, with libc's own environment.
 fn with_shell<T>(spawn: impl FnOnce() -> T) -> T {
-    // SAFETY: libc keeps the environment.
-    let shell = NewProgram::shell(unsafe { Environment::new(environ) });
-    while_spawning(Vec::new(), || shell.start(Start::Child, spawn))
+    // SAFETY: the path is a C string, and libc keeps the environment.
+    unsafe { describe(Lookup::Path, c"/bin/sh".as_ptr(), environ) }.prepare(Launch::Child);
+    spawn()
 }
 
 fn has_command_substitution(words: &CStr) -> bool {
@@ -107,72 +59,78 @@ fn has_command_substitution(words: &CStr) -> bool {
     words.contains(&b'`') || words.windows(2).any(|pair| pair == b"$(")
 }
 
-hooks! {
-    in Exec;
-
-    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        execute(Lookup::Path, path, environment, |environment| real::execve(path, arguments, environment))
+exec_hooks!(
+    fn execve(path: *const c_char, argv: Strings, envp: Strings) -> c_int {
+        describe(Lookup::Path, path, envp).exec(|envp| real::execve(path, argv, envp))
     }
 
-    fn execv(path: *const c_char, arguments: Strings) -> c_int {
-        execute(Lookup::Path, path, environ, |environment| real::execve(path, arguments, environment))
+    fn execv(path: *const c_char, argv: Strings) -> c_int {
+        execve(path, argv, environ)
     }
 
-    fn execvp(file: *const c_char, arguments: Strings) -> c_int {
-        execute(Lookup::Search, file, environ, |environment| real::execvpe(file, arguments, environment))
+    fn execvpe(file: *const c_char, argv: Strings, envp: Strings) -> c_int {
+        describe(Lookup::Search, file, envp).exec(|envp| real::execvpe(file, argv, envp))
     }
 
-    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int {
-        execute(Lookup::Search, file, environment, |environment| real::execvpe(file, arguments, environment))
+    fn execvp(file: *const c_char, argv: Strings) -> c_int {
+        execvpe(file, argv, environ)
     }
 
-    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int {
-        execute(Lookup::At(fd), c"".as_ptr(), environment, |environment| real::fexecve(fd, arguments, environment))
+    fn fexecve(fd: c_int, argv: Strings, envp: Strings) -> c_int {
+        describe(Lookup::At(fd), c"".as_ptr(), envp).exec(|envp| real::fexecve(fd, argv, envp))
     }
 
-    fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int {
-        execute(Lookup::At(folder), path, environment, |environment| real::execveat(folder, path, arguments, environment, flags))
+    fn execveat(
+        dir: c_int,
+        path: *const c_char,
+        argv: Strings,
+        envp: Strings,
+        flags: c_int,
+    ) -> c_int {
+        let exec = |envp| real::execveat(dir, path, argv, envp, flags);
+        describe(Lookup::At(dir), path, envp).exec(exec)
     }
 
-    fn posix_spawn(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Path, path, actions, environment, |environment| real::posix_spawn(child, path, actions, attributes, arguments, environment))
+    #[also(posix_spawn__old, pidfd_spawn)]
+    fn posix_spawn(
+        child: *mut pid_t,
+        path: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        argv: Strings,
+        envp: Strings,
+    ) -> c_int {
+        let spawn = |envp| libc_function!()(child, path, actions, attributes, argv, envp);
+        describe(Lookup::Path, path, envp).spawn(FileActions::new(actions), spawn)
     }
 
-    fn posix_spawn__old(child: *mut pid_t, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Path, path, actions, environment, |environment| real::posix_spawn__old(child, path, actions, attributes, arguments, environment))
+    #[also(posix_spawnp__old, pidfd_spawnp)]
+    fn posix_spawnp(
+        child: *mut pid_t,
+        file: *const c_char,
+        actions: *const posix_spawn_file_actions_t,
+        attributes: *const posix_spawnattr_t,
+        argv: Strings,
+        envp: Strings,
+    ) -> c_int {
+        let spawn = |envp| libc_function!()(child, file, actions, attributes, argv, envp);
+        describe(Lookup::Search, file, envp).spawn(FileActions::new(actions), spawn)
     }
+);
 
-    fn posix_spawnp(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Search, file, actions, environment, |environment| real::posix_spawnp(child, file, actions, attributes, arguments, environment))
-    }
-
-    fn posix_spawnp__old(child: *mut pid_t, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Search, file, actions, environment, |environment| real::posix_spawnp__old(child, file, actions, attributes, arguments, environment))
-    }
-
-    fn pidfd_spawn(pidfd: *mut c_int, path: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Path, path, actions, environment, |environment| real::pidfd_spawn(pidfd, path, actions, attributes, arguments, environment))
-    }
-
-    fn pidfd_spawnp(pidfd: *mut c_int, file: *const c_char, actions: *const posix_spawn_file_actions_t, attributes: *const posix_spawnattr_t, arguments: Strings, environment: Strings) -> c_int {
-        spawn(Lookup::Search, file, actions, environment, |environment| real::pidfd_spawnp(pidfd, file, actions, attributes, arguments, environment))
-    }
-}
-
-hooks! {
+hooks!(
     fn system(command: *const c_char) -> c_int {
-        with_shell(|| real::system(command))
+        with_shell(|| forward!())
     }
 
     fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE {
-        stdio::opening(|| with_shell(|| real::popen(command, mode)))
+        stdio::opening(|| with_shell(|| forward!()))
     }
 
     fn wordexp(words: *const c_char, result: *mut c_void, flags: c_int) -> c_int {
-        let expand = || real::wordexp(words, result, flags);
         match flags & WRDE_NOCMD == 0 && c_string(words).is_some_and(has_command_substitution) {
-            true => with_shell(expand),
-            false => expand(),
+            true => with_shell(|| forward!()),
+            false => forward!(),
         }
     }
-}
+);

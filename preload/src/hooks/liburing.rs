@@ -1,5 +1,5 @@
-//! A shared liburing makes its system calls inline. Many programs link it and never set up a ring,
-//! so it is not scanned, and counts from the first call that makes or uses one.
+//! Hooks in a shared liburing, whose inline system calls bypass libc. Many programs link it and never set up
+//! an io_uring, so it is not scanned: connections fall back to TCP at the first call that makes or uses one.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use crate::runtime::config;
 use crate::stats::coverage::BlindSpot;
 use crate::sys::errno;
 
-/// Set at start-up, like the functions' addresses.
+/// The library's path, for the fallback reason. Set once, at start-up.
 static PATH: OnceBox<String> = OnceBox::new();
 
 fn fall_back() {
@@ -24,38 +24,23 @@ fn fall_back() {
     }
 }
 
-/// Each takes at most six integers or pointers, so one type passes them all on.
-macro_rules! entry_points {
-    ($($name:ident),*) => {
-        #[allow(non_upper_case_globals)]
-        mod own {
-            $(pub static $name: super::AtomicUsize = super::AtomicUsize::new(0);)*
-        }
-
-        /// Call this before the library is redirected.
-        pub fn resolve(liburing: &LoadedLibrary) {
-            PATH.get_or_init(|| Box::new(audit::name_of(liburing.object())));
-            $(own::$name.store(liburing.function(stringify!($name).as_bytes()).unwrap_or(0), Relaxed);)*
-        }
-
-        hooks! {
-            in Liburing;
-            $(fn $name(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
-                type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> usize;
-                errno::kept(fall_back);
-                std::mem::transmute::<usize, Function>(own::$name.load(Relaxed))(a, b, c, d, e, f)
-            })*
-        }
-    };
+/// Falls back, and calls the liburing function at `address`. Each takes at most six integers or pointers.
+#[inline(always)]
+unsafe fn enter(address: &AtomicUsize, [a, b, c, d, e, f]: [usize; 6]) -> usize {
+    type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, usize) -> usize;
+    errno::kept(fall_back);
+    // SAFETY: the function ignores the registers that it has no parameter for.
+    unsafe { std::mem::transmute::<usize, Function>(address.load(Relaxed))(a, b, c, d, e, f) }
 }
 
-entry_points!(
-    io_uring_queue_init,
-    io_uring_queue_init_params,
-    io_uring_queue_init_mem,
-    io_uring_queue_mmap,
-    io_uring_setup,
-    io_uring_enter,
-    io_uring_enter2,
-    io_uring_register
-);
+/// Call this before the library is redirected.
+pub fn resolve(liburing: &LoadedLibrary) {
+    PATH.get_or_init(|| Box::new(audit::name_of(liburing.object())));
+    resolve_functions(liburing);
+}
+
+untyped_hooks! {
+    Liburing, (a, b, c, d, e, f);
+    enter => io_uring_queue_init io_uring_queue_init_params io_uring_queue_init_mem io_uring_queue_mmap
+        io_uring_setup io_uring_enter io_uring_enter2 io_uring_register;
+}

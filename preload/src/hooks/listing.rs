@@ -1,18 +1,17 @@
-//! Reading directories, from which our own descriptors are [left out](listing).
+//! Calls that read directories. They [hide](fd_listing) the library's private fds from `/proc/self/fd`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::offset_of;
 
-use libc::{DIR, dirent64, off_t, size_t, ssize_t};
+use libc::{DIR, dirent64, off_t};
 
 use crate::fd::tags;
 use crate::lifecycle::fd_listing;
-use crate::runtime::real;
 use crate::sys;
 
-/// An entry may be shorter than its type, so no reference to it is made.
+/// An entry's name and `d_type`. The entry may be shorter than `dirent64`, so no reference to it is made.
 unsafe fn name_and_kind<'a>(entry: *const dirent64) -> (&'a CStr, u8) {
-    // SAFETY: the kernel wrote this entry, with a name that ends.
+    // SAFETY: the kernel wrote this entry, with a NUL-terminated name.
     unsafe {
         let bytes = entry.cast::<u8>();
         let name = CStr::from_ptr(bytes.add(offset_of!(dirent64, d_name)).cast());
@@ -38,12 +37,13 @@ pub enum Layout {
     Dirent,
 }
 
-/// Runs a call that fills `buffer` with entries, until one is left or the directory ends.
+/// Runs a call that fills `buffer` with entries, and removes the hidden ones. Repeats it if all were hidden,
+/// since an empty result would mean the end of the directory.
 pub unsafe fn read_entries(
     (directory, buffer): (c_int, *mut c_void),
     layout: Layout,
-    read: impl Fn() -> ssize_t,
-) -> ssize_t {
+    read: impl Fn() -> isize,
+) -> isize {
     loop {
         let filled = read();
         if filled <= 0 || !tags::has_had_private() {
@@ -59,30 +59,27 @@ pub unsafe fn read_entries(
                 let (name, kind) = match layout {
                     Layout::Dirent64 => name_and_kind(entry.cast()),
                     #[cfg(target_arch = "x86_64")]
-                    Layout::Dirent => (
-                        CStr::from_ptr(entry.add(offset_of!(dirent64, d_type)).cast()),
-                        *entry.add(len - 1),
-                    ),
+                    Layout::Dirent => {
+                        let name = entry.add(offset_of!(dirent64, d_type));
+                        (CStr::from_ptr(name.cast()), *entry.add(len - 1))
+                    }
                 };
                 if !fd_listing::is_hidden(directory, name, kind) {
-                    if kept < at {
-                        entry.copy_to(buffer.add(kept), len);
-                    }
+                    entry.copy_to(buffer.add(kept), len);
                     kept += len;
                 }
                 at += len;
             }
         }
         if kept > 0 {
-            return kept as ssize_t;
+            return kept as isize;
         }
     }
 }
 
-/// Takes what `scandir` has made of `path`, and returns how many entries are left.
+/// Removes the hidden entries from the list that `scandir` has made of `path`. Returns how many are left.
 pub unsafe fn filter_list(
-    start: c_int,
-    path: *const c_char,
+    (start, path): (c_int, *const c_char),
     list: *const *mut *mut dirent64,
     count: usize,
 ) -> usize {
@@ -107,10 +104,10 @@ pub unsafe fn filter_list(
     kept
 }
 
-hooks! {
+hooks!(
     fn readdir(directory: *mut DIR) -> *mut dirent64 {
         loop {
-            let entry = real::readdir(directory);
+            let entry = forward!();
             if entry.is_null() || !tags::has_had_private() || !is_hidden(directory, entry) {
                 return entry;
             }
@@ -119,18 +116,18 @@ hooks! {
 
     fn readdir_r(directory: *mut DIR, entry: *mut dirent64, result: *mut *mut dirent64) -> c_int {
         loop {
-            let error = real::readdir_r(directory, entry, result);
+            let error = forward!();
             if error != 0 || (*result).is_null() || !is_hidden(directory, entry) {
                 return error;
             }
         }
     }
 
-    fn getdents64(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t {
-        read_entries((fd, buffer), Layout::Dirent64, || real::getdents64(fd, buffer, len))
+    fn getdents64(fd: c_int, buffer: *mut c_void, len: usize) -> isize {
+        read_entries((fd, buffer), Layout::Dirent64, || forward!())
     }
 
-    fn getdirentries(fd: c_int, buffer: *mut c_void, len: size_t, position: *mut off_t) -> ssize_t {
-        read_entries((fd, buffer), Layout::Dirent64, || real::getdirentries(fd, buffer, len, position))
+    fn getdirentries(fd: c_int, buffer: *mut c_void, len: usize, position: *mut off_t) -> isize {
+        read_entries((fd, buffer), Layout::Dirent64, || forward!())
     }
-}
+);

@@ -1,61 +1,62 @@
-//! libc's functions that make descriptors which are of no interest to us, but need [room].
+//! libc functions that open fds which the library does not track. The library's private fds must not make
+//! them fail with `EMFILE`, so the hooks [make room](fd_room) and retry.
 //!
-//! One generic hook serves them all: each takes at most five words, even if variadic, and returns
-//! one. It is not guarded and has nothing to drop, so libc's function stays as it is to signals
-//! and to cancellation. Functions that only open a file for a moment rely on the headroom.
+//! One generic hook serves them all: each takes at most five words, even if variadic, and returns one. The
+//! hook defers no signal and has nothing to drop, so signals and cancellation work as in libc. Functions that
+//! only open a file for a moment rely on the fds that are kept free.
 
 use std::ffi::{CStr, c_char, c_int, c_long};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rsocket_intercept::redirect::LoadedLibrary;
+use libc::AT_FDCWD;
 
 use super::listing;
 use crate::fd::tags;
-use crate::lifecycle::fd_room;
+use crate::lifecycle::{fd_listing, fd_room};
 use crate::sys::errno;
 
 type Words = [usize; 5];
 
-/// What a function makes. An index is that of an argument.
+/// How a function reports the fds that it opens. An index is that of an argument.
 #[derive(Clone, Copy)]
-pub enum Makes {
-    /// It returns a descriptor, or -1.
+pub enum Opener {
+    /// Returns an fd, or -1.
     Fd,
-    /// It returns 0 or -1, and writes two descriptors to this array.
+    /// Returns 0 or -1, and writes two fds to the array at this index.
     Pair(usize),
-    /// `openpty`, which writes the higher descriptor through its second argument.
+    /// `openpty`, which writes the higher fd through its second argument.
     Terminal,
     /// As `Fd`, from a template that a failure leaves filled in. The index gives the suffix's length.
     Temporary(Option<usize>),
-    /// It returns a `DIR`, or null.
+    /// Returns a `DIR`, or null.
     Directory,
-    /// It returns -1 or a count, and leaves nothing open.
+    /// Returns -1 or a count, and leaves nothing open.
     Status,
-    /// It returns a pointer or null, and leaves nothing open.
+    /// Returns a pointer or null, and leaves nothing open.
     Pointer,
     /// `scandir`, or with the index of the path `scandirat`.
     List(usize),
-    /// It walks the path in its first argument, and the index gives how many directories it may keep open.
+    /// Walks the path in its first argument. The index gives how many directories it may keep open.
     Walk(Option<usize>),
     /// `fts_open`, which starts a walk of each path in a list that ends with null.
     Walks,
 }
 
-use Makes::*;
+use Opener::*;
 
-impl Makes {
+impl Opener {
     #[inline(always)]
     fn has_failed(self, result: usize) -> bool {
         match self {
             Directory | Pointer | Walks => result == 0,
-            // It has called the program back, and so cannot be run again.
+            // A walk has called the program back, and so cannot be run again.
             Walk(_) => false,
             _ => result as c_int == -1,
         }
     }
 
-    /// Puts back the six `X`s before the suffix.
+    /// Restores the six `X`s in a temporary file's template.
     unsafe fn prepare_retry(self, words: &Words) {
         if let Temporary(suffix) = self {
             let (template, suffix) = (words[0] as *mut c_char, suffix.map_or(0, |at| words[at]));
@@ -67,7 +68,7 @@ impl Makes {
         }
     }
 
-    /// Makes the call, and again for as long as it fails for lack of numbers that we can free.
+    /// Makes the call, and repeats it for as long as it fails with `EMFILE` and private fds can be closed.
     ///
     /// # Safety
     /// `call` must be a function of this kind, with `words` as its arguments.
@@ -77,13 +78,13 @@ impl Makes {
         // SAFETY: the caller vouches for the kind, which says what the arguments and the result are.
         unsafe {
             if let (Walk(depth), 1..) = (self, words[0]) {
-                crate::lifecycle::fd_listing::before_walk(CStr::from_ptr(words[0] as _));
+                fd_listing::before_walk(CStr::from_ptr(words[0] as _));
                 depth.inspect(|&at| fd_room::reserve((words[at] as c_int).clamp(1, DEEPEST_WALK)));
             }
             if let (Walks, 1..) = (self, words[0]) {
                 let paths = (0..).map(|at| *(words[0] as *const *const c_char).add(at));
                 for path in paths.take_while(|path| !path.is_null()) {
-                    crate::lifecycle::fd_listing::before_walk(CStr::from_ptr(path));
+                    fd_listing::before_walk(CStr::from_ptr(path));
                 }
             }
             let mut result = call();
@@ -101,12 +102,9 @@ impl Makes {
                 Terminal => fd_room::note_new(*(words[1] as *const c_int)),
                 Directory => fd_room::note_new(libc::dirfd(result as _)),
                 List(at) => {
-                    let start = if at == 0 {
-                        libc::AT_FDCWD
-                    } else {
-                        words[0] as _
-                    };
-                    return listing::filter_list(start, words[at] as _, words[at + 1] as _, result);
+                    let start = if at == 0 { AT_FDCWD } else { words[0] as _ };
+                    let (path, list) = (words[at] as _, words[at + 1] as _);
+                    return listing::filter_list((start, path), list, result);
                 }
                 Status | Pointer | Walk(_) | Walks => {}
             }
@@ -119,70 +117,45 @@ impl Makes {
 const DEEPEST_WALK: c_int = 256;
 
 #[inline(always)]
-unsafe fn open_by(address: &AtomicUsize, makes: Makes, words: Words) -> usize {
+unsafe fn open_by(address: &AtomicUsize, words: Words, opener: Opener) -> usize {
     type Function = unsafe extern "C-unwind" fn(usize, ...) -> usize;
     let [a, b, c, d, e] = words;
     // SAFETY: libc's function ignores the registers that it has no parameter for.
     unsafe {
         let function = std::mem::transmute::<usize, Function>(address.load(Relaxed));
         match tags::has_had_private() {
-            true => makes.run(words, || function(a, b, c, d, e)),
+            true => opener.run(words, || function(a, b, c, d, e)),
             false => function(a, b, c, d, e),
         }
     }
 }
 
-/// Aliases such as `open64` are found by their address, and are named only if they have their own.
-macro_rules! table {
-    ($($makes:expr => $($name:ident)*;)*) => {
-        $($(
-            #[allow(non_snake_case)]
-            mod $name {
-                use super::*;
-
-                pub static ADDRESS: AtomicUsize = AtomicUsize::new(0);
-
-                unsafe extern "C-unwind" fn hook(a: usize, b: usize, c: usize, d: usize, e: usize) -> usize {
-                    // SAFETY: the caller keeps the contract of libc's function, which is of this kind.
-                    unsafe { open_by(&ADDRESS, $makes, [a, b, c, d, e]) }
-                }
-                register!(Libc, $name => hook);
-            }
-        )*)*
-
-        /// Call this before the hooks are installed.
-        pub fn resolve(libc: &LoadedLibrary) {
-            for (name, address) in [$($((stringify!($name), &$name::ADDRESS),)*)*] {
-                address.store(libc.function(name.as_bytes()).unwrap_or(0), Relaxed);
-            }
-        }
-    };
-}
-
-table! {
-    Fd => open __open_2 __open64_2 openat __openat_2 __openat64_2 creat
+// Aliases such as `open64` are found by their address, and are named only if they have their own.
+untyped_hooks! {
+    Libc, (a, b, c, d, e);
+    open_by(Fd) => open __open_2 __open64_2 openat __openat_2 __openat64_2 creat
         open_by_handle_at open_tree fsopen fsmount fspick
         eventfd timerfd_create signalfd inotify_init inotify_init1 fanotify_init memfd_create pidfd_open
         shm_open mq_open __mq_open_2 posix_openpt getpt rresvport rresvport_af;
-    Pair(0) => pipe pipe2;
-    Pair(3) => socketpair;
-    Terminal => openpty;
-    Temporary(None) => mkstemp mkostemp;
-    Temporary(Some(1)) => mkstemps mkostemps;
-    Directory => opendir;
-    Status => getifaddrs lckpwdf;
-    Pointer => sem_open if_nameindex;
-    List(0) => scandir;
-    List(1) => scandirat;
-    Walk(None) => glob;
-    Walk(Some(2)) => ftw nftw;
-    Walks => fts_open;
+    open_by(Pair(0)) => pipe pipe2;
+    open_by(Pair(3)) => socketpair;
+    open_by(Terminal) => openpty;
+    open_by(Temporary(None)) => mkstemp mkostemp;
+    open_by(Temporary(Some(1))) => mkstemps mkostemps;
+    open_by(Directory) => opendir;
+    open_by(Status) => getifaddrs lckpwdf;
+    open_by(Pointer) => sem_open if_nameindex;
+    open_by(List(0)) => scandir;
+    open_by(List(1)) => scandirat;
+    open_by(Walk(None)) => glob;
+    open_by(Walk(Some(2))) => ftw nftw;
+    open_by(Walks) => fts_open;
 }
 
-/// What the system call with this number makes, unless it has a hook of its own.
+/// How the system call with this number opens fds, unless it has a hook of its own.
 #[inline]
 #[allow(non_upper_case_globals)]
-pub fn of_system_call(number: c_long) -> Option<Makes> {
+pub fn of_system_call(number: c_long) -> Option<Opener> {
     use libc::*;
     Some(match number {
         #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,5 @@
-//! `getsockopt`, `setsockopt` and `ioctl`.
+//! `getsockopt`, `setsockopt` and `ioctl`. The kernel knows nothing of the bytes on a ring, so these hooks
+//! correct its answers, and pass the program's settings on to [`crate::socket`].
 
 use std::{ptr, slice};
 
@@ -6,7 +7,7 @@ use libc::{c_int, c_uint, c_ulong, c_void, socklen_t};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::real_addresses;
+use super::addresses::real_option;
 use crate::lifecycle::inherited;
 use crate::registry::table;
 use crate::runtime::real;
@@ -15,7 +16,7 @@ use crate::sys::errno::{from_c, to_c};
 use crate::sys::option_table::{OptionId, Policy};
 use crate::sys::tcp;
 
-/// Requests that say nothing of the bytes waiting to be read, and change nothing about them.
+/// Whether an `ioctl` request neither reports nor changes the bytes waiting to be read.
 fn is_harmless(request: c_ulong) -> bool {
     // The upper half gives the argument's size, as in `SIOCGSTAMP_NEW`.
     let is_about_interfaces = (0x8901..=0x89ff).contains(&(request as u16));
@@ -35,26 +36,40 @@ unsafe fn start_of_value<'a>(id: OptionId, value: *const c_void, len: socklen_t)
     unsafe { slice::from_raw_parts(value.cast(), size_of::<c_int>().min(len as usize)) }
 }
 
-system_calls! {
-    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int {
-        let kernel = |fd| real::setsockopt(fd, level, name, value, len);
+system_calls!(
+    fn setsockopt(
+        fd: c_int,
+        level: c_int,
+        name: c_int,
+        value: *const c_void,
+        len: socklen_t,
+    ) -> c_int {
+        let kernel = |fd| from_c(real::setsockopt(fd, level, name, value, len));
         let id = OptionId::new(level, name);
+        let given = || start_of_value(id, value, len);
         to_c(|| match table::socket(fd) {
-            Some(socket) => socket.set_option(fd, id, start_of_value(id, value, len), |fd| from_c(kernel(fd))),
-            None => from_c(kernel(fd)).inspect(|_| {
-                table::listener(fd).inspect(|listener| note_listener_option(listener, id, start_of_value(id, value, len)));
+            Some(socket) => socket.set_option(fd, id, given(), kernel),
+            None => kernel(fd).inspect(|_| {
+                table::listener(fd).inspect(|listener| note_listener_option(listener, id, given()));
             }),
         }) as c_int
     }
 
-    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int {
+    fn getsockopt(
+        fd: c_int,
+        level: c_int,
+        name: c_int,
+        value: *mut c_void,
+        len: *mut socklen_t,
+    ) -> c_int {
         let kernel = |fd| real::getsockopt(fd, level, name, value, len);
-        if let Some(result) = real_addresses::option(fd, (level, name), (value, len), || kernel(fd)) {
+        if let Some(result) = real_option(fd, (level, name), (value, len), || kernel(fd)) {
             return result;
         }
         let correct_tcp_info = |socket| {
             if (level, name) == (libc::IPPROTO_TCP, libc::TCP_INFO) && *len > 0 {
-                tcp_info::correct(fd, socket, slice::from_raw_parts_mut(value.cast(), *len as usize));
+                let info = slice::from_raw_parts_mut(value.cast(), *len as usize);
+                tcp_info::correct(fd, socket, info);
             }
         };
         let Some(socket) = table::socket(fd) else {
@@ -66,55 +81,67 @@ system_calls! {
         };
         let probe = |fd| from_c(real::getsockopt(fd, level, name, ptr::null_mut(), &mut 0));
         to_c(|| {
+            let id = OptionId::new(level, name);
             // The kernel checks the arguments, and sets the length.
-            let done = socket.get_option(fd, OptionId::new(level, name), |fd| from_c(kernel(fd)), probe)?;
+            let done = socket.get_option(fd, id, |fd| from_c(kernel(fd)), probe)?;
             correct_tcp_info(Some(&*socket));
-            if level == libc::SOL_SOCKET && let Some(own) = socket.own_option(name).filter(|_| *len > 0) {
-                ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), (*len as usize).min(size_of_val(&own)));
+            if level == libc::SOL_SOCKET
+                && let Some(own) = socket.own_option(name).filter(|_| *len > 0)
+            {
+                let len = (*len as usize).min(size_of_val(&own));
+                ptr::copy_nonoverlapping(own.as_bytes().as_ptr(), value.cast(), len);
             }
             Ok(done)
         }) as c_int
     }
 
-    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int where (table::is_socket(fd)) {
-        let kernel = || real::ioctl(fd, request, argument);
-        let Some(socket) = table::socket(fd) else { return kernel() };
+    #[hook(only_if(table::is_socket(fd)))]
+    fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+        let Some(socket) = table::socket(fd) else {
+            return forward!();
+        };
+        let kernel = || from_c(forward!());
         let value = argument.cast::<c_int>();
+        let is_on = || !value.is_null() && value.read_unaligned() != 0;
         to_c(|| match c_ulong::from(request as c_uint) {
-            libc::FIONBIO => socket.set_flags(false, || from_c(kernel())),
-            libc::FIOASYNC => socket.set_flags(!value.is_null() && value.read_unaligned() != 0, || from_c(kernel())),
+            libc::FIONBIO => socket.set_flags(false, kernel),
+            libc::FIOASYNC => socket.set_flags(is_on(), kernel),
             libc::FIONREAD => {
                 let mut socket = socket.lock_and_take_proxy();
                 if !socket.reads_ring() || value.is_null() {
-                    return from_c(kernel());
+                    return kernel();
                 }
                 value.write_unaligned(ioctls::readable_bytes(&mut socket) as c_int);
                 Ok(0)
             }
             tcp::SIOCATMARK => {
-                if ioctls::at_mark(&socket, || from_c(kernel()))? {
+                if ioctls::at_mark(&socket, kernel)? {
                     value.write_unaligned(0);
                 }
                 Ok(0)
             }
-            request @ (libc::TIOCOUTQ | tcp::SIOCOUTQNSD) => from_c(kernel()).inspect(|_| {
-                tcp_info::output_queue(fd, &socket, request == tcp::SIOCOUTQNSD).inspect(|&bytes| value.write_unaligned(bytes as c_int));
+            request @ (libc::TIOCOUTQ | tcp::SIOCOUTQNSD) => kernel().inspect(|_| {
+                let queued = tcp_info::output_queue(fd, &socket, request == tcp::SIOCOUTQNSD);
+                queued.inspect(|&bytes| value.write_unaligned(bytes as c_int));
             }),
             request if is_harmless(request) => {
                 socket.take_proxy();
-                from_c(kernel())
+                kernel()
             }
             request => {
-                let is_refused = |scratch| !matches!(from_c(real::ioctl(scratch, request, ptr::null_mut())), Ok(_) | Err(Errno::FAULT | Errno::NOTCONN));
-                ioctls::unknown(&socket, request as u32, is_refused, || from_c(kernel()))
+                let probe = |fd| from_c(real::ioctl(fd, request, ptr::null_mut()));
+                let is_refused =
+                    |fd| !matches!(probe(fd), Ok(_) | Err(Errno::FAULT | Errno::NOTCONN));
+                ioctls::unknown(&socket, request as u32, is_refused, kernel)
             }
         }) as c_int
     }
-}
+);
 
-hooks! {
+hooks!(
     fn sockatmark(fd: c_int) -> c_int {
         let mut is_at_mark: c_int = 0;
-        if ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast()) == 0 { is_at_mark } else { -1 }
+        let result = ioctl(fd, tcp::SIOCATMARK, (&raw mut is_at_mark).cast());
+        if result == 0 { is_at_mark } else { -1 }
     }
-}
+);

@@ -1,21 +1,27 @@
-//! `poll` and `select`.
+//! The `poll` and `select` hooks. A wait that includes a socket on a ring goes to [`crate::poll`], and any
+//! other to libc.
 
+use std::time::Duration;
 use std::{ptr, slice};
 
 use libc::{c_int, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 
-use crate::poll::classify;
 use crate::poll::classify::Classification;
-use crate::poll::select::{
-    Sets, {self as selecting},
-};
-use crate::poll::wait::{poll as poll_rings, wants_input};
-use crate::runtime::clock::{Deadline, MICROSECOND};
+use crate::poll::select::{Sets, count_to_read, may_overrun};
+use crate::poll::{classify, wait};
+use crate::runtime::clock::{Deadline, MICROSECOND, Nanos};
 use crate::runtime::kernel_poll::poll_allows;
 use crate::runtime::signals::call::WaitMask;
 use crate::runtime::{clock, real};
 use crate::sys::errno::{from_c, to_c};
+
+/// Calls `wait` with the timeout as C takes it, which is null for none.
+#[inline]
+pub fn with_timespec<T>(timeout: Option<Nanos>, wait: impl FnOnce(*const timespec) -> T) -> T {
+    let timeout = timeout.map(clock::to_c_timespec);
+    wait(timeout.as_ref().map_or(ptr::null(), ptr::from_ref))
+}
 
 /// `None` for an array that the kernel will refuse.
 unsafe fn entries<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {
@@ -35,7 +41,7 @@ unsafe fn poll_concerns_us(fds: *mut pollfd, count: nfds_t) -> bool {
             .is_some_and(|fds| classify::is_needed(fds.iter().map(|entry| entry.fd)))
 }
 
-/// `deadline` is `None` if the time-out is one that the kernel will refuse.
+/// `deadline` is `None` if the timeout is one that the kernel will refuse.
 unsafe fn poll_with(
     (fds, count): (*mut pollfd, nfds_t),
     deadline: Option<Deadline>,
@@ -48,19 +54,18 @@ unsafe fn poll_with(
     let Some((fds, mut deadline)) = fds.zip(deadline) else {
         return kernel();
     };
-    fds.iter()
-        .for_each(|entry| classes.add(entry.fd, wants_input(entry)));
+    classes.add_all(fds);
     if !classes.has_rings {
         return kernel();
     }
-    to_c(|| poll_rings(&classes, fds, &mut deadline, mask)) as c_int
+    to_c(|| wait::poll(&classes, fds, &mut deadline, mask)) as c_int
 }
 
 #[inline]
 unsafe fn select_concerns_us(count: c_int, sets: [*mut fd_set; 3]) -> bool {
     // SAFETY: the program gave these sets.
     classify::may_be_needed()
-        && (selecting::may_overrun(count) || unsafe { Sets::new(count, sets) }.needs_classifying())
+        && (may_overrun(count) || unsafe { Sets::new(count, sets) }.needs_classifying())
 }
 
 unsafe fn select_with(
@@ -70,19 +75,16 @@ unsafe fn select_with(
 ) -> c_int {
     // SAFETY: the program gave these sets, and this mask if any.
     to_c(|| unsafe {
-        let (deadline, _mask) = (
-            deadline.ok_or(Errno::INVAL)?,
-            WaitMask::apply(mask.as_ref()),
-        );
-        let (count, [read, write, except]) = (selecting::count_to_read(count, sets), sets);
+        let deadline = deadline.ok_or(Errno::INVAL)?;
+        let _mask = WaitMask::apply(mask.as_ref());
+        let (count, [read, write, except]) = (count_to_read(count, sets), sets);
         let sets = Sets::new(count, sets);
         let classes = sets.classify();
         if classes.has_rings {
             return sets.select(&classes, deadline, mask.as_ref());
         }
-        let timeout = deadline.left().map(clock::to_c_timespec);
-        let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
-        from_c(real::pselect(count, read, write, except, timeout, mask))
+        let pselect = |left| real::pselect(count, read, write, except, left, mask);
+        from_c(with_timespec(deadline.left(), pselect))
     }) as c_int
 }
 
@@ -91,40 +93,59 @@ fn from_timeval(timeout: Option<&timeval>) -> Option<Deadline> {
     let Some(timeout) = timeout else {
         return Some(Deadline::Never);
     };
-    let seconds = std::time::Duration::from_secs(timeout.tv_sec.try_into().ok()?);
-    let rest = std::time::Duration::from_micros(timeout.tv_usec.try_into().ok()?);
+    let seconds = Duration::from_secs(timeout.tv_sec.try_into().ok()?);
+    let rest = Duration::from_micros(timeout.tv_usec.try_into().ok()?);
     Some(Deadline::from_duration(seconds.checked_add(rest)))
 }
 
-system_calls! {
-    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int where (poll_concerns_us(fds, count)) cancels (true) {
+system_calls!(
+    #[hook(only_if(poll_concerns_us(fds, count)), cancels(true))]
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
         let deadline = Some(Deadline::from_millis(timeout));
-        poll_with((fds, count), deadline, ptr::null(), || real::poll(fds, count, timeout))
+        poll_with((fds, count), deadline, ptr::null(), || forward!())
     }
 
-    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int
-        where (poll_concerns_us(fds, count)) cancels (true)
-    {
+    #[hook(only_if(poll_concerns_us(fds, count)), cancels(true))]
+    fn ppoll(
+        fds: *mut pollfd,
+        count: nfds_t,
+        timeout: *const timespec,
+        mask: *const sigset_t,
+    ) -> c_int {
         let deadline = Deadline::from_timespec(timeout.as_ref());
-        poll_with((fds, count), deadline, mask, || real::ppoll(fds, count, timeout, mask))
+        poll_with((fds, count), deadline, mask, || forward!())
     }
 
-    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int
-        where (select_concerns_us(count, [read, write, except])) cancels (true)
-    {
+    #[hook(only_if(select_concerns_us(count, [read, write, except])), cancels(true))]
+    fn select(
+        count: c_int,
+        read: *mut fd_set,
+        write: *mut fd_set,
+        except: *mut fd_set,
+        timeout: *mut timeval,
+    ) -> c_int {
         let mut deadline = from_timeval(timeout.as_ref());
-        let ready = select_with((count, [read, write, except]), deadline.as_mut(), ptr::null());
-        // Linux leaves the time that was left in the time-out.
+        let sets = [read, write, except];
+        let ready = select_with((count, sets), deadline.as_mut(), ptr::null());
+        // Linux writes the remaining time back to the timeout.
         if let Some(left) = deadline.as_mut().and_then(Deadline::left) {
             let left = clock::to_timespec(left);
-            *timeout = timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / MICROSECOND as i64 };
+            let (tv_sec, tv_usec) = (left.tv_sec, left.tv_nsec / MICROSECOND as i64);
+            *timeout = timeval { tv_sec, tv_usec };
         }
         ready
     }
 
-    fn pselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec, mask: *const sigset_t) -> c_int
-        where (select_concerns_us(count, [read, write, except])) cancels (true)
-    {
-        select_with((count, [read, write, except]), Deadline::from_timespec(timeout.as_ref()).as_mut(), mask)
+    #[hook(only_if(select_concerns_us(count, [read, write, except])), cancels(true))]
+    fn pselect(
+        count: c_int,
+        read: *mut fd_set,
+        write: *mut fd_set,
+        except: *mut fd_set,
+        timeout: *const timespec,
+        mask: *const sigset_t,
+    ) -> c_int {
+        let mut deadline = Deadline::from_timespec(timeout.as_ref());
+        select_with((count, [read, write, except]), deadline.as_mut(), mask)
     }
-}
+);

@@ -1,10 +1,11 @@
-//! Starting processes. `fork` also runs our `pthread_atfork` handlers.
+//! `fork`, `vfork`, `clone`, `pthread_create` and `_exit`. libc's `fork` runs the library's `pthread_atfork`
+//! handlers, and these hooks run them for the calls that do not.
 
 use libc::{c_char, c_int, c_void, pid_t};
 
 use crate::lifecycle::fork::call::ForkPreparation;
 use crate::lifecycle::fork::handlers::{after_fork, before_fork};
-use crate::lifecycle::{blind_spots, exec, fork, limits};
+use crate::lifecycle::{blind_spots, exec, exit, fork, limits, namespaces};
 use crate::runtime::real::CloneStart;
 use crate::runtime::{process, real, sandbox, stack};
 use crate::share::holders::fork_tree;
@@ -12,7 +13,7 @@ use crate::share::relay::reaper;
 use crate::stats::coverage::BlindSpot;
 use crate::sys::{errno, proc};
 
-/// For a fork that runs no handlers.
+/// Runs a fork that skips the `pthread_atfork` handlers, with ours around it.
 pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     if !errno::kept(process::check_is_owner) {
         return fork();
@@ -21,7 +22,7 @@ pub fn around_fork<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
 }
 
 fn with_locks<T>(fork: impl FnOnce() -> T) -> T {
-    // SAFETY: both processes go on from one call to the other.
+    // SAFETY: the same thread calls `after_fork`, in the parent and in the child.
     unsafe {
         before_fork();
         let result = fork();
@@ -30,13 +31,13 @@ fn with_locks<T>(fork: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Whether a child made with these flags gets its own copy of our memory and descriptors.
+/// Whether a child made with these flags gets its own copy of our memory and fds.
 pub fn is_like_fork(flags: c_int) -> bool {
     flags & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS) == 0
 }
 
-/// Any task but a forked child, a `vfork` child and a pthread has our state without our descriptors,
-/// our descriptors without our state, or another thread's part of that state.
+/// Prepares for a `clone`, and switches the library off unless it makes a forked or a `vfork` child. Any other task
+/// would have our state without our fds, our fds without our state, or another thread's part of that state.
 pub fn before_clone(flags: c_int) {
     let shared =
         flags & (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS);
@@ -48,17 +49,17 @@ pub fn before_clone(flags: c_int) {
     }
 }
 
-/// Returns the address of libc's `vfork`.
+/// Prepares for a child that shares our memory. Returns the address of libc's `vfork`.
 extern "C" fn before_vfork() -> usize {
     stack::run(|| {
         process::prepare_for_vfork();
-        // The child could not take our entries out of a set as well as its parent can.
+        // The parent can remove the library's entries from an inherited epoll set better than the child could.
         exec::prepare_sets(&[]);
     });
     real::vfork_address()
 }
 
-/// Ends in a jump, since the child would destroy any frame that its parent has yet to return through.
+/// This hook ends in a jump, since the child would destroy any frame that its parent has yet to return through.
 // SAFETY: the stack is aligned for the call, and is as the caller left it at the jump.
 #[unsafe(naked)]
 unsafe extern "C" fn vfork() {
@@ -77,37 +78,32 @@ unsafe extern "C" fn vfork() {
 
 register!(Libc, vfork => vfork);
 
-pub fn before_unshare(flags: c_int) {
-    if flags & libc::CLONE_FILES != 0 {
-        stack::run(|| before_unsharing_files("unshare"));
-    }
-}
-
-/// The calling thread is about to get a table of descriptors of its own.
+/// Switches the library off if the caller is about to stop sharing its fd table with other threads.
 pub fn before_unsharing_files(call: &'static str) {
     if process::check_is_owner() && (sandbox::has_kill_filter() || proc::has_other_threads()) {
         blind_spots::switch_off(BlindSpot::PartialTask(call));
     }
 }
 
-type Call = (CloneStart, *mut c_void, Option<ForkPreparation>);
+type ChildStart = (CloneStart, *mut c_void, Option<ForkPreparation>);
 
 /// The child of `clone` starts here, and never returns to the hook.
 unsafe extern "C" fn start_child(call: *mut c_void) -> c_int {
     // SAFETY: the hook called `before_fork`, and passed its own local, of which this is a copy.
     unsafe {
-        let (start, argument, preparation) = call.cast::<Call>().read();
+        let (start, argument, preparation) = call.cast::<ChildStart>().read();
         after_fork();
         preparation.into_iter().for_each(ForkPreparation::end);
         start(argument)
     }
 }
 
-hooks! {
+hooks!(
     fn fork() -> pid_t {
         let errno_before = errno::get();
         let is_refused = |child| child < 0 && errno::get() == libc::EAGAIN;
-        let child = limits::with_process(|| fork::call::around(|| real::fork()), is_refused);
+        let fork = || fork::call::around(|| forward!());
+        let child = limits::retry_without_relays(fork, is_refused);
         if child >= 0 {
             errno::set(errno_before);
         }
@@ -115,31 +111,50 @@ hooks! {
         child
     }
 
-    fn pthread_create(thread: *mut libc::pthread_t, attributes: *const libc::pthread_attr_t, start: *const c_void, argument: *mut c_void) -> c_int {
-        limits::with_process(|| real::pthread_create(thread, attributes, start, argument), |error| error == libc::EAGAIN)
+    fn pthread_create(
+        thread: *mut libc::pthread_t,
+        attributes: *const libc::pthread_attr_t,
+        start: *const c_void,
+        argument: *mut c_void,
+    ) -> c_int {
+        limits::retry_without_relays(|| forward!(), |error| error == libc::EAGAIN)
     }
 
-    fn daemon(keeps_folder: c_int, keeps_streams: c_int) -> c_int {
-        // It returns only in the child, or if it has failed.
-        fork::call::around(|| real::daemon(keeps_folder, keeps_streams))
+    fn daemon(keeps_cwd: c_int, keeps_streams: c_int) -> c_int {
+        // `daemon` returns only in the child, or if it has failed.
+        fork::call::around(|| forward!())
     }
 
-    fn forkpty(master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t {
-        fork::call::around(|| real::forkpty(master, name, modes, size))
+    fn forkpty(
+        master: *mut c_int,
+        name: *mut c_char,
+        modes: *const c_void,
+        size: *const c_void,
+    ) -> pid_t {
+        fork::call::around(|| forward!())
     }
 
     fn _Fork() -> pid_t {
-        around_fork(|| real::_Fork())
+        around_fork(|| forward!())
     }
 
-    fn clone(start: Option<CloneStart>, stack: *mut c_void, flags: c_int, argument: *mut c_void, parent_id: *mut pid_t, tls: *mut c_void, child_id: *mut pid_t) -> c_int {
-        let kernel = |start, argument| real::clone(start, stack, flags, argument, parent_id, tls, child_id);
-        let _move = crate::lifecycle::namespaces::NamespaceChange::begin(flags);
+    fn clone(
+        start: Option<CloneStart>,
+        stack: *mut c_void,
+        flags: c_int,
+        argument: *mut c_void,
+        parent_id: *mut pid_t,
+        tls: *mut c_void,
+        child_id: *mut pid_t,
+    ) -> c_int {
+        let kernel = |start, data| real::clone(start, stack, flags, data, parent_id, tls, child_id);
+        let _change = namespaces::NamespaceChange::begin(flags);
         before_clone(flags);
-        let Some(start) = start.filter(|_| is_like_fork(flags) && errno::kept(process::check_is_owner)) else {
-            return kernel(start, argument);
+        let is_fork = || is_like_fork(flags) && errno::kept(process::check_is_owner);
+        let Some(start) = start.filter(|_| is_fork()) else {
+            return forward!();
         };
-        let mut call: Call = (start, argument, ForkPreparation::begin());
+        let mut call: ChildStart = (start, argument, ForkPreparation::begin());
         let child = with_locks(|| kernel(Some(start_child), (&raw mut call).cast()));
         stack::run(|| fork_tree::note_fork_result(child.into()));
         call.2.into_iter().for_each(ForkPreparation::end);
@@ -147,8 +162,7 @@ hooks! {
     }
 
     fn _exit(status: c_int) {
-        crate::lifecycle::exit::before_exit();
-        reaper::before_exit();
-        real::_exit(status);
+        exit::before_immediate_exit();
+        forward!();
     }
-}
+);

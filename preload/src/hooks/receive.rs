@@ -1,14 +1,14 @@
-//! The `read` and `recv` families.
+//! The `read` and `recv` families. For a tracked socket they check the buffers as the kernel would, and call
+//! [`Socket::receive`], which reads from the ring or from TCP.
 
 use std::slice;
 
 use libc::{
-    c_int, c_uint, c_void, cmsghdr, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t,
-    ssize_t, timespec,
+    c_int, c_uint, c_void, cmsghdr, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec,
 };
 use rustix::io::{Errno, Result};
 
-use super::{passed, vectors};
+use super::{scm_rights, send, vectors};
 use crate::connection::{LONGEST_CALL, Scatter};
 use crate::registry::{Socket, table};
 use crate::runtime::clock::Deadline;
@@ -18,16 +18,16 @@ use crate::socket::ioctl;
 use crate::sys::errno;
 use crate::sys::errno::{from_c, to_c};
 
-/// They make no difference to a read that finds bytes.
+/// The flags that make no difference to a read that finds bytes.
 const PLAIN_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
-/// Reads into buffers that the kernel would not refuse at once.
+/// Reads into buffers that have passed the kernel's first checks. One of them may still be null.
 #[inline(always)]
 unsafe fn receive(
     socket: &Socket,
     parts: &[iovec],
     flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
+    kernel: impl FnOnce() -> isize,
 ) -> Result<usize> {
     let kernel = || from_c(kernel());
     if flags & libc::MSG_TRUNC != 0 {
@@ -38,39 +38,31 @@ unsafe fn receive(
     }
     let is_null = |part: &iovec| part.iov_base.is_null() && part.iov_len > 0;
     // SAFETY: the program gave these buffers to be filled.
-    unsafe {
-        match parts.iter().position(is_null) {
-            None => {
-                let wanted = if flags & libc::MSG_WAITALL == 0 {
-                    0
-                } else {
-                    vectors::total_len(parts)
-                };
-                note_if_short(
-                    wanted,
-                    socket.receive(Scatter::vectored(parts), flags, kernel),
-                )
-            }
-            Some(at) => socket.receive_before_null(Scatter::vectored(&parts[..at]), flags, kernel),
-        }
+    let scatter = |parts| unsafe { Scatter::vectored(parts) };
+    if let Some(at) = parts.iter().position(is_null) {
+        return socket.receive_before_null(scatter(&parts[..at]), flags, kernel);
     }
+    let wanted = match flags & libc::MSG_WAITALL {
+        0 => 0,
+        _ => vectors::total_len(parts),
+    };
+    note_if_short(wanted, socket.receive(scatter(parts), flags, kernel))
 }
 
 #[inline(always)]
 unsafe fn receive_buffer(
     socket: &Socket,
-    start: *mut c_void,
-    len: size_t,
+    (start, len): (*mut c_void, usize),
     flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
-) -> ssize_t {
+    kernel: impl FnOnce() -> isize,
+) -> isize {
     #[inline(never)]
-    unsafe fn in_full(
+    unsafe fn receive_slow(
         socket: &Socket,
         part: iovec,
         flags: c_int,
-        kernel: impl FnOnce() -> ssize_t,
-    ) -> ssize_t {
+        kernel: impl FnOnce() -> isize,
+    ) -> isize {
         if !vectors::is_in_user_space(part.iov_base, part.iov_len) {
             return kernel();
         }
@@ -82,7 +74,7 @@ unsafe fn receive_buffer(
         // SAFETY: the program gave this buffer to be filled.
         let into = unsafe { slice::from_raw_parts_mut(start.cast(), len) };
         if let got @ 1.. = socket.try_receive_fast(into) {
-            return got as ssize_t;
+            return got as isize;
         }
     }
     let part = iovec {
@@ -90,16 +82,15 @@ unsafe fn receive_buffer(
         iov_len: len,
     };
     // SAFETY: as above.
-    unsafe { in_full(socket, part, flags, kernel) }
+    unsafe { receive_slow(socket, part, flags, kernel) }
 }
 
 unsafe fn receive_vector(
     fd: c_int,
-    parts: *const iovec,
-    count: c_int,
+    (parts, count): (*const iovec, c_int),
     flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
-) -> ssize_t {
+    kernel: impl FnOnce() -> isize,
+) -> isize {
     let Some(socket) = table::socket(fd) else {
         return kernel();
     };
@@ -117,11 +108,8 @@ unsafe fn put_inq(header: &mut msghdr, count: usize) -> usize {
     #[repr(C)]
     struct Message(cmsghdr, c_int);
     let whole = size_of::<cmsghdr>() + size_of::<c_int>();
-    let room = if header.msg_control.is_null() {
-        0
-    } else {
-        header.msg_controllen
-    };
+    let has_buffer = !header.msg_control.is_null();
+    let room = if has_buffer { header.msg_controllen } else { 0 };
     if room < whole {
         header.msg_flags |= libc::MSG_CTRUNC;
     }
@@ -151,11 +139,9 @@ unsafe fn receive_message(
     let mut used_kernel = false;
     // SAFETY: the program gave this header, and its buffers, to be filled.
     unsafe {
-        let Some(parts) = message
-            .as_ref()
-            .filter(|header| header.msg_name.is_null() || header.msg_namelen as c_int >= 0)
-            .and_then(|header| vectors::importable(header.msg_iov, header.msg_iovlen))
-        else {
+        let is_valid = |it: &&msghdr| it.msg_name.is_null() || it.msg_namelen as c_int >= 0;
+        let parts_of = |header: &msghdr| vectors::importable(header.msg_iov, header.msg_iovlen);
+        let Some(parts) = message.as_ref().filter(is_valid).and_then(parts_of) else {
             return from_c(real::recvmsg(fd, message, flags));
         };
         let len = receive(socket, parts, flags, || {
@@ -175,28 +161,43 @@ unsafe fn receive_message(
     }
 }
 
-system_calls! {
-    fn read(fd: c_int, start: *mut c_void, len: size_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        let kernel = move || real::read(fd, start, len);
+system_calls!(
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn read(fd: c_int, start: *mut c_void, len: usize) -> isize {
+        let kernel = move || forward!();
         match table::socket(fd) {
-            // Unlike `recv`, it refuses a length that no address space could hold.
-            Some(socket) if len > 0 && vectors::is_in_user_space(start, len) => receive_buffer(&socket, start, len, 0, kernel),
+            // Unlike `recv`, `read` refuses a length that no address space could hold.
+            Some(socket) if len > 0 && vectors::is_in_user_space(start, len) => {
+                receive_buffer(&socket, (start, len), 0, kernel)
+            }
             _ => kernel(),
         }
     }
 
-    fn recv(fd: c_int, start: *mut c_void, len: size_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        let kernel = move || real::recv(fd, start, len, flags);
-        let Some(socket) = table::socket(fd) else { return kernel() };
-        receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, kernel)
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn recv(fd: c_int, start: *mut c_void, len: usize, flags: c_int) -> isize {
+        match table::socket(fd) {
+            Some(socket) => receive_buffer(&socket, (start, len), flags, move || forward!()),
+            None => forward!(),
+        }
     }
 
-    fn recvfrom(fd: c_int, start: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn recvfrom(
+        fd: c_int,
+        start: *mut c_void,
+        len: usize,
+        flags: c_int,
+        from: *mut sockaddr,
+        from_len: *mut socklen_t,
+    ) -> isize {
         let mut used_kernel = false;
-        let Some(socket) = table::socket(fd) else { return real::recvfrom(fd, start, len, flags, from, from_len) };
-        let received = receive_buffer(&socket, start, len.min(LONGEST_CALL), flags, || {
+        let Some(socket) = table::socket(fd) else {
+            return forward!();
+        };
+        let received = receive_buffer(&socket, (start, len), flags, || {
             used_kernel = true;
-            real::recvfrom(fd, start, len, flags, from, from_len)
+            forward!()
         });
         // TCP gives no address.
         if received >= 0 && !used_kernel && !from.is_null() {
@@ -209,38 +210,46 @@ system_calls! {
         received
     }
 
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        receive_vector(fd, parts, count, 0, || real::readv(fd, parts, count))
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        receive_vector(fd, (parts, count), 0, || forward!())
     }
 
-    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        let kernel = || real::preadv2(fd, parts, count, offset, flags);
-        match super::send::socket_flags(fd, offset, flags) {
-            Some(flags) => receive_vector(fd, parts, count, flags, kernel),
-            None => kernel(),
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize {
+        match send::socket_flags(fd, offset, flags) {
+            Some(flags) => receive_vector(fd, (parts, count), flags, || forward!()),
+            None => forward!(),
         }
     }
 
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t cancels (true) {
+    #[hook(cancels(true))]
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
         let Some(socket) = table::socket(fd) else {
-            passed::make_room(fd, message);
-            let received = real::recvmsg(fd, message, flags);
+            scm_rights::make_room(fd, message);
+            let received = forward!();
             if received >= 0 {
-                vectors::each_passed(message, passed::note);
+                scm_rights::each_fd(message, scm_rights::note_received);
             }
             return received;
         };
         to_c(|| receive_message(&socket, fd, message, flags))
     }
 
-    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int cancels (true) {
+    #[hook(cancels(true))]
+    fn recvmmsg(
+        fd: c_int,
+        messages: *mut mmsghdr,
+        count: c_uint,
+        flags: c_int,
+        timeout: *mut timespec,
+    ) -> c_int {
         let socket = table::socket(fd).filter(|_| !messages.is_null());
-        let Some((socket, mut deadline)) = socket.zip(Deadline::from_timespec(timeout.as_ref())) else {
-            passed::make_room_for_each(fd, messages, count);
-            let received = real::recvmmsg(fd, messages, count, flags, timeout);
-            for index in 0..received.max(0) as usize {
-                vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, passed::note);
-            }
+        let deadline = Deadline::from_timespec(timeout.as_ref());
+        let Some((socket, mut deadline)) = socket.zip(deadline) else {
+            scm_rights::make_room_for_each(fd, messages, count);
+            let received = forward!();
+            scm_rights::each_fd_in_batch(messages, received.max(0) as _, scm_rights::note_received);
             return received;
         };
         let has_error = || flags & libc::MSG_ERRQUEUE == 0 && errno::kept(|| socket.has_error());
@@ -248,19 +257,25 @@ system_calls! {
         if has_error() && real::recvmmsg(fd, messages, 0, flags, std::ptr::null_mut()) < 0 {
             return -1;
         }
+        // The first reading starts the deadline's clock.
         deadline.left();
         let mut is_late = false;
-        super::send::each_message(messages, count, |index, message| {
-            let hurries = index > 0 && flags & libc::MSG_WAITFORONE != 0;
-            let flags = flags & !libc::MSG_WAITFORONE | if hurries { libc::MSG_DONTWAIT } else { 0 };
+        let is_drained = || ioctl::readable_bytes(&mut socket.lock_and_take_proxy()) == 0;
+        send::each_message(messages, count, |index, message| {
+            let flags = match index > 0 && flags & libc::MSG_WAITFORONE != 0 {
+                true => flags & !libc::MSG_WAITFORONE | libc::MSG_DONTWAIT,
+                false => flags & !libc::MSG_WAITFORONE,
+            };
             // An error that follows some messages is left for the next call.
-            let is_over = is_late || index > 0 && has_error() && ioctl::readable_bytes(&mut socket.lock_and_take_proxy()) == 0;
-            let len = if is_over { Err(Errno::AGAIN) } else { receive_message(&socket, fd, message, flags) }?;
-            // As in the kernel, the time-out is looked at only after a message has come.
+            if is_late || index > 0 && has_error() && is_drained() {
+                return Err(Errno::AGAIN);
+            }
+            let len = receive_message(&socket, fd, message, flags)?;
+            // As in the kernel, the timeout is checked only after a message has come.
             if let (Some(timeout), Some(left)) = (timeout.as_mut(), deadline.left()) {
                 (*timeout, is_late) = (clock::to_c_timespec(left), left == 0);
             }
             Ok(len)
         })
     }
-}
+);

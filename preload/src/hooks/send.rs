@@ -1,71 +1,60 @@
-//! The `write` and `send` families.
+//! The `write` and `send` families, `sendfile` and `splice`. For a tracked socket they check the buffers as
+//! the kernel would, and call [`Socket::send`], which writes to the ring or to TCP.
 
 use std::{ptr, slice};
 
-use libc::{
-    c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, size_t, sockaddr, socklen_t, ssize_t,
-};
+use libc::{c_int, c_uint, c_void, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 use rsocket_core::protocol::Gather;
 use rustix::io::{Errno, Result};
 
-use super::vectors;
+use super::vectors::checked;
+use super::{scm_rights, vectors};
 use crate::connection::{HARMLESS_SEND_FLAGS, LONGEST_CALL};
 use crate::lifecycle::fds;
 use crate::registry::{Socket, table};
 use crate::runtime::real;
 use crate::runtime::signals::call::note_if_short;
 use crate::stats::reason::Reason;
-use crate::sys::errno;
 use crate::sys::errno::{from_c, to_c};
 
 const SPLICE_FLAGS: c_uint =
     libc::SPLICE_F_MOVE | libc::SPLICE_F_NONBLOCK | libc::SPLICE_F_MORE | libc::SPLICE_F_GIFT;
-/// For an empty write that only has its address checked.
+/// The flags of an empty send, by which the kernel checks a destination address.
 const PROBE: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 
 #[inline(always)]
 unsafe fn send_buffer(
     fd: c_int,
-    start: *const c_void,
-    len: size_t,
+    (start, len): (*const c_void, usize),
     flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
-) -> ssize_t {
+    kernel: impl FnOnce() -> isize,
+) -> isize {
     match table::socket(fd) {
         Some(socket) if len > 0 && vectors::is_plausible(start, len) => {
             // SAFETY: the program gave these bytes to be sent.
             let bytes = unsafe { slice::from_raw_parts(start.cast(), len) };
             if flags & !HARMLESS_SEND_FLAGS == 0 && socket.try_send_fast(bytes) {
-                return len as ssize_t;
+                return len as isize;
             }
-            send_in_full(&socket, bytes, flags, kernel)
+            send_slow(&socket, bytes, flags, kernel)
         }
         Some(socket) if len > 0 => to_c(|| socket.send_unchecked(|| from_c(kernel()))),
-        Some(socket) => send_in_full(&socket, &[], flags, kernel),
+        Some(socket) => send_slow(&socket, &[], flags, kernel),
         None => kernel(),
     }
 }
 
 #[inline(never)]
-fn send_in_full(
-    socket: &Socket,
-    bytes: &[u8],
-    flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
-) -> ssize_t {
-    to_c(|| {
-        note_if_short(
-            bytes.len(),
-            socket.send(Gather::new(bytes), flags, || from_c(kernel())),
-        )
-    })
+fn send_slow(socket: &Socket, bytes: &[u8], flags: c_int, kernel: impl FnOnce() -> isize) -> isize {
+    let send = || socket.send(Gather::new(bytes), flags, || from_c(kernel()));
+    to_c(|| note_if_short(bytes.len(), send()))
 }
 
 unsafe fn send_vector(
     socket: &Socket,
     parts: Option<&[iovec]>,
     flags: c_int,
-    kernel: impl FnOnce() -> ssize_t,
+    kernel: impl FnOnce() -> isize,
 ) -> Result<usize> {
     // SAFETY: the program gave these bytes to be sent.
     match parts.map(|parts| unsafe { vectors::as_slices(parts) }) {
@@ -85,31 +74,22 @@ unsafe fn send_message(
 ) -> Result<usize> {
     // SAFETY: the program gave this header, and its buffers, to be sent.
     unsafe {
-        if message
-            .as_ref()
-            .is_some_and(|header| header.msg_controllen > 0)
-        {
+        let header = message.as_ref();
+        if header.is_some_and(|header| header.msg_controllen > 0) {
             socket.fall_back_with_unread(Reason::Feature("control messages"));
         }
-        if let Some(header) = message.as_ref().filter(|header| !header.msg_name.is_null()) {
+        if let Some(header) = header.filter(|header| !header.msg_name.is_null()) {
             let mut empty: msghdr = std::mem::zeroed();
             (empty.msg_name, empty.msg_namelen) = (header.msg_name, header.msg_namelen);
             socket.check_address(|| from_c(real::sendmsg(fd, &empty, PROBE)))?;
         }
-        let parts = message
-            .as_ref()
-            .and_then(|header| vectors::checked(header.msg_iov, header.msg_iovlen));
+        let parts = header.and_then(|header| checked(header.msg_iov, header.msg_iovlen));
         send_vector(socket, parts, flags, || real::sendmsg(fd, message, flags))
     }
 }
 
-/// For a descriptor that a message is about to carry to another process.
-pub fn release(fd: c_int) {
-    fds::leave_hooks(fd, Reason::Passed);
-    errno::kept(|| crate::share::relay::addresses::reset_if_false_peer(fd));
-}
-
-/// The flags for a `preadv2` or `pwritev2` that acts as a plain call on a socket.
+/// Translates the flags of `preadv2` or `pwritev2` to those of `recv` or `send`. `None` leaves the call to
+/// the kernel.
 pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
     let ignored = libc::RWF_HIPRI | libc::RWF_DSYNC | libc::RWF_SYNC | libc::RWF_APPEND;
     if offset != -1 {
@@ -120,11 +100,8 @@ pub fn socket_flags(fd: c_int, offset: off_t, flags: c_int) -> Option<c_int> {
         fds::leave_hooks(fd, Reason::Feature("a special read or write flag"));
         return None;
     }
-    Some(if flags & libc::RWF_NOWAIT == 0 {
-        0
-    } else {
-        libc::MSG_DONTWAIT
-    })
+    let may_wait = flags & libc::RWF_NOWAIT == 0;
+    Some(if may_wait { 0 } else { libc::MSG_DONTWAIT })
 }
 
 /// Runs `transfer` on each message until it fails, and records the lengths.
@@ -137,94 +114,135 @@ pub unsafe fn each_message(
     to_c(|| {
         for index in 0..count {
             // SAFETY: the program gave `count` messages.
-            unsafe {
-                match transfer(index, &raw mut (*messages.add(index)).msg_hdr) {
-                    Ok(len) => (*messages.add(index)).msg_len = len as c_uint,
-                    Err(errno) if index == 0 => return Err(errno),
-                    Err(_) => return Ok(index),
-                }
+            match transfer(index, unsafe { &raw mut (*messages.add(index)).msg_hdr }) {
+                // SAFETY: as above.
+                Ok(len) => unsafe { (*messages.add(index)).msg_len = len as c_uint },
+                Err(errno) if index == 0 => return Err(errno),
+                Err(_) => return Ok(index),
             }
         }
         Ok(count)
     }) as c_int
 }
 
-system_calls! {
-    fn write(fd: c_int, start: *const c_void, len: size_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        send_buffer(fd, start, len, 0, move || real::write(fd, start, len))
+system_calls!(
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn write(fd: c_int, start: *const c_void, len: usize) -> isize {
+        send_buffer(fd, (start, len), 0, move || forward!())
     }
 
-    fn send(fd: c_int, start: *const c_void, len: size_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        send_buffer(fd, start, len.min(LONGEST_CALL), flags, move || real::send(fd, start, len, flags))
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn send(fd: c_int, start: *const c_void, len: usize, flags: c_int) -> isize {
+        let bytes = (start, len.min(LONGEST_CALL));
+        send_buffer(fd, bytes, flags, move || forward!())
     }
 
     /// A connected socket ignores the address.
-    fn sendto(fd: c_int, start: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> ssize_t where (table::is_socket(fd)) cancels (true) {
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn sendto(
+        fd: c_int,
+        start: *const c_void,
+        len: usize,
+        flags: c_int,
+        to: *const sockaddr,
+        to_len: socklen_t,
+    ) -> isize {
+        let probe = || from_c(real::sendto(fd, ptr::null(), 0, PROBE, to, to_len));
         if !to.is_null()
             && let Some(socket) = table::socket(fd)
-            && to_c(|| socket.check_address(|| from_c(real::sendto(fd, ptr::null(), 0, PROBE, to, to_len))).map(|()| 0)) < 0
+            && to_c(|| socket.check_address(probe).map(|()| 0)) < 0
         {
             return -1;
         }
-        send_buffer(fd, start, len.min(LONGEST_CALL), flags, || real::sendto(fd, start, len, flags, to, to_len))
+        let bytes = (start, len.min(LONGEST_CALL));
+        send_buffer(fd, bytes, flags, || forward!())
     }
 
-    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        let kernel = || real::writev(fd, parts, count);
-        let Some(socket) = table::socket(fd) else { return kernel() };
-        to_c(|| send_vector(&socket, vectors::checked(parts, count), 0, kernel))
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize {
+        match table::socket(fd) {
+            Some(socket) => to_c(|| send_vector(&socket, checked(parts, count), 0, || forward!())),
+            None => forward!(),
+        }
     }
 
-    fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> ssize_t where (table::is_socket(fd)) cancels (true) {
-        let kernel = || real::pwritev2(fd, parts, count, offset, flags);
-        let Some((socket, flags)) = table::socket(fd).zip(socket_flags(fd, offset, flags)) else { return kernel() };
-        to_c(|| send_vector(&socket, vectors::checked(parts, count), flags, kernel))
+    #[hook(only_if(table::is_socket(fd)), cancels(true))]
+    fn pwritev2(
+        fd: c_int,
+        parts: *const iovec,
+        count: c_int,
+        offset: off_t,
+        flags: c_int,
+    ) -> isize {
+        let Some((socket, flags)) = table::socket(fd).zip(socket_flags(fd, offset, flags)) else {
+            return forward!();
+        };
+        to_c(|| send_vector(&socket, checked(parts, count), flags, || forward!()))
     }
 
-    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t cancels (true) {
+    #[hook(cancels(true))]
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize {
         let Some(socket) = table::socket(fd) else {
-            vectors::each_passed(message, release);
-            return real::sendmsg(fd, message, flags);
+            scm_rights::each_fd(message, scm_rights::prepare_to_send);
+            return forward!();
         };
         to_c(|| send_message(&socket, fd, message, flags))
     }
 
-    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int cancels (true) {
+    #[hook(cancels(true))]
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int {
         let Some(socket) = table::socket(fd).filter(|_| !messages.is_null()) else {
-            let given = if messages.is_null() { 0 } else { count.min(libc::UIO_MAXIOV as c_uint) };
-            (0..given as usize).for_each(|index| vectors::each_passed(&raw const (*messages.add(index)).msg_hdr, release));
-            return real::sendmmsg(fd, messages, count, flags);
+            let given = count.min(libc::UIO_MAXIOV as c_uint);
+            scm_rights::each_fd_in_batch(messages, given, scm_rights::prepare_to_send);
+            return forward!();
         };
         let mut was_short = false;
         each_message(messages, count, |_, message| {
             // Nothing may follow a message that went only in part.
-            let len = if was_short { Err(Errno::AGAIN) } else { send_message(&socket, fd, message, flags) }?;
-            let parts = vectors::checked((*message).msg_iov, (*message).msg_iovlen).unwrap_or_default();
+            if was_short {
+                return Err(Errno::AGAIN);
+            }
+            let len = send_message(&socket, fd, message, flags)?;
+            let parts = checked((*message).msg_iov, (*message).msg_iovlen).unwrap_or_default();
             was_short = len < vectors::total_len(parts).min(LONGEST_CALL);
             Ok(len)
         })
     }
 
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: size_t) -> ssize_t where (table::is_socket(to) || table::is_socket(from)) {
-        let kernel = || real::sendfile(to, from, offset, len);
+    #[hook(only_if(table::is_socket(to) || table::is_socket(from)))]
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize {
+        let send_part = |offset: Option<&mut off_t>, len| {
+            let offset = offset.map_or(ptr::null_mut(), ptr::from_mut);
+            from_c(real::sendfile(to, from, offset, len))
+        };
+        let kernel = || from_c(forward!());
         match (table::socket(to), table::socket(from)) {
-            (Some(socket), None) => to_c(|| socket.send_file(from, offset.as_mut(), len, |offset, len| {
-                from_c(real::sendfile(to, from, offset.map_or(ptr::null_mut(), ptr::from_mut), len))
-            })),
-            (None, Some(socket)) if offset.is_null() => to_c(|| socket.splice_to(to, len, 0, || from_c(kernel()))),
-            _ => kernel(),
+            (Some(sink), None) => to_c(|| sink.send_file(from, offset.as_mut(), len, send_part)),
+            (None, Some(source)) if offset.is_null() => {
+                to_c(|| source.splice_to(to, len, 0, kernel))
+            }
+            _ => forward!(),
         }
     }
 
-    fn splice(from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: size_t, flags: c_uint) -> ssize_t where (table::is_socket(to) || table::is_socket(from)) cancels (true) {
-        let kernel = || real::splice(from, from_offset, to, to_offset, len, flags);
-        let is_plain = from_offset.is_null() && to_offset.is_null() && len as ssize_t > 0 && flags & !SPLICE_FLAGS == 0;
+    #[hook(only_if(table::is_socket(to) || table::is_socket(from)), cancels(true))]
+    fn splice(
+        from: c_int,
+        from_at: *mut off_t,
+        to: c_int,
+        to_at: *mut off_t,
+        len: usize,
+        flags: c_uint,
+    ) -> isize {
+        let kernel = |len, flags| from_c(real::splice(from, from_at, to, to_at, len, flags));
+        let has_offset = !from_at.is_null() || !to_at.is_null();
+        let is_plain = !has_offset && len as isize > 0 && flags & !SPLICE_FLAGS == 0;
         match (table::socket(from), table::socket(to)) {
-            (Some(socket), None) if is_plain => to_c(|| socket.splice_to(to, len, flags, || from_c(kernel()))),
-            (None, Some(socket)) if is_plain => to_c(|| socket.splice_from(from, len, flags, |len, flags| {
-                from_c(real::splice(from, from_offset, to, to_offset, len, flags))
-            })),
-            _ => kernel(),
+            (Some(source), None) if is_plain => {
+                to_c(|| source.splice_to(to, len, flags, || kernel(len, flags)))
+            }
+            (None, Some(sink)) if is_plain => to_c(|| sink.splice_from(from, len, flags, kernel)),
+            _ => forward!(),
         }
     }
-}
+);

@@ -1,8 +1,11 @@
-//! Plain sleeps, before or during which idle connections give their memory back.
+//! `sleep`, `pause` and their like. The library has no timer thread, so these hooks
+//! [sweep](crate::socket::sweep) before or during a long sleep: idle connections then free their rings.
 
 use std::ptr;
 
-use libc::{c_int, c_uint, clockid_t, sigset_t, timespec, useconds_t};
+use libc::{
+    CLOCK_MONOTONIC, CLOCK_REALTIME, c_int, c_uint, clockid_t, sigset_t, timespec, useconds_t,
+};
 
 use super::polling;
 use crate::budget::has_large_rings;
@@ -23,15 +26,15 @@ fn to_nanos(time: Option<&timespec>) -> Nanos {
 
 fn time_on(clock: clockid_t) -> Nanos {
     let mut now = to_c_timespec(0);
-    // SAFETY: it writes one `timespec`.
+    // SAFETY: the call writes one `timespec`.
     match errno::kept(|| unsafe { libc::clock_gettime(clock, &raw mut now) }) {
         0 => to_nanos(Some(&now)),
         _ => Nanos::MAX,
     }
 }
 
-/// Sleeps for `span`, and wakes to shed connections. If a signal ends it, it returns -1 with `EINTR`
-/// and fills in `left`, unless that is null.
+/// Sleeps for `span`, waking for each sweep. If a signal ends the sleep, returns -1 with `EINTR` and fills in
+/// `left`, unless that is null.
 #[inline(never)]
 unsafe fn sleep_in_steps(span: Nanos, left: *mut timespec) -> c_int {
     let mut deadline = Deadline::After(span);
@@ -49,12 +52,11 @@ unsafe fn sleep_in_steps(span: Nanos, left: *mut timespec) -> c_int {
         }
         0
     };
-    call::run(CallKind::CancellationPoint, || {
-        call::with_unwind_cleanup(&mut steps)
-    }) as c_int
+    let guarded = || call::with_unwind_cleanup(&mut steps);
+    call::run(CallKind::CancellationPoint, guarded) as c_int
 }
 
-hooks! {
+hooks!(
     fn sleep(seconds: c_uint) -> c_uint {
         let span = Nanos::from(seconds) * SECOND;
         if is_scheduled() && before_sleep(span) {
@@ -80,16 +82,21 @@ hooks! {
         }
     }
 
-    fn clock_nanosleep(clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int {
+    fn clock_nanosleep(
+        clock: clockid_t,
+        flags: c_int,
+        time: *const timespec,
+        left: *mut timespec,
+    ) -> c_int {
         if is_scheduled() {
             let is_relative = flags & libc::TIMER_ABSTIME == 0;
-            let span = to_nanos(time.as_ref()).saturating_sub(if is_relative { 0 } else { time_on(clock) });
-            // Linux times only these by the monotonic clock.
-            if before_sleep(span) && (clock == libc::CLOCK_MONOTONIC || clock == libc::CLOCK_REALTIME && is_relative) {
+            let start = if is_relative { 0 } else { time_on(clock) };
+            let span = to_nanos(time.as_ref()).saturating_sub(start);
+            // Linux times a relative sleep on the real-time clock by the monotonic one.
+            let is_monotonic = clock == CLOCK_MONOTONIC || clock == CLOCK_REALTIME && is_relative;
+            if before_sleep(span) && is_monotonic {
                 let left = if is_relative { left } else { ptr::null_mut() };
-                let before = errno::get();
-                let result = sleep_in_steps(span, left);
-                errno::set(before);
+                let result = errno::kept(|| sleep_in_steps(span, left));
                 return if result == 0 { 0 } else { libc::EINTR };
             }
         }
@@ -109,4 +116,4 @@ hooks! {
             false => direct::sigsuspend(mask),
         }
     }
-}
+);

@@ -1,9 +1,10 @@
-//! Making sockets, and changing them.
+//! `socket`, `accept`, `connect` and `shutdown`. A new TCP socket is tracked from here on, so that it can
+//! move to rings later. In native mode it is a *native* socket, which has no TCP connection behind it.
 
 use libc::{c_int, sockaddr, socklen_t};
 use rustix::io::Errno;
 
-use super::addresses::{port_of, read_address, with_port, write_address};
+use super::addresses::{AddressBuffer, port_of, read_address, with_port, write_address};
 use crate::budget;
 use crate::lifecycle::{fd_room, fds};
 use crate::registry::{Socket, table};
@@ -15,7 +16,7 @@ use crate::sys::{label, tcp};
 
 unsafe fn accept_from(
     listener: c_int,
-    (address, len): (*mut sockaddr, *mut socklen_t),
+    (address, len): AddressBuffer,
     flags: c_int,
     kernel: impl Fn() -> c_int,
 ) -> c_int {
@@ -33,7 +34,7 @@ unsafe fn accept_from(
             fds::track_native(fd, socket);
             if !address.is_null() {
                 // SAFETY: the program gave this buffer. With a length that cannot be right, it stays empty.
-                let _ = unsafe { write_address(peer, address, len) };
+                let _ = unsafe { write_address(peer, (address, len)) };
             }
             return Ok(fd as usize);
         }
@@ -43,10 +44,7 @@ unsafe fn accept_from(
         }
         let fd = fd_room::with_room(|| from_c(kernel()))?;
         let listener = config::is_on().then(|| fds::track_listener(listener, || tcp::is_tcp(fd)));
-        match listener
-            .flatten()
-            .map(|listener| listener.lock().note_accept())
-        {
+        match listener.flatten().map(|found| found.lock().note_accept()) {
             Some(Reason::NotTcp) | None => fds::note_other(fd),
             Some(reason) => {
                 fds::track_tcp(fd, reason);
@@ -63,14 +61,12 @@ unsafe fn accept_from(
     }) as c_int
 }
 
-/// With no address family, it resets the connection and drops what is unread.
+/// Runs `connect`. An `AF_UNSPEC` address resets the connection and drops what is unread.
 unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
     // SAFETY: the program gave this address.
     unsafe {
-        let (kernel, socket) = (
-            || from_c(real::connect(fd, address, len)),
-            table::socket(fd),
-        );
+        let kernel = || from_c(real::connect(fd, address, len));
+        let socket = table::socket(fd);
         let lengths = size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>();
         let disconnects = lengths.contains(&(len as usize))
             && !address.is_null()
@@ -84,7 +80,7 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
             _ if !disconnects => kernel(),
             socket => {
                 if !sandbox::has_kill_filter() {
-                    // It may go on to other addresses, and its byte counts start again.
+                    // The socket may connect elsewhere next, and its byte counts start again.
                     label::erase(fd);
                 }
                 if let Some(socket) = socket.and_then(Socket::tcp) {
@@ -92,21 +88,20 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
                 }
                 // A listener stops listening, and can then be connected like any socket.
                 let copies = table::listener(fd).map(|listener| listener.lock().fds.clone());
-                kernel().inspect(|_| {
-                    fds::retrack_as_tcp(&copies.unwrap_or_default(), Reason::DISCONNECT)
-                })
+                let copies = copies.unwrap_or_default();
+                kernel().inspect(|_| fds::retrack_as_tcp(&copies, Reason::DISCONNECT))
             }
         }) as c_int
     }
 }
 
-system_calls! {
+system_calls!(
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
         let is_tcp = matches!(family, libc::AF_INET | libc::AF_INET6)
             && kind & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) == libc::SOCK_STREAM
             && matches!(protocol, 0 | libc::IPPROTO_TCP);
         to_c(|| {
-            let fd = fd_room::with_room(|| from_c(real::socket(family, kind, protocol)))?;
+            let fd = fd_room::with_room(|| from_c(forward!()))?;
             if is_tcp && config::is_native() {
                 fds::track_native(fd, native::open(fd, family == libc::AF_INET6));
             } else if is_tcp {
@@ -118,21 +113,26 @@ system_calls! {
         }) as c_int
     }
 
-    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int cancels (true) {
-        accept_from(fd, (address, len), 0, || real::accept(fd, address, len))
+    #[hook(cancels(true))]
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int {
+        accept_from(fd, (address, len), 0, || forward!())
     }
 
-    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int cancels (true) {
-        accept_from(fd, (address, len), flags, || real::accept4(fd, address, len, flags))
+    #[hook(cancels(true))]
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int {
+        accept_from(fd, (address, len), flags, || forward!())
     }
 
-    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int cancels (true) {
-        with_port(fd, || port_of(address, len).map(Some), || connect_to(fd, address, len))
+    #[hook(cancels(true))]
+    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int {
+        let port = || port_of(address, len).map(Some);
+        with_port(fd, port, || connect_to(fd, address, len))
     }
 
     fn shutdown(fd: c_int, how: c_int) -> c_int {
-        let kernel = || real::shutdown(fd, how);
-        let Some(socket) = table::socket(fd) else { return kernel() };
-        to_c(|| control::shutdown(&socket, how, || from_c(kernel()))) as c_int
+        let Some(socket) = table::socket(fd) else {
+            return forward!();
+        };
+        to_c(|| control::shutdown(&socket, how, || from_c(forward!()))) as c_int
     }
-}
+);

@@ -1,46 +1,50 @@
-//! The parts of libc that reach the kernel without a call that we could hook: stdio and `aio`.
+//! stdio and POSIX AIO, whose reads and writes reach the kernel from inside libc, where no hook sees them. A
+//! socket that is given to either falls back to TCP for good.
 
 use libc::{FILE, aiocb, c_char, c_int, c_void, sigevent};
 
-use super::opening::Makes;
+use super::opening::Opener;
+use super::send;
 use crate::fd::streams;
 use crate::lifecycle::{fd_room, fds};
 use crate::registry::table;
-use crate::runtime::{real, stack};
+use crate::runtime::stack;
 use crate::stats::reason::Reason;
 use crate::sys::errno;
 
-unsafe fn descriptor_of(stream: *mut FILE) -> Option<c_int> {
+type Text = *mut c_char;
+/// A `va_list` is passed as a pointer on both architectures.
+type VaList = *mut c_void;
+
+unsafe fn fd_of(stream: *mut FILE) -> Option<c_int> {
     // SAFETY: the program gave an open stream, if any.
     errno::kept(|| Some(unsafe { libc::fileno(stream.as_mut()?) }))
 }
 
-/// Runs a call that opens a stream on a new descriptor, again if that has failed for lack of numbers.
+/// Runs a call that opens a stream on a new fd, and retries it if the library's private fds caused `EMFILE`.
 #[inline(always)]
 pub unsafe fn opening(open: impl Fn() -> *mut FILE) -> *mut FILE {
     // SAFETY: the call returns an open stream or null.
     unsafe {
-        let stream = opened(Makes::Pointer.run([0; 5], || open() as usize) as *mut FILE);
-        descriptor_of(stream)
-            .into_iter()
-            .for_each(fd_room::note_new);
+        let stream = note_opened(Opener::Pointer.run([0; 5], || open() as usize) as *mut FILE);
+        fd_of(stream).into_iter().for_each(fd_room::note_new);
         stream
     }
 }
 
-/// Takes a stream that libc has just opened, or null.
-unsafe fn opened(stream: *mut FILE) -> *mut FILE {
-    // SAFETY: it is open.
-    if let Some(fd) = unsafe { descriptor_of(stream) } {
+/// Records a stream that libc has just opened, unless it is null, and passes it on.
+unsafe fn note_opened(stream: *mut FILE) -> *mut FILE {
+    // SAFETY: the stream is open.
+    if let Some(fd) = unsafe { fd_of(stream) } {
         errno::kept(|| streams::note_opened(fd));
     }
     stream
 }
 
-/// Runs a call that closes the stream's descriptor, whatever file that is by now.
+/// Runs a call that closes the stream's fd, whatever file that is by now.
 unsafe fn closing<T>(stream: *mut FILE, close: impl FnOnce() -> T) -> T {
     // SAFETY: the program gave an open stream, if any.
-    let fd = unsafe { descriptor_of(stream) };
+    let fd = unsafe { fd_of(stream) };
     fd.inspect(|&fd| streams::note_closed(fd));
     closing_fd(fd, close)
 }
@@ -54,8 +58,8 @@ pub fn closing_fd<T>(fd: Option<c_int>, close: impl FnOnce() -> T) -> T {
     close()
 }
 
-/// libc's `dprintf` would write past the hooks, so the text is made first.
-unsafe fn print(fd: c_int, format: impl FnOnce(*mut *mut c_char) -> c_int) -> c_int {
+/// Formats the text in memory and writes it through the hook, which libc's `dprintf` would bypass.
+unsafe fn print(fd: c_int, format: impl FnOnce(*mut Text) -> c_int) -> c_int {
     let mut text = std::ptr::null_mut();
     let len = format(&mut text);
     let Ok(whole) = usize::try_from(len) else {
@@ -65,10 +69,9 @@ unsafe fn print(fd: c_int, format: impl FnOnce(*mut *mut c_char) -> c_int) -> c_
     // SAFETY: libc has made `whole` bytes of text, which are ours to free.
     unsafe {
         while done < whole
-            && let Ok(written) =
-                usize::try_from(super::send::write(fd, text.add(done).cast(), whole - done))
+            && let len @ 0.. = send::write(fd, text.add(done).cast(), whole - done)
         {
-            done += written;
+            done += len as usize;
         }
         errno::kept(|| libc::free(text.cast()));
     }
@@ -76,101 +79,80 @@ unsafe fn print(fd: c_int, format: impl FnOnce(*mut *mut c_char) -> c_int) -> c_
 }
 
 unsafe extern "C" {
-    fn vasprintf(text: *mut *mut c_char, format: *const c_char, arguments: *mut c_void) -> c_int;
-    fn __vasprintf_chk(
-        text: *mut *mut c_char,
-        flag: c_int,
-        format: *const c_char,
-        arguments: *mut c_void,
-    ) -> c_int;
+    fn vasprintf(text: *mut Text, format: *const c_char, list: VaList) -> c_int;
+    fn __vasprintf_chk(text: *mut Text, flag: c_int, format: *const c_char, list: VaList) -> c_int;
 }
 
-unsafe fn hand_back_request(request: *const aiocb) {
+unsafe fn prepare_aio(request: *const aiocb) {
     // SAFETY: the program gave this request, if any.
     if let Some(request) = unsafe { request.as_ref() } {
         fds::leave_hooks(request.aio_fildes, Reason::Feature("asynchronous I/O"));
     }
 }
 
-unsafe fn hand_back_requests(requests: *const *mut aiocb, count: c_int) {
-    // SAFETY: the program gave that many requests.
-    (0..count.max(0) as usize).for_each(|index| unsafe { hand_back_request(*requests.add(index)) });
-}
-
-hooks! {
-    /// Even a writer must have any stand-in from the start, since it could not change to one later.
+hooks!(
+    /// Even a stream that only writes needs any proxy socket from the start, since it could not change to one later.
     fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE {
         fds::leave_hooks(fd, Reason::STDIO);
-        opened(real::fdopen(fd, mode))
+        note_opened(forward!())
     }
 
     fn _IO_file_attach(stream: *mut FILE, fd: c_int) -> *mut FILE {
         fds::leave_hooks(fd, Reason::STDIO);
-        opened(real::_IO_file_attach(stream, fd))
+        note_opened(forward!())
     }
 
+    #[also(setmntent)]
     fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE {
-        opening(|| real::fopen(path, mode))
-    }
-
-    fn setmntent(path: *const c_char, mode: *const c_char) -> *mut FILE {
-        opening(|| real::setmntent(path, mode))
+        opening(|| forward!())
     }
 
     fn tmpfile() -> *mut FILE {
-        opening(|| real::tmpfile())
+        opening(|| forward!())
     }
 
-    fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
+    fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE {
         // A failure closes the stream, so there is no second try.
         fd_room::reserve(1);
-        opened(closing(stream, || real::freopen(path, mode, stream)))
+        note_opened(closing(stream, || forward!()))
     }
 
+    #[also(pclose, endmntent)]
     fn fclose(stream: *mut FILE) -> c_int {
-        closing(stream, || real::fclose(stream))
+        closing(stream, || forward!())
     }
 
-    fn pclose(stream: *mut FILE) -> c_int {
-        closing(stream, || real::pclose(stream))
-    }
-
-    fn endmntent(stream: *mut FILE) -> c_int {
-        closing(stream, || real::endmntent(stream))
-    }
-
-    /// A `va_list` is passed as a pointer on both architectures.
-    fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
+    fn vdprintf(fd: c_int, format: *const c_char, list: VaList) -> c_int {
         match table::is_socket(fd) {
-            true => print(fd, |text| vasprintf(text, format, arguments)),
-            false => real::vdprintf(fd, format, arguments),
+            true => print(fd, |text| vasprintf(text, format, list)),
+            false => forward!(),
         }
     }
 
-    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int {
+    fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, list: VaList) -> c_int {
         match table::is_socket(fd) {
-            true => print(fd, |text| __vasprintf_chk(text, flag, format, arguments)),
-            false => real::__vdprintf_chk(fd, flag, format, arguments),
+            true => print(fd, |text| __vasprintf_chk(text, flag, format, list)),
+            false => forward!(),
         }
     }
 
+    #[also(aio_write)]
     fn aio_read(request: *mut aiocb) -> c_int {
-        hand_back_request(request);
-        real::aio_read(request)
+        prepare_aio(request);
+        forward!()
     }
 
-    fn aio_write(request: *mut aiocb) -> c_int {
-        hand_back_request(request);
-        real::aio_write(request)
+    #[also(lio_listio__old)]
+    fn lio_listio(
+        mode: c_int,
+        list: *const *mut aiocb,
+        count: c_int,
+        event: *mut sigevent,
+    ) -> c_int {
+        (0..count.max(0) as usize).for_each(|index| prepare_aio(*list.add(index)));
+        forward!()
     }
+);
 
-    fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
-        hand_back_requests(requests, count);
-        real::lio_listio(mode, requests, count, notice)
-    }
-
-    fn lio_listio__old(mode: c_int, requests: *const *mut aiocb, count: c_int, notice: *mut sigevent) -> c_int {
-        hand_back_requests(requests, count);
-        real::lio_listio__old(mode, requests, count, notice)
-    }
-}
+// libc keeps this copy of `freopen` at another address, so it is not found as an alias.
+register!(Libc, freopen64 => freopen);

@@ -1,4 +1,5 @@
-//! The hooks in `variadic.c`, and the ones that it calls.
+//! Registers the variadic hooks, which are in `variadic.c` since stable Rust cannot define them, and names
+//! the Rust hooks that they call.
 
 /// Gives C a name for each hook, which the library does not export.
 macro_rules! called_from_c {
@@ -9,7 +10,9 @@ macro_rules! called_from_c {
             concat!(".hidden ", $name),
             concat!(".type ", $name, ", %function"),
             ".balign 4",
-            concat!($name, ": ", jump!(), " {}"),
+            concat!($name, ":"),
+            #[cfg(target_arch = "x86_64")] "jmp {}",
+            #[cfg(target_arch = "aarch64")] "b {}",
             ".popsection",
             sym $hook,
         );

@@ -22,8 +22,8 @@ use crate::sys::{self, tcp};
 
 /// How a new program starts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Start {
-    /// The caller is about to become it.
+pub enum Launch {
+    /// The caller replaces itself with the new program.
     Exec,
     Child,
 }
@@ -36,9 +36,9 @@ fn with_relay<T>(add: impl FnOnce(&mut Relay) -> T) -> T {
     result
 }
 
-/// Puts on TCP, for good, the sockets that a new program will inherit under these fds.
-pub fn prepare_for_exec(mut sockets: Vec<(RawFd, ObjectRef<Socket>)>, start: Start) {
-    // A socket that was locked again before its relay had started would wait for that in vain.
+/// Moves to TCP, for good, the sockets that a new program will inherit under these fds.
+pub fn prepare_for_exec(mut sockets: Vec<(RawFd, ObjectRef<Socket>)>, launch: Launch) {
+    // Each socket must come once: a second lock on it would wait for a relay that has not started yet.
     sockets.sort_unstable_by_key(|(_, socket)| socket.identity());
     sockets.dedup_by(|(_, one), (_, other)| one == other);
     for socket in sockets.iter().filter_map(|(_, socket)| socket.native()) {
@@ -53,12 +53,8 @@ pub fn prepare_for_exec(mut sockets: Vec<(RawFd, ObjectRef<Socket>)>, start: Sta
     }
     with_relay(|relay| {
         for &(fd, socket) in &sockets {
-            give_to_program(
-                &mut nic_service::lock_off_nic(socket, &Reason::Inherited),
-                fd,
-                start,
-                relay,
-            );
+            let mut connection = nic_service::lock_off_nic(socket, &Reason::Inherited);
+            give_to_program(&mut connection, fd, launch, relay);
         }
     });
     rsocket_sys::fault_point!("proxy.relay_started");
@@ -66,38 +62,36 @@ pub fn prepare_for_exec(mut sockets: Vec<(RawFd, ObjectRef<Socket>)>, start: Sta
         let connection = socket.lock_and_take_proxy();
         proxy::reset_if_proxy_lost(&connection, fd);
         proxy::attach_ring_totals(&connection, fd);
-        connection
-            .host
-            .holder_lock
-            .iter()
-            .for_each(|lock| lock.prepare_for_exec(fd));
+        let lock = connection.host.holder_lock.as_ref();
+        lock.inspect(|lock| lock.prepare_for_exec(fd));
     }
 }
 
-fn give_to_program(connection: &mut TcpConnection, fd: RawFd, start: Start, relay: &mut Relay) {
+fn give_to_program(connection: &mut TcpConnection, fd: RawFd, launch: Launch, relay: &mut Relay) {
     connection.fall_back(Reason::Inherited);
-    let has_other_holder =
-        process::is_vfork_child() || start == Start::Exec && connection.host.holder_lock.is_some();
+    let has_other_holder = process::is_vfork_child()
+        || launch == Launch::Exec && connection.host.holder_lock.is_some();
     holding::share(connection);
     match proxy::start_proxy(connection, fd, relay) {
         Ok(_) => {}
         // The new program gets an unconnected socket, and the bytes are left to the other holders.
         Err(errno) if has_other_holder => {
-            let message =
-                format_args!("withheld from a new program, which cannot have a stand-in: {errno}");
-            connection.log(Level::Error, message);
-            let (socket, fds) = (
-                sys::inode(fd),
-                connection.host.file.fds.iter().copied().chain([fd]),
+            let message = format_args!(
+                "withheld from a new program, which cannot have a proxy socket: {errno}"
             );
+            connection.log(Level::Error, message);
+            let socket = sys::inode(fd);
+            let fds = connection.host.file.fds.iter().copied().chain([fd]);
             withhold(fds.filter(|&fd| sys::inode(fd) == socket).collect());
         }
-        Err(errno) => connection.abort(&format!("a new program cannot have a stand-in: {errno}")),
+        Err(errno) => connection.abort(&format!(
+            "a new program cannot have a proxy socket: {errno}"
+        )),
     }
 }
 
-/// Falls back everywhere, before a seccomp filter, a limit or a namespace that may rule a relay out, and
-/// starts one for the unread bytes. The hooks go on seeing the sockets, so if none can start we do without.
+/// Makes every connection fall back, and starts a relay for the unread bytes. Call this before a seccomp filter, a
+/// limit or a namespace may make a relay impossible. If none can start, the hooks still deliver the bytes.
 pub fn relay_unread_bytes(reason: Reason) {
     nic_service::finish_closes(None);
     let can_relay =
@@ -119,8 +113,8 @@ pub fn relay_unread_bytes(reason: Reason) {
     sockets.iter().for_each(|socket| socket.take_proxy());
 }
 
-/// Takes back every real socket whose relay has nothing to deliver, and which no other holder or
-/// reader needs. Returns whether there was any.
+/// Recalls each real socket whose relay has nothing to deliver, and which no other process or reader needs.
+/// Returns whether there was any.
 pub fn recall_from_idle_relays() -> bool {
     let mut has_recalled = false;
     table::each_connection(|connection| {
@@ -139,8 +133,9 @@ pub fn recall_from_idle_relays() -> bool {
     has_recalled
 }
 
-/// Leaves every socket to callers that no hook sees. `reason` must be the process's blind spot already.
-pub fn expose_all(reason: &Reason) {
+/// Makes every socket safe for calls that no hook sees. `reason` must already be recorded as the process's
+/// blind spot.
+pub fn leave_hooks(reason: &Reason) {
     // Pairs with the fence in `confirm_upgrade`.
     fence(SeqCst);
     // Our caller may hold the loader's lock, which a thread that starts the service thread waits for
@@ -165,7 +160,8 @@ pub fn expose_all(reason: &Reason) {
     }
 }
 
-/// Falls back wherever there are rings or a search for them, and leaves the other connections' reasons alone.
+/// Closes every doorbell, the fd by which a peer wakes a ring's reader, by making each connection that has or
+/// seeks rings fall back. The others keep their reasons.
 pub fn close_doorbells(reason: &Reason) {
     table::each_connection(|connection| {
         if connection.is_searching() || connection.has_rings() {

@@ -1,4 +1,4 @@
-//! What happens when the program opens a *blind spot*: a way to its sockets that no hook sees.
+//! Falls back to TCP when the program opens a *blind spot*: a way to its sockets that no hook sees.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,7 +17,7 @@ pub fn has_fallen_back() -> bool {
     HAS_FALLEN_BACK.load(SeqCst)
 }
 
-/// A native socket has no TCP to go back to.
+/// False in native mode, whose sockets have no TCP connection to fall back to.
 fn must_fall_back() -> bool {
     !config::is_native() && !has_fallen_back() && process::check_is_owner()
 }
@@ -37,7 +37,7 @@ pub fn fall_back_for_recorded() {
     if let Err(reason) = Reason::check_coverage()
         && must_fall_back()
     {
-        all_sockets::expose_all(&reason);
+        all_sockets::leave_hooks(&reason);
         HAS_FALLEN_BACK.store(true, SeqCst);
     }
 }

@@ -1,6 +1,5 @@
-//! Calls by which a process gives up its credentials, or system calls through a seccomp filter.
-//!
-//! Afterwards it may be unable to leave its rings, so it does that first.
+//! Prepares for calls by which a process gives up credentials, or installs a seccomp filter. Afterwards it
+//! may be unable to move its connections off their rings, so it does that first.
 #![allow(unsafe_code)]
 
 use libc::c_long;
@@ -44,20 +43,20 @@ pub unsafe fn entering_sandbox(
     filter: Option<&libc::sock_fprog>,
     enter: impl FnOnce() -> c_long,
 ) -> c_long {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller vouches for the filter.
     let can_kill = unsafe { sandbox::is_kill_filter(filter) };
     let may_act =
         config::is_on() && !config::is_native() && !is_forking() && !sandbox::has_kill_filter();
     let leave_rings = || relay_unread_bytes(Reason::Interrupted("entered a sandbox"));
-    let is_guest = may_act && !stack::run(check_is_owner);
+    let is_vfork_child = may_act && !stack::run(check_is_owner);
     // The program that a `vfork` child is about to start may need a relay.
-    if is_guest && !sandbox::may_have_kill_filter() {
+    if is_vfork_child && !sandbox::may_have_kill_filter() {
         stack::run(leave_rings);
     }
     if can_kill {
         sandbox::note_kill_filter();
     }
-    if !may_act || is_guest {
+    if !may_act || is_vfork_child {
         return enter();
     }
     let warn = |denial| {
@@ -74,7 +73,7 @@ pub unsafe fn entering_sandbox(
         });
     }
     stack::run(leave_rings);
-    // The new filter cannot kill, but may deny the helper that would show that of older ones.
+    // The new filter cannot kill, but may deny the helper process that tests whether an older filter can.
     stack::run(sandbox::probe_for_kill_filter);
     let result = enter();
     if let Some(denial) = stack::run(sandbox::probe_denial) {

@@ -1,4 +1,4 @@
-//! What a process does to its sockets at exit.
+//! Closes the process's rings and statistics records at exit.
 
 use super::inherited;
 use crate::connection::closing;
@@ -8,13 +8,19 @@ use crate::registry::table::{self, each_connection, each_native};
 use crate::runtime::signals::SignalGuard;
 use crate::runtime::{config, process, stack};
 
-/// Leaves the rings as `close` would, so that peers need not find out that we have gone.
+/// As [`before_exit`], for `_exit`, which runs no destructor.
+pub fn before_immediate_exit() {
+    before_exit();
+    crate::share::relay::reaper::before_exit();
+}
+
+/// Leaves the rings as `close` would, so that peers need not detect that this process has gone.
 pub fn before_exit() {
     // The handler of a fault in one of our own hooks may be calling, with a lock held.
     if tags::has_had_private() && !SignalGuard::is_held() && process::check_is_owner() {
         stack::run(|| {
             if config::may_use_service() {
-                // The connections on a NIC then wait for one round trip, and not for one each.
+                // Starting all the closes first lets the connections on a NIC share one round trip.
                 each_connection(|connection| _ = connection.start_leaving());
             }
             each_connection(closing::prepare_to_exit);

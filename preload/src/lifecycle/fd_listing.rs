@@ -1,5 +1,5 @@
-//! Leaves our descriptors out of the process's own `fd` and `fdinfo` directories in `/proc`, as the
-//! other hooks leave them out of its table.
+//! Hides the library's private fds from the process's own `fd` and `fdinfo` directories in `/proc`, since to
+//! the program those fds are not open.
 
 use std::ffi::CStr;
 use std::io::Write;
@@ -17,14 +17,14 @@ use crate::sys;
 /// The fd that an entry is named after, if that may be one of ours.
 #[inline]
 fn candidate_fd(name: &CStr, kind: u8) -> Option<RawFd> {
-    // A thread's directory in `task` has a number too.
+    // A thread's directory in `task` has a numeric name too.
     let is_number = name.to_bytes().first()?.is_ascii_digit() && kind != libc::DT_DIR;
     let fd = is_number.then(|| name.to_str().ok()?.parse().ok())??;
     (private::may_have_been_ours(fd) && !sandbox::has_kill_filter()).then_some(fd)
 }
 
-/// Whether `directory` lists the caller's own table, by whatever path it was opened. Only there
-/// does the directory's own number lead back to it.
+/// Whether `directory` lists the caller's own fd table, by whatever path it was opened. Only there does the
+/// entry for the directory's own fd lead back to it.
 fn is_own_table(directory: BorrowedFd<'_>) -> bool {
     let mut path = [0u8; 24];
     let _ = write!(&mut path[..], "../fd/{}", directory.as_raw_fd());
@@ -34,7 +34,7 @@ fn is_own_table(directory: BorrowedFd<'_>) -> bool {
         .is_some_and(|(found, own)| (found.st_dev, found.st_ino) == (own.st_dev, own.st_ino))
 }
 
-/// One of ours may have been closed since libc read its entry.
+/// A closed fd counts too: it may have been a private one when libc read its entry.
 #[cold]
 fn is_not_the_programs(fd: RawFd) -> bool {
     is_private(fd) || fcntl_getfd(sys::borrow(fd)).is_err()
@@ -59,7 +59,8 @@ pub fn is_hidden_at(start: BorrowedFd<'_>, path: &CStr, name: &CStr, kind: u8) -
     candidate_fd(name, kind).is_some_and(|fd| stack::run(|| is_hidden(fd)))
 }
 
-/// Before libc walks `path` with calls to itself, whose entries cannot be left out.
+/// Closes all private fds if `path` is an fd directory that libc is about to walk by itself, where no hook
+/// can hide them.
 pub fn before_walk(path: &CStr) {
     let mut parts = path.to_bytes().split(|&byte| byte == b'/');
     if matches!(parts.find(|part| !part.is_empty()), Some(b"proc" | b"dev"))

@@ -1,8 +1,8 @@
-//! The library's own fds make room for the program's: when it comes near them, runs short, or wants
-//! their numbers. Their owners fall back to TCP, and may upgrade again later.
+//! Closes the library's private fds when the program comes near them, runs out of fds, or asks for one of
+//! them by `dup2`. The connections that own them fall back to TCP, and may upgrade again later.
 //!
-//! Ours sit at the top of the range, and [`HEADROOM`] numbers stay free below them. So the program gets
-//! the numbers that it would on TCP, and whatever opens a file past the hooks finds room: libc, the loader, and we.
+//! Private fds sit at the top of the range, and [`HEADROOM`] fds stay free below them. The program therefore
+//! gets the same fds as without the library, and code that opens a file past the hooks still finds one.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -27,7 +27,7 @@ use crate::sys;
 /// The most fds that one call makes without our knowing beforehand.
 const NEXT_CALL: RawFd = 4;
 
-/// Runs a call that makes a descriptor at the lowest free number, and returns that number.
+/// Runs a call that opens the lowest free fd, and retries it if private fds caused `EMFILE`.
 #[inline(always)]
 pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
     let mut cleared = 0;
@@ -39,7 +39,7 @@ pub fn with_room(call: impl Fn() -> Result<usize>) -> Result<RawFd> {
     }
 }
 
-/// The program has been given `fd`, which was the lowest free number.
+/// Records that the program has opened `fd`, which was the lowest free one.
 #[inline(always)]
 pub fn note_new(fd: RawFd) {
     if private::note_new_program_fd(fd) {
@@ -55,7 +55,7 @@ fn relay_before_last_fds() {
     slow_path(&mut limits::before_last_fds);
 }
 
-/// The program has put a descriptor at a number of its choice.
+/// Records that the program has opened `fd`, which it chose itself.
 #[inline]
 pub fn note_placed(fd: RawFd) {
     if fd < private::floor() {
@@ -63,13 +63,13 @@ pub fn note_placed(fd: RawFd) {
     }
 }
 
-/// Runs `work` on our own stack, keeping `errno`. It does nothing under one of our locks, where
-/// libibverbs may be calling the hooks.
+/// Runs `work` on the library's stack, keeping `errno`. Skips it under one of our locks, where libibverbs may
+/// be calling the hooks.
 #[cold]
 #[inline(never)]
 fn slow_path(work: &mut dyn FnMut()) {
     let holds_lock = SignalGuard::is_held() && !call::may_sleep() || local().holds_service.get();
-    // A seccomp filter that kills has left us no descriptor, unless bytes were unread.
+    // Under a seccomp filter that kills, the only private fds left are for unread bytes.
     let has_work = match sandbox::has_kill_filter() {
         true => private::within(0..RawFd::MAX).next().is_some(),
         false => tags::has_had_private(),
@@ -82,19 +82,19 @@ fn slow_path(work: &mut dyn FnMut()) {
 #[cold]
 fn restore_headroom(fd: RawFd) {
     slow_path(&mut || {
-        // A step more than is needed spares most calls the search for the owners.
+        // Freeing a step more than is needed spares most calls the search for the owners.
         let end = fd.saturating_add(HEADROOM + STEP).min(private::top());
         release(private::floor()..end, fd.saturating_add(NEXT_CALL));
     });
 }
 
-/// After `EMFILE`: frees the lowest of our numbers from `cleared` on, and moves that past them.
-/// Returns whether the call should be made again.
+/// Handles `EMFILE`: closes the lowest private fds from `cleared` on, and moves `cleared` past them. Returns
+/// whether the call should be made again.
 #[cold]
 pub fn clear_more(cleared: &mut RawFd) -> bool {
     let before = *cleared;
     slow_path(&mut || {
-        // Those beyond a limit that has been lowered are in nobody's way.
+        // Private fds above a lowered limit are in nobody's way.
         let top = private::top();
         if let Some(lowest) = private::within(before..top).next() {
             *cleared = (lowest + HEADROOM).min(top);
@@ -114,7 +114,7 @@ pub fn clear_more(cleared: &mut RawFd) -> bool {
     *cleared != before
 }
 
-/// Before a call that may make `count` descriptors, and cannot be made twice.
+/// Makes room for a call that may open `count` fds, and cannot be retried.
 #[cold]
 pub fn reserve(count: RawFd) {
     slow_path(&mut || {
@@ -128,7 +128,7 @@ pub fn reserve(count: RawFd) {
     });
 }
 
-/// Runs an `F_DUPFD`, which takes the first number from `lowest` on that the program does not have.
+/// Runs an `F_DUPFD`, which must get the first fd from `lowest` on that the program does not have.
 pub fn with_room_from(lowest: RawFd, call: impl Fn() -> Result<usize>) -> Result<RawFd> {
     if lowest < private::floor() - HEADROOM {
         return with_room(call);
@@ -142,13 +142,13 @@ pub fn with_room_from(lowest: RawFd, call: impl Fn() -> Result<usize>) -> Result
     call().map(|fd| fd as RawFd).inspect(|&fd| note_placed(fd))
 }
 
-/// Closes all our descriptors. Connections may upgrade again later.
+/// Closes all private fds. Connections may upgrade again later.
 pub fn release_all() {
     slow_path(&mut || release(0..RawFd::MAX, RawFd::MAX));
 }
 
-/// Closes our descriptors in `fds`, by making their owners fall back. A thread that sleeps on
-/// one closes it as it wakes, and is waited for only if the number is below `needed`.
+/// Closes the private fds in `fds`, by making their owners fall back. A thread that sleeps on one closes it
+/// as it wakes, and is waited for only if the fd is below `needed`.
 fn release(fds: Range<RawFd>, needed: RawFd) {
     let is_held = || private::releasable_within(fds.clone()).next().is_some();
     if is_held() {
@@ -161,15 +161,11 @@ fn release(fds: Range<RawFd>, needed: RawFd) {
         table::all_sets()
             .iter()
             .for_each(|set| sets::release_private_fds(&set.kernel, &fds));
-        // What is left belongs to a search or a NIC, which do not show their fds.
+        // The fds that are left belong to a search for a peer or to a NIC, neither of which lists its fds.
         let sockets = table::all_sockets();
         for may_own in [TcpConnection::is_searching, TcpConnection::is_on_nic] {
-            for socket in sockets
-                .iter()
-                .rev()
-                .take_while(|_| is_held())
-                .filter_map(|socket| socket.tcp())
-            {
+            let while_held = sockets.iter().rev().take_while(|_| is_held());
+            for socket in while_held.filter_map(|socket| socket.tcp()) {
                 let mut connection = socket.lock_and_take_proxy();
                 if may_own(&connection) {
                     connection.release_private_fds();
@@ -188,16 +184,16 @@ fn release(fds: Range<RawFd>, needed: RawFd) {
     private::note_released(fds);
 }
 
-/// Frees one of our numbers for the program, which is about to `dup2` onto it.
+/// Closes the private fd `fd`, if it is one, because the program is about to `dup2` onto it.
 pub fn vacate(fd: RawFd) -> Result<()> {
     for _ in 0..1000 {
-        // A `vfork` child has its own copy of the descriptor to replace.
+        // A `vfork` child has its own copy of the fd to replace.
         if !is_private(fd) || !process::check_is_owner() {
             return Ok(());
         }
         slow_path(&mut || release(fd..fd + 1, fd + 1));
         if is_private(fd) {
-            // The service thread closes a NIC's descriptors.
+            // The service thread closes a NIC's fds.
             let pause = Duration::from_millis(1).try_into().unwrap_or_default();
             let _ = rustix::thread::nanosleep(&pause);
         }
@@ -205,31 +201,26 @@ pub fn vacate(fd: RawFd) -> Result<()> {
     Err(Errno::BUSY)
 }
 
-/// Closes the program's descriptors in a range, through `close`, and skips ours.
+/// Closes the program's fds in a range, through `close`, and skips the private ones.
 pub fn close_range(
     first: u32,
     last: u32,
     mut close: impl FnMut(u32, u32) -> Result<usize>,
 ) -> Result<usize> {
     let inside = |fd: &RawFd| (first..=last).contains(&(*fd as u32));
-    let _guards: Vec<_> = tags::fds_with(tags::TRACKED)
-        .filter(inside)
-        .filter_map(untrack)
-        .collect();
+    let tracked = tags::fds_with(tags::TRACKED).filter(inside);
+    let _guards: Vec<_> = tracked.filter_map(untrack).collect();
     board::verify();
     let mut next = first;
-    for private in tags::fds_with(tags::PRIVATE)
-        .filter(inside)
-        .map(|fd| fd as u32)
-    {
+    for private in tags::fds_with(tags::PRIVATE).filter(inside) {
+        let private = private as u32;
         if next < private {
             close(next, private - 1)?;
         }
         next = private + 1;
     }
-    if next <= last {
-        close(next, last)
-    } else {
-        Ok(0)
+    if next > last {
+        return Ok(0);
     }
+    close(next, last)
 }

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use rsocket_intercept::uring::SubmissionQueue;
 use rustix::io::{Result, fcntl_getfd};
 
-use super::all_sockets::{self, Start};
+use super::all_sockets::{self, Launch};
 use crate::connection::closing;
 use crate::epoll::sets;
 use crate::fd::{FdMap, ObjectRef, tags};
@@ -28,7 +28,7 @@ use crate::{budget, sys};
 
 const ALL_TAGS: u32 = tags::TRACKED | tags::RING | tags::NATIVE | tags::UPGRADED;
 
-/// Whether `fd` is one of the library's own, which to the program is not open.
+/// Whether `fd` is *private*: one of the library's own, which to the program is not open.
 #[inline]
 pub fn is_private(fd: RawFd) -> bool {
     let is_tagged = || tags::get(fd) & tags::PRIVATE != 0;
@@ -43,23 +43,23 @@ fn is_tracked(fd: RawFd) -> bool {
     tags::get(fd) & tags::TRACKED != 0
 }
 
-/// Locks the table, unless it is another process's.
+/// Locks the fd table, unless it belongs to another process, as it does in a `vfork` child.
 fn lock_to_change(fd: RawFd) -> Option<LockGuard<'static, ()>> {
-    let may_change = if is_tracked(fd) {
-        process::check_is_owner()
-    } else {
-        process::may_track_fds()
+    let may_change = match is_tracked(fd) {
+        true => process::check_is_owner(),
+        false => process::may_track_fds(),
     };
     may_change.then(|| TABLE.lock())
 }
 
-/// As [`lock_to_change`], for an fd that the kernel has just made. Whatever had its number was closed unseen.
+/// As [`lock_to_change`], for an fd that the kernel has just made. Any entry that the fd still has is for a
+/// file that was closed past the hooks, and is removed.
 fn lock_for_new(fd: RawFd) -> Option<LockGuard<'static, ()>> {
     lock_to_change(fd).inspect(|_| drop(remove(fd, false, |_| ())))
 }
 
-fn insert<T: Send + Sync>(indexer: &FdMap<T>, fd: RawFd, object: ObjectRef<T>, tags: u32) -> bool {
-    let is_inserted = indexer.insert(fd, object);
+fn insert<T: Send + Sync>(map: &FdMap<T>, fd: RawFd, object: ObjectRef<T>, tags: u32) -> bool {
+    let is_inserted = map.insert(fd, object);
     if is_inserted {
         tags::set(fd, tags);
     }
@@ -76,8 +76,9 @@ pub struct CloseGuard {
 
 impl CloseGuard {
     fn new(socket: &ObjectRef<Socket>, locked: &mut LockedSocket<'_>) -> Option<Self> {
-        let os = locked.connection().map(|connection| &connection.host);
-        let is_shared = os.is_some_and(|os| os.holder_lock.is_some() && !os.file.fds.is_empty());
+        let host = locked.connection().map(|connection| &connection.host);
+        let is_shared =
+            host.is_some_and(|host| host.holder_lock.is_some() && !host.file.fds.is_empty());
         let linger_until = control::linger_deadline(locked);
         (is_shared || linger_until.is_some()).then(|| Self {
             socket: socket.clone(),
@@ -94,14 +95,16 @@ impl Drop for CloseGuard {
                 holding::reacquire_holder_lock(connection);
                 self.gap = None;
             }
-            self.linger_until
-                .inspect(|&until| control::linger(&self.socket, until));
+            if let Some(until) = self.linger_until {
+                control::linger(&self.socket, until);
+            }
         });
     }
 }
 
-/// Under the table's lock. No other call on `fd` can go on during `meanwhile`, which is told whether
-/// the kernel's `close` should wait until the locks are dropped: that is safe on plain TCP, and may take long.
+/// Removes `fd` from the table, whose lock the caller holds. No other call on `fd` can go on during
+/// `meanwhile`, which is told whether the kernel's `close` should wait until the locks are dropped: that is
+/// safe on plain TCP, and the `close` may take long.
 fn remove(fd: RawFd, is_valid: bool, meanwhile: impl FnOnce(bool)) -> Option<CloseGuard> {
     let mut guard = None;
     if let Some(socket) = SOCKETS.remove(fd) {
@@ -113,9 +116,7 @@ fn remove(fd: RawFd, is_valid: bool, meanwhile: impl FnOnce(bool)) -> Option<Clo
             .is_some_and(|connection| connection.life().is_closed() && !connection.is_leaving());
         meanwhile(is_over && (!had_ring || is_valid && tcp::lingers(fd)));
     } else {
-        LISTENERS
-            .remove(fd)
-            .inspect(|listener| listener.lock().remove_fd(fd));
+        LISTENERS.remove(fd).inspect(|old| old.lock().remove_fd(fd));
         SETS.remove(fd).inspect(|set| sets::remove_fd(set, fd));
         QUEUES.remove(fd);
         meanwhile(false);
@@ -124,7 +125,7 @@ fn remove(fd: RawFd, is_valid: bool, meanwhile: impl FnOnce(bool)) -> Option<Clo
     guard
 }
 
-/// Call this before a library function closes `fd`: after that, its number may be another file's.
+/// Call this before a libc function closes `fd` by itself: after that, the fd may name another file.
 #[must_use]
 pub fn untrack(fd: RawFd) -> Option<CloseGuard> {
     let _table = is_tracked(fd).then(|| lock_to_change(fd))??;
@@ -138,7 +139,9 @@ pub fn close_with<T>(fd: RawFd, kernel: impl Fn() -> T) -> T {
         return kernel();
     };
     let mut result = None;
-    let _guard = remove(fd, true, |is_put_off| result = (!is_put_off).then(&kernel));
+    let _guard = remove(fd, true, |is_deferred| {
+        result = (!is_deferred).then(&kernel)
+    });
     drop(table);
     result.unwrap_or_else(kernel)
 }
@@ -152,17 +155,15 @@ pub fn copy_with<T>(fd: RawFd, target: RawFd, kernel: impl Fn() -> Result<T>) ->
                 .and_then(|socket| CloseGuard::new(&socket, &mut socket.lock_and_take_proxy()));
             return kernel();
         }
-        // Another thread may have found `target` to be its old file, and be about to enter the
-        // kernel with it. Nothing can show when such a call is over.
+        // Another thread may have looked `target` up as its old file, and be about to enter the kernel with
+        // it. Nothing shows when such a call is over, so the socket must stay on TCP.
         if tags::get(fd) & (tags::NATIVE | tags::LISTENER) == 0
             && !sandbox::has_kill_filter()
             && fcntl_getfd(sys::borrow(target)).is_ok()
             && proc::has_other_threads()
         {
-            leave_hooks(
-                fd,
-                Reason::Feature("dup2 onto a descriptor that other threads may be using"),
-            );
+            let feature = "dup2 onto a descriptor that other threads may be using";
+            leave_hooks(fd, Reason::Feature(feature));
         }
     }
     close_with(target, kernel).inspect(|_| track_copy(fd, target))
@@ -174,33 +175,24 @@ pub fn track_tcp(fd: RawFd, reason: Reason) {
         return note_other(fd);
     }
     if process::may_track_fds() && (heap::check_exhausted() || !budget::has_memory_for_socket(fd)) {
-        log_about(
-            fd,
-            None,
-            Level::Warn,
-            format_args!("on TCP, because {}", Reason::Budget("memory")),
-        );
+        let message = format_args!("on TCP, because {}", Reason::Budget("memory"));
+        log_about(fd, None, Level::Warn, message);
         board::note_memory_is_short();
         return note_other(fd);
     }
-    let reason = Reason::check_coverage()
-        .err()
-        .filter(|_| !reason.is_permanent())
-        .unwrap_or(reason);
+    let reason = match Reason::check_coverage() {
+        Err(blind_spot) if !reason.is_permanent() => blind_spot,
+        _ => reason,
+    };
     track_socket(fd, Socket::Tcp(TcpSocket::new(fd, reason)), tags::SOCKET);
 }
 
-/// Records that the kernel has just made `fd`, an idle socket that stands for a native one.
+/// Records that the kernel has just made `fd`, an unconnected TCP socket that holds the fd for a native one.
 pub fn track_native(fd: RawFd, socket: NativeModeSocket) {
-    track_socket(
-        fd,
-        Socket::Native(socket),
-        tags::SOCKET | tags::RING | tags::NATIVE,
-    );
-    if let Some(socket) = table::socket(fd) {
-        socket
-            .native()
-            .inspect(|socket| socket.lock().update(|_| ()));
+    let tags = tags::SOCKET | tags::RING | tags::NATIVE;
+    track_socket(fd, Socket::Native(socket), tags);
+    if let Some(native) = table::socket(fd).as_deref().and_then(Socket::native) {
+        native.lock().update(|_| ());
     }
 }
 
@@ -232,10 +224,8 @@ pub fn track_listener(fd: RawFd, is_tcp: impl FnOnce() -> bool) -> Option<Object
         return Some(listener);
     } else if let Some(socket) = SOCKETS.get(fd) {
         let connection = socket.tcp()?.lock();
-        (fds, reason) = (
-            connection.host.file.fds.clone(),
-            connection.inherited_reason.clone(),
-        );
+        fds = connection.host.file.fds.clone();
+        reason = connection.inherited_reason.clone();
     } else if !is_tcp() {
         reason.note(&Reason::NotTcp);
     }
@@ -265,7 +255,8 @@ pub fn note_other(fd: RawFd) {
 
 pub fn track_set(fd: RawFd) {
     if let Some(_table) = lock_for_new(fd)
-        // Unread ring bytes would need a relay to reach a set that we do not follow.
+        // Under a filter that kills, a set is tracked only while some ring has unread bytes, which the kernel
+        // cannot report.
         && (!sandbox::has_kill_filter() || tags::fds_with(tags::RING).next().is_some())
         && !heap::check_exhausted()
     {
@@ -284,27 +275,20 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     if !is_tracked(fd) && !is_tracked(copy) {
         return;
     }
-    let Some(_table) = process::check_is_owner()
-        .then(|| lock_for_new(copy))
-        .flatten()
-    else {
+    let table = process::check_is_owner().then(|| lock_for_new(copy));
+    let Some(_table) = table.flatten() else {
         // A `vfork` child is arranging fds for the program that it will start.
         let socket = table::socket_in_table(fd).map(|socket| (copy, socket));
-        all_sockets::prepare_for_exec(socket.into_iter().collect(), Start::Child);
-        table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, copy));
-        return;
+        all_sockets::prepare_for_exec(socket.into_iter().collect(), Launch::Child);
+        return prepare_set_for_exec(fd, copy);
     };
     if let Some(socket) = SOCKETS.get(fd) {
-        match insert(
-            &SOCKETS,
-            copy,
-            socket.clone(),
-            tags::SOCKET | tags::get(fd) & tags::NATIVE,
-        ) {
-            true => socket.lock_and_take_proxy().add_fd(copy),
-            false => socket
-                .lock_and_take_proxy()
-                .leave_hooks(Reason::UnseenCalls),
+        let tags = tags::SOCKET | tags::get(fd) & tags::NATIVE;
+        let is_inserted = insert(&SOCKETS, copy, socket.clone(), tags);
+        let mut socket = socket.lock_and_take_proxy();
+        match is_inserted {
+            true => socket.add_fd(copy),
+            false => socket.leave_hooks(Reason::UnseenCalls),
         }
     } else if let Some(listener) = LISTENERS.get(fd)
         && insert(&LISTENERS, copy, listener.clone(), tags::LISTENER)
@@ -319,7 +303,12 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
     }
 }
 
-/// Leaves the socket or epoll set that `fd` names, if any, to a caller that no hook sees.
+/// Prepares the epoll set that `fd` names, if any, for a new program that will inherit it as `inherited_as`.
+pub fn prepare_set_for_exec(fd: RawFd, inherited_as: RawFd) {
+    table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, inherited_as));
+}
+
+/// Makes the socket or epoll set that `fd` names, if any, safe for calls that no hook sees.
 pub fn leave_hooks(fd: RawFd, reason: Reason) {
     if is_tracked(fd) {
         stack::run(|| {
@@ -334,18 +323,15 @@ pub fn leave_hooks(fd: RawFd, reason: Reason) {
 pub fn forget_all() -> LockGuard<'static, ()> {
     let table = TABLE.lock();
     for fd in tags::fds_with(tags::TRACKED) {
-        // Only our own waits can keep our entries in a set from the program, and they need its members.
+        // A socket with ring bytes stays, and so does a set with members: only our own waits can hide the
+        // library's entries in it from the program.
         if tags::get(fd) & tags::RING == 0
             && SETS.get(fd).is_none_or(|set| !set.kernel.has_members())
         {
-            if let Some(socket) = SOCKETS.remove(fd) {
-                socket
-                    .tcp()
-                    .inspect(|socket| closing::end_stats(&mut socket.lock()));
+            if let Some(socket) = SOCKETS.remove(fd).as_deref().and_then(Socket::tcp) {
+                closing::end_stats(&mut socket.lock());
             }
-            LISTENERS
-                .remove(fd)
-                .inspect(|listener| listener.lock().end_stats());
+            LISTENERS.remove(fd).inspect(|old| old.lock().end_stats());
             SETS.remove(fd);
             QUEUES.remove(fd);
             tags::clear(fd, ALL_TAGS);

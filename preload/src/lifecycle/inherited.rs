@@ -1,6 +1,7 @@
 //! Connections that come from another program, by `exec` or over a Unix socket.
 //!
-//! Their other holders cannot be known, so they are left to the kernel, and only their reason is given.
+//! The other processes that hold such a connection cannot be known, so it stays on TCP. This file only
+//! reports that, in the log and to `rsocket ss` and `rsocket run --summary`.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -20,10 +21,11 @@ use crate::stats::board;
 use crate::sys;
 use crate::sys::{errno, tcp};
 
-/// The process shows the flag that tells `rsocket ss` of such connections. A forked child keeps both.
+/// Whether the process has published the flag that tells `rsocket ss` of such connections. A forked child
+/// inherits this and the flag.
 static HAS_RAISED_FLAG: AtomicBool = AtomicBool::new(false);
 /// For `rsocket run --summary`: each such connection's record and inode, by fd.
-/// This is locked only under the descriptor table's lock, which `fork` holds.
+/// This is locked only under the fd table's lock, which `fork` holds.
 static RECORDS: Lock<BTreeMap<RawFd, (ClaimedRecord, u64)>> = Lock::new(BTreeMap::new());
 
 pub fn has_any() -> bool {
@@ -37,10 +39,8 @@ fn report(fd: RawFd) {
     let real = |end: Endpoint, shown| end.behind_proxy(fd).unwrap_or(shown);
     let (local, peer) = (real(Endpoint::Local, local), real(Endpoint::Peer, peer));
     let cause = ProcessFlag::HasReceived.cause();
-    log(
-        Level::Info,
-        format_args!("{local} to {peer}: on TCP, because {}", cause.1),
-    );
+    let message = format_args!("{local} to {peer}: on TCP, because {}", cause.1);
+    log(Level::Info, message);
     if !HAS_RAISED_FLAG.swap(true, Relaxed) {
         std::mem::forget(ProcessFlag::HasReceived.publish());
     }
@@ -66,21 +66,20 @@ fn report(fd: RawFd) {
     }
 }
 
-/// For a descriptor that has just come in a message.
+/// Reports an fd that has just come in a message.
 pub fn note(fd: RawFd) {
     errno::kept(|| {
         fds::note_other(fd);
         addresses::note_new_fd(fd);
-        let has_news = !HAS_RAISED_FLAG.load(Relaxed)
-            || board::is_summary()
-            || config::settings().log_level >= Level::Info;
-        if config::is_on() && !sandbox::has_kill_filter() && has_news {
+        let is_wanted =
+            !has_any() || board::is_summary() || config::settings().log_level >= Level::Info;
+        if config::is_on() && !sandbox::has_kill_filter() && is_wanted {
             report(fd);
         }
     });
 }
 
-/// For the descriptors that the program was started with.
+/// Reports the sockets that the program was started with.
 pub fn note_all() {
     errno::kept(|| {
         let mut sockets = Vec::new();
@@ -101,17 +100,17 @@ pub fn note_all() {
     });
 }
 
-/// In a forked child, whose parent keeps these records.
+/// Forgets the records in a forked child, since its parent keeps them.
 pub fn leave_parent() {
     RECORDS.lock().clear();
 }
 
 #[inline]
 pub fn may_have_record() -> bool {
-    board::is_summary() && HAS_RAISED_FLAG.load(Relaxed)
+    board::is_summary() && has_any()
 }
 
-/// For any descriptor that is not tracked.
+/// Ends the record of an untracked fd that is about to close, if it has one.
 pub fn before_close(fd: RawFd) {
     if may_have_record() {
         errno::kept(|| end_record_of(fd));
@@ -120,7 +119,7 @@ pub fn before_close(fd: RawFd) {
 
 #[cold]
 fn end_record_of(fd: RawFd) {
-    // Other files may be closed under our own locks.
+    // Only a TCP socket may take the table's lock here: other files may be closed while we hold it.
     if !process::is_forking()
         && !sandbox::has_kill_filter()
         && tcp::is_tcp(fd)
@@ -133,9 +132,8 @@ fn end_record_of(fd: RawFd) {
 
 pub fn before_exit() {
     let _no_forks = table::TABLE.lock();
-    std::mem::take(&mut *RECORDS.lock())
-        .into_iter()
-        .for_each(end);
+    let mut records = RECORDS.lock();
+    std::mem::take(&mut *records).into_iter().for_each(end);
 }
 
 fn end((fd, (entry, inode)): (RawFd, (ClaimedRecord, u64))) {

@@ -1,7 +1,7 @@
-//! Calls that lower a resource limit or meet one, after which a relay could not be started.
+//! Prepares for calls that lower a resource limit or reach one, after which a relay could not be started.
 //!
-//! A relay is the helper process that delivers unread ring bytes to a reader that no hook follows. Such
-//! bytes go to one ahead of need, before a hard limit falls too far or the program takes its last fds.
+//! A relay is the helper process that delivers unread ring bytes to a reader that no hook sees. One is
+//! started early, before a hard limit falls too far or the program takes its last fds.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -37,7 +37,7 @@ pub fn before_last_fds() {
     if !may_have_rings() {
         return;
     }
-    // The limit may have been raised, or the program may have chosen a high number.
+    // Fds may not be short after all: the limit may have been raised, or the program may have chosen a high fd.
     let most_fds = hard_limit(Resource::Nofile);
     if has_fds_for_relay(0, most_fds) {
         return LAST_FDS.store(first_of_last_fds(most_fds), Relaxed);
@@ -56,10 +56,10 @@ pub fn before_last_fds() {
 
 /// Runs a call that starts a process or a thread. If `is_refused` says that it has met a limit, the
 /// relays that can be spared end, and it is made again.
-pub fn with_process<T: Copy>(start: impl Fn() -> T, is_refused: impl Fn(T) -> bool) -> T {
+pub fn retry_without_relays<T: Copy>(start: impl Fn() -> T, is_refused: impl Fn(T) -> bool) -> T {
     let mut result = start();
     if is_refused(result) && stack::run(end_idle_relays) {
-        // A relay counts until its parent has reaped it.
+        // A relay counts against the limit until its parent has reaped it.
         for _ in 0..REAPING_MILLISECONDS {
             result = start();
             if !is_refused(result) {
@@ -96,10 +96,8 @@ fn prepare_for(resource: Resource, new: rlimit) {
     let (soft, hard) = (new.rlim_cur, new.rlim_max);
     let falls_for_good = hard < hard_limit(resource);
     MAY_BE_TIGHT.fetch_or(falls_for_good && resource != Resource::Nproc, SeqCst);
-    if resource == Resource::Nofile
-        && LAST_FDS.load(Relaxed) != RawFd::MAX
-        && process::check_is_owner()
-    {
+    let is_watching_fds = resource == Resource::Nofile && LAST_FDS.load(Relaxed) != RawFd::MAX;
+    if is_watching_fds && process::check_is_owner() {
         LAST_FDS.fetch_min(first_of_last_fds(hard), Relaxed);
     }
     let highest_socket = || tags::fds_with(tags::SOCKET).last().unwrap_or(-1);
@@ -109,29 +107,24 @@ fn prepare_for(resource: Resource, new: rlimit) {
         Resource::Nproc => !has_two_processes(hard + 1),
         _ => !succeeds_under((resource, hard), |_| probe_relay_memory()),
     };
+    let lowers_processes = || resource == Resource::Nproc && soft < soft_limit(resource);
     if falls_for_good && may_have_rings() && rules_out_relay() {
         relay_unread_bytes(match resource {
             Resource::Nofile => Reason::NO_FDS,
             Resource::Nproc => NO_PROCESSES,
             _ => NO_MEMORY,
         });
-    } else if resource == Resource::Nproc
-        && soft < soft_limit(resource)
-        && may_have_rings()
-        && !has_two_processes(soft)
-    {
-        // The last process stays the program's, unless a reader comes to need the bytes that are unread now.
+    } else if lowers_processes() && may_have_rings() && !has_two_processes(soft) {
+        // No relay starts yet: the last process slot stays the program's, unless a reader comes to need the
+        // unread bytes.
         each_connection(|connection| connection.fall_back(NO_PROCESSES));
     }
 }
 
 /// Runs `prepare` and then `change`, with no upgrade in between, nor afterwards until the limits have been checked.
 fn changing<T>(prepare: impl FnOnce(), change: impl FnOnce() -> T) -> T {
-    if !config::is_on()
-        || config::is_native()
-        || sandbox::may_have_kill_filter()
-        || process::is_forking()
-    {
+    let may_upgrade = config::is_on() && !config::is_native();
+    if !may_upgrade || sandbox::may_have_kill_filter() || process::is_forking() {
         return change();
     }
     let _signal_guard = SignalGuard::new();

@@ -1,5 +1,4 @@
-//! Keeps the library's memory out of the program's `mlockall`, and frees some when the program lowers a memory
-//! limit.
+//! Keeps the library's memory out of the program's `mlockall`, and frees some when the program lowers a memory limit.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -40,17 +39,15 @@ fn change_locking(number: libc::c_long, range: &Range<usize>, flags: u32) -> Res
 }
 
 fn mlockall(flags: c_int) -> Result<()> {
-    // SAFETY: it changes only whether pages are locked.
+    // SAFETY: the call changes only whether pages are locked.
     errno::from_c(unsafe { real::mlockall(flags) }).map(drop)
 }
 
 /// Does for the program's mappings what `mlockall` would do for all.
 #[inline(never)]
 pub fn lock_all(flags: c_int) -> Result<()> {
-    if !process::check_is_owner()
-        || sandbox::probe_for_kill_filter()
-        || !MEMORY_LOCKS.probe_is_safe()
-    {
+    let can_probe = process::check_is_owner() && !sandbox::probe_for_kill_filter();
+    if !can_probe || !MEMORY_LOCKS.probe_is_safe() {
         return mlockall(flags);
     }
     let had_future_locks = mapping::may_be_locked();
@@ -60,21 +57,20 @@ pub fn lock_all(flags: c_int) -> Result<()> {
     if flags & MCL_CURRENT == 0 {
         return mlockall(flags);
     }
+    let unlock = |range| _ = change_locking(libc::SYS_munlock, &range, 0);
     // With `MCL_ONFAULT`, the call checks the flags and the right to lock, and makes nothing resident.
     let verdict = mlockall(flags | MCL_ONFAULT);
     let Ok(Mappings { ours, programs }) = Mappings::list() else {
         let verdict = mlockall(flags);
-        for range in private_ranges() {
-            let _ = change_locking(libc::SYS_munlock, &range, 0);
-        }
+        private_ranges().for_each(unlock);
         return verdict;
     };
     let size: usize = programs.iter().map(Range::len).sum();
     let fits = || size as u64 <= soft_limit(Resource::Memlock);
     match verdict {
         Ok(()) => {}
-        // The kernel counted our mappings too, and refused. Had it not, a call without `MCL_FUTURE` would have
-        // ended an earlier one with it.
+        // The kernel refused only because it counted our mappings too. A successful call without `MCL_FUTURE`
+        // would have cancelled an earlier one with it, so that is done here.
         Err(Errno::NOMEM) if fits() && had_future_locks && flags & MCL_FUTURE == 0 => {
             change_locking(libc::SYS_munlockall, &(0..0), 0)?;
         }
@@ -82,9 +78,7 @@ pub fn lock_all(flags: c_int) -> Result<()> {
         Err(errno) => return Err(errno),
     }
     // As in `mlockall`, a mapping that cannot be locked or filled is no error.
-    for range in &ours {
-        let _ = change_locking(libc::SYS_munlock, range, 0);
-    }
+    ours.iter().cloned().for_each(unlock);
     if flags & MCL_FUTURE != 0 {
         mlockall(flags & !MCL_CURRENT)?;
     }
@@ -97,6 +91,7 @@ pub fn lock_all(flags: c_int) -> Result<()> {
     Ok(())
 }
 
+/// The process's mappings, split into the library's and the program's.
 #[derive(Default)]
 struct Mappings {
     ours: Vec<Range<usize>>,
@@ -107,11 +102,8 @@ impl Mappings {
     fn list() -> Result<Self> {
         let mut all = Self::default();
         proc::each_mapping(&mut vec![0; 8192], |mapping| {
-            match mapping
-                .name
-                .trim_end_matches(" (deleted)")
-                .strip_prefix("/memfd:")
-            {
+            let name = mapping.name.trim_end_matches(" (deleted)");
+            match name.strip_prefix("/memfd:") {
                 Some("rsocket" | stats::BOARD_NAME) => all.ours.push(mapping.range),
                 // The kernel does not count this mapping.
                 _ if mapping.name == "[vsyscall]" => {}

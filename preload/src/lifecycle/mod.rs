@@ -1,7 +1,7 @@
 //! Events that concern the process as a whole: fds coming and going, `fork`, `exec`, exit, and changes
 //! of its credentials, limits, namespaces or seccomp filters.
 //!
-//! Each must first put the connections where they can survive it, which mostly means on TCP.
+//! Before each, the connections move to where they can survive it, which mostly means from their rings to TCP.
 
 pub mod all_sockets;
 pub mod blind_spots;

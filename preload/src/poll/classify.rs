@@ -1,7 +1,10 @@
-//! Decides whether a `poll` or a `select` can be left to the kernel, from the fds' tags alone.
+//! Decides whether a `poll` or a `select` can be left to the kernel, from the fds' [tags] alone. The kernel
+//! cannot see data on a ring.
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
+
+use libc::pollfd;
 
 use crate::budget::has_large_rings;
 use crate::eligibility::scan;
@@ -29,14 +32,14 @@ pub fn is_needed(fds: impl Iterator<Item = RawFd>) -> bool {
         || has_large_rings()
 }
 
-/// Sorts the descriptors of one wait. While it lives, no ring is offered on the plain sockets among
-/// them, because a thread that sleeps on those in the kernel would not hear it.
+/// Classifies the fds of one wait. While this lives, the plain TCP sockets among them are offered no ring,
+/// because a thread that sleeps on them in the kernel would not wake for it.
 pub struct Classification {
     /// The plain sockets on which this wait counts as polling in the kernel.
     pub(super) held_in_kernel: Vec<RawFd>,
-    /// The kernel alone cannot make this wait.
+    /// Whether the wait needs the library, and not only the kernel.
     pub has_rings: bool,
-    /// The wait has found every descriptor open, so any that is closed now was closed under it.
+    /// The wait has found every fd open, so any that is closed now was closed under it.
     pub(super) were_open: Cell<bool>,
 }
 
@@ -45,7 +48,7 @@ impl Default for Classification {
     fn default() -> Self {
         Self {
             held_in_kernel: Vec::new(),
-            // Only a wait of ours can wake to shed large rings once they are idle.
+            // Only the library's own wait can wake to free large rings once they are idle.
             has_rings: has_large_rings(),
             were_open: Cell::new(false),
         }
@@ -53,6 +56,13 @@ impl Default for Classification {
 }
 
 impl Classification {
+    #[inline]
+    pub fn add_all(&mut self, fds: &[pollfd]) {
+        for entry in fds {
+            self.add(entry.fd, wants_input(entry));
+        }
+    }
+
     #[inline]
     pub fn add(&mut self, fd: RawFd, for_input: bool) {
         let found = tags::get(fd);
@@ -83,9 +93,12 @@ impl Classification {
 
 impl Drop for Classification {
     fn drop(&mut self) {
-        self.held_in_kernel
-            .iter()
-            .copied()
-            .for_each(tags::remove_poller);
+        for &fd in &self.held_in_kernel {
+            tags::remove_poller(fd);
+        }
     }
+}
+
+pub fn wants_input(entry: &pollfd) -> bool {
+    entry.events & (libc::POLLIN | libc::POLLRDNORM) != 0
 }

@@ -9,27 +9,28 @@ use rsocket_core::engine::wait::select::{SET_EVENTS, WORD_BITS};
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
-use super::classify::{self, Classification};
-use super::wait::{poll, wants_input};
+use super::classify::{self, Classification, wants_input};
+use super::wait::poll;
 use crate::fd::{private, tags};
 use crate::runtime::clock::Deadline;
 use crate::runtime::kernel_poll::{poll_entry, poll_nowait};
 use crate::sys;
 use crate::sys::rlimit;
 
-/// The program's three sets. They are cells because it may pass one set twice.
+/// The program's read, write and exception sets. They are cells because it may pass one set twice.
 pub struct Sets<'a> {
-    /// Each is empty, or has a bit for every descriptor below `count`.
+    /// Each set is empty, or has a bit for every fd below `count`.
     sets: [&'a [Cell<c_ulong>]; 3],
     count: RawFd,
 }
 
-fn place(fd: RawFd) -> (usize, c_ulong) {
+fn word_and_bit(fd: RawFd) -> (usize, c_ulong) {
     (fd as usize / WORD_BITS, 1 << (fd as usize % WORD_BITS))
 }
 
-/// The kernel reads a set only as far as its table of descriptors reaches, and some programs rely on
-/// that by passing their limit as the count. Our descriptors must not make it, or us, read further.
+/// Whether `count` may reach past the end of the sets. The kernel reads a set only as far as its fd table
+/// reaches, and some programs rely on that by passing their limit as the count. The library's private fds
+/// lengthen that table, and must not make the kernel, or us, read further.
 #[inline]
 pub fn may_overrun(count: RawFd) -> bool {
     count > libc::FD_SETSIZE as RawFd
@@ -37,7 +38,7 @@ pub fn may_overrun(count: RawFd) -> bool {
         && count > private::program_table_length()
 }
 
-/// The part of `count` that Linux would have read. A set bit for an open descriptor of the
+/// The part of `count` that Linux would have read. A set bit for an open fd of the
 /// program's shows that its table reaches that far.
 ///
 /// # Safety
@@ -46,29 +47,17 @@ pub unsafe fn count_to_read(count: RawFd, sets: [*mut fd_set; 3]) -> RawFd {
     if !may_overrun(count) {
         return count;
     }
-    let (known, end) = (
-        private::program_table_length(),
-        count.min(rlimit::hard_fd_limit()),
-    );
-    let mapped = sets
-        .iter()
-        .filter(|set| !set.is_null())
-        .fold(end as usize, |bits, &set| {
-            bits.min(
-                8 * sys::readable_length(
-                    set.cast(),
-                    bits.div_ceil(WORD_BITS) * size_of::<c_ulong>(),
-                ),
-            )
-        });
+    let known = private::program_table_length();
+    let mut mapped = count.min(rlimit::hard_fd_limit()) as usize;
+    for set in sets.into_iter().filter(|set| !set.is_null()) {
+        let bytes = mapped.div_ceil(WORD_BITS) * size_of::<c_ulong>();
+        mapped = mapped.min(8 * sys::readable_length(set.cast(), bytes));
+    }
     // SAFETY: that much of each set can be read.
     let sets = unsafe { Sets::new(mapped as RawFd, sets) };
-    let beyond = sets
-        .members(sets.count)
-        .filter(|&fd| fd >= known && tags::get(fd) & tags::PRIVATE == 0);
-    let mut beyond: Vec<_> = beyond
-        .map(|fd| poll_entry(fd, PollFlags::empty()))
-        .collect();
+    let is_beyond = |&fd: &RawFd| fd >= known && tags::get(fd) & tags::PRIVATE == 0;
+    let beyond = sets.members(sets.count).filter(is_beyond);
+    let mut beyond = Vec::from_iter(beyond.map(|fd| poll_entry(fd, PollFlags::empty())));
     if !beyond.is_empty()
         && poll_nowait(&mut beyond).is_ok()
         && let Some(highest) = beyond.iter().rfind(|entry| entry.revents & POLLNVAL == 0)
@@ -85,18 +74,14 @@ impl Sets<'_> {
     #[inline]
     pub unsafe fn new(count: RawFd, sets: [*mut fd_set; 3]) -> Self {
         let count = count.max(0);
+        let len = (count as usize).div_ceil(WORD_BITS);
         let words = |set: *mut fd_set| match set.is_null() {
             true => &[][..],
-            // SAFETY: the caller vouches for it.
-            false => unsafe {
-                std::slice::from_raw_parts(set.cast(), (count as usize).div_ceil(WORD_BITS))
-            },
+            // SAFETY: the caller vouches for the set.
+            false => unsafe { std::slice::from_raw_parts(set.cast(), len) },
         };
-        let [read, write, except] = sets;
-        Self {
-            sets: [words(read), words(write), words(except)],
-            count,
-        }
+        let sets = [words(sets[0]), words(sets[1]), words(sets[2])];
+        Self { sets, count }
     }
 
     #[inline]
@@ -111,11 +96,8 @@ impl Sets<'_> {
 
     fn members(&self, end: RawFd) -> impl Iterator<Item = RawFd> {
         let words = (0..(end as usize).div_ceil(WORD_BITS)).flat_map(|word| {
-            let mut bits = self
-                .sets
-                .iter()
-                .filter_map(|set| set.get(word))
-                .fold(0, |all, set| all | set.get());
+            let in_each_set = self.sets.iter().filter_map(|set| set.get(word));
+            let mut bits = in_each_set.fold(0, |all, set| all | set.get());
             std::iter::from_fn(move || {
                 let bit = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
                 bits &= bits - 1;
@@ -143,10 +125,8 @@ impl Sets<'_> {
             if !classes.were_open.get() && fds.iter().any(|entry| entry.revents & POLLNVAL != 0) {
                 return Err(Errno::BADF);
             }
-            if fds
-                .iter()
-                .any(|entry| (0..3).any(|set| is_ready(entry, set)))
-            {
+            let is_in_any_set = |entry| (0..3).any(|set| is_ready(entry, set));
+            if fds.iter().any(is_in_any_set) {
                 break;
             }
             // `poll` always reports a hang-up or an error, and these sets do not ask about it.
@@ -157,11 +137,8 @@ impl Sets<'_> {
         let mut ready = 0;
         for (index, set) in self.sets.iter().enumerate() {
             set.iter().for_each(|word| word.set(0));
-            for (word, bit) in fds
-                .iter()
-                .filter(|entry| is_ready(entry, index))
-                .map(|entry| place(entry.fd))
-            {
+            for entry in fds.iter().filter(|entry| is_ready(entry, index)) {
+                let (word, bit) = word_and_bit(entry.fd);
                 set[word].set(set[word].get() | bit);
                 ready += 1;
             }
@@ -170,23 +147,17 @@ impl Sets<'_> {
     }
 
     fn entry(&self, fd: RawFd) -> pollfd {
-        let (word, bit) = place(fd);
+        let (word, bit) = word_and_bit(fd);
         let is_in = |set: &[Cell<c_ulong>]| set.get(word).is_some_and(|word| word.get() & bit != 0);
-        let asked = self
-            .sets
-            .iter()
-            .zip(SET_EVENTS)
-            .filter(|(set, _)| is_in(set));
-        let events = asked.fold(0, |events, (_, (interest, _))| events | interest);
-        pollfd {
-            fd,
-            events,
-            revents: 0,
+        let mut entry = poll_entry(fd, PollFlags::empty());
+        for (set, (interest, _)) in self.sets.iter().zip(SET_EVENTS) {
+            entry.events |= if is_in(set) { interest } else { 0 };
         }
+        entry
     }
 }
 
-/// Linux counts a descriptor that was closed during the wait as ready for everything.
+/// Linux counts an fd that was closed during the wait as ready for everything.
 fn is_ready(entry: &pollfd, set: usize) -> bool {
     let (interest, ready) = SET_EVENTS[set];
     entry.events & interest != 0 && entry.revents & (ready | POLLNVAL) != 0

@@ -1,7 +1,8 @@
 //! A `poll` that includes ring sockets, its *members*.
 //!
-//! It polls their rings, and the kernel now and then, for as long as spinning pays. It then arms the
-//! rings, and sleeps on the program's fds and the members' doorbells.
+//! The wait polls their rings, and the kernel now and then, for as long as spinning pays. It then asks the
+//! peers for a wake-up, and sleeps on the program's fds and on the members' *doorbells*, the fds through
+//! which the peers wake it.
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
@@ -11,7 +12,7 @@ use rsocket_core::engine::wait::{KERNEL_POLL_WHEN_BUSY, KERNEL_POLL_WHEN_SPINNIN
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
-use super::classify::Classification;
+use super::classify::{Classification, wants_input};
 use crate::fd::{ObjectRef, tags};
 use crate::registry::{LockedSocket, Socket, table};
 use crate::runtime::clock::{self, Deadline, MILLISECOND, Nanos};
@@ -24,11 +25,11 @@ use crate::sys;
 
 const OUTPUT: i16 = libc::POLLOUT | libc::POLLWRNORM;
 
-/// A socket whose readiness is ours to say, and its position among the program's descriptors.
+/// A socket whose readiness the library reports, and its position in the program's array.
 struct Member {
     index: usize,
     socket: ObjectRef<Socket>,
-    /// What the kernel knows it by: the program's fd, until another thread closes that.
+    /// The fd to give the kernel: the program's, until another thread closes that.
     fd: Cell<RawFd>,
 }
 
@@ -37,12 +38,11 @@ impl Member {
     #[inline]
     fn poll(&self, entry: &pollfd, socket: &mut LockedSocket<'_>) -> i16 {
         self.fd.set(socket.file().fd_for(entry.fd));
-        let events = if self.fd.get() < 0 {
-            PollFlags::NVAL
-        } else {
-            socket.readiness()
+        let events = match self.fd.get() {
+            ..0 => PollFlags::NVAL,
+            _ => socket.readiness(),
         };
-        reportable(entry, events)
+        events.bits() as i16 & (entry.events | libc::POLLERR | libc::POLLHUP | libc::POLLNVAL)
     }
 
     fn kernel_fd(&self) -> RawFd {
@@ -54,9 +54,9 @@ struct Poll<'a, 'm> {
     classes: &'a Classification,
     fds: &'a mut [pollfd],
     members: &'m [Member],
-    /// The positions of the other descriptors.
+    /// The positions of the other fds.
     others: Vec<usize>,
-    /// The members, the others and then the doorbells.
+    /// The array for the kernel: the members, the others and then the doorbells.
     kernel: Vec<pollfd>,
     /// A hash of the program's array, by which a repeated call is recognised.
     fingerprint: u64,
@@ -65,7 +65,7 @@ struct Poll<'a, 'm> {
     has_lost_member: bool,
 }
 
-/// `classes` must have seen each of `fds`.
+/// Waits as `ppoll` does. `classes` must have seen each of `fds`.
 pub fn poll(
     classes: &Classification,
     fds: &mut [pollfd],
@@ -76,14 +76,8 @@ pub fn poll(
     let mut members = Vec::new();
     let mut poll = Poll::new(classes, fds, &mut members);
     let mut open_guards = Vec::new();
-    let members = poll.members;
-    let keep_open = || {
-        open_guards.extend(
-            members
-                .iter()
-                .filter_map(|member| OpenGuard::new(member.socket.tcp()?)),
-        )
-    };
+    let tcp_sockets = poll.members.iter().filter_map(|member| member.socket.tcp());
+    let keep_open = || open_guards.extend(tcp_sockets.clone().filter_map(OpenGuard::new));
     let result = poll.run(signal_guard, deadline, mask, keep_open);
     if poll.has_lost_member && result.is_ok() {
         return poll_again(fds, deadline, mask);
@@ -91,7 +85,8 @@ pub fn poll(
     result
 }
 
-/// Linux sleeps on the files that it began with, and looks the fds up again when it wakes.
+/// Polls afresh after a member's fd was closed: Linux sleeps on the files that it began with, and looks the
+/// fds up again when it wakes.
 #[cold]
 #[inline(never)]
 fn poll_again(
@@ -100,34 +95,26 @@ fn poll_again(
     mask: Option<&sigset_t>,
 ) -> Result<usize> {
     let mut classes = Classification::default();
-    fds.iter()
-        .for_each(|entry| classes.add(entry.fd, wants_input(entry)));
+    classes.add_all(fds);
     poll(&classes, fds, deadline, mask)
 }
 
 impl<'a, 'm> Poll<'a, 'm> {
     #[inline(always)]
-    fn new(
-        classes: &'a Classification,
-        fds: &'a mut [pollfd],
-        members: &'m mut Vec<Member>,
-    ) -> Self {
+    fn new(classes: &'a Classification, fds: &'a mut [pollfd], found: &'m mut Vec<Member>) -> Self {
         let (mut others, mut fingerprint) = (Vec::new(), 0u64);
         let mut entered = classes.held_in_kernel.iter().peekable();
         for (index, entry) in fds.iter_mut().enumerate() {
             entry.revents = 0;
             let word = u64::from(entry.fd as u32) << 16 | u64::from(entry.events as u16);
             fingerprint = (fingerprint.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            let found = tags::get(entry.fd);
-            // With other threads about, a socket that we do not count as polling in the kernel may change at any time.
+            let has_ring = tags::get(entry.fd) & tags::RING != 0;
+            // If there are other threads, a socket that is not held in the kernel may upgrade at any time.
             let is_held = !wants_input(entry) || entered.next_if_eq(&&entry.fd).is_some();
-            let is_ours = found & tags::RING != 0 || !is_held && !sys::is_single_threaded();
+            let is_ours = has_ring || !is_held && !sys::is_single_threaded();
+            let fd = Cell::new(entry.fd);
             match is_ours.then(|| table::socket(entry.fd)).flatten() {
-                Some(socket) => members.push(Member {
-                    index,
-                    socket,
-                    fd: Cell::new(entry.fd),
-                }),
+                Some(socket) => found.push(Member { index, socket, fd }),
                 None if entry.fd >= 0 => others.push(index),
                 None => {}
             }
@@ -136,7 +123,7 @@ impl<'a, 'm> Poll<'a, 'm> {
         Self {
             classes,
             fds,
-            members,
+            members: found,
             others,
             kernel: Vec::new(),
             fingerprint,
@@ -165,7 +152,7 @@ impl<'a, 'm> Poll<'a, 'm> {
                 (_, 0) if is_last_turn => 0,
                 (true, 0) => KERNEL_POLL_WHEN_SPINNING,
                 (true, _) => KERNEL_POLL_WHEN_BUSY,
-                // Only a killed peer needs the kernel.
+                // With only members, the kernel is needed just to notice a killed peer.
                 (false, _) => MILLISECOND,
             };
             if now - history.asked.get() >= interval {
@@ -193,14 +180,13 @@ impl<'a, 'm> Poll<'a, 'm> {
                     keep_open();
                 }
                 let others = self.sleep(signal_guard, sweep::before_wait(deadline.left()), mask)?;
-                history
-                    .asked
-                    .set(if others == 0 { clock::now() } else { 0 });
+                let asked = if others == 0 { clock::now() } else { 0 };
+                history.asked.set(asked);
                 let ready = others + self.poll_members().0;
                 if ready > 0 {
                     return Ok(ready);
                 } else if deadline.left() == Some(0) {
-                    // The kernel looks for signals only if nothing is ready, not even a doorbell.
+                    // The kernel checks for signals only if nothing is ready, not even a doorbell.
                     return mask.map_or(Ok(0), |_| {
                         kernel_poll::sleep(signal_guard, &mut [], Some(0), mask)
                     });
@@ -224,24 +210,18 @@ impl<'a, 'm> Poll<'a, 'm> {
         (ready, may_spin)
     }
 
-    /// Asks the kernel without waiting. Returns how many of the other descriptors are ready.
+    /// Asks the kernel without waiting. Returns how many of the other fds are ready.
     fn poll_kernel(&mut self) -> Result<usize> {
         self.list_for_kernel();
         for entry in &mut self.kernel[..self.members.len()] {
-            // Whatever the program wants, we want to hear of an ending.
+            // A close or a reset matters whatever events the program has asked for.
             entry.events = libc::POLLIN | libc::POLLRDHUP;
         }
         poll_nowait(&mut self.kernel)?;
-        for (member, _) in self
-            .members
-            .iter()
-            .zip(&self.kernel)
-            .filter(|(_, entry)| entry.revents != 0)
-        {
-            member
-                .socket
-                .lock_and_take_proxy()
-                .invalidate_kernel_state();
+        for (Member { socket, .. }, entry) in self.members.iter().zip(&self.kernel) {
+            if entry.revents != 0 {
+                socket.lock_and_take_proxy().invalidate_kernel_state();
+            }
         }
         Ok(self.take_others())
     }
@@ -256,8 +236,8 @@ impl<'a, 'm> Poll<'a, 'm> {
         let first_doorbell = self.kernel.len();
         let mut sleepers = Vec::with_capacity(self.members.len());
         for (position, member) in self.members.iter().enumerate() {
-            let (mut socket, entry) =
-                (member.socket.lock_and_take_proxy(), &self.fds[member.index]);
+            let mut socket = member.socket.lock_and_take_proxy();
+            let entry = &self.fds[member.index];
             let sleeper = Sleeper::new(member.socket.as_ref(), &mut socket, wants_input(entry));
             if member.poll(entry, &mut socket) != 0 || sleeper.is_none() {
                 timeout = Some(0);
@@ -268,31 +248,27 @@ impl<'a, 'm> Poll<'a, 'm> {
                 timeout = shorten(timeout, socket.send_blocked_until());
             }
             drop(socket);
-            sleepers.extend(sleeper.map(|sleeper| (position, sleeper)));
+            if let Some(sleeper) = sleeper {
+                sleeper.waiter.watch_alarm(&mut self.kernel[position]);
+                sleepers.push((position, sleeper));
+            }
         }
         if sleepers.len() < self.members.len() {
             rustix::thread::sched_yield();
         }
-        self.kernel.extend(
-            sleepers
-                .iter()
-                .map(|(_, sleeper)| sleeper.waiter.doorbell_entry()),
-        );
+        let doorbells = sleepers.iter().map(|(_, one)| one.waiter.doorbell_entry());
+        self.kernel.extend(doorbells);
         kernel_poll::sleep(signal_guard, &mut self.kernel, timeout, mask)?;
-        for ((position, mut sleeper), doorbell) in
-            sleepers.into_iter().zip(&self.kernel[first_doorbell..])
-        {
+        let doorbells = &self.kernel[first_doorbell..];
+        for ((position, mut sleeper), doorbell) in sleepers.into_iter().zip(doorbells) {
             sleeper.waiter.note_wake(&self.kernel[position], doorbell);
         }
         Ok(self.take_others())
     }
 
     fn list_for_kernel(&mut self) {
-        let positions = self
-            .members
-            .iter()
-            .map(|member| member.index)
-            .chain(self.others.iter().copied());
+        let members = self.members.iter().map(|member| member.index);
+        let positions = members.chain(self.others.iter().copied());
         self.kernel.clear();
         self.kernel.extend(positions.map(|index| self.fds[index]));
         for (member, entry) in self.members.iter().zip(&mut self.kernel) {
@@ -300,7 +276,7 @@ impl<'a, 'm> Poll<'a, 'm> {
         }
     }
 
-    /// Copies the kernel's answers about the other descriptors, and counts those that are ready.
+    /// Copies the kernel's answers about the other fds, and counts those that are ready.
     fn take_others(&mut self) -> usize {
         let mut ready = 0;
         for (&index, answer) in self.others.iter().zip(&self.kernel[self.members.len()..]) {
@@ -309,13 +285,4 @@ impl<'a, 'm> Poll<'a, 'm> {
         }
         ready
     }
-}
-
-pub fn wants_input(entry: &pollfd) -> bool {
-    entry.events & (libc::POLLIN | libc::POLLRDNORM) != 0
-}
-
-#[inline]
-fn reportable(entry: &pollfd, events: PollFlags) -> i16 {
-    events.bits() as i16 & (entry.events | libc::POLLERR | libc::POLLHUP | libc::POLLNVAL)
 }

@@ -1,4 +1,6 @@
 //! One registration of a socket in an epoll set, and the changes to the kernel's entry for it.
+//!
+//! The [parent module](super) defines *adopted*, *hot* and *cold*.
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
@@ -6,14 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use libc::{
-    EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLPRI, EPOLLRDHUP,
-    EPOLLRDNORM, EPOLLWRNORM,
-};
+use libc::{EPOLLERR, EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLPRI, EPOLLRDHUP};
 use rustix::io::{Errno, Result};
 
-use super::events::{INPUT, Trigger};
-use super::interest::Interest;
+use super::events::{INPUT, Interest, OUTPUT, Trigger};
 use super::kernel_set::{Adoption, KernelSet, Operation};
 use super::token::Token;
 use crate::share::holders;
@@ -22,7 +20,7 @@ use crate::sys;
 /// Most one-shots are armed again long before they have held an upgrade up this often.
 const REFUSALS_BEFORE_LOOK_UP: u32 = 64;
 
-/// Some registration has been kept out of an ancestor's set. It is a hint, which a child inherits.
+/// Some registration has been kept out of an ancestor process's set. Only a hint, which a child inherits.
 pub static HAS_WITHDRAWN: AtomicBool = AtomicBool::new(false);
 
 pub struct Registration {
@@ -33,7 +31,7 @@ pub struct Registration {
     entry: KernelEntry,
     /// For a one-shot whose entry is the program's: how often it has stood in the way of an upgrade.
     refusals: Cell<u32>,
-    /// For the same: the kernel is known to have fired it.
+    /// For such a one-shot: the kernel is known to have fired it.
     is_spent: Cell<bool>,
 }
 
@@ -45,7 +43,7 @@ enum KernelEntry {
         is_hot: bool,
         trigger: Trigger,
     },
-    /// Nothing: it is a one-shot that fired on the ring, which the kernel has no way to be told.
+    /// Nothing: the registration is a one-shot that fired on the ring, which the kernel has no way to be told.
     Parked,
     /// Nothing, since its fd is being given to another file.
     Withdrawn,
@@ -53,18 +51,16 @@ enum KernelEntry {
 
 /// Our entry for an adopted socket reports every change once, with a token in place of the program's data.
 fn our_entry(adoption: Adoption) -> Interest {
-    let events = EPOLLIN | EPOLLRDNORM | EPOLLOUT | EPOLLWRNORM | EPOLLPRI | EPOLLRDHUP | EPOLLET;
-    Interest {
-        events: events as u32,
-        data: Token::Socket(adoption.key).encode(),
-    }
+    let events = INPUT | OUTPUT | (EPOLLPRI | EPOLLRDHUP | EPOLLET) as u32;
+    let data = Token::Socket(adoption.slot).encode();
+    Interest { events, data }
 }
 
 impl Registration {
     /// Records a registration that the kernel has just taken.
-    pub fn recorded(set: Arc<KernelSet>, fd: RawFd, interest: Interest) -> Self {
+    pub fn recorded(set: &Arc<KernelSet>, fd: RawFd, interest: Interest) -> Self {
         Self {
-            set,
+            set: Arc::clone(set),
             fd,
             interest: Some(interest),
             entry: KernelEntry::Programs,
@@ -74,7 +70,7 @@ impl Registration {
     }
 
     /// A registration that the kernel does not have yet.
-    pub fn parked(set: Arc<KernelSet>, fd: RawFd, interest: Interest) -> Self {
+    pub fn parked(set: &Arc<KernelSet>, fd: RawFd, interest: Interest) -> Self {
         Self {
             entry: KernelEntry::Parked,
             ..Self::recorded(set, fd, interest)
@@ -105,11 +101,16 @@ impl Registration {
     }
 
     #[inline]
+    pub fn is_adopted(&self) -> bool {
+        self.adoption().is_some()
+    }
+
+    #[inline]
     pub fn has(&self, flag: i32) -> bool {
         self.interest.is_some_and(|interest| interest.has(flag))
     }
 
-    /// The trigger and the interest, if it is adopted and not deleted.
+    /// The trigger and the interest, if the registration is adopted and not deleted.
     #[inline]
     fn trigger(&mut self) -> Option<(&mut Trigger, Interest)> {
         match &mut self.entry {
@@ -133,7 +134,7 @@ impl Registration {
     }
 
     pub fn wants_output(&self) -> bool {
-        self.wanted() & (EPOLLOUT | EPOLLWRNORM) as u32 != 0
+        self.wanted() & OUTPUT != 0
     }
 
     /// Takes the program's new interest, or its deletion, and leaves the kernel's entry as it is.
@@ -159,7 +160,7 @@ impl Registration {
         trigger.fire(interest, readiness, ring_received)
     }
 
-    /// Has it report nothing more, and leave no entry in the kernel when it ends.
+    /// Has the registration report nothing more, and leave no entry in the kernel when it ends.
     pub fn disarm(&mut self) {
         if let KernelEntry::Ours { trigger, .. } = &mut self.entry {
             trigger.has_fired = true;
@@ -170,20 +171,16 @@ impl Registration {
         matches!(&self.entry, KernelEntry::Ours { trigger, .. } if trigger.has_fired)
     }
 
-    /// Has the set's next wait poll it, and wakes nobody. Returns whether it was cold.
+    /// Has the set's next wait poll the registration, and wakes nobody. Returns whether it was cold.
     #[inline]
     pub fn make_hot(&mut self) -> bool {
-        let KernelEntry::Ours {
-            adoption,
-            is_hot: is_hot @ false,
-            ..
-        } = &mut self.entry
-        else {
-            return false;
-        };
-        *is_hot = true;
-        self.set.newly_hot.push(*adoption);
-        true
+        if let KernelEntry::Ours { is_hot, .. } = &mut self.entry
+            && !std::mem::replace(is_hot, true)
+        {
+            self.adoption().inspect(|&hot| self.set.newly_hot.push(hot));
+            return true;
+        }
+        false
     }
 
     pub fn make_cold(&mut self) {
@@ -197,7 +194,7 @@ impl Registration {
             && (is_being_armed || !self.may_have_fired() || self.learn_whether_fired())
     }
 
-    /// We do not see the kernel fire a one-shot whose entry is the program's.
+    /// Whether this is a one-shot with the program's own entry, which the kernel can fire unseen.
     pub fn may_have_fired(&self) -> bool {
         self.has_programs_entry() && self.has(EPOLLONESHOT) && !self.is_spent.get()
     }
@@ -229,19 +226,21 @@ impl Registration {
             KernelEntry::Withdrawn => false,
             KernelEntry::Ours { .. } => return Ok(()),
         };
-        let adoption = self.set.admit(self.fd, needs_waker)?;
+        let adoption = self.set.add_member(self.fd, needs_waker)?;
         self.add_doorbell_for(adoption, doorbell)
             .and_then(|()| match self.entry {
                 KernelEntry::Programs => self.replace(our_entry(adoption)),
                 _ => self.add(our_entry(adoption)),
             })
-            .inspect_err(|_| self.set.dismiss(adoption))?;
+            .inspect_err(|_| self.set.remove_member(adoption))?;
         self.set.has_new_entry.store(true, Relaxed);
         self.set.sharing.note_use();
+        let mut trigger = Trigger::default();
+        trigger.has_fired = has_fired;
         self.entry = KernelEntry::Ours {
             adoption,
             is_hot: false,
-            trigger: Trigger::new(has_fired),
+            trigger,
         };
         Ok(())
     }
@@ -268,16 +267,15 @@ impl Registration {
         }
         // The kernel lets no entry be changed into an exclusive one, or out of it.
         self.delete()?;
-        self.add(new)
-            .inspect_err(|_| _ = self.interest.map(|interest| self.add(interest)))
+        let undo = |_: &Errno| _ = self.interest.map(|interest| self.add(interest));
+        self.add(new).inspect_err(undo)
     }
 
     fn add_doorbell_for(&self, adoption: Adoption, doorbell: Option<RawFd>) -> Result<()> {
-        let entry = Interest {
-            events: (EPOLLIN | EPOLLET) as u32,
-            data: Token::Doorbell(adoption.key).encode(),
-        };
-        match doorbell.map(|doorbell| self.set.control(Operation::Add(entry), doorbell)) {
+        let data = Token::Doorbell(adoption.slot).encode();
+        let events = (EPOLLIN | EPOLLET) as u32;
+        let add = Operation::Add(Interest { events, data });
+        match doorbell.map(|doorbell| self.set.control(add, doorbell)) {
             // Another fd of this socket is in the set, and the one doorbell serves them all.
             None | Some(Err(Errno::EXIST)) => Ok(()),
             Some(added) => added,
@@ -292,7 +290,7 @@ impl Registration {
 
     pub fn remove_doorbell(&self, doorbell: Option<RawFd>) {
         if let (Some(doorbell), Some(_)) = (doorbell, self.adoption()) {
-            // It has gone already if another fd of the socket was in this set.
+            // The doorbell has gone already if another fd of the socket was in this set.
             let _ = self.set.control(Operation::Delete, doorbell);
         }
     }
@@ -319,7 +317,7 @@ impl Registration {
         };
         self.is_spent.set(false);
         self.refusals.set(0);
-        self.set.dismiss(adoption);
+        self.set.remove_member(adoption);
     }
 
     /// Whether another process has taken our entry out of the set since a fork, and may have changed the program's.
@@ -343,14 +341,11 @@ impl Registration {
 
     /// For a `vfork` child: silences our entries, and leaves the record for the parent's next wait to put right.
     pub fn silence_in_kernel(&mut self, doorbell: Option<RawFd>) {
-        if self.adoption().is_some() {
-            let silenced = self
-                .interest
-                .map(|interest| Operation::Modify(interest.disarmed()));
+        if self.is_adopted() {
+            let disarm = |interest: Interest| Operation::Modify(interest.disarmed());
+            let operation = self.interest.map_or(Operation::Delete, disarm);
             // This fails only if the child has closed the fds.
-            let _ = self
-                .set
-                .control(silenced.unwrap_or(Operation::Delete), self.fd);
+            let _ = self.set.control(operation, self.fd);
             self.remove_doorbell(doorbell);
             self.make_hot();
         }
@@ -359,15 +354,12 @@ impl Registration {
     /// After [`Self::silence_in_kernel`]: registers the file that has the fd now, which may be a proxy socket.
     pub fn register_in_kernel(&mut self) {
         if sys::tcp::is_tcp(self.fd)
-            && let Some((trigger, interest)) = self.trigger()
+            && let Some((trigger, mut interest)) = self.trigger()
         {
             // The parent would otherwise delete the entry of a one-shot that has fired.
-            let has_fired = std::mem::take(&mut trigger.has_fired);
-            let interest = if has_fired {
-                interest.disarmed()
-            } else {
-                interest
-            };
+            if std::mem::take(&mut trigger.has_fired) {
+                interest = interest.disarmed();
+            }
             self.interest = Some(interest);
             let _ = (self.delete(), self.add(interest));
         }
@@ -399,11 +391,11 @@ impl Registration {
     }
 
     /// After [`Self::withdraw`]: registers the fd's new file. In an ancestor's set, that waits until
-    /// this process has waited on the set.
+    /// this process has waited on the set, unless the set is nested and so is waited on unseen.
     pub fn reinstate(&mut self) {
         let sharing = &self.set.sharing;
         if let (KernelEntry::Withdrawn, Some(interest)) = (&self.entry, self.interest)
-            && (!sharing.is_ancestors() || sharing.is_claimed())
+            && (!sharing.is_ancestors() || sharing.is_claimed() || self.set.is_nested.load(SeqCst))
         {
             // An ancestor that has taken the new file has registered it too, by a newer record than ours.
             let is_stale = sharing.has_live_ancestor() && holders::has_others_registration(self.fd);
@@ -424,9 +416,8 @@ impl Registration {
         self.dismiss();
     }
 
-    /// Takes it from the set's members, without touching the kernel's set. Drop it afterwards.
+    /// Takes the registration from the set's members, without touching the kernel's set. Drop it afterwards.
     pub fn dismiss(&self) {
-        self.adoption()
-            .inspect(|&adoption| self.set.dismiss(adoption));
+        self.adoption().inspect(|&own| self.set.remove_member(own));
     }
 }

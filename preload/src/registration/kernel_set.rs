@@ -1,5 +1,5 @@
-//! One of the program's epoll sets, as its registrations share it: its fds, its adopted members, and
-//! the way to wake the threads that sleep on it.
+//! One of the program's epoll sets, as its registrations share it: its fds, its *members* (the
+//! registrations that we have [adopted](super)), and the way to wake the threads that sleep on it.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,10 +11,10 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
-use super::interest::Interest;
+use super::events::Interest;
 use super::listing;
 use super::set_sharing::SetSharing;
-use super::token::{MAX_KEY, Token};
+use super::token::{MAX_SLOT, Token};
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::lock::{Lock, LockGuard};
 use crate::sys::borrow;
@@ -23,11 +23,11 @@ use crate::sys::borrow;
 const LARGE_LOOP: usize = 128;
 const LARGE_LOOP_TURN: Nanos = 100 * MILLISECOND;
 
-/// Names one adoption of the registration of `fd`. The key is reused, and the serial number is not.
+/// Names one adoption of the registration of `fd`. The slot is reused, and the serial number is not.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Adoption {
     pub fd: RawFd,
-    pub key: usize,
+    pub slot: usize,
     serial: u64,
 }
 
@@ -42,7 +42,7 @@ pub enum Operation {
 pub struct KernelSet {
     members: Lock<Members>,
     member_count: AtomicUsize,
-    /// Registrations that have become hot since the last wait. It changes only under a socket's lock
+    /// Registrations that have become hot since the last wait. The queue changes only under a socket's lock
     /// or that of the hot list, so a fork never finds it half-changed.
     pub newly_hot: SegQueue<Adoption>,
     /// Threads asleep in the kernel on the set.
@@ -64,7 +64,7 @@ pub struct Members {
     adopted: Slab<Adoption>,
     last_serial: u64,
     /// Adoptions that have ended since [`KernelSet::newly_hot`] was last pruned.
-    dismissed: usize,
+    removals: usize,
     /// An eventfd in the set, for waking its sleepers from inside this process.
     waker: Option<EventFd>,
     /// For the kernel's events, while no wait is using them.
@@ -83,25 +83,17 @@ impl Members {
     }
 
     fn get_or_add_waker(&mut self) -> Result<&EventFd> {
-        let waker = match self.waker.take() {
-            Some(waker) => waker,
-            None => {
-                let (waker, events) = (EventFd::new()?, (EventFlags::IN | EventFlags::ET).bits());
-                let data = Token::Waker.encode();
-                self.control(
-                    Operation::Add(Interest { events, data }),
-                    waker.descriptor().as_raw_fd(),
-                )?;
-                waker
-            }
-        };
-        Ok(self.waker.insert(waker))
+        if self.waker.is_none() {
+            let (waker, events) = (EventFd::new()?, (EventFlags::IN | EventFlags::ET).bits());
+            let (fd, data) = (waker.descriptor().as_raw_fd(), Token::Waker.encode());
+            self.control(Operation::Add(Interest { events, data }), fd)?;
+            self.waker = Some(waker);
+        }
+        self.waker.as_ref().ok_or(Errno::BADF)
     }
 
     pub fn waker_fd(&self) -> Option<RawFd> {
-        self.waker
-            .as_ref()
-            .map(|waker| waker.descriptor().as_raw_fd())
+        Some(self.waker.as_ref()?.descriptor().as_raw_fd())
     }
 
     pub fn close_waker(&mut self) {
@@ -127,14 +119,9 @@ impl KernelSet {
     pub fn look_up(&self, fd: RawFd) -> Result<Option<Interest>> {
         let members = self.members.lock();
         // Adding an entry is a cheap way to find that there is none. A wait that meets it ignores it.
-        let probe = Interest {
-            events: EventFlags::ONESHOT.bits(),
-            data: Token::Waker.encode(),
-        };
-        match (
-            members.control(Operation::Add(probe), fd),
-            members.fds.first(),
-        ) {
+        let (events, data) = (EventFlags::ONESHOT.bits(), Token::Waker.encode());
+        let probed = members.control(Operation::Add(Interest { events, data }), fd);
+        match (probed, members.fds.first()) {
             (Ok(()), _) => members.control(Operation::Delete, fd).map(|()| None),
             (Err(Errno::EXIST), Some(&set)) => Ok(listing::find(&listing::entries(set, fd)?, fd)),
             (Err(errno), _) => Err(errno),
@@ -147,25 +134,21 @@ impl KernelSet {
         self.member_count.load(SeqCst) > 0
     }
 
-    pub fn member(&self, key: usize) -> Option<Adoption> {
-        self.members.lock().adopted.get(key).copied()
+    pub fn member_fd(&self, slot: usize) -> Option<RawFd> {
+        Some(self.members.lock().adopted.get(slot)?.fd)
     }
 
-    pub fn all_members(&self) -> Vec<Adoption> {
-        self.members
-            .lock()
-            .adopted
-            .iter()
-            .map(|(_, &adoption)| adoption)
-            .collect()
+    pub fn member_fds(&self) -> Vec<RawFd> {
+        let adopted = &self.members.lock().adopted;
+        adopted.iter().map(|(_, adoption)| adoption.fd).collect()
     }
 
-    /// The kernel keeps a closed set for the threads that were asleep on it.
+    /// Whether the set still exists. The kernel keeps a closed one for the threads that were asleep on it.
     pub fn is_live(&self) -> bool {
         !self.is_closed.load(SeqCst) || self.sleepers.load(SeqCst) > 0
     }
 
-    /// Whether its registrations still matter, here or in another process.
+    /// Whether the set's registrations still matter, here or in another process.
     pub fn may_have_waiter(&self) -> bool {
         self.is_live() || self.sharing.has_other_holder(|| None)
     }
@@ -177,7 +160,7 @@ impl KernelSet {
             || self.sharing.has_other_holder(|| self.fd())
     }
 
-    /// When its waits last polled the kernel, if that was in this turn of the event loop. A large
+    /// When the set's waits last polled the kernel, if that was in this turn of the event loop. A large
     /// loop's turn lasts many ticks, and a system call for each socket would make it last many more.
     #[inline]
     pub fn polled_this_turn(&self, tick: Nanos) -> Option<Nanos> {
@@ -187,10 +170,10 @@ impl KernelSet {
     }
 
     /// Makes `fd` a member. Unless `needs_waker`, that succeeds even with no fd to spare.
-    pub fn admit(&self, fd: RawFd, needs_waker: bool) -> Result<Adoption> {
+    pub fn add_member(&self, fd: RawFd, needs_waker: bool) -> Result<Adoption> {
         let mut members = self.members.lock();
-        let key = members.adopted.vacant_key();
-        if key > MAX_KEY {
+        let slot = members.adopted.vacant_key();
+        if slot > MAX_SLOT {
             return Err(Errno::NOSPC);
         }
         let waker = members.get_or_add_waker().map(drop);
@@ -199,25 +182,25 @@ impl KernelSet {
         }
         members.last_serial += 1;
         let serial = members.last_serial;
-        members.adopted.insert(Adoption { fd, key, serial });
+        members.adopted.insert(Adoption { fd, slot, serial });
         self.member_count.store(members.adopted.len(), SeqCst);
-        Ok(Adoption { fd, key, serial })
+        Ok(Adoption { fd, slot, serial })
     }
 
-    pub fn dismiss(&self, adoption: Adoption) {
+    pub fn remove_member(&self, adoption: Adoption) {
         let mut members = self.members.lock();
-        members.adopted.try_remove(adoption.key);
+        members.adopted.try_remove(adoption.slot);
         self.member_count.store(members.adopted.len(), SeqCst);
         if members.adopted.is_empty() {
             members.waker = None;
         }
-        // A wait drops the ended ones, but none may ever come. This looks at every member, so it is
-        // done once for as many dismissals.
-        members.dismissed += 1;
-        if members.dismissed > members.adopted.len() {
-            members.dismissed = 0;
+        // A wait drops the ended adoptions from `newly_hot`, but no wait may ever come. Pruning costs as
+        // much as there are members, so it is done once for as many removals.
+        members.removals += 1;
+        if members.removals > members.adopted.len() {
+            members.removals = 0;
             let hot = (0..self.newly_hot.len()).filter_map(|_| self.newly_hot.pop());
-            (hot.filter(|hot| members.adopted.get(hot.key) == Some(hot)))
+            (hot.filter(|hot| members.adopted.get(hot.slot) == Some(hot)))
                 .for_each(|hot| self.newly_hot.push(hot));
             drop(members);
             if !self.newly_hot.is_empty() {
@@ -228,7 +211,7 @@ impl KernelSet {
     }
 
     /// For a set that the program has closed.
-    pub fn dismiss_all(&self) {
+    pub fn clear_members(&self) {
         let mut members = self.members.lock();
         members.waker = None;
         members.adopted.clear();
@@ -259,7 +242,7 @@ impl KernelSet {
     fn ring_waker(&self) {
         let mut members = self.members.lock();
         if !members.adopted.is_empty() {
-            // Its entry is edge-triggered, so nobody needs to read it.
+            // The waker's entry is edge-triggered, so nobody needs to read it.
             let _ = members.get_or_add_waker().map(EventFd::signal);
         }
     }

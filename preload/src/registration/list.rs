@@ -1,15 +1,16 @@
 //! All the epoll registrations of one socket. They are part of its state, and change under its lock.
+//!
+//! The [parent module](super) defines *adopted* and *hot*. A *doorbell* is the fd by which the peer wakes us.
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use libc::{EPOLLIN, EPOLLOUT, EPOLLRDNORM, EPOLLWRNORM};
 use rustix::event::PollFlags;
 use rustix::io::Result;
 
 use super::entry::Registration;
-use super::interest::Interest;
+use super::events::{INPUT, Interest, OUTPUT};
 use super::kernel_set::{Adoption, KernelSet};
 use crate::runtime::signals::SignalGuard;
 
@@ -51,21 +52,24 @@ impl DerefMut for Registrations {
 impl Registrations {
     #[inline]
     pub fn find(&self, set: &KernelSet, fd: RawFd) -> Option<usize> {
-        self.iter()
-            .position(|entry| entry.fd == fd && entry.is_in(set))
+        (self.iter()).position(|entry| entry.fd == fd && entry.is_in(set))
     }
 
     #[inline]
     pub fn find_adopted(&self, set: &KernelSet, adoption: Adoption) -> Option<usize> {
-        self.iter()
-            .position(|entry| entry.adoption() == Some(adoption) && entry.is_in(set))
+        (self.iter()).position(|entry| entry.adoption() == Some(adoption) && entry.is_in(set))
     }
 
-    pub fn in_set<'a>(
-        &'a mut self,
-        set: &'a KernelSet,
-    ) -> impl Iterator<Item = &'a mut Registration> {
-        self.iter_mut().filter(|entry| entry.is_in(set))
+    pub fn adopted(&self) -> impl Iterator<Item = &Registration> {
+        self.iter().filter(|entry| entry.is_adopted())
+    }
+
+    pub fn is_adopted_in(&self, set: &KernelSet) -> bool {
+        self.adopted().any(|entry| entry.is_in(set))
+    }
+
+    pub fn in_set(&mut self, set: &KernelSet) -> impl Iterator<Item = &mut Registration> {
+        self.iter_mut().filter(move |entry| entry.is_in(set))
     }
 
     /// Takes the program's new interest for a registration, or its deletion, with no system call.
@@ -79,14 +83,12 @@ impl Registrations {
 
     /// Has every set that has adopted the socket poll it again, with an edge for `edges`.
     pub fn notify(&mut self, edges: PollFlags) {
-        let mut edges = u32::from(edges.bits());
-        for (event, twin) in [(EPOLLIN, EPOLLRDNORM), (EPOLLOUT, EPOLLWRNORM)] {
-            if edges & event as u32 != 0 {
-                edges |= twin as u32;
-            }
+        let mut events = u32::from(edges.bits());
+        for (edge, both_names) in [(PollFlags::IN, INPUT), (PollFlags::OUT, OUTPUT)] {
+            events |= if edges.contains(edge) { both_names } else { 0 };
         }
         for index in 0..self.len() {
-            self[index].note_edge(edges);
+            self[index].note_edge(events);
             self.make_hot_and_wake(index);
         }
     }
@@ -115,13 +117,11 @@ impl Registrations {
     }
 
     pub fn add_doorbell(&self, doorbell: Option<RawFd>) -> Result<()> {
-        self.iter()
-            .try_for_each(|entry| entry.add_doorbell(doorbell))
+        (self.iter()).try_for_each(|entry| entry.add_doorbell(doorbell))
     }
 
     pub fn remove_doorbell(&self, doorbell: Option<RawFd>) {
-        self.iter()
-            .for_each(|entry| entry.remove_doorbell(doorbell));
+        (self.iter()).for_each(|entry| entry.remove_doorbell(doorbell));
     }
 
     /// Applies `change` to each registration, and then forgets those that the program has deleted.

@@ -1,11 +1,11 @@
-//! What the kernel's set really holds, for when our records may not be true.
+//! Reads an epoll set's entries from `/proc`, for when another process may have made our records untrue.
 
 use std::os::fd::RawFd;
 
 use rustix::fs;
 use rustix::io::{self, Errno, Result};
 
-use super::interest::Interest;
+use super::events::Interest;
 use crate::sys::borrow;
 
 /// The kernel's entries in `set` for the file that `fd` names, each with the fd that it was added
@@ -31,11 +31,9 @@ fn parse(line: &str, inode: u64) -> Option<(RawFd, Interest)> {
         let digits = line.split_once(name)?.1.split_whitespace().next()?;
         u64::from_str_radix(digits, radix).ok()
     };
-    let interest = Interest {
-        events: field("events:", 16)? as u32,
-        data: field("data:", 16)?,
-    };
-    (field("ino:", 16)? == inode).then_some((field("tfd:", 10)? as RawFd, interest))
+    let (events, data) = (field("events:", 16)? as u32, field("data:", 16)?);
+    let fd = field("tfd:", 10)? as RawFd;
+    (field("ino:", 16)? == inode).then_some((fd, Interest { events, data }))
 }
 
 #[cfg(test)]

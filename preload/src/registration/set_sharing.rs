@@ -1,4 +1,4 @@
-//! Which processes hold an epoll set, and which of them is using it.
+//! Which processes hold an epoll set, and which of them is using it. A *holder* is a process that has it open.
 //!
 //! Any holder may begin to wait at any time, and can learn nothing of another process's rings. So a
 //! set's sockets start to read from rings only while no other process holds it.
@@ -29,7 +29,7 @@ impl SetSharing {
         self.holders.get_or_init(|| Box::new(SetHolders::new()))
     }
 
-    /// Usually only one of the two processes will go on waiting, and it has yet to show itself.
+    /// Usually only one of the two processes will go on waiting, so neither counts as the user until it does.
     pub fn prepare_to_fork(&self) {
         self.holders().prepare_to_fork();
         self.is_waited_on.store(false, Relaxed);
@@ -52,7 +52,7 @@ impl SetSharing {
         self.holders().force_tcp(fd);
     }
 
-    /// This process is closing `fd`, its last for the set.
+    /// Call this as the process closes `fd`, its last for the set.
     pub fn leave(&self, fd: RawFd) {
         self.holders.get().inspect(|holders| holders.leave(fd));
     }
@@ -62,16 +62,12 @@ impl SetSharing {
     }
 
     pub fn has_forked_holder(&self) -> bool {
-        self.holders
-            .get()
-            .is_some_and(SetHolders::has_forked_holder)
+        (self.holders.get()).is_some_and(SetHolders::has_forked_holder)
     }
 
     /// False only if no other process holds the set. `fd` gives `None` once this one has closed it.
     pub fn has_other_holder(&self, fd: impl FnOnce() -> Option<RawFd>) -> bool {
-        self.holders
-            .get()
-            .is_some_and(|holders| holders.has_others(fd))
+        (self.holders.get()).is_some_and(|holders| holders.has_others(fd))
     }
 
     /// Whether another process forked while using the set, and may still hold it.

@@ -1,15 +1,18 @@
-//! The `data` of our own kernel registrations, which a wait must tell from the program's.
+//! The `data` field of the library's own entries in the program's epoll sets, which a wait must tell
+//! from the program's.
 
 use rsocket_core::engine::wait::epoll_tag;
 
-const KEY_BITS: u32 = epoll_tag::VALUE_BITS - 2;
-pub const MAX_KEY: usize = (1 << KEY_BITS) - 1;
+const SLOT_BITS: u32 = epoll_tag::VALUE_BITS - 2;
+pub const MAX_SLOT: usize = (1 << SLOT_BITS) - 1;
 
-/// Which of our entries an event is for. A key names one of the set's adopted members.
+/// Which of our entries an event is for. The number is the slot of one of the set's adopted members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Socket(usize),
+    /// The fd by which that socket's peer wakes us.
     Doorbell(usize),
+    /// The eventfd by which this process wakes the set's sleepers.
     Waker,
 }
 
@@ -20,22 +23,22 @@ impl Token {
     }
 
     pub fn encode(self) -> u64 {
-        let (kind, key) = match self {
-            Self::Socket(key) => (0, key),
-            Self::Doorbell(key) => (1, key),
+        let (kind, slot) = match self {
+            Self::Socket(slot) => (0, slot),
+            Self::Doorbell(slot) => (1, slot),
             Self::Waker => (2, 0),
         };
-        epoll_tag::encode(kind << KEY_BITS | key)
+        epoll_tag::encode(kind << SLOT_BITS | slot)
     }
 
     /// `None` for the program's own data.
     #[inline]
     pub fn decode(data: u64) -> Option<Self> {
         let value = epoll_tag::decode(data)?;
-        let key = value & MAX_KEY;
-        Some(match value >> KEY_BITS {
-            0 => Self::Socket(key),
-            1 => Self::Doorbell(key),
+        let slot = value & MAX_SLOT;
+        Some(match value >> SLOT_BITS {
+            0 => Self::Socket(slot),
+            1 => Self::Doorbell(slot),
             _ => Self::Waker,
         })
     }
@@ -47,14 +50,12 @@ mod tests {
 
     #[test]
     fn tokens_come_back_and_the_programs_data_is_not_taken_for_one() {
-        for token in [Token::Socket(0), Token::Doorbell(MAX_KEY), Token::Waker] {
+        for token in [Token::Socket(0), Token::Doorbell(MAX_SLOT), Token::Waker] {
             assert_eq!(Token::decode(token.encode()), Some(token));
         }
-        let pointer = std::ptr::from_ref(&MAX_KEY).addr() as u64;
-        assert!(
-            [0, 7, pointer, u64::MAX, 1 << 63]
-                .iter()
-                .all(|&data| Token::decode(data).is_none())
-        );
+        let pointer = std::ptr::from_ref(&MAX_SLOT).addr() as u64;
+        for data in [0, 7, pointer, u64::MAX, 1 << 63] {
+            assert_eq!(Token::decode(data), None);
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! One of the program's epoll sets, with its *hot* registrations: those whose rings each wait polls.
+//! One of the program's epoll sets, with its *hot* registrations: those whose sockets' shared rings each
+//! wait polls. An idle one goes *cold*, and is left for the kernel to report.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -18,14 +19,14 @@ const IDLE_TIME: Nanos = 200 * MICROSECOND;
 
 pub struct EpollSet {
     pub kernel: Arc<KernelSet>,
-    /// One wait at a time works on it.
+    /// One wait at a time works on the hot list.
     pub hot: Lock<HotList>,
 }
 
 #[derive(Default)]
 pub struct HotList {
     pub entries: VecDeque<Hot>,
-    /// When to make a member hot again, and its key. These wait for output while we report their
+    /// When to make a member hot again, and its slot. These wait for output while we report their
     /// socket as not writable, which can end with time alone. A stale timer costs one needless poll.
     pub timers: BinaryHeap<Reverse<(Nanos, usize)>>,
     /// When the kernel last had no event for the program.
@@ -50,10 +51,8 @@ impl EpollSet {
     pub fn new(fd: RawFd) -> Self {
         let kernel = Arc::<KernelSet>::default();
         kernel.lock_members().fds.push(fd);
-        Self {
-            kernel,
-            hot: Lock::default(),
-        }
+        let hot = Lock::default();
+        Self { kernel, hot }
     }
 }
 

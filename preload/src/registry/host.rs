@@ -1,4 +1,6 @@
 //! The real [`Host`]: a connection's view of the kernel, of its process and of its epoll sets.
+//!
+//! The trait documents each method, and the [connection module](crate::connection) defines the terms.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -13,8 +15,9 @@ use rustix::io::Errno;
 use super::os::Os;
 use super::{nic_service, proxy, reconcile, remote_discovery, table};
 use crate::budget::{Cost, Reservation, sweep_timer};
-use crate::connection::{Ends, Host, Route, TcpFd};
-use crate::eligibility::socket::{PeerLocation, check_settings, locate_peer};
+use crate::connection::{Ends, Host, ProxyBytes, Route, TcpFd};
+use crate::eligibility::socket::PeerLocation::{ThisHost, ThroughNic, Unaccepted};
+use crate::eligibility::socket::{check_settings, locate_peer};
 use crate::eligibility::{limits, namespaces, scan};
 use crate::fd::tags;
 use crate::registration::{Adoption, KernelSet, Registration};
@@ -23,11 +26,10 @@ use crate::runtime::{config, process, sandbox, service, signals, stack};
 use crate::share::holders;
 use crate::share::relay::{RelayTicket, pair};
 use crate::stats::reason::{Hindrance, Reason};
-use crate::sys;
-use crate::sys::tcp;
+use crate::sys::{self, socket_options, tcp};
 
 /// Each option change on a proxy socket may have cost a new process, which is more than the rings would save.
-const MOST_OPTION_CHANGES: u8 = 4;
+const MAX_OPTION_CHANGES: u8 = 4;
 
 impl Host for Os {
     type Socket = TcpFd;
@@ -62,9 +64,7 @@ impl Host for Os {
 
     fn check_sandbox(is_thorough: bool) -> Result<(), Reason> {
         let denial = (is_thorough || !sandbox::probe_allows_rings()).then(sandbox::probe_denial);
-        denial
-            .flatten()
-            .map_or(Ok(()), |denial| Err(Reason::Sandbox(denial)))
+        (denial.flatten()).map_or(Ok(()), |denial| Err(Reason::Sandbox(denial)))
     }
 
     fn defer_drop(objects: impl Send + 'static) {
@@ -81,9 +81,8 @@ impl Host for Os {
     }
 
     fn open_keepalive_fd(&mut self) -> bool {
-        self.keepalive_fd = sys::duplicate(self.fd())
-            .ok()
-            .and_then(|copy| copy.into_long_lived().ok());
+        let copy = sys::duplicate(self.fd()).ok();
+        self.keepalive_fd = copy.and_then(|copy| copy.into_long_lived().ok());
         if let Some(fd) = self.keepalive_fd.as_ref().map(AsRawFd::as_raw_fd) {
             tags::set(fd, tags::PRIVATE | tags::KEEPALIVE);
             self.file.fds.push(fd);
@@ -96,12 +95,8 @@ impl Host for Os {
     }
 
     fn check_resources(&self) -> Result<(), Reason> {
-        if let Some(reason) = self
-            .file
-            .fds
-            .iter()
-            .find_map(|&fd| Reason::for_streams_on(fd))
-        {
+        let mut fds = self.file.fds.iter().copied();
+        if let Some(reason) = fds.find_map(Reason::for_streams_on) {
             Err(reason)
         } else if stack::is_missing() && !sandbox::is_restricted() {
             Err(Reason::Budget("address space for stacks"))
@@ -125,7 +120,7 @@ impl Host for Os {
     }
 
     fn route(&mut self, ends: Ends) -> Result<Route, Reason> {
-        if self.proxy.option_changes >= MOST_OPTION_CHANGES {
+        if self.proxy.option_changes >= MAX_OPTION_CHANGES {
             return Err(Reason::Feature("ever-changing socket options"));
         }
         let fd = self.fd();
@@ -136,23 +131,16 @@ impl Host for Os {
         scan::check(fd, &mut self.scan_calls)?;
         limits::check_relay(fd)?;
         Ok(match (location, table::socket_in_table(fd)) {
-            (PeerLocation::ThisHost { user, rendezvous }, _) => {
-                Route::SharedMemory { user, rendezvous }
-            }
-            (PeerLocation::ThroughNic, Some(socket)) => {
-                Route::Nic(remote_discovery::start(socket, fd, ends)?)
-            }
+            (ThisHost { user, rendezvous }, _) => Route::SharedMemory { user, rendezvous },
+            (ThroughNic, Some(socket)) => Route::Nic(remote_discovery::start(socket, fd, ends)?),
             // An fd that is being closed has left the table already.
-            (PeerLocation::Unaccepted, _) | (_, None) => Route::Later,
+            (Unaccepted, _) | (_, None) => Route::Later,
         })
     }
 
     fn confirm_upgrade(&mut self, is_on_nic: bool) -> Result<(), Reason> {
-        self.file
-            .fds
-            .iter()
-            .for_each(|&fd| tags::set(fd, tags::UPGRADED));
-        // With the fence in `expose_all`: either that sees the tag, or this sees its blind spot.
+        (self.file.fds.iter()).for_each(|&fd| tags::set(fd, tags::UPGRADED));
+        // With the fence in `all_sockets::leave_hooks`: either that sees the tag, or this sees its blind spot.
         fence(SeqCst);
         Reason::check_coverage()?;
         if is_on_nic {
@@ -171,30 +159,20 @@ impl Host for Os {
         let is_in_the_way = |(index, entry): (usize, &Registration)| {
             entry.set.may_have_waiter() && !entry.can_be_adopted(rearmed == Some(index))
         };
-        if self
-            .file
-            .registrations
-            .iter()
-            .enumerate()
-            .any(is_in_the_way)
-        {
+        let mut entries = self.file.registrations.iter().enumerate();
+        if entries.any(is_in_the_way) {
             return Err(Hindrance::Registration);
         }
         if !self.try_tag_as_ring() {
             self.release_waits();
             return Err(Hindrance::KernelWaiter);
         }
-        self.file
-            .registrations
-            .retain(|entry| entry.set.may_have_waiter());
+        (self.file.registrations).retain(|entry| entry.set.may_have_waiter());
         Ok(())
     }
 
     fn release_waits(&mut self) {
-        self.file
-            .fds
-            .iter()
-            .for_each(|&fd| tags::clear(fd, tags::RING));
+        (self.file.fds.iter()).for_each(|&fd| tags::clear(fd, tags::RING));
     }
 
     fn adopt_registrations(&mut self, doorbell: Option<RawFd>) -> Result<(), Errno> {
@@ -220,14 +198,8 @@ impl Host for Os {
 
     #[inline]
     fn polled_by_set(&self, tick: Nanos) -> Option<Nanos> {
-        let adopted = self
-            .file
-            .registrations
-            .iter()
-            .filter(|entry| entry.adoption().is_some());
-        adopted
-            .filter_map(|entry| entry.set.polled_this_turn(tick))
-            .max()
+        let sets = self.file.registrations.adopted().map(|entry| &entry.set);
+        sets.filter_map(|set| set.polled_this_turn(tick)).max()
     }
 
     fn bar_other_holders(&self) {
@@ -247,9 +219,8 @@ impl Host for Os {
             false => holders::clear_flags(fd),
         };
         if is_stale && !reconcile::read_back_registrations(&mut self.file) {
-            return Err(Reason::Feature(
-                "an epoll registration that another process has changed",
-            ));
+            let feature = "an epoll registration that another process has changed";
+            return Err(Reason::Feature(feature));
         }
         self.holder_lock.take_if(|_| !is_proxied);
         Ok(())
@@ -260,44 +231,31 @@ impl Host for Os {
         limits::check_relay(self.fd())
     }
 
-    fn recall_real_socket(
-        &mut self,
-        ticket: RelayTicket,
-    ) -> Result<Result<Vec<u8>, Errno>, Reason> {
+    fn recall_real_socket(&mut self, ticket: RelayTicket) -> Result<ProxyBytes, Reason> {
         let fd = self.fd();
         // A program that inherited the proxy socket may have started kernel TLS, whose state cannot be copied.
-        if let Some(id) = sys::socket_options::find_fallback_option(fd) {
+        if let Some(id) = socket_options::find_fallback_option(fd) {
             return Err(Reason::Option(id));
         }
         // Afterwards it would be too late to find that an epoll set lacks an fd.
-        let places: Result<Vec<_>, _> = self
-            .file
-            .registrations
-            .iter()
-            .map(SetPlace::reserve)
-            .collect();
-        let Some(real) = fetch_real_socket(self, ticket, places.is_ok()) else {
+        let entries = self.file.registrations.iter();
+        let slots: Result<Vec<_>, _> = entries.map(ReservedSlot::new).collect();
+        let Some(real) = fetch_real_socket(self, ticket, slots.is_ok()) else {
             self.release_waits();
             return Err(Reason::Proxied);
         };
         rsocket_sys::fault_point!("recall.fetched");
         // The relay has closed its end, after the last bytes that it took.
         let unread = pair::read_to_end(fd);
-        sys::socket_options::copy_all(fd, real.as_raw_fd(), ticket.uncopied);
-        proxy::replace_file(
-            self,
-            self.file.fds.clone(),
-            real,
-            reconcile::delete_stale_entries,
-        );
-        self.proxy.origin = None;
+        socket_options::copy_all(fd, real.as_raw_fd(), ticket.uncopied);
+        let fds = self.file.fds.clone();
+        proxy::replace_file(self, fds, real, reconcile::delete_stale_entries);
+        self.proxy.real_info = None;
         rsocket_sys::fault_point!("recall.in_place");
-        Ok(unread.and_then(|bytes| {
-            if !bytes.is_empty() {
-                self.adopt_registrations(None)?;
-            }
-            Ok(bytes)
-        }))
+        Ok(match unread {
+            Ok(bytes) if !bytes.is_empty() => self.adopt_registrations(None).map(|()| bytes),
+            other => other,
+        })
     }
 
     fn disconnect_real_socket(&self) {
@@ -321,25 +279,22 @@ fn fetch_real_socket(os: &mut Os, ticket: RelayTicket, can_adopt: bool) -> Optio
         false if os.try_tag_as_ring() => Some(*tcp::read_so_far(fd).ok()??.start()),
         false => return None,
     };
-    ticket
-        .fetch_real_socket(read, tcp::written(fd).ok()?)
-        .ok()?
+    let written = tcp::written(fd).ok()?;
+    ticket.fetch_real_socket(read, written).ok()?
 }
 
-/// While it lasts, a registration can be adopted with no new fd.
-struct SetPlace(Arc<KernelSet>, Adoption);
+/// While this exists, a registration can be adopted with no new fd.
+struct ReservedSlot(Arc<KernelSet>, Adoption);
 
-impl SetPlace {
-    fn reserve(entry: &Registration) -> Result<Self, Errno> {
-        Ok(Self(
-            Arc::clone(&entry.set),
-            entry.set.admit(entry.fd, true)?,
-        ))
+impl ReservedSlot {
+    fn new(entry: &Registration) -> Result<Self, Errno> {
+        let adoption = entry.set.add_member(entry.fd, true)?;
+        Ok(Self(Arc::clone(&entry.set), adoption))
     }
 }
 
-impl Drop for SetPlace {
+impl Drop for ReservedSlot {
     fn drop(&mut self) {
-        self.0.dismiss(self.1);
+        self.0.remove_member(self.1);
     }
 }

@@ -64,12 +64,8 @@ impl ListenerState {
 
     /// Keeps `reason` if it is of a kind that accepted connections inherit.
     fn note_reason(&mut self, reason: &Reason) {
-        log_about(
-            self.fd(),
-            None,
-            Level::Debug,
-            format_args!("on TCP, because {reason}"),
-        );
+        let message = format_args!("on TCP, because {reason}");
+        log_about(self.fd(), None, Level::Debug, message);
         self.reason.note(reason);
         self.publish_stats();
     }
@@ -93,7 +89,7 @@ impl ListenerState {
         }
     }
 
-    /// Asks for a new record, if it has had one and the board has come or gone since.
+    /// Asks for a new statistics record, if the listener has had one and the status board has come or gone since.
     pub fn renew_stats(&mut self) {
         if self.stats.is_outdated() {
             self.start_stats();

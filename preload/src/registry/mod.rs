@@ -1,10 +1,10 @@
 //! The process's sockets and epoll sets: their types, their locks, and the table that finds them by fd.
 //!
-//! A tracked fd names one of three kinds of socket, an epoll set or an io_uring:
+//! A tracked fd names one of three kinds of socket, an epoll set or an io_uring. The sockets are:
 //!
 //! - a [`TcpSocket`], which is a [`Connection`](crate::connection::Connection) on the real operating system;
 //! - a [`NativeModeSocket`], which has no TCP under it;
-//! - a [`Listener`], which only passes a reason on to the connections that it accepts.
+//! - a [`Listener`], which only passes on to its connections any reason for staying on TCP.
 
 mod epoll_set;
 pub mod holding;
@@ -26,6 +26,6 @@ pub use epoll_set::{EpollSet, Hot, HotList};
 pub use listener::Listener;
 pub use locked::Locked;
 pub use native::NativeModeSocket;
-pub use os::TcpConnection;
+pub use os::{TcpConnection, registrations};
 pub use socket::{LockedSocket, Socket, SocketRef};
 pub use tcp_socket::TcpSocket;

@@ -1,4 +1,4 @@
-//! The service thread's task for a socket on a NIC, and the calls that must wait for such tasks.
+//! The [service thread](service)'s task for a socket on an RDMA NIC, and the calls that must wait for such tasks.
 //!
 //! The task takes the NIC's events, probes an idle link, and finishes a `close`, a `shutdown` or a
 //! fallback that needs a round trip. It outlives the program's last fd for the socket.
@@ -41,33 +41,32 @@ impl Task for SocketTask {
 }
 
 /// Has the service thread step the socket now, and for as long as it needs that.
-pub fn start_task(key: TaskId, file: &OpenFile) -> rustix::io::Result<()> {
+pub fn start_task(id: TaskId, file: &OpenFile) -> rustix::io::Result<()> {
     // An fd that is being closed has left the table already.
     if let Some(socket) = file.fds.iter().find_map(|&fd| table::socket_in_table(fd)) {
-        service::submit(key, Box::new(SocketTask(key, socket.clone())))?;
-        SERVED.lock().insert(key, socket);
+        service::submit(id, Box::new(SocketTask(id, socket.clone())))?;
+        SERVED.lock().insert(id, socket);
     }
     Ok(())
 }
 
+/// Returns whether the connection is still on its NIC, and so needs more steps.
 fn step_connection(connection: &mut TcpConnection, context: &mut TaskContext<'_>) -> bool {
     if let Some(link) = connection.link_mut().filter(|link| link.stream.is_on_nic()) {
         link.stream.process_events();
         link.stream.ping_if_idle();
-        if link.is_evicted {
+        if link.must_fall_back {
             connection.leave_rings();
         }
         connection.poll_ring();
-        connection.send_fin_if_landed();
+        connection.send_fin_if_acked();
         idle::shed_if_idle(connection).inspect(|&time| context.wake_at(time));
     }
     closing::close_now_if_unused(connection);
-    connection
-        .next_service_step()
-        .inspect(|&time| context.wake_at(time));
+    let next_step = connection.next_service_step();
+    next_step.inspect(|&time| context.wake_at(time));
     let link = connection.link().filter(|link| link.stream.is_on_nic());
-    link.inspect(|link| _ = context.watch(link.stream.id()))
-        .is_some()
+    link.map(|link| context.watch(link.stream.id())).is_some()
 }
 
 fn served_sockets() -> Vec<ObjectRef<Socket>> {
@@ -91,7 +90,7 @@ fn finish_closing(socket: &mut LockedSocket<'_>) {
 /// Takes every connection off its NIC, and waits for them all together.
 pub fn leave_nics(reason: Reason) {
     let sockets = [table::all_sockets(), served_sockets()].concat();
-    // Every `End` is posted first, so that the sockets wait for one round trip and not one each.
+    // Every `End` message is posted first, so that the sockets wait for one round trip and not one each.
     for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
         socket.lock().start_leaving();
     }
@@ -110,9 +109,8 @@ pub fn leave_nics(reason: Reason) {
 pub fn finish_leaving() {
     for socket in served_sockets() {
         let mut socket = socket.lock_and_take_proxy();
-        if let Some(connection) = socket
-            .connection()
-            .filter(|connection| connection.is_leaving())
+        if let Some(connection) = socket.connection()
+            && connection.is_leaving()
         {
             connection.drop_rings(false);
         }
@@ -129,10 +127,8 @@ pub fn finish_closes(port: Option<u16>) {
             LockedSocket::Tcp(connection) => connection.addresses,
             LockedSocket::Native(native) => native.addresses(),
         };
-        let has_port = |port| {
-            addresses.is_some_and(|(local, peer)| [local.port(), peer.port()].contains(&port))
-        };
-        if port.is_none_or(has_port) {
+        let ports = addresses.map(|(local, peer)| [local.port(), peer.port()]);
+        if port.is_none_or(|port| ports.is_some_and(|ports| ports.contains(&port))) {
             finish_closing(&mut socket);
         }
     }

@@ -1,4 +1,4 @@
-//! The program's fds for one socket, and their registrations in epoll sets.
+//! The program's fds for one socket (one open file in the kernel), and their registrations in epoll sets.
 
 use std::os::fd::RawFd;
 
@@ -12,13 +12,11 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn new(fd: RawFd) -> Self {
-        Self {
-            fds: vec![fd],
-            registrations: Registrations::default(),
-        }
+        let (fds, registrations) = (vec![fd], Registrations::default());
+        Self { fds, registrations }
     }
 
-    /// An fd for our own system calls, or -1. It cannot be closed while the socket's lock is held.
+    /// An fd for our own system calls, or -1. The fd cannot be closed while the socket's lock is held.
     #[inline]
     pub fn fd(&self) -> RawFd {
         self.fds.first().copied().unwrap_or(-1)
@@ -27,11 +25,8 @@ impl OpenFile {
     /// The fd under which a call that began on `fd` can go on, or -1.
     #[inline]
     pub fn fd_for(&self, fd: RawFd) -> RawFd {
-        if self.fd() != fd && self.fds.contains(&fd) {
-            fd
-        } else {
-            self.fd()
-        }
+        let is_other_copy = self.fd() != fd && self.fds.contains(&fd);
+        if is_other_copy { fd } else { self.fd() }
     }
 
     pub fn has_other_fd(&self, fd: RawFd) -> bool {
@@ -45,18 +40,17 @@ impl OpenFile {
             && registrations.any(|entry| entry.fd == fd && entry.set.may_have_waiter())
     }
 
-    /// `fd` was closed unseen, and is some other file's by now, so the kernel is not asked about it.
+    /// Forgets `fd`, which was closed unseen and may be another file's by now, without a system call on it.
     pub fn abandon(&mut self, fd: RawFd) {
         self.registrations.end(fd, |_| false);
         self.fds.retain(|&other| other != fd);
     }
 
-    /// `fd` is about to be closed.
+    /// Forgets `fd`, which is about to be closed.
     pub fn remove(&mut self, fd: RawFd) {
         if self.would_registration_outlive(fd) {
             // No later wait could restore the program's entry.
-            self.registrations
-                .end(fd, |set| !set.sharing.is_ancestors());
+            (self.registrations).end(fd, |set| !set.sharing.is_ancestors());
         }
         self.registrations.close(fd);
         self.fds.retain(|&other| other != fd);

@@ -1,4 +1,6 @@
-//! What the operating system holds for one connection. `host.rs` makes it the connection's `Host`.
+//! What the operating system holds for one TCP connection. `host.rs` makes [`Os`] the connection's `Host`.
+//!
+//! [`proxy`](super::proxy) explains relays and proxy sockets.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -8,12 +10,18 @@ use super::open_file::OpenFile;
 use crate::connection::Connection;
 use crate::eligibility::scan::CallsSinceSlice;
 use crate::fd::tags;
+use crate::registration::Registrations;
 use crate::runtime::service::TaskId;
 use crate::share::holders::SocketHolders;
 use crate::share::relay::RealSocketInfo;
 use crate::share::relay::pin::ProxyPin;
 
 pub type TcpConnection = Connection<Os>;
+
+#[inline]
+pub fn registrations(connection: &mut TcpConnection) -> &mut Registrations {
+    &mut connection.host.file.registrations
+}
 
 pub struct Os {
     pub file: OpenFile,
@@ -33,9 +41,9 @@ pub struct ProxyState {
     /// The inode of the socket that the fds named before they last changed files.
     pub former_inode: Option<u64>,
     /// Keeps a new relay waiting for us, from its start until we have tried to fetch the proxy socket.
-    pub lease: Option<ProxyPin>,
+    pub pin: Option<ProxyPin>,
     /// The real socket's counts, kept for when a seccomp filter could kill for reading them off the proxy.
-    pub origin: Option<Box<RealSocketInfo>>,
+    pub real_info: Option<Box<RealSocketInfo>>,
     /// Times that an option which needs TCP has been set on a proxy socket, or has called for one.
     pub option_changes: u8,
 }
@@ -54,9 +62,9 @@ impl Os {
     /// Takes the fd that has kept a closed socket open. The kernel closes the socket with it.
     pub fn take_keepalive_fd(&mut self) -> Option<Descriptor> {
         self.file.fds.clear();
-        self.keepalive_fd
-            .take()
-            .inspect(|fd| tags::clear(fd.as_raw_fd(), tags::KEEPALIVE))
+        let fd = self.keepalive_fd.take()?;
+        tags::clear(fd.as_raw_fd(), tags::KEEPALIVE);
+        Some(fd)
     }
 
     /// Has `poll` and `select` come to us for every fd. Fails if a thread is polling one in the kernel.

@@ -1,8 +1,8 @@
 //! Giving a connection to a reader that the hooks cannot follow, such as stdio or a new program.
 //!
-//! If ring bytes are unread, a *relay* process takes them and the real socket, and that reader gets a
-//! *proxy socket* from the relay. Nobody can know which holder will read, so each one points its fds
-//! at the proxy socket at its next call.
+//! If bytes on its shared ring are unread, a *relay* process takes them and the real socket, and that
+//! reader gets a *proxy socket* from the relay. Nobody can know which of the socket's *holders* (the
+//! processes that have it open) will read, so each one points its fds at the proxy socket at its next call.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,29 +12,27 @@ use rsocket_sys::Descriptor;
 use rustix::io::{Errno, Result};
 
 use super::holding::{self, reacquire_holder_lock};
-use super::os::{Os, TcpConnection};
-use crate::connection::{Host, Owner, TcpFd, Totals, sharing};
+use super::os::{Os, TcpConnection, registrations};
+use crate::connection::{Host, Owner, RingTotals, TcpFd, sharing};
 use crate::eligibility::namespaces;
 use crate::registration::{KernelSet, Registration};
 use crate::runtime::log::Level;
 use crate::runtime::soft_limit::{past_soft_limit, replace_fd};
 use crate::runtime::{process, sandbox};
-use crate::share::holders;
-use crate::share::holders::SocketHolders;
 use crate::share::holders::fork_tree::{GapCursor, LockGap};
+use crate::share::holders::{self, SocketHolders};
 use crate::share::relay::{NewProxy, RealSocketInfo, Relay, RelayTicket, RelayedConnection};
 use crate::stats::reason::Reason;
-use crate::sys;
-use crate::sys::tcp;
+use crate::sys::{self, tcp};
 
 /// A process that waited on such a set would take our entries' events, and know nothing of the rings.
 pub const SHARED_SET: Reason = Reason::Interrupted("shared an epoll set with another process");
 
 /// The caller's fds for the real socket, among the table's and `also`. A `vfork` child's may differ.
 pub fn real_fds(os: &Os, also: RawFd) -> Vec<RawFd> {
+    let is_real = |&fd: &RawFd| sys::inode(fd) == os.proxy.real_inode;
     let fds = os.file.fds.iter().copied().chain([also]);
-    fds.filter(|&fd| sys::inode(fd) == os.proxy.real_inode)
-        .collect()
+    fds.filter(is_real).collect()
 }
 
 /// Falls back for a reader beyond the hooks, here or in the process that the socket is sent to.
@@ -70,7 +68,7 @@ pub fn start_leaving_hooks(
 ) -> Option<Descriptor> {
     connection.fall_back(reason);
     start_proxy(connection, connection.host.file.fd(), relay).unwrap_or_else(|errno| {
-        connection.abort(&format!("its next reader cannot have a stand-in: {errno}"));
+        connection.abort(&format!("its next reader cannot have a proxy: {errno}"));
         None
     })
 }
@@ -148,33 +146,25 @@ fn add_to_relay(
         own.restore_oob_inline(socket);
         own.own_linger
     });
-    let since =
-        (connection.host.holder_lock.as_ref()).map_or_else(GapCursor::now, |lock| lock.since);
+    let holder_lock = connection.host.holder_lock.as_ref();
+    let since = holder_lock.map_or_else(GapCursor::now, |lock| lock.since);
     let open = |relay: &mut Relay| {
         relay.reserve()?;
         RelayedConnection::new(real, addresses, since)
     };
-    let (conduit, claim) = open(relay).or_else(|_| {
-        // The fds that it lacks may be those of the connections that were added before it.
+    let (relayed, NewProxy { ticket, pin, proxy }) = open(relay).or_else(|_| {
+        // The fds that we lack may be those of the connections that were added to the relay before.
         relay.start();
         past_soft_limit(&mut || open(relay))
     })?;
-    let NewProxy {
-        ticket,
-        pin: lease,
-        proxy,
-    } = claim;
     rsocket_sys::fault_point!("proxy.made");
     own_linger.inspect(|&linger| _ = tcp::swap_linger(proxy.as_raw_fd(), linger));
     Ok(sharing::give_to_relay(connection, ticket).map(|backlog| {
-        connection.host.proxy.lease = Some(lease);
-        let own_counts = (
-            connection.counters.tcp_read,
-            connection.counters.tcp_written,
-        );
-        let counts = tcp_bytes_moved(real).unwrap_or(own_counts);
+        connection.host.proxy.pin = Some(pin);
+        let own = &connection.counters;
+        let counts = tcp_bytes_moved(real).unwrap_or((own.tcp_read, own.tcp_written));
         RealSocketInfo::new(real, counts, backlog.ring_bytes.len()).attach(proxy.as_raw_fd());
-        relay.add(conduit, backlog);
+        relay.add(relayed, backlog);
         rsocket_sys::fault_point!("proxy.primed");
         proxy
     }))
@@ -197,25 +187,18 @@ fn tcp_bytes_moved(fd: RawFd) -> Option<(u64, u64)> {
 
 /// Points the fds at the proxy socket of the relay with this ticket. The relay's starter has `proxy` already.
 #[cold]
-pub(super) fn take_proxy(
-    connection: &mut TcpConnection,
-    ticket: RelayTicket,
-    proxy: Option<Descriptor>,
-) {
+pub fn take_proxy(connection: &mut TcpConnection, ticket: RelayTicket, proxy: Option<Descriptor>) {
     if !process::check_is_owner() {
         return;
     }
-    let lease = connection.host.proxy.lease.take();
+    let pin = connection.host.proxy.pin.take();
     let proxy = match proxy.map_or_else(|| ticket.fetch_proxy(), Ok) {
         Ok(proxy) => proxy,
         Err(errno) => {
             sharing::lose_proxy(connection, ticket, errno);
-            if lease.is_some() {
+            if pin.is_some() {
                 // From now on it is a holder's lock that has the relay keep the proxy socket.
-                connection
-                    .host
-                    .holder_lock
-                    .get_or_insert_with(SocketHolders::new);
+                (connection.host.holder_lock).get_or_insert_with(SocketHolders::new);
                 reacquire_holder_lock(connection);
             }
             return;
@@ -223,36 +206,21 @@ pub(super) fn take_proxy(
     };
     rsocket_sys::fault_point!("proxy.fetched");
     // An entry that was restored in an ancestor's set would be reported beside the proxy socket's.
-    connection
-        .host
-        .file
-        .registrations
-        .iter_mut()
-        .for_each(Registration::withdraw);
+    (registrations(connection).iter_mut()).for_each(Registration::withdraw);
     sharing::take_proxy(connection, ticket, |os| {
-        os.proxy.origin = RealSocketInfo::attached_to(proxy.as_raw_fd()).map(Box::new);
+        os.proxy.real_info = RealSocketInfo::attached_to(proxy.as_raw_fd()).map(Box::new);
         replace_file(os, real_fds(os, -1), proxy, |_| ());
     });
     rsocket_sys::fault_point!("proxy.in_place");
-    connection.log(
-        Level::Info,
-        format_args!("a relay delivers its unread bytes, through a stand-in"),
-    );
+    let message = format_args!("a relay delivers its unread bytes, through a proxy socket");
+    connection.log(Level::Info, message);
 }
 
 /// Makes `fds` name `file`, and moves their epoll registrations to it. `meanwhile` runs while they have none.
-pub(super) fn replace_file(
-    os: &mut Os,
-    fds: Vec<RawFd>,
-    file: Descriptor,
-    meanwhile: fn(&[RawFd]),
-) {
+pub fn replace_file(os: &mut Os, fds: Vec<RawFd>, file: Descriptor, meanwhile: fn(&[RawFd])) {
     let _gap = LockGap::open();
     os.proxy.former_inode = fds.first().and_then(|&fd| sys::inode(fd));
-    os.file
-        .registrations
-        .iter_mut()
-        .for_each(Registration::withdraw);
+    (os.file.registrations.iter_mut()).for_each(Registration::withdraw);
     fds.into_iter().for_each(|fd| replace_fd(fd, &file));
     drop(file);
     // A failure bars the socket, which its next check of the holders finds.
@@ -264,7 +232,7 @@ pub(super) fn replace_file(
     }
 }
 
-/// The kernel may have made `copy` just before the socket's other fds changed files.
+/// Points `copy` at the socket's present file. The kernel may have made it just before the other fds changed files.
 pub fn align_copy(connection: &mut TcpConnection, copy: RawFd) {
     let former_inode = connection.host.proxy.former_inode;
     if former_inode.is_some() && sys::inode(copy) == former_inode {
@@ -274,8 +242,8 @@ pub fn align_copy(connection: &mut TcpConnection, copy: RawFd) {
     }
 }
 
-/// Before a reader beyond the hooks gets the socket, perhaps as `fd`. If the relay takes the reset's
-/// error, that reader gets `ENOTCONN`, where a shutdown would give it an end of file.
+/// Resets a connection whose proxy socket is lost, before a reader beyond the hooks gets it, perhaps as `fd`.
+/// If the relay takes the reset's error, that reader gets `ENOTCONN`, where a shutdown would give an end of file.
 pub fn reset_if_proxy_lost(connection: &TcpConnection, fd: RawFd) {
     if let Owner::ProxyLost(_, errno) = connection.owner()
         && let Some(&real) = real_fds(&connection.host, fd).first()
@@ -286,7 +254,7 @@ pub fn reset_if_proxy_lost(connection: &TcpConnection, fd: RawFd) {
 }
 
 /// The traffic of all the connection's rings, if there has been any and it can be reported.
-pub fn ring_totals(connection: &TcpConnection) -> Option<Totals> {
+pub fn ring_totals(connection: &TcpConnection) -> Option<RingTotals> {
     let mut totals = connection.history.totals;
     connection.link().inspect(|link| totals.add(link));
     (!totals.is_empty() && !sandbox::has_kill_filter()).then_some(totals)
@@ -310,26 +278,18 @@ pub fn before_registration_change(connection: &mut TcpConnection, set: &KernelSe
     } else if set.sharing.has_forked_holder() {
         set.sharing.note_use();
         // An entry for the real socket that stayed in another set would be reported beside the proxy socket's.
-        let adopted = connection
-            .host
-            .file
-            .registrations
-            .iter()
-            .filter(|entry| entry.adoption().is_some());
+        let adopted = registrations(connection).adopted();
         adopted.for_each(|entry| entry.set.sharing.note_use());
         leave_hooks(connection, SHARED_SET);
     }
 }
 
-/// The program is about to close `fd`. While another process has the socket, our sets go on reporting it.
+/// Call this before the program closes `fd`. While another process has the socket, our sets go on reporting it.
 pub fn before_close(connection: &mut TcpConnection, fd: RawFd) {
     let registrations = &connection.host.file.registrations;
     if connection.is_draining() && !registrations.is_empty() && holders::has_other_holder(fd) {
-        let adopted = registrations
-            .iter()
-            .filter(|entry| !entry.is_deleted() && entry.adoption().is_some());
+        let adopted = registrations.adopted().filter(|entry| !entry.is_deleted());
         let sets: Vec<_> = adopted.map(|entry| entry.set.clone()).collect();
-        sets.iter()
-            .for_each(|set| before_registration_change(connection, set));
+        (sets.iter()).for_each(|set| before_registration_change(connection, set));
     }
 }

@@ -9,9 +9,7 @@ use super::table;
 use crate::registration::{KernelSet, Operation, Registration, Token, listing};
 
 fn inherited_sets() -> impl Iterator<Item = Arc<KernelSet>> {
-    let sets = table::all_sets()
-        .into_iter()
-        .map(|set| Arc::clone(&set.kernel));
+    let sets = (table::all_sets().into_iter()).map(|set| Arc::clone(&set.kernel));
     sets.filter(|set| set.sharing.has_crossed_fork())
 }
 
@@ -24,28 +22,22 @@ pub fn read_back_registrations(file: &mut OpenFile) -> bool {
             return false;
         };
         // We could not change an entry under an fd that only the other process had. And for an entry
-        // with a token, what the program asked for was in that process's memory.
-        if (entries.iter())
-            .any(|(fd, entry)| !file.fds.contains(fd) || Token::decode(entry.data).is_some())
-        {
+        // with one of our tokens, what the program asked for was in that process's memory.
+        let is_known = |fd, data| file.fds.contains(fd) && Token::decode(data).is_none();
+        if !entries.iter().all(|(fd, entry)| is_known(fd, entry.data)) {
             return false;
         }
-        (file.registrations.extract_if(.., |entry| entry.is_in(&set)))
-            .for_each(|entry| entry.dismiss());
-        let found = file
-            .fds
-            .iter()
-            .filter_map(|&fd| Some((fd, listing::find(&entries, fd)?)));
-        (file.registrations)
-            .extend(found.map(|(fd, entry)| Registration::recorded(Arc::clone(&set), fd, entry)));
+        let stale = file.registrations.extract_if(.., |entry| entry.is_in(&set));
+        stale.for_each(|entry| entry.dismiss());
+        let record = |&fd| listing::find(&entries, fd).map(|e| Registration::recorded(&set, fd, e));
+        (file.registrations).extend(file.fds.iter().filter_map(record));
         true
     })
 }
 
-/// A socket that comes back from a relay may still have the entries of holders that have gone.
+/// Deletes the entries that a socket which comes back from a relay may still have from processes that have gone.
 pub fn delete_stale_entries(fds: &[RawFd]) {
     for set in inherited_sets() {
-        fds.iter()
-            .for_each(|&fd| _ = set.control(Operation::Delete, fd));
+        (fds.iter()).for_each(|&fd| _ = set.control(Operation::Delete, fd));
     }
 }

@@ -8,14 +8,15 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rsocket_cm::{Event, Id, Rejection, Setting};
-use rsocket_core::engine::{self, Fault, Handshake, HandshakeProgress, Stream};
+use rsocket_core::engine::HandshakeProgress::{Done, Waiting};
+use rsocket_core::engine::{self, Fault, Handshake};
 use rsocket_core::protocol::auth::{AuthContext, AuthError};
 use rsocket_core::protocol::{Geometry, key};
 
 use super::os::TcpConnection;
 use super::socket::Socket;
 use crate::budget::{Cost, Reservation};
-use crate::connection::{Ends, Outcome};
+use crate::connection::{Ends, Found};
 use crate::fd::ObjectRef;
 use crate::runtime::clock::{self, MILLISECOND, Nanos, SECOND};
 use crate::runtime::config;
@@ -30,20 +31,20 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Starts the search for the socket that `fd` names. Dropping the result cancels it.
 pub fn start(socket: ObjectRef<Socket>, fd: RawFd, ends: Ends) -> Result<TaskHandle, Reason> {
-    let handle = TaskHandle::default();
+    let task = TaskHandle::default();
     let discovery = RemoteDiscovery {
         socket,
-        ticket: handle.ticket(),
+        ticket: task.ticket(),
         ends,
         key: config::key().map_err(Reason::KeyFile)?,
         type_of_service: tcp::type_of_service(fd),
         phase: Some(Phase::Pausing(0)),
         pause: FIRST_PAUSE,
         listens_until: clock::now() + LISTENING,
-        refusal: None,
+        has_refused: false,
     };
-    service::submit(handle.id(), Box::new(discovery)).map_err(Reason::from_service)?;
-    Ok(handle)
+    service::submit(task.id(), Box::new(discovery)).map_err(Reason::from_service)?;
+    Ok(task)
 }
 
 enum Phase {
@@ -55,23 +56,19 @@ enum Phase {
     Handshaking(Box<Handshake>, Reservation),
 }
 
-enum Progress {
-    Waiting(Phase),
-    Found(Box<Stream>, Reservation),
-}
-
 struct RemoteDiscovery {
     socket: ObjectRef<Socket>,
     ticket: TaskTicket,
     ends: Ends,
     key: Option<&'static key::Key>,
     type_of_service: Option<u8>,
+    /// `None` during a step, and once the search is over.
     phase: Option<Phase>,
     /// Before the caller's next try.
     pause: Nanos,
     listens_until: Nanos,
-    /// Why a caller was refused. Only the first is reported, so that callers cannot fill the log.
-    refusal: Option<AuthError>,
+    /// A caller has failed to prove itself. Only the first is reported, so that callers cannot fill the log.
+    has_refused: bool,
 }
 
 impl Task for RemoteDiscovery {
@@ -79,49 +76,35 @@ impl Task for RemoteDiscovery {
         let Some(phase) = self.phase.take().filter(|_| !self.ticket.is_cancelled()) else {
             return false;
         };
-        let outcome = match self.advance(phase) {
-            Ok(Progress::Waiting(phase)) => {
-                match self.phase.insert(phase) {
-                    Phase::Pausing(until) => context.wake_at(*until),
-                    Phase::Routing(id) | Phase::Listening(id, _) => _ = context.watch(id),
-                    Phase::Handshaking(handshake, _) => {
-                        context.watch(handshake.id());
-                        if let Some(pause) = handshake.retry_after() {
-                            context.wake_at(clock::now() + pause.as_nanos() as Nanos);
-                        }
-                    }
+        let outcome = self.advance(phase);
+        match &self.phase {
+            Some(Phase::Pausing(until)) => context.wake_at(*until),
+            Some(Phase::Routing(id) | Phase::Listening(id, _)) => _ = context.watch(id),
+            Some(Phase::Handshaking(handshake, _)) => {
+                context.watch(handshake.id());
+                if let Some(pause) = handshake.retry_after() {
+                    context.wake_at(clock::now() + pause.as_nanos() as Nanos);
                 }
-                return true;
             }
-            Ok(Progress::Found(stream, reserved)) => Outcome::Found(stream, reserved),
-            Err(reason) => Outcome::Failed(reason),
-        };
-        self.with_connection(|connection| {
-            connection.finish_remote_search(self.ticket.id(), outcome)
-        });
-        false
+            None => {
+                let task_id = self.ticket.id();
+                self.with_connection(|connection| connection.finish_remote_search(task_id, outcome))
+            }
+        }
+        self.phase.is_some()
     }
 }
 
 impl RemoteDiscovery {
     fn with_connection<T: Default>(&self, work: impl FnOnce(&mut TcpConnection) -> T) -> T {
-        self.socket
-            .tcp()
-            .map(|socket| work(&mut socket.lock()))
-            .unwrap_or_default()
+        (self.socket.tcp()).map_or_else(T::default, |socket| work(&mut socket.lock()))
     }
 
     /// What each end proves to the other: that it means this TCP connection, and has the key.
-    fn introduction(&self) -> AuthContext<'static> {
-        let Ends {
-            local,
-            peer,
-            was_accepted,
-        } = self.ends;
-        let (caller, listener) = if was_accepted {
-            (local, peer)
-        } else {
-            (peer, local)
+    fn auth_context(&self) -> AuthContext<'static> {
+        let (caller, listener) = match self.ends.was_accepted {
+            true => (self.ends.local, self.ends.peer),
+            false => (self.ends.peer, self.ends.local),
         };
         AuthContext {
             caller,
@@ -142,18 +125,24 @@ impl RemoteDiscovery {
         Ok(id)
     }
 
-    fn advance(&mut self, phase: Phase) -> Result<Progress, Reason> {
+    /// Ends the step, to go on with `phase` at the next.
+    fn wait_in(&mut self, phase: Phase) -> Result<Found, Reason> {
+        self.phase = Some(phase);
+        Ok(None)
+    }
+
+    fn advance(&mut self, phase: Phase) -> Result<Found, Reason> {
         // A dead socket must leave the port, and the peer, to the next connection with its addresses.
         if !self.with_connection(|connection| connection.is_connected()) {
             return Err(Reason::PeerLeft);
         }
         let ends = self.ends;
         let next = match phase {
-            Phase::Pausing(until) if clock::now() < until => return Ok(Progress::Waiting(phase)),
+            Phase::Pausing(until) if clock::now() < until => return self.wait_in(phase),
             Phase::Pausing(_) if ends.was_accepted => {
                 let (reserved, id) = (Reservation::new(Cost::Connection)?, self.bound_id(0)?);
-                let handshake =
-                    Handshake::connect_with_auth(id, self.introduction(), Geometry::DEFAULT)?;
+                let auth = self.auth_context();
+                let handshake = Handshake::connect_with_auth(id, auth, Geometry::DEFAULT)?;
                 Phase::Handshaking(handshake, reserved)
             }
             Phase::Pausing(_) => {
@@ -162,7 +151,7 @@ impl RemoteDiscovery {
                 Phase::Routing(id)
             }
             Phase::Routing(mut route) => match route.next_event() {
-                None => return Ok(Progress::Waiting(Phase::Routing(route))),
+                None => return self.wait_in(Phase::Routing(route)),
                 Some(Event::AddressResolved) => {
                     let mut listener = Box::new(self.bound_id(ends.local.port())?);
                     listener.listen(4)?;
@@ -172,10 +161,14 @@ impl RemoteDiscovery {
             },
             Phase::Listening(mut listener, route) => match self.accept_request(&mut listener)? {
                 Some(handshaking) => handshaking,
-                None => return Ok(Progress::Waiting(Phase::Listening(listener, route))),
+                None => return self.wait_in(Phase::Listening(listener, route)),
             },
             Phase::Handshaking(handshake, reserved) => {
-                return self.continue_handshake(handshake, reserved);
+                return match handshake.advance() {
+                    Ok(Done(stream)) => Ok(Some((stream, reserved))),
+                    Ok(Waiting(next)) => self.wait_in(Phase::Handshaking(next, reserved)),
+                    Err(error) => self.retry_or_fail(error),
+                };
             }
         };
         self.advance(next)
@@ -196,19 +189,17 @@ impl RemoteDiscovery {
             if id.peer_address().map(host) != Some(host(self.ends.peer)) {
                 continue;
             }
-            let (reserved, introduction) =
-                (Reservation::new(Cost::Connection)?, self.introduction());
-            match Handshake::accept_with_auth(*id, &private_data, introduction, Geometry::DEFAULT) {
+            let (reserved, auth) = (Reservation::new(Cost::Connection)?, self.auth_context());
+            match Handshake::accept_with_auth(*id, &private_data, auth, Geometry::DEFAULT) {
                 Err(engine::Error::Auth(AuthError::OtherConnection)) => {}
                 // The caller may be a stranger, who must not cost the real peer its chance.
-                Err(engine::Error::Auth(distrust)) => {
-                    if self.refusal.replace(distrust).is_none() {
-                        self.with_connection(|connection| {
-                            connection.keep_on_tcp(Reason::Distrust(distrust))
-                        });
+                Err(engine::Error::Auth(error)) => {
+                    if !std::mem::replace(&mut self.has_refused, true) {
+                        let reason = Reason::Distrust(error);
+                        self.with_connection(|connection| connection.keep_on_tcp(reason));
                     }
                 }
-                welcomed => return Ok(Some(Phase::Handshaking(welcomed?, reserved))),
+                accepted => return Ok(Some(Phase::Handshaking(accepted?, reserved))),
             }
         }
         if clock::now() > self.listens_until {
@@ -217,28 +208,17 @@ impl RemoteDiscovery {
         Ok(None)
     }
 
-    fn continue_handshake(
-        &mut self,
-        handshake: Box<Handshake>,
-        reserved: Reservation,
-    ) -> Result<Progress, Reason> {
-        match handshake.advance() {
-            Ok(HandshakeProgress::Done(stream)) => Ok(Progress::Found(stream, reserved)),
-            Ok(HandshakeProgress::Waiting(handshake)) => {
-                Ok(Progress::Waiting(Phase::Handshaking(handshake, reserved)))
-            }
-            Err(engine::Error::Rejected(Rejection::NobodyListens))
-                if self.pause < LISTENING / 2 =>
-            {
+    /// The caller tries again after a pause if the other end is not listening yet.
+    fn retry_or_fail(&mut self, error: engine::Error) -> Result<Found, Reason> {
+        match error {
+            engine::Error::Rejected(Rejection::NobodyListens) if self.pause < LISTENING / 2 => {
                 let until = clock::now() + self.pause;
                 self.pause *= 4;
-                Ok(Progress::Waiting(Phase::Pausing(until)))
+                self.wait_in(Phase::Pausing(until))
             }
-            Err(
-                engine::Error::Rejected(Rejection::NobodyListens)
-                | engine::Error::Manager(rsocket_cm::Error::TimedOut(_)),
-            ) => Err(Reason::NoAnswer),
-            Err(error) => Err(error.into()),
+            engine::Error::Rejected(Rejection::NobodyListens)
+            | engine::Error::Manager(rsocket_cm::Error::TimedOut(_)) => Err(Reason::NoAnswer),
+            error => Err(error.into()),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A socket that carries data, of either kind, as `poll`, epoll and the fd table see it.
+//! A socket that carries data, as `poll`, epoll and the fd table see it: either a TCP connection that may
+//! have shared rings beside it, or a *native* one, which has only the rings.
 
 use std::os::fd::RawFd;
 
@@ -79,13 +80,22 @@ impl<'a> SocketRef<'a> {
     }
 }
 
-/// Calls the method that both kinds have. [`TcpConnection`] documents each.
+/// Calls a method that both kinds have. [`TcpConnection`] documents each.
 macro_rules! either {
     ($socket:expr, $state:ident => $call:expr) => {
         match $socket {
             LockedSocket::Tcp($state) => $call,
             LockedSocket::Native($state) => $call,
         }
+    };
+}
+
+/// Defines methods that only call the one of the same name, through [`either`].
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $type:ty)?) $(-> $result:ty)?;)*) => {
+        $(pub fn $name(&mut self, $($argument: $type)?) $(-> $result)? {
+            either!(self, state => state.$name($($argument)?))
+        })*
     };
 }
 
@@ -160,12 +170,14 @@ impl LockedSocket<'_> {
         either!(self, state => state.ring_received())
     }
 
-    pub fn poll_queued_bytes(&mut self) -> usize {
-        either!(self, state => state.poll_queued_bytes())
-    }
-
-    pub fn copy_available(&mut self, request: &mut ReceiveRequest<'_>) {
-        either!(self, state => state.copy_available(request));
+    forward! {
+        fn poll_queued_bytes() -> usize;
+        fn copy_available(request: &mut ReceiveRequest<'_>);
+        fn note_doorbell();
+        fn arm() -> bool;
+        fn begin_sleep(for_input: bool) -> Option<Waiter>;
+        fn end_sleep(waiter: &Waiter);
+        fn fall_back(reason: Reason);
     }
 
     pub fn with_options<T>(&mut self, work: impl FnOnce(&mut OptionCache) -> T) -> T {
@@ -176,27 +188,7 @@ impl LockedSocket<'_> {
         either!(self, state => state.doorbell())
     }
 
-    pub fn note_doorbell(&mut self) {
-        either!(self, state => state.note_doorbell());
-    }
-
-    pub fn arm(&mut self) -> bool {
-        either!(self, state => state.arm())
-    }
-
-    pub fn begin_sleep(&mut self, for_input: bool) -> Option<Waiter> {
-        either!(self, state => state.begin_sleep(for_input))
-    }
-
-    pub fn end_sleep(&mut self, waiter: &Waiter) {
-        either!(self, state => state.end_sleep(waiter));
-    }
-
-    pub fn fall_back(&mut self, reason: Reason) {
-        either!(self, state => state.fall_back(reason));
-    }
-
-    /// Asks for a new record, if the socket has had one and the board has come or gone since.
+    /// Asks for a new statistics record, if the socket has had one and the status board has come or gone since.
     pub fn renew_stats(&mut self) {
         either!(self, state => if state.stats.is_outdated() {
             state.start_stats();
@@ -211,7 +203,7 @@ impl LockedSocket<'_> {
         }
     }
 
-    /// The program has made `copy` another fd for the socket.
+    /// Records that the program has made `copy` another fd for the socket.
     pub fn add_fd(&mut self, copy: RawFd) {
         match self {
             Self::Tcp(connection) => tcp_socket::add_fd(connection, copy),
@@ -219,7 +211,7 @@ impl LockedSocket<'_> {
         }
     }
 
-    /// `fd` is about to be closed. If it is not `is_valid`, it was closed unseen.
+    /// Forgets `fd`, which is about to be closed. If it is not `is_valid`, it was closed unseen.
     pub fn remove_fd(&mut self, fd: RawFd, is_valid: bool) {
         match self {
             Self::Tcp(connection) => tcp_socket::remove_fd(connection, fd, is_valid),

@@ -20,19 +20,19 @@ pub static SOCKETS: FdMap<Socket> = FdMap::new();
 pub static LISTENERS: FdMap<Listener> = FdMap::new();
 pub static SETS: FdMap<EpollSet> = FdMap::new();
 pub static QUEUES: FdMap<SubmissionQueue> = FdMap::new();
-/// Taken for every change to those four, so that `fork` can hold them still.
+/// Taken for every change to those four maps, so that none is half-changed at a `fork`.
 pub static TABLE: Lock<()> = Lock::new(());
 
 #[inline(always)]
-fn look_up<T: Send + Sync>(indexer: &FdMap<T>, fd: RawFd, tag: u32) -> Option<ObjectRef<T>> {
+fn look_up<T: Send + Sync>(map: &FdMap<T>, fd: RawFd, tag: u32) -> Option<ObjectRef<T>> {
     #[cold]
     fn await_change() {
         drop(TABLE.lock());
     }
-    let found = indexer.get(fd).or_else(|| {
+    let found = map.get(fd).or_else(|| {
         // An fd that has its tag and no entry is in the middle of a `close`, which must end first.
         (tags::get(fd) & tag != 0 && !process::is_forking()).then(await_change)?;
-        indexer.get(fd)
+        map.get(fd)
     })?;
     process::is_fd_table_valid().then_some(found)
 }
@@ -77,11 +77,11 @@ pub fn set_in_table(fd: RawFd) -> Option<ObjectRef<EpollSet>> {
 }
 
 /// Each object once, however many fds it has.
-pub fn distinct<T>(handles: impl Iterator<Item = ObjectRef<T>>) -> Vec<ObjectRef<T>> {
-    let mut handles: Vec<_> = handles.collect();
-    handles.sort_unstable_by_key(ObjectRef::identity);
-    handles.dedup();
-    handles
+pub fn distinct<T>(objects: impl Iterator<Item = ObjectRef<T>>) -> Vec<ObjectRef<T>> {
+    let mut objects: Vec<_> = objects.collect();
+    objects.sort_unstable_by_key(ObjectRef::identity);
+    objects.dedup();
+    objects
 }
 
 pub fn all_sockets() -> Vec<ObjectRef<Socket>> {

@@ -1,13 +1,13 @@
 //! A TCP connection behind its lock, and the changes to its fds.
 //!
 //! Waiting for the peer's program happens outside the lock. Under it are only brief work, a NIC's
-//! round trip that cannot be put off, and a request to a relay.
+//! round trip that cannot be put off, and a request to a [relay](super::proxy).
 
 use std::os::fd::RawFd;
 
 use super::holding::reacquire_holder_lock;
 use super::locked::Locked;
-use super::os::{Os, TcpConnection};
+use super::os::{Os, TcpConnection, registrations};
 use super::proxy;
 use crate::connection::{Connection, Life, closing, sharing};
 use crate::fd::tags;
@@ -31,9 +31,7 @@ impl TcpSocket {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_, TcpConnection> {
-        Locked::new(&self.connection, |connection| {
-            &mut connection.host.file.registrations
-        })
+        Locked::new(&self.connection, registrations)
     }
 
     /// Locks, and points the fds at the proxy socket of any relay that a holder has started. Whatever
@@ -62,7 +60,7 @@ impl TcpSocket {
         !self.writer.is_held() && connection.try_send_fast(bytes)
     }
 
-    /// In a forked child. Another of the parent's threads may have been in the middle of a write.
+    /// Call this in a forked child. Another of the parent's threads may have been in the middle of a write.
     pub fn leave_parent(&self) {
         self.writer.reset();
         let mut connection = self.lock_and_take_proxy();
@@ -71,7 +69,7 @@ impl TcpSocket {
     }
 }
 
-/// The program has made `copy` another fd for the socket.
+/// Records that the program has made `copy` another fd for the socket.
 pub(super) fn add_fd(connection: &mut TcpConnection, copy: RawFd) {
     proxy::align_copy(connection, copy);
     connection.host.file.fds.push(copy);
@@ -86,7 +84,7 @@ pub(super) fn add_fd(connection: &mut TcpConnection, copy: RawFd) {
     }
 }
 
-/// `fd` is about to be closed. If it is not `is_valid`, it was closed unseen.
+/// Forgets `fd`, which is about to be closed. If it is not `is_valid`, it was closed unseen.
 pub(super) fn remove_fd(connection: &mut TcpConnection, fd: RawFd, is_valid: bool) {
     if is_valid {
         proxy::before_close(connection, fd);
@@ -95,13 +93,8 @@ pub(super) fn remove_fd(connection: &mut TcpConnection, fd: RawFd, is_valid: boo
     }
     if connection.host.file.has_other_fd(fd) {
         let doorbell = connection.doorbell();
-        if connection
-            .host
-            .file
-            .registrations
-            .purge_deleted(fd, doorbell)
-            .is_err()
-        {
+        let purged = registrations(connection).purge_deleted(fd, doorbell);
+        if purged.is_err() {
             connection.fall_back(Reason::NO_REGISTRATIONS);
         }
         if connection.host.file.would_registration_outlive(fd) {

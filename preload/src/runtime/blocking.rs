@@ -8,11 +8,9 @@ use std::ptr;
 
 use libc::{c_int, c_long, fd_set, nfds_t, pollfd, sigset_t, timespec};
 
-use super::signals::call;
-use super::signals::call::{request_restart, unless_signalled};
-use crate::sys;
+use super::signals::call::{self, request_restart, unless_signalled};
 use crate::sys::syscall::words;
-use crate::sys::{direct, errno};
+use crate::sys::{self, direct, errno};
 
 /// The size of the kernel's signal set, which is the start of libc's.
 pub const MASK_BYTES: usize = 8;
@@ -110,13 +108,9 @@ pub unsafe fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_long {
     #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: as above.
     unsafe {
-        let timeout = rsocket_sys::clock::Deadline::from_millis(timeout).left();
-        ppoll(
-            fds,
-            count,
-            timeout.map(rsocket_sys::clock::to_c_timespec),
-            ptr::null(),
-        )
+        use rsocket_sys::clock::{Deadline, to_c_timespec};
+        let timeout = Deadline::from_millis(timeout).left();
+        ppoll(fds, count, timeout.map(to_c_timespec), ptr::null())
     }
 }
 
@@ -133,7 +127,7 @@ pub unsafe fn ppoll(
     unsafe { wait(number, words, nowait) }
 }
 
-/// A call with no timeout would clear the sets, so a signal that is waiting has the hook restarted instead.
+/// `pselect`. A try with a zero timeout would clear the sets, so a signal that is waiting has the hook restarted instead.
 pub unsafe fn pselect(
     count: c_int,
     [read, write, except]: [*mut fd_set; 3],
@@ -172,10 +166,9 @@ pub fn sleep_for(span: timespec) -> bool {
 /// `words` are those of any form of `epoll_wait`.
 #[inline]
 pub unsafe fn epoll(number: c_long, words: [usize; 6]) -> c_long {
-    let plain = if number == libc::SYS_epoll_pwait2 {
-        libc::SYS_epoll_pwait
-    } else {
-        number
+    let plain = match number {
+        libc::SYS_epoll_pwait2 => libc::SYS_epoll_pwait,
+        other => other,
     };
     // SAFETY: the caller vouches for the array, the timeout and the mask.
     unsafe { wait(number, words, (plain, words![words[0], words[1], words[2]])) }

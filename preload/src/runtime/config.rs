@@ -4,8 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
-use rsocket_core::config::key_file;
-use rsocket_core::config::key_file::KeyFileError;
+use rsocket_core::config::key_file::{self, KeyFileError};
 use rsocket_core::config::settings::{Mode, SettingError, Settings};
 use rsocket_core::config::stats::ProcessFlag;
 use rsocket_core::protocol::key::Key;

@@ -1,5 +1,4 @@
-//! The library's own heap. The program's allocator may be the very code that called the hook, or that a signal
-//! interrupted.
+//! The library's own heap, since a hook may be called from the program's allocator, or interrupt it.
 //!
 //! A *reserve* of mapped pages lets existing connections go on once `mmap` fails.
 #![allow(unsafe_code)]
@@ -35,14 +34,12 @@ pub static HEAP: Lock<Heap> = Lock::new(Dlmalloc::new_with_allocator(PageSource)
 /// The reserve's start and length, which change only under the heap's lock.
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 static RESERVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-/// Whether `RLIMIT_AS` or `RLIMIT_DATA` is set. It is cached, so that the first socket costs no system call for
-/// it.
+/// Whether `RLIMIT_AS` or `RLIMIT_DATA` is set. Cached, to spare the first socket a system call.
 static IS_LIMITED: AtomicBool = AtomicBool::new(false);
 /// Where the heap and the reserve are. It is locked only inside the heap's lock.
 static MAPPED: Lock<Ranges> = Lock::new(Ranges::new());
 
-/// Whether memory has run out, so that nothing new should be tracked. It first maps the reserve if there is
-/// none.
+/// Maps the reserve if there is none. Returns true if that fails, so that nothing new should be tracked.
 pub fn check_exhausted() -> bool {
     if !RESERVE.load(Relaxed).is_null() {
         return false;
@@ -57,8 +54,7 @@ pub fn check_exhausted() -> bool {
     RESERVE.load(Relaxed).is_null()
 }
 
-/// The reserve's size under the limits. `None` if there is none, or if the program is past one even without the
-/// `held` bytes.
+/// The reserve's size under the limits. `None` with no limit, or if one is exceeded even without `held`.
 fn reserve_to_keep(held: usize) -> Option<usize> {
     let limits = [Resource::As, Resource::Data].into_iter();
     let left = limits.filter_map(|limit| memory::left_under(limit, held));
@@ -92,8 +88,8 @@ pub fn ranges() -> Vec<Range<usize>> {
 
 fn map(bytes: usize) -> Option<*mut u8> {
     let access = ProtFlags::READ | ProtFlags::WRITE;
-    let may_be_locked = mapping::may_be_locked() && !sandbox::may_have_kill_filter();
-    let pages = memory::map_unlocked(bytes, access, MapFlags::PRIVATE, may_be_locked).ok()?;
+    let unlocks = mapping::may_be_locked() && !sandbox::may_have_kill_filter();
+    let pages = mapping::map_anonymous_unlocked(bytes, access, MapFlags::empty(), unlocks).ok()?;
     MAPPED.lock().insert(pages.addr()..pages.addr() + bytes);
     Some(pages.cast())
 }
@@ -102,10 +98,11 @@ fn map(bytes: usize) -> Option<*mut u8> {
 /// The range must be whole pages from [`map`] that nothing uses.
 unsafe fn unmap(start: *mut u8, bytes: usize) -> bool {
     // SAFETY: the caller's promise.
-    let unmapped = unsafe { munmap(start.cast(), bytes) };
-    unmapped
-        .inspect(|()| MAPPED.lock().remove(start.addr()..start.addr() + bytes))
-        .is_ok()
+    let is_unmapped = unsafe { munmap(start.cast(), bytes) }.is_ok();
+    if is_unmapped {
+        MAPPED.lock().remove(start.addr()..start.addr() + bytes);
+    }
+    is_unmapped
 }
 
 /// Where dlmalloc gets its pages: `mmap`, or else the reserve.

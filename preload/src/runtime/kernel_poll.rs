@@ -8,8 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{pollfd, sigset_t};
-use rsocket_sys::clock;
-use rsocket_sys::clock::Nanos;
+use rsocket_sys::clock::{self, Nanos};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;

@@ -1,8 +1,7 @@
 //! A futex lock with no state outside itself, so that it can be held across `fork`.
 //!
 //! A thread that holds the lock also holds a [`SignalGuard`], so no signal handler runs on it. A process with one
-//! thread therefore needs no atomic instruction, and libc clears its single-threaded flag before it starts a
-//! second.
+//! thread therefore needs no atomic instruction; libc clears its flag before it starts a second.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
@@ -70,9 +69,8 @@ impl<T> Lock<T> {
             return true;
         }
         // Acquire: pairs with the Release in `LockGuard::drop`.
-        self.word
-            .compare_exchange(FREE, HELD, Acquire, Relaxed)
-            .is_ok()
+        let taken = self.word.compare_exchange(FREE, HELD, Acquire, Relaxed);
+        taken.is_ok()
     }
 
     #[cold]

@@ -9,6 +9,7 @@ pub mod kernel_poll;
 pub mod local;
 pub mod lock;
 pub mod log;
+mod on_drop;
 pub mod pipe;
 mod poll_by_select;
 pub mod process;

@@ -22,8 +22,7 @@ pub fn write_now(pipe: RawFd, bytes: &[u8]) -> Result<usize> {
     }
     let parts = [IoSlice::new(bytes)];
     match pwritev2(borrow(pipe), &parts, u64::MAX, ReadWriteFlags::NOWAIT) {
-        // A named pipe, or any pipe before Linux 6.4, lacks `RWF_NOWAIT`. One that is writable has room for
-        // `PIPE_BUF`.
+        // Named pipes, and all before Linux 6.4, lack `RWF_NOWAIT`. A writable one has room for `PIPE_BUF`.
         Err(Errno::OPNOTSUPP) if poll_one(pipe, PollFlags::OUT).is_empty() => Err(Errno::AGAIN),
         Err(Errno::OPNOTSUPP) => write(borrow(pipe), &bytes[..bytes.len().min(libc::PIPE_BUF)]),
         written => written,

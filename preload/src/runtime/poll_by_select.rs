@@ -10,8 +10,7 @@ use libc::{
     fd_set, pollfd, sigset_t,
 };
 use rsocket_core::engine::wait::select::WORD_BITS;
-use rsocket_sys::clock;
-use rsocket_sys::clock::{MILLISECOND, Nanos};
+use rsocket_sys::clock::{self, MILLISECOND, Nanos};
 use rustix::io::{Errno, Result, fcntl_getfd, ioctl_fionread};
 
 use super::{blocking, sandbox};
@@ -20,7 +19,7 @@ use crate::sys::{borrow, errno, tcp};
 
 /// What each of the three sets stands for.
 const EVENTS: [i16; 3] = [POLLIN | POLLRDNORM, POLLOUT | POLLWRNORM, POLLPRI];
-/// How often a sleep ends, for the caller to look at what `select` cannot wait for.
+/// How often a sleep ends, for the caller to check what `select` cannot wait for.
 const RECHECK: Nanos = 10 * MILLISECOND;
 
 struct Sets {
@@ -30,14 +29,10 @@ struct Sets {
 
 impl Sets {
     fn new(fds: &[pollfd], interest: impl Fn(&pollfd) -> i16) -> Self {
-        let wanted = || {
-            fds.iter()
-                .filter(|entry| entry.fd >= 0 && interest(entry) != 0)
-        };
-        let count = wanted()
-            .map(|entry| entry.fd.saturating_add(1))
-            .max()
-            .unwrap_or(0);
+        let is_wanted = |entry: &&pollfd| entry.fd >= 0 && interest(entry) != 0;
+        let wanted = || fds.iter().filter(is_wanted);
+        let highest = wanted().map(|entry| entry.fd).max();
+        let count = highest.map_or(0, |fd| fd.saturating_add(1));
         let words = EVENTS.map(|events| {
             let mut words = vec![0; (count as usize).div_ceil(WORD_BITS)];
             for entry in wanted().filter(|entry| interest(entry) & events != 0) {
@@ -52,11 +47,8 @@ impl Sets {
         let has = |words: &[c_ulong]| {
             (words.get(fd / WORD_BITS)).is_some_and(|word| word >> (fd % WORD_BITS) & 1 != 0)
         };
-        let sets = self
-            .words
-            .iter()
-            .zip(EVENTS)
-            .filter(|(words, _)| has(words));
+        let sets = self.words.iter().zip(EVENTS);
+        let sets = sets.filter(|(words, _)| has(words));
         sets.fold(0, |all, (_, events)| all | events)
     }
 

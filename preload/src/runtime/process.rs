@@ -76,11 +76,8 @@ pub fn owner_pid() -> i32 {
 /// Makes the caller the owner, at start-up and after a fork. Returns whether the owner has changed.
 pub fn take_ownership() -> bool {
     let (pid, generation) = (pid_to_compare(), generation());
-    let before = (
-        OWNER.swap(pid, Relaxed),
-        OWNERS_GENERATION.swap(generation, Relaxed),
-    );
-    let is_child = before != (pid, generation);
+    let old_pid = OWNER.swap(pid, Relaxed);
+    let is_child = OWNERS_GENERATION.swap(generation, Relaxed) != generation || old_pid != pid;
     if is_child {
         // The child of a bare `clone` has no robust futex list.
         thread_state().has_vforked.set(false);
@@ -101,19 +98,15 @@ pub fn prepare_for_vfork() {
 }
 
 fn has_robust_list() -> Option<bool> {
-    (!sandbox::may_have_kill_filter())
-        .then(thread::has_robust_list)?
-        .ok()
+    let may_ask = !sandbox::may_have_kill_filter();
+    may_ask.then(thread::has_robust_list)?.ok()
 }
 
 /// Whether the caller is a `vfork` child, or was forked unseen. The answer costs a system call.
 pub fn is_vfork_child() -> bool {
     // A `vfork` child in another PID namespace can have its parent's pid.
-    let is_owner = thread_state()
-        .has_vforked
-        .get()
-        .then(has_robust_list)
-        .flatten();
+    let has_vforked = thread_state().has_vforked.get();
+    let is_owner = has_vforked.then(has_robust_list).flatten();
     !is_owner.unwrap_or_else(|| owner_pid() == pid_to_compare())
         || OWNERS_GENERATION.load(Relaxed) != generation()
 }

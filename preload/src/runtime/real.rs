@@ -9,8 +9,7 @@ use libc::{
     sigset_t, size_t, sockaddr, socklen_t, ssize_t, timespec,
 };
 
-use super::blocking;
-use super::blocking::restartable;
+use super::blocking::{self, restartable};
 use super::signals::call;
 use crate::sys::direct;
 pub use crate::sys::direct::*;

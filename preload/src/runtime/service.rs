@@ -6,7 +6,7 @@
 //! It blocks every signal. A fork waits for its current step, and the child starts with no tasks.
 
 use std::mem;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
@@ -18,10 +18,8 @@ use rustix::io::Result;
 
 use super::clock::{self, Nanos, SECOND};
 use super::local::local;
-use super::lock::Lock;
+use super::lock::{Lock, LockGuard};
 use super::{config, process};
-use crate::fd::private;
-use crate::runtime::lock::LockGuard;
 use crate::sys;
 
 /// Every task takes a step at least this often.
@@ -96,19 +94,23 @@ impl TaskQueue {
         let reactor = Arc::new(Reactor::new()?);
         let own = Arc::clone(&reactor);
         rsocket_sys::thread::spawn(Box::new(move || serve(&own)))?;
-        self.reactor
-            .replace(reactor)
-            .inspect(|old| old.waker.signal());
+        if let Some(old) = self.reactor.replace(reactor) {
+            old.waker.signal();
+        }
         Ok(())
     }
 
+    fn is_served_by(&self, reactor: &Arc<Reactor>) -> bool {
+        self.reactor.as_ref().map(Arc::as_ptr) == Some(Arc::as_ptr(reactor))
+    }
+
     fn request(&mut self, id: TaskId, task: Option<Box<dyn Task>>) {
-        if self.reactor.is_some() || task.is_some() {
+        if let Some(reactor) = &self.reactor {
+            self.requests.push((id, task));
+            reactor.waker.signal();
+        } else if task.is_some() {
             self.requests.push((id, task));
         }
-        self.reactor
-            .iter()
-            .for_each(|reactor| reactor.waker.signal());
     }
 }
 
@@ -182,15 +184,15 @@ impl PauseGuard {
         QUEUE.lock().deferred_drops = Some(Vec::new());
     }
 
-    /// For a forked child, which has the thread's work but not the thread.
-    pub fn forget_parents(&mut self) {
+    /// Drops the parent's tasks in a forked child, which has no service thread. `close` closes an fd of ours.
+    pub fn forget_parents(&mut self, close: fn(RawFd)) {
         let mut queue = QUEUE.lock();
         let (reactor, requests) = (queue.reactor.take(), mem::take(&mut queue.requests));
         drop(queue);
         // The thread's reference to its reactor is never dropped here, so those fds are closed by hand.
         if let Some(reactor) = reactor {
-            private::close_orphan(reactor.epoll.as_raw_fd());
-            private::close_orphan(reactor.waker.descriptor().as_raw_fd());
+            close(reactor.epoll.as_raw_fd());
+            close(reactor.waker.descriptor().as_raw_fd());
             mem::forget(reactor);
         }
         drop(requests);
@@ -224,14 +226,8 @@ fn serve(reactor: &Arc<Reactor>) {
 
 /// Returns when the next step is due, or `None` if the thread should end.
 fn take_steps(reactor: &Arc<Reactor>, woken: Vec<TaskId>) -> Option<Nanos> {
-    let is_ours = |queue: &TaskQueue| {
-        queue
-            .reactor
-            .as_ref()
-            .is_some_and(|own| Arc::ptr_eq(own, reactor))
-    };
     let mut tasks = TASKS.lock();
-    let mut queue = Some(QUEUE.lock()).filter(|queue| is_ours(queue))?;
+    let mut queue = Some(QUEUE.lock()).filter(|queue| queue.is_served_by(reactor))?;
     let requests = mem::take(&mut queue.requests);
     drop(queue);
     for (id, task) in requests {
@@ -249,8 +245,8 @@ fn take_steps(reactor: &Arc<Reactor>, woken: Vec<TaskId>) -> Option<Nanos> {
         return due;
     }
     let mut queue = QUEUE.lock();
-    if is_ours(&queue) && queue.requests.is_empty() {
+    if queue.is_served_by(reactor) && queue.requests.is_empty() {
         queue.reactor = None;
     }
-    is_ours(&queue).then(clock::now)
+    queue.is_served_by(reactor).then(clock::now)
 }

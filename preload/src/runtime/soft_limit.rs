@@ -34,9 +34,10 @@ pub fn past_soft_limit<T>(step: &mut dyn FnMut() -> Result<T>) -> Result<T> {
 /// As [`sys::replace`], for an fd that may be above the soft limit by now.
 pub fn replace_fd(target: RawFd, file: impl AsFd) {
     let _ = past_soft_limit(&mut || {
-        let is_allowed = (target as u64) < soft_limit(Resource::Nofile);
-        is_allowed
-            .then(|| sys::replace(target, &file))
-            .ok_or(Errno::MFILE)
+        if target as u64 >= soft_limit(Resource::Nofile) {
+            return Err(Errno::MFILE);
+        }
+        sys::replace(target, &file);
+        Ok(())
     });
 }

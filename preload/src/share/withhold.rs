@@ -2,17 +2,14 @@
 
 use std::os::fd::RawFd;
 
-use rsocket_sys::Descriptor;
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use crate::sys;
 
 /// Puts an unconnected socket at each of `fds`, or failing that makes them close on `exec`.
 pub fn withhold(fds: Vec<RawFd>) {
-    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
-    let unconnected =
-        net::socket_with(AddressFamily::INET, kind, flags, None).map(Descriptor::transient);
+    let unconnected = sys::open_socket(AddressFamily::INET, SocketType::STREAM);
     for fd in fds {
         match &unconnected {
             Ok(unconnected) => sys::replace(fd, unconnected),

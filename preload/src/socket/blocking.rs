@@ -3,6 +3,7 @@
 use libc::c_int;
 use rustix::io::{Errno, Result};
 
+use crate::connection::Calls;
 use crate::registry::{Locked, TcpConnection, TcpSocket};
 use crate::runtime::clock::{self, Deadline, Nanos};
 use crate::runtime::local::Local;
@@ -20,10 +21,9 @@ pub fn time_left(
 ) -> Result<Option<Nanos>> {
     if signal_guard.is_signalled() {
         let restarts = moved == 0 && *deadline == Deadline::Never && signal_guard.may_restart();
-        return Err(if restarts {
-            call::request_restart()
-        } else {
-            Errno::INTR
+        return Err(match restarts {
+            true => call::request_restart(),
+            false => Errno::INTR,
         });
     }
     match deadline.left() {
@@ -52,14 +52,14 @@ pub fn shorten(timeout: Option<Nanos>, timer: Option<Nanos>) -> Option<Nanos> {
 pub fn call_kernel<T>(
     socket: &TcpSocket,
     kernel: impl FnOnce() -> T,
-    count: fn(&mut TcpConnection) -> &mut u32,
+    count: fn(&mut Calls) -> &mut u32,
 ) -> (T, Locked<'_, TcpConnection>) {
-    struct Caller<'a>(&'a TcpSocket, fn(&mut TcpConnection) -> &mut u32);
+    struct Caller<'a>(&'a TcpSocket, fn(&mut Calls) -> &mut u32);
     impl<'a> Caller<'a> {
         fn count_out(&self) -> Locked<'a, TcpConnection> {
             let mut connection = self.0.lock_and_take_proxy();
             // The count is zero already if a signal handler forked during the call.
-            let count = (self.1)(&mut connection);
+            let count = (self.1)(&mut connection.calls);
             *count = count.saturating_sub(1);
             connection
         }

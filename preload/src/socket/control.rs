@@ -1,4 +1,5 @@
-//! `connect`, `shutdown` and the lingering of `close`, and the addresses that a proxy socket shows.
+//! `connect`, `shutdown` and the lingering of `close`, and the addresses that the program is shown for
+//! a [proxy socket](crate::registry::proxy).
 
 use std::net::SocketAddr;
 
@@ -6,24 +7,21 @@ use libc::c_int;
 use rsocket_core::engine::wait::retry::retry_until;
 use rustix::io::{Errno, Result};
 
-use crate::connection::{Life, closing};
+use crate::connection::{Life, Syscall, closing};
 use crate::fd::private;
 use crate::registry::{LockedSocket, Socket, TcpConnection, TcpSocket};
 use crate::runtime::clock::{self, Nanos};
 use crate::runtime::sandbox;
 use crate::runtime::signals::SignalGuard;
 use crate::share::relay::addresses::Endpoint;
-use crate::sys;
-use crate::sys::label;
+use crate::sys::{self, label};
 
-/// After a non-blocking `connect`, the next one disconnects a socket that has died since.
-pub fn connect(socket: &TcpSocket, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+/// The program's `connect`. After a non-blocking one, the next disconnects a socket that has died since.
+pub fn connect(socket: &TcpSocket, kernel: impl Syscall) -> Result<usize> {
     let has_died = closing::has_died(&socket.lock_and_take_proxy());
     let result = kernel();
-    let is_unchanged = matches!(
-        result,
-        Err(Errno::ISCONN | Errno::ALREADY | Errno::INVAL | Errno::FAULT | Errno::AFNOSUPPORT)
-    );
+    let is_unchanged = matches!(result, Err(Errno::ISCONN | Errno::ALREADY | Errno::INVAL))
+        || matches!(result, Err(Errno::FAULT | Errno::AFNOSUPPORT));
     if has_died && !is_unchanged {
         forget_connection(&mut socket.lock_and_take_proxy());
     }
@@ -50,14 +48,10 @@ fn forget_connection(connection: &mut TcpConnection) {
     if connection.host.proxy.real_inode.is_some() && !sandbox::has_kill_filter() {
         label::erase(connection.host.file.fd());
     }
-    connection.host.proxy.origin = None;
+    connection.host.proxy.real_info = None;
 }
 
-pub fn shutdown(
-    socket: &Socket,
-    how: c_int,
-    kernel: impl FnOnce() -> Result<usize>,
-) -> Result<usize> {
+pub fn shutdown(socket: &Socket, how: c_int, kernel: impl Syscall) -> Result<usize> {
     match &mut socket.lock_and_take_proxy() {
         LockedSocket::Tcp(connection) => closing::shutdown(connection, how, kernel),
         LockedSocket::Native(native) => super::native::shutdown(native, how).map(|()| 0),
@@ -75,11 +69,11 @@ pub fn linger_deadline(socket: &LockedSocket<'_>) -> Option<Nanos> {
     }
 }
 
-/// Does that waiting. No lock may be held.
+/// Waits for the NIC until the [`linger_deadline`]. No lock may be held.
 pub fn linger(socket: &Socket, until: Nanos) {
     let signal_guard = SignalGuard::new();
     let is_closing = || match socket.lock_and_take_proxy() {
-        LockedSocket::Tcp(connection) => closing::is_closing_on_nic(&connection),
+        LockedSocket::Tcp(connection) => connection.life().is_closed() && connection.is_on_nic(),
         LockedSocket::Native(native) => native.socket.is_closing(),
     };
     retry_until(|| !is_closing() || signal_guard.is_signalled() || clock::now() >= until);

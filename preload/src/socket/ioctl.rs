@@ -1,10 +1,11 @@
-//! The ioctls whose answers depend on unread ring bytes.
+//! The ioctls whose answers depend on unread bytes in a socket's shared ring, which the kernel cannot see.
 
 use std::os::fd::RawFd;
 
 use rustix::io::Result;
 
 use super::options::{call_on_whole_stream, can_lift_oob_inline, with_own_oob_inline};
+use crate::connection::Syscall;
 use crate::registry::{LockedSocket, Socket};
 use crate::stats::reason::Reason;
 use crate::sys::tcp;
@@ -23,7 +24,7 @@ pub fn readable_bytes(socket: &mut LockedSocket<'_>) -> usize {
 }
 
 /// Runs `SIOCATMARK`. Returns whether ring bytes are unread, all of which come before the urgent mark.
-pub fn at_mark(socket: &Socket, kernel: impl FnOnce() -> Result<usize>) -> Result<bool> {
+pub fn at_mark(socket: &Socket, kernel: impl Syscall) -> Result<bool> {
     let mut socket = socket.lock_and_take_proxy();
     let mut poll_unread = || {
         socket.connection().map_or(0, |connection| {
@@ -41,7 +42,7 @@ pub fn unknown(
     socket: &Socket,
     request: u32,
     is_refused: impl FnOnce(RawFd) -> bool,
-    kernel: impl FnOnce() -> Result<usize>,
+    kernel: impl Syscall,
 ) -> Result<usize> {
     match &mut socket.lock_and_take_proxy() {
         LockedSocket::Tcp(connection) => {

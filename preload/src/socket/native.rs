@@ -1,11 +1,11 @@
 //! The program's calls on a socket in native mode: its buffers, flags, time-outs and signals, around
 //! the state machine of [`rsocket_core::engine::native`].
 
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use libc::c_int;
-use rsocket_core::engine::native::{Attempt, NativeSocket, Options, SEND_ROOM};
+use rsocket_core::engine::native::{Attempt, NativeSocket, Options, SEND_ROOM, parse_shutdown};
 use rsocket_core::engine::wait::event_fd::EventFd;
 use rsocket_core::protocol::Geometry;
 use rustix::event::PollFlags;
@@ -57,10 +57,8 @@ pub fn leave_for_tcp(
 ) -> Result<Option<(Vec<RawFd>, Reason)>> {
     let mut native = socket.lock();
     let local = native.socket.local_address();
-    let (true, Err(reason)) = (
-        native.socket.is_idle(),
-        Reason::check_port(port.unwrap_or(local.port())),
-    ) else {
+    let checked = Reason::check_port(port.unwrap_or(local.port()));
+    let (true, Err(reason)) = (native.socket.is_idle(), checked) else {
         return Ok(None);
     };
     if local.port() != 0 {
@@ -92,13 +90,8 @@ pub fn listen(native: &mut NativeState, backlog: c_int) -> Result<()> {
 }
 
 pub(super) fn shutdown(native: &mut NativeState, how: c_int) -> Result<()> {
-    let how = match how {
-        libc::SHUT_RD => Shutdown::Read,
-        libc::SHUT_WR => Shutdown::Write,
-        libc::SHUT_RDWR => Shutdown::Both,
-        _ => return Err(Errno::INVAL),
-    };
-    native.call(|native| native.socket.shutdown(how))
+    let how = parse_shutdown(how)?;
+    native.call(|native| native.shutdown(how))
 }
 
 /// Does what `connect` with `AF_UNSPEC` does.
@@ -111,10 +104,7 @@ pub fn disconnect(native: &mut NativeState) -> Result<()> {
 }
 
 pub fn peer_address(native: &mut NativeState) -> Result<SocketAddr> {
-    native.call(|native| {
-        native.socket.poll();
-        native.socket.peer_address()
-    })
+    native.call(|native| native.socket.peer_address())
 }
 
 /// The value of a `SOL_SOCKET` option that the kernel's idle socket would get wrong.
@@ -149,11 +139,11 @@ pub fn connect(socket: &NativeModeSocket, to: SocketAddr) -> Result<()> {
     if is_first && is_nonblocking {
         return Err(under_way);
     }
-    while socket
-        .lock()
-        .call(|native| native.socket.try_finish_connect().into_result())?
-        .is_none()
-    {
+    loop {
+        let attempt = (socket.lock()).call(|native| Ok(native.socket.try_finish_connect()))?;
+        if let Attempt::Done(result) = attempt {
+            return result.map_err(|error| error.errno());
+        }
         let timeout = match time_left(&signal_guard, &mut deadline, 0) {
             _ if is_nonblocking => return Err(under_way),
             Err(Errno::AGAIN) => return Err(under_way),
@@ -161,7 +151,6 @@ pub fn connect(socket: &NativeModeSocket, to: SocketAddr) -> Result<()> {
         };
         sleep_until(socket, &signal_guard, PollFlags::OUT, timeout, None);
     }
-    Ok(())
 }
 
 /// `new_fd` makes the idle socket that will stand for the connection, given whether that is IPv6.
@@ -173,14 +162,9 @@ pub fn accept(
     let (signal_guard, mut deadline) = (SignalGuard::new(), None);
     loop {
         let mut native = listener.lock();
-        native.call(|native| {
-            native
-                .socket
-                .is_listening()
-                .then_some(())
-                .ok_or(Errno::INVAL.into())
-        })?;
-        if !native.readiness().is_empty() {
+        if !native.call(|native| Ok(native.socket.is_listening()))? {
+            return Err(Errno::INVAL);
+        } else if !native.readiness().is_empty() {
             let is_ipv6 = native.socket.options.is_ipv6;
             drop(native);
             // The fd comes first, so that a lack of them leaves the caller in the backlog.
@@ -188,11 +172,8 @@ pub fn accept(
             if let Attempt::Done(Ok(socket)) = native.update(|native| native.socket.try_accept()) {
                 sys::socket_options::copy_options(native.file.fd(), fd);
                 let peer = socket.first_peer_address().unwrap_or(socket.wildcard());
-                return Ok((
-                    fd,
-                    NativeModeSocket::new(fd, socket, nic_service::start_task),
-                    peer,
-                ));
+                let socket = NativeModeSocket::new(fd, socket, nic_service::start_task);
+                return Ok((fd, socket, peer));
             }
             // Another thread has taken the connection.
             private::close_orphan(fd);
@@ -201,13 +182,8 @@ pub fn accept(
         } else {
             let deadline = deadline.get_or_insert_with(|| timeout(&mut native, Timeout::Recv));
             drop(native);
-            sleep_until(
-                listener,
-                &signal_guard,
-                PollFlags::IN,
-                time_left(&signal_guard, deadline, 0)?,
-                None,
-            );
+            let timeout = time_left(&signal_guard, deadline, 0)?;
+            sleep_until(listener, &signal_guard, PollFlags::IN, timeout, None);
         }
     }
 }
@@ -217,23 +193,18 @@ pub(super) fn receive(
     request: &mut ReceiveRequest<'_>,
     flags: c_int,
 ) -> Result<usize> {
-    retry(
-        socket,
-        &SignalGuard::new(),
-        PollFlags::IN,
-        flags,
-        0,
-        |native| {
-            native.copy_available(request);
-            let attempt = match request.result() {
-                Some(result) => Attempt::Done(result.map_err(Into::into)),
-                None if !native.socket.is_input_over() => Attempt::Blocked,
-                None if request.got > 0 => Attempt::Done(Ok(request.got)),
-                None => native.update(|native| native.socket.take_end_of_input()),
-            };
-            (attempt, request.got)
-        },
-    )
+    let (signal_guard, room) = (SignalGuard::new(), request.into.room());
+    retry(socket, &signal_guard, PollFlags::IN, flags, 0, |native| {
+        request.enough = (request.enough).max(native.socket.options.low_water.min(room));
+        native.copy_available(request);
+        let attempt = match request.result() {
+            Some(result) => Attempt::Done(result.map_err(Into::into)),
+            None if !native.socket.is_input_over() => Attempt::Blocked,
+            None if request.got > 0 => Attempt::Done(Ok(request.got)),
+            None => native.update(|native| native.socket.take_end_of_input()),
+        };
+        (attempt, request.got)
+    })
 }
 
 /// Returns the call's total, with what it had sent before.
@@ -242,12 +213,7 @@ pub(super) fn send(
     signal_guard: &SignalGuard,
     request: SendRequest<'_>,
 ) -> Result<usize> {
-    let SendRequest {
-        mut data,
-        flags,
-        mut sent,
-        ..
-    } = request;
+    let (mut data, flags, mut sent) = (request.data, request.flags, request.sent);
     if flags & !HARMLESS_SEND_FLAGS != 0 {
         return Err(Errno::OPNOTSUPP);
     }
@@ -266,10 +232,27 @@ pub(super) fn send(
         });
         (attempt, sent)
     });
-    if result == Err(Errno::PIPE) {
-        broken_pipe(flags)
-    } else {
-        result
+    match result {
+        Err(Errno::PIPE) => broken_pipe(flags),
+        other => other,
+    }
+}
+
+/// Keeps a connection open if another thread closes it under a read or a write. Drop it with the socket unlocked.
+struct BlockedCall<'a>(&'a NativeModeSocket);
+
+impl<'a> BlockedCall<'a> {
+    fn new(socket: &'a NativeModeSocket) -> Self {
+        socket.lock().blocked_calls += 1;
+        Self(socket)
+    }
+}
+
+impl Drop for BlockedCall<'_> {
+    fn drop(&mut self) {
+        let mut native = self.0.lock();
+        native.blocked_calls -= 1;
+        native.close_if_unused();
     }
 }
 
@@ -284,12 +267,16 @@ fn retry(
     mut moved: usize,
     mut attempt: impl FnMut(&mut NativeState) -> (Attempt<usize>, usize),
 ) -> Result<usize> {
-    let is_read = interest == PollFlags::IN;
-    let (mut spin, mut deadline) = (Spin::new(), None);
+    // What a peek has seen keeps the socket readable, so a read waits for more to come, or for the end.
+    let (direction, events) = match interest {
+        PollFlags::IN => (Timeout::Recv, PollFlags::RDHUP),
+        _ => (Timeout::Send, interest),
+    };
+    let (mut spin, mut deadline, mut blocked_call) = (Spin::new(), None, None);
     loop {
         let mut native = socket.lock();
-        if native.file.fds.is_empty() {
-            return Err(Errno::BADF);
+        if native.file.fds.is_empty() && blocked_call.is_none() {
+            return partial(moved, Errno::BADF);
         }
         let (outcome, total) = attempt(&mut native);
         let has_moved = std::mem::replace(&mut moved, total) < total;
@@ -305,25 +292,16 @@ fn retry(
         {
             return partial(moved, Errno::AGAIN);
         }
-        let direction = if is_read {
-            Timeout::Recv
-        } else {
-            Timeout::Send
-        };
         let deadline = deadline.get_or_insert_with(|| timeout(&mut native, direction));
-        // What a peek has seen keeps the socket readable, so a read waits for more to come.
-        let seen = is_read.then(|| native.ring_received());
+        let seen = (interest == PollFlags::IN).then(|| native.ring_received());
         drop(native);
         match time_left(signal_guard, deadline, moved) {
             Err(errno) => return partial(moved, errno),
             Ok(_) if spin.spin_once() => {}
-            Ok(timeout) => sleep_until(
-                socket,
-                signal_guard,
-                if is_read { PollFlags::RDHUP } else { interest },
-                timeout,
-                seen,
-            ),
+            Ok(timeout) => {
+                blocked_call.get_or_insert_with(|| BlockedCall::new(socket));
+                sleep_until(socket, signal_guard, events, timeout, seen);
+            }
         }
     }
 }
@@ -342,17 +320,9 @@ fn sleep_until(
         let LockedSocket::Native(native) = locked else {
             return true;
         };
-        native
-            .socket
-            .events()
-            .intersects(events | PollFlags::HUP | PollFlags::ERR)
+        (native.socket.events()).intersects(events | PollFlags::HUP | PollFlags::ERR)
             || seen.is_some_and(|seen| native.ring_received() != seen)
     };
-    sleep_on(
-        SocketRef::Native(socket),
-        signal_guard,
-        events,
-        timeout,
-        is_ready,
-    );
+    let socket = SocketRef::Native(socket);
+    sleep_on(socket, signal_guard, events, timeout, is_ready);
 }

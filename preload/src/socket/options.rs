@@ -1,7 +1,7 @@
 //! `setsockopt`, `getsockopt` and the file's flags, on a socket that may have rings or a proxy socket.
 //!
 //! [`option_table`](crate::sys::option_table) gives each option's [`Policy`], and its [`Home`]: whether it
-//! belongs to the proxy socket, to the real socket behind that, or to both.
+//! belongs to the [proxy socket](proxy), to the real socket behind that, or to both.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -11,8 +11,8 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 
 use super::native;
+use crate::connection::{Host, KernelSocket, OptionCache, Syscall, options};
 use crate::registry::native::NativeState;
-use crate::connection::{Host, KernelSocket, OptionCache, options};
 use crate::registry::{Listener, LockedSocket, Socket, TcpConnection, proxy};
 use crate::runtime::sandbox;
 use crate::stats::reason::Reason;
@@ -56,21 +56,18 @@ impl Socket {
             // A peer that died with ring bytes unread has yet to cause its reset.
             connection.refresh_kernel_state();
         }
-        let proxy_lacks_it = connection
-            .owner()
-            .proxy()
-            .is_some_and(|ticket| ticket.uncopied.contains(id));
+        let proxy = connection.owner().proxy();
+        let proxy_lacks_it = proxy.is_some_and(|ticket| ticket.uncopied.contains(id));
         match id.rules() {
             (Policy::Receives, _) => {
                 let is_refused =
                     |scratch| matches!(probe(scratch), Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP));
                 call_on_whole_stream(connection, Reason::Option(id), is_refused, || kernel(fd))
             }
-            (_, home) if home == Home::Real || proxy_lacks_it => kernel(
-                borrow_real_socket(connection)
-                    .as_ref()
-                    .map_or(fd, AsRawFd::as_raw_fd),
-            ),
+            (_, home) if home == Home::Real || proxy_lacks_it => {
+                let real = borrow_real_socket(connection);
+                kernel(real.as_ref().map_or(fd, AsRawFd::as_raw_fd))
+            }
             _ if id == OOB_INLINE => with_own_oob_inline(connection, || kernel(fd)),
             _ => kernel(fd),
         }
@@ -78,21 +75,15 @@ impl Socket {
 
     /// The value of a `SOL_SOCKET` option, where the kernel's is not the one that the program should see.
     pub fn own_option(&self, name: c_int) -> Option<[c_int; 2]> {
-        match (self, name) {
-            (Self::Tcp(socket), libc::SO_LINGER) => {
-                socket.lock().with_overrides(|own, _| own.own_linger)
-            }
-            (Self::Tcp(_), _) => None,
-            (Self::Native(socket), _) => Some([native::option(&mut socket.lock(), name)?, 0]),
+        match self {
+            Self::Tcp(_) if name != libc::SO_LINGER => None,
+            Self::Tcp(socket) => socket.lock().with_overrides(|own, _| own.own_linger),
+            Self::Native(socket) => Some([native::option(&mut socket.lock(), name)?, 0]),
         }
     }
 
     /// `kernel` changes the file's flags.
-    pub fn set_flags(
-        &self,
-        is_async: bool,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
+    pub fn set_flags(&self, is_async: bool, kernel: impl Syscall) -> Result<usize> {
         let mut socket = self.lock_and_take_proxy();
         if is_async {
             socket.fall_back(Reason::SIGNAL_DRIVEN_IO);
@@ -103,15 +94,13 @@ impl Socket {
 
     /// Whether the kernel has an error pending, for a call that must not take it by the way.
     pub fn has_error(&self) -> bool {
-        self.lock_and_take_proxy()
-            .connection()
-            .is_some_and(|connection| {
-                connection.refresh_kernel_state_if_due();
-                // A peer that has closed says so on the ring.
-                connection.poll_ring();
-                !connection.is_tcp_idle()
-                    && connection.refresh_kernel_state().contains(PollFlags::ERR)
-            })
+        let mut socket = self.lock_and_take_proxy();
+        socket.connection().is_some_and(|connection| {
+            connection.refresh_kernel_state_if_due();
+            // A peer that has closed says so on the ring.
+            connection.poll_ring();
+            !connection.is_tcp_idle() && connection.refresh_kernel_state().contains(PollFlags::ERR)
+        })
     }
 
     /// The count for a `TCP_CM_INQ` control message, if the program has asked for those.
@@ -126,9 +115,7 @@ impl Socket {
         let queued = socket.poll_queued_bytes();
         let has_fin = match &mut socket {
             LockedSocket::Tcp(connection) => {
-                !connection
-                    .link()
-                    .is_some_and(|link| link.is_tcp_input_idle())
+                !connection.link_is(|link| link.is_tcp_input_idle())
                     && tcp::info(fd).is_ok_and(|info| tcp::has_received_fin(fd, &info))
             }
             LockedSocket::Native(native) => {
@@ -162,9 +149,8 @@ fn set_option(
     if matches!(policy, Policy::ActsOnBytes(_) | Policy::Receives) && !policy.allows(value) {
         // Any other error may come only of the scratch socket's not being connected.
         let is_refused = |scratch| match kernel(scratch) {
-            Err(
-                Errno::NOPROTOOPT | Errno::OPNOTSUPP | Errno::NOENT | Errno::PERM | Errno::FAULT,
-            ) => true,
+            Err(Errno::NOPROTOOPT | Errno::OPNOTSUPP | Errno::NOENT) => true,
+            Err(Errno::PERM | Errno::FAULT) => true,
             result => result == Err(Errno::INVAL) && value.len() < size_of::<c_int>(),
         };
         let done = call_on_whole_stream(connection, Reason::Option(id), is_refused, || kernel(fd));
@@ -217,11 +203,8 @@ fn count_change_on_proxy(connection: &mut TcpConnection) {
 
 /// A copy of the real socket, if the program holds a proxy socket.
 fn borrow_real_socket(connection: &TcpConnection) -> Option<Descriptor> {
-    let ticket = connection
-        .owner()
-        .proxy()
-        .filter(|_| !sandbox::has_kill_filter())?;
-    ticket.borrow_real_socket().ok()?
+    let ticket = connection.owner().proxy()?;
+    (!sandbox::has_kill_filter()).then(|| ticket.borrow_real_socket().ok()?)?
 }
 
 /// Makes a call that may act on unread bytes, once the kernel has all of them. A call that
@@ -230,7 +213,7 @@ pub(super) fn call_on_whole_stream(
     connection: &mut TcpConnection,
     reason: Reason,
     is_refused: impl FnOnce(RawFd) -> bool,
-    kernel: impl FnOnce() -> Result<usize>,
+    kernel: impl Syscall,
 ) -> Result<usize> {
     let may_have_ring_bytes = connection.has_rings() || connection.is_draining();
     if !may_have_ring_bytes
@@ -251,10 +234,7 @@ pub(super) fn can_lift_oob_inline(connection: &mut TcpConnection) -> bool {
 }
 
 /// Makes a call whose result depends on the program's own `SO_OOBINLINE`.
-pub(super) fn with_own_oob_inline<T>(
-    connection: &mut TcpConnection,
-    call: impl FnOnce() -> T,
-) -> T {
+pub fn with_own_oob_inline<T>(connection: &mut TcpConnection, call: impl FnOnce() -> T) -> T {
     if connection.has_rings() {
         // This falls back if there is urgent data.
         connection.refresh_kernel_state();

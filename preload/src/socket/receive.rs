@@ -1,4 +1,7 @@
-//! `recv` and its relatives.
+//! `recv` and its relatives, on a socket whose bytes may come by a shared ring, by TCP or by both.
+//!
+//! A read goes to the kernel while the socket has no ring input. Otherwise it copies what has come,
+//! and if it must block it spins for a while and then sleeps until the peer wakes it.
 
 use libc::c_int;
 use rustix::event::PollFlags;
@@ -10,7 +13,7 @@ use super::options::with_own_oob_inline;
 use super::sleeper::{OpenGuard, sleep_on};
 use super::{ioctl, native, sweep};
 use crate::budget::has_large_rings;
-use crate::connection::{LONG_READ, ReceiveRequest, Scatter, partial};
+use crate::connection::{LONG_READ, ReceiveRequest, Scatter, Syscall, partial};
 use crate::registry::{Locked, LockedSocket, Socket, SocketRef, TcpConnection, TcpSocket};
 use crate::runtime::clock::{Deadline, MILLISECOND};
 use crate::runtime::kernel_poll;
@@ -36,12 +39,7 @@ impl Socket {
     }
 
     #[inline]
-    pub fn receive(
-        &self,
-        into: Scatter<'_>,
-        flags: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
+    pub fn receive(&self, into: Scatter<'_>, flags: c_int, kernel: impl Syscall) -> Result<usize> {
         if flags & NOT_FROM_STREAM != 0 {
             return self.receive_beside_stream(flags, kernel);
         } else if flags & !KNOWN_FLAGS != 0 {
@@ -83,16 +81,10 @@ impl Socket {
 
     /// Reads urgent data or the error queue.
     #[cold]
-    fn receive_beside_stream(
-        &self,
-        flags: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
+    fn receive_beside_stream(&self, flags: c_int, kernel: impl Syscall) -> Result<usize> {
         let mut socket = self.lock_and_take_proxy();
-        let Some(connection) = socket
-            .connection()
-            .filter(|_| flags & libc::MSG_ERRQUEUE == 0)
-        else {
+        let is_urgent = flags & libc::MSG_ERRQUEUE == 0;
+        let Some(connection) = socket.connection().filter(|_| is_urgent) else {
             drop(socket);
             return kernel();
         };
@@ -114,7 +106,7 @@ impl Socket {
         &self,
         into: Scatter<'_>,
         flags: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
+        kernel: impl Syscall,
     ) -> Result<usize> {
         if flags & NOT_FROM_STREAM == 0
             && self.peek_at_next(flags & !libc::MSG_WAITALL)? > 0
@@ -155,13 +147,11 @@ impl TcpSocket {
         &self,
         mut connection: Locked<'_, TcpConnection>,
         peeks: bool,
-        kernel: impl FnOnce() -> Result<usize>,
+        kernel: impl Syscall,
     ) -> Result<usize> {
         connection.calls.kernel_readers += 1;
         drop(connection);
-        let (result, mut connection) = call_kernel(self, kernel, |connection| {
-            &mut connection.calls.kernel_readers
-        });
+        let (result, mut connection) = call_kernel(self, kernel, |calls| &mut calls.kernel_readers);
         connection.finish_kernel_read(result, peeks)
     }
 
@@ -183,9 +173,7 @@ impl TcpSocket {
                 spin.record_success();
                 return result;
             }
-            let is_tcp_idle = connection
-                .link()
-                .is_some_and(|link| link.is_tcp_input_idle());
+            let is_tcp_idle = connection.link_is(|link| link.is_tcp_input_idle());
             let seen = (connection.ring_received(), connection.has_rings());
             drop(connection);
 
@@ -212,13 +200,8 @@ impl TcpSocket {
                     (connection.ring_received(), connection.has_rings()) != seen
                 })
             };
-            sleep_on(
-                SocketRef::Tcp(self),
-                signal_guard,
-                interest,
-                timeout,
-                has_changed,
-            );
+            let socket = SocketRef::Tcp(self);
+            sleep_on(socket, signal_guard, interest, timeout, has_changed);
         }
     }
 }

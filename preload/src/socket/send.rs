@@ -1,4 +1,6 @@
-//! `send` and its relatives.
+//! `send` and its relatives. Bytes go to the peer's shared ring while it has room, and otherwise to TCP.
+//!
+//! This file does the locking and the blocking; `connection/send.rs` decides where each byte goes.
 
 use libc::c_int;
 use rsocket_core::protocol::Gather;
@@ -10,10 +12,10 @@ use super::blocking::{Spin, broken_pipe, call_kernel, time_left};
 use super::sleeper::{OpenGuard, sleep_on};
 use super::{native, sweep};
 use crate::connection::{
-    HARMLESS_SEND_FLAGS, LONGEST_CALL, RoomCheck, RoomWait, SendRequest, SendStart, WhenFull,
-    partial,
+    HARMLESS_SEND_FLAGS, LONGEST_CALL, RoomCheck, RoomWait, SendRequest, SendStart, Syscall,
+    WhenFull, partial,
 };
-use crate::registry::{Locked, Socket, SocketRef, TcpConnection, TcpSocket, proxy};
+use crate::registry::{Locked, LockedSocket, Socket, SocketRef, TcpConnection, TcpSocket, proxy};
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::signals::SignalGuard;
 use crate::stats::reason::Reason;
@@ -31,28 +33,15 @@ impl Socket {
     }
 
     #[inline]
-    pub fn send(
-        &self,
-        data: Gather<'_>,
-        flags: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
-        match self {
-            Self::Tcp(socket) => socket.send(data, flags, kernel),
-            Self::Native(socket) => native::send(
-                socket,
-                &SignalGuard::new(),
-                SendRequest::new(data, flags, 0),
-            ),
-        }
+    pub fn send(&self, data: Gather<'_>, flags: c_int, kernel: impl Syscall) -> Result<usize> {
+        let Self::Tcp(socket) = self else {
+            return self.send_in_steps(&SignalGuard::new(), SendRequest::new(data, flags, 0));
+        };
+        socket.send(data, flags, kernel)
     }
 
     /// Goes on with a call that may have sent bytes already, and returns its new total.
-    pub(super) fn send_in_steps(
-        &self,
-        signal_guard: &SignalGuard,
-        request: SendRequest<'_>,
-    ) -> Result<usize> {
+    pub fn send_in_steps(&self, signal_guard: &SignalGuard, request: SendRequest) -> Result<usize> {
         match self {
             Self::Tcp(socket) => socket.send_in_steps(signal_guard, request),
             Self::Native(socket) => native::send(socket, signal_guard, request),
@@ -61,7 +50,7 @@ impl Socket {
 
     /// For a write whose buffers seem wrong. The kernel may take some of its bytes all the same.
     #[cold]
-    pub fn send_unchecked(&self, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    pub fn send_unchecked(&self, kernel: impl Syscall) -> Result<usize> {
         match self {
             Self::Tcp(socket) => socket.send_in_kernel(socket.lock_and_take_proxy(), kernel),
             Self::Native(_) => Err(Errno::FAULT),
@@ -70,7 +59,7 @@ impl Socket {
 
     /// TCP ignores the address of a write, but fails if it cannot be copied. `probe` sends no bytes to it.
     #[cold]
-    pub fn check_address(&self, probe: impl FnOnce() -> Result<usize>) -> Result<()> {
+    pub fn check_address(&self, probe: impl Syscall) -> Result<()> {
         let writes_ring = self.tcp().is_some_and(|socket| socket.lock().writes_ring());
         match writes_ring.then(probe) {
             // The write itself gives `EPIPE`, with its signal.
@@ -79,33 +68,24 @@ impl Socket {
         }
     }
 
-    /// Before a call with a feature that only the kernel has: gives that the whole stream.
+    /// Gives the kernel the whole stream, before a call with a feature that only the kernel has.
     #[cold]
     pub fn fall_back_with_unread(&self, reason: Reason) {
-        match self {
-            Self::Tcp(socket) => {
-                proxy::fall_back_with_unread(&mut socket.lock_and_take_proxy(), reason)
-            }
-            Self::Native(socket) => socket.lock().fall_back(reason),
+        match &mut self.lock_and_take_proxy() {
+            LockedSocket::Tcp(connection) => proxy::fall_back_with_unread(connection, reason),
+            LockedSocket::Native(native) => native.fall_back(reason),
         }
     }
 }
 
 impl TcpSocket {
     #[inline]
-    fn send(
-        &self,
-        mut data: Gather<'_>,
-        flags: c_int,
-        kernel: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
+    fn send(&self, mut data: Gather<'_>, flags: c_int, kernel: impl Syscall) -> Result<usize> {
         if data.is_empty() {
-            let owes_fin = self.lock_and_take_proxy().owes_fin();
-            return if owes_fin {
-                broken_pipe(flags)
-            } else {
-                kernel()
-            };
+            if self.lock_and_take_proxy().owes_fin() {
+                return broken_pipe(flags);
+            }
+            return kernel();
         } else if flags & libc::MSG_OOB != 0 {
             return self.send_urgent(data.len(), kernel);
         }
@@ -124,10 +104,8 @@ impl TcpSocket {
         drop(connection);
         if data.len() > LONGEST_CALL {
             let parts: Vec<_> = data.parts(LONGEST_CALL).collect();
-            return self.send_in_steps(
-                &signal_guard,
-                SendRequest::new(Gather::vectored(&parts), flags, 0),
-            );
+            let request = SendRequest::new(Gather::vectored(&parts), flags, 0);
+            return self.send_in_steps(&signal_guard, request);
         }
         self.send_in_steps(&signal_guard, SendRequest::new(data, flags, 0))
     }
@@ -136,13 +114,11 @@ impl TcpSocket {
     pub(super) fn send_in_kernel(
         &self,
         mut connection: Locked<'_, TcpConnection>,
-        kernel: impl FnOnce() -> Result<usize>,
+        kernel: impl Syscall,
     ) -> Result<usize> {
         connection.begin_kernel_write()?;
         drop(connection);
-        let (result, mut connection) = call_kernel(self, kernel, |connection| {
-            &mut connection.calls.kernel_writers
-        });
+        let (result, mut connection) = call_kernel(self, kernel, |calls| &mut calls.kernel_writers);
         connection.count_tcp_written(result);
         if result.is_ok() {
             connection.upgrade_if_eager();
@@ -153,12 +129,12 @@ impl TcpSocket {
     /// `kernel` sends `len` bytes with `MSG_OOB`. The reader is told where a lone urgent byte is, since
     /// our `SO_OOBINLINE` keeps its kernel from dropping that.
     #[cold]
-    fn send_urgent(&self, len: usize, kernel: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    fn send_urgent(&self, len: usize, kernel: impl Syscall) -> Result<usize> {
         let mut connection = self.lock_and_take_proxy();
         connection.poll_ring();
-        // Only a mark has checked our count of TCP bytes.
+        // Our count of TCP bytes has been checked only once a mark, which starts the ring's bytes, is sent.
         let offset = connection.counters.tcp_written;
-        let has_marked = connection.link().is_some_and(|link| link.sender.has_marked);
+        let has_marked = connection.link_is(|link| link.sender.has_marked);
         if len > 1 || !has_marked || connection.calls.kernel_writers > 0 {
             connection.fall_back(Reason::URGENT_DATA);
         }
@@ -167,10 +143,8 @@ impl TcpSocket {
         let mut connection = self.lock_and_take_proxy();
         let was_alone =
             connection.calls.kernel_writers == 0 && connection.counters.tcp_written == offset + 1;
-        if let Some(link) = connection
-            .link_mut()
-            .filter(|_| result.is_ok() && was_alone)
-        {
+        let link = connection.link_mut();
+        if let Some(link) = link.filter(|_| result.is_ok() && was_alone) {
             link.stream.announce_urgent(offset);
         }
         // The rings stay until the next ordinary byte, to announce any urgent bytes before that.
@@ -189,21 +163,15 @@ impl TcpSocket {
             if let Some(result) = self.send_until_tcp_is_full(signal_guard, &mut request) {
                 return result;
             }
-            let deadline = request
-                .deadline
-                .get_or_insert_with(|| self.lock().timeout(Timeout::Send));
+            let read_deadline = || self.lock().timeout(Timeout::Send);
+            let deadline = request.deadline.get_or_insert_with(read_deadline);
             let timeout = match time_left(signal_guard, deadline, request.sent) {
                 Ok(timeout) => timeout,
                 Err(errno) => return partial(request.sent, errno),
             };
             open_guard = open_guard.or_else(|| OpenGuard::new(self));
-            let events = sleep_on(
-                SocketRef::Tcp(self),
-                signal_guard,
-                PollFlags::OUT,
-                timeout,
-                |_| false,
-            );
+            let socket = SocketRef::Tcp(self);
+            let events = sleep_on(socket, signal_guard, PollFlags::OUT, timeout, |_| false);
             if request.sent > 0 && events.intersects(PollFlags::ERR | PollFlags::HUP) {
                 // The error is for the next call to find.
                 return Ok(request.sent);
@@ -264,9 +232,8 @@ impl TcpSocket {
         rsocket_sys::fault_point!("spill.ring_full");
         let (mut wait, mut spin) = (RoomWait::new(needed, clock::now()), Spin::new());
         loop {
-            let check = self
-                .lock_and_take_proxy()
-                .check_room(&mut wait, !self.writer.is_contended());
+            let may_extend = !self.writer.is_contended();
+            let check = self.lock_and_take_proxy().check_room(&mut wait, may_extend);
             let timeout = match check {
                 RoomCheck::HasRoom => {
                     spin.record_success();
@@ -278,22 +245,13 @@ impl TcpSocket {
             if spin.spin_once() {
                 continue;
             }
-            let events = sleep_on(
-                SocketRef::Tcp(self),
-                signal_guard,
-                PollFlags::empty(),
-                Some(timeout),
-                |socket| {
-                    socket
-                        .connection()
-                        .is_some_and(|connection| connection.poll_for_room(needed))
-                },
-            );
+            let has_room = |socket: &mut LockedSocket<'_>| {
+                (socket.connection()).is_some_and(|connection| connection.poll_for_room(needed))
+            };
+            let (socket, interest) = (SocketRef::Tcp(self), PollFlags::empty());
+            let events = sleep_on(socket, signal_guard, interest, Some(timeout), has_room);
             let mut connection = self.lock_and_take_proxy();
-            if connection
-                .link()
-                .is_some_and(|link| link.kernel.events.contains(PollFlags::IN))
-            {
+            if connection.link_is(|link| link.kernel.events.contains(PollFlags::IN)) {
                 connection.refresh_kernel_state();
             }
             if !events.is_empty() {

@@ -1,4 +1,5 @@
-//! Guards for a thread that sleeps on a socket. Cancellation drops them as it unwinds.
+//! How a thread sleeps on a socket and on its *doorbell*, the fd by which the peer says that it has
+//! written to the shared ring. Cancellation drops the guards here as it unwinds.
 
 use rustix::event::PollFlags;
 
@@ -18,14 +19,9 @@ pub struct Sleeper<'a> {
 
 impl<'a> Sleeper<'a> {
     /// Arms `socket`, whose lock is `locked`. `None` means that the caller should yield and try again.
-    pub fn new(
-        socket: SocketRef<'a>,
-        locked: &mut LockedSocket<'_>,
-        for_input: bool,
-    ) -> Option<Self> {
-        locked
-            .begin_sleep(for_input)
-            .map(|waiter| Self { socket, waiter })
+    pub fn new(socket: SocketRef<'a>, locked: &mut LockedSocket, for_input: bool) -> Option<Self> {
+        let waiter = locked.begin_sleep(for_input)?;
+        Some(Self { socket, waiter })
     }
 }
 
@@ -53,11 +49,10 @@ pub(super) fn sleep_on(
         rustix::thread::sched_yield();
         return PollFlags::empty();
     };
-    let mut fds = [
-        poll_entry(kernel_fd, interest),
-        sleeper.waiter.doorbell_entry(),
-    ];
-    if !is_ready && fd >= 0 {
+    let doorbell = sleeper.waiter.doorbell_entry();
+    let mut fds = [poll_entry(kernel_fd, interest), doorbell];
+    sleeper.waiter.watch_alarm(&mut fds[0]);
+    if !is_ready && (fd >= 0 || matches!(socket, SocketRef::Native(_))) {
         // The caller checks for signals and polls the socket again, whatever ended the sleep.
         let _ = sleep(signal_guard, &mut fds, sweep::before_wait(timeout), None);
         sleeper.waiter.note_wake(&fds[0], &fds[1]);

@@ -1,4 +1,6 @@
-//! `splice` between a socket and a pipe. A byte leaves one only when the other will take it.
+//! `sendfile` and `splice`, on a socket that may use shared rings. For a ring the bytes are copied through
+//! a buffer, and for TCP the kernel does it all. A byte leaves a pipe or a socket only when the other side
+//! will take it, since it could not be put back.
 
 use std::os::fd::RawFd;
 
@@ -6,21 +8,130 @@ use libc::{SPLICE_F_NONBLOCK, c_uint};
 use rsocket_core::engine::Stream;
 use rsocket_core::protocol::Gather;
 use rustix::event::PollFlags;
-use rustix::fs::FileType;
-use rustix::io::{Errno, Result, ioctl_fionread};
+use rustix::fs::{FileType, SeekFrom, fstat, seek, tell};
+use rustix::io::{Errno, Result, ioctl_fionread, pread};
 
 use super::blocking::time_left;
-use super::sendfile::{BUFFER, is_a};
 use crate::connection::{
-    ReceiveRequest, Scatter, SendRequest, is_near_spill, partial, would_spill_wait,
+    self, LONGEST_CALL, PIECE, ReceiveRequest, Scatter, SendRequest, Syscall, partial,
 };
-use crate::registry::{LockedSocket, Socket, TcpSocket};
+use crate::registry::{LockedSocket, Socket, TcpConnection, TcpSocket};
 use crate::runtime::clock::{Deadline, SECOND};
 use crate::runtime::kernel_poll::{poll_entry, poll_one, poll_timeout, sleep};
 use crate::runtime::pipe;
 use crate::runtime::signals::SignalGuard;
-use crate::sys;
-use crate::sys::borrow;
+use crate::sys::{self, borrow};
+
+/// Small enough to stay in cache between the file and the ring.
+const BUFFER: usize = 64 << 10;
+
+impl Socket {
+    /// Sends `len` bytes of `file`, from `offset` or else from the file's own position, and moves
+    /// that on. `kernel` makes the program's own call with another offset and length.
+    pub fn send_file(
+        &self,
+        file: RawFd,
+        mut offset: Option<&mut i64>,
+        len: usize,
+        mut kernel: impl FnMut(Option<&mut i64>, usize) -> Result<usize>,
+    ) -> Result<usize> {
+        let Self::Tcp(socket) = self else {
+            let is_readable = is_a(FileType::RegularFile, file);
+            let sent = is_readable.then(|| self.send_file_on_ring(file, offset, len));
+            return sent.flatten().unwrap_or(Err(Errno::INVAL));
+        };
+        if len > LONGEST_CALL || offset.is_some() {
+            // Linux refuses a range that overflows before it cuts the length.
+            let position = || tell(borrow(file)).unwrap_or(0) as i64;
+            let start = offset.as_deref().copied().unwrap_or_else(position);
+            if i64::try_from(len).map_or(true, |len| start.checked_add(len).is_none()) {
+                return self.send_unchecked(|| kernel(offset, len));
+            }
+        }
+        let (len, mut sent) = (len.min(LONGEST_CALL), 0);
+        loop {
+            let mut connection = socket.lock_and_take_proxy();
+            connection.advance_upgrade();
+            let left = len - sent;
+            let (wanted, result) = if left > 0 && is_worth_copying(&mut connection, file, left) {
+                let is_large = connection.link_is(|link| link.stream.outbound().is_ring_large());
+                // If a small ring does not grow, the kernel sends the rest with no copy.
+                let wanted = if is_large { left } else { left.min(PIECE) };
+                drop(connection);
+                let on_ring = self.send_file_on_ring(file, offset.as_deref_mut(), wanted);
+                let call = || kernel(offset.as_deref_mut(), wanted);
+                (wanted, on_ring.unwrap_or_else(|| self.send_unchecked(call)))
+            } else {
+                let may_upgrade = connection.may_upgrade();
+                let wanted = if may_upgrade { left.min(PIECE) } else { left };
+                let call = || kernel(offset.as_deref_mut(), wanted);
+                (wanted, socket.send_in_kernel(connection, call))
+            };
+            match result {
+                Ok(moved) if moved == wanted && moved < left => sent += moved,
+                Ok(moved) => return Ok(sent + moved),
+                Err(errno) => return partial(sent, errno),
+            }
+        }
+    }
+
+    /// `None` if the file cannot be read this way, so that the kernel should give its own answer.
+    fn send_file_on_ring(
+        &self,
+        file: RawFd,
+        offset: Option<&mut i64>,
+        len: usize,
+    ) -> Option<Result<usize>> {
+        let file = borrow(file);
+        let start = match &offset {
+            Some(offset) => u64::try_from(**offset).ok()?,
+            None => tell(file).ok()?,
+        };
+        let signal_guard = SignalGuard::new();
+        let (mut buffer, mut sent) = (Vec::with_capacity(len.min(BUFFER)), 0);
+        while sent < len {
+            let space = &mut buffer.spare_capacity_mut()[..(len - sent).min(BUFFER)];
+            let bytes = match pread(file, space, start + sent as u64) {
+                Ok((bytes @ [_, ..], _)) => &*bytes,
+                Err(_) if sent == 0 => return None,
+                _ => break,
+            };
+            let whole = sent + bytes.len();
+            let request = SendRequest::new(Gather::new(bytes), 0, sent);
+            sent = match self.send_in_steps(&signal_guard, request) {
+                Ok(total) => total,
+                Err(errno) => return Some(Err(errno)),
+            };
+            if sent < whole {
+                break;
+            }
+        }
+        let end = start + sent as u64;
+        match offset {
+            Some(offset) => *offset = end as i64,
+            // A file that has just been read can be sought.
+            None => _ = seek(file, SeekFrom::Start(end)),
+        }
+        Some(Ok(sent))
+    }
+}
+
+/// Whether to read `len` bytes of `file` for the ring, or else leave them to the kernel.
+fn is_worth_copying(connection: &mut TcpConnection, file: RawFd, len: usize) -> bool {
+    let stat = connection.writes_ring().then(|| fstat(borrow(file)));
+    let Some(Ok(stat)) = stat else { return false };
+    if FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
+        return false;
+    }
+    connection.refresh_kernel_state_if_due();
+    connection.poll_ring();
+    // On a NIC, only our own write can switch to TCP without a wait.
+    connection.is_on_nic() || !connection.bypasses_small_ring(|| len.min(stat.st_size as usize))
+}
+
+fn is_a(kind: FileType, fd: RawFd) -> bool {
+    fstat(borrow(fd)).is_ok_and(|file| FileType::from_raw_mode(file.st_mode) == kind)
+}
 
 /// How much of a `splice` the ring took.
 enum Spliced {
@@ -39,19 +150,18 @@ impl Socket {
         pipe: RawFd,
         len: usize,
         flags: c_uint,
-        kernel: impl FnOnce() -> Result<usize>,
+        kernel: impl Syscall,
     ) -> Result<usize> {
         loop {
-            let mut locked = match self {
-                Self::Tcp(socket) => {
-                    let mut connection = socket.lock_and_take_proxy();
+            let mut locked = match (self.lock_and_take_proxy(), self) {
+                (LockedSocket::Tcp(mut connection), Self::Tcp(socket)) => {
                     connection.advance_upgrade();
                     if !connection.reads_ring() {
                         return socket.receive_in_kernel(connection, false, kernel);
                     }
                     LockedSocket::Tcp(connection)
                 }
-                Self::Native(socket) => LockedSocket::Native(socket.lock()),
+                (native, _) => native,
             };
             if len == 0 || !is_a(FileType::Fifo, pipe) {
                 drop(locked);
@@ -68,10 +178,8 @@ impl Socket {
                     Err(errno) => return partial(moved, errno),
                     Ok(written) => written,
                 };
-                locked.copy_available(&mut ReceiveRequest::new(
-                    Scatter::new(&mut space[..written]),
-                    0,
-                ));
+                let taken = Scatter::new(&mut space[..written]);
+                locked.copy_available(&mut ReceiveRequest::new(taken, 0));
                 moved += written;
                 if written < wanted {
                     break;
@@ -147,8 +255,8 @@ impl TcpSocket {
                 return Ok(Spliced::UntilSpill);
             }
             let room = connection.link_mut().map_or(0, |link| {
-                let prefers_tcp =
-                    is_near_spill(&link.stream, 0) && !would_spill_wait(&mut link.stream);
+                let prefers_tcp = connection::is_near_spill(&link.stream, 0)
+                    && !connection::would_spill_wait(&mut link.stream);
                 if prefers_tcp { 0 } else { link.stream.room() }
             });
             let is_nonblocking = connection.is_nonblocking();
@@ -158,9 +266,7 @@ impl TcpSocket {
             }
             // If the ring closes under bytes that have left the pipe, TCP must take them at once.
             let is_tcp_full = is_nonblocking
-                && connection
-                    .link()
-                    .is_some_and(|link| !link.kernel.events.contains(PollFlags::OUT))
+                && connection.link_is(|link| !link.kernel.events.contains(PollFlags::OUT))
                 && !connection.refresh_kernel_state().contains(PollFlags::OUT);
             if room == 0 || is_tcp_full {
                 let is_blocked = is_tcp_full || is_nonblocking && connection.update_backpressure();
@@ -209,21 +315,15 @@ impl TcpSocket {
         mut sent: usize,
     ) -> Result<usize> {
         loop {
-            match self.send_in_steps(
-                signal_guard,
-                SendRequest::new(Gather::new(bytes), libc::MSG_DONTWAIT, sent),
-            ) {
+            let request = SendRequest::new(Gather::new(bytes), libc::MSG_DONTWAIT, sent);
+            match self.send_in_steps(signal_guard, request) {
                 Ok(total) => (bytes, sent) = (&bytes[total - sent..], total),
                 Err(Errno::AGAIN) => {}
                 Err(errno) => return Err(errno),
             }
             let trouble = PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL;
-            if bytes.is_empty()
-                || self
-                    .lock_and_take_proxy()
-                    .refresh_kernel_state()
-                    .intersects(trouble)
-            {
+            let events = || self.lock_and_take_proxy().refresh_kernel_state();
+            if bytes.is_empty() || events().intersects(trouble) {
                 return partial(sent, Errno::PIPE);
             }
             // The ring has closed since it showed room, and TCP is full. A signal would cut a sleep short.

@@ -32,12 +32,12 @@ const OVERDUE: Nanos = 750 * MILLISECOND;
 const TOLERATED_PERCENT: usize = 25;
 /// How many reads on plain TCP between two sweeps, and how many `accept`s, may pay the system calls
 /// of [`await_input`].
-const MOST_TIMED_CALLS: u32 = 256;
+const MAX_TIMED_CALLS: u32 = 256;
 
 /// Those two counts. They are hints, so races and forks do no harm.
 static TIMED_CALLS: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
 
-/// Returns whether it swept.
+/// Sweeps if the timer has run out. Returns whether it did.
 #[inline(always)]
 pub fn sweep_if_due() -> bool {
     sweep_timer::is_scheduled() && clock::last_tick() >= DUE.load(Relaxed) && sweep(0)
@@ -52,11 +52,8 @@ pub fn before_wait(timeout: Option<Nanos>) -> Option<Nanos> {
         return timeout;
     }
     let until_due = DUE.load(Relaxed).saturating_sub(clock::last_tick());
-    Some(
-        until_due
-            .clamp(SLICE, IDLE_TIME)
-            .min(timeout.unwrap_or(NEVER)),
-    )
+    let until_sweep = until_due.clamp(SLICE, IDLE_TIME);
+    Some(until_sweep.min(timeout.unwrap_or(NEVER)))
 }
 
 /// For a sleep that nothing but a signal ends. With one thread, no connection is used before it is
@@ -82,7 +79,7 @@ pub fn review_budget() {
     }
 }
 
-/// Connections count as idle if they will be in `ahead` from now.
+/// Sweeps now. Connections count as idle if they will be in `ahead` from now.
 #[cold]
 #[inline(never)]
 fn sweep(ahead: Nanos) -> bool {
@@ -130,7 +127,7 @@ fn shed_idle(horizon: Nanos, is_sliced: bool) -> Nanos {
     due
 }
 
-/// Connections with a large ring go first.
+/// Makes connections fall back until the process is within its budget. Those with a large ring go first.
 fn shed_excess() {
     for takes_small in [false, true] {
         each_connection(|connection| {
@@ -138,9 +135,8 @@ fn shed_excess() {
                 return;
             };
             connection.poll_ring();
-            let is_large = connection.link().map(|link| link.has_large_ring());
-            if is_large.is_some_and(|is_large| is_large || takes_small)
-                && connection.unread() <= idle::MOST_UNREAD
+            if connection.link_is(|link| takes_small || link.has_large_ring())
+                && connection.unread() <= idle::MAX_UNREAD
             {
                 connection.shed_rings(reason);
             }
@@ -155,7 +151,7 @@ fn shed_excess() {
 #[inline(never)]
 pub fn await_input(fd: RawFd, is_accept: bool) -> Result<()> {
     let calls = &TIMED_CALLS[usize::from(is_accept)];
-    if !sys::is_single_threaded() || calls.fetch_add(1, Relaxed) >= MOST_TIMED_CALLS {
+    if !sys::is_single_threaded() || calls.fetch_add(1, Relaxed) >= MAX_TIMED_CALLS {
         return Ok(());
     }
     let (signal_guard, socket) = (SignalGuard::new(), TcpFd(fd));

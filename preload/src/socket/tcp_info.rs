@@ -1,11 +1,12 @@
-//! `TCP_INFO`, `SIOCOUTQ` and `SIOCOUTQNSD`, as they would be had ring bytes crossed TCP.
+//! `TCP_INFO`, `SIOCOUTQ` and `SIOCOUTQNSD`, as they would be had the bytes on the shared rings crossed
+//! TCP. Behind a [proxy socket](proxy), they describe the real socket.
 
 use std::os::fd::RawFd;
 
 use rsocket_core::config::stats::diag::{self, TcpInfo};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::connection::{Totals, Waiting};
+use crate::connection::{HeldBytes, RingTotals};
 use crate::fd::tags;
 use crate::registry::{Socket, TcpConnection, TcpSocket, proxy};
 use crate::runtime::sandbox;
@@ -38,12 +39,8 @@ pub fn correct(fd: RawFd, socket: Option<&Socket>, given: &mut [u8]) {
 
 /// `SIOCOUTQ`, or `SIOCOUTQNSD` for `unsent`. `None` if the kernel's answer is right.
 pub fn output_queue(fd: RawFd, socket: &Socket, unsent: bool) -> Option<u32> {
-    let (info, unacknowledged) = poll_info(&mut if_upgraded(socket, fd)?.lock_and_take_proxy())?;
-    Some(if unsent {
-        info.not_sent_bytes
-    } else {
-        unacknowledged
-    })
+    let (info, queued) = poll_info(&mut if_upgraded(socket, fd)?.lock_and_take_proxy())?;
+    Some(if unsent { info.not_sent_bytes } else { queued })
 }
 
 /// `TCP_INFO` and `SIOCOUTQ`. `None` if no byte has been on a ring.
@@ -53,24 +50,19 @@ fn poll_info(connection: &mut TcpConnection) -> Option<(TcpInfo, u32)> {
     let totals = proxy::ring_totals(connection)?;
     let (mut info, queued) = kernel_info(connection)?;
     // An acknowledgement may be delayed while the reader goes far ahead.
-    let local_link = connection
-        .link_mut()
-        .filter(|link| queued > 0 && !link.stream.is_on_nic());
+    let link = connection.link_mut();
+    let local_link = link.filter(|link| queued > 0 && !link.stream.is_on_nic());
     if let Some(cursor) = local_link.and_then(|link| link.stream.fetch_peer_cursor()) {
         let history = &mut connection.history;
         history.peer_read = history.totals.sent.bytes.saturating_add(cursor.ring);
     }
+    let (history, tcp_written) = (&connection.history, connection.counters.tcp_written);
     let ring_bytes_behind = |tcp_bytes: u32| {
-        let passed = connection
-            .counters
-            .tcp_written
-            .saturating_sub(info.without_fin(tcp_bytes).into());
-        connection
-            .history
-            .ring_bytes_after(passed, totals.sent.bytes)
+        let passed = tcp_written.saturating_sub(info.without_fin(tcp_bytes).into());
+        history.ring_bytes_after(passed, totals.sent.bytes)
     };
     let unacknowledged = ring_bytes_behind(queued);
-    let waiting = Waiting {
+    let waiting = HeldBytes {
         unsent: ring_bytes_behind(info.not_sent_bytes).min(unacknowledged),
         unacknowledged,
         out_of_order: ring_bytes_out_of_order(connection),
@@ -81,12 +73,8 @@ fn poll_info(connection: &mut TcpConnection) -> Option<(TcpInfo, u32)> {
 
 /// Ring bytes that have come ahead of TCP bytes which precede them.
 fn ring_bytes_out_of_order(connection: &mut TcpConnection) -> u64 {
-    let unread = connection.unread();
-    let queued = if unread > 0 {
-        tcp::queued(connection.host.file.fd())
-    } else {
-        0
-    };
+    let (unread, fd) = (connection.unread(), connection.host.file.fd());
+    let queued = if unread > 0 { tcp::queued(fd) } else { 0 };
     (unread + queued).saturating_sub(connection.deliverable(queued)) as u64
 }
 
@@ -112,50 +100,38 @@ fn add_totals(connection: &TcpConnection, given: &[u8]) -> Option<TcpInfo> {
     let totals = Some(connection.history.totals).filter(|totals| !totals.is_empty())?;
     let (mut info, len) = (TcpInfo::new_zeroed(), given.len().min(size_of::<TcpInfo>()));
     info.as_mut_bytes()[..len].copy_from_slice(&given[..len]);
-    connection
-        .host
-        .proxy
-        .origin
-        .iter()
-        .for_each(|origin| origin.add_to(&mut info));
-    totals.add_to(&mut info, Waiting::default());
+    if let Some(real) = &connection.host.proxy.real_info {
+        real.add_to(&mut info);
+    }
+    totals.add_to(&mut info, HeldBytes::default());
     Some(info)
 }
 
 fn inherited_info(fd: RawFd) -> Option<TcpInfo> {
-    let (totals, mut info) = (Totals::attached_to(fd)?, tcp::info(fd).ok()?);
+    let (totals, mut info) = (RingTotals::attached_to(fd)?, tcp::info(fd).ok()?);
     if is_proxy(fd) {
         info = behind_proxy(fd, info, tcp::unacknowledged(fd) as u32)?.0;
     }
-    totals.add_to(&mut info, Waiting::default());
+    totals.add_to(&mut info, HeldBytes::default());
     Some(info)
 }
 
 /// The real socket's `TCP_INFO` and `SIOCOUTQ`, from those of its proxy socket. `None` unless `fd` is a proxy socket.
 fn behind_proxy(fd: RawFd, mut proxy: TcpInfo, queued: u32) -> Option<(TcpInfo, u32)> {
-    let origin = RealSocketInfo::attached_to(fd)?;
-    find_real_socket(fd, origin.cookie, &proxy, queued).or_else(|| {
-        origin.add_to(&mut proxy);
+    let real = RealSocketInfo::attached_to(fd)?;
+    find_real(fd, real.cookie, &proxy, queued).or_else(|| {
+        real.add_to(&mut proxy);
         Some((proxy, queued))
     })
 }
 
 /// Asks `sock_diag`, which fails if the real socket has gone or is in another network namespace. What
 /// the proxy socket holds counts as not yet sent.
-fn find_real_socket(
-    fd: RawFd,
-    cookie: u64,
-    proxy: &TcpInfo,
-    queued: u32,
-) -> Option<(TcpInfo, u32)> {
-    let (local, peer) = (
-        Endpoint::Local.behind_proxy(fd)?,
-        Endpoint::Peer.behind_proxy(fd)?,
-    );
-    let ends = [local, peer].map(|end| (end.ip().to_canonical(), end.port()));
-    let real = diag::find(ends, 0)
-        .ok()?
-        .filter(|real| real.cookie == cookie)?;
+fn find_real(fd: RawFd, cookie: u64, proxy: &TcpInfo, queued: u32) -> Option<(TcpInfo, u32)> {
+    let address = |end: Endpoint| end.behind_proxy(fd);
+    let ends = [address(Endpoint::Local)?, address(Endpoint::Peer)?];
+    let found = diag::find(ends.map(|end| (end.ip().to_canonical(), end.port())), 0);
+    let real = found.ok()?.filter(|real| real.cookie == cookie)?;
     let mut info = real.info?;
     let held = info.without_fin(real.unacknowledged);
     info.not_sent_bytes = info.without_fin(info.not_sent_bytes) + proxy.without_fin(queued);

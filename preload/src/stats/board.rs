@@ -1,7 +1,8 @@
 //! The process's status *board*: a memfd of per-socket records, which `rsocket ss` opens through `/proc`.
 //!
-//! It is made when a socket first needs a record, or joined at start-up under `rsocket run --summary`,
-//! where a whole tree of processes shares one. What no record can tell is shown by a [`ProcessFlag`].
+//! The board is made when a socket first needs a record. Under `rsocket run --summary` a whole tree of
+//! processes shares the command's board instead, so that records outlast a process that is killed.
+//! A condition of the whole process, such as having no board, is shown by a [`ProcessFlag`].
 
 use std::ffi::OsString;
 use std::os::fd::AsRawFd;
@@ -10,7 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use rsocket_core::config::settings::{self, SUMMARY};
-use rsocket_core::config::stats::{Board, BoardError, ClaimedRecord, FlagGuard, ProcessFlag};
+use rsocket_core::config::stats::{
+    BOARD_NAME, Board, BoardError, ClaimedRecord, FlagGuard, ProcessFlag,
+};
 use rsocket_sys::Descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -22,21 +25,22 @@ use crate::runtime::lock::{Lock, LockGuard};
 use crate::runtime::log::{Level, log};
 use crate::runtime::{config, process, sandbox};
 
+/// The process's board, if it has one, and the flags that it shows for want of one.
 pub struct BoardSlot {
     open: Option<(Arc<Board>, Descriptor)>,
-    /// The inode of the board's fd, by which a file that has taken its number is told from it.
+    /// The inode of the board's fd, to notice if the program has put another file at that fd.
     inode: Option<u64>,
     /// The path of a summary's board.
     summary: Option<OsString>,
-    /// Says why there is no board.
+    /// Tells `rsocket ss` why there is no board.
     no_board_flag: Option<FlagGuard>,
-    /// Says that sockets have gone untracked.
+    /// Tells `rsocket ss` that sockets have gone untracked for lack of memory.
     low_memory_flag: Option<FlagGuard>,
-    /// A shortage that lasts must not slow every new connection.
+    /// When [`recover`] may try again, so that a lasting shortage does not slow every new connection.
     next_recovery: Nanos,
 }
 
-/// Held across `fork`. No call is made under it that a hook sees.
+/// This lock is held across `fork`. No hooked call is made under it.
 static SLOT: Lock<BoardSlot> = Lock::new(BoardSlot {
     open: None,
     inode: None,
@@ -45,8 +49,8 @@ static SLOT: Lock<BoardSlot> = Lock::new(BoardSlot {
     low_memory_flag: None,
     next_recovery: 0,
 });
-/// Grows whenever the board comes or goes, so that each socket looks for it again. These three
-/// change only under the lock.
+/// Grows whenever the board is opened or closed, so that each socket claims its record again.
+/// This and the next two statics change only under the lock.
 static GENERATION: AtomicU32 = AtomicU32::new(1);
 static IS_SUMMARY: AtomicBool = AtomicBool::new(false);
 /// A shortage has raised a flag, and may have cost sockets their records.
@@ -56,8 +60,8 @@ pub fn lock() -> LockGuard<'static, BoardSlot> {
     SLOT.lock()
 }
 
-/// Locks the slot to use or close the board's descriptor. Where a call may miss the hooks, the
-/// program may have closed that, and have a file of its own under the number.
+/// Locks the slot, and forgets the board's fd if it is no longer ours: a call that no hook saw may
+/// have closed it, and put a file of the program's there.
 fn lock_verified() -> LockGuard<'static, BoardSlot> {
     let mut slot = lock();
     let inode = slot.inode;
@@ -75,7 +79,7 @@ fn lock_verified() -> LockGuard<'static, BoardSlot> {
     slot
 }
 
-/// Gives the board's number to the program, if the program has taken it unseen.
+/// Forgets the board's fd if the program has replaced it by a call that no hook saw.
 #[cold]
 pub fn verify() {
     if !coverage::is_complete() && !process::is_forking() {
@@ -98,24 +102,21 @@ pub fn is_summary() -> bool {
     IS_SUMMARY.load(Relaxed)
 }
 
-/// For start-up: a server may be about to give up the privilege that lets it open the board.
+/// Opens a summary's board. Call this at start-up, before a server gives up the privilege to open it.
 pub fn join_summary() {
     let Some(path) = settings::variable(SUMMARY).filter(|_| config::is_on()) else {
         return;
     };
-    let mut slot = lock();
     match open_summary(&path) {
         Ok(open) => {
+            let mut slot = lock();
             slot.summary = Some(path);
             IS_SUMMARY.store(true, Relaxed);
             slot.replace(Ok(open));
         }
         Err(error) => {
-            drop(slot);
-            log(
-                Level::Warn,
-                format_args!("left out of the summary, whose board cannot be opened: {error}"),
-            );
+            let why = "left out of the summary, whose board cannot be opened";
+            log(Level::Warn, format_args!("{why}: {error}"));
         }
     }
 }
@@ -123,18 +124,15 @@ pub fn join_summary() {
 fn open_summary(path: &OsString) -> Result<(Board, Descriptor), BoardError> {
     // If the command has gone, its path may have become another process's file.
     let link = rustix::fs::readlink(path, Vec::new())?;
-    if !link
-        .to_string_lossy()
-        .contains(rsocket_core::config::stats::BOARD_NAME)
-    {
+    if !link.to_string_lossy().contains(BOARD_NAME) {
         return Err(BoardError::Foreign);
     }
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NOCTTY | OFlags::NONBLOCK;
     let file = Descriptor::transient(rustix::fs::open(path, flags, Mode::empty())?);
-    Ok((Board::open(&file, true)?, keep(file)?))
+    Ok((Board::open(&file, true)?, into_private(file)?))
 }
 
-fn keep(file: Descriptor) -> Result<Descriptor, Errno> {
+fn into_private(file: Descriptor) -> Result<Descriptor, Errno> {
     file.into_long_lived().map_err(|_| Errno::MFILE)
 }
 
@@ -142,11 +140,8 @@ impl BoardSlot {
     fn replace(&mut self, open: Result<(Board, Descriptor), ProcessFlag>) {
         let had_board = self.open.is_some();
         self.no_board_flag = open.as_ref().err().and_then(|flag| flag.publish());
-        WAS_SHORT.fetch_or(
-            open.as_ref()
-                .is_err_and(|&flag| flag != ProcessFlag::Unrecorded),
-            Relaxed,
-        );
+        let is_short = matches!(open, Err(flag) if flag != ProcessFlag::Unrecorded);
+        WAS_SHORT.fetch_or(is_short, Relaxed);
         self.open = open.ok().map(|(board, file)| (Arc::new(board), file));
         self.inode = self.open.as_ref().and_then(|(_, file)| inode_of(file));
         if had_board || self.open.is_some() {
@@ -161,7 +156,7 @@ impl BoardSlot {
         }
     }
 
-    /// Returns whether it has a board now.
+    /// Opens or makes a board if there is none, and returns whether there is one now.
     fn ensure(&mut self) -> bool {
         if self.open.is_none() && sandbox::probe_survival().is_ok() {
             let made = self.make();
@@ -171,28 +166,25 @@ impl BoardSlot {
     }
 
     fn make(&mut self) -> Result<(Board, Descriptor), ProcessFlag> {
-        let own = || Board::create().and_then(|(board, file)| Ok((board, keep(file)?)));
-        let made = match self.summary.as_ref().map(open_summary) {
-            Some(
-                opened @ (Ok(_)
-                | Err(BoardError::System(Errno::MFILE | Errno::NFILE | Errno::NOMEM))),
-            ) => opened,
-            // The command has gone, or we have become another user.
-            _ => {
-                self.summary = None;
-                IS_SUMMARY.store(false, Relaxed);
-                own().map_err(BoardError::System)
-            }
-        };
-        made.map_err(|error| match error {
+        let flag_for = |error| match error {
             BoardError::System(Errno::MFILE | Errno::NFILE) => ProcessFlag::OutOfDescriptors,
             BoardError::System(Errno::NOMEM) => ProcessFlag::OutOfMemory,
             _ => ProcessFlag::Unrecorded,
-        })
+        };
+        if let Some(path) = &self.summary {
+            match open_summary(path).map_err(flag_for) {
+                // The command has gone, or we have become another user.
+                Err(ProcessFlag::Unrecorded) => self.summary = None,
+                opened => return opened,
+            }
+            IS_SUMMARY.store(false, Relaxed);
+        }
+        let own = Board::create().and_then(|(board, file)| Ok((board, into_private(file)?)));
+        own.map_err(|errno| flag_for(errno.into()))
     }
 }
 
-/// The caller must own the process's memory.
+/// Claims a record, and makes the board if there is none. The caller must not be a `vfork` child.
 pub fn claim() -> Option<ClaimedRecord> {
     let mut slot = lock_verified();
     slot.ensure();
@@ -200,15 +192,15 @@ pub fn claim() -> Option<ClaimedRecord> {
     board.claim(file)
 }
 
-/// Closes the board if that was its last record, since a descriptor so high slows every `fork`.
-pub fn free(entry: ClaimedRecord) {
-    entry.free();
-    drop(entry);
+/// Frees a record, and closes the board if that was its last, since an fd so high slows every `fork`.
+pub fn free(record: ClaimedRecord) {
+    record.free();
+    drop(record);
     lock_verified().close_if_unused();
 }
 
-/// For a moment when the program has been given a descriptor and no lock is held. If a shortage has
-/// passed, this lowers its flag, and `republish` puts the lost records back.
+/// If a shortage of fds or memory has passed, withdraws its flag and has `republish` claim the lost
+/// records again. Call this with no lock held, when the program has just been given an fd.
 #[inline]
 pub fn recover(republish: fn()) {
     if !WAS_SHORT.load(Relaxed) || !process::check_is_owner() {
@@ -229,7 +221,7 @@ pub fn recover(republish: fn()) {
     }
 }
 
-/// Gives up the board's descriptor, which the program needs. See [`recover`].
+/// Closes the board because the program needs its fd. [`recover`] opens one again.
 pub fn release_fd() {
     let mut slot = lock_verified();
     if slot.open.is_some() {
@@ -237,13 +229,13 @@ pub fn release_fd() {
     }
 }
 
-/// Records that have been claimed stay mapped.
+/// Closes the board's fd. Records that have been claimed stay mapped.
 pub fn close() {
     lock_verified().open = None;
     GENERATION.fetch_add(1, Relaxed);
 }
 
-/// A forked child may give up privileges, and must not be able to write its parent's board then.
+/// Closes the parent's own board in a forked child, which must not write there once it drops privileges.
 pub fn leave_parent() {
     if !is_summary() {
         close();

@@ -14,9 +14,9 @@ use rustix::io::Errno;
 
 use crate::runtime::log::{Level, log};
 
-/// The first that was found. It is set once, and a forked child inherits it.
+/// The first blind spot that was found. It is set once, and a forked child inherits it.
 static BLIND_SPOT: OnceBox<BlindSpot> = OnceBox::new();
-/// The scan has passed every object whose code can have run. It changes only under the scanner's lock.
+/// Whether the scan has passed every ELF object whose code can have run. Set under the scanner's lock.
 pub static IS_CODE_CLEAN: AtomicBool = AtomicBool::new(false);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,7 +52,7 @@ pub fn blind_spot() -> Option<&'static BlindSpot> {
     BLIND_SPOT.get()
 }
 
-/// Stops further upgrades, and returns the first blind spot. Connections that have upgraded are left alone.
+/// Stops further upgrades, and returns the first blind spot. Upgraded connections are left to the caller.
 pub fn record(blind_spot: BlindSpot) -> &'static BlindSpot {
     let is_first = BLIND_SPOT.set(Box::new(blind_spot)).is_ok();
     let first = BLIND_SPOT.get().expect("it has just been set");

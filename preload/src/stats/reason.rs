@@ -1,10 +1,12 @@
-//! Why a connection is on TCP, in words for the user.
+//! Why a connection is on TCP: each [`Reason`] has a text and a code for users, and says whether the
+//! connection may try again to upgrade to rings. A *holder* is a process that has the socket open,
+//! and a *relay* is the helper process that passes unread ring bytes to a reader that no hook sees.
 
 use std::os::fd::RawFd;
 
 use rsocket_core::config::key_file::KeyFileError;
 use rsocket_core::config::stats::{FallbackCause, NOT_BUSY, UNSEEN_CALLS};
-use rsocket_core::engine::Fault;
+use rsocket_core::engine::{self, Fault};
 use rsocket_core::protocol::Violation;
 use rsocket_core::protocol::auth::AuthError;
 use rsocket_intercept::loader::WatchError;
@@ -34,7 +36,7 @@ pub enum Reason {
     #[error("the peer died")]
     PeerDied,
     #[error("the peer left its RDMA connection without a close message, or did not answer ours")]
-    Cut,
+    NoCloseMessage,
     #[error("the process {0}")]
     Interrupted(&'static str),
     #[error(
@@ -101,6 +103,7 @@ pub enum Reason {
     Scanning,
     #[error("{0}")]
     BlindSpot(&'static BlindSpot),
+    /// The socket was named in a submission queue, such as io_uring's.
     #[error("the program uses {0} on it")]
     Submitted(&'static str),
     #[error("the program uses {0} on it")]
@@ -111,6 +114,16 @@ pub enum Reason {
     Ioctl(u32),
 }
 
+/// How long a reason keeps a socket on TCP.
+#[derive(PartialEq, Eq)]
+enum Lifetime {
+    Temporary,
+    /// Another try in this process would be pointless or unsafe.
+    Permanent,
+    /// The reason is permanent and about the socket itself, so it applies to the other holders too.
+    AllHolders,
+}
+
 impl Reason {
     pub const NO_REGISTRATIONS: Self = Self::Budget("epoll registrations");
     pub const NO_FDS: Self = Self::Budget("descriptors");
@@ -119,51 +132,57 @@ impl Reason {
     pub const URGENT_DATA: Self = Self::Feature("urgent data");
     pub const STDIO: Self = Self::Feature("stdio");
 
-    /// Programs match on these, so each keeps its meaning. `docs/troubleshooting.md` lists them.
-    fn code(&self) -> &'static str {
+    /// The reason's code, lifetime and log level. Programs match on the codes, so each keeps its
+    /// meaning. `docs/troubleshooting.md` lists them.
+    fn properties(&self) -> (&'static str, Lifetime, Option<Level>) {
+        use Lifetime::*;
+        let [debug, warn, error] = [Level::Debug, Level::Warn, Level::Error].map(Some);
         match self {
-            Self::NotBusy => NOT_BUSY.0,
-            Self::NoAnswer => "no-answer",
-            Self::PeerElsewhere => "peer-elsewhere",
-            Self::NoProvider => "no-provider",
-            Self::PeerLeft => "peer-left",
-            Self::PeerDied | Self::Cut => "peer-died",
-            Self::Interrupted(_) => "interrupted",
-            Self::NoNetlink(_) => "no-netlink",
-            Self::UnmappedUser => "unmapped-user",
-            Self::Translated => "translated",
-            Self::OtherNetwork
-            | Self::ChildrenElsewhere
-            | Self::ThreadsElsewhere
-            | Self::OlderThanNamespace => "namespace",
-            Self::Sandbox(_) => "sandbox",
-            Self::KeyFile(_) => "key-file",
-            Self::Distrust(_) => "distrust",
-            Self::OtherRelease(_) => "other-release",
-            Self::Failed(_) => "failed",
-            Self::Fault(_) => "fault",
-            Self::Budget(_) => "budget",
-            Self::Port(_) => "port",
-            Self::Forked => "forked",
-            Self::Inherited => "inherited",
-            Self::Barred => "barred",
-            Self::NoLocks(_) => "no-locks",
-            Self::Proxied => "stand-in",
-            Self::LowWaterMark => "low-water-mark",
-            Self::ShutForReading => "shut-for-reading",
-            Self::Passed => "passed",
-            Self::StandardStream => "standard-stream",
-            Self::UnseenCalls => UNSEEN_CALLS.0,
-            Self::Scanning => "scanning",
-            Self::BlindSpot(blind_spot) => blind_spot.flag().cause().0,
-            Self::Feature(_) | Self::Submitted(_) | Self::NotTcp => "feature",
-            Self::Option(_) => "option",
-            Self::Ioctl(_) => "ioctl",
+            Self::NotBusy => (NOT_BUSY.0, Temporary, None),
+            // Every upgrade starts with these two, and the line at `close` repeats one that has lasted.
+            Self::NoAnswer => ("no-answer", Temporary, debug),
+            Self::Scanning => ("scanning", Temporary, debug),
+            Self::PeerElsewhere => ("peer-elsewhere", Temporary, None),
+            Self::NoProvider => ("no-provider", Temporary, None),
+            Self::PeerLeft => ("peer-left", Temporary, None),
+            Self::PeerDied => ("peer-died", Permanent, None),
+            Self::NoCloseMessage => ("peer-died", Permanent, error),
+            Self::Interrupted(_) => ("interrupted", Temporary, None),
+            Self::NoNetlink(_) => ("no-netlink", Permanent, warn),
+            Self::UnmappedUser => ("unmapped-user", Permanent, warn),
+            Self::Translated => ("translated", Temporary, None),
+            Self::OtherNetwork | Self::ThreadsElsewhere => ("namespace", Temporary, None),
+            Self::ChildrenElsewhere => ("namespace", Temporary, None),
+            Self::OlderThanNamespace => ("namespace", Permanent, None),
+            Self::Sandbox(_) => ("sandbox", Permanent, warn),
+            Self::KeyFile(_) => ("key-file", Permanent, warn),
+            Self::Distrust(_) => ("distrust", Temporary, warn),
+            Self::OtherRelease(_) => ("other-release", Permanent, warn),
+            Self::Failed(_) => ("failed", Temporary, warn),
+            Self::Fault(_) => ("fault", Permanent, error),
+            Self::Budget(_) => ("budget", Temporary, warn),
+            Self::Port(_) => ("port", Permanent, None),
+            Self::Forked => ("forked", Temporary, None),
+            Self::Inherited => ("inherited", Permanent, None),
+            Self::Barred => ("barred", Permanent, None),
+            Self::NoLocks(_) => ("no-locks", Permanent, warn),
+            Self::Proxied => ("stand-in", Temporary, None),
+            Self::LowWaterMark => ("low-water-mark", Temporary, None),
+            Self::ShutForReading => ("shut-for-reading", AllHolders, None),
+            Self::Passed => ("passed", AllHolders, None),
+            Self::StandardStream => ("standard-stream", Permanent, None),
+            Self::UnseenCalls => (UNSEEN_CALLS.0, Permanent, None),
+            Self::BlindSpot(blind_spot) => (blind_spot.flag().cause().0, AllHolders, None),
+            Self::Feature(_) | Self::NotTcp => ("feature", Permanent, None),
+            Self::Submitted(_) => ("feature", AllHolders, None),
+            Self::Option(id) if id.is_reversible() => ("option", Temporary, None),
+            Self::Option(_) => ("option", AllHolders, None),
+            Self::Ioctl(_) => ("ioctl", AllHolders, None),
         }
     }
 
     pub fn cause(&self) -> FallbackCause {
-        (self.code(), &*self.to_string()).into()
+        (self.properties().0, &*self.to_string()).into()
     }
 
     /// Why a socket under this fd must stay on TCP, if stdio can reach it there.
@@ -182,42 +201,12 @@ impl Reason {
 
     /// Whether trying again is pointless, or unsafe.
     pub fn is_permanent(&self) -> bool {
-        if let Self::Option(id) = self {
-            return !id.is_reversible();
-        }
-        !matches!(
-            self,
-            Self::NotBusy
-                | Self::Scanning
-                | Self::NoAnswer
-                | Self::PeerElsewhere
-                | Self::NoProvider
-                | Self::Translated
-                | Self::OtherNetwork
-                | Self::ChildrenElsewhere
-                | Self::ThreadsElsewhere
-                | Self::Interrupted(_)
-                | Self::PeerLeft
-                | Self::Forked
-                | Self::Proxied
-                | Self::LowWaterMark
-                | Self::Distrust(_)
-                | Self::Failed(_)
-                | Self::Budget(_)
-        )
+        self.properties().1 != Lifetime::Temporary
     }
 
     /// Whether the reason is about the socket itself, and so holds for its other holders too.
     pub fn outlasts_holder(&self) -> bool {
-        matches!(
-            self,
-            Self::Option(_)
-                | Self::Ioctl(_)
-                | Self::Passed
-                | Self::Submitted(_)
-                | Self::BlindSpot(_)
-                | Self::ShutForReading
-        ) && self.is_permanent()
+        self.properties().1 == Lifetime::AllHolders
     }
 
     /// Fails if the process has a way to the kernel that no hook sees.
@@ -226,29 +215,16 @@ impl Reason {
         coverage::blind_spot().map_or(Ok(()), |spot| Err(Self::BlindSpot(spot)))
     }
 
-    /// `None` for a reason that is routine.
+    /// The level at which the reason is logged. `None` for one that is routine.
     pub fn log_level(&self) -> Option<Level> {
-        match self {
-            Self::Fault(_) | Self::Cut => Some(Level::Error),
-            Self::Failed(_)
-            | Self::Budget(_)
-            | Self::NoNetlink(_)
-            | Self::UnmappedUser
-            | Self::OtherRelease(_)
-            | Self::Sandbox(_)
-            | Self::KeyFile(_)
-            | Self::Distrust(_)
-            | Self::NoLocks(_) => Some(Level::Warn),
-            // Every upgrade starts with these, and the line at `close` repeats one that has lasted.
-            Self::NoAnswer | Self::Scanning => Some(Level::Debug),
-            _ => None,
-        }
+        self.properties().2
     }
 
     pub fn from_netlink(errno: Errno) -> Self {
         Self::from_shortage(errno).unwrap_or(Self::NoNetlink(errno))
     }
 
+    /// The reason for a failure to start the library's service thread.
     pub fn from_service(errno: Errno) -> Self {
         Self::from_shortage(errno)
             .unwrap_or_else(|| Self::Failed(format!("no thread can be started: {errno}")))
@@ -275,31 +251,28 @@ impl From<WatchError> for Reason {
 
 impl From<rsocket_cm::Error> for Reason {
     fn from(error: rsocket_cm::Error) -> Self {
-        if matches!(
-            error,
-            rsocket_cm::Error::Version { .. }
-                | rsocket_cm::Error::Verbs(rsocket_verbs::Error::Version { .. })
-        ) {
-            return Self::OtherRelease(error.to_string());
-        }
-        let is_ours = matches!(
-            error,
-            rsocket_cm::Error::Verbs(rsocket_verbs::Error::System { .. })
-        );
-        Self::from_shortage(Errno::from_raw_os_error(error.errno()))
-            .filter(|_| is_ours)
-            .unwrap_or_else(|| Self::Failed(error.to_string()))
+        use rsocket_cm::Error::{Verbs, Version};
+        let shortage = match error {
+            Version { .. } | Verbs(rsocket_verbs::Error::Version { .. }) => {
+                return Self::OtherRelease(error.to_string());
+            }
+            Verbs(rsocket_verbs::Error::System { .. }) => {
+                Self::from_shortage(Errno::from_raw_os_error(error.errno()))
+            }
+            _ => None,
+        };
+        shortage.unwrap_or_else(|| Self::Failed(error.to_string()))
     }
 }
 
-impl From<rsocket_core::engine::Error> for Reason {
-    fn from(error: rsocket_core::engine::Error) -> Self {
+impl From<engine::Error> for Reason {
+    fn from(error: engine::Error) -> Self {
         match error {
-            rsocket_core::engine::Error::Manager(error) => error.into(),
-            rsocket_core::engine::Error::Auth(distrust) => Self::Distrust(distrust),
-            rsocket_core::engine::Error::Fault(Fault::Violation(
-                version @ Violation::Version { .. },
-            )) => Self::OtherRelease(version.to_string()),
+            engine::Error::Manager(error) => error.into(),
+            engine::Error::Auth(distrust) => Self::Distrust(distrust),
+            engine::Error::Fault(Fault::Violation(version @ Violation::Version { .. })) => {
+                Self::OtherRelease(version.to_string())
+            }
             other => Self::Failed(other.to_string()),
         }
     }
@@ -323,7 +296,7 @@ impl InheritedReason {
         }
     }
 
-    /// Returns whether there was one.
+    /// Forgets a temporary reason, and returns whether there was one.
     pub fn forget_reversible(&mut self) -> bool {
         self.0.take_if(|reason| !reason.is_permanent()).is_some()
     }

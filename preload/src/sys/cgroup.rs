@@ -10,7 +10,7 @@ const NO_LIMIT: usize = 1 << 62;
 
 /// One cgroup that has a limit, in bytes.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Level {
+pub struct MemoryLevel {
     /// Clean page cache counts as free, since the kernel reclaims it before it kills.
     pub free: usize,
     /// All the shared memory that is charged there, which includes every process's rings.
@@ -19,7 +19,7 @@ pub struct Level {
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    pub levels: Vec<Level>,
+    pub levels: Vec<MemoryLevel>,
     /// How many processes are in our own cgroup. They are counted only if there is a limit.
     pub processes: usize,
 }
@@ -89,9 +89,8 @@ fn has_memory(controllers: &str) -> bool {
 
 fn read_mounts(process: &str) -> Result<Vec<Mount>> {
     let mut mounts = Vec::new();
-    each_line(&format!("{process}/mountinfo"), |line| {
-        mounts.extend(parse_mount(line));
-    })?;
+    let path = format!("{process}/mountinfo");
+    each_line(&path, |line| mounts.extend(parse_mount(line)))?;
     Ok(mounts)
 }
 
@@ -117,10 +116,8 @@ fn parse_mount(line: &str) -> Option<Mount> {
 fn read_limits(process: &str, mounts: &[Mount]) -> Result<Option<Limits>> {
     let mut own = None;
     each_line(&format!("{process}/cgroup"), |line| {
-        let parts = line
-            .split_once(':')
-            .and_then(|(_, rest)| rest.split_once(':'));
-        match parts {
+        let rest = line.split_once(':').map_or("", |(_, rest)| rest);
+        match rest.split_once(':') {
             Some((names, path)) if has_memory(names) => own = Some((&V1, path.to_owned())),
             Some(("", path)) if own.is_none() => own = Some((&V2, path.to_owned())),
             _ => {}
@@ -155,7 +152,7 @@ fn read_limits(process: &str, mounts: &[Mount]) -> Result<Option<Limits>> {
     Ok(Some(limits))
 }
 
-fn read_level(version: &Version, folder: &str, may_hide_ancestors: bool) -> Option<Level> {
+fn read_level(version: &Version, folder: &str, may_hide_ancestors: bool) -> Option<MemoryLevel> {
     let read = |name: &str| number(&format!("{folder}/{name}"));
     let limit = version.limits.iter().copied().filter_map(read).min()?;
     if limit >= NO_LIMIT && !may_hide_ancestors {
@@ -167,7 +164,7 @@ fn read_level(version: &Version, folder: &str, may_hide_ancestors: bool) -> Opti
     let limit = limit.min(inherited_limit.unwrap_or(limit));
     let reclaimable = (active + inactive).saturating_sub(dirty + in_writeback);
     let used = (limit < NO_LIMIT).then(|| read(version.usage))??;
-    Some(Level {
+    Some(MemoryLevel {
         free: limit.saturating_sub(used.saturating_sub(reclaimable)),
         shared,
     })
@@ -195,11 +192,9 @@ mod tests {
     }
 
     fn expected(levels: &[(usize, usize)], processes: usize) -> Option<Limits> {
-        let levels = levels.iter().map(|&(free, shared)| Level { free, shared });
-        Some(Limits {
-            levels: levels.collect(),
-            processes,
-        })
+        let level = |&(free, shared)| MemoryLevel { free, shared };
+        let levels = levels.iter().map(level).collect();
+        Some(Limits { levels, processes })
     }
 
     #[test]

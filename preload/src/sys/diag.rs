@@ -10,7 +10,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::socket_cookie;
 
 use super::file::borrow;
-use super::lines::{each_line, number};
+use super::lines::{number, value_after};
 use super::network::LOOPBACK;
 use super::tcp;
 
@@ -26,8 +26,7 @@ pub enum FarEnd {
     Translated,
     Held {
         user: u32,
-        /// The `SO_COOKIE` of our socket, then of the far one. Unlike addresses, they never pass to a later
-        /// connection.
+        /// The `SO_COOKIE` of our socket, then of the far one. Unlike addresses, they are never reused.
         cookies: [u64; 2],
     },
 }
@@ -38,7 +37,12 @@ pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd>
         SocketAddr::V6(peer) if peer.scope_id() != 0 => peer.scope_id(),
         _ => LOOPBACK,
     };
-    let ends = [peer, local].map(|end| (end.ip().to_canonical(), end.port()));
+    let canonical = |end: SocketAddr| (end.ip().to_canonical(), end.port());
+    let ends = [peer, local].map(canonical);
+    let is_redirected = || {
+        let called = tcp::original_destination(fd, local.ip().to_canonical().is_ipv4());
+        called.is_some_and(|called| !ends.contains(&canonical(called)))
+    };
     let before = tcp::info(fd)?;
     let Some(far) = diag::find(ends, interface)? else {
         return Ok(FarEnd::Elsewhere);
@@ -49,7 +53,7 @@ pub fn far_end(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> Result<FarEnd>
         // Any user can bind an IPv6 socket to a remote peer's address, and start to connect it to us.
         _ if far.state == SYN_SENT => FarEnd::Elsewhere,
         0 => FarEnd::Unheld,
-        _ if tcp::is_redirected(fd, local, peer) => FarEnd::Translated,
+        _ if is_redirected() => FarEnd::Translated,
         _ => match far.info {
             Some(info) if mirrors(&info, &before, &tcp::info(fd)?) => FarEnd::Held {
                 user: far.user,
@@ -82,11 +86,8 @@ pub fn is_overflow_user(user: u32) -> bool {
 }
 
 fn are_all_users_mapped() -> bool {
-    let mut is_identity = false;
-    let _ = each_line("/proc/self/uid_map", |line| {
-        is_identity = line.split_whitespace().eq(["0", "0", "4294967295"]);
-    });
-    is_identity
+    let is_identity = |line: &str| Some(line.split_whitespace().eq(["0", "0", "4294967295"]));
+    value_after("/proc/self/uid_map", "", is_identity) == Some(true)
 }
 
 #[cfg(test)]
@@ -118,18 +119,11 @@ mod tests {
                 })
             };
             assert_eq!(far_end(fd, local, peer), held([&client, &server]));
-            assert_eq!(
-                far_end(
-                    server.as_raw_fd(),
-                    server.local_addr().unwrap(),
-                    server.peer_addr().unwrap()
-                ),
-                held([&server, &client])
-            );
-            assert_eq!(
-                far_end(fd, SocketAddr::new(local.ip(), 1), peer),
-                Ok(FarEnd::Elsewhere)
-            );
+            let (own, other) = tcp::addresses(server.as_raw_fd()).unwrap();
+            let from_server = far_end(server.as_raw_fd(), own, other);
+            assert_eq!(from_server, held([&server, &client]));
+            let stranger = SocketAddr::new(local.ip(), 1);
+            assert_eq!(far_end(fd, stranger, peer), Ok(FarEnd::Elsewhere));
         }
     }
 }

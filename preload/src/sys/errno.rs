@@ -50,9 +50,8 @@ pub fn kept<T>(work: impl FnOnce() -> T) -> T {
 /// Reads the result of a libc call that has just returned.
 #[inline]
 pub fn from_c(returned: impl TryInto<usize>) -> Result<usize> {
-    returned
-        .try_into()
-        .map_err(|_| Errno::from_raw_os_error(get()))
+    let failure = |_| Errno::from_raw_os_error(get());
+    returned.try_into().map_err(failure)
 }
 
 /// Runs `work` for a C caller: -1 and `errno` on failure, and `errno` untouched on success.

@@ -1,17 +1,18 @@
-//! Operations on an fd that may be the program's.
+//! Operations on an fd that may be the program's, and short-lived sockets for the library's own use.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use rsocket_sys::Descriptor;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::{FdFlags, Result, fcntl_getfd};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::{direct, errno};
 
 /// Borrows one of the program's fds. If the program has closed it, calls on it merely fail.
 #[inline]
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the number goes to the kernel and nowhere else, and `max` keeps it from being -1.
+    // SAFETY: the fd goes to the kernel and nowhere else, and is never -1.
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
 }
 
@@ -31,6 +32,15 @@ pub fn inode(fd: RawFd) -> Option<u64> {
 
 pub fn duplicate(fd: RawFd) -> Result<Descriptor> {
     rustix::io::fcntl_dupfd_cloexec(borrow(fd), 0).map(Descriptor::transient)
+}
+
+pub fn open_socket(family: AddressFamily, kind: SocketType) -> Result<Descriptor> {
+    net::socket_with(family, kind, SocketFlags::CLOEXEC, None).map(Descriptor::transient)
+}
+
+pub fn open_socket_pair(kind: SocketType) -> Result<(Descriptor, Descriptor)> {
+    let (one, other) = net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
+    Ok((Descriptor::transient(one), Descriptor::transient(other)))
 }
 
 /// Makes `target` another fd for `file`, and leaves its close-on-exec flag as it is.

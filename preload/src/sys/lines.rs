@@ -49,9 +49,18 @@ pub fn fields<const N: usize>(path: &str, names: [&str; N]) -> Result<[Option<us
     Ok(values)
 }
 
+/// Parses the rest of the last line that starts with `prefix`.
+pub fn value_after<T>(path: &str, prefix: &str, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    let mut value = None;
+    let read = each_line(path, |line| {
+        if let Some(rest) = line.strip_prefix(prefix) {
+            value = parse(rest);
+        }
+    });
+    read.ok().and(value)
+}
+
 /// What a file of one number holds.
 pub fn number(path: &str) -> Option<usize> {
-    let mut value = None;
-    each_line(path, |line| value = line.parse().ok()).ok()?;
-    value
+    value_after(path, "", |line| line.parse().ok())
 }

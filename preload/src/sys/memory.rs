@@ -1,14 +1,13 @@
-//! How much memory the host and the resource limits have left, and calls that map, free and test pages.
+//! How much memory the host and the resource limits have left, and calls that free and test pages.
 
 use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr;
 
-use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice};
 use rustix::process::Resource;
 
-use super::lines::{each_line, fields};
+use super::lines::{fields, value_after};
 use super::rlimit::getrlimit;
 use super::syscall::syscall;
 
@@ -35,34 +34,8 @@ pub fn left_under(resource: Resource, ours: usize) -> Option<usize> {
 }
 
 fn may_lock_any_amount() -> bool {
-    let mut capabilities = 0;
-    let _ = each_line(STATUS, |line| {
-        if let Some(digits) = line.strip_prefix("CapEff:\t") {
-            capabilities = u64::from_str_radix(digits, 16).unwrap_or(0);
-        }
-    });
-    capabilities >> CAP_IPC_LOCK & 1 != 0
-}
-
-/// Maps anonymous memory that `mlockall(MCL_FUTURE)` neither fills nor counts against `RLIMIT_MEMLOCK`.
-/// If it `may_be_locked`, one page is mapped, unlocked and then grown, which keeps a mapping's flags.
-pub fn map_unlocked(
-    bytes: usize,
-    access: ProtFlags,
-    flags: MapFlags,
-    may_be_locked: bool,
-) -> Result<*mut c_void> {
-    let first = if may_be_locked { 1 } else { bytes };
-    // SAFETY: the mapping is new, and nothing points into it.
-    unsafe {
-        let start = mm::mmap_anonymous(ptr::null_mut(), first, access, flags)?;
-        if !may_be_locked {
-            return Ok(start);
-        }
-        let _ = mm::munlock(start, first);
-        mm::mremap(start, first, bytes, MremapFlags::MAYMOVE)
-            .inspect_err(|_| _ = mm::munmap(start, first))
-    }
+    let parse = |digits: &str| u64::from_str_radix(digits, 16).ok();
+    value_after(STATUS, "CapEff:\t", parse).is_some_and(|set| set >> CAP_IPC_LOCK & 1 != 0)
 }
 
 /// Frees the whole pages in `range`, which read as zeros afterwards. Guard pages stay.
@@ -88,7 +61,6 @@ pub fn readable_length(start: *const u8, len: usize) -> usize {
         }
     };
     let mut later_pages = ((start + 1).next_multiple_of(page)..start + len).step_by(page);
-    later_pages
-        .find(is_unreadable)
-        .map_or(len, |address| address - start)
+    let end = later_pages.find(is_unreadable);
+    end.map_or(len, |address| address - start)
 }

@@ -27,6 +27,6 @@ pub mod thread;
 pub mod tls;
 
 pub use environment::{program_paths, publish_environment};
-pub use file::{borrow, duplicate, has_flag, inode, is_nonblocking, replace};
+pub use file::*;
 pub use memory::readable_length;
 pub use single_thread::is_single_threaded;

@@ -4,9 +4,10 @@ use std::os::fd::RawFd;
 
 use rsocket_sys::Descriptor;
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 use zerocopy::IntoBytes;
 
+use super::file::open_socket;
 use super::{direct, errno, subprocess, tcp};
 
 /// The index of `lo` in every namespace.
@@ -36,8 +37,7 @@ pub fn in_private_namespace<T>(
 
 /// As `ip link set lo up` and `ip route add local default dev lo`.
 fn make_every_address_local(family: AddressFamily) -> Result<()> {
-    let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
-    let link = Descriptor::transient(net::socket_with(AddressFamily::NETLINK, kind, flags, None)?);
+    let link = open_socket(AddressFamily::NETLINK, SocketType::RAW)?;
     let up = libc::IFF_UP as u32;
     // An `ifinfomsg`.
     request(&link, libc::RTM_SETLINK, &[0, LOOPBACK, up, up])?;

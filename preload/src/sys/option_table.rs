@@ -16,8 +16,7 @@ pub enum Policy {
     Harmless,
     /// The library does for ring bytes what the kernel does for its own.
     Emulated,
-    /// The option filters, signs, routes or paces packets, which a ring would bypass. Setting it falls back to
-    /// TCP.
+    /// The option filters, signs, routes or paces packets, which a ring bypasses, so it keeps to TCP.
     ActsOnPackets(Off),
     /// The option changes how the stream is read. Setting it falls back, and gives the kernel the unread bytes.
     ActsOnBytes(Off),
@@ -334,21 +333,9 @@ mod tests {
 
     #[test]
     fn it_has_each_option_of_the_systems_headers_under_the_same_number() {
-        let values = [
-            "_PMTUDISC_",
-            "_DEFAULT",
-            "_MSS_",
-            "_FLAG_",
-            "_MAXKEYLEN",
-            "_KEYF_",
-            "_FL_",
-            "_TLV_",
-            "_PREFER_SRC_",
-            "_CA_",
-            "_ACCECN_",
-            "TCP_REPAIR_ON",
-            "TCP_REPAIR_OFF",
-        ];
+        // Macros with these parts in their names are values, and not options.
+        let values = "_PMTUDISC_ _DEFAULT _MSS_ _FLAG_ _MAXKEYLEN _KEYF_ _FL_ _TLV_ _PREFER_SRC_ \
+                      _CA_ _ACCECN_ TCP_REPAIR_ON TCP_REPAIR_OFF";
         for (level, header, prefix) in [
             (SOL_SOCKET, "asm/socket.h", "SO_"),
             (IPPROTO_IP, "linux/in.h", "IP_"),
@@ -362,7 +349,7 @@ mod tests {
             known.for_each(|(entry, number)| assert_eq!(entry.id.number, number, "{}", entry.name));
             for (name, &number) in &macros {
                 let is_option =
-                    name.starts_with(prefix) && !values.iter().any(|part| name.contains(part));
+                    name.starts_with(prefix) && !values.split(' ').any(|part| name.contains(part));
                 let is_listed = OptionId::new(level, number).index().is_some();
                 assert!(is_listed || !is_option, "{name} is not in the table");
             }

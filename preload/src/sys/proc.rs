@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 
 use rsocket_sys::Descriptor;
-use rustix::fs::{RawDir, readlinkat_raw};
+use rustix::fs::{RawDir, readlink, readlinkat, readlinkat_raw};
 use rustix::io::{Errno, Result, read};
 
 use super::lines::{each_line_in, open_to_read};
@@ -13,12 +13,9 @@ use super::single_thread::is_single_threaded;
 
 /// The name of the process with this folder in `/proc`, and its parent's pid.
 pub fn name_and_parent(process: &str) -> Option<(String, i32)> {
+    let file = open_to_read(format!("/proc/{process}/stat")).ok()?;
     let mut text = [0u8; 512];
-    let len = read(
-        open_to_read(format!("/proc/{process}/stat")).ok()?,
-        &mut text,
-    )
-    .ok()?;
+    let len = read(file, &mut text).ok()?;
     parse_stat(&String::from_utf8_lossy(&text[..len]))
 }
 
@@ -28,10 +25,7 @@ fn parse_stat(text: &str) -> Option<(String, i32)> {
     Some((name.into(), rest.split(' ').nth(1)?.parse().ok()?))
 }
 
-fn each_numeric_entry(
-    folder: &Descriptor,
-    mut visit: impl FnMut(&str) -> Result<()>,
-) -> Result<()> {
+fn each_number(folder: &Descriptor, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     let mut space = vec![MaybeUninit::uninit(); 4096];
     let mut entries = RawDir::new(folder, &mut space);
     while let Some(entry) = entries.next() {
@@ -46,7 +40,7 @@ fn each_numeric_entry(
 
 /// Passes `visit` the name of each process's folder.
 pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    each_numeric_entry(&open_to_read(c"/proc")?, visit)
+    each_number(&open_to_read(c"/proc")?, visit)
 }
 
 /// Passes `visit` the fd and the inode of each socket that this process has open.
@@ -56,7 +50,7 @@ pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
         let digits = link.strip_prefix(b"socket:[")?.strip_suffix(b"]")?;
         str::from_utf8(digits).ok()?.parse().ok()
     };
-    each_numeric_entry(&folder, |name| {
+    each_number(&folder, |name| {
         let mut link = [0u8; 32];
         let len = match readlinkat_raw(&folder, name, &mut link) {
             Err(Errno::NOENT) => 0,
@@ -74,6 +68,19 @@ pub fn has_other_threads() -> bool {
     // The folder has a link for each thread, and two of its own.
     let has_one = || rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
     !is_single_threaded() && !has_one()
+}
+
+/// Whether every thread is in the calling thread's network namespace.
+pub fn do_threads_share_network() -> Result<bool> {
+    let own = readlink(c"/proc/thread-self/ns/net", Vec::new())?;
+    let (tasks, mut is_shared) = (open_to_read(c"/proc/self/task")?, true);
+    each_number(&tasks, |thread| {
+        // A thread that has ended has no link.
+        let link = readlinkat(&tasks, format!("{thread}/ns/net"), Vec::new());
+        is_shared &= !link.is_ok_and(|theirs| theirs != own);
+        Ok(())
+    })?;
+    Ok(is_shared)
 }
 
 /// One line of `/proc/self/maps`.
@@ -122,10 +129,8 @@ mod tests {
     #[test]
     fn our_own_socket_and_memory_are_found() {
         let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let wanted = (
-            socket.as_raw_fd(),
-            crate::sys::inode(socket.as_raw_fd()).unwrap(),
-        );
+        let fd = socket.as_raw_fd();
+        let wanted = (fd, crate::sys::inode(fd).unwrap());
         let mut sockets = Vec::new();
         each_socket(|fd, inode| sockets.push((fd, inode))).unwrap();
         assert!(sockets.contains(&wanted));

@@ -11,8 +11,7 @@ struct Page<T> {
     value: T,
 }
 
-/// A shared value, under a lock that survives the death of a process that has it. The value must hold no
-/// pointers.
+/// A value with no pointers in shared memory, under a lock that survives the death of its holder.
 pub struct Shared<T>(NonNull<Page<T>>);
 pub type SharedCounter = Shared<usize>;
 

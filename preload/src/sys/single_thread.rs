@@ -1,8 +1,7 @@
 //! Reference counts for a process with one thread. Only a signal handler can come between its steps, so one
 //! instruction with no `lock` prefix is atomic enough, at a fraction of the cost.
 //!
-//! With several threads, or on another processor than x86-64, the counting functions do nothing and return
-//! `None`.
+//! With several threads, or off x86-64, the counting functions do nothing and return `None`.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};

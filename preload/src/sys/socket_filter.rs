@@ -1,5 +1,4 @@
-//! A BPF filter that drops strangers' datagrams in the sender's own call, so that they never fill a socket's
-//! queue.
+//! A BPF filter that drops strangers' datagrams as they are sent, so that they never fill a socket's queue.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -36,11 +35,10 @@ pub fn admit_only(socket: BorrowedFd<'_>, secret: &[u8]) -> Result<()> {
         len: steps.len() as u16,
         filter: steps.as_mut_ptr(),
     };
-    let (level, name) = (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
+    let (fd, level, name) = (socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER);
     let (value, len) = ((&raw const program).cast(), size_of_val(&program) as _);
     // SAFETY: the kernel copies the program and its steps, which outlive the call.
-    errno::from_c(unsafe { direct::setsockopt(socket.as_raw_fd(), level, name, value, len) })
-        .map(drop)
+    errno::from_c(unsafe { direct::setsockopt(fd, level, name, value, len) }).map(drop)
 }
 
 #[cfg(test)]

@@ -6,10 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use rsocket_sys::Descriptor;
-use rustix::net::{self, SocketFlags, SocketType, sockopt};
+use rustix::net::{SocketType, sockopt};
 
-use super::file::borrow;
+use super::file::{borrow, open_socket};
 use super::option_table::{Home, OptionId, TABLE};
 use super::{direct, tcp};
 
@@ -62,8 +61,7 @@ pub fn find_fallback_option(fd: RawFd) -> Option<OptionId> {
 /// Tries a call on a new socket of the same family as `fd`.
 pub fn try_on_scratch_socket<T>(fd: RawFd, call: impl FnOnce(RawFd) -> T) -> Option<T> {
     let family = sockopt::socket_domain(borrow(fd)).ok()?;
-    let scratch = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-    let scratch = Descriptor::transient(scratch.ok()?);
+    let scratch = open_socket(family, SocketType::STREAM).ok()?;
     Some(call(scratch.as_raw_fd()))
 }
 
@@ -112,12 +110,8 @@ fn copy(from: RawFd, to: RawFd, id: OptionId) -> bool {
             });
     }
     is_copied() || {
-        tcp::set_option(
-            to,
-            id.level,
-            id.number,
-            &value[..value.len().min(len as usize)],
-        );
+        let value = &value[..value.len().min(len as usize)];
+        tcp::set_option(to, id.level, id.number, value);
         is_copied()
     }
 }
@@ -137,8 +131,7 @@ fn copy_chosen(from: RawFd, to: RawFd, is_chosen: impl Fn(usize) -> bool) -> Opt
     refused
 }
 
-/// Copies options, and the file's flags and owner, to a socket that takes another's place. Returns the options
-/// that it refused.
+/// Copies options, file flags and owner to a socket that replaces another. Returns the options it refused.
 pub fn copy_all(from: RawFd, to: RawFd, except: OptionSet) -> OptionSet {
     let refused = copy_chosen(from, to, |index| !except.has_index(index));
     for (get, set) in [
@@ -164,8 +157,6 @@ pub fn pass_bytes_promptly(fd: RawFd) {
     unsafe { direct::fcntl(fd, F_SETOWN, 0) };
     set_number(fd, SO_PEEK_OFF, -1);
     set_number(fd, SO_RCVLOWAT, 1);
-    let _ = (
-        sockopt::set_tcp_cork(borrow(fd), false),
-        sockopt::set_tcp_nodelay(borrow(fd), true),
-    );
+    let _ = sockopt::set_tcp_cork(borrow(fd), false);
+    let _ = sockopt::set_tcp_nodelay(borrow(fd), true);
 }

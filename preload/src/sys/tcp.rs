@@ -1,7 +1,7 @@
 //! Reads the state, the counts and the options of a kernel TCP socket, and changes a few of them.
 
 use std::mem;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use libc::{AF_INET, AF_INET6};
@@ -60,13 +60,12 @@ pub fn low_water_mark(fd: RawFd) -> i32 {
 /// `IP_TOS`, or IPv6's traffic class if that is set instead. With neither, a path must keep the
 /// class that the fabric's administrator chose, which may be its only lossless one.
 pub fn type_of_service(fd: RawFd) -> Option<u8> {
-    let class = option::<i32>(fd, libc::IPPROTO_IPV6, libc::IPV6_TCLASS)
-        .ok()
-        .filter(|&class| class > 0);
-    class
-        .or_else(|| option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok())
-        .map(|class| class as u8)
-        .filter(|&class| class > 0)
+    let traffic_class = option::<i32>(fd, libc::IPPROTO_IPV6, libc::IPV6_TCLASS);
+    let class = match traffic_class {
+        Ok(class @ 1..) => class,
+        _ => option(fd, libc::IPPROTO_IP, libc::IP_TOS).ok()?,
+    };
+    Some(class as u8).filter(|&class| class > 0)
 }
 
 /// A new TCP socket for the program, with the flags of `accept4`.
@@ -91,20 +90,22 @@ pub fn local_address(fd: RawFd) -> Option<SocketAddr> {
     net::getsockname(borrow(fd)).ok()?.try_into().ok()
 }
 
-/// This end's address, then the peer's.
-pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
-    let peer = net::getpeername(borrow(fd)).ok()??;
-    Some((local_address(fd)?, peer.try_into().ok()?))
+pub fn peer_address(fd: RawFd) -> Option<SocketAddr> {
+    net::getpeername(borrow(fd)).ok()??.try_into().ok()
 }
 
-/// Whether NAT has changed the address that was connected to. Without connection tracking it has not.
-pub(super) fn is_redirected(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> bool {
-    let called = match local.ip().to_canonical() {
-        IpAddr::V4(_) => sockopt::ip_original_dst(borrow(fd)).map(SocketAddr::from),
-        IpAddr::V6(_) => sockopt::ipv6_original_dst(borrow(fd)).map(SocketAddr::from),
-    };
-    let plain = |end: SocketAddr| (end.ip().to_canonical(), end.port());
-    called.is_ok_and(|called| ![local, peer].map(plain).contains(&plain(called)))
+/// This end's address, then the peer's.
+pub fn addresses(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
+    let peer = peer_address(fd)?;
+    Some((local_address(fd)?, peer))
+}
+
+/// The address that was connected to, before any NAT. `None` without connection tracking.
+pub fn original_destination(fd: RawFd, is_ipv4: bool) -> Option<SocketAddr> {
+    match is_ipv4 {
+        true => Some(sockopt::ip_original_dst(borrow(fd)).ok()?.into()),
+        false => Some(sockopt::ipv6_original_dst(borrow(fd)).ok()?.into()),
+    }
 }
 
 /// Bytes waiting to be read.

@@ -17,7 +17,7 @@ use rustix::net::sockopt::Timeout;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
 use crate::budget::{Cost, Reservation};
-use crate::connection::{Ends, Host, KernelSocket, Route, TcpFd};
+use crate::connection::{Ends, Host, KernelSocket, ProxyBytes, Route, TcpFd};
 use crate::runtime::clock::{Deadline, MILLISECOND, Nanos, SECOND};
 use crate::stats::reason::{Hindrance, Reason};
 use crate::sys::tcp::{Linger, NO_LINGER, RESET_ON_CLOSE};
@@ -76,7 +76,9 @@ impl World {
             is_eager,
             lacks_memory_for_large_rings: false,
             // No real socket has such a cookie, and no other test either.
-            cookie: 1 << 63 | u64::from(std::process::id()) << 32 | CONNECTIONS.fetch_add(2, Relaxed),
+            cookie: 1 << 63
+                | u64::from(std::process::id()) << 32
+                | CONNECTIONS.fetch_add(2, Relaxed),
         }
     }
 
@@ -136,8 +138,14 @@ impl KernelSocket for FakeSocket {
             let mut events = PollFlags::empty();
             events.set(PollFlags::IN, has_ended || !own.queued.is_empty());
             events.set(PollFlags::RDHUP, has_ended);
-            events.set(PollFlags::OUT, has_room || own.has_shut_writing || own.is_reset);
-            events.set(PollFlags::HUP, own.is_reset || has_ended && own.has_shut_writing);
+            events.set(
+                PollFlags::OUT,
+                has_room || own.has_shut_writing || own.is_reset,
+            );
+            events.set(
+                PollFlags::HUP,
+                own.is_reset || has_ended && own.has_shut_writing,
+            );
             events.set(PollFlags::ERR, own.error.is_some());
             events
         });
@@ -148,7 +156,11 @@ impl KernelSocket for FakeSocket {
         self.with(|own, _| {
             if own.queued.is_empty() {
                 let has_ended = own.has_received_fin || own.is_reset;
-                return own.error.take().or((!has_ended).then_some(Errno::AGAIN)).map_or(Ok(0), Err);
+                return own
+                    .error
+                    .take()
+                    .or((!has_ended).then_some(Errno::AGAIN))
+                    .map_or(Ok(0), Err);
             }
             let len = into.len().min(own.queued.len());
             into[..len].copy_from_slice(&own.queued.make_contiguous()[..len]);
@@ -165,7 +177,10 @@ impl KernelSocket for FakeSocket {
             if own.has_shut_writing || own.is_reset {
                 return Err(own.error.take().unwrap_or(Errno::PIPE));
             }
-            let (before, room) = (own.in_flight.len(), TCP_BUFFER - own.in_flight.len() - peer.queued.len());
+            let (before, room) = (
+                own.in_flight.len(),
+                TCP_BUFFER - own.in_flight.len() - peer.queued.len(),
+            );
             for part in parts {
                 let len = part.len().min(room - (own.in_flight.len() - before));
                 own.in_flight.extend(&part[..len]);
@@ -199,7 +214,8 @@ impl KernelSocket for FakeSocket {
     }
 
     fn read_so_far(self) -> Result<Option<RangeInclusive<u64>>, Errno> {
-        Ok(self.with(|own, _| (!own.has_received_fin && !own.is_reset).then_some(own.read..=own.read)))
+        Ok(self
+            .with(|own, _| (!own.has_received_fin && !own.is_reset).then_some(own.read..=own.read)))
     }
 
     fn written(self) -> Result<u64, Errno> {
@@ -334,7 +350,9 @@ impl Host for FakeHost {
 
     fn claim_waits(&mut self, _: Option<usize>) -> Result<(), Hindrance> {
         self.has_claimed_waits = !self.socket().with(|own, _| own.has_kernel_waiter);
-        self.has_claimed_waits.then_some(()).ok_or(Hindrance::KernelWaiter)
+        self.has_claimed_waits
+            .then_some(())
+            .ok_or(Hindrance::KernelWaiter)
     }
 
     fn release_waits(&mut self) {
@@ -371,7 +389,7 @@ impl Host for FakeHost {
         Ok(())
     }
 
-    fn recall_real_socket(&mut self, ticket: Self::Ticket) -> Result<Result<Vec<u8>, Errno>, Reason> {
+    fn recall_real_socket(&mut self, ticket: Self::Ticket) -> Result<ProxyBytes, Reason> {
         match ticket {}
     }
 

@@ -68,7 +68,11 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => any::<bool>().prop_map(Action::SetKernelWaiter),
         1 => any::<bool>().prop_map(Action::SetMemoryShort),
     ];
-    let step = (0..2usize, 0..3usize, action).prop_map(|(side, holder, action)| Step { side, holder, action });
+    let step = (0..2usize, 0..3usize, action).prop_map(|(side, holder, action)| Step {
+        side,
+        holder,
+        action,
+    });
     prop::collection::vec(step, 1..60)
 }
 
@@ -94,7 +98,11 @@ fn is_reset() -> bool {
 impl Pair {
     fn new(is_eager: bool) -> Self {
         static PATTERN: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
-            let byte = |at: usize| ((at % PATTERN_PERIOD) as u32).wrapping_mul(0x9e37_79b1).to_be_bytes()[0];
+            let byte = |at: usize| {
+                ((at % PATTERN_PERIOD) as u32)
+                    .wrapping_mul(0x9e37_79b1)
+                    .to_be_bytes()[0]
+            };
             (0..PATTERN_PERIOD + LONGEST_WRITE).map(byte).collect()
         });
         world(|world| *world = World::new(is_eager));
@@ -120,17 +128,26 @@ impl Pair {
         let connection = &mut end.holders[holder];
         let (before, was_on_ring) = (connection.counts(), connection.writes_ring());
         let was_writable = connection.readiness().contains(PollFlags::OUT);
-        let result = program::send(connection, &self.pattern[end.sent % PATTERN_PERIOD..][..len]);
+        let result = program::send(
+            connection,
+            &self.pattern[end.sent % PATTERN_PERIOD..][..len],
+        );
         match result {
             Ok(_) => assert!(!end.has_shut_writing, "a write succeeded after shutdown"),
             // A writable ring may still send a write to TCP, as a keep-alive or for its size.
-            Err(Errno::AGAIN) => assert!(!was_writable || was_on_ring, "EAGAIN from a writable socket"),
+            Err(Errno::AGAIN) => assert!(
+                !was_writable || was_on_ring,
+                "EAGAIN from a writable socket"
+            ),
             Err(errno) => assert!(end.has_shut_writing || is_reset(), "a write gave {errno}"),
         }
         end.sent += result.unwrap_or(0);
         let after = connection.counts();
         self.note("write to the ring", after.ring_sent > before.ring_sent);
-        self.note("spill", after.ring_sent > before.ring_sent && after.tcp_sent > before.tcp_sent);
+        self.note(
+            "spill",
+            after.ring_sent > before.ring_sent && after.tcp_sent > before.tcp_sent,
+        );
         result
     }
 
@@ -140,16 +157,30 @@ impl Pair {
         let was_readable = connection.readiness().contains(PollFlags::IN);
         let (had_leftover, mut buffer) = (connection.is_draining(), vec![0; len]);
         let result = program::receive(connection, &mut buffer, peeks);
-        assert_eq!(was_readable, result != Err(Errno::AGAIN), "poll and a read of {result:?} disagree");
+        assert_eq!(
+            was_readable,
+            result != Err(Errno::AGAIN),
+            "poll and a read of {result:?} disagree"
+        );
         match result {
             Ok(0) if is_reset() => {}
-            Ok(0) => assert!(peer.has_shut_writing && end.received == peer.sent, "an early end of file"),
+            Ok(0) => assert!(
+                peer.has_shut_writing && end.received == peer.sent,
+                "an early end of file"
+            ),
             Ok(got) => {
                 let expected = &self.pattern[end.received % PATTERN_PERIOD..][..got];
-                assert!(end.received + got <= peer.sent && buffer[..got] == *expected, "wrong bytes at {}", end.received);
+                assert!(
+                    end.received + got <= peer.sent && buffer[..got] == *expected,
+                    "wrong bytes at {}",
+                    end.received
+                );
                 end.received += if peeks { 0 } else { got };
                 self.note("read of leftover bytes", had_leftover);
-                self.note("read of leftover bytes after a fork", had_leftover && is_shared);
+                self.note(
+                    "read of leftover bytes after a fork",
+                    had_leftover && is_shared,
+                );
             }
             Err(errno) => assert!(errno == Errno::AGAIN || is_reset(), "a read gave {errno}"),
         }
@@ -166,7 +197,11 @@ impl Pair {
         self.ends[side].has_shut_writing |= is_last;
         if !was_reset {
             let has_unread = self.ends[1 - side].sent > self.ends[side].received + in_flight;
-            assert_eq!(is_reset(), is_last && has_unread, "only a last close with unread bytes resets");
+            assert_eq!(
+                is_reset(),
+                is_last && has_unread,
+                "only a last close with unread bytes resets"
+            );
             self.note("close with unread ring bytes", is_last && had_ring_bytes);
             self.note("clean close", is_last && !has_unread);
         }
@@ -189,13 +224,22 @@ impl Pair {
             world(|world| world.deliver(1 - side, usize::MAX));
             self.ends[side].holders.first()?;
             let unread = self.ends[1 - side].sent - self.ends[side].received;
-            if let result @ (Ok(0) | Err(_)) = self.receive(side, 0, (unread + 1).min(LONGEST_WRITE), false) {
+            if let result @ (Ok(0) | Err(_)) =
+                self.receive(side, 0, (unread + 1).min(LONGEST_WRITE), false)
+            {
                 return Some(result);
             }
         }
     }
 
-    fn take(&mut self, Step { side, holder, action }: Step) {
+    fn take(
+        &mut self,
+        Step {
+            side,
+            holder,
+            action,
+        }: Step,
+    ) {
         let holders = self.ends[side].holders.len();
         let Some(holder) = holder.checked_rem(holders) else {
             return;
@@ -225,7 +269,9 @@ impl Pair {
                 let is_on = is_on && !connection.reads_ring();
                 world(|world| world.ends[side].has_kernel_waiter = is_on);
             }
-            Action::SetMemoryShort(is_on) => world(|world| world.lacks_memory_for_large_rings = is_on),
+            Action::SetMemoryShort(is_on) => {
+                world(|world| world.lacks_memory_for_large_rings = is_on)
+            }
         }
         self.check_hosts();
     }
@@ -235,12 +281,23 @@ impl Pair {
         for (side, end) in self.ends.iter_mut().enumerate() {
             let holders = end.holders.len();
             for connection in &mut end.holders {
-                assert!(holders == 1 || !connection.has_rings(), "rings beside another holder");
+                assert!(
+                    holders == 1 || !connection.has_rings(),
+                    "rings beside another holder"
+                );
                 assert_eq!(connection.host.has_claimed_waits, connection.reads_ring());
-                assert_eq!(connection.host.has_adopted_registrations, connection.reads_ring());
+                assert_eq!(
+                    connection.host.has_adopted_registrations,
+                    connection.reads_ring()
+                );
                 if holders == 1 && !connection.reads_ring() {
-                    let (linger, oob_inline) = world(|world| (world.ends[side].linger, world.ends[side].oob_inline));
-                    assert_eq!((linger, oob_inline), (NO_LINGER, false), "an option of ours is left on");
+                    let (linger, oob_inline) =
+                        world(|world| (world.ends[side].linger, world.ends[side].oob_inline));
+                    assert_eq!(
+                        (linger, oob_inline),
+                        (NO_LINGER, false),
+                        "an option of ours is left on"
+                    );
                 }
             }
         }
@@ -258,7 +315,11 @@ impl Pair {
             if let Some(ending) = self.drain(side).filter(|_| !is_reset()) {
                 let (end, peer) = (&self.ends[side], &self.ends[1 - side]);
                 assert_eq!(end.received, peer.sent, "bytes are lost");
-                assert_eq!(ending == Ok(0), peer.has_shut_writing, "the end of file is wrong");
+                assert_eq!(
+                    ending == Ok(0),
+                    peer.has_shut_writing,
+                    "the end of file is wrong"
+                );
             }
         }
         if is_reset() || self.ends.iter().any(|end| end.has_shut_writing) {

@@ -9,7 +9,8 @@ use rustix::net::{RecvFlags, SendFlags};
 use super::fake_host::FakeHost;
 use crate::connection::state::Path;
 use crate::connection::{
-    Connection, Host, KernelSocket, ReceiveRequest, Scatter, SendRequest, SendStart, WhenFull, partial, sharing,
+    Connection, Host, KernelSocket, ReceiveRequest, Scatter, SendRequest, SendStart, WhenFull,
+    partial, sharing,
 };
 use crate::stats::reason::Reason;
 
@@ -36,7 +37,10 @@ pub fn send(connection: &mut Holder, bytes: &[u8]) -> Result<usize> {
         SendStart::Shut => Err(Errno::PIPE),
         SendStart::InKernel => {
             connection.begin_kernel_write()?;
-            let result = connection.host.socket().send(&[IoSlice::new(bytes)], SendFlags::empty());
+            let result = connection
+                .host
+                .socket()
+                .send(&[IoSlice::new(bytes)], SendFlags::empty());
             connection.calls.kernel_writers -= 1;
             connection.count_tcp_written(result);
             result
@@ -56,7 +60,9 @@ fn send_in_steps(connection: &mut Holder, mut request: SendRequest<'_>) -> Resul
         match connection.handle_full_ring(&mut request, true) {
             WhenFull::Return(result) => return result,
             WhenFull::Retry => {}
-            WhenFull::WaitForRing | WhenFull::WaitForTcp => panic!("a non-blocking write would wait"),
+            WhenFull::WaitForRing | WhenFull::WaitForTcp => {
+                panic!("a non-blocking write would wait")
+            }
         }
     }
 }
@@ -66,7 +72,11 @@ pub fn receive(connection: &mut Holder, into: &mut [u8], peeks: bool) -> Result<
         return Ok(got);
     }
     connection.advance_upgrade();
-    let flags = if peeks { RecvFlags::PEEK } else { RecvFlags::empty() };
+    let flags = if peeks {
+        RecvFlags::PEEK
+    } else {
+        RecvFlags::empty()
+    };
     if !connection.reads_ring() {
         let result = connection.host.socket().receive(into, flags);
         return connection.finish_kernel_read(result, peeks);
@@ -86,7 +96,10 @@ pub fn fork(parent: &mut Holder) -> Holder {
     child.counters.tcp_written = parent.counters.tcp_written;
     child.ending.is_write_shut = parent.ending.is_write_shut;
     match &parent.path {
-        Path::Tcp(search) => assert!(!search.is_active(), "a child would inherit the search's fds"),
+        Path::Tcp(search) => assert!(
+            !search.is_active(),
+            "a child would inherit the search's fds"
+        ),
         Path::Draining(leftover) => child.path = Path::Draining(leftover.clone()),
         Path::Rings(_) | Path::Leaving(..) => panic!("a child would inherit the rings"),
     }

@@ -6,6 +6,7 @@ use rsocket_verbs::Segment;
 use zerocopy::FromZeros;
 
 use crate::kernel::abi::WorkCompletion;
+use crate::kernel::transition::ModifyQp;
 
 // A completion queue's tag travels in a pointer.
 const _: () = assert!(size_of::<usize>() == size_of::<u64>());
@@ -58,19 +59,13 @@ rsocket_sys::c_layout! {
     struct Qp => "ibv_qp" {
         context: *mut Context,
         qp_context: usize,
-        pd: *mut Pd,
-        send_cq: *mut Cq,
-        recv_cq: *mut Cq,
-        srq: *mut c_void,
+        _domain_and_queues: [usize; 4],
         handle: u32,
         qp_num: u32,
     } .. "state and locks"
 
     struct Mr => "ibv_mr" {
-        context: *mut Context,
-        pd: *mut Pd,
-        addr: *mut c_void,
-        length: usize,
+        _domain_and_range: [usize; 4],
         handle: u32,
         lkey: u32,
         rkey: u32,
@@ -78,26 +73,18 @@ rsocket_sys::c_layout! {
 
     #[derive(FromZeros)]
     struct DeviceAttr => "ibv_device_attr" {
-        _identity: [u64; 12],
-        vendor_id: u32,
-        vendor_part_id: u32,
-        hw_ver: u32,
-        max_qp: u32,
+        _identity_and_max_qp: [u64; 14],
         max_qp_wr: u32,
         device_cap_flags: u32,
         max_sge: u32,
-        max_sge_rd: u32,
-        max_cq: u32,
+        _max_sge_rd_and_max_cq: [u32; 2],
         max_cqe: u32,
         max_mr: u32,
         max_pd: u32,
         max_qp_rd_atom: u32,
-        max_ee_rd_atom: u32,
-        max_res_rd_atom: u32,
+        _other_read_limits: [u32; 2],
         max_qp_init_rd_atom: u32,
-        _other_limits: [u32; 16],
-        max_pkeys: u16,
-        local_ca_ack_delay: u8,
+        _other_limits: [u8; 67],
         phys_port_cnt: u8,
     }
 
@@ -109,8 +96,7 @@ rsocket_sys::c_layout! {
         gid_tbl_len: u32,
         port_cap_flags: u32,
         max_msg_sz: u32,
-        bad_pkey_cntr: u32,
-        qkey_viol_cntr: u32,
+        _counters: [u32; 2],
         pkey_tbl_len: u16,
         lid: u16,
         sm_lid: u16,
@@ -217,5 +203,43 @@ rsocket_sys::c_layout! {
         next: *mut RecvWr,
         sg_list: *const Segment,
         num_sge: c_int,
+    }
+}
+
+/// Converts the kernel's form of a queue pair transition to libibverbs's.
+pub fn qp_attributes(change: &ModifyQp) -> QpAttr {
+    let route = &change.dest;
+    QpAttr {
+        qp_state: change.qp_state.into(),
+        path_mtu: change.path_mtu.into(),
+        rq_psn: change.rq_psn,
+        sq_psn: change.sq_psn,
+        dest_qp_num: change.dest_qp_num,
+        qp_access_flags: change.qp_access_flags,
+        ah_attr: AhAttr {
+            grh: GlobalRoute {
+                _alignment: [],
+                dgid: route.dgid,
+                flow_label: route.flow_label,
+                sgid_index: route.sgid_index,
+                hop_limit: route.hop_limit,
+                traffic_class: route.traffic_class,
+            },
+            dlid: route.dlid,
+            sl: route.sl,
+            src_path_bits: route.src_path_bits,
+            static_rate: route.static_rate,
+            is_global: route.is_global,
+            port_num: route.port_num,
+        },
+        pkey_index: change.pkey_index,
+        max_rd_atomic: change.max_rd_atomic,
+        max_dest_rd_atomic: change.max_dest_rd_atomic,
+        min_rnr_timer: change.min_rnr_timer,
+        port_num: change.port_num,
+        timeout: change.timeout,
+        retry_cnt: change.retry_cnt,
+        rnr_retry: change.rnr_retry,
+        ..FromZeros::new_zeroed()
     }
 }

@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use once_cell::race::OnceBox;
+use rsocket_sys::clock::{self, MICROSECOND};
 use rsocket_sys::generation::generation;
 use rsocket_verbs::{Error, Result};
 use rustix::io::Errno;
-use rustix::thread::{Timespec, nanosleep};
+use rustix::thread::nanosleep;
 
 use super::abi::{
     AsyncEvent, CompChannel, Context, Cq, Device, DeviceAttr, Mr, Pd, PortAttr, Qp, QpAttr,
@@ -130,10 +131,7 @@ fn with_listing_lock<T>(list: impl FnOnce() -> T) -> Result<T> {
             let cause = "this process was forked while another thread was inside libibverbs";
             return Err(Error::Driver(cause.to_owned()));
         }
-        let _ = nanosleep(&Timespec {
-            tv_sec: 0,
-            tv_nsec: 200_000,
-        });
+        let _ = nanosleep(&clock::to_timespec(200 * MICROSECOND));
     }
     let listed = list();
     LISTER.store(0, Release);
@@ -158,10 +156,8 @@ fn loader_error() -> Error {
         let text = libc::dlerror();
         (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy())
     };
-    Error::Driver(format!(
-        "libibverbs cannot be loaded: {}",
-        cause.unwrap_or_default()
-    ))
+    let cause = cause.unwrap_or_default();
+    Error::Driver(format!("libibverbs cannot be loaded: {cause}"))
 }
 
 /// Turns off thread cancellation, and saves `errno`, during calls into the library. Those reach
@@ -213,11 +209,7 @@ fn last_errno() -> Errno {
 
 /// Checks the result of a function that returns null and sets `errno` when it fails.
 pub fn pointer<T>(result: *mut T) -> Result<*mut T, Errno> {
-    if result.is_null() {
-        Err(last_errno())
-    } else {
-        Ok(result)
-    }
+    (!result.is_null()).then_some(result).ok_or_else(last_errno)
 }
 
 /// Drivers return an error's number with either sign, or -1 and leave it in `errno`.

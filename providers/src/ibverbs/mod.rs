@@ -6,7 +6,6 @@
 pub mod abi;
 mod library;
 mod owned;
-mod transition;
 
 use std::ffi::c_int;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -25,7 +24,7 @@ use crate::kernel::driver::{AsyncEvent, Driver, Limits, unless_empty};
 use crate::kernel::provider::Kernel;
 use crate::kernel::sysfs::Listing;
 use crate::kernel::transition::{ModifyQp, RawPort};
-use crate::kernel::work::{WorkData, WorkRequest};
+use crate::kernel::work::{Receives, WorkData, WorkRequest};
 
 pub type Ibverbs = Kernel<Context>;
 
@@ -264,7 +263,7 @@ impl Driver for Context {
     }
 
     fn modify(&self, pair: &mut Self::Pair, change: &ModifyQp) -> Result<()> {
-        let mut attributes = transition::attributes(change);
+        let mut attributes = abi::qp_attributes(change);
         // SAFETY: the pair is live, and the attributes are whole.
         unsafe { call!(self.ibv_modify_qp(pair.raw(), &mut attributes, change.attr_mask)) }
     }
@@ -300,24 +299,18 @@ impl Driver for Context {
         status(unsafe { (self.operations.post_send)(pair.raw(), &mut request, &mut refused) })
     }
 
-    fn post_receives(
-        &self,
-        pair: &mut Self::Pair,
-        id: u64,
-        into: &[Segment],
-        count: u32,
-    ) -> Result<(), Errno> {
+    fn post_receives(&self, pair: &mut Self::Pair, work: Receives<'_>) -> Result<(), Errno> {
         let mut batch = [const { std::mem::MaybeUninit::<abi::RecvWr>::uninit() }; BATCH];
-        let mut left = count as usize;
+        let mut left = work.count as usize;
         while left > 0 {
             let now = left.min(BATCH);
             let mut first = ptr::null_mut();
             for place in &mut batch[..now] {
                 first = place.write(abi::RecvWr {
-                    wr_id: id,
+                    wr_id: work.id,
                     next: first,
-                    sg_list: into.as_ptr(),
-                    num_sge: into.len() as c_int,
+                    sg_list: work.into.as_ptr(),
+                    num_sge: work.into.len() as c_int,
                 });
             }
             let (_guard, mut refused) = (CallGuard::begin(), ptr::null_mut());

@@ -88,9 +88,9 @@ impl<T: Destroy> Drop for Owned<T> {
 /// Takes over the fd in `field`, moves it, and stores the new fd there.
 ///
 /// # Safety
-/// `field` must hold an open descriptor, in an object that a [`Owned`] owns and nobody is using.
+/// `field` must hold an open descriptor, in an object that an [`Owned`] owns and nobody is using.
 pub unsafe fn take_over(field: *mut c_int) -> Result<Descriptor> {
-    // SAFETY: the field is ours to change, and its handle keeps the library from closing it.
+    // SAFETY: the field is ours to change, and its `Owned` keeps the library from closing it.
     unsafe {
         let descriptor = adopt(field.replace(-1))?;
         field.write(descriptor.as_raw_fd());

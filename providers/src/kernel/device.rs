@@ -49,7 +49,8 @@ pub struct Device<D> {
     /// child.
     pairs: Mutex<BTreeMap<u32, Arc<PairStatus>>>,
     last_cookie: AtomicU64,
-    has_broken_queue: AtomicBool,
+    /// Set by the poller of a broken completion queue, until the event is taken.
+    pub has_broken_queue: AtomicBool,
     is_lost: AtomicBool,
 }
 
@@ -194,10 +195,6 @@ impl<D: Driver> Device<D> {
         (!self.is_lost.swap(true, Relaxed)).then_some(DeviceEvent::Lost)
     }
 
-    pub fn note_broken_queue(&self) {
-        self.has_broken_queue.store(true, Relaxed);
-    }
-
     #[cold]
     pub fn fail_pair(&self, number: u32) {
         if let Some(status) = self.pairs().get(&number) {
@@ -230,19 +227,15 @@ fn probe_inline<D: Driver>(driver: &D) -> Result<u32> {
         let pair = driver.create_pair(&domain, [&queue; 2], &mut capacities, 0);
         pair.map(|_| bytes)
     };
-    let largest = INLINE_SIZES
-        .into_iter()
-        .find_map(|bytes| attempt(bytes).ok());
+    let largest = INLINE_SIZES.into_iter().find_map(|size| attempt(size).ok());
     largest.map_or_else(|| attempt(0), Ok)
 }
 
 /// Names `RLIMIT_MEMLOCK` as the cause of a failure to pin `bytes`. The kernel says only `ENOMEM`,
 /// or `EPERM` if the limit is zero.
 pub fn as_memlock_error(error: Error, bytes: usize) -> Error {
-    match (
-        Errno::from_raw_os_error(error.errno()),
-        getrlimit(Resource::Memlock).current,
-    ) {
+    let limit = getrlimit(Resource::Memlock).current;
+    match (Errno::from_raw_os_error(error.errno()), limit) {
         (Errno::NOMEM, Some(_)) | (Errno::PERM, Some(0)) => Error::LockedMemory { bytes },
         _ => error,
     }

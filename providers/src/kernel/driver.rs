@@ -4,13 +4,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rsocket_sys::Descriptor;
-use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Window};
+use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Window};
 use rustix::io::Errno;
 
 use super::abi::{self, GidEntry, WorkCompletion};
 use super::sysfs::Listing;
 use super::transition::{ModifyQp, RawPort};
-use super::work::WorkRequest;
+use super::work::{Receives, WorkRequest};
 
 /// An open device. No method is called in a forked child, but anything may be dropped there, which
 /// must leave the kernel's object alone. Objects are dropped before those they were made from.
@@ -66,14 +66,7 @@ pub trait Driver: Send + Sync + Sized + 'static {
     fn modify(&self, pair: &mut Self::Pair, change: &ModifyQp) -> Result<()>;
     /// For both kinds of post, `ENOMEM` means that the queue is full.
     fn post_send(&self, pair: &mut Self::Pair, work: &WorkRequest<'_>) -> Result<(), Errno>;
-    /// Posts the same receive `count` times.
-    fn post_receives(
-        &self,
-        pair: &mut Self::Pair,
-        id: u64,
-        into: &[Segment],
-        count: u32,
-    ) -> Result<(), Errno>;
+    fn post_receives(&self, pair: &mut Self::Pair, work: Receives<'_>) -> Result<(), Errno>;
 }
 
 /// The device's maximum counts, as `ibv_query_device` gives them.
@@ -95,10 +88,8 @@ pub struct AsyncEvent {
 impl AsyncEvent {
     /// Whether an event of this `kind` says that a queue pair has failed.
     pub fn is_pair_failure(kind: u32) -> bool {
-        matches!(
-            kind,
-            abi::EVENT_QP_FATAL | abi::EVENT_QP_REQ_ERR | abi::EVENT_QP_ACCESS_ERR
-        )
+        use abi::{EVENT_QP_ACCESS_ERR, EVENT_QP_FATAL, EVENT_QP_REQ_ERR};
+        [EVENT_QP_FATAL, EVENT_QP_REQ_ERR, EVENT_QP_ACCESS_ERR].contains(&kind)
     }
 }
 

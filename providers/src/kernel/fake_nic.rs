@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rsocket_sys::Descriptor;
 use rsocket_verbs::{
     Access, Capacities, CompletionQueue, Device, DeviceEvent, DomainOptions, Error, Gid, LinkLayer,
-    ProtectionDomain, QueuePair, RegionKeys, Result, Segment, State, Window,
+    ProtectionDomain, QueuePair, RegionKeys, Result, State, Window,
 };
 use rustix::io::Errno;
 
@@ -17,7 +17,7 @@ use super::driver::{AsyncEvent, Driver, Limits};
 use super::provider::Kernel;
 use super::sysfs::Listing;
 use super::transition::{ModifyQp, RawPort};
-use super::work::WorkRequest;
+use super::work::{Receives, WorkRequest};
 
 const INLINE_LIMIT: u32 = 101;
 const GIDS_IN_USE: u32 = 100;
@@ -131,7 +131,7 @@ impl Driver for FakeNic {
         unreachable!()
     }
 
-    fn post_receives(&self, (): &mut (), _: u64, _: &[Segment], _: u32) -> Result<(), Errno> {
+    fn post_receives(&self, (): &mut (), _: Receives<'_>) -> Result<(), Errno> {
         unreachable!()
     }
 }
@@ -167,15 +167,11 @@ fn raise(kind: u32, subject: u64) {
 fn limits_and_ports_are_the_nics_own() {
     let device = open();
     let limits = device.attributes();
-    assert_eq!(
-        (limits.max_inline, limits.max_segments, limits.max_reads),
-        (96, 32, 255)
-    );
+    assert_eq!((limits.max_inline, limits.max_segments), (96, 32));
+    assert_eq!(limits.max_reads, 255);
     let port = device.query_port(1).unwrap();
-    assert_eq!(
-        (port.link_layer, port.lid, port.gids.len()),
-        (LinkLayer::InfiniBand, 9, 1024)
-    );
+    assert_eq!(port.link_layer, LinkLayer::InfiniBand);
+    assert_eq!((port.lid, port.gids.len()), (9, 1024));
     assert_eq!(port.gids[..4], [None, None, Some(gid(2)), None]);
     assert_eq!(port.gids[98..101], [Some(gid(98)), None, None]);
 }
@@ -190,15 +186,11 @@ fn an_event_fails_only_the_pair_that_it_names() {
     // An event of a kind that we ignore.
     raise(4, u64::from(healthy.number()) - 100);
     raise(abi::EVENT_QP_ACCESS_ERR, u64::from(number) - 100);
-    assert_eq!(
-        device.next_event().unwrap(),
-        Some(DeviceEvent::PairFailed { number })
-    );
+    let failed = DeviceEvent::PairFailed { number };
+    assert_eq!(device.next_event().unwrap(), Some(failed));
     assert_eq!(device.next_event().unwrap(), None);
-    assert_eq!(
-        [failing.state(), healthy.state()],
-        [State::Error, State::Reset]
-    );
+    assert_eq!(failing.state(), State::Error);
+    assert_eq!(healthy.state(), State::Reset);
 }
 
 #[test]

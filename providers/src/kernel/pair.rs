@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rsocket_verbs::{
-    Access, Capacities, Endpoint, Error, PostError, Result, Segment, SendRequest, State, Transition,
+    Access, Capacities, Endpoint, Error, PostError, Result, SendRequest, State, Transition,
 };
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -14,7 +14,7 @@ use super::abi;
 use super::device::{self, Device, PairStatus};
 use super::driver::Driver;
 use super::transition::{ModifyQp, NUMBER_MASK};
-use super::work::{self, MAX_SEGMENTS};
+use super::work::{self, MAX_SEGMENTS, Receives};
 
 pub struct Pair<D: Driver> {
     raw: D::Pair,
@@ -69,11 +69,8 @@ impl<D: Driver> Pair<D> {
 
     #[inline]
     pub fn state(&self) -> State {
-        if self.status.has_failed.load(Relaxed) {
-            State::Error
-        } else {
-            self.state
-        }
+        let has_failed = self.status.has_failed.load(Relaxed);
+        if has_failed { State::Error } else { self.state }
     }
 
     /// The endpoint has the port's first GID, which is a path's source unless it names another.
@@ -135,15 +132,10 @@ impl<D: Driver> Pair<D> {
         posted.unwrap_or(Err(Errno::OPNOTSUPP)).map_err(post_error)
     }
 
-    pub fn post_receives(
-        &mut self,
-        id: u64,
-        into: &[Segment],
-        count: u32,
-    ) -> Result<(), PostError> {
+    pub fn post_receives(&mut self, work: Receives<'_>) -> Result<(), PostError> {
         let driver = self.device.own_driver().ok_or(post_error(Errno::ACCESS))?;
-        work::without_empty(into, |into| {
-            driver.post_receives(&mut self.raw, id, into, count)
+        work::without_empty(work.into, |into| {
+            driver.post_receives(&mut self.raw, Receives { into, ..work })
         })
         .map_err(post_error)?;
         // Posting a receive does not enter the kernel, so a software device flushes it only when

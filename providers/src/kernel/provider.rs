@@ -16,7 +16,7 @@ use super::driver::Driver;
 use super::pair::Pair;
 use super::sys::Mapping;
 use super::sysfs::Listing;
-use super::work;
+use super::work::{self, Receives};
 
 /// The provider for the driver `D`.
 pub struct Kernel<D>(PhantomData<D>);
@@ -134,7 +134,7 @@ impl<D: Driver> Provider for Kernel<D> {
         let device = &queue.device;
         let Ok(entry) = device.own_driver()?.poll(&queue.raw) else {
             if !std::mem::replace(is_broken, true) {
-                device.note_broken_queue();
+                device.has_broken_queue.store(true, Ordering::Relaxed);
             }
             return None;
         };
@@ -189,11 +189,12 @@ impl<D: Driver> Provider for Kernel<D> {
     }
 
     fn post_receive(pair: &mut Self::Pair, id: u64, into: &[Segment]) -> Result<(), PostError> {
-        pair.post_receives(id, into, 1)
+        pair.post_receives(Receives { id, into, count: 1 })
     }
 
     fn post_empty_receives(pair: &mut Self::Pair, count: u32) -> Result<(), PostError> {
-        pair.post_receives(0, &[], count)
+        let (id, into) = (0, &[]);
+        pair.post_receives(Receives { id, into, count })
     }
 
     #[inline]

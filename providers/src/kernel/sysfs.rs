@@ -92,11 +92,8 @@ fn describe(classes: &str, node: &str) -> Result<Listing, Errno> {
 
 /// Reads one entry of a port's GID table, for kernels that cannot give the table whole.
 pub fn gid(device: &str, port: u8, index: usize) -> Option<Gid> {
-    let text = read(&format!(
-        "{CLASSES}/infiniband/{device}/ports/{port}/gids/{index}"
-    ))
-    .ok()?;
-    Some(Gid(text.parse::<Ipv6Addr>().ok()?.octets()))
+    let path = format!("{CLASSES}/infiniband/{device}/ports/{port}/gids/{index}");
+    Some(Gid(read(&path).ok()?.parse::<Ipv6Addr>().ok()?.octets()))
 }
 
 fn open(path: &str) -> Result<Descriptor, Errno> {
@@ -136,10 +133,8 @@ mod tests {
         for (index, (name, kind, description, extra)) in devices.into_iter().enumerate() {
             put(format!("infiniband_verbs/uverbs{index}/ibdev"), name);
             put(format!("infiniband_verbs/uverbs{index}/abi_version"), "2");
-            put(
-                format!("infiniband/{name}/node_guid"),
-                "5054:00ff:fe12:3456",
-            );
+            let guid = "5054:00ff:fe12:3456";
+            put(format!("infiniband/{name}/node_guid"), guid);
             put(format!("infiniband/{name}/node_type"), kind);
             put(format!("infiniband/{name}/node_desc"), description);
             put(format!("infiniband/{name}/{extra}"), "");
@@ -158,10 +153,8 @@ mod tests {
             ("rxe_by_name", false, false, false),
         ];
         assert_eq!(kinds.collect::<Vec<_>>(), expected);
-        assert_eq!(
-            (listings[0].guid, &*listings[0].node),
-            (0x5054_00ff_fe12_3456, "uverbs3")
-        );
+        assert_eq!(listings[0].guid, 0x5054_00ff_fe12_3456);
+        assert_eq!(listings[0].node, "uverbs3");
         assert!(!listings[1].attributes().writes_with_immediate);
     }
 }

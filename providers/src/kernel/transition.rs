@@ -168,9 +168,8 @@ pub fn mtu_bytes(code: u8) -> u32 {
 
 fn mtu_code(bytes: u32) -> Result<u8> {
     let code = (abi::MTU_256..=abi::MTU_4096).find(|&code| mtu_bytes(code) == bytes);
-    code.ok_or(Error::Invalid(
-        "a path's MTU is a power of two from 256 to 4096",
-    ))
+    let unfit = Error::Invalid("a path's MTU is a power of two from 256 to 4096");
+    code.ok_or(unfit)
 }
 
 #[cfg(test)]

@@ -20,6 +20,13 @@ pub struct WorkRequest<'a> {
     pub data: WorkData<'a>,
 }
 
+/// The same receive, `count` times.
+pub struct Receives<'a> {
+    pub id: u64,
+    pub into: &'a [Segment],
+    pub count: u32,
+}
+
 /// A request's payload. Neither the bytes nor any segment is empty, though the list may be.
 #[derive(Clone, Copy)]
 pub enum WorkData<'a> {
@@ -34,23 +41,15 @@ pub fn translate<T>(
     post: impl FnOnce(&WorkRequest<'_>) -> T,
 ) -> Option<T> {
     let nowhere = RemoteAddress::default();
+    let sends = [abi::WR_SEND, abi::WR_SEND_WITH_IMM];
+    let writes = [abi::WR_RDMA_WRITE, abi::WR_RDMA_WRITE_WITH_IMM];
     let (opcodes, remote, immediate) = match request.operation {
-        Operation::Send { immediate } => {
-            ([abi::WR_SEND, abi::WR_SEND_WITH_IMM], nowhere, immediate)
-        }
-        Operation::Write { to, immediate } => (
-            [abi::WR_RDMA_WRITE, abi::WR_RDMA_WRITE_WITH_IMM],
-            to,
-            immediate,
-        ),
+        Operation::Send { immediate } => (sends, nowhere, immediate),
+        Operation::Write { to, immediate } => (writes, to, immediate),
         Operation::Read { from } => ([abi::WR_RDMA_READ; 2], from, None),
         _ => return None,
     };
-    let signal = if request.signalled {
-        abi::SEND_SIGNALED
-    } else {
-        0
-    };
+    let signal = abi::SEND_SIGNALED * u32::from(request.signalled);
     let post = |flags: u32, data: WorkData<'_>| {
         post(&WorkRequest {
             id: request.id,

@@ -2,7 +2,6 @@
 //! commands, and the data path through queues that the kernel maps into this process.
 
 pub mod abi;
-mod requests;
 mod ring;
 mod uverbs;
 pub mod uverbs_abi;
@@ -11,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use rsocket_sys::Descriptor;
-use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Segment, Window};
+use rsocket_verbs::{Access, Capacities, Error, RegionKeys, Result, Window};
 use rustix::io::Errno;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -24,7 +23,7 @@ use crate::kernel::driver::{AsyncEvent, Driver, Limits, unless_empty};
 use crate::kernel::provider::Kernel;
 use crate::kernel::sysfs::Listing;
 use crate::kernel::transition::{ModifyQp, RawPort};
-use crate::kernel::work::WorkRequest;
+use crate::kernel::work::{Receives, WorkRequest};
 
 pub type Rxe = Kernel<Context>;
 
@@ -60,10 +59,8 @@ impl Driver for Context {
             return Err(Error::Driver(cause));
         }
         let (file, events) = File::open(listing)?;
-        Ok(Self {
-            file: Arc::new(file),
-            events,
-        })
+        let file = Arc::new(file);
+        Ok(Self { file, events })
     }
 
     fn file(&self) -> BorrowedFd<'_> {
@@ -139,10 +136,8 @@ impl Driver for Context {
             .map_err(Error::from_call("registering memory"))?;
         let keys = RegionKeys::new(address, region.lkey, region.rkey);
         let destroy = |file: &File, id| file.command(cmd::DEREG_MR, &id);
-        Ok((
-            KernelObject::new(&self.file, region.mr_handle, destroy),
-            keys,
-        ))
+        let object = KernelObject::new(&self.file, region.mr_handle, destroy);
+        Ok((object, keys))
     }
 
     fn create_channel(&self) -> Result<(Self::Channel, Arc<Descriptor>)> {
@@ -154,11 +149,7 @@ impl Driver for Context {
         Ok(read_event(channel)?.map(|event: cmd::CompletionEvent| event.cq_handle))
     }
 
-    fn create_queue(
-        &self,
-        capacity: u32,
-        channel: Option<(&Self::Channel, u64)>,
-    ) -> Result<Self::Queue> {
+    fn create_queue(&self, capacity: u32, channel: Option<(&Self::Channel, u64)>) -> Result<Queue> {
         let request = cmd::CreateCq {
             user_handle: channel.map_or(0, |(_, tag)| tag),
             cqe: capacity,
@@ -248,7 +239,7 @@ impl Driver for Context {
 
     #[inline]
     fn post_send(&self, pair: &mut Self::Pair, work: &WorkRequest<'_>) -> Result<(), Errno> {
-        requests::push_send(&mut pair.sends, work)?;
+        pair.sends.push_send(work)?;
         // A command with no request in it is the doorbell.
         let doorbell = cmd::PostSend {
             qp_handle: pair.object.id,
@@ -265,14 +256,8 @@ impl Driver for Context {
     }
 
     #[inline]
-    fn post_receives(
-        &self,
-        pair: &mut Self::Pair,
-        id: u64,
-        into: &[Segment],
-        count: u32,
-    ) -> Result<(), Errno> {
-        requests::push_receives(&mut pair.receives, id, into, count)
+    fn post_receives(&self, pair: &mut Self::Pair, work: Receives<'_>) -> Result<(), Errno> {
+        pair.receives.push_receives(work)
     }
 }
 

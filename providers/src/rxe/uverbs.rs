@@ -43,11 +43,9 @@ impl File {
     /// Opens the file and creates a context. Also returns the fd of its asynchronous events.
     pub fn open(listing: &Listing) -> Result<(Self, Descriptor)> {
         let path = format!("/dev/infiniband/{}", listing.node);
-        let opened = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
-            .map_err(Error::from_call(
-                "opening the device's file in /dev/infiniband",
-            ))?;
-        let kept = Descriptor::transient(opened).into_long_lived();
+        let opened = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        let failed = Error::from_call("opening the device's file in /dev/infiniband");
+        let kept = Descriptor::long_lived(opened.map_err(failed)?);
         let file = Self {
             descriptor: kept.map_err(Error::from_call("moving a descriptor"))?,
             generation: ForkGeneration::current(),
@@ -99,13 +97,11 @@ impl File {
     pub fn gids(&self, into: &mut [GidEntry]) -> Result<usize, Errno> {
         let mut count = 0u64;
         let size = size_of::<GidEntry>() as u64;
+        let count_bytes = count.as_mut_bytes();
         let attributes = [
             input(abi::ATTR_QUERY_GID_TABLE_ENTRY_SIZE, size.as_bytes()),
             output(abi::ATTR_QUERY_GID_TABLE_RESP_ENTRIES, into.as_mut_bytes()),
-            output(
-                abi::ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES,
-                count.as_mut_bytes(),
-            ),
+            output(abi::ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, count_bytes),
         ];
         // SAFETY: the buffers outlast the call, and any bytes are valid in the two outputs.
         unsafe { self.invoke(abi::METHOD_QUERY_GID_TABLE, attributes) }?;

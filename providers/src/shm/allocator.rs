@@ -40,9 +40,7 @@ impl Allocator {
     }
 
     pub fn allocate(&mut self, len: usize) -> Option<Allocation> {
-        let len = u32::try_from(len)
-            .ok()?
-            .checked_next_multiple_of(CACHE_LINE)?;
+        let len = u32::try_from(len.checked_next_multiple_of(CACHE_LINE as usize)?).ok()?;
         let (index, offset) = self.find(self.cursor, len).or_else(|| self.find(0, len))?;
         let (hole, extent) = (self.free[index], Extent { offset, len });
         let remains = [(hole.offset, offset), (end(extent), end(hole))]
@@ -67,9 +65,8 @@ impl Allocator {
     }
 
     pub fn free(&mut self, extent: Extent) {
-        let index = self
-            .free
-            .partition_point(|hole| hole.offset < extent.offset);
+        let is_before = |hole: &Extent| hole.offset < extent.offset;
+        let index = self.free.partition_point(is_before);
         self.free.insert(index, extent);
         self.free.dedup_by(|next, previous| {
             let touching = end(*previous) == next.offset;

@@ -56,10 +56,8 @@ impl Extent {
 
     #[inline]
     pub fn from_word(word: u64) -> Self {
-        Self {
-            offset: (word >> 32) as u32,
-            len: word as u32,
-        }
+        let (offset, len) = ((word >> 32) as u32, word as u32);
+        Self { offset, len }
     }
 }
 
@@ -79,22 +77,16 @@ impl Arena {
         let limit = MAX_SIZE - HEADER - TRAILER;
         Error::check_limit("the domain's capacity", capacity as u64, limit as u64)?;
         let size = (HEADER + capacity + TRAILER).next_multiple_of(PAGE);
-        Error::check_limit(
-            "the shared memory file's size",
-            size as u64,
-            memfd::largest(),
-        )?;
+        let largest = memfd::largest();
+        Error::check_limit("the shared memory file's size", size as u64, largest)?;
         let memfd = memfd::sealed("rsocket", size)
             .map_err(|(call, errno)| Error::from_call(call)(errno))?;
         let arena = Self::map(&memfd, size)?;
         let identity =
             u64::from(MAGIC) << 32 | u64::from(rsocket_sys::fault_version!("layout", VERSION));
         arena.word(0).store(identity, Relaxed);
-        let free = Extent {
-            offset: HEADER as u32,
-            len: (size - HEADER - TRAILER) as u32,
-        };
-        Ok((arena, memfd, free))
+        let (offset, len) = (HEADER as u32, (size - HEADER - TRAILER) as u32);
+        Ok((arena, memfd, Extent { offset, len }))
     }
 
     /// Maps a peer's arena, once sure that touching it can never raise SIGBUS.

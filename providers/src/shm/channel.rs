@@ -14,7 +14,7 @@ use rsocket_sys::Descriptor;
 use rsocket_verbs::{ChannelEvent, Error, Result, Sharing};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendFlags, Shutdown};
+use rustix::net::{self, RecvFlags, ReturnFlags, SendFlags, Shutdown};
 use slab::Slab;
 
 const LOCAL_EVENTS: u64 = u64::MAX;
@@ -45,12 +45,12 @@ pub struct Attachment {
     key: usize,
 }
 
-/// Wakes the peer.
+/// Rings the doorbell, which wakes the peer.
 #[cold]
 pub fn ring(doorbell: &Descriptor) {
     rsocket_sys::fault_point!("wake.before_doorbell");
     // A full socket has rung already, and a closed one has nobody to wake.
-    let _ = rustix::net::send(doorbell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    let _ = net::send(doorbell, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }
 
 impl Doorbell {
@@ -67,21 +67,16 @@ impl Doorbell {
     /// would close that fd here, which can block.
     fn drain(&self) -> rustix::io::Result<usize> {
         let (socket, mut bytes) = (&*self.descriptor, [0u8; 256]);
-        let peeked = rustix::net::recvmsg(
-            socket,
-            &mut [IoSliceMut::new(&mut bytes)],
-            &mut RecvAncillaryBuffer::default(),
-            RecvFlags::DONTWAIT | RecvFlags::PEEK,
-        )?;
+        let (into, no_fds) = (&mut [IoSliceMut::new(&mut bytes)], &mut Default::default());
+        let peeked = net::recvmsg(socket, into, no_fds, RecvFlags::DONTWAIT | RecvFlags::PEEK)?;
         if peeked.flags.contains(ReturnFlags::CTRUNC) {
             socket.defer_close();
-            return rustix::net::shutdown(socket, Shutdown::Both).map(|()| 0);
+            return net::shutdown(socket, Shutdown::Both).map(|()| 0);
         }
         if peeked.bytes == 0 {
             return Ok(0);
         }
-        rustix::net::recv(socket, &mut bytes[..peeked.bytes], RecvFlags::DONTWAIT)
-            .map(|(len, _)| len)
+        net::recv(socket, &mut bytes[..peeked.bytes], RecvFlags::DONTWAIT).map(|(len, _)| len)
     }
 }
 
@@ -92,9 +87,7 @@ impl Channel {
         }
         let long_lived = |call, made: rustix::io::Result<OwnedFd>| {
             let made = made.map_err(Error::from_call(call))?;
-            Descriptor::transient(made)
-                .into_long_lived()
-                .map_err(Error::from_call(call))
+            Descriptor::long_lived(made).map_err(Error::from_call(call))
         };
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC);

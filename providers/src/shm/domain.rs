@@ -66,9 +66,7 @@ impl Domain {
             Some(memfd) if !self.single_peer => rustix::io::fcntl_dupfd_cloexec(memfd, 0)
                 .map(Descriptor::transient)
                 .map_err(Error::from_call("dup")),
-            _ => memfd
-                .take()
-                .ok_or(Error::Invalid("the domain already has its one peer")),
+            _ => (memfd.take()).ok_or(Error::Invalid("the domain already has its one peer")),
         }
     }
 
@@ -132,10 +130,8 @@ impl Region {
             Error::check_limit("the number of regions", count, MAX_REGIONS as u64)?;
             make_key(allocations.rows.insert(()), allocations.next_generation())
         };
-        let extent = Extent {
-            offset: block.extent.offset,
-            len: len as u32,
-        };
+        let (offset, len) = (block.extent.offset, len as u32);
+        let extent = Extent { offset, len };
         domain.arena.publish(key, access, extent);
         // Addresses are offsets, so that no pointer of ours reaches a peer.
         let keys = RegionKeys::new(extent.offset.into(), key, key);

@@ -63,11 +63,8 @@ impl Inbox {
     pub fn locate(arena: &Arena, number: u32) -> Result<Self> {
         let offset = number as usize * ALIGNMENT;
         let fits = |len: usize| {
-            let extent = u32::try_from(offset).map(|offset| Extent {
-                offset,
-                len: len as u32,
-            });
-            extent.is_ok_and(|extent| arena.window(extent).is_some())
+            let len = len as u32;
+            u32::try_from(offset).is_ok_and(|offset| arena.window(Extent { offset, len }).is_some())
         };
         if !fits(SLOTS) {
             return Err(Error::PeerMemory("its queue pair lies outside it"));
@@ -197,14 +194,7 @@ impl Slot {
             Self::Empty => (0, 0, 0),
             Self::Armed => (1, 0, 0),
             Self::Frozen => (2, 0, 0),
-            Self::Send {
-                bytes,
-                immediate: None,
-            } => (3, bytes, 0),
-            Self::Send {
-                bytes,
-                immediate: Some(immediate),
-            } => (4, bytes, immediate),
+            Self::Send { bytes, immediate } => immediate.map_or((3, bytes, 0), |it| (4, bytes, it)),
             Self::Write { bytes, immediate } => (5, bytes, immediate),
         };
         lap.0 << 61 | kind << 58 | u64::from(bytes) << 32 | u64::from(immediate)
@@ -221,13 +211,9 @@ impl Slot {
             5 => Self::Write { bytes, immediate },
             1 => Self::Armed,
             2 => Self::Frozen,
-            3 => Self::Send {
+            kind @ (3 | 4) => Self::Send {
                 bytes,
-                immediate: None,
-            },
-            4 => Self::Send {
-                bytes,
-                immediate: Some(immediate),
+                immediate: (kind == 4).then_some(immediate),
             },
             _ => Self::Empty,
         }

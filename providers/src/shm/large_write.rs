@@ -72,11 +72,8 @@ mod tests {
         let writes = PERIOD / (32 << 10);
         let skipping = (0..writes).filter(|_| {
             let (skips, is_timed) = writer.plan();
-            writer.record(
-                skips,
-                32 << 10,
-                is_timed.then_some(costs[usize::from(skips)]),
-            );
+            let nanos = is_timed.then_some(costs[usize::from(skips)]);
+            writer.record(skips, 32 << 10, nanos);
             skips
         });
         skipping.count() as f64 / writes as f64

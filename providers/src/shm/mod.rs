@@ -101,9 +101,8 @@ impl Provider for Shm {
     }
 
     fn register(_: &Self::Domain, _: Window<'static>, _: Access) -> Result<((), RegionKeys)> {
-        Err(Error::Invalid(
-            "shm reaches only memory that it has allocated",
-        ))
+        let cause = "shm reaches only memory that it has allocated";
+        Err(Error::Invalid(cause))
     }
 
     fn create_channel((): &(), sharing: Sharing) -> Result<Self::Channel> {

@@ -13,6 +13,7 @@ use rsocket_verbs::{Completion, Result};
 use super::channel::{Attachment, Channel};
 use super::receiver::Receiver;
 
+#[derive(Default)]
 pub struct Queue {
     sends: SegQueue<Completion>,
     capacity: usize,
@@ -27,12 +28,9 @@ pub struct Queue {
 impl Queue {
     pub fn new(capacity: u32, channel: Option<(Arc<Channel>, u64)>) -> Self {
         Self {
-            sends: SegQueue::new(),
             capacity: capacity as usize,
-            joining: Mutex::default(),
-            changed: AtomicBool::new(false),
-            armed: AtomicBool::new(false),
             channel,
+            ..Self::default()
         }
     }
 
@@ -48,10 +46,8 @@ impl Queue {
 
     /// Lets a peer's doorbell raise this queue's events.
     pub fn attach(&self, doorbell: &Arc<Descriptor>) -> Result<Option<Attachment>> {
-        let channel = self.channel.as_ref();
-        channel
-            .map(|(channel, tag)| channel.attach(doorbell, *tag))
-            .transpose()
+        let attach = |(channel, tag): &(Arc<Channel>, u64)| channel.attach(doorbell, *tag);
+        self.channel.as_ref().map(attach).transpose()
     }
 
     pub fn is_full(&self) -> bool {

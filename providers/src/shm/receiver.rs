@@ -27,6 +27,7 @@ pub struct Receiver {
     block: Block,
     inbox: Inbox,
     capacity: u64,
+    /// The discriminant of a [`State`].
     state: AtomicU8,
     /// Tells this use of the inbox from earlier ones, whose peers may still have it mapped.
     incarnation: AtomicU32,
@@ -94,15 +95,8 @@ impl Receiver {
     }
 
     pub fn set_state(&self, state: State) {
-        let number = match state {
-            State::Reset => 0,
-            State::Init => 1,
-            State::ReadyToReceive => 2,
-            State::ReadyToSend => 3,
-            _ => 4,
-        };
         // Release: a poller that sees `Error` in `state` also sees the final `end`.
-        self.state.store(number, Release);
+        self.state.store(state as u8, Release);
     }
 
     pub fn incarnation(&self) -> u32 {
@@ -167,16 +161,14 @@ impl Receiver {
     }
 
     /// Puts `flag`, which is `Armed` or `Frozen`, in the first slot that the sender has not filled.
-    /// `trying` hears of each slot before it is tried.
+    /// `trying` is called with each sequence number before its slot is tried.
     fn flag_next_slot(&self, flag: Slot, mut trying: impl FnMut(u64)) {
         let first = self.taken.load(Relaxed);
         // Only a hostile sender fills them all or spoils each attempt, and it harms only itself.
         for sequence in first..first + self.inbox.depth() as u64 {
             trying(sequence);
-            let (slot, lap) = (
-                self.inbox.slot(self.arena(), sequence),
-                self.inbox.lap(sequence),
-            );
+            let slot = self.inbox.slot(self.arena(), sequence);
+            let lap = self.inbox.lap(sequence);
             let mut word = slot.load(Acquire);
             for _ in 0..3 {
                 let current = Slot::decode(word, lap);
@@ -207,13 +199,8 @@ impl Receiver {
             room = room.saturating_add(buffer.map_or(UNUSABLE, |buffer| buffer.len.into()));
             word.store(buffer.unwrap_or(BAD_BUFFER).to_word(), Relaxed);
         }
-        let make = || {
-            Box::new(
-                (0..self.inbox.depth())
-                    .map(|_| Receive::default())
-                    .collect(),
-            )
-        };
+        let empty = (0..self.inbox.depth()).map(|_| Receive::default());
+        let make = || Box::new(empty.collect());
         let receive = &self.receives.get_or_init(make)[self.inbox.index(sequence)];
         receive.id.store(id, Relaxed);
         receive.room.store(room, Relaxed);

@@ -34,11 +34,8 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(path: Path) -> Result<Self> {
-        let (Some(memfd), Some(doorbell)) = (&path.peer.memory, path.doorbell) else {
-            return Err(Error::Invalid(
-                "a path over shared memory needs memory and a doorbell",
-            ));
-        };
+        let incomplete = Error::Invalid("a path over shared memory needs memory and a doorbell");
+        let (memfd, doorbell) = (path.peer.memory.as_ref().zip(path.doorbell)).ok_or(incomplete)?;
         let peer = Arena::adopt(memfd, path.peer_memory_limit)?;
         Ok(Self {
             inbox: Inbox::locate(&peer, path.peer.number)?,
@@ -76,16 +73,12 @@ impl Sender {
         payload: Payload<'_>,
     ) -> Result<CompletionKind, Failure> {
         let source = Source { local, payload };
-        let reads = matches!(operation, Operation::Read { .. });
-        let bytes = source.check(if reads {
-            Access::LOCAL_WRITE
-        } else {
-            Access::empty()
+        let bytes = source.check(match operation {
+            Operation::Read { .. } => Access::LOCAL_WRITE,
+            _ => Access::empty(),
         })?;
-        let allowed = self
-            .gate()
-            .admits(self.incarnation)
-            .ok_or(Failure::RetryExceeded)?;
+        let allowed = self.gate().admits(self.incarnation);
+        let allowed = allowed.ok_or(Failure::RetryExceeded)?;
         match operation {
             Operation::Write { to, immediate } => {
                 if immediate.is_some() {
@@ -167,11 +160,9 @@ impl Sender {
     #[inline(always)]
     fn commit(&mut self, entry: Slot) -> Result<(), Failure> {
         let lap = self.inbox.lap(self.committed);
+        let slot = self.inbox.slot(&self.peer, self.committed);
         // AcqRel: publishes the payload to `Receiver::take`, and meets `Receiver::flag_next_slot`.
-        let before = self
-            .inbox
-            .slot(&self.peer, self.committed)
-            .swap(entry.encode(lap), AcqRel);
+        let before = slot.swap(entry.encode(lap), AcqRel);
         self.committed += 1;
         if lap.is_of(before) {
             match Slot::decode(before, lap) {

@@ -3,12 +3,12 @@
 use std::process::Command;
 
 use rsocket_providers::{Any, ProviderKind};
-use rsocket_verbs::conformance::{Side, join};
 use rsocket_verbs::{
     Access, Capacities, CompletionQueue, Device, DeviceEvent, Gid, Operation, QueuePair, Sharing,
     State,
 };
 
+use crate::conformance::fixture::{Side, join};
 use crate::support::{connect, setting, shared_device, transfer, wait_for};
 
 #[track_caller]

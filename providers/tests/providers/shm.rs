@@ -9,12 +9,13 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use rsocket_providers::Shm;
-use rsocket_verbs::conformance::{Side, join};
 use rsocket_verbs::{
     Access, ChannelEvent, CompletionKind, Descriptor, DomainOptions, Endpoint, Error, MemoryRegion,
     Operation, Path, ProtectionDomain, Sharing, Transition,
 };
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+use crate::conformance::fixture::{Side, join};
 
 fn side() -> Side<Shm> {
     Side::new(&Shm::device().unwrap(), Sharing::Dedicated)

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rsocket_providers::{Any, ProviderKind, Selection};
-use rsocket_verbs::conformance::{Side, join};
 use rsocket_verbs::{Access, CompletionKind, Device, Operation, Sharing};
+
+use crate::conformance::fixture::{Side, join};
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 

@@ -10,7 +10,7 @@ use rustix::event::PollFlags;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::stream::Stream;
-use super::waiting::{Registered, Wait};
+use super::waiting::{Registered, Wait, forward};
 
 /// The asynchronous [`crate::Listener`].
 pub struct Listener {
@@ -43,11 +43,8 @@ impl Listener {
 
     /// Waits for a connection, and returns it with its peer's address. Several tasks may wait at once.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
-        into_async(
-            self.io
-                .retry(PollFlags::IN, SocketState::try_accept)
-                .await?,
-        )
+        let accepted = self.io.retry(PollFlags::IN, SocketState::try_accept);
+        into_async(accepted.await?)
     }
 
     /// As [`Self::accept`]. Only the task that called it last is woken.
@@ -57,25 +54,12 @@ impl Listener {
         Poll::Ready(accepted.and_then(into_async))
     }
 
-    /// The address that it listens on.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.blocking.local_addr()
-    }
-
-    /// As [`crate::Listener::take_error`].
-    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.io.blocking.take_error()
-    }
-
-    /// As [`crate::Listener::set_ttl`].
-    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.io.blocking.set_ttl(ttl)
-    }
-
-    /// As [`crate::Listener::ttl`].
-    pub fn ttl(&self) -> io::Result<u32> {
-        self.io.blocking.ttl()
-    }
+    forward!(Listener:
+        local_addr() -> io::Result<SocketAddr>;
+        take_error() -> io::Result<Option<io::Error>>;
+        set_ttl(ttl: u32) -> io::Result<()>;
+        ttl() -> io::Result<u32>;
+    );
 }
 
 fn into_async(accepted: SocketHandle) -> io::Result<(Stream, SocketAddr)> {

@@ -25,7 +25,6 @@
 
 mod async_io;
 mod listener;
-mod readiness;
 mod spin;
 mod split;
 mod stream;

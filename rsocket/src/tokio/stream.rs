@@ -2,17 +2,13 @@
 
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::{fmt, io};
 
-use rsocket_core::engine::api::SocketState;
-use rsocket_core::engine::native::{Counters, SEND_ROOM};
-use rsocket_core::protocol::Gather;
+use rsocket_core::engine::native::Counters;
 use rustix::event::PollFlags;
-use tokio::io::ReadBuf;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use super::waiting::{Registered, Wait};
+use super::waiting::{Registered, Wait, forward};
 use crate::builder::{Builder, no_address};
 
 /// The asynchronous [`crate::Stream`]. Dropping it closes it without waiting.
@@ -44,8 +40,8 @@ impl Stream {
     }
 
     async fn connect_to(builder: &Builder, address: SocketAddr) -> io::Result<Self> {
-        let mut io =
-            Registered::without_doorbell(crate::stream::Stream(builder.start_connect(address)?));
+        let stream = crate::stream::Stream(builder.start_connect(address)?);
+        let mut io = Registered::without_doorbell(stream);
         io.retry(PollFlags::OUT, |state| state.try_finish_connect())
             .await?;
         io.find_doorbell()?;
@@ -73,97 +69,18 @@ impl Stream {
         self.io.blocking.try_clone()
     }
 
-    /// Reads bytes, and leaves them to be read again.
-    pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.io.peek(buf).await
-    }
-
-    /// The address of the other end.
-    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.blocking.peer_addr()
-    }
-
-    /// The address of this end.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.blocking.local_addr()
-    }
-
-    /// As [`crate::Stream::take_error`].
-    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        self.io.blocking.take_error()
-    }
-
-    /// As [`crate::Stream::set_nodelay`].
-    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.io.blocking.set_nodelay(nodelay)
-    }
-
-    /// As [`crate::Stream::nodelay`].
-    pub fn nodelay(&self) -> io::Result<bool> {
-        self.io.blocking.nodelay()
-    }
-
-    /// As [`crate::Stream::set_ttl`].
-    pub fn set_ttl(&self, ttl: u32) -> io::Result<()> {
-        self.io.blocking.set_ttl(ttl)
-    }
-
-    /// As [`crate::Stream::ttl`].
-    pub fn ttl(&self) -> io::Result<u32> {
-        self.io.blocking.ttl()
-    }
-
-    /// As [`crate::Stream::provider`].
-    pub fn provider(&self) -> &'static str {
-        self.io.blocking.provider()
-    }
-
-    /// As [`crate::Stream::counters`].
-    pub fn counters(&self) -> Counters {
-        self.io.blocking.counters()
-    }
+    forward!(Stream:
+        take_error() -> io::Result<Option<io::Error>>;
+        set_nodelay(nodelay: bool) -> io::Result<()>;
+        nodelay() -> io::Result<bool>;
+        set_ttl(ttl: u32) -> io::Result<()>;
+        ttl() -> io::Result<u32>;
+        provider() -> &'static str;
+        counters() -> Counters;
+    );
 }
 
 impl Io {
-    pub(super) async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        if buf.is_empty() {
-            return Ok(0);
-        }
-        let attempt =
-            |state: &mut SocketState| state.try_fill(buf.len()).map(|_| state.copy_unread(0, buf));
-        self.retry(PollFlags::IN, attempt).await
-    }
-
-    #[inline]
-    pub(super) fn poll_read(
-        &self,
-        wait: &mut Wait,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let wanted = buf.remaining();
-        if wanted == 0 {
-            return Poll::Ready(Ok(()));
-        }
-        wait.poll(self, cx, PollFlags::IN, |state| {
-            state.try_fill(wanted).map(|unread| {
-                let copied = state.copy_unread(0, buf.initialize_unfilled_to(unread.min(wanted)));
-                buf.advance(copied);
-                state.consume(copied);
-            })
-        })
-    }
-
-    #[inline]
-    pub(super) fn poll_write(
-        &self,
-        wait: &mut Wait,
-        cx: &mut Context<'_>,
-        mut data: Gather<'_>,
-    ) -> Poll<io::Result<usize>> {
-        wait.poll(self, cx, SEND_ROOM, |state| state.try_send(&mut data))
-    }
-
     /// As in tokio, it is no error that the connection has gone already.
     pub(super) fn shut_down(&self) -> io::Result<()> {
         match self.blocking.shutdown(Shutdown::Write) {

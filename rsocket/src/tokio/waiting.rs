@@ -39,6 +39,17 @@ impl BlockingSocket for crate::listener::Listener {
     }
 }
 
+/// Defines methods that call their namesakes of the blocking socket in `self.io`, which is a `$blocking`.
+macro_rules! forward {
+    ($blocking:ident: $($name:ident($($argument:ident: $type:ty)?) -> $result:ty;)+) => {$(
+        #[doc = concat!("As [`crate::", stringify!($blocking), "::", stringify!($name), "`].")]
+        pub fn $name(&self $(, $argument: $type)?) -> $result {
+            self.io.blocking.$name($($argument)?)
+        }
+    )+};
+}
+pub(super) use forward;
+
 /// A socket whose doorbell is registered with a runtime's I/O driver.
 pub struct Registered<P: BlockingSocket> {
     /// A socket that is not connected has no doorbell, and the service thread wakes its tasks.

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::{Finished, Job};
-use crate::LIBRARY;
+use crate::{C_LIBRARY, LIBRARY};
 
 const BUILD_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
@@ -58,7 +58,7 @@ pub fn library() -> PathBuf {
 }
 
 pub fn c_library() -> PathBuf {
-    built("librsocket.so")
+    built(C_LIBRARY)
 }
 
 pub fn rsocket_command() -> PathBuf {

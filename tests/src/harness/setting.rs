@@ -4,9 +4,9 @@ use std::ffi::OsStr;
 use std::process::Command;
 use std::time::Duration;
 
-use super::Launcher;
 use super::job::TIME_LIMIT;
-use crate::{NIC_ADDRESS, NIC_ADDRESS6};
+use super::{Launcher, c_library};
+use crate::{NATIVE_SOCKETS, NIC_ADDRESS, NIC_ADDRESS6};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setting {
@@ -16,6 +16,10 @@ pub enum Setting {
     /// Connects to this host's own address on `TEST_DEVICE`. No provider but `ibverbs` is allowed,
     /// so whatever leaves TCP has crossed the device.
     Nic,
+    /// `RSOCKET_MODE=native`, on shared memory.
+    Native,
+    /// The C library in the preloaded one's place, behind `c/plugins/to_rsockets.c`.
+    CApi,
 }
 
 fn variable(name: &str) -> String {
@@ -29,7 +33,7 @@ impl Setting {
     pub fn time_limit(self) -> Duration {
         match self {
             Self::Nic => 4 * TIME_LIMIT,
-            Self::Default | Self::Eager => TIME_LIMIT,
+            _ => TIME_LIMIT,
         }
     }
 
@@ -39,6 +43,14 @@ impl Setting {
         match self {
             Self::Default => &mut command,
             Self::Eager => command.env("RSOCKET_UPGRADE", "eager"),
+            Self::Native => command.envs([(NATIVE_SOCKETS, "1"), ("RSOCKET_MODE", "native")]),
+            Self::CApi => {
+                if launcher == Launcher::LdPreload {
+                    let shim = concat!(env!("C_PROGRAMS"), "/to_rsockets.so");
+                    command.env("LD_PRELOAD", format!("{shim} {}", c_library().display()));
+                }
+                command.env(NATIVE_SOCKETS, "1")
+            }
             Self::Nic => {
                 let addresses = ["TEST_ADDRESS", "TEST_ADDRESS6"].map(variable);
                 command

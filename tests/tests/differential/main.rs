@@ -1,7 +1,9 @@
 //! Every scenario gives the same transcript under the library as on kernel TCP.
 //!
-//! Each module is one way to run the scenarios, and makes a scenario's tests for that way.
+//! Each entry of `WAYS` is one way to run the scenarios, and makes a scenario's tests for that way.
 
+mod native;
+mod native_programs;
 mod nic;
 mod one_host;
 
@@ -11,7 +13,7 @@ use std::process::ExitCode;
 use libtest_mimic::{Arguments, Trial};
 use rsocket_tests::scenario::Scenario;
 
-const WAYS: [fn(&Scenario) -> Vec<Trial>; 2] = [one_host::tests, nic::tests];
+const WAYS: [fn(&Scenario) -> Vec<Trial>; 3] = [one_host::tests, nic::tests, native::tests];
 
 /// The options of libtest that take the next word as their value.
 const OPTIONS_WITH_VALUES: [&str; 6] = [
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
     let mut tests: Vec<_> = WAYS
         .iter()
         .flat_map(|way| scenarios.iter().flat_map(way))
+        .chain(native_programs::tests())
         .collect();
     tests.sort_by(|one, other| one.name().cmp(other.name()));
     if let Some(twins) = tests

@@ -3,7 +3,6 @@
 mod deaths;
 mod firewall;
 mod installed;
-mod native;
 mod sequences;
 mod settings;
 mod soak;

@@ -7,8 +7,7 @@ use std::os::fd::BorrowedFd;
 use rustix::fs::CWD;
 
 use super::elf::{Elf, GlibcVersion, Mismatch, Reader};
-use super::file::{self, File, FileId, join};
-use super::search::search_path;
+use super::file::{self, File, FileId, join, search_path};
 
 /// The kernel follows this many scripts, and reads this much of each.
 const MAX_SCRIPTS: usize = 5;

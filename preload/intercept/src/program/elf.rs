@@ -128,10 +128,10 @@ impl<'r, 'a> Elf<'r, 'a> {
         })
     }
 
-    fn find_segment(&mut self, is_it: impl Fn(&Segment) -> bool) -> Option<Segment> {
+    fn find_segment(&mut self, is_wanted: impl Fn(&Segment) -> bool) -> Option<Segment> {
         (0..self.segment_count)
             .map_while(|index| self.segment_at(index))
-            .find(is_it)
+            .find(is_wanted)
     }
 
     pub fn segment(&mut self, kind: u32) -> Option<Segment> {

@@ -8,8 +8,7 @@ mod check;
 mod elf;
 mod file;
 pub mod preload_list;
-mod search;
 
 pub use check::{PreloadLibrary, Program, Verdict};
 pub use elf::{GlibcVersion, Mismatch};
-pub use search::search_path;
+pub use file::search_path;

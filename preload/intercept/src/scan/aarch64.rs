@@ -117,10 +117,7 @@ impl Word {
 
 fn with_immediate(word: Word, address: u64) -> Op {
     let to = word.destination();
-    let refer = |address| Op::Refer {
-        to,
-        target: Target::Address(address),
-    };
+    let refer = |address| Op::refer(to, Target::Address(address));
     let wide = (u64::from(word.bits(5, 16)) << (16 * word.bits(21, 2))) as u32;
     match (word.bits(23, 3), word.bits(29, 2)) {
         // `add` and `sub`, then the logical operations: these can write the stack pointer.
@@ -153,10 +150,9 @@ fn with_registers(word: Word) -> [Op; 3] {
         // `mov`
         bits if bits & 0x7fe0_ffe0 == 0x2a00_03e0 => Op::assign(to, word.value(16)),
         // `csel`
-        bits if bits & 0x7fe0_0c00 == 0x1a80_0000 => Op::Select {
-            to,
-            either: [word.value(5), word.value(16)],
-        },
+        bits if bits & 0x7fe0_0c00 == 0x1a80_0000 => {
+            Op::select(to, [word.value(5), word.value(16)])
+        }
         _ => word.clobber(0),
     })
 }
@@ -218,11 +214,8 @@ fn load_or_store(word: Word) -> [Op; 3] {
 
     let is_single = word.bits(27, 3) == 0b111;
     if is_single && (word.has(24) || !word.has(21)) {
-        let size = if is_vector && word.has(23) {
-            16
-        } else {
-            1 << word.bits(30, 2)
-        };
+        let is_quad = is_vector && word.has(23);
+        let size = if is_quad { 16 } else { 1 << word.bits(30, 2) };
         let (offset, update) = match word.has(24) {
             true => (word.bits(10, 12) as i32 * size, Op::Nop),
             false => indexing(word.bits(10, 2), word.signed(12, 9)),

@@ -112,10 +112,9 @@ async fn got_slots(object: &mut ElfImage, entry: u64) -> Result<Option<Vec<u64>>
                 }
                 let is_addend =
                     object.word(address.wrapping_sub(8)).await == Ok(R_X86_64_RELATIVE.into());
-                let slot = if is_addend {
-                    object.word(address.wrapping_sub(16)).await.unwrap_or(0)
-                } else {
-                    address
+                let slot = match is_addend {
+                    true => object.word(address.wrapping_sub(16)).await.unwrap_or(0),
+                    false => address,
                 };
                 // On aarch64 a slot is reached in two instructions, which are not followed.
                 if !object.got.contains(&slot)

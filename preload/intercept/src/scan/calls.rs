@@ -1,6 +1,6 @@
 //! The table of which system calls are *harmless* when made without libc: they cannot touch a socket
 //! or an epoll set, and change no seccomp filter, signal handler, user, namespace or process. Every
-//! other call *matters*.
+//! other call *matters*. A [`Site`], which the scanner reports, is one inline system call instruction.
 
 use std::fmt;
 
@@ -70,15 +70,11 @@ const PR_GET_AUXV: i32 = 0x4155_5856;
 /// A call's number on one machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SyscallNumber {
-    machine: Machine,
-    value: u32,
+    pub machine: Machine,
+    pub value: u32,
 }
 
 impl SyscallNumber {
-    pub fn new(machine: Machine, value: u32) -> Self {
-        Self { machine, value }
-    }
-
     /// Whether `value` is, or could soon be, the number of a call.
     pub fn is_plausible(value: u32) -> bool {
         value < 1024
@@ -194,3 +190,43 @@ static CALLS: &[Row] = rows! {
         recvmsg recvmmsg sendfile splice seccomp setuid setgid unshare setns clone clone3 execve
         execveat ptrace] x86_64 [dup2 poll select epoll_create epoll_wait fork vfork],
 };
+
+/// A system call instruction, and the worst call that it can make.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub(super) address: u64,
+    pub(super) call: Call,
+}
+
+/// The worst thing that a site can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Call {
+    /// The site is in a wrapper that nothing uses.
+    Unused,
+    Harmless(SyscallNumber),
+    Matters(SyscallNumber),
+    Unknown,
+}
+
+impl Site {
+    /// The instruction's address before relocation, as `objdump` shows it.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// Whether the site may touch a socket, or change the process in a way that the hooks must see.
+    pub fn matters(&self) -> bool {
+        matches!(self.call, Call::Matters(_) | Call::Unknown)
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.call {
+            Call::Unused => f.write_str("an unused call"),
+            Call::Harmless(number) | Call::Matters(number) => number.fmt(f),
+            Call::Unknown => f.write_str("an unknown call"),
+        }?;
+        write!(f, " at {:#x}", self.address)
+    }
+}

@@ -10,7 +10,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 
-use super::site::Site;
+use super::calls::Site;
 use super::source::{Result, ScanError};
 
 const WORK_PER_STEP: u64 = 50_000;
@@ -65,7 +65,7 @@ impl Channel {
 
     /// Accounts for work that is about to be done, in the next step if this one is full.
     ///
-    /// This does not enforce the limit of the whole scan: `check_limit` and `read` do.
+    /// `spend` does not enforce the limit of the whole scan: `check_limit` and `read` do.
     pub fn spend(&mut self, work: u64) -> impl Future<Output = ()> + use<> {
         self.work_left = self.work_left.saturating_sub(work);
         self.step_work += work;

@@ -28,10 +28,11 @@ pub(super) struct Instruction {
 }
 
 /// How often programs have an instruction, compared with data that is decoded as code.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Rarity {
     /// The instruction suggests code.
     Typical,
+    #[default]
     Ordinary,
     /// The instruction suggests data.
     Rare,
@@ -57,8 +58,9 @@ pub(super) enum Target {
 }
 
 /// One effect of an instruction.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Op {
+    #[default]
     Nop,
     /// Changes these registers in some way that is not followed.
     Clobber(u32),
@@ -110,6 +112,14 @@ pub(super) enum Op {
 }
 
 impl Op {
+    pub fn refer(to: Register, target: Target) -> Self {
+        Self::Refer { to, target }
+    }
+
+    pub fn select(to: Register, either: [Value; 2]) -> Self {
+        Self::Select { to, either }
+    }
+
     pub fn add(to: Register, from: Register, amount: i32) -> Self {
         Self::Add { to, from, amount }
     }

@@ -22,7 +22,6 @@ mod instruction;
 mod machine;
 mod object;
 mod search;
-mod site;
 mod sites;
 mod source;
 mod task;
@@ -30,6 +29,6 @@ mod trace;
 mod unwind;
 mod x86;
 
-pub use site::Site;
+pub use calls::Site;
 pub use source::{ScanError, Source};
 pub use task::{Progress, Scan};

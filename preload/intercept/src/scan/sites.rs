@@ -1,7 +1,7 @@
 //! The top level of a scan: finds each *site*, or inline system call instruction, and works out the worst
 //! call that it can make. A number that is a parameter is followed into the callers of its function.
 
-use super::calls::{Rule, SyscallNumber};
+use super::calls::{Call, Rule, Site, SyscallNumber};
 use super::channel::{Channel, boxed};
 use super::confirm::Classifier;
 use super::disassembler::{Disassembler, Location};
@@ -9,7 +9,6 @@ use super::instruction::Op;
 use super::machine::Machine;
 use super::object::ElfImage;
 use super::search::Chunk;
-use super::site::{Call, Site};
 use super::source::Result;
 use super::{aarch64, callers, trace, x86};
 
@@ -34,9 +33,8 @@ pub(super) fn report_all(
             while let Some((address, end)) = next_candidate(&mut chunk, &mut code.object).await {
                 code.object.channel.check_limit()?;
                 let location = code.instruction_ending_at(end, Op::is_syscall).await?;
-                let Some(location) =
-                    location.filter(|it| classifier.is_site(it, code.object.machine))
-                else {
+                let machine = code.object.machine;
+                let Some(location) = location.filter(|it| classifier.is_site(it, machine)) else {
                     continue;
                 };
                 let call = match location.op() {
@@ -109,11 +107,11 @@ async fn worst_call(code: &mut Disassembler, wrappers: &mut Wrappers, end: u64) 
         let Some(origins) = trace::origins(code, &function, node, registers).await? else {
             return Ok(unknown);
         };
-        for &constant in &origins.constants {
-            let number = call.unwrap_or(SyscallNumber::new(machine, constant));
+        for &value in &origins.constants {
+            let number = call.unwrap_or(SyscallNumber { machine, value });
             match (number.rule(), call) {
                 (Rule::Harmless, _) => worst = Call::Harmless(number),
-                (Rule::HarmlessIf(_, test), Some(_)) if test.passes(constant) => {
+                (Rule::HarmlessIf(_, test), Some(_)) if test.passes(value) => {
                     worst = Call::Harmless(number)
                 }
                 // The argument is sought along the same path, to pair it with this number.

@@ -3,8 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use super::calls::Site;
 use super::channel::{Channel, Mailbox, Request, boxed};
-use super::site::Site;
 use super::sites;
 use super::source::{Result, ScanError, Source};
 

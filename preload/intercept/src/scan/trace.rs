@@ -18,7 +18,7 @@ const MAX_VISITS: usize = 50_000;
 const MAX_CONSTANTS: usize = 32;
 
 /// Every possible source of a value. A value that cannot be bounded has no `Origins`.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Default)]
 pub(super) struct Origins {
     pub constants: Vec<u32>,
     /// The set of parameter registers from which the value may come.
@@ -132,10 +132,8 @@ impl Trace {
         if activation > MAX_CALLS {
             return None;
         }
-        let inside = Query {
-            activation,
-            ..query
-        };
+        let mut inside = query;
+        inside.activation = activation;
         for node in 0..callee.nodes.len() {
             if callee.jumps_away(node) {
                 return None;
@@ -239,7 +237,9 @@ impl Trace {
 
 /// What this node puts in `slot`, if it may change it.
 fn stored(function: &Function, node: usize, slot: i32) -> Option<Value> {
-    let is_exposed = slot.saturating_add(4) > function.exposed_from;
+    let unknown_if = |may_change: bool| may_change.then_some(Value::Unknown);
+    let end = slot.saturating_add(4);
+    let is_exposed = end > function.exposed_from;
     match function.nodes[node].op {
         Op::Store {
             value,
@@ -248,16 +248,10 @@ fn stored(function: &Function, node: usize, slot: i32) -> Option<Value> {
             size,
         } => match function.slot(node, base, offset) {
             Some(start) if start == slot && size >= 4 => Some(value),
-            Some(start) => (start < slot.saturating_add(4)
-                && slot < start.saturating_add(size.into()))
-            .then_some(Value::Unknown),
-            None => {
-                (is_exposed || function.frame_register(base).is_some()).then_some(Value::Unknown)
-            }
+            Some(start) => unknown_if(start < end && slot < start.saturating_add(size.into())),
+            None => unknown_if(is_exposed || function.frame_register(base).is_some()),
         },
-        Op::Call(_) | Op::Syscall | Op::LegacySyscall | Op::Expose { .. } => {
-            is_exposed.then_some(Value::Unknown)
-        }
+        Op::Call(_) | Op::Syscall | Op::LegacySyscall | Op::Expose { .. } => unknown_if(is_exposed),
         Op::Invalid => Some(Value::Unknown),
         _ => None,
     }

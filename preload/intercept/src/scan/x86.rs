@@ -1,9 +1,7 @@
 //! Decodes x86-64 instructions, with the `yaxpeax-x86` crate, into the scanner's machine-neutral [`Op`]s.
 
 use yaxpeax_arch::LengthedInstruction;
-use yaxpeax_x86::long_mode::{
-    self as yaxpeax, InstDecoder, Opcode, Operand, RegSpec, register_class,
-};
+use yaxpeax_x86::long_mode::{self as yaxpeax, InstDecoder, Opcode, Operand, register_class};
 
 use super::instruction::{Abi, Instruction, Op, Rarity, Register, Target, Value, both, only};
 
@@ -101,7 +99,7 @@ impl Place {
         if index >= decoded.operand_count() {
             return Self::Other;
         }
-        let memory = |base: RegSpec, offset: i32, is_plain: bool| match base.class() {
+        let memory = |base: yaxpeax::RegSpec, offset: i32, is_plain: bool| match base.class() {
             register_class::RIP => Self::Global(next.wrapping_add_signed(offset.into())),
             _ if decoded.prefixes.fs() || decoded.prefixes.gs() => Self::Other,
             register_class::Q if is_plain => Self::Memory(base.num() & 15, offset),
@@ -196,15 +194,9 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
         }
 
         (MOV | MOVSXD, Register(to), Memory(base, offset)) => Op::Load { to, base, offset },
-        (MOV, Register(to), Global(_) | Place::Table(_)) => Op::Refer {
-            to,
-            target: second.target(next),
-        },
+        (MOV, Register(to), Global(_) | Place::Table(_)) => Op::refer(to, second.target(next)),
         (MOV | MOVSXD, ..) => first.write(second.value(), decoded),
-        (LEA, Register(to), Global(address)) => Op::Refer {
-            to,
-            target: Target::Address(address),
-        },
+        (LEA, Register(to), Global(address)) => Op::refer(to, Target::Address(address)),
         (LEA, Register(to), Memory(from, amount)) => Op::add(to, from, amount),
         (LEA, _, Indexed(base, offset)) => {
             return both(Op::Expose { base, offset }, clobber(first));
@@ -215,10 +207,9 @@ fn effects(decoded: &yaxpeax::Instruction, next: u64) -> [Op; 3] {
             return both(Op::Expose { base, offset: 0 }, Op::Clobber(1 << to));
         }
         (XOR | SUB, Register(to), Register(from)) if to == from => Op::Set { to, value: 0 },
-        (_, Register(to), _) if opcode.is_cmovcc() => Op::Select {
-            to,
-            either: [first.value(), second.value()],
-        },
+        (_, Register(to), _) if opcode.is_cmovcc() => {
+            Op::select(to, [first.value(), second.value()])
+        }
 
         (PUSH | PUSHF, ..) => return push(first.value()),
         (POP, Register(to), _) if to != RSP => {
@@ -274,9 +265,7 @@ fn is_rare(decoded: &yaxpeax::Instruction) -> bool {
         | XLAT | WAIT | ENTER | RETF | IRET | IRETD | IRETQ | CALLF | JMPF | LOOP | LOOPZ
         | LOOPNZ | JRCXZ | LODS | SCAS | CMPS | RCL | RCR | JO | JNO | JP | JNP => true,
         // Zero bytes are `add [rax], al`.
-        ADD | OR | ADC | SBB => decoded
-            .mem_size()
-            .is_some_and(|size| size.bytes_size() == Some(1)),
+        ADD | OR | ADC | SBB => decoded.mem_size().and_then(|size| size.bytes_size()) == Some(1),
         _ => is_absolute(0) || is_absolute(1),
     }
 }

@@ -1,5 +1,5 @@
-//! When a connection's rings were last used. The data path keeps no such time, so it is worked out
-//! from the byte counts each time that idle connections are looked for.
+//! When a connection's shared rings were last used. The data path keeps no such time, so it is worked
+//! out from the byte counts during each sweep for idle connections.
 
 use rsocket_core::engine::Stream;
 
@@ -9,9 +9,10 @@ use crate::runtime::clock::Nanos;
 const BULK_BYTES: u64 = 64 << 10;
 const HEARTBEAT_BYTES: u64 = 8 << 10;
 
+#[derive(Default)]
 pub struct Activity {
     checked_at: Nanos,
-    /// The ring bytes that had arrived by then.
+    /// The ring bytes that had arrived by `checked_at`.
     received: u64,
     last_arrival: Nanos,
     last_use: Nanos,
@@ -23,10 +24,9 @@ impl Activity {
     pub fn new(now: Nanos) -> Self {
         Self {
             checked_at: now,
-            received: 0,
             last_arrival: now,
             last_use: now,
-            carried: 0,
+            ..Self::default()
         }
     }
 

@@ -1,4 +1,5 @@
-//! Socket options that we set against the program's values, since the kernel knows of no ring bytes.
+//! Socket options that we set against the program's values, since the kernel does not know of the
+//! bytes on our *ring*, the shared buffer that the peer writes to in place of TCP.
 //!
 //! - Linux resets a connection whose last holder leaves bytes unread, however that holder ends. So
 //!   `SO_LINGER` is zero while ring bytes are left over.
@@ -11,7 +12,7 @@ use rsocket_core::engine::Stream;
 use rustix::net::RecvFlags;
 
 use crate::connection::kernel_socket::KernelSocket;
-use crate::sys::tcp::Linger;
+use crate::sys::tcp::{Linger, RESET_ON_CLOSE};
 
 #[derive(Clone, Copy, Default)]
 pub struct Overrides {
@@ -22,10 +23,20 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    pub fn restore_linger(&mut self, socket: impl KernelSocket) {
+    pub fn force_reset_on_close(&mut self, socket: impl KernelSocket) {
+        (self.own_linger).get_or_insert_with(|| socket.swap_linger(RESET_ON_CLOSE));
+    }
+
+    pub fn force_oob_inline(&mut self, socket: impl KernelSocket) {
+        self.is_oob_inline_forced = socket.force_oob_inline();
+    }
+
+    /// Gives the program its own values back.
+    pub fn restore(&mut self, socket: impl KernelSocket) {
         if let Some(linger) = self.own_linger.take() {
             socket.swap_linger(linger);
         }
+        self.restore_oob_inline(socket);
     }
 
     pub fn restore_oob_inline(&mut self, socket: impl KernelSocket) {

@@ -1,4 +1,6 @@
-//! An upgraded connection's stream on its two rings, with the state of sending and of receiving.
+//! [`Link`]: an upgraded connection's stream on its two rings, with the state of sending and of receiving.
+//!
+//! The [connection module](crate::connection) defines the terms.
 
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -10,20 +12,19 @@ use rustix::event::PollFlags;
 
 use super::activity::Activity;
 use super::backpressure::Backpressure;
-use super::deferred_shutdown::DeferredShutdown;
 use super::growth::Growth;
 use super::overrides::Overrides;
 use super::spill_policy::SpillPolicy;
 use crate::budget::{Cost, LARGEST_PEER_RING, Reservation};
 use crate::connection::host::Host;
-use crate::connection::option_cache::OptionCache;
+use crate::connection::kernel_socket::OptionCache;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::process;
 use crate::runtime::signals::{catch_truncation, is_readable};
 use crate::stats::reason::{Hindrance, Reason};
 use crate::sys;
 
-/// Rings that have reached any of these were worth making.
+/// Rings that have reached any of these three limits were worth making.
 const PAYING_MESSAGES: u16 = 48;
 const PAYING_BYTES: u64 = 1 << 20;
 const PAYING_TIME: Nanos = 100 * MILLISECOND;
@@ -51,7 +52,7 @@ pub struct Link {
     pub shutdown: DeferredShutdown,
     pub activity: Activity,
     /// A `vfork` child, whose commands the NIC refuses, has asked the service thread to fall back.
-    pub is_evicted: bool,
+    pub must_fall_back: bool,
     /// The rings are being given up for their memory.
     pub is_shed: bool,
     memory: Memory,
@@ -71,6 +72,31 @@ pub struct KernelState {
     pub spared_ticks: u8,
 }
 
+/// A `shutdown` on a NIC whose FIN must wait, because it could overtake bytes on the ring.
+#[derive(Default)]
+pub struct DeferredShutdown {
+    /// When the program shut down writing, while the kernel has yet to be told.
+    pub fin_owed_since: Option<Nanos>,
+    /// The program has shut down reading, so the kernel's end of file says nothing of the peer.
+    pub is_read_shut: bool,
+}
+
+impl DeferredShutdown {
+    #[inline]
+    pub fn owes_fin(&self) -> bool {
+        self.fin_owed_since.is_some()
+    }
+
+    /// The kernel's `poll` events, as they will be once it has been told of the shutdown.
+    pub fn apply_to(&self, events: PollFlags) -> PollFlags {
+        match (self.owes_fin(), events.contains(PollFlags::RDHUP)) {
+            (false, _) => events,
+            (true, false) => events | PollFlags::OUT,
+            (true, true) => events | PollFlags::OUT | PollFlags::HUP,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Sender {
     /// The tick of the last ring write. Only the first write of a tick leaves the fast path.
@@ -85,6 +111,7 @@ pub struct Sender {
     pub has_faulted: bool,
 }
 
+#[derive(Default)]
 pub struct Receiver {
     /// Why our ring has not been offered to the peer.
     pub hindrance: Option<Hindrance>,
@@ -95,7 +122,7 @@ pub struct Receiver {
 /// The fd by which the peer, or the NIC, wakes us.
 #[derive(Default)]
 pub struct Doorbell {
-    /// Threads asleep on it. It is not silenced under them, or they could miss it.
+    /// Threads asleep on the doorbell. It is not drained while there are any, or they could miss a wake-up.
     pub sleepers: u32,
     pub has_rung: bool,
 }
@@ -110,18 +137,13 @@ struct Memory {
     peer_ring_bytes: usize,
 }
 
-/// The program's buffer may map a file that has been truncated.
+/// False if the program's buffer maps a file that has been truncated.
 pub fn is_next_message_readable(data: &Gather<'_>) -> bool {
     data.parts(MAX_MESSAGE).all(|part| is_readable(&part))
 }
 
 impl Link {
-    pub fn new(
-        stream: Box<Stream>,
-        reserved: [Reservation; 2],
-        upgrades: u32,
-        tick: Nanos,
-    ) -> Self {
+    pub fn new(stream: Box<Stream>, budget: [Reservation; 2], upgrades: u32, tick: Nanos) -> Self {
         Self {
             stream,
             kernel: KernelState {
@@ -132,8 +154,7 @@ impl Link {
             sender: Sender::default(),
             receiver: Receiver {
                 hindrance: Some(Hindrance::NoCallYet),
-                failed_offers: 0,
-                reads: 0,
+                ..Receiver::default()
             },
             doorbell: Doorbell::default(),
             growth: Growth::default(),
@@ -141,10 +162,10 @@ impl Link {
             overrides: Overrides::default(),
             shutdown: DeferredShutdown::default(),
             activity: Activity::new(tick),
-            is_evicted: false,
+            must_fall_back: false,
             is_shed: false,
             memory: Memory {
-                _small_rings: reserved,
+                _small_rings: budget,
                 ..Memory::default()
             },
             upgrades,
@@ -219,11 +240,8 @@ impl Link {
     /// meanwhile, so a process with other threads polls only once.
     #[inline]
     pub fn busy_poll(&mut self) {
-        for _ in 0..if sys::is_single_threaded() {
-            BUSY_POLLS
-        } else {
-            1
-        } {
+        let is_alone = sys::is_single_threaded();
+        for _ in 0..if is_alone { BUSY_POLLS } else { 1 } {
             self.stream.prefetch_next();
             if self.stream.poll() {
                 return;
@@ -259,9 +277,9 @@ impl Link {
         self.post(Gather::new(bytes), |stream| stream.send_short(bytes))
     }
 
-    /// A fault in the program's buffer stops the rings with the message uncommitted, so the write goes
-    /// to the kernel, whose result is the right one. A post to a NIC cannot be abandoned, since its
-    /// bytes are promised and its driver may hold a lock, so there the buffer is probed first.
+    /// Runs `post`, which reads `data`. A fault there stops the rings with the message uncommitted, so the
+    /// write goes to the kernel, whose result is the right one. A post to a NIC cannot be abandoned, since
+    /// its bytes are promised and its driver may hold a lock, so there the buffer is probed first.
     #[inline(always)]
     fn post<T: Default>(&mut self, data: Gather<'_>, post: impl FnOnce(&mut Stream) -> T) -> T {
         let stream = &mut *self.stream;
@@ -302,10 +320,8 @@ impl Link {
             true => Cost::NicSendBuffer,
             false => Cost::PeerLargeRing { bytes },
         })?);
-        self.memory.peer_ring_bytes = match bytes < LARGEST_PEER_RING {
-            true => bytes,
-            false => usize::MAX,
-        };
+        let is_largest = bytes >= LARGEST_PEER_RING;
+        self.memory.peer_ring_bytes = if is_largest { usize::MAX } else { bytes };
         Ok(())
     }
 
@@ -317,14 +333,13 @@ impl Link {
 
     /// Waits until the peer's NIC has acknowledged a spill, or the stream is over.
     #[inline]
-    pub fn await_landing(&mut self) {
+    pub fn await_ack(&mut self) {
         let stream = &mut self.stream;
-        let has_landed = stream.is_control_acked()
-            || retry_until(|| {
-                stream.process_events();
-                stream.is_control_acked() || stream.is_over()
-            });
-        if !has_landed {
+        let poll = |stream: &mut Stream| {
+            stream.process_events();
+            stream.is_control_acked() || stream.is_over()
+        };
+        if !stream.is_control_acked() && !retry_until(|| poll(stream)) {
             stream.abort();
         }
     }

@@ -1,5 +1,5 @@
-//! How long a sender with a full ring waits for room before it spills to TCP. A blocking call
-//! waits by itself. A non-blocking one gives `EAGAIN`, and the socket is not writable for that long.
+//! How long a sender whose peer's ring is full waits for room before it *spills*: sends by TCP instead.
+//! A blocking call waits by itself. A non-blocking one gives `EAGAIN`, and is not writable for that long.
 //!
 //! Waiting too little leaves a fast sender on TCP. Waiting too long stalls a program that TCP would
 //! have served from its buffers. So a connection may lose to waiting about as much time as TCP
@@ -12,48 +12,47 @@ use rsocket_core::engine::Cursor;
 use crate::runtime::clock::{MICROSECOND, MILLISECOND, Nanos};
 
 /// Long enough for a sleeping reader to wake.
-const BASE: Nanos = 250 * MICROSECOND;
+const BASE_WAIT: Nanos = 250 * MICROSECOND;
 /// Long enough for a reader that has lost its core for a time slice or two.
-const MOST: Nanos = 10 * MILLISECOND;
+const MAX_BUDGET: Nanos = 10 * MILLISECOND;
 const EARNED_PER_CALL: Nanos = MICROSECOND;
 const EARNED_PER_BYTE: Nanos = 1;
 /// A reader that takes less than this during a wait is too slow to wait for.
-const PROGRESS: u64 = 16 << 10;
+const MIN_PROGRESS: u64 = 16 << 10;
 const SLOWEST_PER_BYTE: Nanos = 10;
 /// A wait this short costs nothing: TCP would soon have made the sender wait as long.
 const FREE_WAIT: Nanos = MILLISECOND;
-/// After this many stalls the reader is taken to read only once the whole write is over. It is then
-/// tried briefly, and after twice as many chances each time.
+/// After this many stalls the reader is taken to read only once the whole write is over. From then
+/// on it gets only brief waits, and twice as many are skipped after each stall.
 const STALL_THRESHOLD: u32 = 3;
-const MOST_STALLS: u32 = 7;
+const MAX_STALLS: u32 = 7;
 const QUICK_ROUND_TRIP: Nanos = 20 * MICROSECOND;
-const MOST_STRETCH: u64 = 128;
+const MAX_STRETCH: u64 = 128;
 
 #[derive(Default)]
 pub struct SpillPolicy {
     wait_budget: Nanos,
     /// Where the reader stood when we last chose not to wait for it any more.
     gave_up_at: Option<Cursor>,
-    /// Recent waits in which the reader stood still, and the chances to pass up because of them.
+    /// Recent waits in which the reader stood still, and how many waits to skip because of them.
     stalls: u32,
     skips: u32,
-    /// When a NIC was asked to read the cursor, and the shortest that it has taken over that.
+    /// When a NIC was asked to fetch the reader's cursor, and the shortest time that this has taken.
     asked: Option<Nanos>,
     round_trip: Option<Nanos>,
 }
 
 fn progress(from: Cursor, to: Cursor) -> u64 {
-    to.ring
-        .wrapping_sub(from.ring)
-        .saturating_add(to.tcp.wrapping_sub(from.tcp))
+    let on_ring = to.ring.wrapping_sub(from.ring);
+    on_ring.saturating_add(to.tcp.wrapping_sub(from.tcp))
 }
 
 impl SpillPolicy {
-    pub fn note_question(&mut self, now: Nanos) {
+    pub fn note_cursor_request(&mut self, now: Nanos) {
         self.asked.get_or_insert(now);
     }
 
-    pub fn note_answer(&mut self, now: Nanos) {
+    pub fn note_cursor_reply(&mut self, now: Nanos) {
         if let Some(asked) = self.asked.take() {
             self.note_round_trip(now - asked);
         }
@@ -64,39 +63,37 @@ impl SpillPolicy {
     }
 
     fn stretch(&self) -> u64 {
-        (self.round_trip.unwrap_or(0) / QUICK_ROUND_TRIP).clamp(1, MOST_STRETCH)
+        (self.round_trip.unwrap_or(0) / QUICK_ROUND_TRIP).clamp(1, MAX_STRETCH)
     }
 
     /// Whether a reader that came this far in `time` is fast enough to wait for.
     pub fn is_keeping_up(&self, from: Cursor, to: Cursor, time: Nanos) -> bool {
-        progress(from, to) >= PROGRESS.max(time / self.stretch() / SLOWEST_PER_BYTE)
+        progress(from, to) >= MIN_PROGRESS.max(time / self.stretch() / SLOWEST_PER_BYTE)
     }
 
-    /// The reader had stopped when it was last waited for.
+    /// Whether the reader had stopped when it was last waited for.
     pub fn has_given_up(&self) -> bool {
         self.gave_up_at.is_some()
     }
 
     #[inline]
     pub fn earn(&mut self, bytes: usize) {
-        self.wait_budget =
-            (self.wait_budget + EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE).min(MOST);
+        let earned = EARNED_PER_CALL + bytes as Nanos * EARNED_PER_BYTE;
+        self.wait_budget = (self.wait_budget + earned).min(MAX_BUDGET);
     }
 
     /// A reader that has made room since a spill, and has yet to read the spilled bytes, reads while
     /// we write. If it were not waited for, TCP would stay full and the ring would carry little.
     pub fn note_tcp_backlog(&mut self, unread: u64) {
-        if unread >= PROGRESS {
+        if unread >= MIN_PROGRESS {
             (self.stalls, self.skips) = (0, 0);
         }
     }
 
     /// How long to wait for a reader at `cursor`, if at all.
     pub fn allowance(&mut self, cursor: Cursor) -> Option<Nanos> {
-        if self
-            .gave_up_at
-            .is_some_and(|stalled| progress(stalled, cursor) < PROGRESS)
-        {
+        let is_still_stalled = |stalled_at| progress(stalled_at, cursor) < MIN_PROGRESS;
+        if self.gave_up_at.is_some_and(is_still_stalled) {
             return None;
         }
         if self.skips > 0 {
@@ -104,14 +101,14 @@ impl SpillPolicy {
             return None;
         }
         Some(match self.stalls {
-            STALL_THRESHOLD.. => BASE * self.stretch(),
+            STALL_THRESHOLD.. => BASE_WAIT * self.stretch(),
             _ => self.extension(),
         })
     }
 
     /// How much longer to wait for a reader that is moving.
     pub fn extension(&self) -> Nanos {
-        (BASE + self.wait_budget) * self.stretch()
+        (BASE_WAIT + self.wait_budget) * self.stretch()
     }
 
     pub fn got_room(&mut self, waited: Nanos) {
@@ -122,11 +119,8 @@ impl SpillPolicy {
     pub fn gave_up(&mut self, waited: Nanos, cursor: Cursor, has_moved: bool) {
         self.spend(waited / self.stretch());
         self.gave_up_at = Some(cursor);
-        self.stalls = if has_moved {
-            0
-        } else {
-            (self.stalls + 1).min(MOST_STALLS)
-        };
+        let stalls = (self.stalls + 1).min(MAX_STALLS);
+        self.stalls = if has_moved { 0 } else { stalls };
         self.skips = (1 << self.stalls) / 2 - u32::from(self.stalls > 0);
     }
 
@@ -146,16 +140,12 @@ mod tests {
     #[test]
     fn a_reader_that_has_stopped_is_waited_for_once() {
         let mut policy = SpillPolicy::default();
-        assert_eq!(policy.allowance(at(0)), Some(BASE));
-        policy.gave_up(BASE, at(5), false);
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT));
+        policy.gave_up(BASE_WAIT, at(5), false);
         policy.earn(1 << 20);
         assert_eq!(policy.allowance(at(6)), None);
-        assert!(
-            policy.allowance(Cursor {
-                ring: 5,
-                tcp: PROGRESS
-            }) > Some(BASE)
-        );
+        let (ring, tcp) = (5, MIN_PROGRESS);
+        assert!(policy.allowance(Cursor { ring, tcp }) > Some(BASE_WAIT));
     }
 
     #[test]
@@ -175,40 +165,40 @@ mod tests {
     #[test]
     fn a_reader_that_is_busy_with_spilled_bytes_is_waited_for_again() {
         let mut policy = SpillPolicy::default();
-        (0..MOST_STALLS).for_each(|_| policy.gave_up(BASE, at(0), false));
+        (0..MAX_STALLS).for_each(|_| policy.gave_up(BASE_WAIT, at(0), false));
         policy.earn(1 << 30);
         policy.note_tcp_backlog(1 << 20);
         assert_eq!(policy.allowance(at(0)), None);
-        assert_eq!(policy.allowance(at(1 << 20)), Some(BASE + MOST));
+        assert_eq!(policy.allowance(at(1 << 20)), Some(BASE_WAIT + MAX_BUDGET));
     }
 
     #[test]
     fn a_slow_link_stretches_the_waits_by_its_quickest_round_trip() {
         let mut policy = SpillPolicy::default();
         policy.note_round_trip(50 * MILLISECOND);
-        assert_eq!(policy.allowance(at(0)), Some(BASE * MOST_STRETCH));
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT * MAX_STRETCH));
         policy.note_round_trip(10 * QUICK_ROUND_TRIP);
         policy.note_round_trip(MILLISECOND);
-        assert_eq!(policy.allowance(at(0)), Some(BASE * 10));
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT * 10));
         policy.note_round_trip(MICROSECOND);
-        assert_eq!(policy.allowance(at(0)), Some(BASE));
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT));
     }
 
     #[test]
     fn a_long_stream_earns_a_bounded_wait() {
         let mut policy = SpillPolicy::default();
         policy.earn(1 << 30);
-        assert_eq!(policy.allowance(at(0)), Some(BASE + MOST));
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT + MAX_BUDGET));
     }
 
     #[test]
     fn a_reader_that_trickles_uses_up_the_budget() {
         let mut policy = SpillPolicy::default();
         let keeps_up = |time| policy.is_keeping_up(at(0), at(48 << 10), time);
-        assert!(!keeps_up(MOST) && keeps_up(BASE));
+        assert!(!keeps_up(MAX_BUDGET) && keeps_up(BASE_WAIT));
         policy.earn(1 << 30);
         (0..2).for_each(|_| policy.got_room(6 * MILLISECOND));
-        assert_eq!(policy.allowance(at(0)), Some(BASE));
+        assert_eq!(policy.allowance(at(0)), Some(BASE_WAIT));
     }
 
     #[test]
@@ -216,9 +206,7 @@ mod tests {
         let mut policy = SpillPolicy::default();
         policy.earn(99_000);
         policy.got_room(200 * MICROSECOND);
-        assert_eq!(
-            policy.allowance(at(1 << 20)),
-            Some(BASE + 100 * MICROSECOND)
-        );
+        let allowance = policy.allowance(at(1 << 20));
+        assert_eq!(allowance, Some(BASE_WAIT + 100 * MICROSECOND));
     }
 }

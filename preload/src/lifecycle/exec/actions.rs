@@ -1,9 +1,10 @@
-//! A spawn's file actions. A program may keep them for many spawns, so they are read from glibc's
-//! own list.
+//! Reads the file actions of a `posix_spawn`, to learn which fds and working directory the child gets. A
+//! program may keep its actions for many spawns, so they are read from glibc's own list.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, RawFd};
+use std::slice;
 
 use libc::{c_char, c_int, posix_spawn_file_actions_t};
 use rsocket_sys::Descriptor;
@@ -57,14 +58,16 @@ impl FileActions<'_> {
     pub unsafe fn new(actions: *const posix_spawn_file_actions_t) -> Self {
         // SAFETY: the list, if there is one, has `used` actions.
         unsafe {
-            let list = actions.cast::<List>().as_ref().filter(|list| list.used > 0);
-            Self(list.map_or(&[], |list| {
-                std::slice::from_raw_parts(list.actions, list.used as usize)
-            }))
+            match actions.cast::<List>().as_ref() {
+                Some(list) if list.used > 0 => {
+                    Self(slice::from_raw_parts(list.actions, list.used as usize))
+                }
+                _ => Self(&[]),
+            }
         }
     }
 
-    /// The descriptors that `dup2` actions give the child, even if they are close-on-exec.
+    /// The fds that `dup2` actions give the child, even if they are close-on-exec.
     pub fn copied(self) -> Vec<RawFd> {
         let copies = self.0.iter().filter(|action| action.kind == DUP2);
         // SAFETY: such an action starts with its source.
@@ -78,12 +81,11 @@ impl FileActions<'_> {
             return Ok(None);
         };
         let (before, Action { kind, operands }) = (Self(&self.0[..last]), &self.0[last]);
-        // SAFETY: the kind says which operands there are, and glibc owns the path.
-        let directory = unsafe {
-            match *kind {
-                CHDIR => before.open_path(CStr::from_ptr(operands.chdir)),
-                _ => before.open_fd(operands.fd),
-            }
+        let directory = match *kind {
+            // SAFETY: the kind says which operands there are, and glibc owns the path.
+            CHDIR => before.open_path(unsafe { CStr::from_ptr(operands.chdir) }),
+            // SAFETY: as above.
+            _ => before.open_fd(unsafe { operands.fd }),
         };
         directory.map(Some)
     }

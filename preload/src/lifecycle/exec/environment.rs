@@ -1,9 +1,10 @@
 //! Takes the library out of `LD_PRELOAD` for a new program whose loader cannot load it.
 //!
-//! It does so even while the library is switched off, and may run in a `vfork` child or a signal handler.
+//! This happens even while the library is switched off, and may run in a `vfork` child or a signal handler.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
 use std::os::fd::AsFd;
 use std::{ptr, slice};
 
@@ -13,7 +14,7 @@ use rustix::fs::CWD;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use zerocopy::IntoBytes;
 
-use super::FileActions;
+use super::actions::FileActions;
 use crate::runtime::log::{Level, log};
 use crate::runtime::process::is_vfork_child;
 use crate::runtime::real::Strings;
@@ -21,7 +22,7 @@ use crate::runtime::{sandbox, stack};
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 
-/// Set at start-up, and only read after that.
+/// The names of the library's own file. Set at start-up, and only read after that.
 pub(super) static LIBRARY: OnceBox<PreloadLibrary<'static>> = OnceBox::new();
 
 /// Runs at start-up, since `dladdr` is not safe in a signal handler.
@@ -33,31 +34,30 @@ pub fn note_own_name() {
 
 /// An array of C strings that ends in a null pointer.
 #[derive(Clone, Copy)]
-pub struct Environment(Strings);
+pub struct Environment<'a>(Strings, PhantomData<&'a CStr>);
 
-impl Environment {
+impl<'a> Environment<'a> {
     /// # Safety
     /// `strings` must be as `execve` takes it, for as long as the result is used.
     pub unsafe fn new(strings: Strings) -> Self {
-        Self(strings)
+        Self(strings, PhantomData)
     }
 
-    pub(super) fn variables(&self) -> impl Iterator<Item = &CStr> {
-        let indexes = (0..).take_while(|_| !self.0.is_null());
+    pub(super) fn variables(self) -> impl Iterator<Item = &'a CStr> {
+        let indexes = (0..).take_while(move |_| !self.0.is_null());
         // SAFETY: `new`'s caller vouches for the array, and nothing past its end is read.
-        indexes.map_while(|index| unsafe {
+        indexes.map_while(move |index| unsafe {
             let variable: *const c_char = *self.0.add(index);
             (!variable.is_null()).then(|| CStr::from_ptr(variable))
         })
     }
 
-    pub fn path(&self) -> Option<&[u8]> {
+    pub fn path(self) -> Option<&'a [u8]> {
         self.variables()
             .find_map(|variable| variable.to_bytes().strip_prefix(b"PATH="))
     }
 
-    /// Calls `start` with the environment that `program` should get: this one, or a copy without
-    /// the library.
+    /// Calls `start` with the environment that `program` should get: this one, or a copy without the library.
     pub fn adapt_to<T>(
         self,
         program: Option<Program<'_>>,
@@ -67,9 +67,8 @@ impl Environment {
         let (Some(library), Some(program)) = (LIBRARY.get(), program) else {
             return start(self.0);
         };
-        let lists = self
-            .variables()
-            .filter(|variable| list_with(library, variable).is_some());
+        let names_library = |variable: &&CStr| list_with(library, variable).is_some();
+        let lists = self.variables().filter(names_library);
         let list_bytes: usize = lists.map(|variable| variable.count_bytes() + 1).sum();
         if list_bytes == 0
             || sandbox::may_have_kill_filter()
@@ -78,13 +77,14 @@ impl Environment {
             return start(self.0);
         }
         let slots = self.variables().count() + 1;
-        with_scratch(
-            slots + list_bytes.div_ceil(size_of::<usize>()),
-            &mut |scratch| start(self.copy_without(library, scratch, slots).unwrap_or(self.0)),
-        )
+        let words = slots + list_bytes.div_ceil(size_of::<usize>());
+        with_scratch(words, &mut |scratch| {
+            start(self.copy_without(library, scratch, slots).unwrap_or(self.0))
+        })
     }
 
-    /// `scratch` is zeroed. Its first `slots` words become the array, and the rest hold new lists.
+    /// Copies the environment without the library. `scratch` must be zeroed: its first `slots` words become
+    /// the array, and the rest hold the new `LD_PRELOAD` values.
     fn copy_without(
         self,
         library: &PreloadLibrary<'_>,
@@ -116,17 +116,12 @@ impl Environment {
 /// The value of `variable`, if it is an `LD_PRELOAD` that names the library.
 fn list_with<'a>(library: &PreloadLibrary<'_>, variable: &'a CStr) -> Option<&'a [u8]> {
     let list = variable.to_bytes().strip_prefix(PRELOAD)?;
-    preload_list::entries(list)
-        .any(|entry| library.is_named_by(entry))
-        .then_some(list)
+    let is_named = preload_list::entries(list).any(|entry| library.is_named_by(entry));
+    is_named.then_some(list)
 }
 
-/// Logs the reason if it is.
-fn is_unloadable(
-    library: &PreloadLibrary<'_>,
-    program: Program<'_>,
-    actions: FileActions<'_>,
-) -> bool {
+/// Whether `program`'s loader would refuse the library. Logs the reason if so.
+fn is_unloadable(library: &PreloadLibrary, program: Program, actions: FileActions) -> bool {
     let Ok(cwd) = actions.open_cwd() else {
         return false;
     };
@@ -135,10 +130,8 @@ fn is_unloadable(
         return false;
     };
     let (Program::Path(name) | Program::At(_, name) | Program::Search(name, _)) = program;
-    log(
-        Level::Info,
-        format_args!("{name:?} starts without the library, because it {why}"),
-    );
+    let message = format_args!("{name:?} starts without the library, because it {why}");
+    log(Level::Info, message);
     true
 }
 
@@ -156,10 +149,8 @@ fn with_scratch<T>(words: usize, work: &mut dyn FnMut(&mut [usize]) -> T) -> T {
     if words <= spare.len() && is_vfork_child() {
         return on_stack(work);
     }
-    let (bytes, access) = (
-        words * size_of::<usize>(),
-        ProtFlags::READ | ProtFlags::WRITE,
-    );
+    let bytes = words * size_of::<usize>();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the mapping is new and zeroed, and `work` cannot keep the slice.
     unsafe {
         let Ok(pages) = mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE) else {

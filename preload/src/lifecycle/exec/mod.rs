@@ -3,10 +3,8 @@
 
 mod actions;
 mod environment;
-mod inheritance;
 mod new_program;
 
 pub use actions::FileActions;
 pub use environment::{Environment, note_own_name};
-pub use inheritance::{prepare_sets, while_executing, while_spawning};
-pub use new_program::NewProgram;
+pub use new_program::{NewProgram, prepare_sets};

@@ -1,8 +1,7 @@
-//! What a fork asks of the NICs and the service thread.
+//! Takes connections off the NICs and pauses the service thread for a fork.
 //!
-//! This runs around libc's `fork`, and so outside every `pthread_atfork` handler. libibverbs and
-//! `pthread_create` use the program's allocator, whose own handler may hold its locks by the time
-//! that ours runs.
+//! This runs around libc's `fork`, and so outside every `pthread_atfork` handler. libibverbs and `pthread_create` use
+//! the program's allocator, whose own handler may hold its locks by the time that ours runs.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -18,7 +17,7 @@ use crate::runtime::{config, process, stack};
 use crate::share::holders::fork_tree;
 use crate::stats::reason::Reason;
 
-/// While it lasts, nothing that holds a lock of ours enters the program's allocator.
+/// Held across a fork. Meanwhile nothing that holds a lock of ours enters the program's allocator.
 pub struct ForkPreparation {
     parent: ProcessId,
     fork: Option<Arc<Fork>>,
@@ -32,7 +31,7 @@ impl ForkPreparation {
             let mut pause_guard = service::pause()?;
             nic_service::leave_nics(Reason::Forked);
             pause_guard.defer_allocations();
-            // Passing every lock also waits for the threads that were in the allocator already.
+            // Taking and dropping each lock waits for the threads that were in the allocator already.
             drop(table::TABLE.lock());
             let fork = config::is_native().then(Fork::new);
             fork.iter()
@@ -49,7 +48,8 @@ impl ForkPreparation {
     pub fn end(mut self) {
         stack::run(|| {
             if !self.parent.is_current() && process::check_is_owner() {
-                self.pause_guard.forget_parents();
+                self.pause_guard
+                    .forget_parents(crate::fd::private::close_orphan);
                 drop(std::mem::take(&mut *nic_service::SERVED.lock()));
                 self.fork.iter().for_each(|fork| fork.note_start());
             }
@@ -58,7 +58,7 @@ impl ForkPreparation {
     }
 }
 
-/// `fork` returns as libc's does.
+/// Runs `fork`, which must return as libc's does, between the preparation and its end.
 pub fn around<T: Copy + Into<i64>>(fork: impl FnOnce() -> T) -> T {
     let preparation = ForkPreparation::begin();
     // Closing a doorbell starts a thread if the peer has sent fds there, which no fork handler may do.

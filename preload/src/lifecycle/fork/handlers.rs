@@ -9,7 +9,7 @@ use crate::eligibility::scan;
 use crate::epoll::sets;
 use crate::fd::{ObjectRef, private, tags};
 use crate::lifecycle::{inherited, namespaces};
-use crate::registry::{Socket, nic_service, table};
+use crate::registry::{EpollSet, Socket, nic_service, table};
 use crate::runtime::heap::{HEAP, Heap};
 use crate::runtime::lock::LockGuard;
 use crate::runtime::process::ThreadRole;
@@ -18,47 +18,41 @@ use crate::share::holders::fork_tree;
 use crate::share::holders::fork_tree::GapEventfd;
 use crate::stats::board;
 
-/// The guards that a fork holds: the heap's, and all the others with the handles that they borrow,
-/// and the lock that stands for the child until it has taken its own.
-struct Held(UnsafeCell<Option<Guards>>);
+/// What a fork holds: the heap's guard, all the other guards with the objects that they borrow, and the
+/// eventfd that keeps shared sockets from upgrading until the child has taken its own locks on them.
+struct ForkGuards(UnsafeCell<Option<Guards>>);
 type Guards = (LockGuard<'static, Heap>, Box<dyn Any>, Option<GapEventfd>);
 
 // SAFETY: only the thread that holds the table's lock touches it.
-unsafe impl Sync for Held {}
+unsafe impl Sync for ForkGuards {}
 
-static HELD: Held = Held(UnsafeCell::new(None));
+static GUARDS: ForkGuards = ForkGuards(UnsafeCell::new(None));
 
 /// Puts every connection on TCP, and takes every lock.
 ///
 /// # Safety
 /// The same thread must call [`after_fork`] next, in the parent and in the child.
 pub unsafe extern "C" fn before_fork() {
-    fn extend<T>(handle: &ObjectRef<T>) -> &'static T {
-        // SAFETY: `others` below drops each handle after the guards that borrow from it.
-        unsafe { &*std::ptr::from_ref(&**handle) }
+    fn extend<T>(object: &ObjectRef<T>) -> &'static T {
+        // SAFETY: `others` below drops each object after the guards that borrow from it.
+        unsafe { &*std::ptr::from_ref(&**object) }
     }
     stack::run(|| {
         let (step, table) = (service::STEP.lock(), table::TABLE.lock());
         let (sets, sockets) = (table::all_sets(), table::all_sockets());
         let listeners = table::all_listeners();
         let hot_lists: Vec<_> = sets.iter().map(|set| extend(set).hot.lock()).collect();
-        let mut states: Vec<_> = sockets
-            .iter()
-            .map(|socket| extend(socket).lock_and_take_proxy())
-            .collect();
-        let listener_states: Vec<_> = listeners
-            .iter()
-            .map(|listener| extend(listener).lock())
-            .collect();
+        let lock_socket = |socket| Socket::lock_and_take_proxy(extend(socket));
+        let mut states: Vec<_> = sockets.iter().map(lock_socket).collect();
+        let listener_states: Vec<_> = listeners.iter().map(|one| extend(one).lock()).collect();
 
-        let is_shared = states.iter_mut().fold(false, |is_shared, state| {
-            state.prepare_to_fork() | is_shared
-        });
-        let birth = is_shared.then(fork_tree::open_fork_gap).flatten();
-        let members: Vec<_> = sets
-            .iter()
-            .map(|set| sets::prepare_to_fork(&extend(set).kernel))
-            .collect();
+        let mut is_shared = false;
+        for state in &mut states {
+            is_shared |= state.prepare_to_fork();
+        }
+        let gap = is_shared.then(fork_tree::open_fork_gap).flatten();
+        let lock_members = |set| sets::prepare_to_fork(&extend::<EpollSet>(set).kernel);
+        let members: Vec<_> = sets.iter().map(lock_members).collect();
         let others = Box::new((
             nic_service::SERVED.lock(),
             service::lock_queue(),
@@ -76,7 +70,7 @@ pub unsafe extern "C" fn before_fork() {
         rsocket_sys::fault_point!("fork.prepared");
         process::set_role(ThreadRole::Forking);
         // SAFETY: this thread holds the table's lock.
-        unsafe { *HELD.0.get() = Some((HEAP.lock(), others, birth)) };
+        unsafe { *GUARDS.0.get() = Some((HEAP.lock(), others, gap)) };
     });
 }
 
@@ -99,14 +93,13 @@ pub unsafe extern "C" fn after_fork() {
         }
         process::set_role(ThreadRole::Owner);
         // SAFETY: this thread holds the table's lock until what it takes is dropped.
-        let mut held = unsafe { (*HELD.0.get()).take() };
-        // The parent drops its copy first, or another thread's child could inherit that.
-        let birth = held
-            .as_mut()
-            .and_then(|(.., birth)| birth.take())
-            .filter(|_| is_child);
+        let mut held = unsafe { (*GUARDS.0.get()).take() };
+        // The parent closes the eventfd before it unlocks, or another thread's child could inherit it.
+        let gap = held.as_mut().and_then(|(.., gap)| gap.take());
+        let gap = gap.filter(|_| is_child);
         drop(held);
-        // Before any other handler can close a socket, which would end the parent's connection.
+        // The child takes its share of the sockets before any other handler can close one, which would end
+        // the parent's connection.
         if is_child {
             rsocket_sys::fault_point!("fork.child_started");
             board::leave_parent();
@@ -121,7 +114,7 @@ pub unsafe extern "C" fn after_fork() {
                 .iter()
                 .for_each(|listener| listener.lock().stats.leave_parent());
             fork_tree::close_fork_gap();
-            drop(birth);
+            drop(gap);
             namespaces::leave_parent();
         }
     });

@@ -28,7 +28,8 @@ const START_TIMEOUT: Nanos = 10 * CLOSE_GRACE;
 /// One fork, as both processes see it.
 pub struct Fork {
     time: Nanos,
-    epoch: GapCursor,
+    /// Tells whether a child of that fork may have yet to start.
+    gaps: GapCursor,
     /// Set once the child holds its locks.
     has_started: Option<SharedCounter>,
 }
@@ -37,7 +38,7 @@ impl Fork {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             time: clock::now(),
-            epoch: GapCursor::now(),
+            gaps: GapCursor::now(),
             has_started: SharedCounter::new(0).ok(),
         })
     }
@@ -51,7 +52,7 @@ impl Fork {
     /// Whether the child may exist, and yet not have taken its locks.
     fn is_child_starting(&self) -> bool {
         let flag = self.has_started.as_ref();
-        !flag.is_some_and(|word| word.update(|value| *value > 0)) && self.epoch.has_open_gap()
+        !flag.is_some_and(|word| word.update(|value| *value > 0)) && self.gaps.has_open_gap()
     }
 
     /// Whether every child has let go of the socket without trying to use it. This never waits.
@@ -122,10 +123,7 @@ pub fn note_use(fd: RawFd) {
 }
 
 fn is_held(fd: RawFd) -> bool {
-    matches!(
-        fcntl_getlk(borrow(fd), &Flock::from(FlockType::WriteLock)),
-        Ok(Some(_))
-    )
+    fcntl_getlk(borrow(fd), &Flock::from(FlockType::WriteLock)).is_ok_and(|lock| lock.is_some())
 }
 
 fn was_used(fd: RawFd) -> bool {

@@ -11,6 +11,7 @@ use rustix::io::{FdFlags, fcntl_getfd};
 use super::fork::{self, Fork};
 use super::state::NativeState;
 use crate::connection::{KernelSocket, TcpFd, closing};
+use crate::fd::tags;
 use crate::registration::Registration;
 use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::log::Level;
@@ -29,10 +30,8 @@ impl NativeState {
         if reason == Reason::StandardStream && self.socket.is_orphaned() {
             fork::note_use(self.file.fd());
         }
-        self.log(
-            Level::Warn,
-            format_args!("native mode has no TCP to go back to, though {reason}"),
-        );
+        let message = format_args!("native mode has no TCP to go back to, though {reason}");
+        self.log(Level::Warn, message);
     }
 
     /// If a forked child has tried its parent's connection, tells the log and the parent.
@@ -40,18 +39,18 @@ impl NativeState {
     pub fn note_failed_call(&self) {
         if self.socket.is_orphaned() {
             fork::note_use(self.file.fd());
-            self.log(
-                Level::Error,
-                format_args!("a native connection cannot be used in a forked child"),
-            );
+            let message = format_args!("a native connection cannot be used in a forked child");
+            self.log(Level::Error, message);
         }
     }
 
     pub fn add_fd(&mut self, copy: RawFd) {
         self.file.fds.push(copy);
-        Reason::for_streams_on(copy)
-            .into_iter()
-            .for_each(|reason| self.fall_back(reason));
+        // Without this tag, `poll` would ask the kernel, whose idle socket reports a hang-up.
+        tags::set(copy, tags::RING);
+        if let Some(reason) = Reason::for_streams_on(copy) {
+            self.fall_back(reason);
+        }
     }
 
     /// `fd` is about to be closed. If it is not `is_valid`, it was closed unseen.
@@ -63,14 +62,14 @@ impl NativeState {
             let doorbell = self.doorbell();
             let _ = self.file.registrations.purge_deleted(fd, doorbell);
         } else {
-            self.close("closed");
-            let linger = self
-                .socket
-                .is_closing()
-                .then(|| TcpFd(self.file.fd()).linger());
-            self.linger_until = linger
-                .and_then(closing::linger_time)
-                .map(|time| clock::now() + time);
+            self.prepare_to_close("closed");
+            if !self.is_in_use() {
+                self.start_close();
+            }
+            if self.socket.is_closing() {
+                let time = closing::linger_time(TcpFd(self.file.fd()).linger());
+                self.linger_until = time.map(|time| clock::now() + time);
+            }
         }
         // An entry that was restored would report the idle socket's hang-up for ever.
         let registrations = self.file.registrations.iter_mut();
@@ -80,8 +79,8 @@ impl NativeState {
         self.file.remove(fd);
     }
 
-    /// Starts the close. On a NIC the service thread finishes it.
-    fn close(&mut self, ending: &str) {
+    /// Does the part of the last `close` that needs the program's fd.
+    fn prepare_to_close(&mut self, ending: &str) {
         let (fd, addresses, counts) = (self.file.fd(), self.addresses(), self.counts());
         let level = addresses.map_or(Level::Debug, |_| Level::Info);
         record::log_ending(fd, addresses, level, ending, None, counts);
@@ -91,12 +90,27 @@ impl NativeState {
         self.socket
             .set_resets_on_close(is_claimed || tcp::resets_on_close(fd));
         if is_claimed {
-            self.log(
-                Level::Error,
-                format_args!("reset, because a forked child has it, and cannot use it"),
-            );
+            let message = format_args!("reset, because a forked child has it, and cannot use it");
+            self.log(Level::Error, message);
         }
         self.file.registrations.remove_doorbell(self.doorbell());
+        self.alarm = Default::default();
+    }
+
+    /// Whether a thread waits on the connection. Linux keeps such a socket open past its last `close`.
+    fn is_in_use(&self) -> bool {
+        self.socket.is_open() && self.sleepers + self.blocked_calls > 0
+    }
+
+    /// Call this when a thread stops waiting on the socket.
+    pub fn close_if_unused(&mut self) {
+        if self.file.fds.is_empty() && !self.socket.is_closed() && !self.is_in_use() {
+            self.start_close();
+        }
+    }
+
+    /// On a NIC the service thread finishes the close.
+    fn start_close(&mut self) {
         self.update(|native| native.socket.close(UnreadBytes::Reset));
         self.wake_service();
     }
@@ -112,7 +126,8 @@ impl NativeState {
     pub fn prepare_to_exit(&mut self) {
         if self.socket.is_open() {
             self.socket.note_exit();
-            self.close("open at exit");
+            self.prepare_to_close("open at exit");
+            self.start_close();
         }
         self.stats.end(self.counts());
     }
@@ -150,7 +165,7 @@ impl NativeState {
         self.update(|native| {
             native.socket.detach_from_parent();
             native.ended_streams.clear();
-            (native.event_fd, native.sleepers) = (None, 0);
+            (native.event_fd, native.alarm, native.sleepers) = Default::default();
             native.port_claim.forget_parents();
         });
         if self.socket.is_orphaned() {
@@ -163,11 +178,8 @@ impl NativeState {
     /// The service thread's step. Returns whether the socket needs another.
     pub fn service_step(&mut self, context: &mut TaskContext<'_>) -> bool {
         self.update(|native| {
-            if native
-                .fork
-                .take_if(|fork| fork.has_released(native.file.fd()))
-                .is_some()
-            {
+            let fd = native.file.fd();
+            if native.fork.take_if(|fork| fork.has_released(fd)).is_some() {
                 native.read_options();
             }
             if !native.socket.is_listening() {

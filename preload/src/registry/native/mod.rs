@@ -5,6 +5,7 @@
 //! socket that is never bound or connected. It keeps the flags and options, and a call that misses the
 //! hooks fails on it.
 
+mod alarm;
 mod fork;
 mod lifecycle;
 mod state;

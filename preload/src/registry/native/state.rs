@@ -14,6 +14,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 
+use super::alarm::Alarm;
 use super::fork::{Fork, PortClaim};
 use crate::connection::{OptionCache, TcpFd};
 use crate::fd::tags;
@@ -26,6 +27,9 @@ use crate::runtime::service::{self, TaskId};
 use crate::runtime::{config, signals};
 use crate::stats::record::{StatsRecord, log_about};
 use crate::sys::{borrow, tcp};
+
+/// A quarter of the ring, so that the peer always has room to reach an `SO_RCVLOWAT`.
+const HIGHEST_LOW_WATER: usize = 128 << 10;
 
 /// Gives the socket that has these fds a task on the service thread.
 pub type StartTask = fn(TaskId, &OpenFile) -> Result<()>;
@@ -46,6 +50,9 @@ pub struct NativeState {
     pub port_claim: PortClaim,
     /// The threads that sleep on the doorbell, or on `event_fd`.
     pub(super) sleepers: u32,
+    /// The reads and writes that have had to sleep. These and the sleepers keep a closed connection open.
+    pub blocked_calls: u32,
+    pub(super) alarm: Alarm,
     pub(super) has_doorbell_rung: bool,
     /// Streams that have ended, kept until their sleepers have woken: a NIC takes back the event that
     /// wakes them when its queue is destroyed.
@@ -69,6 +76,8 @@ impl NativeModeSocket {
             fork: None,
             port_claim: PortClaim::default(),
             sleepers: 0,
+            blocked_calls: 0,
+            alarm: Alarm::default(),
             has_doorbell_rung: false,
             ended_streams: Vec::new(),
             options: OptionCache::default(),
@@ -114,10 +123,8 @@ impl NativeState {
         while self.socket.has_events() {
             for event in self.socket.take_events() {
                 if let Err(errno) = self.handle_event(event) {
-                    self.log(
-                        Level::Error,
-                        format_args!("closed, because it cannot be watched: {errno}"),
-                    );
+                    let message = format_args!("closed, because it cannot be watched: {errno}");
+                    self.log(Level::Error, message);
                     self.socket.abort(errno.into());
                 }
             }
@@ -144,7 +151,9 @@ impl NativeState {
             SocketEvent::Retired(objects) => service::dispose(objects),
             SocketEvent::StreamEnded(stream) => self.dispose_of(stream),
             // A socket that the program has closed is no longer in the table, but has a task already.
-            SocketEvent::NeedsService if self.socket.is_closing() => self.wake_service(),
+            SocketEvent::NeedsService if self.socket.is_closing() || self.file.fds.is_empty() => {
+                self.wake_service()
+            }
             SocketEvent::NeedsService => {
                 self.start_stats();
                 (self.start_task)(self.task_id(), &self.file)?;
@@ -152,10 +161,8 @@ impl NativeState {
             SocketEvent::Connected => {
                 signals::intercept_sigbus();
                 self.options = OptionCache::default();
-                self.log(
-                    Level::Info,
-                    format_args!("connected, on {}", self.socket.provider()),
-                );
+                let provider = self.socket.provider();
+                self.log(Level::Info, format_args!("connected, on {provider}"));
                 self.start_stats();
                 self.file.registrations.add_doorbell(self.doorbell())?;
             }
@@ -201,6 +208,12 @@ impl NativeState {
             is_ipv6_only: sockopt::ipv6_v6only(borrow(fd)) == Ok(true),
             type_of_service: tcp::type_of_service(fd),
         };
+        let low_water = tcp::option(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT).unwrap_or(1);
+        let low_water = (low_water as usize).clamp(1, HIGHEST_LOW_WATER);
+        if low_water < std::mem::replace(&mut self.socket.options.low_water, low_water) {
+            self.alarm.ring();
+            self.file.registrations.notify(PollFlags::IN);
+        }
         // Should this process be killed, the peer would miss whatever a child meant to send.
         self.socket
             .set_resets_on_close(tcp::resets_on_close(fd) || self.fork.is_some());

@@ -3,8 +3,10 @@
 //! A thread that waits on a connection sleeps on the stream's *doorbell* fd. Whoever silences that could
 //! rob the others of their wake-up, so it is silenced only while no thread sleeps on it.
 
+use std::net::Shutdown;
 use std::sync::Arc;
 
+use rsocket_core::engine::native::{self, MAPPED_ROOM, SEND_ROOM};
 use rsocket_core::engine::wait::event_fd::EventFd;
 use rustix::event::PollFlags;
 
@@ -17,22 +19,13 @@ impl NativeState {
     /// its connections, so the service thread takes the port.
     #[inline]
     pub fn readiness(&mut self) -> PollFlags {
-        self.update(
-            |Self {
-                 socket, port_claim, ..
-             }| {
-                socket.poll();
-                if socket.is_listening() && port_claim.claim() {
-                    socket.request_service();
-                }
-                socket.events()
-                    & (PollFlags::IN
-                        | PollFlags::OUT
-                        | PollFlags::RDHUP
-                        | PollFlags::HUP
-                        | PollFlags::ERR)
-            },
-        )
+        self.update(|native| {
+            native.socket.poll();
+            if native.socket.is_listening() && native.port_claim.claim() {
+                native.socket.request_service();
+            }
+            native.socket.events() - SEND_ROOM - MAPPED_ROOM
+        })
     }
 
     #[inline]
@@ -73,6 +66,16 @@ impl NativeState {
                 request.got += len;
             }
         });
+    }
+
+    /// Shuts the socket down, and wakes the sleepers if that has made it ready.
+    pub fn shutdown(&mut self, how: Shutdown) -> native::Result<()> {
+        let before = self.socket.events();
+        self.socket.shutdown(how)?;
+        if self.sleepers > 0 && self.socket.is_open() && !before.contains(self.socket.events()) {
+            self.alarm.ring();
+        }
+        Ok(())
     }
 
     pub fn note_doorbell(&mut self) {
@@ -122,7 +125,11 @@ impl NativeState {
             None => self.socket.doorbell(),
         };
         self.sleepers += u32::from(fd.is_some());
-        Some(Waiter::new(fd.map(Arc::clone), false))
+        let mut waiter = Waiter::new(fd.map(Arc::clone), false);
+        if self.socket.is_open() && !self.file.fds.is_empty() {
+            waiter.alarm = self.alarm.arm();
+        }
+        Some(waiter)
     }
 
     pub fn end_sleep(&mut self, waiter: &Waiter) {
@@ -133,6 +140,7 @@ impl NativeState {
         self.has_doorbell_rung |= waiter.has_rung;
         if self.sleepers == 0 {
             self.ended_streams.drain(..).for_each(service::dispose);
+            self.close_if_unused();
         }
         if self.socket.is_on_nic() && self.may_silence_doorbell() {
             // Some NICs ignore an arming until the last event has been read, and a set may have armed meanwhile.

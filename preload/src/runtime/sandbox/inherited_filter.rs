@@ -16,7 +16,7 @@ use libc::{CLONE_FILES, PR_GET_SECCOMP, SYS_prctl};
 use rsocket_sys::thread::without_signals;
 use rustix::process::Resource;
 
-use super::probed_calls::{CALLS, CallGroup, GROUPS, REAP_HELPER};
+use super::probed_calls::{CallGroup, GROUPS, REAP_HELPER};
 use crate::runtime::upcalls;
 use crate::sys::lines::open_to_read;
 use crate::sys::syscall::syscall;
@@ -49,11 +49,6 @@ impl CallGroup {
 
     fn set_verdict(self, verdict: u8) {
         VERDICTS[self.0].store(verdict, Relaxed);
-    }
-
-    fn make_calls(self) {
-        let calls = CALLS.iter().filter(|call| call.group == self);
-        calls.for_each(|call| _ = call.make());
     }
 }
 
@@ -97,19 +92,17 @@ fn run_probes() {
             for group in unknown_groups() {
                 // SAFETY: it is a valid place. The store must not be put off past a call that kills.
                 unsafe { (&raw mut under_way).write_volatile(Some(group)) };
-                let has_survived = match dies_alone {
-                    true => {
-                        group.make_calls();
-                        Ok(true)
-                    }
-                    false => subprocess::start(inner_stack, CLONE_FILES, || group.make_calls())
-                        .map(|child| subprocess::reap(child) == 0),
+                let status = if dies_alone {
+                    group.make_calls();
+                    0
+                } else if let Ok(child) =
+                    subprocess::start(inner_stack, CLONE_FILES, || group.make_calls())
+                {
+                    subprocess::reap(child)
+                } else {
+                    break;
                 };
-                match has_survived {
-                    Ok(true) => group.set_verdict(SURVIVED),
-                    Ok(false) => group.set_verdict(KILLED),
-                    Err(_) => break,
-                }
+                group.set_verdict(if status == 0 { SURVIVED } else { KILLED });
             }
             under_way = None;
         };
@@ -129,8 +122,8 @@ fn inode_at(path: &CStr) -> Option<u64> {
     let (file, mut status) = (open_to_read(path).ok()?, MaybeUninit::uninit());
     // SAFETY: libc fills the record if it succeeds.
     unsafe {
-        (libc::fstat(file.as_raw_fd(), status.as_mut_ptr()) == 0)
-            .then(|| status.assume_init().st_ino)
+        let result = libc::fstat(file.as_raw_fd(), status.as_mut_ptr());
+        (result == 0).then(|| status.assume_init().st_ino)
     }
 }
 
@@ -163,8 +156,6 @@ fn read_is_filtered() -> Option<bool> {
 fn dies_alone() -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_str().unwrap_or_default();
-    let numbers = release
-        .split(['.', '-'])
-        .map_while(|part| part.parse::<u32>().ok());
-    numbers.ge([5, 16])
+    let parts = release.split(['.', '-']);
+    parts.map_while(|part| part.parse::<u32>().ok()).ge([5, 16])
 }

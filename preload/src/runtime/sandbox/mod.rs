@@ -17,46 +17,32 @@ use std::sync::atomic::{AtomicBool, AtomicIsize};
 use libc::*;
 use rsocket_core::config::settings::{Mode, Settings};
 use rsocket_core::config::stats::ProcessFlag;
-use rustix::io::Errno;
 
-use self::probed_calls::{CALLS, Call, LOGGING, UPGRADE};
+use self::probed_calls::{LOGGING, UPGRADE, VITAL_CALLS, VitalCall};
 use super::{config, log};
 use crate::sys::errno;
 
-/// The index in [`CALLS`] of a call that is denied, or one of the values below. A filter is never lifted.
+/// The index in [`VITAL_CALLS`] of a call that is denied, or one of the values below. A filter is never lifted.
 static VERDICT: AtomicIsize = AtomicIsize::new(UNKNOWN);
 /// Unlike the verdict, this is also set while the library is off, and by a `vfork` child.
 static MAY_HAVE_KILL_FILTER: AtomicBool = AtomicBool::new(false);
 const UNKNOWN: isize = isize::MAX;
-const ALLOWED: isize = CALLS.len() as isize;
+const ALLOWED: isize = VITAL_CALLS.len() as isize;
 const KILLS: isize = -1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Denial {
     #[error("a sandbox denies the system call {0}")]
     Call(&'static str),
-    #[error("{}", ProcessFlag::DeadlySandbox.cause().1)]
+    #[error("{}", ProcessFlag::KillFilter.cause().1)]
     KillFilter,
     #[error("a sandbox might kill it for a system call, and no process can be started to find out")]
     Unprobed,
 }
 
-fn is_denied(call: &Call) -> bool {
-    let Some((_, expected)) = call.vital else {
-        return false;
-    };
-    match errno::kept(|| call.make()) {
-        // A shortage is temporary, and must not become a verdict.
-        Ok(_) | Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => false,
-        // Kernels differ in which of two bad arguments they name.
-        Err(Errno::BADF | Errno::FAULT) => expected.is_none(),
-        Err(errno) => Some(errno) != expected,
-    }
-}
-
 fn denial(verdict: isize) -> Option<Denial> {
     match usize::try_from(verdict) {
-        Ok(index) => Some(Denial::Call(CALLS.get(index)?.vital?.0)),
+        Ok(index) => Some(Denial::Call(VITAL_CALLS.get(index)?.name)),
         Err(_) => Some(Denial::KillFilter),
     }
 }
@@ -72,7 +58,7 @@ pub fn probe_allows_start_up() -> bool {
         return true;
     };
     if denial == Denial::Unprobed {
-        std::mem::forget(ProcessFlag::DeadlySandbox.publish());
+        std::mem::forget(ProcessFlag::KillFilter.publish());
     }
     log::log(log::Level::Warn, format_args!("on TCP, because {denial}"));
     false
@@ -91,7 +77,7 @@ pub fn probe_survival() -> Result<(), Denial> {
     }
     note_kill_filter();
     if VERDICT.swap(KILLS, Relaxed) != KILLS {
-        std::mem::forget(errno::kept(|| ProcessFlag::DeadlySandbox.publish()));
+        std::mem::forget(errno::kept(|| ProcessFlag::KillFilter.publish()));
         if !LOGGING.probe_is_safe() {
             log::silence_after(|| 0);
         }
@@ -106,7 +92,7 @@ pub fn probe_denial() -> Option<Denial> {
         if let Err(denial) = probe_survival() {
             return Some(denial);
         }
-        let verdict = CALLS.iter().position(is_denied)?;
+        let verdict = VITAL_CALLS.iter().position(VitalCall::is_denied)?;
         VERDICT.fetch_min(verdict as isize, Relaxed);
         denial(verdict as isize)
     })
@@ -151,7 +137,7 @@ pub fn note_kill_filter() {
 /// are set first, since afterwards it would be too late.
 pub fn install_kill_filter(install: impl FnOnce() -> c_long) -> c_long {
     let before = VERDICT.swap(KILLS, Relaxed);
-    let flag = errno::kept(|| ProcessFlag::DeadlySandbox.publish());
+    let flag = errno::kept(|| ProcessFlag::KillFilter.publish());
     let result = install();
     if result < 0 {
         VERDICT.store(before, Relaxed);
@@ -173,11 +159,8 @@ pub unsafe fn is_kill_filter(filter: Option<&sock_fprog>) -> bool {
             || u32::from(step.code) == BPF_RET | BPF_K
                 && [SECCOMP_RET_ALLOW, SECCOMP_RET_LOG, SECCOMP_RET_ERRNO].contains(&action)
     };
-    !filter.is_some_and(|filter| {
-        // SAFETY: the caller vouches for the steps.
-        filter.filter.is_null()
-            || unsafe { std::slice::from_raw_parts(filter.filter, filter.len.into()) }
-                .iter()
-                .all(is_harmless)
-    })
+    let Some(filter) = filter else { return true };
+    // SAFETY: the caller vouches for the steps.
+    let steps = || unsafe { std::slice::from_raw_parts(filter.filter, filter.len.into()) };
+    !filter.filter.is_null() && !steps().iter().all(is_harmless)
 }

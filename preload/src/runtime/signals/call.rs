@@ -1,8 +1,7 @@
 //! Runs a hook's body so that, to the program, it behaves as one system call.
 //!
 //! Signals are deferred from its start to its end, and end its sleeps. Handlers and cancellation act only once
-//! its frames are gone, so they cannot lose a lock or a byte. A call that is to be restarted starts again from
-//! the top.
+//! its frames are gone, so they cannot lose a lock or a byte. A restarted call runs the whole body again.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,14 +11,13 @@ use rustix::io::Errno;
 use super::cancellation::SIGCANCEL;
 use super::guard::{CallKind, SignalGuard, signal_state};
 use super::{cancellation, interruptible};
+use crate::runtime::on_drop::OnDrop;
 use crate::runtime::stack::Work;
 use crate::runtime::{sandbox, stack};
-use crate::sys;
-use crate::sys::errno;
 use crate::sys::signal::bit;
+use crate::sys::{self, errno};
 
-/// Runs a hook's body on the library's stack. The body fails with -1 and `errno`. On success `errno`
-/// is as it was.
+/// Runs a hook's body, which fails with -1 and `errno`, on the library's stack. Success keeps `errno`.
 ///
 /// Cancellation can unwind from any instruction outside the signal guard. The frame that this is inlined into
 /// must therefore have nothing to drop.
@@ -106,16 +104,12 @@ unsafe fn run_nested(work: Work) -> isize {
 /// Wraps a hook's body, to release the signal guard if a cancellation unwinds from one of its sleeps.
 #[inline(always)]
 pub fn with_unwind_cleanup<T>(body: impl FnOnce() -> T) -> T {
-    struct Cancelled;
-    impl Drop for Cancelled {
-        fn drop(&mut self) {
-            let signals = signal_state();
-            if signals.call.replace(CallKind::None) != CallKind::None {
-                signals.leave_last_guard(false);
-            }
+    let cancelled = OnDrop(|| {
+        let signals = signal_state();
+        if signals.call.replace(CallKind::None) != CallKind::None {
+            signals.leave_last_guard(false);
         }
-    }
-    let cancelled = Cancelled;
+    });
     let result = body();
     std::mem::forget(cancelled);
     result
@@ -160,8 +154,7 @@ pub fn request_restart() -> Errno {
     Errno::INTR
 }
 
-/// The signal mask of a `ppoll`, `pselect` or `epoll_pwait`. Until this is dropped, signals in it do not end the
-/// wait.
+/// Applies the mask of a `ppoll`, `pselect` or `epoll_pwait`: until the drop, its signals end no wait.
 pub struct WaitMask(());
 
 impl WaitMask {
@@ -232,36 +225,26 @@ unsafe fn sleep(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
 #[cold]
 #[inline(never)]
 unsafe fn sleep_on_callers_stack(words: &[usize; 7], can_be_cancelled: bool) -> c_long {
-    /// Takes the signal guard again when dropped, even if a handler unwinds.
-    struct Released {
-        call: CallKind,
-        was_asynchronous: bool,
-        wait_mask: u64,
-    }
-    impl Drop for Released {
-        fn drop(&mut self) {
-            let signals = signal_state();
-            signals.enter_first_guard();
-            signals.call.set(self.call);
-            signals.was_asynchronous.set(self.was_asynchronous);
-            signals.wait_mask.store(self.wait_mask, Relaxed);
-        }
-    }
     stack::sleep_on_callers_stack(|| {
         let signals = signal_state();
         // A filter may forbid the calls that defer a signal, so there the handlers run in the sleep.
-        let _released = (sandbox::is_restricted()
+        let runs_handlers = sandbox::is_restricted()
             && signals.guards.load(Relaxed) == 1
-            && signals.deferred.load(Relaxed) == 0)
-            .then(|| {
-                let released = Released {
-                    call: signals.call.replace(CallKind::None),
-                    was_asynchronous: signals.was_asynchronous.get(),
-                    wait_mask: signals.wait_mask.swap(0, Relaxed),
-                };
-                signals.leave_last_guard(false);
-                released
-            });
+            && signals.deferred.load(Relaxed) == 0;
+        let _guard_again = runs_handlers.then(|| {
+            let call = signals.call.replace(CallKind::None);
+            let was_asynchronous = signals.was_asynchronous.get();
+            let wait_mask = signals.wait_mask.swap(0, Relaxed);
+            OnDrop(move || {
+                signals.enter_first_guard();
+                signals.call.set(call);
+                signals.was_asynchronous.set(was_asynchronous);
+                signals.wait_mask.store(wait_mask, Relaxed);
+            })
+        });
+        if runs_handlers {
+            signals.leave_last_guard(false);
+        }
         // SAFETY: the caller's promise.
         unsafe { sleep(words, can_be_cancelled) as isize }
     }) as c_long

@@ -8,13 +8,11 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
-use super::cancellation;
-use super::cancellation::SIGCANCEL;
+use super::cancellation::{self, SIGCANCEL};
 use super::order::RealtimeOrder;
-use crate::sys;
 use crate::sys::signal::{bit, change_mask};
 use crate::sys::syscall::syscall;
-use crate::sys::{errno, tls};
+use crate::sys::{self, errno, tls};
 
 /// Which kind of hook the calling thread is in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -151,18 +149,9 @@ impl SignalState {
             cancellation::make_asynchronous();
         }
         if was_interrupted && mask != 0 {
-            let no_time = [0u64; 2];
+            let (no_time, mask) = ([0u64; 2], &raw const mask);
             // SAFETY: there are no descriptors, and the kernel finds a timeout and a mask.
-            let _ = unsafe {
-                syscall!(
-                    libc::SYS_ppoll,
-                    0,
-                    0,
-                    &raw const no_time,
-                    &raw const mask,
-                    8
-                )
-            };
+            let _ = unsafe { syscall!(libc::SYS_ppoll, 0, 0, &raw const no_time, mask, 8) };
         }
         if blocked != 0 {
             change_mask(libc::SIG_UNBLOCK, blocked);

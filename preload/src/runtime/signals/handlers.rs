@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{mem, ptr};
 
-use libc::{SIG_DFL, SIGBUS, c_int, c_void, sighandler_t, siginfo_t, ucontext_t};
+use libc::{SIG_DFL, SIGBUS, c_int, c_void, sigaction, sighandler_t, siginfo_t, ucontext_t};
 
 use super::cancellation::SIGCANCEL;
 use super::guard::{SignalGuard, SignalState, signal_state};
@@ -46,8 +46,7 @@ pub(super) fn trampoline_address() -> sighandler_t {
 
 type Function = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// Ends in a jump, so that the handler finds the stack as the kernel left it, unless that stack is the
-/// library's.
+/// Ends in a jump, so that the handler finds the stack as the kernel left it, unless that is ours.
 unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let address = handler_of(signal).map_or(SIG_DFL, |handler| handler.address.load(Acquire));
     // SAFETY: the kernel passed these for this signal, unless a handler that chains to us passed
@@ -93,10 +92,10 @@ unsafe fn on_callers_stack(
 fn intercept(info: &mut siginfo_t, context: &mut ucontext_t, handler: sighandler_t) -> bool {
     use libc::{SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     let (signal, signals) = (info.si_signo, signal_state());
-    let is_fault = matches!(
-        signal,
-        SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP | SIGSYS
-    ) && info.si_code > 0;
+    let is_fault = match signal {
+        SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP | SIGSYS => info.si_code > 0,
+        _ => false,
+    };
     if signal == SIGCANCEL {
         if SignalGuard::is_held() {
             // glibc's handler then has nothing to do but record the request.
@@ -209,20 +208,14 @@ impl InstalledHandler {
 
     /// Replaces our trampoline, in an answer from the kernel, with the program's handler.
     pub fn unwrap_handler(self, handler: sighandler_t) -> sighandler_t {
-        if handler == trampoline_address() {
-            self.address
-        } else {
-            handler
-        }
+        let is_wrapped = handler == trampoline_address();
+        if is_wrapped { self.address } else { handler }
     }
 
     /// The flags that we have added to the program's, in an answer with this handler.
     pub fn added_flags(self, handler: sighandler_t) -> c_int {
-        if handler == trampoline_address() {
-            self.added_flags
-        } else {
-            0
-        }
+        let is_wrapped = handler == trampoline_address();
+        if is_wrapped { self.added_flags } else { 0 }
     }
 
     pub fn unwrap_action(self, action: &mut libc::sigaction) {
@@ -243,11 +236,7 @@ pub(super) fn record(signal: c_int, address: sighandler_t, added_flags: c_int) -
     Some(())
 }
 
-fn wrap_adding(
-    signal: c_int,
-    mut action: libc::sigaction,
-    flags: c_int,
-) -> Option<libc::sigaction> {
+fn wrap_adding(signal: c_int, mut action: sigaction, flags: c_int) -> Option<sigaction> {
     record(signal, action.sa_sigaction, flags & !action.sa_flags)?;
     action.sa_sigaction = trampoline_address();
     action.sa_flags |= libc::SA_SIGINFO;

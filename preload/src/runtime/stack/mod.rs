@@ -20,6 +20,7 @@ pub use pool::ranges;
 pub(super) use switch::Work;
 use switch::stack_pointer;
 
+use super::on_drop::OnDrop;
 use super::signals::guard::SignalGuard;
 use super::{config, sandbox};
 use crate::sys::signal::{bit, change_mask};
@@ -66,8 +67,7 @@ fn stack_state() -> &'static StackState {
     unsafe { tls::block().stack.get() }
 }
 
-/// Lets threads have stacks. Call this at start-up, since only glibc's first 32 keys can be set without
-/// `malloc`.
+/// Lets threads have stacks. Call this at start-up: only glibc's first 32 keys are set without `malloc`.
 pub fn enable() {
     extern "C" fn on_thread_exit(_: *mut c_void) {
         let (stack, _signal_guard) = (stack_state(), SignalGuard::new());
@@ -116,8 +116,7 @@ impl<T> Drop for DropOnOurStack<T> {
 /// The closure must still be borrowed.
 #[inline(never)]
 pub(super) unsafe fn run_nested(work: Work) -> isize {
-    // The stack pointer would not tell: a subprocess runs on a stack of its own while its parent waits on this
-    // one.
+    // The stack pointer would not tell: a subprocess has its own stack while its parent waits on ours.
     let is_in_use = SignalGuard::is_held() && stack_state().left_at.get() != 0;
     let _signal_guard = SignalGuard::new();
     // SAFETY: the caller's promise.
@@ -158,21 +157,17 @@ unsafe fn run_unswitched(work: Work) -> isize {
 #[cold]
 #[inline(never)]
 unsafe fn switch_slow_path(work: Work) -> isize {
-    /// Cleans up after the switch, also when a cancellation unwinds.
-    struct Leaving(&'static StackState);
-    impl Drop for Leaving {
-        fn drop(&mut self) {
-            self.0.unmask();
-            if self.0.is_exiting.get() {
-                self.0.release();
-            }
-        }
-    }
     let stack = stack_state();
+    let leave = || {
+        stack.unmask();
+        if stack.is_exiting.get() {
+            stack.release();
+        }
+    };
     // Once we have left a `sigaltstack`, the kernel would put the next signal on the frames there.
     // While the library is off, no trampoline puts signals off or notices such a stack.
     let must_mask = stack.is_on_alternate() || !config::is_on();
-    let leaving = (!stack.is_unusable.get()).then(|| Leaving(stack));
+    let leaving = (!stack.is_unusable.get()).then(|| OnDrop(leave));
     let is_ready = leaving.is_some()
         && (stack.slot.get().is_some() || stack.acquire())
         && (!must_mask || stack.mask());
@@ -236,10 +231,8 @@ impl StackState {
 
     /// Blocks every signal but faults. Returns false if a sandbox may not allow that.
     fn mask(&self) -> bool {
-        let may_ask = !sandbox::may_have_kill_filter();
-        let before = may_ask
-            .then(|| change_mask(libc::SIG_BLOCK, MASKABLE))
-            .flatten();
+        let block = || change_mask(libc::SIG_BLOCK, MASKABLE);
+        let before = (!sandbox::may_have_kill_filter()).then(block).flatten();
         self.mask.set(before.unwrap_or(0));
         self.is_masked.set(before.is_some());
         before.is_some()
@@ -266,15 +259,9 @@ pub(super) fn is_unfit_for_sleep() -> bool {
 
 /// Runs `sleep` on the caller's stack and under the caller's mask.
 pub(super) fn sleep_on_callers_stack(mut sleep: impl FnMut() -> isize) -> isize {
-    struct Unmasked(&'static StackState);
-    impl Drop for Unmasked {
-        fn drop(&mut self) {
-            self.0.mask();
-        }
-    }
     on_callers_stack(|| {
         let stack = stack_state();
-        let _unmasked = stack.is_masked.get().then(|| Unmasked(stack));
+        let _mask_again = stack.is_masked.get().then(|| OnDrop(|| _ = stack.mask()));
         stack.unmask();
         sleep()
     })
@@ -283,14 +270,9 @@ pub(super) fn sleep_on_callers_stack(mut sleep: impl FnMut() -> isize) -> isize 
 /// Runs `work`, which may run the program's code, off the library's stack. Hooks that it calls do not switch
 /// stacks. If it never returns they never do again, since `siglongjmp` cannot be told from `swapcontext`.
 pub(super) fn on_callers_stack(mut work: impl FnMut() -> isize) -> isize {
-    struct Away(&'static StackState, bool);
-    impl Drop for Away {
-        fn drop(&mut self) {
-            self.0.is_unusable.set(self.1);
-        }
-    }
     let (stack, work) = (stack_state(), Work::new(&mut work));
-    let _away = Away(stack, stack.is_unusable.replace(true));
+    let was_unusable = stack.is_unusable.replace(true);
+    let _restore = OnDrop(|| stack.is_unusable.set(was_unusable));
     stack.top.set(0);
     compiler_fence(SeqCst);
     // SAFETY: the closure outlives the call, and the caller's stack is free below where it was left.

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
+use rsocket_sys::mapping::{map_anonymous_unlocked, may_be_locked};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mprotect, munmap};
 use rustix::process::Resource;
@@ -21,16 +22,11 @@ use crate::sys::syscall::syscall;
 /// signals that arrive together.
 const STACK: usize = 124 << 10;
 /// A guard is one page of the largest size that the processor has.
-const GUARD: usize = if cfg!(target_arch = "x86_64") {
-    4 << 10
-} else {
-    64 << 10
-};
+const GUARD: usize = (if cfg!(target_arch = "x86_64") { 4 } else { 64 }) << 10;
 const SLOT: usize = (GUARD + STACK).next_multiple_of(GUARD);
 /// The first chunks keep their pages, so that a short-lived thread costs no system call.
 const WARM_CHUNKS: usize = 3;
-/// Before Linux 6.13 a guard page splits its mapping. There, chunks after this many have only their lowest
-/// guard.
+/// Before Linux 6.13 a guard page splits its mapping, so chunks past this many get only their lowest.
 const SPLIT_CHUNKS: usize = 36;
 /// The stacks take at most one part in this many of `RLIMIT_AS` and `RLIMIT_DATA`.
 const SHARE_OF_LIMIT: u64 = 32;
@@ -111,11 +107,8 @@ impl PooledStack {
             unsafe { memory::discard(self.stack()) };
         }
         taken.fetch_and(!bit, SeqCst);
-        if frees_memory
-            && taken
-                .compare_exchange(0, every_slot_of(number), SeqCst, SeqCst)
-                .is_ok()
-        {
+        let take_all = || taken.compare_exchange(0, every_slot_of(number), SeqCst, SeqCst);
+        if frees_memory && take_all().is_ok() {
             // SAFETY: no slot was in use, and this thread now has them all.
             unsafe { unmap(number) };
         }
@@ -147,9 +140,8 @@ fn is_within_share(last_chunk: usize) -> bool {
 
 fn map(number: usize) -> Option<*mut c_void> {
     let bytes = slots_in(number) * SLOT;
-    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
-    let may_be_locked = rsocket_sys::mapping::may_be_locked();
-    let start = memory::map_unlocked(bytes, ProtFlags::empty(), flags, may_be_locked).ok()?;
+    let (flags, unlocks) = (MapFlags::NORESERVE | MapFlags::STACK, may_be_locked());
+    let start = map_anonymous_unlocked(bytes, ProtFlags::empty(), flags, unlocks).ok()?;
     // SAFETY: the mapping is new, and every range lies in it.
     unsafe {
         let access = MprotectFlags::READ | MprotectFlags::WRITE;

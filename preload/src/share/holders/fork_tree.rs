@@ -6,7 +6,7 @@
 //!
 //! To tell a process that was killed in a gap from one that is stopped there, a gap also has an eventfd with a
 //! lock on it, which a child inherits and the kernel drops at death. All eventfds share one inode, so any
-//! relative can look for that lock.
+//! relative can test for that lock.
 //!
 //! The second half of the memory is a cache for the scan for inline system calls.
 #![allow(unsafe_code)]
@@ -27,19 +27,19 @@ use super::locks::random_offset;
 use crate::fd::tags;
 use crate::runtime::local::local;
 use crate::runtime::{process, sandbox};
-use crate::sys;
 use crate::sys::record_lock::{is_locked, set_lock};
-use crate::sys::shared;
+use crate::sys::{self, shared};
 
 /// This and the next constants are indexes into [`WORDS`].
 const GAPS_OPENED: usize = 0;
-const MEMBERS: usize = 2;
+/// How many member ids have been given out.
+const MEMBERS: usize = 1;
 /// Where the tree's locks start in the eventfd inode, which the whole host shares.
-const LOCK_BASE: usize = 3;
+const LOCK_BASE: usize = 2;
 /// Open gaps that have a lock, and those that lost it at their process's death.
-const LOCKED_GAPS: usize = 4;
+const LOCKED_GAPS: usize = 3;
 /// Open gaps for which no lock could be had. A process that dies in one leaves it open.
-const UNLOCKED_GAPS: usize = 5;
+const UNLOCKED_GAPS: usize = 4;
 const FIRST_CLEAN_FILE: usize = 512;
 
 /// The shared memory. Lock-free, so a process may die at any point.
@@ -108,7 +108,7 @@ impl GapEventfd {
         }
         let mut file = new_eventfd().ok()?;
         if !sys::is_single_threaded() {
-            // Other threads must get their usual numbers, and a longer table would slow every fork.
+            // Other threads must get their usual fds, and a longer table would slow every fork.
             let table_len = (file.as_raw_fd() as u32 + 2).next_power_of_two().max(64);
             file = fcntl_dupfd_cloexec(&file, table_len as i32 - 1)
                 .map_or(file, Descriptor::transient);
@@ -165,10 +165,8 @@ impl Drop for LockGap {
 /// [`close_fork_gap`].
 pub fn open_fork_gap() -> Option<GapEventfd> {
     // Only another thread could meet the descriptor.
-    let (counter, lock) = match sys::is_single_threaded() {
-        true => open_gap(0),
-        false => open_gap(tags::PRIVATE),
-    };
+    let is_alone = sys::is_single_threaded();
+    let (counter, lock) = open_gap(if is_alone { 0 } else { tags::PRIVATE });
     local().fork_gap.set(counter);
     lock
 }
@@ -193,6 +191,8 @@ pub fn note_fork_result(child: i64) {
 pub struct GapCursor(u64);
 
 impl GapCursor {
+    /// The position for a socket of any age.
+    pub const START: Self = Self(0);
     pub fn now() -> Self {
         Self(count(GAPS_OPENED))
     }
@@ -212,13 +212,7 @@ impl GapCursor {
     /// The result of `check`, if no gap was open at any time while it ran.
     pub fn without_gaps<T>(self, check: impl FnOnce() -> T) -> Option<T> {
         let before = count(GAPS_OPENED);
-        (!self.has_open_gap())
-            .then(check)
-            .filter(|_| count(GAPS_OPENED) == before)
+        let result = (!self.has_open_gap()).then(check);
+        result.filter(|_| count(GAPS_OPENED) == before)
     }
-}
-
-/// As [`GapCursor::without_gaps`], for a socket of any age.
-pub fn without_gaps<T>(check: impl FnOnce() -> T) -> Option<T> {
-    GapCursor(0).without_gaps(check)
 }

@@ -29,8 +29,7 @@ pub enum FileFlag {
     TcpOnly = 1,
     /// A new program may have inherited the file.
     Inherited,
-    /// The socket's epoll registrations have been changed. The value is the member id of the process that did
-    /// it.
+    /// The socket's epoll registrations have been changed, by the process whose member id is the value.
     Registered,
 }
 
@@ -50,9 +49,8 @@ pub fn new_set_base() -> i64 {
 /// An offset below 2^62, for locks on an inode that unrelated processes use too.
 pub fn random_offset() -> i64 {
     // The time, spread over all the bits, serves if there is no randomness to be had.
-    let mut bytes = clock::now()
-        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        .to_le_bytes();
+    let spread_time = clock::now().wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mut bytes = spread_time.to_le_bytes();
     if !sandbox::may_have_kill_filter() {
         let _ = getrandom(&mut bytes[..], GetRandomFlags::NONBLOCK);
     }
@@ -76,10 +74,7 @@ pub fn is_held(fd: RawFd) -> bool {
 
 impl FileFlags {
     pub fn of_socket(fd: RawFd) -> Self {
-        Self {
-            fd,
-            base: FIRST_OFFSET,
-        }
+        Self::of_set(fd, FIRST_OFFSET)
     }
 
     pub fn of_set(fd: RawFd, base: i64) -> Self {
@@ -87,8 +82,7 @@ impl FileFlags {
     }
 
     fn set_lock(self, command: c_int, kind: c_int, bytes: Range<i64>) -> Result<()> {
-        // A socket's fd that was closed unseen may be a real file's by now, whose own locks must not be
-        // disturbed.
+        // A socket that was closed unseen may have left its fd to a file, whose locks must not be disturbed.
         if self.base == FIRST_OFFSET {
             inode(self.fd).ok_or(Errno::NOTSOCK)?;
         }
@@ -114,9 +108,8 @@ impl FileFlags {
     pub fn has_other(self, flag: FileFlag, value: u32) -> bool {
         let all = self.range(flag);
         let own = all.start + i64::from(value);
-        [all.start..own, own + 1..all.end]
-            .into_iter()
-            .any(|bytes| !bytes.is_empty() && is_locked(self.fd, bytes))
+        let has_lock = |bytes: Range<i64>| !bytes.is_empty() && is_locked(self.fd, bytes);
+        has_lock(all.start..own) || has_lock(own + 1..all.end)
     }
 
     pub fn clear(self) {

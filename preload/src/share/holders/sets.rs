@@ -11,23 +11,20 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use once_cell::race::OnceBox;
 
 use super::attach_count::AttachCount;
-use super::locks;
-use super::locks::{FileFlag, FileFlags};
+use super::locks::{self, FileFlag, FileFlags};
 use crate::runtime::{clock, sandbox};
 
 /// What one process knows of a set that others may hold. A forked child inherits it.
+#[derive(Default)]
 pub struct SetHolders {
     /// The offset of the set's flags.
     base: i64,
-    /// Counts the forked holders. Holds `None` if the kernel would make no segment, so that they cannot be
-    /// counted.
+    /// Counts the forked holders. Holds `None` if the kernel would make no segment to count them by.
     forked: OnceBox<Option<AttachCount>>,
-    /// How often this process has given the set to another, and that count when it was last found the sole
-    /// holder.
+    /// How often this process has shared the set, and that count when it was last the sole holder.
     shares: AtomicU64,
     shares_when_sole: AtomicU64,
-    /// The clock tick at which another holder was last found. It is a cache, since a busy socket asks at every
-    /// call.
+    /// The clock tick at which another holder was last found. Cached, since a busy socket asks at every call.
     shared_at: AtomicU64,
     /// The set's holders cannot be known, or it was flagged so when this process closed it.
     is_tcp_only: AtomicBool,
@@ -37,11 +34,7 @@ impl SetHolders {
     pub fn new() -> Self {
         Self {
             base: locks::new_set_base(),
-            forked: OnceBox::new(),
-            shares: AtomicU64::new(0),
-            shares_when_sole: AtomicU64::new(0),
-            shared_at: AtomicU64::new(0),
-            is_tcp_only: AtomicBool::new(false),
+            ..Self::default()
         }
     }
 

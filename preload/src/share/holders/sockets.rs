@@ -75,15 +75,14 @@ impl SocketHolders {
         if is_held(fd) {
             return Err(Reason::Forked);
         }
-        self.since
-            .without_gaps(check)
-            .unwrap_or(Err(Reason::Forked))
+        let checked = self.since.without_gaps(check);
+        checked.unwrap_or(Err(Reason::Forked))
     }
 }
 
 /// Whether a forked relative may hold the socket.
 pub fn has_other_holder(fd: RawFd) -> bool {
-    fork_tree::without_gaps(|| is_held(fd)) != Some(false)
+    GapCursor::START.without_gaps(|| is_held(fd)) != Some(false)
 }
 
 /// Clears the socket's flags, for its only holder. Returns whether another had changed its epoll registrations.

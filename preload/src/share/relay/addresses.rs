@@ -11,14 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use once_cell::race::OnceBox;
 use rustix::io::Result;
-use rustix::net::{self, sockopt};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::fd::open;
 use crate::runtime::log::{Level, log};
 use crate::runtime::sandbox;
 use crate::sys::rlimit::hard_fd_limit;
-use crate::sys::{borrow, label, tcp};
+use crate::sys::{label, tcp};
 
 /// Whether this process may have a proxy socket. Until then no fd is asked for a label. A forked child keeps it.
 static MAY_HOLD_PROXY: AtomicBool = AtomicBool::new(false);
@@ -39,7 +38,7 @@ pub enum Endpoint {
 /// An address, as a label holds it.
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C, packed)]
-struct Record {
+struct AddressLabel {
     ip: [u8; 16],
     port: u16,
     flow: u32,
@@ -47,11 +46,11 @@ struct Record {
     is_ipv4: u32,
 }
 
-const _: () = assert!(size_of::<Record>().is_multiple_of(label::WORD));
+const _: () = assert!(size_of::<AddressLabel>().is_multiple_of(label::WORD));
 
 impl Endpoint {
     fn first_slot(self) -> usize {
-        self as usize * size_of::<Record>() / label::WORD
+        self as usize * size_of::<AddressLabel>() / label::WORD
     }
 
     fn write(self, proxy: RawFd, address: SocketAddr) -> Result<()> {
@@ -59,34 +58,33 @@ impl Endpoint {
             SocketAddr::V4(v4) => SocketAddrV6::new(v4.ip().to_ipv6_mapped(), v4.port(), 0, 0),
             SocketAddr::V6(v6) => v6,
         };
-        let record = Record {
+        let stored = AddressLabel {
             ip: wide.ip().octets(),
             port: wide.port(),
             flow: wide.flowinfo(),
             scope: wide.scope_id(),
             is_ipv4: address.is_ipv4().into(),
         };
-        label::write(proxy, self.first_slot(), record.as_bytes())
+        label::write(proxy, self.first_slot(), stored.as_bytes())
     }
 
     fn read(self, fd: RawFd) -> Option<SocketAddr> {
-        let mut record = Record::new_zeroed();
-        label::read(fd, self.first_slot(), record.as_mut_bytes())?;
-        let ip = Ipv6Addr::from(record.ip);
-        Some(match record.is_ipv4 {
-            0 => SocketAddrV6::new(ip, record.port, record.flow, record.scope).into(),
-            _ => (ip.to_canonical(), record.port).into(),
+        let mut stored = AddressLabel::new_zeroed();
+        label::read(fd, self.first_slot(), stored.as_mut_bytes())?;
+        let ip = Ipv6Addr::from(stored.ip);
+        Some(match stored.is_ipv4 {
+            0 => SocketAddrV6::new(ip, stored.port, stored.flow, stored.scope).into(),
+            _ => (ip.to_canonical(), stored.port).into(),
         })
     }
 
     fn ask_kernel(self, fd: RawFd) -> Option<SocketAddr> {
-        let (raw, fd) = (fd, borrow(fd));
         match self {
-            Self::Local => tcp::local_address(raw),
-            Self::Peer => net::getpeername(fd).ok()??.try_into().ok(),
-            Self::OriginalDestination => (sockopt::ip_original_dst(fd).map(SocketAddr::from))
-                .or_else(|_| sockopt::ipv6_original_dst(fd).map(SocketAddr::from))
-                .ok(),
+            Self::Local => tcp::local_address(fd),
+            Self::Peer => tcp::peer_address(fd),
+            Self::OriginalDestination => {
+                tcp::original_destination(fd, true).or_else(|| tcp::original_destination(fd, false))
+            }
         }
     }
 
@@ -109,10 +107,9 @@ pub fn attach(proxy: RawFd, real: RawFd, (local, peer): (SocketAddr, SocketAddr)
     Endpoint::Local.write(proxy, local)?;
     Endpoint::Peer.write(proxy, peer)?;
     note_new_fd(proxy);
-    let called = Endpoint::OriginalDestination.ask_kernel(real);
-    called.map_or(Ok(()), |called| {
-        Endpoint::OriginalDestination.write(proxy, called)
-    })
+    let end = Endpoint::OriginalDestination;
+    let called = end.ask_kernel(real);
+    called.map_or(Ok(()), |called| end.write(proxy, called))
 }
 
 pub fn is_proxy(fd: RawFd) -> bool {

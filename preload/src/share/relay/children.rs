@@ -5,7 +5,7 @@
 
 use rsocket_core::config::stats::RELAY;
 
-use crate::sys::lines::each_line;
+use crate::sys::lines::value_after;
 use crate::sys::proc;
 
 pub struct Children {
@@ -17,13 +17,8 @@ pub struct Children {
 
 /// A process's pids, from the namespace of `/proc` inwards.
 fn pids_of(process: &str) -> Option<Vec<i32>> {
-    let mut pids = None;
-    let read = each_line(&format!("/proc/{process}/status"), |line| {
-        if let Some(list) = line.strip_prefix("NSpid:") {
-            pids = Some(list.split_whitespace().flat_map(str::parse).collect());
-        }
-    });
-    read.ok().and(pids)
+    let parse = |list: &str| Some(list.split_whitespace().flat_map(str::parse).collect());
+    value_after(&format!("/proc/{process}/status"), "NSpid:", parse)
 }
 
 impl Children {

@@ -20,10 +20,9 @@ use crate::connection::Backlog;
 use crate::runtime::kernel_poll::{events_of, poll_entry, poll_nowait, poll_one};
 use crate::share::holders;
 use crate::share::holders::fork_tree::GapCursor;
-use crate::sys;
 use crate::sys::diag::FarEnd;
 use crate::sys::socket_options::OptionSet;
-use crate::sys::{diag, tcp};
+use crate::sys::{self, diag, socket_options, tcp};
 
 /// Everything that is closed when the connection is over.
 struct Sockets {
@@ -35,8 +34,7 @@ struct Sockets {
     control: ControlSocket,
     /// A copy of the proxy socket, for the holders of the real socket that have yet to take it.
     proxy: Option<Descriptor>,
-    /// Shows whether the process that started the relay, which may have no holder lock, still needs the proxy
-    /// socket.
+    /// Shows whether the relay's starter, which may have no holder lock, still needs the proxy socket.
     pin_file: Descriptor,
     /// When the real socket was first shared.
     shared_since: GapCursor,
@@ -66,12 +64,10 @@ impl RelayedConnection {
         let pair = pair::connect(addresses)?;
         let (proxy, far) = (pair.near, pair.far);
         addresses::attach(proxy.as_raw_fd(), fd, addresses)?;
-        // The proxy must be able to hold all that the real socket could, since a reset is passed on only after
-        // those bytes.
-        sys::socket_options::grow_receive_buffer(proxy.as_raw_fd());
+        // The proxy must hold all that the real socket could, since a reset is passed on only after that.
+        socket_options::grow_receive_buffer(proxy.as_raw_fd());
         let (control, mut ticket) = ControlSocket::open(fd, proxy.as_raw_fd())?;
-        ticket.uncopied =
-            sys::socket_options::copy_all(fd, proxy.as_raw_fd(), OptionSet::default());
+        ticket.uncopied = socket_options::copy_all(fd, proxy.as_raw_fd(), OptionSet::default());
         if tcp::has_shut_writing(fd) {
             shutdown(&proxy, Shutdown::Write)?;
         }
@@ -105,15 +101,15 @@ impl RelayedConnection {
             return;
         };
         for end in [real, far] {
-            sys::socket_options::pass_bytes_promptly(end.socket.as_raw_fd());
+            socket_options::pass_bytes_promptly(end.fd());
             // A relay that is killed must not look like the end of the stream.
-            tcp::swap_linger(end.socket.as_raw_fd(), tcp::RESET_ON_CLOSE);
+            tcp::swap_linger(end.fd(), tcp::RESET_ON_CLOSE);
         }
         // Keep-alives notice a closed proxy socket where `is_abandoned` cannot.
         let _ = sockopt::set_tcp_keepidle(&far.socket, Duration::from_secs(70));
         let _ = sockopt::set_socket_keepalive(&far.socket, true);
-        self.inbound.is_read_shut =
-            poll_one(real.socket.as_raw_fd(), PollFlags::RDHUP).contains(PollFlags::RDHUP);
+        let events = poll_one(real.fd(), PollFlags::RDHUP);
+        self.inbound.is_read_shut = events.contains(PollFlags::RDHUP);
         for _ in 0..16 {
             if !self.pump(buffer) {
                 break;
@@ -134,23 +130,18 @@ impl RelayedConnection {
 
     /// The proxy socket, if we still have it and it has received all that we have sent, acknowledged or not.
     fn up_to_date_proxy(&self) -> Option<&Descriptor> {
-        let proxy = self.sockets.as_ref()?.proxy.as_ref()?;
+        let Sockets { proxy, far, .. } = self.sockets.as_ref()?;
+        let proxy = proxy.as_ref()?;
         let info = tcp::info(proxy.as_raw_fd()).ok()?;
-        let fin = tcp::has_shut_writing(self.sockets.as_ref()?.far.socket.as_raw_fd());
+        let fin = tcp::has_shut_writing(far.fd());
         (info.bytes_received == self.inbound.moved + u64::from(fin)).then_some(proxy)
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
         self.sockets.iter().flat_map(|sockets| {
-            [
-                &sockets.real.socket,
-                &sockets.far.socket,
-                sockets.control.descriptor(),
-                &sockets.pin_file,
-            ]
-            .into_iter()
-            .chain(&sockets.proxy)
-            .map(AsRawFd::as_raw_fd)
+            let others = [&sockets.control.socket, &sockets.pin_file].into_iter();
+            let others = others.chain(&sockets.proxy).map(AsRawFd::as_raw_fd);
+            others.chain([sockets.real.fd(), sockets.far.fd()])
         })
     }
 
@@ -174,17 +165,12 @@ impl RelayedConnection {
 
     pub(super) fn reset(&self) {
         // With no shutdown, a reader that still has the real socket never sees an end of file.
-        for end in self
-            .sockets
-            .iter()
-            .flat_map(|sockets| [&sockets.real, &sockets.far])
-        {
-            let _ = connect_unspec(&end.socket);
+        if let Some(Sockets { real, far, .. }) = &self.sockets {
+            let _ = (connect_unspec(&real.socket), connect_unspec(&far.socket));
         }
     }
 
-    /// Acts on the events in `watched`, and leaves there what to wait for next. `is_due` says that the timer has
-    /// fired.
+    /// Acts on the events in `watched`, and on the timer if it `is_due`. Leaves there what to wait for next.
     pub(super) fn step(&mut self, watched: &mut [pollfd; 3], is_due: bool, buffer: &mut [u8]) {
         if !is_due && watched.iter().all(|entry| entry.revents == 0) {
             return;
@@ -207,7 +193,7 @@ impl RelayedConnection {
             Some(sockets) => [
                 interest(&sockets.real, &self.inbound, &self.outbound),
                 interest(&sockets.far, &self.outbound, &self.inbound),
-                poll_entry(sockets.control.descriptor().as_raw_fd(), PollFlags::IN),
+                poll_entry(sockets.control.socket.as_raw_fd(), PollFlags::IN),
             ],
             None => [poll_entry(-1, PollFlags::empty()); 3],
         };
@@ -218,7 +204,7 @@ impl RelayedConnection {
         let Some(Sockets { real, far, .. }) = &mut self.sockets else {
             return false;
         };
-        let mut fds = [&*real, &*far].map(|end| poll_entry(end.socket.as_raw_fd(), PollFlags::PRI));
+        let mut fds = [&*real, &*far].map(|end| poll_entry(end.fd(), PollFlags::PRI));
         // A poll of two fds needs no memory, and cannot fail.
         let _ = poll_nowait(&mut fds);
         let [real_events, far_events] = fds.each_ref().map(events_of);
@@ -251,7 +237,7 @@ impl RelayedConnection {
                     && written == self.outbound.moved
                     && reply.give(&sockets.real.socket)
                 {
-                    tcp::swap_linger(sockets.far.socket.as_raw_fd(), tcp::NO_LINGER);
+                    tcp::swap_linger(sockets.far.fd(), tcp::NO_LINGER);
                     self.sockets = None;
                 }
             }
@@ -265,24 +251,24 @@ impl RelayedConnection {
         let survivor = match (sockets.real.error, sockets.far.error) {
             (None, None) if is_drained && sockets.proxy.is_none() => {
                 for end in [&sockets.real, &sockets.far] {
-                    tcp::swap_linger(end.socket.as_raw_fd(), tcp::NO_LINGER);
+                    tcp::swap_linger(end.fd(), tcp::NO_LINGER);
                 }
                 return self.sockets = None;
             }
             (None, None) => return,
-            (Some(_), None) => Some(sockets.far.socket.as_raw_fd()),
-            (None, Some(_)) => Some(sockets.real.socket.as_raw_fd()),
+            (Some(_), None) => Some(sockets.far.fd()),
+            (None, Some(_)) => Some(sockets.real.fd()),
             (Some(_), Some(_)) => None,
         };
         // A reset would overtake the bytes that are still on their way.
         // Bytes that the receiver has no room for are lost, as on TCP, if the proxy socket has been
         // aborted or its holder is writing, and so must hear of the reset.
         let may_reset = survivor.is_none_or(|fd| {
-            is_drained
-                && (has_delivered_all(fd)
-                    || sockets.real.error.is_some() && self.up_to_date_proxy().is_some())
-                || (sockets.far.error.is_some() || tcp::queued(fd) > 0)
-                    && pair::is_window_closed(fd)
+            let has_proxy_all =
+                || sockets.real.error.is_some() && self.up_to_date_proxy().is_some();
+            let may_lose_bytes = || sockets.far.error.is_some() || tcp::queued(fd) > 0;
+            is_drained && (has_delivered_all(fd) || has_proxy_all())
+                || may_lose_bytes() && pair::is_window_closed(fd)
         });
         if may_reset {
             self.reset();
@@ -305,16 +291,15 @@ impl RelaySocket {
 impl Sockets {
     /// Whether the proxy socket has been closed, which otherwise looks like a half-close.
     fn is_abandoned(&self) -> bool {
-        let fd = self.far.socket.as_raw_fd();
-        // A private proxy has the real socket's addresses, so a lookup in the relay's namespace would find that
-        // instead.
+        let fd = self.far.fd();
+        // A private proxy has the real socket's addresses, so a lookup here would find the real one.
         tcp::addresses(fd)
             .filter(|_| !self.is_private)
             .is_some_and(|(local, peer)| diag::far_end(fd, local, peer) == Ok(FarEnd::Unheld))
     }
 
     fn release_proxy(&mut self) {
-        let is_unclaimed = || !holders::is_held(self.real.socket.as_raw_fd());
+        let is_unclaimed = || !holders::is_held(self.real.fd());
         if self.proxy.is_some()
             && !pin::is_held(&self.pin_file)
             && self.shared_since.without_gaps(is_unclaimed) == Some(true)
@@ -341,6 +326,5 @@ fn interest(end: &RelaySocket, reading: &Flow, writing: &Flow) -> pollfd {
     }
     // `poll` reports a hang-up unasked and for ever, so a socket that has had one is left out.
     let is_watched = !events.is_empty() || writing.state != FlowState::Done && !end.has_hung_up;
-    let fd = end.socket.as_raw_fd();
-    poll_entry(if is_watched { fd } else { -1 }, events)
+    poll_entry(if is_watched { end.fd() } else { -1 }, events)
 }

@@ -1,5 +1,4 @@
-//! The relay's control socket, by which a holder of a relayed connection asks for its proxy socket or its real
-//! socket.
+//! The [relay](super)'s control socket, by which a process asks for a connection's proxy or real socket.
 //!
 //! A request is one datagram, with a secret and a socket to answer on, so that a stranger can
 //! neither get the connection nor make the relay wait.
@@ -13,17 +12,18 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketType,
 };
 use rustix::rand::{GetRandomFlags, getrandom};
 use zerocopy::IntoBytes;
 
+use super::addresses;
 use crate::runtime::clock::{MILLISECOND, Nanos};
 use crate::runtime::kernel_poll::{poll_entry, poll_timeout};
 use crate::runtime::soft_limit::past_soft_limit;
 use crate::sys::network::namespace_of;
 use crate::sys::socket_options::OptionSet;
-use crate::sys::{inode, socket_filter};
+use crate::sys::{self, inode, socket_filter};
 
 /// How long a holder waits for the real socket, which it can do without and asks for again later.
 const RECALL_TIMEOUT: Nanos = 100 * MILLISECOND;
@@ -68,15 +68,14 @@ const RELEASE: u64 = 4;
 
 /// Where the relay takes requests.
 pub struct ControlSocket {
-    socket: Descriptor,
+    pub socket: Descriptor,
     secret: [u64; 2],
 }
 
 pub struct Reply(Descriptor);
 
 fn datagram_socket() -> Result<Descriptor> {
-    let (kind, flags) = (SocketType::DGRAM, SocketFlags::CLOEXEC);
-    net::socket_with(AddressFamily::UNIX, kind, flags, None).map(Descriptor::transient)
+    sys::open_socket(AddressFamily::UNIX, SocketType::DGRAM)
 }
 
 impl ControlSocket {
@@ -98,10 +97,6 @@ impl ControlSocket {
         let _ = socket_filter::admit_only(socket.as_fd(), secret.as_bytes());
         net::bind(&socket, &ticket.address()?)?;
         Ok((Self { socket, secret }, ticket))
-    }
-
-    pub fn descriptor(&self) -> &Descriptor {
-        &self.socket
     }
 
     pub fn take_request(&self) -> Option<(RelayRequest, Reply)> {
@@ -137,11 +132,11 @@ impl RelayTicket {
     pub fn fetch_proxy(&self) -> Result<Descriptor> {
         let proxy = past_soft_limit(&mut || self.ask([PROXY, 0, 0], self.proxy, None))?
             .ok_or(Errno::CONNREFUSED)?;
-        crate::share::relay::addresses::note_new_fd(proxy.as_raw_fd());
+        addresses::note_new_fd(proxy.as_raw_fd());
         Ok(proxy)
     }
 
-    /// Sockets the relaying, on the terms of [`RelayRequest::RealSocket`].
+    /// Takes the real socket back and so ends the relaying, on the terms of [`RelayRequest::RealSocket`].
     pub fn fetch_real_socket(&self, read: Option<u64>, written: u64) -> Result<Option<Descriptor>> {
         let request = read.map_or([REAL, 0, written], |read| [REAL_IF_READ, read, written]);
         self.ask(request, self.real, Some(RECALL_TIMEOUT))
@@ -163,16 +158,9 @@ impl RelayTicket {
         expected: u64,
         timeout: Option<Nanos>,
     ) -> Result<Option<Descriptor>> {
-        let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
-        let (ours, theirs) = net::socketpair(AddressFamily::UNIX, kind, flags, None)?;
-        let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
-        let datagram: Datagram = [
-            self.secret[0],
-            self.secret[1],
-            request[0],
-            request[1],
-            request[2],
-        ];
+        let (ours, theirs) = sys::open_socket_pair(SocketType::SEQPACKET)?;
+        let ([first, second], [kind, read, written]) = (self.secret, request);
+        let datagram: Datagram = [first, second, kind, read, written];
         let control = datagram_socket()?;
         if namespace_of(control.as_raw_fd()) != self.namespace {
             return Err(Errno::NETUNREACH);
@@ -192,14 +180,13 @@ impl RelayTicket {
             }
             wait_for(&control, PollFlags::OUT);
         }
-        // Closing these also leaves an fd free for the answer. A relay that dies closes the last copy of
-        // `theirs`.
+        // Closing these frees an fd for the answer. A relay that dies closes the last copy of `theirs`.
         drop((control, theirs));
         wait_for(&ours, PollFlags::IN);
         // From here on a late answer fails, and the relay keeps what it has.
         net::shutdown(&ours, Shutdown::Both)?;
-        Ok(receive_fd(&ours, &mut [0])?
-            .filter(|socket| inode(socket.as_raw_fd()) == Some(expected)))
+        let answer = receive_fd(&ours, &mut [0])?;
+        Ok(answer.filter(|socket| inode(socket.as_raw_fd()) == Some(expected)))
     }
 }
 
@@ -221,9 +208,7 @@ fn receive_fd(through: &Descriptor, bytes: &mut [u8]) -> Result<Option<Descripto
     let mut first = None;
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(passed) = message {
-            passed
-                .map(Descriptor::transient)
-                .for_each(|fd| _ = first.get_or_insert(fd));
+            passed.for_each(|fd| _ = first.get_or_insert(Descriptor::transient(fd)));
         }
     }
     Ok(first)
@@ -247,9 +232,8 @@ mod tests {
             std::thread::scope(|scope| {
                 let asker = scope.spawn(move || ticket.fetch_proxy());
                 assert!(retry_until(|| has_request(control)));
-                let was_answered = control
-                    .take_request()
-                    .is_some_and(|(_, reply)| reply.give(answer));
+                let request = control.take_request();
+                let was_answered = request.is_some_and(|(_, reply)| reply.give(answer));
                 (was_answered, asker.join().unwrap().is_ok())
             })
         };
@@ -260,9 +244,7 @@ mod tests {
         assert!(RelayTicket { secret, ..ticket }.fetch_proxy().is_err());
         assert!(!has_request(&control));
         // The filter admits this request, as if there were none.
-        assert_eq!(
-            fetch(&ControlSocket { secret, ..control }, &proxy),
-            (false, false)
-        );
+        let other_secret = ControlSocket { secret, ..control };
+        assert_eq!(fetch(&other_secret, &proxy), (false, false));
     }
 }

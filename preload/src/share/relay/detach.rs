@@ -1,6 +1,6 @@
 //! Starts the relay as a process that the program does not notice, and that keeps none of its fds or memory.
 //!
-//! The relay is a fork with no `exec`, since there may be no file to run. A [short-lived child](helper) forks it
+//! The relay is a fork with no `exec`, since there may be no file to run. A short-lived child forks it
 //! and ends, so that it is an orphan. It is the program's own child only if the program adopts orphans anyway,
 //! or if the limits allow only one more process.
 #![allow(unsafe_code)]
@@ -11,11 +11,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 
 use rsocket_core::config::stats::RELAY;
-use rsocket_sys::Descriptor;
 use rsocket_sys::thread::without_signals;
 use rustix::io::{Errno, Result};
 use rustix::mm::munmap;
-use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType, shutdown, socketpair};
+use rustix::net::{Shutdown, SocketType, shutdown};
 use rustix::process::Resource;
 
 use super::reaper;
@@ -24,7 +23,7 @@ use crate::runtime::soft_limit::past_soft_limit;
 use crate::sys::rlimit::{hard_fd_limit, hard_limit};
 use crate::sys::subprocess::ChildStack;
 use crate::sys::syscall::syscall;
-use crate::sys::{memory, proc, subprocess};
+use crate::sys::{self, memory, proc, subprocess};
 
 /// How much memory is kept around the TLS block, the current frame and the end of each mapped file. It covers
 /// libc's thread block and any library's zeroed statics.
@@ -32,7 +31,7 @@ const MARGIN: usize = 1 << 20;
 
 /// What the new process goes on using.
 pub struct Retained {
-    pub descriptors: Vec<RawFd>,
+    pub fds: Vec<RawFd>,
     pub memory: Vec<Range<usize>>,
     pub shared_page: usize,
 }
@@ -46,14 +45,14 @@ pub fn span<T>(items: &[T]) -> Range<usize> {
 /// `work` runs with every signal blocked. It must not allocate, or take any lock.
 pub fn run(mut kept: Retained, stack: &mut ChildStack, work: &mut dyn FnMut()) -> Result<()> {
     let (thread, frame) = (ptr::from_ref(local()).addr(), (&raw const kept).addr());
-    kept.memory.reserve(4);
-    kept.memory
-        .extend([thread, frame].map(|address| address.saturating_sub(MARGIN)..address + MARGIN));
-    kept.memory.push(span(stack));
-    kept.memory
-        .push(span(&kept.memory).start..span(&kept.memory).end + size_of::<Range<usize>>());
-    kept.memory.sort_unstable_by_key(|range| range.start);
-    kept.descriptors.sort_unstable();
+    let ranges = &mut kept.memory;
+    ranges.reserve(4);
+    ranges.extend([thread, frame].map(|address| address.saturating_sub(MARGIN)..address + MARGIN));
+    ranges.push(span(stack));
+    // The list itself must be kept too, with this last entry.
+    ranges.push(span(ranges).start..span(ranges).end + size_of::<Range<usize>>());
+    ranges.sort_unstable_by_key(|range| range.start);
+    kept.fds.sort_unstable();
     if reaper::may_have_relays() {
         reaper::reap_ended();
     }
@@ -68,7 +67,7 @@ pub fn run(mut kept: Retained, stack: &mut ChildStack, work: &mut dyn FnMut()) -
 
 fn start_orphan(stack: &mut ChildStack, kept: &Retained, work: &mut dyn FnMut()) -> Result<()> {
     subprocess::run(stack, 0, || {
-        detach_from_program(kept.descriptors.iter().copied());
+        detach_from_program(kept.fds.iter().copied());
         // SAFETY: this is `fork` with no handlers, and the child never returns to the program's code.
         if unsafe { syscall!(libc::SYS_clone, libc::SIGCHLD) }? == 0 {
             run_detached(kept, work);
@@ -79,16 +78,13 @@ fn start_orphan(stack: &mut ChildStack, kept: &Retained, work: &mut dyn FnMut())
 
 /// Returns once the child has closed the program's fds.
 fn start_child(stack: &mut ChildStack, kept: &Retained, work: &mut dyn FnMut()) -> Result<()> {
-    let (kind, flags) = (SocketType::STREAM, SocketFlags::CLOEXEC);
-    let (ours, theirs) = socketpair(AddressFamily::UNIX, kind, flags, None)?;
-    let (ours, theirs) = (Descriptor::transient(ours), Descriptor::transient(theirs));
-    let (fds, last) = (&kept.descriptors, theirs.as_raw_fd());
+    let (ours, theirs) = sys::open_socket_pair(SocketType::STREAM)?;
+    let (fds, last) = (&kept.fds, theirs.as_raw_fd());
     let (below, above) = fds.split_at(fds.partition_point(|&fd| fd < last));
     without_signals(|| {
         subprocess::start(stack, 0, || {
             detach_from_program(below.iter().chain([&last]).chain(above).copied());
-            // Tells the parent. Another thread's child may have a copy of this socket, which would outlast a
-            // mere close.
+            // Tells the parent. A mere close would not, if another thread's child has a copy of the socket.
             let _ = shutdown(&theirs, Shutdown::Both);
             close_all_but(fds.iter().copied());
             run_detached(kept, work);
@@ -118,7 +114,7 @@ fn run_detached(kept: &Retained, work: &mut dyn FnMut()) {
 fn close_all_but(kept: impl Iterator<Item = RawFd>) {
     let mut first = 0;
     for end in kept.chain([RawFd::MAX]) {
-        // SAFETY: this process has its own table, and nothing in it uses these numbers again.
+        // SAFETY: this process has its own table, and nothing in it uses these fds again.
         unsafe {
             if first < end && syscall!(libc::SYS_close_range, first, end - 1).is_err() {
                 for fd in first..end.min(hard_fd_limit()).min(1 << 20) {

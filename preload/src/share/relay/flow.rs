@@ -3,7 +3,7 @@
 //! Bytes are peeked at, and taken only once they have been sent, so the relay never holds any.
 
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use rsocket_core::protocol::Piece;
 use rsocket_sys::Descriptor;
@@ -15,11 +15,18 @@ use super::detach::span;
 use crate::connection::Backlog;
 use crate::sys::tcp;
 
+/// One of the two sockets between which a relay forwards.
 pub struct RelaySocket {
     pub socket: Descriptor,
     /// Why the socket takes no more bytes.
     pub error: Option<Errno>,
     pub has_hung_up: bool,
+}
+
+impl RelaySocket {
+    pub fn fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -125,7 +132,7 @@ impl Flow {
         let now = RecvFlags::DONTWAIT;
         let peek = now | RecvFlags::PEEK;
         if has_urgent
-            && tcp::is_at_urgent_mark(from.socket.as_raw_fd())
+            && tcp::is_at_urgent_mark(from.fd())
             && let Ok((1, _)) = recv(&from.socket, &mut buffer[..1], peek | RecvFlags::OOB)
         {
             try_send(to, &buffer[..1], SendFlags::OOB)?;
@@ -133,7 +140,7 @@ impl Flow {
             let _ = recv(&from.socket, &mut buffer[..1], now | RecvFlags::OOB);
             return Ok(1);
         }
-        let lacks_fin = self.is_read_shut && is_receiving(from);
+        let lacks_fin = self.is_read_shut && matches!(tcp::read_so_far(from.fd()), Ok(Some(_)));
         match recv(&from.socket, &mut *buffer, peek).map(|(len, _)| len) {
             Ok(len @ 1..) => {
                 let sent = try_send(to, &buffer[..len], SendFlags::empty())?;
@@ -151,10 +158,7 @@ impl Flow {
             // Ring bytes that follow missing TCP bytes can never be delivered.
             Ok(0) if self.has_backlog() => from.error = Some(Errno::CONNRESET),
             // A holder has reset the socket, which clears its counts, and has taken the error too.
-            Ok(0)
-                if tcp::info(from.socket.as_raw_fd())
-                    .is_ok_and(|info| info.segments_received == 0) =>
-            {
+            Ok(0) if tcp::info(from.fd()).is_ok_and(|info| info.segments_received == 0) => {
                 from.error = Some(Errno::CONNRESET);
             }
             // `EPIPE` is what a reset gives once the end of file has come.
@@ -166,10 +170,6 @@ impl Flow {
         self.state = FlowState::Done;
         Ok(0)
     }
-}
-
-fn is_receiving(end: &RelaySocket) -> bool {
-    matches!(tcp::read_so_far(end.socket.as_raw_fd()), Ok(Some(_)))
 }
 
 fn try_send(to: &mut RelaySocket, bytes: &[u8], flags: SendFlags) -> Result<usize> {

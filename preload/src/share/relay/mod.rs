@@ -27,14 +27,13 @@ use rustix::io::{Errno, Result};
 
 use super::holders::fork_tree;
 use crate::connection::Backlog;
-use crate::runtime::clock;
-use crate::runtime::clock::{MILLISECOND, Nanos};
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::kernel_poll::{poll_entry, poll_timeout};
 use crate::runtime::log::{Level, log};
 use crate::runtime::soft_limit::past_soft_limit;
-use crate::sys::subprocess;
+use crate::sys::subprocess::{self, STACK_BYTES};
 
-/// The most for one relay. Each costs the program several fds until the relay starts.
+/// The most connections for one relay. Each costs the program several fds until the relay starts.
 const MOST_CONNECTIONS: usize = 32;
 const BUFFER: usize = 256 << 10;
 /// A connection that waits for something that no fd reports is checked again within this time.
@@ -73,11 +72,7 @@ impl Relay {
             Ok(())
         }
         fill(&mut self.buffer, BUFFER, 0)?;
-        fill(
-            &mut self.stack,
-            subprocess::STACK_BYTES,
-            MaybeUninit::uninit(),
-        )
+        fill(&mut self.stack, STACK_BYTES, MaybeUninit::uninit())
     }
 
     /// Adds a connection, after starting a relay for the others if there are many. What fits in the proxy socket
@@ -96,14 +91,12 @@ impl Relay {
             return;
         }
         let mut watched = vec![[poll_entry(-1, PollFlags::empty()); 3]; connections.len()];
+        let fds = connections.iter().flat_map(RelayedConnection::descriptors);
+        let backlogs = connections.iter().flat_map(RelayedConnection::memory);
+        let own = [span(connections), span(buffer), span(&watched)];
         let kept = detach::Retained {
-            descriptors: connections
-                .iter()
-                .flat_map(RelayedConnection::descriptors)
-                .collect(),
-            memory: (connections.iter().flat_map(RelayedConnection::memory))
-                .chain([span(connections), span(buffer), span(&watched)])
-                .collect(),
+            fds: fds.collect(),
+            memory: backlogs.chain(own).collect(),
             shared_page: fork_tree::shared_page_address(),
         };
         let work = &mut || serve(connections, buffer, &mut watched);
@@ -134,9 +127,7 @@ fn serve(connections: &mut [RelayedConnection], buffer: &mut [u8], watched: &mut
             return;
         }
         let needs_timer = connections.iter().any(RelayedConnection::needs_timer);
-        poll_timeout(
-            watched.as_flattened_mut(),
-            needs_timer.then(|| due.saturating_sub(clock::now())),
-        );
+        let timeout = needs_timer.then(|| due.saturating_sub(clock::now()));
+        poll_timeout(watched.as_flattened_mut(), timeout);
     }
 }

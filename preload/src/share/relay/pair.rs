@@ -10,8 +10,7 @@ use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
 
-use crate::runtime::clock;
-use crate::runtime::clock::{MILLISECOND, Nanos};
+use crate::runtime::clock::{self, MILLISECOND, Nanos};
 use crate::runtime::kernel_poll::{poll_entry, poll_timeout};
 use crate::sys::{borrow, network, tcp};
 
@@ -95,12 +94,10 @@ fn in_private_namespace(local: SocketAddr, peer: SocketAddr) -> Result<Pair> {
         }
         address
     };
-    let pair = join(sockets, on_loopback(local), on_loopback(peer), Nanos::MAX)?;
+    let mut pair = join(sockets, on_loopback(local), on_loopback(peer), Nanos::MAX)?;
     sockopt::set_ip_freebind(&pair.near, false)?;
-    Ok(Pair {
-        is_private: true,
-        ..pair
-    })
+    pair.is_private = true;
+    Ok(pair)
 }
 
 fn join(

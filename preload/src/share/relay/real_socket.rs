@@ -9,7 +9,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::sys::network::namespace_of;
 use crate::sys::option_table::OptionId;
-use crate::sys::{label, socket_options, tcp};
+use crate::sys::socket_options::is_size_fixed;
+use crate::sys::{label, tcp};
 
 /// The label's earlier slots hold the addresses and the rings' byte totals.
 const FIRST_SLOT: usize = 24;
@@ -54,8 +55,8 @@ impl RealSocketInfo {
 
     /// `None` unless `fd` is a proxy socket.
     pub fn attached_to(fd: RawFd) -> Option<Self> {
-        let mut origin = Self::new_zeroed();
-        label::read(fd, FIRST_SLOT, origin.as_mut_bytes()).map(|()| origin)
+        let mut info = Self::new_zeroed();
+        label::read(fd, FIRST_SLOT, info.as_mut_bytes()).map(|()| info)
     }
 
     /// The value to show for a socket-level option of `proxy`. A size that the program has fixed is the proxy's too.
@@ -63,11 +64,7 @@ impl RealSocketInfo {
         match name {
             SO_COOKIE => Some(self.cookie.as_bytes()),
             SO_NETNS_COOKIE => Some(self.namespace_cookie.as_bytes()),
-            _ if socket_options::is_size_fixed(proxy, OptionId::new(SOL_SOCKET, name))
-                != Some(false) =>
-            {
-                None
-            }
+            _ if is_size_fixed(proxy, OptionId::new(SOL_SOCKET, name)) != Some(false) => None,
             SO_SNDBUF => Some(self.send_buffer.as_bytes()),
             _ => Some(self.receive_buffer.as_bytes()),
         }

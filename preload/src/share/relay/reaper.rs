@@ -1,5 +1,4 @@
-//! Hides relays (the helper processes behind proxy sockets) from a program that adopts orphans: a subreaper, or
-//! process 1.
+//! Hides relays (the helper processes behind proxy sockets) from a subreaper or process 1, which adopt orphans.
 //!
 //! Such a process starts its own relays as children with no exit signal, which a plain `wait` does not see. But
 //! Linux gives every orphan `SIGCHLD` as its exit signal, and also sends that for any child that ends after its
@@ -27,6 +26,7 @@ use crate::runtime::clock::{MILLISECOND, Nanos, SECOND};
 use crate::runtime::kernel_poll::poll_timeout;
 use crate::runtime::signals::SignalGuard;
 use crate::runtime::{clock, config, process, sandbox, stack};
+use crate::share::withhold::withhold;
 use crate::sys::signal::action_of;
 use crate::sys::syscall::syscall;
 
@@ -122,9 +122,8 @@ fn list_children(options: c_int) -> Vec<(i32, bool)> {
 
 fn relays() -> Vec<i32> {
     let children = list_children(__WALL).into_iter();
-    children
-        .filter_map(|(pid, is_relay)| is_relay.then_some(pid))
-        .collect()
+    let relays = children.filter_map(|(pid, is_relay)| is_relay.then_some(pid));
+    relays.collect()
 }
 
 /// The first event of a child of the program's own, which is left for it to take. Reaps any relays before it.
@@ -207,11 +206,10 @@ pub fn reap_ended() {
 
 /// Reaps the relays that have no exit signal. With no `/proc`, that is all that they are known by.
 fn reap_own_relays() {
+    let count_down = || OWN_RELAYS.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
     while let Ok(Some(zombie)) = first_program_event(WEXITED | __WCLONE)
         && Children::of_this_process().is_none()
-        && OWN_RELAYS
-            .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-            .is_ok()
+        && count_down().is_ok()
     {
         reap(pid_in(&zombie));
     }
@@ -255,7 +253,7 @@ fn await_relays() {
         return;
     }
     let _ = open::each_socket(|fd, _| proxies.extend(addresses::is_proxy(fd).then_some(fd)));
-    crate::share::withhold::withhold(proxies);
+    withhold(proxies);
     let deadline = clock::now() + EXIT_TIMEOUT;
     while !relays.is_empty() && clock::now() < deadline {
         poll_timeout(&mut [], Some(MILLISECOND));

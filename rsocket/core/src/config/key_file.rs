@@ -46,10 +46,8 @@ pub enum Flaw {
 
 pub fn load(path: &Path) -> Result<Key, KeyFileError> {
     let key = read_private(path).and_then(|contents| parse(&contents));
-    key.map_err(|flaw| KeyFileError {
-        path: path.to_owned(),
-        flaw,
-    })
+    let path = path.to_owned();
+    key.map_err(|flaw| KeyFileError { path, flaw })
 }
 
 /// The key in the contents of a key file.

@@ -41,10 +41,8 @@ impl Log {
             .and_then(|file| write_without_signal(Descriptor::transient(file), line.as_bytes()));
         if let Err(errno) = written {
             if !HAS_REPORTED_BAD_FILE.swap(true, Relaxed) {
-                let path = path.display();
-                self.write_always(format_args!(
-                    "cannot write to {path}, which RSOCKET_LOG names: {errno}"
-                ));
+                let file = format_args!("{}, which RSOCKET_LOG names", path.display());
+                self.write_always(format_args!("cannot write to {file}: {errno}"));
             }
             self.to_standard_error(&line);
         }
@@ -101,14 +99,8 @@ fn write_without_signal(file: impl AsFd, bytes: &[u8]) -> Result<usize> {
         if let Some(raised) = raised.filter(|&signal| !has(&pending, signal)) {
             // Discards the signal. libc's `sigtimedwait` is a cancellation point, so it is not used.
             let (set, at_once) = (1u64 << (raised - 1), Timespec::default());
-            let no_details = ptr::null_mut::<libc::siginfo_t>();
-            libc::syscall(
-                libc::SYS_rt_sigtimedwait,
-                &raw const set,
-                no_details,
-                &raw const at_once,
-                size_of_val(&set),
-            );
+            let (set, at_once, no_details) = (&raw const set, &raw const at_once, 0usize);
+            libc::syscall(libc::SYS_rt_sigtimedwait, set, no_details, at_once, 8usize);
         }
         let ours = SIGNALS.into_iter().filter(|&signal| !has(&blocked, signal));
         libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of(ours), ptr::null_mut());

@@ -10,7 +10,7 @@ use rsocket_providers::Any;
 use rsocket_verbs::{Access, MemoryRegion, ProtectionDomain, RemoteAddress, Result, Segment};
 
 use crate::protocol::auth::Proof;
-use crate::protocol::{GRANT_BYTES, MAPPING_BYTES, SLOTS};
+use crate::protocol::{GRANT_BYTES, MAPPING_BYTES, SLOTS, control_words_offset};
 
 const WINDOWS_END: usize = SLOTS as usize * GRANT_BYTES;
 
@@ -20,11 +20,11 @@ const REPORT: usize = 0;
 /// Where our read of the peer's report lands.
 const PEER_REPORT: usize = REPORT + 64;
 /// Where an RDMA caller with a key writes its proof. It shares the cache line of `PEER_REPORT`.
-const PROOF: usize = PEER_REPORT + 32;
+pub const PROOF: usize = PEER_REPORT + 32;
 /// On a NIC, the peer sets this word as it leaves the rings, to stop our sends.
-const FROZEN: usize = PEER_REPORT + 64;
+pub const FROZEN: usize = PEER_REPORT + 64;
 /// When data last arrived. On shared memory the peer writes the time. It shares the cache line of `FROZEN`.
-const ARRIVAL: usize = FROZEN + 8;
+pub const ARRIVAL: usize = FROZEN + 8;
 const WORDS_END: usize = FROZEN + 64;
 
 /// The offsets of the words in a report.
@@ -56,7 +56,7 @@ pub struct ControlRegion {
 
 impl ControlRegion {
     pub fn bytes(mapping_slots: u16) -> usize {
-        (WINDOWS_END + usize::from(mapping_slots) * MAPPING_BYTES).next_multiple_of(64) + WORDS_END
+        control_words_offset(SLOTS, mapping_slots) + WORDS_END
     }
 
     pub fn new(domain: &ProtectionDomain<Any>, mapping_slots: u16) -> Result<Self> {
@@ -122,25 +122,12 @@ impl ControlRegion {
         self.load(FROZEN) == 0
     }
 
-    /// The frozen word of a peer whose words start at `words`.
-    pub fn frozen_word(words: RemoteAddress) -> RemoteAddress {
-        words.offset(FROZEN as u64)
-    }
-
-    pub fn arrival_word(words: RemoteAddress) -> RemoteAddress {
-        words.offset(ARRIVAL as u64)
-    }
-
     pub fn set_arrival(&self, time: u64) {
         self.store(ARRIVAL, time);
     }
 
     pub fn arrival(&self) -> u64 {
         self.load(ARRIVAL)
-    }
-
-    pub fn proof_at(words: RemoteAddress) -> RemoteAddress {
-        words.offset(PROOF as u64)
     }
 
     pub fn proof(&self) -> Proof {

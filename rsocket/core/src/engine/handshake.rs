@@ -7,10 +7,9 @@ use rsocket_cm::{Address, Event, Id, Rejection, Setting};
 use rsocket_verbs::{CompletionKind, Failure};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::control::ControlRegion;
+use super::control::PROOF;
 use super::error::{Error, Fault};
-use super::params::StreamParams;
-use super::resources::Resources;
+use super::resources::{Resources, StreamParams};
 use super::stream::Stream;
 use crate::protocol::auth::{AuthContext, AuthError, Challenge, Nonce, ProofVerifier, QueuePairId};
 use crate::protocol::{Dialect, Endpoint, Hello, Inbound, Message, Transport};
@@ -19,6 +18,8 @@ use crate::protocol::{Dialect, Endpoint, Hello, Inbound, Message, Transport};
 /// for at all.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_micros(50);
+
+type Started = Result<Box<Handshake>, Error>;
 
 /// A stream whose peer has not answered yet.
 pub struct Handshake {
@@ -66,7 +67,7 @@ impl Handshake {
         to: Address,
         dialect: Dialect,
         params: impl Into<StreamParams>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         Self::start(id, to, dialect, params.into(), None)
     }
 
@@ -75,7 +76,7 @@ impl Handshake {
         id: Id,
         auth: AuthContext<'static>,
         params: impl Into<StreamParams>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         let to = auth.listener.into();
         Self::start(id, to, Dialect::BesideTcp, params.into(), Some(auth))
     }
@@ -86,7 +87,7 @@ impl Handshake {
         dialect: Dialect,
         params: StreamParams,
         auth: Option<AuthContext<'static>>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         id.resolve_address(to)?;
         let state = HandshakeState::Resolving(Box::new(PendingRequest {
             dialect,
@@ -102,7 +103,7 @@ impl Handshake {
         hello: &[u8],
         dialect: Dialect,
         params: impl Into<StreamParams>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         Self::reply_to(id, hello, dialect, params.into(), None)
     }
 
@@ -112,7 +113,7 @@ impl Handshake {
         request: &[u8],
         auth: AuthContext<'static>,
         params: impl Into<StreamParams>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         let verified = auth.verify_request(request);
         let (hello, challenge) = verified.map_err(|error| refuse(&mut id, error))?;
         Self::reply_to(id, &hello, Dialect::BesideTcp, params.into(), challenge)
@@ -124,7 +125,7 @@ impl Handshake {
         dialect: Dialect,
         params: StreamParams,
         challenge: Option<Challenge<'static>>,
-    ) -> Result<Box<Self>, Error> {
+    ) -> Started {
         rsocket_sys::fault_point!("answer.request_heard");
         let (mut resources, inbound, hello) = prepare(&id, dialect, params)?;
         let (endpoint, peer) = open_endpoint(inbound, peer_hello).inspect_err(|_| {
@@ -143,8 +144,8 @@ impl Handshake {
         id.accept(&mut resources.transport.pair, &reply)?;
         rsocket_sys::fault_point!("answer.reply_sent");
         if dialect == Dialect::Native {
-            // Callers that never finish the handshake would fill the backlog. This makes them mere
-            // idle connections.
+            // Callers that never finish the handshake would fill the backlog. Presuming that they
+            // have finished makes them mere idle connections.
             id.presume_established();
         }
         let replied = Replied {
@@ -257,7 +258,7 @@ fn establish(
     id.establish(&mut resources.transport.pair)?;
     rsocket_sys::fault_point!("call.ready_sent");
     if let Some(proof) = proof {
-        let to = ControlRegion::proof_at(peer.control_words());
+        let to = peer.control_words().offset(PROOF as u64);
         let message = Some(Message::KeepAlive);
         let sent = resources.transport.write(to, &proof, message);
         sent.map_err(|_| Fault::from(Failure::Flushed))?;
@@ -329,10 +330,10 @@ fn nonce() -> Result<Nonce, Error> {
 
 /// Our queue pair, and then the peer's.
 fn queue_pairs(id: &Id, resources: &Resources) -> Result<[QueuePairId; 2], Error> {
-    let pairing = id.handshake_numbers()?;
+    let numbers = id.handshake_numbers()?;
     let queue_pairs = [
-        (resources.transport.pair.number(), pairing.own_sequence),
-        (pairing.peer_number, pairing.peer_sequence),
+        (resources.transport.pair.number(), numbers.own_sequence),
+        (numbers.peer_number, numbers.peer_sequence),
     ];
     Ok(queue_pairs.map(|(number, sequence)| QueuePairId { number, sequence }))
 }

@@ -1,8 +1,9 @@
-//! Creates and owns the verbs objects of one stream. Each stream has its own protection domain, so
-//! that a peer can reach no other stream's memory.
+//! Creates and owns the verbs objects of one stream, in the sizes of its [`StreamParams`]. Each
+//! stream has its own protection domain, so that a peer can reach no other stream's memory.
 
-use rsocket_cm::Id;
+use rsocket_cm::{Id, PathRecord};
 use rsocket_providers::Any;
+use rsocket_sys::process_id::ProcessId;
 use rsocket_verbs::{
     Access, Capacities, CompletionChannel, CompletionQueue, DomainOptions, MemoryRegion,
     ProtectionDomain, QueuePair, RemoteAddress, Sharing, Window,
@@ -10,10 +11,9 @@ use rsocket_verbs::{
 
 use super::control::ControlRegion;
 use super::error::{Error, Fault};
-use super::params::StreamParams;
-use super::send_queue::{NicSendQueue, SMALL_BUFFER};
+use super::send_queue::{LARGE_BUFFER, NicSendQueue, SMALL_BUFFER};
 use super::transport::QpTransport;
-use crate::protocol::{CONTROL_RECEIVES, Dialect, MAX_MESSAGE, STAGING_BYTES};
+use crate::protocol::{CONTROL_RECEIVES, Dialect, Geometry, MAX_MESSAGE, STAGING_BYTES};
 
 pub const WRITABLE: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE);
 /// The send queue's length on shared memory, where a request is done when posted and the queue never fills.
@@ -77,9 +77,14 @@ impl Resources {
         };
         let send_queue = || NicSendQueue::new(&domain, capacities, size, promised).map(Box::new);
         let nic = (!limits.synchronous).then(send_queue).transpose()?;
-        let control = ControlRegion::new(&domain, params.mapping_slots)?;
         Ok(Self {
-            transport: QpTransport::new(pair, nic, control),
+            transport: QpTransport {
+                pair,
+                nic,
+                control: ControlRegion::new(&domain, params.mapping_slots)?,
+                refusal: None,
+                owner: ProcessId::current(),
+            },
             queue,
             channel,
             small_blocks: MemoryRegion::allocate(&domain, geometry.small_bytes(), WRITABLE)?,
@@ -104,6 +109,38 @@ impl Resources {
         match (&self.large_blocks, offset.checked_sub(small.len())) {
             (Some(large), Some(offset)) => (large.memory(), offset),
             _ => (small, offset),
+        }
+    }
+}
+
+/// The sizes of the ring, queues and buffers of one end of a stream, chosen before it connects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamParams {
+    pub geometry: Geometry,
+    /// On a NIC, the length of the send queue, as far as the NIC allows.
+    pub send_requests: u32,
+    /// On a NIC, the longest write that goes inside its request. More makes every request larger.
+    pub inline_bytes: u32,
+    /// On a NIC and in the native dialect, the send buffer: a power of two, and two messages or more.
+    pub send_buffer: usize,
+    /// How many regions the peer may map, in the native dialect.
+    pub mapping_slots: u16,
+    /// Room for the regions that this end maps. On shared memory it is address space alone.
+    pub mappable_bytes: usize,
+    /// The route to connect by, in place of the one that would be resolved.
+    pub path: Option<PathRecord>,
+}
+
+impl From<Geometry> for StreamParams {
+    fn from(geometry: Geometry) -> Self {
+        Self {
+            geometry,
+            send_requests: 256,
+            inline_bytes: 128,
+            send_buffer: LARGE_BUFFER,
+            mapping_slots: 0,
+            mappable_bytes: 0,
+            path: None,
         }
     }
 }

@@ -29,11 +29,9 @@ pub struct Reactor {
 
 impl Reactor {
     pub fn new() -> Result<Self> {
-        let epoll = Descriptor::transient(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let (epoll, waker) = (
-            epoll.into_long_lived().map_err(|_| Errno::MFILE)?,
-            EventFd::new()?,
-        );
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let epoll = Descriptor::long_lived(epoll).map_err(|_| Errno::MFILE)?;
+        let waker = EventFd::new()?;
         let flags = EventFlags::IN | EventFlags::ET;
         epoll::add(&epoll, waker.descriptor(), EventData::new_u64(0), flags)?;
         Ok(Self { epoll, waker })

@@ -13,17 +13,20 @@ use rsocket_verbs::{
 
 use crate::protocol::{MAPPING_BYTES, Message, SLOTS};
 
+type Pair = QueuePair<Any>;
+pub type Posted = Result<(), PostError>;
+
 /// The buffer starts small, because registered memory is locked and many connections stay small.
 pub const SMALL_BUFFER: usize = 16 << 10;
 pub const LARGE_BUFFER: usize = 256 << 10;
-/// The requests that must be free before a message starts. It may span every window and the buffer's end.
+/// The requests that must be free before a message starts. A message may span every window and the buffer's end.
 /// The rest are for requests that never wait: a spill, a read of the peer's report, and the close messages.
 const SPARE_REQUESTS: u32 = SLOTS + 12;
 /// The longest write that is not data. Such writes bypass the buffer, where they would overwrite
 /// bytes that a caller is filling in place.
 const SHORT_WRITE: usize = MAPPING_BYTES;
 
-/// A point in the queue: the counts of requests posted and of bytes buffered, which both wrap. It is
+/// A point in the queue: the counts of requests posted and of bytes buffered, which both wrap. A position is
 /// also a signalled request's id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
@@ -37,10 +40,8 @@ impl Position {
     }
 
     fn from_id(id: u64) -> Self {
-        Self {
-            requests: (id >> 32) as u32,
-            bytes: id as u32,
-        }
+        let (requests, bytes) = ((id >> 32) as u32, id as u32);
+        Self { requests, bytes }
     }
 }
 
@@ -125,11 +126,8 @@ impl NicSendQueue {
 
     #[inline]
     pub fn room(&self) -> usize {
-        if self.is_ready() {
-            self.free_bytes()
-        } else {
-            0
-        }
+        let free = self.free_bytes();
+        if self.is_ready() { free } else { 0 }
     }
 
     pub fn posted(&self) -> Position {
@@ -168,12 +166,7 @@ impl NicSendQueue {
 
     /// Sends the first `len` bytes of [`Self::free_space`] as one message.
     #[inline]
-    pub fn commit(
-        &mut self,
-        pair: &mut QueuePair<Any>,
-        to: RemoteAddress,
-        len: usize,
-    ) -> Result<(), PostError> {
+    pub fn commit(&mut self, pair: &mut Pair, to: RemoteAddress, len: usize) -> Posted {
         (self.held, self.held_for) = (len, to);
         self.posted.bytes = self.posted.bytes.wrapping_add(len as u32);
         self.post_held(pair, Some(Message::Data { bytes: len as u32 }))
@@ -183,12 +176,12 @@ impl NicSendQueue {
     #[inline]
     pub fn write(
         &mut self,
-        pair: &mut QueuePair<Any>,
+        pair: &mut Pair,
         mut to: RemoteAddress,
         mut bytes: &[u8],
         message: Option<Message>,
         is_last: bool,
-    ) -> Result<(), PostError> {
+    ) -> Posted {
         if self.held > 0 && to != self.held_for.offset(self.held as u64) {
             self.post_held(pair, None)?;
         }
@@ -222,11 +215,11 @@ impl NicSendQueue {
     #[inline]
     fn post_short(
         &mut self,
-        pair: &mut QueuePair<Any>,
+        pair: &mut Pair,
         to: RemoteAddress,
         bytes: &[u8],
         message: Option<Message>,
-    ) -> Result<(), PostError> {
+    ) -> Posted {
         let room = self.short_writes.as_ref();
         let Some(room) = room.filter(|_| bytes.len() > self.inline) else {
             return self.post_write(pair, to, Payload::Inline(bytes), message);
@@ -242,11 +235,7 @@ impl NicSendQueue {
         self.posted.bytes as usize & (self.size - 1)
     }
 
-    fn post_held(
-        &mut self,
-        pair: &mut QueuePair<Any>,
-        message: Option<Message>,
-    ) -> Result<(), PostError> {
+    fn post_held(&mut self, pair: &mut Pair, message: Option<Message>) -> Posted {
         let len = std::mem::take(&mut self.held);
         let start = self.offset().wrapping_sub(len) & (self.size - 1);
         let list = [self.buffer.segment(start, len as u32)];
@@ -256,11 +245,11 @@ impl NicSendQueue {
     #[inline]
     fn post_write(
         &mut self,
-        pair: &mut QueuePair<Any>,
+        pair: &mut Pair,
         to: RemoteAddress,
         payload: Payload<'_>,
         message: Option<Message>,
-    ) -> Result<(), PostError> {
+    ) -> Posted {
         use Message::{Credits, Data, MarkHigh, MarkLow};
         // The rarer messages are always signalled, because a caller waits for their acknowledgement.
         let is_routine = matches!(
@@ -275,7 +264,7 @@ impl NicSendQueue {
     }
 
     /// Forces a completion with an empty write, which the peer's program never sees.
-    pub fn ping(&mut self, pair: &mut QueuePair<Any>) -> Result<(), PostError> {
+    pub fn ping(&mut self, pair: &mut Pair) -> Posted {
         let (to, immediate) = (RemoteAddress::default(), None);
         let nothing = SendRequest::new(Operation::Write { to, immediate }, Payload::Inline(&[]));
         self.post(pair, nothing, true)
@@ -284,10 +273,10 @@ impl NicSendQueue {
     #[inline]
     pub fn post(
         &mut self,
-        pair: &mut QueuePair<Any>,
+        pair: &mut Pair,
         request: SendRequest<'_>,
         is_signalled: bool,
-    ) -> Result<(), PostError> {
+    ) -> Posted {
         self.posted.requests = self.posted.requests.wrapping_add(1);
         if !is_signalled {
             return pair.post_send(request);

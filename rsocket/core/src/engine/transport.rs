@@ -10,8 +10,8 @@ use rsocket_verbs::{
 };
 
 use super::control::ControlRegion;
-use super::send_queue::NicSendQueue;
-use crate::protocol::{MAX_MESSAGE, Message, Refused, Transport};
+use super::send_queue::{NicSendQueue, Posted};
+use crate::protocol::{MAX_MESSAGE, Message, Refused, Transport, Written};
 
 pub struct QpTransport {
     pub pair: QueuePair<Any>,
@@ -21,27 +21,13 @@ pub struct QpTransport {
     /// Why a post was refused. A failed request leaves its cause in the completion queue instead.
     pub refusal: Option<PostError>,
     /// The process that made the queue pair.
-    owner: ProcessId,
+    pub owner: ProcessId,
 }
 
 impl QpTransport {
-    pub fn new(
-        pair: QueuePair<Any>,
-        nic: Option<Box<NicSendQueue>>,
-        control: ControlRegion,
-    ) -> Self {
-        Self {
-            pair,
-            nic,
-            control,
-            refusal: None,
-            owner: ProcessId::current(),
-        }
-    }
-
     /// Posts an RDMA read of the peer's report. On a NIC the result is there once the read has
     /// completed, and otherwise at once.
-    pub fn read_report(&mut self, from: RemoteAddress) -> Result<(), PostError> {
+    pub fn read_report(&mut self, from: RemoteAddress) -> Posted {
         let into = [self.control.report_buffer()];
         let request = SendRequest::new(Operation::Read { from }, Payload::Segments(&into));
         match &mut self.nic {
@@ -56,7 +42,7 @@ impl QpTransport {
         to: RemoteAddress,
         bytes: &[u8],
         message: Option<Message>,
-    ) -> Result<(), PostError> {
+    ) -> Posted {
         let Some(nic) = &mut self.nic else {
             return Ok(());
         };
@@ -76,11 +62,7 @@ impl QpTransport {
 
     /// Posts a write that no message follows. Unless the write is short, it needs
     /// [`Transport::room`].
-    pub fn write_without_message(
-        &mut self,
-        to: RemoteAddress,
-        bytes: &[u8],
-    ) -> Result<(), Refused> {
+    pub fn write_without_message(&mut self, to: RemoteAddress, bytes: &[u8]) -> Written {
         let Some(nic) = &mut self.nic else {
             return self.write(to, bytes, None);
         };
@@ -100,7 +82,7 @@ impl QpTransport {
 
     /// Sends the first `len` bytes of [`Self::free_space`] as data, in the native dialect.
     #[inline]
-    pub fn commit(&mut self, to: RemoteAddress, len: usize) -> Result<(), Refused> {
+    pub fn commit(&mut self, to: RemoteAddress, len: usize) -> Written {
         let Some(nic) = &mut self.nic else {
             return self.write(to, &[], Some(Message::Data { bytes: len as u32 }));
         };
@@ -110,7 +92,7 @@ impl QpTransport {
     }
 
     #[inline(always)]
-    fn check(&mut self, posted: Result<(), PostError>) -> Result<(), Refused> {
+    fn check(&mut self, posted: Posted) -> Written {
         if posted.is_ok() && self.pair.state() == State::ReadyToSend {
             return Ok(());
         }
@@ -136,12 +118,7 @@ impl Transport for QpTransport {
     }
 
     #[inline(always)]
-    fn write(
-        &mut self,
-        to: RemoteAddress,
-        bytes: &[u8],
-        message: Option<Message>,
-    ) -> Result<(), Refused> {
+    fn write(&mut self, to: RemoteAddress, bytes: &[u8], message: Option<Message>) -> Written {
         let posted = if self.nic.is_some() {
             self.write_on_nic(to, bytes, message)
         } else {

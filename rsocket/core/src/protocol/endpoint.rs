@@ -17,22 +17,18 @@ impl Endpoint {
     pub fn new(mut inbound: Inbound, peer: &Hello) -> Result<Self, Violation> {
         peer.expect(inbound.dialect())?;
         inbound.set_peer(peer);
-        Ok(Self {
-            outbound: Outbound::new(peer),
-            inbound,
-        })
+        let outbound = Outbound::new(peer);
+        Ok(Self { outbound, inbound })
     }
 
     /// The fast path of [`Self::handle`], for data. Returns false, and does nothing, for other messages.
     #[inline(always)]
     pub fn handle_if_data(&mut self, immediate: u32) -> Result<bool, Violation> {
-        match Message::data_bytes(immediate) {
-            Some(bytes) => self
-                .inbound
-                .handle_data(bytes, self.outbound.sent())
-                .map(|()| true),
-            None => Ok(false),
-        }
+        let Some(bytes) = Message::data_bytes(immediate) else {
+            return Ok(false);
+        };
+        self.inbound.handle_data(bytes, self.outbound.sent())?;
+        Ok(true)
     }
 
     /// Handles the immediate data of an incoming write of `bytes` bytes. `read_slot` reads our table

@@ -21,12 +21,11 @@ impl<'a> Gather<'a> {
 
     #[inline]
     pub fn vectored(parts: &'a [IoSlice<'a>]) -> Self {
+        let lengths = parts.iter().map(|part| part.len());
         Self {
             first: &[],
             rest: parts,
-            len: parts
-                .iter()
-                .fold(0, |len, part| len.saturating_add(part.len())),
+            len: lengths.fold(0, usize::saturating_add),
         }
     }
 

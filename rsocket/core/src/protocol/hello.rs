@@ -26,6 +26,14 @@ fn own_version() -> u8 {
 }
 
 pub const GRANT_BYTES: usize = 16;
+/// The size of a slot in the table of mappings: an offset, and then a [`Grant`].
+pub const MAPPING_BYTES: usize = 8 + GRANT_BYTES;
+
+/// Where an end's control words start: after its tables of windows and of mappings.
+pub fn control_words_offset(window_slots: u32, mapping_slots: u16) -> usize {
+    let mappings = usize::from(mapping_slots) * MAPPING_BYTES;
+    window_slots as usize * GRANT_BYTES + mappings.next_multiple_of(64)
+}
 
 /// A range of a ring that the sender may fill, or a table and its number of slots.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -147,7 +155,7 @@ impl Hello {
         })
     }
 
-    /// Ignores the padding that a device adds to private data.
+    /// Decodes a hello, and ignores the padding that a device adds to private data.
     pub fn parse(bytes: &[u8]) -> Result<Self, Violation> {
         let (wire, _) =
             WireHello::read_from_prefix(bytes).map_err(|_| Violation::MalformedHello)?;
@@ -184,14 +192,13 @@ impl Hello {
 
     /// The address just past the end's table of windows, where its table of mappings starts.
     pub fn after_table(&self) -> RemoteAddress {
-        self.table
-            .start
-            .offset(u64::from(self.table.len) * GRANT_BYTES as u64)
+        let Grant { start, len } = self.table;
+        start.offset(u64::from(len) * GRANT_BYTES as u64)
     }
 
-    /// The address of the end's control words, which follow its tables of windows and of mappings.
+    /// The address of the end's control words.
     pub fn control_words(&self) -> RemoteAddress {
-        let mappings = usize::from(self.mapping_slots) * super::mappings::MAPPING_BYTES;
-        self.after_table().offset(mappings.next_multiple_of(64) as u64)
+        let offset = control_words_offset(self.table.len, self.mapping_slots);
+        self.table.start.offset(offset as u64)
     }
 }

@@ -11,7 +11,7 @@ use super::hello::{GRANT_BYTES, Grant, Hello, SLOTS};
 use super::lanes::{Lanes, Piece};
 use super::message::{Dialect, Message, OFFSET_MASK, VALUE_BITS, Violation};
 use super::ring::{Geometry, Ring};
-use super::transport::{Refused, Transport};
+use super::transport::{Transport, Written};
 
 /// With more unread runs (stretches of ring bytes, each after a mark) the sender gets no more
 /// credits, which bounds the memory that records them.
@@ -82,11 +82,13 @@ impl Inbound {
             first_window = inbound.next_window(1).unwrap_or_default();
             inbound.next_slot = 1;
         }
-        let table = Grant {
-            start: table,
-            len: SLOTS,
-        };
-        let hello = Hello::new(dialect, geometry.credits, table, first_window);
+        let (start, len) = (table, SLOTS);
+        let hello = Hello::new(
+            dialect,
+            geometry.credits,
+            Grant { start, len },
+            first_window,
+        );
         (inbound, hello)
     }
 
@@ -167,12 +169,9 @@ impl Inbound {
 
     /// How many of the next bytes of the stream were each sent alone, as urgent data.
     pub fn urgent_bytes_next(&self) -> u32 {
-        let is_next = self.lanes.tcp_read() as u32 & OFFSET_MASK == self.urgent_start;
-        if is_next && self.unread() == 0 {
-            self.urgent_len
-        } else {
-            0
-        }
+        let is_next_on_tcp = self.lanes.tcp_read() as u32 & OFFSET_MASK == self.urgent_start;
+        let is_next = is_next_on_tcp && self.unread() == 0;
+        if is_next { self.urgent_len } else { 0 }
     }
 
     /// Whether the sender has shut down its half of the stream.
@@ -290,23 +289,16 @@ impl Inbound {
         }
     }
 
-    /// Sends the windows and credits that are due. The caller must first have posted a new receive
-    /// for each message that it has handled.
-    #[inline]
-    pub fn grant(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if self.is_grant_due() {
-            return self.send_grants(transport);
-        }
-        Ok(())
-    }
-
     #[inline(always)]
     pub fn is_grant_due(&self) -> bool {
         self.may_grant || self.credits_spent() >= self.credit_batch
     }
 
-    fn send_grants(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
-        if !self.offering || self.shut || self.ended || self.lanes.runs() > MAX_RUNS {
+    /// Sends the windows and credits that are due. The caller must first have posted a new receive
+    /// for each message that it has handled.
+    pub fn grant(&mut self, transport: &mut impl Transport) -> Written {
+        let is_open = self.offering && !self.shut && !self.ended;
+        if !self.is_grant_due() || !is_open || self.lanes.runs() > MAX_RUNS {
             return Ok(());
         }
         let limit = self.messages.wrapping_add(self.geometry.credits);
@@ -345,9 +337,7 @@ impl Inbound {
             Some(offset) => self.large_start.offset(offset as u64),
             None => self.small_start.offset(block.start as u64),
         };
-        Some(Grant {
-            start,
-            len: block.len() as u32,
-        })
+        let len = block.len() as u32;
+        Some(Grant { start, len })
     }
 }

@@ -81,13 +81,11 @@ impl Lanes {
 
     #[inline(always)]
     pub(super) fn extend(&mut self, len: usize) {
+        let mark = self.mark;
         match self.runs.back_mut() {
-            Some(run) if run.mark == self.mark => run.len += len,
+            Some(run) if run.mark == mark => run.len += len,
             _ if len == 0 => {}
-            _ => self.runs.push_back(Run {
-                mark: self.mark,
-                len,
-            }),
+            _ => self.runs.push_back(Run { mark, len }),
         }
     }
 

@@ -8,11 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rsocket_verbs::RemoteAddress;
 
-use super::hello::{GRANT_BYTES, Grant, Hello};
+use super::hello::{Grant, Hello, MAPPING_BYTES};
 use super::message::{Message, Violation};
-
-/// The size of a slot: an offset, then an address, key and length.
-pub const MAPPING_BYTES: usize = 8 + GRANT_BYTES;
 
 /// One mapped region. A length of zero stands for an empty slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,8 +109,8 @@ impl Mappings {
     /// Fills a vacant slot, or empties one.
     pub fn set(&mut self, slot: u16, mapping: Mapping) {
         let index = usize::from(slot);
-        self.own
-            .resize(self.own.len().max(index + 1), Mapping::default());
+        let len = self.own.len().max(index + 1);
+        self.own.resize(len, Mapping::default());
         self.own[index] = mapping;
         if !self.changed.contains(&slot) {
             self.changed.push_back(slot);

@@ -25,12 +25,14 @@ mod transport;
 
 pub use endpoint::Endpoint;
 pub use gather::Gather;
-pub use hello::{CONTROL_RECEIVES, GRANT_BYTES, Grant, Hello, SLOTS};
+pub use hello::{
+    CONTROL_RECEIVES, GRANT_BYTES, Grant, Hello, MAPPING_BYTES, SLOTS, control_words_offset,
+};
 pub use inbound::Inbound;
 pub use lanes::{Lanes, Piece};
-pub use mappings::{MAPPING_BYTES, Mapping, Mappings};
+pub use mappings::{Mapping, Mappings};
 pub use message::{Dialect, MAX_MESSAGE, Message, Violation};
 pub use outbound::Outbound;
 pub use ring::Geometry;
 pub use staging::{STAGING_BYTES, STAGING_HEADER, StagingReader, StagingWriter};
-pub use transport::{Refused, Transport};
+pub use transport::{Refused, Transport, Written};

@@ -9,9 +9,9 @@ use rsocket_verbs::RemoteAddress;
 use super::gather::Gather;
 use super::hello::{GRANT_BYTES, Grant, Hello, SLOTS};
 use super::message::{Dialect, MAX_MESSAGE, Message, VALUE_BITS, Violation};
-use super::transport::{Refused, Transport};
+use super::transport::{Transport, Written};
 
-/// Credits count as low from here. It is more than any `reserve`, and enough to spill and mark a few times.
+/// Credits count as low from here. The count is more than any `reserve`, and enough to spill and mark a few times.
 const FEW_CREDITS: u16 = 16;
 /// Room on a small ring counts as low below this, which is just over one small block.
 const LITTLE_ROOM: usize = 2 << 10;
@@ -101,11 +101,8 @@ impl Outbound {
     /// How much the next message can carry.
     #[inline]
     pub fn room(&self) -> usize {
-        if self.has_credit() {
-            self.room.min(MAX_MESSAGE)
-        } else {
-            0
-        }
+        let room = self.room.min(MAX_MESSAGE);
+        if self.has_credit() { room } else { 0 }
     }
 
     /// Whether the peer's latest window was one of its large blocks.
@@ -238,11 +235,7 @@ impl Outbound {
     /// The fast path, for a message that fits in the first window with room and credits to spare.
     /// Sends all of `bytes`, or nothing and returns false.
     #[inline(always)]
-    pub fn send_short(
-        &mut self,
-        bytes: &[u8],
-        transport: &mut impl Transport,
-    ) -> Result<bool, Refused> {
+    pub fn send_short(&mut self, bytes: &[u8], transport: &mut impl Transport) -> Written<bool> {
         let len = bytes.len();
         let may_send = self.state == SendState::OnRing && self.credits() > FEW_CREDITS;
         let fits = |window: &&mut Grant| {
@@ -269,7 +262,7 @@ impl Outbound {
         &mut self,
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
-    ) -> Result<usize, Refused> {
+    ) -> Written<usize> {
         if let Some(bytes) = data.as_one_buffer()
             && self.send_short(bytes, transport)?
         {
@@ -284,7 +277,7 @@ impl Outbound {
         &mut self,
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
-    ) -> Result<usize, Refused> {
+    ) -> Written<usize> {
         self.send_up_to(self.room().min(transport.room()), data, transport)
     }
 
@@ -295,7 +288,7 @@ impl Outbound {
         most: usize,
         data: &mut Gather<'_>,
         transport: &mut impl Transport,
-    ) -> Result<usize, Refused> {
+    ) -> Written<usize> {
         let len = data.len().min(self.room).min(most);
         if len == 0 || self.needs_mark() || !self.has_credit() {
             return Ok(0);
@@ -307,9 +300,8 @@ impl Outbound {
             self.fill_window(part.len());
             left -= part.len();
             let message = (left == 0).then_some(Message::Data { bytes: len as u32 });
-            transport
-                .write(to, part, message)
-                .inspect_err(|_| self.state = SendState::Ended)?;
+            let written = transport.write(to, part, message);
+            written.inspect_err(|_| self.state = SendState::Ended)?;
         }
         *data = rest;
         self.count_message(len);
@@ -318,7 +310,7 @@ impl Outbound {
 
     /// Sends a mark, which moves the stream onto the ring after `tcp_bytes` in all on TCP. Does
     /// nothing without room.
-    pub fn mark(&mut self, tcp_bytes: u64, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn mark(&mut self, tcp_bytes: u64, transport: &mut impl Transport) -> Written {
         if !self.needs_mark() || self.room() == 0 || !transport.is_ready() {
             return Ok(());
         }
@@ -331,16 +323,16 @@ impl Outbound {
 
     /// Moves the stream to TCP, and tells the reader that its ring was too small. On a NIC, earlier
     /// writes must complete before any byte goes to TCP, or that byte could overtake their mark.
-    pub fn spill(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn spill(&mut self, transport: &mut impl Transport) -> Written {
         self.leave_ring(Message::Spill, transport)
     }
 
     /// As [`Self::spill`], but does not ask for a larger ring.
-    pub fn detour(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn detour(&mut self, transport: &mut impl Transport) -> Written {
         self.leave_ring(Message::Detour, transport)
     }
 
-    fn leave_ring(&mut self, why: Message, transport: &mut impl Transport) -> Result<(), Refused> {
+    fn leave_ring(&mut self, why: Message, transport: &mut impl Transport) -> Written {
         if self.state != SendState::OnRing || self.is_native {
             return Ok(());
         }
@@ -350,7 +342,7 @@ impl Outbound {
 
     /// As [`Self::spill`], and reports an urgent byte at this TCP offset. If the stream is on TCP
     /// already, the report is sent only with a credit to spare.
-    pub fn urgent(&mut self, offset: u64, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn urgent(&mut self, offset: u64, transport: &mut impl Transport) -> Written {
         let has_spare_credit = self.is_open() && self.limit != self.messages;
         if self.state != SendState::OnRing && !(has_spare_credit && transport.is_ready()) {
             return Ok(());
@@ -359,7 +351,7 @@ impl Outbound {
         self.post_control(Message::Urgent(offset as u32), transport)
     }
 
-    pub fn shutdown(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn shutdown(&mut self, transport: &mut impl Transport) -> Written {
         if !self.is_open() {
             return Ok(());
         }
@@ -367,7 +359,7 @@ impl Outbound {
     }
 
     /// Sends the close message, which says that this end has left both rings for good.
-    pub fn end(&mut self, transport: &mut impl Transport) -> Result<(), Refused> {
+    pub fn end(&mut self, transport: &mut impl Transport) -> Written {
         if self.state == SendState::Ended {
             return Ok(());
         }
@@ -384,12 +376,7 @@ impl Outbound {
 
     /// Posts a message with no bytes, and enters the state that follows it.
     #[inline(never)]
-    fn post_control(
-        &mut self,
-        message: Message,
-
-        transport: &mut impl Transport,
-    ) -> Result<(), Refused> {
+    fn post_control(&mut self, message: Message, transport: &mut impl Transport) -> Written {
         let written = transport.write(RemoteAddress::default(), &[], Some(message));
         self.state = match message {
             _ if written.is_err() => SendState::Ended,

@@ -1,5 +1,5 @@
 //! The bookkeeping of a receive ring: blocks that are offered to the sender as windows, filled by it,
-//! and read, all in one order. It deals in offsets, and never touches the memory.
+//! and read, all in one order. The code deals in offsets, and never touches the memory.
 //!
 //! A connection starts on a few small blocks, so that thousands of connections touch little memory
 //! and stay in cache. The large blocks, at higher offsets, are offered only for heavy traffic.
@@ -139,9 +139,8 @@ impl Ring {
     #[inline]
     pub fn fill(&mut self, bytes: usize) -> Result<(), Violation> {
         let window = self.unfilled;
-        self.unfilled = window
-            .checked_sub(bytes)
-            .ok_or(Violation::Overflow { bytes, window })?;
+        let overflow = Violation::Overflow { bytes, window };
+        self.unfilled = window.checked_sub(bytes).ok_or(overflow)?;
         self.unread += bytes;
         Ok(())
     }

@@ -15,14 +15,12 @@ pub trait Transport {
 
     /// Posts an RDMA write, with `message` as its immediate data. After an error, neither this write
     /// nor any later one is delivered.
-    fn write(
-        &mut self,
-        to: RemoteAddress,
-        bytes: &[u8],
-        message: Option<Message>,
-    ) -> Result<(), Refused>;
+    fn write(&mut self, to: RemoteAddress, bytes: &[u8], message: Option<Message>) -> Written;
 }
 
 /// The [`Transport`] did not take a write. The transport itself records why.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refused;
+
+/// The result of a step that writes to a [`Transport`].
+pub type Written<T = ()> = Result<T, Refused>;

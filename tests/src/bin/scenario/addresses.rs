@@ -35,37 +35,37 @@ fn upgrades(listen_on: impl Into<IpAddr>, connect_to: impl Into<IpAddr>) {
     observe!(server.getpeername().expect("getpeername").ip());
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn ipv4_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST);
 }
 
-#[scenario(not_on_nic = "the scenario is about loopback itself")]
+#[scenario(native, c_api, not_on_nic = "the scenario is about loopback itself")]
 fn ipv4_upgrades_between_two_loopback_addresses() {
     upgrades([127, 0, 0, 2], [127, 0, 0, 2]);
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn ipv6_upgrades() {
     upgrades(Ipv6Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn an_ipv4_client_of_a_dual_stack_listener_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST.to_ipv6_mapped(), Ipv4Addr::LOCALHOST);
 }
 
-#[scenario]
+#[scenario(native)]
 fn an_ipv4_client_of_a_wildcard_listener_upgrades() {
     upgrades(Ipv6Addr::UNSPECIFIED, Ipv4Addr::LOCALHOST);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_dual_stack_client_of_an_ipv4_listener_upgrades() {
     upgrades(Ipv4Addr::LOCALHOST, Ipv4Addr::LOCALHOST.to_ipv6_mapped());
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn bytes_sent_before_accept_come_first() {
     let listener = Listener::open();
     let client = connect(listener.address);
@@ -77,7 +77,7 @@ fn bytes_sent_before_accept_come_first() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_refused_connect_reports_its_error_once() {
     let _bystanders = upgraded_pair();
     let not_listening = Fd::socket_for(ANY_PORT, SOCK_STREAM);
@@ -93,7 +93,7 @@ fn a_refused_connect_reports_its_error_once() {
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_connected_socket_ignores_and_reports_no_address() {
     before_and_after_upgrade(|client, server| {
         let address = client.getpeername().expect("getpeername");
@@ -102,7 +102,7 @@ fn a_connected_socket_ignores_and_reports_no_address() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn udp_passes_through() {
     let _bystanders = upgraded_pair();
     let [sender, receiver] = [(); 2].map(|()| Fd::socket_for(ANY_PORT, SOCK_DGRAM));
@@ -127,7 +127,7 @@ fn udp_passes_through() {
     );
 }
 
-#[scenario]
+#[scenario(native)]
 fn unix_sockets_pass_through() {
     let _bystanders = upgraded_pair();
     let (left, right) = Fd::unix_pair();

@@ -12,7 +12,7 @@ use crate::sleeper::while_asleep;
 use crate::stages::{at_every_stage, scaled};
 use crate::transcript::{fails, text};
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn every_send_call_reaches_every_recv_call() {
     before_and_after_upgrade(|client, server| {
         for send in SendCall::ALL {
@@ -32,7 +32,7 @@ fn every_send_call_reaches_every_recv_call() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn empty_buffers_move_nothing() {
     at_every_stage(|client, server| {
         expect!(
@@ -50,7 +50,7 @@ fn empty_buffers_move_nothing() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn message_batches_cut_the_stream_by_their_buffers() {
     at_every_stage(|client, server| {
         let mut buffer = [b'.'; 16];
@@ -71,7 +71,7 @@ fn message_batches_cut_the_stream_by_their_buffers() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn peek_leaves_the_bytes_unread() {
     at_every_stage(|client, server| {
         client.deliver(server, "one ");
@@ -85,7 +85,7 @@ fn peek_leaves_the_bytes_unread() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn waitall_waits_for_the_rest_or_the_end() {
     before_and_after_upgrade(|client, server| {
         let recv_eight = || server.recv_text(8, MSG_WAITALL);
@@ -104,7 +104,7 @@ fn waitall_waits_for_the_rest_or_the_end() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn trunc_discards_without_copying() {
     at_every_stage(|client, server| {
         let mut buffer = *b"....";
@@ -115,7 +115,7 @@ fn trunc_discards_without_copying() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn more_joins_the_next_send() {
     at_every_stage(|client, server| {
         expect!(client.send(b"head ", MSG_MORE), Ok(5));
@@ -125,7 +125,7 @@ fn more_joins_the_next_send() {
 }
 
 /// Programs do rely on this, and the sizes walk over the ring's end many times.
-#[scenario]
+#[scenario(native, c_api)]
 fn small_writes_arrive_whole() {
     let (server, client) = forked_client(|socket| echo(&socket));
     Lane::Ring.prove_with_echo(&server);
@@ -150,7 +150,7 @@ fn small_writes_arrive_whole() {
     expect!(client.wait().code(), Some(0));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn success_leaves_errno_alone() {
     const MARK: Errno = Errno(libc::EDOM);
     let (client, server) = fresh_pair();

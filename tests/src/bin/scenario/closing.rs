@@ -32,7 +32,7 @@ fn before_and_after(body: impl Fn(Fd, Fd)) {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_blocked_recv_keeps_the_connection_open() {
     before_and_after(|client, server| {
         let send = || {
@@ -45,7 +45,7 @@ fn a_blocked_recv_keeps_the_connection_open() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_blocked_recv_keeps_what_it_has_and_waits_for_all() {
     before_and_after(|client, server| {
         client.deliver(&server, "half");
@@ -55,7 +55,7 @@ fn a_blocked_recv_keeps_what_it_has_and_waits_for_all() {
     });
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, nic_sample)]
 fn a_blocked_recv_sees_the_peer_close() {
     before_and_after(|client, server| {
         let received = closed_under(server, |server| server.recv_text(8, 0), || drop(client));
@@ -63,7 +63,7 @@ fn a_blocked_recv_sees_the_peer_close() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_blocked_recv_never_reads_its_fds_next_owner() {
     before_and_after(|client, server| {
         let (number, (reader, writer)) = (server.number(), Fd::pipe());
@@ -81,7 +81,7 @@ fn a_blocked_recv_never_reads_its_fds_next_owner() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_blocked_recv_outlasts_dup2_onto_its_fd() {
     before_and_after(|client, server| {
         let replace_then_send = |thread| {
@@ -95,7 +95,7 @@ fn a_blocked_recv_outlasts_dup2_onto_its_fd() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_blocked_send_finishes_before_end_of_file() {
     let (client, server) = upgraded_pair();
     let (unread, last) = (client.fill(), pattern(0, 1000 * KIB));
@@ -108,7 +108,7 @@ fn a_blocked_send_finishes_before_end_of_file() {
     expect!(server.recv_text(8, 0), text(""));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn shutdown_ends_a_blocked_send() {
     let (client, server) = upgraded_pair();
     let (unread, last) = (client.fill(), pattern(0, 1000 * KIB));
@@ -125,7 +125,7 @@ fn shutdown_ends_a_blocked_send() {
 }
 
 /// Each round takes more round trips than the last, so closes meet every step of the upgrade.
-#[scenario]
+#[scenario(native, c_api)]
 fn eight_threads_close_as_their_server_does() {
     const THREADS: usize = 8;
     let listener = Listener::open();

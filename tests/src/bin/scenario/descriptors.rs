@@ -10,7 +10,7 @@ use crate::leaks::open_descriptors;
 use crate::sleeper::{Block, while_asleep};
 use crate::transcript::{fails, text};
 
-#[scenario]
+#[scenario(native)]
 fn every_copy_shares_the_stream_and_outlives_the_original() {
     let copiers: [fn(&Fd) -> Result<Fd>; 5] = [
         Fd::dup,
@@ -42,7 +42,7 @@ fn expect_pipe(writer: &Fd, reader: &Fd) {
     expect!(reader.recv_by(RecvCall::Read, &mut [0; 16]), Ok(4));
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, nic_sample)]
 fn dup2_over_a_socket_closes_it() {
     let (client, server) = upgraded_pair();
     let (reader, writer) = Fd::pipe();
@@ -51,7 +51,7 @@ fn dup2_over_a_socket_closes_it() {
     expect_pipe(&replacement, &reader);
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_closed_sockets_fd_reaches_its_next_owner() {
     let closers: [fn(Fd); 2] = [drop, |fd| fd.close_range_upwards().expect("close_range")];
     for close in closers {
@@ -78,7 +78,7 @@ fn expect_wake_ups_and_ring(client: &Fd, server: &Fd) {
     Lane::Ring.prove(client, server);
 }
 
-#[scenario]
+#[scenario(native)]
 fn closing_all_higher_fds_spares_a_connection() {
     let (client, server) = upgraded_pair();
     expect!(client.dup2(50).and_then(Fd::close_range_upwards), Ok(()));
@@ -105,7 +105,7 @@ fn taking_the_highest_fds_spares_a_connection() {
     expect_pipe(&taken[0], &reader);
 }
 
-#[scenario]
+#[scenario(native)]
 fn the_program_gets_the_lowest_free_fds() {
     let mut kept = Vec::new();
     for _ in 0..4 {

@@ -13,7 +13,7 @@ use crate::stages::ending_at_every_stage;
 use crate::steps::MoreSteps;
 use crate::transcript::{fails, text};
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_half_closed_connection_still_carries_the_reply() {
     before_and_after_upgrade(|client, server| {
         client.put("request");
@@ -30,7 +30,7 @@ fn a_half_closed_connection_still_carries_the_reply() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn close_delivers_both_lanes_before_end_of_file() {
     let (client, server) = upgraded_pair();
     let unread = client.fill();
@@ -39,7 +39,7 @@ fn close_delivers_both_lanes_before_end_of_file() {
     expect!(server.recv_text(16, 0), text(""));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn close_wakes_the_peer() {
     for block in Block::EACH_KIND {
         let (client, server) = upgraded_pair();
@@ -52,7 +52,7 @@ fn close_wakes_the_peer() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn shutdown_wakes_a_reader_of_the_same_socket() {
     for block in Block::EACH_KIND {
         let (_client, server) = upgraded_pair();
@@ -62,7 +62,17 @@ fn shutdown_wakes_a_reader_of_the_same_socket() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
+fn a_shutdown_of_reading_wakes_a_reader_of_the_same_socket() {
+    for block in Block::EACH_KIND {
+        let (_client, server) = upgraded_pair();
+        let shut = |_| server.shutdown(SHUT_RD).expect("shutdown");
+        observe!(while_asleep(|| block.until_ending(&server), shut)).expect("a wait");
+        expect!(server.recv_text(16, 0), text(""));
+    }
+}
+
+#[scenario(native)]
 fn close_with_unread_bytes_resets() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
@@ -76,7 +86,7 @@ fn close_with_unread_bytes_resets() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
     ending_at_every_stage(|client, server| {
         client.put("last");
@@ -87,7 +97,7 @@ fn close_with_nothing_unread_gives_the_last_bytes_and_end_of_file() {
     });
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, nic_sample)]
 fn a_reset_fails_the_next_send_once() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
@@ -98,7 +108,7 @@ fn a_reset_fails_the_next_send_once() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn close_without_lingering_resets() {
     let (client, server) = upgraded_pair();
     server.set_linger(0);
@@ -108,7 +118,7 @@ fn close_without_lingering_resets() {
     expect!(client.getsockopt(SOL_SOCKET, SO_ERROR), Ok(0));
 }
 
-#[scenario]
+#[scenario(native)]
 fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     let (client, server) = upgraded_pair();
@@ -127,7 +137,7 @@ fn writing_to_a_closed_peer_works_once_then_raises_sigpipe() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn bytes_sent_just_before_exit_arrive() {
     let (socket, client) = forked_client(|socket| {
         echo(&socket);

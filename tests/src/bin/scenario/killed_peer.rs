@@ -51,27 +51,43 @@ fn wakes_the_survivor(block: Block) {
     }
 }
 
-#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests"
+)]
 fn wakes_a_survivor_in_recv() {
     wakes_the_survivor(Block::InRecv);
 }
 
-#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests"
+)]
 fn wakes_a_survivor_in_poll() {
     wakes_the_survivor(Block::In(WaitCall::Poll));
 }
 
-#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests"
+)]
 fn wakes_a_survivor_in_select() {
     wakes_the_survivor(Block::In(WaitCall::Select));
 }
 
-#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests"
+)]
 fn wakes_a_survivor_in_epoll() {
     wakes_the_survivor(Block::In(WaitCall::EpollWait));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn fails_a_blocked_sender() {
     let (socket, victim) = connect_to_victim("");
     socket.fill();
@@ -87,7 +103,7 @@ fn fails_a_blocked_sender() {
     expect!(socket.send(b"x", MSG_NOSIGNAL), fails(EPIPE));
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn fails_a_sender_that_never_waits() {
     let (socket, victim) = connect_to_victim("");
     socket.put("unread");
@@ -111,7 +127,11 @@ fn recv_without_waiting(socket: &Fd) -> Result<String> {
     received
 }
 
-#[scenario(not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a killed peer gives a reset on a NIC, which two_hosts tests"
+)]
 fn leaves_its_last_words_to_a_reader_that_never_waits() {
     let (socket, victim) = connect_to_victim("last words");
     kill(victim);

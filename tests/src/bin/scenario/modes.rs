@@ -32,7 +32,7 @@ fn expect_blocking(socket: &Fd, peer: &Fd) {
     );
 }
 
-#[scenario]
+#[scenario(native)]
 fn fcntl_and_ioctl_switch_blocking() {
     before_and_after_upgrade(|client, server| {
         server.set_status_flag(O_NONBLOCK, true);
@@ -50,7 +50,7 @@ fn fcntl_and_ioctl_switch_blocking() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn dontwait_lasts_for_one_call() {
     before_and_after_upgrade(|client, server| {
         expect!(server.recv_text(8, MSG_DONTWAIT), fails(EAGAIN));
@@ -58,7 +58,7 @@ fn dontwait_lasts_for_one_call() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn accept4_sets_the_mode_from_the_start() {
     let listener = Listener::open();
     let client = connect(listener.address);
@@ -73,7 +73,7 @@ fn accept4_sets_the_mode_from_the_start() {
     expect_nonblocking(&server);
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, nic_sample)]
 fn fionread_counts_unread_bytes() {
     before_and_after_upgrade(|client, server| {
         expect!(server.fionread(), Ok(0));
@@ -85,7 +85,7 @@ fn fionread_counts_unread_bytes() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_receive_timeout_ends_the_wait() {
     before_and_after_upgrade(|client, server| {
         server.set_timeout(SO_RCVTIMEO, TIMEOUT);
@@ -104,7 +104,7 @@ fn a_receive_timeout_ends_the_wait() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_receive_timeout_ends_an_empty_recv() {
     before_and_after_upgrade(|_, server| {
         server.set_timeout(SO_RCVTIMEO, TIMEOUT);
@@ -113,7 +113,7 @@ fn a_receive_timeout_ends_an_empty_recv() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn an_accepted_socket_inherits_the_listeners_timeout() {
     let listener = Listener::open();
     listener
@@ -124,7 +124,7 @@ fn an_accepted_socket_inherits_the_listeners_timeout() {
     expect!(server.recv_text(8, 0), fails(EAGAIN));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_send_timeout_ends_the_wait() {
     let (client, _server) = upgraded_pair();
     client.fill();
@@ -133,7 +133,7 @@ fn a_send_timeout_ends_the_wait() {
     expect!(sends.find(Result::is_err), Some(fails(EAGAIN)));
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_low_water_mark_delays_readiness_and_recv() {
     let (client, server) = upgraded_pair();
     expect!(server.setsockopt(SOL_SOCKET, SO_RCVLOWAT, 8), Ok(()));
@@ -162,7 +162,7 @@ fn both_ends_write_a_mebibyte_before_either_reads() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn fifty_thousand_one_byte_writes_fit_unread() {
     let (client, server) = upgraded_pair();
     let bytes = pattern(0, 50_000);
@@ -177,7 +177,7 @@ fn fifty_thousand_one_byte_writes_fit_unread() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn ten_thousand_requests_wait_for_a_server_that_is_not_reading() {
     const SIZE: usize = 24;
     for make in [fresh_pair, upgraded_pair] {

@@ -20,7 +20,7 @@ const ESTABLISHED: u8 = 1;
 const CLOSED: u8 = 7;
 const CLOSE_WAIT: u8 = 8;
 
-#[scenario]
+#[scenario(native)]
 fn everyday_ones_keep_the_ring() {
     before_and_after_upgrade(|client, server| {
         for (level, name, value) in [
@@ -54,7 +54,7 @@ fn everyday_ones_keep_the_ring() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_refused_one_changes_nothing() {
     at_every_stage(|client, server| {
         expect!(client.setsockopt(IPPROTO_TCP, 9999, 1), fails(ENOPROTOOPT));
@@ -72,7 +72,7 @@ fn a_refused_one_changes_nothing() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn the_socket_describes_itself_as_tcp() {
     at_every_stage(|client, _| {
         let names = [SO_TYPE, SO_DOMAIN, SO_PROTOCOL, SO_ACCEPTCONN, SO_ERROR];
@@ -101,7 +101,7 @@ fn tcp_info_follows_the_connections_state() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves() {
     before_and_after_upgrade(|client, server| {
         let cork = |on: c_int| expect!(client.setsockopt(IPPROTO_TCP, TCP_CORK, on), Ok(()));
@@ -116,7 +116,7 @@ fn corked_bytes_arrive_when_the_cork_is_pulled_or_by_themselves() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn corked_bytes_stay_in_order_across_the_upgrade() {
     at_every_stage(|client, server| {
         expect!(client.setsockopt(IPPROTO_TCP, TCP_CORK, 1), Ok(()));
@@ -151,7 +151,7 @@ fn the_output_queue_empties_when_the_peer_has_the_bytes() {
     wait_until("SIOCOUTQ gives 0", || client.siocoutq() == Ok(0));
 }
 
-#[scenario]
+#[scenario(native)]
 fn fionread_counts_neither_end_of_file_nor_a_reset() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");
@@ -173,7 +173,7 @@ fn set_low_water_mark(socket: &Fd, bytes: c_int) {
     expect!(socket.setsockopt(SOL_SOCKET, SO_RCVLOWAT, bytes), Ok(()));
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_low_water_mark_keeps_tcp_until_it_is_lifted() {
     let listener = Listener::open();
     set_low_water_mark(&listener.socket, 4);
@@ -186,7 +186,7 @@ fn a_low_water_mark_keeps_tcp_until_it_is_lifted() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_low_water_mark_counts_bytes_from_before_it_was_set() {
     for call in [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait] {
         let (client, server) = upgraded_pair();
@@ -199,7 +199,7 @@ fn a_low_water_mark_counts_bytes_from_before_it_was_set() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "half");
@@ -208,7 +208,7 @@ fn a_low_water_mark_holds_back_recv_of_bytes_from_before_it_was_set() {
     expect!(received, text("half and more"));
 }
 
-#[scenario]
+#[scenario(native)]
 fn lowering_a_low_water_mark_wakes_a_registration() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN);
@@ -219,7 +219,7 @@ fn lowering_a_low_water_mark_wakes_a_registration() {
     expect_event(&set, EPOLLIN);
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file() {
     let (client, server) = upgraded_pair();
     client.deliver(&server, "short");
@@ -235,7 +235,7 @@ fn a_low_water_mark_yields_to_a_short_buffer_a_timeout_and_end_of_file() {
     expect!(server.recv_text(16, 0), text("end"));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_lingering_close_delivers_everything() {
     for length in [100, 32 * KIB] {
         let (client, server) = upgraded_pair();
@@ -256,7 +256,7 @@ fn a_lingering_close_waits_for_a_slow_reader() {
     expect!(server.recv_text(1, 0), text(""));
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn so_error_takes_a_reset_once_and_leaves_the_bytes() {
     ending_at_every_stage(|client, server| {
         client.deliver(&server, "unread");

@@ -13,7 +13,7 @@ use crate::signals::{count_signal, signals_counted};
 use crate::stages::at_every_stage;
 use crate::transcript::{fails, text};
 
-#[scenario(nic_sample)]
+#[scenario(native, nic_sample)]
 fn moves_the_offset_or_the_file_position() {
     at_every_stage(|client, server| {
         let (file, mut offset) = (Fd::file_with(b"0123456789"), 6);
@@ -27,7 +27,7 @@ fn moves_the_offset_or_the_file_position() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn carries_a_file_larger_than_the_ring() {
     let (client, server) = upgraded_pair();
     let contents = pattern(0, 1_000_000).repeat(16);
@@ -48,7 +48,7 @@ fn carries_a_file_larger_than_the_ring() {
     );
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_full_socket_moves_the_position_only_by_what_it_took() {
     let (client, server) = upgraded_pair();
     let contents = pattern(0, 1_000_000).repeat(16);
@@ -85,7 +85,7 @@ fn wrong_arguments_move_nothing() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_shut_socket_raises_sigpipe_and_keeps_the_position() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     before_and_after_upgrade(|client, _| {
@@ -96,7 +96,7 @@ fn a_shut_socket_raises_sigpipe_and_keeps_the_position() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn reads_a_socket_into_a_pipe() {
     before_and_after_upgrade(|client, server| {
         let ((reader, writer), mut piped) = (Fd::pipe(), [0; 6]);

@@ -45,7 +45,7 @@ pub fn interrupt(thread: pid_t) {
     wait_until("the handler runs", || signals_counted() > before);
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn a_handler_interrupts_recv() {
     signal::sigaction(SIGUSR1, count_signal, 0);
     before_and_after_upgrade(|client, server| {
@@ -56,7 +56,7 @@ fn a_handler_interrupts_recv() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
     signal::sigaction(SIGUSR1, count_signal, SA_RESTART);
     before_and_after_upgrade(|client, server| {
@@ -77,7 +77,7 @@ fn sa_restart_resumes_recv_unless_it_has_a_timeout() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn sa_restart_never_resumes_a_readiness_wait() {
     signal::sigaction(SIGUSR1, count_signal, SA_RESTART);
     before_and_after_upgrade(|_, server| {
@@ -90,7 +90,7 @@ fn sa_restart_never_resumes_a_readiness_wait() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn an_ignored_signal_interrupts_nothing() {
     before_and_after_upgrade(|client, server| {
         for block in Block::EACH_KIND {
@@ -116,7 +116,7 @@ fn pair_with_sending_handler() -> (&'static Fd, Fd) {
     (client, server)
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_handler_sends_on_the_socket_whose_recv_it_interrupted() {
     let (client, server) = pair_with_sending_handler();
     let answer_the_handler = |thread| {
@@ -131,7 +131,7 @@ fn a_handler_sends_on_the_socket_whose_recv_it_interrupted() {
     Lane::Ring.prove(client, &server);
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_handler_sends_on_the_socket_whose_send_it_interrupted() {
     const SIGNALS: usize = 200;
     let ((client, server), sender) = (pair_with_sending_handler(), thread_id());
@@ -150,7 +150,7 @@ fn a_handler_sends_on_the_socket_whose_send_it_interrupted() {
     assert_eq!(received.matches('.').count(), sent);
 }
 
-#[scenario]
+#[scenario(native)]
 fn the_program_sees_its_own_handlers() {
     let _bystanders = upgraded_pair();
     let [counting, sending] = [count_signal as Handler, send_from_handler];

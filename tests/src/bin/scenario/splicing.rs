@@ -68,7 +68,7 @@ fn into_a_socket_takes_what_is_asked_or_what_is_there() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn out_of_a_socket_takes_what_is_asked_or_what_is_there() {
     at_every_stage(|client, server| {
         let pipe = Pipe::empty();
@@ -104,7 +104,7 @@ fn an_empty_pipe_blocks_unless_told_not_to() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn an_empty_socket_blocks_by_its_own_mode() {
     signal::sigaction(SIGUSR1, count_signal, 0);
     before_and_after_upgrade(|client, server| {
@@ -127,7 +127,7 @@ fn an_empty_socket_blocks_by_its_own_mode() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_full_pipe_leaves_the_bytes_in_the_socket() {
     before_and_after_upgrade(|client, server| {
         let pipe = Pipe::full();
@@ -148,7 +148,7 @@ fn a_full_pipe_leaves_the_bytes_in_the_socket() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_small_pipe_takes_the_bytes_in_parts() {
     let (client, server) = upgraded_pair();
     let (pipe, sent) = (Pipe::full(), pattern(0, 200 * KIB));
@@ -212,7 +212,7 @@ fn a_socket_with_little_room_never_blocks_when_told_not_to() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_pipe_without_a_reader_raises_sigpipe_and_loses_nothing() {
     signal::sigaction(SIGPIPE, count_signal, 0);
     before_and_after_upgrade(|client, server| {
@@ -240,7 +240,7 @@ fn end_of_file_comes_after_the_bytes() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_reset_comes_after_the_bytes() {
     ending_at_every_stage(|client, server| {
         let pipe = Pipe::empty();

@@ -1,6 +1,7 @@
 //! Runs a step of a scenario before the upgrade, at each point during it, and after it.
 
 use rsocket_tests::sys::Fd;
+use rsocket_tests::tests_native_sockets;
 
 use crate::connection::{fresh_pair, through_nic};
 use crate::lane::{before_and_after_upgrade, round_trip, upgraded_pair};
@@ -11,7 +12,13 @@ const LAST_STAGE: usize = 64;
 fn unfinished_upgrades() -> impl Iterator<Item = (Fd, Fd)> {
     // A NIC's handshake goes by the clock and not by calls, so every stage would be no better.
     let step = scaled(1, 16);
-    (1..LAST_STAGE).step_by(step).map(|round_trips| {
+    // A native socket has no upgrade.
+    let last = if tests_native_sockets() {
+        1
+    } else {
+        LAST_STAGE
+    };
+    (1..last).step_by(step).map(|round_trips| {
         let (client, server) = fresh_pair();
         (0..round_trips).for_each(|_| round_trip(&client, &server));
         println!("after {round_trips} round trips");

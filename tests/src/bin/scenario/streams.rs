@@ -6,6 +6,7 @@ use std::thread;
 use libc::SHUT_WR;
 use rsocket_tests::sys::Fd;
 use rsocket_tests::sys::process::pin_to_one_core;
+use rsocket_tests::tests_native_sockets;
 
 use crate::connection::{Steps, fresh_pair, through_nic};
 use crate::lane::{Lane, preloaded, prove_share};
@@ -57,6 +58,9 @@ fn survive_upgrade_spill_and_close(style: Style) {
             Lane::Ring.prove(&client, &server);
         }
         for phase in [Phase::Upgrade, Phase::Spill, Phase::Close] {
+            if phase == Phase::Spill && tests_native_sockets() {
+                continue;
+            }
             for on_tcp in exchange([&client, &server], style, phase, seed) {
                 prove_share(on_tcp, BULK, BULK - 1);
                 assert!(
@@ -71,32 +75,32 @@ fn survive_upgrade_spill_and_close(style: Style) {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_with_blocking_threads() {
     survive_upgrade_spill_and_close(Style::BlockingThreads);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_with_poll() {
     survive_upgrade_spill_and_close(Style::Poll);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_with_select() {
     survive_upgrade_spill_and_close(Style::Select);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_with_level_triggered_epoll() {
     survive_upgrade_spill_and_close(Style::EpollLevel);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_with_edge_triggered_epoll() {
     survive_upgrade_spill_and_close(Style::EpollEdge);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn arrive_exactly_on_one_core() {
     pin_to_one_core();
     survive_upgrade_spill_and_close(Style::BlockingThreads);
@@ -164,7 +168,7 @@ fn plain_program() -> Command {
     program
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn separate_programs_upgrade() {
     talk_to_echoing_program(spawn_echo_server(this_program()), Lane::Ring);
 }

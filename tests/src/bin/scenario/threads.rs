@@ -31,7 +31,7 @@ fn in_parallel<T: Send>(body: impl Fn(u8) -> T + Sync, meanwhile: impl FnOnce())
     })
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade() {
     for block in Block::EACH_KIND {
         let (client, server) = fresh_pair();
@@ -51,7 +51,7 @@ fn a_blocked_reader_hears_the_reply_after_another_threads_writes_upgrade() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn writers_records_arrive_whole_and_in_order() {
     // Few enough to fit unread: Linux itself splits a record when a writer has to wait.
     const RECORDS: usize = 2000;
@@ -80,7 +80,7 @@ fn writers_records_arrive_whole_and_in_order() {
     );
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn readers_get_each_record_once() {
     const RECORDS: u64 = 20_000;
     let (client, server) = upgraded_pair();
@@ -105,7 +105,7 @@ fn readers_get_each_record_once() {
     );
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn each_sleeping_reader_wakes_for_its_own_byte() {
     let (client, server) = upgraded_pair();
     let read_one = || server.recv_text(1, 0);
@@ -113,7 +113,7 @@ fn each_sleeping_reader_wakes_for_its_own_byte() {
     expect!(while_asleep(read_one, second_reader), text("!"));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
     const BYTES: usize = 5000;
     let (client, server) = fresh_pair();
@@ -141,7 +141,7 @@ fn a_spinning_reader_gets_only_data_or_eagain_while_another_thread_sends() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn churn_never_reaches_the_wrong_object() {
     // While one thread scans the program's code, the others' connections take longer to upgrade.
     upgraded_pair();

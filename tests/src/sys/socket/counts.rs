@@ -1,12 +1,14 @@
 //! The bytes that have crossed TCP, by `sock_diag`. Under the library, `TCP_INFO` counts ring bytes too.
 
-use super::super::Fd;
-use crate::preloaded;
-use libc::{c_int, c_long};
 use std::net::{IpAddr, SocketAddr};
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
+
+use libc::{c_int, c_long};
+
+use super::super::Fd;
+use crate::{preloaded, tests_native_sockets};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
@@ -190,6 +192,11 @@ impl Fd {
         static HISTORIES: Mutex<[History; REMEMBERED_SOCKETS]> = Mutex::new([None; _]);
         let mut histories = HISTORIES.lock().expect("no panic");
         let (cookie, info) = self.ask_kernel();
+        if preloaded() && tests_native_sockets() {
+            let counts = [info.written(), info.received()];
+            assert_eq!(counts, [0; 2], "TCP has carried a native socket's bytes");
+            return counts;
+        }
         let now = info.samples();
         let is_ours = |history: &History| history.is_some_and(|(known, _)| known == cookie);
         let found = histories.iter().position(is_ours);

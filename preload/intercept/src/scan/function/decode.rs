@@ -59,12 +59,7 @@ impl Function {
             address,
             op,
             rarity,
-            is_table_target: false,
-            is_side_entry: false,
-            frame: None,
-            target: None,
-            first_jump: None,
-            next_jump: None,
+            ..Node::default()
         });
     }
 

@@ -16,6 +16,7 @@ pub(in crate::scan) const VISIT_COST: u64 = 15;
 pub(super) type Frame = [Option<i32>; 2];
 
 /// One effect of an instruction.
+#[derive(Default)]
 pub(in crate::scan) struct Node {
     pub address: u64,
     pub op: Op,

@@ -35,8 +35,7 @@ impl Settings {
         Self::from_lookup(variable)
     }
 
-    /// Reads only one variable, so that a linked program is not stopped by a mistake in a setting
-    /// that it does not use.
+    /// Reads one variable, so that a mistake in a setting that a linked program does not use is harmless.
     pub fn from_variable(only: &str) -> Result<Self, SettingError> {
         Self::from_lookup(|name| variable(name).filter(|_| name == only))
     }

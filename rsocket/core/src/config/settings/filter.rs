@@ -1,5 +1,4 @@
-//! The include and exclude lists of `RSOCKET_PORTS` and `RSOCKET_PROGRAMS`, which select what is
-//! accelerated.
+//! The lists in `RSOCKET_PORTS` and `RSOCKET_PROGRAMS`, which select what is accelerated.
 
 use std::ops::RangeInclusive;
 
@@ -9,8 +8,7 @@ use super::text::words;
 
 pub(super) const EVERYTHING: &str = "*";
 
-/// A list of inclusions and exclusions. An exclusion always wins. With no inclusions, all the rest is
-/// selected.
+/// Inclusions and exclusions. An exclusion always wins, and no inclusions means everything else.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter<T> {
     included: Vec<T>,
@@ -85,8 +83,7 @@ impl Programs {
         Self::from_list(list, name, "a program's name, such as nginx or redis-*")
     }
 
-    /// Whether a program with these paths is selected. A pattern with no slash is matched against
-    /// file names.
+    /// Whether a program with these paths is selected. A pattern with no slash matches file names.
     pub fn allows(&self, paths: &[String]) -> bool {
         self.has(|pattern| {
             let matcher = WildMatch::new_case_insensitive(pattern);

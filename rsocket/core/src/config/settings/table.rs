@@ -155,9 +155,8 @@ pub(super) fn names() -> String {
 /// The providers in a list, or what was expected in place of one of them. No name means the default.
 pub fn providers_named(text: &str) -> Result<Selection, String> {
     let choices = Vec::from_iter(ProviderKind::ALL.iter().map(|&kind| (kind.name(), kind)));
-    let providers: Vec<_> = words(text)
-        .map(|word| choose(word, &choices))
-        .collect::<Result<_, _>>()?;
+    let providers = words(text).map(|word| choose(word, &choices));
+    let providers = providers.collect::<Result<Vec<_>, _>>()?;
     Ok(match providers.is_empty() {
         true => Selection::default(),
         false => Selection::named(providers),

@@ -15,14 +15,10 @@ pub fn words(list: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    choices
-        .iter()
-        .find(|(name, _)| name.eq_ignore_ascii_case(word.trim()))
-        .map(|&(_, value)| value)
-        .ok_or_else(|| {
-            let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-            format!("choose from {}", names.join(", "))
-        })
+    let is_chosen = |(name, _): &&(&str, T)| name.eq_ignore_ascii_case(word.trim());
+    let names = || Vec::from_iter(choices.iter().map(|&(name, _)| name)).join(", ");
+    let chosen = choices.iter().find(is_chosen).map(|&(_, value)| value);
+    chosen.ok_or_else(|| format!("choose from {}", names()))
 }
 
 pub fn count(text: &str) -> Result<usize, String> {

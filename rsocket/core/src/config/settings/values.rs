@@ -82,8 +82,7 @@ impl Default for Settings {
             key_file: None,
             log_level: Level::default(),
             log_file: None,
-            // A connection has two mappings, so this leaves the program half of the usual
-            // `vm.max_map_count`.
+            // At two mappings each, this leaves the program half of the usual `vm.max_map_count`.
             max_connections: 16_384,
             max_memory: 1 << 30,
         }

@@ -143,11 +143,9 @@ impl Board {
     /// Every record that has ever been claimed.
     pub fn records<'a>(&'a self, file: &'a Descriptor) -> impl Iterator<Item = &'a Record> {
         // Reading a hole would take memory at our expense, and records are claimed in order.
-        let filled = fs::fstat(file)
-            .map_or(0, |file| file.st_blocks as usize)
-            .saturating_mul(512);
-        (1..=self.last_index().min(filled / size_of::<Record>()))
-            .map_while(|index| self.record(file, index))
+        let blocks = fs::fstat(file).map_or(0, |file| file.st_blocks as usize);
+        let filled = blocks.saturating_mul(512) / size_of::<Record>();
+        (1..=self.last_index().min(filled)).map_while(|index| self.record(file, index))
     }
 
     /// Lets ended records be reused, once the summary has been printed. Daemons may go on using the board.

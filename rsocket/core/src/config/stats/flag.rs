@@ -8,6 +8,7 @@
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::param::page_size;
+use zerocopy::TryFromBytes;
 
 /// The reasons that a reader infers for a socket with no record and no flag: their codes and texts.
 pub const NOT_BUSY: (&str, &str) = ("not-busy", "it has not been busy");
@@ -18,12 +19,13 @@ pub const UNSEEN_CALLS: (&str, &str) = (
 
 /// Each number is a length in pages, and is fixed, since releases read one another's. Of several
 /// flags, the lowest is shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, TryFromBytes)]
+#[repr(u8)]
 pub enum ProcessFlag {
     BadSetting = 1,
     Off = 2,
     ProgramExcluded = 3,
-    DeadlySandbox = 4,
+    KillFilter = 4,
     OutOfMemory = 5,
     OutOfDescriptors = 6,
     Unrecorded = 7,
@@ -40,19 +42,6 @@ pub struct FlagGuard {
 }
 
 impl ProcessFlag {
-    const ALL: [Self; 10] = [
-        Self::BadSetting,
-        Self::Off,
-        Self::ProgramExcluded,
-        Self::DeadlySandbox,
-        Self::OutOfMemory,
-        Self::OutOfDescriptors,
-        Self::Unrecorded,
-        Self::HasReceived,
-        Self::InlineCalls,
-        Self::UnseenCalls,
-    ];
-
     /// Makes the flag's mapping.
     pub fn publish(self) -> Option<FlagGuard> {
         let (anywhere, bytes) = (std::ptr::null_mut(), self.bytes());
@@ -70,17 +59,17 @@ impl ProcessFlag {
         let (start, end) = range.split_once('-')?;
         let [start, end] = [start, end].map(|address| usize::from_str_radix(address, 16).ok());
         let bytes = end?.checked_sub(start?)?;
-        Self::ALL.into_iter().find(|flag| flag.bytes() == bytes)
+        let flag = Self::try_read_from_bytes(&[(bytes / page_size()) as u8]).ok();
+        flag.filter(|flag| flag.bytes() == bytes)
     }
 
     fn bytes(self) -> usize {
         self as usize * page_size()
     }
 
-    /// Whether the flag overrides the process's records. Other flags apply only to sockets that have
-    /// no record.
+    /// Whether the flag overrides the process's records, or applies only to sockets that have none.
     pub fn is_about_every_socket(self) -> bool {
-        self <= Self::DeadlySandbox
+        self <= Self::KillFilter
     }
 
     /// The reason code and the text that users see.
@@ -92,7 +81,7 @@ impl ProcessFlag {
             ),
             Self::Off => ("off", "RSOCKET_MODE is off"),
             Self::ProgramExcluded => ("program", "RSOCKET_PROGRAMS leaves this program out"),
-            Self::DeadlySandbox => (
+            Self::KillFilter => (
                 "sandbox",
                 "the program entered a sandbox that can kill it for a system call",
             ),

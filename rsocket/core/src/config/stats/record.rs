@@ -16,8 +16,7 @@ const HELD: u32 = 1;
 const ENDED: u32 = 2;
 
 const WORDS: usize = size_of::<StatusLayout>() / size_of::<u64>();
-/// A reader gives up after this many tries, since a writer that was stopped or killed midway never
-/// finishes.
+/// A reader gives up after this many tries, since the writer may have been stopped or killed midway.
 const TRIES: usize = 100;
 
 #[repr(C, align(64))]
@@ -102,8 +101,7 @@ impl Counts {
         self.tcp_sent.saturating_add(self.tcp_received)
     }
 
-    /// Merges the counts of two processes that share a socket, each of which counts from the
-    /// connection's start.
+    /// Merges the counts of two processes that share a socket. Each counts from the connection's start.
     #[must_use]
     pub fn max_each(self, other: Self) -> Self {
         Self {

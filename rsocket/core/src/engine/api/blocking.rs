@@ -92,10 +92,8 @@ impl SharedSocket {
 
     #[inline(never)]
     fn sleep(&self, interest: PollFlags, timeout: Option<u64>, may_restart: bool) -> Result<()> {
-        match poll::sleep(
-            &[PollEntry::new(PollSource::Socket(self), interest)],
-            timeout,
-        ) {
+        let entry = PollEntry::new(PollSource::Socket(self), interest);
+        match poll::sleep(&[entry], timeout) {
             Err(Errno::INTR) if may_restart && process::do_handlers_restart_calls() => Ok(()),
             other => Ok(other?),
         }
@@ -109,13 +107,9 @@ impl SharedSocket {
             return Err(Errno::INPROGRESS.into());
         }
         drop(state);
-        let under_way = if is_first {
-            Errno::INPROGRESS
-        } else {
-            Errno::ALREADY
-        };
         match self.finish_connect(&mut limit) {
-            Err(error) if error == Errno::AGAIN.into() => Err(under_way.into()),
+            Err(error) if error == Errno::AGAIN.into() && is_first => Err(Errno::INPROGRESS.into()),
+            Err(error) if error == Errno::AGAIN.into() => Err(Errno::ALREADY.into()),
             other => other,
         }
     }
@@ -125,11 +119,8 @@ impl SharedSocket {
     }
 
     pub fn accept(&self) -> Result<SocketHandle> {
-        self.retry(
-            PollFlags::IN,
-            &mut WaitLimit::SocketDefault,
-            SocketState::try_accept,
-        )
+        let limit = &mut WaitLimit::SocketDefault;
+        self.retry(PollFlags::IN, limit, SocketState::try_accept)
     }
 
     #[inline]

@@ -43,6 +43,10 @@ pub struct Registration {
     pub trigger: Trigger,
 }
 
+/// Takes a member's token and its events.
+pub trait Report: FnMut(u64, PollFlags) {}
+impl<F: FnMut(u64, PollFlags)> Report for F {}
+
 /// The members that have been woken. An index may be stale, which costs one needless poll.
 struct Wakeups {
     indices: SegQueue<usize>,
@@ -119,10 +123,8 @@ impl Member {
             return false;
         };
         if let Some(doorbell) = state.doorbell().filter(|_| !self.is_doorbell_watched) {
-            let (data, flags) = (
-                EventData::new_u64(epoll_tag::encode(index)),
-                EventFlags::IN | EventFlags::ET,
-            );
+            let data = EventData::new_u64(epoll_tag::encode(index));
+            let flags = EventFlags::IN | EventFlags::ET;
             self.is_doorbell_watched = epoll::add(epoll, doorbell, data, flags).is_ok();
             if !self.is_doorbell_watched {
                 return false;
@@ -168,17 +170,18 @@ impl Members {
         })
     }
 
-    pub fn add(&mut self, socket: &Arc<SharedSocket>, registration: Registration) -> Result<()> {
+    pub fn add(&mut self, socket: &SharedSocket, registration: Registration) -> Result<()> {
         if self.indices.contains_key(&socket.id()) {
             return Err(Errno::EXIST.into());
         }
-        let spin = socket.lock()?.options.spin_nanos();
+        let (spin, owner) =
+            (socket.lock()).map(|state| (state.options.spin_nanos(), state.owner.upgrade()))?;
         let index = self.members.vacant_key();
         if index == WAKE_UP {
             return Err(Errno::NOSPC.into());
         }
         self.members.insert(Member {
-            socket: Arc::clone(socket),
+            socket: owner.ok_or(Errno::BADF)?,
             registration,
             seen: None,
             is_spent: false,
@@ -269,10 +272,8 @@ impl Members {
     }
 
     pub fn spin_limit(&self) -> Option<Nanos> {
-        self.active
-            .iter()
-            .filter_map(|&index| self.members[index].spin)
-            .max()
+        let limit = |&index: &usize| self.members[index].spin;
+        self.active.iter().filter_map(limit).max()
     }
 
     /// Whether the kernel may have events, and has not been polled for `period`.
@@ -308,12 +309,7 @@ impl Members {
 
     /// Reports up to `most` events. Ordinary fds go first. If they leave no room, the next wait starts with the sockets.
     #[inline]
-    pub fn collect(
-        &mut self,
-        now: Nanos,
-        most: usize,
-        report: &mut impl FnMut(u64, PollFlags),
-    ) -> usize {
+    pub fn collect(&mut self, now: Nanos, most: usize, report: &mut impl Report) -> usize {
         let fd_events = self.fd_events.drain(..);
         let count = fd_events.map(|(token, ready)| report(token, ready)).count();
         self.is_sockets_turn = count >= most;
@@ -321,12 +317,7 @@ impl Members {
     }
 
     #[inline]
-    fn collect_sockets(
-        &mut self,
-        now: Nanos,
-        most: usize,
-        report: &mut impl FnMut(u64, PollFlags),
-    ) -> usize {
+    fn collect_sockets(&mut self, now: Nanos, most: usize, report: &mut impl Report) -> usize {
         while !self.wakeups.indices.is_empty()
             && let Some(index) = self.wakeups.indices.pop()
         {

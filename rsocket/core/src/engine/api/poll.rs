@@ -23,6 +23,12 @@ use crate::engine::wait::spin::{self, HistoryStore, SpinHistory};
 /// A thread that cannot get an eventfd to be woken by polls this often.
 const FALLBACK_POLL_PERIOD: Nanos = 5 * MILLISECOND;
 
+/// The pairs of flags that mean the same on a stream socket.
+const TWINS: [(PollFlags, PollFlags); 2] = [
+    (PollFlags::IN, PollFlags::RDNORM),
+    (PollFlags::OUT, PollFlags::WRNORM),
+];
+
 /// A function that sleeps as `poll` does.
 pub type KernelPoll = fn(&mut [PollFd<'_>], Option<&Timespec>) -> Result<usize>;
 
@@ -69,7 +75,7 @@ struct ThreadWakerSlot(Option<Arc<ThreadWaker>>);
 /// A forked child leaves its parent's eventfd alone: the child may have given that fd to another file.
 impl Drop for ThreadWakerSlot {
     fn drop(&mut self) {
-        std::mem::forget(self.0.take_if(|sleeper| !sleeper.process.is_current()));
+        std::mem::forget(self.0.take_if(|own| !own.process.is_current()));
     }
 }
 
@@ -93,6 +99,7 @@ impl Wake for ThreadWaker {
     }
 }
 
+/// What a wait can watch.
 #[derive(Clone, Copy)]
 pub enum PollSource<'a> {
     Socket(&'a SharedSocket),
@@ -100,6 +107,7 @@ pub enum PollSource<'a> {
 }
 
 /// One socket or fd of a [`poll_entries`], as a `pollfd` is.
+#[derive(Clone)]
 pub struct PollEntry<'a> {
     source: PollSource<'a>,
     interest: PollFlags,
@@ -133,21 +141,17 @@ impl<'a> PollEntry<'a> {
 /// A program's interest in a socket, in the flags that a socket gives.
 pub fn to_socket_flags(interest: PollFlags) -> PollFlags {
     let mut flags = interest - MAPPED_ROOM - SEND_ROOM;
-    flags.set(
-        PollFlags::IN,
-        interest.intersects(PollFlags::IN | PollFlags::RDNORM),
-    );
-    flags.set(
-        PollFlags::OUT,
-        interest.intersects(PollFlags::OUT | PollFlags::WRNORM),
-    );
+    for (event, twin) in TWINS {
+        flags.set(event, interest.intersects(event | twin));
+    }
     flags
 }
 
 /// What a socket has, in the flags that the program asked with.
 pub fn from_socket_flags(mut ready: PollFlags, interest: PollFlags) -> PollFlags {
-    ready.set(PollFlags::RDNORM, ready.contains(PollFlags::IN));
-    ready.set(PollFlags::WRNORM, ready.contains(PollFlags::OUT));
+    for (event, twin) in TWINS {
+        ready.set(twin, ready.contains(event));
+    }
     ready & (interest | PollFlags::HUP | PollFlags::ERR)
 }
 
@@ -173,10 +177,8 @@ pub fn poll_entries(entries: &mut [PollEntry<'_>], mut deadline: Deadline) -> Re
         if sockets < entries.len() {
             poll_fds(entries)?;
         }
-        let ready = entries
-            .iter()
-            .filter(|entry| !entry.ready.is_empty())
-            .count();
+        let is_ready = |entry: &&PollEntry<'_>| !entry.ready.is_empty();
+        let ready = entries.iter().filter(is_ready).count();
         if ready > 0 {
             spin.inspect(Spin::record_success);
             return Ok(ready);
@@ -187,14 +189,11 @@ pub fn poll_entries(entries: &mut [PollEntry<'_>], mut deadline: Deadline) -> Re
         }
         let spin = spin.get_or_insert_with(|| Spin::with_limit(limit));
         if rings == 0 || !spin.spin_once_over(rings) {
-            let narrow = |entry: &PollEntry<'_>| match entry.source {
-                PollSource::Socket(_) => to_socket_flags(entry.interest),
-                PollSource::Descriptor(_) => entry.interest,
-            };
-            let narrowed = entries
-                .iter()
-                .map(|entry| PollEntry::new(entry.source, narrow(entry)));
-            sleep(&narrowed.collect::<Vec<_>>(), left)?;
+            let mut narrowed = entries.to_vec();
+            for entry in narrowed.iter_mut().filter(|entry| entry.socket().is_some()) {
+                entry.interest = to_socket_flags(entry.interest);
+            }
+            sleep(&narrowed, left)?;
         }
     }
 }
@@ -228,14 +227,10 @@ impl Drop for Parked<'_> {
 
 /// Sleeps unless an entry is ready. The sleep may end for no reason, and does not say which entry is ready.
 pub(super) fn sleep(entries: &[PollEntry<'_>], timeout: Option<Nanos>) -> Result<()> {
-    let (waiter, sleeper) = (WaiterId::unique(), ThreadWaker::of_this_thread());
-    let (waker, timeout) = match &sleeper {
-        Some(sleeper) => (Waker::from(Arc::clone(sleeper)), timeout),
-        None => (
-            Waker::noop().clone(),
-            Some(timeout.map_or(FALLBACK_POLL_PERIOD, |left| left.min(FALLBACK_POLL_PERIOD))),
-        ),
-    };
+    let (waiter, own_waker) = (WaiterId::unique(), ThreadWaker::of_this_thread());
+    let waker = (own_waker.clone()).map_or_else(|| Waker::noop().clone(), Waker::from);
+    let period = own_waker.is_none().then_some(FALLBACK_POLL_PERIOD);
+    let timeout = timeout.into_iter().chain(period).min();
     let sockets = Vec::new();
     let mut parked = Parked { waiter, sockets };
     let may_sleep = entries.iter().all(|entry| {
@@ -248,12 +243,9 @@ pub(super) fn sleep(entries: &[PollEntry<'_>], timeout: Option<Nanos>) -> Result
         })
     });
 
-    let doorbells = parked
-        .sockets
-        .iter()
-        .filter_map(|(_, doorbell)| doorbell.as_ref());
-    let bells = doorbells.chain(sleeper.as_ref().map(|sleeper| sleeper.event_fd.descriptor()));
-    let mut watched: Vec<_> = (bells.map(|event_fd| PollFd::new(event_fd, PollFlags::IN)))
+    let doorbells = parked.sockets.iter().flat_map(|(_, doorbell)| doorbell);
+    let wakers = doorbells.chain(own_waker.iter().map(|own| own.event_fd.descriptor()));
+    let mut watched: Vec<_> = (wakers.map(|fd| PollFd::new(fd, PollFlags::IN)))
         .chain(entries.iter().filter_map(PollEntry::for_kernel))
         .collect();
     let poll = sleep_function().unwrap_or(rustix::event::poll);
@@ -262,7 +254,7 @@ pub(super) fn sleep(entries: &[PollEntry<'_>], timeout: Option<Nanos>) -> Result
         false => Ok(0),
     };
 
-    let mut rung = watched.iter().map(|event_fd| !event_fd.revents().is_empty());
+    let mut rung = watched.iter().map(|entry| !entry.revents().is_empty());
     for (socket, doorbell) in &parked.sockets {
         let has_rung = doorbell.is_some() && rung.next() == Some(true);
         if let Ok(mut state) = socket.lock() {
@@ -272,8 +264,8 @@ pub(super) fn sleep(entries: &[PollEntry<'_>], timeout: Option<Nanos>) -> Result
             }
         }
     }
-    if let Some(sleeper) = sleeper.as_ref().filter(|_| rung.next() == Some(true)) {
-        sleeper.event_fd.clear();
+    if let Some(own) = own_waker.as_ref().filter(|_| rung.next() == Some(true)) {
+        own.event_fd.clear();
     }
     parked.sockets.clear();
     slept.map(drop)

@@ -4,7 +4,7 @@
 //! doorbells lie in a kernel epoll set beside the program's fds.
 
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use rsocket_sys::Descriptor;
@@ -14,9 +14,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::io::Errno;
 
 use super::members::{Members, Registration};
-use super::poll::{Spin, sleep_function};
+use super::poll::{PollSource, Spin, sleep_function};
 use super::process::{inherited_error, lock};
-use super::socket::SharedSocket;
 use crate::engine::native::Result;
 use crate::engine::wait::{KERNEL_POLL_WHEN_BUSY, KERNEL_POLL_WHEN_SPINNING};
 
@@ -31,9 +30,8 @@ pub struct PollSet {
 
 impl PollSet {
     pub fn new() -> Result<Self> {
-        let epoll = Arc::new(Descriptor::transient(epoll::create(
-            epoll::CreateFlags::CLOEXEC,
-        )?));
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let epoll = Arc::new(Descriptor::transient(epoll));
         Ok(Self {
             process: ForkGeneration::current(),
             members: Mutex::new(Members::new(Arc::clone(&epoll))?),
@@ -49,28 +47,25 @@ impl PollSet {
     }
 
     /// A socket leaves the set when it is closed.
-    pub fn add(&self, socket: &Arc<SharedSocket>, registration: Registration) -> Result<()> {
-        self.lock()?.add(socket, registration)
+    pub fn add(&self, source: PollSource<'_>, registration: Registration) -> Result<()> {
+        match source {
+            PollSource::Socket(socket) => self.lock()?.add(socket, registration),
+            PollSource::Descriptor(fd) => self.lock()?.watch_descriptor(fd, registration, true),
+        }
     }
 
-    pub fn modify(&self, socket: &SharedSocket, registration: Registration) -> Result<()> {
-        self.lock()?.modify(socket, registration)
+    pub fn modify(&self, source: PollSource<'_>, registration: Registration) -> Result<()> {
+        match source {
+            PollSource::Socket(socket) => self.lock()?.modify(socket, registration),
+            PollSource::Descriptor(fd) => self.lock()?.watch_descriptor(fd, registration, false),
+        }
     }
 
-    pub fn remove(&self, socket: &SharedSocket) -> Result<()> {
-        self.lock()?.remove(socket)
-    }
-
-    pub fn add_descriptor(&self, fd: BorrowedFd<'_>, registration: Registration) -> Result<()> {
-        self.lock()?.watch_descriptor(fd, registration, true)
-    }
-
-    pub fn modify_descriptor(&self, fd: BorrowedFd<'_>, registration: Registration) -> Result<()> {
-        self.lock()?.watch_descriptor(fd, registration, false)
-    }
-
-    pub fn remove_descriptor(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        self.lock()?.remove_descriptor(fd)
+    pub fn remove(&self, source: PollSource<'_>) -> Result<()> {
+        match source {
+            PollSource::Socket(socket) => self.lock()?.remove(socket),
+            PollSource::Descriptor(fd) => self.lock()?.remove_descriptor(fd),
+        }
     }
 
     /// Gives `report` up to `most` tokens and their events, and returns how many.
@@ -85,10 +80,9 @@ impl PollSet {
         loop {
             let now = clock::now();
             let is_last = deadline.has_passed(now);
-            let period = if spin.is_some() {
-                KERNEL_POLL_WHEN_SPINNING
-            } else {
-                KERNEL_POLL_WHEN_BUSY
+            let period = match spin {
+                Some(_) => KERNEL_POLL_WHEN_SPINNING,
+                None => KERNEL_POLL_WHEN_BUSY,
             };
             let polls_kernel = members.is_kernel_due(now, period);
             if polls_kernel {
@@ -166,10 +160,8 @@ impl PollSet {
     ) -> Result<&'a mut [epoll::Event], Errno> {
         // `poll` takes no event, so a thread that is cancelled there loses none.
         if let Some(poll) = sleep_function() {
-            poll(
-                &mut [PollFd::new(&self.epoll, PollFlags::IN)],
-                timeout.as_ref(),
-            )?;
+            let set = PollFd::new(&self.epoll, PollFlags::IN);
+            poll(&mut [set], timeout.as_ref())?;
             timeout = Some(clock::to_timespec(0));
         }
         Ok(epoll::wait(self.epoll.as_fd(), space, timeout.as_ref())?.0)

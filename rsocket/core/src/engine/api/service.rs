@@ -37,7 +37,7 @@ struct Registry {
     /// There is one while the thread runs.
     reactor: Option<Arc<Reactor>>,
     sockets: HashMap<TaskId, Arc<dyn SocketTask>>,
-    /// The sockets that have asked for a step since the thread last looked.
+    /// The sockets that have asked for a step since the thread's last turn.
     woken: Vec<TaskId>,
 }
 

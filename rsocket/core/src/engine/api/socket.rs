@@ -31,7 +31,7 @@ pub struct SharedSocket {
 pub struct SocketState {
     socket: NativeSocket,
     waiters: Waiters,
-    owner: Weak<SharedSocket>,
+    pub(super) owner: Weak<SharedSocket>,
 }
 
 /// A socket's state while it is locked.

@@ -43,7 +43,12 @@ impl WaitFilter {
     #[inline]
     pub(super) fn events_of(self, socket: &NativeSocket) -> PollFlags {
         let ready = socket.events() & (self.interest | PollFlags::HUP | PollFlags::ERR);
-        let has_edge = |seen| socket.progress().edges_since(seen).intersects(ready);
+        let has_edge = |seen| {
+            let progress = socket.progress();
+            // As on Linux, input that has been read already still makes the other events due.
+            progress.edges_since(seen).intersects(ready)
+                || self.interest.contains(PollFlags::IN) && progress.has_arrivals_since(seen)
+        };
         match self.seen.is_none_or(has_edge) {
             true => ready,
             false => PollFlags::empty(),

@@ -12,7 +12,7 @@ use super::binding::Binding;
 use super::error::{Error, Result};
 use super::options::Options;
 use crate::config::settings::Level;
-use crate::engine;
+use crate::engine::error::Error as EngineError;
 use crate::engine::handshake::{Handshake, HandshakeProgress};
 use crate::engine::schedule::TaskContext;
 use crate::engine::stream::Stream;
@@ -93,10 +93,8 @@ impl Backlog {
     /// Frees the port until the next step. Returns the callers, which are reset as that is dropped.
     pub fn suspend(&mut self) -> Box<dyn Send> {
         self.id = None;
-        Box::new((
-            mem::take(&mut self.handshakes),
-            mem::take(&mut self.connected),
-        ))
+        let handshakes = mem::take(&mut self.handshakes);
+        Box::new((handshakes, mem::take(&mut self.connected)))
     }
 
     /// Listens with a new id, if the process has the port.
@@ -124,19 +122,14 @@ impl Backlog {
         self.arrivals += u64::from(is_shortage(self.refusal.insert(error)));
     }
 
-    fn turn_away(&mut self, error: engine::error::Error) {
+    fn turn_away(&mut self, error: EngineError) {
         let message = format!("a caller was turned away: {error}");
         self.log.push((Level::Warn, message));
         self.note_refusal(error.into());
     }
 
     /// The service thread's step: answers callers, and advances their handshakes.
-    pub fn step(
-        &mut self,
-        context: &mut TaskContext<'_>,
-        binding: &mut Binding,
-        options: &Options,
-    ) {
+    pub fn step(&mut self, context: &mut TaskContext, binding: &mut Binding, options: &Options) {
         if self.id.is_none() {
             self.listen_again(binding, options);
         }
@@ -212,11 +205,7 @@ impl Backlog {
     }
 }
 
-fn answer(
-    mut id: Id,
-    greeting: &[u8],
-    options: &Options,
-) -> Result<Box<Handshake>, engine::error::Error> {
+fn answer(mut id: Id, greeting: &[u8], options: &Options) -> Result<Box<Handshake>, EngineError> {
     // An option may have been set after `listen`.
     options.id.update(&mut id)?;
     Handshake::accept(id, greeting, Dialect::Native, options.params)

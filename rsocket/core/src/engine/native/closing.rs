@@ -17,6 +17,7 @@ use super::error::{Error, Result};
 use super::socket::{CloseCause, NativeSocket, PendingClose, SocketEvent, SocketPhase};
 use crate::config::settings::Level;
 use crate::engine::error::Fault;
+use crate::engine::stream::Stream;
 use crate::engine::wait::retry::RETRY_TIMEOUT;
 
 /// What a close does if the program has left bytes unread.
@@ -26,6 +27,16 @@ pub enum UnreadBytes {
     Reset,
     /// The peer gets end of file, as with librdmacm.
     Ignore,
+}
+
+/// Reads the argument of C's `shutdown`.
+pub fn parse_shutdown(how: i32) -> Result<Shutdown, Errno> {
+    match how {
+        libc::SHUT_RD => Ok(Shutdown::Read),
+        libc::SHUT_WR => Ok(Shutdown::Write),
+        libc::SHUT_RDWR => Ok(Shutdown::Both),
+        _ => Err(Errno::INVAL),
+    }
 }
 
 impl NativeSocket {
@@ -154,9 +165,7 @@ impl NativeSocket {
                     self.start_close(CloseCause::LocalClose);
                 } else if writing {
                     self.send_batch();
-                    self.open_stream()
-                        .into_iter()
-                        .for_each(|stream| stream.shutdown());
+                    self.open_stream().map(Stream::shutdown);
                     self.notice_end();
                 }
             }
@@ -192,10 +201,9 @@ impl NativeSocket {
         // A loan that is still out has been forgotten, since it would have borrowed the socket.
         (self.is_lent, self.is_reserved) = (false, false);
         (self.read_shut, self.write_shut) = (true, true);
+        let resets = self.must_reset(unread);
         match self.phase {
-            SocketPhase::Open if self.must_reset(unread) => {
-                self.start_close(CloseCause::LocalReset)
-            }
+            SocketPhase::Open if resets => self.start_close(CloseCause::LocalReset),
             SocketPhase::Open => self.start_close(CloseCause::LocalClose),
             SocketPhase::Closing(_) => {}
             _ => self.enter(SocketPhase::Ended),

@@ -26,7 +26,7 @@ pub struct Dial {
 
 impl Dial {
     pub fn start(binding: &mut Binding, to: SocketAddr, options: Options) -> Result<Self, Error> {
-        let handshake = start_handshake(binding, to, &options)?;
+        let handshake = start(binding, to, options)?;
         let device = handshake.id().device();
         Ok(Self {
             may_try_a_device: device.is_some_and(|device| device.attributes().synchronous)
@@ -49,14 +49,14 @@ impl Dial {
         let mut step = self.handshake.take().ok_or(REFUSED)?.advance();
         if let Err(Error::Manager(rsocket_cm::Error::Disowned)) = step {
             // The id was made by a thread with other credentials, so the kernel refuses ours.
-            step = start_handshake(binding, self.to, &self.options)?.advance();
+            step = start(binding, self.to, self.options)?.advance();
         }
         if matches!(step, Err(Error::Rejected(Rejection::NobodyListens)))
             && std::mem::take(&mut self.may_try_a_device)
         {
             self.options.id.providers = self.options.id.providers.without_shm();
             self.is_second_try = true;
-            step = start_handshake(binding, self.to, &self.options).and_then(Handshake::advance);
+            step = start(binding, self.to, self.options).and_then(Handshake::advance);
         }
         match step {
             Ok(HandshakeProgress::Waiting(handshake)) => self.handshake = Some(handshake),
@@ -71,11 +71,8 @@ impl Dial {
     }
 }
 
-fn start_handshake(
-    binding: &mut Binding,
-    to: SocketAddr,
-    options: &Options,
-) -> Result<Box<Handshake>, Error> {
+/// Starts one try's handshake.
+fn start(binding: &mut Binding, to: SocketAddr, options: Options) -> Result<Box<Handshake>, Error> {
     let id = binding.take_id(options.id)?;
     Handshake::connect(id, to.into(), Dialect::Native, options.params)
 }

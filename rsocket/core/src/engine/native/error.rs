@@ -28,14 +28,6 @@ impl<T> Attempt<T> {
         }
     }
 
-    /// `None` if the attempt was blocked.
-    pub fn into_result(self) -> Result<Option<T>> {
-        match self {
-            Self::Done(result) => result.map(Some),
-            Self::Blocked => Ok(None),
-        }
-    }
-
     #[inline]
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Attempt<U> {
         self.and_then(|value| Attempt::Done(Ok(change(value))))

@@ -18,7 +18,7 @@ mod socket;
 mod transfer;
 
 pub use binding::{IdOptions, in_family};
-pub use closing::UnreadBytes;
+pub use closing::{UnreadBytes, parse_shutdown};
 pub use error::{Attempt, Error, Result};
 pub use options::Options;
 pub use readiness::{MAPPED_ROOM, Progress, SEND_ROOM};

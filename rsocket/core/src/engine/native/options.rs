@@ -6,7 +6,7 @@ use rsocket_providers::Selection;
 use rustix::io::Errno;
 
 use super::binding::IdOptions;
-use crate::engine::params::StreamParams;
+use crate::engine::resources::StreamParams;
 use crate::protocol::{CONTROL_RECEIVES, Geometry, Hello, MAX_MESSAGE};
 
 /// How many regions a peer may map, unless more are asked for.
@@ -28,6 +28,8 @@ pub struct Options {
     pub is_ipv6: bool,
     /// As a zero `SO_LINGER`. Change it by `NativeSocket::set_resets_on_close`.
     pub resets_on_close: bool,
+    /// `SO_RCVLOWAT`: the unread bytes that make the socket readable. It is from 1 to well below the ring's size.
+    pub low_water: usize,
     /// How long a wait spins, or `None` to spin only while that has been saving sleeps. The APIs heed
     /// this, the blocking mode and the time-outs: the native socket itself never waits.
     pub spin: Option<Duration>,
@@ -39,17 +41,10 @@ pub struct Options {
     pub time_to_live: u32,
 }
 
-impl Options {
-    pub const SMALLEST_RING: usize = 4 << 10;
-    pub const LARGEST_RING: usize = 256 << 20;
-    pub const MOST_MAPPABLE: usize = 256 << 20;
-
-    pub fn new(providers: Selection) -> Self {
+impl Default for Options {
+    fn default() -> Self {
         Self {
-            id: IdOptions {
-                providers,
-                ..IdOptions::default()
-            },
+            id: IdOptions::default(),
             params: StreamParams {
                 mapping_slots: MAPPING_SLOTS,
                 mappable_bytes: 16 << 20,
@@ -57,6 +52,7 @@ impl Options {
             },
             is_ipv6: false,
             resets_on_close: false,
+            low_water: 1,
             spin: None,
             is_nonblocking: false,
             read_timeout: None,
@@ -64,6 +60,18 @@ impl Options {
             no_delay: false,
             time_to_live: USUAL_HOPS,
         }
+    }
+}
+
+impl Options {
+    pub const SMALLEST_RING: usize = 4 << 10;
+    pub const LARGEST_RING: usize = 256 << 20;
+    pub const MOST_MAPPABLE: usize = 256 << 20;
+
+    pub fn new(providers: Selection) -> Self {
+        let mut options = Self::default();
+        options.id.providers = providers;
+        options
     }
 
     /// Takes the nearest size, no smaller, that a ring can have.

@@ -37,13 +37,18 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// Whether bytes or callers have come since `seen`, even if they have all been taken.
+    pub fn has_arrivals_since(self, seen: Self) -> bool {
+        self.arrivals != seen.arrivals
+    }
+
     /// The events that have had an edge since `seen`.
     pub fn edges_since(self, seen: Self) -> PollFlags {
         if !seen.events.contains(self.events & ENDINGS) {
             return self.events;
         }
         let was_full = self.stalls != seen.stalls || !seen.events.contains(PollFlags::OUT);
-        let input = flag_if(PollFlags::IN, self.arrivals != seen.arrivals);
+        let input = flag_if(PollFlags::IN, self.has_arrivals_since(seen));
         self.events & (input | flag_if(PollFlags::OUT, was_full))
     }
 }
@@ -58,15 +63,11 @@ impl NativeSocket {
     #[inline]
     pub fn events(&self) -> PollFlags {
         let output = match (&self.phase, &self.stream) {
-            (SocketPhase::Open, Some(_)) if !self.write_shut && self.is_reserved => {
-                PollFlags::empty()
-            }
+            (SocketPhase::Open, _) if !self.write_shut && self.is_reserved => PollFlags::empty(),
             (SocketPhase::Open, Some(stream)) if !self.write_shut => {
-                let is_ample = self.has_ample_room(stream.outbound());
-                flag_if(
-                    SEND_ROOM | flag_if(PollFlags::OUT, is_ample),
-                    stream.room() > 0,
-                ) | flag_if(MAPPED_ROOM, stream.may_write_mapped())
+                let ample = flag_if(PollFlags::OUT, self.has_ample_room(stream.outbound()));
+                flag_if(SEND_ROOM | ample, stream.room() > 0)
+                    | flag_if(MAPPED_ROOM, stream.may_write_mapped())
             }
             (SocketPhase::Idle, _) => return PollFlags::OUT | PollFlags::HUP,
             (SocketPhase::Listening(backlog), _) => {
@@ -82,7 +83,7 @@ impl NativeSocket {
         }
         let is_ended = self.is_input_over();
         output
-            | flag_if(PollFlags::IN, self.unread() > 0)
+            | flag_if(PollFlags::IN, self.unread() >= self.options.low_water)
             | flag_if(INPUT_ENDED, is_ended)
             | flag_if(PollFlags::HUP, is_ended && self.write_shut)
             | flag_if(PollFlags::ERR, self.error.is_some())
@@ -169,10 +170,8 @@ impl NativeSocket {
         let (SocketPhase::Open, Some(stream)) = (&self.phase, &mut self.stream) else {
             return;
         };
-        let (before, credits) = (
-            stream.inbound().messages(),
-            stream.params().geometry.credits,
-        );
+        let before = stream.inbound().messages();
+        let credits = stream.params().geometry.credits;
         stream.poll();
         // So many messages at once mean a sender that is short of credits, and a reader that is away.
         let is_neglected = stream.inbound().messages().wrapping_sub(before) >= credits / 4;

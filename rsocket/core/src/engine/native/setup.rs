@@ -194,8 +194,9 @@ impl NativeSocket {
         in_family(address, self.options.is_ipv6)
     }
 
-    /// What `getpeername` gives.
-    pub fn peer_address(&self) -> Result<SocketAddr> {
+    /// Polls, and gives what `getpeername` should.
+    pub fn peer_address(&mut self) -> Result<SocketAddr> {
+        self.poll();
         let peer = self.first_peer_address().filter(|_| self.is_connected());
         Ok(peer.ok_or(Errno::NOTCONN)?)
     }

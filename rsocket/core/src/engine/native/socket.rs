@@ -44,8 +44,10 @@ pub enum SocketEvent {
     Log(Level, String),
 }
 
+#[derive(Default)]
 pub(super) enum SocketPhase {
     /// Neither listening nor connecting, though perhaps bound.
+    #[default]
     Idle,
     Listening(Box<Backlog>),
     Connecting(Box<Dial>),
@@ -96,6 +98,7 @@ pub(super) struct ServiceState {
     pub poll_delay: Option<Nanos>,
 }
 
+#[derive(Default)]
 pub struct NativeSocket {
     pub options: Options,
     pub counters: Counters,
@@ -137,28 +140,7 @@ impl NativeSocket {
     pub fn new(options: Options) -> Self {
         Self {
             options,
-            counters: Counters::default(),
-            phase: SocketPhase::Idle,
-            binding: Binding::default(),
-            stream: None,
-            leftover: (Vec::new(), 0),
-            batch: Batch::default(),
-            endpoints: None,
-            provider: "",
-            is_on_nic: false,
-            first_window: 0,
-            error: None,
-            is_connect_reported: false,
-            read_shut: false,
-            write_shut: false,
-            has_peer_shut: false,
-            is_closed: false,
-            is_lent: false,
-            is_reserved: false,
-            exiting_thread: None,
-            stalls: 0,
-            service: ServiceState::default(),
-            events: Vec::new(),
+            ..Self::default()
         }
     }
 

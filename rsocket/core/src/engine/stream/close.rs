@@ -1,7 +1,7 @@
 //! Stopping a [`Stream`] for good, and knowing whether any byte was lost.
 //!
 //! On shared memory an end *freezes* its queue pair, after which the peer's sends fail. A NIC cannot
-//! do that, and the peer's program may be asleep. So there an end that leaves sets the peer's
+//! do that, and the peer's program may be asleep. On a NIC, therefore, an end that leaves sets the peer's
 //! `FROZEN` control word, reads how many bytes the peer has promised, and waits until those have
 //! arrived. It needs the peer's own answer only if the peer was in the middle of a send.
 
@@ -11,7 +11,7 @@ use std::sync::atomic::fence;
 use rsocket_verbs::{Freeze, RemoteAddress, Transition};
 
 use super::state::{CloseStep, Stream};
-use crate::engine::control::ControlRegion;
+use crate::engine::control::FROZEN;
 use crate::engine::error::Fault;
 use crate::protocol::{Dialect, MAX_MESSAGE, Message, Transport};
 
@@ -131,7 +131,7 @@ impl Stream {
     fn post_close_step(&mut self, sent: CloseStep, message: Message) {
         self.endpoint.outbound.close();
         let (to, bytes) = match message {
-            Message::End => (ControlRegion::frozen_word(self.peer_control), &[1; 8][..]),
+            Message::End => (self.peer_control.offset(FROZEN as u64), &[1; 8][..]),
             _ => (RemoteAddress::default(), &[][..]),
         };
         let transport = &mut self.resources.transport;

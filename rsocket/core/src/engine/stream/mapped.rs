@@ -11,12 +11,11 @@ use rsocket_verbs::{MemoryRegion, Registration, RemoteAddress, Window};
 use rustix::io::Errno;
 
 use crate::engine::control::ControlRegion;
-use crate::engine::params::StreamParams;
-use crate::engine::resources::{Resources, WRITABLE};
+use crate::engine::resources::{Resources, StreamParams, WRITABLE};
 use crate::engine::transport::QpTransport;
 use crate::protocol::{
-    Hello, Inbound, MAX_MESSAGE, Mapping, Mappings, Message, Outbound, Refused, STAGING_BYTES,
-    STAGING_HEADER, StagingReader, StagingWriter, Transport, Violation,
+    Hello, Inbound, MAX_MESSAGE, Mapping, Mappings, Message, Outbound, STAGING_BYTES,
+    STAGING_HEADER, StagingReader, StagingWriter, Transport, Violation, Written,
 };
 
 /// Why a region was not mapped.
@@ -165,7 +164,7 @@ impl MappedRegions {
         bytes: &[u8],
         outbound: &mut Outbound,
         transport: &mut QpTransport,
-    ) -> Result<usize, Refused> {
+    ) -> Written<usize> {
         let room = transport.room().min(MAX_MESSAGE);
         let len = bytes.len().min(room).min(target.len as usize - position);
         let may_stage = self.may_write(outbound, transport) && transport.nic.is_none();
@@ -187,11 +186,7 @@ impl MappedRegions {
     /// Frees staged records that the peer has copied, and tells the peer of changes to our mappings. A
     /// change needs no more room than data does and goes as soon as it can, so no later data passes it.
     #[inline]
-    pub fn sync(
-        &mut self,
-        outbound: &mut Outbound,
-        transport: &mut QpTransport,
-    ) -> Result<(), Refused> {
+    pub fn sync(&mut self, outbound: &mut Outbound, transport: &mut QpTransport) -> Written {
         self.writer.release(outbound);
         while outbound.has_credit()
             && transport.is_ready()

@@ -3,7 +3,6 @@
 mod close;
 mod events;
 mod mapped;
-mod peer_ring;
 mod receive;
 mod send;
 mod state;

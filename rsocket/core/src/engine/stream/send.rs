@@ -6,10 +6,10 @@ use rsocket_sys::clock::Nanos;
 use rsocket_verbs::{Failure, RemoteAddress, Window};
 
 use super::state::Stream;
-use crate::engine::control::{ControlRegion, Cursor};
+use crate::engine::control::{ARRIVAL, Cursor};
 use crate::engine::send_queue::Position;
 use crate::engine::transport::QpTransport;
-use crate::protocol::{Gather, Message, Outbound, Refused, Transport};
+use crate::protocol::{Gather, Message, Outbound, Transport, Written};
 
 impl Stream {
     /// Beside TCP, the first call on a new stream: sends a shutdown if `is_shut`, or else on a NIC a
@@ -124,10 +124,7 @@ impl Stream {
 
     /// Runs a step that may post a control message, whose acknowledgement [`Self::is_control_acked`]
     /// then reports.
-    fn post_control(
-        &mut self,
-        step: impl FnOnce(&mut Outbound, &mut QpTransport) -> Result<(), Refused>,
-    ) {
+    fn post_control(&mut self, step: impl FnOnce(&mut Outbound, &mut QpTransport) -> Written) {
         let before = self.position();
         self.write(|endpoint, transport| step(&mut endpoint.outbound, transport));
         if self.position() != before {
@@ -144,7 +141,7 @@ impl Stream {
     /// this before the first data of each clock tick, so that the time never lags the data.
     pub fn send_timestamp(&mut self, tick: Nanos) {
         if !self.is_on_nic() {
-            let to = ControlRegion::arrival_word(self.peer_control);
+            let to = self.peer_control.offset(ARRIVAL as u64);
             self.write(|_, transport| transport.write_without_message(to, &tick.to_le_bytes()));
         }
     }

@@ -1,20 +1,22 @@
 //! The state of a [`Stream`], and the loop that polls its completion queue. The sibling files add the calls
 //! for sending, receiving, sleeping and closing, which all build on this one.
 
+use std::ops::Range;
+
 use rsocket_cm::Id;
 use rsocket_sys::clock;
 use rsocket_verbs::{Completion, CompletionKind, Failure, PostError, RemoteAddress};
 
 use super::mapped::MappedRegions;
-use super::peer_ring::PeerRing;
 use crate::engine::control::Report;
 use crate::engine::error::{Error, Fault};
-use crate::engine::params::StreamParams;
-use crate::engine::resources::Resources;
+use crate::engine::resources::{Resources, StreamParams};
 use crate::engine::send_queue::Position;
 use crate::engine::transport::QpTransport;
 use crate::engine::wait::pacing::PollPacer;
-use crate::protocol::{Dialect, Endpoint, Grant, Hello, Inbound, Outbound, Refused, Violation};
+use crate::protocol::{
+    Dialect, Endpoint, Geometry, Grant, Hello, Inbound, Outbound, Refused, Violation, Written,
+};
 
 /// One end of a connected stream.
 ///
@@ -184,7 +186,9 @@ impl Stream {
                 Ok(true) => (self.has_received, has_data) = (true, true),
                 Ok(false) => {
                     was_all_data = false;
-                    self.handle_other(completion);
+                    if let Err(fault) = self.handle_other(completion) {
+                        self.fail(fault);
+                    }
                 }
                 Err(violation) => self.fail(violation.into()),
             }
@@ -222,14 +226,9 @@ impl Stream {
         }
     }
 
+    /// Handles a completion that is not of data.
     #[inline(never)]
-    fn handle_other(&mut self, completion: Completion) {
-        if let Err(fault) = self.handle(completion) {
-            self.fail(fault);
-        }
-    }
-
-    fn handle(&mut self, completion: Completion) -> Result<(), Fault> {
+    fn handle_other(&mut self, completion: Completion) -> Result<(), Fault> {
         let QpTransport { nic, control, .. } = &mut self.resources.transport;
         match (completion.outcome?, nic) {
             (CompletionKind::WriteArrived { bytes, immediate }, nic) => {
@@ -265,9 +264,7 @@ impl Stream {
         if receives == 0 || self.over {
             return;
         }
-        let Resources {
-            transport, domain, ..
-        } = &mut self.resources;
+        let (transport, domain) = (&mut self.resources.transport, &self.resources.domain);
         if let Some(nic) = &mut transport.nic
             && nic.is_too_small_for(self.endpoint.outbound.room())
             && let Err(error) = nic.grow(domain)
@@ -289,7 +286,7 @@ impl Stream {
     #[inline(always)]
     pub(super) fn write<T: Default>(
         &mut self,
-        step: impl FnOnce(&mut Endpoint, &mut QpTransport) -> Result<T, Refused>,
+        step: impl FnOnce(&mut Endpoint, &mut QpTransport) -> Written<T>,
     ) -> T {
         if self.over {
             return T::default();
@@ -299,7 +296,7 @@ impl Stream {
     }
 
     #[inline(always)]
-    pub(super) fn unless_refused<T: Default>(&mut self, written: Result<T, Refused>) -> T {
+    pub(super) fn unless_refused<T: Default>(&mut self, written: Written<T>) -> T {
         written.unwrap_or_else(|Refused| {
             self.handle_refusal();
             T::default()
@@ -328,5 +325,30 @@ impl Stream {
     fn send_grants(&mut self) {
         self.replenish();
         self.write(|endpoint, transport| endpoint.inbound.grant(transport));
+    }
+}
+
+/// On shared memory an address is an offset in the peer's memfd, and its small ring ends before this.
+const SMALL_RING_END: u64 = 16 << 10;
+
+/// The span of the windows that the peer has granted outside its small ring, so that the sender can
+/// budget for those pages and free them. On shared memory each page is charged to the end that touches
+/// it first, which is the sender, and lasts until both ends have unmapped it unless one frees it.
+#[derive(Default)]
+pub struct PeerRing {
+    pub key: u32,
+    pub span: Range<u64>,
+}
+
+impl PeerRing {
+    pub fn note_window(&mut self, Grant { start, len }: Grant, is_on_nic: bool) {
+        let end = start.address.saturating_add(len.into());
+        // Small windows that move on through the peer's memory cost as many pages as large ones.
+        if len as usize > Geometry::DEFAULT.small_bytes() || !is_on_nic && end > SMALL_RING_END {
+            if self.span.is_empty() {
+                (self.key, self.span) = (start.key, start.address..end);
+            }
+            self.span = self.span.start.min(start.address)..self.span.end.max(end);
+        }
     }
 }

@@ -11,8 +11,8 @@ pub struct EventFd(Arc<Descriptor>);
 impl EventFd {
     pub fn new() -> Result<Self> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let kept = Descriptor::transient(made).into_long_lived();
-        Ok(Self(Arc::new(kept.map_err(|_| Errno::MFILE)?)))
+        let kept = Descriptor::long_lived(made).map_err(|_| Errno::MFILE)?;
+        Ok(Self(Arc::new(kept)))
     }
 
     pub fn descriptor(&self) -> &Arc<Descriptor> {

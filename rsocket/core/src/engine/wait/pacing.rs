@@ -63,17 +63,17 @@ mod tests {
     use super::*;
 
     fn flooded() -> PollPacer {
-        let mut flood = PollPacer::default();
-        assert_eq!(flood.update(64, 0, || 1_000_000), None);
-        assert_eq!(flood.update(128, 0, || 1_010_000), Some(1_010_000));
-        flood
+        let mut pacer = PollPacer::default();
+        assert_eq!(pacer.update(64, 0, || 1_000_000), None);
+        assert_eq!(pacer.update(128, 0, || 1_010_000), Some(1_010_000));
+        pacer
     }
 
     #[test]
     fn polls_are_spaced_out_while_each_finds_a_batch() {
-        let mut flood = flooded();
-        assert_eq!(flood.update(140, 0, || 1_010_500), Some(1_012_000));
-        assert_eq!(flood.update(180, 0, || 1_015_000), Some(1_015_000));
+        let mut pacer = flooded();
+        assert_eq!(pacer.update(140, 0, || 1_010_500), Some(1_012_000));
+        assert_eq!(pacer.update(180, 0, || 1_015_000), Some(1_015_000));
     }
 
     #[test]
@@ -83,9 +83,9 @@ mod tests {
             (131, 0, 1_010_100),
             (170, 0, 1_040_000),
         ] {
-            let mut flood = flooded();
-            assert_eq!(flood.update(messages, sent, || now), None);
-            assert!(!flood.is_flooded);
+            let mut pacer = flooded();
+            assert_eq!(pacer.update(messages, sent, || now), None);
+            assert!(!pacer.is_flooded);
         }
     }
 }

@@ -1,5 +1,5 @@
 //! Waits for something that takes about one NIC round trip, by asking again and again: spinning at
-//! first, then with growing sleeps. It needs no fd, so it suits a caller that holds a lock.
+//! first, then with growing sleeps. Retrying needs no fd, so it suits a caller that holds a lock.
 
 use rsocket_sys::clock::{self, MICROSECOND, MILLISECOND, Nanos, SECOND};
 

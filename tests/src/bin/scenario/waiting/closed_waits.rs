@@ -36,7 +36,7 @@ fn require_still_asleep(thread: libc::pid_t) {
     wait_until_asleep(thread);
 }
 
-#[scenario]
+#[scenario(native)]
 fn poll_keeps_the_connection_open_until_input_wakes_it() {
     on_each_lane(|call, client, server| {
         let number = alias(&server);
@@ -53,7 +53,7 @@ fn poll_keeps_the_connection_open_until_input_wakes_it() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn poll_reports_the_closed_fd_when_another_wakes_it() {
     on_each_lane(|call, client, server| {
         let (number, (reader, writer)) = (alias(&server), Fd::pipe());
@@ -68,7 +68,7 @@ fn poll_reports_the_closed_fd_when_another_wakes_it() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn poll_looks_at_the_fds_next_owner_when_it_wakes() {
     on_each_lane(|call, client, server| {
         let (reader, writer) = Fd::pipe();
@@ -83,7 +83,7 @@ fn poll_looks_at_the_fds_next_owner_when_it_wakes() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn an_fd_that_was_closed_before_the_call_is_refused() {
     let (_client, server) = upgraded_pair();
     let closed = alias(&upgraded_pair().1);
@@ -95,7 +95,7 @@ fn an_fd_that_was_closed_before_the_call_is_refused() {
     expect!(WaitCall::Select.wait(&interests, FOREVER), fails(EBADF));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn epoll_forgets_a_closed_socket_and_sleeps_on() {
     let ((client, server), other) = (upgraded_pair(), upgraded_pair());
     let set = watching(&other.1, EPOLLIN);
@@ -133,7 +133,7 @@ fn a_closed_set_still_wakes_its_sleeper() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_wait_outlasts_its_fd_while_the_set_has_another() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, 0);

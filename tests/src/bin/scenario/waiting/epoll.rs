@@ -30,7 +30,7 @@ pub fn expect_silence(set: &Epoll) {
     expect!(set.wait(8, BRIEFLY), Ok(vec![]));
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn level_triggering_repeats_until_read() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN);
@@ -44,7 +44,7 @@ fn level_triggering_repeats_until_read() {
     });
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn edge_triggering_fires_once_for_each_arrival_or_modification() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN | EPOLLET);
@@ -62,7 +62,7 @@ fn edge_triggering_fires_once_for_each_arrival_or_modification() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn an_edge_carries_all_current_events() {
     let (client, server) = upgraded_pair();
     let set = watching(&server, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET);
@@ -75,7 +75,7 @@ fn an_edge_carries_all_current_events() {
     expect_silence(&set);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn one_shot_stays_silent_until_rearmed() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN | EPOLLONESHOT);
@@ -91,7 +91,7 @@ fn one_shot_stays_silent_until_rearmed() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn control_errors_are_linuxs() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EPOLLIN);
@@ -109,7 +109,7 @@ fn control_errors_are_linuxs() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_registration_from_before_connect_follows_the_upgrade() {
     let listener = Listener::open();
     let client = Fd::socket_for(listener.address, SOCK_STREAM | SOCK_NONBLOCK);
@@ -127,7 +127,7 @@ fn a_registration_from_before_connect_follows_the_upgrade() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_copy_of_a_set_shares_its_registrations() {
     before_and_after_upgrade(|client, server| {
         let original = watching(server, EPOLLIN);
@@ -139,7 +139,7 @@ fn a_copy_of_a_set_shares_its_registrations() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn every_set_hears_of_the_same_input() {
     before_and_after_upgrade(|client, server| {
         let [first, second] =
@@ -163,7 +163,7 @@ fn a_registration_lasts_until_the_last_copy_closes() {
     expect_silence(&set);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_small_event_buffer_starves_nobody() {
     let pairs: Vec<_> = (0..5).map(|_| upgraded_pair()).collect();
     let ((reader, writer), set) = (Fd::pipe(), Epoll::create());
@@ -185,7 +185,7 @@ fn a_small_event_buffer_starves_nobody() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn control_from_another_thread_wakes_a_sleeper() {
     before_and_after_upgrade(|client, server| {
         let set = Epoll::create();

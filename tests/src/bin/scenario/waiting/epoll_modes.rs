@@ -41,7 +41,7 @@ fn await_input(set: &Epoll) {
     assert_eq!(set.wait(8, SOON), Ok(vec![(TOKEN, EPOLLIN)]));
 }
 
-#[scenario]
+#[scenario(native)]
 fn exclusive_errors_are_linuxs() {
     before_and_after_upgrade(|client, server| {
         let set = watching(server, EXCLUSIVE_INPUT);
@@ -67,7 +67,7 @@ fn exclusive_errors_are_linuxs() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn every_mode_follows_the_upgrade_and_the_way_back() {
     for mode in [
         0,
@@ -91,7 +91,7 @@ fn every_mode_follows_the_upgrade_and_the_way_back() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn input_wakes_at_least_one_of_two_exclusive_sets() {
     before_and_after_upgrade(|client, server| {
         let (reader, writer) = Fd::pipe();
@@ -113,7 +113,7 @@ fn input_wakes_at_least_one_of_two_exclusive_sets() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn one_shots_in_two_sets_follow_the_upgrade() {
     let pair = fresh_pair();
     let sets = [(); 2].map(|()| watching(&pair.1, EPOLLIN | EPOLLONESHOT));
@@ -128,7 +128,7 @@ fn one_shots_in_two_sets_follow_the_upgrade() {
     prove_around(Lane::Ring, &pair, wait, || sets.iter().for_each(rearm));
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_spent_one_shot_stays_spent_across_the_upgrade_and_back() {
     let (client, server) = fresh_pair();
     let set = watching(&server, EPOLLOUT | EPOLLONESHOT);
@@ -142,7 +142,11 @@ fn a_spent_one_shot_stays_spent_across_the_upgrade_and_back() {
     expect_event(&set, EPOLLOUT);
 }
 
-#[scenario(not_on_nic = "a NIC adds a second thread, with which this call falls back to TCP")]
+#[scenario(
+    native,
+    c_api,
+    not_on_nic = "a NIC adds a second thread, with which this call falls back to TCP"
+)]
 fn an_armed_one_shot_stays_armed_across_the_upgrade() {
     let (client, server) = fresh_pair();
     let set = watching(&server, EPOLLRDHUP | EPOLLONESHOT);
@@ -153,7 +157,7 @@ fn an_armed_one_shot_stays_armed_across_the_upgrade() {
     expect_silence(&set);
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_one_shot_goes_to_one_of_several_threads_at_a_time() {
     let (client, server) = fresh_pair();
     let (set, (reader, writer)) = (watching(&server, EPOLLIN | EPOLLONESHOT), Fd::pipe());
@@ -177,7 +181,7 @@ fn a_one_shot_goes_to_one_of_several_threads_at_a_time() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn a_new_registration_has_one_first_edge() {
     let (client, server) = upgraded_pair();
     let (other, set) = (upgraded_pair(), Epoll::create());
@@ -194,7 +198,7 @@ fn a_new_registration_has_one_first_edge() {
     Lane::Ring.prove(&client, &server);
 }
 
-#[scenario]
+#[scenario(native)]
 fn two_fds_of_a_socket_are_two_registrations() {
     before_and_after_upgrade(|client, server| {
         let (set, copy) = (watching(server, EPOLLIN), server.dup().expect("dup"));

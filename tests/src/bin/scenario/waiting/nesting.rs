@@ -322,7 +322,7 @@ fn a_hang_up_and_room_to_write_reach_the_outer_set() {
     expect_event(&sets[0], EPOLLRDHUP);
 }
 
-#[scenario]
+#[scenario(native)]
 fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
     let count = || crate::leaks::open_descriptors().len();
     let (client, server) = upgraded_pair();
@@ -341,6 +341,43 @@ fn idle_watchers_use_no_processor_time_and_leave_no_descriptors() {
     }
     Lane::Ring.prove(&client, &server);
     expect!(count() - before, 0);
+}
+
+/// Allows the outer sets to be readable with no event, as they may be in native mode.
+#[scenario(native)]
+fn no_wake_up_is_lost_on_its_way_to_the_top() {
+    for (call, mode) in WATCHERS
+        .into_iter()
+        .flat_map(|call| [(call, 0), (call, EPOLLET)])
+    {
+        let (client, server) = upgraded_pair();
+        let unread = server.fill();
+        let sets = tower(&server, EPOLLIN | mode, 2);
+        let hear = |events: c_int, cause: &mut (dyn FnMut() + Send)| {
+            sets[0]
+                .modify(&server, events | mode, TOKEN)
+                .expect("EPOLL_CTL_MOD");
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(Duration::from_millis(2));
+                    cause();
+                });
+                wait_until("the event comes", || {
+                    assert_eq!(call.wait_for(&top(&sets).0, EPOLLIN, SOON), Ok(EPOLLIN));
+                    top(&sets).wait(1, 0).expect("epoll_wait");
+                    sets[0].wait(1, 0) == Ok(vec![(TOKEN, events)])
+                });
+            });
+        };
+        for _ in 0..10 {
+            hear(EPOLLIN, &mut || client.put("!"));
+            server.take("!");
+        }
+        hear(EPOLLOUT, &mut || client.drain(unread));
+        hear(EPOLLRDHUP, &mut || {
+            client.shutdown(SHUT_WR).expect("shutdown")
+        });
+    }
 }
 
 /// Echoes for one-shot registrations, until the entry with `TOKEN` is ready.
@@ -369,7 +406,7 @@ fn serve_through(call: WaitCall, outer: &Epoll, inner: &Epoll, pairs: &[(Fd, Fd)
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn no_wake_up_is_lost_among_threads_that_wait_at_different_levels() {
     use WaitCall::{EpollPwait, EpollWait, Poll};
     for calls in [

@@ -59,7 +59,7 @@ fn run(seed: u64, nests: bool) {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn flat_sets_agree_with_linux() {
     seeds().for_each(|seed| run(seed, false));
 }

@@ -20,7 +20,7 @@ fn with_every_call(body: impl Fn(WaitCall, &Fd, &Fd)) {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn input_is_reported_until_it_is_read() {
     with_every_call(|call, client, server| {
         expect!(call.wait_for(server, EPOLLIN | EPOLLOUT, 0), Ok(EPOLLOUT));
@@ -37,7 +37,7 @@ fn input_is_reported_until_it_is_read() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn input_wakes_a_sleeper() {
     with_every_call(|call, client, server| {
         let wait = || call.wait(&[(client, EPOLLIN), (server, EPOLLIN)], FOREVER);
@@ -48,7 +48,7 @@ fn input_wakes_a_sleeper() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn timeouts_run_their_full_length() {
     with_every_call(|call, _, server| {
         for interests in [&[(server, EPOLLIN)][..], &[]] {
@@ -62,7 +62,7 @@ fn timeouts_run_their_full_length() {
     });
 }
 
-#[scenario(nic_sample)]
+#[scenario(native, c_api, nic_sample)]
 fn pipes_and_sockets_are_reported_together() {
     with_every_call(|call, client, server| {
         let (reader, writer) = Fd::pipe();
@@ -82,7 +82,7 @@ fn pipes_and_sockets_are_reported_together() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn shutdowns_are_reported_as_hang_ups() {
     with_every_call(|call, client, server| {
         let everything = EPOLLIN | EPOLLOUT | EPOLLRDHUP;
@@ -100,7 +100,7 @@ fn shutdowns_are_reported_as_hang_ups() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
     for call in [WaitCall::Poll, WaitCall::Select, WaitCall::EpollWait] {
         let (client, server) = upgraded_pair();
@@ -123,7 +123,7 @@ fn a_full_socket_wakes_its_reader_and_its_writer_apart() {
     }
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn each_flag_is_reported_only_when_asked_for() {
     with_every_call(|call, client, server| {
         client.deliver(server, "!");
@@ -159,7 +159,7 @@ fn a_reset_and_urgent_data_wake_a_sleeper() {
     }
 }
 
-#[scenario]
+#[scenario(native)]
 fn poll_answers_each_entry_for_one_socket_apart() {
     before_and_after_upgrade(|client, server| {
         let copy = server.dup().expect("dup");
@@ -171,7 +171,7 @@ fn poll_answers_each_entry_for_one_socket_apart() {
     });
 }
 
-#[scenario]
+#[scenario(native)]
 fn time_outs_are_checked_and_select_leaves_what_is_left() {
     before_and_after_upgrade(|client, server| {
         expect!(server.select_within(0, 1500), (Ok(0), 0));
@@ -186,7 +186,7 @@ fn time_outs_are_checked_and_select_leaves_what_is_left() {
     });
 }
 
-#[scenario]
+#[scenario(native, c_api)]
 fn a_loop_on_any_call_follows_the_upgrade() {
     for call in WaitCall::ALL {
         let (client, server) = fresh_pair();

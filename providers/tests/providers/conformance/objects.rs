@@ -1,12 +1,13 @@
 //! Conformance cases for creating, querying and dropping verbs objects.
 
+use rsocket_verbs::{
+    Access, CompletionKind, CompletionQueue, Device, Endpoint, Error, MemoryRegion, Operation,
+    Path, Payload, PortState, PostError, Provider, QueuePair, Retries, SendRequest, Sharing, State,
+    Transition,
+};
+
 use super::fixture::{
     DEPTH, REGION, SEND, Side, capacities, contents, join, pattern, received, rounds,
-};
-use crate::{
-    Access, Capacities, CompletionKind, CompletionQueue, Device, Endpoint, Error, MemoryRegion,
-    Operation, Path, Payload, PortState, PostError, Provider, QueuePair, Retries, SendRequest,
-    Sharing, State, Transition,
 };
 
 pub fn the_device_and_its_port_describe_themselves<P: Provider>(device: &Device<P>) {
@@ -26,10 +27,8 @@ pub fn the_device_and_its_port_describe_themselves<P: Provider>(device: &Device<
 pub fn limits_are_enforced_and_named<P: Provider>(device: &Device<P>) {
     let side = Side::new(device, Sharing::Shared);
     let limits = device.attributes();
-    let wanted = Capacities {
-        receive_requests: limits.max_requests + 1,
-        ..capacities()
-    };
+    let mut wanted = capacities();
+    wanted.receive_requests = limits.max_requests + 1;
     let error = QueuePair::new(&side.domain, &side.queue, &side.queue, wanted).err();
     let (asked, limit) = (wanted.receive_requests, limits.max_requests);
     assert_eq!(

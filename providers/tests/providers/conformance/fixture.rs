@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-
-use crate::{
+use rsocket_verbs::{
     Access, Capacities, Completion, CompletionChannel, CompletionKind, CompletionQueue, Descriptor,
     Device, DomainOptions, Endpoint, Failure, MemoryRegion, Operation, Path, Payload,
     ProtectionDomain, Provider, QueuePair, Retries, Segment, SendRequest, Sharing, Transition,
 };
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 pub(super) const REGION: usize = 1 << 16;
 pub(super) const DEPTH: u32 = 16;
@@ -30,13 +29,11 @@ pub struct Side<P: Provider> {
 }
 
 pub(super) fn capacities() -> Capacities {
-    Capacities {
-        send_requests: DEPTH,
-        receive_requests: DEPTH,
-        send_segments: 3,
-        receive_segments: 3,
-        inline_bytes: INLINE,
-    }
+    let mut sizes = Capacities::default();
+    (sizes.send_requests, sizes.receive_requests) = (DEPTH, DEPTH);
+    (sizes.send_segments, sizes.receive_segments) = (3, 3);
+    sizes.inline_bytes = INLINE;
+    sizes
 }
 
 /// How often to repeat a case. A software device is slow, and all the more on an emulated host.
@@ -170,10 +167,8 @@ pub(super) fn is_readable<P: Provider>(channel: &CompletionChannel<P>, within: D
 
 /// Takes two queue pairs from reset to ready, as a connection manager would.
 pub fn join<P: Provider>(a: &mut QueuePair<P>, b: &mut QueuePair<P>, access: Access) {
-    let retries = Retries {
-        receiver_not_ready: 0,
-        ..Retries::default()
-    };
+    let mut retries = Retries::default();
+    retries.receiver_not_ready = 0;
     join_with(a, b, access, retries);
 }
 

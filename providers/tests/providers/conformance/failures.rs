@@ -1,10 +1,11 @@
 //! Conformance cases for requests that fail, and the state of the queue pair afterwards.
 
-use super::fixture::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern, rounds};
-use crate::{
+use rsocket_verbs::{
     Access, Completion, CompletionKind, Device, Failure, Freeze, MemoryRegion, Operation, Payload,
     PostError, Provider, RemoteAddress, Segment, SendRequest, Sharing, State, Transition,
 };
+
+use super::fixture::{DEPTH, REGION, SEND, Side, arrived, contents, join, pattern, rounds};
 
 fn write(to: RemoteAddress) -> Operation {
     let immediate = None;

@@ -1,12 +1,13 @@
 //! Conformance cases for completion channels: arming a queue, and sleeping until it has work.
 
+use rsocket_verbs::{
+    Access, ChannelEvent, Completion, CompletionChannel, CompletionKind, CompletionQueue, Device,
+    Failure, Provider, QueuePair, Sharing, Transition,
+};
+
 use super::fixture::{
     DEPTH, QUIET, SEND, Side, TAG, TIMEOUT, arrived, capacities, is_readable, join, received,
     rounds,
-};
-use crate::{
-    Access, ChannelEvent, Completion, CompletionChannel, CompletionKind, CompletionQueue, Device,
-    Failure, Provider, QueuePair, Sharing, Transition,
 };
 
 #[track_caller]

@@ -1,13 +1,14 @@
 //! Conformance cases for sends, writes and reads that succeed.
 
-use super::fixture::{
-    DEPTH, INLINE, QUIET, REGION, SEND, Side, TIMEOUT, arrived, capacities, join, join_with,
-    pattern, poll_for, received, rounds,
-};
-use crate::{
+use rsocket_verbs::{
     Access, Capacities, Completion, CompletionKind, CompletionQueue, Device, Failure, MemoryRegion,
     Operation, Payload, PostError, Provider, QueuePair, Registration, RemoteAddress, Retries,
     SendRequest, Sharing, Window,
+};
+
+use super::fixture::{
+    DEPTH, INLINE, QUIET, REGION, SEND, Side, TIMEOUT, arrived, capacities, join, join_with,
+    pattern, poll_for, received, rounds,
 };
 
 pub fn sends_fill_receives_in_order<P: Provider>(device: &Device<P>) {
@@ -105,9 +106,12 @@ pub fn a_synchronous_device_lends_what_a_write_could_reach<P: Provider>(device: 
     assert!(a.pair.peer_memory(start.offset(1), len).is_none());
 }
 
+#[allow(unsafe_code)]
 pub fn a_nic_writes_the_callers_own_memory<P: Provider>(device: &Device<P>) {
     let (mut a, b) = Side::connected(device, Sharing::Shared);
-    let whole = Window::of_words(Vec::from_iter((0..1024).map(|_| 0.into())).leak());
+    let bytes = std::ptr::NonNull::from(vec![0u8; 8192].leak());
+    // SAFETY: the bytes are never freed, and are reached through this window alone.
+    let whole = unsafe { Window::new(bytes.cast(), bytes.len()) };
     let registered = Registration::new(&b.domain, whole.slice(3, 5000).unwrap(), Access::all());
     assert_eq!(registered.is_err(), device.attributes().synchronous);
     let Ok(registered) = registered else { return };
@@ -223,12 +227,10 @@ pub fn one_completion_queue_serves_several_pairs<P: Provider>(device: &Device<P>
 
 pub fn empty_writes_need_no_inline_room_key_or_buffer<P: Provider>(device: &Device<P>) {
     const RECEIVES: u32 = 100;
-    let bare = Capacities {
-        receive_requests: RECEIVES,
-        receive_segments: 0,
-        inline_bytes: 0,
-        ..Capacities::default()
-    };
+    let mut bare = Capacities::default();
+    bare.receive_requests = RECEIVES;
+    bare.receive_segments = 0;
+    bare.inline_bytes = 0;
     let [mut a, mut b] = [(); 2].map(|()| {
         let mut side = Side::new(device, Sharing::Shared);
         side.pair = QueuePair::new(&side.domain, &side.queue, &side.queue, bare).unwrap();

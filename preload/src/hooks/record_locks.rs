@@ -1,4 +1,5 @@
-//! The program's record locks on a socket, which must stop short of the holders' own.
+//! The program's own `fcntl` record locks on a socket. The library locks the bytes from [`FIRST_OFFSET`] on
+//! to find the processes that share a socket, so the program's locks are cut short of them.
 
 use libc::{c_int, off_t};
 
@@ -11,10 +12,8 @@ use crate::{eligibility, sys};
 
 pub fn is_lock(command: c_int) -> bool {
     use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_SETLK, F_SETLKW};
-    matches!(
-        command,
-        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW
-    )
+    matches!(command, F_GETLK | F_SETLK | F_SETLKW)
+        || matches!(command, F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW)
 }
 
 /// Whether `fd` is a socket from another program, which may have left locks of ours on it.
@@ -29,7 +28,8 @@ fn reaches_ours(start: off_t, len: off_t) -> bool {
     len == 0 || len > FIRST_OFFSET - start
 }
 
-/// Makes the call with any lock that would reach ours cut short, and reports such a lock as having no end.
+/// Runs a lock command with any range that would reach ours cut short, and reports such a range as having no
+/// end.
 pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int {
     // SAFETY: the program gave this record, and a query gave it to be filled.
     unsafe {
@@ -51,9 +51,10 @@ pub unsafe fn lock(fd: c_int, command: c_int, given: *mut libc::flock) -> c_int 
     }
 }
 
-hooks! {
+hooks!(
     fn lockf(fd: c_int, command: c_int, len: off_t) -> c_int {
         eligibility::note_record_lock(fd);
-        real::lockf(fd, command, if reaches_ours(0, len) && (table::is_socket(fd) || is_inherited_socket(fd)) { FIRST_OFFSET } else { len })
+        let is_cut = reaches_ours(0, len) && (table::is_socket(fd) || is_inherited_socket(fd));
+        real::lockf(fd, command, if is_cut { FIRST_OFFSET } else { len })
     }
-}
+);

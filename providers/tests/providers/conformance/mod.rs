@@ -1,22 +1,18 @@
 //! The conformance suite: the behaviour that every provider must have.
 //!
-//! A provider's test file calls [`conformance_suite!`](crate::conformance_suite) with an expression
-//! that opens its device. Each case joins two queue pairs on that device, and panics on a failure.
-//! The cases are public for the macro to call, and any release may change them.
+//! `conformance_suite!` takes an expression that opens a device, and defines a test for each case.
+//! Each case joins two queue pairs on that device, and panics on a failure.
 
-pub mod events;
-pub mod failures;
-mod fixture;
-pub mod objects;
-pub mod transfers;
-
-pub use fixture::{Side, join};
+mod events;
+mod failures;
+pub mod fixture;
+mod objects;
+mod transfers;
 
 /// Defines one `#[test]` for each case. An attribute before the expression goes on each.
-#[macro_export]
 macro_rules! conformance_suite {
     (#[$attribute:meta] $device:expr) => {
-        $crate::conformance_suite!(#[$attribute] $device; objects:
+        conformance_suite!(#[$attribute] $device; objects:
             the_device_and_its_port_describe_themselves
             limits_are_enforced_and_named
             regions_start_zeroed_and_bound_their_windows
@@ -25,7 +21,7 @@ macro_rules! conformance_suite {
             handles_can_be_dropped_in_any_order
             a_reset_pair_can_be_connected_again
         );
-        $crate::conformance_suite!(#[$attribute] $device; transfers:
+        conformance_suite!(#[$attribute] $device; transfers:
             sends_fill_receives_in_order
             scatter_lists_gather_and_scatter
             a_write_lands_without_a_remote_completion
@@ -41,7 +37,7 @@ macro_rules! conformance_suite {
             empty_segments_carry_nothing
             a_full_send_queue_refuses_and_loses_nothing
         );
-        $crate::conformance_suite!(#[$attribute] $device; failures:
+        conformance_suite!(#[$attribute] $device; failures:
             remote_keys_ranges_and_rights_are_checked
             the_pair_limits_remote_access
             a_dropped_region_is_out_of_reach
@@ -53,7 +49,7 @@ macro_rules! conformance_suite {
             arrivals_outlive_the_pair
             freezing_splits_requests_into_delivered_and_refused
         );
-        $crate::conformance_suite!(#[$attribute] $device; events:
+        conformance_suite!(#[$attribute] $device; events:
             only_an_armed_queue_raises_an_event
             a_shared_channel_names_the_queue
             a_send_completion_raises_an_event
@@ -67,11 +63,40 @@ macro_rules! conformance_suite {
             #[test]
             #[$attribute]
             fn $case() {
-                $crate::conformance::$module::$case(&$device);
+                super::$module::$case(&$device);
             }
         )*
     };
     ($device:expr) => {
-        $crate::conformance_suite!(#[cfg(test)] $device);
+        conformance_suite!(#[cfg(test)] $device);
     };
+}
+
+mod shm {
+    conformance_suite!(rsocket_providers::Shm::device().unwrap());
+}
+
+mod shm_through_the_table {
+    use rsocket_providers::ProviderKind;
+
+    conformance_suite!(ProviderKind::Shm.devices().unwrap().remove(0));
+}
+
+fn open(kind: rsocket_providers::ProviderKind) -> rsocket_verbs::Device<rsocket_providers::Any> {
+    let name = std::env::var("TEST_DEVICE").expect("TEST_DEVICE names the device");
+    kind.open(&name).unwrap()
+}
+
+mod ibverbs_on_device {
+    conformance_suite!(
+        #[ignore = "needs an RDMA device"]
+        super::open(rsocket_providers::ProviderKind::Ibverbs)
+    );
+}
+
+mod rxe_on_device {
+    conformance_suite!(
+        #[ignore = "needs an RDMA device"]
+        super::open(rsocket_providers::ProviderKind::Rxe)
+    );
 }

@@ -1,7 +1,7 @@
 //! io_uring and Linux AIO, whose requests reach the kernel through memory.
 //!
-//! They are read as they are submitted. An `epoll_ctl` is treated as that call, and any other
-//! socket or epoll set that a request names is left to the kernel first.
+//! The hooks read each request as it is submitted. An `epoll_ctl` request is carried out as that call. Any
+//! other socket or epoll set that a request names is first left to the kernel for good.
 
 use std::os::fd::RawFd;
 
@@ -10,7 +10,7 @@ use rsocket_intercept::uring;
 use rsocket_intercept::uring::{OpaqueRing, Parameters, Sqe, SqeRequest, SubmissionQueue};
 use rustix::io::Result;
 
-use super::{epoll, vectors};
+use super::{epoll, scm_rights};
 use crate::fd::tags;
 use crate::lifecycle::fds::CloseGuard;
 use crate::lifecycle::{blind_spots, fd_room, fds};
@@ -27,10 +27,10 @@ fn fall_back(opaque: OpaqueRing) {
     errno::kept(|| blind_spots::fall_back(opaque.into()));
 }
 
-/// Takes the result of `io_uring_setup`.
+/// Starts tracking the queue that `io_uring_setup` has returned, and passes that result on.
 pub unsafe fn note_setup(ring: c_long, parameters: *const Parameters) -> c_long {
     if ring >= 0 && !blind_spots::has_fallen_back() && errno::kept(process::may_track_fds) {
-        // SAFETY: the kernel has just filled them in.
+        // SAFETY: the kernel has just filled in the parameters.
         let parameters = unsafe { parameters.read_unaligned() };
         match SubmissionQueue::map(sys::borrow(ring as RawFd), &parameters) {
             Ok(queue) => stack::run(|| fds::track_queue(ring as RawFd, queue)),
@@ -41,23 +41,22 @@ pub unsafe fn note_setup(ring: c_long, parameters: *const Parameters) -> c_long 
 }
 
 pub unsafe fn before_register(opcode: u32, argument: usize, count: u32) {
-    // SAFETY: the program gave these arguments, and the list that they point to.
-    unsafe {
-        match uring::registered(opcode, argument, count) {
-            Ok(fds) => expose_all(fds),
-            Err(opaque) => fall_back(opaque),
-        }
+    // SAFETY: the program gave these arguments.
+    match unsafe { uring::registered(opcode, argument, count) } {
+        // SAFETY: the program gave this list.
+        Ok(fds) => unsafe { leave_hooks_for_all(fds) },
+        Err(opaque) => fall_back(opaque),
     }
 }
 
-unsafe fn expose_all(fds: *const [RawFd]) {
+unsafe fn leave_hooks_for_all(fds: *const [RawFd]) {
     // SAFETY: the program gave this list, if any.
     for &fd in unsafe { fds.as_ref() }.unwrap_or_default() {
         fds::leave_hooks(fd, URING);
     }
 }
 
-/// `kernel` is the program's `io_uring_enter`, with another count and flags.
+/// Runs `io_uring_enter`. `kernel` makes the program's call with another count and flags.
 pub unsafe fn enter(
     ring: RawFd,
     (count, flags): (u32, u32),
@@ -68,28 +67,27 @@ pub unsafe fn enter(
     }
     let is_registered = flags & uring::ENTER_REGISTERED_RING != 0;
     let Some(queue) = table::queue(ring).filter(|_| !is_registered) else {
-        // A call that submits nothing shows whether it is a ring at all.
+        // A call that submits nothing shows whether the fd is an io_uring at all.
         if errno::kept(|| kernel(0, flags & uring::ENTER_REGISTERED_RING)) >= 0 {
             fall_back(OpaqueRing::Unknown);
         }
         return kernel(count, flags);
     };
     let mut submission = Submission::default();
+    let kernel = |count, flags| from_c(kernel(count, flags));
     // SAFETY: the program gave the queue's entries, and what they point to.
-    let submit = || unsafe {
-        submission.run(&queue, (count, flags), &|count, flags| {
-            from_c(kernel(count, flags))
-        })
-    };
-    let result = to_c(submit);
+    let result = to_c(|| unsafe { submission.run(&queue, (count, flags), &kernel) });
     stack::run(|| submission.finish());
     result as c_long
 }
 
-/// One `io_uring_enter`.
+/// The real `io_uring_enter`, given a count and flags.
+type Enter<'a> = &'a dyn Fn(u32, u32) -> Result<usize>;
+
+/// The progress of one `io_uring_enter`.
 #[derive(Default)]
 struct Submission {
-    /// Entries that we have carried out and made no-ops, each after so many others.
+    /// The entries that the library has carried out and turned into no-ops, each with its position.
     done: Vec<(u32, Sqe)>,
     closing: Vec<CloseGuard>,
     /// How many entries the kernel has taken.
@@ -101,17 +99,17 @@ impl Submission {
         &mut self,
         queue: &SubmissionQueue,
         (count, flags): (u32, u32),
-        kernel: &dyn Fn(u32, u32) -> Result<usize>,
+        kernel: Enter<'_>,
     ) -> Result<usize> {
         let without_wait = flags & !uring::ENTER_GETEVENTS;
         let mut seen = 0;
-        // All are looked at, since another thread's call may take the first ones before ours does.
+        // Every pending entry is checked, since another thread's call may take the first ones before ours does.
         for mut entry in queue.pending() {
             entry.is_independent &= seen < count;
             // SAFETY: the caller vouches for the entry.
             let has_failed = !stack::run(|| unsafe { self.prepare(seen, entry) });
             seen += 1;
-            // The kernel must fail it too, before a later entry changes the answer.
+            // The kernel must fail this entry too, before a later one changes the answer.
             if has_failed && seen < count {
                 self.submit(seen, without_wait, kernel)?;
                 if self.taken < seen {
@@ -119,7 +117,8 @@ impl Submission {
                 }
             }
         }
-        // No entry may go unseen. Linux does not wait when it finds fewer than it was told of.
+        // The kernel may take only the entries that were checked. Linux does not wait when it finds fewer
+        // than `count`.
         match seen < count {
             true => self.submit(seen, without_wait, kernel)?,
             false => self.submit(count, flags, kernel)?,
@@ -128,12 +127,7 @@ impl Submission {
     }
 
     /// Submits until the kernel has `total` entries. Once it has any, an error is not reported.
-    fn submit(
-        &mut self,
-        total: u32,
-        flags: u32,
-        kernel: &dyn Fn(u32, u32) -> Result<usize>,
-    ) -> Result<()> {
+    fn submit(&mut self, total: u32, flags: u32, kernel: Enter<'_>) -> Result<()> {
         match kernel(total - self.taken, flags) {
             Ok(more) => self.taken += more as u32,
             Err(errno) if self.taken == 0 => return Err(errno),
@@ -142,13 +136,14 @@ impl Submission {
         Ok(())
     }
 
-    /// Returns false for an `epoll_ctl` that has failed, and is left for the kernel to fail.
+    /// Prepares the fds that one entry names. Returns false for an `epoll_ctl` that has failed, and is left
+    /// for the kernel to fail.
     unsafe fn prepare(&mut self, position: u32, entry: Sqe) -> bool {
-        let expose = |fd| fds::leave_hooks(fd, URING);
+        let leave_hooks = |fd| fds::leave_hooks(fd, URING);
         match entry.request() {
             SqeRequest::EpollCtl { fd, .. }
                 if tags::get(fd) & (tags::SOCKET | tags::EPOLL_SET) == 0 => {}
-            SqeRequest::EpollCtl { fd, .. } if !entry.is_independent => expose(fd),
+            SqeRequest::EpollCtl { fd, .. } if !entry.is_independent => leave_hooks(fd),
             SqeRequest::EpollCtl { .. } if !entry.disable() => {}
             SqeRequest::EpollCtl {
                 set,
@@ -167,43 +162,37 @@ impl Submission {
                 self.done.push((position, entry));
             }
             SqeRequest::Close(fd) => {
-                // The kernel may refuse it or put it off, and the descriptor must work meanwhile.
+                // The kernel may refuse or delay the close, and the fd must work meanwhile.
                 fds::leave_hooks(fd, Reason::Feature("io_uring"));
-                // If ours cannot be moved, the program is closing a number that it never had.
+                // If a private fd cannot be moved away, the program is closing an fd that it never had.
                 let _ = fd_room::vacate(fd);
                 self.closing.extend(fds::untrack(fd));
             }
             SqeRequest::Send(fd, message) => {
-                expose(fd);
+                leave_hooks(fd);
                 // SAFETY: the program gave this header.
-                unsafe { vectors::each_passed(message, super::send::release) };
+                unsafe { scm_rights::each_fd(message, scm_rights::prepare_to_send) };
             }
             // SAFETY: the program gave this list.
-            SqeRequest::Register(fds) => unsafe { expose_all(fds) },
-            SqeRequest::Use(fds) => fds.into_iter().for_each(expose),
+            SqeRequest::Register(fds) => unsafe { leave_hooks_for_all(fds) },
+            SqeRequest::Use(fds) => fds.into_iter().for_each(leave_hooks),
             SqeRequest::Unknown(opcode) => fall_back(OpaqueRing::Operation(opcode)),
         }
         true
     }
 
-    /// The program may submit an entry again as it is. One that is still queued stays a no-op.
+    /// Restores the entries that the kernel has taken, which the program may reuse. One that is still queued
+    /// stays a no-op.
     fn finish(self) {
-        let taken = self
-            .done
-            .iter()
-            .filter(|(position, _)| *position < self.taken);
+        let taken = self.done.iter().filter(|(at, _)| *at < self.taken);
         taken.for_each(|(_, entry)| entry.restore());
     }
 }
 
 pub unsafe fn before_aio_submit(requests: *const *const iocb, count: c_long) {
-    let count = if requests.is_null() {
-        0
-    } else {
-        count.max(0) as usize
-    };
+    let count = if requests.is_null() { 0 } else { count.max(0) };
     // SAFETY: the program gave that many requests. The kernel stops at a null one too.
-    for request in (0..count).map_while(|index| unsafe { requests.add(index).read().as_ref() }) {
+    for request in (0..count as usize).map_while(|at| unsafe { requests.add(at).read().as_ref() }) {
         fds::leave_hooks(request.aio_fildes as RawFd, Reason::Submitted("Linux AIO"));
     }
 }
