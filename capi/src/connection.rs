@@ -1,4 +1,5 @@
-//! The calls that make, name, connect and close rsockets. `table` explains their placeholders.
+//! The calls that make, name, connect and close rsockets. Each rsocket's fd is a *placeholder*: a TCP
+//! socket that never connects, and reserves the number.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
@@ -68,7 +69,7 @@ extern "C" fn rlisten(fd: c_int, backlog: c_int) -> c_int {
     call("rlisten", || with_socket(fd, listen).map(|()| 0))
 }
 
-/// The placeholder comes first, so that a lack of descriptors leaves the caller in the backlog.
+/// The placeholder comes first, so that a lack of descriptors leaves the client in the backlog.
 fn try_accept(state: &mut SocketState, family: AddressFamily) -> Attempt<(OwnedFd, SocketHandle)> {
     if state.is_listening() && state.readiness(PollFlags::IN).is_empty() {
         return Attempt::Blocked;
@@ -136,7 +137,8 @@ extern "C" fn rclose(fd: c_int) -> c_int {
         drop(rsocket_sys::Descriptor::transient(placeholder));
         if let Some(Object::Socket(socket)) = found.object() {
             log_traffic(&socket.handle);
-            socket.handle.close(UnreadBytes::Ignore, true);
+            let waits_for_nic = true;
+            socket.handle.close(UnreadBytes::Ignore, waits_for_nic);
         }
         Ok(0)
     })

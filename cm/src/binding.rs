@@ -23,6 +23,7 @@ pub struct Binding {
 }
 
 impl Binding {
+    /// `permit` proves the right to a privileged port. An address that names a rendezvous takes no port.
     pub fn new(address: Address, options: Options, permit: Option<&Permit>) -> Result<Self> {
         let Address::Port(wanted) = address else {
             return Ok(Self {
@@ -67,7 +68,8 @@ impl Binding {
     /// Moves the ports into a listener, or keeps them if listening fails.
     pub fn listen(&mut self, backlog: u32, options: Options) -> Result<Listener> {
         if let Some(port) = &self.local {
-            port.check(false)?;
+            let may_share = false;
+            port.check(may_share)?;
             port.permit.iter().for_each(Permit::assign_to_current_user);
         }
         let is_local = self.local.is_some() || self.kernel.is_none();

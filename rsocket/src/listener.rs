@@ -15,7 +15,7 @@ const BACKLOG: i32 = 128;
 
 /// Takes connections from every provider at once. It has the methods of [`std::net::TcpListener`].
 ///
-/// About 128 callers are connected before they are accepted. Further ones wait, for up to 30 s.
+/// About 128 clients are connected before they are accepted. Further ones wait, for up to 30 s.
 pub struct Listener(pub(crate) SocketHandle);
 
 /// The endless iterator of [`Listener::incoming`].
@@ -74,7 +74,7 @@ impl Listener {
         Ok(())
     }
 
-    /// Takes the reason why the last caller was turned away, if one was.
+    /// Takes the reason why the last client was turned away, if one was.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         Ok(self.0.lock()?.take_error().map(Into::into))
     }

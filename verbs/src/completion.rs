@@ -28,6 +28,7 @@ impl<P: Provider> CompletionChannel<P> {
     }
 
     /// The descriptor to wait on. Clone it first, so that it stays open whatever other threads do.
+    /// A [`Sharing::Dedicated`] channel may have none until its queue pair is ready to receive.
     pub fn descriptor(&self) -> Option<&Arc<Descriptor>> {
         P::channel_descriptor(&self.0.raw)
     }

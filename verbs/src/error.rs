@@ -23,6 +23,7 @@ pub enum Error {
     Transition { from: State, to: State },
     #[error("invalid argument: {0}")]
     Invalid(&'static str),
+    /// The two ends lay out their shared memory differently.
     #[error("the peer's layout has version {theirs}, and ours has {ours}")]
     Version { theirs: u32, ours: u32 },
     #[error("the peer's memory cannot be used: {0}")]

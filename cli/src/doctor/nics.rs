@@ -130,7 +130,8 @@ fn address_on(device: &str, provider: ProviderKind) -> Option<IpAddr> {
 /// The device that a connection to `peer` would go through, once a route has been found.
 pub fn device_towards(peer: IpAddr, providers: Selection) -> anyhow::Result<String> {
     let mut id = Id::with_providers(providers.without_shm());
-    id.resolve_address(SocketAddr::new(peer, 1))?;
+    let any_port = 1;
+    id.resolve_address(SocketAddr::new(peer, any_port))?;
     loop {
         match id.wait(Some(TIMEOUT))? {
             Some(Event::AddressResolved) => id.resolve_route()?,

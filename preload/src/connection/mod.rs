@@ -9,7 +9,7 @@
 //! ring bytes through a *proxy socket*, to a reader that the hooks cannot follow.
 //!
 //! Nothing here takes a lock, sleeps on the peer's program or knows the fd table. All else is reached
-//! through [`Host`], so `pair_tests` can run two connections on a fake.
+//! through [`Host`], so `preload/tests/pair` can run two connections on a fake.
 
 pub mod closing;
 mod fall_back;

@@ -71,7 +71,7 @@ impl<H: Host> Connection<H> {
 
     #[cold]
     fn search_for_peer(&mut self) {
-        // The `setsockopt` that turns the option off changes the policy.
+        // The `setsockopt` that turns the obstructing socket option off changes the policy.
         if self.policy == Policy::BackingOff(Obstacle::Option) {
             return self.with_search(Search::postpone);
         }
@@ -93,7 +93,8 @@ impl<H: Host> Connection<H> {
 
     fn check_obstacles(&mut self) -> Result<(), Reason> {
         self.host.check_resources()?;
-        // Most calls during the scan must cost nothing, so this comes before every system call.
+        // Most calls must cost nothing while the program's code is scanned for inline system calls, so
+        // this check comes before any that asks the kernel.
         if self.policy == Policy::BackingOff(Obstacle::Scan) {
             self.host.continue_scan()?;
             self.resume_search();

@@ -1,7 +1,8 @@
 //! What happens to an epoll set as a whole: it is closed, *nested* (watched by `poll` or another set),
 //! shared with another process, or must give up its *waker*, the eventfd by which we wake its sleepers.
 //!
-//! A set's *members* are the registrations that we have [adopted](crate::registration).
+//! A set's *members* are the registrations that we have [adopted](crate::registration). For each, *our
+//! entries* in the kernel's set replace the program's: the socket with our token, and its ring's doorbell.
 
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -52,7 +53,7 @@ pub fn remove_fd(EpollSet { kernel: set, hot }: &EpollSet, fd: RawFd) {
         set.sleepers.store(0, SeqCst);
     }
     if set.is_live() {
-        // The set's sleepers go on waiting, where only the kernel's own events can reach them.
+        // Threads are asleep on the closed set. They go on waiting, where only the kernel's own events can reach them.
         let reason = Reason::Interrupted("closed an epoll set during a wait on it");
         fall_back_members(set, &reason);
     }
@@ -189,6 +190,7 @@ fn claim(set: &KernelSet) {
             proxy::before_registration_change(connection, set);
         }
     }
+    // Registrations that were kept out of an ancestor's set can go in, now that it is ours.
     if HAS_WITHDRAWN.load(SeqCst) {
         table::each_connection(|connection| {
             (registrations(connection).iter_mut()).for_each(Registration::reinstate)

@@ -1,5 +1,6 @@
 //! libc functions that read, write or close an fd through a call inside libc, which no hook can intercept.
 //! Each is redone through the hooks, or its socket first falls back to TCP. stdio's are in [`super::stdio`].
+//! A hook's `bare` form is the same call, but is not a cancellation point.
 
 use libc::{DIR, Lmid_t, c_char, c_int, c_uint, c_void};
 use rsocket_core::config::settings::InlineCalls;

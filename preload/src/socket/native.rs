@@ -167,7 +167,7 @@ pub fn accept(
         } else if !native.readiness().is_empty() {
             let is_ipv6 = native.socket.options.is_ipv6;
             drop(native);
-            // The fd comes first, so that a lack of them leaves the caller in the backlog.
+            // The fd comes first, so that a lack of fds leaves the client in the backlog.
             let (fd, mut native) = (new_fd(is_ipv6)?, listener.lock());
             if let Attempt::Done(Ok(socket)) = native.update(|native| native.socket.try_accept()) {
                 sys::socket_options::copy_options(native.file.fd(), fd);

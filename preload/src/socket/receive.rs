@@ -2,6 +2,9 @@
 //!
 //! A read goes to the kernel while the socket has no ring input. Otherwise it copies what has come,
 //! and if it must block it spins for a while and then sleeps until the peer wakes it.
+//!
+//! `kernel` makes the program's own call. A *native* socket has rings and no TCP. [`sweep`] frees idle
+//! rings, and [`crate::connection`] defines the other terms.
 
 use libc::c_int;
 use rustix::event::PollFlags;
@@ -24,7 +27,8 @@ use crate::sys;
 /// Neither of these kinds of read takes bytes from the stream, or waits.
 const NOT_FROM_STREAM: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
 const MSG_BATCH: c_int = 0x4_0000;
-/// The flags that we obey, and those that TCP is known to ignore in a read.
+/// The flags that we obey, and those that TCP is known to ignore in a read. The first term is every
+/// bit up to `MSG_WAITFORONE`.
 const KNOWN_FLAGS: c_int = (2 * libc::MSG_WAITFORONE - 1)
     | MSG_BATCH
     | libc::MSG_ZEROCOPY
@@ -55,6 +59,7 @@ impl Socket {
         let mut connection = socket.lock_and_take_proxy();
         connection.advance_upgrade();
         let may_block = flags & libc::MSG_DONTWAIT == 0;
+        // A long `MSG_WAITALL` is not left to the kernel, where the upgrade could not go on.
         if !connection.reads_ring()
             && (request.enough <= LONG_READ || request.peeks || !connection.may_upgrade())
         {

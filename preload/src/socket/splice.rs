@@ -1,6 +1,8 @@
 //! `sendfile` and `splice`, on a socket that may use shared rings. For a ring the bytes are copied through
 //! a buffer, and for TCP the kernel does it all. A byte leaves a pipe or a socket only when the other side
 //! will take it, since it could not be put back.
+//!
+//! To *spill* is to send by TCP while the connection has rings. [`crate::connection`] defines the other terms.
 
 use std::os::fd::RawFd;
 
@@ -36,8 +38,9 @@ impl Socket {
         mut kernel: impl FnMut(Option<&mut i64>, usize) -> Result<usize>,
     ) -> Result<usize> {
         let Self::Tcp(socket) = self else {
-            let is_readable = is_a(FileType::RegularFile, file);
-            let sent = is_readable.then(|| self.send_file_on_ring(file, offset, len));
+            // A native socket has no TCP, so the kernel cannot send for it.
+            let is_regular = is_a(FileType::RegularFile, file);
+            let sent = is_regular.then(|| self.send_file_on_ring(file, offset, len));
             return sent.flatten().unwrap_or(Err(Errno::INVAL));
         };
         if len > LONGEST_CALL || offset.is_some() {
@@ -116,7 +119,7 @@ impl Socket {
     }
 }
 
-/// Whether to read `len` bytes of `file` for the ring, or else leave them to the kernel.
+/// Whether to read `len` bytes of `file` for the ring. If not, the kernel sends them.
 fn is_worth_copying(connection: &mut TcpConnection, file: RawFd, len: usize) -> bool {
     let stat = connection.writes_ring().then(|| fstat(borrow(file)));
     let Some(Ok(stat)) = stat else { return false };

@@ -11,7 +11,7 @@ struct Page<T> {
     value: T,
 }
 
-/// A value with no pointers in shared memory, under a lock that survives the death of its holder.
+/// A pointer-free value in shared memory, under a lock that survives the death of its holder.
 pub struct Shared<T>(NonNull<Page<T>>);
 pub type SharedCounter = Shared<usize>;
 

@@ -41,6 +41,7 @@ impl Stream {
 
     async fn connect_to(builder: &Builder, address: SocketAddr) -> io::Result<Self> {
         let stream = crate::stream::Stream(builder.start_connect(address)?);
+        // The doorbell, the fd that signals the peer's messages, is registered once the stream is connected.
         let mut io = Registered::without_doorbell(stream);
         io.retry(PollFlags::OUT, |state| state.try_finish_connect())
             .await?;
@@ -48,7 +49,7 @@ impl Stream {
         Ok(Self::new(io))
     }
 
-    /// Takes over a stream, in either of its modes. Its time-outs do not apply here.
+    /// Takes over a stream, whether blocking or not. Its time-outs do not apply here.
     pub fn from_std(stream: crate::stream::Stream) -> io::Result<Self> {
         Registered::new(stream).map(Self::new)
     }

@@ -25,8 +25,8 @@ pub struct QpTransport {
 }
 
 impl QpTransport {
-    /// Posts an RDMA read of the peer's report. On a NIC the result is there once the read has
-    /// completed, and otherwise at once.
+    /// Posts an RDMA read of the peer's *report*: how far it has read, and how much it has posted.
+    /// On a NIC the result is there once the read has completed, and otherwise at once.
     pub fn read_report(&mut self, from: RemoteAddress) -> Posted {
         let into = [self.control.report_buffer()];
         let request = SendRequest::new(Operation::Read { from }, Payload::Segments(&into));
@@ -49,6 +49,7 @@ impl QpTransport {
         let Some(Message::Data { bytes: total }) = message else {
             return nic.write(&mut self.pair, to, bytes, message, message.is_some());
         };
+        // Beside TCP, publish the total before posting, so that a peer that is leaving waits for these bytes.
         if let Some(promised) = &mut nic.promised {
             *promised += u64::from(total);
             if !self.control.promise(*promised) {

@@ -27,7 +27,8 @@ pub enum Message {
     Credits {
         limit: u16,
     },
-    /// The write has changed this slot of the table of mappings.
+    /// The write has changed this slot of the table of mappings: the regions that the peer may write
+    /// by offset. Writes to a *staged* one go through a staging ring, from which its owner copies them.
     Mapping {
         slot: u16,
         is_staged: bool,
@@ -39,7 +40,7 @@ pub enum Message {
     /// The close message of the native dialect.
     Disconnect,
     KeepAlive,
-    /// No more data follows, on either lane.
+    /// No more data follows, on the ring or on TCP.
     Shutdown,
     /// The next ring bytes follow this many TCP bytes. The high part comes first.
     MarkHigh(u32),

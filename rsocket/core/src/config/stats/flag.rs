@@ -10,7 +10,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::param::page_size;
 use zerocopy::TryFromBytes;
 
-/// The reasons that a reader infers for a socket with no record and no flag: their codes and texts.
+/// The reasons that the `rsocket` command infers for a socket with no record on a board and no flag: their codes and texts.
 pub const NOT_BUSY: (&str, &str) = ("not-busy", "it has not been busy");
 pub const UNSEEN_CALLS: (&str, &str) = (
     "unseen-calls",
@@ -29,7 +29,7 @@ pub enum ProcessFlag {
     OutOfMemory = 5,
     OutOfDescriptors = 6,
     Unrecorded = 7,
-    /// The process has had a connection from another program, whose calls no hook counts.
+    /// The process has been handed a connection by another program, through `exec` or a Unix socket.
     HasReceived = 8,
     InlineCalls = 9,
     UnseenCalls = 10,
@@ -67,7 +67,7 @@ impl ProcessFlag {
         self as usize * page_size()
     }
 
-    /// Whether the flag overrides the process's records, or applies only to sockets that have none.
+    /// Whether the flag overrides the process's records. If not, it applies only to sockets that have none.
     pub fn is_about_every_socket(self) -> bool {
         self <= Self::KillFilter
     }

@@ -1,4 +1,5 @@
-//! A native listener's backlog. As on TCP, a caller is connected, and can send, before it is accepted.
+//! A native listener's backlog. As on TCP, a client is connected, and can send, before it is accepted.
+//! Messages to users call a client a *caller*.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -18,7 +19,7 @@ use crate::engine::schedule::TaskContext;
 use crate::engine::stream::Stream;
 use crate::protocol::Dialect;
 
-/// Linux's default `somaxconn`. As many callers again wait in the connection manager, where they cost little.
+/// Linux's default `somaxconn`. As many clients again wait in the connection manager, where they cost little.
 const LONGEST_BACKLOG: u32 = 4096;
 /// The longest backlog on a NIC, where each connection locks its rings in memory.
 const NIC_BACKLOG: usize = 128;
@@ -38,7 +39,7 @@ pub struct Backlog {
     handshakes: VecDeque<Box<Handshake>>,
     connected: VecDeque<Box<Stream>>,
     swept_at: Nanos,
-    /// Why the last caller was turned away.
+    /// Why the last client was turned away.
     pub refusal: Option<Error>,
     /// How often there has been something new for `accept`.
     pub arrivals: u64,
@@ -51,7 +52,7 @@ fn is_shortage(error: &Error) -> bool {
     matches!(error.errno(), Errno::MFILE | Errno::NFILE | Errno::NOMEM)
 }
 
-/// Whether the cause is the caller's own. A delay after each of those would let a flood starve the rest.
+/// Whether the cause is the client's own. A delay after each of those would let a flood starve the rest.
 fn is_callers_fault(cause: &rsocket_cm::Error) -> bool {
     use rsocket_cm::Error::{Handshake, Stranger, Version};
     matches!(cause, Handshake(_) | Stranger { .. } | Version { .. })
@@ -90,7 +91,7 @@ impl Backlog {
         connection.or_else(|| self.refusal.take_if(|error| is_shortage(error)).map(Err))
     }
 
-    /// Frees the port until the next step. Returns the callers, which are reset as that is dropped.
+    /// Frees the port until the next step. Returns the clients, which are reset as that is dropped.
     pub fn suspend(&mut self) -> Box<dyn Send> {
         self.id = None;
         let handshakes = mem::take(&mut self.handshakes);
@@ -128,7 +129,7 @@ impl Backlog {
         self.note_refusal(error.into());
     }
 
-    /// The service thread's step: answers callers, and advances their handshakes.
+    /// The service thread's step: answers clients, and advances their handshakes.
     pub fn step(&mut self, context: &mut TaskContext, binding: &mut Binding, options: &Options) {
         if self.id.is_none() {
             self.listen_again(binding, options);
@@ -158,7 +159,7 @@ impl Backlog {
 
     /// Returns false after a failure whose cause may last.
     fn answer_callers(&mut self, options: &Options) -> bool {
-        // A bound keeps a flood of callers from holding the socket's lock.
+        // A bound keeps a flood of clients from holding the socket's lock.
         for _ in 0..self.limit.min(NIC_BACKLOG) {
             let has_room = !self.is_full();
             let id = self.id.as_mut().filter(|_| has_room);

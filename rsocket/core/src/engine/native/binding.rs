@@ -9,7 +9,7 @@ use std::time::Duration;
 use rsocket_cm::{Id, Permit, Result, Setting};
 use rsocket_providers::Selection;
 
-/// For each step of connecting. A listener whose backlog is full leaves its callers waiting.
+/// For each step of connecting. A listener whose backlog is full leaves its clients waiting.
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The socket options that the connection manager has as well.

@@ -245,7 +245,7 @@ impl NativeSocket {
         self.flush()
     }
 
-    /// What `SO_ERROR` gives. On a listener, that is why the last caller was turned away.
+    /// What `SO_ERROR` gives. On a listener, that is why the last client was turned away.
     pub fn take_error(&mut self) -> Option<Error> {
         self.poll();
         match &mut self.phase {

@@ -104,7 +104,7 @@ impl Options {
         self.params.inline_bytes = bytes.min(MOST_INLINE);
     }
 
-    /// Sets no fewer than the default, since a caller may be answered before its listener has the option.
+    /// Sets no fewer than the default, since a client may be answered before its listener has the option.
     pub fn set_mapping_slots(&mut self, slots: u32) {
         self.params.mapping_slots = Hello::round_slots(slots).max(MAPPING_SLOTS);
     }

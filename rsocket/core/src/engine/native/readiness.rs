@@ -37,7 +37,7 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Whether bytes or callers have come since `seen`, even if they have all been taken.
+    /// Whether bytes or clients have come since `seen`, even if they have all been taken.
     pub fn has_arrivals_since(self, seen: Self) -> bool {
         self.arrivals != seen.arrivals
     }

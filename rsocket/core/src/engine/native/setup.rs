@@ -151,7 +151,7 @@ impl NativeSocket {
         }
     }
 
-    /// Frees a listener's port for another process, and resets the callers that wait. The next
+    /// Frees a listener's port for another process, and resets the clients that wait. The next
     /// [`Self::step`] tries to take the port again.
     pub fn suspend_listening(&mut self) {
         if let SocketPhase::Listening(backlog) = &mut self.phase {
