@@ -7,8 +7,8 @@
 //! stdio's own calls would.
 //!
 //! Locks are taken in this order: the service thread's tasks and its step, the fd table, an epoll set's
-//! hot list, a socket's writer, a socket's state, an epoll set's members, the served sockets, the
-//! service thread's queue, the status board, the scanner, the heap.
+//! hot list, a socket's writer, a socket's state, a listener, an epoll set's members, the served
+//! sockets, the service thread's queue, the status board, the scanner, the heap.
 
 // Unit tests leave the hooks out, or they would hook the test runner.
 #![cfg_attr(test, allow(dead_code, unused_imports))]

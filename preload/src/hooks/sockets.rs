@@ -11,7 +11,7 @@ use crate::registry::{Socket, table};
 use crate::runtime::{config, real, sandbox};
 use crate::socket::{control, native, sweep};
 use crate::stats::reason::Reason;
-use crate::sys::errno::{from_c, to_c};
+use crate::sys::errno::{self, from_c, to_c};
 use crate::sys::{label, tcp};
 
 unsafe fn accept_from(
@@ -38,13 +38,15 @@ unsafe fn accept_from(
             }
             return Ok(fd as usize);
         }
-        if budget::has_large_rings() && table::listener(listener).is_some() {
+        // Another thread may close the listener's fd, and reuse it, while the kernel's `accept` waits.
+        let known = table::listener(listener);
+        if budget::has_large_rings() && known.is_some() {
             sweep::sweep_if_due();
             sweep::await_input(listener, true)?;
         }
         let fd = fd_room::with_room(|| from_c(kernel()))?;
-        let listener = config::is_on().then(|| fds::track_listener(listener, || tcp::is_tcp(fd)));
-        match listener.flatten().map(|found| found.lock().note_accept()) {
+        let listener = known.or_else(|| fds::track_listener(listener, || tcp::is_tcp(fd)));
+        match listener.map(|listener| listener.lock().note_accept()) {
             Some(Reason::NotTcp) | None => fds::note_other(fd),
             Some(reason) => {
                 fds::track_tcp(fd, reason);
@@ -71,25 +73,28 @@ unsafe fn connect_to(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_i
         let disconnects = lengths.contains(&(len as usize))
             && !address.is_null()
             && c_int::from((&raw const (*address).sa_family).read_unaligned()) == libc::AF_UNSPEC;
+        if disconnects && !sandbox::has_kill_filter() {
+            // The socket may connect elsewhere next, and its byte counts start again.
+            errno::kept(|| label::erase(fd));
+        }
         to_c(|| match socket.as_deref() {
             Some(Socket::Native(socket)) => match read_address(address, len)? {
                 Some(address) => native::connect(socket, address).map(|()| 0),
                 None => native::disconnect(&mut socket.lock()).map(|()| 0),
             },
-            Some(Socket::Tcp(socket)) if !disconnects => control::connect(socket, kernel),
-            _ if !disconnects => kernel(),
-            socket => {
-                if !sandbox::has_kill_filter() {
-                    // The socket may connect elsewhere next, and its byte counts start again.
-                    label::erase(fd);
+            Some(Socket::Tcp(socket)) if disconnects => control::disconnect(socket).map(|()| 0),
+            Some(Socket::Tcp(socket)) => control::connect(socket, kernel),
+            None => {
+                let result = kernel();
+                // Only a listener that has stopped listening gets this far. It stays on TCP, since we
+                // have no record of its epoll registrations.
+                if let Ok(_) | Err(Errno::INPROGRESS | Errno::INTR) = result
+                    && let Some(listener) = table::listener(fd)
+                {
+                    let copies = listener.lock().fds.clone();
+                    fds::retrack_as_tcp(&copies, Reason::DISCONNECT);
                 }
-                if let Some(socket) = socket.and_then(Socket::tcp) {
-                    return control::disconnect(socket).map(|()| 0);
-                }
-                // A listener stops listening, and can then be connected like any socket.
-                let copies = table::listener(fd).map(|listener| listener.lock().fds.clone());
-                let copies = copies.unwrap_or_default();
-                kernel().inspect(|_| fds::retrack_as_tcp(&copies, Reason::DISCONNECT))
+                result
             }
         }) as c_int
     }

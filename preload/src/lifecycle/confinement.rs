@@ -7,7 +7,7 @@ use libc::c_long;
 use super::all_sockets::relay_unread_bytes;
 use super::limits;
 use crate::registry::nic_service;
-use crate::registry::table::{each_connection, each_native};
+use crate::registry::table::each_connection;
 use crate::runtime::process::{check_is_owner, is_forking};
 use crate::runtime::{config, log, sandbox, service, stack};
 use crate::share::relay::addresses;
@@ -24,7 +24,7 @@ pub fn changing_credentials<T>(change: impl FnOnce() -> T) -> T {
     let result = change();
     stack::run(|| {
         service::replace_thread();
-        each_native(|native| native.update(|native| native.socket.renew_ids()));
+        nic_service::each_native(|native| native.update(|native| native.socket.renew_ids()));
     });
     result
 }

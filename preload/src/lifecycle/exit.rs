@@ -4,7 +4,7 @@ use super::inherited;
 use crate::connection::closing;
 use crate::fd::tags;
 use crate::registry::nic_service;
-use crate::registry::table::{self, each_connection, each_native};
+use crate::registry::table::{self, each_connection};
 use crate::runtime::signals::SignalGuard;
 use crate::runtime::{config, process, stack};
 
@@ -24,7 +24,7 @@ pub fn before_exit() {
                 each_connection(|connection| _ = connection.start_leaving());
             }
             each_connection(closing::prepare_to_exit);
-            each_native(|native| native.prepare_to_exit());
+            nic_service::each_native(|native| native.prepare_to_exit());
             table::all_listeners()
                 .iter()
                 .for_each(|listener| listener.lock().end_stats());

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 
 use rsocket_intercept::uring::SubmissionQueue;
 use rustix::io::{Result, fcntl_getfd};
+use rustix::net::sockopt::socket_acceptconn;
 
 use super::all_sockets::{self, Launch};
 use crate::connection::closing;
@@ -17,7 +18,7 @@ use crate::registry::{
 use crate::runtime::clock::Nanos;
 use crate::runtime::lock::LockGuard;
 use crate::runtime::log::Level;
-use crate::runtime::{heap, process, sandbox, stack};
+use crate::runtime::{config, heap, process, sandbox, stack};
 use crate::share::holders::fork_tree::LockGap;
 use crate::socket::control;
 use crate::stats::board;
@@ -210,18 +211,20 @@ fn track_socket(fd: RawFd, socket: Socket, tags: u32) {
     });
 }
 
-/// The listener that `fd` names, now that the kernel has shown it to be one. A tracked TCP socket
-/// becomes one here. Any other was inherited, and `is_tcp` is asked about it, once.
+/// The listener that `fd` names, if it listens. A tracked TCP socket becomes one here. Any other was
+/// inherited, and `is_tcp` is asked about it, once.
 pub fn track_listener(fd: RawFd, is_tcp: impl FnOnce() -> bool) -> Option<ObjectRef<Listener>> {
     if let Some(listener) = table::listener(fd) {
         return Some(listener);
-    } else if sandbox::has_kill_filter() && !is_tracked(fd) || heap::check_exhausted() {
+    } else if !config::is_on() || sandbox::has_kill_filter() || heap::check_exhausted() {
         return None;
     }
     let _table = lock_to_change(fd)?;
     let (mut fds, mut reason) = (vec![fd], InheritedReason::default());
     if let Some(listener) = LISTENERS.get(fd) {
         return Some(listener);
+    } else if socket_acceptconn(sys::borrow(fd)) != Ok(true) {
+        return None;
     } else if let Some(socket) = SOCKETS.get(fd) {
         let connection = socket.tcp()?.lock();
         fds = connection.host.file.fds.clone();

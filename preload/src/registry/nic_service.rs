@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use rsocket_core::engine::wait::retry::retry_until;
 
 use super::locked::Locked;
+use super::native::NativeState;
 use super::open_file::OpenFile;
 use super::os::TcpConnection;
 use super::socket::{LockedSocket, Socket};
@@ -73,6 +74,14 @@ fn served_sockets() -> Vec<ObjectRef<Socket>> {
     let may_have_any = config::may_use_service() && process::check_is_owner();
     let sockets = may_have_any.then(|| SERVED.lock().values().cloned().collect());
     sockets.unwrap_or_default()
+}
+
+/// Locks each native socket in turn, even one that is open only for a thread that waits on it.
+pub fn each_native(mut work: impl FnMut(&mut NativeState)) {
+    let sockets = table::distinct(table::all_sockets().into_iter().chain(served_sockets()));
+    for socket in sockets.iter().filter_map(|socket| socket.native()) {
+        work(&mut socket.lock());
+    }
 }
 
 /// Waits for the NIC of a socket that the program has closed.

@@ -9,7 +9,6 @@ use rsocket_intercept::uring::SubmissionQueue;
 
 use super::epoll_set::EpollSet;
 use super::listener::Listener;
-use super::native::NativeState;
 use super::os::TcpConnection;
 use super::socket::Socket;
 use crate::fd::{FdMap, ObjectRef, tags};
@@ -100,11 +99,5 @@ pub fn all_sets() -> Vec<ObjectRef<EpollSet>> {
 pub fn each_connection(mut work: impl FnMut(&mut TcpConnection)) {
     for socket in all_sockets().iter().filter_map(|socket| socket.tcp()) {
         work(&mut socket.lock_and_take_proxy());
-    }
-}
-
-pub fn each_native(mut work: impl FnMut(&mut NativeState)) {
-    for socket in all_sockets().iter().filter_map(|socket| socket.native()) {
-        work(&mut socket.lock());
     }
 }

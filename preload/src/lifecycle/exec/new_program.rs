@@ -156,6 +156,6 @@ fn prepare_to_exec() {
         let reason = Reason::Interrupted("tried to start another program");
         nic_service::leave_nics(reason.clone());
         all_sockets::close_doorbells(&reason);
-        table::each_native(|native| native.prepare_for_exec());
+        nic_service::each_native(|native| native.prepare_for_exec());
     }
 }

@@ -35,7 +35,7 @@ impl ForkPreparation {
             drop(table::TABLE.lock());
             let fork = config::is_native().then(Fork::new);
             fork.iter()
-                .for_each(|fork| table::each_native(|native| native.expect_child(fork)));
+                .for_each(|fork| nic_service::each_native(|native| native.expect_child(fork)));
             Some(Self {
                 parent: ProcessId::current(),
                 fork,
@@ -48,8 +48,7 @@ impl ForkPreparation {
     pub fn end(mut self) {
         stack::run(|| {
             if !self.parent.is_current() && process::check_is_owner() {
-                self.pause_guard
-                    .forget_parents(crate::fd::private::close_orphan);
+                self.pause_guard.forget_parents(private::close_orphan);
                 drop(std::mem::take(&mut *nic_service::SERVED.lock()));
                 self.fork.iter().for_each(|fork| fork.note_start());
             }

@@ -61,7 +61,7 @@ impl Fork {
     }
 
     /// Whether a child holds the socket, or has tried to use it. A new child is given time to close it.
-    pub(super) fn has_claim_on(&self, fd: RawFd) -> bool {
+    pub(super) fn await_claim_on(&self, fd: RawFd) -> bool {
         let is_past = |time| clock::now() - self.time > time;
         retry_until(|| !self.is_child_starting() || is_past(START_TIMEOUT));
         if self.is_child_starting() {

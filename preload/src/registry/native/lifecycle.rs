@@ -65,6 +65,9 @@ impl NativeState {
             self.prepare_to_close("closed");
             if !self.is_in_use() {
                 self.start_close();
+            } else if let Some(doorbell) = self.doorbell().filter(|_| !self.socket.is_on_nic()) {
+                // A forked child cannot find the socket in the table, and closes the fd by this tag.
+                tags::set(doorbell, tags::PRIVATE | tags::CLOSING);
             }
             if self.socket.is_closing() {
                 let time = closing::linger_time(TcpFd(self.file.fd()).linger());
@@ -86,7 +89,8 @@ impl NativeState {
         record::log_ending(fd, addresses, level, ending, None, counts);
         self.stats.end(counts);
         let may_write = self.socket.is_open() && !self.socket.is_write_shut();
-        let is_claimed = (self.fork.take()).is_some_and(|fork| may_write && fork.has_claim_on(fd));
+        let is_claimed =
+            (self.fork.take()).is_some_and(|fork| may_write && fork.await_claim_on(fd));
         self.socket
             .set_resets_on_close(is_claimed || tcp::resets_on_close(fd));
         if is_claimed {
@@ -126,7 +130,9 @@ impl NativeState {
     pub fn prepare_to_exit(&mut self) {
         if self.socket.is_open() {
             self.socket.note_exit();
-            self.prepare_to_close("open at exit");
+            if !self.file.fds.is_empty() {
+                self.prepare_to_close("open at exit");
+            }
             self.start_close();
         }
         self.stats.end(self.counts());
@@ -165,7 +171,8 @@ impl NativeState {
         self.update(|native| {
             native.socket.detach_from_parent();
             native.ended_streams.clear();
-            (native.event_fd, native.alarm, native.sleepers) = Default::default();
+            (native.event_fd, native.alarm) = Default::default();
+            (native.sleepers, native.blocked_calls) = (0, 0);
             native.port_claim.forget_parents();
         });
         if self.socket.is_orphaned() {

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::OnceLock;
 
-use libc::{EAGAIN, EPOLLIN, O_NONBLOCK, STDIN_FILENO};
+use libc::{EAGAIN, EPOLLIN, F_DUPFD, O_NONBLOCK, SHUT_RD, STDIN_FILENO};
 use rsocket_tests::sys::family::{drop_privileges, is_root};
 use rsocket_tests::sys::process::fork;
 use rsocket_tests::sys::{Errno, Fd, WaitCall};
@@ -16,6 +17,8 @@ use crate::lane::{Lane, upgraded_pair};
 use crate::partner::{Partner, close_inherited, with_echoing_peer};
 use crate::pattern::pattern;
 use crate::peer::{echo, this_program};
+use crate::sleeper::while_asleep;
+use crate::waiting::epoll::{expect_event, watching};
 
 /// Accepts one client on the descriptor named next, and echoes.
 pub const ACCEPTOR: &str = "--acceptor";
@@ -52,6 +55,37 @@ fn serves_elsewhere<Wait: FnOnce() -> Option<i32>>(start: impl Fn(&Fd, Lane) -> 
         expect!(wait(), Some(0));
         Lane::Ring.prove(&connect(listener.address), &listener.accept());
     }
+}
+
+#[scenario]
+fn an_accept_that_outlives_its_fd_spares_that_fds_next_connection() {
+    let Listener { socket, address } = Listener::open();
+    let (client, server) = upgraded_pair();
+    let (number, later) = (socket.number(), OnceLock::new());
+    let reuse_the_fd = |_| {
+        drop(socket);
+        let copy = server.dup_by_fcntl(F_DUPFD, number).expect("F_DUPFD");
+        assert_eq!(copy.number(), number);
+        client.deliver(&copy, "unread");
+        later.get_or_init(|| (copy, connect(address)));
+    };
+    let accept = || ManuallyDrop::new(Fd::inherited(number)).accept();
+    while_asleep(accept, reuse_the_fd).expect("accept");
+    let (copy, _) = later.get().expect("the copy");
+    copy.take("unread");
+    Lane::Ring.prove(&client, copy);
+}
+
+#[scenario]
+fn one_that_is_shut_down_can_connect() {
+    let (former, listener) = (Listener::open().socket, Listener::open());
+    let set = watching(&former, EPOLLIN);
+    expect!(former.shutdown(SHUT_RD), Ok(()));
+    expect!(former.connect(listener.address), Ok(()));
+    let server = listener.accept();
+    Lane::Tcp.prove(&former, &server);
+    server.put("!");
+    expect_event(&set, EPOLLIN);
 }
 
 #[scenario]
