@@ -17,23 +17,12 @@ use crate::measurement::Measurement;
 use crate::options::Options;
 use crate::remote::client::RemoteServers;
 use crate::report::{Report, Skipped};
-use crate::round::RoundRunner;
+use crate::round::{LocalServers, RoundRunner, ServerControl};
 use crate::sample::Sample;
 use crate::selection::{self, transports};
-use crate::server::{LocalServers, ServerControl};
 use crate::transport::Transport;
 use crate::workload::{Case, Setup};
 use crate::{interruption, plot, sys, table};
-
-/// What a comparison has to print.
-pub struct RunOutput {
-    /// The table or the JSON, for standard output.
-    pub text: String,
-    /// For standard error.
-    pub warnings: Vec<String>,
-    /// Whether every case ran, and `--save` worked. The text is worth printing either way.
-    pub outcome: Result<()>,
-}
 
 struct Run<'a> {
     options: &'a Options,
@@ -46,13 +35,17 @@ struct Run<'a> {
 }
 
 /// Runs the comparison. Children die with the calling thread, so call it from the main one.
-pub fn compare(options: &Options, preload: &PreloadLists) -> Result<RunOutput> {
+/// `show` gets the table or the JSON, and the warnings, even if a later case or `--save` failed.
+pub fn compare(
+    options: &Options,
+    preload: &PreloadLists,
+    show: fn(&str, &[String]) -> Result<()>,
+) -> Result<()> {
     let mut warnings = Vec::new();
     let cases = selection::cases(options, &mut warnings)?;
-    options
-        .save
-        .as_deref()
-        .map_or(Ok(()), prepare_save_folder)?;
+    if let Some(folder) = &options.save {
+        prepare_save_folder(folder)?;
+    }
     let mut run = Run::prepare(options, preload, &cases)?;
     sys::prepare_for_children();
     interruption::install_handlers();
@@ -80,16 +73,18 @@ pub fn compare(options: &Options, preload: &PreloadLists) -> Result<RunOutput> {
     }
 
     warnings.extend(run.report.warnings());
+    if run.report.ends_share_a_cpu() && !options.one_core {
+        warnings.push("only one CPU is available, so both ends shared it".to_owned());
+    }
     let text = match options.json {
         true => run.report.to_json()?,
         false => table::render(&run.report),
     };
     let save = |folder| save(folder, &run.report);
-    Ok(RunOutput {
-        text,
-        warnings,
-        outcome: outcome.and(options.save.as_deref().map_or(Ok(()), save)),
-    })
+    let saved = options.save.as_deref().map_or(Ok(()), save);
+    // Clears the bar, and frees any server half, before printing can block.
+    drop((progress, run));
+    show(&text, &warnings).and(outcome).and(saved)
 }
 
 impl<'a> Run<'a> {
@@ -101,7 +96,7 @@ impl<'a> Run<'a> {
         let mut report = Report::new(machine.clone(), options);
         let mut environment = Environment::new(preload, options.librdmacm.as_deref())?;
         let mut missing = BTreeMap::new();
-        if !environment.has_librdmacm() {
+        if environment.librdmacm.is_none() {
             missing.insert(Transport::Librdmacm, NO_LIBRDMACM.to_owned());
         }
         let ucx = cases.iter().find_map(|case| case.workload.ucx.as_ref());

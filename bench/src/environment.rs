@@ -28,7 +28,7 @@ pub const NO_LIBRDMACM: &str =
 #[derive(Clone)]
 pub struct Environment {
     lists: PreloadLists,
-    librdmacm: Option<PathBuf>,
+    pub librdmacm: Option<PathBuf>,
     /// The other end's host, which auto mode is told to trust.
     pub peer: Option<IpAddr>,
 }
@@ -46,10 +46,6 @@ impl Environment {
             librdmacm: named.or_else(find_librdmacm),
             peer: None,
         })
-    }
-
-    pub fn has_librdmacm(&self) -> bool {
-        self.librdmacm.is_some()
     }
 
     /// Makes `command` use `transport`, which [`Transport::at`] has resolved for that end.

@@ -28,14 +28,13 @@ mod report;
 mod round;
 mod sample;
 mod selection;
-mod server;
 mod sys;
 mod table;
 mod traffic;
 mod transport;
 mod workload;
 
-pub use comparison::{RunOutput, compare};
+pub use comparison::compare;
 pub use endpoint::Endpoint;
 pub use environment::PreloadLists;
 pub use interruption::reraise_caught_signal;

@@ -78,7 +78,7 @@ pub struct Options {
 
     /// Be the server half: wait for clients on other hosts, one at a time
     #[arg(long, conflicts_with_all = CLIENT_FLAGS)]
-    pub(crate) server: bool,
+    pub server: bool,
 
     /// End the server half after one client
     #[arg(long, requires = "half", conflicts_with = "client")]
@@ -107,11 +107,6 @@ pub struct Options {
 }
 
 impl Options {
-    /// Whether to call [`crate::serve`] in place of [`crate::compare`].
-    pub fn is_server(&self) -> bool {
-        self.server
-    }
-
     pub(crate) fn leaves_loopback(&self) -> bool {
         self.client.is_some() || self.bind.is_some()
     }

@@ -30,7 +30,7 @@ pub fn render(results: &[Measurement]) -> Result<String> {
     let is_sweep = sizes.unique().count() >= SWEEP_SIZES;
     let height = match is_sweep {
         true => LINES_HEIGHT,
-        false => 110 + BAR_HEIGHT * bar_rows(results).len() as u32,
+        false => 110 + BAR_HEIGHT * (results.len() + cases(results).count()) as u32,
     };
     let mut svg = String::new();
     let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
@@ -97,32 +97,19 @@ fn name(result: &Measurement) -> String {
     }
 }
 
-enum Row<'a> {
-    Heading(String),
-    Bar(&'a Measurement),
-}
-
-fn bar_rows(results: &[Measurement]) -> Vec<Row<'_>> {
-    let mut rows = Vec::new();
-    for case in results.chunk_by(|a, b| a.parameters == b.parameters) {
-        let mut heading = case[0].parameters.to_string();
-        if heading.is_empty() && case.len() < results.len() {
-            heading += "1 connection";
-        }
-        rows.push(Row::Heading(heading));
-        rows.extend(case.iter().map(Row::Bar));
-    }
-    rows
+/// Splits a workload's measurements into its cases, each of which gets a heading above its bars.
+fn cases(results: &[Measurement]) -> impl Iterator<Item = &[Measurement]> {
+    results.chunk_by(|a, b| a.parameters == b.parameters)
 }
 
 fn draw_bars(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result<()> {
-    let rows = bar_rows(results);
+    let rows = results.len() + cases(results).count();
     let spreads = results.iter().filter_map(|result| spread(result, metric));
     let longest = spreads.fold(f64::EPSILON, |longest, [.., high]| high.max(longest));
     let mut chart = ChartBuilder::on(area)
         .margin(12)
         .x_label_area_size(45)
-        .build_cartesian_2d(0.0..longest * 1.5, -(rows.len() as f64)..0.0)?;
+        .build_cartesian_2d(0.0..longest * 1.5, -(rows as f64)..0.0)?;
     (chart.configure_mesh().disable_mesh().x_labels(6))
         .x_label_formatter(&|&value| tick_label(value))
         .label_style(FONT)
@@ -130,22 +117,25 @@ fn draw_bars(area: &Area<'_>, results: &[Measurement], metric: Metric) -> Result
         .draw()?;
     let left = TextStyle::from(FONT).pos(Pos::new(HPos::Left, VPos::Center));
     let canvas = chart.plotting_area();
-    for (index, row) in rows.iter().enumerate() {
-        let y = -0.5 - index as f64;
-        let (text, x) = match row {
-            Row::Heading(heading) => (heading.clone(), 0.0),
-            Row::Bar(result) => {
-                let Some([low, median, high]) = spread(result, metric) else {
-                    continue;
-                };
-                let corners = [(0.0, y - 0.4), (median, y + 0.4)];
-                canvas.draw(&Rectangle::new(corners, colour(result.transport).filled()))?;
-                canvas.draw(&PathElement::new([(low, y), (high, y)], BLACK))?;
-                let label = format!("{}  {}", name(result), three_digits(median));
-                (label, high + longest * 0.02)
-            }
-        };
-        canvas.draw(&Text::new(text, (x, y), &left))?;
+    let mut y = 0.5;
+    for case in cases(results) {
+        let mut heading = case[0].parameters.to_string();
+        if heading.is_empty() && case.len() < results.len() {
+            heading += "1 connection";
+        }
+        y -= 1.0;
+        canvas.draw(&Text::new(heading, (0.0, y), &left))?;
+        for result in case {
+            y -= 1.0;
+            let Some([low, median, high]) = spread(result, metric) else {
+                continue;
+            };
+            let corners = [(0.0, y - 0.4), (median, y + 0.4)];
+            canvas.draw(&Rectangle::new(corners, colour(result.transport).filled()))?;
+            canvas.draw(&PathElement::new([(low, y), (high, y)], BLACK))?;
+            let label = format!("{}  {}", name(result), three_digits(median));
+            canvas.draw(&Text::new(label, (high + longest * 0.02, y), &left))?;
+        }
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! A child process that is pinned to one CPU, is waited for with a timeout, and dies with this one.
 
 use std::fs::File;
-use std::io::{Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -86,7 +85,7 @@ impl PinnedChild {
         let started = Instant::now();
         while started.elapsed() < timeout {
             let has_ended = self.ends_within(POLL_INTERVAL)?;
-            let output = start_of(&self.stdout)?;
+            let output = contents(&self.stdout);
             let mut lines = output.split_inclusive('\n').filter(|it| it.ends_with('\n'));
             if let Some(rest) = lines.find_map(|line| line.strip_prefix(prefix)) {
                 return Ok(rest.trim().to_owned());
@@ -98,8 +97,9 @@ impl PinnedChild {
         Err(self.stop_with_error(&format!("had not {prefix} after {timeout:.0?}")))
     }
 
-    pub fn has_logged(&self, words: &str) -> bool {
-        start_of(&self.stderr).is_ok_and(|log| log.contains(words))
+    /// The child's standard error so far.
+    pub fn log(&self) -> String {
+        contents(&self.stderr)
     }
 
     /// Leaves what the child has used so far out of [`Self::cpu_time`].
@@ -129,17 +129,11 @@ impl PinnedChild {
     /// Ends the child, and describes `problem` with the end of the child's output.
     pub fn stop_with_error(&mut self, problem: &str) -> anyhow::Error {
         self.stop();
-        let output = contents(&self.stdout) + &contents(&self.stderr);
+        let output = contents(&self.stdout) + &self.log();
         anyhow!("the {} {problem}{}", self.role, quote_end(&output))
     }
 
-    /// Ends the child, and quotes the end of its standard error.
-    pub fn stop_and_quote_stderr(&mut self) -> String {
-        self.stop();
-        quote_end(&contents(&self.stderr))
-    }
-
-    fn stop(&mut self) {
+    pub fn stop(&mut self) {
         let Some(signal) = self.stop else { return };
         let _ = kill_process(Pid::from_child(&self.child), signal);
         if !self.poll_exit(STOP_TIMEOUT, || Ok(())).unwrap_or(false) {
@@ -163,18 +157,11 @@ impl Drop for PinnedChild {
     }
 }
 
-/// Reads the start of a running child's output, without moving the shared offset.
-fn start_of(file: &File) -> Result<String> {
-    let mut start = [0; 4096];
-    let length = file.read_at(&mut start, 0)?;
-    Ok(String::from_utf8_lossy(&start[..length]).into_owned())
-}
-
-/// Reads all of an ended child's output. A running child shares the offset that this moves.
-fn contents(mut file: &File) -> String {
-    let mut bytes = Vec::new();
-    match file.rewind().and_then(|()| file.read_to_end(&mut bytes)) {
-        Ok(_) => String::from_utf8_lossy(&bytes).into_owned(),
+/// A child's output so far. Leaves alone the file's offset, which a running child shares.
+fn contents(file: &File) -> String {
+    let mut bytes = vec![0; file.metadata().map_or(0, |file| file.len() as usize)];
+    match file.read_exact_at(&mut bytes, 0) {
+        Ok(()) => String::from_utf8_lossy(&bytes).into_owned(),
         Err(error) => format!("(its output cannot be read: {error})\n"),
     }
 }

@@ -33,8 +33,6 @@ pub struct Report {
     pub results: Vec<Measurement>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
-    #[serde(skip)]
-    is_one_core_asked: bool,
 }
 
 /// The host of `rsocket bench --server`.
@@ -76,7 +74,6 @@ impl Report {
             seconds_per_round: options.duration.as_secs_f64(),
             results: Vec::new(),
             skipped: Vec::new(),
-            is_one_core_asked: options.one_core,
         }
     }
 
@@ -101,18 +98,14 @@ impl Report {
             && self.machine.server_cpu == self.machine.client_cpu
     }
 
-    /// Warns of skipped transports, wrong paths and a shared CPU, which all weaken the figures.
+    /// Warns of skipped transports and wrong paths, which both weaken the figures.
     pub fn warnings(&self) -> Vec<String> {
         let skipped = self.skipped.iter().map(|skipped| {
             let (name, transport) = (skipped.workload, skipped.transport.name());
             format!("skipped {name} on {transport}: {}", skipped.reason)
         });
         let paths = self.results.iter().filter_map(Measurement::path_warning);
-        let mut warnings: Vec<_> = skipped.chain(paths).collect();
-        if self.ends_share_a_cpu() && !self.is_one_core_asked {
-            warnings.push("only one CPU is available, so both ends shared it".to_owned());
-        }
-        warnings
+        skipped.chain(paths).collect()
     }
 }
 
@@ -147,7 +140,6 @@ pub mod tests {
             results,
             server: None,
             skipped: Vec::new(),
-            is_one_core_asked: false,
         }
     }
 

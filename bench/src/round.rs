@@ -1,19 +1,21 @@
 //! Runs one round: a fresh server and a fresh client of one workload, on one transport.
+//! [`LocalServers`] starts the server on this host, and `remote::client` asks another host to.
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
 
-use crate::endpoint::{CONNECTED, UPGRADE_WAIT_OVER};
+use crate::endpoint::{CONNECTED, LISTENED, UPGRADE_WAIT_OVER};
 use crate::environment::{Environment, Machine};
 use crate::metric::Category;
 use crate::process::{self, PinnedChild};
 use crate::sample::Sample;
-use crate::server::ServerControl;
 use crate::traffic::PortWatch;
 use crate::transport::{End, Transport};
 use crate::workload::Setup;
+use crate::workload::external::{self, START_TIMEOUT};
 
 /// What any step may take beyond its planned length. librdmacm waits for ever for a dead peer.
 pub const GRACE_PERIOD: Duration = Duration::from_secs(30);
@@ -122,4 +124,90 @@ fn reject_zeros(sample: Sample) -> Result<Sample> {
         "the client measured nothing; try more --seconds"
     );
     Ok(sample)
+}
+
+/// Runs one server at a time.
+pub trait ServerControl {
+    /// Returns the server's port, once it listens.
+    fn start(&mut self, setup: &Setup) -> Result<u16>;
+    /// Leaves what the server has used so far out of its CPU time.
+    fn restart_cpu_time(&mut self) -> Result<()>;
+    fn stop(&mut self, client_failed: bool) -> Result<ServerExit>;
+    /// Fails if no further server can be started, on any transport.
+    fn check_alive(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What a stopped server used and logged.
+#[derive(Serialize, Deserialize)]
+pub struct ServerExit {
+    pub cpu_ns: u64,
+    /// The end of the server's standard error, quoted.
+    #[serde(rename = "complaints")]
+    pub stderr: String,
+}
+
+pub struct LocalServers {
+    environment: Environment,
+    cpu: usize,
+    running: Option<PinnedChild>,
+}
+
+const NO_ROUND: &str = "no round is running";
+
+impl LocalServers {
+    pub fn new(environment: Environment, cpu: usize) -> Self {
+        Self {
+            environment,
+            cpu,
+            running: None,
+        }
+    }
+}
+
+impl ServerControl for LocalServers {
+    fn start(&mut self, setup: &Setup) -> Result<u16> {
+        self.running = None;
+        let programs = setup.programs();
+        let recipe = programs.server.context("the workload has no server")?;
+        let setup = setup.on_port(match programs.are_built_in() {
+            true => 0,
+            false => external::free_port()?,
+        });
+        let mut command = (recipe.command)(&setup);
+        let transport = setup.transport.at(End::Server);
+        self.environment.apply(transport, &mut command)?;
+        let mut server = PinnedChild::spawn("server", command, self.cpu, recipe.stop)?;
+        let port = if !programs.are_built_in() {
+            external::wait_for_port(&mut server, recipe.ready)?
+        } else {
+            let port = server.wait_for_line(LISTENED, START_TIMEOUT)?;
+            port.parse().context("the server announced no port")?
+        };
+        self.running = Some(server);
+        Ok(port)
+    }
+
+    fn restart_cpu_time(&mut self) -> Result<()> {
+        self.running.as_mut().context(NO_ROUND)?.restart_cpu_time()
+    }
+
+    fn stop(&mut self, client_failed: bool) -> Result<ServerExit> {
+        let mut server = self.running.take().context(NO_ROUND)?;
+        if client_failed {
+            // A server that fails closes its socket first, and says why only afterwards.
+            server.ends_within(Duration::from_secs(2))?;
+        }
+        server.stop();
+        let stderr = process::quote_end(&server.log());
+        ensure!(
+            !server.log().contains("cannot be preloaded"),
+            "the server ran without the library, which its user must be able to read{stderr}"
+        );
+        Ok(ServerExit {
+            cpu_ns: server.cpu_time().as_nanos() as u64,
+            stderr,
+        })
+    }
 }

@@ -128,12 +128,10 @@ pub struct IoFunctions {
 
 impl IoFunctions {
     /// The functions that a program links to, which a preloaded library replaces.
-    pub fn as_linked() -> Self {
-        Self {
-            read: libc::read,
-            write: libc::write,
-        }
-    }
+    pub const AS_LINKED: Self = Self {
+        read: libc::read,
+        write: libc::write,
+    };
 
     pub fn of_libc() -> Option<Self> {
         // SAFETY: libc is never unloaded, and its functions of these names have these types.

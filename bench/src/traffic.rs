@@ -64,7 +64,8 @@ fn bytes_of_socket(socket: RawFd) -> Result<u64> {
 pub struct PortWatch {
     loopback_before: u64,
     /// Dropping the sender stops the thread.
-    subscriber: Option<(Sender<()>, JoinHandle<Option<Connections>>)>,
+    stop: Sender<()>,
+    thread: JoinHandle<Option<Connections>>,
 }
 
 /// The bytes of each connection, by the client's port.
@@ -72,14 +73,11 @@ type Connections = HashMap<u16, u64>;
 
 impl PortWatch {
     pub fn start(port: u16) -> Result<Self> {
-        let subscriber = subscribe().ok().map(|socket| {
-            let (stop, stopped) = mpsc::channel();
-            let thread = thread::spawn(move || collect(&socket, port, &stopped));
-            (stop, thread)
-        });
+        let (socket, (stop, stopped)) = (subscribe(), mpsc::channel());
         Ok(Self {
             loopback_before: loopback_bytes()?,
-            subscriber,
+            stop,
+            thread: thread::spawn(move || collect(&socket.ok()?, port, &stopped)),
         })
     }
 
@@ -90,12 +88,9 @@ impl PortWatch {
             bytes: loopback_bytes()?.saturating_sub(self.loopback_before),
             source: CountSource::LoopbackCounter,
         };
-        let connections = self.subscriber.and_then(|(stop, thread)| {
-            drop(stop);
-            thread.join().ok()?
-        });
-        Ok(match connections {
-            Some(connections) if connections.len() >= expected => TcpCount {
+        drop(self.stop);
+        Ok(match self.thread.join() {
+            Ok(Some(connections)) if connections.len() >= expected => TcpCount {
                 bytes: connections.values().sum(),
                 source: CountSource::TcpInfo,
             },

@@ -1,7 +1,7 @@
 //! The `repoll_` calls: epoll for rsockets and ordinary fds together.
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, c_int, epoll_event};
-use rsocket_core::engine::api::{PollSet, Registration, Trigger};
+use rsocket_core::engine::api::{PollSet, Registration};
 use rsocket_core::engine::native::Result;
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
@@ -40,30 +40,13 @@ extern "C" fn repoll_create(flags: c_int) -> c_int {
     })
 }
 
-fn to_registration(event: epoll_event) -> Registration {
+fn to_registration(event: &epoll_event) -> Registration {
     let has = |flag: c_int| event.events & flag as u32 != 0;
     Registration {
         token: event.u64,
         interest: PollFlags::from_bits_truncate(event.events as u16),
-        trigger: Trigger {
-            is_edge: has(libc::EPOLLET),
-            is_one_shot: has(libc::EPOLLONESHOT),
-        },
-    }
-}
-
-fn control(set: &PollSet, operation: c_int, fd: c_int, event: Option<epoll_event>) -> Result<()> {
-    let registration = || event.map(to_registration).ok_or(Errno::FAULT);
-    if fd < 0 {
-        return Err(Errno::BADF.into());
-    }
-    let found = table::find(fd);
-    let source = source(fd, &found)?;
-    match operation {
-        EPOLL_CTL_ADD => set.add(source, registration()?),
-        EPOLL_CTL_MOD => set.modify(source, registration()?),
-        EPOLL_CTL_DEL => set.remove(source),
-        _ => Err(Errno::INVAL.into()),
+        is_edge: has(libc::EPOLLET),
+        is_one_shot: has(libc::EPOLLONESHOT),
     }
 }
 
@@ -74,15 +57,22 @@ unsafe extern "C" fn repoll_ctl(
     fd: c_int,
     event: *mut epoll_event,
 ) -> c_int {
-    call("repoll_ctl", || {
-        let event = match operation {
-            EPOLL_CTL_DEL => None,
-            // SAFETY: the caller's promise.
-            _ => unsafe { event.as_ref() }.copied(),
-        };
-        with_set(set, |set| control(set, operation, fd, event))?;
-        Ok(0)
-    })
+    // SAFETY: the caller's promise.
+    let registration = || unsafe { event.as_ref() }.map(to_registration);
+    let control = |set: &PollSet| {
+        if fd < 0 {
+            return Err(Errno::BADF.into());
+        }
+        let found = table::find(fd);
+        let source = source(fd, &found)?;
+        match operation {
+            EPOLL_CTL_ADD => set.add(source, registration().ok_or(Errno::FAULT)?),
+            EPOLL_CTL_MOD => set.modify(source, registration().ok_or(Errno::FAULT)?),
+            EPOLL_CTL_DEL => set.remove(source),
+            _ => Err(Errno::INVAL.into()),
+        }
+    };
+    call("repoll_ctl", || with_set(set, control).map(|()| 0))
 }
 
 #[unsafe(no_mangle)]

@@ -16,17 +16,19 @@ pub fn run(options: &Options) -> Result<()> {
         with_library: library.preload_list(),
         without_library: library::preload_list_without_library(),
     };
-    if options.is_server() {
+    if options.server {
         return rsocket_bench::serve(options, &preload, &|line| print_error(line));
     }
-    let results = rsocket_bench::compare(options, &preload)?;
+    rsocket_bench::compare(options, &preload, show)
+}
 
-    output::print(&results.text)?;
-    for warning in results.warnings {
+fn show(results: &str, warnings: &[String]) -> Result<()> {
+    output::print(results)?;
+    for warning in warnings {
         print_error(format_args!("warning: {warning}"));
     }
     if cfg!(debug_assertions) {
         print_error("warning: this is a debug build; build with --release for figures that count");
     }
-    results.outcome
+    Ok(())
 }

@@ -65,17 +65,13 @@ enum Action {
     DoctorProbe(doctor::Probe),
 }
 
+/// Does what the command line asks, and returns the exit status.
 // SAFETY: the crate is `no_main`, so nothing else defines this symbol.
 #[allow(unsafe_code)]
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn main() -> std::ffi::c_int {
-    dispatch().into()
-}
-
-/// Does what the command line asks, and returns the exit status.
-fn dispatch() -> u8 {
     let result = match Arguments::parse().action {
-        Action::Run(arguments) => return run::run(&arguments),
+        Action::Run(arguments) => return run::run(&arguments).into(),
         Action::Ss(arguments) => ss::run(&arguments),
         Action::Doctor(arguments) => doctor::run(&arguments),
         Action::Devices(arguments) => devices::run(&arguments),

@@ -26,10 +26,6 @@ pub struct Obstacle {
     pub mismatch: Option<Mismatch>,
 }
 
-fn as_path(path: &CStr) -> &Path {
-    OsStr::from_bytes(path.to_bytes()).as_ref()
-}
-
 fn c_string(text: impl AsRef<OsStr>) -> CString {
     CString::new(text.as_ref().as_bytes()).unwrap_or_default()
 }
@@ -43,14 +39,14 @@ pub fn exists(program: &OsStr) -> bool {
 pub fn obstacle(program: &OsStr, library: &Path) -> Option<Obstacle> {
     let (name, list, mut last) = (c_string(program), env::var_os("PATH"), None);
     let program = Program::Search(&name, list.as_deref().map(OsStr::as_bytes));
-    let note_file =
-        |path: &CStr, is_interpreter| last = Some((as_path(path).to_owned(), is_interpreter));
+    let note_file = |path: &CStr, is_interpreter| last = Some((path.to_owned(), is_interpreter));
     let verdict = PreloadLibrary::new(&c_string(library)).check_program(CWD, program, note_file);
     let (path, is_interpreter) = last?;
+    let path = Path::new(OsStr::from_bytes(path.to_bytes()));
     let (mut why, mismatch) = match verdict {
         Verdict::Unloadable(mismatch) => (mismatch.to_string(), Some(mismatch)),
-        _ if let Some(privilege) = privilege(&path) => (privilege.into(), None),
-        _ => (describe(&path, verdict)?, None),
+        _ if let Some(privilege) = privilege(path) => (privilege.into(), None),
+        _ => (describe(path, verdict)?, None),
     };
     if is_interpreter {
         let interpreter = escape(path.as_os_str().as_bytes());

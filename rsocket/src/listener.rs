@@ -4,7 +4,8 @@ use std::iter::FusedIterator;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
 
-use rsocket_core::engine::api::SocketHandle;
+use rsocket_core::engine::api::{SocketHandle, SocketState, WaitLimit};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use crate::builder::{Builder, first_success};
@@ -45,7 +46,8 @@ impl Listener {
     /// Waits for a connection, and returns it with its peer's address.
     pub fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         loop {
-            match self.0.accept() {
+            let limit = &mut WaitLimit::SocketDefault;
+            match self.0.retry(PollFlags::IN, limit, SocketState::try_accept) {
                 Err(error) if error.errno() == Errno::INTR => {}
                 accepted => return Stream::with_peer(accepted?),
             }

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
-use rsocket_core::engine::api::{PollSet, PollSource, Registration, Trigger};
+use rsocket_core::engine::api::{PollSet, PollSource, Registration};
 use rsocket_sys::clock::Deadline;
 use rustix::event::PollFlags;
 
@@ -108,7 +108,8 @@ impl Interest {
         Registration {
             token,
             interest: self.0,
-            trigger: Trigger::default(),
+            is_edge: false,
+            is_one_shot: false,
         }
     }
 }

@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -143,21 +143,19 @@ impl Write for Rings {
 
 /// The server passes the shared memory over a Unix socket, which is then closed.
 impl Connection for Rings {
-    type Listener = UnixListener;
-
-    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
-        UnixStream::listen(address)
-    }
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        let memory = memfd_create("rings", MemfdFlags::CLOEXEC)?;
-        ftruncate(&memory, 2 * RING_SPAN as u64)?;
-        let (passed, mut space) = ([memory.as_fd()], [MaybeUninit::uninit(); 64]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&passed));
-        let (socket, byte) = (listener.accept()?.0, [IoSlice::new(&[0])]);
-        sendmsg(socket, &byte, &mut control, SendFlags::empty())?;
-        Self::map(&memory, [0, RING_SPAN])
+    fn listen(address: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)> {
+        let (accept, port) = UnixStream::listen(address)?;
+        let accept_rings = move || {
+            let memory = memfd_create("rings", MemfdFlags::CLOEXEC)?;
+            ftruncate(&memory, 2 * RING_SPAN as u64)?;
+            let (passed, mut space) = ([memory.as_fd()], [MaybeUninit::uninit(); 64]);
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&passed));
+            let byte = [IoSlice::new(&[0])];
+            sendmsg(accept()?, &byte, &mut control, SendFlags::empty())?;
+            Self::map(&memory, [0, RING_SPAN])
+        };
+        Ok((accept_rings, port))
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {
@@ -187,7 +185,7 @@ mod tests {
     #[test]
     fn bytes_go_round_the_ring_whole_and_then_end() {
         let mut address = SocketAddr::from(([127, 0, 0, 1], 0));
-        let (listener, port) = Rings::listen(address).unwrap();
+        let (accept, port) = Rings::listen(address).unwrap();
         address.set_port(port);
         let sent: Vec<u8> = (0..3 * RING_BYTES + 5).map(|at| (at % 251) as u8).collect();
         let mut received = Vec::new();
@@ -198,8 +196,7 @@ mod tests {
                     .for_each(|part| sender.write_all(part).unwrap());
                 sender.finish_sending().unwrap();
             });
-            let mut receiver = Rings::accept(&listener).unwrap();
-            receiver.read_to_end(&mut received).unwrap();
+            accept().unwrap().read_to_end(&mut received).unwrap();
         });
         assert!(received == sent);
     }

@@ -12,11 +12,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 use crate::sample::Sample;
 
 pub trait Connection: Read + Write + Sized {
-    type Listener;
-
-    /// Returns the listener and its port.
-    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
-    fn accept(listener: &Self::Listener) -> io::Result<Self>;
+    /// Returns a function that accepts the next connection, and the port that it listens on.
+    fn listen(address: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)>;
     fn connect(server: SocketAddr) -> io::Result<Self>;
     fn finish_sending(&self) -> io::Result<()>;
 
@@ -52,19 +49,14 @@ pub fn read_message(socket: &mut impl Read, message: &mut [u8]) -> Result<bool> 
 /// `std::net` asks for `SOCK_CLOEXEC`, with which librspreload silently makes a TCP socket, and
 /// calls `accept4`, which librspreload does not always hook. socket2's raw calls do neither.
 impl Connection for TcpStream {
-    type Listener = TcpListener;
-
-    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+    fn listen(address: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)> {
         let socket = Socket::new_raw(Domain::for_address(address), Type::STREAM, None)?;
         socket.bind(&address.into())?;
         socket.listen(libc::SOMAXCONN)?;
         let listener = TcpListener::from(socket);
         let port = listener.local_addr()?.port();
-        Ok((listener, port))
-    }
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        Ok(SockRef::from(listener).accept_raw()?.0.into())
+        let accept = move || Ok(SockRef::from(&listener).accept_raw()?.0.into());
+        Ok((accept, port))
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {
@@ -83,16 +75,10 @@ impl Connection for TcpStream {
 }
 
 impl Connection for rsocket::Stream {
-    type Listener = rsocket::Listener;
-
-    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+    fn listen(address: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)> {
         let listener = rsocket::Listener::bind(address)?;
         let port = listener.local_addr()?.port();
-        Ok((listener, port))
-    }
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        Ok(listener.accept()?.0)
+        Ok((move || Ok(listener.accept()?.0), port))
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {
@@ -118,20 +104,15 @@ fn unix_address(port: u16) -> io::Result<net::SocketAddr> {
 }
 
 impl Connection for UnixStream {
-    type Listener = UnixListener;
-
-    fn listen(_: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+    fn listen(_: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)> {
         for port in 1..=u16::MAX {
             match UnixListener::bind_addr(&unix_address(port)?) {
+                Ok(listener) => return Ok((move || Ok(listener.accept()?.0), port)),
                 Err(error) if error.kind() == ErrorKind::AddrInUse => {}
-                bound => return Ok((bound?, port)),
+                Err(error) => return Err(error),
             }
         }
         Err(ErrorKind::AddrInUse.into())
-    }
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        Ok(listener.accept()?.0)
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {

@@ -4,15 +4,15 @@
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::iter::zip;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use rustix::param::page_size;
 
-use super::connection::Connection;
 use super::latency::median_nanos;
 use super::plan::Plan;
 use crate::metric::Metric;
@@ -37,13 +37,14 @@ struct Usage {
 }
 
 impl Usage {
-    fn now() -> Result<Self> {
+    /// Leaves out `resident_before`, the memory that was resident before the first connection.
+    fn now(resident_before: u64) -> Result<Self> {
         let statm = fs::read_to_string("/proc/self/statm")?;
         let pages = statm.split(' ').nth(1).unwrap_or_default().parse::<u64>();
         let pages = pages.context("/proc/self/statm has no resident size")?;
         Ok(Self {
             cpu_nanos: sys::cpu_time_of(std::process::id())?.as_nanos() as u64,
-            resident_bytes: pages * rustix::param::page_size() as u64,
+            resident_bytes: (pages * page_size() as u64).saturating_sub(resident_before),
         })
     }
 }
@@ -61,16 +62,12 @@ pub struct EpollSet {
 }
 
 impl EpollSet {
-    pub fn connect(server: SocketAddr, connections: u32) -> Result<Self> {
-        Self::open_all(connections, || Ok(Connection::connect(server)?))
-    }
-
-    fn open_all(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
+    pub fn open_all(connections: u32, open: impl Fn() -> Result<TcpStream>) -> Result<Self> {
         let mut set = Self {
             sockets: Vec::new(),
             poll: Poll::new()?,
             events: Events::with_capacity(1024),
-            resident_before: Usage::now()?.resident_bytes,
+            resident_before: Usage::now(0)?.resident_bytes,
         };
         for index in 0..connections as usize {
             let socket = open()?;
@@ -82,13 +79,6 @@ impl EpollSet {
             set.sockets.push(socket);
         }
         Ok(set)
-    }
-
-    /// Resident memory is counted from before the first connection.
-    fn usage(&self) -> Result<Usage> {
-        let mut usage = Usage::now()?;
-        usage.resident_bytes = usage.resident_bytes.saturating_sub(self.resident_before);
-        Ok(usage)
     }
 
     fn send(&self, index: usize, message: Message) -> Result<()> {
@@ -136,7 +126,7 @@ impl EpollSet {
             cpu_nanos,
             resident_bytes,
         };
-        Ok([server, self.usage()?])
+        Ok([server, Usage::now(self.resident_before)?])
     }
 
     pub fn drive(mut self, plan: &Plan) -> Result<Sample> {
@@ -189,13 +179,12 @@ impl EpollSet {
     }
 }
 
-pub fn serve(listener: &TcpListener, connections: u32) -> Result<()> {
-    let accept = || TcpStream::accept(listener).context("cannot accept");
+pub fn serve(accept: impl Fn() -> Result<TcpStream>, connections: u32) -> Result<()> {
     let mut set = EpollSet::open_all(connections, accept)?;
     loop {
         set.receive(None, |set, index, mut message| {
             if message[0] == USAGE.to_le_bytes() {
-                let usage = set.usage()?;
+                let usage = Usage::now(set.resident_before)?;
                 [message[1], message[2]] =
                     [usage.cpu_nanos, usage.resident_bytes].map(u64::to_le_bytes);
             }

@@ -32,14 +32,9 @@ impl Write for InPlace {
 }
 
 impl Connection for InPlace {
-    type Listener = rsocket::Listener;
-
-    fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
-        Stream::listen(address)
-    }
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self> {
-        Stream::accept(listener).map(Self)
+    fn listen(address: SocketAddr) -> io::Result<(impl Fn() -> io::Result<Self>, u16)> {
+        let (accept, port) = Stream::listen(address)?;
+        Ok((move || accept().map(Self), port))
     }
 
     fn connect(server: SocketAddr) -> io::Result<Self> {

@@ -29,13 +29,13 @@ use self::requests::AsyncConnection;
 use crate::metric::Metric;
 use crate::sample::Sample;
 use crate::traffic::KernelSockets;
-use crate::transport::End;
+use crate::transport::{End, Transport};
 
 /// One end of a built-in workload. Only `rsocket bench` starts it.
 #[derive(clap::Args)]
 pub struct Endpoint {
     workload: BuiltIn,
-    sockets: SocketType,
+    transport: Transport,
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 30))]
     message_bytes: u32,
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
@@ -62,15 +62,6 @@ enum BuiltIn {
     StartUp,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum SocketType {
-    Tcp,
-    Unix,
-    Direct,
-    InPlace,
-    Bare,
-}
-
 impl Endpoint {
     /// The name of the hidden subcommand that must lead to [`Self::run`].
     pub const COMMAND: &str = "bench-endpoint";
@@ -78,12 +69,12 @@ impl Endpoint {
     /// Runs this end of the round. A client then prints its sample, as one line of JSON.
     pub fn run(&self) -> Result<()> {
         type KernelAsync = tokio::net::TcpStream;
-        match self.sockets {
-            SocketType::Tcp => self.run_on::<TcpStream, KernelAsync>(),
-            SocketType::Unix => self.run_on::<UnixStream, KernelAsync>(),
-            SocketType::Bare => self.run_on::<bare::Rings, KernelAsync>(),
-            SocketType::Direct => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
-            SocketType::InPlace => self.run_on::<in_place::InPlace, rsocket::tokio::Stream>(),
+        match self.transport {
+            Transport::Unix => self.run_on::<UnixStream, KernelAsync>(),
+            Transport::Bare => self.run_on::<bare::Rings, KernelAsync>(),
+            Transport::Direct => self.run_on::<rsocket::Stream, rsocket::tokio::Stream>(),
+            Transport::InPlace => self.run_on::<in_place::InPlace, rsocket::tokio::Stream>(),
+            _ => self.run_on::<TcpStream, KernelAsync>(),
         }
     }
 
@@ -96,23 +87,23 @@ impl Endpoint {
 
     fn serve<Blocking: Connection, Async: AsyncConnection>(&self) -> Result<()> {
         let (address, size, count) = (self.address, self.message_bytes as usize, self.connections);
-        let listen = || self.announce(Blocking::listen(address));
-        let listen_on_tcp = || self.announce(TcpStream::listen(address));
-        let accept = |listener: &_| Blocking::accept(listener).context("cannot accept");
+        let listen = || self.listen::<Blocking>();
         match self.workload {
-            BuiltIn::PingPong => ping_pong::serve(with_nodelay(accept(&listen()?)?)?, size),
-            BuiltIn::Stream | BuiltIn::Messages => {
-                let listener = listen()?;
-                let sockets = (0..count).map(|_| accept(&listener));
-                stream::serve(&mut sockets.collect::<Result<Vec<_>>>()?, size)
+            BuiltIn::PingPong => {
+                let accept = listen()?;
+                ping_pong::serve(with_nodelay(accept()?)?, size)
             }
-            BuiltIn::Connect => overhead::serve_connections::<Blocking>(&listen()?, size),
-            BuiltIn::Idle => idle::serve(&listen_on_tcp()?, count),
-            BuiltIn::SlowReaders => slow_readers::serve(&listen_on_tcp()?, count),
+            BuiltIn::Stream | BuiltIn::Messages => {
+                let accept = listen()?;
+                stream::serve(&mut open_many(count, &accept)?, size)
+            }
+            BuiltIn::Connect => overhead::serve_connections(listen()?, size),
+            BuiltIn::Idle => idle::serve(self.listen()?, count),
+            BuiltIn::SlowReaders => slow_readers::serve(self.listen()?, count),
             BuiltIn::Calls | BuiltIn::StartUp => bail!("this workload has no server"),
             BuiltIn::Tokio => requests::runtime()?.block_on(async {
-                let listener = self.announce(Async::listen(address).await)?;
-                requests::serve::<Async>(listener, count, size).await
+                let accept = self.announce(Async::listen(address).await)?;
+                requests::serve(accept, count, size).await
             }),
             BuiltIn::Verbs => {
                 let listener = self.announce(verbs::listen(address))?;
@@ -125,8 +116,9 @@ impl Endpoint {
         let (server, size, count) = (self.address, self.message_bytes as usize, self.connections);
         let cannot_connect = || format!("cannot connect to {server}");
         let connect = || Blocking::connect(server).with_context(cannot_connect);
+        let connect_on_tcp = || Connection::connect(server).with_context(cannot_connect);
         let stream = |metric| {
-            let mut sockets = (0..count).map(|_| connect()).collect::<Result<Vec<_>>>()?;
+            let mut sockets = open_many(count, connect)?;
             let sample = stream::drive(&mut sockets, size, metric, &self.connected()?)?;
             add_providers(sample, sockets.iter().filter_map(Blocking::usage))
         };
@@ -140,13 +132,11 @@ impl Endpoint {
             BuiltIn::Messages => stream(Metric::MessageRate),
             BuiltIn::Connect => overhead::time_connections(connect, size, &self.connected()?),
             BuiltIn::Idle => {
-                let set = idle::EpollSet::connect(server, count);
-                set.with_context(cannot_connect)?.drive(&self.connected()?)
+                idle::EpollSet::open_all(count, connect_on_tcp)?.drive(&self.connected()?)
             }
             BuiltIn::SlowReaders => {
-                let clients = slow_readers::Clients::connect(server, count, size);
-                let clients = clients.with_context(cannot_connect)?;
-                clients.drive(&self.connected()?)
+                let sockets = open_many(1 + count, connect_on_tcp)?;
+                slow_readers::drive(sockets, size, &self.connected()?)
             }
             BuiltIn::Calls => overhead::time_calls(self.connected()?.duration),
             BuiltIn::StartUp => overhead::time_start_up(self.connected()?.duration),
@@ -164,6 +154,12 @@ impl Endpoint {
                 Ok(Sample { device, ..sample })
             }
         }
+    }
+
+    /// Returns a function that accepts the next connection.
+    fn listen<Socket: Connection>(&self) -> Result<impl Fn() -> Result<Socket>> {
+        let accept = self.announce(Socket::listen(self.address))?;
+        Ok(move || accept().context("cannot accept"))
     }
 
     /// Tells the parent process a new listener's port, and returns the listener.
@@ -184,4 +180,8 @@ impl Endpoint {
             tcp,
         })
     }
+}
+
+fn open_many<Socket>(count: u32, open: impl Fn() -> Result<Socket>) -> Result<Vec<Socket>> {
+    (0..count).map(|_| open()).collect()
 }

@@ -55,7 +55,7 @@ fn compare_with_libc(
     };
     let (deadline, mut times, mut added) = (Instant::now() + duration, Vec::new(), Vec::new());
     while times.is_empty() || Instant::now() < deadline {
-        let (hooked, plain) = (time(IoFunctions::as_linked())?, time(own)?);
+        let (hooked, plain) = (time(IoFunctions::AS_LINKED)?, time(own)?);
         times.push(hooked);
         added.push(hooked - plain);
     }
@@ -73,13 +73,10 @@ pub fn time_start_up(duration: Duration) -> Result<Sample> {
 }
 
 /// The server closes first, so that the client never runs out of ports.
-pub fn serve_connections<Socket: Connection>(
-    listener: &Socket::Listener,
-    size: usize,
-) -> Result<()> {
+pub fn serve_connections<S: Connection>(accept: impl Fn() -> Result<S>, size: usize) -> Result<()> {
     let mut request = vec![0; size];
     loop {
-        let mut socket = Socket::accept(listener).context("cannot accept")?;
+        let mut socket = accept()?;
         socket.read_exact(&mut request).context("cannot receive")?;
         socket.write_all(&request).context("cannot send")?;
     }

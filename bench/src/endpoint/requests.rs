@@ -27,13 +27,13 @@ pub fn runtime() -> Result<Runtime> {
 }
 
 pub async fn serve<Socket: AsyncConnection>(
-    listener: Socket::Listener,
+    accept: impl AsyncFn() -> io::Result<Socket>,
     connections: u32,
     size: usize,
 ) -> Result<()> {
     let mut tasks = JoinSet::new();
     for _ in 0..connections {
-        let socket = Socket::accept(&listener).await.context("cannot accept")?;
+        let socket = accept().await.context("cannot accept")?;
         tasks.spawn(echo(socket, size));
     }
     while let Some(ended) = tasks.join_next().await {
@@ -55,10 +55,8 @@ async fn echo(mut socket: impl AsyncConnection, size: usize) -> Result<()> {
     }
 }
 
-pub struct Clients<Socket> {
-    idle: Vec<Client<Socket>>,
-    size: usize,
-}
+/// Never empty, except while the clients are lent to their tasks.
+pub struct Clients<Socket>(Vec<Client<Socket>>);
 
 struct Client<Socket> {
     socket: Socket,
@@ -79,11 +77,11 @@ impl<Socket: AsyncConnection> Clients<Socket> {
                 next_number: first_number,
             });
         }
-        Ok(Self { idle, size })
+        Ok(Self(idle))
     }
 
     pub fn drive(mut self, runtime: &Runtime, plan: &Plan) -> Result<Sample> {
-        let bytes_each = 2 * self.size as u64;
+        let bytes_each = 2 * self.0[0].reply.len() as u64;
         let mut request_for = |duration| runtime.block_on(self.request_for(duration));
         let tcp_before = plan.wait_for_upgrade(|time| Ok(request_for(time)?.0 * bytes_each))?;
         let (untimed, _) = request_for(plan.warm_up())?;
@@ -92,20 +90,20 @@ impl<Socket: AsyncConnection> Clients<Socket> {
         let count = untimed + timed;
         let sample = Sample::new(figures, Work::Requests(count), Some(count * bytes_each));
         let sample = sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?);
-        add_providers(sample, self.idle.iter().filter_map(|it| it.socket.usage()))
+        add_providers(sample, self.0.iter().filter_map(|it| it.socket.usage()))
     }
 
     /// Returns the number of requests, and their figures. The clock stops at the last reply.
     async fn request_for(&mut self, duration: Duration) -> Result<(u64, Vec<(Metric, f64)>)> {
         let times = Arc::new(Mutex::new(histogram()?));
-        let stride = self.idle.len() as u64;
+        let stride = self.0.len() as u64;
         let started = Instant::now();
-        let mut tasks: JoinSet<_> = mem::take(&mut self.idle)
+        let mut tasks: JoinSet<_> = mem::take(&mut self.0)
             .into_iter()
             .map(|client| client.request_until(started + duration, stride, Arc::clone(&times)))
             .collect();
         while let Some(ended) = tasks.join_next().await {
-            self.idle.push(ended??);
+            self.0.push(ended??);
         }
         let seconds = started.elapsed().as_secs_f64();
         let times = times.lock().expect(POISONED);
@@ -146,11 +144,8 @@ impl<Socket: AsyncConnection> Client<Socket> {
 /// The socket operations that this workload needs, for `tokio::net` and `rsocket::tokio`. Each
 /// connection is made with `TCP_NODELAY`.
 pub trait AsyncConnection: AsyncRead + AsyncWrite + Unpin + Send + Sized + 'static {
-    type Listener;
-
-    /// Returns the listener and its port.
-    async fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)>;
-    async fn accept(listener: &Self::Listener) -> io::Result<Self>;
+    /// Returns a function that accepts the next connection, and the port that it listens on.
+    async fn listen(address: SocketAddr) -> io::Result<(impl AsyncFn() -> io::Result<Self>, u16)>;
     async fn connect(server: SocketAddr) -> io::Result<Self>;
     fn usage(&self) -> Option<StreamUsage>;
 }
@@ -159,18 +154,17 @@ pub trait AsyncConnection: AsyncRead + AsyncWrite + Unpin + Send + Sized + 'stat
 macro_rules! async_connection {
     ($stream:ty, $listener:ty, $usage:expr) => {
         impl AsyncConnection for $stream {
-            type Listener = $listener;
-
-            async fn listen(address: SocketAddr) -> io::Result<(Self::Listener, u16)> {
+            async fn listen(
+                address: SocketAddr,
+            ) -> io::Result<(impl AsyncFn() -> io::Result<Self>, u16)> {
                 let listener = <$listener>::bind(address).await?;
                 let port = listener.local_addr()?.port();
-                Ok((listener, port))
-            }
-
-            async fn accept(listener: &Self::Listener) -> io::Result<Self> {
-                let (stream, _) = listener.accept().await?;
-                stream.set_nodelay(true)?;
-                Ok(stream)
+                let accept = async move || {
+                    let (stream, _) = listener.accept().await?;
+                    stream.set_nodelay(true)?;
+                    Ok(stream)
+                };
+                Ok((accept, port))
             }
 
             async fn connect(server: SocketAddr) -> io::Result<Self> {
@@ -213,9 +207,9 @@ mod tests {
     fn the_program_and_the_kernel_count_the_same_bytes_on_every_connection() {
         let runtime = runtime().unwrap();
         let mut address = SocketAddr::from(([127, 0, 0, 1], 0));
-        let (listener, port) = runtime.block_on(TcpStream::listen(address)).unwrap();
+        let (accept, port) = runtime.block_on(TcpStream::listen(address)).unwrap();
         address.set_port(port);
-        let server = thread::spawn(move || runtime.block_on(serve::<TcpStream>(listener, 5, 64)));
+        let server = thread::spawn(move || runtime.block_on(serve(accept, 5, 64)));
         let sample = drive_briefly(address, 5).unwrap();
         server.join().unwrap().unwrap();
         let bytes = sample.tcp.unwrap().bytes;

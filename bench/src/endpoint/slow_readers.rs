@@ -2,14 +2,13 @@
 //! small ones to a prompt client, whose round trips show whether the others hold the loop up.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
-use itertools::Itertools;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
@@ -71,10 +70,10 @@ impl Transfer {
     }
 }
 
-pub fn serve(listener: &TcpListener, slow_clients: u32) -> Result<()> {
+pub fn serve(accept: impl Fn() -> Result<TcpStream>, slow_clients: u32) -> Result<()> {
     let (mut poll, mut events, mut transfers) = (Poll::new()?, Events::with_capacity(64), vec![]);
     for index in 0..=slow_clients as usize {
-        let (socket, _) = listener.accept().context("cannot accept")?;
+        let socket = accept()?;
         socket.set_nonblocking(true)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         (poll.registry()).register(&mut SourceFd(&socket.as_raw_fd()), Token(index), interest)?;
@@ -93,53 +92,39 @@ pub fn serve(listener: &TcpListener, slow_clients: u32) -> Result<()> {
     }
 }
 
-pub struct Clients {
-    prompt: Transfer,
-    slow: Vec<Transfer>,
-    reply_size: usize,
-}
-
-impl Clients {
-    pub fn connect(server: SocketAddr, slow_clients: u32, reply_size: usize) -> Result<Self> {
-        let connect = || Transfer::new(TcpStream::connect(server)?);
-        Ok(Self {
-            prompt: connect()?,
-            slow: (0..slow_clients).map(|_| connect()).try_collect()?,
-            reply_size,
-        })
-    }
-
-    pub fn drive(mut self, plan: &Plan) -> Result<Sample> {
-        for transfer in self.slow.iter_mut().chain([&mut self.prompt]) {
-            for _ in 0..BUSY_ROUND_TRIPS {
-                transfer.fetch(PROMPT_REPLY, &mut [0; PROMPT_REPLY])?;
-            }
+/// The first of `sockets` is the prompt client. The others ask for replies of `size` bytes.
+pub fn drive(sockets: Vec<TcpStream>, size: usize, plan: &Plan) -> Result<Sample> {
+    let clients = sockets.into_iter().map(Transfer::new);
+    let mut clients = clients.collect::<Result<Vec<_>>>()?;
+    let (prompt, slow) = clients.split_first_mut().context("there is no client")?;
+    for transfer in slow.iter_mut().chain([&mut *prompt]) {
+        for _ in 0..BUSY_ROUND_TRIPS {
+            transfer.fetch(PROMPT_REPLY, &mut [0; PROMPT_REPLY])?;
         }
-        let (untimed, _) = self.run_for(plan.warm_up())?;
-        let tcp_before = plan.tcp.bytes()?;
-        let (times, payload_bytes) = self.run_for(plan.duration)?;
-        let work = Work::Requests(untimed.len() + times.len());
-        let sample = Sample::new(percentiles(&times), work, Some(payload_bytes));
-        Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
     }
-
-    /// Returns the prompt client's round trips, and the bytes that all the clients moved.
-    fn run_for(&mut self, duration: Duration) -> Result<(Histogram<u64>, u64)> {
+    // Returns the prompt client's round trips, and the bytes that all the clients moved.
+    let mut run_for = |duration| -> Result<(Histogram<u64>, u64)> {
         let deadline = Instant::now() + duration;
         thread::scope(|scope| {
-            let slow = scope.spawn(|| read_slowly(&mut self.slow, self.reply_size, deadline));
+            let slow = scope.spawn(|| read_slowly(slow, size, deadline));
             let (mut times, mut bytes, mut reply) = (histogram()?, 0, [0; PROMPT_REPLY]);
             while times.is_empty() || Instant::now() < deadline {
                 thread::sleep(PROMPT_PAUSE);
                 let sent = Instant::now();
-                bytes += self.prompt.fetch(PROMPT_REPLY, &mut reply)?;
+                bytes += prompt.fetch(PROMPT_REPLY, &mut reply)?;
                 times.saturating_record(sent.elapsed().as_nanos() as u64);
                 ensure!(reply == [1; PROMPT_REPLY], "a reply came back damaged");
             }
             let slow_bytes = slow.join().ok().context("a thread has panicked")??;
             Ok((times, bytes + slow_bytes))
         })
-    }
+    };
+    let (untimed, _) = run_for(plan.warm_up())?;
+    let tcp_before = plan.tcp.bytes()?;
+    let (times, payload_bytes) = run_for(plan.duration)?;
+    let work = Work::Requests(untimed.len() + times.len());
+    let sample = Sample::new(percentiles(&times), work, Some(payload_bytes));
+    Ok(sample.with_tcp_bytes(plan.tcp_bytes_since(tcp_before)?))
 }
 
 /// The clients take turns, evenly spread, so that the prompt one seldom waits for their core.

@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::protocol::{Channel, Reply, Request, RoundRequest, ServerHost, VERSION};
-use crate::round::GRACE_PERIOD;
-use crate::server::{ServerControl, ServerExit};
+use crate::round::{GRACE_PERIOD, ServerControl, ServerExit};
 use crate::workload::Setup;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

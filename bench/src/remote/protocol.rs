@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::environment::Machine;
-use crate::server::ServerExit;
+use crate::round::ServerExit;
 use crate::transport::Transport;
 use crate::workload::Parameters;
 

@@ -14,8 +14,7 @@ use socket2::{Domain, Socket, Type};
 use super::protocol::{Channel, Reply, Request, RoundRequest, ServerHost, VERSION};
 use crate::environment::{Environment, Machine, PreloadLists};
 use crate::options::Options;
-use crate::round::{self, GRACE_PERIOD};
-use crate::server::{LocalServers, ServerControl};
+use crate::round::{self, GRACE_PERIOD, LocalServers, ServerControl};
 use crate::workload::{self, Setup};
 use crate::{report, sys};
 
@@ -36,12 +35,17 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
         rsocket_version: env!("CARGO_PKG_VERSION").to_owned(),
         machine: Machine::inspect()?,
         settings: report::settings(),
-        has_librdmacm: environment.has_librdmacm(),
+        has_librdmacm: environment.librdmacm.is_some(),
     };
     host.settings
         .retain(|name, _| PUBLIC_SETTINGS.contains(&name.as_str()));
     sys::prepare_for_children();
-    let listener = listen(options)?;
+    let port = options.port;
+    let listener = match options.bind {
+        Some(address) => TcpListener::bind((address, port))
+            .with_context(|| format!("cannot listen on {}", SocketAddr::new(address, port)))?,
+        None => listen_everywhere(port).with_context(|| format!("cannot listen on port {port}"))?,
+    };
     writeln!(io::stdout(), "Listening on {}", listener.local_addr()?)?;
     loop {
         let (socket, client) = match listener.accept() {
@@ -71,15 +75,6 @@ pub fn serve(options: &Options, preload: &PreloadLists, log: &dyn Fn(&str)) -> R
             Ok(()) => log(&format!("served {client}")),
             Err(error) => log(&format!("{error:#}")),
         }
-    }
-}
-
-fn listen(options: &Options) -> Result<TcpListener> {
-    let port = options.port;
-    match options.bind {
-        Some(address) => TcpListener::bind((address, port))
-            .with_context(|| format!("cannot listen on {}", SocketAddr::new(address, port))),
-        None => listen_everywhere(port).with_context(|| format!("cannot listen on port {port}")),
     }
 }
 

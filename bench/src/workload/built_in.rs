@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Context;
+use clap::ValueEnum;
 use rsocket_core::config::settings::INLINE_CALLS;
 
 use super::definition::{Parameters, Programs, Server, Setup, Workload};
@@ -133,20 +134,16 @@ fn endpoint(role: &str, setup: &Setup) -> Command {
         ("verbs", Tcp) => "ping-pong",
         (name, _) => name,
     };
-    let sockets = match setup.transport {
-        Direct => "direct",
-        InPlace => "in-place",
-        Unix => "unix",
-        Bare => "bare",
-        _ => "tcp",
-    };
+    // `Verbs` has no name on a command line, and its workload makes its own socket.
+    let transport = setup.transport.to_possible_value();
+    let transport = transport.as_ref().map_or("tcp", |value| value.get_name());
     // Unlike the executable's path, this link still works if the file is rebuilt during a run.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("rsocket");
     // The executable's inline system calls never touch the sockets that it makes through libc, so
     // the preloaded library need not keep those on TCP.
     command.env(INLINE_CALLS, "trust");
-    command.args([Endpoint::COMMAND, workload, sockets]);
+    command.args([Endpoint::COMMAND, workload, transport]);
     let counts = [setup.parameters.size(), setup.parameters.connections];
     command.args(counts.map(|count| count.to_string()));
     command.args([role, &setup.address.to_string()]);

@@ -14,21 +14,12 @@ use procfs::process::{FDTarget, Process};
 
 use crate::process::{POLL_INTERVAL, PinnedChild};
 
-pub struct Executable {
-    name: &'static str,
-    debian_package: &'static str,
-}
+/// A program's name, and the Debian package that has it.
+pub struct Executable(pub &'static str, pub &'static str);
 
 impl Executable {
-    pub const fn new(name: &'static str, debian_package: &'static str) -> Self {
-        Self {
-            name,
-            debian_package,
-        }
-    }
-
     pub fn check_installed(&self) -> Result<()> {
-        let (name, package) = (self.name, self.debian_package);
+        let Self(name, package) = self;
         let missing = format!("{name} is not installed; on Debian it is in the package {package}");
         self.find().map(drop).context(missing)
     }
@@ -44,12 +35,12 @@ impl Executable {
         let folders = (prefixes.clone().filter_map(newest_postgresql))
             .chain(on_path.iter().cloned())
             .chain(prefixes.map(|prefix| prefix.join("sbin")));
-        which::which_in(self.name, env::join_paths(folders).ok(), ".").ok()
+        which::which_in(self.0, env::join_paths(folders).ok(), ".").ok()
     }
 
     /// A command with the arguments in `words`, which are split at spaces.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(self.find().unwrap_or_else(|| self.name.into()));
+        let mut command = Command::new(self.find().unwrap_or_else(|| self.0.into()));
         command.args(words.split(' ')).env("LC_ALL", "C");
         command
     }
@@ -71,7 +62,7 @@ pub fn whole_seconds(duration: Duration) -> u64 {
 /// The number that follows the first `label` in a program's output.
 pub fn number_after<T: FromStr>(output: &str, label: &str) -> Result<T> {
     let rest = output.split_once(label).map(|(_, rest)| rest.trim_start());
-    let number = rest.and_then(|rest| rest.split([';', ' ', '\n']).next()?.parse().ok());
+    let number = rest.and_then(|rest| rest.split([';', ' ', '\r', '\n']).next()?.parse().ok());
     number.with_context(|| format!("the client printed no number after {label:?}"))
 }
 
@@ -93,7 +84,7 @@ pub fn wait_for_port(server: &mut PinnedChild, ready: Option<&str>) -> Result<u1
         if server.ends_within(POLL_INTERVAL)? {
             return Err(server.stop_with_error("ended before it listened"));
         }
-        if ready.is_none_or(|words| server.has_logged(words))
+        if ready.is_none_or(|words| server.log().contains(words))
             && let Some(port) = listening_port(server.id())?
         {
             return Ok(port);

@@ -10,7 +10,7 @@ use super::external::{Executable, whole_seconds};
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 
-const IPERF3: Executable = Executable::new("iperf3", "iperf3");
+const IPERF3: Executable = Executable("iperf3", "iperf3");
 
 pub static WORKLOAD: Workload = Workload {
     // These are iperf3's own default size and limits.

@@ -10,8 +10,8 @@ use super::external::{Executable, number_after, whole_seconds};
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 
-const NGINX: Executable = Executable::new("nginx", "nginx");
-const WRK: Executable = Executable::new("wrk", "wrk");
+const NGINX: Executable = Executable("nginx", "nginx");
+const WRK: Executable = Executable("wrk", "wrk");
 
 /// No worker processes, which could outlive the master. Paths are relative to the case's folder.
 const CONFIGURATION: &str = "

@@ -17,9 +17,9 @@ use crate::process::PinnedChild;
 use crate::sample::{Sample, Work};
 use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};
 
-const INITDB: Executable = Executable::new("initdb", "postgresql");
-const POSTGRES: Executable = Executable::new("postgres", "postgresql");
-const PGBENCH: Executable = Executable::new("pgbench", "postgresql");
+const INITDB: Executable = Executable("initdb", "postgresql");
+const POSTGRES: Executable = Executable("postgres", "postgresql");
+const PGBENCH: Executable = Executable("pgbench", "postgresql");
 
 const SERVER: Server = Server {
     command: server,

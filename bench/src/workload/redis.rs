@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::definition::{Parameters, Programs, Server, Setup, Workload};
-use super::external::Executable;
+use super::external::{Executable, number_after};
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 use crate::transport::Transport::{ClientOnly, Rsocket, ServerOnly, Tcp, Unix};
 
-const SERVER: Executable = Executable::new("redis-server", "redis-server");
-const CLIENT: Executable = Executable::new("redis-benchmark", "redis-tools");
+const SERVER: Executable = Executable("redis-server", "redis-server");
+const CLIENT: Executable = Executable("redis-benchmark", "redis-tools");
 const ONE: Parameters = Parameters::ONE_CONNECTION;
 
 /// `redis-benchmark` runs for a count, not a time. Every transport gets the same count, which
@@ -89,10 +89,7 @@ fn statistics(port: u16) -> std::io::Result<String> {
 }
 
 fn bytes_moved(statistics: &str) -> Option<u64> {
-    let count = |label| -> Option<u64> {
-        let (_, rest) = statistics.split_once(label)?;
-        rest.lines().next()?.parse().ok()
-    };
+    let count = |label| number_after::<u64>(statistics, label).ok();
     Some(count("total_net_input_bytes:")? + count("total_net_output_bytes:")?)
 }
 

@@ -9,7 +9,7 @@ use super::external::{Executable, number_after, whole_seconds};
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 
-const SOCKPERF: Executable = Executable::new("sockperf", "sockperf");
+const SOCKPERF: Executable = Executable("sockperf", "sockperf");
 
 /// sockperf sizes its table of times for 600,000 round trips a second, and fails when the table
 /// is full. Naming a rate that no transport reaches enlarges the table and paces nothing.

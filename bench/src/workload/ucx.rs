@@ -10,7 +10,7 @@ use super::external::Executable;
 use crate::metric::Metric;
 use crate::sample::{Sample, Work};
 
-const PERFTEST: Executable = Executable::new("ucx_perftest", "ucx-utils");
+const PERFTEST: Executable = Executable("ucx_perftest", "ucx-utils");
 
 /// `ucx_perftest` runs for a count, not a time. These costs turn the time asked into a count.
 const NANOS_PER_ROUND_TRIP: f64 = 1000.0;

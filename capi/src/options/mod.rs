@@ -1,7 +1,6 @@
 //! `rsetsockopt`, `rgetsockopt` and `rfcntl`. An rsocket's placeholder (see `table`) checks and stores the ordinary options.
 
 mod rdma;
-mod route;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -40,26 +39,18 @@ fn is_settable(option: (c_int, c_int)) -> bool {
 /// No settable option reads more, and none that the kernel reports is longer.
 const LONGEST_VALUE: usize = 512;
 
-impl StoredOption {
-    fn apply(&self, placeholder: BorrowedFd<'_>) -> Result<()> {
-        let ((level, name), fd) = (self.option, placeholder.as_raw_fd());
-        let (start, length) = (self.value.as_ptr().cast(), self.value.len() as socklen_t);
-        // SAFETY: the kernel reads at most the value.
-        checked(unsafe { setsockopt(fd, level, name, start, length) }).map(drop)
-    }
-}
-
 /// Doubles the size that is asked for, as the kernel and librdmacm do.
 fn buffer_size(value: &[u8]) -> Result<usize> {
     Ok((int_value(value)? as u32 as usize).saturating_mul(2))
 }
 
-/// Gives the socket an option that its placeholder has accepted.
-fn apply_to_socket(
-    state: &mut SocketState,
-    placeholder: BorrowedFd<'_>,
-    setting: &StoredOption,
-) -> Result<()> {
+/// Has the placeholder check and store an option, and then gives it to the socket.
+fn apply(setting: &StoredOption, placeholder: BorrowedFd, state: &mut SocketState) -> Result<()> {
+    let ((level, name), fd) = (setting.option, placeholder.as_raw_fd());
+    let (start, length) = (setting.value.as_ptr(), setting.value.len() as socklen_t);
+    // SAFETY: the kernel reads at most the value.
+    checked(unsafe { setsockopt(fd, level, name, start.cast(), length) })?;
+
     let (may_resize, options) = (state.is_idle() || state.is_listening(), &mut state.options);
     let timeout = |which| sockopt::socket_timeout(placeholder, which);
     match setting.option {
@@ -100,8 +91,7 @@ fn set(socket: &Rsocket, option @ (level, name): (c_int, c_int), value: &[u8]) -
     }
     let value = value[..value.len().min(LONGEST_VALUE)].into();
     let setting = StoredOption { option, value };
-    setting.apply(socket.placeholder())?;
-    apply_to_socket(&mut state, socket.placeholder(), &setting)?;
+    apply(&setting, socket.placeholder(), &mut state)?;
     extras.settings.retain(|earlier| earlier.option != option);
     extras.settings.push(setting);
     Ok(())
@@ -117,8 +107,7 @@ pub fn inherit_options(
     let mut state = connection.lock()?;
     for setting in &settings {
         // No option is worth a lost connection.
-        let _ = (setting.apply(placeholder))
-            .and_then(|()| apply_to_socket(&mut state, placeholder, setting));
+        let _ = apply(setting, placeholder, &mut state);
     }
     Ok(())
 }

@@ -9,21 +9,14 @@ use crate::output;
 
 const PROBLEM: &str = "problem";
 
+#[derive(Default)]
 pub struct Findings {
     all: Vec<Value>,
-    is_json: bool,
+    pub is_json: bool,
     print_error: Option<anyhow::Error>,
 }
 
 impl Findings {
-    pub fn new(is_json: bool) -> Self {
-        Self {
-            all: Vec::new(),
-            is_json,
-            print_error: None,
-        }
-    }
-
     pub fn ok(&mut self, check: &str, text: impl Display) {
         self.add("ok", check, text, None);
     }

@@ -38,7 +38,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     arguments.flags.export();
-    let mut all = Findings::new(arguments.json);
+    let mut all = Findings::default();
+    all.is_json = arguments.json;
     let findings = &mut all;
     host::check_system(findings);
     let library = host::check_library(findings);

@@ -68,29 +68,25 @@ impl Probe {
     }
 
     fn exchange(&self) -> Result<Outcome> {
-        let cannot_listen = || format!("cannot listen on {}", self.address);
-        let listen = || TcpListener::bind(self.address).with_context(cannot_listen);
         let connect = |address| {
             let stream = TcpStream::connect_timeout(&address, TIMEOUT).context("cannot connect")?;
             Session::new(stream)?.run_client()
         };
-        match self.role {
-            Role::Client => connect(self.address),
-            Role::Server => {
-                let listener = listen()?;
-                let address = listener.local_addr()?;
-                output::print_error(format_args!("waiting on {address}"));
-                let command = format_args!("rsocket doctor THIS_HOST:{}", address.port());
-                output::print_error(format_args!("run `{command}` on the other host"));
-                Session::new(listener.accept()?.0)?.run_server()
-            }
-            Role::Both => {
-                let listener = listen()?;
-                let address = listener.local_addr()?;
-                std::thread::spawn(move || Session::new(listener.accept()?.0)?.run_server());
-                connect(address)
-            }
+        if let Role::Client = self.role {
+            return connect(self.address);
         }
+        let cannot_listen = || format!("cannot listen on {}", self.address);
+        let listener = TcpListener::bind(self.address).with_context(cannot_listen)?;
+        let address = listener.local_addr()?;
+        let serve = move || Session::new(listener.accept()?.0)?.run_server();
+        if let Role::Both = self.role {
+            std::thread::spawn(serve);
+            return connect(address);
+        }
+        output::print_error(format_args!("waiting on {address}"));
+        let command = format_args!("rsocket doctor THIS_HOST:{}", address.port());
+        output::print_error(format_args!("run `{command}` on the other host"));
+        serve()
     }
 }
 

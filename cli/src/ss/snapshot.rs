@@ -16,6 +16,7 @@ use super::process::Process;
 use crate::output::escape;
 
 /// A process that has a socket open.
+#[derive(serde::Serialize)]
 pub struct Holder {
     pub pid: u32,
     pub name: String,

@@ -99,15 +99,12 @@ impl<'a> View<'a> {
 
     fn object(&self, socket: &Socket) -> Value {
         let named = |amounts: [u64; 4]| COUNTS.into_iter().zip(amounts).collect::<Value>();
-        let holders = socket.holders.iter();
-        let holders =
-            holders.map(|each| json!({ "pid": each.pid, "name": each.name, "fd": each.fd }));
         let mut object = json!({
             "state": socket.state,
             "local": socket.local,
             "peer": socket.peer,
             "inode": socket.inode,
-            "processes": holders.collect::<Value>(),
+            "processes": socket.holders,
             "provider": socket.provider,
             "bytes": socket.counts.map(columns).map(named),
             "reason": socket.cause.as_ref().map(|cause| json!({ "code": cause.code, "text": cause.text })),

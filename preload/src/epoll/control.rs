@@ -37,9 +37,7 @@ pub fn control(
     let is_exclusive = interest.is_some_and(|interest| interest.has(EPOLLEXCLUSIVE));
     set.sharing.note_use();
     let (mut socket, call) = (socket.lock_and_take_proxy(), Control { set, fd, kernel });
-    if let Some(connection) = socket.connection() {
-        proxy::before_registration_change(connection, set);
-    }
+    socket.with_connection(|connection| proxy::before_registration_change(connection, set));
     let is_allowed = |interest: Interest| !is_exclusive || interest.events & !EXCLUSIVE_EVENTS == 0;
     let result = match (operation, interest) {
         (EPOLL_CTL_ADD, Some(interest)) if is_allowed(interest) => call.add(&mut socket, interest),
@@ -49,10 +47,8 @@ pub fn control(
         _ => kernel(operation),
     };
     // This comes last, because the fd may have changed to a proxy socket.
-    if set.sharing.has_crossed_fork()
-        && let Some(connection) = socket.connection()
-    {
-        holding::note_shared_registration(&connection.host);
+    if set.sharing.has_crossed_fork() {
+        socket.with_connection(|connection| holding::note_shared_registration(&connection.host));
     }
     result
 }
@@ -80,12 +76,11 @@ impl Control<'_> {
             return Ok(0);
         }
         registrations.retain(|entry| entry.set.may_have_waiter());
-        if let Some(connection) = socket.connection()
-            && connection.reads_ring()
+        if socket.with_connection(|connection| connection.reads_ring())
             && self.set.is_out_of_reach()
         {
             let reason = Reason::Interrupted("added it to a nested or shared epoll set");
-            proxy::leave_hooks(connection, reason);
+            socket.leave_hooks(reason);
         }
         if socket.reads_ring() {
             let Err(errno) = self.adopt_new(socket, interest) else {
@@ -115,8 +110,8 @@ impl Control<'_> {
     }
 
     fn modify(&self, socket: &mut LockedSocket<'_>, interest: Interest) -> Result<usize> {
-        if let (false, Some(connection)) = (socket.reads_ring(), socket.connection()) {
-            self.adopt_while_arming(connection);
+        if !socket.reads_ring() {
+            socket.with_connection(|connection| self.adopt_while_arming(connection));
         }
         let registrations = socket.registrations();
         let Some(index) = self.find_registered(registrations)? else {

@@ -32,7 +32,7 @@ fn member_sockets(set: &KernelSet) -> Vec<ObjectRef<Socket>> {
 }
 
 fn fall_back_members(set: &KernelSet, reason: &Reason) {
-    for socket in member_sockets(set).iter().filter_map(|socket| socket.tcp()) {
+    for socket in table::tcp_only(&member_sockets(set)) {
         let mut connection = socket.lock_and_take_proxy();
         // Stopping the rings would otherwise wake the set's sleepers for nothing.
         let doorbell = connection.doorbell();
@@ -127,8 +127,7 @@ fn restore_programs_entries(set: &KernelSet, reason: &Reason) {
         set.sharing.note_use();
     }
     // Every socket is locked, so that none can be in the middle of an adoption.
-    let sockets = table::all_sockets();
-    for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
+    for socket in table::tcp_only(&table::all_sockets()) {
         restore_entries_of(socket, set, reason, is_vfork_child);
     }
     let waker = set.lock_members().waker_fd();
@@ -184,10 +183,8 @@ fn claim(set: &KernelSet) {
         socket.readiness();
         // Only the kernel can fire a one-shot once for all holders.
         let is_armed = |entry: &Registration| entry.has(EPOLLONESHOT) && entry.wanted() != 0;
-        if socket.registrations().iter().any(is_armed)
-            && let Some(connection) = socket.connection()
-        {
-            proxy::before_registration_change(connection, set);
+        if socket.registrations().iter().any(is_armed) {
+            socket.with_connection(|connection| proxy::before_registration_change(connection, set));
         }
     }
     // Registrations that were kept out of an ancestor's set can go in, now that it is ours.

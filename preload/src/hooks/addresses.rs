@@ -71,9 +71,7 @@ pub unsafe fn write_address(address: SocketAddr, (into, len): AddressBuffer) -> 
 /// Runs `work` and returns its result for C, or `None` if `fd` is not a native socket.
 #[inline]
 fn on_native(fd: c_int, work: impl FnOnce(&mut NativeState) -> Result<usize>) -> Option<c_int> {
-    let socket = table::native_socket(fd)?;
-    let socket = socket.native()?;
-    Some(to_c(|| work(&mut socket.lock())) as c_int)
+    table::with_native(fd, |socket| to_c(|| work(&mut socket.lock())) as c_int)
 }
 
 /// Runs a `bind`, `listen` or `connect`. `port` gives the server's port that the socket is about to
@@ -86,7 +84,7 @@ pub fn with_port(
     port: impl Fn() -> Option<Option<u16>>,
     call: impl Fn() -> c_int,
 ) -> c_int {
-    let leave_if_excluded = |socket| {
+    let leave_if_excluded = |socket: &_| {
         if let Some(port) = port()
             && let Some((copies, reason)) = native::leave_for_tcp(socket, port)?
         {
@@ -94,10 +92,7 @@ pub fn with_port(
         }
         Ok(0)
     };
-    if let Some(socket) = table::native_socket(fd)
-        && let Some(socket) = socket.native()
-        && to_c(|| leave_if_excluded(socket)) == -1
-    {
+    if table::with_native(fd, |socket| to_c(|| leave_if_excluded(socket))) == Some(-1) {
         return -1;
     }
     to_c(|| match from_c(call()) {

@@ -20,23 +20,24 @@ unsafe fn accept_from(
     flags: c_int,
     kernel: impl Fn() -> c_int,
 ) -> c_int {
+    let accept_native = |listener: &_| {
+        if flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != 0 {
+            return Err(Errno::INVAL);
+        } else if !address.is_null() && len.is_null() {
+            return Err(Errno::FAULT);
+        }
+        let new_fd = |is_ipv6| fd_room::with_room(|| tcp::new_socket(is_ipv6, flags));
+        let (fd, socket, peer) = native::accept(listener, new_fd)?;
+        fds::track_native(fd, socket);
+        if !address.is_null() {
+            // SAFETY: the program gave this buffer. With a length that cannot be right, it stays empty.
+            let _ = unsafe { write_address(peer, (address, len)) };
+        }
+        Ok(fd as usize)
+    };
     to_c(|| {
-        if let Some(listener) = table::native_socket(listener)
-            && let Some(listener) = listener.native()
-        {
-            if flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != 0 {
-                return Err(Errno::INVAL);
-            } else if !address.is_null() && len.is_null() {
-                return Err(Errno::FAULT);
-            }
-            let new_fd = |is_ipv6| fd_room::with_room(|| tcp::new_socket(is_ipv6, flags));
-            let (fd, socket, peer) = native::accept(listener, new_fd)?;
-            fds::track_native(fd, socket);
-            if !address.is_null() {
-                // SAFETY: the program gave this buffer. With a length that cannot be right, it stays empty.
-                let _ = unsafe { write_address(peer, (address, len)) };
-            }
-            return Ok(fd as usize);
+        if let Some(result) = table::with_native(listener, accept_native) {
+            return result;
         }
         // Another thread may close the listener's fd, and reuse it, while the kernel's `accept` waits.
         let known = table::listener(listener);

@@ -98,7 +98,7 @@ pub fn relay_unread_bytes(reason: Reason) {
         LazyCell::new(|| !namespaces::are_children_elsewhere() && Relay::probe_can_start());
     let sockets = with_relay(|relay| {
         let sockets = table::all_sockets();
-        for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
+        for socket in table::tcp_only(&sockets) {
             let mut connection = nic_service::lock_off_nic(socket, &reason);
             connection.fall_back(reason.clone());
             if sharing::pending_relay(&mut connection).is_some()
@@ -147,17 +147,15 @@ pub fn leave_hooks(reason: &Reason) {
     let sockets = with_relay(|relay| {
         let lockable = |fd| table::socket_in_table(fd).filter(|socket| may_lock(fd, socket));
         let sockets = table::distinct(tags::fds_with(tags::SOCKET).filter_map(lockable));
-        for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
+        for socket in table::tcp_only(&sockets) {
             proxy::start_leaving_hooks(&mut socket.lock_and_take_proxy(), reason.clone(), relay);
         }
         sockets
     });
-    for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
+    for socket in table::tcp_only(&sockets) {
         proxy::reset_if_proxy_lost(&socket.lock_and_take_proxy(), -1);
     }
-    for listener in table::all_listeners() {
-        listener.lock().leave_hooks(reason);
-    }
+    table::each_listener(|listener| listener.leave_hooks(reason));
 }
 
 /// Closes every doorbell, the fd by which a peer wakes a ring's reader, by making each connection that has or

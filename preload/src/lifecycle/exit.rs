@@ -25,9 +25,7 @@ pub fn before_exit() {
             }
             each_connection(closing::prepare_to_exit);
             nic_service::each_native(|native| native.prepare_to_exit());
-            table::all_listeners()
-                .iter()
-                .for_each(|listener| listener.lock().end_stats());
+            table::each_listener(|listener| listener.end_stats());
             nic_service::finish_closes(None);
             inherited::before_exit();
         });

@@ -46,13 +46,8 @@ pub fn note_new(fd: RawFd) {
         restore_headroom(fd);
     }
     if is_among_last_fds(fd) {
-        relay_before_last_fds();
+        slow_path(&mut limits::before_last_fds);
     }
-}
-
-#[cold]
-fn relay_before_last_fds() {
-    slow_path(&mut limits::before_last_fds);
 }
 
 /// Records that the program has opened `fd`, which it chose itself.
@@ -164,8 +159,7 @@ fn release(fds: Range<RawFd>, needed: RawFd) {
         // The fds that are left belong to a search for a peer or to a NIC, neither of which lists its fds.
         let sockets = table::all_sockets();
         for may_own in [TcpConnection::is_searching, TcpConnection::is_on_nic] {
-            let while_held = sockets.iter().rev().take_while(|_| is_held());
-            for socket in while_held.filter_map(|socket| socket.tcp()) {
+            for socket in table::tcp_only(&sockets).rev().take_while(|_| is_held()) {
                 let mut connection = socket.lock_and_take_proxy();
                 if may_own(&connection) {
                     connection.release_private_fds();

@@ -8,12 +8,12 @@ use rustix::io::{Result, fcntl_getfd};
 use rustix::net::sockopt::socket_acceptconn;
 
 use super::all_sockets::{self, Launch};
-use crate::connection::closing;
+use crate::connection::{KernelSocket, TcpFd, closing};
 use crate::epoll::sets;
 use crate::fd::{FdMap, ObjectRef, tags};
 use crate::registry::table::{self, LISTENERS, QUEUES, SETS, SOCKETS, TABLE};
 use crate::registry::{
-    EpollSet, Listener, LockedSocket, NativeModeSocket, Socket, TcpSocket, holding,
+    EpollSet, Listener, ListenerState, LockedSocket, NativeModeSocket, Socket, TcpSocket, holding,
 };
 use crate::runtime::clock::Nanos;
 use crate::runtime::lock::LockGuard;
@@ -24,7 +24,7 @@ use crate::socket::control;
 use crate::stats::board;
 use crate::stats::reason::{InheritedReason, Reason};
 use crate::stats::record::log_about;
-use crate::sys::{errno, proc, tcp};
+use crate::sys::{errno, proc};
 use crate::{budget, sys};
 
 const ALL_TAGS: u32 = tags::TRACKED | tags::RING | tags::NATIVE | tags::UPGRADED;
@@ -77,9 +77,8 @@ pub struct CloseGuard {
 
 impl CloseGuard {
     fn new(socket: &ObjectRef<Socket>, locked: &mut LockedSocket<'_>) -> Option<Self> {
-        let host = locked.connection().map(|connection| &connection.host);
-        let is_shared =
-            host.is_some_and(|host| host.holder_lock.is_some() && !host.file.fds.is_empty());
+        let has_lock = locked.with_connection(|connection| connection.host.holder_lock.is_some());
+        let is_shared = has_lock && !locked.file().fds.is_empty();
         let linger_until = control::linger_deadline(locked);
         (is_shared || linger_until.is_some()).then(|| Self {
             socket: socket.clone(),
@@ -92,10 +91,10 @@ impl CloseGuard {
 impl Drop for CloseGuard {
     fn drop(&mut self) {
         errno::kept(|| {
-            if let Some(connection) = self.socket.lock_and_take_proxy().connection() {
-                holding::reacquire_holder_lock(connection);
-                self.gap = None;
-            }
+            let mut socket = self.socket.lock_and_take_proxy();
+            socket.with_connection(holding::reacquire_holder_lock);
+            self.gap = None;
+            drop(socket);
             if let Some(until) = self.linger_until {
                 control::linger(&self.socket, until);
             }
@@ -113,9 +112,11 @@ fn remove(fd: RawFd, is_valid: bool, meanwhile: impl FnOnce(bool)) -> Option<Clo
         let had_ring = locked.reads_ring();
         locked.remove_fd(fd, is_valid);
         guard = CloseGuard::new(&socket, &mut locked);
-        let is_over = (locked.connection())
-            .is_some_and(|connection| connection.life().is_closed() && !connection.is_leaving());
-        meanwhile(is_over && (!had_ring || is_valid && tcp::lingers(fd)));
+        let is_over = locked.with_connection(|connection| {
+            connection.life().is_closed() && !connection.is_leaving()
+        });
+        let lingers = || closing::linger_time(TcpFd(fd).linger()).is_some();
+        meanwhile(is_over && (!had_ring || is_valid && lingers()));
     } else {
         LISTENERS.remove(fd).inspect(|old| old.lock().remove_fd(fd));
         SETS.remove(fd).inspect(|set| sets::remove_fd(set, fd));
@@ -192,9 +193,7 @@ pub fn track_tcp(fd: RawFd, reason: Reason) {
 pub fn track_native(fd: RawFd, socket: NativeModeSocket) {
     let tags = tags::SOCKET | tags::RING | tags::NATIVE;
     track_socket(fd, Socket::Native(socket), tags);
-    if let Some(native) = table::socket(fd).as_deref().and_then(Socket::native) {
-        native.lock().update(|_| ());
-    }
+    table::with_native(fd, |native| native.lock().update(|_| ()));
 }
 
 fn track_socket(fd: RawFd, socket: Socket, tags: u32) {
@@ -205,9 +204,7 @@ fn track_socket(fd: RawFd, socket: Socket, tags: u32) {
         table::all_sockets()
             .iter()
             .for_each(|socket| socket.lock_and_take_proxy().renew_stats());
-        table::all_listeners()
-            .iter()
-            .for_each(|listener| listener.lock().renew_stats());
+        table::each_listener(|listener| listener.renew_stats());
     });
 }
 
@@ -232,7 +229,7 @@ pub fn track_listener(fd: RawFd, is_tcp: impl FnOnce() -> bool) -> Option<Object
     } else if !is_tcp() {
         reason.note(&Reason::NotTcp);
     }
-    let listener = LISTENERS.create(Listener::new(fds.clone(), reason));
+    let listener = LISTENERS.create(Listener::new(ListenerState::new(fds.clone(), reason)));
     for fd in fds {
         drop(remove(fd, false, |_| ()));
         insert(&LISTENERS, fd, listener.clone(), tags::LISTENER);

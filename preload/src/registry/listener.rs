@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use rsocket_core::config::stats::{Counts, SocketStatus};
 
-use crate::runtime::lock::{Lock, LockGuard};
+use crate::runtime::lock::Lock;
 use crate::runtime::log::Level;
 use crate::runtime::{config, sandbox};
 use crate::stats::reason::{InheritedReason, Reason};
@@ -13,7 +13,7 @@ use crate::stats::record::{StatsRecord, log_about};
 use crate::sys::option_table::OptionId;
 use crate::sys::{socket_options, tcp};
 
-pub struct Listener(Lock<ListenerState>);
+pub type Listener = Lock<ListenerState>;
 
 pub struct ListenerState {
     pub fds: Vec<RawFd>,
@@ -21,19 +21,13 @@ pub struct ListenerState {
     pub stats: StatsRecord,
 }
 
-impl Listener {
+impl ListenerState {
     /// `reason` comes from what the program did to the socket before it listened.
     pub fn new(fds: Vec<RawFd>, reason: InheritedReason) -> Self {
         let stats = StatsRecord::default();
-        Self(Lock::new(ListenerState { fds, reason, stats }))
+        Self { fds, reason, stats }
     }
 
-    pub fn lock(&self) -> LockGuard<'_, ListenerState> {
-        self.0.lock()
-    }
-}
-
-impl ListenerState {
     fn fd(&self) -> RawFd {
         self.fds.first().copied().unwrap_or(-1)
     }

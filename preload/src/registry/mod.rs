@@ -23,7 +23,7 @@ pub mod table;
 mod tcp_socket;
 
 pub use epoll_set::{EpollSet, Hot, HotList};
-pub use listener::Listener;
+pub use listener::{Listener, ListenerState};
 pub use locked::Locked;
 pub use native::NativeModeSocket;
 pub use os::{TcpConnection, registrations};

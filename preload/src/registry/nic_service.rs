@@ -100,7 +100,7 @@ fn finish_closing(socket: &mut LockedSocket<'_>) {
 pub fn leave_nics(reason: Reason) {
     let sockets = [table::all_sockets(), served_sockets()].concat();
     // Every `End` message is posted first, so that the sockets wait for one round trip and not one each.
-    for socket in sockets.iter().filter_map(|socket| socket.tcp()) {
+    for socket in table::tcp_only(&sockets) {
         socket.lock().start_leaving();
     }
     for socket in &sockets {

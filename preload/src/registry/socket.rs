@@ -68,6 +68,14 @@ impl Socket {
     pub fn take_proxy(&self) {
         drop(self.lock_and_take_proxy());
     }
+
+    /// Call this in a forked child.
+    pub fn leave_parent(&self) {
+        match self {
+            Self::Tcp(socket) => socket.leave_parent(),
+            Self::Native(socket) => socket.lock().leave_parent(),
+        }
+    }
 }
 
 impl<'a> SocketRef<'a> {
@@ -107,6 +115,12 @@ impl LockedSocket<'_> {
             Self::Tcp(connection) => Some(connection),
             Self::Native(_) => None,
         }
+    }
+
+    /// Runs a step on the TCP connection. A native socket skips it, and gives the default.
+    #[inline]
+    pub fn with_connection<T: Default>(&mut self, step: impl FnOnce(&mut TcpConnection) -> T) -> T {
+        self.connection().map_or_else(T::default, step)
     }
 
     #[inline]
@@ -160,9 +174,7 @@ impl LockedSocket<'_> {
     }
 
     pub fn invalidate_kernel_state(&mut self) {
-        if let Some(connection) = self.connection() {
-            connection.invalidate_kernel_state();
-        }
+        self.with_connection(TcpConnection::invalidate_kernel_state);
     }
 
     #[inline]

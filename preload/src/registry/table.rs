@@ -8,9 +8,11 @@ use std::os::fd::RawFd;
 use rsocket_intercept::uring::SubmissionQueue;
 
 use super::epoll_set::EpollSet;
-use super::listener::Listener;
+use super::listener::{Listener, ListenerState};
+use super::native::NativeModeSocket;
 use super::os::TcpConnection;
 use super::socket::Socket;
+use super::tcp_socket::TcpSocket;
 use crate::fd::{FdMap, ObjectRef, tags};
 use crate::runtime::lock::Lock;
 use crate::runtime::process;
@@ -41,10 +43,11 @@ pub fn socket(fd: RawFd) -> Option<ObjectRef<Socket>> {
     look_up(&SOCKETS, fd, tags::SOCKET)
 }
 
-/// As [`socket`], but only for a native one.
+/// Runs `work` if `fd` names a native socket.
 #[inline]
-pub fn native_socket(fd: RawFd) -> Option<ObjectRef<Socket>> {
-    (tags::get(fd) & tags::NATIVE != 0).then(|| socket(fd))?
+pub fn with_native<T>(fd: RawFd, work: impl FnOnce(&NativeModeSocket) -> T) -> Option<T> {
+    let socket = (tags::get(fd) & tags::NATIVE != 0).then(|| socket(fd))??;
+    socket.native().map(work)
 }
 
 #[inline]
@@ -95,9 +98,20 @@ pub fn all_sets() -> Vec<ObjectRef<EpollSet>> {
     distinct(tags::fds_with(tags::EPOLL_SET).filter_map(|fd| SETS.get(fd)))
 }
 
+/// Leaves out the native sockets, which have no TCP to fall back to.
+pub fn tcp_only(sockets: &[ObjectRef<Socket>]) -> impl DoubleEndedIterator<Item = &TcpSocket> {
+    sockets.iter().filter_map(|socket| socket.tcp())
+}
+
 /// Locks each TCP connection in turn, with any proxy socket in place.
 pub fn each_connection(mut work: impl FnMut(&mut TcpConnection)) {
-    for socket in all_sockets().iter().filter_map(|socket| socket.tcp()) {
+    for socket in tcp_only(&all_sockets()) {
         work(&mut socket.lock_and_take_proxy());
+    }
+}
+
+pub fn each_listener(mut work: impl FnMut(&mut ListenerState)) {
+    for listener in &all_listeners() {
+        work(&mut listener.lock());
     }
 }

@@ -83,7 +83,7 @@ static TASKS: Lock<Schedule<Box<dyn Task>>> = Lock::new(Schedule::new(TICK));
 pub static STEP: Lock<()> = Lock::new(());
 /// The kernel's id of the last thread that served, or zero. In a forked child it names no thread.
 static THREAD_ID: AtomicI32 = AtomicI32::new(0);
-static QUEUE: Lock<TaskQueue> = Lock::new(TaskQueue {
+pub static QUEUE: Lock<TaskQueue> = Lock::new(TaskQueue {
     reactor: None,
     requests: Vec::new(),
     deferred_drops: None,
@@ -142,10 +142,6 @@ pub fn replace_thread() {
 pub fn await_end() {
     let is_gone = || !sys::thread::exists(THREAD_ID.load(Relaxed));
     retry_until(|| QUEUE.lock().reactor.is_none() && is_gone());
-}
-
-pub fn lock_queue() -> LockGuard<'static, TaskQueue> {
-    QUEUE.lock()
 }
 
 /// Drops something that holds a NIC's objects, which enters the program's allocator. During a fork

@@ -27,7 +27,7 @@ pub fn readable_bytes(socket: &mut LockedSocket<'_>) -> usize {
 pub fn at_mark(socket: &Socket, kernel: impl Syscall) -> Result<bool> {
     let mut socket = socket.lock_and_take_proxy();
     let mut poll_unread = || {
-        socket.connection().map_or(0, |connection| {
+        socket.with_connection(|connection| {
             connection.poll_ring();
             connection.unread()
         })

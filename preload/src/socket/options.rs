@@ -94,8 +94,7 @@ impl Socket {
 
     /// Whether the kernel has an error pending, for a call that must not take it by the way.
     pub fn has_error(&self) -> bool {
-        let mut socket = self.lock_and_take_proxy();
-        socket.connection().is_some_and(|connection| {
+        self.lock_and_take_proxy().with_connection(|connection| {
             connection.refresh_kernel_state_if_due();
             // A peer that has closed says so on the ring.
             connection.poll_ring();

@@ -80,12 +80,6 @@ pub fn resets_on_close(fd: RawFd) -> bool {
     option(fd, libc::SOL_SOCKET, libc::SO_LINGER) == Ok(RESET_ON_CLOSE)
 }
 
-/// Whether `SO_LINGER` has the last `close` wait.
-pub fn lingers(fd: RawFd) -> bool {
-    option::<Linger>(fd, libc::SOL_SOCKET, libc::SO_LINGER)
-        .is_ok_and(|[on, time]| on != 0 && time != 0)
-}
-
 pub fn local_address(fd: RawFd) -> Option<SocketAddr> {
     net::getsockname(borrow(fd)).ok()?.try_into().ok()
 }

@@ -28,7 +28,7 @@ impl Listener {
     /// Takes over a listener, such as one from [`crate::Builder::bind`], in either of its modes.
     pub fn from_std(listener: crate::listener::Listener) -> io::Result<Self> {
         Ok(Self {
-            io: Registered::new(listener)?,
+            io: Registered::new(listener.0, crate::listener::Listener)?,
             polling: Mutex::new(Wait::new()),
         })
     }

@@ -40,9 +40,9 @@ impl Stream {
     }
 
     async fn connect_to(builder: &Builder, address: SocketAddr) -> io::Result<Self> {
-        let stream = crate::stream::Stream(builder.start_connect(address)?);
+        let handle = builder.start_connect(address)?;
         // The doorbell, the fd that signals the peer's messages, is registered once the stream is connected.
-        let mut io = Registered::without_doorbell(stream);
+        let mut io = Registered::without_doorbell(handle, crate::stream::Stream);
         io.retry(PollFlags::OUT, |state| state.try_finish_connect())
             .await?;
         io.find_doorbell()?;
@@ -51,7 +51,7 @@ impl Stream {
 
     /// Takes over a stream, whether blocking or not. Its time-outs do not apply here.
     pub fn from_std(stream: crate::stream::Stream) -> io::Result<Self> {
-        Registered::new(stream).map(Self::new)
+        Registered::new(stream.0, crate::stream::Stream).map(Self::new)
     }
 
     fn new(io: Io) -> Self {

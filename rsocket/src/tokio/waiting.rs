@@ -22,23 +22,6 @@ use tokio::task::{coop, yield_now};
 
 use super::spin::{self, Spin};
 
-/// A [`crate::Stream`] or a [`crate::Listener`].
-pub trait BlockingSocket: fmt::Debug {
-    fn handle(&self) -> &SocketHandle;
-}
-
-impl BlockingSocket for crate::stream::Stream {
-    fn handle(&self) -> &SocketHandle {
-        &self.0
-    }
-}
-
-impl BlockingSocket for crate::listener::Listener {
-    fn handle(&self) -> &SocketHandle {
-        &self.0
-    }
-}
-
 /// Defines methods that call their namesakes of the blocking socket in `self.io`, which is a `$blocking`.
 macro_rules! forward {
     ($blocking:ident: $($name:ident($($argument:ident: $type:ty)?) -> $result:ty;)+) => {$(
@@ -50,18 +33,20 @@ macro_rules! forward {
 }
 pub(super) use forward;
 
-/// A socket whose doorbell is registered with a runtime's I/O driver.
-pub struct Registered<P: BlockingSocket> {
+/// A [`crate::Stream`] or a [`crate::Listener`] whose doorbell is registered with a runtime's I/O driver.
+pub struct Registered<P> {
     /// A socket that is not connected has no doorbell, and the service thread wakes its tasks.
     doorbell: Option<AsyncFd<Doorbell>>,
     /// The driver keeps one waker for a descriptor, and several tasks may be waiting.
     wakes_all: Waker,
     pub blocking: P,
+    /// The socket inside `blocking`.
+    socket: Arc<SharedSocket>,
 }
 
 // As tokio's own sockets are, whatever the runtime's handle holds.
-impl<P: BlockingSocket> UnwindSafe for Registered<P> {}
-impl<P: BlockingSocket> RefUnwindSafe for Registered<P> {}
+impl<P> UnwindSafe for Registered<P> {}
+impl<P> RefUnwindSafe for Registered<P> {}
 
 /// Wakes every task that is parked on a socket.
 struct WakeAll(Weak<SharedSocket>);
@@ -76,23 +61,26 @@ impl Wake for WakeAll {
     }
 }
 
-impl<P: BlockingSocket> Registered<P> {
-    pub fn new(blocking: P) -> io::Result<Self> {
-        let mut registered = Self::without_doorbell(blocking);
+impl<P> Registered<P> {
+    /// `wrap` makes the blocking stream or listener. Dropping that will not wait for the close.
+    pub fn new(handle: SocketHandle, wrap: fn(SocketHandle) -> P) -> io::Result<Self> {
+        let mut registered = Self::without_doorbell(handle, wrap);
         registered.find_doorbell()?;
         Ok(registered)
     }
 
-    pub fn without_doorbell(blocking: P) -> Self {
+    pub fn without_doorbell(handle: SocketHandle, wrap: fn(SocketHandle) -> P) -> Self {
+        handle.drop_without_waiting();
         Self {
             doorbell: None,
-            wakes_all: Arc::new(WakeAll(Arc::downgrade(blocking.handle().socket()))).into(),
-            blocking,
+            wakes_all: Arc::new(WakeAll(Arc::downgrade(handle.socket()))).into(),
+            socket: Arc::clone(handle.socket()),
+            blocking: wrap(handle),
         }
     }
 
     pub fn find_doorbell(&mut self) -> io::Result<()> {
-        let doorbell = self.blocking.handle().lock()?.doorbell().cloned();
+        let doorbell = self.socket.lock()?.doorbell().cloned();
         self.doorbell = doorbell.map(register).transpose()?;
         Ok(())
     }
@@ -103,8 +91,8 @@ impl<P: BlockingSocket> Registered<P> {
         interest: PollFlags,
         mut attempt: impl FnMut(&mut SocketState) -> Attempt<T>,
     ) -> io::Result<T> {
-        struct UnparkOnDrop<'a, P: BlockingSocket>(Wait, &'a Registered<P>);
-        impl<P: BlockingSocket> Drop for UnparkOnDrop<'_, P> {
+        struct UnparkOnDrop<'a, P>(Wait, &'a Registered<P>);
+        impl<P> Drop for UnparkOnDrop<'_, P> {
             fn drop(&mut self) {
                 self.0.leave(self.1);
             }
@@ -122,7 +110,7 @@ impl<P: BlockingSocket> Registered<P> {
             return Ok(false);
         };
         rung?.clear_ready();
-        self.blocking.handle().lock()?.answer_doorbell();
+        self.socket.lock()?.answer_doorbell();
         Ok(true)
     }
 }
@@ -157,13 +145,7 @@ fn register(doorbell: Arc<Descriptor>) -> io::Result<AsyncFd<Doorbell>> {
     }
 }
 
-impl<P: BlockingSocket> Drop for Registered<P> {
-    fn drop(&mut self) {
-        self.blocking.handle().drop_without_waiting();
-    }
-}
-
-impl<P: BlockingSocket> fmt::Debug for Registered<P> {
+impl<P: fmt::Debug> fmt::Debug for Registered<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.blocking.fmt(f)
     }
@@ -193,16 +175,16 @@ impl Wait {
 
     /// An attempt's bytes move only in a poll that is ready, which is what makes this cancel-safe.
     #[inline]
-    pub fn poll<T>(
+    pub fn poll<P, T>(
         &mut self,
-        on: &Registered<impl BlockingSocket>,
+        on: &Registered<P>,
         cx: &mut Context<'_>,
         interest: PollFlags,
         mut attempt: impl FnMut(&mut SocketState) -> Attempt<T>,
     ) -> Poll<io::Result<T>> {
         let budget = ready!(coop::poll_proceed(cx));
         loop {
-            let mut state = on.blocking.handle().lock()?;
+            let mut state = on.socket.lock()?;
             if let WaitPhase::Parked = self.phase {
                 state.unpark(self.id);
             }
@@ -245,11 +227,9 @@ impl Wait {
     }
 
     /// Takes the waker back, so that the socket does not keep the task's memory.
-    pub fn leave(&mut self, on: &Registered<impl BlockingSocket>) {
-        if let WaitPhase::Parked = std::mem::replace(&mut self.phase, WaitPhase::Idle)
-            && let Ok(mut state) = on.blocking.handle().lock()
-        {
-            state.unpark(self.id);
+    pub fn leave<P>(&mut self, on: &Registered<P>) {
+        if let WaitPhase::Parked = std::mem::replace(&mut self.phase, WaitPhase::Idle) {
+            on.socket.unpark(self.id);
         }
     }
 }

@@ -55,7 +55,7 @@ pub unsafe extern "C" fn before_fork() {
         let members: Vec<_> = sets.iter().map(lock_members).collect();
         let others = Box::new((
             nic_service::SERVED.lock(),
-            service::lock_queue(),
+            service::QUEUE.lock(),
             board::lock(),
             scan::lock_for_fork(),
             members,
@@ -105,14 +105,9 @@ pub unsafe extern "C" fn after_fork() {
             board::leave_parent();
             inherited::leave_parent();
             for socket in table::all_sockets() {
-                match &*socket {
-                    Socket::Tcp(socket) => socket.leave_parent(),
-                    Socket::Native(socket) => socket.lock().leave_parent(),
-                }
+                socket.leave_parent();
             }
-            table::all_listeners()
-                .iter()
-                .for_each(|listener| listener.lock().stats.leave_parent());
+            table::each_listener(|listener| listener.stats.leave_parent());
             fork_tree::close_fork_gap();
             drop(gap);
             namespaces::leave_parent();

@@ -6,7 +6,7 @@ use rsocket_providers::Any;
 use rsocket_sys::process_id::ProcessId;
 use rsocket_verbs::{
     Access, Capacities, CompletionChannel, CompletionQueue, DomainOptions, MemoryRegion,
-    ProtectionDomain, QueuePair, RemoteAddress, Sharing, Window,
+    ProtectionDomain, QueuePair, Sharing, Window,
 };
 
 use super::control::ControlRegion;
@@ -92,14 +92,6 @@ impl Resources {
             domain,
             params: Box::new(params),
         })
-    }
-
-    pub fn add_large_blocks(&mut self, bytes: usize) -> rsocket_verbs::Result<RemoteAddress> {
-        let blocks = match self.large_blocks.take() {
-            Some(blocks) => blocks,
-            None => MemoryRegion::allocate(&self.domain, bytes, WRITABLE)?,
-        };
-        Ok(self.large_blocks.insert(blocks).remote_address())
     }
 
     /// The region that holds an offset of the ring, and the offset within that region.

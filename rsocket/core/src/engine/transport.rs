@@ -25,17 +25,6 @@ pub struct QpTransport {
 }
 
 impl QpTransport {
-    /// Posts an RDMA read of the peer's *report*: how far it has read, and how much it has posted.
-    /// On a NIC the result is there once the read has completed, and otherwise at once.
-    pub fn read_report(&mut self, from: RemoteAddress) -> Posted {
-        let into = [self.control.report_buffer()];
-        let request = SendRequest::new(Operation::Read { from }, Payload::Segments(&into));
-        match &mut self.nic {
-            Some(nic) => nic.post(&mut self.pair, request, true),
-            None => self.pair.post_send(request),
-        }
-    }
-
     #[inline(never)]
     fn write_on_nic(
         &mut self,

@@ -83,12 +83,8 @@ impl Inbound {
             inbound.next_slot = 1;
         }
         let (start, len) = (table, SLOTS);
-        let hello = Hello::new(
-            dialect,
-            geometry.credits,
-            Grant { start, len },
-            first_window,
-        );
+        let table = Grant { start, len };
+        let hello = Hello::new(dialect, geometry.credits, table, first_window);
         (inbound, hello)
     }
 

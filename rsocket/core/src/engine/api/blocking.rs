@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::poll::{self, PollEntry, PollSource, Spin};
 use super::process;
-use super::socket::{SharedSocket, SocketHandle, SocketState};
+use super::socket::{SharedSocket, SocketState};
 use crate::engine::native::{Attempt, MAPPED_ROOM, NativeSocket, Result, SEND_ROOM};
 use crate::protocol::Gather;
 
@@ -116,11 +116,6 @@ impl SharedSocket {
 
     pub fn finish_connect(&self, limit: &mut WaitLimit) -> Result<()> {
         self.retry(PollFlags::OUT, limit, |state| state.try_finish_connect())
-    }
-
-    pub fn accept(&self) -> Result<SocketHandle> {
-        let limit = &mut WaitLimit::SocketDefault;
-        self.retry(PollFlags::IN, limit, SocketState::try_accept)
     }
 
     #[inline]

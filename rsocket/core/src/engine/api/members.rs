@@ -28,19 +28,14 @@ const IDLE: Nanos = 2 * MILLISECOND;
 /// program's token, since the entry outlives the fd for as long as a duplicate is open.
 const WAKE_UP: usize = (1 << epoll_tag::VALUE_BITS) - 1;
 
-/// `EPOLLET` and `EPOLLONESHOT`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Trigger {
-    pub is_edge: bool,
-    pub is_one_shot: bool,
-}
-
 /// What a poll set reports of one member, as an `epoll_event` says.
 #[derive(Clone, Copy, Debug)]
 pub struct Registration {
     pub token: u64,
     pub interest: PollFlags,
-    pub trigger: Trigger,
+    /// `EPOLLET` and `EPOLLONESHOT`.
+    pub is_edge: bool,
+    pub is_one_shot: bool,
 }
 
 /// Takes a member's token and its events.
@@ -111,8 +106,8 @@ impl Member {
         }
         let ready = state.readiness(self.filter());
         if !ready.is_empty() {
-            self.seen = self.registration.trigger.is_edge.then(|| state.progress());
-            self.is_spent = self.registration.trigger.is_one_shot;
+            self.seen = self.registration.is_edge.then(|| state.progress());
+            self.is_spent = self.registration.is_one_shot;
         }
         Some(from_socket_flags(ready, self.registration.interest))
     }
@@ -139,12 +134,6 @@ impl Member {
             false => self.filter(),
         };
         state.park(waiter, filter, &self.waker)
-    }
-
-    fn unpark(&self, waiter: WaiterId) {
-        if let Ok(mut state) = self.socket.lock() {
-            state.unpark(waiter);
-        }
     }
 }
 
@@ -235,8 +224,8 @@ impl Members {
         is_new: bool,
     ) -> Result<()> {
         let mut flags = EventFlags::from_bits_retain(registration.interest.bits().into());
-        flags.set(EventFlags::ET, registration.trigger.is_edge);
-        flags.set(EventFlags::ONESHOT, registration.trigger.is_one_shot);
+        flags.set(EventFlags::ET, registration.is_edge);
+        flags.set(EventFlags::ONESHOT, registration.is_one_shot);
         let data = EventData::new_u64(registration.token);
         match is_new {
             true => epoll::add(&self.epoll, fd, data, flags)?,
@@ -258,7 +247,7 @@ impl Members {
         if let Some(member) = self.members.get_mut(index)
             && member.active_since.replace(now).is_none()
         {
-            member.unpark(self.waiter);
+            member.socket.unpark(self.waiter);
             self.active.push_back(index);
         }
     }
@@ -311,19 +300,14 @@ impl Members {
     #[inline]
     pub fn collect(&mut self, now: Nanos, most: usize, report: &mut impl Report) -> usize {
         let fd_events = self.fd_events.drain(..);
-        let count = fd_events.map(|(token, ready)| report(token, ready)).count();
+        let mut count = fd_events.map(|(token, ready)| report(token, ready)).count();
         self.is_sockets_turn = count >= most;
-        count + self.collect_sockets(now, most.saturating_sub(count), report)
-    }
 
-    #[inline]
-    fn collect_sockets(&mut self, now: Nanos, most: usize, report: &mut impl Report) -> usize {
         while !self.wakeups.indices.is_empty()
             && let Some(index) = self.wakeups.indices.pop()
         {
             self.activate(index, now);
         }
-        let mut count = 0;
         for _ in 0..self.active.len() {
             let Some(index) = self.active.pop_front_if(|_| count < most) else {
                 break;
@@ -374,8 +358,8 @@ impl Members {
 
 impl Drop for Members {
     fn drop(&mut self) {
-        self.members
-            .iter()
-            .for_each(|(_, member)| member.unpark(self.waiter));
+        for (_, member) in &self.members {
+            member.socket.unpark(self.waiter);
+        }
     }
 }

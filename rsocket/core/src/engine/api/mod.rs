@@ -14,7 +14,7 @@ mod socket;
 mod waiters;
 
 pub use blocking::{ReceiveOptions, WaitLimit};
-pub use members::{Registration, Trigger};
+pub use members::Registration;
 pub use poll::{KernelPoll, PollEntry, PollSource, poll_entries, set_sleep_function};
 pub use poll_set::PollSet;
 pub use socket::{SharedSocket, SocketGuard, SocketHandle, SocketState};

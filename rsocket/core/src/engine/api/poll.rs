@@ -218,9 +218,7 @@ struct Parked<'a> {
 impl Drop for Parked<'_> {
     fn drop(&mut self) {
         for (socket, _) in &self.sockets {
-            if let Ok(mut state) = socket.lock() {
-                state.unpark(self.waiter);
-            }
+            socket.unpark(self.waiter);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! A wait polls only the sockets that have been active lately. The rest are parked, and their
 //! doorbells lie in a kernel epoll set beside the program's fds.
 
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::{self, MaybeUninit};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -135,7 +135,9 @@ impl PollSet {
                 drop(members);
                 let asleep = SleepGuard(self);
                 let answer = self.sleep(&mut space[..room], timeout);
-                members = asleep.wake()?;
+                mem::forget(asleep);
+                members = self.lock()?;
+                members.sleepers -= 1;
                 answer
             } else {
                 epoll::wait(self.epoll.as_fd(), &mut space[..room], Some(&at_once))
@@ -171,20 +173,10 @@ impl PollSet {
 /// A thread that is counted among a set's sleepers. Only a cancelled thread drops this guard.
 struct SleepGuard<'a>(&'a PollSet);
 
-impl<'a> SleepGuard<'a> {
-    fn wake(self) -> Result<MutexGuard<'a, Members>> {
-        ManuallyDrop::new(self).leave()
-    }
-
-    fn leave(&self) -> Result<MutexGuard<'a, Members>> {
-        let mut members = self.0.lock()?;
-        members.sleepers -= 1;
-        Ok(members)
-    }
-}
-
 impl Drop for SleepGuard<'_> {
     fn drop(&mut self) {
-        drop(self.leave());
+        if let Ok(mut members) = self.0.lock() {
+            members.sleepers -= 1;
+        }
     }
 }

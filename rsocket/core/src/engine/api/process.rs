@@ -1,9 +1,9 @@
-//! What the APIs need of the process: locks that survive a panic, a thread, its signal dispositions,
+//! What the APIs need of the process: locks that survive a panic, its signal dispositions,
 //! and the last moment before it exits.
 #![allow(unsafe_code)]
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{io, mem, ptr, thread};
+use std::{mem, ptr};
 
 use once_cell::race::OnceRef;
 use rustix::io::Errno;
@@ -39,11 +39,6 @@ pub fn inherited_error() -> Error {
 /// Has `work` run as the process exits. Only the first call counts.
 pub fn at_exit(work: &'static fn()) {
     let _ = AT_EXIT.set(work);
-}
-
-pub fn spawn_without_signals(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let builder = thread::Builder::new().name("rsocket".into());
-    rsocket_sys::thread::without_signals(|| builder.spawn(work)).map(drop)
 }
 
 /// Whether the handler that has just interrupted a sleep has `SA_RESTART`. Nothing tells which

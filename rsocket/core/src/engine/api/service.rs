@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use rsocket_sys::clock::{self, MILLISECOND, Nanos};
 use rsocket_sys::per_process::PerProcess;
+use rsocket_sys::thread::without_signals;
 use rustix::io::Errno;
 
 use super::process::{self, lock};
@@ -62,7 +63,8 @@ fn start_thread(registry: &'static Mutex<Registry>) -> Result<Arc<Reactor>> {
     let reactor = Arc::new(Reactor::new()?);
     let own = Arc::clone(&reactor);
     process::at_exit(&(finish_at_exit as fn()));
-    process::spawn_without_signals(move || serve(registry, &own)).map_err(|error| {
+    let builder = std::thread::Builder::new().name("rsocket".into());
+    without_signals(|| builder.spawn(move || serve(registry, &own))).map_err(|error| {
         let errno = Errno::from_io_error(&error).filter(|&errno| errno != Errno::AGAIN);
         let cause = format_args!("no thread can be started ({error})");
         Error::caused(errno.unwrap_or(Errno::NOMEM), cause)

@@ -120,6 +120,13 @@ impl SharedSocket {
         Ok(SocketGuard(Some(lock(&self.state))))
     }
 
+    /// Takes back a waiter's waker. A forked child has none to take.
+    pub fn unpark(&self, id: WaiterId) {
+        if let Ok(mut state) = self.lock() {
+            state.unpark(id);
+        }
+    }
+
     /// Closes the socket for every handle. If it `waits`, this returns once the peer's NIC has all that was sent.
     pub fn close(&self, unread: UnreadBytes, waits: bool) {
         let Ok(mut state) = self.lock() else {

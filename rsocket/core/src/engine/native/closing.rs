@@ -14,7 +14,7 @@ use rustix::thread::gettid;
 
 use super::binding::Binding;
 use super::error::{Error, Result};
-use super::socket::{CloseCause, NativeSocket, PendingClose, SocketEvent, SocketPhase};
+use super::socket::{CloseCause, NativeSocket, SocketEvent, SocketPhase};
 use crate::config::settings::Level;
 use crate::engine::error::Fault;
 use crate::engine::stream::Stream;
@@ -81,8 +81,7 @@ impl NativeSocket {
         } else if cause == CloseCause::LocalReset {
             (self.stream.iter_mut()).for_each(|stream| stream.set_clean_on_death(false));
         }
-        let started = clock::now();
-        self.phase = SocketPhase::Closing(PendingClose { cause, started });
+        self.phase = SocketPhase::Closing(cause, clock::now());
         self.stalls += 1;
         if !self.advance_close() {
             self.request_service();
@@ -91,11 +90,12 @@ impl NativeSocket {
 
     /// Takes the next step of a close on a NIC. Returns whether there is nothing more to wait for.
     pub fn advance_close(&mut self) -> bool {
-        let (SocketPhase::Closing(close), Some(stream)) = (&self.phase, &mut self.stream) else {
+        let (&SocketPhase::Closing(cause, since), Some(stream)) = (&self.phase, &mut self.stream)
+        else {
             return true;
         };
-        let is_late = clock::now() - close.started >= RETRY_TIMEOUT;
-        let is_done = match close.cause {
+        let is_late = clock::now() - since >= RETRY_TIMEOUT;
+        let is_done = match cause {
             CloseCause::LocalReset => stream.flush(),
             _ => stream.stop() == Freeze::Done,
         };
@@ -106,14 +106,15 @@ impl NativeSocket {
     }
 
     fn finish_close(&mut self) {
-        let (SocketPhase::Closing(close), Some(stream)) = (&self.phase, &mut self.stream) else {
+        let (&SocketPhase::Closing(cause, _), Some(stream)) = (&self.phase, &mut self.stream)
+        else {
             return;
         };
         stream.abort();
         stream.disconnect();
         let has_read_end = stream.inbound().is_shut();
-        self.has_peer_shut = has_read_end || close.cause != CloseCause::LocalClose;
-        match close.cause {
+        self.has_peer_shut = has_read_end || cause != CloseCause::LocalClose;
+        match cause {
             CloseCause::PeerReset(fault) if !has_read_end => self.note_reset(fault),
             // Linux reports a reset after the peer's FIN so. On a NIC this may be a plain exit.
             CloseCause::PeerReset(_) if !self.is_on_nic && !self.write_shut => {
@@ -205,7 +206,7 @@ impl NativeSocket {
         match self.phase {
             SocketPhase::Open if resets => self.start_close(CloseCause::LocalReset),
             SocketPhase::Open => self.start_close(CloseCause::LocalClose),
-            SocketPhase::Closing(_) => {}
+            SocketPhase::Closing(..) => {}
             _ => self.enter(SocketPhase::Ended),
         }
         self.release_stream();

@@ -157,8 +157,8 @@ impl NativeSocket {
             }
             SocketPhase::Connecting(dial) => _ = dial.id().map(|id| context.watch(id)),
             SocketPhase::Open => {}
-            SocketPhase::Closing(close) => {
-                context.wake_after(retry_delay(clock::now() - close.started));
+            SocketPhase::Closing(_, since) => {
+                context.wake_after(retry_delay(clock::now() - *since))
             }
             _ => return false,
         }

@@ -52,18 +52,12 @@ pub(super) enum SocketPhase {
     Listening(Box<Backlog>),
     Connecting(Box<Dial>),
     Open,
-    /// A NIC is still delivering the last bytes, or the close message.
-    Closing(PendingClose),
+    /// A NIC is still delivering the last bytes, or the close message. The time is when the close started.
+    Closing(CloseCause, Nanos),
     /// The connection has ended, or could not be made.
     Ended,
     /// A forked child's copy of a connection, which only the parent can use.
     Orphaned,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct PendingClose {
-    pub cause: CloseCause,
-    pub started: Nanos,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -198,7 +192,7 @@ impl NativeSocket {
 
     /// Whether a NIC has yet to finish ending the connection.
     pub fn is_closing(&self) -> bool {
-        matches!(self.phase, SocketPhase::Closing(_))
+        matches!(self.phase, SocketPhase::Closing(..))
     }
 
     pub fn is_orphaned(&self) -> bool {

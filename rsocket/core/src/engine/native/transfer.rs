@@ -85,7 +85,7 @@ impl NativeSocket {
             (SocketPhase::Open, Some(stream)) => self.read_shut || stream.inbound().is_shut(),
             (SocketPhase::Connecting(_), _) => false,
             // Whether the input ends cleanly or by a reset is not known yet.
-            (SocketPhase::Closing(_), _) => self.read_shut,
+            (SocketPhase::Closing(..), _) => self.read_shut,
             _ => true,
         }
     }

@@ -9,6 +9,7 @@ use rsocket_verbs::{MemoryRegion, Window};
 use super::mapped::{MapError, MappedRegions};
 use super::state::Stream;
 use crate::engine::error::Error;
+use crate::engine::resources::WRITABLE;
 use crate::protocol::Piece;
 
 /// How far ahead bytes are prefetched, for a program that reads a backlog in small pieces.
@@ -29,9 +30,13 @@ impl Stream {
     /// Registers the ring's large blocks, and grants those from now on.
     pub fn grow_ring(&mut self) -> Result<(), Error> {
         let bytes = self.inbound().geometry().large_bytes();
-        let start = self.resources.add_large_blocks(bytes)?;
+        let domain = &self.resources.domain;
+        let blocks = match &mut self.resources.large_blocks {
+            Some(blocks) => blocks,
+            none => none.insert(MemoryRegion::allocate(domain, bytes, WRITABLE)?),
+        };
         rsocket_sys::fault_point!("receive.ring_grown");
-        self.endpoint.inbound.grow_ring(start);
+        self.endpoint.inbound.grow_ring(blocks.remote_address());
         self.grant();
         Ok(())
     }

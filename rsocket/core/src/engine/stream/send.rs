@@ -3,7 +3,7 @@
 
 use rsocket_providers::discard_pages;
 use rsocket_sys::clock::Nanos;
-use rsocket_verbs::{Failure, RemoteAddress, Window};
+use rsocket_verbs::{Failure, Operation, Payload, RemoteAddress, SendRequest, Window};
 
 use super::state::Stream;
 use crate::engine::control::{ARRIVAL, Cursor};
@@ -179,16 +179,21 @@ impl Stream {
         self.report.take().map(|report| report.cursor)
     }
 
+    /// Posts an RDMA read of the peer's *report*: how far it has read, and how much it has posted.
+    /// On a NIC the result is there once the read has completed, and otherwise at once.
     pub(super) fn post_report_read(&mut self) {
         self.report = None;
         let transport = &mut self.resources.transport;
-        let posted = transport.read_report(self.peer_control);
-        match (posted, transport.nic.is_some()) {
-            (Ok(()), true) => self.reads += 1,
-            (Ok(()), false) => self.report = Some(transport.control.peer_report()),
-            (Err(error), true) => self.fail(error.into()),
-            // The peer has frozen.
-            (Err(_), false) => {}
+        let (from, into) = (self.peer_control, [transport.control.report_buffer()]);
+        let request = SendRequest::new(Operation::Read { from }, Payload::Segments(&into));
+        if let Some(nic) = &mut transport.nic {
+            match nic.post(&mut transport.pair, request, true) {
+                Ok(()) => self.reads += 1,
+                Err(error) => self.fail(error.into()),
+            }
+        } else if transport.pair.post_send(request).is_ok() {
+            // The post fails only if the peer has frozen.
+            self.report = Some(transport.control.peer_report());
         }
     }
 
