@@ -111,8 +111,10 @@ pub fn linger_time([is_on, seconds]: [i32; 2]) -> Option<Nanos> {
 
 /// Drops all that a closed connection has, but for any keep-alive fd.
 pub fn finish_close<H: Host>(connection: &mut Connection<H>) {
-    connection.drop_rings(false);
-    rsocket_sys::fault_point!("close.retired");
+    if connection.has_rings() {
+        connection.drop_rings(false);
+        rsocket_sys::fault_point!("close.rings_dropped");
+    }
     (connection.path, connection.life) = (Path::Tcp(Search::new::<H>(0)), Life::Closed);
 }
 

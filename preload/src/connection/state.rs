@@ -97,6 +97,12 @@ pub(super) struct Ending {
     pub owes_reset: bool,
 }
 
+impl<H: Host + AsMut<T>, T> AsMut<T> for Connection<H> {
+    fn as_mut(&mut self) -> &mut T {
+        self.host.as_mut()
+    }
+}
+
 impl<H: Host> Connection<H> {
     /// `reason` is [`Reason::NotBusy`], unless something keeps the socket on TCP from the start.
     pub fn new(host: H, reason: Reason) -> Self {

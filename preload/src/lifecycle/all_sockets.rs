@@ -57,7 +57,7 @@ pub fn prepare_for_exec(mut sockets: Vec<(RawFd, ObjectRef<Socket>)>, launch: La
             give_to_program(&mut connection, fd, launch, relay);
         }
     });
-    rsocket_sys::fault_point!("proxy.relay_started");
+    rsocket_sys::fault_point!("exec.relay_started");
     for (fd, socket) in sockets {
         let connection = socket.lock_and_take_proxy();
         proxy::reset_if_proxy_lost(&connection, fd);

@@ -6,34 +6,32 @@ use std::ops::{Deref, DerefMut};
 use crate::registration::{PendingWake, Registrations};
 use crate::runtime::lock::{Lock, LockGuard};
 
-pub struct Locked<'a, T> {
+pub struct Locked<'a, T: AsMut<Registrations>> {
     // The fields are dropped in this order.
     guard: LockGuard<'a, T>,
     wake: Option<PendingWake>,
-    registrations: fn(&mut T) -> &mut Registrations,
 }
 
-impl<'a, T> Locked<'a, T> {
+impl<'a, T: AsMut<Registrations>> Locked<'a, T> {
     #[inline(always)]
-    pub(super) fn new(lock: &'a Lock<T>, registrations: fn(&mut T) -> &mut Registrations) -> Self {
+    pub(super) fn new(lock: &'a Lock<T>) -> Self {
         Self {
             guard: lock.lock(),
             wake: None,
-            registrations,
         }
     }
 }
 
-impl<T> Drop for Locked<'_, T> {
+impl<T: AsMut<Registrations>> Drop for Locked<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let wake @ Some(_) = (self.registrations)(&mut self.guard).take_wake() {
+        if let wake @ Some(_) = self.guard.as_mut().take_wake() {
             self.wake = wake;
         }
     }
 }
 
-impl<T> Deref for Locked<'_, T> {
+impl<T: AsMut<Registrations>> Deref for Locked<'_, T> {
     type Target = T;
 
     #[inline(always)]
@@ -42,7 +40,7 @@ impl<T> Deref for Locked<'_, T> {
     }
 }
 
-impl<T> DerefMut for Locked<'_, T> {
+impl<T: AsMut<Registrations>> DerefMut for Locked<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.guard

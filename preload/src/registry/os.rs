@@ -48,6 +48,12 @@ pub struct ProxyState {
     pub option_changes: u8,
 }
 
+impl AsMut<Registrations> for Os {
+    fn as_mut(&mut self) -> &mut Registrations {
+        &mut self.file.registrations
+    }
+}
+
 impl Os {
     pub fn new(fd: RawFd) -> Self {
         Self {

@@ -185,9 +185,16 @@ fn tcp_bytes_moved(fd: RawFd) -> Option<(u64, u64)> {
     })
 }
 
+#[inline(never)]
+pub(super) fn take_any_proxy(connection: &mut TcpConnection) {
+    if let Some(ticket) = sharing::pending_relay(connection) {
+        take_proxy(connection, ticket, None);
+    }
+}
+
 /// Points the fds at the proxy socket of the relay with this ticket. The relay's starter has `proxy` already.
 #[cold]
-pub fn take_proxy(connection: &mut TcpConnection, ticket: RelayTicket, proxy: Option<Descriptor>) {
+fn take_proxy(connection: &mut TcpConnection, ticket: RelayTicket, proxy: Option<Descriptor>) {
     if !process::check_is_owner() {
         return;
     }

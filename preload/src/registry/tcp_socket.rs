@@ -9,7 +9,7 @@ use super::holding::reacquire_holder_lock;
 use super::locked::Locked;
 use super::os::{Os, TcpConnection, registrations};
 use super::proxy;
-use crate::connection::{Connection, Life, closing, sharing};
+use crate::connection::{Connection, Life, Owner, closing, sharing};
 use crate::fd::tags;
 use crate::runtime::lock::Lock;
 use crate::runtime::sandbox;
@@ -31,16 +31,16 @@ impl TcpSocket {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_, TcpConnection> {
-        Locked::new(&self.connection, registrations)
+        Locked::new(&self.connection)
     }
 
     /// Locks, and points the fds at the proxy socket of any relay that a holder has started. Whatever
     /// goes on to use the kernel's socket needs that.
-    #[inline]
+    #[inline(always)]
     pub fn lock_and_take_proxy(&self) -> Locked<'_, TcpConnection> {
         let mut connection = self.lock();
-        if let Some(ticket) = sharing::pending_relay(&mut connection) {
-            proxy::take_proxy(&mut connection, ticket, None);
+        if !matches!(connection.owner(), Owner::Sole) {
+            proxy::take_any_proxy(&mut connection);
         }
         connection
     }

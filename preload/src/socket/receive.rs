@@ -39,7 +39,9 @@ impl Socket {
     /// Takes what the ring has ready, if that is all that the call needs. Returns zero otherwise.
     #[inline(always)]
     pub fn try_receive_fast(&self, into: &mut [u8]) -> usize {
-        self.tcp().map_or(0, |socket| socket.try_receive_fast(into))
+        // A closure here is not inlined, which costs every read.
+        let Some(socket) = self.tcp() else { return 0 };
+        socket.try_receive_fast(into)
     }
 
     #[inline]

@@ -18,6 +18,7 @@ use super::alarm::Alarm;
 use super::fork::{Fork, PortClaim};
 use crate::connection::{OptionCache, TcpFd};
 use crate::fd::tags;
+use crate::registration::Registrations;
 use crate::registry::locked::Locked;
 use crate::registry::open_file::OpenFile;
 use crate::runtime::clock::Nanos;
@@ -87,7 +88,13 @@ impl NativeModeSocket {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_, Box<NativeState>> {
-        Locked::new(&self.0, |native| &mut native.file.registrations)
+        Locked::new(&self.0)
+    }
+}
+
+impl AsMut<Registrations> for Box<NativeState> {
+    fn as_mut(&mut self) -> &mut Registrations {
+        &mut self.file.registrations
     }
 }
 
