@@ -3,6 +3,7 @@
 #include "relatives.h"
 
 #include <spawn.h>
+#include <sys/prctl.h>
 
 enum { INHERITORS_SET = 100, INHERITORS_SOCKET, INHERITORS_TURN, DATA = 42, NEW_DATA };
 
@@ -25,6 +26,17 @@ static void control(int set, int operation, int fd, uint32_t events, uint64_t da
 
 __attribute__((constructor)) static void act_as_inheritor(void)
 {
+    const char *role = getenv("CLOSES_THE_SET");
+    if (role) {
+        bool has_child = strcmp(role, "after a fork") == 0 && fork() == 0;
+        if (!has_child) {
+            close(INHERITORS_SET);
+            _exit(0);
+        }
+        await((struct turn){ { INHERITORS_TURN } });
+        expect_event(INHERITORS_SET, DATA);
+        _exit(0);
+    }
     if (!getenv("IS_INHERITOR"))
         return;
     await((struct turn){ { INHERITORS_TURN } });
@@ -234,6 +246,36 @@ static void rearm_in_a_new_program(void)
     }
 }
 
+static void run_a_program_that_closes_the_set(const char *when, struct turn go)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        dup2(epoll_set, INHERITORS_SET);
+        dup2(go.ends[0], INHERITORS_TURN);
+        setenv("CLOSES_THE_SET", when, 1);
+        execv("/proc/self/exe", inheritor_arguments);
+        _exit(1);
+    }
+    join(child);
+}
+
+/* Erlang's VM starts such a program. */
+static void close_the_set_in_a_new_program(void)
+{
+    struct turn go = new_turn();
+    int status;
+    REQUIRE(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0);
+    watch_on_the_ring();
+    run_a_program_that_closes_the_set("at once", go);
+    watch_on_the_ring();
+    run_a_program_that_closes_the_set("after a fork", go);
+    expect_silence(epoll_set);
+    keep_busy();
+    REQUIRE(write(client, "!", 1) == 1);
+    give(go);
+    REQUIRE(wait(&status) > 0 && status == 0);
+}
+
 static void wait_on_a_set_that_a_child_sent(void)
 {
     int channel[2];
@@ -264,6 +306,7 @@ const struct scenario scenarios[] = {
     { SCENARIO(wait_in_a_new_program_at_once),
         .test = "a_new_program_hears_through_the_set_while_its_parent_makes_no_call" },
     { SCENARIO(rearm_in_a_new_program), .test = "a_new_program_rearms_a_one_shot_that_fired_on_the_ring" },
+    { SCENARIO(close_the_set_in_a_new_program), .test = "a_set_is_free_once_a_new_program_and_its_children_have_closed_it" },
     { SCENARIO(wait_on_a_set_that_a_child_sent), .test = "a_set_that_a_child_sent_away_reports_its_parents_socket" },
     { 0 },
 };

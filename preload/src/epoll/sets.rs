@@ -113,9 +113,13 @@ pub fn leave_hooks(set: &KernelSet) {
     restore_programs_entries(set, &UNHOOKED_SET);
 }
 
-/// A new program is about to get the set as `fd`.
-pub fn prepare_for_exec(set: &KernelSet, fd: RawFd) {
-    set.sharing.force_tcp(fd);
+/// A new program is about to get the set as `fd`. Only one that `replaces_this_process` has a known pid,
+/// by which it can say that it has let go.
+pub fn prepare_for_exec(set: &KernelSet, fd: RawFd, replaces_this_process: bool) {
+    match replaces_this_process {
+        true => set.sharing.prepare_for_exec(fd),
+        false => set.sharing.force_tcp(fd),
+    }
     restore_programs_entries(set, &SHARED_SET);
 }
 
@@ -203,7 +207,7 @@ pub struct ForkGuard<'a> {
 }
 
 pub fn prepare_to_fork(set: &KernelSet) -> ForkGuard<'_> {
-    set.sharing.prepare_to_fork();
+    set.sharing.prepare_to_fork(set.fd().unwrap_or(-1));
     Token::prepare_to_fork();
     ForkGuard {
         set,

@@ -25,15 +25,20 @@ pub fn within(range: Range<RawFd>) -> impl Iterator<Item = RawFd> {
     fds.into_iter().filter(is_open).map(|entry| entry.fd)
 }
 
-/// Passes `visit` each open socket's fd and inode. Uses `/proc` only for an unusually long fd table.
+/// Passes `visit` each open socket's fd and inode.
 pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
+    each_fd(|fd, inode| _ = inode.map(|inode| visit(fd, inode)))
+}
+
+/// Passes `visit` each open fd, with its inode if it is a socket. Uses `/proc` only for an unusually long fd table.
+pub fn each_fd(mut visit: impl FnMut(RawFd, Option<u64>)) -> Result<()> {
     let mut fds: [_; USUAL_LENGTH + 1] =
         std::array::from_fn(|fd| poll_entry(fd as RawFd, PollFlags::empty()));
     if poll_nowait(&mut fds).is_err() || is_open(&fds[USUAL_LENGTH]) || !ends_at_usual_length() {
-        return proc::each_socket(visit);
+        return proc::each_fd(visit);
     }
     for fd in fds.into_iter().filter(is_open).map(|entry| entry.fd) {
-        crate::sys::inode(fd).inspect(|&inode| visit(fd, inode));
+        visit(fd, crate::sys::inode(fd));
     }
     Ok(())
 }

@@ -54,7 +54,7 @@ extern "C" fn before_vfork() -> usize {
     stack::run(|| {
         process::prepare_for_vfork();
         // The parent can remove the library's entries from an inherited epoll set better than the child could.
-        exec::prepare_sets(&[]);
+        exec::prepare_sets(&[], false);
     });
     real::vfork_address()
 }

@@ -305,7 +305,7 @@ pub fn track_copy(fd: RawFd, copy: RawFd) {
 
 /// Prepares the epoll set that `fd` names, if any, for a new program that will inherit it as `inherited_as`.
 pub fn prepare_set_for_exec(fd: RawFd, inherited_as: RawFd) {
-    table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, inherited_as));
+    table::set_in_table(fd).inspect(|set| sets::prepare_for_exec(&set.kernel, inherited_as, false));
 }
 
 /// Makes the socket or epoll set that `fd` names, if any, safe for calls that no hook sees.

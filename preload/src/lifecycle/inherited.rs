@@ -1,7 +1,8 @@
 //! Connections that come from another program, by `exec` or over a Unix socket.
 //!
 //! The other processes that hold such a connection cannot be known, so it stays on TCP. This file only
-//! reports that, in the log and to `rsocket ss` and `rsocket run --summary`.
+//! reports that, in the log and to `rsocket ss` and `rsocket run --summary`. An inherited epoll set is tracked, so that
+//! closing it can tell its other holders.
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
@@ -16,6 +17,7 @@ use crate::registry::table;
 use crate::runtime::lock::Lock;
 use crate::runtime::log::{Level, log};
 use crate::runtime::{config, process, sandbox};
+use crate::share::holders::SetHolders;
 use crate::share::relay::addresses::{self, Endpoint};
 use crate::stats::board;
 use crate::sys;
@@ -79,15 +81,26 @@ pub fn note(fd: RawFd) {
     });
 }
 
-/// Reports the sockets that the program was started with.
+/// Reports the sockets that the program was started with, and tracks its epoll sets.
 pub fn note_all() {
     errno::kept(|| {
-        let mut sockets = Vec::new();
+        let (mut sockets, mut sets) = (Vec::new(), Vec::new());
         if !config::is_on() {
             return;
         }
-        if open::each_socket(|fd, inode| sockets.push((inode, fd))).is_err() {
+        let listed = open::each_fd(|fd, inode| match inode {
+            Some(inode) => sockets.push((inode, fd)),
+            None if fd > libc::STDERR_FILENO => {
+                sets.extend(SetHolders::inherited_as(fd).zip(Some(fd)))
+            }
+            None => {}
+        });
+        if listed.is_err() {
             return addresses::expect_proxies();
+        }
+        for (holders, fd) in sets {
+            fds::track_set(fd);
+            table::set(fd).inspect(|set| set.kernel.sharing.set_holders(holders));
         }
         sockets.sort_unstable();
         sockets.dedup_by_key(|(inode, _)| *inode);

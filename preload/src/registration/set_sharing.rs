@@ -29,9 +29,18 @@ impl SetSharing {
         self.holders.get_or_init(|| Box::new(SetHolders::new()))
     }
 
+    /// For a set that this program was started with.
+    pub fn set_holders(&self, holders: SetHolders) {
+        let _ = self.holders.set(Box::new(holders));
+    }
+
+    pub fn prepare_for_exec(&self, fd: RawFd) {
+        self.holders().prepare_for_exec(fd);
+    }
+
     /// Usually only one of the two processes will go on waiting, so neither counts as the user until it does.
-    pub fn prepare_to_fork(&self) {
-        self.holders().prepare_to_fork();
+    pub fn prepare_to_fork(&self, fd: RawFd) {
+        self.holders().prepare_to_fork(fd);
         self.is_waited_on.store(false, Relaxed);
         if !self.is_unused_since_fork.swap(true, Relaxed) {
             self.last_user.store(generation(), Relaxed);

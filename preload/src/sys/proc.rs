@@ -43,8 +43,8 @@ pub fn each_process(visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
     each_number(&open_to_read(c"/proc")?, visit)
 }
 
-/// Passes `visit` the fd and the inode of each socket that this process has open.
-pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
+/// Passes `visit` each fd that this process has open, with its inode if it is a socket.
+pub fn each_fd(mut visit: impl FnMut(RawFd, Option<u64>)) -> Result<()> {
     let folder = open_to_read(c"/proc/self/fd")?;
     let inode = |link: &[u8]| {
         let digits = link.strip_prefix(b"socket:[")?.strip_suffix(b"]")?;
@@ -56,8 +56,8 @@ pub fn each_socket(mut visit: impl FnMut(RawFd, u64)) -> Result<()> {
             Err(Errno::NOENT) => 0,
             other => other?,
         };
-        if let (Ok(fd), Some(inode)) = (name.parse(), inode(&link[..len])) {
-            visit(fd, inode);
+        if let Ok(fd) = name.parse() {
+            visit(fd, inode(&link[..len]));
         }
         Ok(())
     })
@@ -130,9 +130,9 @@ mod tests {
     fn our_own_socket_and_memory_are_found() {
         let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let fd = socket.as_raw_fd();
-        let wanted = (fd, crate::sys::inode(fd).unwrap());
+        let wanted = (fd, Some(crate::sys::inode(fd).unwrap()));
         let mut sockets = Vec::new();
-        each_socket(|fd, inode| sockets.push((fd, inode))).unwrap();
+        each_fd(|fd, inode| sockets.push((fd, inode))).unwrap();
         assert!(sockets.contains(&wanted));
 
         let mut kinds = Vec::new();

@@ -14,9 +14,10 @@ use rustix::process::{getegid, geteuid, getgid, getuid};
 
 use super::actions::FileActions;
 use super::environment::{Environment, LIBRARY};
+use crate::epoll::sets;
 use crate::fd::tags;
+use crate::lifecycle::all_sockets;
 use crate::lifecycle::all_sockets::Launch;
-use crate::lifecycle::{all_sockets, fds};
 use crate::registry::{nic_service, table};
 use crate::runtime::log::{Level, log};
 use crate::runtime::real::Strings;
@@ -132,14 +133,18 @@ fn is_inherited(fd: RawFd, copied: &[RawFd]) -> bool {
 }
 
 /// Removes the library's own entries from the epoll sets that a new program will inherit.
-pub fn prepare_sets(copied: &[RawFd]) {
+pub fn prepare_sets(copied: &[RawFd], replaces_this_process: bool) {
     for fd in tags::fds_with(tags::EPOLL_SET).filter(|&fd| is_inherited(fd, copied)) {
-        fds::prepare_set_for_exec(fd, fd);
+        table::set_in_table(fd)
+            .inspect(|set| sets::prepare_for_exec(&set.kernel, fd, replaces_this_process));
     }
 }
 
 fn prepare_fds(copied: &[RawFd], launch: Launch) {
-    prepare_sets(copied);
+    prepare_sets(
+        copied,
+        matches!(launch, Launch::Exec) && process::check_is_owner(),
+    );
     let sockets = tags::fds_with(tags::SOCKET)
         .filter_map(|fd| Some((fd, table::socket_in_table(fd)?)))
         // Even a socket that is not inherited takes its proxy socket, which a relay would otherwise hold for nothing.

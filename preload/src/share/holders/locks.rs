@@ -12,6 +12,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::runtime::sandbox::probed_calls::UPGRADE;
 use crate::runtime::{clock, sandbox};
+use crate::sys::lines::each_line;
 use crate::sys::record_lock::is_locked;
 use crate::sys::{inode, record_lock};
 
@@ -27,7 +28,7 @@ const FLAGS_LEN: i64 = 4 * FLAG_LEN;
 pub enum FileFlag {
     /// The file has gone where its holders cannot be known.
     TcpOnly = 1,
-    /// A new program may have inherited the file.
+    /// A new program may have inherited the file. For an epoll set, the value is that program's pid.
     Inherited,
     /// The socket's epoll registrations have been changed, by the process whose member id is the value.
     Registered,
@@ -44,6 +45,24 @@ pub struct FileFlags {
 pub fn new_set_base() -> i64 {
     let aligned = (FIRST_OFFSET + random_offset()) & !(FLAGS_LEN - 1);
     aligned.clamp(FIRST_OFFSET + FLAGS_LEN, i64::MAX - 2 * FLAGS_LEN + 1)
+}
+
+/// The base offset of the epoll set `fd`, if it has this flag with this value. `/proc` lists an open file's locks.
+pub fn find_set_base(fd: RawFd, flag: FileFlag, value: u32) -> Option<i64> {
+    let (within, mut base) = (flag as i64 * FLAG_LEN + i64::from(value), None);
+    each_line(&format!("/proc/self/fdinfo/{fd}"), |line| {
+        // The last two fields are the first and last bytes. Locks that touch are listed as one.
+        let mut ends = line.rsplit(' ').map(str::parse::<i64>);
+        if let (true, Some(Ok(last)), Some(Ok(first))) =
+            (line.starts_with("lock:"), ends.next(), ends.next())
+            && first > FIRST_OFFSET
+            && (first % FLAGS_LEN..=last % FLAGS_LEN).contains(&within)
+        {
+            base = Some(first - first % FLAGS_LEN);
+        }
+    })
+    .ok()?;
+    base
 }
 
 /// An offset below 2^62, for locks on an inode that unrelated processes use too.
@@ -98,6 +117,16 @@ impl FileFlags {
     pub fn add(self, flag: FileFlag, value: u32) {
         let offset = self.range(flag).start + i64::from(value);
         let _ = self.set_lock(F_OFD_SETLK, F_RDLCK, offset..offset + 1);
+    }
+
+    pub fn remove(self, flag: FileFlag, value: u32) {
+        let offset = self.range(flag).start + i64::from(value);
+        let _ = self.set_lock(F_OFD_SETLK, F_UNLCK, offset..offset + 1);
+    }
+
+    pub fn has_value(self, flag: FileFlag, value: u32) -> bool {
+        let offset = self.range(flag).start + i64::from(value);
+        is_locked(self.fd, offset..offset + 1)
     }
 
     pub fn has(self, flag: FileFlag) -> bool {

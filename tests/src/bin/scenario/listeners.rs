@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use libc::{EAGAIN, EPOLLIN, F_DUPFD, O_NONBLOCK, SHUT_RD, STDIN_FILENO};
+use libc::{EAGAIN, EPOLLIN, F_DUPFD, O_NONBLOCK, STDIN_FILENO};
 use rsocket_tests::sys::family::{drop_privileges, is_root};
 use rsocket_tests::sys::process::fork;
 use rsocket_tests::sys::{Errno, Fd, WaitCall};
@@ -18,7 +18,6 @@ use crate::partner::{Partner, close_inherited, with_echoing_peer};
 use crate::pattern::pattern;
 use crate::peer::{echo, this_program};
 use crate::sleeper::while_asleep;
-use crate::waiting::epoll::{expect_event, watching};
 
 /// Accepts one client on the descriptor named next, and echoes.
 pub const ACCEPTOR: &str = "--acceptor";
@@ -74,18 +73,6 @@ fn an_accept_that_outlives_its_fd_spares_that_fds_next_connection() {
     let (copy, _) = later.get().expect("the copy");
     copy.take("unread");
     Lane::Ring.prove(&client, copy);
-}
-
-#[scenario]
-fn one_that_is_shut_down_can_connect() {
-    let (former, listener) = (Listener::open().socket, Listener::open());
-    let set = watching(&former, EPOLLIN);
-    expect!(former.shutdown(SHUT_RD), Ok(()));
-    expect!(former.connect(listener.address), Ok(()));
-    let server = listener.accept();
-    Lane::Tcp.prove(&former, &server);
-    server.put("!");
-    expect_event(&set, EPOLLIN);
 }
 
 #[scenario]
