@@ -92,7 +92,7 @@ fn vfork_while_searching(provider: Provider) {
     let log = pair.server.program.output();
     let mut log = log
         .iter()
-        .skip_while(|line| !line.contains("a program that inherited it"));
+        .skip_while(|line| !line.contains("may have inherited it"));
     assert!(log.next().is_some(), "the log gives no reason");
     assert!(!log.any(|line| line.contains("upgraded")));
 }
