@@ -12,6 +12,7 @@ use crate::poll::select::{Sets, count_to_read, may_overrun};
 use crate::poll::{classify, wait};
 use crate::runtime::clock::{Deadline, MICROSECOND, Nanos};
 use crate::runtime::kernel_poll::poll_allows;
+use crate::runtime::signals::SignalGuard;
 use crate::runtime::signals::call::WaitMask;
 use crate::runtime::{clock, real};
 use crate::sys::errno::{from_c, to_c};
@@ -80,7 +81,9 @@ unsafe fn select_with(
         let (count, [read, write, except]) = (count_to_read(count, sets), sets);
         let sets = Sets::new(count, sets);
         let classes = sets.classify();
-        if classes.has_rings {
+        // Classifying can wait for a NIC. A signal that came meanwhile must end the call, and
+        // `real::pselect` would restart it.
+        if classes.has_rings || SignalGuard::new().is_signalled() {
             return sets.select(&classes, deadline, mask.as_ref());
         }
         let pselect = |left| real::pselect(count, read, write, except, left, mask);
